@@ -1,0 +1,1 @@
+"""Writing, finding, keeping and reading checkpoints."""

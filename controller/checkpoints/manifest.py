@@ -1,0 +1,116 @@
+"""The JSON file that commits a checkpoint. Readable without TensorFlow."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from typing import Any
+
+from controller import files
+from controller.errors import ConfigError, DamagedCheckpoint
+
+FORMAT_VERSION = 1
+
+_MANIFEST_NAME = re.compile(r"ckpt-(0|[1-9][0-9]*)\.json")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A committed checkpoint."""
+
+    directory: str
+    step: int
+    time: float
+    launch: int
+    sizes: dict[str, int]
+    index_sha256: str
+
+    @property
+    def prefix(self) -> str:
+        return prefix_of(self.directory, self.step)
+
+    def manifest(self, state: Any) -> bytes:
+        """`state` is whatever else must come back with the tensors, as JSON values."""
+        content = {
+            "format": FORMAT_VERSION,
+            "step": self.step,
+            "time": self.time,
+            "launch": self.launch,
+            "files": self.sizes,
+            "index_sha256": self.index_sha256,
+            "state_sha256": _digest_of_state(state),
+            "state": state,
+        }
+        return json.dumps(content, allow_nan=False).encode() + b"\n"
+
+    def read_state(self) -> Any:
+        return _read(self.directory, self.step)[1]
+
+
+def prefix_of(directory: str, step: int) -> str:
+    return os.path.join(directory, f"ckpt-{step}")
+
+
+def committed_steps(directory: str) -> list[int]:
+    matches = map(_MANIFEST_NAME.fullmatch, files.list_names(directory))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def read_checkpoint(directory: str, step: int) -> Checkpoint:
+    return _read(directory, step)[0]
+
+
+def list_checkpoints(directory: str) -> tuple[list[Checkpoint], dict[int, str]]:
+    """The checkpoints, oldest first, and what is wrong with each unreadable manifest."""
+    checkpoints, problems = [], {}
+    for step in committed_steps(directory):
+        try:
+            checkpoints.append(read_checkpoint(directory, step))
+        except FileNotFoundError:
+            continue  # A live trainer pruned it after the listing.
+        except DamagedCheckpoint as damage:
+            problems[step] = damage.message
+    return checkpoints, problems
+
+
+def newer_format(path: str, version: int) -> ConfigError:
+    return ConfigError(
+        f"{path} has format version {version}, and this Epicycle reads up to version "
+        f"{FORMAT_VERSION}. Upgrade Epicycle."
+    )
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _digest_of_state(state: Any) -> str:
+    return sha256(json.dumps(state, sort_keys=True).encode())
+
+
+def _read(directory: str, step: int) -> tuple[Checkpoint, Any]:
+    path = prefix_of(directory, step) + ".json"
+    try:
+        content = json.loads(files.read(path))
+        if content["format"] > FORMAT_VERSION:
+            raise newer_format(path, content["format"])
+        checkpoint = Checkpoint(
+            directory,
+            content["step"],
+            float(content["time"]),
+            int(content["launch"]),
+            dict(content["files"]),
+            content["index_sha256"],
+        )
+        is_whole = content["state_sha256"] == _digest_of_state(content["state"])
+    except ConfigError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpoint(f"ckpt-{step}.json is unreadable ({error!r})") from error
+    owns_its_files = all(
+        name.startswith(f"ckpt-{step}.") and "/" not in name for name in checkpoint.sizes
+    )
+    if checkpoint.step != step or not is_whole or not owns_its_files:
+        raise DamagedCheckpoint(f"ckpt-{step}.json is not the manifest that was committed")
+    return checkpoint, content["state"]

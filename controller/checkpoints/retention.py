@@ -1,0 +1,59 @@
+"""Which checkpoints stay, and why. A pure policy: no files and no TensorFlow."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Retention:
+    max_to_keep: int | None
+    keep_best: int
+    keep_every_steps: int | None
+    keep_every_secs: float | None
+    keep_unevaluated: int
+
+    def reasons(
+        self,
+        times: Mapping[int, float],
+        ranked: Sequence[int] = (),
+        unevaluated: Sequence[int] = (),
+    ) -> dict[int, list[str]]:
+        """Maps each step to the reasons to keep it. A step with none is to be deleted.
+
+        Args:
+          times: When each checkpoint was saved, by step.
+          ranked: The steps that have a score, best first.
+          unevaluated: The steps that an attached evaluator has yet to score, oldest first.
+        """
+        steps = sorted(times)
+        kept_by = {
+            "latest": steps[-1:],
+            "best": ranked[: min(1, self.keep_best)],
+            "keep_best": ranked[1 : self.keep_best],
+            "max_to_keep": steps[-(self.max_to_keep or len(steps)) : -1],
+            "keep_every_steps": self._step_milestones(steps),
+            "keep_every_secs": self._time_milestones(steps, times),
+            "keep_unevaluated": unevaluated[::-1][: self.keep_unevaluated],
+        }
+        reasons: dict[int, list[str]] = {step: [] for step in steps}
+        for reason, kept in kept_by.items():
+            for step in kept:
+                reasons[step].append(reason)
+        return reasons
+
+    def _step_milestones(self, steps: Sequence[int]) -> Iterator[int]:
+        """The first checkpoint at or after each multiple, as saves may never land on one."""
+        if self.keep_every_steps:
+            reached = 0
+            for step in steps:
+                if step // self.keep_every_steps > reached:
+                    reached = step // self.keep_every_steps
+                    yield step
+
+    def _time_milestones(self, steps: Sequence[int], times: Mapping[int, float]) -> Iterator[int]:
+        if self.keep_every_secs:
+            last_kept = None
+            for step in steps:
+                if last_kept is None or times[step] - last_kept >= self.keep_every_secs:
+                    last_kept = times[step]
+                    yield step

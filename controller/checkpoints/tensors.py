@@ -1,0 +1,91 @@
+"""Named tensors in TensorFlow's own checkpoint files."""
+
+import os
+from collections.abc import Collection, Mapping
+
+import tensorflow as tf
+
+from controller import files
+from controller.checkpoints import manifest
+from controller.errors import ConfigError, DamagedCheckpoint
+
+# Other errors, such as a denied permission or an unreachable store, say nothing about the files.
+_SIGNS_OF_DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.NotFoundError)
+
+
+def write_tensors(prefix: str, tensors: Mapping[str, tf.Tensor]) -> None:
+    with tf.device("cpu:0"):
+        tf.raw_ops.SaveV2(
+            prefix=prefix,
+            tensor_names=list(tensors),
+            shape_and_slices=[""] * len(tensors),
+            tensors=list(tensors.values()),
+        )
+
+
+class TensorReader:
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        reader = tf.train.load_checkpoint(prefix)
+        self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
+        self.shapes: dict[str, list[int]] = reader.get_variable_to_shape_map()
+
+    def read(self, key: str) -> tf.Tensor:
+        with tf.device("cpu:0"):
+            return tf.raw_ops.RestoreV2(
+                prefix=self.prefix,
+                tensor_names=[key],
+                shape_and_slices=[""],
+                dtypes=[self.dtypes[key]],
+            )[0]
+
+    def misfit(self, key: str, variable: tf.Variable) -> str | None:
+        """Why `key` cannot be loaded into `variable`, if it cannot."""
+        if key not in self.shapes:
+            return f"{key} is not in the checkpoint"
+        if not variable.shape.is_compatible_with(self.shapes[key]):
+            saved = tuple(self.shapes[key])
+            return f"{key} has shape {variable.shape}, but {saved} in the checkpoint"
+        if variable.dtype != self.dtypes[key]:
+            return f"{key} is {variable.dtype.name}, but {self.dtypes[key].name} in the checkpoint"
+        return None
+
+    def load(
+        self,
+        variables: Mapping[str, tf.Variable],
+        *,
+        all_of: tuple[str, ...] = (),
+        except_for: Collection[str] = (),
+        remedy: str,
+    ) -> None:
+        """Assigns all of `variables` or none. Keys under `all_of` may not be left unused."""
+        problems = [p for key, variable in variables.items() if (p := self.misfit(key, variable))]
+        problems += [
+            f"{key} is in the checkpoint, but no longer exists"
+            for key in sorted(self.shapes)
+            if key.startswith(all_of) and key not in variables and key not in except_for
+        ]
+        if problems:
+            shown = problems[:5] + [f"and {len(problems) - 5} more"] * (len(problems) > 5)
+            raise ConfigError("\n  ".join([f"{self.prefix} does not fit:", *shown]) + f"\n{remedy}")
+        for key, variable in variables.items():
+            variable.assign(self.read(key))
+
+
+def verify(checkpoint: manifest.Checkpoint) -> None:
+    """Raises DamagedCheckpoint unless every byte is as it was committed."""
+    for name, size in checkpoint.sizes.items():
+        path = os.path.join(checkpoint.directory, name)
+        if not files.exists(path):
+            raise DamagedCheckpoint(f"{name} is missing")
+        if (found := files.size(path)) != size:
+            raise DamagedCheckpoint(f"{name} has {found:,} bytes, not {size:,}")
+    # The index goes first: it holds the checksums of the data, and a bad one can crash the reader.
+    if manifest.sha256(files.read(checkpoint.prefix + ".index")) != checkpoint.index_sha256:
+        raise DamagedCheckpoint(f"ckpt-{checkpoint.step}.index fails its checksum")
+    try:
+        reader = TensorReader(checkpoint.prefix)
+        for key in reader.dtypes:
+            reader.read(key)
+    except _SIGNS_OF_DAMAGE as error:
+        raise DamagedCheckpoint(f"the data of ckpt-{checkpoint.step} fails its checksum") from error

@@ -1,0 +1,29 @@
+"""Errors whose message is the whole story, so the command line shows no traceback."""
+
+
+class EpicycleError(Exception):
+    exit_code: int
+    # Stops AutoGraph from wrapping the error when it is raised inside a traced step.
+    ag_pass_through = True
+
+    def __init__(self, message: str, *, setting: str | None = None) -> None:
+        """`setting` is the gin parameter at fault, so that its file and line can be shown."""
+        super().__init__(message)
+        self.message = message  # gin appends to str(error).
+        self.setting = setting
+
+
+class ConfigError(EpicycleError, ValueError):
+    """A setting or an input is wrong, and launching again will not help."""
+
+    exit_code = 2
+
+
+class RunError(EpicycleError, RuntimeError):
+    """The run cannot go on: it diverged, or its files cannot be written or read."""
+
+    exit_code = 1
+
+
+class DamagedCheckpoint(RunError):
+    """A checkpoint's files are not those that were committed."""

@@ -1,0 +1,49 @@
+"""A continuous evaluator's claim on the checkpoints that it has yet to score.
+
+It is a lease, not a lock: it outlives a killed evaluator long enough for a restart.
+"""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+
+from controller import files
+from controller.errors import ConfigError
+from controller.ticker import Ticker
+
+RENEW_SECS = 10.0
+EXPIRY_SECS = 300.0
+
+
+@contextlib.contextmanager
+def holding(directory: str) -> Iterator[None]:
+    """Keeps the claim fresh. It stays behind, unless the evaluator was refused its settings."""
+    renew(directory)
+    try:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(Ticker(RENEW_SECS, lambda: renew(directory)).stop)
+            yield
+    except ConfigError:
+        release(directory)
+        raise
+
+
+def renew(directory: str) -> None:
+    files.replace(_path(directory), json.dumps({"expires": time.time() + EXPIRY_SECS}).encode())
+
+
+def release(directory: str) -> None:
+    files.remove(_path(directory))
+
+
+def is_held(directory: str) -> bool:
+    try:
+        return time.time() < json.loads(files.read(_path(directory)))["expires"]
+    except FileNotFoundError:
+        return False
+
+
+def _path(directory: str) -> str:
+    return os.path.join(directory, "evaluator.json")

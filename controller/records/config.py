@@ -1,0 +1,92 @@
+"""config.gin: every binding and the defaults used, and how they changed between launches."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Mapping
+
+from controller import files
+
+_DEFAULTS_HEADING = "# Defaults used"
+_UNSTORABLE = "# Cannot be stored: "
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    setting: str
+    old: str | None
+    new: str | None
+
+    def __str__(self) -> str:
+        return f"{self.setting}: {self.old or 'unset'} -> {self.new or 'unset'}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Settings by name, with their values in gin's syntax."""
+
+    imports: tuple[str, ...]
+    bindings: Mapping[str, str]
+    defaults: Mapping[str, str]
+    unstorable: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, directory: str) -> "Config | None":
+        if not files.exists(config_path(directory)):
+            return None
+        text = files.read(config_path(directory)).decode("utf-8-sig", errors="replace")
+        chosen, _, defaults = text.partition(f"\n{_DEFAULTS_HEADING}")
+        lines = chosen.splitlines()
+        return cls(
+            tuple(line.removeprefix("import ") for line in lines if line.startswith("import ")),
+            _parse_settings(chosen),
+            _parse_settings(defaults),
+            tuple(line.removeprefix(_UNSTORABLE) for line in lines if line.startswith(_UNSTORABLE)),
+        )
+
+    def text(self) -> str:
+        sections = [
+            [f"import {module}" for module in self.imports],
+            [f"{name} = {value}" for name, value in sorted(self.bindings.items())],
+            [_UNSTORABLE + name for name in self.unstorable],
+            [
+                _DEFAULTS_HEADING,
+                *(f"{name} = {value}" for name, value in sorted(self.defaults.items())),
+            ],
+        ]
+        return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+
+    def changes_from(self, old: "Config") -> list[Change]:
+        """A default that only one side lists is no change: that side merely used more code."""
+        before, after = {**old.defaults, **old.bindings}, {**self.defaults, **self.bindings}
+        names = {*old.bindings, *self.bindings, *(before.keys() & after.keys())}
+        return [
+            Change(name, before.get(name), after.get(name))
+            for name in sorted(names)
+            if not _same_value(before.get(name), after.get(name))
+        ]
+
+    def write(self, directory: str) -> None:
+        """Moves a different earlier config to configs/."""
+        path, content = config_path(directory), self.text().encode()
+        if files.exists(path):
+            if (earlier := files.read(path)) == content:
+                return
+            files.make_directory(os.path.join(directory, "configs"))
+            places = (os.path.join(directory, "configs", f"{n}.gin") for n in itertools.count(1))
+            files.replace(next(place for place in places if not files.exists(place)), earlier)
+        files.replace(path, content)
+
+
+def config_path(directory: str) -> str:
+    return os.path.join(directory, "config.gin")
+
+
+def _parse_settings(text: str) -> dict[str, str]:
+    parts = (line.partition(" = ") for line in text.splitlines() if not line.startswith("#"))
+    return {name: value for name, equals, value in parts if equals}
+
+
+def _same_value(old: str | None, new: str | None) -> bool:
+    """10000 and 1e4 are one value."""
+    return (old and old.removesuffix(".0")) == (new and new.removesuffix(".0"))

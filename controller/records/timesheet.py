@@ -1,0 +1,48 @@
+"""Keeps a launch's entry in the journal current while it runs."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from controller.records.journal import Journal, heartbeat_secs
+from controller.ticker import Ticker
+
+
+class Timesheet:
+    """Charges wall time to one activity at a time, and writes the journal on a heartbeat."""
+
+    def __init__(self, directory: str, journal: Journal, read_step: Callable[[], int]) -> None:
+        self._directory = directory
+        self._journal = journal
+        self._launch = journal.launches[-1]
+        self._read_step = read_step
+        self._activity = "other"
+        self._since = time.monotonic()
+        # Two locks, so that the training thread never waits for the heartbeat's disk write.
+        self._charging = threading.Lock()
+        self._writing = threading.Lock()
+        self.write()
+        self.heartbeat = Ticker(heartbeat_secs(directory), self.write)
+
+    @contextlib.contextmanager
+    def charging(self, activity: str) -> Iterator[None]:
+        previous = self._switch(activity)
+        try:
+            yield
+        finally:
+            self._switch(previous)
+
+    def write(self) -> None:
+        with self._writing:
+            self._switch(None)
+            self._launch.last_step = self._read_step()
+            self._launch.updated = time.time()
+            self._journal.write(self._directory)
+
+    def _switch(self, activity: str | None) -> str:
+        with self._charging:
+            previous, now = self._activity, time.monotonic()
+            self._launch.seconds[previous] += now - self._since
+            self._activity, self._since = activity or previous, now
+            return previous
