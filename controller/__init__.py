@@ -1,0 +1,54 @@
+"""Epicycle: a training controller for TensorFlow."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from controller import data as data
+    from controller.checkpoints.standalone import load_latest_checkpoint as load_latest_checkpoint
+    from controller.checkpoints.standalone import save_checkpoint as save_checkpoint
+    from controller.errors import ConfigError as ConfigError
+    from controller.errors import RunError as RunError
+    from controller.hooks.base import Hook as Hook
+    from controller.hooks.base import State as State
+    from controller.hooks.checkpoint import CheckpointHook as CheckpointHook
+    from controller.hooks.early_stopping import EarlyStoppingHook as EarlyStoppingHook
+    from controller.hooks.evaluation import EvalHook as EvalHook
+    from controller.hooks.profile import ProfileHook as ProfileHook
+    from controller.hooks.summary import SummaryHook as SummaryHook
+    from controller.loop import Controller as Controller
+    from controller.solver.solver import Solver as Solver
+    from controller.task import InputContext as InputContext
+    from controller.task import Task as Task
+
+# Names load on first use, so that --help and --mode=status never wait for TensorFlow.
+_HOMES = {
+    "CheckpointHook": "hooks.checkpoint",
+    "ConfigError": "errors",
+    "Controller": "loop",
+    "EarlyStoppingHook": "hooks.early_stopping",
+    "EvalHook": "hooks.evaluation",
+    "Hook": "hooks.base",
+    "InputContext": "task",
+    "ProfileHook": "hooks.profile",
+    "RunError": "errors",
+    "Solver": "solver.solver",
+    "State": "hooks.base",
+    "SummaryHook": "hooks.summary",
+    "Task": "task",
+    "load_latest_checkpoint": "checkpoints.standalone",
+    "save_checkpoint": "checkpoints.standalone",
+}
+__all__ = sorted([*_HOMES, "data"])
+
+
+def __getattr__(name: str) -> Any:
+    if name == "data":
+        return importlib.import_module("controller.data")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"controller.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'controller' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

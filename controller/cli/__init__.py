@@ -1,0 +1,1 @@
+"""The command line: flags, config loading and what the user sees."""

@@ -1,0 +1,77 @@
+"""Where messages go, and how TensorFlow's own are kept out of them."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+
+_log = logging.getLogger("epicycle")
+
+
+class _Printer(logging.Handler):
+    """Looks the stream up for each message: a progress bar swaps it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if record.levelno < logging.WARNING:
+                print(record.getMessage(), flush=True)
+            else:
+                label = record.levelname.lower()
+                print(f"{label}: {record.getMessage()}", file=sys.stderr, flush=True)
+        except OSError:  # A closed terminal must not stop the final save.
+            self.handleError(record)
+
+
+@contextlib.contextmanager
+def printing_messages() -> Iterator[None]:
+    printer, level, propagate = _Printer(), _log.level, _log.propagate
+    _log.addHandler(printer)
+    _log.setLevel(logging.INFO)
+    _log.propagate = False
+    try:
+        yield
+    finally:
+        _log.removeHandler(printer)
+        _log.setLevel(level)
+        _log.propagate = propagate
+
+
+def import_tensorflow(*, show_logs: bool) -> None:
+    if "tensorflow" in sys.modules:
+        return
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    if show_logs or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        importlib.import_module("orbit")
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    # Some of its libraries write to the descriptor before any log level applies.
+    with tempfile.TemporaryFile() as held, _stderr_to(held.fileno()):
+        try:
+            importlib.import_module("orbit")
+        except Exception as error:
+            held.seek(0)
+            error.add_note(held.read().decode(errors="replace"))
+            raise
+
+
+def describe_secs(secs: float) -> str:
+    if secs < 60:
+        return f"{secs:.1f} s"
+    minutes, seconds = divmod(round(secs), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+@contextlib.contextmanager
+def _stderr_to(descriptor: int) -> Iterator[None]:
+    sys.stderr.flush()
+    original = os.dup(2)
+    os.dup2(descriptor, 2)
+    try:
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(original, 2)
+        os.close(original)

@@ -1,0 +1,191 @@
+"""Checks a script's names, hands its bindings to gin, and traces errors back to their lines."""
+
+import inspect
+import logging
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import gin
+
+from controller import checks
+from controller.cli import gin_imports, gin_private
+from controller.cli.gin_files import Binding, Place, Script
+from controller.cli.gin_private import MACRO, Key, Reference
+from controller.errors import ConfigError
+from controller.records.config import Config
+
+_log = logging.getLogger("epicycle")
+
+_MOVED = {
+    "Solver.training_number_of_steps": "Experiment.train_steps",
+    "Solver.train_steps": "Experiment.train_steps",
+    "Solver.learning_rate": "Solver.base_learning_rate",
+    "Controller.train_steps": "Experiment.train_steps",
+    "Experiment.steps_per_loop": "Controller.steps_per_loop",
+    "Experiment.model_dir": "the flag --model_dir",
+}
+
+
+class Bindings:
+    def __init__(self, script: Script, folders: Sequence[str], optional: Collection[str]) -> None:
+        """`optional` names settings to pass over if they no longer exist: stored defaults."""
+        self._script, self._folders = script, folders
+        self._by_key: dict[Key, Binding] = {}
+        gin_imports.import_all(script.imports, folders)
+        for binding in script.bindings:
+            try:
+                key = self._key(binding)
+            except ConfigError:
+                if binding.name not in optional:
+                    raise
+            else:
+                gin.bind_parameter(key, self._resolved(binding.value, binding.place))
+                self._by_key[key] = binding
+        for key, binding in self._by_key.items():
+            self._check_macros(binding, [key[0]] if key[1] == MACRO else [])
+
+    def config(self) -> Config:
+        """Every binding, and the defaults of whatever has been called so far."""
+        bound = gin_private.bound()
+        bindings = {_name(key): gin_private.as_text(value) for key, value in bound.items()}
+        defaults = {
+            _name(key): gin_private.as_text(value)
+            for key, value in gin_private.used().items()
+            if key[1] != "gin.constant" and not any(_applies(each, key) for each in bound)
+        }
+        return Config(
+            imports=tuple(self._script.imports),
+            bindings={name: text for name, text in bindings.items() if text},
+            defaults={name: text for name, text in defaults.items() if text},
+            unstorable=tuple(name for name, text in bindings.items() if not text),
+        )
+
+    def non_defaults(self) -> dict[str, str]:
+        """The bindings that differ from their parameter's default."""
+        chosen = {}
+        for key, value in gin_private.bound().items():
+            default = gin_private.parameters(key[1])[0].get(key[2], inspect.Parameter.empty)
+            text = gin_private.as_text(value)
+            if text is None or value != default:
+                chosen[_name(key)] = text or "(set from Python)"
+        return dict(sorted(chosen.items()))
+
+    def warn_of_unused(self, ignoring: Collection[str]) -> None:
+        used = gin_private.used()
+        macros = [key[0] for key in used if key[1] == MACRO]
+        for key, binding in self._by_key.items():
+            if binding.name not in ignoring and not any(_applies(key, each) for each in used):
+                near = "" if binding.parameter else checks.did_you_mean(binding.name, macros)
+                message = f"{binding.place}: nothing has used {binding.name}. {near}"
+                _log.warning("%s", message.strip())
+
+    def located(self, error: ConfigError) -> ConfigError:
+        """Adds the line that set the error's setting, or the macro behind it."""
+        found = [
+            binding
+            for (_, selector, parameter), binding in self._by_key.items()
+            if error.setting in (binding.name, f"{selector.rpartition('.')[2]}.{parameter}")
+        ]
+        if not found:
+            return error
+        # Among several scopes, the one whose value the message quotes.
+        binding = max(reversed(found), key=lambda each: f"not {each.value!r}." in error.message)
+        while isinstance(binding.value, Reference) and binding.value.text.startswith("%"):
+            if (key := (binding.value.text[1:], MACRO, "value")) not in self._by_key:
+                break
+            binding = self._by_key[key]
+        return binding.place.error(error.message)
+
+    def _key(self, binding: Binding) -> Key:
+        if not binding.parameter:
+            return binding.name, MACRO, "value"
+        selector = self._selector(binding.selector, binding.place)
+        known, takes_more = gin_private.parameters(selector)
+        if binding.parameter not in known and not takes_more:
+            moved = _MOVED.get(f"{binding.selector}.{binding.parameter}")
+            remedy = f"Use {moved}." if moved else checks.did_you_mean(binding.parameter, known)
+            raise binding.place.error(
+                f"{binding.selector} has no parameter {binding.parameter!r}. "
+                + (remedy or f"It has {', '.join(known) or 'none'}.")
+            )
+        return binding.scope, selector, binding.parameter
+
+    def _selector(self, name: str, place: Place) -> str:
+        matches = gin_private.matching_selectors(name)
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise place.error(f"{name} is ambiguous. Write {' or '.join(sorted(matches))}.")
+        module = gin_imports.module_defining(name.rpartition(".")[2], self._folders)
+        if module and module not in self._script.imports:
+            remedy = f"Add the line: import {module}"
+        elif module:
+            remedy = f"Put @gin.configurable above it in {module}."
+        else:
+            remedy = checks.did_you_mean(name, gin_private.registered_names())
+            remedy += " If it is yours, add an `import` line for its module."
+        raise place.error(f"Nothing configurable is named {name}. {remedy.strip()}")
+
+    def _resolved(self, value: Any, place: Place) -> Any:
+        if isinstance(value, Reference):
+            if value.text.startswith("@"):
+                self._selector(value.text.strip("@()").rpartition("/")[2], place)
+            return gin_private.resolve(value)
+        if isinstance(value, dict):
+            return dict(self._resolved(list(value.items()), place))
+        if isinstance(value, list | tuple):
+            return type(value)(self._resolved(item, place) for item in value)
+        return value
+
+    def _check_macros(self, binding: Binding, through: list[str]) -> None:
+        defined = [key[0] for key in gin_private.bound() if key[1] == MACRO]
+        for name in _macros_in(binding.value):
+            if name in through:
+                raise binding.place.error(f"%{name} is defined in terms of itself.")
+            if name not in defined and not gin_private.is_constant(name):
+                remedy = checks.did_you_mean(name, defined) or f"Add a binding: {name} = ..."
+                raise binding.place.error(f"%{name} has no value. {remedy}")
+            if definition := self._by_key.get((name, MACRO, "value")):
+                self._check_macros(definition, [*through, name])
+
+
+def missing_bindings(error: Exception) -> ConfigError | None:
+    """Recognises gin's two complaints about a parameter that has no value."""
+    text = str(error)
+    if match := re.match(r"Required bindings for `(.+?)` not provided in config: \[(.+?)\]", text):
+        owner, names = match.groups()
+    elif match := re.match(
+        r".* missing \d+ required [\w -]+: (.+?)\n(?:  (?!In call).*\n)*"
+        r"  In call to configurable '(.+?)'",
+        text,
+    ):
+        names, owner = match.groups()
+        if not re.match(rf"([\w.<>]+\.)?{re.escape(owner)}\b", text):
+            return None  # A bad call in the user's own code.
+    else:
+        return None
+    lines = [f"\n    {owner}.{name} = ..." for name in re.findall(r"'(\w+)'", names)]
+    return ConfigError("A setting has no value. Add to a gin file:" + "".join(lines))
+
+
+def _macros_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Reference) and value.text.startswith("%"):
+        yield value.text[1:]
+    elif isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _macros_in(item)
+
+
+def _name(key: Key) -> str:
+    scope, selector, parameter = key
+    if selector == MACRO:
+        return scope
+    return f"{scope}/{gin_private.short_name(selector)}.{parameter}".removeprefix("/")
+
+
+def _applies(binding: Key, call: Key) -> bool:
+    """A binding reaches calls in its own scope and in the scopes within it."""
+    return binding[1:] == call[1:] and (
+        not binding[0] or f"{call[0]}/".startswith(f"{binding[0]}/")
+    )

@@ -1,0 +1,33 @@
+"""A plan as text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_AT_EACH_END = 4
+
+
+def render(plan: Mapping[str, Any]) -> str:
+    lines = [f"From step {plan['start_step']:,} to {plan['train_steps']:,} in {plan['model_dir']}"]
+    lines += ["", "What fires when"]
+    for name, firing in plan["events"].items():
+        steps = _abridged([f"{step:,}" for step in firing["steps"]], firing["count"])
+        lines.append(f"  {name}, {firing['cadence']}")
+        lines.append(f"    {firing['count']:,} times: {', '.join(steps) or 'never by step'}")
+    remaining = plan["remaining"]
+    lines += ["", f"Checkpoints that remain: {remaining['count']:,}"]
+    kept = [
+        f"{'ckpt-' + str(each['step']):<18} {', '.join(each['kept_for'])}"
+        for each in remaining["checkpoints"]
+    ]
+    lines += [f"  {line}" for line in _abridged(kept, remaining["count"], 2 * _AT_EACH_END)]
+    if plan["notes"]:
+        lines += ["", "What a plan cannot know", *(f"  {note}" for note in plan["notes"])]
+    lines += ["", "Settings that differ from the defaults"]
+    lines += [f"  {name} = {value}" for name, value in plan["settings"].items()]
+    return "\n".join(lines)
+
+
+def _abridged(items: Sequence[str], count: int, each_end: int = _AT_EACH_END) -> list[str]:
+    if count <= 2 * each_end + 1:
+        return list(items)
+    return [*items[:each_end], "...", *items[-each_end:]]

@@ -1,0 +1,64 @@
+"""Random numbers and permutations that can be read at any position in constant time.
+
+A run's data order depends on these functions, so their results must never change.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+_ROUNDS = 6
+
+
+def mix(*parts: ArrayLike) -> np.ndarray:
+    """Hashes non-negative integers, element by element, to well-spread uint64s."""
+    state = np.zeros(1, np.uint64)
+    for part in parts:
+        state = _scramble(state + np.asarray(part).astype(np.uint64) + np.uint64(_GOLDEN_RATIO))
+    return state
+
+
+def uniform(*parts: ArrayLike) -> np.ndarray:
+    """Floats in [0, 1), determined by `parts`."""
+    return (mix(*parts) >> np.uint64(11)) / 2.0**53
+
+
+def shuffled(positions: np.ndarray, size: ArrayLike, key: ArrayLike) -> np.ndarray:
+    """The index at each position of endless epochs over `size` items, each in a new order."""
+    epoch, offset = np.divmod(positions, size)
+    return permute(offset, size, mix(key, epoch))
+
+
+def permute(indices: np.ndarray, size: ArrayLike, key: ArrayLike) -> np.ndarray:
+    """Maps indices in [0, size) through the permutation that `key` picks.
+
+    A Feistel network shuffles a square grid just large enough to hold `size`. An index that lands
+    beyond `size` is sent through again until it is back in range, which keeps the map one to one.
+    TensorFlow's `index_shuffle` is not a permutation at sizes such as 65,537.
+    """
+    values, sizes, keys = (
+        np.array(each, np.uint64).ravel() for each in np.broadcast_arrays(indices, size, key)
+    )
+    # A smaller grid reaches too few of the permutations.
+    sides = np.maximum(np.sqrt(sizes).astype(np.uint64) + np.uint64(1), np.uint64(4))
+    values = _feistel(values, sides, keys)
+    outside = np.flatnonzero(values >= sizes)
+    while outside.size:
+        values[outside] = _feistel(values[outside], sides[outside], keys[outside])
+        outside = outside[values[outside] >= sizes[outside]]
+    return values.astype(np.int64).reshape(np.broadcast(indices, size, key).shape)
+
+
+def _feistel(values: np.ndarray, sides: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    left, right = np.divmod(values, sides)
+    for round_number in range(1, _ROUNDS + 1):
+        salt = np.uint64(round_number * _GOLDEN_RATIO % 2**64)
+        left, right = right, (left + (_scramble(right + keys + salt) >> np.uint64(1))) % sides
+    return left * sides + right
+
+
+def _scramble(values: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

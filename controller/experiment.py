@@ -1,0 +1,198 @@
+"""The one place that wires a Task into runners, hooks and a Controller."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from controller import checks
+from controller.checkpoints import manifest
+from controller.checkpoints.tensors import TensorReader
+from controller.checkpoints.warm_start import WarmStart
+from controller.data import pipelines
+from controller.data.source import Source
+from controller.errors import ConfigError
+from controller.hooks.base import Hook
+from controller.hooks.evaluation import EvalHook
+from controller.hooks.lineup import line_up
+from controller.loop import Controller
+from controller.objective import DEFAULT_BEST_METRIC, Objective
+from controller.runners import keras_compat, plain, steps
+from controller.runners.evaluator import TaskEvaluator
+from controller.runners.feeds import first_batch, make_feed
+from controller.runners.state import name_weights
+from controller.runners.trainer import TaskTrainer
+from controller.runners.variables import VariableNamer
+from controller.solver.solver import Solver
+from controller.task import InputContext, Task, overrides
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """A model without its training state, for the modes that only read checkpoints."""
+
+    model: Any
+    weights: dict[str, tf.Variable]
+    evaluators: dict[str, TaskEvaluator]
+
+    def load(self, checkpoint: manifest.Checkpoint) -> None:
+        TensorReader(checkpoint.prefix).load(
+            self.weights, all_of=("model/",), remedy="Use the config that the run was trained with."
+        )
+
+
+@gin.configurable
+class Experiment:
+    """Checks its settings when it is made. Reads no data until something is built from it.
+
+    Args:
+      task: The Task to train.
+      train_steps: The step at which the run completes.
+      batch_size: The number of examples in one step.
+      eval_batch_size: The same for evaluation; `batch_size` by default.
+      seed: Decides the initial weights, the data order and dropout.
+      hooks: Hooks to add to the built-in ones.
+      best_metric: "<split>/<name>" of the metric that picks the best checkpoint, or None.
+      best_mode: "min" or "max". Optional for a name that ends in "loss".
+      max_run_secs: Save and exit with code 75 once the launch has run this long.
+    """
+
+    def __init__(
+        self,
+        *,
+        task: Task = gin.REQUIRED,
+        train_steps: int = gin.REQUIRED,
+        batch_size: int = 32,
+        eval_batch_size: int | None = None,
+        seed: int = 0,
+        hooks: Sequence[Hook] = (),
+        best_metric: str | None = DEFAULT_BEST_METRIC,
+        best_mode: str | None = None,
+        max_run_secs: float | None = None,
+    ) -> None:
+        self.train_steps = checks.integer("Experiment.train_steps", train_steps)
+        self._batch_size = checks.integer("Experiment.batch_size", batch_size)
+        self._eval_batch_size = (
+            checks.optional_integer("Experiment.eval_batch_size", eval_batch_size)
+            or self._batch_size
+        )
+        self._seed = checks.integer("Experiment.seed", seed, minimum=0)
+        if self._seed >= 2**32:
+            raise checks.reject("Experiment.seed", seed, "less than 2^32")
+        self.max_run_secs = checks.optional_positive("Experiment.max_run_secs", max_run_secs)
+        self.task = _checked_task(task)
+        self.task.solver = Solver(self.train_steps)
+        self.eval_splits = list(dict.fromkeys(checks.as_list(self.task.eval_splits)))
+        self.objective = Objective.checked(best_metric, best_mode, self.eval_splits)
+        self.hooks = line_up(checks.as_list(hooks), self.objective, time.monotonic)
+        self._warm_start = WarmStart()
+
+    def build_controller(
+        self, model_dir: str, *, evaluate: bool, extra_hooks: Sequence[Hook] = ()
+    ) -> Controller:
+        """Builds and traces everything, and tries a batch of each split. Writes nothing."""
+        feed = make_feed(self._inputs("train"), self._context("train"))
+        trainer = TaskTrainer(self.task, self._model(feed.sample), feed, self._batch_size)
+        if not manifest.committed_steps(model_dir):
+            self._warm_start.load_into(trainer.state.model_weights())
+        evaluators = self._evaluators(trainer.model, trainer.state.variables) if evaluate else {}
+        return Controller(
+            trainer=trainer,
+            model_dir=model_dir,
+            evaluators={split: evaluators.get(split) for split in self.eval_splits},
+            hooks=[*self.hooks, *extra_hooks],
+            best_metric=self.objective.metric if self.objective else None,
+            best_mode=self.objective.mode if self.objective else None,
+            max_run_secs=self.max_run_secs,
+        )
+
+    def build_scorer(self, *, evaluate: bool) -> Scorer:
+        if evaluate and not self.eval_splits:
+            raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
+        model = self._model(first_batch(iter(self.sample_batches), [*self.eval_splits, "train"][0]))
+        if not _is_built(model):
+            # Only the Task's own train_step knows how to call this model.
+            feed = make_feed(self._inputs("train"), self._context("train"))
+            TaskTrainer(self.task, model, feed, self._batch_size)
+        weights = name_weights(model, self.task, VariableNamer())
+        return Scorer(model, weights, self._evaluators(model, weights) if evaluate else {})
+
+    @functools.cached_property
+    def sample_batches(self) -> tf.data.Dataset:
+        """Shows what the model takes, where there may be no training data at hand."""
+        return self.batches([*self.eval_splits, "train"][0])
+
+    def batches(self, split: str) -> tf.data.Dataset:
+        """One pass over a split."""
+        inputs = self._inputs(split)
+        if isinstance(inputs, Source):
+            return pipelines.evaluation_batches(inputs, self._context(split).batch_size)
+        return inputs
+
+    def _evaluators(self, model: Any, state: dict[str, tf.Variable]) -> dict[str, TaskEvaluator]:
+        evaluators, reported = {}, []
+        for split in self.eval_splits:
+            evaluators[split] = TaskEvaluator(self.task, model, split, self.batches(split))
+            evaluators[split].preserve(list(state.values()))
+            metrics = evaluators[split].try_one_batch(self.hooks.only(EvalHook).eval_steps)
+            reported += [f"{split}/{name}" for name in metrics]
+        if self.objective:
+            self.objective.require_among(reported)
+        return evaluators
+
+    def _model(self, sample: Any) -> Any:
+        keras_compat.seed_everything(self._seed)
+        model = self.task.build_model()
+        keras_compat.require_model(model)
+        if not overrides(self.task, "train_step"):
+            steps.count_examples(sample)
+            features, _ = steps.split_inputs(sample)
+            if not _is_built(model):
+                model(features, training=False)
+        return model
+
+    def _context(self, split: str) -> InputContext:
+        training = split == "train"
+        batch_size = self._batch_size if training else self._eval_batch_size
+        return InputContext(batch_size=batch_size, seed=self._seed, training=training)
+
+    def _inputs(self, split: str) -> Source | tf.data.Dataset:
+        # Each part is seeded afresh, so that leaving out evaluation changes nothing else.
+        keras_compat.seed_everything(self._seed)
+        inputs = self.task.build_inputs(split, self._context(split))
+        if not isinstance(inputs, Source | tf.data.Dataset):
+            raise ConfigError(
+                f"{type(self.task).__name__}.build_inputs must return a tf.data.Dataset or a "
+                f"source such as controller.data.from_arrays(x, y), not {type(inputs).__name__}."
+            )
+        if isinstance(inputs, Source) and len(inputs) == 0:
+            raise ConfigError(f"The {split!r} data set is empty.")
+        return inputs
+
+
+def _is_built(model: Any) -> bool:
+    return bool(model.built and model.weights)
+
+
+def _checked_task(task: Any) -> Task:
+    if isinstance(task, type) and issubclass(task, Task):
+        task = task()
+    if not isinstance(task, Task):
+        raise checks.reject("Experiment.task", task, "a controller.Task, written @MyTask()")
+    splits = checks.as_list(task.eval_splits)
+    for split in splits:
+        plain.check_split_name(split)
+    required = {"build_model": "(self)", "build_inputs": "(self, split, context)"}
+    if not overrides(task, "train_step") or (splits and not overrides(task, "validation_step")):
+        required["build_losses"] = "(self, labels, outputs)"
+    for method, parameters in required.items():
+        if not overrides(task, method):
+            raise ConfigError(
+                f"{type(task).__name__} needs a method {method}{parameters}.",
+                setting="Experiment.task",
+            )
+    return task

@@ -1,0 +1,1 @@
+"""What happens between inner loops: one hook a file."""

@@ -1,0 +1,42 @@
+"""Captures a trace for TensorBoard's profiler."""
+
+import logging
+import os
+
+import gin
+import tensorflow as tf
+
+from controller import checks
+from controller.hooks.base import Hook, State
+from controller.records.metrics import TRAIN_SPLIT
+
+_log = logging.getLogger("epicycle")
+
+
+@gin.configurable
+class ProfileHook(Hook):
+    """Traces the steps after `start_step`, up to and including `stop_step`."""
+
+    def __init__(self, start_step: int = 10, stop_step: int = 20) -> None:
+        self._start = checks.integer("ProfileHook.start_step", start_step, minimum=0)
+        self._stop = checks.integer("ProfileHook.stop_step", stop_step, minimum=self._start + 1)
+        self._is_tracing = False
+        super().__init__(at_steps=[self._start, self._stop])
+
+    def __call__(self, state: State) -> None:
+        self._trace(state, self._start <= state.step < self._stop)
+
+    def on_start(self, state: State) -> None:
+        self(state)  # A run may resume inside the range.
+
+    def on_end(self, state: State) -> None:
+        self._trace(state, False)
+
+    def _trace(self, state: State, wanted: bool) -> None:
+        folder = os.path.join(state.model_dir, TRAIN_SPLIT)
+        if wanted and not self._is_tracing:
+            tf.profiler.experimental.start(folder)
+        elif self._is_tracing and not wanted:
+            tf.profiler.experimental.stop()
+            _log.info("Saved a profile up to step %d in %s.", state.step, folder)
+        self._is_tracing = wanted

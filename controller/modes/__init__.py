@@ -1,0 +1,1 @@
+"""What can be done with an experiment other than training it."""

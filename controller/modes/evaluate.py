@@ -1,0 +1,143 @@
+"""Scores saved checkpoints: once, or as a trainer writes them."""
+
+import contextlib
+import itertools
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from controller import files
+from controller.checkpoints import manifest, selection, tensors
+from controller.errors import DamagedCheckpoint
+from controller.experiment import Experiment
+from controller.hooks.evaluation import EvalHook
+from controller.interruption import Interruption
+from controller.records import journal
+from controller.records.config import Config
+from controller.records.journal import Journal
+from controller.records.metrics import Row, describe_metrics
+from controller.records.split_log import SplitLog
+
+_log = logging.getLogger("epicycle")
+
+
+def evaluate_once(
+    experiment: Experiment, directory: str, wanted: str | None, read_config: Callable[[], Config]
+) -> None:
+    """Writes to a new folder under evaluations/, so it never affects best or patience."""
+    checkpoints = selection.select(directory, wanted, experiment.objective)
+    scorer = experiment.build_scorer(evaluate=True)
+    scorer.load(checkpoints[0])  # A misfit shows before anything is written.
+    folders = (os.path.join(directory, "evaluations", str(n)) for n in itertools.count(1))
+    folder = next(folder for folder in folders if not files.exists(folder))
+    files.make_directory(folder)
+    read_config().write(folder)
+    with contextlib.ExitStack() as cleanup:
+        logs = {}
+        for split, evaluator in scorer.evaluators.items():
+            logs[split] = SplitLog(folder, split, evaluator.summaries.writer)
+            logs[split].open(lambda row: True)
+            cleanup.callback(logs[split].close)
+        for checkpoint in checkpoints:
+            if checkpoint is not checkpoints[0]:
+                scorer.load(checkpoint)
+            for split, evaluator in scorer.evaluators.items():
+                eval_steps = experiment.hooks.only(EvalHook).eval_steps
+                metrics = evaluator.score(eval_steps, record_at=checkpoint.step) or {}
+                _record(logs[split], split, Row(checkpoint.step, metrics))
+    _log.info("The scores are in %s.", folder)
+
+
+class Follower:
+    """Scores each checkpoint once, in order. It writes only to the splits' own folders."""
+
+    def __init__(self, experiment: Experiment, directory: str) -> None:
+        self._directory = directory
+        self._settings = experiment.hooks.only(EvalHook)
+        self._scorer = experiment.build_scorer(evaluate=True)
+        self._logs = {
+            split: SplitLog(directory, split, evaluator.summaries.writer)
+            for split, evaluator in self._scorer.evaluators.items()
+        }
+        self._interruption = Interruption(halt=lambda: None)
+        self._launches_seen: int | None = None
+        self._passed_over = -1
+
+    def run(self) -> int:
+        """Returns the exit code."""
+        with self._interruption.watching():
+            try:
+                self._follow()
+            finally:
+                self._close_logs()
+        return self._interruption.exit_code
+
+    def _follow(self) -> None:
+        timeout = self._settings.continuous_timeout_secs or math.inf
+        idle_since = time.monotonic()
+        _log.info("Scoring the checkpoints of %s.", self._directory)
+        while not self._interruption:
+            # The journal is read first: once it says complete, the last checkpoint is listed.
+            record = Journal.read(self._directory)
+            self._drop_stale_scores(record)
+            done = max(self._passed_over, min(log.last_step for log in self._logs.values()))
+            waiting = [step for step in manifest.committed_steps(self._directory) if step > done]
+            if waiting:
+                self._score(waiting[0])
+                idle_since = time.monotonic()
+            elif self._is_over(record):
+                _log.info("The run is %s, and every checkpoint is scored.", record.status)
+                return
+            elif time.monotonic() - idle_since > timeout:
+                _log.info("No new checkpoint in %g s (EvalHook.continuous_timeout_secs).", timeout)
+                return
+            else:
+                time.sleep(0.2 if files.is_local(self._directory) else 5)
+
+    def _is_over(self, record: Journal) -> bool:
+        """A trainer that holds the lock of a finished run is about to extend it."""
+        has_ended = record.status in (journal.COMPLETE, journal.STOPPED_EARLY)
+        return has_ended and not record.is_live(self._directory)
+
+    def _drop_stale_scores(self, record: Journal) -> None:
+        """A trainer that resumed from an earlier step will save other weights at later ones."""
+        if len(record.launches) != self._launches_seen:
+            self._close_logs()
+            for log in self._logs.values():
+                log.open(lambda row: record.still_stands(row.step, row.launch))
+            self._launches_seen, self._passed_over = len(record.launches), -1
+
+    def _close_logs(self) -> None:
+        for log in self._logs.values():
+            log.close()
+
+    def _score(self, step: int) -> None:
+        try:
+            checkpoint = manifest.read_checkpoint(self._directory, step)
+            tensors.verify(checkpoint)
+            self._scorer.load(checkpoint)
+        except (DamagedCheckpoint, FileNotFoundError, tf.errors.NotFoundError) as error:
+            is_there = step in manifest.committed_steps(self._directory)
+            _log.warning("Passing over ckpt-%d: %s.", step, error if is_there else "it was pruned")
+            self._passed_over = step
+            return
+        for split, evaluator in self._scorer.evaluators.items():
+            if self._logs[split].last_step < step:
+                metrics = evaluator.score(
+                    self._settings.eval_steps,
+                    record_at=step,
+                    should_stop=lambda: bool(self._interruption),
+                )
+                if metrics is None:
+                    return
+                _record(self._logs[split], split, Row(step, metrics, launch=checkpoint.launch))
+
+
+def _record(log: SplitLog, split: str, row: Row) -> None:
+    log.append(row)
+    named = {f"{split}/{name}": value for name, value in row.metrics.items()}
+    _log.info("ckpt-%d  %s", row.step, describe_metrics(named))

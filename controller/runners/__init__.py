@@ -1,0 +1,1 @@
+"""Orbit trainers and evaluators, and all that depends on which Keras a model uses."""

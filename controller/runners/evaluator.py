@@ -1,0 +1,91 @@
+"""The Orbit evaluator for one split of a Task."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from controller.errors import ConfigError
+from controller.runners.base import Evaluator, flatten_metrics
+from controller.runners.feeds import first_batch
+from controller.runners.summaries import SummaryGate
+from controller.runners.tally import Tally
+from controller.task import Task, overrides
+
+
+class TaskEvaluator(Evaluator):
+    """Traces its step once, for any batch size, so that memory stays flat."""
+
+    def __init__(self, task: Task, model: Any, split: str, batches: tf.data.Dataset) -> None:
+        self._task, self._model, self._split, self._batches = task, model, split, batches
+        self._step = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.summaries = SummaryGate(self._step)
+        self._tally = Tally(task.build_metrics(training=False))
+        self._aggregates = overrides(task, "aggregate_logs")
+        with self.summaries.gating():
+            self._score_batch = tf.function(self._trace_batch).get_concrete_function(
+                batches.element_spec
+            )
+        self._used = self._score_batch.variables  # The function itself holds them only weakly.
+        self._preserved: Sequence[tf.Variable] = ()
+
+    def preserve(self, variables: Sequence[tf.Variable]) -> None:
+        """Undoes what evaluation does to these, as when a sampling layer advances its seed."""
+        used = {id(variable) for variable in self._used}
+        self._preserved = [each for each in variables if id(each) in used and not each.trainable]
+        self._read_preserved = tf.function(
+            lambda: [each.read_value() for each in self._preserved], autograph=False
+        )
+
+    def try_one_batch(self, eval_steps: int | None) -> dict[str, float]:
+        if eval_steps is None and self._batches.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise ConfigError(
+                f"The {self._split!r} data set never ends. Remove its repeat(), "
+                "or set EvalHook.eval_steps."
+            )
+        return self.score(1) or {}
+
+    def score(
+        self,
+        num_steps: int | None,
+        *,
+        record_at: int | None = None,
+        should_stop: Callable[[], bool] = bool,
+    ) -> dict[str, float] | None:
+        before = self._read_preserved() if self._preserved else []
+        try:
+            return self._score(num_steps, record_at, should_stop)
+        finally:
+            for variable, value in zip(self._preserved, before, strict=True):
+                variable.assign(value)
+
+    def _score(
+        self, num_steps: int | None, record_at: int | None, should_stop: Callable[[], bool]
+    ) -> dict[str, float] | None:
+        self._tally.reset()
+        iterator = iter(self._batches)
+        first = first_batch(iterator, self._split)
+        if record_at is not None:
+            self._step.assign(record_at)
+            self.summaries.record_at(record_at)
+        try:
+            aggregate = self._aggregate(None, self._score_batch(first))
+        finally:
+            self.summaries.close()  # Only the first batch writes summaries.
+        for batch in itertools.islice(iterator, num_steps and num_steps - 1):
+            if should_stop():
+                return None
+            aggregate = self._aggregate(aggregate, self._score_batch(batch))
+        metrics = self._tally.results()
+        if self._aggregates:
+            metrics |= flatten_metrics(self._task.reduce_aggregated_logs(aggregate, record_at))
+        return metrics
+
+    def _aggregate(self, aggregate: Any, logs: Any) -> Any:
+        return self._task.aggregate_logs(aggregate, logs) if self._aggregates else None
+
+    def _trace_batch(self, inputs: Any) -> Any:
+        logs = self._task.validation_step(inputs, self._model)
+        self._tally.add(inputs, logs)
+        return logs if self._aggregates else None

@@ -1,0 +1,180 @@
+"""Gets training batches into the inner loop, and keeps their position across restarts."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from controller import tf_private
+from controller.checkpoints.tensors import TensorReader
+from controller.data import pipelines
+from controller.data.source import Source
+from controller.errors import ConfigError
+from controller.task import InputContext
+
+_log = logging.getLogger("epicycle")
+
+# Takes a batch, and returns whether the loop may go on.
+TakeStep = Callable[[Any], tf.Tensor]
+
+_ITERATOR_KEY = "input/iterator"
+_BLOCK_BYTES, _MAX_BLOCK_STEPS = 8 << 20, 256
+
+
+class Feed:
+    spec: Any
+    sample: Any  # The first batch.
+    iterator: tf.data.Iterator | None = None  # Passed to the traced loop, so it can be replaced.
+
+    def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
+        _while_going(step, end, lambda step: (step + 1, take_step(next(iterator))))
+
+    def snapshot(self) -> dict[str, tf.Tensor]:
+        return {}
+
+    def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
+        """Moves to `step` of a run that had batches of `batch_size`."""
+
+
+def make_feed(inputs: Source | tf.data.Dataset, context: InputContext) -> Feed:
+    if not isinstance(inputs, Source):
+        return _DatasetFeed(inputs, context)
+    return (_BlockFeed if inputs.is_in_memory else _StreamFeed)(inputs, context)
+
+
+def first_batch(iterator: tf.data.Iterator, split: str) -> Any:
+    batch = next(iterator, None)
+    if batch is None:
+        raise ConfigError(
+            f"The {split!r} data set is empty. Check its path and filters, and that "
+            "drop_remainder does not drop its only batch."
+        )
+    return batch
+
+
+class _BlockFeed(Feed):
+    """Gathers many steps' batches from memory in one call, with no tf.data and no threads."""
+
+    def __init__(self, source: Source, context: InputContext) -> None:
+        self._source, self._context = source, context
+        self.sample = pipelines.read_steps(source, 0, 1, context.batch_size, context.seed)
+        self.spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, self.sample)
+        batch_bytes = sum(leaf.numpy().nbytes for leaf in tf.nest.flatten(self.sample))
+        self._block_steps = min(max(_BLOCK_BYTES // max(batch_bytes, 1), 1), _MAX_BLOCK_STEPS)
+
+    def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
+        def run_block(first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            count = tf.minimum(end - first, self._block_steps)
+            size, seed = self._context.batch_size, self._context.seed
+            block = tf.nest.map_structure(
+                lambda rows, spec: tf.reshape(rows, [count, *spec.shape]),
+                pipelines.read_steps(self._source, first, count, size, seed),
+                self.spec,
+            )
+
+            def run_step(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                return index + 1, take_step(tf.nest.map_structure(lambda rows: rows[index], block))
+
+            taken, go_on = _while_going(tf.constant(0, tf.int64), count, run_step)
+            return first + taken, go_on
+
+        _while_going(step, end, run_block)
+
+
+class _StreamFeed(Feed):
+    """Reads a source ahead of the loop. Its position is the step, so there is nothing to save."""
+
+    def __init__(self, source: Source, context: InputContext) -> None:
+        self._source, self._context = source, context
+        self.sample = pipelines.read_steps(source, 0, 1, context.batch_size, context.seed)
+        self._seek(0)
+
+    def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
+        self._seek(step)
+
+    def _seek(self, step: int) -> None:
+        context = self._context
+        batches = pipelines.training_batches(self._source, step, context.batch_size, context.seed)
+        self.spec, self.iterator = batches.element_spec, iter(batches)
+
+
+class _DatasetFeed(Feed):
+    """A user's pipeline, whose iterator goes into each checkpoint if it can."""
+
+    def __init__(self, dataset: tf.data.Dataset, context: InputContext) -> None:
+        self._dataset = dataset.repeat()
+        self._batch_size = context.batch_size
+        self.spec = dataset.element_spec
+        probe = iter(self._dataset)
+        self.sample = first_batch(probe, "train")
+        self._is_saveable = self._try_saving(probe)
+        self.iterator = iter(self._dataset)
+
+    def snapshot(self) -> dict[str, tf.Tensor]:
+        if not self._is_saveable:
+            return {}
+        return {_ITERATOR_KEY: tf_private.serialize_iterator(self.iterator, exact=False)}
+
+    def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
+        if not self._is_saveable:
+            return
+        if _ITERATOR_KEY not in reader.dtypes or batch_size != self._batch_size:
+            _log.warning("The training pipeline has changed, so it starts from its beginning.")
+            return
+        try:
+            tf_private.restore_iterator(self.iterator, reader.read(_ITERATOR_KEY))
+        except tf.errors.OpError as error:
+            _log.warning(
+                "The saved position does not fit the training pipeline, so it starts from its "
+                "beginning: %s",
+                _cause(error),
+            )
+            self.iterator = iter(self._dataset)
+
+    def _try_saving(self, probe: tf.data.Iterator) -> bool:
+        if lost := _why_unsaveable(probe, exact=False):
+            _log.warning(
+                "The training pipeline's position cannot be saved (%s). After a restart it starts "
+                "from its beginning, so the weights will differ from an unbroken run's. To resume "
+                "exactly, use a controller.data source, or tf.data without from_generator.",
+                lost,
+            )
+            return False
+        inexact = _why_unsaveable(probe, exact=True)
+        if self._dataset.options().deterministic is False:
+            inexact = "its options set deterministic = False"
+        if inexact:
+            _log.warning(
+                "The training pipeline has state that cannot be saved (%s). A restart keeps its "
+                "position but not its random draws, so the weights may differ from an unbroken "
+                "run's. To resume exactly, use tf.random.stateless_* ops and no py_function, or "
+                "a controller.data source and its map.",
+                inexact,
+            )
+        return True
+
+
+def _why_unsaveable(iterator: tf.data.Iterator, *, exact: bool) -> str | None:
+    try:
+        tf_private.serialize_iterator(iterator, exact=exact)
+    except tf.errors.OpError as error:
+        return _cause(error)
+    return None
+
+
+def _cause(error: tf.errors.OpError) -> str:
+    """The message without TensorFlow's framing of it."""
+    return error.message.rpartition("}} ")[2].partition(" [Op:")[0].strip(" .\n")
+
+
+def _while_going(
+    start: tf.Tensor, end: tf.Tensor, body: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Runs `body`, which returns the next position and whether to go on."""
+    return tf.while_loop(
+        lambda position, go_on: (position < end) & go_on,
+        lambda position, _: tuple(body(position)),
+        (start, tf.constant(True)),
+        parallel_iterations=1,
+    )

@@ -1,0 +1,60 @@
+"""What differs between Keras 3 and tf_keras."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+import tf_keras
+
+from controller import tf_private
+from controller.errors import ConfigError
+from controller.runners.variables import tf_variable
+
+_SCHEDULES = (
+    keras.optimizers.schedules.LearningRateSchedule,
+    tf_keras.optimizers.schedules.LearningRateSchedule,
+)
+
+
+def is_keras3(model_or_optimizer: Any) -> bool:
+    return isinstance(model_or_optimizer, keras.layers.Layer | keras.optimizers.Optimizer)
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, keras.layers.Layer | tf_keras.layers.Layer):
+        raise ConfigError(
+            f"build_model must return a Keras 3 or tf_keras model, not {type(model).__name__}."
+        )
+
+
+def seed_everything(seed: int) -> None:
+    # Without this, tf_keras dropout keeps its state inside an op, where it cannot be saved.
+    tf_keras.backend.experimental.enable_tf_random_generator()
+    tf_keras.utils.set_random_seed(seed)
+    keras.utils.set_random_seed(seed)
+
+
+def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+    if isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
+        tf_private.build_legacy_optimizer(optimizer, variables)
+    elif not getattr(optimizer, "built", False):
+        optimizer.build(variables)
+
+
+def iterations(optimizer: Any) -> tf.Variable:
+    return tf_variable(optimizer.iterations)
+
+
+def learning_rate(optimizer: Any) -> tf.Tensor:
+    """The rate at the optimizer's current iteration."""
+    rate = tf_private.configured_learning_rate(optimizer)
+    if isinstance(rate, _SCHEDULES):
+        rate = rate(iterations(optimizer))
+    elif callable(rate):
+        rate = rate()
+    return tf.cast(rate, tf.float32)
+
+
+def export_archive(model: Any) -> Any:
+    return (keras if is_keras3(model) else tf_keras).export.ExportArchive()

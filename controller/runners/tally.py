@@ -1,0 +1,88 @@
+"""Running averages of what steps return, and the Keras metrics that they feed."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from controller.errors import ConfigError
+from controller.runners import steps
+from controller.runners.base import flatten_metrics
+from controller.runners.variables import VariableNamer
+
+_FOR_METRICS = ("labels", "outputs")
+
+
+class Tally:
+    """Each scalar in a step's logs is averaged, weighted by the number of examples."""
+
+    def __init__(self, metrics: Sequence[Any]) -> None:
+        self._metrics = list(metrics)
+        names = collections.Counter(metric.name for metric in self._metrics)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise ConfigError(f"build_metrics returned two metrics named {repeated[0]!r}.")
+        self.names: list[str] = []
+        # Steps, examples, then a weighted sum for each name: one variable is one op a step.
+        self._totals: tf.Variable | None = None
+
+    def add(self, inputs: Any, logs: Any) -> dict[str, tf.Tensor]:
+        """Call it while tracing a step. Returns the scalars."""
+        if not isinstance(logs, Mapping):
+            raise ConfigError(
+                "train_step and validation_step must return a dict, such as {'loss': loss}, "
+                f"not {type(logs).__name__}."
+            )
+        if all(key in logs for key in _FOR_METRICS):
+            for metric in self._metrics:
+                metric.update_state(logs["labels"], logs["outputs"])
+        scalars = {
+            name: tf.cast(value, tf.float64)
+            for name, value in logs.items()
+            if name not in _FOR_METRICS and _is_scalar(value)
+        }
+        if self._totals is None:
+            self.names = sorted(scalars, key=lambda name: (name != "loss", name))
+            with tf.init_scope():
+                self._totals = tf.Variable(tf.zeros(2 + len(scalars), tf.float64), trainable=False)
+        examples = tf.cast(steps.count_examples(inputs), tf.float64)
+        self._totals.assign_add([1, examples, *(scalars[name] * examples for name in self.names)])
+        return scalars
+
+    def reset(self) -> None:
+        assert self._totals is not None
+        self._totals.assign(tf.zeros_like(self._totals))
+        for metric in self._metrics:
+            metric.reset_state()
+
+    def counts(self) -> tuple[float, float]:
+        """The steps and the examples since the last reset."""
+        assert self._totals is not None
+        return tuple(self._totals.numpy()[:2].tolist())
+
+    def means(self) -> dict[str, float]:
+        assert self._totals is not None
+        _, examples, *sums = self._totals.numpy().tolist()
+        pairs = zip(self.names, sums, strict=True)
+        return {name: total / examples for name, total in pairs if examples}
+
+    def results(self) -> dict[str, float]:
+        """Eager, because a user's metric may compute its result with NumPy."""
+        results = self.means()
+        for metric in self._metrics:
+            result = metric.result()
+            results.update(result if isinstance(result, Mapping) else {metric.name: result})
+        return flatten_metrics(results)
+
+    def variables(self, namer: VariableNamer) -> dict[str, tf.Variable]:
+        by_name = {metric.name: metric for metric in self._metrics}
+        named = namer.name("averages", {"totals": self._totals, "metrics": by_name}, metrics=True)
+        rest = [variable for metric in self._metrics for variable in metric.variables]
+        return named | namer.name_by_position("averages/unnamed", rest)
+
+
+def _is_scalar(value: Any) -> bool:
+    if isinstance(value, int | float):
+        return True
+    is_tensor = isinstance(value, tf.Tensor | tf.Variable)
+    return is_tensor and value.shape.rank == 0 and value.dtype != tf.string

@@ -1,0 +1,89 @@
+"""What a user writes: a model, its data and its losses."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from controller.runners import steps
+from controller.solver.solver import Solver
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InputContext:
+    """What `build_inputs` needs to know.
+
+    Attributes:
+      batch_size: The batch size for this pipeline.
+      seed: For shuffling and augmentation. The same in every launch of a run.
+      shard_index: Which of the `num_shards` disjoint parts of the data this pipeline reads.
+      num_shards: How many pipelines read the split.
+      training: Whether the split is "train".
+    """
+
+    batch_size: int
+    seed: int = 0
+    shard_index: int = 0
+    num_shards: int = 1
+    training: bool = False
+
+
+class Task:
+    """Subclass it, decorate the subclass with `@gin.configurable`, and write three methods.
+
+    Attributes:
+      eval_splits: The names of the splits to evaluate on.
+      solver: The experiment's Solver, set before any method is called.
+    """
+
+    eval_splits: Sequence[str] = ("validation",)
+    solver: Solver
+
+    def build_model(self) -> Any:
+        """Returns a Keras 3 or tf_keras model, built or not."""
+        raise NotImplementedError
+
+    def build_inputs(self, split: str, context: InputContext) -> Any:
+        """Returns a `controller.data` source, or a batched dataset of (features, labels)."""
+        raise NotImplementedError
+
+    def build_losses(self, labels: Any, outputs: Any) -> Any:
+        """Returns losses of shape [batch, ...], or a dict of them."""
+        raise NotImplementedError
+
+    def build_metrics(self, training: bool) -> Sequence[Any]:
+        """Returns new Keras metrics, which are updated with (labels, outputs)."""
+        return []
+
+    def build_optimizer(self, model: Any) -> Any:
+        """Returns an optimizer, or a dict of them for a `train_step` of your own."""
+        return self.solver.build_optimizer(model)
+
+    def train_step(self, inputs: Any, model: Any, optimizer: Any) -> dict[str, Any]:
+        """Updates the model on one batch, and returns logs that include a scalar "loss".
+
+        Scalars in the logs are averaged. "labels" and "outputs", if there, update the metrics.
+        """
+        return steps.train_step(self, inputs, model, optimizer)
+
+    def validation_step(self, inputs: Any, model: Any) -> dict[str, Any]:
+        """Returns logs for one batch, as `train_step` does."""
+        return steps.forward(self, inputs, model, training=False)
+
+    def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> Any:
+        """Folds one validation batch's logs into `state`, which starts as None. Runs eagerly."""
+        return state
+
+    def reduce_aggregated_logs(self, aggregated_logs: Any, global_step: int | None = None) -> Any:
+        """Turns the last state from `aggregate_logs` into a dict of metrics."""
+        return {}
+
+    def serving_signature(self, model: Any) -> Any:
+        """Returns a `tf.function` with an input signature, or a dict of them, to export.
+
+        None exports the model itself, on the features that `build_inputs` yields.
+        """
+        return None
+
+
+def overrides(task: Task, method: str) -> bool:
+    return getattr(type(task), method) is not getattr(Task, method)

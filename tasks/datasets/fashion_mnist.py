@@ -1,0 +1,77 @@
+"""Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research), from its IDX files."""
+
+import gzip
+import math
+import os
+import struct
+import zlib
+from pathlib import Path
+
+import gin
+import numpy as np
+
+import controller
+from tasks.datasets.base import Images, split_by_example
+
+DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
+_UNSIGNED_BYTES = b"\0\0\x08"
+
+
+@gin.configurable
+class FashionMnist(Images):
+    """Validation is 5% of the training file, so that the test set chooses nothing.
+
+    Args:
+      data_dir: The folder of the four IDX files, gzipped or not.
+    """
+
+    eval_splits = ("validation", "test")
+
+    def __init__(self, data_dir: str = DEBIAN_FOLDER) -> None:
+        if not isinstance(data_dir, str):
+            raise _bad_data(f"FashionMnist.data_dir must be a quoted path, not {data_dir!r}.")
+        self._folder = Path(os.path.expanduser(data_dir))
+
+    def num_classes(self) -> int:
+        return 10
+
+    def split(self, name: str) -> controller.data.Source:
+        images, labels = self.load("t10k" if name == "test" else "train")
+        if name != "test":
+            chosen = split_by_example(labels, name, share=0.05, seed=0)
+            images, labels = images[chosen], labels[chosen]
+        return controller.data.from_arrays(images[..., None] / np.float32(255), labels)
+
+    def load(self, part: str) -> tuple[np.ndarray, np.ndarray]:
+        images = self._read(f"{part}-images-idx3-ubyte", rank=3)
+        labels = self._read(f"{part}-labels-idx1-ubyte", rank=1)
+        if len(images) != len(labels):
+            raise _bad_data(
+                f"{self._folder} has {len(images)} {part} images but {len(labels)} labels."
+            )
+        return images, labels.astype(np.int64)
+
+    def _read(self, name: str, rank: int) -> np.ndarray:
+        paths = [self._folder / f"{name}.gz", self._folder / name]
+        path = next(filter(Path.is_file, paths), None)
+        if path is None:
+            raise _bad_data(
+                f"There is no {paths[0]}.\nOn Debian or Ubuntu: apt-get install "
+                "dataset-fashion-mnist. Elsewhere, download the four files in data/fashion of "
+                "github.com/zalandoresearch/fashion-mnist, and bind DATA_DIR = '<their folder>'."
+            )
+        content = path.read_bytes()
+        try:
+            # Browsers unzip downloads without always renaming them.
+            content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+            shape = struct.unpack_from(f">{rank}I", content, 4)
+        except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
+            raise _bad_data(f"{path} is damaged ({error}). Download it again.") from error
+        pixels = content[4 + 4 * rank :]
+        if content[:4] != _UNSIGNED_BYTES + bytes([rank]) or len(pixels) != math.prod(shape):
+            raise _bad_data(f"{path} is not a whole IDX file of bytes. Download it again.")
+        return np.frombuffer(pixels, np.uint8).reshape(shape)
+
+
+def _bad_data(message: str) -> controller.ConfigError:
+    return controller.ConfigError(message, setting="FashionMnist.data_dir")
