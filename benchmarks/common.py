@@ -1,0 +1,24 @@
+"""Runs launch.py and reads what it wrote."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def command(gin_file, model_dir, *bindings):
+    flags = [f"--gin_file={gin_file}", f"--model_dir={model_dir}"]
+    flags += [f"--gin_bindings={binding}" for binding in bindings]
+    return [sys.executable, str(ROOT / "launch.py"), *flags]
+
+
+def launch(gin_file, model_dir, *bindings):
+    subprocess.run(command(gin_file, model_dir, *bindings), check=True, stdout=subprocess.DEVNULL)
+
+
+def rows(model_dir, split):
+    path = Path(model_dir, split, "metrics.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]

@@ -1,0 +1,67 @@
+import dataclasses
+import os
+import subprocess
+import sys
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import gin
+import hypothesis
+import pytest
+
+from controller.cli import main
+from tests.helpers import ROOT, flags_for
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+gin.enter_interactive_mode()  # Tests define configurables with the same names.
+
+
+@dataclasses.dataclass
+class Launched:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    gin.clear_config()
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def launch(capsys):
+    """Runs the command line in this process, on tests/toy.gin unless told otherwise."""
+
+    def run(*bindings, expect=0, **flags):
+        gin.clear_config()
+        capsys.readouterr()
+        code = main.run(flags_for(bindings, flags))
+        result = Launched(code, *capsys.readouterr())
+        assert code == expect, result
+        return result
+
+    return run
+
+
+@pytest.fixture
+def spawn():
+    """Starts launch.py as a real process."""
+    started = []
+
+    def start(*bindings, popen=None, **flags):
+        command = [sys.executable, str(ROOT / "launch.py"), *flags_for(bindings, flags)]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(subprocess.Popen(command, **(options | (popen or {}))))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()

@@ -1,0 +1,81 @@
+"""Each private API that we use, so that an upgrade which moves one fails here by name."""
+
+import re
+from pathlib import Path
+
+import gin
+import keras
+import pytest
+import tensorflow as tf
+import tf_keras
+
+from controller import tf_private
+from controller.cli import gin_private
+from controller.runners import keras_compat
+from tests import toy
+from tests.helpers import ROOT, events
+
+
+def test_a_step_is_traced_before_its_writer_opens():
+    writer = tf_private.DeferredSummaryWriter()
+    with writer.as_default(step=3):
+        step = tf.function(lambda: tf.summary.scalar("x", 1.0)).get_concrete_function()
+    assert not any(Path().iterdir())
+    writer.open("run/train")
+    step()
+    writer.close()
+    assert events("x") == [3]
+
+
+def test_an_iterator_goes_back_to_where_it_was_serialized():
+    iterator = iter(tf.data.Dataset.range(9).shuffle(9))
+    position = tf_private.serialize_iterator(iterator, exact=True)
+    first = list(iterator)
+    tf_private.restore_iterator(iterator, position)
+    assert list(iterator) == first
+
+
+def test_a_legacy_optimizer_is_built_and_its_state_named():
+    optimizer = tf_keras.optimizers.legacy.Adam(0.5)
+    tf_private.build_legacy_optimizer(optimizer, [tf.Variable([1.0, 2.0])])
+    state = tf_private.legacy_optimizer_state(optimizer)
+    assert state["m"][0].shape == state["v"][0].shape == [2]
+    assert len(tf_private.optimizer_variables(optimizer)) == 3
+
+
+@pytest.mark.parametrize(
+    "kind", [keras.optimizers.SGD, tf_keras.optimizers.SGD, tf_keras.optimizers.legacy.SGD]
+)
+def test_the_configured_rate(kind):
+    assert float(tf_private.configured_learning_rate(kind(0.5))) == 0.5
+
+
+def test_tf_keras_dropout_has_a_generator():
+    keras_compat.seed_everything(0)
+    layer = tf_keras.layers.Dropout(0.5)
+    layer(tf.ones([2]))
+    assert isinstance(tf_private.tf_keras_generator(layer), tf.random.Generator)
+
+
+def test_gin_tells_what_is_registered_bound_and_used():
+    (selector,) = gin_private.matching_selectors("Sleep")
+    assert gin_private.short_name(selector) == "Sleep" and "Sleep" in gin_private.registered_names()
+    known, takes_more = gin_private.parameters(selector)
+    assert (list(known), takes_more) == (["secs", "every_steps", "every_secs", "at_steps"], False)
+    gin.bind_parameter("Sleep.secs", 2)
+    assert (gin_private.bound(), gin_private.used()) == ({("", selector, "secs"): 2}, {})
+    toy.Sleep()
+    assert gin_private.used() == gin_private.bound()
+    assert [gin_private.as_text(each) for each in ([1], toy.Sleep, object())] == [
+        "[1]",
+        "@Sleep",
+        None,
+    ]
+    assert gin_private.is_constant("gin.REQUIRED")
+
+
+def test_the_framework_never_imports_the_tasks_which_use_only_its_public_names():
+    for path in (ROOT / "controller").rglob("*.py"):
+        assert not re.search(r"(?m)^\s*(from|import) tasks\b", path.read_text()), path
+    for path in (ROOT / "tasks").rglob("*.py"):
+        assert not re.search(r"(?m)^\s*(from|import) controller\.\w+[. ]", path.read_text()), path

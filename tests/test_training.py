@@ -1,0 +1,179 @@
+"""Tasks, trained through the command line."""
+
+import json
+import math
+from pathlib import Path
+
+import gin
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import controller
+from tests import toy
+from tests.helpers import events, rows, saved, steps, tensors
+
+both_libraries = pytest.mark.parametrize("library", toy.LIBRARIES)
+
+
+@both_libraries
+def test_each_cadence_is_exact(launch, library):
+    launch(
+        f"Toy.library = {library!r}",
+        "Controller.steps_per_loop = 7",
+        "CheckpointHook.every_steps = 10",
+        "SummaryHook.every_steps = 4",
+        "Experiment.train_steps = 25",
+    )
+    assert saved() == [10, 20, 25]
+    assert steps() == [4, 8, 12, 16, 20, 24, 25]
+    assert [tensors(step=step)["optimizer/iterations"] for step in saved()] == saved()
+    expected = {"loss", "accuracy", "learning_rate", "steps_per_second", "examples_per_second"}
+    assert rows()[0]["metrics"].keys() == expected
+
+
+def test_digits(launch):
+    result = launch(gin_file="digits.gin", model_dir=None)
+    assert rows("validation", "runs/digits")[-1]["metrics"]["accuracy"] >= 0.97
+    assert "tensorboard --logdir runs/digits" in result.out
+    assert "Best checkpoint" in result.out and "ckpt-3000" in result.out
+    assert result.err == ""
+    for split in ("train", "validation"):
+        curve = EventAccumulator(f"runs/digits/{split}").Reload().Scalars("accuracy")
+        assert [point.step for point in curve] == steps(split, "runs/digits")
+
+
+def test_summaries_average_since_the_last_one(launch):
+    launch("SummaryHook.every_steps = 1", model_dir="each")
+    launch("SummaryHook.every_steps = 10")
+    for name in ("loss", "accuracy"):
+        each = np.reshape([row["metrics"][name] for row in rows(run="each")], (3, 10))
+        assert [row["metrics"][name] for row in rows()] == pytest.approx(each.mean(axis=1))
+
+
+@pytest.mark.parametrize("feed", ["source", "dataset"])
+def test_evaluation_counts_every_example_once_in_each_split(launch, feed):
+    common = (f"Toy.feed = {feed!r}", "Toy.eval_splits = ['validation', 'hard']")
+    launch(*common, "Experiment.eval_batch_size = 23", model_dir="whole")
+    launch(*common, "Experiment.eval_batch_size = 8")
+    for split in ("validation", "hard"):
+        assert rows(split)[0]["metrics"] == pytest.approx(rows(split, "whole")[0]["metrics"])
+    assert rows("hard")[0]["metrics"] != rows("validation")[0]["metrics"]
+
+
+@pytest.mark.parametrize(("eval_steps", "examples"), [(None, 23), (2, 16), (9, 23)])
+def test_eval_steps(launch, eval_steps, examples):
+    launch(*toy.scripted([0]), f"EvalHook.eval_steps = {eval_steps}")
+    assert rows("validation")[0]["metrics"]["examples"] == examples
+
+
+@gin.configurable
+class Summarising(toy.Toy):
+    traces = 0
+
+    def build_losses(self, labels, outputs):
+        Summarising.traces += 1
+        tf.summary.histogram("logits", outputs)
+        return super().build_losses(labels, outputs)
+
+
+def test_a_tasks_own_summaries_follow_the_cadence(launch):
+    launch(
+        "Experiment.task = @Summarising()", "SummaryHook.every_steps = 12", "EvalHook.at_steps = 5"
+    )
+    assert events("logits") == [12, 24, 30]
+    assert events("logits", "validation") == [5, 30]
+
+
+def test_a_tasks_own_summaries_follow_the_clock_too(launch):
+    launch("Experiment.task = @Summarising()", "SummaryHook.every_secs = 1e-6")
+    assert len(steps()) >= 15
+    assert events("logits") == steps()
+
+
+def test_nothing_is_traced_again_however_often_it_runs(launch):
+    counts = []
+    for every in (30, 1):
+        Summarising.traces = 0
+        launch(
+            "Experiment.task = @Summarising()", f"EvalHook.every_steps = {every}", model_dir=every
+        )
+        counts.append(Summarising.traces)
+    assert counts[0] == counts[1]
+
+
+@gin.configurable
+class Constant(controller.Task):
+    def build_model(self):
+        regulariser = keras.regularizers.L2(0.5)
+        dense = keras.layers.Dense(2, kernel_initializer="ones", kernel_regularizer=regulariser)
+        return keras.Sequential([dense])
+
+    def build_inputs(self, split, context):
+        return controller.data.from_arrays(np.ones((8, 3)), np.zeros((8, 2)))
+
+    def build_losses(self, labels, outputs):
+        return {"square": (outputs - labels) ** 2, "plain": outputs[:, 0]}
+
+
+def test_named_losses_are_averaged_and_the_models_own_added(launch):
+    launch("Experiment.task = @Constant()", "Experiment.train_steps = 1")
+    metrics = rows()[0]["metrics"]
+    assert (metrics["square"], metrics["plain"], metrics["loss"]) == (9, 3, 9 + 3 + 0.5 * 6)
+
+
+@both_libraries
+@pytest.mark.parametrize(
+    ("policy", "formula"),
+    [("poly", lambda t: (1 - t) ** 0.9), ("cosine", lambda t: (1 + math.cos(math.pi * t)) / 2)],
+)
+def test_the_learning_rate_is_that_of_the_step(launch, library, policy, formula):
+    launch(
+        f"Toy.library = {library!r}",
+        f"Solver.learning_policy = {policy!r}",
+        "Solver.optimizer = 'sgd'",
+        "SummaryHook.every_steps = 10",
+    )
+    rates = [row["metrics"]["learning_rate"] for row in rows()]
+    assert rates == pytest.approx([0.01 * formula(step / 30) for step in (10, 20, 30)], abs=1e-8)
+
+
+def test_a_user_hook_hears_of_everything(launch):
+    launch(
+        "Experiment.hooks = [@Diary]",
+        "Diary.every_steps = 9",
+        "Diary.at_steps = [1]",
+        "CheckpointHook.every_steps = 14",
+        "CheckpointHook.keep_best = 0",
+        "EvalHook.every_steps = 20",
+    )
+    diary = json.loads(Path("run/diary.json").read_text())
+    assert diary["calls"] == [1, 9, 18, 27]
+    assert diary["checkpoints"] == [14, 28, 30]
+    assert diary["evaluations"] == [[r["step"], r["metrics"]["loss"]] for r in rows("validation")]
+    assert diary["status"] == "complete"
+
+
+def test_a_hooks_stop_ends_the_run_properly_and_holds(launch):
+    stop = ("Experiment.hooks = [@Stop()]", "Stop.at_steps = [7]")
+    assert "Stopped early at step 7 of 30: seen [enough]" in launch(*stop).out
+    assert saved() == steps() == steps("validation") == [7]
+    assert "already stopped early" in launch(*stop).out
+    assert saved() == [7]
+    launch()
+    assert saved() == [7, 30]
+
+
+def test_train_mode_does_not_evaluate(launch):
+    launch(mode="train")
+    assert saved() == [30]
+    assert not Path("run/validation").exists()
+
+
+def test_profile_hook_writes_a_trace(launch):
+    result = launch("Experiment.hooks = [@ProfileHook()]")
+    assert "profile up to step 20" in result.out
+    (trace,) = Path("run/train/plugins/profile").rglob("*.xplane.pb")
+    assert b"MatMul" in trace.read_bytes()
