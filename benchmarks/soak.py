@@ -36,7 +36,7 @@ def outcome(model_dir):
     import tensorflow as tf
 
     reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(model_dir))
-    keys = [key for key in reader.get_variable_to_shape_map() if key != "input/iterator"]
+    keys = [key for key in reader.get_variable_to_shape_map() if not key.startswith("input/")]
     found = {key: reader.get_tensor(key).tobytes() for key in keys}
     for split in ("train", "validation"):
         found[f"{split} rows"] = [

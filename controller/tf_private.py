@@ -51,6 +51,25 @@ def restore_iterator(iterator: tf.data.Iterator, serialized: tf.Tensor) -> None:
     )
 
 
+def shuffles_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    return [stage for stage in _stages(dataset) if type(stage).__name__ == "_ShuffleDataset"]
+
+
+def functions_in(dataset: tf.data.Dataset) -> list[Any]:
+    """The concrete functions of a pipeline's `map`, `flat_map` and the like."""
+    return [wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()]
+
+
+def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    stages, pending = {}, [dataset]
+    while pending:
+        stage = pending.pop()
+        if id(stage) not in stages:
+            stages[id(stage)] = stage
+            pending += stage._inputs()
+    return list(stages.values())
+
+
 def build_legacy_optimizer(optimizer: Any, variables: Sequence[tf.Variable]) -> None:
     optimizer._create_all_weights(variables)
 

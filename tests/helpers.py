@@ -52,7 +52,7 @@ def events(tag, split="train", run="run"):
 
 def tensors(run="run", step=None, under=("model/", "optimizer/", "task/", "other/", "step")):
     prefix = tf.train.latest_checkpoint(str(run)) if step is None else f"{run}/ckpt-{step}"
-    reader = tf.train.load_checkpoint(prefix)
+    reader = tf.compat.v1.train.NewCheckpointReader(prefix)
     keys = reader.get_variable_to_shape_map()
     return {key: reader.get_tensor(key) for key in keys if key.startswith(under)}
 

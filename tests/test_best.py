@@ -51,7 +51,8 @@ def test_the_best_survives_overfitting_and_its_export_reproduces_the_score(launc
 def test_a_gan_exports_its_own_signature(launch):
     launch("Experiment.task = @Gan()")
     launch(mode="export", gin_file=None)
-    served = tf.saved_model.load("run/export/30").serve(tf.zeros([5, 4]))
+    exported = tf.saved_model.load("run/export/30")
+    served = exported.serve(tf.zeros([5, 4]))
     np.testing.assert_array_equal(served[4], tensors()["model/generator/bias"])
 
 

@@ -69,7 +69,7 @@ def test_a_claim_is_bounded_and_expires(launch):
     Path("run").mkdir()
     claim.renew("run")
     launch(*settings, mode="train")
-    assert saved() == [20, 25, 30]
+    assert saved() == [5, 10, 15, 30]
     Path("run/evaluator.json").write_text('{"expires": 0}')
     launch(*settings, mode="train")
     assert saved() == [30]

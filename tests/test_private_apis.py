@@ -11,7 +11,7 @@ import tf_keras
 
 from controller import tf_private
 from controller.cli import gin_private
-from controller.runners import keras_compat
+from controller.runners import graphs, keras_compat
 from tests import toy
 from tests.helpers import ROOT, events
 
@@ -33,6 +33,12 @@ def test_an_iterator_goes_back_to_where_it_was_serialized():
     first = list(iterator)
     tf_private.restore_iterator(iterator, position)
     assert list(iterator) == first
+
+
+def test_a_pipeline_shows_its_shuffles_and_functions():
+    dataset = tf.data.Dataset.range(9).shuffle(9).map(tf.square).shuffle(2).batch(2)
+    assert len(tf_private.shuffles_in(dataset)) == 2
+    assert "Square" in graphs.ops_in(*tf_private.functions_in(dataset))
 
 
 def test_a_legacy_optimizer_is_built_and_its_state_named():

@@ -172,8 +172,8 @@ def test_retention_is_a_union_with_a_reason_for_each():
         40: [],
         50: ["keep_every_steps"],
         60: ["keep_every_secs"],
-        70: [],
-        80: ["max_to_keep", "keep_every_steps", "keep_unevaluated"],
+        70: ["keep_unevaluated"],
+        80: ["max_to_keep", "keep_every_steps"],
         90: ["latest"],
     }
 

@@ -33,7 +33,8 @@ class Retention:
             "max_to_keep": steps[-(self.max_to_keep or len(steps)) : -1],
             "keep_every_steps": self._step_milestones(steps),
             "keep_every_secs": self._time_milestones(steps, times),
-            "keep_unevaluated": unevaluated[::-1][: self.keep_unevaluated],
+            # The oldest, so that the one being scored is still there if it turns out best.
+            "keep_unevaluated": unevaluated[: self.keep_unevaluated],
         }
         reasons: dict[int, list[str]] = {step: [] for step in steps}
         for reason, kept in kept_by.items():

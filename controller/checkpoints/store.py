@@ -92,7 +92,7 @@ class CheckpointStore:
             raise RunError(f"{prefix} already exists, and a checkpoint is never replaced.")
         marker = prefix + ".saving"
         try:
-            files.write(marker, b"saving")
+            files.write(marker, b"")
             files.sync(self.directory)
             write(prefix)
             checkpoint = self._sync_and_describe(step, launch)

@@ -26,7 +26,7 @@ def write_tensors(prefix: str, tensors: Mapping[str, tf.Tensor]) -> None:
 class TensorReader:
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        reader = tf.train.load_checkpoint(prefix)
+        reader = tf.compat.v1.train.NewCheckpointReader(prefix)
         self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
         self.shapes: dict[str, list[int]] = reader.get_variable_to_shape_map()
 

@@ -104,6 +104,11 @@ class BuiltinHook(Hook):
     run: "Run"
     _cadence = Cadence()
 
+    def __init__(self, **cadence: Any) -> None:
+        """One that passes no cadence has none, and so never cuts a loop."""
+        if cadence:
+            super().__init__(**cadence)
+
     def before_loop(self, end_step: int) -> None:
         """Called before an inner loop that is to end at `end_step`."""
 

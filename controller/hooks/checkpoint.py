@@ -10,7 +10,7 @@ import gin
 
 from controller import checks
 from controller.checkpoints.retention import Retention
-from controller.hooks.base import BuiltinHook, Hook, Stage, State
+from controller.hooks.base import BuiltinHook, Stage, State
 from controller.records import claim
 from controller.runners.base import Snapshot
 
@@ -43,7 +43,7 @@ class CheckpointHook(BuiltinHook):
         keep_unevaluated: int = 20,
         background: bool = True,
     ) -> None:
-        Hook.__init__(self, every_steps=every_steps, every_secs=every_secs, at_steps=at_steps)
+        super().__init__(every_steps=every_steps, every_secs=every_secs, at_steps=at_steps)
         self.retention = Retention(
             checks.optional_integer(
                 "CheckpointHook.max_to_keep", max_to_keep, hint="To keep all, write None."

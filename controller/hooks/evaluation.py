@@ -7,7 +7,7 @@ import gin
 
 from controller import checks
 from controller.cadence import Throttle
-from controller.hooks.base import BuiltinHook, Hook, Stage, State
+from controller.hooks.base import BuiltinHook, Stage, State
 from controller.hooks.checkpoint import CheckpointHook
 from controller.records.metrics import Row
 
@@ -38,7 +38,7 @@ class EvalHook(BuiltinHook):
         eval_steps: int | None = None,
         continuous_timeout_secs: float | None = None,
     ) -> None:
-        Hook.__init__(self, every_steps=every_steps, every_secs=every_secs, at_steps=at_steps)
+        super().__init__(every_steps=every_steps, every_secs=every_secs, at_steps=at_steps)
         self.throttle_secs = checks.number("EvalHook.throttle_secs", throttle_secs)
         self.max_time_share = checks.optional_positive(
             "EvalHook.max_time_share", max_time_share, at_most=1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import gin
 
-from controller.hooks.base import BuiltinHook, Hook, Stage, State
+from controller.hooks.base import BuiltinHook, Stage, State
 from controller.records.metrics import Row
 
 
@@ -21,7 +21,7 @@ class SummaryHook(BuiltinHook):
         every_secs: float | None = None,
         at_steps: Sequence[int] | None = None,
     ) -> None:
-        Hook.__init__(self, every_steps=every_steps, every_secs=every_secs, at_steps=at_steps)
+        super().__init__(every_steps=every_steps, every_secs=every_secs, at_steps=at_steps)
 
     def on_start(self, state: State) -> None:
         self._is_recording = self._is_waiting = False

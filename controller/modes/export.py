@@ -28,7 +28,10 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
     if not isinstance(signatures, Mapping):
         signatures = {"serve": signatures}
     archive = keras_compat.export_archive(scorer.model)
-    archive.track(scorer.model)
+    # A model that only holds others, as a GAN's does, is never called and so never built.
+    for part in [scorer.model] if scorer.model.built else scorer.model.layers:
+        if part.built:
+            archive.track(part)
     archive.add_variable_collection("epicycle_weights", list(scorer.weights.values()))
     for name, function in signatures.items():
         archive.add_endpoint(name, function, function.input_signature)

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import tf_private
 from controller.checkpoints.tensors import TensorReader
 from controller.data import pipelines
 from controller.data.source import Source
 from controller.errors import ConfigError
+from controller.runners.dataset_position import DatasetPosition
 from controller.task import InputContext
 
 _log = logging.getLogger("epicycle")
@@ -18,7 +18,6 @@ _log = logging.getLogger("epicycle")
 # Takes a batch, and returns whether the loop may go on.
 TakeStep = Callable[[Any], tf.Tensor]
 
-_ITERATOR_KEY = "input/iterator"
 _BLOCK_BYTES, _MAX_BLOCK_STEPS = 8 << 20, 256
 
 
@@ -100,72 +99,24 @@ class _StreamFeed(Feed):
 
 
 class _DatasetFeed(Feed):
-    """A user's pipeline, whose iterator goes into each checkpoint if it can."""
+    """A user's pipeline, whose position goes into each checkpoint if it can."""
 
     def __init__(self, dataset: tf.data.Dataset, context: InputContext) -> None:
-        self._dataset = dataset.repeat()
         self._batch_size = context.batch_size
+        self._position = DatasetPosition(dataset)
         self.spec = dataset.element_spec
-        probe = iter(self._dataset)
-        self.sample = first_batch(probe, "train")
-        self._is_saveable = self._try_saving(probe)
-        self.iterator = iter(self._dataset)
+        self.sample = self._position.probe(lambda iterator: first_batch(iterator, "train"))
+        self.iterator = self._position.iterator
 
     def snapshot(self) -> dict[str, tf.Tensor]:
-        if not self._is_saveable:
-            return {}
-        return {_ITERATOR_KEY: tf_private.serialize_iterator(self.iterator, exact=False)}
+        return self._position.save()
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
-        if not self._is_saveable:
-            return
-        if _ITERATOR_KEY not in reader.dtypes or batch_size != self._batch_size:
-            _log.warning("The training pipeline has changed, so it starts from its beginning.")
-            return
-        try:
-            tf_private.restore_iterator(self.iterator, reader.read(_ITERATOR_KEY))
-        except tf.errors.OpError as error:
-            _log.warning(
-                "The saved position does not fit the training pipeline, so it starts from its "
-                "beginning: %s",
-                _cause(error),
-            )
-            self.iterator = iter(self._dataset)
-
-    def _try_saving(self, probe: tf.data.Iterator) -> bool:
-        if lost := _why_unsaveable(probe, exact=False):
-            _log.warning(
-                "The training pipeline's position cannot be saved (%s). After a restart it starts "
-                "from its beginning, so the weights will differ from an unbroken run's. To resume "
-                "exactly, use a controller.data source, or tf.data without from_generator.",
-                lost,
-            )
-            return False
-        inexact = _why_unsaveable(probe, exact=True)
-        if self._dataset.options().deterministic is False:
-            inexact = "its options set deterministic = False"
-        if inexact:
-            _log.warning(
-                "The training pipeline has state that cannot be saved (%s). A restart keeps its "
-                "position but not its random draws, so the weights may differ from an unbroken "
-                "run's. To resume exactly, use tf.random.stateless_* ops and no py_function, or "
-                "a controller.data source and its map.",
-                inexact,
-            )
-        return True
-
-
-def _why_unsaveable(iterator: tf.data.Iterator, *, exact: bool) -> str | None:
-    try:
-        tf_private.serialize_iterator(iterator, exact=exact)
-    except tf.errors.OpError as error:
-        return _cause(error)
-    return None
-
-
-def _cause(error: tf.errors.OpError) -> str:
-    """The message without TensorFlow's framing of it."""
-    return error.message.rpartition("}} ")[2].partition(" [Op:")[0].strip(" .\n")
+        if batch_size == self._batch_size:
+            self._position.restore(reader)
+        else:
+            _log.warning("The batch size has changed, so the training pipeline starts afresh.")
+        self.iterator = self._position.iterator
 
 
 def _while_going(

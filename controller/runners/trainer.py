@@ -10,7 +10,7 @@ import tensorflow as tf
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.errors import ConfigError
-from controller.runners import finite, keras_compat
+from controller.runners import finite, graphs, keras_compat
 from controller.runners.base import Snapshot, Trainer
 from controller.runners.feeds import Feed
 from controller.runners.state import TrainingState
@@ -22,18 +22,6 @@ _log = logging.getLogger("epicycle")
 
 # A larger weight is checked for NaN once a loop, and not after every step.
 _MAX_ELEMENTS_CHECKED_EACH_STEP = 1 << 20
-_STATEFUL_RANDOM_OPS = frozenset(
-    {
-        "Multinomial",
-        "RandomGamma",
-        "RandomPoissonV2",
-        "RandomShuffle",
-        "RandomStandardNormal",
-        "RandomUniform",
-        "RandomUniformInt",
-        "TruncatedNormal",
-    }
-)
 
 
 class TaskTrainer(Trainer):
@@ -158,9 +146,7 @@ class TaskTrainer(Trainer):
 
 
 def _warn_of_stateful_randomness(update: Any) -> None:
-    graph = update.graph.as_graph_def()
-    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
-    if found := sorted({node.op for node in nodes} & _STATEFUL_RANDOM_OPS):
+    if found := sorted(graphs.ops_in(update) & graphs.STATEFUL_RANDOM_OPS):
         _log.warning(
             "The training step uses random ops whose state cannot be saved (%s), so after a "
             "restart the weights will differ from an unbroken run's. To resume exactly, draw from "

@@ -1,0 +1,124 @@
+"""Saves and restores the position of a user's tf.data pipeline."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from controller import tf_private
+from controller.checkpoints.tensors import TensorReader
+from controller.runners import graphs
+
+_log = logging.getLogger("epicycle")
+
+_ITERATOR_KEY, _SHUFFLE_KEY = "input/iterator", "input/shuffles/{}"
+_UNSAVEABLE_OPS = graphs.STATEFUL_RANDOM_OPS | {"PyFunc", "EagerPyFunc"}
+
+
+class DatasetPosition:
+    """Repeats a dataset, and keeps an idle iterator over each of its shuffles.
+
+    A `shuffle` counts its epochs in a resource that all its iterators share. Near the end of an
+    epoch the pipeline has already dropped the shuffle's iterator, so saving the pipeline alone
+    loses that count, and the next epoch comes in another order. An idle iterator always has it.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        options = tf.data.Options()
+        options.experimental_warm_start = False  # Nothing may read ahead of a restore.
+        self._dataset = dataset.repeat().with_options(options)
+        self._shuffles = {
+            _SHUFFLE_KEY.format(number): iter(shuffle.with_options(options))
+            for number, shuffle in enumerate(tf_private.shuffles_in(dataset))
+        }
+        self.iterator = iter(self._dataset)
+        self._is_saveable = True
+
+    def probe(self, look: Callable[[tf.data.Iterator], Any]) -> Any:
+        """Lets `look` read from the start, and warns once if a restart would not be exact."""
+        counts = self._save_shuffles()
+        probe = iter(self._dataset)
+        seen = look(probe)
+        ops = graphs.ops_in(*tf_private.functions_in(self._dataset))
+        lost = (
+            "from_generator" if "GeneratorDataset" in ops else _why_unsaveable(probe, exact=False)
+        )
+        inexact = ", ".join(sorted(ops & _UNSAVEABLE_OPS)) or _why_unsaveable(probe, exact=True)
+        if self._dataset.options().deterministic is False:
+            inexact = "its options set deterministic = False"
+        del probe
+        self._restore_shuffles(counts.__getitem__)  # Forgets how far the probe read ahead.
+        if lost:
+            self._give_up(lost)
+        elif inexact:
+            _log.warning(
+                "The training pipeline has state that cannot be saved (%s). A restart keeps its "
+                "position but not its random draws, so the weights may differ from an unbroken "
+                "run's. To resume exactly, use tf.random.stateless_* ops and no py_function, or "
+                "a controller.data source and its map.",
+                inexact,
+            )
+        return seen
+
+    def save(self) -> dict[str, tf.Tensor]:
+        try:
+            while self._is_saveable:
+                before = self._save_shuffles()
+                position = tf_private.serialize_iterator(self.iterator, exact=False)
+                after = self._save_shuffles()
+                # A prefetch may cross into the next epoch meanwhile. It stops once it is full.
+                if _as_bytes(before) == _as_bytes(after):
+                    return {_ITERATOR_KEY: position, **after}
+        except tf.errors.UnimplementedError as error:  # In a part that the probe did not reach.
+            self._give_up(_cause(error))
+        return {}
+
+    def restore(self, reader: TensorReader) -> None:
+        if not self._is_saveable:
+            return
+        if not {_ITERATOR_KEY, *self._shuffles} <= reader.dtypes.keys():
+            _log.warning("The checkpoint has no position for this pipeline, so it starts afresh.")
+            return
+        try:
+            tf_private.restore_iterator(self.iterator, reader.read(_ITERATOR_KEY))
+            self._restore_shuffles(reader.read)
+        except tf.errors.OpError as error:
+            _log.warning("The training pipeline has changed, and starts afresh: %s", _cause(error))
+            self.iterator = iter(self._dataset)
+
+    def _save_shuffles(self) -> dict[str, tf.Tensor]:
+        return {
+            key: tf_private.serialize_iterator(idle, exact=False)
+            for key, idle in self._shuffles.items()
+        }
+
+    def _restore_shuffles(self, read: Callable[[str], tf.Tensor]) -> None:
+        for key, idle in self._shuffles.items():
+            tf_private.restore_iterator(idle, read(key))
+
+    def _give_up(self, cause: str) -> None:
+        self._is_saveable = False
+        _log.warning(
+            "The training pipeline's position cannot be saved (%s). After a restart it starts "
+            "from its beginning, so the weights will differ from an unbroken run's. To resume "
+            "exactly, use a controller.data source, or tf.data without from_generator.",
+            cause,
+        )
+
+
+def _as_bytes(tensors: dict[str, tf.Tensor]) -> list[bytes]:
+    return [tf.io.serialize_tensor(tensor).numpy() for tensor in tensors.values()]
+
+
+def _why_unsaveable(iterator: tf.data.Iterator, *, exact: bool) -> str | None:
+    try:
+        tf_private.serialize_iterator(iterator, exact=exact)
+    except tf.errors.OpError as error:
+        return _cause(error)
+    return None
+
+
+def _cause(error: tf.errors.OpError) -> str:
+    """The message without TensorFlow's framing of it."""
+    return error.message.rpartition("}} ")[2].partition(" [Op:")[0].strip(" .\n")
