@@ -31,7 +31,5 @@ if __name__ == "__main__":
         flags = ["--gin_file=digits.gin", f"--model_dir={folder}"]
         main.run([*flags, *(f"--gin_bindings={each}" for each in bindings)])
     early, late = RESIDENT
-    print(
-        f"Evaluation 20: {early:.1f} MiB. Evaluation 500: {late:.1f} MiB. Growth: {late - early:.1f} MiB."
-    )
+    print(f"From evaluation 20 to 500: {early:.1f} to {late:.1f} MiB, or {late - early:+.1f}.")
     sys.exit(late - early >= 10)

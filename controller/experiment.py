@@ -13,7 +13,7 @@ from controller import checks
 from controller.checkpoints import manifest
 from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart
-from controller.data import pipelines
+from controller.data.sampling import Sampler
 from controller.data.source import Source
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
@@ -23,7 +23,8 @@ from controller.loop import Controller
 from controller.objective import DEFAULT_BEST_METRIC, Objective
 from controller.runners import keras_compat, plain, steps
 from controller.runners.evaluator import TaskEvaluator
-from controller.runners.feeds import first_batch, make_feed
+from controller.runners.feeds import Feed, make_feed
+from controller.runners.passes import Pass
 from controller.runners.state import name_weights
 from controller.runners.trainer import TaskTrainer
 from controller.runners.variables import VariableNamer
@@ -89,13 +90,14 @@ class Experiment:
         self.eval_splits = list(dict.fromkeys(checks.as_list(self.task.eval_splits)))
         self.objective = Objective.checked(best_metric, best_mode, self.eval_splits)
         self.hooks = line_up(checks.as_list(hooks), self.objective, time.monotonic)
+        self._sampler = Sampler()
         self._warm_start = WarmStart()
 
     def build_controller(
         self, model_dir: str, *, evaluate: bool, extra_hooks: Sequence[Hook] = ()
     ) -> Controller:
         """Builds and traces everything, and tries a batch of each split. Writes nothing."""
-        feed = make_feed(self._inputs("train"), self._context("train"))
+        feed = self._feed()
         trainer = TaskTrainer(self.task, self._model(feed.sample), feed, self._batch_size)
         if not manifest.committed_steps(model_dir):
             self._warm_start.load_into(trainer.state.model_weights())
@@ -113,30 +115,29 @@ class Experiment:
     def build_scorer(self, *, evaluate: bool) -> Scorer:
         if evaluate and not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
-        model = self._model(first_batch(iter(self.sample_batches), [*self.eval_splits, "train"][0]))
+        model = self._model(next(iter(self.sample_pass)))
         if not _is_built(model):
             # Only the Task's own train_step knows how to call this model.
-            feed = make_feed(self._inputs("train"), self._context("train"))
+            feed = self._feed()
             TaskTrainer(self.task, model, feed, self._batch_size)
         weights = name_weights(model, self.task, VariableNamer())
         return Scorer(model, weights, self._evaluators(model, weights) if evaluate else {})
 
     @functools.cached_property
-    def sample_batches(self) -> tf.data.Dataset:
+    def sample_pass(self) -> Pass:
         """Shows what the model takes, where there may be no training data at hand."""
-        return self.batches([*self.eval_splits, "train"][0])
+        return self._pass(next(iter(self.eval_splits), "train"))
 
-    def batches(self, split: str) -> tf.data.Dataset:
-        """One pass over a split."""
-        inputs = self._inputs(split)
-        if isinstance(inputs, Source):
-            return pipelines.evaluation_batches(inputs, self._context(split).batch_size)
-        return inputs
+    def _feed(self) -> Feed:
+        return make_feed(self._inputs("train"), self._context("train"), self._sampler)
+
+    def _pass(self, split: str) -> Pass:
+        return Pass(split, self._inputs(split), self._context(split).batch_size)
 
     def _evaluators(self, model: Any, state: dict[str, tf.Variable]) -> dict[str, TaskEvaluator]:
         evaluators, reported = {}, []
         for split in self.eval_splits:
-            evaluators[split] = TaskEvaluator(self.task, model, split, self.batches(split))
+            evaluators[split] = TaskEvaluator(self.task, model, self._pass(split))
             evaluators[split].preserve(list(state.values()))
             metrics = evaluators[split].try_one_batch(self.hooks.only(EvalHook).eval_steps)
             reported += [f"{split}/{name}" for name in metrics]

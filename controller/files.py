@@ -81,6 +81,11 @@ def read(path: str) -> bytes:
         return file.read()
 
 
+def open_for_reading(path: str) -> Any:
+    """Unbuffered, for reads at scattered offsets."""
+    return open(path, "rb", buffering=0) if is_local(path) else _gfile().GFile(path, "rb")
+
+
 def write(path: str, content: bytes) -> None:
     """Writes in place: a crash can leave part of `content`."""
     with _os_errors(path), (open if is_local(path) else _gfile().GFile)(path, "wb") as file:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from controller.data.source import Source
+from controller.data.source import Source, Storage
 from controller.errors import ConfigError
 
 
@@ -13,28 +13,29 @@ def from_arrays(features: Any, labels: Any = None) -> Source:
     """Returns a source of (features, labels), or of features alone.
 
     Each is an array, or a dict or tuple of arrays, with one row an example. float64 becomes
-    float32, which is what Keras layers compute in.
+    float32, which is what Keras layers compute in. A vector of integer labels gives the classes.
     """
-    return _Arrays(_to_tensors(features if labels is None else (features, labels)))
+    arrays = _to_tensors(features if labels is None else (features, labels))
+    leaves = tf.nest.flatten(arrays)
+    lengths = {len(leaf) if leaf.shape.rank else None for leaf in leaves}
+    if None in lengths or len(lengths) != 1:
+        shapes = ", ".join(str(leaf.shape) for leaf in leaves)
+        raise ConfigError(f"from_arrays needs arrays with equally many rows, not {shapes}.")
+    return Source(_Arrays(arrays), len(leaves[0]), None if labels is None else _classes(arrays[1]))
 
 
-class _Arrays(Source):
+def _classes(labels: Any) -> np.ndarray | None:
+    is_vector = isinstance(labels, tf.Tensor) and labels.shape.rank == 1
+    return labels.numpy() if is_vector and labels.dtype.is_integer else None
+
+
+class _Arrays(Storage):
     def __init__(self, arrays: Any) -> None:
         self._arrays = arrays
-        leaves = tf.nest.flatten(arrays)
-        lengths = [leaf.shape[0] if leaf.shape.rank else None for leaf in leaves]
-        if None in lengths or len(set(lengths)) != 1:
-            shapes = ", ".join(str(leaf.shape) for leaf in leaves)
-            raise ConfigError(f"from_arrays needs arrays with equally many rows, not {shapes}.")
-        self._length = len(leaves[0])
-        self.is_in_memory = all(leaf.dtype != tf.string for leaf in leaves)
+        self.is_in_memory = all(leaf.dtype != tf.string for leaf in tf.nest.flatten(arrays))
 
-    def __len__(self) -> int:
-        return self._length
-
-    def read(self, indices: tf.Tensor, seeds: tf.Tensor) -> Any:
-        with tf.device("cpu:0"):
-            return tf.nest.map_structure(lambda array: tf.gather(array, indices), self._arrays)
+    def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Any:
+        return tf.nest.map_structure(lambda array: tf.gather(array, ids), self._arrays)
 
 
 def _to_tensors(nest: Any) -> Any:

@@ -1,11 +1,13 @@
 """Turns a source into batches."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from controller.data.source import Source
+from controller.data import source as sources
+from controller.data.source import Order, Source
 
 _STEPS_DRAWN_AT_ONCE = 64
 _LAST_STEP = 2**62
@@ -13,45 +15,64 @@ _LAST_STEP = 2**62
 _EVALUATION_SEED = -1
 
 
-def read_steps(source: Source, first: Any, count: Any, batch_size: int, seed: int) -> Any:
-    """The examples of `count` training steps from step `first` on, as one long batch."""
-    indices, positions = _draw(source, first, count, batch_size, seed)
-    return source.read(indices, _seeds(positions, seed))
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """A source's endless training batches, which can be read from any step."""
+
+    source: Source
+    order: Order
+    batch_size: int
+    seed: int
+
+    def read(self, first: Any, count: Any) -> Any:
+        """The examples of `count` steps from step `first` on, as one long batch."""
+        indices, positions = self._draw(first, count)
+        return sources.read(self.source, indices, _seeds(positions, self.seed))
+
+    def batches(self, first: int) -> tf.data.Dataset:
+        def draw(step: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            drawn = self._draw(step, _STEPS_DRAWN_AT_ONCE)
+            return tuple(
+                tf.reshape(each, [_STEPS_DRAWN_AT_ONCE, self.batch_size]) for each in drawn
+            )
+
+        draws = tf.data.Dataset.range(first, _LAST_STEP, _STEPS_DRAWN_AT_ONCE).map(draw).unbatch()
+        return _read_ahead(self.source, draws, self.seed)
+
+    def _draw(self, first: Any, count: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        start = tf.cast(first, tf.int64) * self.batch_size
+        positions = start + tf.range(tf.cast(count, tf.int64) * self.batch_size)
+        indices = sources.in_python(
+            lambda at: self.order(at, self.seed).astype(np.int64),
+            [positions],
+            tf.int64,
+            positions.shape,
+        )
+        return indices, positions
 
 
-def training_batches(source: Source, first: int, batch_size: int, seed: int) -> tf.data.Dataset:
-    def draw(step: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        drawn = _draw(source, step, _STEPS_DRAWN_AT_ONCE, batch_size, seed)
-        return tuple(tf.reshape(each, [_STEPS_DRAWN_AT_ONCE, batch_size]) for each in drawn)
-
-    draws = tf.data.Dataset.range(first, _LAST_STEP, _STEPS_DRAWN_AT_ONCE).map(draw).unbatch()
-    return _read_ahead(source, draws, seed)
-
-
-def evaluation_batches(source: Source, batch_size: int) -> tf.data.Dataset:
+def one_pass(source: Source, batch_size: int) -> tf.data.Dataset:
     """Every example once, in order."""
     indices = tf.data.Dataset.range(len(source)).batch(batch_size)
     return _read_ahead(source, indices.map(lambda batch: (batch, batch)), _EVALUATION_SEED)
 
 
-def _read_ahead(source: Source, draws: tf.data.Dataset, seed: int) -> tf.data.Dataset:
-    def read(indices: tf.Tensor, positions: tf.Tensor) -> Any:
-        return source.read(indices, _seeds(positions, seed))
+def read_batch_of_pass(source: Source, batch_size: int, number: int) -> Any:
+    """What `one_pass` yields as batch `number`, read eagerly."""
+    indices = tf.range(
+        number * batch_size, min((number + 1) * batch_size, len(source)), dtype=tf.int64
+    )
+    return sources.read(source, indices, _seeds(indices, _EVALUATION_SEED))
 
-    if source.is_in_memory:
+
+def _read_ahead(source: Source, draws: tf.data.Dataset, seed: int) -> tf.data.Dataset:
+    @tf.autograph.experimental.do_not_convert
+    def read(indices: tf.Tensor, positions: tf.Tensor) -> Any:
+        return sources.read(source, indices, _seeds(positions, seed))
+
+    if sources.is_in_memory(source):
         return draws.map(read)
     return draws.map(read, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True).prefetch(2)
-
-
-def _draw(
-    source: Source, first: Any, count: Any, batch_size: int, seed: int
-) -> tuple[tf.Tensor, tf.Tensor]:
-    start = tf.cast(first, tf.int64) * batch_size
-    positions = start + tf.range(tf.cast(count, tf.int64) * batch_size)
-    indices = tf.numpy_function(
-        lambda at: source.draw(at, seed).astype(np.int64), [positions], tf.int64, stateful=False
-    )
-    return tf.ensure_shape(indices, positions.shape), positions
 
 
 def _seeds(positions: tf.Tensor, seed: int) -> tf.Tensor:

@@ -10,7 +10,7 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _ROUNDS = 6
 
 
-def mix(*parts: ArrayLike) -> np.ndarray:
+def hashed(*parts: ArrayLike) -> np.ndarray:
     """Hashes non-negative integers, element by element, to well-spread uint64s."""
     state = np.zeros(1, np.uint64)
     for part in parts:
@@ -20,13 +20,13 @@ def mix(*parts: ArrayLike) -> np.ndarray:
 
 def uniform(*parts: ArrayLike) -> np.ndarray:
     """Floats in [0, 1), determined by `parts`."""
-    return (mix(*parts) >> np.uint64(11)) / 2.0**53
+    return (hashed(*parts) >> np.uint64(11)) / 2.0**53
 
 
 def shuffled(positions: np.ndarray, size: ArrayLike, key: ArrayLike) -> np.ndarray:
     """The index at each position of endless epochs over `size` items, each in a new order."""
     epoch, offset = np.divmod(positions, size)
-    return permute(offset, size, mix(key, epoch))
+    return permute(offset, size, hashed(key, epoch))
 
 
 def permute(indices: np.ndarray, size: ArrayLike, key: ArrayLike) -> np.ndarray:
@@ -47,6 +47,27 @@ def permute(indices: np.ndarray, size: ArrayLike, key: ArrayLike) -> np.ndarray:
         values[outside] = _feistel(values[outside], sides[outside], keys[outside])
         outside = outside[values[outside] >= sizes[outside]]
     return values.astype(np.int64).reshape(np.broadcast(indices, size, key).shape)
+
+
+def interleave(
+    positions: np.ndarray, weights: np.ndarray, key: ArrayLike
+) -> tuple[np.ndarray, np.ndarray]:
+    """For neighbouring positions in a weighted merge of streams: the stream, and its own position.
+
+    A stream's k-th turn comes at a random time in [k, k + 1) / its share, and turns are taken in
+    order of time. So every stream is always within a turn or two of its share, and the turns near
+    a position can be listed without those before it.
+    """
+    streams = np.flatnonzero(weights)
+    shares = weights[streams] / weights.sum()
+    margin = len(streams) + 2  # The count of turns before a time is that close to the time.
+    first_turns = (max(positions.min() - margin, 0) * shares).astype(np.int64)
+    counts = ((positions.max() + margin) * shares).astype(np.int64) + 1 - first_turns
+    owners = np.repeat(np.arange(len(streams)), counts)
+    turns = np.arange(counts.sum()) + (first_turns - np.cumsum(counts) + counts)[owners]
+    times = (turns + uniform(key, streams[owners], turns)) / shares[owners]
+    chosen = np.argsort(times, kind="stable")[positions - first_turns.sum()]
+    return streams[owners[chosen]], turns[chosen]
 
 
 def _feistel(values: np.ndarray, sides: np.ndarray, keys: np.ndarray) -> np.ndarray:

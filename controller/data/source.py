@@ -1,27 +1,161 @@
 """A data set that can be read by index."""
 
-import abc
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
 from controller.data import shuffling
+from controller.errors import ConfigError
+
+if TYPE_CHECKING:
+    from controller.data.sampling import Sampler
+
+# From positions in the training stream, and a seed, to indices.
+Order = Callable[[np.ndarray, int], np.ndarray]
+
+_SEED_STRIDE = 1 << 33  # Past every Experiment.seed, so that each `map` has seeds of its own.
 
 
-class Source(abc.ABC):
-    """Examples that the framework shuffles, batches, shards and seeks."""
+class Storage:
+    """Where a source's examples are, each under an id."""
 
-    # Whether reading is a plain gather, and so cheap enough to do inside the training loop.
+    # Whether fetching is a plain gather, and so cheap enough to do inside the training loop.
     is_in_memory = False
 
-    @abc.abstractmethod
-    def __len__(self) -> int: ...
+    def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Any:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def read(self, indices: tf.Tensor, seeds: tf.Tensor) -> Any:
-        """Returns the batch of these examples. `seeds` has a stateless seed for each: [n, 2]."""
+    def describe(self, id_: int) -> str:
+        return f"example {id_}"
 
-    def draw(self, positions: np.ndarray, seed: int) -> np.ndarray:
-        """Returns the index at each position of the endless training stream."""
-        return shuffling.shuffled(positions, len(self), seed)
+    def order(self, source: "Source", sampler: "Sampler") -> Order:
+        return sampler.order(source)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Source:
+    """Examples that the framework shuffles, batches, shards and seeks.
+
+    Attributes:
+      labels: The class id of each example, if they have classes.
+      class_names: The name of each class id, if they have names.
+    """
+
+    _storage: Storage
+    _size: int
+    labels: np.ndarray | None = None
+    class_names: Sequence[str] | None = None
+    _ids: np.ndarray | None = None  # Of a subset.
+    _transforms: tuple[Callable[..., Any], ...] = ()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def map(self, function: Callable[..., Any]) -> "Source":
+        """Passes each example through `function(features, labels, seed)`, as TensorFlow ops.
+
+        An example that is not a tuple goes to `function(example, seed)`. Give `seed` to stateless
+        random ops: it is new each time an example is trained on, and fixed in evaluation.
+        """
+        return dataclasses.replace(self, _transforms=(*self._transforms, function))
+
+    def subset(self, indices: Any) -> "Source":
+        """The examples at `indices`, or where a boolean array is true."""
+        chosen = np.arange(self._size)[np.asarray(indices)] if len(indices) else np.arange(0)
+        return dataclasses.replace(
+            self,
+            _size=len(chosen),
+            labels=None if self.labels is None else self.labels[chosen],
+            _ids=chosen if self._ids is None else self._ids[chosen],
+        )
+
+
+def is_in_memory(source: Source) -> bool:
+    return source._storage.is_in_memory and not source._transforms
+
+
+def order_of(source: Source, sampler: "Sampler") -> Order:
+    return source._storage.order(source, sampler)
+
+
+def is_subset(source: Source) -> bool:
+    return source._ids is not None
+
+
+def each_once_an_epoch(source: Source) -> Order:
+    return lambda positions, seed: shuffling.shuffled(positions, len(source), seed)
+
+
+def describe(source: Source, index: int) -> str:
+    return source._storage.describe(int(index if source._ids is None else source._ids[index]))
+
+
+def read(source: Source, indices: tf.Tensor, seeds: tf.Tensor) -> Any:
+    """Returns the batch of these examples. `seeds` has a stateless seed for each: [n, 2].
+
+    Run eagerly, it is slow, but names the example that cannot be read.
+    """
+    with tf.device("cpu:0"):
+        ids = indices
+        if source._ids is not None:
+            ids = in_python(source._ids.__getitem__, [indices], tf.int64, indices.shape)
+        batch = source._storage.fetch(ids, seeds)
+        if not source._transforms:
+            return batch
+        transform = _traced_transform(source, batch)
+        if tf.executing_eagerly():
+            return _transform_one_by_one(source, transform, indices, batch, seeds)
+        return tf.map_fn(
+            lambda pair: transform(*pair),
+            (batch, seeds),
+            fn_output_signature=tf.nest.map_structure(
+                tf.TensorSpec.from_tensor, transform.structured_outputs
+            ),
+            parallel_iterations=1,  # Whole batches run in parallel already.
+        )
+
+
+def in_python(
+    function: Callable[..., np.ndarray], inputs: list[tf.Tensor], dtype: tf.DType, shape: Any
+) -> tf.Tensor:
+    """Calls NumPy code from a graph. Eagerly, its exceptions arrive unwrapped."""
+    if tf.executing_eagerly():
+        return tf.constant(function(*(each.numpy() for each in inputs)), dtype)
+    return tf.ensure_shape(tf.numpy_function(function, inputs, dtype, stateful=False), shape)
+
+
+def _traced_transform(source: Source, batch: Any) -> Any:
+    def apply(example: Any, seed: tf.Tensor) -> Any:
+        for number, function in enumerate(source._transforms, 1):
+            arguments = example if isinstance(example, tuple) else (example,)
+            example = function(*arguments, seed + tf.constant([number * _SEED_STRIDE, 0], tf.int64))
+        return tf.nest.map_structure(tf.convert_to_tensor, example)
+
+    spec = tf.nest.map_structure(lambda rows: tf.TensorSpec(rows.shape[1:], rows.dtype), batch)
+    return tf.function(apply).get_concrete_function(spec, tf.TensorSpec([2], tf.int64))
+
+
+def _transform_one_by_one(
+    source: Source, transform: Any, indices: tf.Tensor, batch: Any, seeds: tf.Tensor
+) -> Any:
+    examples = []
+    for row, index in enumerate(indices.numpy()):
+        example = tf.nest.map_structure(functools.partial(tf.gather, indices=row), batch)
+        try:
+            examples.append(transform(example, seeds[row]))
+        except tf.errors.InvalidArgumentError as error:
+            cause = error.message.strip().rpartition("\n\n")[2].partition("\n")[0]
+            raise ConfigError(f"Cannot read {describe(source, index)}: {cause}") from error
+        shapes = [
+            [leaf.shape for leaf in tf.nest.flatten(each)] for each in (examples[0], examples[-1])
+        ]
+        if shapes[0] != shapes[1]:
+            raise ConfigError(
+                f"A batch needs examples of one shape, but {describe(source, index)} has "
+                f"{shapes[1]} where another has {shapes[0]}. Resize or pad them in `map`."
+            )
+    return tf.nest.map_structure(lambda *rows: tf.stack(rows), *examples)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from controller.errors import ConfigError
 from controller.runners.base import Evaluator, flatten_metrics
-from controller.runners.feeds import first_batch
+from controller.runners.passes import Pass
 from controller.runners.summaries import SummaryGate
 from controller.runners.tally import Tally
 from controller.task import Task, overrides
@@ -17,15 +17,15 @@ from controller.task import Task, overrides
 class TaskEvaluator(Evaluator):
     """Traces its step once, for any batch size, so that memory stays flat."""
 
-    def __init__(self, task: Task, model: Any, split: str, batches: tf.data.Dataset) -> None:
-        self._task, self._model, self._split, self._batches = task, model, split, batches
+    def __init__(self, task: Task, model: Any, batches: Pass) -> None:
+        self._task, self._model, self._batches = task, model, batches
         self._step = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.summaries = SummaryGate(self._step)
         self._tally = Tally(task.build_metrics(training=False))
         self._aggregates = overrides(task, "aggregate_logs")
         with self.summaries.gating():
             self._score_batch = tf.function(self._trace_batch).get_concrete_function(
-                batches.element_spec
+                batches.dataset.element_spec
             )
         self._used = self._score_batch.variables  # The function itself holds them only weakly.
         self._preserved: Sequence[tf.Variable] = ()
@@ -39,9 +39,10 @@ class TaskEvaluator(Evaluator):
         )
 
     def try_one_batch(self, eval_steps: int | None) -> dict[str, float]:
-        if eval_steps is None and self._batches.cardinality() == tf.data.INFINITE_CARDINALITY:
+        is_endless = self._batches.dataset.cardinality() == tf.data.INFINITE_CARDINALITY
+        if is_endless and eval_steps is None:
             raise ConfigError(
-                f"The {self._split!r} data set never ends. Remove its repeat(), "
+                f"The {self._batches.split!r} data set never ends. Remove its repeat(), "
                 "or set EvalHook.eval_steps."
             )
         return self.score(1) or {}
@@ -65,7 +66,7 @@ class TaskEvaluator(Evaluator):
     ) -> dict[str, float] | None:
         self._tally.reset()
         iterator = iter(self._batches)
-        first = first_batch(iterator, self._split)
+        first = next(iterator)
         if record_at is not None:
             self._step.assign(record_at)
             self.summaries.record_at(record_at)

@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader
-from controller.data import pipelines
-from controller.data.source import Source
+from controller.data.pipelines import Stream
+from controller.data.sampling import Sampler
+from controller.data.source import Source, is_in_memory, order_of
 from controller.errors import ConfigError
 from controller.runners.dataset_position import DatasetPosition
 from controller.task import InputContext
@@ -35,11 +36,16 @@ class Feed:
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
         """Moves to `step` of a run that had batches of `batch_size`."""
 
+    def explain_failure(self, step: int) -> None:
+        """Raises an error that names the bad example, if the batch after `step` has one."""
 
-def make_feed(inputs: Source | tf.data.Dataset, context: InputContext) -> Feed:
+
+def make_feed(inputs: Source | tf.data.Dataset, context: InputContext, sampler: Sampler) -> Feed:
     if not isinstance(inputs, Source):
+        sampler.require_default("build_inputs returns a tf.data.Dataset, not a source")
         return _DatasetFeed(inputs, context)
-    return (_BlockFeed if inputs.is_in_memory else _StreamFeed)(inputs, context)
+    stream = Stream(inputs, order_of(inputs, sampler), context.batch_size, context.seed)
+    return (_BlockFeed if is_in_memory(inputs) else _StreamFeed)(stream)
 
 
 def first_batch(iterator: tf.data.Iterator, split: str) -> Any:
@@ -55,9 +61,9 @@ def first_batch(iterator: tf.data.Iterator, split: str) -> Any:
 class _BlockFeed(Feed):
     """Gathers many steps' batches from memory in one call, with no tf.data and no threads."""
 
-    def __init__(self, source: Source, context: InputContext) -> None:
-        self._source, self._context = source, context
-        self.sample = pipelines.read_steps(source, 0, 1, context.batch_size, context.seed)
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self.sample = stream.read(0, 1)
         self.spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, self.sample)
         batch_bytes = sum(leaf.numpy().nbytes for leaf in tf.nest.flatten(self.sample))
         self._block_steps = min(max(_BLOCK_BYTES // max(batch_bytes, 1), 1), _MAX_BLOCK_STEPS)
@@ -65,10 +71,9 @@ class _BlockFeed(Feed):
     def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
         def run_block(first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             count = tf.minimum(end - first, self._block_steps)
-            size, seed = self._context.batch_size, self._context.seed
             block = tf.nest.map_structure(
                 lambda rows, spec: tf.reshape(rows, [count, *spec.shape]),
-                pipelines.read_steps(self._source, first, count, size, seed),
+                self._stream.read(first, count),
                 self.spec,
             )
 
@@ -84,17 +89,19 @@ class _BlockFeed(Feed):
 class _StreamFeed(Feed):
     """Reads a source ahead of the loop. Its position is the step, so there is nothing to save."""
 
-    def __init__(self, source: Source, context: InputContext) -> None:
-        self._source, self._context = source, context
-        self.sample = pipelines.read_steps(source, 0, 1, context.batch_size, context.seed)
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self.sample = stream.read(0, 1)
         self._seek(0)
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
         self._seek(step)
 
+    def explain_failure(self, step: int) -> None:
+        self._stream.read(step, 1)
+
     def _seek(self, step: int) -> None:
-        context = self._context
-        batches = pipelines.training_batches(self._source, step, context.batch_size, context.seed)
+        batches = self._stream.batches(step)
         self.spec, self.iterator = batches.element_spec, iter(batches)
 
 

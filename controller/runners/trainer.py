@@ -62,9 +62,13 @@ class TaskTrainer(Trainer):
         )
 
     def advance(self, num_steps: int) -> int:
-        first, last, loss, looks_finite = self._loop(
-            self._feed.iterator, tf.constant(num_steps, tf.int64)
-        )
+        try:
+            first, last, loss, looks_finite = self._loop(
+                self._feed.iterator, tf.constant(num_steps, tf.int64)
+            )
+        except tf.errors.OpError:
+            self._feed.explain_failure(self.read_step())
+            raise
         first, last = int(first), int(last)
         if not looks_finite:
             if not math.isfinite(loss):

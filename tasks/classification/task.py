@@ -24,13 +24,13 @@ class ClassificationTask(controller.Task):
         self, dataset: Images = gin.REQUIRED, model: Callable[[int], Any] = gin.REQUIRED
     ) -> None:
         self._dataset, self._make_model = dataset, model
-        self.eval_splits = dataset.eval_splits
+        self.eval_splits = dataset.eval_splits(by_class=False)
 
     def build_model(self) -> Any:
         return self._make_model(self._dataset.num_classes())
 
     def build_inputs(self, split: str, context: controller.InputContext) -> controller.data.Source:
-        return self._dataset.split(split)
+        return self._dataset.by_example(split)
 
     def build_losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, tf.cast(outputs, tf.float32))

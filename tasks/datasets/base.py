@@ -1,30 +1,92 @@
-"""What a task asks of a data set."""
+"""What a task asks of a data set, and how one with no splits of its own is split."""
 
 import abc
+import functools
+import math
 
 import numpy as np
 
 import controller
 
+_SPLIT_SEED = 0  # Not the experiment's, so that every run is scored on the same examples.
+_HELD_OUT_CLASS_SHARE = 0.2
+
 
 class Images(abc.ABC):
-    """Sources of (image, class id). An image is [height, width, channels], in [0, 1]."""
+    """Sources of (image, class id). An image is [height, width, channels], in [0, 1].
 
-    eval_splits: tuple[str, ...] = ("validation",)
+    Attributes:
+      own_splits: The splits that the data comes in.
+      splits_share_classes: Whether they divide the examples, as opposed to the classes.
+      splits_may_part_classes: Whether few-shot learning can take them as they are.
+    """
+
+    shape: tuple[int, int, int]
+    own_splits: tuple[str, ...] = ("train",)
+    splits_share_classes = True
+    splits_may_part_classes = False
+    validation_share = 0.2
 
     @abc.abstractmethod
-    def num_classes(self) -> int: ...
+    def read(self, split: str, *, with_training_ids: bool) -> controller.data.Source:
+        """One of `own_splits`."""
 
-    @abc.abstractmethod
-    def split(self, name: str) -> controller.data.Source: ...
+    @functools.cached_property
+    def training_part(self) -> controller.data.Source:
+        return self.read("train", with_training_ids=False)
+
+    def num_classes(self) -> int:
+        return int(labels_of(self.training_part).max()) + 1
+
+    def eval_splits(self, *, by_class: bool) -> tuple[str, ...]:
+        has_test = "test" in self._usable_splits(by_class=by_class)
+        return ("validation", "test") if has_test else ("validation",)
+
+    def by_example(self, split: str) -> controller.data.Source:
+        """Splits with the same classes. Validation is carved from training if need be."""
+        own = self._usable_splits(by_class=False)
+        if split != "train" and split in own:
+            return self.read(split, with_training_ids=True)
+        if "validation" in own:
+            return self.training_part
+        is_held_out = _share_of_each_class(labels_of(self.training_part), self.validation_share)
+        return self.training_part.subset(is_held_out if split == "validation" else ~is_held_out)
+
+    def by_class(self, split: str, at_least: int) -> controller.data.Source:
+        """Splits with different classes. Validation gets `at_least` classes if it is carved."""
+        own = self._usable_splits(by_class=True)
+        if split != "train" and split in own:
+            return self.read(split, with_training_ids=False)
+        if "validation" in own:
+            return self.training_part
+        labels = labels_of(self.training_part)
+        classes = np.random.RandomState(_SPLIT_SEED).permutation(np.unique(labels))
+        count = max(at_least, math.ceil(len(classes) * _HELD_OUT_CLASS_SHARE))
+        if len(classes) < count + 2:
+            raise controller.ConfigError(
+                f"The data has {len(classes)} classes: too few to train on some and hold out "
+                f"{count} others. Use fewer ways."
+            )
+        is_held_out = np.isin(labels, classes[:count])
+        return self.training_part.subset(is_held_out if split == "validation" else ~is_held_out)
+
+    def _usable_splits(self, *, by_class: bool) -> tuple[str, ...]:
+        usable = self.splits_may_part_classes if by_class else self.splits_share_classes
+        return self.own_splits if usable else ("train",)
 
 
-def split_by_example(labels: np.ndarray, name: str, share: float, seed: int) -> np.ndarray:
-    """The indices of "train" or "validation", which gets `share` of each class."""
-    order = np.random.RandomState(seed).permutation(len(labels))
+def labels_of(source: controller.data.Source) -> np.ndarray:
+    assert source.labels is not None
+    return source.labels
+
+
+def _share_of_each_class(labels: np.ndarray, share: float) -> np.ndarray:
+    """Marks `share` of each class, rounded up, but never a class's last example."""
+    order = np.random.RandomState(_SPLIT_SEED).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
     _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
     rank_in_class = np.arange(len(labels)) - np.repeat(starts, sizes)
-    held_out = np.minimum(np.ceil(sizes * share), sizes - 1)
-    is_held_out = rank_in_class < np.repeat(held_out, sizes)
-    return np.sort(order[is_held_out if name == "validation" else ~is_held_out])
+    quotas = np.minimum(np.ceil(sizes * share), sizes - 1)
+    marked = np.empty(len(labels), bool)
+    marked[order] = rank_in_class < np.repeat(quotas, sizes)
+    return marked

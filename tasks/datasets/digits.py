@@ -1,22 +1,17 @@
 """The 1,797 handwritten 8x8 digits that scikit-learn bundles (Alpaydin and Kaynak, UCI)."""
 
-import gin
 import numpy as np
 import sklearn.datasets
 
 import controller
-from tasks.datasets.base import Images, split_by_example
+from tasks.datasets.base import Images
 
 
-@gin.configurable
 class Digits(Images):
-    def num_classes(self) -> int:
-        return 10
+    shape = (8, 8, 1)
 
-    def split(self, name: str) -> controller.data.Source:
-        images, labels = load_digits()
-        chosen = split_by_example(labels, name, share=0.2, seed=0)
-        return controller.data.from_arrays(images[chosen], labels[chosen])
+    def read(self, split: str, *, with_training_ids: bool) -> controller.data.Source:
+        return controller.data.from_arrays(*load_digits())
 
 
 def load_digits() -> tuple[np.ndarray, np.ndarray]:

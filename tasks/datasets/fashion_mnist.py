@@ -11,7 +11,7 @@ import gin
 import numpy as np
 
 import controller
-from tasks.datasets.base import Images, split_by_example
+from tasks.datasets.base import Images
 
 DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
 _UNSIGNED_BYTES = b"\0\0\x08"
@@ -25,21 +25,17 @@ class FashionMnist(Images):
       data_dir: The folder of the four IDX files, gzipped or not.
     """
 
-    eval_splits = ("validation", "test")
+    shape = (28, 28, 1)
+    own_splits = ("train", "test")
+    validation_share = 0.05
 
     def __init__(self, data_dir: str = DEBIAN_FOLDER) -> None:
         if not isinstance(data_dir, str):
             raise _bad_data(f"FashionMnist.data_dir must be a quoted path, not {data_dir!r}.")
         self._folder = Path(os.path.expanduser(data_dir))
 
-    def num_classes(self) -> int:
-        return 10
-
-    def split(self, name: str) -> controller.data.Source:
-        images, labels = self.load("t10k" if name == "test" else "train")
-        if name != "test":
-            chosen = split_by_example(labels, name, share=0.05, seed=0)
-            images, labels = images[chosen], labels[chosen]
+    def read(self, split: str, *, with_training_ids: bool) -> controller.data.Source:
+        images, labels = self.load("t10k" if split == "test" else "train")
         return controller.data.from_arrays(images[..., None] / np.float32(255), labels)
 
     def load(self, part: str) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,38 @@
+"""A source's examples, grouped by class."""
+
+import numpy as np
+
+from controller.data.source import Source, describe
+from controller.errors import ConfigError
+
+
+class Classes:
+    """The classes that have examples, in order of id."""
+
+    def __init__(self, source: Source, needed_by: str, setting: str | None = None) -> None:
+        if source.labels is None:
+            raise ConfigError(
+                f"{needed_by} needs a source whose examples have classes: integer labels in "
+                "from_arrays, or label_key in from_tfrecords.",
+                setting=setting,
+            )
+        self._source = source
+        self._members = np.argsort(source.labels, kind="stable")
+        self.ids, self._starts, self.sizes = np.unique(
+            source.labels[self._members], return_index=True, return_counts=True
+        )
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def member(self, classes: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+        """The source's index of each class's example number `rank`."""
+        return self._members[self._starts[classes] + ranks]
+
+    def name(self, number: int) -> str | int:
+        names, id_ = self._source.class_names, int(self.ids[number])
+        return names[id_] if names else id_
+
+    def describe(self, number: int) -> str:
+        first = describe(self._source, self._members[self._starts[number]])
+        return f"class {self.name(number)!r}, which starts with {first},"

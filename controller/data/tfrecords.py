@@ -1,0 +1,46 @@
+"""A source over TFRecord files."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from controller import checks, files
+from controller.data.record_index import RecordIndex
+from controller.data.source import Source, Storage, in_python
+from controller.errors import ConfigError
+
+Path = str | os.PathLike[str]
+
+
+def from_tfrecords(paths: Path | Iterable[Path], label_key: str | None = None) -> Source:
+    """Returns a source of serialized records, for `map` to parse.
+
+    Args:
+      paths: Uncompressed TFRecord files. A folder stands for its files with "record" in the name.
+      label_key: The int64 feature that holds each `tf.train.Example`'s class, if classes matter.
+    """
+    found = [each for path in checks.as_list(paths) for each in _files_at(files.resolve(path))]
+    if not found:
+        raise ConfigError(f"There are no TFRecord files in {paths!r}.")
+    index = RecordIndex.of(found, label_key)
+    return Source(Records(index), len(index.offsets), index.labels if label_key else None)
+
+
+class Records(Storage):
+    def __init__(self, index: RecordIndex) -> None:
+        self._index = index
+
+    def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Any:
+        return in_python(self._index.read, [ids], tf.string, ids.shape)
+
+    def describe(self, id_: int) -> str:
+        return self._index.describe(id_)
+
+
+def _files_at(path: str) -> list[str]:
+    if not (files.is_directory(path) and files.list_names(path)):
+        return [] if files.is_local(path) and os.path.isdir(path) else [path]
+    names = (name for name in files.list_names(path) if not name.startswith("."))
+    return [os.path.join(path, name) for name in names if "record" in name.lower()]

@@ -1,0 +1,105 @@
+"""What the few-shot tasks share: their data, and how they are scored on unseen classes."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+import controller
+from tasks.datasets import Images
+from tasks.few_shot import heads
+
+NUM_TURNS = 8  # Four rotations, each with and without a mirror.
+_Z_95 = 1.96
+
+
+@gin.configurable
+@dataclasses.dataclass
+class FewShotSetup:
+    """The data, the episodes and the embedding. docs/parameters.md describes each."""
+
+    dataset: Images = gin.REQUIRED
+    embedding: Callable[[Sequence[int]], Any] = gin.REQUIRED
+    ways: int | tuple[int, int] = 5
+    shots: int | tuple[int, int] = 5
+    queries: int | tuple[int, int] = 10
+    eval_episodes: int = 600
+    turned_classes: bool = True
+    finetune_steps: int = 50
+    finetune_rate: float = 0.1
+
+    @property
+    def most_ways(self) -> int:
+        return int(np.max(self.ways))
+
+    def examples(self, split: str) -> controller.data.Source:
+        return self.dataset.by_class(split, at_least=self.most_ways)
+
+    def episodes(self, split: str) -> controller.data.Source:
+        return controller.data.episodes(
+            self.examples(split), self.ways, self.shots, self.queries, self.eval_episodes
+        )
+
+
+class FewShotTask(controller.Task):
+    """Its model has an `embedding`, which is what is scored and exported."""
+
+    def __init__(self) -> None:
+        self.setup = FewShotSetup()
+        self.eval_splits = self.setup.dataset.eval_splits(by_class=True)
+
+    def validation_step(self, inputs: Any, model: Any) -> dict[str, Any]:
+        episode, labels = inputs
+        setup = self.setup
+        arguments = (*embed(model.embedding, episode, training=False), setup.most_ways)
+        logits = heads.centroid_logits(*arguments)
+        finetuned = heads.finetuned_logits(*arguments, setup.finetune_steps, setup.finetune_rate)
+        return {
+            "loss": tf.reduce_mean(heads.episode_losses(labels, logits)),
+            "accuracy": heads.episode_accuracies(labels, logits),
+            "finetuned_accuracy": heads.episode_accuracies(labels, finetuned),
+        }
+
+    def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> dict[str, list[float]]:
+        state = state or {"accuracy": [], "finetuned_accuracy": []}
+        for name, accuracies in state.items():
+            accuracies.extend(step_logs[name].numpy().tolist())
+        return state
+
+    def reduce_aggregated_logs(
+        self, aggregated_logs: Any, global_step: int | None = None
+    ) -> dict[str, float]:
+        metrics = {}
+        for name, accuracies in aggregated_logs.items():
+            spread = np.std(accuracies, ddof=1) if len(accuracies) > 1 else math.nan
+            metrics[name] = float(np.mean(accuracies))
+            metrics[f"{name}_ci95"] = float(_Z_95 * spread / math.sqrt(len(accuracies)))
+        return metrics
+
+    def serving_signature(self, model: Any) -> Any:
+        images = tf.TensorSpec([None, *self.setup.dataset.shape], name="images")
+        return tf.function(lambda x: model.embedding(x, training=False), input_signature=[images])
+
+
+def embed(
+    embedding: Any, episode: Any, *, training: bool
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns the support's vectors, the support's labels and the queries' vectors."""
+    images = tf.concat([episode["support"], episode["query"]], axis=1)
+    vectors = embedding(tf.reshape(images, [-1, *images.shape[2:]]), training=training)
+    vectors = tf.reshape(tf.cast(vectors, tf.float32), [-1, images.shape[1], vectors.shape[-1]])
+    shots = episode["support"].shape[1]
+    return vectors[:, :shots], episode["support_labels"], vectors[:, shots:]
+
+
+def turn(images: tf.Tensor, turns: tf.Tensor) -> tf.Tensor:
+    """Rotates and mirrors square images, each by its own number below NUM_TURNS."""
+    for bit, move in enumerate(
+        (tf.image.flip_left_right, tf.image.flip_up_down, tf.image.transpose)
+    ):
+        images = tf.where((turns // 2**bit % 2 == 1)[..., None, None, None], move(images), images)
+    return images
