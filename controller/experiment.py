@@ -101,11 +101,13 @@ class Experiment:
         trainer = TaskTrainer(self.task, self._model(feed.sample), feed, self._batch_size)
         if not manifest.committed_steps(model_dir):
             self._warm_start.load_into(trainer.state.model_weights())
-        evaluators = self._evaluators(trainer.model, trainer.state.variables) if evaluate else {}
+        # A trainer that does not evaluate still prunes by best_metric, so that name is checked.
+        needed = evaluate or self.objective
+        evaluators = self._evaluators(trainer.model, trainer.state.variables) if needed else {}
         return Controller(
             trainer=trainer,
             model_dir=model_dir,
-            evaluators={split: evaluators.get(split) for split in self.eval_splits},
+            evaluators=evaluators if evaluate else dict.fromkeys(self.eval_splits),
             hooks=[*self.hooks, *extra_hooks],
             best_metric=self.objective.metric if self.objective else None,
             best_mode=self.objective.mode if self.objective else None,
@@ -150,8 +152,8 @@ class Experiment:
         model = self.task.build_model()
         keras_compat.require_model(model)
         if not overrides(self.task, "train_step"):
-            steps.count_examples(sample)
-            features, _ = steps.split_inputs(sample)
+            features, labels = steps.split_inputs(sample)
+            steps.require_batched(features, labels)
             if not _is_built(model):
                 model(features, training=False)
         return model

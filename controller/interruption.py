@@ -13,6 +13,8 @@ EXIT_OUT_OF_TIME = 75
 
 _log = logging.getLogger("epicycle")
 _SHOW_CURSOR = b"\x1b[?25h"
+_catching = threading.Event()
+_mask_before_fork = threading.local()
 
 
 class Interruption:
@@ -58,6 +60,8 @@ class Interruption:
         cleanup.callback(listener.join)
         cleanup.callback(os.write, writer, b"\0")
         cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+        cleanup.callback(_catching.clear)
+        _catching.set()
         for number in STOP_SIGNALS:
             previous = signal.signal(number, lambda number, _: self._note_signal(number))
             cleanup.callback(signal.signal, number, previous or signal.SIG_DFL)
@@ -92,3 +96,27 @@ def quit_at_once(signal_number: int, _frame: object = None) -> None:
     if sys.stdout.isatty():
         os.write(sys.stdout.fileno(), _SHOW_CURSOR + b"\n")
     os._exit(128 + signal_number)
+
+
+def _block_signals() -> None:
+    _mask_before_fork.value = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+
+def _unblock_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _mask_before_fork.value)
+
+
+def _let_child_die_alone() -> None:
+    """A pool ends its forked workers with SIGTERM, which must not reach our wakeup pipe."""
+    if _catching.is_set():
+        signal.set_wakeup_fd(-1)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        # Ctrl-C reaches the whole group, and the trainer may be waiting for this worker.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _unblock_signals()
+
+
+os.register_at_fork(
+    before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_let_child_die_alone
+)

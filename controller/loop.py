@@ -111,6 +111,7 @@ class Controller:
 
     def _train(self) -> None:
         run = self._run
+        self._hooks.save_states()  # State that cannot be saved should not wait for a checkpoint.
         self._hooks.start_clocks()
         self._pick_up()
         while not run.is_ending and not run.interruption:
@@ -136,7 +137,10 @@ class Controller:
                 run.report_evaluation([hook for hook in self._hooks if hook.state_dict()])
             self._boundary(())
         if run.stop_reason:
-            _log.info("This run has already stopped early. Change a setting to train it further.")
+            _log.info(
+                "This run has already stopped early. To train it further, change the setting "
+                "behind the reason below, and name the run with --model_dir."
+            )
         elif run.is_ending:
             _log.info("This run is already complete. Raise train_steps to train it further.")
 

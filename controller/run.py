@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from controller.cadence import Clock
+from controller.checkpoints import nests
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.hooks.base import BuiltinHook, Hook, State
@@ -43,6 +44,7 @@ class Run:
         self.clock = clock
         self.interruption = Interruption(trainer.halt)
         self.status = journal.RUNNING
+        self.step = self.first_step = 0
         self.stop_reason: str | None = None
         self.training_secs = 0.0
         self.wants_one_step = False
@@ -120,6 +122,7 @@ class Run:
         return {
             "trainer": snapshot.state,
             "hooks": self.hooks.save_states(),
+            "metrics": nests.encode(self.training_metrics(), "metrics"),
             "evaluation_due": self.evaluation_due_step == self.step,
             "evaluation_reported": self._reported_step == self.step,
         }
@@ -137,6 +140,8 @@ class Run:
             self.saved_state = checkpoint.read_state()
             self.trainer.restore(checkpoint, self.saved_state.get("trainer"))
             self.hooks.load_states(self.saved_state["hooks"])
+            self._metrics_step = checkpoint.step
+            self._metrics = nests.decode(self.saved_state["metrics"])
             self.journal.has_committed = True
             _log.info("Resuming from %s.", checkpoint.prefix)
         self.step = self.first_step = self.trainer.read_step()
@@ -147,7 +152,6 @@ class Run:
         self.train_log.open(lambda row: row.step <= last_kept, events_up_to=last_kept)
         cleanup.callback(self.train_log.close)
         if self.train_log.last_step == self.step:
-            self.training_metrics()
             self.trainer.reset_averages()  # An early stop summarises after its checkpoint.
         self.eval_logs = {}
         for split, evaluator in self.evaluators.items():

@@ -60,6 +60,19 @@ def functions_in(dataset: tf.data.Dataset) -> list[Any]:
     return [wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()]
 
 
+def cache_files(dataset: tf.data.Dataset) -> list[str]:
+    caches = (stage for stage in _stages(dataset) if type(stage).__name__ == "CacheDataset")
+    return [name for cache in caches if (name := cache._filename.numpy().decode())]
+
+
+def outline(dataset: tf.data.Dataset) -> str:
+    """What must stay the same for a saved position to fit."""
+    kinds = [type(stage).__name__ for stage in _stages(dataset)]
+    buffers = [int(shuffle._buffer_size) for shuffle in shuffles_in(dataset)]
+    specs = [f"{spec.dtype.name}{spec.shape}" for spec in tf.nest.flatten(dataset.element_spec)]
+    return repr([kinds, buffers, specs, int(dataset.cardinality())])
+
+
 def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     stages, pending = {}, [dataset]
     while pending:

@@ -170,3 +170,17 @@ def test_a_bad_warm_start(launch, binding, words):
     launch(model_dir="donor")
     assert words in launch("WarmStart.checkpoint = 'donor/ckpt-30'", binding, expect=2).err
     assert not Path("run").exists()
+
+
+def test_a_mistyped_metric_prunes_nothing_in_a_trainer_that_does_not_evaluate(launch):
+    launch(*toy.scripted([0, 5, 1, 3]), *EACH_STEP)
+    typo = "Experiment.best_metric = 'validation/scor'"
+    assert "validation/score" in launch(typo, mode="train", gin_file=None, expect=2).err
+    assert saved() == [2, 30]
+
+
+def test_evaluating_all_passes_over_a_damaged_checkpoint(launch):
+    launch("CheckpointHook.every_steps = 10")
+    flip_a_byte("run/ckpt-20.index")
+    assert "Passing over ckpt-20" in launch(mode="eval", checkpoint="all").err
+    assert steps("validation", "run/evaluations/1") == [10, 30]

@@ -112,6 +112,8 @@ class Faulty(toy.Toy):
             return dataset.repeat()
         if self._fault == "broken evaluation" and split != "train":
             return dataset.map(lambda x, y: (x, y + 5))
+        if self._fault == "unbatched":
+            return dataset.unbatch()
         return {"arrays": toy.examples(4, 0), "no labels": dataset.map(lambda x, y: x)}.get(
             self._fault, dataset
         )
@@ -144,6 +146,7 @@ def faulty(fault):
         (faulty("endless"), "never ends"),
         (faulty("arrays"), "from_arrays(x, y)"),
         (faulty("no labels"), "(features, labels)"),
+        (faulty("unbatched"), ".batch(context.batch_size)"),
         (faulty("scalar"), "a loss for each example"),
     ],
 )

@@ -97,3 +97,16 @@ def test_a_score_counts_only_for_the_checkpoint_that_earned_it(launch):
     launch(mode="continuous_eval")
     assert steps("validation") == events("loss", "validation") == [10, 20, 30]
     assert scores()[30] not in (None, before[30])
+
+
+def test_it_does_not_wait_for_ever_for_a_trainer_if_told_so(launch):
+    timeout = "EvalHook.continuous_timeout_secs = 0.1"
+    assert (
+        "Check --model_dir" in launch(timeout, mode="continuous_eval", gin_file=None, expect=2).err
+    )
+    assert not Path("run/evaluator.json").exists()
+
+
+def test_it_names_checkpoints_that_earlier_evaluations_skipped(launch):
+    launch(EVERY_10, "EvalHook.every_steps = 20")
+    assert "can score them: 10." in launch(mode="continuous_eval").out

@@ -40,3 +40,21 @@ def test_a_shuffled_pipeline_resumes_exactly_from_every_step_of_an_epoch(name):
         write_tensors(f"ckpt-{step}", before.save())
         after.restore(TensorReader(f"ckpt-{step}"))
         assert take(after, 20 - step) == expected[step:]
+
+
+def test_a_changed_pipeline_starts_afresh(caplog):
+    before, after = (DatasetPosition(tf.data.Dataset.range(99).shuffle(size)) for size in (40, 10))
+    next(before.iterator)
+    write_tensors("ckpt", before.save())
+    after.restore(TensorReader("ckpt"))
+    assert "starts afresh" in caplog.text
+    assert sorted(map(int, itertools.islice(after.iterator, 99))) == list(range(99))
+
+
+def test_a_cache_file_is_saved_only_once_it_is_filled(caplog):
+    for is_filled in (False, True):
+        position = DatasetPosition(tf.data.Dataset.range(200).cache("items").shuffle(5).batch(50))
+        position.probe(next)
+        assert len(list(itertools.islice(position.iterator, 6))) == 6
+        assert bool(position.save()) == is_filled
+    assert caplog.text.count("not yet filled") == 1

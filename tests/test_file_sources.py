@@ -150,7 +150,10 @@ def test_tfrecords_in_an_object_store(tmp_path):
         (lambda path: path.write_bytes(gzip.compress(path.read_bytes())), "gunzip"),
         (lambda path: path.write_bytes(b"some other kind of file"), "is not a TFRecord"),
         (lambda path: write_records(path, [picture(0)] * 3 + [b"no image"]), "record 3 of"),
-        (lambda path: (write_records(path, [picture(0)] * 3 + [bytes(999)]), flip_a_byte(path)), "CRC"),
+        (
+            lambda path: (write_records(path, [picture(0)] * 3 + [bytes(999)]), flip_a_byte(path)),
+            "CRC",
+        ),
     ],
 )
 def test_a_bad_class_file_is_named(classify, harm, words):
@@ -167,8 +170,17 @@ def test_few_shot_on_files(launch, experiment, layout):
         write_classes("data", "abcdef")
     else:
         write_meta_dataset((3, 3, 3))
-    small = ("images_in.image_size = 8", "FewShotSetup.eval_episodes = 4", "FewShotSetup.ways = (2, 3)")
-    settings = ("DATA_DIR = 'data'", "Experiment.train_steps = 2", "FewShotSetup.queries = 2", *small)
+    small = (
+        "images_in.image_size = 8",
+        "FewShotSetup.eval_episodes = 4",
+        "FewShotSetup.ways = (2, 3)",
+    )
+    settings = (
+        "DATA_DIR = 'data'",
+        "Experiment.train_steps = 2",
+        "FewShotSetup.queries = 2",
+        *small,
+    )
     refusal = launch(*settings, gin_file=experiment, expect=2).err
     assert "has only 4 examples" in refusal and "/data/" in refusal
     assert launch(*settings, "FewShotSetup.shots = (1, 2)", gin_file=experiment).err == ""

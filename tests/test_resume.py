@@ -115,14 +115,14 @@ def test_what_cannot_resume_exactly_warns_once_and_still_trains(launch, bindings
 def test_hook_state_comes_back_even_from_after_the_checkpoint(launch):
     def run(*bindings, **flags):
         common = ("Diary.every_steps = 4", "EvalHook.every_steps = 10", *EVERY_10)
-        launch(*common, *bindings, **flags)
+        launch("SummaryHook.every_steps = 10", *common, *bindings, **flags)
         diary = json.loads(Path(flags.get("model_dir", "run"), "diary.json").read_text())
-        return diary["calls"], diary["evaluations"]
+        return diary["calls"], diary["evaluations"], diary["training_loss"]
 
     with pytest.raises(ZeroDivisionError):
         run("Experiment.hooks = [@Crash(), @Diary()]", "Crash.at_steps = [13]")
     hooks = "Experiment.hooks = [@Diary()]"
-    assert run(hooks) == run(hooks, model_dir="straight")
+    assert run(hooks) == run(hooks, model_dir="straight") == run(hooks)
 
 
 def test_curves_do_not_double_back_after_a_crash(launch):

@@ -156,7 +156,9 @@ def test_episodes(ways, shots, queries):
     source = numbered((6, 7, 8, 9, 30), first=1)
     episodes = controller.data.episodes(source, ways, shots, queries, count=200)
     evaluated = list(pipelines.one_pass(episodes, 7).unbatch().as_numpy_iterator())
-    assert repr(evaluated) == repr(list(pipelines.one_pass(episodes, 9).unbatch().as_numpy_iterator()))
+    assert repr(evaluated) == repr(
+        list(pipelines.one_pass(episodes, 9).unbatch().as_numpy_iterator())
+    )
     shapes, seen = set(), set()
     for episode, query_labels in evaluated:
         values = np.concatenate([episode["support"], episode["query"]])
@@ -182,7 +184,11 @@ def test_training_episodes_do_not_repeat():
 
 @pytest.mark.parametrize(
     ("ways", "shots", "words"),
-    [(4, 1, "only 3 classes"), (2, 3, "class 0, which starts with example 0"), (2, (2, 1), "a range")],
+    [
+        (4, 1, "only 3 classes"),
+        (2, 3, "class 0, which starts with example 0"),
+        (2, (2, 1), "a range"),
+    ],
 )
 def test_impossible_episodes(ways, shots, words):
     with pytest.raises(controller.ConfigError, match=words):
@@ -190,5 +196,5 @@ def test_impossible_episodes(ways, shots, words):
 
 
 def test_the_order_of_format_1_never_changes():
-    assert drawn(numbered(), 6, start=10**9).tolist() == EPOCH
-    assert drawn(numbered(), 6, start=10**9, policy="uniform").tolist() == UNIFORM
+    assert drawn(numbered(), 6, start=10**9).tolist() == [28, 27, 23, 1, 8, 26]
+    assert drawn(numbered(), 6, start=10**9, policy="uniform").tolist() == [3, 1, 2, 33, 4, 35]

@@ -1,19 +1,23 @@
 """Signals, failures and second trainers."""
 
 import json
+import multiprocessing
 import os
 import resource
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import gin
 import pytest
 import tensorflow as tf
 
+import controller
 from controller.checkpoints.store import CheckpointStore
+from controller.records.journal import Journal
 from tests import toy
 from tests.helpers import ROOT, assert_identical, rows, saved, steps, tensors, wait_until
 
@@ -185,3 +189,30 @@ def test_a_short_soak():
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "4 kills" in result.stdout and "identical" in result.stdout
+
+
+@gin.configurable
+class UsesAPool(controller.Hook):
+    def __call__(self, state):
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map_async(time.sleep, [60, 60])  # Leaving the block terminates the workers.
+
+
+def test_a_signal_to_a_forked_worker_is_not_ours(launch):
+    launch("Experiment.hooks = [@UsesAPool()]", "UsesAPool.every_steps = 10")
+    assert saved() == [30]
+
+
+def test_a_lost_heartbeat_does_not_end_the_run(launch, monkeypatch):
+    write, failures = Journal.write, []
+
+    def flaky(*arguments):
+        if threading.current_thread() is not threading.main_thread() and not failures:
+            failures.append(OSError("a hiccup"))
+            os.kill(os.getpid(), signal.SIGTERM)
+            raise failures[0]
+        write(*arguments)
+
+    monkeypatch.setattr(Journal, "write", flaky)
+    assert "a hiccup" in launch(*ONE_ENDLESS_LOOP, expect=143).err
+    assert len(saved()) == 1

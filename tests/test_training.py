@@ -161,6 +161,7 @@ def test_a_hooks_stop_ends_the_run_properly_and_holds(launch):
     assert "Stopped early at step 7 of 30: seen [enough]" in launch(*stop).out
     assert saved() == steps() == steps("validation") == [7]
     assert "already stopped early" in launch(*stop).out
+    assert "already stopped early" in launch(gin_file=None).out
     assert saved() == [7]
     launch()
     assert saved() == [7, 30]
@@ -177,3 +178,14 @@ def test_profile_hook_writes_a_trace(launch):
     assert "profile up to step 20" in result.out
     (trace,) = Path("run/train/plugins/profile").rglob("*.xplane.pb")
     assert b"MatMul" in trace.read_bytes()
+
+
+@gin.configurable
+class OnlyALoss(toy.Toy):
+    def validation_step(self, inputs, model):
+        return {"loss": super().validation_step(inputs, model)["loss"]}
+
+
+def test_a_metric_that_nothing_updates_is_left_out(launch):
+    assert "'accuracy' is left out" in launch("Experiment.task = @OnlyALoss()").err
+    assert rows("validation")[0]["metrics"].keys() == {"loss"}

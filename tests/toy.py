@@ -189,6 +189,7 @@ class Diary(controller.Hook):
 
     def on_evaluation(self, state):
         self._kept["evaluations"].append([state.step, state.metrics["validation/loss"]])
+        self._kept["training_loss"] = state.metrics.get("loss")
 
     def on_end(self, state):
         entry = {**self._kept, "checkpoints": self._checkpoints, "status": state.status}

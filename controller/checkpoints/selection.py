@@ -1,4 +1,4 @@
-"""Finds the checkpoints that a user means by best, latest, all or a step."""
+"""Finds the checkpoint that a user means by best, latest or a step."""
 
 import logging
 
@@ -13,15 +13,15 @@ from controller.records.scores import Scores
 _log = logging.getLogger("epicycle")
 
 
-def select(directory: str, wanted: str | None, objective: Objective | None) -> list[Checkpoint]:
-    """Returns verified checkpoints. None wants the best if any has a score, else the latest."""
+def select(directory: str, wanted: str | None, objective: Objective | None) -> Checkpoint:
+    """Returns a verified checkpoint. None wants the best if any has a score, else the latest."""
     steps = manifest.committed_steps(directory)
     if not steps:
         raise ConfigError(f"{directory} has no checkpoint.")
     if wanted in (None, "best"):
         scores = Scores(directory, Journal.read(directory), objective)
         if ranked := scores.rank(steps):
-            return [_verified(directory, ranked[0])]
+            return _verified(directory, ranked[0])
         if wanted == "best":
             raise ConfigError(
                 f"No checkpoint in {directory} has a score, so none is best. Run "
@@ -30,15 +30,13 @@ def select(directory: str, wanted: str | None, objective: Objective | None) -> l
         _log.info("No checkpoint in %s has a score, so the latest is used.", directory)
     if wanted in (None, "latest"):
         store = CheckpointStore(directory)
-        newest = store.newest_whole()
-        store.warn_of_damage()
-        return [newest] if newest else []
-    if wanted == "all":
-        return [_verified(directory, step) for step in steps]
-    if wanted not in map(str, steps):
+        if newest := store.newest_whole():
+            store.warn_of_damage()
+            return newest
+    if int(str(wanted)) not in steps:
         shown = ", ".join(map(str, steps[-20:]))
         raise ConfigError(f"{directory} has no checkpoint at step {wanted}. It has {shown}.")
-    return [_verified(directory, int(str(wanted)))]
+    return _verified(directory, int(str(wanted)))
 
 
 def _verified(directory: str, step: int) -> Checkpoint:

@@ -76,7 +76,7 @@ def _find_prefix(location: str) -> str:
         directory, step = os.path.dirname(directory), match[1]
     try:
         directory = files.checkpoint_directory(directory)
-        return selection.select(directory, step, Journal.read(directory).objective)[0].prefix
+        return selection.select(directory, step, Journal.read(directory).objective).prefix
     except ConfigError as error:
         raise ConfigError(error.message, setting="WarmStart.checkpoint") from error
 

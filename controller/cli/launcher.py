@@ -6,6 +6,7 @@ TensorFlow takes seconds to import, so all that can fail without it is tried fir
 import contextlib
 import json
 import logging
+import math
 import os
 import sys
 import time
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
 
-from controller import files
+from controller import checks, files
 from controller.checkpoints import manifest
 from controller.cli import console, plan_report, status
 from controller.cli.flags import TRAINING_MODES, Options
@@ -101,10 +102,8 @@ class Launcher:
     def _evaluate_continuously(self) -> int:
         # The claim comes before the slow start, or the first checkpoints could be gone by then.
         with locks.evaluation_lock(self._directory), claim.holding(self._directory):
-            if not self._options.gin_files and not files.exists(config_path(self._directory)):
-                _log.info("Waiting for a trainer to start in %s.", self._directory)
-                while not files.exists(config_path(self._directory)):
-                    time.sleep(0.5)
+            if not self._options.gin_files:
+                self._wait_for_a_config()
             with self._experiment() as experiment:
                 from controller.modes.evaluate import Follower
 
@@ -113,13 +112,27 @@ class Launcher:
             claim.release(self._directory)
         return exit_code
 
+    def _wait_for_a_config(self) -> None:
+        script = Script()
+        self._add_flag_bindings(script)
+        name = "EvalHook.continuous_timeout_secs"
+        given = {binding.name: binding.value for binding in script.bindings}
+        deadline = time.monotonic() + (checks.optional_positive(name, given.get(name)) or math.inf)
+        if not files.exists(config_path(self._directory)):
+            _log.info("Waiting for a trainer to start in %s.", self._directory)
+        while not files.exists(config_path(self._directory)) and time.monotonic() < deadline:
+            time.sleep(0.5)
+
+    def _add_flag_bindings(self, script: Script) -> None:
+        for number, text in enumerate(self._options.gin_bindings, 1):
+            script.add_text(text, f"--gin_bindings #{number}")
+
     @contextlib.contextmanager
     def _experiment(self) -> Iterator["Experiment"]:
         """Builds the experiment, and traces what goes wrong while it is used to a gin line."""
         if not self._options.gin_files:
             self._add_stored_config()
-        for number, text in enumerate(self._options.gin_bindings, 1):
-            self._script.add_text(text, f"--gin_bindings #{number}")
+        self._add_flag_bindings(self._script)
         console.import_tensorflow(show_logs=self._options.show_tf_logs)
         absl_flags.FLAGS.mark_as_parsed()  # So that the user's modules can read their defaults.
         self._stdout = sys.stdout

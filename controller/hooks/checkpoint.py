@@ -10,6 +10,7 @@ import gin
 
 from controller import checks
 from controller.checkpoints.retention import Retention
+from controller.errors import RunError
 from controller.hooks.base import BuiltinHook, Stage, State
 from controller.records import claim
 from controller.runners.base import Snapshot
@@ -112,10 +113,13 @@ class CheckpointHook(BuiltinHook):
 
     def _write(self, snapshot: Snapshot, saved: Any, state: State, doomed: list[int]) -> State:
         run = self.run
-        run.sync_logs()  # A restart from this checkpoint will not write these rows again.
-        checkpoint = run.store.save(state.step, snapshot.write, saved, run.launch.number)
-        run.journal.has_committed = True
-        run.store.delete(doomed)
+        try:
+            run.sync_logs()  # A restart from this checkpoint will not write these rows again.
+            checkpoint = run.store.save(state.step, snapshot.write, saved, run.launch.number)
+            run.journal.has_committed = True
+            run.store.delete(doomed)
+        except OSError as error:
+            raise RunError(f"Could not write to {run.directory}: {error}") from error
         return dataclasses.replace(state, checkpoint=checkpoint.prefix)
 
     def _halt_on_failure(self, write: concurrent.futures.Future[State]) -> None:

@@ -44,7 +44,7 @@ class ConfigHook(BuiltinHook):
         self._config.write(state.model_dir)
 
     def stop_settings(self) -> str:
-        return repr(sorted(self._config.bindings.items()))
+        return repr(sorted({**self._config.defaults, **self._config.bindings}.items()))
 
 
 def refuse_another_experiment(config: Config, directory: str) -> None:

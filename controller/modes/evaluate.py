@@ -13,13 +13,14 @@ import tensorflow as tf
 from controller import files
 from controller.checkpoints import manifest, selection, tensors
 from controller.errors import DamagedCheckpoint
-from controller.experiment import Experiment
+from controller.experiment import Experiment, Scorer
 from controller.hooks.evaluation import EvalHook
 from controller.interruption import Interruption
 from controller.records import journal
 from controller.records.config import Config
 from controller.records.journal import Journal
 from controller.records.metrics import Row, describe_metrics
+from controller.records.scores import Scores
 from controller.records.split_log import SplitLog
 
 _log = logging.getLogger("epicycle")
@@ -29,9 +30,11 @@ def evaluate_once(
     experiment: Experiment, directory: str, wanted: str | None, read_config: Callable[[], Config]
 ) -> None:
     """Writes to a new folder under evaluations/, so it never affects best or patience."""
-    checkpoints = selection.select(directory, wanted, experiment.objective)
     scorer = experiment.build_scorer(evaluate=True)
-    scorer.load(checkpoints[0])  # A misfit shows before anything is written.
+    # Chosen only now, after the slow part, since a live trainer prunes.
+    steps = manifest.committed_steps(directory) if wanted == "all" else []
+    chosen = selection.select(directory, "latest" if steps else wanted, experiment.objective)
+    scorer.load(chosen)  # A misfit shows before anything is written.
     folders = (os.path.join(directory, "evaluations", str(n)) for n in itertools.count(1))
     folder = next(folder for folder in folders if not files.exists(folder))
     files.make_directory(folder)
@@ -42,13 +45,13 @@ def evaluate_once(
             logs[split] = SplitLog(folder, split, evaluator.summaries.writer)
             logs[split].open(lambda row: True)
             cleanup.callback(logs[split].close)
-        for checkpoint in checkpoints:
-            if checkpoint is not checkpoints[0]:
-                scorer.load(checkpoint)
+        for step in steps or [chosen.step]:
+            if steps and not _try_loading(scorer, directory, step):
+                continue
             for split, evaluator in scorer.evaluators.items():
                 eval_steps = experiment.hooks.only(EvalHook).eval_steps
-                metrics = evaluator.score(eval_steps, record_at=checkpoint.step) or {}
-                _record(logs[split], split, Row(checkpoint.step, metrics))
+                metrics = evaluator.score(eval_steps, record_at=step) or {}
+                _record(logs[split], split, Row(step, metrics))
     _log.info("The scores are in %s.", folder)
 
 
@@ -90,7 +93,7 @@ class Follower:
                 self._score(waiting[0])
                 idle_since = time.monotonic()
             elif self._is_over(record):
-                _log.info("The run is %s, and every checkpoint is scored.", record.status)
+                self._report_the_end(record)
                 return
             elif time.monotonic() - idle_since > timeout:
                 _log.info("No new checkpoint in %g s (EvalHook.continuous_timeout_secs).", timeout)
@@ -102,6 +105,19 @@ class Follower:
         """A trainer that holds the lock of a finished run is about to extend it."""
         has_ended = record.status in (journal.COMPLETE, journal.STOPPED_EARLY)
         return has_ended and not record.is_live(self._directory)
+
+    def _report_the_end(self, record: Journal) -> None:
+        scores = Scores(self._directory, record, None)
+        steps = manifest.committed_steps(self._directory)
+        if unscored := [step for step in steps if scores.missing_splits(step)]:
+            _log.info(
+                "The run is %s. These checkpoints were passed over, and --mode=eval can score "
+                "them: %s.",
+                record.status,
+                ", ".join(map(str, unscored)),
+            )
+        else:
+            _log.info("The run is %s, and every checkpoint is scored.", record.status)
 
     def _drop_stale_scores(self, record: Journal) -> None:
         """A trainer that resumed from an earlier step will save other weights at later ones."""
@@ -116,13 +132,8 @@ class Follower:
             log.close()
 
     def _score(self, step: int) -> None:
-        try:
-            checkpoint = manifest.read_checkpoint(self._directory, step)
-            tensors.verify(checkpoint)
-            self._scorer.load(checkpoint)
-        except (DamagedCheckpoint, FileNotFoundError, tf.errors.NotFoundError) as error:
-            is_there = step in manifest.committed_steps(self._directory)
-            _log.warning("Passing over ckpt-%d: %s.", step, error if is_there else "it was pruned")
+        checkpoint = _try_loading(self._scorer, self._directory, step)
+        if checkpoint is None:
             self._passed_over = step
             return
         for split, evaluator in self._scorer.evaluators.items():
@@ -135,6 +146,18 @@ class Follower:
                 if metrics is None:
                     return
                 _record(self._logs[split], split, Row(step, metrics, launch=checkpoint.launch))
+
+
+def _try_loading(scorer: Scorer, directory: str, step: int) -> manifest.Checkpoint | None:
+    try:
+        checkpoint = manifest.read_checkpoint(directory, step)
+        tensors.verify(checkpoint)
+        scorer.load(checkpoint)
+    except (DamagedCheckpoint, FileNotFoundError, tf.errors.NotFoundError) as error:
+        is_there = step in manifest.committed_steps(directory)
+        _log.warning("Passing over ckpt-%d: %s.", step, error if is_there else "it was pruned")
+        return None
+    return checkpoint
 
 
 def _record(log: SplitLog, split: str, row: Row) -> None:

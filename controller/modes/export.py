@@ -19,8 +19,8 @@ _log = logging.getLogger("epicycle")
 
 
 def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
-    (checkpoint,) = selection.select(directory, wanted, experiment.objective)
     scorer = experiment.build_scorer(evaluate=False)
+    checkpoint = selection.select(directory, wanted, experiment.objective)
     scorer.load(checkpoint)
     signatures = experiment.task.serving_signature(scorer.model)
     if signatures is None:
@@ -34,6 +34,11 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
             archive.track(part)
     archive.add_variable_collection("epicycle_weights", list(scorer.weights.values()))
     for name, function in signatures.items():
+        if getattr(function, "input_signature", None) is None:
+            raise ConfigError(
+                "serving_signature must return tf.function(..., input_signature=[...]), "
+                "or a dict of them."
+            )
         archive.add_endpoint(name, function, function.input_signature)
 
     target = os.path.join(directory, "export", str(checkpoint.step))

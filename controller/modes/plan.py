@@ -78,7 +78,8 @@ def plan(experiment: Experiment, directory: str) -> dict[str, Any]:
             firings[name] = _Firings(dataclasses.replace(cadence, at_steps=with_last), first, last)
         elif not isinstance(hook, BuiltinHook):
             firings[name] = _Firings(cadence, after, last)
-    ranked = Scores(directory, Journal.read(directory), experiment.objective).rank(existing)
+    record = Journal.read(directory)
+    ranked = Scores(directory, record, experiment.objective).rank(existing)
     saves = firings[experiment.hooks.name_of(CheckpointHook)]
     retention = experiment.hooks.only(CheckpointHook).retention
     return {
@@ -94,7 +95,7 @@ def plan(experiment: Experiment, directory: str) -> dict[str, Any]:
             for name, each in firings.items()
         },
         "remaining": _remaining(saves, retention, existing, ranked),
-        "notes": list(_notes(experiment)),
+        "notes": list(_notes(experiment, record)),
     }
 
 
@@ -149,7 +150,9 @@ def _periods_opened(saves: _Firings, period: int, up_to: int) -> int:
     return opened + sum(not first or first[0] // period != each for each, first in firsts.items())
 
 
-def _notes(experiment: Experiment) -> Iterator[str]:
+def _notes(experiment: Experiment, record: Journal) -> Iterator[str]:
+    if record.stop:
+        yield f"Scores: none of this happens while its early stop holds: {record.stop.reason}."
     hooks = experiment.hooks
     for name, hook in hooks.by_name.items():
         if secs := cadence_of(hook).every_secs:

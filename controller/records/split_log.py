@@ -8,6 +8,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from controller import files, tf_private
+from controller.errors import RunError
 from controller.records.metrics import Row, metrics_path, read_rows
 
 _RECORD_HEADER_BYTES, _RECORD_FOOTER_BYTES = 12, 4
@@ -40,6 +41,13 @@ class SplitLog:
         self._writer.open(self._folder)
 
     def append(self, row: Row) -> None:
+        try:
+            self._write(row)
+        except (OSError, tf.errors.OpError) as error:
+            raise RunError(f"Could not write to {self._folder}: {error}") from error
+        self.last_step = row.step
+
+    def _write(self, row: Row) -> None:
         values = [
             tf.compat.v1.Summary.Value(tag=name, simple_value=value)
             for name, value in row.metrics.items()
@@ -50,7 +58,6 @@ class SplitLog:
         self._writer.flush()
         # The row goes last: once it is there, the step counts as recorded.
         files.append(self._path, row.line())
-        self.last_step = row.step
 
     def sync(self) -> None:
         self._writer.flush()

@@ -6,13 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import tf_private
+from controller import files, tf_private
 from controller.checkpoints.tensors import TensorReader
 from controller.runners import graphs
 
 _log = logging.getLogger("epicycle")
 
 _ITERATOR_KEY, _SHUFFLE_KEY = "input/iterator", "input/shuffles/{}"
+_OUTLINE_KEY = "input/outline"
 _UNSAVEABLE_OPS = graphs.STATEFUL_RANDOM_OPS | {"PyFunc", "EagerPyFunc"}
 
 
@@ -34,6 +35,8 @@ class DatasetPosition:
         }
         self.iterator = iter(self._dataset)
         self._is_saveable = True
+        # TensorFlow accepts the position of a different pipeline, and fails some steps later.
+        self._outline = tf.constant(tf_private.outline(dataset))
 
     def probe(self, look: Callable[[tf.data.Iterator], Any]) -> Any:
         """Lets `look` read from the start, and warns once if a restart would not be exact."""
@@ -41,10 +44,9 @@ class DatasetPosition:
         probe = iter(self._dataset)
         seen = look(probe)
         ops = graphs.ops_in(*tf_private.functions_in(self._dataset))
-        lost = (
-            "from_generator" if "GeneratorDataset" in ops else _why_unsaveable(probe, exact=False)
-        )
-        inexact = ", ".join(sorted(ops & _UNSAVEABLE_OPS)) or _why_unsaveable(probe, exact=True)
+        lost = self._evidently_unsaveable(ops) or _why_unsaveable(probe, exact=False)
+        inexact = ", ".join(sorted(ops & _UNSAVEABLE_OPS))
+        inexact = inexact or lost or _why_unsaveable(probe, exact=True) or ""
         if self._dataset.options().deterministic is False:
             inexact = "its options set deterministic = False"
         del probe
@@ -69,7 +71,7 @@ class DatasetPosition:
                 after = self._save_shuffles()
                 # A prefetch may cross into the next epoch meanwhile. It stops once it is full.
                 if _as_bytes(before) == _as_bytes(after):
-                    return {_ITERATOR_KEY: position, **after}
+                    return {_ITERATOR_KEY: position, _OUTLINE_KEY: self._outline, **after}
         except tf.errors.UnimplementedError as error:  # In a part that the probe did not reach.
             self._give_up(_cause(error))
         return {}
@@ -77,7 +79,7 @@ class DatasetPosition:
     def restore(self, reader: TensorReader) -> None:
         if not self._is_saveable:
             return
-        if not {_ITERATOR_KEY, *self._shuffles} <= reader.dtypes.keys():
+        if _OUTLINE_KEY not in reader.dtypes or reader.read(_OUTLINE_KEY) != self._outline:
             _log.warning("The checkpoint has no position for this pipeline, so it starts afresh.")
             return
         try:
@@ -86,6 +88,14 @@ class DatasetPosition:
         except tf.errors.OpError as error:
             _log.warning("The training pipeline has changed, and starts afresh: %s", _cause(error))
             self.iterator = iter(self._dataset)
+
+    def _evidently_unsaveable(self, ops: set[str]) -> str | None:
+        if "GeneratorDataset" in ops:
+            return "from_generator"
+        # Saving one that is being filled leaves a shard, which every later iterator trips over.
+        if any(not files.exists(f"{path}.index") for path in tf_private.cache_files(self._dataset)):
+            return "a cache file that is not yet filled"
+        return None
 
     def _save_shuffles(self) -> dict[str, tf.Tensor]:
         return {
@@ -102,7 +112,7 @@ class DatasetPosition:
         _log.warning(
             "The training pipeline's position cannot be saved (%s). After a restart it starts "
             "from its beginning, so the weights will differ from an unbroken run's. To resume "
-            "exactly, use a controller.data source, or tf.data without from_generator.",
+            "exactly, use a controller.data source, or tf.data without that.",
             cause,
         )
 

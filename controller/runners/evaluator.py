@@ -27,6 +27,8 @@ class TaskEvaluator(Evaluator):
             self._score_batch = tf.function(self._trace_batch).get_concrete_function(
                 batches.dataset.element_spec
             )
+        if not self._aggregates:  # Which may update them itself.
+            self._tally.drop_idle_metrics(self._score_batch, "validation_step")
         self._used = self._score_batch.variables  # The function itself holds them only weakly.
         self._preserved: Sequence[tf.Variable] = ()
 

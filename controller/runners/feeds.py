@@ -98,7 +98,9 @@ class _StreamFeed(Feed):
         self._seek(step)
 
     def explain_failure(self, step: int) -> None:
-        self._stream.read(step, 1)
+        # The count may have moved on while the read was failing.
+        for suspect in range(max(step - 1, 0), step + 1):
+            self._stream.read(suspect, 1)
 
     def _seek(self, step: int) -> None:
         batches = self._stream.batches(step)

@@ -10,6 +10,8 @@ from controller.errors import ConfigError
 if TYPE_CHECKING:
     from controller.task import Task
 
+_UNBATCHED = "build_inputs must yield batches: call .batch(context.batch_size)."
+
 
 def train_step(task: "Task", inputs: Any, model: Any, optimizer: Any) -> dict[str, Any]:
     if isinstance(optimizer, Mapping):
@@ -59,7 +61,12 @@ def count_examples(inputs: Any) -> tf.Tensor:
     for leaf in tf.nest.flatten(inputs):
         if leaf is not None and leaf.shape.rank != 0:
             return leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
-    raise ConfigError("build_inputs must yield batches: call .batch(context.batch_size).")
+    raise ConfigError(_UNBATCHED)
+
+
+def require_batched(features: Any, labels: Any) -> None:
+    if tf.nest.flatten(labels) and count_examples(features) != count_examples(labels):
+        raise ConfigError(_UNBATCHED)
 
 
 def _mean(task: "Task", name: str, loss: Any) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Running averages of what steps return, and the Keras metrics that they feed."""
 
 import collections
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,9 @@ import tensorflow as tf
 from controller.errors import ConfigError
 from controller.runners import steps
 from controller.runners.base import flatten_metrics
-from controller.runners.variables import VariableNamer
+from controller.runners.variables import VariableNamer, tf_variable
+
+_log = logging.getLogger("epicycle")
 
 _FOR_METRICS = ("labels", "outputs")
 
@@ -48,6 +51,19 @@ class Tally:
         examples = tf.cast(steps.count_examples(inputs), tf.float64)
         self._totals.assign_add([1, examples, *(scalars[name] * examples for name in self.names)])
         return scalars
+
+    def drop_idle_metrics(self, step: Any, step_name: str) -> None:
+        """A metric that the traced `step` never updates would read 0 for ever."""
+        used = {id(variable) for variable in step.variables}
+        for metric in list(self._metrics):
+            if metric.variables and used.isdisjoint(id(tf_variable(v)) for v in metric.variables):
+                self._metrics.remove(metric)
+                _log.warning(
+                    "The metric %r is left out, as %s never updates it. Return 'labels' and "
+                    "'outputs' in its logs.",
+                    metric.name,
+                    step_name,
+                )
 
     def reset(self) -> None:
         assert self._totals is not None

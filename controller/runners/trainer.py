@@ -47,6 +47,7 @@ class TaskTrainer(Trainer):
         with self.summaries.gating():
             self._update = tf.function(self._trace_update).get_concrete_function(feed.spec)
         _warn_of_stateful_randomness(self._update)
+        self._tally.drop_idle_metrics(self._update, "train_step")
         self.state = TrainingState(
             self.step,
             model,
