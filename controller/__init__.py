@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from controller.hooks.profile import ProfileHook as ProfileHook
     from controller.hooks.summary import SummaryHook as SummaryHook
     from controller.loop import Controller as Controller
+    from controller.solver.comparisons import Comparison as Comparison
     from controller.solver.solver import Solver as Solver
     from controller.task import InputContext as InputContext
     from controller.task import Task as Task
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that --help and --mode=status never wait for TensorFlow.
 _HOMES = {
     "CheckpointHook": "hooks.checkpoint",
+    "Comparison": "solver.comparisons",
     "ConfigError": "errors",
     "Controller": "loop",
     "EarlyStoppingHook": "hooks.early_stopping",

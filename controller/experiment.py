@@ -25,7 +25,9 @@ from controller.runners import keras_compat, plain, steps
 from controller.runners.evaluator import TaskEvaluator
 from controller.runners.feeds import Feed, make_feed
 from controller.runners.passes import Pass
+from controller.runners.replicas import Replicas
 from controller.runners.state import name_weights
+from controller.runners.task_step import TaskStep
 from controller.runners.trainer import TaskTrainer
 from controller.runners.variables import VariableNamer
 from controller.solver.solver import Solver
@@ -60,6 +62,7 @@ class Experiment:
       best_metric: "<split>/<name>" of the metric that picks the best checkpoint, or None.
       best_mode: "min" or "max". Optional for a name that ends in "loss".
       max_run_secs: Save and exit with code 75 once the launch has run this long.
+      precision: "float32", or mixed "bfloat16" or "float16".
     """
 
     def __init__(
@@ -74,6 +77,7 @@ class Experiment:
         best_metric: str | None = DEFAULT_BEST_METRIC,
         best_mode: str | None = None,
         max_run_secs: float | None = None,
+        precision: str = "float32",
     ) -> None:
         self.train_steps = checks.integer("Experiment.train_steps", train_steps)
         self._batch_size = checks.integer("Experiment.batch_size", batch_size)
@@ -85,22 +89,30 @@ class Experiment:
         if self._seed >= 2**32:
             raise checks.reject("Experiment.seed", seed, "less than 2^32")
         self.max_run_secs = checks.optional_positive("Experiment.max_run_secs", max_run_secs)
+        self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
+        self._replicas = Replicas.single()
         self.task = _checked_task(task)
         self.task.solver = Solver(self.train_steps)
+        self._require_even_pieces()
         self.eval_splits = list(dict.fromkeys(checks.as_list(self.task.eval_splits)))
         self.objective = Objective.checked(best_metric, best_mode, self.eval_splits)
         self.hooks = line_up(checks.as_list(hooks), self.objective, time.monotonic)
         self._sampler = Sampler()
         self._warm_start = WarmStart()
 
+    def build_trainer(self, model_dir: str) -> TaskTrainer:
+        feed = self._feed()
+        with keras_compat.computing_in(self._precision):
+            trainer = TaskTrainer(self.task, self._model(feed.sample), feed, self._replicas)
+        if not manifest.committed_steps(model_dir):
+            self._warm_start.load_into(trainer.state.model_weights())
+        return trainer
+
     def build_controller(
         self, model_dir: str, *, evaluate: bool, extra_hooks: Sequence[Hook] = ()
     ) -> Controller:
         """Builds and traces everything, and tries a batch of each split. Writes nothing."""
-        feed = self._feed()
-        trainer = TaskTrainer(self.task, self._model(feed.sample), feed, self._batch_size)
-        if not manifest.committed_steps(model_dir):
-            self._warm_start.load_into(trainer.state.model_weights())
+        trainer = self.build_trainer(model_dir)
         # A trainer that does not evaluate still prunes by best_metric, so that name is checked.
         needed = evaluate or self.objective
         evaluators = self._evaluators(trainer.model, trainer.state.variables) if needed else {}
@@ -117,11 +129,11 @@ class Experiment:
     def build_scorer(self, *, evaluate: bool) -> Scorer:
         if evaluate and not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
-        model = self._model(next(iter(self.sample_pass)))
-        if not _is_built(model):
-            # Only the Task's own train_step knows how to call this model.
-            feed = self._feed()
-            TaskTrainer(self.task, model, feed, self._batch_size)
+        with keras_compat.computing_in(self._precision):
+            model = self._model(next(iter(self.sample_pass)))
+            if not _is_built(model):
+                # Only the Task's own train_step knows how to call this model.
+                TaskStep(self.task, model, self._feed().spec, self._replicas)
         weights = name_weights(model, self.task, VariableNamer())
         return Scorer(model, weights, self._evaluators(model, weights) if evaluate else {})
 
@@ -129,6 +141,17 @@ class Experiment:
     def sample_pass(self) -> Pass:
         """Shows what the model takes, where there may be no training data at hand."""
         return self._pass(next(iter(self.eval_splits), "train"))
+
+    def _require_even_pieces(self) -> None:
+        replicas, turns = self._replicas.count, self.task.solver.rules.accumulation_steps
+        if self._batch_size % (replicas * turns):
+            among = [f"{replicas} replicas"] * (replicas > 1)
+            among += [f"{turns} Solver.accumulation_steps"] * (turns > 1)
+            raise ConfigError(
+                f"Experiment.batch_size is {self._batch_size}, which does not divide among "
+                f"{' times '.join(among)}. Make it a multiple of {replicas * turns}.",
+                setting="Experiment.batch_size",
+            )
 
     def _feed(self) -> Feed:
         return make_feed(self._inputs("train"), self._context("train"), self._sampler)

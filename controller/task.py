@@ -32,10 +32,12 @@ class Task:
 
     Attributes:
       eval_splits: The names of the splits to evaluate on.
+      loss_keys: Optional. The keys of `build_losses`, for `--mode=plan`, which builds no model.
       solver: The experiment's Solver, set before any method is called.
     """
 
     eval_splits: Sequence[str] = ("validation",)
+    loss_keys: Sequence[str] | None = None
     solver: Solver
 
     def build_model(self) -> Any:
@@ -47,7 +49,7 @@ class Task:
         raise NotImplementedError
 
     def build_losses(self, labels: Any, outputs: Any) -> Any:
-        """Returns losses of shape [batch, ...], or a dict of them."""
+        """Returns losses of shape [batch, ...], or a `Comparison`, or a dict of these."""
         raise NotImplementedError
 
     def build_metrics(self, training: bool) -> Sequence[Any]:
@@ -58,9 +60,15 @@ class Task:
         """Returns an optimizer, or a dict of them for a `train_step` of your own."""
         return self.solver.build_optimizer(model)
 
+    def backbone_variables(self, model: Any) -> Sequence[Any]:
+        """Returns the variables that `Solver.backbone_learning_rate_multiplier` applies to."""
+        return []
+
     def train_step(self, inputs: Any, model: Any, optimizer: Any) -> dict[str, Any]:
         """Updates the model on one batch, and returns logs that include a scalar "loss".
 
+        Write it as for one device, with a loss that is the mean over `inputs`: `optimizer`
+        averages the gradients over replicas and accumulation steps.
         Scalars in the logs are averaged. "labels" and "outputs", if there, update the metrics.
         """
         return steps.train_step(self, inputs, model, optimizer)

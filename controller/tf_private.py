@@ -1,10 +1,12 @@
 """Every use of TensorFlow's and Keras's private API. tests/test_private_apis.py guards them."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
+from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
 
 _FAIL_ON_EXTERNAL_STATE, _IGNORE_EXTERNAL_STATE = 2, 1
 
@@ -35,6 +37,12 @@ class DeferredSummaryWriter(tf.summary.SummaryWriter):
         if self._is_open:
             self._is_open = False
             tf.raw_ops.CloseSummaryWriter(writer=self._resource)
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Converts the user's code within a function of ours, whose conversion would waste a second."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return tf.__internal__.autograph.tf_convert(function, enabled)
 
 
 def serialize_iterator(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
@@ -101,6 +109,11 @@ def tf_keras_generator(layer: Any) -> tf.random.Generator | None:
     return getattr(vars(layer).get("_random_generator"), "_generator", None)
 
 
+def without_autocast(variable: Any) -> Any:
+    """Under mixed precision, tf_keras wraps each variable in one that casts as it is read."""
+    return variable._variable if isinstance(variable, AutoCastVariable) else variable
+
+
 def is_keras_bookkeeping(attribute: str) -> bool:
     """Whether Keras itself keeps this attribute on a layer, a metric or an optimizer."""
     return attribute.startswith("_self_") or attribute in _BOOKKEEPING
@@ -131,7 +144,6 @@ _BOOKKEEPING = frozenset(
 
 def configured_learning_rate(optimizer: Any) -> Any:
     """A variable, a schedule or a function. tf_keras's public property lags a step behind."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     hyperparameters = getattr(optimizer, "_hyper", None)
     return hyperparameters["learning_rate"] if hyperparameters else optimizer._learning_rate
 

@@ -34,6 +34,9 @@ def isolated(tmp_path, monkeypatch):
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
+            for selector, _ in list(gin.config._REGISTRY.items()):
+                if selector.startswith(f"{name}."):
+                    gin.config._REGISTRY.pop(selector)
 
 
 @pytest.fixture

@@ -63,6 +63,17 @@ def assert_identical(first, second):
         np.testing.assert_array_equal(first[key], second[key], err_msg=key)
 
 
+def assert_close(first, second, tolerance=1e-5):
+    assert first and first.keys() == second.keys()
+    for key in first:
+        np.testing.assert_allclose(first[key], second[key], rtol=0, atol=tolerance, err_msg=key)
+
+
+def reference(name):
+    """Made-up inputs, with what google-research/deeplab2 (Apache-2.0) computes for them."""
+    return json.loads((ROOT / "tests/fixtures/deeplab2_reference_values.json").read_text())[name]
+
+
 def contents(run="run"):
     return {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
 

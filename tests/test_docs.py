@@ -9,7 +9,8 @@ from pathlib import Path
 import gin
 import pytest
 
-from controller.cli import gin_private, main
+from controller import gin_private
+from controller.cli import main
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,6 +24,15 @@ def blocks(page):
 def commands(page):
     lines = (line for kind, text in blocks(page) if kind == "sh" for line in text.splitlines())
     return [shlex.split(line)[1:] for line in lines if line.startswith("python ")]
+
+
+@pytest.fixture(autouse=True)
+def without_the_tests_gin_names():
+    registry = gin.config._REGISTRY
+    hidden = {name: registry.pop(name) for name, _ in list(registry.items()) if "tests." in name}
+    yield
+    for name, configurable in hidden.items():
+        registry[name] = configurable
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.name)

@@ -9,8 +9,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from controller import tf_private
-from controller.cli import gin_private
+from controller import gin_private, tf_private
 from controller.runners import graphs, keras_compat
 from tests import toy
 from tests.helpers import ROOT, events
@@ -25,6 +24,23 @@ def test_a_step_is_traced_before_its_writer_opens():
     step()
     writer.close()
     assert events("x") == [3]
+
+
+def test_autograph_reaches_into_a_function_that_has_it_off():
+    def magnitude(value):
+        if value < 0:
+            value = -value
+        return value
+
+    traced = tf.function(lambda x: tf_private.with_autograph(magnitude)(x), autograph=False)
+    assert traced(tf.constant(-2)) == 2
+
+
+def test_a_mixed_precision_variable_is_unwrapped():
+    layer = tf_keras.layers.Dense(1, dtype="mixed_float16")
+    layer.build([1, 1])
+    (used,) = tf.function(lambda: layer.kernel + 0).get_concrete_function().variables
+    assert tf_private.without_autocast(layer.kernel) is used is not layer.kernel
 
 
 def test_an_iterator_goes_back_to_where_it_was_serialized():

@@ -47,6 +47,10 @@ def import_tensorflow(*, show_logs: bool) -> None:
         importlib.import_module("orbit")
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    # Model Garden trips TensorFlow's deprecation notices, which a user can do nothing about.
+    logging.getLogger("tensorflow").addFilter(
+        lambda record: "Instructions for updating" not in str(record.msg)
+    )
     # Some of its libraries write to the descriptor before any log level applies.
     with tempfile.TemporaryFile() as held, _stderr_to(held.fileno()):
         try:

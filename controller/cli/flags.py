@@ -30,6 +30,7 @@ Exit codes: 0 done, 1 failed, 2 bad configuration or input, 75 out of time and r
 class Options:
     gin_files: list[str]
     gin_bindings: list[str]
+    deeplab2_config: str | None
     model_dir: str
     is_default_dir: bool
     mode: str
@@ -75,6 +76,7 @@ def parse(arguments: Sequence[str]) -> Options:
     return Options(
         gin_files=values.gin_file,
         gin_bindings=values.gin_bindings,
+        deeplab2_config=values.deeplab2_config,
         model_dir=files.checkpoint_directory(model_dir),
         is_default_dir=values.model_dir is None,
         mode=mode,
@@ -105,6 +107,12 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_multi_string("gin_bindings", [], "A binding, applied after the files", **own)
     for alias in ("gin_param", "gin_params"):
         flags.DEFINE_alias(alias, "gin_bindings", **own)
+    flags.DEFINE_string(
+        "deeplab2_config",
+        None,
+        "A DeepLab2 textproto whose trainer options apply after the files, before the bindings.",
+        **own,
+    )
     flags.DEFINE_string(
         "model_dir", None, "The run directory. By default runs/<first gin file's name>.", **own
     )

@@ -8,11 +8,11 @@ from typing import Any
 
 import gin
 
-from controller import checks
-from controller.cli import gin_imports, gin_private
+from controller import checks, gin_private
+from controller.cli import gin_imports
 from controller.cli.gin_files import Binding, Place, Script
-from controller.cli.gin_private import MACRO, Key, Reference
 from controller.errors import ConfigError
+from controller.gin_private import MACRO, Key, Reference
 from controller.records.config import Config
 
 _log = logging.getLogger("epicycle")
@@ -21,6 +21,7 @@ _MOVED = {
     "Solver.training_number_of_steps": "Experiment.train_steps",
     "Solver.train_steps": "Experiment.train_steps",
     "Solver.learning_rate": "Solver.base_learning_rate",
+    "Solver.precision": "Experiment.precision",
     "Controller.train_steps": "Experiment.train_steps",
     "Experiment.steps_per_loop": "Controller.steps_per_loop",
     "Experiment.model_dir": "the flag --model_dir",
@@ -117,10 +118,10 @@ class Bindings:
             return matches[0]
         if matches:
             raise place.error(f"{name} is ambiguous. Write {' or '.join(sorted(matches))}.")
-        module = gin_imports.module_defining(name.rpartition(".")[2], self._folders)
+        module = gin_imports.module_defining(name, self._folders)
         if module and module not in self._script.imports:
             remedy = f"Add the line: import {module}"
-        elif module:
+        elif module and not module.startswith("controller."):
             remedy = f"Put @gin.configurable above it in {module}."
         else:
             remedy = checks.did_you_mean(name, gin_private.registered_names())

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import controller
-from controller import checks
-from controller.cli import gin_private
+from controller import checks, gin_private
 from controller.errors import ConfigError
 
 _MAX_BYTES = 1 << 20
@@ -74,7 +73,7 @@ class Script:
         if not folder.is_relative_to(SHIPPED) and str(folder) not in self.folders:
             self.folders.append(str(folder))
         self._including.append(path)
-        self.add_text(_read(path), str(path))
+        self.add_text(read_text(path), str(path))
         self._including.pop()
 
     def add_text(self, text: str, source: str) -> None:
@@ -89,6 +88,11 @@ class Script:
 
         for statement in _parse(text, place):
             self._add(statement, place(statement.location.line_num))
+
+    def add_setting(self, name: str, value: Any, place: Place) -> None:
+        scope, _, rest = name.rpartition("/")
+        selector, _, parameter = rest.rpartition(".")
+        self.bindings.append(Binding(scope, selector, parameter, value, place))
 
     def _add(self, statement: Any, place: Place) -> None:
         if isinstance(statement, gin_private.IncludeStatement):
@@ -163,14 +167,14 @@ def _find(name: str, folders: list[Path], included_at: Place | None) -> Path:
     raise included_at.error(message) if included_at else ConfigError(message)
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     if len(content) > _MAX_BYTES:
-        raise ConfigError(f"{path} is over 1 MiB. Is it a gin file? Keep data in files of its own.")
+        raise ConfigError(f"{path} is over 1 MiB. Is it a config? Keep data in files of its own.")
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # A stray byte in a comment does no harm. One in a value is caught later.
     text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")

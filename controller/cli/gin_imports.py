@@ -29,7 +29,10 @@ def import_all(imports: Mapping[str, Place], folders: Sequence[str]) -> None:
             raise place.error(_why_not_found(module, folders)) from error
 
 
-def module_defining(name: str, folders: Sequence[str]) -> str | None:
+def module_defining(selector: str, folders: Sequence[str]) -> str | None:
+    owner, _, name = selector.rpartition(".")
+    if "keras.optimizers" in owner:
+        return "controller.solver.keras_names"
     definition = re.compile(rf"^(class|def) {re.escape(name)}\b", re.MULTILINE)
     for module, path in _modules(folders):
         if definition.search(path.read_text(errors="replace")):

@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
@@ -20,8 +21,9 @@ from controller.checkpoints import manifest
 from controller.cli import console, plan_report, status
 from controller.cli.flags import TRAINING_MODES, Options
 from controller.cli.gin_binding import Bindings, missing_bindings
-from controller.cli.gin_files import Script
+from controller.cli.gin_files import Place, Script, read_text
 from controller.errors import ConfigError
+from controller.interop import deeplab2
 from controller.records import claim, locks
 from controller.records.config import Config, config_path
 from controller.records.journal import Journal
@@ -123,6 +125,18 @@ class Launcher:
         while not files.exists(config_path(self._directory)) and time.monotonic() < deadline:
             time.sleep(0.5)
 
+    def _add_deeplab2_config(self, path: str) -> None:
+        text = read_text(Path(path).expanduser())
+        translation = deeplab2.translate(text, path)
+        rows = text.split("\n")
+        for each in translation.settings:
+            self._script.add_setting(
+                each.name, each.value, Place(path, each.line, rows[each.line - 1])
+            )
+        report = [f"# {path}, as gin", *map(str, translation.settings)]
+        report += [f"# Not used: {section}" for section in translation.unused]
+        print("\n".join(report), file=sys.stderr if self._options.json else sys.stdout)
+
     def _add_flag_bindings(self, script: Script) -> None:
         for number, text in enumerate(self._options.gin_bindings, 1):
             script.add_text(text, f"--gin_bindings #{number}")
@@ -132,6 +146,8 @@ class Launcher:
         """Builds the experiment, and traces what goes wrong while it is used to a gin line."""
         if not self._options.gin_files:
             self._add_stored_config()
+        if self._options.deeplab2_config is not None:
+            self._add_deeplab2_config(self._options.deeplab2_config)
         self._add_flag_bindings(self._script)
         console.import_tensorflow(show_logs=self._options.show_tf_logs)
         absl_flags.FLAGS.mark_as_parsed()  # So that the user's modules can read their defaults.

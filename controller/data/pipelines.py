@@ -17,12 +17,17 @@ _EVALUATION_SEED = -1
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """A source's endless training batches, which can be read from any step."""
+    """A source's endless training batches, which can be read from any step.
+
+    A step's global batch is the same for any `num_shards`. This is one shard's slice of it.
+    """
 
     source: Source
     order: Order
     batch_size: int
     seed: int
+    shard_index: int = 0
+    num_shards: int = 1
 
     def read(self, first: Any, count: Any) -> Any:
         """The examples of `count` steps from step `first` on, as one long batch."""
@@ -40,8 +45,9 @@ class Stream:
         return _read_ahead(self.source, draws, self.seed)
 
     def _draw(self, first: Any, count: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        start = tf.cast(first, tf.int64) * self.batch_size
-        positions = start + tf.range(tf.cast(count, tf.int64) * self.batch_size)
+        steps = tf.cast(first, tf.int64) + tf.range(tf.cast(count, tf.int64))
+        starts = (steps * self.num_shards + self.shard_index) * self.batch_size
+        positions = tf.reshape(starts[:, None] + tf.range(self.batch_size, dtype=tf.int64), [-1])
         indices = sources.in_python(
             lambda at: self.order(at, self.seed).astype(np.int64),
             [positions],

@@ -13,7 +13,7 @@ from controller import files
 from controller.checkpoints import selection
 from controller.errors import ConfigError
 from controller.experiment import Experiment
-from controller.runners import keras_compat
+from controller.runners import keras_compat, steps
 
 _log = logging.getLogger("epicycle")
 
@@ -64,5 +64,6 @@ def _default_signature(model: Any, batch_spec: Any) -> Any:
         lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype), batch_spec[0]
     )
     return tf.function(
-        lambda features: model(features, training=False), input_signature=[any_batch_size]
+        lambda features: steps.in_full_precision(model(features, training=False)),
+        input_signature=[any_batch_size],
     )

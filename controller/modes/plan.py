@@ -153,6 +153,10 @@ def _periods_opened(saves: _Firings, period: int, up_to: int) -> int:
 def _notes(experiment: Experiment, record: Journal) -> Iterator[str]:
     if record.stop:
         yield f"Scores: none of this happens while its early stop holds: {record.stop.reason}."
+    task = experiment.task
+    if losses := ", ".join(task.solver.losses.configured_beyond(task.loss_keys or ())):
+        verdict = "must" if task.loss_keys is None else "does not, but must,"
+        yield f"Losses: to train, {type(task).__name__} {verdict} produce {losses}."
     hooks = experiment.hooks
     for name, hook in hooks.by_name.items():
         if secs := cadence_of(hook).every_secs:

@@ -6,7 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller import tf_private
 from controller.errors import ConfigError
+from controller.runners import steps
 from controller.runners.base import Evaluator, flatten_metrics
 from controller.runners.passes import Pass
 from controller.runners.summaries import SummaryGate
@@ -24,9 +26,9 @@ class TaskEvaluator(Evaluator):
         self._tally = Tally(task.build_metrics(training=False))
         self._aggregates = overrides(task, "aggregate_logs")
         with self.summaries.gating():
-            self._score_batch = tf.function(self._trace_batch).get_concrete_function(
-                batches.dataset.element_spec
-            )
+            self._score_batch = tf.function(
+                self._trace_batch, autograph=False
+            ).get_concrete_function(batches.dataset.element_spec)
         if not self._aggregates:  # Which may update them itself.
             self._tally.drop_idle_metrics(self._score_batch, "validation_step")
         self._used = self._score_batch.variables  # The function itself holds them only weakly.
@@ -89,6 +91,6 @@ class TaskEvaluator(Evaluator):
         return self._task.aggregate_logs(aggregate, logs) if self._aggregates else None
 
     def _trace_batch(self, inputs: Any) -> Any:
-        logs = self._task.validation_step(inputs, self._model)
-        self._tally.add(inputs, logs)
+        logs = tf_private.with_autograph(self._task.validation_step)(inputs, self._model)
+        self._tally.add(logs, steps.count_examples(inputs))
         return logs if self._aggregates else None

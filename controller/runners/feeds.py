@@ -23,6 +23,7 @@ _BLOCK_BYTES, _MAX_BLOCK_STEPS = 8 << 20, 256
 
 
 class Feed:
+    batch_size: int  # This worker's.
     spec: Any
     sample: Any  # The first batch.
     iterator: tf.data.Iterator | None = None  # Passed to the traced loop, so it can be replaced.
@@ -44,7 +45,8 @@ def make_feed(inputs: Source | tf.data.Dataset, context: InputContext, sampler: 
     if not isinstance(inputs, Source):
         sampler.require_default("build_inputs returns a tf.data.Dataset, not a source")
         return _DatasetFeed(inputs, context)
-    stream = Stream(inputs, order_of(inputs, sampler), context.batch_size, context.seed)
+    shard = (context.shard_index, context.num_shards)
+    stream = Stream(inputs, order_of(inputs, sampler), context.batch_size, context.seed, *shard)
     return (_BlockFeed if is_in_memory(inputs) else _StreamFeed)(stream)
 
 
@@ -62,7 +64,7 @@ class _BlockFeed(Feed):
     """Gathers many steps' batches from memory in one call, with no tf.data and no threads."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+        self._stream, self.batch_size = stream, stream.batch_size
         self.sample = stream.read(0, 1)
         self.spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, self.sample)
         batch_bytes = sum(leaf.numpy().nbytes for leaf in tf.nest.flatten(self.sample))
@@ -90,7 +92,7 @@ class _StreamFeed(Feed):
     """Reads a source ahead of the loop. Its position is the step, so there is nothing to save."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+        self._stream, self.batch_size = stream, stream.batch_size
         self.sample = stream.read(0, 1)
         self._seek(0)
 
@@ -111,7 +113,7 @@ class _DatasetFeed(Feed):
     """A user's pipeline, whose position goes into each checkpoint if it can."""
 
     def __init__(self, dataset: tf.data.Dataset, context: InputContext) -> None:
-        self._batch_size = context.batch_size
+        self.batch_size = context.batch_size
         self._position = DatasetPosition(dataset)
         self.spec = dataset.element_spec
         self.sample = self._position.probe(lambda iterator: first_batch(iterator, "train"))
@@ -121,7 +123,7 @@ class _DatasetFeed(Feed):
         return self._position.save()
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
-        if batch_size == self._batch_size:
+        if batch_size == self.batch_size:
             self._position.restore(reader)
         else:
             _log.warning("The batch size has changed, so the training pipeline starts afresh.")

@@ -1,6 +1,7 @@
 """What differs between Keras 3 and tf_keras."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,6 +12,12 @@ from controller import tf_private
 from controller.errors import ConfigError
 from controller.runners.variables import tf_variable
 
+PRECISIONS = ("float32", "bfloat16", "float16")
+
+_LOSS_SCALERS = (
+    keras.optimizers.LossScaleOptimizer,
+    tf_keras.mixed_precision.LossScaleOptimizer,
+)
 _SCHEDULES = (
     keras.optimizers.schedules.LearningRateSchedule,
     tf_keras.optimizers.schedules.LearningRateSchedule,
@@ -35,11 +42,37 @@ def seed_everything(seed: int) -> None:
     keras.utils.set_random_seed(seed)
 
 
+@contextlib.contextmanager
+def computing_in(precision: str) -> Iterator[None]:
+    """For layers made in here. float32 leaves alone any policy that the user's code has set."""
+    with contextlib.ExitStack() as cleanup:
+        for module in (keras.mixed_precision, tf_keras.mixed_precision):
+            if precision != "float32":
+                cleanup.callback(module.set_global_policy, module.global_policy())
+                module.set_global_policy(f"mixed_{precision}")
+        yield
+
+
+def computes_in_float16(model: Any) -> bool:
+    return model.compute_dtype == "float16"
+
+
+def is_shared_seed(variable: tf.Variable) -> bool:
+    """Whether it is a Keras 3 seed, the same on each replica. tf_keras's generators differ."""
+    return "seed_generator_state" in variable.name
+
+
+def without_loss_scaling(optimizer: Any) -> Any:
+    return optimizer.inner_optimizer if isinstance(optimizer, _LOSS_SCALERS) else optimizer
+
+
 def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
-    if isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
-        tf_private.build_legacy_optimizer(optimizer, variables)
-    elif not getattr(optimizer, "built", False):
-        optimizer.build(variables)
+    """Does nothing the second time."""
+    with tf.init_scope():
+        if isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
+            tf_private.build_legacy_optimizer(optimizer, variables)
+        elif not getattr(optimizer, "built", False):
+            optimizer.build(variables)
 
 
 def iterations(optimizer: Any) -> tf.Variable:

@@ -3,15 +3,17 @@
 import functools
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from controller import tf_private
 from controller.checkpoints.tensors import TensorReader, write_tensors
-from controller.runners.tally import Tally
 from controller.runners.variables import VariableNamer
 from controller.task import Task
+
+if TYPE_CHECKING:
+    from controller.runners.task_step import TaskStep
 
 _log = logging.getLogger("epicycle")
 
@@ -28,34 +30,27 @@ def name_weights(model: Any, task: Task, namer: VariableNamer) -> dict[str, tf.V
 
 
 class TrainingState:
-    def __init__(
-        self,
-        step: tf.Variable,
-        model: Any,
-        task: Task,
-        optimizers: Mapping[str, Any],
-        tally: Tally,
-        used: list[tf.Variable],
-    ) -> None:
-        """`used` holds every variable of the traced step, including any that nothing else names."""
+    def __init__(self, step: "TaskStep", model: Any, task: Task) -> None:
         namer = VariableNamer()
-        self._step = namer.name("step", step)
-        self.of_optimizers: dict[str, tf.Variable] = {}
+        self._step = namer.name("step", step.count)
         self.weights = name_weights(model, task, namer)
-        for suffix, optimizer in optimizers.items():
-            self.of_optimizers |= namer.name(f"optimizer{suffix}", optimizer)
-            rest = tf_private.optimizer_variables(optimizer)
+        self.of_optimizers: dict[str, tf.Variable] = {}
+        self._loss_scales: dict[str, tf.Variable] = {}
+        for suffix, updater in step.updaters.items():
+            self.of_optimizers |= namer.name(f"optimizer{suffix}", updater.keras_optimizer)
+            rest = tf_private.optimizer_variables(updater.keras_optimizer)
             self.of_optimizers |= namer.name_by_position(f"optimizer{suffix}/unnamed", rest)
-        self._averages = tally.variables(namer)
-        self._tally = tally
-        self._others = namer.name_by_position("other", used)
+            self._loss_scales |= namer.name(f"loss_scale{suffix}", updater.loss_scale)
+        self._tally = step.tally
+        self._averages = self._tally.variables(namer)
+        self._others = namer.name_by_position("other", step.lasting_variables())
         self._settings = {
             key: float(variable)
             for key, variable in self.of_optimizers.items()
             if tf_private.is_optimizer_setting(key, variable)
         }
         self.variables = self._step | self.weights | self.of_optimizers | self._others
-        named = self.variables | self._averages
+        named = self.variables | self._averages | self._loss_scales
         # A read inside a tf.function shares the buffer, and the next update copies before writing.
         self._read_all = tf.function(
             lambda: {key: variable.read_value() for key, variable in named.items()}, autograph=False
@@ -92,6 +87,7 @@ class TrainingState:
             remedy="Undo the change to the model or optimizer, or start a new run in another "
             "--model_dir. WarmStart can carry over the weights that still fit.",
         )
+        _load_if_all_fit(reader, self._loss_scales)  # The precision may have changed.
         same_averages = described["averaged"] == self._tally.names
         if not (same_averages and _load_if_all_fit(reader, self._averages)):
             _log.info("The training metrics have changed, so their averages start afresh.")

@@ -20,34 +20,32 @@ def train_step(task: "Task", inputs: Any, model: Any, optimizer: Any) -> dict[st
         )
     with tf.GradientTape() as tape:
         logs = forward(task, inputs, model, training=True)
+        scaled = optimizer.scale_loss(logs["loss"])
     variables = model.trainable_variables
-    gradients = tape.gradient(logs["loss"], variables)
-    pairs = [pair for pair in zip(gradients, variables, strict=True) if pair[0] is not None]
-    if not pairs:
-        raise ConfigError(
-            f"The loss from {type(task).__name__}.build_losses has no gradient for any of the "
-            "model's trainable variables."
-        )
-    optimizer.apply_gradients(pairs)
+    optimizer.apply_gradients(zip(tape.gradient(scaled, variables), variables, strict=True))
     return logs
 
 
 def forward(task: "Task", inputs: Any, model: Any, *, training: bool) -> dict[str, Any]:
     features, labels = split_inputs(inputs)
-    outputs = model(features, training=training)
+    outputs = in_full_precision(model(features, training=training))
     losses = task.build_losses(labels, outputs)
-    named = losses if isinstance(losses, Mapping) else {"loss": losses}
-    means = {name: _mean(task, name, loss) for name, loss in named.items()}
-    if not means or ("loss" in means and len(means) > 1):
-        raise ConfigError(
-            f"{type(task).__name__}.build_losses returned the keys {list(means)}. "
-            "It needs at least one, and 'loss' is the name of their sum."
-        )
+    logs = task.solver.weigh_losses(losses if isinstance(losses, Mapping) else {"loss": losses})
     penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in model.losses]
-    total = tf.add_n([*means.values(), *penalties])
-    return {**means, "loss": total, "labels": labels, "outputs": outputs}
+    total = tf.add_n([logs["loss"], *penalties])
+    return {**logs, "loss": total, "labels": labels, "outputs": outputs}
 
 
+@tf.autograph.experimental.do_not_convert
+def in_full_precision(outputs: Any) -> Any:
+    def widen(leaf: Any) -> Any:
+        is_half = getattr(leaf, "dtype", None) in (tf.float16, tf.bfloat16)
+        return tf.cast(leaf, tf.float32) if is_half else leaf
+
+    return tf.nest.map_structure(widen, outputs)
+
+
+@tf.autograph.experimental.do_not_convert
 def split_inputs(inputs: Any) -> tuple[Any, Any]:
     if not isinstance(inputs, tuple | list) or len(inputs) != 2:
         raise ConfigError(
@@ -67,16 +65,6 @@ def count_examples(inputs: Any) -> tf.Tensor:
 def require_batched(features: Any, labels: Any) -> None:
     if tf.nest.flatten(labels) and count_examples(features) != count_examples(labels):
         raise ConfigError(_UNBATCHED)
-
-
-def _mean(task: "Task", name: str, loss: Any) -> tf.Tensor:
-    if loss is None or tf.convert_to_tensor(loss).shape.rank == 0:
-        raise ConfigError(
-            f"{type(task).__name__}.build_losses must return a loss for each example, of shape "
-            f"[batch, ...], but {name!r} is {'None' if loss is None else 'a scalar'}. Leave the "
-            "mean to the framework: use a loss function, or reduction='none'."
-        )
-    return tf.reduce_mean(tf.cast(loss, tf.float32))
 
 
 def _shape(leaf: Any) -> str:

@@ -31,6 +31,9 @@ class SummaryGate:
         with self.writer.as_default(step=self._step), tf.summary.record_if(self._is_open):
             yield
 
+    def only_if(self, condition: tf.Tensor | bool) -> contextlib.AbstractContextManager[None]:
+        return tf.summary.record_if(lambda: self._is_open() & condition)
+
     @contextlib.contextmanager
     def recording_now(self) -> Iterator[None]:
         """For eager code such as a hook, which keeps its own cadence."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller import tf_private
 from controller.errors import ConfigError
-from controller.runners import steps
 from controller.runners.base import flatten_metrics
 from controller.runners.variables import VariableNamer, tf_variable
 
@@ -29,16 +29,20 @@ class Tally:
         # Steps, examples, then a weighted sum for each name: one variable is one op a step.
         self._totals: tf.Variable | None = None
 
-    def add(self, inputs: Any, logs: Any) -> dict[str, tf.Tensor]:
-        """Call it while tracing a step. Returns the scalars."""
+    def add(
+        self, logs: Any, examples: Any, opens_step: Any = True, *, may_be_empty: bool = False
+    ) -> dict[str, tf.Tensor]:
+        """Call it while tracing a step, for each piece of the batch. Returns the scalars."""
         if not isinstance(logs, Mapping):
             raise ConfigError(
                 "train_step and validation_step must return a dict, such as {'loss': loss}, "
                 f"not {type(logs).__name__}."
             )
         if all(key in logs for key in _FOR_METRICS):
-            for metric in self._metrics:
-                metric.update_state(logs["labels"], logs["outputs"])
+            if may_be_empty and tf.is_tensor(examples):
+                tf.cond(examples > 0, lambda: self._update_metrics(logs), lambda: None)
+            else:
+                self._update_metrics(logs)
         scalars = {
             name: tf.cast(value, tf.float64)
             for name, value in logs.items()
@@ -48,9 +52,13 @@ class Tally:
             self.names = sorted(scalars, key=lambda name: (name != "loss", name))
             with tf.init_scope():
                 self._totals = tf.Variable(tf.zeros(2 + len(scalars), tf.float64), trainable=False)
-        examples = tf.cast(steps.count_examples(inputs), tf.float64)
-        self._totals.assign_add([1, examples, *(scalars[name] * examples for name in self.names)])
+        counts = [tf.cast(opens_step, tf.float64), tf.cast(examples, tf.float64)]
+        self._totals.assign_add([*counts, *(scalars[name] * counts[1] for name in self.names)])
         return scalars
+
+    def _update_metrics(self, logs: Mapping[str, Any]) -> None:
+        for metric in self._metrics:
+            tf_private.with_autograph(metric.update_state)(logs["labels"], logs["outputs"])
 
     def drop_idle_metrics(self, step: Any, step_name: str) -> None:
         """A metric that the traced `step` never updates would read 0 for ever."""

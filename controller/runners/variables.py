@@ -23,13 +23,14 @@ _OWNERS = (
     keras.optimizers.Optimizer,
     keras.random.SeedGenerator,
     tf_keras.optimizers.Optimizer,
-    tf_keras.mixed_precision.LossScaleOptimizer,
 )
 
 
 def tf_variable(variable: Any) -> Any:
-    """The `tf.Variable` inside a Keras 3 variable. Anything else is returned as it is."""
-    return variable.value if isinstance(variable, keras.Variable) else variable
+    """The `tf.Variable` inside a Keras variable. Anything else is returned as it is."""
+    if isinstance(variable, keras.Variable):
+        return variable.value
+    return tf_private.without_autocast(variable)
 
 
 class VariableNamer:

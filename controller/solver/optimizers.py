@@ -1,26 +1,48 @@
 """Optimizers from the same Keras as the model."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 import tf_keras
 
-NAMES = ("adam", "sgd")
+from controller import checks
+from controller.errors import ConfigError
+from controller.solver.schedules import Schedule
+
+_NAMES = ("adam", "adamw", "sgd")
 _MOMENTUM = 0.9
+_SETTING = "Solver.optimizer"
 
 
-def build(name: str, schedule: Callable[[tf.Tensor], tf.Tensor], model: Any) -> Any:
+def checked(choice: Any) -> Any:
+    """A name, an optimizer, or anything that makes one from a `learning_rate`."""
+    if callable(choice) or hasattr(choice, "apply_gradients"):
+        return choice
+    return checks.choice(_SETTING, choice, _NAMES)
+
+
+def build(choice: Any, schedule: Schedule, model: Any) -> Any:
     is_keras3 = isinstance(model, keras.layers.Layer)
-    # tf_keras's legacy optimizers use fused kernels, and its newer ones compile with XLA unasked.
-    library = keras.optimizers if is_keras3 else tf_keras.optimizers.legacy
     rate = (_Keras3Schedule if is_keras3 else _TfKerasSchedule)(schedule)
-    return library.Adam(rate) if name == "adam" else library.SGD(rate, momentum=_MOMENTUM)
+    if isinstance(choice, str):
+        # tf_keras's legacy optimizers use fused kernels. Its newer ones compile with XLA unasked.
+        library = keras.optimizers if is_keras3 else tf_keras.optimizers.legacy
+        # AdamW is Adam here: the decay is applied around it, in the same way for both libraries.
+        return library.SGD(rate, momentum=_MOMENTUM) if choice == "sgd" else library.Adam(rate)
+    kind = choice if callable(choice) else type(choice)
+    if isinstance(kind, type) and issubclass(kind, keras.optimizers.Optimizer) != is_keras3:
+        library_name = "keras" if is_keras3 else "tf_keras"
+        raise ConfigError(
+            f"The model is from {library_name}, so {_SETTING} must be from "
+            f"{library_name}.optimizers, not {kind.__module__}.",
+            setting=_SETTING,
+        )
+    return choice(learning_rate=rate) if callable(choice) else choice
 
 
 class _Delegating:
-    def __init__(self, schedule: Callable[[tf.Tensor], tf.Tensor]) -> None:
+    def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
 
     def __call__(self, step: tf.Tensor) -> tf.Tensor:

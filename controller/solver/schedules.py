@@ -1,15 +1,18 @@
-"""Learning rate schedules."""
+"""Learning rate schedules: the rate for the update that follows `step` earlier ones."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import tensorflow as tf
 
 POLICIES = ("poly", "cosine", "constant")
 
+Schedule = Callable[[tf.Tensor], tf.Tensor]
+
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
+class Decay:
     policy: str
     base: float
     total_steps: int
@@ -17,13 +20,27 @@ class Schedule:
     end: float
 
     def __call__(self, step: tf.Tensor) -> tf.Tensor:
-        """The rate for the update that follows `step` earlier ones."""
         # float32 cannot tell steps apart beyond 2^24.
         progress = tf.minimum(tf.cast(step, tf.float64) / self.total_steps, 1.0)
         if self.policy == "poly":
-            rate = (self.base - self.end) * (1 - progress) ** self.power + self.end
-        elif self.policy == "cosine":
-            rate = self.base * (1 + tf.cos(math.pi * progress)) / 2
-        else:
-            rate = tf.constant(self.base, tf.float64)
-        return tf.cast(rate, tf.float32)
+            return (self.base - self.end) * (1 - progress) ** self.power + self.end
+        if self.policy == "cosine":
+            return self.base * (1 + tf.cos(math.pi * progress)) / 2
+        return tf.constant(self.base, tf.float64)
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmedUp:
+    """Climbs from 0 towards the decay's first rate, then follows the decay, unshifted."""
+
+    decay: Schedule
+    warmup_steps: int
+
+    def __call__(self, step: tf.Tensor) -> tf.Tensor:
+        step = tf.cast(step, tf.int64)
+        rate = tf.cast(self.decay(step), tf.float32)
+        if not self.warmup_steps:
+            return rate
+        base = tf.cast(self.decay(tf.zeros_like(step)), tf.float32)
+        climbing = base * tf.cast(step / self.warmup_steps, tf.float32)
+        return tf.where(step < self.warmup_steps, climbing, rate)

@@ -1,36 +1,125 @@
-"""How gradients become updates."""
+"""How losses become updates."""
 
+import dataclasses
+import logging
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import gin
+import keras
+import tensorflow as tf
 
 from controller import checks
+from controller.errors import ConfigError
 from controller.solver import optimizers, schedules
+from controller.solver.losses import LossTable
+
+_log = logging.getLogger("epicycle")
+
+_USUAL_BATCH_NORM = {"synchronized": True, "momentum": 0.99, "epsilon": 0.001}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """What happens around every optimizer's own update."""
+
+    weight_decay: float
+    adamw_weight_decay: float
+    clip_norm: float | None
+    backbone_multiplier: float
+    accumulation_steps: int
 
 
 @gin.configurable(denylist=["train_steps"])
 class Solver:
-    """Builds the optimizer and its schedule. docs/parameters.md has the formulas."""
+    """Builds optimizers and batch norm, and weighs losses. docs/parameters.md has the formulas."""
 
     def __init__(
         self,
         train_steps: int,
         *,
-        optimizer: str = "adam",
-        learning_policy: str = "poly",
+        optimizer: Any = "adam",
+        learning_policy: Any = "poly",
         base_learning_rate: float = 1e-3,
         poly_learning_power: float = 0.9,
         poly_end_learning_rate: float = 0.0,
+        warmup_steps: int = 0,
+        weight_decay: float = 0.0,
+        adamw_weight_decay: float = 0.0,
+        use_gradient_clipping: bool = False,
+        clip_gradient_norm: float = 10.0,
+        backbone_learning_rate_multiplier: float = 1.0,
+        accumulation_steps: int = 1,
+        use_sync_batchnorm: bool = True,
+        batchnorm_momentum: float = 0.99,
+        batchnorm_epsilon: float = 0.001,
     ) -> None:
-        self._optimizer = checks.choice("Solver.optimizer", optimizer, optimizers.NAMES)
-        self._schedule = schedules.Schedule(
-            policy=checks.choice("Solver.learning_policy", learning_policy, schedules.POLICIES),
-            base=checks.number("Solver.base_learning_rate", base_learning_rate),
-            total_steps=train_steps,
-            power=checks.number("Solver.poly_learning_power", poly_learning_power),
-            end=checks.number("Solver.poly_end_learning_rate", poly_end_learning_rate),
+        self._optimizer = optimizers.checked(optimizer)
+        if isinstance(learning_policy, type):  # `@Schedule` is an easy slip for `@Schedule()`.
+            learning_policy = learning_policy()
+        decay = learning_policy
+        if not callable(learning_policy):
+            decay = schedules.Decay(
+                checks.choice("Solver.learning_policy", learning_policy, schedules.POLICIES),
+                checks.number("Solver.base_learning_rate", base_learning_rate),
+                train_steps,
+                checks.number("Solver.poly_learning_power", poly_learning_power),
+                checks.number("Solver.poly_end_learning_rate", poly_end_learning_rate),
+            )
+        self._schedule = schedules.WarmedUp(
+            decay, checks.integer("Solver.warmup_steps", warmup_steps, minimum=0)
         )
+        clips = checks.boolean("Solver.use_gradient_clipping", use_gradient_clipping)
+        clip_norm = checks.number("Solver.clip_gradient_norm", clip_gradient_norm, positive=True)
+        self.rules = Rules(
+            checks.number("Solver.weight_decay", weight_decay),
+            checks.number("Solver.adamw_weight_decay", adamw_weight_decay),
+            clip_norm if clips else None,
+            checks.number(
+                "Solver.backbone_learning_rate_multiplier", backbone_learning_rate_multiplier
+            ),
+            checks.integer("Solver.accumulation_steps", accumulation_steps),
+        )
+        if adamw_weight_decay and optimizer != "adamw":
+            raise ConfigError(
+                "Solver.adamw_weight_decay needs Solver.optimizer = 'adamw'. For a penalty in "
+                "the loss, use Solver.weight_decay.",
+                setting="Solver.adamw_weight_decay",
+            )
+        if clip_norm != 10 and not clips:
+            _log.warning("Solver.clip_gradient_norm needs Solver.use_gradient_clipping = True.")
+        self._batch_norm = {
+            "synchronized": checks.boolean("Solver.use_sync_batchnorm", use_sync_batchnorm),
+            "momentum": checks.number("Solver.batchnorm_momentum", batchnorm_momentum, at_most=1),
+            "epsilon": checks.number("Solver.batchnorm_epsilon", batchnorm_epsilon, positive=True),
+        }
+        self._has_made_batch_norm = False
+        self.losses = LossTable()
 
     def build_optimizer(self, model: Any) -> Any:
         """Returns a new optimizer for `model`, or for one part of a model with several."""
         return optimizers.build(self._optimizer, self._schedule, model)
+
+    def batch_norm(self, library: ModuleType = keras, **options: Any) -> Any:
+        """Returns a new batch norm layer from `library`: `keras` or `tf_keras`."""
+        self._has_made_batch_norm = True
+        # On one replica, synchronising would only give up the library's faster path.
+        is_shared = tf.distribute.get_strategy().num_replicas_in_sync > 1
+        settings = self._batch_norm if is_shared else {**self._batch_norm, "synchronized": False}
+        return library.layers.BatchNormalization(**{**settings, **options})
+
+    @tf.autograph.experimental.do_not_convert
+    def weigh_losses(self, losses: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+        """Returns each loss as a weighted scalar, and their sum as "loss". For your own steps."""
+        return self.losses.weigh(losses)
+
+    def require_settings_used(self, task_name: str) -> None:
+        """Call it once the training step is traced."""
+        self.losses.require_produced(task_name)
+        if self._batch_norm != _USUAL_BATCH_NORM and not self._has_made_batch_norm:
+            _log.warning(
+                "The Solver's batch norm settings have no effect, since %s never calls "
+                "self.solver.batch_norm().",
+                task_name,
+            )

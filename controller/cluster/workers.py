@@ -1,0 +1,58 @@
+"""The processes of a run, and how they talk: over TensorFlow's own collectives."""
+
+import dataclasses
+import enum
+import json
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+_GROUP_KEY = 1 << 20  # Far from the keys that tf.distribute counts up from 1.
+
+
+class Line(enum.IntEnum):
+    """Exchanges on different lines may overlap. On one line, all workers take them in one order."""
+
+    BATCH_SIZE = 1
+    STEP_OUTCOME = 2
+    HEARTBEAT = 3
+    MESSAGE_SIZES = 4
+    MESSAGES = 5  # And upwards: a line carries tensors of one shape only.
+
+
+@dataclasses.dataclass(frozen=True)
+class Workers:
+    index: int = 0
+    count: int = 1
+
+    @property
+    def is_chief(self) -> bool:
+        return self.index == 0
+
+    def gather(self, values: tf.Tensor, line: int, timeout_secs: float = 0) -> tf.Tensor:
+        """Stacks every worker's `values`, once all have given theirs. Works in a graph too."""
+        if self.count == 1:
+            return values[None]
+        with tf.device("cpu:0"):
+            gathered = tf.raw_ops.CollectiveGatherV2(
+                input=values[None],
+                group_size=self.count,
+                group_key=_GROUP_KEY,
+                instance_key=int(line),
+                ordering_token=[],
+                timeout_seconds=timeout_secs,
+            )
+        return tf.ensure_shape(gathered, [self.count, *values.shape])
+
+    def total(self, values: tf.Tensor, line: Line) -> tf.Tensor:
+        return values if self.count == 1 else tf.reduce_sum(self.gather(values, line), axis=0)
+
+    def exchange(self, message: Any) -> list[Any]:
+        """Returns every worker's message: anything that JSON can hold."""
+        encoded = json.dumps(message).encode()
+        sizes = self.gather(tf.constant([len(encoded)], tf.int64), Line.MESSAGE_SIZES).numpy()
+        bits = max(int(sizes.max()).bit_length(), 10)
+        padded = np.frombuffer(encoded.ljust(1 << bits), np.int64)
+        rows = self.gather(tf.constant(padded), Line.MESSAGES + bits).numpy()
+        return [json.loads(row.tobytes()) for row in rows]

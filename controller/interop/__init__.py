@@ -1,0 +1,1 @@
+"""Runs what users of Orbit, Model Garden and DeepLab2 already have."""

@@ -1,0 +1,57 @@
+"""Runs a function on this process's replicas."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from controller.cluster.workers import Workers
+
+
+class Replicas:
+    """Between steps every replica holds the same state, so any one copy can be saved or scored."""
+
+    def __init__(self, strategy: tf.distribute.Strategy, workers: Workers) -> None:
+        self.workers = workers
+        self.count: int = strategy.num_replicas_in_sync
+        self.local_count = self.count // workers.count
+        self._strategy = strategy
+        self._is_default = strategy is tf.distribute.get_strategy()
+
+    @classmethod
+    def single(cls) -> "Replicas":
+        return cls(tf.distribute.get_strategy(), Workers())
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Variables made in here have a copy on each replica."""
+        if self._is_default:
+            yield
+        else:
+            with self._strategy.scope(), tf.variable_creator_scope(_keep_copies_equal):
+                yield
+
+    def run(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> Sequence[Any]:
+        """Takes an argument for each local replica, and returns their results."""
+        if self._is_default:
+            return [function(arguments[0])]
+        with self.scope():
+            distributed = self._strategy.experimental_distribute_values_from_function(
+                lambda context: arguments[context.replica_id_in_sync_group % self.local_count]
+            )
+            results = self._strategy.run(function, args=(distributed,))
+        return self._strategy.experimental_local_results(results)
+
+    def whole_variable(self, copy: tf.Variable) -> tf.Variable:
+        return self._strategy.extended.value_container(copy)
+
+
+def _keep_copies_equal(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+    """Averages batch norm statistics as they are written, where Keras would let them drift."""
+    aggregation = options.get("aggregation") or tf.VariableAggregation.NONE
+    is_statistic = options.get("trainable") is False and aggregation != tf.VariableAggregation.SUM
+    if is_statistic and "moving_" in (options.get("name") or ""):
+        options["synchronization"] = tf.VariableSynchronization.ON_WRITE
+        options["aggregation"] = tf.VariableAggregation.MEAN
+    return create(**options)

@@ -1,0 +1,188 @@
+"""The optimizer as a training step sees it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from controller.errors import ConfigError
+from controller.runners import keras_compat
+from controller.runners.variables import tf_variable
+from controller.solver.loss_scale import LossScale
+from controller.solver.solver import Rules
+
+Pairs = list[tuple[Any, Any]]  # Gradients, and their variables.
+
+
+@dataclasses.dataclass
+class _Traced:
+    """What tracing has shown, shared by an Updater's views."""
+
+    is_scaled: bool = False
+    sums: dict[int, tuple[tf.Variable, Any]] = dataclasses.field(default_factory=dict)
+
+
+class Updater:
+    """Stands in for a Keras optimizer, so that the Solver's rules hold for any `train_step`.
+
+    A step sees one piece of the batch, and hands in the gradients of that piece's mean loss. They
+    are averaged over the replicas and the accumulation steps, and applied once.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        rules: Rules,
+        backbone: Callable[[], Sequence[Any]],
+        *,
+        scales_loss: bool,
+    ) -> None:
+        self.keras_optimizer = keras_compat.without_loss_scaling(optimizer)
+        scales_loss |= self.keras_optimizer is not optimizer
+        self.loss_scale = LossScale() if scales_loss else None
+        self._rules, self._backbone = rules, backbone
+        self._traced = _Traced()
+        self._share: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.keras_optimizer, name)
+
+    @tf.autograph.experimental.do_not_convert
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        """Take the gradients of what this returns. It changes the loss only under float16."""
+        if self.loss_scale is None:
+            return loss
+        self._traced.is_scaled = True
+        return tf.cast(loss, tf.float32) * self.loss_scale.scale
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
+        pairs = [pair for pair in grads_and_vars if pair[0] is not None]
+        if not pairs:
+            raise ConfigError("The loss has no gradient for any of the trainable variables.")
+        if self._share is not None:
+            pairs = _times(self._share, pairs)
+        if self._rules.accumulation_steps == 1:
+            self._update(pairs)
+            return
+        for gradient, variable in pairs:
+            self._sum_for(variable).assign_add(tf.convert_to_tensor(gradient))
+
+    def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any]) -> None:
+        self.apply_gradients(zip(grads, trainable_variables, strict=True))
+
+    def minimize(self, loss: Any, var_list: Sequence[Any], tape: Any = None) -> None:
+        with tape or tf.GradientTape() as tape:
+            scaled = self.scale_loss(loss() if callable(loss) else loss)
+        self.apply(tape.gradient(scaled, var_list), var_list)
+
+    def for_piece(self, share: Any) -> "Updater":
+        """A view for a piece that holds `share` of the global batch. None is all of it."""
+        view = copy.copy(self)
+        view._share = share
+        return view
+
+    def apply_accumulated(self) -> None:
+        pairs = [(total.read_value(), variable) for total, variable in self._traced.sums.values()]
+        if pairs:
+            self._update(pairs)
+        for total in self.accumulators:
+            total.assign(tf.zeros(total.shape, total.dtype))
+
+    @property
+    def accumulators(self) -> list[tf.Variable]:
+        """They are zero between steps, so no checkpoint needs them."""
+        return [total for total, _ in self._traced.sums.values()]
+
+    @property
+    def lacks_scaling(self) -> bool:
+        return self.loss_scale is not None and not self._traced.is_scaled
+
+    def _sum_for(self, variable: Any) -> tf.Variable:
+        if id(variable) not in self._traced.sums:
+            with tf.init_scope():
+                total = tf.Variable(
+                    lambda: tf.zeros(variable.shape, variable.dtype),
+                    trainable=False,
+                    synchronization=tf.VariableSynchronization.ON_READ,
+                    aggregation=tf.VariableAggregation.SUM,
+                )
+            self._traced.sums[id(variable)] = (total, variable)
+        return self._traced.sums[id(variable)][0]
+
+    def _update(self, pairs: Pairs) -> None:
+        """Takes gradients whose sum over the replicas is the whole batch's."""
+        rules, context = self._rules, tf.distribute.get_replica_context()
+        replicas = context.num_replicas_in_sync
+        if self.loss_scale and self._traced.is_scaled:
+            pairs = _times(1 / self.loss_scale.scale, pairs)
+        if decay := rules.weight_decay / replicas:
+            pairs = [(g + decay * v if is_kernel(v) else g, v) for g, v in pairs]
+        if rules.clip_norm:
+            gradients = context.all_reduce("SUM", [gradient for gradient, _ in pairs])
+            clipped, _ = tf.clip_by_global_norm(gradients, rules.clip_norm)
+            # The Keras optimizer sums over the replicas again.
+            pairs = _times(1 / replicas, [(g, v) for g, (_, v) in zip(clipped, pairs, strict=True)])
+        gradients, variables = (list(each) for each in zip(*pairs, strict=True))
+        keras_compat.build_optimizer(self.keras_optimizer, variables)
+        if self.loss_scale or rules.adamw_weight_decay or rules.backbone_multiplier != 1:
+            norm = tf.linalg.global_norm(gradients) if self.loss_scale else None
+            context.merge_call(
+                lambda strategy, *rest: self._update_all_replicas(strategy, variables, *rest),
+                args=(gradients, norm),
+            )
+        else:
+            self.keras_optimizer.apply_gradients(pairs)
+
+    def _update_all_replicas(
+        self, strategy: tf.distribute.Strategy, variables: list[Any], gradients: Any, norm: Any
+    ) -> None:
+        update, multiplier = strategy.extended.update, self._rules.backbone_multiplier
+
+        def apply() -> None:
+            backbone = self._backbone_among(variables)
+            before = [update(each, lambda copy: copy.read_value()) for each in backbone]
+            if decay := self._rules.adamw_weight_decay:
+                shrink = decay * keras_compat.learning_rate(self.keras_optimizer)
+                for kernel in map(tf_variable, filter(is_kernel, variables)):
+                    update(kernel, lambda copy: copy.assign_sub(copy * tf.cast(shrink, copy.dtype)))
+            strategy.extended.call_for_each_replica(self._apply_on_replica, (gradients, variables))
+            # Scaling the finished update scales the rate, for any optimizer, with no second one.
+            for variable, old in zip(backbone, before, strict=True):
+                update(
+                    variable, lambda new, old: new.assign(old + multiplier * (new - old)), (old,)
+                )
+
+        if self.loss_scale is None:
+            apply()
+        else:
+            is_finite = tf.math.is_finite(strategy.reduce("SUM", norm, axis=None))
+            tf.cond(self.loss_scale.adapt(is_finite), apply, lambda: None)
+
+    def _apply_on_replica(self, gradients: list[Any], variables: list[Any]) -> None:
+        self.keras_optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
+
+    def _backbone_among(self, variables: list[Any]) -> list[tf.Variable]:
+        if self._rules.backbone_multiplier == 1:
+            return []
+        backbone = {id(tf_variable(variable)) for variable in self._backbone()}
+        if not backbone:
+            raise ConfigError(
+                "Solver.backbone_learning_rate_multiplier needs a Task whose "
+                "backbone_variables(model) returns the backbone's variables.",
+                setting="Solver.backbone_learning_rate_multiplier",
+            )
+        return [each for each in map(tf_variable, variables) if id(each) in backbone]
+
+
+def is_kernel(variable: Any) -> bool:
+    return "kernel" in variable.name.rpartition("/")[2]
+
+
+def _times(factor: Any, pairs: Pairs) -> Pairs:
+    """Keeps a sparse gradient sparse."""
+    return [(tf.math.scalar_mul(tf.cast(factor, g.dtype), g), v) for g, v in pairs]

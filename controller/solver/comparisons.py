@@ -1,0 +1,93 @@
+"""Losses that compare predictions with targets, pixel by pixel, as DeepLab2 defines them."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from controller.errors import ConfigError
+
+NAMES = ("softmax_cross_entropy", "l1", "mse", "depth_loss")
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """A loss that `build_losses` leaves to the framework, so that gin can pick its function.
+
+    Attributes:
+      name: The function, unless `Loss.name` gives another. "softmax_cross_entropy" takes integer
+        targets and logits. "l1" and "mse" average over the last axis. "depth_loss" takes positive
+        predictions, and ignores targets of 0.
+      targets: Of shape [batch, ...].
+      predictions: Of shape [batch, ..., channels].
+      weights: For each pixel, of shape [batch, ...]. A pixel of weight 0 is ignored, whatever its
+        target.
+    """
+
+    name: str
+    targets: Any
+    predictions: Any
+    weights: Any = None
+
+
+def per_example(comparison: Comparison, name: str, top_k: float, key: str) -> tf.Tensor:
+    predictions = tf.cast(comparison.predictions, tf.float32)
+    targets = tf.convert_to_tensor(comparison.targets)
+    _require_fit(name, targets, predictions, key)
+    weights = tf.ones_like(predictions[..., 0])
+    if comparison.weights is not None:
+        weights *= tf.cast(comparison.weights, tf.float32)
+    if name == "softmax_cross_entropy":
+        labels = tf.where(weights > 0, tf.cast(targets, tf.int32), 0)
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, predictions)
+        return hardest_mean(losses * weights, top_k)
+    targets = tf.where(weights[..., None] > 0, tf.cast(targets, tf.float32), 0.0)
+    if name == "depth_loss":
+        return _depth_loss(targets, predictions)
+    errors = tf.abs(targets - predictions) if name == "l1" else tf.square(targets - predictions)
+    return hardest_mean(tf.reduce_mean(errors, axis=-1) * weights, top_k)
+
+
+def hardest_mean(losses: tf.Tensor, fraction: float) -> tf.Tensor:
+    """For each example: the mean of those among its largest `fraction` that are not zero."""
+    losses = _by_example(losses)
+    if fraction < 1:
+        count = tf.round(fraction * tf.cast(tf.shape(losses)[1], tf.float32))
+        losses = tf.math.top_k(losses, tf.maximum(tf.cast(count, tf.int32), 1), sorted=False).values
+    counted = tf.reduce_sum(tf.cast(losses != 0, tf.float32), axis=1)
+    return tf.reduce_sum(losses, axis=1) / tf.maximum(counted, 1)
+
+
+def _depth_loss(targets: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
+    targets, predictions = _by_example(targets), _by_example(predictions)
+    is_valid = targets > 0
+    # Equal stand-ins make every term below vanish on the other pixels.
+    targets, predictions = tf.where(is_valid, targets, 1.0), tf.where(is_valid, predictions, 1.0)
+    count = tf.maximum(tf.reduce_sum(tf.cast(is_valid, tf.float32), axis=1), 1)
+
+    def mean(values: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(values, axis=1) / count
+
+    log_ratio = tf.math.log(targets) - tf.math.log(predictions)
+    relative = mean(tf.square((targets - predictions) / targets))
+    # The floor keeps the root's gradient finite.
+    return mean(log_ratio**2) - mean(log_ratio) ** 2 + tf.sqrt(tf.maximum(relative, 1e-20))
+
+
+def _by_example(values: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(values, [tf.shape(values)[0], -1])
+
+
+def _require_fit(name: str, targets: tf.Tensor, predictions: tf.Tensor, key: str) -> None:
+    if name == "softmax_cross_entropy":
+        wanted = "integer targets with no channel axis"
+        fits = targets.dtype.is_integer and targets.shape.is_compatible_with(predictions.shape[:-1])
+    else:
+        wanted = "targets of the predictions' shape"
+        fits = targets.shape.is_compatible_with(predictions.shape)
+    if not fits or predictions.shape.rank in (0, 1):
+        raise ConfigError(
+            f"{name!r} needs predictions of shape [batch, ..., channels] and {wanted}. {key} has "
+            f"predictions {predictions.shape} and {targets.dtype.name} targets {targets.shape}.",
+            setting=f"{key}/Loss.name",
+        )

@@ -1,0 +1,136 @@
+"""Reads DeepLab2's TFRecords, with its scale, crop and flip."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+import controller
+from tasks.panoptic.labels import VOID, PanopticData, as_example
+
+_FILE_PREFIXES = {"train": "train", "validation": "val"}
+_IMAGE, _LABEL = "image/encoded", "image/segmentation/class/encoded"
+_PNG_SIGNATURE = b"\x89PNG"
+
+
+@gin.configurable(denylist=["data_dir"])
+class DeepLab2Records(PanopticData):
+    """The files in a folder whose names start with "train" and "val".
+
+    Args:
+      num_classes: Not counting `ignore_label`.
+      thing_classes: The ids of the classes that have instances.
+      crop_size: A side, or (height, width). Validation images shrink to fit, and are padded.
+      label_divisor: A panoptic label is class x this + instance.
+      ignore_label: The class of void pixels.
+      scale_range: Each training image is scaled by a factor between these two.
+    """
+
+    def __init__(
+        self,
+        data_dir: str,
+        num_classes: int = gin.REQUIRED,
+        thing_classes: Sequence[int] = gin.REQUIRED,
+        crop_size: int | tuple[int, int] = 129,
+        label_divisor: int = 1000,
+        ignore_label: int = 255,
+        scale_range: tuple[float, float] = (0.5, 2.0),
+    ) -> None:
+        if not set(thing_classes) <= set(range(num_classes)):
+            raise controller.ConfigError(
+                f"thing_classes must be class ids below num_classes, not {thing_classes!r}.",
+                setting="DeepLab2Records.thing_classes",
+            )
+        self.num_classes, self.thing_classes = num_classes, thing_classes
+        self._folder = os.path.expanduser(data_dir)
+        self._crop = np.broadcast_to(crop_size, 2).astype(np.int32)
+        self._divisor, self._ignore_label = label_divisor, ignore_label
+        self._scale_range = scale_range
+
+    def source(self, split: str, frames: int) -> controller.data.Source:
+        prefix = _FILE_PREFIXES[split]
+        names = tf.io.gfile.listdir(self._folder) if tf.io.gfile.isdir(self._folder) else []
+        paths = [
+            os.path.join(self._folder, name)
+            for name in sorted(names)
+            if name.startswith(prefix) and "record" in name.lower()
+        ]
+        if not paths:
+            raise controller.ConfigError(
+                f"There is no file named {prefix}*.tfrecord in {self._folder}.",
+                setting="PanopticSetup.data_dir",
+            )
+        parse = functools.partial(self._parse, frames, split == "train")
+        return controller.data.from_tfrecords(paths).map(parse)
+
+    def _parse(self, frames: int, training: bool, record: tf.Tensor, seed: tf.Tensor) -> tuple:
+        keys = [frame + key for frame in ("", "prev_", "next_") for key in (_IMAGE, _LABEL)]
+        found = tf.io.parse_single_example(
+            record, dict.fromkeys(keys, tf.io.FixedLenFeature([], tf.string, ""))
+        )
+        has_previous = found[f"prev_{_IMAGE}"] != ""
+        for key in (_IMAGE, _LABEL):
+            found[f"other_{key}"] = tf.where(
+                has_previous, found[f"prev_{key}"], found[f"next_{key}"]
+            )
+        decoded = [
+            self._decode(found[frame + _IMAGE], found[frame + _LABEL], name)
+            for frame, name in [("", "image"), ("other_", "prev_image or next_image")][:frames]
+        ]
+        images, panoptic = (tf.stack(each) for each in zip(*decoded, strict=True))
+        images, panoptic = self._to_crop_size(images, panoptic, seed if training else None)
+
+        semantic = tf.where(
+            panoptic // self._divisor == self._ignore_label, VOID, panoptic // self._divisor
+        )
+        tf.debugging.assert_less(
+            semantic, self.num_classes, "a class is beyond DeepLab2Records.num_classes"
+        )
+        is_instance = self.is_thing(semantic) & (panoptic % self._divisor > 0)
+        # The leading -1 claims the number 0.
+        ids = tf.concat([[-1], tf.reshape(tf.where(is_instance, panoptic, -1), [-1])], axis=0)
+        return as_example(images, semantic, tf.reshape(tf.unique(ids).idx[1:], semantic.shape))
+
+    def _decode(self, image: tf.Tensor, label: tf.Tensor, name: str) -> tuple[tf.Tensor, tf.Tensor]:
+        is_whole = (image != "") & (label != "")
+        with tf.control_dependencies([tf.Assert(is_whole, [f"it has no labelled {name}"])]):
+            pixels = tf.io.decode_image(image, channels=3, expand_animations=False)
+        panoptic = tf.cond(
+            tf.strings.substr(label, 0, len(_PNG_SIGNATURE)) == _PNG_SIGNATURE,
+            lambda: tf.cast(tf.reshape(tf.io.decode_png(label, 1), [-1]), tf.int32) * self._divisor,
+            lambda: tf.io.decode_raw(label, tf.int32),
+        )
+        return tf.cast(pixels, tf.float32) / 255, tf.reshape(panoptic, tf.shape(pixels)[:2])
+
+    def _to_crop_size(
+        self, images: tf.Tensor, panoptic: tf.Tensor, seed: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """With a seed, at a random scale, place and side: the same for both frames."""
+        size = tf.cast(tf.shape(images)[1:3], tf.float32)
+        if seed is None:
+            scale, place = tf.minimum(tf.reduce_min(self._crop / size), 1), tf.zeros(2)
+        else:
+            draws = tf.random.stateless_uniform([4], seed)
+            low, high = self._scale_range
+            scale, place = low + draws[0] * (high - low), draws[1:3]
+        scaled = tf.maximum(tf.cast(tf.round(size * scale), tf.int32), 1)
+        slack = tf.cast(tf.maximum(scaled - self._crop, 0) + 1, tf.float32)
+        top, left = tf.unstack(tf.cast(place * slack, tf.int32))
+        (height, width), short = self._crop, tf.maximum(self._crop - scaled, 0)
+
+        def fit(maps: tf.Tensor, method: str, padding: float) -> tf.Tensor:
+            cropped = tf.image.resize(maps, scaled, method)[
+                :, top : top + height, left : left + width
+            ]
+            padded = tf.pad(
+                cropped, [[0, 0], [0, short[0]], [0, short[1]], [0, 0]], constant_values=padding
+            )
+            if seed is not None:
+                padded = tf.where(draws[3] < 0.5, padded[:, :, ::-1], padded)
+            return tf.ensure_shape(padded, [maps.shape[0], height, width, maps.shape[-1]])
+
+        void = self._ignore_label * self._divisor
+        return fit(images, "bilinear", 0.5), fit(panoptic[..., None], "nearest", void)[..., 0]

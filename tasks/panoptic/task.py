@@ -1,0 +1,137 @@
+"""What the panoptic tasks share: their data, their trunk, and how they are scored."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import keras
+import numpy as np
+import tensorflow as tf
+
+import controller
+from tasks.panoptic.labels import VOID, PanopticData
+from tasks.panoptic.networks import EncoderDecoder
+from tasks.panoptic.quality import PanopticQuality
+from tasks.panoptic.records import DeepLab2Records
+from tasks.panoptic.scenes import Scenes
+
+Maps = dict[str, tf.Tensor]
+
+_SHOWN_IMAGES = 6
+_PALETTE = np.random.RandomState(1).uniform(0.25, 1, (251, 3)).astype(np.float32)
+
+
+@gin.configurable
+@dataclasses.dataclass
+class PanopticSetup:
+    """The data and the trunk.
+
+    Attributes:
+      data_dir: A folder of DeepLab2's TFRecords. None composes synthetic scenes.
+      width: Channels at full resolution.
+      depth: How many times the resolution is halved.
+    """
+
+    data_dir: str | None = None
+    width: int = 16
+    depth: int = 3
+
+    def __post_init__(self) -> None:
+        for name in ("width", "depth"):
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise controller.ConfigError(
+                    f"PanopticSetup.{name} must be a whole number of at least 1, not {value!r}.",
+                    setting=f"PanopticSetup.{name}",
+                )
+
+
+class SegmentationTask(controller.Task, abc.ABC):
+    """Its model has a `trunk`, and "semantic" logits among its outputs."""
+
+    frames = 1
+
+    def __init__(self) -> None:
+        self.setup = PanopticSetup()
+        data_dir = self.setup.data_dir
+        self.data: PanopticData = Scenes() if data_dir is None else DeepLab2Records(data_dir)
+
+    @abc.abstractmethod
+    def merge(self, outputs: Maps) -> tuple[tf.Tensor, tf.Tensor]:
+        """Turns the model's outputs into class and instance maps."""
+
+    def build_trunk(self) -> EncoderDecoder:
+        return EncoderDecoder(self.setup.width, self.setup.depth, self.solver.batch_norm)
+
+    def backbone_variables(self, model: Any) -> Sequence[Any]:
+        return [variable for stage in model.trunk.backbone for variable in stage.variables]
+
+    def build_inputs(self, split: str, context: controller.InputContext) -> controller.data.Source:
+        return self.data.source(split, self.frames)
+
+    def build_losses(self, labels: Maps, outputs: Maps) -> dict[str, Any]:
+        semantic = labels["semantic"]
+        return {
+            "semantic_loss": controller.Comparison(
+                "softmax_cross_entropy", semantic, outputs["semantic"], semantic != VOID
+            )
+        }
+
+    def build_metrics(self, training: bool) -> Sequence[Any]:
+        classes = self.data.num_classes
+        return [] if training else [keras.metrics.MeanIoU(classes, "miou", ignore_class=VOID)]
+
+    def validation_step(self, inputs: Any, model: Any) -> dict[str, Any]:
+        logs = super().validation_step(inputs, model)
+        (images, labels), outputs = inputs, logs["outputs"]
+        truth = self.data.without_crowds(labels), labels["instance"]
+        prediction = self.merge(outputs)
+        pictures = {
+            "input": images[..., :3],
+            "truth": _paint(*truth),
+            "prediction": _paint(*prediction),
+        }
+        for name, picture in pictures.items():
+            tf.summary.image(name, picture, max_outputs=_SHOWN_IMAGES)
+        return {
+            **logs,
+            "labels": labels["semantic"],
+            "outputs": tf.argmax(outputs["semantic"], axis=-1),
+            "truth": truth,
+            "prediction": prediction,
+            "ratios": self.ratios(labels, outputs),
+        }
+
+    def ratios(self, labels: Maps, outputs: Maps) -> dict[str, tf.Tensor]:
+        """Further metrics, each as a batch's [sum, count]."""
+        return {}
+
+    def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> Any:
+        quality, ratios = state or (PanopticQuality(self.data), {})
+        maps = (each.numpy() for each in (*step_logs["truth"], *step_logs["prediction"]))
+        for semantic, instance, *prediction in zip(*maps, strict=True):
+            quality.add((semantic, instance), (prediction[0], prediction[1]))
+        for name, pair in step_logs["ratios"].items():
+            ratios[name] = ratios.get(name, 0) + pair.numpy().astype(np.float64)
+        return quality, ratios
+
+    def reduce_aggregated_logs(self, aggregated_logs: Any, global_step: int | None = None) -> Any:
+        quality, ratios = aggregated_logs
+        return quality.results() | {name: sum_ / max(n, 1) for name, (sum_, n) in ratios.items()}
+
+    def serving_signature(self, model: Any) -> Any:
+        def segment(images: tf.Tensor) -> Maps:
+            outputs = tf.nest.map_structure(
+                lambda each: tf.cast(each, tf.float32), model(images, training=False)
+            )
+            return dict(zip(("semantic", "instance"), self.merge(outputs), strict=True))
+
+        images = tf.TensorSpec([None, None, None, 3 * self.frames], name="images")
+        return tf.function(segment, input_signature=[images])
+
+
+def _paint(semantic: tf.Tensor, instance: tf.Tensor) -> tf.Tensor:
+    """A colour for each class, a shade of it for each instance, and black for void."""
+    shade = tf.where(semantic == VOID, 0.0, 1 - 0.15 * tf.cast(instance % 4, tf.float32))
+    return tf.gather(_PALETTE, semantic % len(_PALETTE)) * shade[..., None]
