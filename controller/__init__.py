@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from controller.checkpoints.standalone import save_checkpoint as save_checkpoint
     from controller.errors import ConfigError as ConfigError
     from controller.errors import RunError as RunError
+    from controller.hooks.action import ActionHook as ActionHook
     from controller.hooks.base import Hook as Hook
     from controller.hooks.base import State as State
     from controller.hooks.checkpoint import CheckpointHook as CheckpointHook
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from controller.hooks.evaluation import EvalHook as EvalHook
     from controller.hooks.profile import ProfileHook as ProfileHook
     from controller.hooks.summary import SummaryHook as SummaryHook
+    from controller.interop.garden import GardenTask as GardenTask
+    from controller.interop.orbit_controller import OrbitController as OrbitController
     from controller.loop import Controller as Controller
     from controller.solver.comparisons import Comparison as Comparison
     from controller.solver.solver import Solver as Solver
@@ -24,14 +27,17 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that --help and --mode=status never wait for TensorFlow.
 _HOMES = {
+    "ActionHook": "hooks.action",
     "CheckpointHook": "hooks.checkpoint",
     "Comparison": "solver.comparisons",
     "ConfigError": "errors",
     "Controller": "loop",
     "EarlyStoppingHook": "hooks.early_stopping",
     "EvalHook": "hooks.evaluation",
+    "GardenTask": "interop.garden",
     "Hook": "hooks.base",
     "InputContext": "task",
+    "OrbitController": "interop.orbit_controller",
     "ProfileHook": "hooks.profile",
     "RunError": "errors",
     "Solver": "solver.solver",

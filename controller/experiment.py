@@ -9,10 +9,12 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from controller import checks
+from controller import checks, gin_private
 from controller.checkpoints import manifest
 from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart
+from controller.cluster import strategies
+from controller.cluster.roles import ChiefTrainer
 from controller.data.sampling import Sampler
 from controller.data.source import Source
 from controller.errors import ConfigError
@@ -53,6 +55,7 @@ class Experiment:
     """Checks its settings when it is made. Reads no data until something is built from it.
 
     Args:
+      strategy: A name or a `tf.distribute.Strategy`. It takes effect through `start_replicas`.
       task: The Task to train.
       train_steps: The step at which the run completes.
       batch_size: The number of examples in one step.
@@ -63,10 +66,12 @@ class Experiment:
       best_mode: "min" or "max". Optional for a name that ends in "loss".
       max_run_secs: Save and exit with code 75 once the launch has run this long.
       precision: "float32", or mixed "bfloat16" or "float16".
+      num_virtual_cpus: Splits the CPU into this many devices, to try out replicas.
     """
 
     def __init__(
         self,
+        strategy: Any = "auto",
         *,
         task: Task = gin.REQUIRED,
         train_steps: int = gin.REQUIRED,
@@ -78,6 +83,7 @@ class Experiment:
         best_mode: str | None = None,
         max_run_secs: float | None = None,
         precision: str = "float32",
+        num_virtual_cpus: int | None = None,
     ) -> None:
         self.train_steps = checks.integer("Experiment.train_steps", train_steps)
         self._batch_size = checks.integer("Experiment.batch_size", batch_size)
@@ -90,7 +96,9 @@ class Experiment:
             raise checks.reject("Experiment.seed", seed, "less than 2^32")
         self.max_run_secs = checks.optional_positive("Experiment.max_run_secs", max_run_secs)
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
-        self._replicas = Replicas.single()
+        if not isinstance(strategy, Replicas):
+            strategies.check(strategy, num_virtual_cpus)
+        self._replicas = strategy if isinstance(strategy, Replicas) else Replicas.single()
         self.task = _checked_task(task)
         self.task.solver = Solver(self.train_steps)
         self._require_even_pieces()
@@ -101,10 +109,12 @@ class Experiment:
         self._warm_start = WarmStart()
 
     def build_trainer(self, model_dir: str) -> TaskTrainer:
-        feed = self._feed()
+        feed, workers = self._feed(), self._replicas.workers
+        kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
         with keras_compat.computing_in(self._precision):
-            trainer = TaskTrainer(self.task, self._model(feed.sample), feed, self._replicas)
+            trainer = kind(self.task, self._model(feed.sample), feed, self._replicas)
         if not manifest.committed_steps(model_dir):
+            self.task.initialize(trainer.model)
             self._warm_start.load_into(trainer.state.model_weights())
         return trainer
 
@@ -172,19 +182,27 @@ class Experiment:
 
     def _model(self, sample: Any) -> Any:
         keras_compat.seed_everything(self._seed)
-        model = self.task.build_model()
-        keras_compat.require_model(model)
-        if not overrides(self.task, "train_step"):
-            features, labels = steps.split_inputs(sample)
-            steps.require_batched(features, labels)
-            if not _is_built(model):
-                model(features, training=False)
+        with self._replicas.scope():
+            model = self.task.build_model()
+            keras_compat.require_model(model)
+            if not overrides(self.task, "train_step"):
+                features, labels = steps.split_inputs(sample)
+                steps.require_batched(features, labels)
+                if not _is_built(model):
+                    model(features, training=False)
         return model
 
     def _context(self, split: str) -> InputContext:
-        training = split == "train"
-        batch_size = self._batch_size if training else self._eval_batch_size
-        return InputContext(batch_size=batch_size, seed=self._seed, training=training)
+        if split != "train":  # The chief evaluates alone.
+            return InputContext(batch_size=self._eval_batch_size, seed=self._seed)
+        workers = self._replicas.workers
+        return InputContext(
+            batch_size=self._batch_size // workers.count,
+            seed=self._seed,
+            shard_index=workers.index,
+            num_shards=workers.count,
+            training=True,
+        )
 
     def _inputs(self, split: str) -> Source | tf.data.Dataset:
         # Each part is seeded afresh, so that leaving out evaluation changes nothing else.
@@ -198,6 +216,16 @@ class Experiment:
         if isinstance(inputs, Source) and len(inputs) == 0:
             raise ConfigError(f"The {split!r} data set is empty.")
         return inputs
+
+
+def start_replicas() -> Replicas:
+    """Reads its two settings ahead of the Experiment, whose Task may make variables.
+
+    Make the Experiment in their scope, and give them to it as `strategy`.
+    """
+    owner = f"{__name__}.Experiment"
+    cpus = strategies.split_cpu(gin_private.value_of(f"{owner}.num_virtual_cpus", None))
+    return strategies.start(gin_private.value_of(f"{owner}.strategy", "auto"), cpus)
 
 
 def _is_built(model: Any) -> bool:

@@ -1,5 +1,6 @@
 """Every use of gin's private API. tests/test_private_apis.py guards them."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Iterator
@@ -111,3 +112,9 @@ def _flatten(by_configurable: dict[tuple[str, str], dict[str, Any]]) -> dict[Key
         for (scope, selector), values in by_configurable.items()
         for parameter, value in values.items()
     }
+
+
+def value_of(name: str, default: Any) -> Any:
+    """One binding, with its references evaluated and those of its neighbours left alone."""
+    owner, _, parameter = name.rpartition(".")
+    return copy.deepcopy(bound().get(("", owner, parameter), default))

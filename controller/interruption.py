@@ -33,6 +33,10 @@ class Interruption:
         self._note("max_run_secs is up", EXIT_OUT_OF_TIME)
         self._halt()
 
+    def stop_on(self, signal_number: int) -> None:
+        self._note_signal(signal_number)
+        self._halt()
+
     def set_alarm(self, secs: float) -> None:
         """Runs out of time after `secs`, unless an alarm is already set."""
         if self._alarm is None:
@@ -73,8 +77,7 @@ class Interruption:
                 quit_at_once(number)
             if number in STOP_SIGNALS:
                 had_ctrl_c |= number == signal.SIGINT
-                self._note_signal(number)
-                self._halt()
+                self.stop_on(number)
                 hint = " Press Ctrl-C again to quit at once." if had_ctrl_c else ""
                 _log.info("Stopping on %s.%s", signal.Signals(number).name, hint)
 

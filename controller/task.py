@@ -52,6 +52,9 @@ class Task:
         """Returns losses of shape [batch, ...], or a `Comparison`, or a dict of these."""
         raise NotImplementedError
 
+    def initialize(self, model: Any) -> None:
+        """Loads pretrained weights, say. Called only when a run starts from step 0."""
+
     def build_metrics(self, training: bool) -> Sequence[Any]:
         """Returns new Keras metrics, which are updated with (labels, outputs)."""
         return []

@@ -8,12 +8,17 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import gin
 import hypothesis
 import pytest
+import tensorflow as tf
 
 from controller.cli import main
 from tests.helpers import ROOT, flags_for
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# Devices are fixed at TensorFlow's first op, so those that any test needs are made now.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
 gin.enter_interactive_mode()  # Tests define configurables with the same names.
 
 

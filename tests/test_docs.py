@@ -10,7 +10,7 @@ import gin
 import pytest
 
 from controller import gin_private
-from controller.cli import main
+from controller.cli import gin_imports, main
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,7 +50,7 @@ def test_the_examples_run(page):
 
 
 def test_every_parameter_is_documented_with_its_default():
-    for module in ("controller.experiment", "controller.hooks.profile", *shipped_tasks()):
+    for module in (*gin_imports.FRAMEWORK_MODULES, *shipped_tasks()):
         __import__(module)
     actual = {}
     for name in gin_private.registered_names():

@@ -11,12 +11,17 @@ from controller import checks
 from controller.cli.gin_files import Place
 
 _OUR_ROOT = Path(controller.__file__).resolve().parent.parent
-_FRAMEWORK_MODULES = ("controller.experiment", "controller.hooks.profile")
+FRAMEWORK_MODULES = (
+    "controller.experiment",
+    "controller.hooks.action",
+    "controller.hooks.profile",
+    "controller.interop.garden",
+)
 
 
 def import_all(imports: Mapping[str, Place], folders: Sequence[str]) -> None:
     # Ours first, so that a user's `random.py` or `data.py` cannot stand in for what we import.
-    for module in _FRAMEWORK_MODULES:
+    for module in FRAMEWORK_MODULES:
         importlib.import_module(module)
     sys.path[:0] = folders
     importlib.invalidate_caches()

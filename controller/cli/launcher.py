@@ -18,7 +18,7 @@ from absl import flags as absl_flags
 
 from controller import checks, files
 from controller.checkpoints import manifest
-from controller.cli import console, plan_report, status
+from controller.cli import console, plan_report
 from controller.cli.flags import TRAINING_MODES, Options
 from controller.cli.gin_binding import Bindings, missing_bindings
 from controller.cli.gin_files import Place, Script, read_text
@@ -52,34 +52,15 @@ class Launcher:
             return self._evaluate_continuously()
         if mode in ("eval", "export") and not manifest.committed_steps(self._directory):
             raise ConfigError(f"{self._directory} has no checkpoint. Check --model_dir.")
+        if mode in TRAINING_MODES:
+            with self._configured():
+                from controller.cli import training
+
+                options, ignored = self._options, self._stored_defaults
+                return training.train(options, self._bindings, self._folders, ignored, self._began)
         with self._experiment() as experiment:
-            if mode in TRAINING_MODES:
-                return self._train(experiment)
             {"eval": self._evaluate, "export": self._export, "plan": self._plan}[mode](experiment)
         return 0
-
-    def _train(self, experiment: "Experiment") -> int:
-        from controller.cli.progress import ProgressHook
-        from controller.hooks.config import ConfigHook, refuse_another_experiment
-
-        evaluate = self._options.mode == "train_and_eval"
-        recorder = ConfigHook(self._bindings.config, self._folders)
-        controller = experiment.build_controller(
-            self._directory, evaluate=evaluate, extra_hooks=[recorder, ProgressHook()]
-        )
-        config = self._bindings.config()
-        if self._options.is_default_dir and manifest.committed_steps(self._directory):
-            refuse_another_experiment(config, self._directory)
-        self._bindings.warn_of_unused(ignoring=self._stored_defaults)
-        for name in config.unstorable:
-            _log.warning(
-                "The value of %s cannot be stored in config.gin. To evaluate or export this run, "
-                "the code that binds it must be imported again.",
-                name,
-            )
-        result = controller.run(experiment.train_steps, startup_secs=time.monotonic() - self._began)
-        _log.info("%s", status.render_ending(status.gather(self._directory), result.metrics))
-        return result.exit_code
 
     def _evaluate(self, experiment: "Experiment") -> None:
         from controller.modes import evaluate
@@ -143,7 +124,15 @@ class Launcher:
 
     @contextlib.contextmanager
     def _experiment(self) -> Iterator["Experiment"]:
-        """Builds the experiment, and traces what goes wrong while it is used to a gin line."""
+        """On one device, whatever the run trains on."""
+        with self._configured():
+            from controller.experiment import Experiment
+
+            yield Experiment()
+
+    @contextlib.contextmanager
+    def _configured(self) -> Iterator[None]:
+        """Binds the config, and traces what goes wrong while it is used to a gin line."""
         if not self._options.gin_files:
             self._add_stored_config()
         if self._options.deeplab2_config is not None:
@@ -155,11 +144,8 @@ class Launcher:
         # Whatever the user's code prints must stay out of JSON.
         with contextlib.redirect_stdout(sys.stderr if self._options.json else sys.stdout):
             self._bindings = Bindings(self._script, self._folders, self._stored_defaults)
-
-            from controller.experiment import Experiment
-
             try:
-                yield Experiment()
+                yield
             except ConfigError as error:
                 raise self._bindings.located(error) from error
             except (RuntimeError, TypeError) as error:

@@ -26,6 +26,16 @@ class Workers:
     index: int = 0
     count: int = 1
 
+    @classmethod
+    def of(cls, strategy: tf.distribute.Strategy) -> "Workers":
+        if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            return cls()
+        resolver = strategy.cluster_resolver
+        jobs = resolver.cluster_spec().as_dict()
+        chiefs, workers = (len(jobs.get(job, ())) for job in ("chief", "worker"))
+        index = int(resolver.task_id or 0) + (chiefs if resolver.task_type == "worker" else 0)
+        return cls(index, max(chiefs + workers, 1))
+
     @property
     def is_chief(self) -> bool:
         return self.index == 0
@@ -50,6 +60,8 @@ class Workers:
 
     def exchange(self, message: Any) -> list[Any]:
         """Returns every worker's message: anything that JSON can hold."""
+        if self.count == 1:
+            return [message]
         encoded = json.dumps(message).encode()
         sizes = self.gather(tf.constant([len(encoded)], tf.int64), Line.MESSAGE_SIZES).numpy()
         bits = max(int(sizes.max()).bit_length(), 10)

@@ -50,7 +50,10 @@ class Scores:
         }
 
     def latest(self) -> dict[str, float]:
-        return self.at(self._reached())
+        """The objective comes first, since a progress line has room for only a few."""
+        metrics = self.at(self._reached())
+        chosen = self.objective.metric if self.objective else None
+        return dict(sorted(metrics.items(), key=lambda item: item[0] != chosen))
 
     def missing_splits(self, step: int) -> list[str]:
         return [split for split, rows in self._by_split.items() if step not in rows]

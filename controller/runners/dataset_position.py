@@ -12,8 +12,6 @@ from controller.runners import graphs
 
 _log = logging.getLogger("epicycle")
 
-_ITERATOR_KEY, _SHUFFLE_KEY = "input/iterator", "input/shuffles/{}"
-_OUTLINE_KEY = "input/outline"
 _UNSAVEABLE_OPS = graphs.STATEFUL_RANDOM_OPS | {"PyFunc", "EagerPyFunc"}
 
 
@@ -25,12 +23,14 @@ class DatasetPosition:
     loses that count, and the next epoch comes in another order. An idle iterator always has it.
     """
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
+    def __init__(self, dataset: tf.data.Dataset, worker: int = 0) -> None:
+        prefix = f"input/worker_{worker}" if worker else "input"
+        self._iterator_key, self._outline_key = f"{prefix}/iterator", f"{prefix}/outline"
         options = tf.data.Options()
         options.experimental_warm_start = False  # Nothing may read ahead of a restore.
         self._dataset = dataset.repeat().with_options(options)
         self._shuffles = {
-            _SHUFFLE_KEY.format(number): iter(shuffle.with_options(options))
+            f"{prefix}/shuffles/{number}": iter(shuffle.with_options(options))
             for number, shuffle in enumerate(tf_private.shuffles_in(dataset))
         }
         self.iterator = iter(self._dataset)
@@ -71,7 +71,7 @@ class DatasetPosition:
                 after = self._save_shuffles()
                 # A prefetch may cross into the next epoch meanwhile. It stops once it is full.
                 if _as_bytes(before) == _as_bytes(after):
-                    return {_ITERATOR_KEY: position, _OUTLINE_KEY: self._outline, **after}
+                    return {self._iterator_key: position, self._outline_key: self._outline, **after}
         except tf.errors.UnimplementedError as error:  # In a part that the probe did not reach.
             self._give_up(_cause(error))
         return {}
@@ -79,11 +79,14 @@ class DatasetPosition:
     def restore(self, reader: TensorReader) -> None:
         if not self._is_saveable:
             return
-        if _OUTLINE_KEY not in reader.dtypes or reader.read(_OUTLINE_KEY) != self._outline:
+        if (
+            self._outline_key not in reader.dtypes
+            or reader.read(self._outline_key) != self._outline
+        ):
             _log.warning("The checkpoint has no position for this pipeline, so it starts afresh.")
             return
         try:
-            tf_private.restore_iterator(self.iterator, reader.read(_ITERATOR_KEY))
+            tf_private.restore_iterator(self.iterator, reader.read(self._iterator_key))
             self._restore_shuffles(reader.read)
         except tf.errors.OpError as error:
             _log.warning("The training pipeline has changed, and starts afresh: %s", _cause(error))

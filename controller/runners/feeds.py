@@ -114,7 +114,7 @@ class _DatasetFeed(Feed):
 
     def __init__(self, dataset: tf.data.Dataset, context: InputContext) -> None:
         self.batch_size = context.batch_size
-        self._position = DatasetPosition(dataset)
+        self._position = DatasetPosition(dataset, context.shard_index)
         self.spec = dataset.element_spec
         self.sample = self._position.probe(lambda iterator: first_batch(iterator, "train"))
         self.iterator = self._position.iterator

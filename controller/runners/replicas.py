@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from controller.cluster.workers import Workers
 
+UNSHARED = "unshared"  # The name of a variable that each replica keeps to itself within a step.
+
 
 class Replicas:
     """Between steps every replica holds the same state, so any one copy can be saved or scored."""
@@ -17,7 +19,9 @@ class Replicas:
         self.count: int = strategy.num_replicas_in_sync
         self.local_count = self.count // workers.count
         self._strategy = strategy
-        self._is_default = strategy is tf.distribute.get_strategy()
+        self._is_default = (
+            not tf.distribute.has_strategy() and strategy is tf.distribute.get_strategy()
+        )
 
     @classmethod
     def single(cls) -> "Replicas":
@@ -48,10 +52,11 @@ class Replicas:
 
 
 def _keep_copies_equal(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
-    """Averages batch norm statistics as they are written, where Keras would let them drift."""
-    aggregation = options.get("aggregation") or tf.VariableAggregation.NONE
-    is_statistic = options.get("trainable") is False and aggregation != tf.VariableAggregation.SUM
-    if is_statistic and "moving_" in (options.get("name") or ""):
+    """Pools statistics as they are written. Pooling them when read would need every worker."""
+    name = options.get("name") or ""
+    if options.get("synchronization") == tf.VariableSynchronization.ON_READ and name != UNSHARED:
         options["synchronization"] = tf.VariableSynchronization.ON_WRITE
+    if "moving_" in name:  # Keras 3 lets each replica's batch norm statistics drift.
         options["aggregation"] = tf.VariableAggregation.MEAN
-    return create(**options)
+    with tf.init_scope():  # A layer that is built while a step is traced could not be copied.
+        return create(**options)

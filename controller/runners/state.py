@@ -45,7 +45,7 @@ class TrainingState:
         self._averages = self._tally.variables(namer)
         self._others = namer.name_by_position("other", step.lasting_variables())
         self._settings = {
-            key: float(variable)
+            key: float(variable.read_value())
             for key, variable in self.of_optimizers.items()
             if tf_private.is_optimizer_setting(key, variable)
         }

@@ -98,6 +98,17 @@ class Tally:
             results.update(result if isinstance(result, Mapping) else {metric.name: result})
         return flatten_metrics(results)
 
+    def export(self) -> list[Any]:
+        """The running sums as lists, for another worker to `merge`."""
+        return [variable.numpy().tolist() for variable in self._sums()]
+
+    def merge(self, exported: list[Any]) -> None:
+        for variable, values in zip(self._sums(), exported, strict=True):
+            variable.assign_add(tf.constant(values, variable.dtype))
+
+    def _sums(self) -> list[Any]:
+        return [self._totals, *(tf_variable(v) for each in self._metrics for v in each.variables)]
+
     def variables(self, namer: VariableNamer) -> dict[str, tf.Variable]:
         by_name = {metric.name: metric for metric in self._metrics}
         named = namer.name("averages", {"totals": self._totals, "metrics": by_name}, metrics=True)

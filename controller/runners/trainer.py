@@ -31,7 +31,7 @@ class TaskTrainer(Trainer):
         self._step = TaskStep(task, model, feed.spec, replicas)
         _warn_of_stateful_randomness(self._step.function)
         self.model, self.step, self.summaries = model, self._step.count, self._step.summaries
-        self.feed, self.tally, self._workers = feed, self._step.tally, replicas.workers
+        self.feed, self.tally, self.workers = feed, self._step.tally, replicas.workers
         self.state = TrainingState(self._step, model, task)
         with tf.device("cpu:0"):
             self._is_halted = tf.Variable(False, trainable=False)
@@ -88,9 +88,12 @@ class TaskTrainer(Trainer):
 
     def snapshot(self) -> Snapshot:
         self._state_check.require(f"by step {self.read_step()}")
-        write = self.state.freeze(self.feed.snapshot())
+        write = self.state.freeze(self.input_positions())
         state = {"batch_size": self.feed.batch_size, **self.state.describe()}
         return Snapshot(write, state, is_frozen=True)
+
+    def input_positions(self) -> dict[str, tf.Tensor]:
+        return self.feed.snapshot()
 
     def restore(self, checkpoint: Checkpoint, state: Any) -> None:
         if not state or "batch_size" not in state:
@@ -113,10 +116,10 @@ class TaskTrainer(Trainer):
 
     def _agreed(self, loss: tf.Tensor, is_halted: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
         """A worker that left the loop alone would leave the others waiting for its gradients."""
-        if self._workers.count == 1:
+        if self.workers.count == 1:
             return loss, is_halted
         mine = tf.stack([loss, tf.cast(is_halted, tf.float64)])
-        loss, halts = tf.unstack(self._workers.total(mine, Line.STEP_OUTCOME))
+        loss, halts = tf.unstack(self.workers.total(mine, Line.STEP_OUTCOME))
         return loss, halts > 0
 
     def _checked_each_step(self) -> dict[str, tf.Variable]:

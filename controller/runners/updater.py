@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from controller.errors import ConfigError
 from controller.runners import keras_compat
+from controller.runners.replicas import UNSHARED
 from controller.runners.variables import tf_variable
 from controller.solver.loss_scale import LossScale
 from controller.solver.solver import Rules
@@ -65,7 +66,7 @@ class Updater:
         if not pairs:
             raise ConfigError("The loss has no gradient for any of the trainable variables.")
         if self._share is not None:
-            pairs = _times(self._share, pairs)
+            pairs = times(self._share, pairs)
         if self._rules.accumulation_steps == 1:
             self._update(pairs)
             return
@@ -108,6 +109,7 @@ class Updater:
                 total = tf.Variable(
                     lambda: tf.zeros(variable.shape, variable.dtype),
                     trainable=False,
+                    name=UNSHARED,
                     synchronization=tf.VariableSynchronization.ON_READ,
                     aggregation=tf.VariableAggregation.SUM,
                 )
@@ -119,14 +121,14 @@ class Updater:
         rules, context = self._rules, tf.distribute.get_replica_context()
         replicas = context.num_replicas_in_sync
         if self.loss_scale and self._traced.is_scaled:
-            pairs = _times(1 / self.loss_scale.scale, pairs)
+            pairs = times(1 / self.loss_scale.scale, pairs)
         if decay := rules.weight_decay / replicas:
             pairs = [(g + decay * v if is_kernel(v) else g, v) for g, v in pairs]
         if rules.clip_norm:
             gradients = context.all_reduce("SUM", [gradient for gradient, _ in pairs])
             clipped, _ = tf.clip_by_global_norm(gradients, rules.clip_norm)
             # The Keras optimizer sums over the replicas again.
-            pairs = _times(1 / replicas, [(g, v) for g, (_, v) in zip(clipped, pairs, strict=True)])
+            pairs = times(1 / replicas, [(g, v) for g, (_, v) in zip(clipped, pairs, strict=True)])
         gradients, variables = (list(each) for each in zip(*pairs, strict=True))
         keras_compat.build_optimizer(self.keras_optimizer, variables)
         if self.loss_scale or rules.adamw_weight_decay or rules.backbone_multiplier != 1:
@@ -183,6 +185,6 @@ def is_kernel(variable: Any) -> bool:
     return "kernel" in variable.name.rpartition("/")[2]
 
 
-def _times(factor: Any, pairs: Pairs) -> Pairs:
+def times(factor: Any, pairs: Pairs) -> Pairs:
     """Keeps a sparse gradient sparse."""
     return [(tf.math.scalar_mul(tf.cast(factor, g.dtype), g), v) for g, v in pairs]

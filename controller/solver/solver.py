@@ -17,6 +17,7 @@ from controller.solver.losses import LossTable
 
 _log = logging.getLogger("epicycle")
 
+_USUAL_OPTIMIZER = ("adam", "poly", 1e-3, 0)
 _USUAL_BATCH_NORM = {"synchronized": True, "momentum": 0.99, "epsilon": 0.001}
 
 
@@ -55,6 +56,7 @@ class Solver:
         batchnorm_momentum: float = 0.99,
         batchnorm_epsilon: float = 0.001,
     ) -> None:
+        self.train_steps = train_steps
         self._optimizer = optimizers.checked(optimizer)
         if isinstance(learning_policy, type):  # `@Schedule` is an easy slip for `@Schedule()`.
             learning_policy = learning_policy()
@@ -95,10 +97,17 @@ class Solver:
             "epsilon": checks.number("Solver.batchnorm_epsilon", batchnorm_epsilon, positive=True),
         }
         self._has_made_batch_norm = False
+        self._awaits_optimizer = (
+            optimizer,
+            learning_policy,
+            base_learning_rate,
+            warmup_steps,
+        ) != _USUAL_OPTIMIZER
         self.losses = LossTable()
 
     def build_optimizer(self, model: Any) -> Any:
         """Returns a new optimizer for `model`, or for one part of a model with several."""
+        self._awaits_optimizer = False
         return optimizers.build(self._optimizer, self._schedule, model)
 
     def batch_norm(self, library: ModuleType = keras, **options: Any) -> Any:
@@ -117,6 +126,11 @@ class Solver:
     def require_settings_used(self, task_name: str) -> None:
         """Call it once the training step is traced."""
         self.losses.require_produced(task_name)
+        if self._awaits_optimizer:
+            _log.warning(
+                "The Solver's optimizer and learning rate have no effect, since %s builds its own.",
+                task_name,
+            )
         if self._batch_norm != _USUAL_BATCH_NORM and not self._has_made_batch_norm:
             _log.warning(
                 "The Solver's batch norm settings have no effect, since %s never calls "

@@ -1,0 +1,74 @@
+"""Keeps workers in touch whatever their main threads are doing."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import tensorflow as tf
+
+from controller.cluster.workers import Line, Workers
+
+_log = logging.getLogger("epicycle")
+
+_PERIOD_SECS = 0.2
+_SILENCE_SECS = 15.0  # A worker that has not answered in this long is taken for dead.
+_GRACE_SECS = 8.0  # For the chief to finish a save and record the failure.
+_RUNNING = -1
+
+
+class Heartbeat:
+    """Carries signals to the chief, and its exit code back. Ends the process if a worker is lost.
+
+    TensorFlow alone would leave an idle survivor alive for ever.
+    """
+
+    def __init__(self, workers: Workers) -> None:
+        self.signal = 0  # The one that this worker has had.
+        self.on_signal: Callable[[int], None] = lambda number: None
+        self._workers = workers
+        self._exit_code = _RUNNING
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def dismiss_workers(self, exit_code: int) -> None:
+        self._exit_code = exit_code
+        self._thread.join()
+
+    def leave(self, exit_code: int) -> NoReturn:
+        """For a failed worker. The chief may be failing for the same reason, and goes first."""
+        self._thread.join(_GRACE_SECS / 2)
+        exit_now(exit_code)
+
+    def _work(self) -> None:
+        is_chief = self._workers.is_chief
+        try:
+            while (exit_code := self._beat()) == _RUNNING:
+                time.sleep(_PERIOD_SECS)
+        except tf.errors.OpError as error:
+            _log.error("Lost touch with a worker. Launch all of them again to resume.")
+            _log.debug("%s", error.message)
+            deadline = time.monotonic() + _GRACE_SECS
+            while is_chief and self._exit_code == _RUNNING and time.monotonic() < deadline:
+                time.sleep(_PERIOD_SECS)
+            exit_now(max(self._exit_code, 1))
+        if not is_chief:
+            _log.info("The chief has ended the run, with exit code %d.", exit_code)
+            exit_now(exit_code)
+
+    def _beat(self) -> int:
+        news = tf.constant([self.signal, self._exit_code], tf.int64)
+        signals, exit_codes = self._workers.gather(news, Line.HEARTBEAT, _SILENCE_SECS).numpy().T
+        if signals.any():
+            self.on_signal(int(signals.max()))
+        return int(exit_codes[0])
+
+
+def exit_now(code: int) -> NoReturn:
+    """An orderly exit would wait for collectives that no peer will join."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,163 @@
+"""Runs a registered Model Garden experiment as a Task."""
+
+import contextlib
+import io
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from controller.errors import ConfigError
+from controller.interop import garden_config
+from controller.runners import steps
+from controller.runners.updater import times
+from controller.task import InputContext, Task
+
+_log = logging.getLogger("epicycle")
+
+
+@gin.configurable
+class GardenTask(Task):
+    """Uses the experiment's own model, inputs, steps, optimizer and metrics.
+
+    Args:
+      experiment: Its registered name, such as "resnet_imagenet".
+      defaults: Overrides that apply first, for a gin file that others build on.
+      config_files: YAML files, as for Garden's --config_file.
+      params_override: A nested dict, or text as for Garden's --params_override. It applies last.
+      data_dir: A folder of TFRecords, in place of the config's input paths.
+      train_files: A pattern for the training files' names in that folder.
+      validation_files: The same for validation. None evaluates nothing.
+    """
+
+    def __init__(
+        self,
+        experiment: str = gin.REQUIRED,
+        defaults: Mapping[str, Any] | None = None,
+        config_files: Sequence[str] = (),
+        params_override: Mapping[str, Any] | str | None = None,
+        data_dir: str | None = None,
+        train_files: str = "train*",
+        validation_files: str | None = "val*",
+    ) -> None:
+        self.config = garden_config.default_config(experiment)
+        garden_config.override(self.config, "GardenTask.defaults", defaults)
+        self._untouched = self._settings_that_are_ours()
+        garden_config.override_from_files(self.config, config_files)
+        garden_config.override(self.config, "GardenTask.params_override", params_override)
+        if self.config.trainer.optimizer_config.ema:
+            raise ConfigError(
+                "GardenTask cannot evaluate a moving average of the weights. Override "
+                "trainer.optimizer_config.ema with None."
+            )
+        self._data_dir = data_dir
+        self._patterns = {"train": train_files, "validation": validation_files or ""}
+        self.eval_splits = ("validation",) if validation_files else ()
+        self._metrics: dict[bool, Sequence[Any]] = {}
+
+        from official.core import task_factory
+
+        self._task = task_factory.get_task(self.config.task)
+
+    def build_model(self) -> Any:
+        return self._task.build_model()
+
+    def initialize(self, model: Any) -> None:
+        self._task.initialize(model)
+
+    def build_inputs(self, split: str, context: InputContext) -> tf.data.Dataset:
+        data = self.config.task.get(f"{split}_data")
+        batch_size = context.batch_size * context.num_shards
+        if context.training:
+            self._warn_of_overruled([batch_size, self.solver.train_steps, None])
+        changes: dict[str, Any] = {"global_batch_size": batch_size}
+        if self._data_dir is not None:
+            changes["input_path"] = ",".join(
+                garden_config.files_in(self._data_dir, self._patterns[split])
+            )
+        if context.training and data.seed is None and context.seed:
+            changes["seed"] = context.seed
+        shard = tf.distribute.InputContext(
+            context.num_shards, context.shard_index, context.num_shards
+        )
+        try:
+            return self._task.build_inputs(data.replace(**changes), shard)
+        except ValueError as error:
+            raise ConfigError(
+                f"Model Garden cannot read the {split} data: {error}\nSet DATA_DIR, which is "
+                f"GardenTask.data_dir, or override task.{split}_data.input_path."
+            ) from error
+
+    def build_metrics(self, training: bool) -> Sequence[Any]:
+        self._metrics[training] = self._task.build_metrics(training=training)
+        return self._metrics[training]
+
+    def build_optimizer(self, model: Any) -> Any:
+        privacy = self.config.task.get("differential_privacy_config")
+        return self._task.create_optimizer(self.config.trainer.optimizer_config, None, privacy)
+
+    def backbone_variables(self, model: Any) -> Sequence[Any]:
+        return model.backbone.variables if hasattr(model, "backbone") else []
+
+    def train_step(self, inputs: Any, model: Any, optimizer: Any) -> dict[str, Any]:
+        return self._task.train_step(inputs, model, _Undivided(optimizer), self._metrics[True])
+
+    def validation_step(self, inputs: Any, model: Any) -> dict[str, Any]:
+        return self._task.validation_step(inputs, model, self._metrics[False])
+
+    def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> Any:
+        of_each_replica = tf.nest.map_structure(lambda value: (value,), step_logs)
+        return self._task.aggregate_logs(state, of_each_replica)
+
+    def reduce_aggregated_logs(self, aggregated_logs: Any, global_step: int | None = None) -> Any:
+        if not aggregated_logs:
+            return {}
+        with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints what it returns.
+            return self._task.reduce_aggregated_logs(aggregated_logs, tf.constant(global_step or 0))
+
+    def serving_signature(self, model: Any) -> Any:
+        """The model on what its input pipeline yields: normalised images, or token ids."""
+        size = self.config.task.model.get("input_size")
+        specs = (
+            tf.TensorSpec([None, *size]) if size else tf.nest.map_structure(_spec_of, model.input)
+        )
+        return tf.function(
+            lambda inputs: steps.in_full_precision(self._task.inference_step(inputs, model)),
+            input_signature=[specs],
+        )
+
+    def _settings_that_are_ours(self) -> dict[tuple[str, str], Any]:
+        config = self.config
+        return {
+            ("global_batch_size", "batch_size"): config.task.train_data.global_batch_size,
+            ("train_steps", "train_steps"): config.trainer.train_steps,
+            ("mixed_precision_dtype", "precision"): config.runtime.mixed_precision_dtype,
+        }
+
+    def _warn_of_overruled(self, in_force: Sequence[Any]) -> None:
+        settings = self._settings_that_are_ours().items()
+        for (names, value), ours in zip(settings, in_force, strict=True):
+            if value not in (self._untouched[names], ours):
+                _log.warning("The Garden config's %s is not used. Experiment.%s is.", *names)
+
+
+class _Undivided:
+    """Garden's steps divide their loss by the number of replicas, which our optimizer does too."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._optimizer, name)
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        pairs = [pair for pair in grads_and_vars if pair[0] is not None]
+        self._optimizer.apply_gradients(times(replicas, pairs) if replicas > 1 else pairs)
+
+
+def _spec_of(symbolic: Any) -> tf.TensorSpec:
+    return tf.TensorSpec(symbolic.shape, symbolic.dtype, symbolic.name)

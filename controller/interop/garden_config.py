@@ -1,0 +1,95 @@
+"""Builds a Model Garden experiment's config, with nothing in it that would be fetched unasked."""
+
+import fnmatch
+import importlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from controller import checks, files
+from controller.errors import ConfigError
+
+_REMOTE = ("gs://", "http://", "https://")
+
+
+def default_config(experiment: str) -> Any:
+    # These take several seconds to import, and register every experiment.
+    importlib.import_module("official.common.registry_imports")
+    from official.core import exp_factory
+
+    try:
+        config = exp_factory.get_exp_config(checks.text("GardenTask.experiment", experiment))
+    except LookupError as error:
+        raise ConfigError(
+            f"Model Garden has no experiment {experiment!r}. One from official.projects needs an "
+            "import line for its configs.",
+            setting="GardenTask.experiment",
+        ) from error
+    config.override(_without_others_data(config.as_dict()))
+    for data in (config.task.train_data, config.task.validation_data):
+        if data.get("dtype"):
+            data.dtype = "float32"  # Some default to a TPU's bfloat16.
+    config.task.validation_data.drop_remainder = False
+    return config
+
+
+def override(config: Any, setting: str, changes: Mapping[str, Any] | str | None) -> None:
+    """Takes a nested dict, or text as Garden's --params_override does: 'a.b=1,c.d=2' or YAML."""
+    from official.modeling import hyperparams
+
+    try:
+        hyperparams.override_params_dict(config, changes, is_strict=True)
+        config.validate()
+    except (KeyError, ValueError, TypeError, AttributeError, yaml.YAMLError, OSError) as error:
+        raise ConfigError(f"Cannot apply {setting}: {error}", setting=setting) from error
+
+
+def override_from_files(config: Any, paths: Sequence[str]) -> None:
+    for path in checks.as_list(paths):
+        found = files.resolve(checks.text("GardenTask.config_files", path))
+        if not files.exists(found):
+            raise ConfigError(f"There is no file {found}.", setting="GardenTask.config_files")
+        text = files.read(found).decode("utf-8-sig", errors="replace")
+        try:
+            changes = yaml.load(text, _Loader)
+        except yaml.YAMLError as error:
+            raise ConfigError(f"Cannot read {found}: {error}") from error
+        override(config, "GardenTask.config_files", changes)
+
+
+def files_in(data_dir: str, pattern: str) -> list[str]:
+    folder = files.resolve(checks.text("GardenTask.data_dir", data_dir))
+    if any(character in folder for character in ",*?"):
+        raise ConfigError(
+            f"Model Garden cannot read from {folder}: it splits paths at commas, and expands * "
+            "and ?. Rename the folder.",
+            setting="GardenTask.data_dir",
+        )
+    names = fnmatch.filter(files.list_names(folder), pattern) if files.is_directory(folder) else []
+    if not names:
+        raise ConfigError(f"There is no file {pattern} in {folder}.", setting="GardenTask.data_dir")
+    return [os.path.join(folder, name) for name in sorted(names)]
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads what Garden's own files hold beyond plain YAML: tuples, and floats such as 1e-4."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9][0-9_.]*[eE][-+]?[0-9]+$"), "-+0123456789"
+)
+
+
+def _without_others_data(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Overrides that clear remote paths, and data sets that TensorFlow Datasets would look up."""
+    cleared: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping) and (inner := _without_others_data(value)):
+            cleared[key] = inner
+        elif value and isinstance(value, str) and (value.startswith(_REMOTE) or "tfds_" in key):
+            cleared[key] = ""
+    return cleared

@@ -1,0 +1,177 @@
+"""A drop-in for `orbit.Controller`. It is the only user of that class's private methods."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import orbit
+
+from controller.cadence import Cadence, StepRate
+from controller.cluster.workers import Workers
+from controller.errors import ConfigError
+from controller.hooks.base import BuiltinHook, Hook, State
+from controller.hooks.dispatch import Hooks
+from controller.interruption import Interruption
+from controller.records import journal
+from controller.runners.base import flatten_metrics
+
+
+class OrbitController(orbit.Controller):
+    """Takes Orbit's arguments, and `hooks`. Intervals fall on their exact multiples.
+
+    A stop signal takes effect between loops: it saves, then raises `SystemExit(128 + n)`.
+    """
+
+    def __init__(
+        self, *, hooks: Iterable[Hook] = (), summary_interval: int | None = None, **arguments: Any
+    ) -> None:
+        # Orbit insists on a multiple of steps_per_loop, since it cannot cut a loop.
+        is_valid = summary_interval is not None and summary_interval > 0
+        super().__init__(summary_interval=None if is_valid else summary_interval, **arguments)
+        self.summary_interval = summary_interval
+        self.train_actions: tuple[Any, ...] = (*self.train_actions, self._note_training_output)
+        self._hooks = Hooks(hooks, time.monotonic)
+        if any(isinstance(hook, BuiltinHook) for hook in self._hooks):
+            raise ConfigError(
+                "OrbitController saves, summarises and evaluates by Orbit's own arguments, so it "
+                "takes none of the built-in hooks."
+            )
+        self._workers = Workers.of(self.strategy)
+        self._directory = getattr(
+            self.checkpoint_manager, "directory", arguments.get("summary_dir")
+        )
+        self._metrics: dict[str, float] = {}
+        self._rate = StepRate()
+        self._interruption: Interruption | None = None
+        self._stop_reason: str | None = None
+        self._train_steps = 0
+
+    def train(self, steps: int, checkpoint_at_completion: bool = True) -> None:
+        self._require("trainer", for_method="train")
+        saves = Cadence(getattr(self.checkpoint_manager, "checkpoint_interval", None))
+        with self._session(steps):
+            while self._step < steps and not self._is_stopping():
+                self._inner_loop(steps, saves)
+                due = self._workers.exchange(sorted(self._hooks.due(self._step)))[0]
+                for hook, is_due in self._hooks.in_turn(due):
+                    if is_due:
+                        hook(self._state())
+                if saves.includes(self._step):
+                    self._maybe_save_checkpoint()
+            if checkpoint_at_completion:
+                self._maybe_save_checkpoint()
+            self._sync_on_async_checkpointing()
+
+    def evaluate(self, steps: int = -1) -> Any:
+        output = super().evaluate(steps)
+        self._metrics |= flatten_metrics(output, "validation/")
+        for hook in self._hooks:
+            hook.on_evaluation(self._state())
+        return output
+
+    def train_and_evaluate(
+        self, train_steps: int, eval_steps: int = -1, eval_interval: int | None = None
+    ) -> Any:
+        self._require("trainer", for_method="train_and_evaluate")
+        self._require("evaluator", for_method="train_and_evaluate")
+        evaluations, output = Cadence(eval_interval, at_steps=(train_steps,)), None
+        with self._session(train_steps):
+            while self._step < train_steps and not self._is_stopping():
+                self.train(evaluations.next_after(self._step) or 0, checkpoint_at_completion=False)
+                if not self._interruption:
+                    output = self.evaluate(eval_steps)
+            self._maybe_save_checkpoint()
+            self._sync_on_async_checkpointing()
+        return output
+
+    def save_checkpoint(self) -> None:
+        """Unlike Orbit's, saves also when the manager has no interval."""
+        self._require("checkpoint_manager", for_method="save_checkpoint")
+        self._save()
+
+    @property
+    def _step(self) -> int:
+        return int(self.global_step.numpy())
+
+    @contextlib.contextmanager
+    def _session(self, train_steps: int) -> Iterator[None]:
+        """The outermost call watches for signals, and starts and ends the hooks."""
+        if self._interruption is not None:
+            yield
+            return
+        interruption = self._interruption = Interruption(halt=lambda: None)
+        self._train_steps, self._stop_reason, status = train_steps, None, journal.FAILED
+        try:
+            with interruption.watching():
+                for hook in self._hooks:
+                    hook.on_start(self._state())
+                self._hooks.start_clocks()
+                yield
+                if self._is_stopping() and self.checkpoint_manager:
+                    self._save()
+                    self._sync_on_async_checkpointing()
+                status = journal.STOPPED_EARLY if self._stop_reason else journal.COMPLETE
+                if interruption:
+                    status = journal.INTERRUPTED
+                    raise SystemExit(interruption.exit_code)
+        finally:
+            self._interruption = None
+            for hook in self._hooks:
+                hook.on_end(dataclasses.replace(self._state(), status=status))
+
+    def _is_stopping(self) -> bool:
+        """Agreed among workers, since one that stopped alone would block the others."""
+        assert self._interruption is not None
+        news = self._workers.exchange([self._interruption.exit_code, self._stop_reason])
+        for exit_code, reason in news:
+            self._stop_reason = self._stop_reason or reason
+            if exit_code:
+                self._interruption.stop_on(exit_code - 128)
+        return any(exit_code or reason for exit_code, reason in news)
+
+    def _inner_loop(self, last_step: int, saves: Cadence) -> None:
+        step = self._step
+        ends = [last_step, step + self.steps_per_loop, self._hooks.next_step_due(step)]
+        ends += [each.next_after(step) for each in (saves, Cadence(self.summary_interval))]
+        if (secs := self._hooks.secs_until_due()) < math.inf:
+            ends.append(step + self._rate.steps_in(secs))
+        length = self._workers.exchange(int(min(filter(None, ends))) - step)[0]
+        began = time.monotonic()
+        self._train_n_steps(length)
+        self._rate.measure(length, time.monotonic() - began)
+
+    def _maybe_save_checkpoint(self, check_interval: bool = True) -> bool:
+        """As in Orbit, a manager with no interval is only for restoring."""
+        return bool(getattr(self.checkpoint_manager, "checkpoint_interval", None)) and self._save()
+
+    def _save(self) -> bool:
+        path = self.checkpoint_manager.save(
+            self._step, check_interval=False, options=self._checkpoint_options
+        )
+        if path is None:  # It has that step already.
+            return False
+        for hook in self._hooks:
+            if type(hook).on_checkpoint is not Hook.on_checkpoint:
+                self._sync_on_async_checkpointing()
+                hook.on_checkpoint(dataclasses.replace(self._state(), checkpoint=path))
+        return True
+
+    def _note_training_output(self, output: Any) -> None:
+        self._metrics |= flatten_metrics(output)
+
+    def _request_stop(self, reason: str) -> None:
+        self._stop_reason = str(reason) or "a hook asked"
+
+    def _state(self) -> State:
+        return State(
+            step=self._step,
+            train_steps=self._train_steps,
+            model=getattr(self.trainer or self.evaluator, "model", None),
+            metrics=dict(self._metrics),
+            model_dir=str(self._directory or ""),
+            status=journal.RUNNING,
+            request_stop=self._request_stop,
+        )

@@ -1,0 +1,140 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import controller
+from tests import garden_data
+from tests.helpers import assert_identical, rows, saved, tensors
+
+RESNET = {"type": "resnet", "resnet": {"model_id": 10, "depth_multiplier": 0.125}}
+DATA = {"shuffle_buffer_size": 4, "cycle_length": 1}
+SIZE = {"input_size": [32, 32, 3]}
+SMALL = {
+    "resnet": {"model": {**SIZE, "num_classes": 10, "backbone": RESNET}, "train_data": DATA},
+    "retinanet": {
+        "model": {
+            **SIZE,
+            "num_classes": 11,
+            "backbone": RESNET,
+            "min_level": 3,
+            "max_level": 3,
+            "decoder": {"fpn": {"num_filters": 8}},
+            "head": {"num_convs": 1, "num_filters": 8},
+            "detection_generator": {
+                "pre_nms_top_k": 10,
+                "max_num_detections": 5,
+                "nms_version": "batched",
+            },
+        },
+        "train_data": DATA,
+    },
+    "deeplabv3": {
+        "model": {
+            **SIZE,
+            "num_classes": 13,
+            "backbone": RESNET,
+            "decoder": {"aspp": {"num_filters": 8, "dilation_rates": []}},
+        },
+        "train_data": {**DATA, "output_size": [32, 32]},
+        "validation_data": {"output_size": [32, 32], "groundtruth_padded_size": [32, 32]},
+    },
+    "bert": {
+        "model": {
+            "encoder": {
+                "bert": {
+                    "vocab_size": 10,
+                    "hidden_size": 8,
+                    "num_layers": 1,
+                    "num_attention_heads": 2,
+                    "intermediate_size": 8,
+                }
+            }
+        },
+        "metric_type": "matthews_corrcoef",
+        "train_data": {**DATA, "seq_length": 4},
+        "validation_data": {"seq_length": 4},
+    },
+}
+METRICS = {
+    "resnet": "top_5_accuracy",
+    "retinanet": "AP50",
+    "deeplabv3": "mean_iou",
+    "bert": "matthews_corrcoef",
+}
+
+
+def small(name, steps):
+    return (
+        f"GardenTask.params_override = { {'task': SMALL[name]} }",
+        "DATA_DIR = 'data'",
+        "Experiment.batch_size = 4",
+        "Experiment.eval_batch_size = 4",
+        f"Experiment.train_steps = {steps}",
+    )
+
+
+@pytest.fixture(scope="module")
+def records(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("records")
+    garden_data.write(folder, train=12, validation=7)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def data(isolated, records):
+    Path("data").symlink_to(records)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_it_trains_evaluates_resumes_and_exports(launch, name):
+    launch(*small(name, 2), gin_file=f"garden_{name}.gin")
+    assert "Resuming" in launch("Experiment.train_steps = 4", gin_file=None).out
+    assert saved() == [2, 4] and METRICS[name] in rows("validation")[-1]["metrics"]
+    before, after = (tensors(step=step, under="model/") for step in saved())
+    assert any((before[key] != after[key]).any() for key in before)
+    launch(mode="export", checkpoint="latest", gin_file=None)
+    exported = tf.saved_model.load("run/export/4")
+    ids = dict.fromkeys(
+        ("input_word_ids", "input_mask", "input_type_ids"), tf.ones([3, 4], tf.int32)
+    )
+    outputs = tf.nest.flatten(exported.serve(ids if name == "bert" else tf.ones([3, 32, 32, 3])))
+    assert all(len(each) == 3 and np.isfinite(each).all() for each in outputs)
+
+
+def test_without_augmentation_it_resumes_exactly_on_two_replicas(launch):
+    same, bert = ("Experiment.num_virtual_cpus = 2",), {"gin_file": "garden_bert.gin"}
+    launch(*small("bert", 7), *same, "CheckpointHook.at_steps = [2]", model_dir="straight", **bert)
+    launch(*small("bert", 2), *same, **bert)
+    launch("Experiment.train_steps = 7", gin_file=None)
+    assert_identical(tensors(), tensors("straight"))
+
+
+@pytest.mark.parametrize("experiment", ["retinanet_resnetfpn_coco", "seg_deeplabv3_pascal"])
+def test_no_default_is_remote(experiment):
+    assert "://" not in str(controller.GardenTask(experiment).config.as_dict())
+
+
+def test_overrides_apply_in_order():
+    Path("a.yaml").write_text("task:\n  losses: {l2_weight_decay: 1e-3, label_smoothing: 0.2}\n")
+    defaults = {"task": {"losses": {"l2_weight_decay": 5.0, "loss_weight": 2.0}}}
+    task = controller.GardenTask(
+        "resnet_imagenet", defaults, ["a.yaml"], "task.losses.label_smoothing=0.3"
+    )
+    losses = task.config.task.losses
+    assert (losses.loss_weight, losses.l2_weight_decay, losses.label_smoothing) == (2, 1e-3, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("binding", "words"),
+    [
+        ("DATA_DIR = None", "Set DATA_DIR"),
+        ("DATA_DIR = 'nowhere'", "no file train*"),
+        ("GardenTask.experiment = 'resnet'", "no experiment 'resnet'"),
+        ("GardenTask.params_override = 'task.modle.x=1'", "modle"),
+        ("GardenTask.config_files = ['none.yaml']", "none.yaml"),
+    ],
+)
+def test_bad_settings(launch, binding, words):
+    assert words in launch(binding, gin_file="garden_resnet.gin", expect=2).err
