@@ -191,7 +191,7 @@ def test_mixed_precision_learns_and_resumes_exactly(launch, library, precision):
     same = (f"Toy.library = {library!r}", "Solver.accumulation_steps = 2")
     launch(*same, model_dir="full")
     same += (f"Experiment.precision = {precision!r}",)
-    launch(*same, model_dir="straight")
+    assert not launch(*same, model_dir="straight").err
     launch(*same, *toy.stop_at(13), expect=143)
     launch(*same)
     assert_identical(tensors(), tensors("straight"))

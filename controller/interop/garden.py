@@ -119,12 +119,12 @@ class GardenTask(Task):
 
     def serving_signature(self, model: Any) -> Any:
         """The model on what its input pipeline yields: normalised images, or token ids."""
-        size = self.config.task.model.get("input_size")
-        specs = (
-            tf.TensorSpec([None, *size]) if size else tf.nest.map_structure(_spec_of, model.input)
-        )
+        if size := self.config.task.model.get("input_size"):
+            specs = tf.TensorSpec([None, *size])
+        else:
+            specs = {each.name: tf.TensorSpec(each.shape, each.dtype) for each in model.inputs}
         return tf.function(
-            lambda inputs: steps.in_full_precision(self._task.inference_step(inputs, model)),
+            lambda inputs: steps.for_serving(self._task.inference_step(inputs, model)),
             input_signature=[specs],
         )
 
@@ -157,7 +157,3 @@ class _Undivided:
         replicas = tf.distribute.get_strategy().num_replicas_in_sync
         pairs = [pair for pair in grads_and_vars if pair[0] is not None]
         self._optimizer.apply_gradients(times(replicas, pairs) if replicas > 1 else pairs)
-
-
-def _spec_of(symbolic: Any) -> tf.TensorSpec:
-    return tf.TensorSpec(symbolic.shape, symbolic.dtype, symbolic.name)

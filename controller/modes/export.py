@@ -64,6 +64,6 @@ def _default_signature(model: Any, batch_spec: Any) -> Any:
         lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype), batch_spec[0]
     )
     return tf.function(
-        lambda features: steps.in_full_precision(model(features, training=False)),
+        lambda features: steps.for_serving(model(features, training=False)),
         input_signature=[any_batch_size],
     )

@@ -13,6 +13,7 @@ from controller.runners.base import Evaluator, flatten_metrics
 from controller.runners.passes import Pass
 from controller.runners.summaries import SummaryGate
 from controller.runners.tally import Tally
+from controller.runners.variables import tf_variable
 from controller.task import Task, overrides
 
 
@@ -36,7 +37,7 @@ class TaskEvaluator(Evaluator):
 
     def preserve(self, variables: Sequence[tf.Variable]) -> None:
         """Undoes what evaluation does to these, as when a sampling layer advances its seed."""
-        used = {id(variable) for variable in self._used}
+        used = {id(tf_variable(variable)) for variable in self._used}
         self._preserved = [each for each in variables if id(each) in used and not each.trainable]
         self._read_preserved = tf.function(
             lambda: [each.read_value() for each in self._preserved], autograph=False

@@ -46,6 +46,21 @@ def in_full_precision(outputs: Any) -> Any:
 
 
 @tf.autograph.experimental.do_not_convert
+def for_serving(outputs: Any) -> Any:
+    """A signature's outputs cannot be nested, so {"a": {"b": x}} becomes {"a/b": x}."""
+    if not isinstance(outputs, Mapping):
+        return in_full_precision(outputs)
+    flat = {}
+    for key, value in outputs.items():
+        inner = for_serving(value)
+        if isinstance(inner, Mapping):
+            flat.update({f"{key}/{name}": leaf for name, leaf in inner.items()})
+        else:
+            flat[str(key)] = inner
+    return flat
+
+
+@tf.autograph.experimental.do_not_convert
 def split_inputs(inputs: Any) -> tuple[Any, Any]:
     if not isinstance(inputs, tuple | list) or len(inputs) != 2:
         raise ConfigError(

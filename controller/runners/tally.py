@@ -62,9 +62,10 @@ class Tally:
 
     def drop_idle_metrics(self, step: Any, step_name: str) -> None:
         """A metric that the traced `step` never updates would read 0 for ever."""
-        used = {id(variable) for variable in step.variables}
+        used = {id(handle) for handle in step.captured_inputs}
         for metric in list(self._metrics):
-            if metric.variables and used.isdisjoint(id(tf_variable(v)) for v in metric.variables):
+            handles = {id(tf_variable(variable).handle) for variable in metric.variables}
+            if handles and used.isdisjoint(handles):
                 self._metrics.remove(metric)
                 _log.warning(
                     "The metric %r is left out, as %s never updates it. Return 'labels' and "

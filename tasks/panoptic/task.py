@@ -20,7 +20,7 @@ from tasks.panoptic.scenes import Scenes
 Maps = dict[str, tf.Tensor]
 
 _SHOWN_IMAGES = 6
-_PALETTE = np.random.RandomState(1).uniform(0.25, 1, (251, 3)).astype(np.float32)
+_HUE_STEP = 0.382  # The golden angle keeps the hues of neighbouring classes apart.
 
 
 @gin.configurable
@@ -134,4 +134,6 @@ class SegmentationTask(controller.Task, abc.ABC):
 def _paint(semantic: tf.Tensor, instance: tf.Tensor) -> tf.Tensor:
     """A colour for each class, a shade of it for each instance, and black for void."""
     shade = tf.where(semantic == VOID, 0.0, 1 - 0.15 * tf.cast(instance % 4, tf.float32))
-    return tf.gather(_PALETTE, semantic % len(_PALETTE)) * shade[..., None]
+    hue = tf.cast(semantic, tf.float32) * _HUE_STEP % 1
+    saturation = 1 - 0.3 * tf.cast(semantic // 5 % 3, tf.float32)
+    return tf.image.hsv_to_rgb(tf.stack([hue, saturation, shade], axis=-1))
