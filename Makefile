@@ -2,13 +2,16 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint install
+.PHONY: run test bench lint install
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
 
 test: lint
 	$(BIN)/pytest --numprocesses=2
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.speed --plot=docs/performance.png
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

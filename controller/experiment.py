@@ -23,7 +23,7 @@ from controller.hooks.evaluation import EvalHook
 from controller.hooks.lineup import line_up
 from controller.loop import Controller
 from controller.objective import DEFAULT_BEST_METRIC, Objective
-from controller.runners import keras_compat, plain, steps
+from controller.runners import compilation, keras_compat, plain, steps
 from controller.runners.evaluator import TaskEvaluator
 from controller.runners.feeds import Feed, make_feed
 from controller.runners.passes import Pass
@@ -67,6 +67,7 @@ class Experiment:
       max_run_secs: Save and exit with code 75 once the launch has run this long.
       precision: "float32", or mixed "bfloat16" or "float16".
       num_virtual_cpus: Splits the CPU into this many devices, to try out replicas.
+      jit_compile: Whether XLA compiles the training step. "auto" decides from its graph.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class Experiment:
         max_run_secs: float | None = None,
         precision: str = "float32",
         num_virtual_cpus: int | None = None,
+        jit_compile: bool | str = "auto",
     ) -> None:
         self.train_steps = checks.integer("Experiment.train_steps", train_steps)
         self._batch_size = checks.integer("Experiment.batch_size", batch_size)
@@ -96,6 +98,7 @@ class Experiment:
             raise checks.reject("Experiment.seed", seed, "less than 2^32")
         self.max_run_secs = checks.optional_positive("Experiment.max_run_secs", max_run_secs)
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
+        self._jit_compile = compilation.checked(jit_compile)
         if not isinstance(strategy, Replicas):
             strategies.check(strategy, num_virtual_cpus)
         self._replicas = strategy if isinstance(strategy, Replicas) else Replicas.single()
@@ -112,7 +115,8 @@ class Experiment:
         feed, workers = self._feed(), self._replicas.workers
         kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
         with keras_compat.computing_in(self._precision):
-            trainer = kind(self.task, self._model(feed.sample), feed, self._replicas)
+            model = self._model(feed.sample)
+            trainer = kind(self.task, model, feed, self._replicas, self._jit_compile)
         if not manifest.committed_steps(model_dir):
             self.task.initialize(trainer.model)
             self._warm_start.load_into(trainer.state.model_weights())

@@ -69,6 +69,8 @@ class Run:
             self.journal = journal.Journal.read(self.directory)
             self.store = CheckpointStore(self.directory)
             self._resume(self.store.newest_whole(had_checkpoints=self.journal.has_committed))
+            if self.step < self.train_steps:
+                self.trainer.prepare()
             self.store.recover()
             self._open_logs(cleanup)
             self._enter_in_journal(objective, startup_secs + time.monotonic() - began)

@@ -5,8 +5,9 @@ import importlib
 import logging
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
+
+from controller import native_logs
 
 _log = logging.getLogger("epicycle")
 
@@ -43,22 +44,16 @@ def import_tensorflow(*, show_logs: bool) -> None:
     if "tensorflow" in sys.modules:
         return
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    if show_logs or "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+    if show_logs or native_logs.LEVEL_VARIABLE in os.environ:
         importlib.import_module("orbit")
         return
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ[native_logs.LEVEL_VARIABLE] = "3"
     # Model Garden trips TensorFlow's deprecation notices, which a user can do nothing about.
     logging.getLogger("tensorflow").addFilter(
         lambda record: "Instructions for updating" not in str(record.msg)
     )
-    # Some of its libraries write to the descriptor before any log level applies.
-    with tempfile.TemporaryFile() as held, _stderr_to(held.fileno()):
-        try:
-            importlib.import_module("orbit")
-        except Exception as error:
-            held.seek(0)
-            error.add_note(held.read().decode(errors="replace"))
-            raise
+    with native_logs.held_back():
+        importlib.import_module("orbit")
 
 
 def describe_secs(secs: float) -> str:
@@ -66,16 +61,3 @@ def describe_secs(secs: float) -> str:
         return f"{secs:.1f} s"
     minutes, seconds = divmod(round(secs), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-
-
-@contextlib.contextmanager
-def _stderr_to(descriptor: int) -> Iterator[None]:
-    sys.stderr.flush()
-    original = os.dup(2)
-    os.dup2(descriptor, 2)
-    try:
-        yield
-    finally:
-        sys.stderr.flush()
-        os.dup2(original, 2)
-        os.close(original)

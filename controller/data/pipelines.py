@@ -34,6 +34,15 @@ class Stream:
         indices, positions = self._draw(first, count)
         return sources.read(self.source, indices, _seeds(positions, self.seed))
 
+    def ids(self, first: Any, count: Any) -> tf.Tensor:
+        """What `gather` takes for each of `count` steps: [count, batch_size]."""
+        indices, _ = self._draw(first, count)
+        return tf.reshape(sources.ids_of(self.source, indices), [-1, self.batch_size])
+
+    def gather(self, ids: tf.Tensor) -> Any:
+        """For a source in memory. It uses no Python, so XLA can compile it."""
+        return sources.gather(self.source, ids)
+
     def batches(self, first: int) -> tf.data.Dataset:
         def draw(step: tf.Tensor) -> tuple[tf.Tensor, ...]:
             drawn = self._draw(step, _STEPS_DRAWN_AT_ONCE)

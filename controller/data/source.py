@@ -94,16 +94,24 @@ def describe(source: Source, index: int) -> str:
     return source._storage.describe(int(index if source._ids is None else source._ids[index]))
 
 
+def ids_of(source: Source, indices: tf.Tensor) -> tf.Tensor:
+    if source._ids is None:
+        return indices
+    return in_python(source._ids.__getitem__, [indices], tf.int64, indices.shape)
+
+
+def gather(source: Source, ids: tf.Tensor) -> Any:
+    """The examples of a source that `is_in_memory`, which draw on no seed."""
+    return source._storage.fetch(ids, None)
+
+
 def read(source: Source, indices: tf.Tensor, seeds: tf.Tensor) -> Any:
     """Returns the batch of these examples. `seeds` has a stateless seed for each: [n, 2].
 
     Run eagerly, it is slow, but names the example that cannot be read.
     """
     with tf.device("cpu:0"):
-        ids = indices
-        if source._ids is not None:
-            ids = in_python(source._ids.__getitem__, [indices], tf.int64, indices.shape)
-        batch = source._storage.fetch(ids, seeds)
+        batch = source._storage.fetch(ids_of(source, indices), seeds)
         if not source._transforms:
             return batch
         transform = _traced_transform(source, batch)

@@ -33,6 +33,9 @@ class Trainer(orbit.AbstractTrainer):
         """Safe from any thread, also during a loop."""
         return int(self.step.numpy())
 
+    def prepare(self) -> None:
+        """Called after any `restore`, for slow work that belongs to start-up."""
+
     @abc.abstractmethod
     def advance(self, num_steps: int) -> int:
         """Returns the number of steps taken, which `halt` can lower. Raises on divergence."""

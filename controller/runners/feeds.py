@@ -11,6 +11,7 @@ from controller.data.pipelines import Stream
 from controller.data.sampling import Sampler
 from controller.data.source import Source, is_in_memory, order_of
 from controller.errors import ConfigError
+from controller.runners import compilation
 from controller.runners.dataset_position import DatasetPosition
 from controller.task import InputContext
 
@@ -26,10 +27,22 @@ class Feed:
     batch_size: int  # This worker's.
     spec: Any
     sample: Any  # The first batch.
+    has_blocks = False
     iterator: tf.data.Iterator | None = None  # Passed to the traced loop, so it can be replaced.
 
     def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
         _while_going(step, end, lambda step: (step + 1, take_step(next(iterator))))
+
+    def compiled_loop(
+        self,
+        step: tf.Tensor,
+        end: tf.Tensor,
+        take_step: TakeStep,
+        is_halted: tf.Variable,
+        block_steps: int,
+    ) -> None:
+        """Runs blocks of steps under XLA. Only for a feed that `has_blocks`."""
+        raise NotImplementedError
 
     def snapshot(self) -> dict[str, tf.Tensor]:
         return {}
@@ -63,6 +76,8 @@ def first_batch(iterator: tf.data.Iterator, split: str) -> Any:
 class _BlockFeed(Feed):
     """Gathers many steps' batches from memory in one call, with no tf.data and no threads."""
 
+    has_blocks = True
+
     def __init__(self, stream: Stream) -> None:
         self._stream, self.batch_size = stream, stream.batch_size
         self.sample = stream.read(0, 1)
@@ -84,6 +99,30 @@ class _BlockFeed(Feed):
 
             taken, go_on = _while_going(tf.constant(0, tf.int64), count, run_step)
             return first + taken, go_on
+
+        _while_going(step, end, run_block)
+
+    def compiled_loop(
+        self,
+        step: tf.Tensor,
+        end: tf.Tensor,
+        take_step: TakeStep,
+        is_halted: tf.Variable,
+        block_steps: int,
+    ) -> None:
+        @compilation.compiled
+        def run_steps(ids: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            def run_step(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                return index + 1, take_step(self._stream.gather(ids[index]))
+
+            return _while_going(tf.constant(0, tf.int64), count, run_step)
+
+        def run_block(first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            count = tf.minimum(end - first, block_steps)
+            # Padded, so that one compiled program serves every loop length.
+            ids = tf.pad(self._stream.ids(first, count), [[0, block_steps - count], [0, 0]])
+            taken, go_on = run_steps(tf.ensure_shape(ids, [block_steps, self.batch_size]), count)
+            return first + taken, go_on & ~is_halted
 
         _while_going(step, end, run_block)
 

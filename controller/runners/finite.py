@@ -33,14 +33,20 @@ def require_finite(variables: Mapping[str, tf.Variable], when: str) -> None:
 
 def sums_are_finite(values: Iterable[tf.Tensor]) -> tf.Tensor:
     """One pass and no copy. It can raise a false alarm, when finite values overflow their sum."""
-    sums = [tf.cast(tf.reduce_sum(value), tf.float32) for value in values]
+    sums = [tf.cast(_total(value), tf.float32) for value in values]
     return tf.math.is_finite(tf.add_n(sums)) if sums else tf.constant(True)
 
 
-def diverged(what: str, when: str) -> RunError:
+def _total(value: tf.Tensor) -> tf.Tensor:
+    if value.shape.rank == 2:  # XLA vectorises a product, and not a sum.
+        value = tf.matmul(tf.ones([1, value.shape[0]], value.dtype), value)
+    return tf.reduce_sum(value)
+
+
+def diverged(what: str, when: str, hint: str = "") -> RunError:
     return RunError(
         f"Training diverged: {what} became non-finite {when}. That state was not saved. "
-        "Check the data, or lower the learning rate, and launch again to resume."
+        f"Check the data, or lower the learning rate, and launch again to resume.{hint}"
     )
 
 

@@ -27,7 +27,9 @@ class Tally:
             raise ConfigError(f"build_metrics returned two metrics named {repeated[0]!r}.")
         self.names: list[str] = []
         # Steps, examples, then a weighted sum for each name: one variable is one op a step.
-        self._totals: tf.Variable | None = None
+        # It is made before its length is known, since a step that makes one is traced twice.
+        self._totals = tf.Variable(tf.zeros(0, tf.float64), shape=[None], trainable=False)
+        self._is_sized = False
 
     def add(
         self, logs: Any, examples: Any, opens_step: Any = True, *, may_be_empty: bool = False
@@ -48,10 +50,11 @@ class Tally:
             for name, value in logs.items()
             if name not in _FOR_METRICS and _is_scalar(value)
         }
-        if self._totals is None:
+        if not self._is_sized:
+            self._is_sized = True
             self.names = sorted(scalars, key=lambda name: (name != "loss", name))
             with tf.init_scope():
-                self._totals = tf.Variable(tf.zeros(2 + len(scalars), tf.float64), trainable=False)
+                self._totals.assign(tf.zeros(2 + len(scalars), tf.float64))
         counts = [tf.cast(opens_step, tf.float64), tf.cast(examples, tf.float64)]
         self._totals.assign_add([*counts, *(scalars[name] * counts[1] for name in self.names)])
         return scalars
@@ -75,18 +78,15 @@ class Tally:
                 )
 
     def reset(self) -> None:
-        assert self._totals is not None
         self._totals.assign(tf.zeros_like(self._totals))
         for metric in self._metrics:
             metric.reset_state()
 
     def counts(self) -> tuple[float, float]:
         """The steps and the examples since the last reset."""
-        assert self._totals is not None
         return tuple(self._totals.numpy()[:2].tolist())
 
     def means(self) -> dict[str, float]:
-        assert self._totals is not None
         _, examples, *sums = self._totals.numpy().tolist()
         pairs = zip(self.names, sums, strict=True)
         return {name: total / examples for name, total in pairs if examples}

@@ -10,8 +10,9 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.cluster.workers import Line
 from controller.errors import ConfigError
-from controller.runners import finite, graphs, keras_compat
+from controller.runners import compilation, finite, graphs, keras_compat
 from controller.runners.base import Snapshot, Trainer
+from controller.runners.compilation import Mode
 from controller.runners.feeds import Feed
 from controller.runners.replicas import Replicas
 from controller.runners.state import TrainingState
@@ -22,12 +23,15 @@ _log = logging.getLogger("epicycle")
 
 # A larger weight is checked for NaN once a loop, and not after every step.
 _MAX_ELEMENTS_CHECKED_EACH_STEP = 1 << 20
+_UNCHECKED_LABELS = " Under XLA a label that is out of range does this too: Experiment.jit_compile = False names it."
 
 
 class TaskTrainer(Trainer):
     """Traces everything when it is made, so that a broken step fails before anything is written."""
 
-    def __init__(self, task: Task, model: Any, feed: Feed, replicas: Replicas) -> None:
+    def __init__(
+        self, task: Task, model: Any, feed: Feed, replicas: Replicas, jit_compile: Any
+    ) -> None:
         self._step = TaskStep(task, model, feed.spec, replicas)
         _warn_of_stateful_randomness(self._step.function)
         self.model, self.step, self.summaries = model, self._step.count, self._step.summaries
@@ -38,11 +42,20 @@ class TaskTrainer(Trainer):
         self._last_loss = tf.Variable(0.0, dtype=tf.float64, trainable=False)
         self._weights_check = finite.FiniteCheck(self.state.weights)
         self._state_check = finite.FiniteCheck(self.state.weights | self.state.of_optimizers)
+        self._jit_compile, self._is_replicated = jit_compile, replicas.count > 1
+        self._mode: Mode | None = None  # Until a checkpoint or `prepare` decides.
+        self._loop: Any = None
+
+    def prepare(self) -> None:
+        if self._loop is not None:
+            return
+        self._mode = self._choose_mode()
         self._loop = tf.function(self._trace_loop, autograph=False).get_concrete_function(
-            feed.iterator, tf.TensorSpec([], tf.int64)
+            self.feed.iterator, tf.TensorSpec([], tf.int64)
         )
 
     def advance(self, num_steps: int) -> int:
+        self.prepare()
         try:
             first, last, loss, looks_finite = self._loop(
                 self.feed.iterator, tf.constant(num_steps, tf.int64)
@@ -53,7 +66,8 @@ class TaskTrainer(Trainer):
         first, last = int(first), int(last)
         if not looks_finite:
             if not math.isfinite(loss):
-                raise finite.diverged("the loss", f"at step {last}")
+                hint = "" if self._mode is Mode.OFF else _UNCHECKED_LABELS
+                raise finite.diverged("the loss", f"at step {last}", hint)
             finite.require_finite(self._checked_each_step(), f"at step {last}")
             self._weights_check.require(finite.during(first, last))
         return last - first
@@ -89,7 +103,7 @@ class TaskTrainer(Trainer):
     def snapshot(self) -> Snapshot:
         self._state_check.require(f"by step {self.read_step()}")
         write = self.state.freeze(self.input_positions())
-        state = {"batch_size": self.feed.batch_size, **self.state.describe()}
+        state = {"batch_size": self.feed.batch_size, "xla": self._mode, **self.state.describe()}
         return Snapshot(write, state, is_frozen=True)
 
     def input_positions(self) -> dict[str, tf.Tensor]:
@@ -100,16 +114,48 @@ class TaskTrainer(Trainer):
             raise ConfigError(f"{checkpoint.prefix} was not saved from a Task.")
         reader = TensorReader(checkpoint.prefix)
         self.state.restore(reader, state)
+        self._mode = Mode(state.get("xla") or Mode.OFF)
         self.feed.restore(reader, checkpoint.step, state["batch_size"])
 
+    def _choose_mode(self) -> Mode:
+        if self._jit_compile is False:
+            return Mode.OFF
+        step, feed, is_auto = self._step.function, self.feed, self._jit_compile == "auto"
+        unsuited = compilation.why_unsuited(step, feed.spec, feed.batch_size)
+        mode = Mode.BLOCK if feed.has_blocks and not unsuited else Mode.STEP
+        objection = unsuited if is_auto else None
+        if is_auto and self._mode:
+            objection = "the run began without it" if self._mode is Mode.OFF else None
+            mode = Mode.STEP if self._mode is Mode.STEP else mode
+        if self._is_replicated:
+            objection = "it cannot compile across replicas"
+        objection = objection or compilation.why_uncompilable(step, feed.sample)
+        if objection:
+            _log.log(logging.INFO if is_auto else logging.WARNING, "XLA is off: %s.", objection)
+            return Mode.OFF
+        _log.info("XLA is on.")
+        compilation.skip_announcement()
+        return mode
+
     def _trace_loop(self, iterator: Any, num_steps: tf.Tensor) -> list[tf.Tensor]:
+        is_compiled = self._mode is Mode.STEP
+        update = compilation.compiled(self._step.function) if is_compiled else self._step.function
+
         def take_step(inputs: Any) -> tf.Tensor:
-            loss, is_halted = self._agreed(self._step.function(inputs), self._is_halted)
+            loss, is_halted = update(inputs), tf.constant(False)
+            if self._mode is not Mode.BLOCK:
+                loss, is_halted = self._agreed(loss, self._is_halted)
             self._last_loss.assign(loss)
             return finite.sums_are_finite([loss, *self._checked_each_step().values()]) & ~is_halted
 
         first = self.step.read_value()
-        self.feed.loop(iterator, first, first + num_steps, take_step)
+        if self._mode is Mode.BLOCK:
+            block_steps = compilation.steps_in_block(self._step.function, self.feed.batch_size)
+            self.feed.compiled_loop(
+                first, first + num_steps, take_step, self._is_halted, block_steps
+            )
+        else:
+            self.feed.loop(iterator, first, first + num_steps, take_step)
         loss = self._last_loss.read_value()
         looks_finite = finite.sums_are_finite([loss, *self._weights_check.watched.values()])
         return [first, self.step.read_value(), loss, looks_finite]

@@ -1,0 +1,116 @@
+"""The measures that need whole processes."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import ROOT, command, launch
+from benchmarks.speed import ours
+
+PROBED = ("import benchmarks.speed.probes", "Experiment.hooks = [@Probe()]")
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": ROOT}
+
+SAVE_EVERY, SAVES = 16, 3
+# Fixed before any measurement.
+PREEMPTED_STEPS, PREEMPTED_SAVE_EVERY, SIGTERMS, SECS_TO_SIGTERM = 50_000, 250, 5, 14
+
+
+def probed(*bindings):
+    """Columns of times, memory and peak memory, with a row for each of the probe's calls."""
+    with tempfile.TemporaryDirectory() as folder:
+        launch("digits.gin", folder, *PROBED, *bindings)
+        return np.array(json.loads(Path(folder, "probe.json").read_text())).T
+
+
+def large_save(repeats):
+    found = {"background": [], "blocking": [], "extra MiB": []}
+    for _ in range(repeats):
+        for kind in ("background", "blocking"):
+            times, _, peaks = probed(
+                "Experiment.task = @Large()",
+                "Experiment.best_metric = None",
+                "Experiment.batch_size = 2",
+                f"Experiment.train_steps = {SAVE_EVERY * (SAVES + 1)}",
+                "Solver.optimizer = 'sgd'",
+                "Probe.every_steps = 1",
+                f"CheckpointHook.every_steps = {SAVE_EVERY}",
+                "CheckpointHook.max_to_keep = 1",
+                f"CheckpointHook.background = {kind == 'background'}",
+            )
+            # A row holds a save and the steps up to the next. The last of those run undisturbed.
+            windows = np.diff(times[SAVE_EVERY - 1 :]).reshape(SAVES, SAVE_EVERY)
+            found[kind] += list(windows.sum(axis=1) - SAVE_EVERY * np.median(windows[:, -5:]))
+            if kind == "background":
+                found["extra MiB"].append(peaks[SAVE_EVERY:].max() - peaks[4:SAVE_EVERY].max())
+    return found
+
+
+def start_up(repeats):
+    found = {"imports": [], "first step": []}
+    for _ in range(repeats):
+        began = time.time()
+        program = "import tensorflow, orbit, time; print(time.time())"
+        done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+        found["imports"].append(float(done.stdout) - began)
+        began = time.time()
+        times, _, _ = probed("Experiment.train_steps = 1", "Probe.at_steps = [1]")
+        found["first step"].append(times[0] - began)
+    return found
+
+
+def long_run(_):
+    every_step = [f"{hook}.every_steps = 1" for hook in ("Probe", "CheckpointHook", "SummaryHook")]
+    never = ("EvalHook.every_steps = None", "EvalHook.at_steps = []")
+    times, memory, _ = probed("Experiment.train_steps = 10_200", *every_step, *never)
+    millis = np.diff(times) * 1000
+    return {
+        "ms after 100": list(millis[100:299]),
+        "ms after 10,000": list(millis[10_000:]),
+        "MiB after 100": list(memory[100:299]),
+        "MiB after 10,000": list(memory[10_000:]),
+    }
+
+
+def preempted(repeats):
+    def epicycle(folder):
+        saves = f"CheckpointHook.every_steps = {PREEMPTED_SAVE_EVERY}"
+        length = f"Experiment.train_steps = {PREEMPTED_STEPS}"
+        bindings = ("import benchmarks.speed.ours", *ours.bindings("mlp", "keras"), saves, length)
+        return command(os.devnull, folder, *bindings)
+
+    def orbit(folder):
+        settings = map(str, (folder, PREEMPTED_STEPS, PREEMPTED_SAVE_EVERY))
+        return [sys.executable, "-m", "benchmarks.speed.stock_orbit", *settings]
+
+    found = {"Epicycle": [], "Orbit": [], "Epicycle's steps redone": []}
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            found["Epicycle"].append(_finish(epicycle(folder)))
+            launches = json.loads(Path(folder, "run.json").read_text())["launches"]
+            taken = sum(each["last_step"] - each["first_step"] for each in launches)
+            found["Epicycle's steps redone"].append(taken - PREEMPTED_STEPS)
+        with tempfile.TemporaryDirectory() as folder:
+            found["Orbit"].append(_finish(orbit(folder)))
+            redone = sum(map(int, Path(folder, "unsaved").read_text().split()))
+            found.setdefault("Orbit's steps redone", []).append(redone)
+    return found
+
+
+def _finish(arguments):
+    began = time.monotonic()
+    for _ in range(SIGTERMS):
+        with subprocess.Popen(arguments, **QUIET) as process:
+            try:
+                process.wait(SECS_TO_SIGTERM)
+            except subprocess.TimeoutExpired:
+                process.terminate()
+            else:
+                sys.exit(f"{arguments} ended with code {process.returncode} before its SIGTERM.")
+    subprocess.run(arguments, check=True, **QUIET)
+    return time.monotonic() - began

@@ -1,0 +1,85 @@
+"""Decides whether XLA compiles the training step: from its graph, never from a timing."""
+
+import enum
+import os
+import re
+from typing import Any
+
+import tensorflow as tf
+
+from controller import checks, native_logs
+from controller.runners import graphs
+
+# On a CPU, XLA's kernels for these are slower than TensorFlow's, or skip their checks.
+_UNSUITED_OPS = re.compile(
+    "Conv|Pool|Resize|RNN|LSTM|GRU|TensorList|ResourceGather|Scatter|Segment|TopK|Assert|CheckNum"
+)
+# Beyond these a step's time goes into arithmetic, and no longer into the overhead that XLA removes.
+_MAX_WEIGHTS = 1 << 20
+_MAX_MULTIPLICATIONS = 1 << 27
+_BLOCK_WORK, _MAX_BLOCK_STEPS = 1 << 33, 256
+
+
+class Mode(enum.StrEnum):
+    """Each gives its own last bits, so a run keeps the one that it started with."""
+
+    OFF = "off"
+    STEP = "step"
+    BLOCK = "block"  # Many steps in one call, which cannot be stopped part way.
+
+
+def checked(setting: Any) -> Any:
+    if not isinstance(setting, bool) and setting != "auto":
+        raise checks.reject("Experiment.jit_compile", setting, "'auto', True or False")
+    return setting
+
+
+def why_unsuited(step: Any, batch_spec: Any, batch_size: int) -> str | None:
+    """None for a small dense step on a CPU, which is where XLA is known to help."""
+    if any(device.device_type != "CPU" for device in tf.config.get_visible_devices()):
+        return "it is chosen unasked only on a CPU"
+    if ops := sorted(filter(_UNSUITED_OPS.search, graphs.ops_in(step))):
+        return f"the step has {ops[0]}"
+    if not all(spec.shape[1:].is_fully_defined() for spec in tf.nest.flatten(batch_spec)):
+        return "the examples vary in shape"
+    if (
+        _weights_of(step) > _MAX_WEIGHTS
+        or graphs.multiplications_in(step, batch_size) > _MAX_MULTIPLICATIONS
+    ):
+        return "the step is large"
+    return None
+
+
+def why_uncompilable(step: Any, sample: Any) -> str | None:
+    if any("Summary" in op for op in graphs.ops_in(step)):
+        return "the step writes summaries"
+    try:
+        compiled(step).experimental_get_compiler_ir(sample)(stage="hlo_serialized")
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        unsupported = re.search(r"No registered '(\w+)' OpKernel", str(error))
+        return f"it has no {unsupported[1]}" if unsupported else str(error).strip().split("\n")[0]
+    return None
+
+
+def steps_in_block(step: Any, batch_size: int) -> int:
+    """Few enough to take well under a second, since a stop has to wait for them."""
+    work = graphs.multiplications_in(step, batch_size) + 64 * (_weights_of(step) + 64 * batch_size)
+    return int(min(max(_BLOCK_WORK // work, 1), _MAX_BLOCK_STEPS))
+
+
+def skip_announcement() -> None:
+    """XLA prints a line on its first compilation, whatever the log level."""
+    if os.environ.get(native_logs.LEVEL_VARIABLE, "0") != "0":
+        with native_logs.held_back():
+            _negate(tf.constant(0.0))
+
+
+def _weights_of(step: Any) -> int:
+    return sum(variable.shape.num_elements() for variable in step.trainable_variables)
+
+
+def compiled(function: Any) -> Any:
+    return tf.function(lambda *arguments: function(*arguments), jit_compile=True, autograph=False)
+
+
+_negate = compiled(tf.negative)

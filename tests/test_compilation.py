@@ -1,0 +1,94 @@
+import gin
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import controller
+from tests import toy
+from tests.helpers import assert_close, assert_identical, events, tensors
+
+
+@gin.configurable
+class WithOp(toy.Toy):
+    def __init__(self, op):
+        super().__init__()
+        self._op = op
+
+    def build_losses(self, labels, outputs):
+        losses = super().build_losses(labels, outputs)
+        if self._op == "summary":
+            tf.summary.scalar("own", losses[0])
+        if self._op == "python":
+            losses += tf.numpy_function(np.zeros_like, [losses], tf.float32)
+        if self._op == "assert":
+            tf.debugging.assert_non_negative(losses)
+        return losses
+
+
+@gin.configurable
+class BadLabel(toy.Toy):
+    eval_splits = ()
+
+    def build_inputs(self, split, context):
+        return controller.data.from_arrays(np.ones((8, 4)), np.full(8, 7))
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES)
+@pytest.mark.parametrize("feed", ["source", "dataset"])
+def test_compiled_and_plain_runs_agree(launch, library, feed):
+    same = (f"Toy.library = {library!r}", f"Toy.feed = {feed!r}", "Toy.stochastic = False")
+    assert "XLA is on" in launch(*same).out
+    assert "XLA" not in launch(*same, "Experiment.jit_compile = False", model_dir="plain").out
+    assert_close(tensors(), tensors("plain"))
+
+
+@pytest.mark.parametrize("setting", ["'auto'", "False"])
+def test_loops_longer_and_shorter_than_a_block_give_the_same_weights(launch, setting):
+    same = ("Experiment.train_steps = 600", f"Experiment.jit_compile = {setting}")
+    launch(*same, model_dir="long")
+    launch(*same, "Controller.steps_per_loop = 7", *toy.stop_at(300), expect=143)
+    launch(*same)
+    assert_identical(tensors(), tensors("long"))
+
+
+@pytest.mark.parametrize(
+    ("bindings", "reason"),
+    [
+        (["Experiment.task = @WithOp()", "WithOp.op = 'python'"], "it has no PyFunc"),
+        (["Experiment.task = @WithOp()", "WithOp.op = 'assert'"], "the step has Assert"),
+        (["Toy.width = 200_000"], "the step is large"),
+        (["Experiment.num_virtual_cpus = 2"], "it cannot compile across replicas"),
+    ],
+)
+def test_auto_says_why_it_is_off(launch, bindings, reason):
+    assert f"XLA is off: {reason}" in launch("Experiment.train_steps = 1", *bindings).out
+
+
+def test_auto_leaves_convolutions_alone_and_true_does_not(launch):
+    cnn = ("ClassificationTask.model = @cnn", "Experiment.train_steps = 2")
+    assert "XLA is off: the step has Conv" in launch(*cnn, gin_file="digits.gin").out
+    forced = launch(
+        *cnn, "Experiment.jit_compile = True", gin_file="digits.gin", model_dir="forced"
+    )
+    assert "XLA is on" in forced.out
+
+
+def test_true_falls_back_rather_than_lose_summaries(launch):
+    own = ("Experiment.task = @WithOp()", "WithOp.op = 'summary'")
+    assert "writes summaries" in launch(*own, "Experiment.jit_compile = True").err
+    assert events("own") == [30]
+
+
+def test_a_resumed_run_keeps_its_choice(launch):
+    launch("Experiment.jit_compile = False", model_dir="straight")
+    launch("Experiment.jit_compile = False", *toy.stop_at(13), expect=143)
+    assert "the run began without it" in launch().out
+    assert_identical(tensors(), tensors("straight"))
+
+
+def test_a_bad_label_is_not_passed_off_as_divergence_alone(launch):
+    assert "label that is out of range" in launch("Experiment.task = @BadLabel()", expect=1).err
+
+
+def test_a_bad_setting(launch):
+    assert "'auto', True or False" in launch("Experiment.jit_compile = 'on'", expect=2).err
