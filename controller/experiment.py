@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from controller.checkpoints import manifest
 from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart
 from controller.cluster import strategies
+from controller.cluster.heartbeat import Heartbeat
 from controller.cluster.roles import ChiefTrainer
 from controller.data.sampling import Sampler
 from controller.data.source import Source
@@ -34,6 +36,10 @@ from controller.runners.trainer import TaskTrainer
 from controller.runners.variables import VariableNamer
 from controller.solver.solver import Solver
 from controller.task import InputContext, Task, overrides
+
+_log = logging.getLogger("epicycle")
+
+_WORKER_TIMEOUT_SECS = 15.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +73,7 @@ class Experiment:
       max_run_secs: Save and exit with code 75 once the launch has run this long.
       precision: "float32", or mixed "bfloat16" or "float16".
       num_virtual_cpus: Splits the CPU into this many devices, to try out replicas.
+      worker_timeout_secs: A worker that is silent for this long is taken for dead.
       jit_compile: Whether XLA compiles the training step. "auto" decides from its graph.
     """
 
@@ -85,6 +92,7 @@ class Experiment:
         max_run_secs: float | None = None,
         precision: str = "float32",
         num_virtual_cpus: int | None = None,
+        worker_timeout_secs: float = _WORKER_TIMEOUT_SECS,
         jit_compile: bool | str = "auto",
     ) -> None:
         self.train_steps = checks.integer("Experiment.train_steps", train_steps)
@@ -101,6 +109,7 @@ class Experiment:
         self._jit_compile = compilation.checked(jit_compile)
         if not isinstance(strategy, Replicas):
             strategies.check(strategy, num_virtual_cpus)
+            checks.number("Experiment.worker_timeout_secs", worker_timeout_secs, positive=True)
         self._replicas = strategy if isinstance(strategy, Replicas) else Replicas.single()
         self.task = _checked_task(task)
         self.task.solver = Solver(self.train_steps)
@@ -189,6 +198,10 @@ class Experiment:
         with self._replicas.scope():
             model = self.task.build_model()
             keras_compat.require_model(model)
+            if self._precision not in ("float32", model.compute_dtype):
+                _log.warning(
+                    "Experiment.precision has no effect: the model has a dtype of its own."
+                )
             if not overrides(self.task, "train_step"):
                 features, labels = steps.split_inputs(sample)
                 steps.require_batched(features, labels)
@@ -222,14 +235,20 @@ class Experiment:
         return inputs
 
 
-def start_replicas() -> Replicas:
-    """Reads its two settings ahead of the Experiment, whose Task may make variables.
+def start_replicas() -> tuple[Replicas, Heartbeat | None]:
+    """Reads its settings ahead of the Experiment, whose Task may make variables.
 
-    Make the Experiment in their scope, and give them to it as `strategy`.
+    Make the Experiment in the replicas' scope, and give them to it as `strategy`.
     """
-    owner = f"{__name__}.Experiment"
-    cpus = strategies.split_cpu(gin_private.value_of(f"{owner}.num_virtual_cpus", None))
-    return strategies.start(gin_private.value_of(f"{owner}.strategy", "auto"), cpus)
+
+    def setting(name: str, default: Any) -> Any:
+        return gin_private.value_of(f"{__name__}.Experiment.{name}", default)
+
+    timeout = setting("worker_timeout_secs", _WORKER_TIMEOUT_SECS)
+    timeout = checks.number("Experiment.worker_timeout_secs", timeout, positive=True)
+    cpus = strategies.split_cpu(setting("num_virtual_cpus", None))
+    replicas = strategies.start(setting("strategy", "auto"), cpus)
+    return replicas, Heartbeat(replicas.workers, timeout) if replicas.workers.count > 1 else None
 
 
 def _is_built(model: Any) -> bool:

@@ -55,6 +55,11 @@ def short_name(selector: str) -> str:
     return config._REGISTRY.minimal_selector(selector)
 
 
+def inherits_from(selector: str, base_selector: str) -> bool:
+    kind, base = (config._REGISTRY[each].wrapped for each in (selector, base_selector))
+    return inspect.isclass(kind) and inspect.isclass(base) and issubclass(kind, base)
+
+
 def is_constant(name: str) -> bool:
     return bool(config._CONSTANTS.matching_selectors(name))
 

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 EXIT_OUT_OF_TIME = 75
@@ -20,8 +20,8 @@ _mask_before_fork = threading.local()
 class Interruption:
     """A request to stop soon and resume later. `halt` is called, from any thread, to hasten it."""
 
-    def __init__(self, halt: Callable[[], None]) -> None:
-        self._halt = halt
+    def __init__(self, halt: Callable[[], None], signals: Sequence[int] = STOP_SIGNALS) -> None:
+        self._halt, self._signals = halt, signals
         self._alarm: threading.Timer | None = None
         self.reason: str | None = None
         self.exit_code = 0
@@ -66,7 +66,7 @@ class Interruption:
         cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
         cleanup.callback(_catching.clear)
         _catching.set()
-        for number in STOP_SIGNALS:
+        for number in self._signals:
             previous = signal.signal(number, lambda number, _: self._note_signal(number))
             cleanup.callback(signal.signal, number, previous or signal.SIG_DFL)
 
@@ -75,7 +75,7 @@ class Interruption:
         while number := os.read(reader, 1)[0]:
             if number == signal.SIGINT and had_ctrl_c:
                 quit_at_once(number)
-            if number in STOP_SIGNALS:
+            if number in self._signals:
                 had_ctrl_c |= number == signal.SIGINT
                 self.stop_on(number)
                 hint = " Press Ctrl-C again to quit at once." if had_ctrl_c else ""

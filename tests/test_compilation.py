@@ -20,6 +20,10 @@ class WithOp(toy.Toy):
             tf.summary.scalar("own", losses[0])
         if self._op == "python":
             losses += tf.numpy_function(np.zeros_like, [losses], tf.float32)
+        if self._op == "mask":
+            losses += tf.reduce_mean(
+                tf.sequence_mask(labels + 1, dtype=tf.float32) * losses[:, None]
+            )
         if self._op == "assert":
             tf.debugging.assert_non_negative(losses)
         return losses
@@ -56,12 +60,17 @@ def test_loops_longer_and_shorter_than_a_block_give_the_same_weights(launch, set
     [
         (["Experiment.task = @WithOp()", "WithOp.op = 'python'"], "it has no PyFunc"),
         (["Experiment.task = @WithOp()", "WithOp.op = 'assert'"], "the step has Assert"),
+        (["Experiment.task = @WithOp()", "WithOp.op = 'mask'"], "a shape in the step depends"),
         (["Toy.width = 200_000"], "the step is large"),
         (["Experiment.num_virtual_cpus = 2"], "it cannot compile across replicas"),
     ],
 )
 def test_auto_says_why_it_is_off(launch, bindings, reason):
     assert f"XLA is off: {reason}" in launch("Experiment.train_steps = 1", *bindings).out
+
+
+def test_accumulation_compiles(launch):
+    assert "XLA is on" in launch("Solver.accumulation_steps = 2").out
 
 
 def test_auto_leaves_convolutions_alone_and_true_does_not(launch):

@@ -133,6 +133,7 @@ def test_overrides_apply_in_order():
         ("DATA_DIR = 'nowhere'", "no file train*"),
         ("GardenTask.experiment = 'resnet'", "no experiment 'resnet'"),
         ("GardenTask.params_override = 'task.modle.x=1'", "modle"),
+        ("GardenTask.params_override = 'task'", "Cannot apply"),
         ("GardenTask.config_files = ['none.yaml']", "none.yaml"),
     ],
 )

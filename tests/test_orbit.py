@@ -48,7 +48,7 @@ class Log(controller.Hook):
         self.calls, self.saves, self.ends = [], [], []
 
     def __call__(self, state):
-        assert state.metrics["loss"] >= 0
+        assert state.step == 0 or state.metrics["loss"] >= 0
         self.calls.append(state.step)
 
     def on_checkpoint(self, state):
@@ -123,3 +123,22 @@ def test_a_training_action_follows_its_cadence(launch):
         "SummaryHook.every_steps = 10",
     )
     assert seen == [row["metrics"]["loss"] for row in rows()]
+
+
+def test_a_programs_own_loop_and_signal_handler():
+    class Enough(Log):
+        def on_evaluation(self, state):
+            if state.step == 10:
+                state.request_stop("enough")
+
+    hook, handled = Enough(at_steps=[0, 7]), []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: handled.append(True))
+    try:
+        program = build(hooks=[hook, toy.Signal(signal.SIGUSR1, at_steps=[3])])
+        for step in (5, 10, 15):
+            program.train(step, checkpoint_at_completion=False)
+            program.evaluate(1)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert (hook.calls, handled, program.stop_reason) == ([0, 7], [True], "enough")
+    assert program.global_step == 10 and saved() == [10]

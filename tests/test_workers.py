@@ -117,3 +117,16 @@ def test_clock_cadences_hold_when_one_worker_lags(cluster):
     workers[0].send_signal(signal.SIGUSR1)
     finish(workers, 128 + signal.SIGUSR1)
     assert len(steps()) >= 4 and tensors()["optimizer/iterations"] == saved()[-1]
+
+
+@pytest.mark.parametrize(
+    ("predict", "code", "words"),
+    [(True, 2, "Call the model instead"), (False, 1, "different values")],
+)
+def test_a_hook_that_would_part_the_workers_ends_them_all(cluster, predict, code, words):
+    hook = (
+        "Experiment.hooks = [@Meddle()]",
+        f"Meddle.predict = {predict}",
+        "Meddle.at_steps = [5]",
+    )
+    assert words in finish(cluster(*hook), code)[0] and not saved()

@@ -156,6 +156,18 @@ class Crash(controller.Hook):
 
 
 @gin.configurable
+class Meddle(controller.Hook):
+    def __init__(self, predict, **cadence):
+        super().__init__(**cadence)
+        self._predict = predict
+
+    def __call__(self, state):
+        if self._predict:
+            state.model.predict(np.ones((2, 4)))
+        state.model.set_weights([weight * 2 for weight in state.model.get_weights()])
+
+
+@gin.configurable
 class Stop(controller.Hook):
     def __call__(self, state):
         state.request_stop("seen [enough]")

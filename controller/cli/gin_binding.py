@@ -53,7 +53,7 @@ class Bindings:
         defaults = {
             _name(key): gin_private.as_text(value)
             for key, value in gin_private.used().items()
-            if key[1] != "gin.constant" and not any(_applies(each, key) for each in bound)
+            if key[1] != "gin.constant" and not any(_reaches(each, key) for each in bound)
         }
         return Config(
             imports=tuple(self._script.imports),
@@ -183,6 +183,12 @@ def _name(key: Key) -> str:
     if selector == MACRO:
         return scope
     return f"{scope}/{gin_private.short_name(selector)}.{parameter}".removeprefix("/")
+
+
+def _reaches(binding: Key, call: Key) -> bool:
+    """Also through a subclass, whose default would override the binding if it were stored."""
+    is_inherited = gin_private.inherits_from(call[1], binding[1])
+    return _applies(binding, (call[0], binding[1], call[2]) if is_inherited else call)
 
 
 def _applies(binding: Key, call: Key) -> bool:

@@ -32,8 +32,7 @@ def train(
 ) -> int:
     """Returns the exit code. With several workers, it ends the process instead."""
     directory = options.model_dir
-    replicas = start_replicas()
-    heartbeat = Heartbeat(replicas.workers) if replicas.workers.count > 1 else None
+    replicas, heartbeat = start_replicas()
     with _ending_together(heartbeat, replicas.workers.is_chief, bindings):
         with replicas.scope():
             experiment = Experiment(replicas)
@@ -73,13 +72,16 @@ def _ending_together(
     """Reports a worker's failure here, since its process cannot unwind in the usual way."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if heartbeat is None:
             raise
-        exit_code = error.exit_code if isinstance(error, EpicycleError) else 1
-        if isinstance(error, EpicycleError):
+        exit_code = 1
+        if isinstance(error, SystemExit) and not isinstance(error.code, str):
+            exit_code = error.code or 0
+        elif isinstance(error, EpicycleError):
             located = bindings.located(error) if isinstance(error, ConfigError) else error
             _log.error("%s", located.message)
+            exit_code = error.exit_code
         elif isinstance(error, tf.errors.OpError) and "ollective" in error.message:
             _log.error("An exchange between workers failed: %s", type(error).__name__)
         else:

@@ -15,8 +15,8 @@ from controller.cluster.workers import Line, Workers
 _log = logging.getLogger("epicycle")
 
 _PERIOD_SECS = 0.2
-_SILENCE_SECS = 15.0  # A worker that has not answered in this long is taken for dead.
 _GRACE_SECS = 8.0  # For the chief to finish a save and record the failure.
+_LINGER_SECS = 0.5  # For the last beat to reach every peer.
 _RUNNING = -1
 
 
@@ -26,10 +26,10 @@ class Heartbeat:
     TensorFlow alone would leave an idle survivor alive for ever.
     """
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, timeout_secs: float) -> None:
         self.signal = 0  # The one that this worker has had.
         self.on_signal: Callable[[int], None] = lambda number: None
-        self._workers = workers
+        self._workers, self._timeout_secs = workers, timeout_secs
         self._exit_code = _RUNNING
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
@@ -48,9 +48,13 @@ class Heartbeat:
         try:
             while (exit_code := self._beat()) == _RUNNING:
                 time.sleep(_PERIOD_SECS)
+            time.sleep(_LINGER_SECS)
         except tf.errors.OpError as error:
-            _log.error("Lost touch with a worker. Launch all of them again to resume.")
-            _log.debug("%s", error.message)
+            if self._exit_code != _RUNNING:  # The chief is done, whatever has become of the rest.
+                return
+            is_silent = isinstance(error, tf.errors.DeadlineExceededError)
+            hint = " If it was only busy, raise Experiment.worker_timeout_secs." * is_silent
+            _log.error("Lost touch with a worker. Launch all of them again to resume.%s", hint)
             deadline = time.monotonic() + _GRACE_SECS
             while is_chief and self._exit_code == _RUNNING and time.monotonic() < deadline:
                 time.sleep(_PERIOD_SECS)
@@ -61,7 +65,9 @@ class Heartbeat:
 
     def _beat(self) -> int:
         news = tf.constant([self.signal, self._exit_code], tf.int64)
-        signals, exit_codes = self._workers.gather(news, Line.HEARTBEAT, _SILENCE_SECS).numpy().T
+        signals, exit_codes = (
+            self._workers.gather(news, Line.HEARTBEAT, self._timeout_secs).numpy().T
+        )
         if signals.any():
             self.on_signal(int(signals.max()))
         return int(exit_codes[0])
@@ -69,6 +75,8 @@ class Heartbeat:
 
 def exit_now(code: int) -> NoReturn:
     """An orderly exit would wait for collectives that no peer will join."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)
+    try:
+        sys.stderr.flush()
+        sys.stdout.flush()
+    finally:  # Ctrl-C may have closed the pipe.
+        os._exit(code)

@@ -4,18 +4,28 @@ So all that depends on a clock, a signal or a score is decided once, and only th
 """
 
 import base64
+import math
 from typing import Any, NoReturn
 
 import tensorflow as tf
 
 from controller.checkpoints import manifest
 from controller.cluster.heartbeat import Heartbeat
+from controller.errors import ConfigError, RunError
 from controller.hooks.base import BuiltinHook, Stage, State
 from controller.interruption import Interruption
 from controller.runners.trainer import TaskTrainer
 
+_NEED_EVERY_WORKER = ("fit", "evaluate", "predict", "predict_on_batch", "test_on_batch")
+_SAME_WITHIN = 1e-3  # Workers on different processors may differ in their last bits.
+
 
 class ChiefTrainer(TaskTrainer):
+    def prepare(self) -> None:
+        super().prepare()
+        for method in _NEED_EVERY_WORKER:
+            vars(self.model)[method] = _refuse_to_wait_for_ever
+
     def advance(self, num_steps: int) -> int:
         self.workers.exchange(["advance", num_steps])
         taken = super().advance(num_steps)
@@ -31,7 +41,15 @@ class ChiefTrainer(TaskTrainer):
     def input_positions(self) -> dict[str, tf.Tensor]:
         self.workers.exchange(["positions", None])
         positions = super().input_positions()
-        for theirs in self.workers.exchange(None)[1:]:
+        sizes = _weight_sizes(self)
+        for their_sizes, theirs in self.workers.exchange(None)[1:]:
+            for name, size in sizes.items():
+                if not math.isclose(size, their_sizes.get(name, math.nan), rel_tol=_SAME_WITHIN):
+                    raise RunError(
+                        f"The workers hold different values of {name}, so nothing was saved. All "
+                        "need the same config, and a hook, which runs on the chief alone, may not "
+                        "change the model."
+                    )
             for key, (dtype, text) in theirs.items():
                 positions[key] = tf.io.parse_tensor(base64.b64decode(text), tf.as_dtype(dtype))
         return positions
@@ -64,7 +82,7 @@ def follow(trainer: TaskTrainer, directory: str, heartbeat: Heartbeat) -> NoRetu
 
 def _obey(trainer: TaskTrainer, directory: str, command: str, argument: Any) -> Any:
     if command == "positions":
-        return {
+        return _weight_sizes(trainer), {
             key: [
                 value.dtype.name,
                 base64.b64encode(tf.io.serialize_tensor(value).numpy()).decode(),
@@ -78,3 +96,18 @@ def _obey(trainer: TaskTrainer, directory: str, command: str, argument: Any) -> 
     trainer.reset_averages()  # The chief keeps the running totals.
     trainer.advance(argument)
     return trainer.tally.export()
+
+
+def _weight_sizes(trainer: TaskTrainer) -> dict[str, float]:
+    return {
+        name: float(tf.reduce_sum(tf.abs(weight)))
+        for name, weight in trainer.state.weights.items()
+        if weight.trainable
+    }
+
+
+def _refuse_to_wait_for_ever(*_: Any, **__: Any) -> NoReturn:
+    raise ConfigError(
+        "With several workers, Keras's predict, evaluate and fit would wait for ever, since hooks "
+        "run on the chief alone. Call the model instead: state.model(x, training=False)."
+    )

@@ -17,6 +17,8 @@ from controller.task import InputContext, Task
 
 _log = logging.getLogger("epicycle")
 
+_OVERRULED = "The Garden config's %s is not used. Experiment.%s is."
+
 
 @gin.configurable
 class GardenTask(Task):
@@ -47,11 +49,7 @@ class GardenTask(Task):
         self._untouched = self._settings_that_are_ours()
         garden_config.override_from_files(self.config, config_files)
         garden_config.override(self.config, "GardenTask.params_override", params_override)
-        if self.config.trainer.optimizer_config.ema:
-            raise ConfigError(
-                "GardenTask cannot evaluate a moving average of the weights. Override "
-                "trainer.optimizer_config.ema with None."
-            )
+        garden_config.validate(self.config)
         self._data_dir = data_dir
         self._patterns = {"train": train_files, "validation": validation_files or ""}
         self.eval_splits = ("validation",) if validation_files else ()
@@ -62,18 +60,29 @@ class GardenTask(Task):
         self._task = task_factory.get_task(self.config.task)
 
     def build_model(self) -> Any:
-        return self._task.build_model()
+        model, wanted = self._task.build_model(), self.config.runtime.mixed_precision_dtype
+        if wanted and wanted != model.compute_dtype:
+            _log.warning(_OVERRULED, "mixed_precision_dtype", "precision")
+        return model
 
     def initialize(self, model: Any) -> None:
-        self._task.initialize(model)
+        try:
+            self._task.initialize(model)
+        except (tf.errors.NotFoundError, AssertionError, ValueError) as error:
+            raise ConfigError(
+                f"Cannot load task.init_checkpoint, {self.config.task.init_checkpoint!r}: "
+                f"{str(error).strip()[:300]}\nIt must be Model Garden's. For a checkpoint that "
+                "Epicycle wrote, use WarmStart.checkpoint."
+            ) from error
 
     def build_inputs(self, split: str, context: InputContext) -> tf.data.Dataset:
         data = self.config.task.get(f"{split}_data")
         batch_size = context.batch_size * context.num_shards
         if context.training:
-            self._warn_of_overruled([batch_size, self.solver.train_steps, None])
+            self._warn_of_overruled([batch_size, self.solver.train_steps])
         changes: dict[str, Any] = {"global_batch_size": batch_size}
         if self._data_dir is not None:
+            changes["tfds_name"] = changes["tfds_split"] = ""
             changes["input_path"] = ",".join(
                 garden_config.files_in(self._data_dir, self._patterns[split])
             )
@@ -133,14 +142,13 @@ class GardenTask(Task):
         return {
             ("global_batch_size", "batch_size"): config.task.train_data.global_batch_size,
             ("train_steps", "train_steps"): config.trainer.train_steps,
-            ("mixed_precision_dtype", "precision"): config.runtime.mixed_precision_dtype,
         }
 
     def _warn_of_overruled(self, in_force: Sequence[Any]) -> None:
         settings = self._settings_that_are_ours().items()
         for (names, value), ours in zip(settings, in_force, strict=True):
             if value not in (self._untouched[names], ours):
-                _log.warning("The Garden config's %s is not used. Experiment.%s is.", *names)
+                _log.warning(_OVERRULED, *names)
 
 
 class _Undivided:

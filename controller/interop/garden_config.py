@@ -7,12 +7,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import tensorflow as tf
 import yaml
 
 from controller import checks, files
 from controller.errors import ConfigError
 
 _REMOTE = ("gs://", "http://", "https://")
+_COMPLAINTS = (KeyError, ValueError, TypeError, AttributeError, yaml.YAMLError, tf.errors.OpError)
 
 
 def default_config(experiment: str) -> Any:
@@ -42,9 +44,20 @@ def override(config: Any, setting: str, changes: Mapping[str, Any] | str | None)
 
     try:
         hyperparams.override_params_dict(config, changes, is_strict=True)
-        config.validate()
-    except (KeyError, ValueError, TypeError, AttributeError, yaml.YAMLError, OSError) as error:
+    except _COMPLAINTS as error:
         raise ConfigError(f"Cannot apply {setting}: {error}", setting=setting) from error
+
+
+def validate(config: Any) -> None:
+    try:
+        config.validate()
+    except _COMPLAINTS as error:
+        raise ConfigError(f"Model Garden rejects the config: {error}") from error
+    if config.trainer.optimizer_config.ema:
+        raise ConfigError(
+            "GardenTask cannot evaluate a moving average of the weights. Override "
+            "trainer.optimizer_config.ema with None, which in text and YAML is null."
+        )
 
 
 def override_from_files(config: Any, paths: Sequence[str]) -> None:

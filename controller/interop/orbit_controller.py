@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import signal
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,15 +15,20 @@ from controller.cluster.workers import Workers
 from controller.errors import ConfigError
 from controller.hooks.base import BuiltinHook, Hook, State
 from controller.hooks.dispatch import Hooks
-from controller.interruption import Interruption
+from controller.interruption import STOP_SIGNALS, Interruption
 from controller.records import journal
 from controller.runners.base import flatten_metrics
+
+_STOCK_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
 
 
 class OrbitController(orbit.Controller):
     """Takes Orbit's arguments, and `hooks`. Intervals fall on their exact multiples.
 
     A stop signal takes effect between loops: it saves, then raises `SystemExit(128 + n)`.
+
+    Attributes:
+      stop_reason: Set once a hook asks to stop. From then on, `train` returns at once.
     """
 
     def __init__(
@@ -46,8 +52,9 @@ class OrbitController(orbit.Controller):
         self._metrics: dict[str, float] = {}
         self._rate = StepRate()
         self._interruption: Interruption | None = None
-        self._stop_reason: str | None = None
+        self.stop_reason: str | None = None
         self._train_steps = 0
+        self._has_started = False
 
     def train(self, steps: int, checkpoint_at_completion: bool = True) -> None:
         self._require("trainer", for_method="train")
@@ -55,10 +62,7 @@ class OrbitController(orbit.Controller):
         with self._session(steps):
             while self._step < steps and not self._is_stopping():
                 self._inner_loop(steps, saves)
-                due = self._workers.exchange(sorted(self._hooks.due(self._step)))[0]
-                for hook, is_due in self._hooks.in_turn(due):
-                    if is_due:
-                        hook(self._state())
+                self._call_due_hooks()
                 if saves.includes(self._step):
                     self._maybe_save_checkpoint()
             if checkpoint_at_completion:
@@ -66,10 +70,11 @@ class OrbitController(orbit.Controller):
             self._sync_on_async_checkpointing()
 
     def evaluate(self, steps: int = -1) -> Any:
-        output = super().evaluate(steps)
-        self._metrics |= flatten_metrics(output, "validation/")
-        for hook in self._hooks:
-            hook.on_evaluation(self._state())
+        with self._session(None):
+            output = super().evaluate(steps)
+            self._metrics |= flatten_metrics(output, "validation/")
+            for hook in self._hooks:
+                hook.on_evaluation(self._state())
         return output
 
     def train_and_evaluate(
@@ -97,37 +102,52 @@ class OrbitController(orbit.Controller):
         return int(self.global_step.numpy())
 
     @contextlib.contextmanager
-    def _session(self, train_steps: int) -> Iterator[None]:
-        """The outermost call watches for signals, and starts and ends the hooks."""
+    def _session(self, train_steps: int | None) -> Iterator[None]:
+        """The outermost call watches for signals. If it trains, it also ends the hooks."""
         if self._interruption is not None:
             yield
             return
-        interruption = self._interruption = Interruption(halt=lambda: None)
-        self._train_steps, self._stop_reason, status = train_steps, None, journal.FAILED
+        unhandled = [each for each in STOP_SIGNALS if signal.getsignal(each) in _STOCK_HANDLERS]
+        interruption = self._interruption = Interruption(lambda: None, unhandled)
+        self._train_steps, status = train_steps or self._train_steps, journal.FAILED
         try:
             with interruption.watching():
-                for hook in self._hooks:
-                    hook.on_start(self._state())
-                self._hooks.start_clocks()
+                self._start_hooks()
                 yield
-                if self._is_stopping() and self.checkpoint_manager:
+                if self._is_stopping() and self.trainer and self.checkpoint_manager:
                     self._save()
                     self._sync_on_async_checkpointing()
-                status = journal.STOPPED_EARLY if self._stop_reason else journal.COMPLETE
+                status = journal.STOPPED_EARLY if self.stop_reason else journal.COMPLETE
                 if interruption:
                     status = journal.INTERRUPTED
                     raise SystemExit(interruption.exit_code)
         finally:
             self._interruption = None
-            for hook in self._hooks:
+            for hook in self._hooks if train_steps or status != journal.COMPLETE else ():
                 hook.on_end(dataclasses.replace(self._state(), status=status))
+
+    def _start_hooks(self) -> None:
+        if self._has_started:
+            return
+        self._has_started = True
+        for hook in self._hooks:
+            hook.on_start(self._state())
+        self._hooks.start_clocks()
+        if self._step == 0:
+            self._call_due_hooks()
+
+    def _call_due_hooks(self) -> None:
+        due = self._workers.exchange(sorted(self._hooks.due(self._step)))[0]
+        for hook, is_due in self._hooks.in_turn(due):
+            if is_due:
+                hook(self._state())
 
     def _is_stopping(self) -> bool:
         """Agreed among workers, since one that stopped alone would block the others."""
         assert self._interruption is not None
-        news = self._workers.exchange([self._interruption.exit_code, self._stop_reason])
+        news = self._workers.exchange([self._interruption.exit_code, self.stop_reason])
         for exit_code, reason in news:
-            self._stop_reason = self._stop_reason or reason
+            self.stop_reason = self.stop_reason or reason
             if exit_code:
                 self._interruption.stop_on(exit_code - 128)
         return any(exit_code or reason for exit_code, reason in news)
@@ -163,7 +183,7 @@ class OrbitController(orbit.Controller):
         self._metrics |= flatten_metrics(output)
 
     def _request_stop(self, reason: str) -> None:
-        self._stop_reason = str(reason) or "a hook asked"
+        self.stop_reason = str(reason) or "a hook asked"
 
     def _state(self) -> State:
         return State(

@@ -40,8 +40,9 @@ def why_unsuited(step: Any, batch_spec: Any, batch_size: int) -> str | None:
         return "it is chosen unasked only on a CPU"
     if ops := sorted(filter(_UNSUITED_OPS.search, graphs.ops_in(step))):
         return f"the step has {ops[0]}"
-    if not all(spec.shape[1:].is_fully_defined() for spec in tf.nest.flatten(batch_spec)):
-        return "the examples vary in shape"
+    for spec in tf.nest.flatten(batch_spec):
+        if not (isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined()):
+            return "the examples vary in shape"
     if (
         _weights_of(step) > _MAX_WEIGHTS
         or graphs.multiplications_in(step, batch_size) > _MAX_MULTIPLICATIONS
@@ -53,11 +54,27 @@ def why_unsuited(step: Any, batch_spec: Any, batch_size: int) -> str | None:
 def why_uncompilable(step: Any, sample: Any) -> str | None:
     if any("Summary" in op for op in graphs.ops_in(step)):
         return "the step writes summaries"
+    if not all(_is_dense_number(leaf) for leaf in tf.nest.flatten(sample)):
+        return "the examples are not all dense numbers"
+
+    # In a loop, a shape that depends on the data fails. Alone, it would compile for every batch.
+    @compiled
+    def loop(batches: Any, count: tf.Tensor) -> tf.Tensor:
+        def run(index: tf.Tensor) -> list[tf.Tensor]:
+            step(tf.nest.map_structure(lambda rows: rows[index], batches))
+            return [index + 1]
+
+        return tf.while_loop(lambda index: index < count, run, [0])
+
+    twice = tf.nest.map_structure(lambda leaf: tf.stack([leaf, leaf]), sample)
     try:
-        compiled(step).experimental_get_compiler_ir(sample)(stage="hlo_serialized")
+        loop.experimental_get_compiler_ir(twice, tf.constant(2))(stage="hlo_serialized")
     except (ValueError, TypeError, tf.errors.OpError) as error:
-        unsupported = re.search(r"No registered '(\w+)' OpKernel", str(error))
-        return f"it has no {unsupported[1]}" if unsupported else str(error).strip().split("\n")[0]
+        if unsupported := re.search(r"No registered '(\w+)' OpKernel", str(error)):
+            return f"it has no {unsupported[1]}"
+        if "compile-time constant" in str(error):
+            return "a shape in the step depends on the data"
+        return f"it cannot compile the step ({str(error).strip().splitlines()[0][:200]})"
     return None
 
 
@@ -72,6 +89,10 @@ def skip_announcement() -> None:
     if os.environ.get(native_logs.LEVEL_VARIABLE, "0") != "0":
         with native_logs.held_back():
             _negate(tf.constant(0.0))
+
+
+def _is_dense_number(leaf: Any) -> bool:
+    return isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string
 
 
 def _weights_of(step: Any) -> int:

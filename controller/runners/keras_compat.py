@@ -1,6 +1,7 @@
 """What differs between Keras 3 and tf_keras."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import tf_keras
 from controller import tf_private
 from controller.errors import ConfigError
 from controller.runners.variables import tf_variable
+
+_log = logging.getLogger("epicycle")
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 
@@ -62,8 +65,22 @@ def is_shared_seed(variable: tf.Variable) -> bool:
     return "seed_generator_state" in variable.name
 
 
-def without_loss_scaling(optimizer: Any) -> Any:
-    return optimizer.inner_optimizer if isinstance(optimizer, _LOSS_SCALERS) else optimizer
+def checked_optimizer(optimizer: Any, model: Any) -> Any:
+    """Returns it without any loss scaling of its own, which the Updater does instead."""
+    if not hasattr(optimizer, "apply_gradients") or is_keras3(optimizer) != is_keras3(model):
+        raise ConfigError(
+            f"build_optimizer must return an optimizer from {'' if is_keras3(model) else 'tf_'}"
+            f"keras, as the model is, or a dict of them, not {optimizer!r}."
+        )
+    inner = optimizer.inner_optimizer if isinstance(optimizer, _LOSS_SCALERS) else optimizer
+    if getattr(inner, "gradient_accumulation_steps", None):
+        raise ConfigError(
+            "The optimizer's gradient_accumulation_steps would make a step differ from an update. "
+            "Use Solver.accumulation_steps."
+        )
+    if getattr(inner, "use_ema", False) and not inner.ema_overwrite_frequency:
+        _log.warning("use_ema never reaches the model without an ema_overwrite_frequency.")
+    return inner
 
 
 def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:

@@ -23,19 +23,23 @@ def cut(batch: Any, index: Any, count: int) -> tuple[Any, Any]:
         return batch, size
     if known and known % count == 0:
         size = known // count
-        return _rows(batch, index * size, (index + 1) * size, size), size
+        return _rows(batch, index * size, size), size
     size = tf.cast(size, tf.int32)
     start, stop = index * size // count, (index + 1) * size // count
-    return _rows(batch, start, tf.maximum(stop, start + 1), None), stop - start
+    return _rows(batch, start, tf.maximum(stop - start, 1)), stop - start
 
 
-def _rows(batch: Any, start: Any, stop: Any, size: int | None) -> Any:
+def _rows(batch: Any, start: Any, size: Any) -> Any:
     def take(leaf: Any) -> Any:
         if leaf is None or leaf.shape.rank == 0:
             return leaf
-        rows = leaf[start:stop]
-        if size and isinstance(leaf, tf.Tensor):
-            rows.set_shape([size, *leaf.shape[1:]])
-        return rows
+        if isinstance(leaf, tf.SparseTensor):
+            corner = tf.one_hot(0, leaf.shape.rank, tf.cast(start, tf.int64))
+            extent = tf.concat([[tf.cast(size, tf.int64)], leaf.dense_shape[1:]], axis=0)
+            rows = tf.sparse.slice(leaf, corner, extent)
+            rows.set_shape([None, *leaf.shape[1:]])
+            return rows
+        # Unlike a slice's, a gather's size is known to XLA when its start is not.
+        return tf.gather(leaf, start + tf.range(size))
 
     return tf.nest.map_structure(take, batch)

@@ -73,7 +73,8 @@ def split_inputs(inputs: Any) -> tuple[Any, Any]:
 def count_examples(inputs: Any) -> tf.Tensor:
     for leaf in tf.nest.flatten(inputs):
         if leaf is not None and leaf.shape.rank != 0:
-            return leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
+            is_ragged = isinstance(leaf, tf.RaggedTensor)
+            return leaf.nrows(tf.int32) if is_ragged else tf.shape(leaf)[0]
     raise ConfigError(_UNBATCHED)
 
 

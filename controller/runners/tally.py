@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -118,7 +119,7 @@ class Tally:
 
 
 def _is_scalar(value: Any) -> bool:
-    if isinstance(value, int | float):
+    if isinstance(value, numbers.Real):
         return True
-    is_tensor = isinstance(value, tf.Tensor | tf.Variable)
+    is_tensor = isinstance(value := tf_variable(value), tf.Tensor | tf.Variable)
     return is_tensor and value.shape.rank == 0 and value.dtype != tf.string

@@ -39,19 +39,23 @@ class TaskStep:
         self.tally = Tally(task.build_metrics(training=True))
         self._task, self._model, self._replicas = task, model, replicas
         self._rules = task.solver.rules
+        weights = name_weights(model, task, VariableNamer())
+        shared_seeds = filter(keras_compat.is_shared_seed, weights.values())
+        self._seeds = list(shared_seeds) if replicas.count > 1 else []
         with replicas.scope():
-            self._optimizer = tf.nest.map_structure(self._wrap, task.build_optimizer(model))
-            if isinstance(self._optimizer, Mapping):
+            optimizer = task.build_optimizer(model)
+            if isinstance(optimizer, Mapping):
+                self._optimizer: Any = {name: self._wrap(each) for name, each in optimizer.items()}
                 self.updaters = {f"/{name}": each for name, each in self._optimizer.items()}
             else:
+                self._optimizer = self._wrap(optimizer)
                 self.updaters = {"": self._optimizer}
                 if model.built:
-                    optimizer = self._optimizer.keras_optimizer
-                    keras_compat.build_optimizer(optimizer, model.trainable_variables)
-        self._seeds = []
-        if replicas.count > 1:
-            weights = name_weights(model, task, VariableNamer()).values()
-            self._seeds = [each for each in weights if keras_compat.is_shared_seed(each)]
+                    of_task = [
+                        v for k, v in weights.items() if k.startswith("task/") and v.trainable
+                    ]
+                    variables = [*model.trainable_variables, *of_task]
+                    keras_compat.build_optimizer(self._optimizer.keras_optimizer, variables)
         with self.summaries.gating():
             if self._rules.accumulation_steps > 1:
                 # Traced by itself first, since a loop's body may not make variables.
@@ -65,11 +69,7 @@ class TaskStep:
             )
         self.tally.drop_idle_metrics(self.function, "train_step")
         task.solver.require_settings_used(type(task).__name__)
-        if any(updater.lacks_scaling for updater in self.updaters.values()):
-            _log.warning(
-                "train_step does not take the gradients of optimizer.scale_loss(loss), so small "
-                "ones will vanish in float16."
-            )
+        self._warn_of_idle_rules()
 
     def lasting_variables(self) -> list[tf.Variable]:
         """Those that the step uses and that carry over to the next."""
@@ -79,12 +79,23 @@ class TaskStep:
         return [variable for variable in used if id(variable) not in passing_ids]
 
     def _wrap(self, optimizer: Any) -> Updater:
-        return Updater(
-            optimizer,
-            self._rules,
-            functools.partial(self._task.backbone_variables, self._model),
-            scales_loss=keras_compat.computes_in_float16(self._model),
-        )
+        backbone = functools.partial(self._task.backbone_variables, self._model)
+        return Updater(optimizer, self._rules, self._model, backbone)
+
+    def _warn_of_idle_rules(self) -> None:
+        if not any(updater.is_used for updater in self.updaters.values()):
+            _log.warning(
+                "train_step never applies the optimizer that it is given, so the Solver's settings "
+                "have no effect, and the learning_rate curve is not that of the run."
+            )
+        elif any(updater.lacks_scaling for updater in self.updaters.values()):
+            _log.warning(
+                "train_step does not take the gradients of optimizer.scale_loss(loss), so small "
+                "ones will vanish in float16."
+            )
+        decays = self._rules.weight_decay or self._rules.adamw_weight_decay
+        if decays and not any(map(is_kernel, self._model.trainable_variables)):
+            _log.warning("Weight decay has no effect: no variable has 'kernel' in its name.")
 
     def _trace(self, batch: Any) -> tf.Tensor:
         step = self.count.assign_add(1)

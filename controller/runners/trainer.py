@@ -23,7 +23,10 @@ _log = logging.getLogger("epicycle")
 
 # A larger weight is checked for NaN once a loop, and not after every step.
 _MAX_ELEMENTS_CHECKED_EACH_STEP = 1 << 20
-_UNCHECKED_LABELS = " Under XLA a label that is out of range does this too: Experiment.jit_compile = False names it."
+_UNCHECKED_LABELS = (
+    " Under XLA a label that is out of range does this too: "
+    "Experiment.jit_compile = False names it."
+)
 
 
 class TaskTrainer(Trainer):

@@ -21,7 +21,9 @@ Pairs = list[tuple[Any, Any]]  # Gradients, and their variables.
 class _Traced:
     """What tracing has shown, shared by an Updater's views."""
 
+    is_used: bool = False
     is_scaled: bool = False
+    is_unscaled_by_step: bool = False
     sums: dict[int, tuple[tf.Variable, Any]] = dataclasses.field(default_factory=dict)
 
 
@@ -36,21 +38,28 @@ class Updater:
         self,
         optimizer: Any,
         rules: Rules,
+        model: Any,
         backbone: Callable[[], Sequence[Any]],
-        *,
-        scales_loss: bool,
     ) -> None:
-        self.keras_optimizer = keras_compat.without_loss_scaling(optimizer)
-        scales_loss |= self.keras_optimizer is not optimizer
-        self.loss_scale = LossScale() if scales_loss else None
-        self._rules, self._backbone = rules, backbone
+        self.keras_optimizer = keras_compat.checked_optimizer(optimizer, model)
+        scales = keras_compat.computes_in_float16(model) or self.keras_optimizer is not optimizer
+        self.loss_scale = LossScale() if scales else None
+        self._rules, self._model, self._backbone = rules, model, backbone
         self._traced = _Traced()
         self._share: Any = None
+        self._updated: set[int] = set()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.keras_optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = name.startswith("_") or name in ("keras_optimizer", "loss_scale")
+        if is_ours:
+            super().__setattr__(name, value)
+        else:
+            setattr(self.keras_optimizer, name, value)
 
     @tf.autograph.experimental.do_not_convert
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
@@ -60,21 +69,40 @@ class Updater:
         self._traced.is_scaled = True
         return tf.cast(loss, tf.float32) * self.loss_scale.scale
 
+    get_scaled_loss = scale_loss  # tf_keras's name.
+
+    def get_unscaled_gradients(self, gradients: Sequence[Any]) -> list[Any]:
+        """Only for a step that wants to look at them: `apply_gradients` unscales by itself."""
+        if self.loss_scale is None:
+            return list(gradients)
+        self._traced.is_unscaled_by_step = True
+        factor = 1 / self.loss_scale.scale
+        return [g if g is None else _scaled(factor, g) for g in gradients]
+
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
         pairs = [pair for pair in grads_and_vars if pair[0] is not None]
         if not pairs:
             raise ConfigError("The loss has no gradient for any of the trainable variables.")
+        self._traced.is_used = True
         if self._share is not None:
             pairs = times(self._share, pairs)
         if self._rules.accumulation_steps == 1:
             self._update(pairs)
             return
         for gradient, variable in pairs:
+            if id(variable) in self._updated:
+                raise ConfigError(
+                    f"train_step updates {variable.name} twice, which accumulation would merge "
+                    "into one update. Set Solver.accumulation_steps = 1.",
+                    setting="Solver.accumulation_steps",
+                )
+            self._updated.add(id(variable))
             self._sum_for(variable).assign_add(tf.convert_to_tensor(gradient))
 
-    def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any]) -> None:
-        self.apply_gradients(zip(grads, trainable_variables, strict=True))
+    def apply(self, grads: Iterable[Any], trainable_variables: Sequence[Any] = ()) -> None:
+        variables = trainable_variables or self._model.trainable_variables
+        self.apply_gradients(zip(grads, variables, strict=True))
 
     def minimize(self, loss: Any, var_list: Sequence[Any], tape: Any = None) -> None:
         with tape or tf.GradientTape() as tape:
@@ -84,7 +112,7 @@ class Updater:
     def for_piece(self, share: Any) -> "Updater":
         """A view for a piece that holds `share` of the global batch. None is all of it."""
         view = copy.copy(self)
-        view._share = share
+        view._share, view._updated = share, set()
         return view
 
     def apply_accumulated(self) -> None:
@@ -98,6 +126,10 @@ class Updater:
     def accumulators(self) -> list[tf.Variable]:
         """They are zero between steps, so no checkpoint needs them."""
         return [total for total, _ in self._traced.sums.values()]
+
+    @property
+    def is_used(self) -> bool:
+        return self._traced.is_used
 
     @property
     def lacks_scaling(self) -> bool:
@@ -120,13 +152,15 @@ class Updater:
         """Takes gradients whose sum over the replicas is the whole batch's."""
         rules, context = self._rules, tf.distribute.get_replica_context()
         replicas = context.num_replicas_in_sync
-        if self.loss_scale and self._traced.is_scaled:
+        if self.loss_scale and self._traced.is_scaled and not self._traced.is_unscaled_by_step:
             pairs = times(1 / self.loss_scale.scale, pairs)
         if decay := rules.weight_decay / replicas:
             pairs = [(g + decay * v if is_kernel(v) else g, v) for g, v in pairs]
         if rules.clip_norm:
             gradients = context.all_reduce("SUM", [gradient for gradient, _ in pairs])
-            clipped, _ = tf.clip_by_global_norm(gradients, rules.clip_norm)
+            clipped, _ = tf.clip_by_global_norm(
+                list(map(_without_repeats, gradients)), rules.clip_norm
+            )
             # The Keras optimizer sums over the replicas again.
             pairs = times(1 / replicas, [(g, v) for g, (_, v) in zip(clipped, pairs, strict=True)])
         gradients, variables = (list(each) for each in zip(*pairs, strict=True))
@@ -186,5 +220,18 @@ def is_kernel(variable: Any) -> bool:
 
 
 def times(factor: Any, pairs: Pairs) -> Pairs:
+    return [(_scaled(factor, gradient), variable) for gradient, variable in pairs]
+
+
+def _scaled(factor: Any, gradient: Any) -> Any:
     """Keeps a sparse gradient sparse."""
-    return [(tf.math.scalar_mul(tf.cast(factor, g.dtype), g), v) for g, v in pairs]
+    return tf.math.scalar_mul(tf.cast(factor, gradient.dtype), gradient)
+
+
+def _without_repeats(gradient: Any) -> Any:
+    """A sparse gradient has a row for each lookup. Its norm is that of their sums."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rows, places = tf.unique(gradient.indices)
+    sums = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+    return tf.IndexedSlices(sums, rows, gradient.dense_shape)

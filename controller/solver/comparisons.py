@@ -36,7 +36,13 @@ def per_example(comparison: Comparison, name: str, top_k: float, key: str) -> tf
     _require_fit(name, targets, predictions, key)
     weights = tf.ones_like(predictions[..., 0])
     if comparison.weights is not None:
-        weights *= tf.cast(comparison.weights, tf.float32)
+        given = tf.cast(comparison.weights, tf.float32)
+        if given.shape.rank not in (0, None, weights.shape.rank):  # It could broadcast wrongly.
+            raise ConfigError(
+                f"The weights of {key} have shape {given.shape}. They need one for each pixel, "
+                f"{weights.shape}, or sizes of 1 on the axes that they do not vary along."
+            )
+        weights *= given
     if name == "softmax_cross_entropy":
         labels = tf.where(weights > 0, tf.cast(targets, tf.int32), 0)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, predictions)

@@ -89,8 +89,26 @@ class Solver:
                 "the loss, use Solver.weight_decay.",
                 setting="Solver.adamw_weight_decay",
             )
-        if clip_norm != 10 and not clips:
-            _log.warning("Solver.clip_gradient_norm needs Solver.use_gradient_clipping = True.")
+        has_own_rate = hasattr(optimizer, "apply_gradients") and not callable(optimizer)
+        for is_idle, message in (
+            (clip_norm != 10 and not clips, "clip_gradient_norm without use_gradient_clipping"),
+            (
+                learning_policy != "poly"
+                and (poly_learning_power, poly_end_learning_rate) != (0.9, 0),
+                "poly_* with another learning_policy",
+            ),
+            (
+                callable(learning_policy) and base_learning_rate != 1e-3,
+                "base_learning_rate beside a bound schedule",
+            ),
+            (
+                has_own_rate
+                and (learning_policy, base_learning_rate, warmup_steps) != _USUAL_OPTIMIZER[1:],
+                "learning rate beside an optimizer that is bound with ()",
+            ),
+        ):
+            if is_idle:
+                _log.warning("The Solver's %s has no effect.", message)
         self._batch_norm = {
             "synchronized": checks.boolean("Solver.use_sync_batchnorm", use_sync_batchnorm),
             "momentum": checks.number("Solver.batchnorm_momentum", batchnorm_momentum, at_most=1),

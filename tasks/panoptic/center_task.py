@@ -16,13 +16,7 @@ _OFFSETS = (2, 8.0)
 
 @gin.configurable
 class PanopticTask(SegmentationTask):
-    """`center_sigma` is the width, in pixels, of the Gaussian that marks each instance."""
-
     loss_keys: tuple[str, ...] = ("semantic_loss", "center_loss", "regression_loss")
-
-    def __init__(self, center_sigma: float = 8.0) -> None:
-        super().__init__()
-        self._sigma = center_sigma
 
     def heads(self) -> dict[str, tuple[int, float]]:
         return {
@@ -36,7 +30,7 @@ class PanopticTask(SegmentationTask):
 
     def build_losses(self, labels: Maps, outputs: Maps) -> dict[str, Any]:
         instance = labels["instance"]
-        heatmap = centers.heatmap(instance, self._sigma)
+        heatmap = centers.heatmap(instance, self.setup.center_sigma)
         is_labelled = self.data.without_crowds(labels) != VOID
         return super().build_losses(labels, outputs) | {
             "center_loss": controller.Comparison("mse", heatmap, outputs["center"], is_labelled),

@@ -29,7 +29,9 @@ class TrueMasks:
         segments = tf.where(instance > 0, classes + instance, tf.maximum(semantic, 0))
         is_present = sum_by_segment(tf.cast(~is_void, tf.int32), segments, count) > 0
         ranks = tf.cumsum(tf.cast(is_present, tf.int32), axis=1) - 1
-        tf.debugging.assert_less(ranks, slots, "An image has more masks than the model has slots.")
+        tf.debugging.assert_less(
+            ranks, slots, "An image has more masks than MaskTransformerTask.slots."
+        )
         of_pixel = tf.where(is_void, VOID, tf.gather(ranks, segments, batch_dims=1))
         votes = sum_by_segment(tf.one_hot(semantic, classes), tf.maximum(of_pixel, 0), slots)
         elected = tf.argmax(votes, axis=-1, output_type=tf.int32)

@@ -5,7 +5,7 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from tasks.panoptic import mask_losses
+from tasks.panoptic import mask_losses, settings
 from tasks.panoptic.labels import VOID, flat_pixels
 from tasks.panoptic.mask_network import MaskTransformer
 from tasks.panoptic.task import Maps, SegmentationTask
@@ -33,7 +33,9 @@ class MaskTransformerTask(SegmentationTask):
 
     def __init__(self, slots: int = 16, width: int = 64, layers: int = 2) -> None:
         super().__init__()
-        self._slots, self._width, self._layers = slots, width, layers
+        self._slots = settings.positive("MaskTransformerTask.slots", slots)
+        self._width = settings.positive("MaskTransformerTask.width", width)
+        self._layers = settings.positive("MaskTransformerTask.layers", layers)
 
     def build_model(self) -> MaskTransformer:
         sizes = (self.data.num_classes, self._slots, self._width, self._layers)

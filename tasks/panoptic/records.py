@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import controller
+from tasks.panoptic import settings
 from tasks.panoptic.labels import VOID, PanopticData, as_example
 
 _FILE_PREFIXES = {"train": "train", "validation": "val"}
@@ -39,16 +40,20 @@ class DeepLab2Records(PanopticData):
         ignore_label: int = 255,
         scale_range: tuple[float, float] = (0.5, 2.0),
     ) -> None:
-        if not set(thing_classes) <= set(range(num_classes)):
+        ids = range(settings.positive("DeepLab2Records.num_classes", num_classes))
+        if not isinstance(thing_classes, Sequence) or not all(
+            each in ids for each in thing_classes
+        ):
             raise controller.ConfigError(
                 f"thing_classes must be class ids below num_classes, not {thing_classes!r}.",
                 setting="DeepLab2Records.thing_classes",
             )
         self.num_classes, self.thing_classes = num_classes, thing_classes
         self._folder = os.path.expanduser(data_dir)
-        self._crop = np.broadcast_to(crop_size, 2).astype(np.int32)
-        self._divisor, self._ignore_label = label_divisor, ignore_label
-        self._scale_range = scale_range
+        self._crop = np.array(settings.pair("DeepLab2Records.crop_size", crop_size), np.int32)
+        self._divisor = settings.positive("DeepLab2Records.label_divisor", label_divisor)
+        self._ignore_label = ignore_label
+        self._scale_range = settings.pair("DeepLab2Records.scale_range", scale_range, whole=False)
 
     def source(self, split: str, frames: int) -> controller.data.Source:
         prefix = _FILE_PREFIXES[split]

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import controller
 from tasks.datasets.digits import load_digits
+from tasks.panoptic import settings
 from tasks.panoptic.labels import VOID, PanopticData, as_example
 
 _DIGITS, _TEXTURES = 10, 3
@@ -36,8 +37,10 @@ class Scenes(PanopticData):
     def __init__(
         self, size: int = 40, max_things: int = 3, max_motion: float = 5.0, eval_scenes: int = 500
     ) -> None:
-        self._size, self._max_things = size, max_things
-        self._max_motion, self._eval_scenes = max_motion, eval_scenes
+        self._size = settings.positive("Scenes.size", size)
+        self._max_things = settings.positive("Scenes.max_things", max_things)
+        self._max_motion = settings.positive("Scenes.max_motion", max_motion, whole=False)
+        self._eval_scenes = settings.positive("Scenes.eval_scenes", eval_scenes)
 
     def source(self, split: str, frames: int) -> controller.data.Source:
         images, classes = load_digits()

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import controller
+from tasks.panoptic import settings
 from tasks.panoptic.labels import VOID, PanopticData
 from tasks.panoptic.networks import EncoderDecoder
 from tasks.panoptic.quality import PanopticQuality
@@ -32,19 +33,18 @@ class PanopticSetup:
       data_dir: A folder of DeepLab2's TFRecords. None composes synthetic scenes.
       width: Channels at full resolution.
       depth: How many times the resolution is halved.
+      center_sigma: The width, in pixels, of the Gaussian that marks an instance's center.
     """
 
     data_dir: str | None = None
     width: int = 16
     depth: int = 3
+    center_sigma: float = 8.0
 
     def __post_init__(self) -> None:
-        for name in ("width", "depth"):
-            if not isinstance(value := getattr(self, name), int) or value < 1:
-                raise controller.ConfigError(
-                    f"PanopticSetup.{name} must be a whole number of at least 1, not {value!r}.",
-                    setting=f"PanopticSetup.{name}",
-                )
+        settings.positive("PanopticSetup.width", self.width)
+        settings.positive("PanopticSetup.depth", self.depth)
+        settings.positive("PanopticSetup.center_sigma", self.center_sigma, whole=False)
 
 
 class SegmentationTask(controller.Task, abc.ABC):

@@ -1,0 +1,161 @@
+"""Steps, inputs and optimizers as users write them."""
+
+import gin
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import controller
+from tests import toy
+from tests.helpers import assert_close, rows, tensors
+
+CLIPPED = (
+    "Solver.optimizer = 'sgd'",
+    "Solver.use_gradient_clipping = True",
+    "Solver.clip_gradient_norm = 0.01",
+)
+
+
+@gin.configurable
+class Tokens(toy.Toy):
+    def __init__(self, kind):
+        super().__init__("tf_keras")
+        self._kind = kind
+
+    def build_model(self):
+        class Bag(tf_keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.table = tf_keras.layers.Embedding(3, 2)
+
+            def call(self, tokens):
+                if isinstance(tokens, tf.SparseTensor):
+                    tokens = tf.sparse.to_dense(tokens)
+                return tf.reduce_sum(self.table(tokens), axis=1)
+
+        return Bag()
+
+    def build_inputs(self, split, context):
+        tokens = np.random.RandomState(0).randint(3, size=(20, 5))
+        convert = {
+            "dense": tf.identity,
+            "sparse": tf.sparse.from_dense,
+            "ragged": tf.RaggedTensor.from_tensor,
+        }
+        batches = tf.data.Dataset.from_tensor_slices((tokens, tokens[:, 0] % 2)).batch(
+            context.batch_size
+        )
+        return batches.map(lambda x, y: (convert[self._kind](x), y))
+
+
+@gin.configurable
+class Idiom(toy.Toy):
+    def __init__(self, idiom, library="keras"):
+        super().__init__(library, stochastic=False, eval_splits=())
+        self._idiom = idiom
+        self.temperature = tf.Variable(1.0)
+
+    def build_model(self):
+        return self.library.Sequential([self.library.Input([4]), self.library.layers.Dense(2)])
+
+    def build_metrics(self, training):
+        return []
+
+    def train_step(self, inputs, model, optimizer):
+        features, labels = inputs
+        variables = model.trainable_variables + [self.temperature] * (self._idiom == "own variable")
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(self.build_losses(labels, model(features) / self.temperature))
+            scaled = optimizer.get_scaled_loss(loss)
+        gradients = optimizer.get_unscaled_gradients(tape.gradient(scaled, variables))
+        if self._idiom == "apply":
+            optimizer.apply(gradients)
+        for _ in range({"twice": 2, "never": 0, "apply": 0}.get(self._idiom, 1)):
+            optimizer.apply_gradients(zip(gradients, variables, strict=True))
+        return {"loss": loss, "constant": np.float32(2)}
+
+
+@gin.configurable
+class OwnOptimizer(toy.Toy):
+    def __init__(self, kind):
+        super().__init__()
+        self._kind = kind
+
+    def build_optimizer(self, model):
+        if self._kind == "accumulating":
+            return keras.optimizers.Adam(gradient_accumulation_steps=2)
+        return tf_keras.optimizers.Adam() if self._kind == "foreign" else self._kind
+
+
+@gin.configurable
+class Inheriting(toy.Toy):
+    pass
+
+
+def idiom(name, library="keras"):
+    return ("Experiment.task = @Idiom()", f"Idiom.idiom = {name!r}", f"Idiom.library = {library!r}")
+
+
+@pytest.mark.parametrize("kind", ["dense", "ragged", "sparse"])
+def test_sparse_gradients_are_clipped_and_accumulated_as_dense_ones(launch, kind):
+    same = (
+        "Experiment.task = @Tokens()",
+        f"Tokens.kind = {kind!r}",
+        *CLIPPED,
+        "Solver.base_learning_rate = 1",
+    )
+    launch(*same, "Experiment.train_steps = 1", model_dir="whole")
+    launch(*same, "Experiment.train_steps = 1", "Solver.accumulation_steps = 2")
+    assert_close(tensors(under="model"), tensors("whole", under="model"), 1e-7)
+
+
+def test_a_variable_on_the_task_trains(launch):
+    launch(*idiom("own variable"))
+    assert tensors()["task/temperature"] != 1 and rows()[0]["metrics"]["constant"] == 2
+
+
+def test_both_libraries_ways_to_scale_and_apply(launch):
+    launch(*idiom("apply"), "Solver.optimizer = 'sgd'", model_dir="full")
+    assert not launch(
+        *idiom("once"), "Solver.optimizer = 'sgd'", "Experiment.precision = 'float16'"
+    ).err
+    assert_close(tensors(under="model"), tensors("full", under="model"), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("bindings", "words"),
+    [
+        (idiom("never"), "never applies the optimizer"),
+        (["Solver.poly_end_learning_rate = 1e-4"], "poly_* with another learning_policy"),
+        (["Solver.batchnorm_momentum = 0.5"], "never calls self.solver.batch_norm()"),
+    ],
+)
+def test_a_setting_with_no_effect_gets_a_warning(launch, bindings, words):
+    assert words in launch(*bindings, "Experiment.train_steps = 1").err
+
+
+@pytest.mark.parametrize(
+    ("bindings", "words"),
+    [
+        ([*idiom("twice"), "Solver.accumulation_steps = 2"], "twice"),
+        (["OwnOptimizer.kind = 'adam'"], "not 'adam'"),
+        (["OwnOptimizer.kind = 'foreign'"], "an optimizer from keras"),
+        (["OwnOptimizer.kind = 'accumulating'"], "Use Solver.accumulation_steps"),
+    ],
+)
+def test_what_cannot_work_is_refused(launch, bindings, words):
+    assert words in launch("Experiment.task = @OwnOptimizer()", *bindings, expect=2).err
+
+
+def test_a_binding_on_a_base_class_survives_the_stored_config(launch):
+    launch("Experiment.task = @Inheriting()", "Toy.width = 3")
+    launch(mode="eval", gin_file=None)
+    assert rows("validation", "run/evaluations/1")[0]["metrics"] == rows("validation")[0]["metrics"]
+
+
+def test_weights_of_the_wrong_rank_are_refused():
+    comparison = controller.Comparison("l1", tf.ones([4, 4, 1]), tf.ones([4, 4, 1]), tf.ones([4]))
+    with pytest.raises(controller.ConfigError, match="one for each pixel"):
+        controller.Solver(1).weigh_losses({"a": comparison})
