@@ -12,6 +12,9 @@ LEVEL_VARIABLE = "TF_CPP_MIN_LOG_LEVEL"
 @contextlib.contextmanager
 def held_back() -> Iterator[None]:
     """If the block fails, what was held becomes a note on its exception."""
+    if os.environ.get(LEVEL_VARIABLE, "0") == "0":
+        yield
+        return
     with tempfile.TemporaryFile() as held:
         sys.stderr.flush()
         original = os.dup(2)

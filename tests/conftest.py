@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 import subprocess
 import sys
@@ -42,6 +43,9 @@ def isolated(tmp_path, monkeypatch):
             for selector, _ in list(gin.config._REGISTRY.items()):
                 if selector.startswith(f"{name}."):
                     gin.config._REGISTRY.pop(selector)
+    # TensorFlow frees a traced function the more slowly, the more of them there are.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -31,8 +31,6 @@ class WithOp(toy.Toy):
 
 @gin.configurable
 class BadLabel(toy.Toy):
-    eval_splits = ()
-
     def build_inputs(self, split, context):
         return controller.data.from_arrays(np.ones((8, 4)), np.full(8, 7))
 
@@ -96,7 +94,10 @@ def test_a_resumed_run_keeps_its_choice(launch):
 
 
 def test_a_bad_label_is_not_passed_off_as_divergence_alone(launch):
-    assert "label that is out of range" in launch("Experiment.task = @BadLabel()", expect=1).err
+    assert (
+        "label that is out of range"
+        in launch("Experiment.task = @BadLabel()", "BadLabel.eval_splits = []", expect=1).err
+    )
 
 
 def test_a_bad_setting(launch):

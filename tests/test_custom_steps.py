@@ -67,7 +67,8 @@ class Idiom(toy.Toy):
         features, labels = inputs
         variables = model.trainable_variables + [self.temperature] * (self._idiom == "own variable")
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(self.build_losses(labels, model(features) / self.temperature))
+            logits = tf.cast(model(features), tf.float32) / self.temperature
+            loss = tf.reduce_mean(self.build_losses(labels, logits))
             scaled = optimizer.get_scaled_loss(loss)
         gradients = optimizer.get_unscaled_gradients(tape.gradient(scaled, variables))
         if self._idiom == "apply":

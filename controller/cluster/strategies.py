@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import checks
+from controller import checks, native_logs
 from controller.cluster.workers import Workers
 from controller.errors import ConfigError
 from controller.runners.replicas import Replicas
@@ -77,7 +77,8 @@ def _named(name: str, virtual_cpus: list[str]) -> tf.distribute.Strategy:
         return tf.distribute.TPUStrategy(resolver)
     _log.info("Waiting for all %d workers of TF_CONFIG.", _cluster_size())
     try:
-        return tf.distribute.MultiWorkerMirroredStrategy()
+        with native_logs.held_back():
+            return tf.distribute.MultiWorkerMirroredStrategy()
     except RuntimeError as error:
         raise ConfigError(_TOO_LATE.format(f"workers ({error})"), setting=_STRATEGY) from error
 

@@ -1,7 +1,6 @@
 """Decides whether XLA compiles the training step: from its graph, never from a timing."""
 
 import enum
-import os
 import re
 from typing import Any
 
@@ -86,9 +85,8 @@ def steps_in_block(step: Any, batch_size: int) -> int:
 
 def skip_announcement() -> None:
     """XLA prints a line on its first compilation, whatever the log level."""
-    if os.environ.get(native_logs.LEVEL_VARIABLE, "0") != "0":
-        with native_logs.held_back():
-            _negate(tf.constant(0.0))
+    with native_logs.held_back():
+        _negate(tf.constant(0.0))
 
 
 def _is_dense_number(leaf: Any) -> bool:

@@ -117,7 +117,7 @@ class TaskTrainer(Trainer):
             raise ConfigError(f"{checkpoint.prefix} was not saved from a Task.")
         reader = TensorReader(checkpoint.prefix)
         self.state.restore(reader, state)
-        self._mode = Mode(state.get("xla") or Mode.OFF)
+        self._mode = Mode(state["xla"] or Mode.OFF)
         self.feed.restore(reader, checkpoint.step, state["batch_size"])
 
     def _choose_mode(self) -> Mode:
