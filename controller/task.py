@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from controller.runners import steps
 from controller.solver.solver import Solver
 
@@ -67,6 +69,7 @@ class Task:
         """Returns the variables that `Solver.backbone_learning_rate_multiplier` applies to."""
         return []
 
+    @tf.autograph.experimental.do_not_convert
     def train_step(self, inputs: Any, model: Any, optimizer: Any) -> dict[str, Any]:
         """Updates the model on one batch, and returns logs that include a scalar "loss".
 
@@ -76,6 +79,7 @@ class Task:
         """
         return steps.train_step(self, inputs, model, optimizer)
 
+    @tf.autograph.experimental.do_not_convert
     def validation_step(self, inputs: Any, model: Any) -> dict[str, Any]:
         """Returns logs for one batch, as `train_step` does."""
         return steps.forward(self, inputs, model, training=False)

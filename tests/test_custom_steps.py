@@ -160,3 +160,29 @@ def test_weights_of_the_wrong_rank_are_refused():
     comparison = controller.Comparison("l1", tf.ones([4, 4, 1]), tf.ones([4, 4, 1]), tf.ones([4]))
     with pytest.raises(controller.ConfigError, match="one for each pixel"):
         controller.Solver(1).weigh_losses({"a": comparison})
+
+
+@gin.configurable
+class Branching(toy.Toy):
+    def build_model(self):
+        class Network(tf_keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.dense = tf_keras.layers.Dense(2)
+
+            def call(self, features):
+                if tf.reduce_sum(features) < 0:
+                    features = -features
+                return self.dense(features)
+
+        return Network()
+
+    def build_losses(self, labels, outputs):
+        if tf.reduce_max(outputs) > 9:
+            outputs /= 2
+        return super().build_losses(labels, outputs)
+
+
+def test_python_control_flow_on_tensors_works_in_the_users_code(launch):
+    launch("Experiment.task = @Branching()", "Toy.library = 'tf_keras'")
+    assert rows("validation")[0]["step"] == 30

@@ -21,10 +21,10 @@ SAVE_EVERY, SAVES = 16, 3
 PREEMPTED_STEPS, PREEMPTED_SAVE_EVERY, SIGTERMS, SECS_TO_SIGTERM = 50_000, 250, 5, 14
 
 
-def probed(*bindings):
+def probed(*bindings, gin_file="digits.gin"):
     """Columns of times, memory and peak memory, with a row for each of the probe's calls."""
     with tempfile.TemporaryDirectory() as folder:
-        launch("digits.gin", folder, *PROBED, *bindings)
+        launch(gin_file, folder, *PROBED, *bindings)
         return np.array(json.loads(Path(folder, "probe.json").read_text())).T
 
 
@@ -34,7 +34,6 @@ def large_save(repeats):
         for kind in ("background", "blocking"):
             times, _, peaks = probed(
                 "Experiment.task = @Large()",
-                "Experiment.best_metric = None",
                 "Experiment.batch_size = 2",
                 f"Experiment.train_steps = {SAVE_EVERY * (SAVES + 1)}",
                 "Solver.optimizer = 'sgd'",
@@ -42,6 +41,7 @@ def large_save(repeats):
                 f"CheckpointHook.every_steps = {SAVE_EVERY}",
                 "CheckpointHook.max_to_keep = 1",
                 f"CheckpointHook.background = {kind == 'background'}",
+                gin_file=os.devnull,
             )
             # A row holds a save and the steps up to the next. The last of those run undisturbed.
             windows = np.diff(times[SAVE_EVERY - 1 :]).reshape(SAVES, SAVE_EVERY)
@@ -55,7 +55,8 @@ def start_up(repeats):
     found = {"imports": [], "first step": []}
     for _ in range(repeats):
         began = time.time()
-        program = "import tensorflow, orbit, time; print(time.time())"
+        # With the collector off, as launch.py has it: that gain is not ours to count here.
+        program = "import gc, time; gc.disable(); import tensorflow, orbit; print(time.time())"
         done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
         found["imports"].append(float(done.stdout) - began)
         began = time.time()

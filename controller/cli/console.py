@@ -1,6 +1,7 @@
 """Where messages go, and how TensorFlow's own are kept out of them."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -44,16 +45,20 @@ def import_tensorflow(*, show_logs: bool) -> None:
     if "tensorflow" in sys.modules:
         return
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    if show_logs or native_logs.LEVEL_VARIABLE in os.environ:
-        importlib.import_module("orbit")
-        return
-    os.environ[native_logs.LEVEL_VARIABLE] = "3"
-    # Model Garden trips TensorFlow's deprecation notices, which a user can do nothing about.
-    logging.getLogger("tensorflow").addFilter(
-        lambda record: "Instructions for updating" not in str(record.msg)
-    )
-    with native_logs.held_back():
-        importlib.import_module("orbit")
+    if not show_logs:
+        os.environ.setdefault(native_logs.LEVEL_VARIABLE, "3")
+        # Model Garden trips TensorFlow's deprecation notices, which a user can do nothing about.
+        logging.getLogger("tensorflow").addFilter(
+            lambda record: "Instructions for updating" not in str(record.msg)
+        )
+    # The import makes a great many objects that last, which every full collection would walk.
+    gc.disable()
+    try:
+        with contextlib.nullcontext() if show_logs else native_logs.held_back():
+            importlib.import_module("orbit")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def describe_secs(secs: float) -> str:

@@ -1,6 +1,8 @@
 """Turns a source into batches."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -72,12 +74,16 @@ def one_pass(source: Source, batch_size: int) -> tf.data.Dataset:
     return _read_ahead(source, indices.map(lambda batch: (batch, batch)), _EVALUATION_SEED)
 
 
-def read_batch_of_pass(source: Source, batch_size: int, number: int) -> Any:
-    """What `one_pass` yields as batch `number`, read eagerly."""
-    indices = tf.range(
-        number * batch_size, min((number + 1) * batch_size, len(source)), dtype=tf.int64
-    )
+def read_batch_of_pass(source: Source, batch_size: int, number: Any) -> Any:
+    """What `one_pass` yields as batch `number`."""
+    start = tf.cast(number, tf.int64) * batch_size
+    indices = tf.range(start, tf.minimum(start + batch_size, len(source)))
     return sources.read(source, indices, _seeds(indices, _EVALUATION_SEED))
+
+
+def pass_reader(source: Source, batch_size: int) -> Callable[[int], Any]:
+    read = functools.partial(read_batch_of_pass, source, batch_size)
+    return tf.function(lambda n: read(n), [tf.TensorSpec([], tf.int64)], autograph=False)
 
 
 def _read_ahead(source: Source, draws: tf.data.Dataset, seed: int) -> tf.data.Dataset:

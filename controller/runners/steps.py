@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from controller import tf_private
 from controller.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -28,15 +29,16 @@ def train_step(task: "Task", inputs: Any, model: Any, optimizer: Any) -> dict[st
 
 def forward(task: "Task", inputs: Any, model: Any, *, training: bool) -> dict[str, Any]:
     features, labels = split_inputs(inputs)
-    outputs = in_full_precision(model(features, training=training))
-    losses = task.build_losses(labels, outputs)
+    outputs = in_full_precision(
+        tf_private.with_autograph(model.__call__)(features, training=training)
+    )
+    losses = tf_private.with_autograph(task.build_losses)(labels, outputs)
     logs = task.solver.weigh_losses(losses if isinstance(losses, Mapping) else {"loss": losses})
     penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in model.losses]
     total = tf.add_n([logs["loss"], *penalties])
     return {**logs, "loss": total, "labels": labels, "outputs": outputs}
 
 
-@tf.autograph.experimental.do_not_convert
 def in_full_precision(outputs: Any) -> Any:
     def widen(leaf: Any) -> Any:
         is_half = getattr(leaf, "dtype", None) in (tf.float16, tf.bfloat16)
@@ -60,7 +62,6 @@ def for_serving(outputs: Any) -> Any:
     return flat
 
 
-@tf.autograph.experimental.do_not_convert
 def split_inputs(inputs: Any) -> tuple[Any, Any]:
     if not isinstance(inputs, tuple | list) or len(inputs) != 2:
         raise ConfigError(
