@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
 from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
 
 _FAIL_ON_EXTERNAL_STATE, _IGNORE_EXTERNAL_STATE = 2, 1
@@ -42,7 +43,7 @@ class DeferredSummaryWriter(tf.summary.SummaryWriter):
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """Converts the user's code within a function of ours, whose conversion would waste a second."""
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-    return tf.__internal__.autograph.tf_convert(function, enabled)
+    return autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(function)
 
 
 def serialize_iterator(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
