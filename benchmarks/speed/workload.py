@@ -31,7 +31,10 @@ def arrays():
 def datasets():
     train, validation = (tf.data.Dataset.from_tensor_slices(each) for each in arrays().values())
     train = train.repeat().shuffle(SHUFFLE_BUFFER).batch(BATCH, drop_remainder=True)
-    return train.prefetch(tf.data.AUTOTUNE), validation.batch(EVAL_BATCH).cache()
+    # With the autotuner on, `fit` idles at the end of an epoch until the tuner's next round.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return train.prefetch(8).with_options(options), validation.batch(EVAL_BATCH).cache()
 
 
 def build_model(name, library):
