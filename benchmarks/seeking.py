@@ -12,7 +12,9 @@ GIN_FILE = Path(__file__).with_name("seeking.gin")
 with tempfile.TemporaryDirectory() as root:
     secs = {10: [], 10**9: []}
     for step in secs:
-        launch(GIN_FILE, f"{root}/{step}", f"Experiment.train_steps = {step}", f"Jump.to = {step - 1}")
+        launch(
+            GIN_FILE, f"{root}/{step}", f"Experiment.train_steps = {step}", f"Jump.to = {step - 1}"
+        )
     for extra in range(1, 4):
         for step, found in secs.items():
             launch(GIN_FILE, f"{root}/{step}", f"Experiment.train_steps = {step + extra}")
@@ -20,4 +22,6 @@ with tempfile.TemporaryDirectory() as root:
             assert last["first_step"] == step + extra - 1
             found.append(sum(last["seconds"].values()))
 for step, found in secs.items():
-    print(f"From step {step:,}: {statistics.median(found):.1f} s ({min(found):.1f} to {max(found):.1f}).")
+    print(
+        f"From step {step:,}: {statistics.median(found):.1f} s ({min(found):.1f} to {max(found):.1f})."
+    )

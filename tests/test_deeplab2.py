@@ -97,5 +97,11 @@ def test_mistakes_name_their_line(launch, edit, words):
     assert words in launch(deeplab2_config=config(*edit), mode="plan", expect=2).err
 
 
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
+def test_any_line_ending(launch, ending):
+    printed = launch(deeplab2_config=config("", "\n", ending), mode="plan").out
+    assert "Solver.base_learning_rate = 0.005" in printed
+
+
 def test_a_missing_file(launch):
     assert "Cannot read none.textproto" in launch(deeplab2_config="none.textproto", expect=2).err

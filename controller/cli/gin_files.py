@@ -180,4 +180,4 @@ def read_text(path: Path) -> str:
     text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
     if "\0" in text:
         raise ConfigError(f"{path} is not a text file. Save it as UTF-8.")
-    return text
+    return re.sub(r"\r\n?", "\n", text)

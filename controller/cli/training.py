@@ -83,7 +83,9 @@ def _ending_together(
             _log.error("%s", located.message)
             exit_code = error.exit_code
         elif isinstance(error, tf.errors.OpError) and "ollective" in error.message:
-            _log.error("An exchange between workers failed: %s", type(error).__name__)
+            _log.error(
+                "Lost touch with a worker in the middle of a step: %s.", type(error).__name__
+            )
         else:
             traceback.print_exc()
         if not is_chief:
