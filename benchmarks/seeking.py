@@ -22,6 +22,5 @@ with tempfile.TemporaryDirectory() as root:
             assert last["first_step"] == step + extra - 1
             found.append(sum(last["seconds"].values()))
 for step, found in secs.items():
-    print(
-        f"From step {step:,}: {statistics.median(found):.1f} s ({min(found):.1f} to {max(found):.1f})."
-    )
+    spread = f"{min(found):.1f} to {max(found):.1f}"
+    print(f"From step {step:,}: {statistics.median(found):.1f} s ({spread}).")

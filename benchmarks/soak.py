@@ -1,9 +1,11 @@
 """Kills a run at seeded random moments, and compares its end with an unbroken run's."""
 
 import argparse
+import multiprocessing
+import os
 import random
+import runpy
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,23 +15,40 @@ from common import ROOT, command, launch, rows
 
 GIN_FILE = ROOT / "benchmarks/soak.gin"
 
+# The runs to be killed are forked from a process that has done the slow imports.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["orbit", "sklearn.datasets"])
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+def run_launch_py(arguments, log):
+    with open(log, "a") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    sys.argv = arguments[1:]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
 
 def run_until_killed(arguments, model_dir, step, delay):
     """With no `step`, the kill comes while the run is recovering from the last one."""
-    with subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as run:
-        for line in run.stdout:
-            if line.startswith(("Resuming", "Training") if step is None else "Training"):
-                break
-        while step and run.poll() is None:
-            if any(row["step"] >= step for row in rows(model_dir, "train")[-1:]):
-                break
-            time.sleep(0.005)
-        time.sleep(delay)
-        run.kill()
-        if run.wait() != -signal.SIGKILL:
-            sys.exit(f"The run ended by itself, with code {run.returncode}:\n{run.stdout.read()}")
+    log = Path(model_dir).with_suffix(".log")
+    log.write_text("")
+    run = FORKS.Process(target=run_launch_py, args=(arguments, log))
+    run.start()
+
+    def is_time():
+        if step is None:
+            return "Resuming" in log.read_text() or "Training" in log.read_text()
+        has_begun = "Training" in log.read_text()
+        return has_begun and any(row["step"] >= step for row in rows(model_dir, "train")[-1:])
+
+    while run.is_alive() and not is_time():
+        time.sleep(0.02)
+    time.sleep(delay)
+    run.kill()
+    run.join()
+    if run.exitcode != -signal.SIGKILL:
+        sys.exit(f"The run ended by itself, with code {run.exitcode}:\n{log.read_text()}")
 
 
 def outcome(model_dir):
