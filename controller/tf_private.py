@@ -43,7 +43,18 @@ class DeferredSummaryWriter(tf.summary.SummaryWriter):
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """Converts the user's code within a function of ours, whose conversion would waste a second."""
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-    return autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(function)
+    converted = autograph.convert(True, user_requested=False, conversion_ctx=enabled)(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return converted(*args, **kwargs)
+        except Exception as error:
+            # It now names the user's line. Rewritten again further out, it would lose its type.
+            if vars(error).pop("ag_error_metadata", None):
+                vars(error)["ag_pass_through"] = True
+            raise
+
+    return call
 
 
 def serialize_iterator(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
