@@ -91,9 +91,11 @@ class DeepLab2Records(PanopticData):
         semantic = tf.where(
             panoptic // self._divisor == self._ignore_label, VOID, panoptic // self._divisor
         )
-        tf.debugging.assert_less(
-            semantic, self.num_classes, "a class is beyond DeepLab2Records.num_classes"
-        )
+        complaint = "a class is beyond DeepLab2Records.num_classes"
+        with tf.control_dependencies(
+            [tf.debugging.assert_less(semantic, self.num_classes, complaint)]
+        ):
+            semantic = tf.identity(semantic)
         is_instance = self.is_thing(semantic) & (panoptic % self._divisor > 0)
         # The leading -1 claims the number 0.
         ids = tf.concat([[-1], tf.reshape(tf.where(is_instance, panoptic, -1), [-1])], axis=0)
