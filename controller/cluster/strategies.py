@@ -47,9 +47,7 @@ def split_cpu(num_virtual_cpus: Any) -> list[str]:
 def start(choice: Any, virtual_cpus: list[str]) -> Replicas:
     check(choice, None)
     if choice == "auto":
-        devices = virtual_cpus or tf.config.list_physical_devices("GPU")
-        is_cluster = "TF_CONFIG" in os.environ and _cluster_size() > 1
-        choice = "multi_worker" if is_cluster else "mirrored" if len(devices) > 1 else "default"
+        choice = _fitting(virtual_cpus)
     if len(virtual_cpus) > 1 and isinstance(choice, str) and choice != "mirrored":
         raise ConfigError(
             f"{_VIRTUAL_CPUS} needs the strategy 'mirrored', not {choice!r}.", setting=_VIRTUAL_CPUS
@@ -61,6 +59,13 @@ def start(choice: Any, virtual_cpus: list[str]) -> Replicas:
         among = f", as worker {workers.index} of {workers.count}" if workers.count > 1 else ""
         _log.info("Training on %d replicas%s.", replicas.count, among)
     return replicas
+
+
+def _fitting(virtual_cpus: list[str]) -> str:
+    if "TF_CONFIG" in os.environ and _cluster_size() > 1:
+        return "multi_worker"
+    devices = virtual_cpus or tf.config.list_physical_devices("GPU")
+    return "mirrored" if len(devices) > 1 else "default"
 
 
 def _named(name: str, virtual_cpus: list[str]) -> tf.distribute.Strategy:

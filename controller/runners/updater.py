@@ -9,12 +9,11 @@ import tensorflow as tf
 
 from controller.errors import ConfigError
 from controller.runners import keras_compat
+from controller.runners.gradients import Pairs, scaled, times, without_repeats
 from controller.runners.replicas import UNSHARED
 from controller.runners.variables import tf_variable
 from controller.solver.loss_scale import LossScale
 from controller.solver.solver import Rules
-
-Pairs = list[tuple[Any, Any]]  # Gradients, and their variables.
 
 
 @dataclasses.dataclass
@@ -77,7 +76,7 @@ class Updater:
             return list(gradients)
         self._traced.is_unscaled_by_step = True
         factor = 1 / self.loss_scale.scale
-        return [g if g is None else _scaled(factor, g) for g in gradients]
+        return [g if g is None else scaled(factor, g) for g in gradients]
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
@@ -106,8 +105,8 @@ class Updater:
 
     def minimize(self, loss: Any, var_list: Sequence[Any], tape: Any = None) -> None:
         with tape or tf.GradientTape() as tape:
-            scaled = self.scale_loss(loss() if callable(loss) else loss)
-        self.apply(tape.gradient(scaled, var_list), var_list)
+            target = self.scale_loss(loss() if callable(loss) else loss)
+        self.apply(tape.gradient(target, var_list), var_list)
 
     def for_piece(self, share: Any) -> "Updater":
         """A view for a piece that holds `share` of the global batch. None is all of it."""
@@ -159,7 +158,7 @@ class Updater:
         if rules.clip_norm:
             gradients = context.all_reduce("SUM", [gradient for gradient, _ in pairs])
             clipped, _ = tf.clip_by_global_norm(
-                list(map(_without_repeats, gradients)), rules.clip_norm
+                list(map(without_repeats, gradients)), rules.clip_norm
             )
             # The Keras optimizer sums over the replicas again.
             pairs = times(1 / replicas, [(g, v) for g, (_, v) in zip(clipped, pairs, strict=True)])
@@ -217,21 +216,3 @@ class Updater:
 
 def is_kernel(variable: Any) -> bool:
     return "kernel" in variable.name.rpartition("/")[2]
-
-
-def times(factor: Any, pairs: Pairs) -> Pairs:
-    return [(_scaled(factor, gradient), variable) for gradient, variable in pairs]
-
-
-def _scaled(factor: Any, gradient: Any) -> Any:
-    """Keeps a sparse gradient sparse."""
-    return tf.math.scalar_mul(tf.cast(factor, gradient.dtype), gradient)
-
-
-def _without_repeats(gradient: Any) -> Any:
-    """A sparse gradient has a row for each lookup. Its norm is that of their sums."""
-    if not isinstance(gradient, tf.IndexedSlices):
-        return gradient
-    rows, places = tf.unique(gradient.indices)
-    sums = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
-    return tf.IndexedSlices(sums, rows, gradient.dense_shape)
