@@ -16,6 +16,7 @@ _UNSUITED_OPS = re.compile(
 # Beyond these a step's time goes into arithmetic, and no longer into the overhead that XLA removes.
 _MAX_WEIGHTS = 1 << 20
 _MAX_MULTIPLICATIONS = 1 << 27
+_ROOT_OPS = re.compile("Sqrt|Rsqrt|ResourceApply(Ada|.*RMSProp)")
 _BLOCK_WORK, _MAX_BLOCK_STEPS = 1 << 33, 256
 
 
@@ -81,6 +82,26 @@ def steps_in_block(step: Any, batch_size: int) -> int:
     """Few enough to take well under a second, since a stop has to wait for them."""
     work = graphs.multiplications_in(step, batch_size) + 64 * (_weights_of(step) + 64 * batch_size)
     return int(min(max(_BLOCK_WORK // work, 1), _MAX_BLOCK_STEPS))
+
+
+def with_vectorised_update(step: Any, count: tf.Variable) -> Any:
+    """Has XLA compute each new weight from a copy of the old one. The result is the same.
+
+    Its CPU kernels go an element at a time where the output is also an input. For Adam's square
+    root and division that costs more than the copy does. For SGD it does not.
+    """
+    operations = step.graph.get_operations()
+    if not any(_ROOT_OPS.match(op.type) and op.inputs[-1].shape.rank for op in operations):
+        return step
+
+    def update(batch: Any) -> tf.Tensor:
+        # A use that need not come before the update keeps the old value alive beside the new.
+        corners = [tf.reshape(weight, [-1])[:1] for weight in step.trainable_variables]
+        loss = step(batch)
+        of_old = sum(tf.cast(tf.reduce_sum(corner), loss.dtype) for corner in corners)
+        return tf.where(count >= 0, loss, of_old)  # Always so, but XLA cannot tell.
+
+    return update
 
 
 def skip_announcement() -> None:

@@ -27,22 +27,10 @@ class Feed:
     batch_size: int  # This worker's.
     spec: Any
     sample: Any  # The first batch.
-    has_blocks = False
     iterator: tf.data.Iterator | None = None  # Passed to the traced loop, so it can be replaced.
 
     def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
         _while_going(step, end, lambda step: (step + 1, take_step(next(iterator))))
-
-    def compiled_loop(
-        self,
-        step: tf.Tensor,
-        end: tf.Tensor,
-        take_step: TakeStep,
-        is_halted: tf.Variable,
-        block_steps: int,
-    ) -> None:
-        """Runs blocks of steps under XLA. Only for a feed that `has_blocks`."""
-        raise NotImplementedError
 
     def snapshot(self) -> dict[str, tf.Tensor]:
         return {}
@@ -60,7 +48,7 @@ def make_feed(inputs: Source | tf.data.Dataset, context: InputContext, sampler: 
         return _DatasetFeed(inputs, context)
     shard = (context.shard_index, context.num_shards)
     stream = Stream(inputs, order_of(inputs, sampler), context.batch_size, context.seed, *shard)
-    return (_BlockFeed if is_in_memory(inputs) else _StreamFeed)(stream)
+    return (BlockFeed if is_in_memory(inputs) else _StreamFeed)(stream)
 
 
 def first_batch(iterator: tf.data.Iterator, split: str) -> Any:
@@ -73,10 +61,8 @@ def first_batch(iterator: tf.data.Iterator, split: str) -> Any:
     return batch
 
 
-class _BlockFeed(Feed):
+class BlockFeed(Feed):
     """Gathers many steps' batches from memory in one call, with no tf.data and no threads."""
-
-    has_blocks = True
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self.batch_size = stream, stream.batch_size
@@ -110,6 +96,8 @@ class _BlockFeed(Feed):
         is_halted: tf.Variable,
         block_steps: int,
     ) -> None:
+        """Like `loop`, with each block of steps in one call to XLA."""
+
         @compilation.compiled
         def run_steps(ids: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             def run_step(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -1,5 +1,6 @@
 """The Orbit trainer for a Task."""
 
+import functools
 import logging
 import math
 from typing import Any
@@ -13,7 +14,7 @@ from controller.errors import ConfigError
 from controller.runners import compilation, finite, graphs, keras_compat
 from controller.runners.base import Snapshot, Trainer
 from controller.runners.compilation import Mode
-from controller.runners.feeds import Feed
+from controller.runners.feeds import BlockFeed, Feed
 from controller.runners.replicas import Replicas
 from controller.runners.state import TrainingState
 from controller.runners.task_step import TaskStep
@@ -120,12 +121,16 @@ class TaskTrainer(Trainer):
         self._mode = Mode(state["xla"] or Mode.OFF)
         self.feed.restore(reader, checkpoint.step, state["batch_size"])
 
+    @functools.cached_property
+    def _why_unsuited(self) -> str | None:
+        return compilation.why_unsuited(self._step.function, self.feed.spec, self.feed.batch_size)
+
     def _choose_mode(self) -> Mode:
         if self._jit_compile is False:
             return Mode.OFF
         step, feed, is_auto = self._step.function, self.feed, self._jit_compile == "auto"
-        unsuited = compilation.why_unsuited(step, feed.spec, feed.batch_size)
-        mode = Mode.BLOCK if feed.has_blocks and not unsuited else Mode.STEP
+        unsuited = self._why_unsuited
+        mode = Mode.BLOCK if isinstance(feed, BlockFeed) and not unsuited else Mode.STEP
         objection = unsuited if is_auto else None
         if is_auto and self._mode:
             objection = "the run began without it" if self._mode is Mode.OFF else None
@@ -141,8 +146,11 @@ class TaskTrainer(Trainer):
         return mode
 
     def _trace_loop(self, iterator: Any, num_steps: tf.Tensor) -> list[tf.Tensor]:
-        is_compiled = self._mode is Mode.STEP
-        update = compilation.compiled(self._step.function) if is_compiled else self._step.function
+        update, feed = self._step.function, self.feed
+        if self._mode is not Mode.OFF and not self._why_unsuited:
+            update = compilation.with_vectorised_update(update, self.step)
+        if self._mode is Mode.STEP:
+            update = compilation.compiled(update)
 
         def take_step(inputs: Any) -> tf.Tensor:
             loss, is_halted = update(inputs), tf.constant(False)
@@ -152,13 +160,11 @@ class TaskTrainer(Trainer):
             return finite.sums_are_finite([loss, *self._checked_each_step().values()]) & ~is_halted
 
         first = self.step.read_value()
-        if self._mode is Mode.BLOCK:
-            block_steps = compilation.steps_in_block(self._step.function, self.feed.batch_size)
-            self.feed.compiled_loop(
-                first, first + num_steps, take_step, self._is_halted, block_steps
-            )
+        if self._mode is Mode.BLOCK and isinstance(feed, BlockFeed):
+            block_steps = compilation.steps_in_block(self._step.function, feed.batch_size)
+            feed.compiled_loop(first, first + num_steps, take_step, self._is_halted, block_steps)
         else:
-            self.feed.loop(iterator, first, first + num_steps, take_step)
+            feed.loop(iterator, first, first + num_steps, take_step)
         loss = self._last_loss.read_value()
         looks_finite = finite.sums_are_finite([loss, *self._weights_check.watched.values()])
         return [first, self.step.read_value(), loss, looks_finite]
