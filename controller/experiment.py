@@ -28,7 +28,7 @@ from controller.objective import DEFAULT_BEST_METRIC, Objective
 from controller.runners import compilation, keras_compat, plain, steps
 from controller.runners.evaluator import TaskEvaluator
 from controller.runners.feeds import Feed, make_feed
-from controller.runners.passes import Pass
+from controller.runners.passes import Pass, make_pass
 from controller.runners.replicas import Replicas
 from controller.runners.state import name_weights
 from controller.runners.task_step import TaskStep
@@ -180,7 +180,7 @@ class Experiment:
         return make_feed(self._inputs("train"), self._context("train"), self._sampler)
 
     def _pass(self, split: str) -> Pass:
-        return Pass(split, self._inputs(split), self._context(split).batch_size)
+        return make_pass(split, self._inputs(split), self._context(split).batch_size)
 
     def _evaluators(self, model: Any, state: dict[str, tf.Variable]) -> dict[str, TaskEvaluator]:
         evaluators, reported = {}, []

@@ -76,6 +76,32 @@ def test_an_interrupted_evaluation_is_done_at_the_restart(launch):
     assert steps("validation") == [12, 24, 30]
 
 
+@gin.configurable
+class SlowInEvaluation(toy.Toy):
+    batches = 0
+
+    def validation_step(self, inputs, model):
+        tf.numpy_function(self._dawdle, [], [])
+        return super().validation_step(inputs, model)
+
+    def _dawdle(self):
+        SlowInEvaluation.batches += 1
+        if self.batches == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.05)
+
+
+def test_a_signal_ends_an_evaluation_from_memory_part_way(launch):
+    launch(
+        "Experiment.task = @SlowInEvaluation()",
+        "Toy.eval_size = 8000",
+        "EvalHook.every_steps = 12",
+        expect=143,
+    )
+    assert (saved(), steps("validation")) == ([12], [])
+    assert SlowInEvaluation.batches < 100
+
+
 def test_a_signal_during_a_save_lets_it_finish(launch, monkeypatch):
     save = CheckpointStore.save
 

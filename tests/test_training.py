@@ -70,6 +70,36 @@ def test_eval_steps(launch, eval_steps, examples):
 
 
 @gin.configurable
+class SumsOdd(toy.Toy):
+    """Evaluates on the odd numbers below 200, from memory."""
+
+    def build_inputs(self, split, context):
+        if context.training:
+            return super().build_inputs(split, context)
+        numbers = np.arange(200)
+        return controller.data.from_arrays(np.ones((200, 4)), numbers).subset(numbers % 2 == 1)
+
+    def build_metrics(self, training):
+        self.total = keras.metrics.Sum(name="total")
+        return [] if training else [self.total]
+
+    def validation_step(self, inputs, model):
+        self.total.update_state(inputs[1])
+        return {"loss": 0.0}
+
+
+@pytest.mark.parametrize(("eval_steps", "examples"), [(None, 100), (1, 3), (20, 60), (99, 100)])
+def test_batches_scored_many_to_a_call_each_count_once(launch, eval_steps, examples):
+    launch(
+        "Experiment.task = @SumsOdd()",
+        "Experiment.eval_batch_size = 3",
+        "EvalHook.every_steps = 10",
+        f"EvalHook.eval_steps = {eval_steps}",
+    )
+    assert [row["metrics"]["total"] for row in rows("validation")] == [examples**2] * 3
+
+
+@gin.configurable
 class Summarising(toy.Toy):
     traces = 0
 

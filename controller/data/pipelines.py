@@ -1,8 +1,6 @@
 """Turns a source into batches."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -81,18 +79,11 @@ def read_batch_of_pass(source: Source, batch_size: int, number: Any) -> Any:
     return sources.read(source, indices, _seeds(indices, _EVALUATION_SEED))
 
 
-def pass_reader(source: Source, batch_size: int) -> Callable[[int], Any]:
-    read = functools.partial(read_batch_of_pass, source, batch_size)
-    return tf.function(lambda n: read(n), [tf.TensorSpec([], tf.int64)], autograph=False)
-
-
 def _read_ahead(source: Source, draws: tf.data.Dataset, seed: int) -> tf.data.Dataset:
     @tf.autograph.experimental.do_not_convert
     def read(indices: tf.Tensor, positions: tf.Tensor) -> Any:
         return sources.read(source, indices, _seeds(positions, seed))
 
-    if sources.is_in_memory(source):
-        return draws.map(read)
     return draws.map(read, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True).prefetch(2)
 
 

@@ -24,7 +24,7 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
     scorer.load(checkpoint)
     signatures = experiment.task.serving_signature(scorer.model)
     if signatures is None:
-        signatures = _default_signature(scorer.model, experiment.sample_pass.dataset.element_spec)
+        signatures = _default_signature(scorer.model, experiment.sample_pass.spec)
     if not isinstance(signatures, Mapping):
         signatures = {"serve": signatures}
     archive = keras_compat.export_archive(scorer.model)

@@ -1,20 +1,25 @@
 """The Orbit evaluator for one split of a Task."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from controller import tf_private
+from controller.cadence import StepRate
 from controller.errors import ConfigError
 from controller.runners import steps
 from controller.runners.base import Evaluator, flatten_metrics
-from controller.runners.passes import Pass
+from controller.runners.passes import MemoryPass, Pass
 from controller.runners.summaries import SummaryGate
 from controller.runners.tally import Tally
 from controller.runners.variables import tf_variable
 from controller.task import Task, overrides
+
+_SPAN_SECS = 0.1  # A stop waits for the span of batches that is being scored.
 
 
 class TaskEvaluator(Evaluator):
@@ -29,11 +34,14 @@ class TaskEvaluator(Evaluator):
         with self.summaries.gating():
             self._score_batch = tf.function(
                 self._trace_batch, autograph=False
-            ).get_concrete_function(batches.dataset.element_spec)
+            ).get_concrete_function(batches.spec)
         if not self._aggregates:  # Which may update them itself.
             self._tally.drop_idle_metrics(self._score_batch, "validation_step")
         self._used = self._score_batch.variables  # The function itself holds them only weakly.
         self._preserved: Sequence[tf.Variable] = ()
+        self._spans = None
+        if isinstance(batches, MemoryPass) and not self._aggregates:
+            self._spans = _Spans(batches, self._score_batch)
 
     def preserve(self, variables: Sequence[tf.Variable]) -> None:
         """Undoes what evaluation does to these, as when a sampling layer advances its seed."""
@@ -44,8 +52,7 @@ class TaskEvaluator(Evaluator):
         )
 
     def try_one_batch(self, eval_steps: int | None) -> dict[str, float]:
-        is_endless = self._batches.dataset.cardinality() == tf.data.INFINITE_CARDINALITY
-        if is_endless and eval_steps is None:
+        if self._batches.is_endless and eval_steps is None:
             raise ConfigError(
                 f"The {self._batches.split!r} data set never ends. Remove its repeat(), "
                 "or set EvalHook.eval_steps."
@@ -70,23 +77,30 @@ class TaskEvaluator(Evaluator):
         self, num_steps: int | None, record_at: int | None, should_stop: Callable[[], bool]
     ) -> dict[str, float] | None:
         self._tally.reset()
-        iterator = iter(self._batches)
-        first = next(iterator)
+        calls = self._calls(num_steps)
+        score_first = next(calls)
         if record_at is not None:
             self._step.assign(record_at)
             self.summaries.record_at(record_at)
         try:
-            aggregate = self._aggregate(None, self._score_batch(first))
+            aggregate = self._aggregate(None, score_first())
         finally:
             self.summaries.close()  # Only the first batch writes summaries.
-        for batch in itertools.islice(iterator, num_steps and num_steps - 1):
+        for score_more in calls:
             if should_stop():
                 return None
-            aggregate = self._aggregate(aggregate, self._score_batch(batch))
+            aggregate = self._aggregate(aggregate, score_more())
         metrics = self._tally.results()
         if self._aggregates:
             metrics |= flatten_metrics(self._task.reduce_aggregated_logs(aggregate, record_at))
         return metrics
+
+    def _calls(self, num_steps: int | None) -> Iterator[Callable[[], Any]]:
+        """Together they score the pass. The first takes one batch."""
+        if self._spans:
+            return self._spans.calls(num_steps)
+        batches = itertools.islice(self._batches, num_steps)
+        return (functools.partial(self._score_batch, batch) for batch in batches)
 
     def _aggregate(self, aggregate: Any, logs: Any) -> Any:
         return self._task.aggregate_logs(aggregate, logs) if self._aggregates else None
@@ -95,3 +109,29 @@ class TaskEvaluator(Evaluator):
         logs = tf_private.with_autograph(self._task.validation_step)(inputs, self._model)
         self._tally.add(logs, steps.count_examples(inputs))
         return logs if self._aggregates else None
+
+
+class _Spans:
+    """Scores many batches in one call, since a small batch takes less time than a call does."""
+
+    def __init__(self, batches: MemoryPass, score_batch: Any) -> None:
+        def score(number: tf.Tensor) -> list[tf.Tensor]:
+            score_batch(batches.read(number))
+            return [number + 1]
+
+        def score_span(start: tf.Tensor, stop: tf.Tensor) -> None:
+            tf.while_loop(lambda number: number < stop, score, [start], parallel_iterations=1)
+
+        self._score = tf.function(score_span, [tf.TensorSpec([], tf.int64)] * 2, autograph=False)
+        self._num_batches, self._rate = batches.num_batches, StepRate()
+
+    def calls(self, num_steps: int | None) -> Iterator[Callable[[], None]]:
+        start, stop, end = 0, 1, min(self._num_batches, num_steps or self._num_batches)
+        while start < end:
+            yield functools.partial(self._timed, start, stop)
+            start, stop = stop, min(stop + self._rate.steps_in(_SPAN_SECS), end)
+
+    def _timed(self, start: int, stop: int) -> None:
+        began = time.monotonic()
+        self._score(start, stop)
+        self._rate.measure(stop - start, time.monotonic() - began)
