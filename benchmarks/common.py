@@ -22,3 +22,7 @@ def rows(model_dir, split):
     path = Path(model_dir, split, "metrics.jsonl")
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [json.loads(line) for line in lines]
+
+
+def launches_of(model_dir):
+    return json.loads(Path(model_dir, "run.json").read_text())["launches"]

@@ -1,11 +1,10 @@
 """Times a relaunch that takes one step, from step 10 and from step 10^9."""
 
-import json
 import statistics
 import tempfile
 from pathlib import Path
 
-from common import launch
+from common import launch, launches_of
 
 GIN_FILE = Path(__file__).with_name("seeking.gin")
 
@@ -18,7 +17,7 @@ with tempfile.TemporaryDirectory() as root:
     for extra in range(1, 4):
         for step, found in secs.items():
             launch(GIN_FILE, f"{root}/{step}", f"Experiment.train_steps = {step + extra}")
-            last = json.loads(Path(f"{root}/{step}/run.json").read_text())["launches"][-1]
+            last = launches_of(f"{root}/{step}")[-1]
             assert last["first_step"] == step + extra - 1
             found.append(sum(last["seconds"].values()))
 for step, found in secs.items():

@@ -1,12 +1,11 @@
 """Measures how long the digits run takes to save and exit after SIGTERM."""
 
-import json
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from common import command
+from common import command, launches_of
 
 HOOKS = ("Checkpoint", "Summary", "Eval")
 ONE_LONG_LOOP = [f"{hook}Hook.every_steps = 100_000" for hook in HOOKS]
@@ -23,6 +22,6 @@ for _ in range(3):
         run.terminate()
         run.communicate()
         secs = time.monotonic() - began
-        reached = json.loads(Path(folder, "run.json").read_text())["launches"][0]["last_step"]
+        reached = launches_of(folder)[0]["last_step"]
         saved = [path.stem for path in Path(folder).glob("ckpt-*.json")]
         print(f"Exit code {run.returncode} after {secs:.2f} s, at step {reached}; saved {saved}.")

@@ -1,7 +1,9 @@
 """The measures that need whole processes."""
 
+import collections
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,15 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import ROOT, command, launch
+from benchmarks.common import ROOT, command, launch, launches_of
 from benchmarks.speed import ours
 
 PROBED = ("import benchmarks.speed.probes", "Experiment.hooks = [@Probe()]")
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": ROOT}
 
 SAVE_EVERY, SAVES = 16, 3
-# Fixed before any measurement.
-PREEMPTED_STEPS, PREEMPTED_SAVE_EVERY, SIGTERMS, SECS_TO_SIGTERM = 50_000, 250, 5, 14
+PREEMPTED_STEPS, PREEMPTED_SAVE_EVERY = 50_000, 250
+# Each comes so many seconds after a step's checkpoint, so all five land on a machine of any speed.
+SIGTERMS = {8_000: 0.1, 16_000: 0.2, 24_000: 0.3, 32_000: 0.4, 40_000: 0.5}
 
 
 def probed(*bindings, gin_file="digits.gin"):
@@ -89,29 +92,38 @@ def preempted(repeats):
         settings = map(str, (folder, PREEMPTED_STEPS, PREEMPTED_SAVE_EVERY))
         return [sys.executable, "-m", "benchmarks.speed.stock_orbit", *settings]
 
-    found = {"Epicycle": [], "Orbit": [], "Epicycle's steps redone": []}
+    found = collections.defaultdict(list)
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as folder:
-            found["Epicycle"].append(_finish(epicycle(folder)))
-            launches = json.loads(Path(folder, "run.json").read_text())["launches"]
+            found["Epicycle"].append(_finish(epicycle(folder), folder))
+            launches = launches_of(folder)
+            for activity in launches[0]["seconds"]:
+                found[f"Epicycle: {activity}"].append(
+                    sum(each["seconds"][activity] for each in launches)
+                )
             taken = sum(each["last_step"] - each["first_step"] for each in launches)
             found["Epicycle's steps redone"].append(taken - PREEMPTED_STEPS)
         with tempfile.TemporaryDirectory() as folder:
-            found["Orbit"].append(_finish(orbit(folder)))
+            found["Orbit"].append(_finish(orbit(folder), folder))
             redone = sum(map(int, Path(folder, "unsaved").read_text().split()))
-            found.setdefault("Orbit's steps redone", []).append(redone)
+            found["Orbit's steps redone"].append(redone)
     return found
 
 
-def _finish(arguments):
+def _finish(arguments, folder):
     began = time.monotonic()
-    for _ in range(SIGTERMS):
+    for step, delay in SIGTERMS.items():
         with subprocess.Popen(arguments, **QUIET) as process:
-            try:
-                process.wait(SECS_TO_SIGTERM)
-            except subprocess.TimeoutExpired:
-                process.terminate()
-            else:
+            while _newest_step(folder) < step and process.poll() is None:
+                time.sleep(0.02)
+            time.sleep(delay)
+            if process.poll() is not None:
                 sys.exit(f"{arguments} ended with code {process.returncode} before its SIGTERM.")
+            process.terminate()
     subprocess.run(arguments, check=True, **QUIET)
     return time.monotonic() - began
+
+
+def _newest_step(folder):
+    matches = (re.fullmatch(r"ckpt-(\d+)\.index", name) for name in os.listdir(folder))
+    return max((int(match[1]) for match in matches if match), default=0)

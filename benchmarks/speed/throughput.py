@@ -2,13 +2,13 @@
 
 import contextlib
 import io
-import itertools
 import tempfile
 import time
 
 import gin
 import keras
 
+from benchmarks.common import launches_of
 from benchmarks.speed import ours, stock_orbit, workload
 from benchmarks.speed.workload import CADENCE
 from controller.experiment import Experiment
@@ -99,25 +99,37 @@ def timed(run):
 def contenders(model):
     # XLA makes the CNN several times slower in every peer, so that setting is not their best.
     compiles = (False, True) if model == "mlp" else (False,)
-    for library in workload.LIBRARIES if model == "mlp" else ["keras"]:
+    for library in workload.LIBRARIES:
         yield f"Epicycle, {library}", epicycle, library, {}
         if model == "mlp":
             yield f"Bare loop, {library}", bare_loop, library, {}
         for jit in compiles:
             yield f"Orbit, {library}{', XLA' * jit}", orbit, library, {"jit_compile": jit}
-    for jit, steps in itertools.product(compiles, (500,) if model == "mlp" else (50,)):
-        options = {"jit_compile": jit, "steps_per_execution": steps}
+    for jit in compiles:
+        options = {"jit_compile": jit, "steps_per_execution": 500 if model == "mlp" else 50}
         yield f"fit{', XLA' * jit}", fit, "keras", options
 
 
-def measure(model, repeats, only=""):
+def measure(model, repeats):
     with tempfile.TemporaryDirectory() as root, contextlib.redirect_stdout(io.StringIO()):
         turns = {
             name: build(model, library, tempfile.mkdtemp(dir=root), **options)
             for name, build, library, options in contenders(model)
-            if only in name
         }
         rates = {name: [] for name in turns}
-        for _, (name, turn) in itertools.product(range(repeats), turns.items()):
-            rates[name].append(TIMED_STEPS[model] / turn(TIMED_STEPS[model]))
+        for number in range(repeats):
+            # Back and forth, so that none always follows the same one.
+            for name in reversed(turns) if number % 2 else turns:
+                rates[name].append(TIMED_STEPS[model] / turns[name](TIMED_STEPS[model]))
     return rates
+
+
+def timesheet(repeats, loops=5):
+    """Where a loop's time goes, by the run's own account."""
+    with tempfile.TemporaryDirectory() as folder:
+        turn = epicycle("mlp", "keras", folder)
+        for _ in range(repeats):
+            turn(loops * CADENCE)
+        accounts = [launch["seconds"] for launch in launches_of(folder)[1:]]
+    activities = ("training", "evaluating", "saving", "other")
+    return {name: [1000 * each[name] / loops for each in accounts] for name in activities}

@@ -2,12 +2,14 @@
 
 import functools
 import gzip
+from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 import tf_keras
 
+DATA_DIR = Path("/usr/share/datasets/fashion-mnist")
 LIBRARIES = {"keras": keras, "tf_keras": tf_keras}
 BATCH, EVAL_BATCH, VALIDATION_SIZE, SHUFFLE_BUFFER = 64, 1000, 3000, 10_000
 CADENCE = 1000  # Epicycle's default, for loops, checkpoints, summaries and evaluation.
@@ -19,7 +21,7 @@ def arrays():
     """Read here with NumPy alone, so that a peer's start-up pays for none of our imports."""
 
     def read(name, header):
-        with gzip.open(f"/usr/share/datasets/fashion-mnist/train-{name}-ubyte.gz") as file:
+        with gzip.open(DATA_DIR / f"train-{name}-ubyte.gz") as file:
             return np.frombuffer(file.read(), np.uint8, offset=header)
 
     images = read("images-idx3", 16).reshape(-1, 28, 28, 1).astype(np.float32) / 255
