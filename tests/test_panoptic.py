@@ -127,6 +127,29 @@ def test_motion_points_to_the_centroid_in_the_other_frame():
     assert has_target.numpy().tolist() == [[[True, False, False, False]]]
 
 
+@pytest.mark.parametrize("num_classes", [3, 19, 133])
+def test_a_guess_within_void_is_no_false_alarm(num_classes):
+    quality = PanopticQuality(panoptic.records.DeepLab2Records("", num_classes, [1]))
+    no_instances = np.zeros(4, np.int32)
+    quality.add(
+        (np.array([0, 0, VOID, VOID]), no_instances), (np.array([0, 0, 2, 2]), no_instances)
+    )
+    assert quality.results()["pq"] == 1
+
+
+def test_an_image_with_fewer_pixels_than_centers_merges():
+    scenes = panoptic.Scenes()
+    outputs = {
+        "semantic": tf.one_hot([[[4, 4]]], scenes.num_classes),
+        "center": tf.constant([[[[1.0], [0.0]]]]),
+        "regression": tf.zeros([1, 1, 2, 2]),
+    }
+    assert [each.numpy().tolist() for each in centers.merge(outputs, scenes)] == [
+        [[[4, 4]]],
+        [[[1, 1]]],
+    ]
+
+
 def test_quality_by_hand():
     truth = np.array([0, 0, 0, 0, 1, 1, 10, 10, VOID]), np.array([1, 1, 1, 1, 2, 2, 0, 0, 0])
     guess = np.array([0, 0, 0, VOID, 0, 0, 10, 10, 10]), np.array([5, 5, 5, 0, 6, 6, 0, 0, 0])

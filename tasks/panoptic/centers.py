@@ -36,7 +36,8 @@ def merge(outputs: dict[str, tf.Tensor], data: PanopticData) -> tuple[tf.Tensor,
     heat = outputs["center"]
     batch, width = tf.shape(heat)[0], tf.shape(heat)[2]
     peaks = tf.where(heat == tf.nn.max_pool2d(heat, _NMS_KERNEL, 1, "SAME"), heat, 0.0)
-    scores, places = tf.math.top_k(tf.reshape(peaks, [batch, -1]), _MAX_CENTERS)
+    peaks = tf.reshape(peaks, [batch, -1])
+    scores, places = tf.math.top_k(peaks, tf.minimum(_MAX_CENTERS, tf.shape(peaks)[1]))
     is_center = scores > _CENTER_THRESHOLD
     centers = tf.cast(tf.stack([places // width, places % width], axis=-1), tf.float32)
 

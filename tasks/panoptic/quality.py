@@ -18,8 +18,10 @@ class PanopticQuality:
         # Garden divides by zero where a true void meets a predicted one, so each gets its own id.
         self._true_void, self._predicted_void = data.num_classes, data.num_classes + 1
         categories = data.num_classes + 2
+        # Garden multiplies uint32 ids by this. A Python int would let that wrap, from 16 classes.
+        offset = np.uint64(categories * _MAX_INSTANCES)
         self._counts = panoptic_quality.PanopticQuality(
-            categories, self._true_void, _MAX_INSTANCES, offset=categories * _MAX_INSTANCES
+            categories, self._true_void, _MAX_INSTANCES, offset
         )
 
     def add(self, truth: Maps, prediction: Maps) -> None:
