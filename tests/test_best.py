@@ -1,6 +1,7 @@
 """Best checkpoints, early stopping, evaluation from the directory, export and warm start."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import controller
 from tests import toy
 from tests.helpers import assert_identical, flip_a_byte, rows, saved, steps, tensors
 
@@ -46,6 +48,43 @@ def test_the_best_survives_overfitting_and_its_export_reproduces_the_score(launc
     command = [sys.executable, "-c", SCORE_AN_EXPORT, f"run/export/{best['step']}"]
     score = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert float(score) == pytest.approx(best["metrics"]["loss"], rel=1e-5)
+
+
+@gin.configurable
+class Keyed(toy.Toy):
+    def build_model(self):
+        library = self.library
+
+        class Weighs(library.Model):
+            def __init__(self):
+                super().__init__()
+                self.head = library.layers.Dense(2)
+
+            def call(self, features):
+                return self.head(features["Price"] + 2 * features["in years"]["age"])
+
+        return Weighs()
+
+    def build_inputs(self, split, context):
+        rows, labels = toy.examples(16, seed=0)
+        return controller.data.from_arrays({"Price": rows, "in years": {"age": -rows}}, labels)
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES)
+def test_an_export_takes_a_dict_of_features_by_name(launch, library):
+    launch("Experiment.task = @Keyed()", f"Keyed.library = {library!r}")
+    assert (
+        "takes Price, in_years_age"
+        in launch(mode="export", checkpoint="ckpt-30", gin_file=None).out
+    )
+    signatures = tf.saved_model.load("run/export/30").signatures
+    price, age = tf.ones([1, 4]), tf.fill([1, 4], 3.0)
+    kernel, bias = (tensors()[f"model/head/{name}"] for name in ("kernel", "bias"))
+    for outputs in (
+        signatures["by_name"](in_years_age=age, Price=price),
+        signatures["serving_default"](features=price, features_1=age),
+    ):
+        np.testing.assert_allclose(outputs["output_0"][0], 7 * kernel.sum(0) + bias, rtol=1e-5)
 
 
 def test_a_gan_exports_its_own_signature(launch):
@@ -139,6 +178,16 @@ def test_status(launch):
     )
     text = launch(mode="status").out
     assert "Complete at step 30" in text and "█" in text and "steps redone" in text
+    assert "at step 30, past 20." in launch(*toy.scripted([0]), "Experiment.train_steps = 20").out
+
+
+def test_a_report_to_a_closed_pipe_is_no_failure(launch, spawn):
+    launch()
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = spawn(mode="status", popen={"stdout": writer, "stderr": subprocess.PIPE})
+    os.close(writer)
+    assert (process.communicate()[1], process.returncode) == ("", 0)
 
 
 FROZEN = ("Solver.base_learning_rate = 0", "Toy.stochastic = False", "Experiment.train_steps = 1")

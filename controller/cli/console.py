@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from typing import TextIO
 
 from controller import native_logs
 
@@ -39,6 +40,13 @@ def printing_messages() -> Iterator[None]:
         _log.removeHandler(printer)
         _log.setLevel(level)
         _log.propagate = propagate
+
+
+def print_report(text: str, stream: TextIO) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def import_tensorflow(*, show_logs: bool) -> None:

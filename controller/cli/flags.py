@@ -68,7 +68,7 @@ def parse(arguments: Sequence[str]) -> Options:
         )
     if values.json and mode not in ("plan", "status"):
         raise ConfigError("--json goes with --mode=plan or --mode=status.")
-    _check_checkpoint(values.checkpoint, mode)
+    checkpoint = _checked_checkpoint(values.checkpoint, mode)
     model_dir = values.model_dir
     if model_dir is None:
         stem, _ = os.path.splitext(os.path.basename(values.gin_file[0]))
@@ -80,20 +80,21 @@ def parse(arguments: Sequence[str]) -> Options:
         model_dir=files.checkpoint_directory(model_dir),
         is_default_dir=values.model_dir is None,
         mode=mode,
-        checkpoint=values.checkpoint,
+        checkpoint=checkpoint,
         json=values.json,
         show_tf_logs=values.show_tf_logs,
     )
 
 
-def _check_checkpoint(wanted: str | None, mode: str) -> None:
+def _checked_checkpoint(wanted: str | None, mode: str) -> str | None:
     if wanted is None:
-        return
+        return None
     if mode not in ("eval", "export"):
         raise ConfigError("--checkpoint goes with --mode=eval or --mode=export.")
     names = ("best", "latest", "all") if mode == "eval" else ("best", "latest")
-    if wanted not in names and not re.fullmatch("[0-9]+", wanted):
+    if wanted not in names and not re.fullmatch("(ckpt-)?[0-9]+", wanted):
         raise checks.reject("--checkpoint", wanted, f"{', '.join(names)} or a step")
+    return wanted.removeprefix("ckpt-")
 
 
 def _define() -> flags.FlagValues:

@@ -132,7 +132,8 @@ def render_ending(report: Mapping[str, Any], metrics: Mapping[str, float]) -> st
     if files.is_local(directory) and directory.startswith(os.getcwd() + os.sep):
         directory = os.path.relpath(directory)
     scores = {each["step"]: each["scores"] for each in report["checkpoints"]}
-    result = scores.get(report["step"]) or {k: v for k, v in metrics.items() if "/" not in k}
+    of_training = {f"{TRAIN_SPLIT}/{k}": v for k, v in metrics.items() if "/" not in k}
+    result = scores.get(report["step"]) or of_training
     lines = [_headline(report)]
     if result:
         lines.append(f"  Result           {describe_metrics(result)}")
@@ -148,7 +149,9 @@ def render_ending(report: Mapping[str, Any], metrics: Mapping[str, float]) -> st
 
 
 def _headline(report: Mapping[str, Any]) -> str:
-    total = f" of {report['train_steps']:,}" if report["train_steps"] else ""
+    total = ""
+    if train_steps := report["train_steps"]:
+        total = f"{', past' if report['step'] > train_steps else ' of'} {train_steps:,}"
     reason = f": {report['reason']}" if report["reason"] else "."
     return f"{report['state'].capitalize()} at step {report['step']:,}{total}{reason}"
 

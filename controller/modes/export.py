@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
     scorer.load(checkpoint)
     signatures = experiment.task.serving_signature(scorer.model)
     if signatures is None:
-        signatures = _default_signature(scorer.model, experiment.sample_pass.spec)
+        signatures = _default_signatures(scorer.model, experiment.sample_pass.spec)
     if not isinstance(signatures, Mapping):
         signatures = {"serve": signatures}
     archive = keras_compat.export_archive(scorer.model)
@@ -54,16 +55,34 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
     _log.info("Exported ckpt-%d to %s.", checkpoint.step, target)
 
 
-def _default_signature(model: Any, batch_spec: Any) -> Any:
+def _default_signatures(model: Any, batch_spec: Any) -> dict[str, Any]:
     if not isinstance(batch_spec, tuple) or len(batch_spec) != 2:
         raise ConfigError(
             "The Task's inputs are not (features, labels) pairs, so exporting it needs a method "
             "serving_signature(self, model)."
         )
-    any_batch_size = tf.nest.map_structure(
-        lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype), batch_spec[0]
-    )
-    return tf.function(
-        lambda features: steps.for_serving(model(features, training=False)),
-        input_signature=[any_batch_size],
+    unnamed, named = _any_batch_size(batch_spec[0]), _named(batch_spec[0])
+    names = [spec.name for spec in tf.nest.flatten(named)]
+    specs = {"serve": unnamed}
+    # The first is also `serving_default`, whose inputs are known to clients by their numbers.
+    if isinstance(named, Mapping) and len(set(names)) == len(names):
+        specs["by_name"] = named
+        _log.info("The signature 'by_name' takes %s.", ", ".join(names))
+
+    def serve(features: Any) -> Any:
+        return steps.for_serving(model(features, training=False))
+
+    return {name: tf.function(serve, input_signature=[spec]) for name, spec in specs.items()}
+
+
+def _named(specs: Any, *keys: str) -> Any:
+    """Names each input for the keys that lead to it, as far as an identifier can hold them."""
+    if isinstance(specs, Mapping):
+        return {key: _named(inner, *keys, str(key)) for key, inner in specs.items()}
+    return _any_batch_size(specs, re.sub(r"\W", "_", "_".join(keys), flags=re.ASCII))
+
+
+def _any_batch_size(specs: Any, name: str | None = None) -> Any:
+    return tf.nest.map_structure(
+        lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype, name), specs
     )
