@@ -142,7 +142,10 @@ class Controller:
                 "behind the reason below, and name the run with --model_dir."
             )
         elif run.is_ending:
-            _log.info("This run is already complete. Raise train_steps to train it further.")
+            _log.info(
+                "This run is already complete. Raise train_steps to train it further, or choose "
+                "another --model_dir to start again."
+            )
 
     def _loop_length(self) -> int:
         run = self._run

@@ -130,6 +130,44 @@ class Unfinished(controller.Task):
     build_model, build_inputs = toy.Toy.build_model, toy.Toy.build_inputs
 
 
+@gin.configurable
+class DictOutputs(toy.Toy):
+    def build_model(self):
+        features = self.library.Input([4])
+        return self.library.Model(features, {"class": self.library.layers.Dense(2)(features)})
+
+    def build_losses(self, labels, outputs):
+        return super().build_losses(labels, outputs["class"])
+
+
+@gin.configurable
+class MapsWithoutSeed(toy.Toy):
+    def build_inputs(self, split, context):
+        return super().build_inputs(split, context).map(lambda x, y: (x, y))
+
+
+@gin.configurable
+class Regression(toy.Toy):
+    def __init__(self, squeezes, feed):
+        super().__init__(feed=feed)
+        self._squeezes = squeezes
+
+    def build_model(self):
+        return self.library.layers.Dense(1)
+
+    def build_losses(self, labels, outputs):
+        return (tf.cast(labels, tf.float32) - (outputs[:, 0] if self._squeezes else outputs)) ** 2
+
+
+@pytest.mark.parametrize(
+    ("squeezes", "feed"), [(False, "source"), (False, "dataset"), (True, "source")]
+)
+def test_a_loss_that_broadcasts_over_the_batch_gets_a_warning(launch, squeezes, feed):
+    settings = (f"Regression.squeezes = {squeezes}", f"Regression.feed = {feed!r}")
+    warnings = launch("Experiment.task = @Regression()", *settings).err
+    assert warnings.count("[batch, batch]") == (not squeezes)
+
+
 def faulty(fault):
     return ["Experiment.task = @Faulty()", f"Faulty.fault = {fault!r}"]
 
@@ -143,6 +181,9 @@ def faulty(fault):
         (["Toy.eval_splits = ['train']"], "already uses the name"),
         (["Toy.eval_splits = []", "EarlyStoppingHook.patience = 2"], "needs an evaluation split"),
         (["Experiment.task = @Unfinished()"], "build_losses(self, labels, outputs)"),
+        (["Experiment.task = @DictOutputs()"], "outputs are a dict of 'class'"),
+        (["Experiment.task = @DictOutputs()", "Toy.library = 'tf_keras'"], "a dict of 'class'"),
+        (["Experiment.task = @MapsWithoutSeed()"], "must take (features, labels, seed)"),
         (faulty("endless"), "never ends"),
         (faulty("arrays"), "from_arrays(x, y)"),
         (faulty("no labels"), "(features, labels)"),

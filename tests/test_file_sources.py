@@ -83,7 +83,7 @@ def test_an_ordinary_folder(channels, caplog):
     assert (source.class_names, labels) == (["b [1]", "café"], (0, 0, 0, 1, 1))
     assert np.shape(images) == (5, 6, 4, channels)
     assert np.mean(images, axis=(1, 2, 3)) * 255 == pytest.approx([50, 100, 150, 200, 250], abs=3)
-    assert "Left out 1 files" in caplog.text and "notes.txt" in caplog.text
+    assert "Left out" in caplog.text and "notes.txt.\n" in caplog.text
 
 
 def test_a_folders_own_splits_share_class_ids(classify):

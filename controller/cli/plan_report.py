@@ -12,7 +12,8 @@ def render(plan: Mapping[str, Any]) -> str:
     for name, firing in plan["events"].items():
         steps = _abridged([f"{step:,}" for step in firing["steps"]], firing["count"])
         lines.append(f"  {name}, {firing['cadence']}")
-        lines.append(f"    {firing['count']:,} times: {', '.join(steps) or 'never by step'}")
+        times = "once" if firing["count"] == 1 else f"{firing['count']:,} times"
+        lines.append(f"    {times}: {', '.join(steps) or 'never by step'}")
     remaining = plan["remaining"]
     lines += ["", f"Checkpoints that remain: {remaining['count']:,}"]
     kept = [

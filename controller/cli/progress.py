@@ -35,8 +35,8 @@ class ProgressHook(BuiltinHook):
         )
         self._training: dict[str, float] = {}
         self._live = None
-        if state.step < state.train_steps:
-            _log.info("Training to step %d in %s.", state.train_steps, state.model_dir)
+        if not self.run.is_ending:
+            _log.info("Training to step %s in %s.", f"{state.train_steps:,}", state.model_dir)
         if is_terminal:
             self._live = Live(console=Console(), auto_refresh=False, transient=True)
             self._live.start()

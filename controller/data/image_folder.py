@@ -53,9 +53,8 @@ def from_image_folder(
         paths += own
         labels += [ids[name]] * len(own)
     if others:
-        _log.warning(
-            "Left out %d files that are no class's images, such as %s.", len(others), others[0]
-        )
+        rest = f" and {len(others) - 1:,} more" * (len(others) > 1)
+        _log.warning("Left out what is no class's image: %s%s.", others[0], rest)
     source = Source(_ImageFiles(paths, np.array(labels)), len(paths), np.array(labels), list(ids))
     return source.map(lambda encoded, label, _seed: (decode(encoded), label))
 

@@ -43,7 +43,9 @@ class RecordIndex:
     def of(cls, paths: Sequence[str], label_key: str | None = None) -> "RecordIndex":
         found = [files.version(path) for path in paths]
         if None in found:
-            raise ConfigError(f"There is no file {paths[found.index(None)]}.")
+            missing = paths[found.index(None)]
+            hint = " A pattern is not expanded: pass a list of files." * ("*" in missing)
+            raise ConfigError(f"There is no file {missing}.{hint}")
         versions = np.array(found, np.int64)
         cache = _cache_path(paths, label_key)
         arrays = _load(cache)
@@ -98,7 +100,7 @@ def _checksum(content: bytes) -> int:
 
 
 def _build(paths: Sequence[str], versions: np.ndarray, label_key: str | None) -> dict[str, Any]:
-    _log.info("Indexing %d TFRecord files, once.", len(paths))
+    _log.info("Indexing %d TFRecord file%s, once.", len(paths), "s" * (len(paths) > 1))
     tables = []
     with Progress(disable=not sys.stdout.isatty(), transient=True) as progress:
         bar = progress.add_task("Indexing", total=int(versions[:, 0].sum()))

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -140,11 +142,27 @@ def _traced_transform(source: Source, batch: Any) -> Any:
     def apply(example: Any, seed: tf.Tensor) -> Any:
         for number, function in enumerate(source._transforms, 1):
             arguments = example if isinstance(example, tuple) else (example,)
-            example = function(*arguments, seed + tf.constant([number * _SEED_STRIDE, 0], tf.int64))
+            own_seed = seed + tf.constant([number * _SEED_STRIDE, 0], tf.int64)
+            try:
+                example = function(*arguments, own_seed)
+            except TypeError:
+                _require_takes(function, len(arguments))
+                raise
         return tf.nest.map_structure(tf.convert_to_tensor, example)
 
     spec = tf.nest.map_structure(lambda rows: tf.TensorSpec(rows.shape[1:], rows.dtype), batch)
     return tf.function(apply).get_concrete_function(spec, tf.TensorSpec([2], tf.int64))
+
+
+@tf.autograph.experimental.do_not_convert
+def _require_takes(function: Callable[..., Any], parts: int) -> None:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*range(parts + 1))
+    except TypeError as error:
+        wanted = {1: "example, seed", 2: "features, labels, seed"}.get(parts, "*example, seed")
+        raise ConfigError(
+            f"The function given to this source's map must take ({wanted}): {error}."
+        ) from error
 
 
 def _transform_one_by_one(
@@ -157,6 +175,7 @@ def _transform_one_by_one(
             examples.append(transform(example, seeds[row]))
         except tf.errors.InvalidArgumentError as error:
             cause = error.message.strip().rpartition("\n\n")[2].partition("\n")[0]
+            cause = re.sub(r"^assertion failed: \[([^]]*)\]", r"\1", cause)
             raise ConfigError(f"Cannot read {describe(source, index)}: {cause}") from error
         shapes = [
             [leaf.shape for leaf in tf.nest.flatten(each)] for each in (examples[0], examples[-1])

@@ -35,9 +35,10 @@ def strict(metrics: Mapping[str, float]) -> dict[str, float | None]:
 
 
 def describe_metrics(metrics: Mapping[str, float | None], limit: int = 8) -> str:
+    """The parts of a loss come last, so that they are what a long list leaves out."""
     shown = [
         f"{name} {'non-finite' if value is None else format(value, '.4g')}"
-        for name, value in metrics.items()
+        for name, value in sorted(metrics.items(), key=lambda item: item[0].endswith("_loss"))
     ]
     return "  ".join(shown[:limit] + ["..."] * (len(shown) > limit))
 

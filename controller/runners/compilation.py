@@ -39,7 +39,7 @@ def why_unsuited(step: Any, batch_spec: Any, batch_size: int) -> str | None:
     if any(device.device_type != "CPU" for device in tf.config.get_visible_devices()):
         return "it is chosen unasked only on a CPU"
     if ops := sorted(filter(_UNSUITED_OPS.search, graphs.ops_in(step))):
-        return f"the step has {ops[0]}"
+        return f"the step has {ops[0]}, which is better run without it"
     for spec in tf.nest.flatten(batch_spec):
         if not (isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined()):
             return "the examples vary in shape"

@@ -115,7 +115,7 @@ class DatasetPosition:
         _log.warning(
             "The training pipeline's position cannot be saved (%s). After a restart it starts "
             "from its beginning, so the weights will differ from an unbroken run's. To resume "
-            "exactly, use a controller.data source, or tf.data without that.",
+            "exactly, use a controller.data source, or take that stage out of the pipeline.",
             cause,
         )
 

@@ -46,7 +46,7 @@ def _total(value: tf.Tensor) -> tf.Tensor:
 def diverged(what: str, when: str, hint: str = "") -> RunError:
     return RunError(
         f"Training diverged: {what} became non-finite {when}. That state was not saved. "
-        f"Check the data, or lower the learning rate, and launch again to resume.{hint}"
+        f"Check the data, or lower the learning rate, and launch again.{hint}"
     )
 
 

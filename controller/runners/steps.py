@@ -1,5 +1,6 @@
 """The default training and validation steps, and the loss reduction that they share."""
 
+import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ from controller.errors import ConfigError
 
 if TYPE_CHECKING:
     from controller.task import Task
+
+_log = logging.getLogger("epicycle")
 
 _UNBATCHED = "build_inputs must yield batches: call .batch(context.batch_size)."
 
@@ -33,10 +36,25 @@ def forward(task: "Task", inputs: Any, model: Any, *, training: bool) -> dict[st
         tf_private.with_autograph(model.__call__)(features, training=training)
     )
     losses = tf_private.with_autograph(task.build_losses)(labels, outputs)
+    if training:
+        _warn_of_broadcast(labels, outputs, losses)
     logs = task.solver.weigh_losses(losses if isinstance(losses, Mapping) else {"loss": losses})
     penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in model.losses]
     total = tf.add_n([logs["loss"], *penalties])
     return {**logs, "loss": total, "labels": labels, "outputs": outputs}
+
+
+@tf.autograph.experimental.do_not_convert
+def _warn_of_broadcast(*tensors: Any) -> None:
+    if not all(isinstance(each, tf.Tensor) for each in tensors):
+        return
+    labels, outputs, losses = (each.shape for each in tensors)
+    is_column = outputs.rank == 2 and outputs[1] == 1
+    if is_column and labels.rank == 1 and losses.rank == 2 and losses[1] == labels[0] != 1:
+        _log.warning(
+            "build_losses compares every label with every output: labels of shape [batch] and "
+            "outputs of [batch, 1] have broadcast to [batch, batch]. Use outputs[:, 0]."
+        )
 
 
 def in_full_precision(outputs: Any) -> Any:

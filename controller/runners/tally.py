@@ -62,7 +62,17 @@ class Tally:
 
     def _update_metrics(self, logs: Mapping[str, Any]) -> None:
         for metric in self._metrics:
-            tf_private.with_autograph(metric.update_state)(logs["labels"], logs["outputs"])
+            try:
+                tf_private.with_autograph(metric.update_state)(logs["labels"], logs["outputs"])
+            except (TypeError, ValueError, AttributeError) as error:
+                dicts = [key for key in _FOR_METRICS if isinstance(logs[key], Mapping)]
+                if not (dicts and type(metric).__module__.startswith(("keras.", "tf_keras."))):
+                    raise
+                raise ConfigError(
+                    f"The metric {metric.name!r} takes tensors, but the {dicts[0]} are a dict of "
+                    f"{', '.join(map(repr, logs[dicts[0]]))}. Subclass it, and pick a key in "
+                    "update_state."
+                ) from error
 
     def drop_idle_metrics(self, step: Any, step_name: str) -> None:
         """A metric that the traced `step` never updates would read 0 for ever."""

@@ -25,8 +25,8 @@ _log = logging.getLogger("epicycle")
 # A larger weight is checked for NaN once a loop, and not after every step.
 _MAX_ELEMENTS_CHECKED_EACH_STEP = 1 << 20
 _UNCHECKED_LABELS = (
-    " Under XLA a label that is out of range does this too: "
-    "Experiment.jit_compile = False names it."
+    " Under XLA, a label that is out of range also gives this. To check for one, set "
+    "Experiment.jit_compile = False."
 )
 
 
@@ -141,7 +141,7 @@ class TaskTrainer(Trainer):
         if objection:
             _log.log(logging.INFO if is_auto else logging.WARNING, "XLA is off: %s.", objection)
             return Mode.OFF
-        _log.info("XLA is on.")
+        _log.info("XLA is on: it compiles the training step, for speed.")
         compilation.skip_announcement()
         return mode
 

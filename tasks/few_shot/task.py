@@ -40,9 +40,15 @@ class FewShotSetup:
         return self.dataset.by_class(split, at_least=self.most_ways)
 
     def episodes(self, split: str) -> controller.data.Source:
-        return controller.data.episodes(
-            self.examples(split), self.ways, self.shots, self.queries, self.eval_episodes
-        )
+        examples = self.examples(split)
+        try:
+            return controller.data.episodes(
+                examples, self.ways, self.shots, self.queries, self.eval_episodes
+            )
+        except controller.ConfigError as error:
+            raise controller.ConfigError(
+                f"FewShotSetup does not fit the {split} split. {error.message}"
+            ) from error
 
 
 class FewShotTask(controller.Task):
