@@ -32,7 +32,7 @@ from controller.runners.passes import Pass, make_pass
 from controller.runners.replicas import Replicas
 from controller.runners.state import name_weights
 from controller.runners.task_step import TaskStep
-from controller.runners.trainer import TaskTrainer
+from controller.runners.trainer import TaskTrainer, resumes_with_fused_adam
 from controller.runners.variables import VariableNamer
 from controller.solver.solver import Solver
 from controller.task import InputContext, Task, overrides
@@ -121,6 +121,7 @@ class Experiment:
         self._warm_start = WarmStart()
 
     def build_trainer(self, model_dir: str) -> TaskTrainer:
+        self.task.solver.fused_adam = resumes_with_fused_adam(model_dir)
         feed, workers = self._feed(), self._replicas.workers
         kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
         with keras_compat.computing_in(self._precision):

@@ -116,6 +116,12 @@ def legacy_optimizer_state(optimizer: Any) -> dict[str, Any]:
     return {"iterations": optimizer.iterations, **optimizer._hyper, **slots}
 
 
+def adam_slots(optimizer: Any, variable: tf.Variable) -> tuple[tf.Variable, tf.Variable]:
+    """The momentum and the velocity that Keras 3's Adam keeps for a variable."""
+    index = optimizer._get_variable_index(variable)
+    return optimizer._momentums[index].value, optimizer._velocities[index].value
+
+
 def tf_keras_generator(layer: Any) -> tf.random.Generator | None:
     """The generator behind a tf_keras layer's randomness, which `layer.variables` leaves out."""
     return getattr(vars(layer).get("_random_generator"), "_generator", None)

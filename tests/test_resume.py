@@ -296,3 +296,16 @@ def test_a_run_of_format_1_opens_whole(launch, library):
     for key, value in tensors("straight").items():  # The fixture came from another processor.
         assert tensors()[key] == pytest.approx(value, abs=1e-3), key
     assert json.loads(Path("run/diary.json").read_text())["calls"] == [5, 10, 15, 20, 25, 30]
+
+
+@pytest.mark.parametrize("began_fused", [False, True])
+def test_a_run_keeps_the_adam_that_it_began_with(launch, monkeypatch, began_fused):
+    if began_fused:
+        launch(*toy.stop_at(13), expect=143)
+    else:
+        shutil.copytree(ROOT / "tests/fixtures/format_1/keras", "run")
+    kernel, calls = tf.raw_ops.ResourceApplyAdam, []
+    monkeypatch.setattr(tf.raw_ops, "ResourceApplyAdam", lambda **kw: calls.append(kernel(**kw)))
+    for steps_wanted in (20, 30):
+        launch(f"Experiment.train_steps = {steps_wanted}")
+    assert bool(calls) == began_fused

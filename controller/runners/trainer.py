@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller.checkpoints import manifest
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.cluster.workers import Line
@@ -48,6 +49,7 @@ class TaskTrainer(Trainer):
         self._state_check = finite.FiniteCheck(self.state.weights | self.state.of_optimizers)
         self._jit_compile, self._is_replicated = jit_compile, replicas.count > 1
         self._mode: Mode | None = None  # Until a checkpoint or `prepare` decides.
+        self._fused_adam = task.solver.fused_adam
         self._loop: Any = None
 
     def prepare(self) -> None:
@@ -107,7 +109,12 @@ class TaskTrainer(Trainer):
     def snapshot(self) -> Snapshot:
         self._state_check.require(f"by step {self.read_step()}")
         write = self.state.freeze(self.input_positions())
-        state = {"batch_size": self.feed.batch_size, "xla": self._mode, **self.state.describe()}
+        state = {
+            "batch_size": self.feed.batch_size,
+            "xla": self._mode,
+            "fused_adam": self._fused_adam,
+            **self.state.describe(),
+        }
         return Snapshot(write, state, is_frozen=True)
 
     def input_positions(self) -> dict[str, tf.Tensor]:
@@ -183,6 +190,15 @@ class TaskTrainer(Trainer):
             for name, weight in self._weights_check.watched.items()
             if weight.shape.num_elements() <= _MAX_ELEMENTS_CHECKED_EACH_STEP
         }
+
+
+def resumes_with_fused_adam(directory: str) -> bool:
+    """Read ahead of the checkpoint's turn to be restored, since the traced step depends on it."""
+    for checkpoint in manifest.list_checkpoints(directory)[0][-1:]:
+        state = checkpoint.read_state()
+        if isinstance(state, dict) and isinstance(trainer := state.get("trainer"), dict):
+            return bool(trainer.get("fused_adam"))
+    return True
 
 
 def _warn_of_stateful_randomness(update: Any) -> None:

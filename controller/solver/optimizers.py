@@ -8,6 +8,7 @@ import tf_keras
 
 from controller import checks
 from controller.errors import ConfigError
+from controller.solver.fused_adam import FusedAdam
 from controller.solver.schedules import Schedule
 
 _NAMES = ("adam", "adamw", "sgd")
@@ -22,14 +23,16 @@ def checked(choice: Any) -> Any:
     return checks.choice(_SETTING, choice, _NAMES)
 
 
-def build(choice: Any, schedule: Schedule, model: Any) -> Any:
+def build(choice: Any, schedule: Schedule, model: Any, *, fused_adam: bool) -> Any:
     is_keras3 = isinstance(model, keras.layers.Layer)
     rate = (_Keras3Schedule if is_keras3 else _TfKerasSchedule)(schedule)
     if isinstance(choice, str):
         # tf_keras's legacy optimizers use fused kernels. Its newer ones compile with XLA unasked.
         library = keras.optimizers if is_keras3 else tf_keras.optimizers.legacy
+        if choice == "sgd":
+            return library.SGD(rate, momentum=_MOMENTUM)
         # AdamW is Adam here: the decay is applied around it, in the same way for both libraries.
-        return library.SGD(rate, momentum=_MOMENTUM) if choice == "sgd" else library.Adam(rate)
+        return FusedAdam(rate, name="adam") if is_keras3 and fused_adam else library.Adam(rate)
     kind = choice if callable(choice) else type(choice)
     if isinstance(kind, type) and issubclass(kind, keras.optimizers.Optimizer) != is_keras3:
         library_name = "keras" if is_keras3 else "tf_keras"

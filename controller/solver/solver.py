@@ -122,11 +122,12 @@ class Solver:
             warmup_steps,
         ) != _USUAL_OPTIMIZER
         self.losses = LossTable()
+        self.fused_adam = True  # It rounds in its own way, so a run keeps what it began with.
 
     def build_optimizer(self, model: Any) -> Any:
         """Returns a new optimizer for `model`, or for one part of a model with several."""
         self._awaits_optimizer = False
-        return optimizers.build(self._optimizer, self._schedule, model)
+        return optimizers.build(self._optimizer, self._schedule, model, fused_adam=self.fused_adam)
 
     def batch_norm(self, library: ModuleType = keras, **options: Any) -> Any:
         """Returns a new batch norm layer from `library`: `keras` or `tf_keras`."""
