@@ -181,11 +181,12 @@ def test_status(launch):
     assert "at step 30, past 20." in launch(*toy.scripted([0]), "Experiment.train_steps = 20").out
 
 
-def test_a_report_to_a_closed_pipe_is_no_failure(launch, spawn):
+@pytest.mark.parametrize("mode", ["status", "train"])
+def test_a_closed_pipe_is_no_failure(launch, spawn, mode):
     launch()
     reader, writer = os.pipe()
     os.close(reader)
-    process = spawn(mode="status", popen={"stdout": writer, "stderr": subprocess.PIPE})
+    process = spawn(mode=mode, popen={"stdout": writer, "stderr": subprocess.PIPE})
     os.close(writer)
     assert (process.communicate()[1], process.returncode) == ("", 0)
 

@@ -20,10 +20,10 @@ class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             if record.levelno < logging.WARNING:
-                print(record.getMessage(), flush=True)
+                show(record.getMessage(), sys.stdout)
             else:
                 label = record.levelname.lower()
-                print(f"{label}: {record.getMessage()}", file=sys.stderr, flush=True)
+                show(f"{label}: {record.getMessage()}", sys.stderr)
         except OSError:  # A closed terminal must not stop the final save.
             self.handleError(record)
 
@@ -42,11 +42,12 @@ def printing_messages() -> Iterator[None]:
         _log.propagate = propagate
 
 
-def print_report(text: str, stream: TextIO) -> None:
+def show(text: str, stream: TextIO) -> None:
     try:
         print(text, file=stream, flush=True)
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def import_tensorflow(*, show_logs: bool) -> None:

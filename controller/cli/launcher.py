@@ -80,7 +80,7 @@ class Launcher:
             "settings": self._bindings.non_defaults()
         }
         text = json.dumps(report, indent=2) if self._options.json else plan_report.render(report)
-        console.print_report(text, self._stdout)
+        console.show(text, self._stdout)
 
     def _evaluate_continuously(self) -> int:
         # The claim comes before the slow start, or the first checkpoints could be gone by then.

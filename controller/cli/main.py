@@ -45,7 +45,7 @@ def _run(options: flags.Options, began: float) -> int:
     if options.mode == "status":
         report = status.gather(options.model_dir)
         text = json.dumps(report, indent=2) if options.json else status.render(report)
-        console.print_report(text, sys.stdout)
+        console.show(text, sys.stdout)
         return 0
 
     from controller.cli.launcher import Launcher
