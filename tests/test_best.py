@@ -52,6 +52,10 @@ def test_the_best_survives_overfitting_and_its_export_reproduces_the_score(launc
 
 @gin.configurable
 class Keyed(toy.Toy):
+    def __init__(self, library="keras", unused_keys=()):
+        super().__init__(library)
+        self._unused_keys = unused_keys
+
     def build_model(self):
         library = self.library
 
@@ -67,7 +71,10 @@ class Keyed(toy.Toy):
 
     def build_inputs(self, split, context):
         rows, labels = toy.examples(16, seed=0)
-        return controller.data.from_arrays({"Price": rows, "in years": {"age": -rows}}, labels)
+        features = {"Price": rows, "in years": {"age": -rows}}
+        return controller.data.from_arrays(
+            features | dict.fromkeys(self._unused_keys, rows), labels
+        )
 
 
 @pytest.mark.parametrize("library", toy.LIBRARIES)
@@ -85,6 +92,24 @@ def test_an_export_takes_a_dict_of_features_by_name(launch, library):
         signatures["serving_default"](features=price, features_1=age),
     ):
         np.testing.assert_allclose(outputs["output_0"][0], 7 * kernel.sum(0) + bias, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "inputs"),
+    [
+        (["class", "self", "_id", "1st", "été"], ["1st", "_id", "_t_", "class", "self"]),
+        (["price"], None),
+    ],
+)
+def test_no_key_stops_an_export(launch, keys, inputs):
+    launch("Experiment.task = @Keyed()", f"Keyed.unused_keys = {keys}")
+    warnings = launch(mode="export", gin_file=None).err
+    signatures = tf.saved_model.load("run/export/30").signatures
+    if inputs:
+        wanted = {"Price", "in_years_age", *(f"input_{each}" for each in inputs)}
+        assert set(signatures["by_name"].structured_input_signature[1]) == wanted
+    else:
+        assert "too alike" in warnings and set(signatures) == {"serve", "serving_default"}
 
 
 def test_a_gan_exports_its_own_signature(launch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import keyword
 import logging
 import os
 import re
@@ -61,13 +62,16 @@ def _default_signatures(model: Any, batch_spec: Any) -> dict[str, Any]:
             "The Task's inputs are not (features, labels) pairs, so exporting it needs a method "
             "serving_signature(self, model)."
         )
-    unnamed, named = _any_batch_size(batch_spec[0]), _named(batch_spec[0])
-    names = [spec.name for spec in tf.nest.flatten(named)]
-    specs = {"serve": unnamed}
+    features = batch_spec[0]
     # The first is also `serving_default`, whose inputs are known to clients by their numbers.
-    if isinstance(named, Mapping) and len(set(names)) == len(names):
-        specs["by_name"] = named
-        _log.info("The signature 'by_name' takes %s.", ", ".join(names))
+    specs = {"serve": _any_batch_size(features)}
+    if isinstance(features, Mapping):
+        names = [spec.name for spec in tf.nest.flatten(_named(features))]
+        if len({name.lower() for name in names}) == len(names):
+            specs["by_name"] = _named(features)
+            _log.info("The signature 'by_name' takes %s.", ", ".join(names))
+        else:
+            _log.warning("There is no signature 'by_name': %s are too alike.", ", ".join(names))
 
     def serve(features: Any) -> Any:
         return steps.for_serving(model(features, training=False))
@@ -76,10 +80,12 @@ def _default_signatures(model: Any, batch_spec: Any) -> dict[str, Any]:
 
 
 def _named(specs: Any, *keys: str) -> Any:
-    """Names each input for the keys that lead to it, as far as an identifier can hold them."""
+    """Names each input for the keys that lead to it, as far as a Python argument's name can."""
     if isinstance(specs, Mapping):
         return {key: _named(inner, *keys, str(key)) for key, inner in specs.items()}
-    return _any_batch_size(specs, re.sub(r"\W", "_", "_".join(keys), flags=re.ASCII))
+    name = re.sub(r"\W", "_", "_".join(keys), flags=re.ASCII)
+    is_usable = name[:1].isalpha() and not keyword.iskeyword(name) and name != "self"
+    return _any_batch_size(specs, name if is_usable else f"input_{name}")
 
 
 def _any_batch_size(specs: Any, name: str | None = None) -> Any:
