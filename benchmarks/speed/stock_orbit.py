@@ -88,7 +88,8 @@ def die_noting_unsaved_steps(stock, folder, wakeup):
 
 if __name__ == "__main__":
     directory, steps, save_every = sys.argv[1:]
-    controller, train_to = build("mlp", "keras", False, directory, int(save_every))
+    # With XLA, which is its quicker setting for this model.
+    controller, train_to = build("mlp", "keras", True, directory, int(save_every))
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
