@@ -48,8 +48,8 @@ def judge_start(samples):
 
 def judge_long_run(samples):
     for unit in ("ms", "MiB"):  # "The same" allows 10% for noise.
-        late, early = (np.median(samples[f"{unit} after {count}"]) for count in ("10,000", "100"))
-        yield f"{unit}, after 10,000 / after 100", late / early, None, 1.1
+        ratios = samples[f"{unit} after 10,000"] / samples[f"{unit} after 100"]
+        yield f"{unit}, after 10,000 / after 100", ratios, None, 1.1
 
 
 def judge_preempted(samples):
@@ -63,7 +63,7 @@ PARTS = {
     "boundary": ("Milliseconds in 1,000 MLP steps", throughput.timesheet, 9, judge_boundary),
     "save": ("A 512 MiB save, seconds lost", launches.large_save, 2, judge_save),
     "start": ("Seconds from launch", launches.start_up, 5, judge_start),
-    "long": ("A step with a save and a summary", launches.long_run, 1, judge_long_run),
+    "long": ("A step with a save and a summary", launches.long_run, 15, judge_long_run),
     "preempted": ("Seconds to finish, with five SIGTERMs", launches.preempted, 3, judge_preempted),
 }
 

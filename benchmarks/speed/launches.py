@@ -1,9 +1,12 @@
 """The measures that need whole processes."""
 
 import collections
+import contextlib
+import itertools
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,6 +22,7 @@ PROBED = ("import benchmarks.speed.probes", "Experiment.hooks = [@Probe()]")
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": ROOT}
 
 SAVE_EVERY, SAVES = 16, 3
+STEPS_IN_TURN = 20
 PREEMPTED_STEPS, PREEMPTED_SAVE_EVERY = 50_000, 250
 # Each comes so many seconds after a step's checkpoint, so all five land on a machine of any speed.
 SIGTERMS = {8_000: 0.1, 16_000: 0.2, 24_000: 0.3, 32_000: 0.4, 40_000: 0.5}
@@ -28,7 +32,11 @@ def probed(*bindings, gin_file="digits.gin"):
     """Columns of times, memory and peak memory, with a row for each of the probe's calls."""
     with tempfile.TemporaryDirectory() as folder:
         launch(gin_file, folder, *PROBED, *bindings)
-        return np.array(json.loads(Path(folder, "probe.json").read_text())).T
+        return _probe_notes(folder)
+
+
+def _probe_notes(folder):
+    return np.array(json.loads(Path(folder, "probe.json").read_text())).T
 
 
 def large_save(repeats):
@@ -68,17 +76,44 @@ def start_up(repeats):
     return found
 
 
-def long_run(_):
-    every_step = [f"{hook}.every_steps = 1" for hook in ("Probe", "CheckpointHook", "SummaryHook")]
-    never = ("EvalHook.every_steps = None", "EvalHook.at_steps = []")
-    times, memory, _ = probed("Experiment.train_steps = 10_200", *every_step, *never)
-    millis = np.diff(times) * 1000
-    return {
-        "ms after 100": list(millis[100:299]),
-        "ms after 10,000": list(millis[10_000:]),
-        "MiB after 100": list(memory[100:299]),
-        "MiB after 10,000": list(memory[10_000:]),
-    }
+def long_run(turns):
+    """A young process and an old one take turns, since the machine drifts while one grows old."""
+    found, runs = {}, {}
+    with contextlib.ExitStack() as cleanup:
+        for age in (100, 10_000):
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+            *pauses, end = range(age, age + (turns + 1) * STEPS_IN_TURN, STEPS_IN_TURN)
+            process = subprocess.Popen(_saving_every_step(folder, pauses, end), **QUIET)
+            cleanup.callback(process.kill)
+            runs[age] = process, folder
+            _wait_for_pause(process)
+        for turn, (process, _) in itertools.product(range(1, turns + 1), runs.values()):
+            process.send_signal(signal.SIGCONT)
+            process.wait() if turn == turns else _wait_for_pause(process)
+        for age, (_, folder) in runs.items():
+            times, memory, _ = _probe_notes(folder)[:, age:].reshape(3, turns, STEPS_IN_TURN)
+            found[f"ms after {age:,}"] = np.median(np.diff(times), axis=1) * 1000
+            found[f"MiB after {age:,}"] = memory[:, -1]
+    return found
+
+
+def _saving_every_step(folder, pauses, end):
+    return command(
+        "digits.gin",
+        folder,
+        *PROBED,
+        "Experiment.hooks = [@Probe(), @Pause()]",
+        f"Pause.at_steps = {pauses}",
+        f"Experiment.train_steps = {end}",
+        *(f"{hook}.every_steps = 1" for hook in ("Probe", "CheckpointHook", "SummaryHook")),
+        "EvalHook.every_steps = None",
+        "EvalHook.at_steps = []",
+    )
+
+
+def _wait_for_pause(process):
+    if not os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]):
+        sys.exit(f"{process.args} ended before its turn did.")
 
 
 def preempted(repeats):

@@ -1,6 +1,8 @@
 """A Task and hooks that the benchmarks load into real launches."""
 
 import json
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -48,3 +50,11 @@ class Probe(controller.Hook):
 
     def on_end(self, state):
         Path(state.model_dir, "probe.json").write_text(json.dumps(self._notes))
+
+
+@gin.configurable
+class Pause(controller.Hook):
+    """Stops its own process, until the benchmark gives it another turn."""
+
+    def __call__(self, state):
+        os.kill(os.getpid(), signal.SIGSTOP)
