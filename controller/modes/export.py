@@ -66,9 +66,10 @@ def _default_signatures(model: Any, batch_spec: Any) -> dict[str, Any]:
     # The first is also `serving_default`, whose inputs are known to clients by their numbers.
     specs = {"serve": _any_batch_size(features)}
     if isinstance(features, Mapping):
-        names = [spec.name for spec in tf.nest.flatten(_named(features))]
+        named = _named(features)
+        names = [spec.name for spec in tf.nest.flatten(named)]
         if len({name.lower() for name in names}) == len(names):
-            specs["by_name"] = _named(features)
+            specs["by_name"] = named
             _log.info("The signature 'by_name' takes %s.", ", ".join(names))
         else:
             _log.warning("There is no signature 'by_name': %s are too alike.", ", ".join(names))

@@ -11,7 +11,7 @@ from controller.checkpoints import manifest
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.cluster.workers import Line
-from controller.errors import ConfigError
+from controller.errors import ConfigError, DamagedCheckpoint
 from controller.runners import compilation, finite, graphs, keras_compat
 from controller.runners.base import Snapshot, Trainer
 from controller.runners.compilation import Mode
@@ -194,10 +194,14 @@ class TaskTrainer(Trainer):
 
 def resumes_with_fused_adam(directory: str) -> bool:
     """Read ahead of the checkpoint's turn to be restored, since the traced step depends on it."""
-    for checkpoint in manifest.list_checkpoints(directory)[0][-1:]:
-        state = checkpoint.read_state()
+    for step in reversed(manifest.committed_steps(directory)):
+        try:
+            state = manifest.read_checkpoint(directory, step).read_state()
+        except (FileNotFoundError, DamagedCheckpoint):
+            continue  # The store reports it, and falls back in the same way.
         if isinstance(state, dict) and isinstance(trainer := state.get("trainer"), dict):
             return bool(trainer.get("fused_adam"))
+        break
     return True
 
 
