@@ -10,31 +10,33 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from controller import checks, gin_private
 from controller.checkpoints import manifest
 from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart
 from controller.cluster import strategies
 from controller.cluster.heartbeat import Heartbeat
+from controller.cluster.replicas import Replicas
 from controller.cluster.roles import ChiefTrainer
+from controller.compat import gin_private, keras_compat
+from controller.compat.variables import VariableNamer
 from controller.data.sampling import Sampler
 from controller.data.source import Source
+from controller.engine import compilation
+from controller.engine.evaluator import TaskEvaluator
+from controller.engine.feeds import Feed, make_feed
+from controller.engine.passes import Pass, make_pass
+from controller.engine.state import name_weights
+from controller.engine.task_step import TaskStep
+from controller.engine.trainer import TaskTrainer, resumes_with_fused_adam
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.lineup import line_up
 from controller.loop import Controller
-from controller.objective import DEFAULT_BEST_METRIC, Objective
-from controller.runners import compilation, keras_compat, plain, steps
-from controller.runners.evaluator import TaskEvaluator
-from controller.runners.feeds import Feed, make_feed
-from controller.runners.passes import Pass, make_pass
-from controller.runners.replicas import Replicas
-from controller.runners.state import name_weights
-from controller.runners.task_step import TaskStep
-from controller.runners.trainer import TaskTrainer, resumes_with_fused_adam
-from controller.runners.variables import VariableNamer
+from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
+from controller.runners import plain, steps
 from controller.solver.solver import Solver
+from controller.support import checks
 from controller.task import InputContext, Task, overrides
 
 _log = logging.getLogger("epicycle")

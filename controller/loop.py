@@ -11,17 +11,17 @@ import gin
 import orbit
 import tensorflow as tf
 
-from controller import checks, files
-from controller.cadence import Clock, StepRate
 from controller.errors import EpicycleError
 from controller.hooks.base import BuiltinHook, Hook
 from controller.hooks.checkpoint import CheckpointHook
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.lineup import line_up
-from controller.objective import DEFAULT_BEST_METRIC, Objective
+from controller.policy.cadence import Clock, StepRate
+from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
 from controller.records import journal
 from controller.run import Run
 from controller.runners import plain
+from controller.support import checks, files
 
 _log = logging.getLogger("epicycle")
 

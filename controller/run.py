@@ -6,21 +6,22 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from controller.cadence import Clock
 from controller.checkpoints import nests
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.hooks.base import BuiltinHook, Hook, State
 from controller.hooks.checkpoint import CheckpointHook
 from controller.hooks.dispatch import Hooks
-from controller.interruption import Interruption
-from controller.objective import Objective
-from controller.records import journal, locks
+from controller.policy.cadence import Clock
+from controller.policy.objective import Objective
+from controller.records import journal
 from controller.records.metrics import TRAIN_SPLIT
 from controller.records.scores import Scores
 from controller.records.split_log import SplitLog
 from controller.records.timesheet import Timesheet
 from controller.runners.base import Evaluator, Snapshot, Trainer
+from controller.support import locks
+from controller.support.interruption import Interruption
 
 _log = logging.getLogger("epicycle")
 

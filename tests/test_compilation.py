@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import controller
-from controller.runners import compilation
+from controller.engine import compilation
 from tests import toy
 from tests.helpers import assert_close, assert_identical, events, tensors
 

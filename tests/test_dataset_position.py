@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader, write_tensors
-from controller.runners.dataset_position import DatasetPosition
+from controller.engine.dataset_position import DatasetPosition
 
 
 def _pair(item):

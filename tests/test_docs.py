@@ -9,8 +9,8 @@ from pathlib import Path
 import gin
 import pytest
 
-from controller import gin_private
 from controller.cli import gin_imports, main
+from controller.compat import gin_private
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,8 +9,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from controller import gin_private, tf_private
-from controller.runners import graphs, keras_compat
+from controller.compat import gin_private, graphs, keras_compat, tf_private
 from tests import toy
 from tests.helpers import ROOT, events
 

@@ -14,10 +14,9 @@ import tensorflow as tf
 from hypothesis import strategies as st
 
 import controller
-from controller import files
 from controller.checkpoints import tensors as tensor_files
-from controller.checkpoints.retention import Retention
-from controller.records import locks
+from controller.policy.retention import Retention
+from controller.support import files, locks
 from tests.helpers import contents, flip_a_byte, saved
 
 

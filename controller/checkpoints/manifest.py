@@ -7,8 +7,8 @@ import os
 import re
 from typing import Any
 
-from controller import files
 from controller.errors import ConfigError, DamagedCheckpoint
+from controller.support import files
 
 FORMAT_VERSION = 1
 

@@ -6,7 +6,7 @@ from controller.checkpoints import manifest, tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.errors import ConfigError, DamagedCheckpoint
-from controller.objective import Objective
+from controller.policy.objective import Objective
 from controller.records.journal import Journal
 from controller.records.scores import Scores
 

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from controller import checks, files
 from controller.checkpoints import nests, tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.errors import ConfigError
-from controller.records import locks
+from controller.support import checks, files, locks
 
 
 def save_checkpoint(

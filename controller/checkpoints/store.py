@@ -16,10 +16,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import files
 from controller.checkpoints import manifest, tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.errors import DamagedCheckpoint, RunError
+from controller.support import files
 
 _log = logging.getLogger("epicycle")
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 
 import tensorflow as tf
 
-from controller import files
 from controller.checkpoints import manifest
 from controller.errors import ConfigError, DamagedCheckpoint
+from controller.support import files
 
 # Other errors, such as a denied permission or an unreachable store, say nothing about the files.
 _SIGNS_OF_DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.NotFoundError)

@@ -9,11 +9,11 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from controller import checks, files
 from controller.checkpoints import selection
 from controller.checkpoints.tensors import TensorReader
 from controller.errors import ConfigError
 from controller.records.journal import Journal
+from controller.support import checks, files
 
 _log = logging.getLogger("epicycle")
 

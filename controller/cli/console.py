@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
-from controller import native_logs
+from controller.support import native_logs
 
 _log = logging.getLogger("epicycle")
 

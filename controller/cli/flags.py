@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from controller import checks, files
 from controller.errors import ConfigError
+from controller.support import checks, files
 
 TRAINING_MODES = ("train_and_eval", "train")
 MODES = (*TRAINING_MODES, "eval", "continuous_eval", "export", "plan", "status")

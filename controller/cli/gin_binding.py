@@ -8,12 +8,13 @@ from typing import Any
 
 import gin
 
-from controller import checks, gin_private
 from controller.cli import gin_imports
 from controller.cli.gin_files import Binding, Place, Script
+from controller.compat import gin_private
+from controller.compat.gin_private import MACRO, Key, Reference
 from controller.errors import ConfigError
-from controller.gin_private import MACRO, Key, Reference
 from controller.records.config import Config
+from controller.support import checks
 
 _log = logging.getLogger("epicycle")
 

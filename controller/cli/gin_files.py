@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import controller
-from controller import checks, gin_private
+from controller.compat import gin_private
 from controller.errors import ConfigError
+from controller.support import checks
 
 _MAX_BYTES = 1 << 20
 _PACKAGE = Path(controller.__file__).resolve().parent

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import controller
-from controller import checks
 from controller.cli.gin_files import Place
+from controller.support import checks
 
 _OUR_ROOT = Path(controller.__file__).resolve().parent.parent
 FRAMEWORK_MODULES = (

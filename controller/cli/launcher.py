@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING
 
 from absl import flags as absl_flags
 
-from controller import checks, files
 from controller.checkpoints import manifest
 from controller.cli import console, plan_report
 from controller.cli.flags import TRAINING_MODES, Options
@@ -24,9 +23,10 @@ from controller.cli.gin_binding import Bindings, missing_bindings
 from controller.cli.gin_files import Place, Script, read_text
 from controller.errors import ConfigError
 from controller.interop import deeplab2
-from controller.records import claim, locks
+from controller.records import claim
 from controller.records.config import Config, config_path
 from controller.records.journal import Journal
+from controller.support import checks, files, locks
 
 if TYPE_CHECKING:
     from controller.experiment import Experiment

@@ -9,9 +9,9 @@ import sys
 import time
 from collections.abc import Sequence
 
-from controller import interruption
 from controller.cli import console, flags, status
 from controller.errors import EpicycleError
+from controller.support import interruption
 
 _log = logging.getLogger("epicycle")
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from controller.cli.console import describe_secs
 from controller.hooks.base import BuiltinHook, Stage, State
 from controller.records.metrics import describe_metrics
-from controller.ticker import Ticker
+from controller.support.ticker import Ticker
 
 _log = logging.getLogger("epicycle")
 

@@ -8,7 +8,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from controller import files
 from controller.checkpoints import manifest
 from controller.cli.console import describe_secs
 from controller.errors import ConfigError
@@ -22,6 +21,7 @@ from controller.records.metrics import (
     strict,
 )
 from controller.records.scores import Scores
+from controller.support import files
 
 _PLOT_WIDTH, _PLOT_HEIGHT = 60, 5
 _EIGHTHS = " ▁▂▃▄▅▆▇█"

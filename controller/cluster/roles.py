@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from controller.checkpoints import manifest
 from controller.cluster.heartbeat import Heartbeat
+from controller.engine.trainer import TaskTrainer
 from controller.errors import ConfigError, RunError
 from controller.hooks.base import BuiltinHook, Stage, State
-from controller.interruption import Interruption
-from controller.runners.trainer import TaskTrainer
+from controller.support.interruption import Interruption
 
 _NEED_EVERY_WORKER = ("fit", "evaluate", "predict", "predict_on_batch", "test_on_batch")
 _SAME_WITHIN = 1e-3  # Workers on different processors may differ in their last bits.

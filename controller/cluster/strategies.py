@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import checks, native_logs
+from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Workers
 from controller.errors import ConfigError
-from controller.runners.replicas import Replicas
+from controller.support import checks, native_logs
 
 _log = logging.getLogger("epicycle")
 

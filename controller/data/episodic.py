@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from controller import checks
 from controller.data import shuffling
 from controller.data import source as sources
 from controller.data.classes import Classes
 from controller.data.sampling import Sampler
 from controller.data.source import Order, Source, Storage
 from controller.errors import ConfigError
+from controller.support import checks
 
 Count = int | tuple[int, int]
 

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from controller import files
 from controller.errors import ConfigError
+from controller.support import files
 
 _MAX_IN_USE, _MAX_IDLE = 16, 16
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from controller import files
 from controller.data import file_pool, images
 from controller.data.source import Source, Storage, in_python
 from controller.errors import ConfigError
+from controller.support import files
 
 _log = logging.getLogger("epicycle")
 

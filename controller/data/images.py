@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import checks
+from controller.support import checks
 
 Size = int | tuple[int, int]
 

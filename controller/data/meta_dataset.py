@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from controller import checks, files
 from controller.data import images
 from controller.data.record_index import RecordIndex
 from controller.data.source import Source
 from controller.data.tfrecords import Records
 from controller.errors import ConfigError
+from controller.support import checks, files
 
 _SPLITS = {"train": "TRAIN", "validation": "VALID", "test": "TEST"}
 

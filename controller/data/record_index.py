@@ -18,9 +18,9 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from rich.progress import Progress
 
-from controller import files
 from controller.data import file_pool
 from controller.errors import ConfigError
+from controller.support import files
 
 _log = logging.getLogger("epicycle")
 

@@ -6,11 +6,11 @@ from typing import Any
 import gin
 import numpy as np
 
-from controller import checks
 from controller.data import shuffling
 from controller.data.classes import Classes
 from controller.data.source import Order, Source, each_once_an_epoch
 from controller.errors import ConfigError
+from controller.support import checks
 
 _POLICIES = ("epoch", "proportional", "uniform", "weighted")
 _WEIGHTS = "Sampler.class_weights"

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import checks, files
 from controller.data.record_index import RecordIndex
 from controller.data.source import Source, Storage, in_python
 from controller.errors import ConfigError
+from controller.support import checks, files
 
 Path = str | os.PathLike[str]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import gin
 
-from controller.cadence import DEFAULT_EVERY_STEPS, Cadence
+from controller.policy.cadence import DEFAULT_EVERY_STEPS, Cadence
 
 if TYPE_CHECKING:
     from controller.run import Run

@@ -8,12 +8,12 @@ from typing import Any
 
 import gin
 
-from controller import checks
-from controller.checkpoints.retention import Retention
 from controller.errors import RunError
 from controller.hooks.base import BuiltinHook, Stage, State
+from controller.policy.retention import Retention
 from controller.records import claim
 from controller.runners.base import Snapshot
+from controller.support import checks
 
 
 @gin.configurable

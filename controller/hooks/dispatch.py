@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
-from controller.cadence import Cadence, Clock, Timer
 from controller.checkpoints import nests
 from controller.hooks.base import BuiltinHook, Hook, Stage
+from controller.policy.cadence import Cadence, Clock, Timer
 
 _Kind = TypeVar("_Kind", bound=Hook)
 

@@ -2,8 +2,8 @@
 
 import gin
 
-from controller import checks
 from controller.hooks.base import BuiltinHook, Stage, State
+from controller.support import checks
 
 
 @gin.configurable

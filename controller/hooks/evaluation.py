@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import gin
 
-from controller import checks
-from controller.cadence import Throttle
 from controller.hooks.base import BuiltinHook, Stage, State
 from controller.hooks.checkpoint import CheckpointHook
+from controller.policy.cadence import Throttle
 from controller.records.metrics import Row
+from controller.support import checks
 
 _log = logging.getLogger("epicycle")
 

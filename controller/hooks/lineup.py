@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from controller import checks
-from controller.cadence import Clock
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
 from controller.hooks.best import BestHook
@@ -14,7 +12,9 @@ from controller.hooks.early_stopping import EarlyStoppingHook
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.retention import RetentionHook
 from controller.hooks.summary import SummaryHook
-from controller.objective import Objective
+from controller.policy.cadence import Clock
+from controller.policy.objective import Objective
+from controller.support import checks
 
 _BUILT_IN = (SummaryHook, CheckpointHook, EvalHook, BestHook, EarlyStoppingHook, RetentionHook)
 

@@ -6,9 +6,9 @@ import os
 import gin
 import tensorflow as tf
 
-from controller import checks
 from controller.hooks.base import Hook, State
 from controller.records.metrics import TRAIN_SPLIT
+from controller.support import checks
 
 _log = logging.getLogger("epicycle")
 

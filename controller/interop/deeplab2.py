@@ -6,9 +6,9 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from controller import checks
 from controller.errors import ConfigError
 from controller.interop import deeplab2_schema as schema
+from controller.support import checks
 
 _RENAMED = {
     "num_checkpoints_to_keep": "CheckpointHook.max_to_keep",

@@ -12,7 +12,7 @@ import tensorflow as tf
 from controller.errors import ConfigError
 from controller.interop import garden_config
 from controller.runners import steps
-from controller.runners.gradients import times
+from controller.solver.gradients import times
 from controller.task import InputContext, Task
 
 _log = logging.getLogger("epicycle")

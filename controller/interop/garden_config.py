@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 import yaml
 
-from controller import checks, files
 from controller.errors import ConfigError
+from controller.support import checks, files
 
 _REMOTE = ("gs://", "http://", "https://")
 _COMPLAINTS = (KeyError, ValueError, TypeError, AttributeError, yaml.YAMLError, tf.errors.OpError)

@@ -10,14 +10,14 @@ from typing import Any
 
 import orbit
 
-from controller.cadence import Cadence, StepRate
 from controller.cluster.workers import Workers
 from controller.errors import ConfigError
 from controller.hooks.base import BuiltinHook, Hook, State
 from controller.hooks.dispatch import Hooks
-from controller.interruption import STOP_SIGNALS, Interruption
+from controller.policy.cadence import Cadence, StepRate
 from controller.records import journal
 from controller.runners.base import flatten_metrics
+from controller.support.interruption import STOP_SIGNALS, Interruption
 
 _STOCK_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
 

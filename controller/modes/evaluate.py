@@ -10,18 +10,18 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from controller import files
 from controller.checkpoints import manifest, selection, tensors
 from controller.errors import DamagedCheckpoint
 from controller.experiment import Experiment, Scorer
 from controller.hooks.evaluation import EvalHook
-from controller.interruption import Interruption
 from controller.records import journal
 from controller.records.config import Config
 from controller.records.journal import Journal
 from controller.records.metrics import Row, describe_metrics
 from controller.records.scores import Scores
 from controller.records.split_log import SplitLog
+from controller.support import files
+from controller.support.interruption import Interruption
 
 _log = logging.getLogger("epicycle")
 

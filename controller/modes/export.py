@@ -11,11 +11,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import files
 from controller.checkpoints import selection
+from controller.compat import keras_compat
 from controller.errors import ConfigError
 from controller.experiment import Experiment
-from controller.runners import keras_compat, steps
+from controller.runners import steps
+from controller.support import files
 
 _log = logging.getLogger("epicycle")
 

@@ -6,10 +6,7 @@ from typing import Any
 
 import gin
 
-from controller import checks
-from controller.cadence import Cadence
 from controller.checkpoints import manifest
-from controller.checkpoints.retention import Retention
 from controller.experiment import Experiment
 from controller.hooks.base import BuiltinHook
 from controller.hooks.checkpoint import CheckpointHook
@@ -17,8 +14,11 @@ from controller.hooks.dispatch import cadence_of
 from controller.hooks.early_stopping import EarlyStoppingHook
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.summary import SummaryHook
+from controller.policy.cadence import Cadence
+from controller.policy.retention import Retention
 from controller.records.journal import Journal
 from controller.records.scores import Scores
+from controller.support import checks
 
 # A longer list gives this many from each end, beside its full count.
 _LISTED = 500

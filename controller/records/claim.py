@@ -9,9 +9,9 @@ import os
 import time
 from collections.abc import Iterator
 
-from controller import files
 from controller.errors import ConfigError
-from controller.ticker import Ticker
+from controller.support import files
+from controller.support.ticker import Ticker
 
 RENEW_SECS = 10.0
 EXPIRY_SECS = 300.0

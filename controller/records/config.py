@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Mapping
 
-from controller import files
+from controller.support import files
 
 _DEFAULTS_HEADING = "# Defaults used"
 _UNSTORABLE = "# Cannot be stored: "

@@ -7,11 +7,10 @@ import os
 import time
 from typing import Any
 
-from controller import files
 from controller.checkpoints import manifest
-from controller.checkpoints.retention import Retention
-from controller.objective import Objective
-from controller.records import locks
+from controller.policy.objective import Objective
+from controller.policy.retention import Retention
+from controller.support import files, locks
 
 RUNNING = "running"
 COMPLETE = "complete"

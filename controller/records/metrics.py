@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 
-from controller import files
+from controller.support import files
 
 TRAIN_SPLIT = "train"
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from controller import files
-from controller.objective import Objective
+from controller.policy.objective import Objective
 from controller.records.journal import Journal
 from controller.records.metrics import metrics_path, read_rows
+from controller.support import files
 
 
 class Scores:

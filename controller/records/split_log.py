@@ -7,9 +7,10 @@ from collections.abc import Callable
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from controller import files, tf_private
+from controller.compat import tf_private
 from controller.errors import RunError
 from controller.records.metrics import Row, metrics_path, read_rows
+from controller.support import files
 
 _RECORD_HEADER_BYTES, _RECORD_FOOTER_BYTES = 12, 4
 

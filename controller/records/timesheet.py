@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from controller.records.journal import Journal, heartbeat_secs
-from controller.ticker import Ticker
+from controller.support.ticker import Ticker
 
 
 class Timesheet:

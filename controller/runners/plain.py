@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from controller.checkpoints import nests
 from controller.checkpoints.manifest import Checkpoint
+from controller.compat.variables import tf_variable
 from controller.errors import ConfigError
 from controller.runners import finite
 from controller.runners.base import Evaluator, Snapshot, Trainer, flatten_metrics
 from controller.runners.summaries import SummaryGate
-from controller.runners.variables import tf_variable
 
 _TAKEN_FOLDERS = ("train", "configs", "damaged", "evaluations", "export", "checkpoint")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from controller import tf_private
+from controller.compat import tf_private
 from controller.errors import ConfigError
 
 if TYPE_CHECKING:

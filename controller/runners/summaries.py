@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from controller import tf_private
+from controller.compat import tf_private
 
 
 class SummaryGate:

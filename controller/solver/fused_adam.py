@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from controller import tf_private
+from controller.compat import tf_private
 
 
 class FusedAdam(keras.optimizers.Adam):

@@ -6,10 +6,11 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from controller import checks, gin_private
+from controller.compat import gin_private
 from controller.errors import ConfigError
 from controller.solver import comparisons
 from controller.solver.comparisons import Comparison
+from controller.support import checks
 
 
 @gin.configurable

@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from controller import checks
 from controller.errors import ConfigError
 from controller.solver.fused_adam import FusedAdam
 from controller.solver.schedules import Schedule
+from controller.support import checks
 
 _NAMES = ("adam", "adamw", "sgd")
 _MOMENTUM = 0.9

@@ -10,10 +10,10 @@ import gin
 import keras
 import tensorflow as tf
 
-from controller import checks
 from controller.errors import ConfigError
 from controller.solver import optimizers, schedules
 from controller.solver.losses import LossTable
+from controller.support import checks
 
 _log = logging.getLogger("epicycle")
 

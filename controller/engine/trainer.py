@@ -10,15 +10,17 @@ import tensorflow as tf
 from controller.checkpoints import manifest
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
+from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
+from controller.compat import graphs, keras_compat
+from controller.engine import compilation
+from controller.engine.compilation import Mode
+from controller.engine.feeds import BlockFeed, Feed
+from controller.engine.state import TrainingState
+from controller.engine.task_step import TaskStep
 from controller.errors import ConfigError, DamagedCheckpoint
-from controller.runners import compilation, finite, graphs, keras_compat
+from controller.runners import finite
 from controller.runners.base import Snapshot, Trainer
-from controller.runners.compilation import Mode
-from controller.runners.feeds import BlockFeed, Feed
-from controller.runners.replicas import Replicas
-from controller.runners.state import TrainingState
-from controller.runners.task_step import TaskStep
 from controller.task import Task
 
 _log = logging.getLogger("epicycle")

@@ -9,9 +9,9 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from controller import tf_private
+from controller.compat import tf_private
+from controller.compat.variables import tf_variable
 from controller.errors import ConfigError
-from controller.runners.variables import tf_variable
 
 _log = logging.getLogger("epicycle")
 

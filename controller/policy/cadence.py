@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from controller import checks
+from controller.support import checks
 
 Clock = Callable[[], float]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import checks, native_logs
-from controller.runners import graphs
+from controller.compat import graphs
+from controller.support import checks, native_logs
 
 # On a CPU, XLA's kernels for these are slower than TensorFlow's, or skip their checks.
 _UNSUITED_OPS = re.compile(

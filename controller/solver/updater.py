@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller.cluster.replicas import UNSHARED
+from controller.compat import keras_compat
+from controller.compat.variables import tf_variable
 from controller.errors import ConfigError
-from controller.runners import keras_compat
-from controller.runners.gradients import Pairs, scaled, times, without_repeats
-from controller.runners.replicas import UNSHARED
-from controller.runners.variables import tf_variable
+from controller.solver.gradients import Pairs, scaled, times, without_repeats
 from controller.solver.loss_scale import LossScale
 from controller.solver.solver import Rules
 

@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from controller import checks
 from controller.errors import ConfigError
+from controller.support import checks
 
 DEFAULT_BEST_METRIC = "validation/loss"
 

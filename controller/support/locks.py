@@ -11,8 +11,8 @@ import os
 import time
 from collections.abc import Iterator
 
-from controller import files
 from controller.errors import ConfigError
+from controller.support import files
 
 _TRAINING, _EVALUATION = ".training.lock", ".evaluation.lock"
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import files, tf_private
 from controller.checkpoints.tensors import TensorReader
-from controller.runners import graphs
+from controller.compat import graphs, tf_private
+from controller.support import files
 
 _log = logging.getLogger("epicycle")
 

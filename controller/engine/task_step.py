@@ -8,16 +8,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import tf_private
+from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
+from controller.compat import keras_compat, tf_private
+from controller.compat.variables import VariableNamer
+from controller.engine import pieces
+from controller.engine.state import name_weights
+from controller.engine.tally import Tally
 from controller.errors import ConfigError
-from controller.runners import keras_compat, pieces, steps
-from controller.runners.replicas import Replicas
-from controller.runners.state import name_weights
+from controller.runners import steps
 from controller.runners.summaries import SummaryGate
-from controller.runners.tally import Tally
-from controller.runners.updater import Updater, is_kernel
-from controller.runners.variables import VariableNamer
+from controller.solver.updater import Updater, is_kernel
 from controller.task import Task
 
 _log = logging.getLogger("epicycle")

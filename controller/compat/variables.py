@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from controller import tf_private
+from controller.compat import tf_private
 
 _MODELS = (keras.Model, tf_keras.Model)
 _METRICS = (keras.metrics.Metric, tf_keras.metrics.Metric)

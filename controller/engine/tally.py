@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import tf_private
+from controller.compat import tf_private
+from controller.compat.variables import VariableNamer, tf_variable
 from controller.errors import ConfigError
 from controller.runners.base import flatten_metrics
-from controller.runners.variables import VariableNamer, tf_variable
 
 _log = logging.getLogger("epicycle")
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from controller import tf_private
 from controller.checkpoints.tensors import TensorReader, write_tensors
-from controller.runners.variables import VariableNamer
+from controller.compat import tf_private
+from controller.compat.variables import VariableNamer
 from controller.task import Task
 
 if TYPE_CHECKING:
-    from controller.runners.task_step import TaskStep
+    from controller.engine.task_step import TaskStep
 
 _log = logging.getLogger("epicycle")
 

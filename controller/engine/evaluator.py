@@ -8,15 +8,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller import tf_private
-from controller.cadence import StepRate
+from controller.compat import tf_private
+from controller.compat.variables import tf_variable
+from controller.engine.passes import MemoryPass, Pass
+from controller.engine.tally import Tally
 from controller.errors import ConfigError
+from controller.policy.cadence import StepRate
 from controller.runners import steps
 from controller.runners.base import Evaluator, flatten_metrics
-from controller.runners.passes import MemoryPass, Pass
 from controller.runners.summaries import SummaryGate
-from controller.runners.tally import Tally
-from controller.runners.variables import tf_variable
 from controller.task import Task, overrides
 
 _SPAN_SECS = 0.1  # A stop waits for the span of batches that is being scored.

@@ -10,9 +10,9 @@ from controller.checkpoints.tensors import TensorReader
 from controller.data.pipelines import Stream
 from controller.data.sampling import Sampler
 from controller.data.source import Source, is_in_memory, order_of
+from controller.engine import compilation
+from controller.engine.dataset_position import DatasetPosition
 from controller.errors import ConfigError
-from controller.runners import compilation
-from controller.runners.dataset_position import DatasetPosition
 from controller.task import InputContext
 
 _log = logging.getLogger("epicycle")

@@ -10,7 +10,7 @@ import tensorflow as tf
 from controller.data import pipelines
 from controller.data import source as sources
 from controller.data.source import Source
-from controller.runners.feeds import first_batch
+from controller.engine.feeds import first_batch
 
 
 class Pass:

@@ -1,0 +1,1 @@
+"""The libraries as they are: private APIs, and the two kinds of Keras."""

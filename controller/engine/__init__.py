@@ -1,0 +1,1 @@
+"""Runs a Task: its model, step, trainer, evaluator, state and inputs."""

@@ -1,0 +1,1 @@
+"""Decisions as plain values, free of files and of TensorFlow."""

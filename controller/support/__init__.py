@@ -1,0 +1,1 @@
+"""Files, locks, checks on settings, and signals. Nothing here needs TensorFlow."""
