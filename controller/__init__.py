@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from controller.loop import Controller as Controller
     from controller.solver.comparisons import Comparison as Comparison
     from controller.solver.solver import Solver as Solver
+    from controller.solver.weighted import Weighted as Weighted
     from controller.task import InputContext as InputContext
     from controller.task import Task as Task
 
@@ -44,6 +45,7 @@ _HOMES = {
     "State": "hooks.base",
     "SummaryHook": "hooks.summary",
     "Task": "task",
+    "Weighted": "solver.weighted",
     "load_latest_checkpoint": "checkpoints.standalone",
     "save_checkpoint": "checkpoints.standalone",
 }

@@ -1,61 +1,37 @@
 """The one place that wires a Task into runners, hooks and a Controller."""
 
-import dataclasses
 import functools
-import logging
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import gin
-import tensorflow as tf
 
-from controller.checkpoints import manifest
-from controller.checkpoints.tensors import TensorReader
+from controller.checkpoints.store import CheckpointStore
 from controller.checkpoints.warm_start import WarmStart
 from controller.cluster import strategies
 from controller.cluster.heartbeat import Heartbeat
 from controller.cluster.replicas import Replicas
 from controller.cluster.roles import ChiefTrainer
 from controller.compat import gin_private, keras_compat
-from controller.compat.variables import VariableNamer
 from controller.data.sampling import Sampler
-from controller.data.source import Source
 from controller.engine import compilation
-from controller.engine.evaluator import TaskEvaluator
-from controller.engine.feeds import Feed, make_feed
-from controller.engine.passes import Pass, make_pass
-from controller.engine.state import name_weights
-from controller.engine.task_step import TaskStep
-from controller.engine.trainer import TaskTrainer, resumes_with_fused_adam
+from controller.engine.builder import Builder
+from controller.engine.loader import ModelLoader
+from controller.engine.scorer import Evaluation, Scorer
+from controller.engine.trainer import TaskTrainer, require_task_state
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.lineup import line_up
 from controller.loop import Controller
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
-from controller.runners import plain, steps
+from controller.runners import plain
 from controller.solver.solver import Solver
 from controller.support import checks
-from controller.task import InputContext, Task, overrides
-
-_log = logging.getLogger("epicycle")
+from controller.task import Task, overrides
 
 _WORKER_TIMEOUT_SECS = 15.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Scorer:
-    """A model without its training state, for the modes that only read checkpoints."""
-
-    model: Any
-    weights: dict[str, tf.Variable]
-    evaluators: dict[str, TaskEvaluator]
-
-    def load(self, checkpoint: manifest.Checkpoint) -> None:
-        TensorReader(checkpoint.prefix).load(
-            self.weights, all_of=("model/",), remedy="Use the config that the run was trained with."
-        )
 
 
 @gin.configurable
@@ -119,29 +95,28 @@ class Experiment:
         self.eval_splits = list(dict.fromkeys(checks.as_list(self.task.eval_splits)))
         self.objective = Objective.checked(best_metric, best_mode, self.eval_splits)
         self.hooks = line_up(checks.as_list(hooks), self.objective, time.monotonic)
-        self._sampler = Sampler()
+        self._builder = Builder(
+            self.task,
+            self._replicas,
+            Sampler(),
+            self._seed,
+            self._precision,
+            self._batch_size,
+            self._eval_batch_size,
+        )
         self._warm_start = WarmStart()
 
     def build_trainer(self, model_dir: str) -> TaskTrainer:
-        self.task.solver.fused_adam = resumes_with_fused_adam(model_dir)
-        feed, workers = self._feed(), self._replicas.workers
-        kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
-        with keras_compat.computing_in(self._precision):
-            model = self._model(feed.sample)
-            trainer = kind(self.task, model, feed, self._replicas, self._jit_compile)
-        if not manifest.committed_steps(model_dir):
-            self.task.initialize(trainer.model)
-            self._warm_start.load_into(trainer.state.model_weights())
-        return trainer
+        return self._build_trainer(model_dir)[0]
 
     def build_controller(
         self, model_dir: str, *, evaluate: bool, extra_hooks: Sequence[Hook] = ()
     ) -> Controller:
         """Builds and traces everything, and tries a batch of each split. Writes nothing."""
-        trainer = self.build_trainer(model_dir)
+        trainer, loader = self._build_trainer(model_dir)
         # A trainer that does not evaluate still prunes by best_metric, so that name is checked.
         needed = evaluate or self.objective
-        evaluators = self._evaluators(trainer.model, trainer.state.variables) if needed else {}
+        evaluators = self._evaluation(loader).build(trainer.state) if needed else {}
         return Controller(
             trainer=trainer,
             model_dir=model_dir,
@@ -155,18 +130,33 @@ class Experiment:
     def build_scorer(self, *, evaluate: bool) -> Scorer:
         if evaluate and not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
-        with keras_compat.computing_in(self._precision):
-            model = self._model(next(iter(self.sample_pass)))
-            if not _is_built(model):
-                # Only the Task's own train_step knows how to call this model.
-                TaskStep(self.task, model, self._feed().spec, self._replicas)
-        weights = name_weights(model, self.task, VariableNamer())
-        return Scorer(model, weights, self._evaluators(model, weights) if evaluate else {})
+        split = next(iter(self.eval_splits), "train")  # There may be no training data at hand.
+        loader = ModelLoader(self._builder, split, functools.partial(self._builder.one_pass, split))
+        return Scorer(loader, self._evaluation(loader) if evaluate else None)
 
-    @functools.cached_property
-    def sample_pass(self) -> Pass:
-        """Shows what the model takes, where there may be no training data at hand."""
-        return self._pass(next(iter(self.eval_splits), "train"))
+    def _build_trainer(self, model_dir: str) -> tuple[TaskTrainer, ModelLoader]:
+        checkpoint = CheckpointStore(model_dir).newest_whole()
+        self.task.solver.fused_adam = not checkpoint or bool(
+            require_task_state(checkpoint).get("fused_adam")
+        )
+        loader, workers = (
+            ModelLoader(self._builder, "train", self._builder.feed),
+            self._replicas.workers,
+        )
+        kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
+        with loader.building():
+            if checkpoint:
+                loader.load(checkpoint)
+            else:
+                loader.start(self._warm_start, self._warm_start.find())
+            trainer = kind(loader, self._replicas, self._jit_compile)
+            loader.warn_of_unkept_layers()
+        trainer.built_from = checkpoint
+        return trainer, loader
+
+    def _evaluation(self, loader: ModelLoader) -> Evaluation:
+        eval_steps = self.hooks.only(EvalHook).eval_steps
+        return Evaluation(self._builder, loader, self.eval_splits, eval_steps, self.objective)
 
     def _require_even_pieces(self) -> None:
         replicas, turns = self._replicas.count, self.task.solver.rules.accumulation_steps
@@ -178,64 +168,6 @@ class Experiment:
                 f"{' times '.join(among)}. Make it a multiple of {replicas * turns}.",
                 setting="Experiment.batch_size",
             )
-
-    def _feed(self) -> Feed:
-        return make_feed(self._inputs("train"), self._context("train"), self._sampler)
-
-    def _pass(self, split: str) -> Pass:
-        return make_pass(split, self._inputs(split), self._context(split).batch_size)
-
-    def _evaluators(self, model: Any, state: dict[str, tf.Variable]) -> dict[str, TaskEvaluator]:
-        evaluators, reported = {}, []
-        for split in self.eval_splits:
-            evaluators[split] = TaskEvaluator(self.task, model, self._pass(split))
-            evaluators[split].preserve(list(state.values()))
-            metrics = evaluators[split].try_one_batch(self.hooks.only(EvalHook).eval_steps)
-            reported += [f"{split}/{name}" for name in metrics]
-        if self.objective:
-            self.objective.require_among(reported)
-        return evaluators
-
-    def _model(self, sample: Any) -> Any:
-        keras_compat.seed_everything(self._seed)
-        with self._replicas.scope():
-            model = self.task.build_model()
-            keras_compat.require_model(model)
-            if self._precision not in ("float32", model.compute_dtype):
-                _log.warning(
-                    "Experiment.precision has no effect: the model has a dtype of its own."
-                )
-            if not overrides(self.task, "train_step"):
-                features, labels = steps.split_inputs(sample)
-                steps.require_batched(features, labels)
-                if not _is_built(model):
-                    model(features, training=False)
-        return model
-
-    def _context(self, split: str) -> InputContext:
-        if split != "train":  # The chief evaluates alone.
-            return InputContext(batch_size=self._eval_batch_size, seed=self._seed)
-        workers = self._replicas.workers
-        return InputContext(
-            batch_size=self._batch_size // workers.count,
-            seed=self._seed,
-            shard_index=workers.index,
-            num_shards=workers.count,
-            training=True,
-        )
-
-    def _inputs(self, split: str) -> Source | tf.data.Dataset:
-        # Each part is seeded afresh, so that leaving out evaluation changes nothing else.
-        keras_compat.seed_everything(self._seed)
-        inputs = self.task.build_inputs(split, self._context(split))
-        if not isinstance(inputs, Source | tf.data.Dataset):
-            raise ConfigError(
-                f"{type(self.task).__name__}.build_inputs must return a tf.data.Dataset or a "
-                f"source such as controller.data.from_arrays(x, y), not {type(inputs).__name__}."
-            )
-        if isinstance(inputs, Source) and len(inputs) == 0:
-            raise ConfigError(f"The {split!r} data set is empty.")
-        return inputs
 
 
 def start_replicas() -> tuple[Replicas, Heartbeat | None]:
@@ -252,10 +184,6 @@ def start_replicas() -> tuple[Replicas, Heartbeat | None]:
     cpus = strategies.split_cpu(setting("num_virtual_cpus", None))
     replicas = strategies.start(setting("strategy", "auto"), cpus)
     return replicas, Heartbeat(replicas.workers, timeout) if replicas.workers.count > 1 else None
-
-
-def _is_built(model: Any) -> bool:
-    return bool(model.built and model.weights)
 
 
 def _checked_task(task: Any) -> Task:

@@ -69,7 +69,11 @@ class Run:
                 cleanup.enter_context(locks.evaluation_lock(self.directory))
             self.journal = journal.Journal.read(self.directory)
             self.store = CheckpointStore(self.directory)
-            self._resume(self.store.newest_whole(had_checkpoints=self.journal.has_committed))
+            self._resume(
+                self.store.newest_whole(
+                    had_checkpoints=self.journal.has_committed, verified=self.trainer.built_from
+                )
+            )
             if self.step < self.train_steps:
                 self.trainer.prepare()
             self.store.recover()

@@ -47,15 +47,18 @@ class Task:
         raise NotImplementedError
 
     def build_inputs(self, split: str, context: InputContext) -> Any:
-        """Returns a `controller.data` source, or a batched dataset of (features, labels)."""
+        """Returns a `controller.data` source, a batched `tf.data.Dataset`, or a `PyDataset`.
+
+        It yields (features, labels), or (features, labels, weights).
+        """
         raise NotImplementedError
 
     def build_losses(self, labels: Any, outputs: Any) -> Any:
-        """Returns losses of shape [batch, ...], or a `Comparison`, or a dict of these."""
+        """Returns losses of shape [batch, ...], `Weighted` ones, a `Comparison`, or a dict."""
         raise NotImplementedError
 
     def initialize(self, model: Any) -> None:
-        """Loads pretrained weights, say. Called only when a run starts from step 0."""
+        """May load weights, adapt and freeze. Called only when a run starts from step 0."""
 
     def build_metrics(self, training: bool) -> Sequence[Any]:
         """Returns new Keras metrics, which are updated with (labels, outputs)."""
@@ -75,7 +78,8 @@ class Task:
 
         Write it as for one device, with a loss that is the mean over `inputs`: `optimizer`
         averages the gradients over replicas and accumulation steps.
-        Scalars in the logs are averaged. "labels" and "outputs", if there, update the metrics.
+        Scalars in the logs are averaged. "labels" and "outputs", if there, update the metrics,
+        with any "sample_weight".
         """
         return steps.train_step(self, inputs, model, optimizer)
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import gin_private, graphs, keras_compat, tf_private
+from controller.compat import gin_private, graphs, keras_compat, keras_private, tf_private
 from tests import toy
 from tests.helpers import ROOT, events
 
@@ -39,7 +39,7 @@ def test_a_mixed_precision_variable_is_unwrapped():
     layer = tf_keras.layers.Dense(1, dtype="mixed_float16")
     layer.build([1, 1])
     (used,) = tf.function(lambda: layer.kernel + 0).get_concrete_function().variables
-    assert tf_private.without_autocast(layer.kernel) is used is not layer.kernel
+    assert keras_private.without_autocast(layer.kernel) is used is not layer.kernel
 
 
 def test_an_iterator_goes_back_to_where_it_was_serialized():
@@ -58,24 +58,24 @@ def test_a_pipeline_shows_its_shuffles_and_functions():
 
 def test_a_legacy_optimizer_is_built_and_its_state_named():
     optimizer = tf_keras.optimizers.legacy.Adam(0.5)
-    tf_private.build_legacy_optimizer(optimizer, [tf.Variable([1.0, 2.0])])
-    state = tf_private.legacy_optimizer_state(optimizer)
+    keras_private.build_legacy_optimizer(optimizer, [tf.Variable([1.0, 2.0])])
+    state = keras_private.legacy_optimizer_state(optimizer)
     assert state["m"][0].shape == state["v"][0].shape == [2]
-    assert len(tf_private.optimizer_variables(optimizer)) == 3
+    assert len(keras_private.optimizer_variables(optimizer)) == 3
 
 
 @pytest.mark.parametrize(
     "kind", [keras.optimizers.SGD, tf_keras.optimizers.SGD, tf_keras.optimizers.legacy.SGD]
 )
 def test_the_configured_rate(kind):
-    assert float(tf_private.configured_learning_rate(kind(0.5))) == 0.5
+    assert float(keras_private.configured_learning_rate(kind(0.5))) == 0.5
 
 
 def test_tf_keras_dropout_has_a_generator():
     keras_compat.seed_everything(0)
     layer = tf_keras.layers.Dropout(0.5)
     layer(tf.ones([2]))
-    assert isinstance(tf_private.tf_keras_generator(layer), tf.random.Generator)
+    assert isinstance(keras_private.tf_keras_generator(layer), tf.random.Generator)
 
 
 def test_gin_tells_what_is_registered_bound_and_used():

@@ -189,7 +189,7 @@ def test_a_rate_that_a_hook_set_comes_back_unless_a_new_one_is_configured(launch
     [
         ("Toy.width = 7", "model/blocks/0/kernel has shape (4, 7), but (4, 6)"),
         ("Toy.stochastic = False", "does not fit"),
-        ("Solver.optimizer = 'sgd'", "optimizer/velocities/0"),
+        ("Solver.optimizer = 'sgd'", "optimizer/velocities/of/model/blocks/0/bias"),
     ],
 )
 def test_a_checkpoint_that_no_longer_fits_is_not_damage(launch, change, words):

@@ -10,7 +10,7 @@ from typing import Any
 from controller.errors import ConfigError, DamagedCheckpoint
 from controller.support import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MANIFEST_NAME = re.compile(r"ckpt-(0|[1-9][0-9]*)\.json")
 
@@ -25,6 +25,7 @@ class Checkpoint:
     launch: int
     sizes: dict[str, int]
     index_sha256: str
+    format: int = FORMAT_VERSION
 
     @property
     def prefix(self) -> str:
@@ -33,7 +34,7 @@ class Checkpoint:
     def manifest(self, state: Any) -> bytes:
         """`state` is whatever else must come back with the tensors, as JSON values."""
         content = {
-            "format": FORMAT_VERSION,
+            "format": self.format,
             "step": self.step,
             "time": self.time,
             "launch": self.launch,
@@ -102,6 +103,7 @@ def _read(directory: str, step: int) -> tuple[Checkpoint, Any]:
             int(content["launch"]),
             dict(content["files"]),
             content["index_sha256"],
+            content["format"],
         )
         is_whole = content["state_sha256"] == _digest_of_state(content["state"])
     except ConfigError:

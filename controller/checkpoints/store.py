@@ -38,12 +38,15 @@ class CheckpointStore:
         checkpoints, self._problems = manifest.list_checkpoints(directory)
         self.checkpoints = {checkpoint.step: checkpoint for checkpoint in checkpoints}
 
-    def newest_whole(self, *, had_checkpoints: bool = False) -> Checkpoint | None:
+    def newest_whole(
+        self, *, had_checkpoints: bool = False, verified: Checkpoint | None = None
+    ) -> Checkpoint | None:
         """Reads, and changes nothing. None means that nothing was ever committed here."""
         newest = None
         for step in sorted(self.checkpoints, reverse=True):
             try:
-                tensors.verify(self.checkpoints[step])
+                if self.checkpoints[step] != verified:
+                    tensors.verify(self.checkpoints[step])
             except DamagedCheckpoint as damage:
                 self._problems[step] = damage.message
                 del self.checkpoints[step]

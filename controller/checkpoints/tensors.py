@@ -29,12 +29,19 @@ class TensorReader:
         reader = tf.compat.v1.train.NewCheckpointReader(prefix)
         self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
         self.shapes: dict[str, list[int]] = reader.get_variable_to_shape_map()
+        self._stored_as: dict[str, str] = {}
+
+    def rename(self, new_keys: Mapping[str, str]) -> None:
+        """From now on, reads each of these stored tensors under its new key."""
+        self.dtypes = {new_keys.get(key, key): dtype for key, dtype in self.dtypes.items()}
+        self.shapes = {new_keys.get(key, key): shape for key, shape in self.shapes.items()}
+        self._stored_as |= {new: old for old, new in new_keys.items()}
 
     def read(self, key: str) -> tf.Tensor:
         with tf.device("cpu:0"):
             return tf.raw_ops.RestoreV2(
                 prefix=self.prefix,
-                tensor_names=[key],
+                tensor_names=[self._stored_as.get(key, key)],
                 shape_and_slices=[""],
                 dtypes=[self.dtypes[key]],
             )[0]

@@ -3,21 +3,24 @@
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import gin
-import tensorflow as tf
 
 from controller.checkpoints import selection
+from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.errors import ConfigError
 from controller.records.journal import Journal
 from controller.support import checks, files
+from controller.support.messages import some
 
 _log = logging.getLogger("epicycle")
 
 _CHECKPOINT_PATH = re.compile(r"ckpt-([0-9]+)(\.index|\.json)?")
+
+Spellings = Mapping[str, Sequence[str]]  # Each key, and how it reads by the names of its layers.
 
 
 @gin.configurable
@@ -27,7 +30,8 @@ class WarmStart:
     Args:
       checkpoint: A run directory (its best checkpoint, else its latest), or `<run>/ckpt-<step>`.
       include: Patterns of the variables to load; all by default. A pattern matches a variable's
-        path or any folder of it, with or without the leading `model/`. `*` matches any text.
+        path or any folder of it, with or without the leading `model/`, or else the name of a layer
+        that it is in. `*` matches any text.
       exclude: Patterns of variables to leave as initialised.
     """
 
@@ -48,56 +52,60 @@ class WarmStart:
                 setting="WarmStart.include" if self._include else "WarmStart.exclude",
             )
 
-    def load_into(self, weights: Mapping[str, tf.Variable]) -> None:
+    def find(self) -> Checkpoint | None:
         if self.checkpoint is None:
-            return
-        reader = TensorReader(_find_prefix(self.checkpoint))
-        shared = [key for key in weights if key in reader.shapes]
-        chosen = _matching("WarmStart.include", self._include, shared) or set(shared)
-        chosen -= _matching("WarmStart.exclude", self._exclude, list(weights))
-        if not chosen:
+            return None
+        directory, step = files.resolve(self.checkpoint), None
+        match = _CHECKPOINT_PATH.fullmatch(os.path.basename(directory))
+        if match and not files.is_directory(directory):
+            directory, step = os.path.dirname(directory), match[1]
+        try:
+            directory = files.checkpoint_directory(directory)
+            return selection.select(directory, step, Journal.read(directory).objective)
+        except ConfigError as error:
+            raise ConfigError(error.message, setting="WarmStart.checkpoint") from error
+
+    def wanted(self, keys: Spellings) -> set[str]:
+        def matching(patterns: Sequence[str]) -> set[str]:
+            return {key for pattern in patterns for key in _matching(pattern, keys)}
+
+        return (matching(self._include) if self._include else set(keys)) - matching(self._exclude)
+
+    def choose(self, reader: TensorReader, keys: Spellings) -> set[str]:
+        """Like `wanted`, among those that the checkpoint has. Each pattern must match."""
+        shared = {key: names for key, names in keys.items() if key in reader.shapes}
+        for setting, patterns, among in (
+            ("WarmStart.include", self._include, shared),
+            ("WarmStart.exclude", self._exclude, keys),
+        ):
+            if unmatched := [each for each in patterns if not _matching(each, among)]:
+                layers = dict.fromkeys(n.partition("/")[0] for ns in among.values() for n in ns)
+                raise ConfigError(
+                    f"{unmatched[0]!r} in {setting} matches none of {some(among)}, and none of "
+                    f"{some(layers, 'layer')}.",
+                    setting=setting,
+                )
+        if not (chosen := self.wanted(keys) & set(shared)):
             saved = [key for key in sorted(reader.shapes) if key.startswith("model/")]
             raise ConfigError(
                 f"WarmStart would load nothing from {reader.prefix}.\n"
-                f"It has {_some(saved)}.\nThe model has {_some(list(weights))}.",
+                f"It has {some(saved)}.\nThe model has {some(keys)}.",
                 setting="WarmStart.checkpoint",
             )
-        loaded = {key: variable for key, variable in weights.items() if key in chosen}
-        reader.load(loaded, remedy="Leave such variables out with WarmStart.exclude.")
-        _log.info("Warm start from %s loaded %s.", reader.prefix, _some(list(loaded)))
-        if fresh := [key for key in weights if key not in chosen]:
-            _log.info("Left as initialised: %s.", _some(fresh))
+        return chosen
 
-
-def _find_prefix(location: str) -> str:
-    directory, step = files.resolve(location), None
-    match = _CHECKPOINT_PATH.fullmatch(os.path.basename(directory))
-    if match and not files.is_directory(directory):
-        directory, step = os.path.dirname(directory), match[1]
-    try:
-        directory = files.checkpoint_directory(directory)
-        return selection.select(directory, step, Journal.read(directory).objective).prefix
-    except ConfigError as error:
-        raise ConfigError(error.message, setting="WarmStart.checkpoint") from error
+    def report(self, reader: TensorReader, keys: Sequence[str], chosen: Collection[str]) -> None:
+        loaded = [key for key in keys if key in chosen]
+        _log.info("Warm start from %s loaded %s.", reader.prefix, some(loaded))
+        if fresh := [key for key in keys if key not in chosen]:
+            _log.info("Left as initialised: %s.", some(fresh))
 
 
 def _checked_patterns(setting: str, patterns: Any) -> list[str]:
     return [checks.text(setting, pattern) for pattern in checks.as_list(patterns)]
 
 
-def _matching(setting: str, patterns: Sequence[str], keys: Sequence[str]) -> set[str]:
-    matched = set()
-    for pattern in patterns:
-        body = ".*".join(map(re.escape, pattern.rstrip("/").split("*")))
-        found = [key for key in keys if re.fullmatch(f"(model/)?{body}(/.*)?", key)]
-        if not found:
-            raise ConfigError(
-                f"{pattern!r} in {setting} matches none of {_some(keys)}.", setting=setting
-            )
-        matched.update(found)
-    return matched
-
-
-def _some(keys: Sequence[str], limit: int = 8) -> str:
-    more = ", ..." if len(keys) > limit else ""
-    return f"{len(keys)} variables ({', '.join(keys[:limit])}{more})"
+def _matching(pattern: str, keys: Spellings) -> list[str]:
+    body = ".*".join(map(re.escape, pattern.rstrip("/").split("*")))
+    matches = re.compile(f"(model/)?{body}(/.*)?").fullmatch
+    return list(filter(matches, keys)) or [key for key in keys if any(map(matches, keys[key]))]

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from controller.checkpoints import manifest
 from controller.cluster.heartbeat import Heartbeat
+from controller.compat import adapted
 from controller.engine.trainer import TaskTrainer
 from controller.errors import ConfigError, RunError
 from controller.hooks.base import BuiltinHook, Stage, State
@@ -99,7 +100,8 @@ def _obey(trainer: TaskTrainer, directory: str, command: str, argument: Any) -> 
 
 
 def _weight_sizes(trainer: TaskTrainer) -> dict[str, float]:
-    return {
+    digest = adapted.digest(trainer.constants.tensors)
+    return {"the adapted layers": int(digest[:4], 16) + 1.0} | {
         name: float(tf.reduce_sum(tf.abs(weight)))
         for name, weight in trainer.state.weights.items()
         if weight.trainable

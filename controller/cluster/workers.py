@@ -17,8 +17,9 @@ class Line(enum.IntEnum):
     BATCH_SIZE = 1
     STEP_OUTCOME = 2
     HEARTBEAT = 3
-    MESSAGE_SIZES = 4
-    MESSAGES = 5  # And upwards: a line carries tensors of one shape only.
+    LOSS_WEIGHTS = 4
+    MESSAGE_SIZES = 5
+    MESSAGES = 6  # And upwards: a line carries tensors of one shape only.
 
 
 @dataclasses.dataclass(frozen=True)

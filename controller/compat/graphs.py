@@ -1,7 +1,10 @@
 """Looks inside traced functions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
+
+import tensorflow as tf
 
 STATEFUL_RANDOM_OPS = frozenset(
     {
@@ -15,6 +18,7 @@ STATEFUL_RANDOM_OPS = frozenset(
         "TruncatedNormal",
     }
 )
+_ADDING_OPS = ("Add", "AddN", "AddV2", "Cast", "Identity")
 
 
 def ops_in(*concrete_functions: Any) -> set[str]:
@@ -25,6 +29,27 @@ def ops_in(*concrete_functions: Any) -> set[str]:
         ops.update(node.op for node in graph.node)
         ops.update(node.op for called in graph.library.function for node in called.node_def)
     return ops
+
+
+def sources_of(tensor: Any, candidates: Sequence[Any]) -> list[int]:
+    """The places of those `candidates` that a symbolic `tensor` is computed from."""
+    places = {id(each): place for place, each in enumerate(candidates)}
+    found, seen, pending = [], set(), tf.nest.flatten(tensor, expand_composites=True)
+    while pending:
+        if id(each := pending.pop()) not in seen:
+            seen.add(id(each))
+            if id(each) in places:
+                found.append(places[id(each)])
+            elif tf.is_symbolic_tensor(each):
+                pending += each.op.inputs
+    return found
+
+
+def terms_of(tensor: Any) -> list[Any]:
+    """`tensor`, and all that went into it by addition alone."""
+    is_sum = tf.is_symbolic_tensor(tensor) and tensor.op.type in _ADDING_OPS
+    parts = tensor.op.inputs if is_sum else ()
+    return [tensor, *(term for part in parts for term in terms_of(part))]
 
 
 def multiplications_in(function: Any, batch_size: int) -> float:
@@ -38,3 +63,8 @@ def multiplications_in(function: Any, batch_size: int) -> float:
             # The three sizes of an m x k by k x n product multiply to (m k n) squared.
             total += math.sqrt(math.prod(n or batch_size for shape in shapes for n in shape))
     return total
+
+
+def is_being_traced(tensor: tf.Tensor) -> bool:
+    """Whether it belongs to the function now being traced, and not to one that this calls."""
+    return tensor.graph is tf.compat.v1.get_default_graph()

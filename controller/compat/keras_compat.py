@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import tf_private
-from controller.compat.variables import tf_variable
+from controller.compat import keras_private
+from controller.compat.variables import VariableNamer, tf_variable
 from controller.errors import ConfigError
 
 _log = logging.getLogger("epicycle")
@@ -25,6 +25,7 @@ _SCHEDULES = (
     keras.optimizers.schedules.LearningRateSchedule,
     tf_keras.optimizers.schedules.LearningRateSchedule,
 )
+_CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
 
 
 def is_keras3(model_or_optimizer: Any) -> bool:
@@ -60,6 +61,37 @@ def computes_in_float16(model: Any) -> bool:
     return model.compute_dtype == "float16"
 
 
+def recurrent_states(model: Any) -> list[tf.Variable]:
+    """What stateful RNNs carry from one batch to the next."""
+    namer = VariableNamer()
+    namer.name("model", model)
+    stateful = (layer for layer in namer.layers.values() if getattr(layer, "stateful", False))
+    states = [
+        tf_variable(state)
+        for layer in stateful
+        if isinstance(layer, keras.layers.RNN | tf_keras.layers.RNN)
+        for state in keras.tree.flatten(layer.states)
+    ]
+    return [state for state in states if isinstance(state, tf.Variable)]
+
+
+def fixed_batch_size(model: Any) -> int | None:
+    """The batch size that the model was made for, if any."""
+    inputs = getattr(model, "inputs", None) or ()
+    shapes = [each.shape for each in (*recurrent_states(model), *keras.tree.flatten(inputs))]
+    return next((shape[0] for shape in shapes if len(shape) and shape[0]), None)
+
+
+def is_stock(instance: Any) -> bool:
+    return type(instance).__module__.startswith(("keras.", "tf_keras."))
+
+
+def clips_each_replica(optimizer: Any) -> bool:
+    """Keras 3 clips a replica's gradients before it sums them."""
+    parts = [optimizer, *getattr(optimizer, "optimizers", ())]
+    return is_keras3(optimizer) and any(getattr(each, name) for each in parts for name in _CLIPS)
+
+
 def is_shared_seed(variable: tf.Variable) -> bool:
     """Whether it is a Keras 3 seed, the same on each replica. tf_keras's generators differ."""
     return "seed_generator_state" in variable.name
@@ -87,7 +119,7 @@ def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
     """Does nothing the second time."""
     with tf.init_scope():
         if isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
-            tf_private.build_legacy_optimizer(optimizer, variables)
+            keras_private.build_legacy_optimizer(optimizer, variables)
         elif not getattr(optimizer, "built", False):
             optimizer.build(variables)
 
@@ -98,7 +130,8 @@ def iterations(optimizer: Any) -> tf.Variable:
 
 def learning_rate(optimizer: Any) -> tf.Tensor:
     """The rate at the optimizer's current iteration."""
-    rate = tf_private.configured_learning_rate(optimizer)
+    optimizer = next(iter(getattr(optimizer, "optimizers", ())), optimizer)  # A MultiOptimizer.
+    rate = keras_private.configured_learning_rate(optimizer)
     if isinstance(rate, _SCHEDULES):
         rate = rate(iterations(optimizer))
     elif callable(rate):

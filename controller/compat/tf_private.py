@@ -1,13 +1,16 @@
-"""Every use of TensorFlow's and Keras's private API. tests/test_private_apis.py guards them."""
+"""Every use of TensorFlow's private API. tests/test_private_apis.py guards them."""
 
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
-from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
+from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import nested_structure_coder
 
 _FAIL_ON_EXTERNAL_STATE, _IGNORE_EXTERNAL_STATE = 2, 1
 
@@ -103,77 +106,42 @@ def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return list(stages.values())
 
 
-def build_legacy_optimizer(optimizer: Any, variables: Sequence[tf.Variable]) -> None:
-    optimizer._create_all_weights(variables)
+def variables_used_by(function: Any, *, written: bool = False) -> list[tf.Variable]:
+    """A concrete function's variables in order of first use, each replica's copy by itself.
+
+    Its own `variables` come in no fixed order, and leave out a `tf.random.Generator`'s state.
+    """
+    graph = function.graph
+    known = {id(copy.handle): copy for each in graph.variables for copy in copies_of(each)}
+    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+    skipped = {id(graph.inputs[index]) for index in read_only} if written else set()
+    found = (
+        known[id(handle)] if id(handle) in known else _variable_behind(handle)
+        for handle, placeholder in graph.captures
+        if handle.dtype == tf.resource and id(placeholder) not in skipped
+    )
+    return [variable for variable in found if variable is not None]
 
 
-def legacy_optimizer_state(optimizer: Any) -> dict[str, Any]:
-    """The slots and hyperparameters of a `tf_keras.optimizers.legacy` optimizer, by name."""
-    slots = {
-        name: [of_variable.get(name) for of_variable in optimizer._slots.values()]
-        for name in optimizer.get_slot_names()
-    }
-    return {"iterations": optimizer.iterations, **optimizer._hyper, **slots}
+def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:
+    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
 
 
-def adam_slots(optimizer: Any, variable: tf.Variable) -> tuple[tf.Variable, tf.Variable]:
-    """The momentum and the velocity that Keras 3's Adam keeps for a variable."""
-    index = optimizer._get_variable_index(variable)
-    return optimizer._momentums[index].value, optimizer._velocities[index].value
+def _variable_behind(handle: tf.Tensor) -> tf.Variable | None:
+    """None for another kind of resource, such as a table."""
+    contents = resource_variable_ops.get_eager_safe_handle_data(handle)
+    if contents is None or len(contents.shape_and_type) != 1:
+        return None
+    (content,) = contents.shape_and_type
+    return resource_variable_ops.BaseResourceVariable(
+        trainable=False, shape=content.shape, dtype=content.dtype, handle=handle
+    )
 
 
-def tf_keras_generator(layer: Any) -> tf.random.Generator | None:
-    """The generator behind a tf_keras layer's randomness, which `layer.variables` leaves out."""
-    return getattr(vars(layer).get("_random_generator"), "_generator", None)
+def serialize_specs(specs: Any) -> bytes:
+    """Takes any nest of specs, ragged and sparse ones too."""
+    return nested_structure_coder.encode_structure(specs).SerializeToString(deterministic=True)
 
 
-def without_autocast(variable: Any) -> Any:
-    """Under mixed precision, tf_keras wraps each variable in one that casts as it is read."""
-    return variable._variable if isinstance(variable, AutoCastVariable) else variable
-
-
-def is_keras_bookkeeping(attribute: str) -> bool:
-    """Whether Keras itself keeps this attribute on a layer, a metric or an optimizer."""
-    return attribute.startswith("_self_") or attribute in _BOOKKEEPING
-
-
-_BOOKKEEPING = frozenset(
-    {
-        "_functional",
-        "_input_coordinates",
-        "_input_layers",
-        "_layers",
-        "_metrics",
-        "_non_trainable_variables",
-        "_non_trainable_weights",
-        "_operations",
-        "_output_coordinates",
-        "_output_layers",
-        "_predict_counter",
-        "_seed_generators",
-        "_test_counter",
-        "_train_counter",
-        "_trainable_variables",
-        "_trainable_weights",
-        "_variables",
-    }
-)
-
-
-def configured_learning_rate(optimizer: Any) -> Any:
-    """A variable, a schedule or a function. tf_keras's public property lags a step behind."""
-    hyperparameters = getattr(optimizer, "_hyper", None)
-    return hyperparameters["learning_rate"] if hyperparameters else optimizer._learning_rate
-
-
-def optimizer_variables(optimizer: Any) -> list[Any]:
-    variables = optimizer.variables
-    return list(variables if isinstance(variables, list) else variables())
-
-
-def is_optimizer_setting(key: str, variable: tf.Variable) -> bool:
-    """Whether an optimizer keeps a constructor argument in this variable."""
-    return variable.shape.rank == 0 and key.rpartition("/")[2] in _OPTIMIZER_SETTINGS
-
-
-_OPTIMIZER_SETTINGS = ("learning_rate", "beta_1", "beta_2", "decay", "momentum", "rho")
+def parse_specs(serialized: bytes) -> Any:
+    return nested_structure_coder.decode_proto(struct_pb2.StructuredValue.FromString(serialized))

@@ -39,6 +39,10 @@ class Stream:
         indices, _ = self._draw(first, count)
         return tf.reshape(sources.ids_of(self.source, indices), [-1, self.batch_size])
 
+    def describe(self, step: int, row: int) -> str:
+        """Names an example of the batch that follows `step` steps."""
+        return sources.describe(self.source, int(self._draw(step, 1)[0][row]))
+
     def gather(self, ids: tf.Tensor) -> Any:
         """For a source in memory. It uses no Python, so XLA can compile it."""
         return sources.gather(self.source, ids)

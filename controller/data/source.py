@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 Order = Callable[[np.ndarray, int], np.ndarray]
 
 _SEED_STRIDE = 1 << 33  # Past every Experiment.seed, so that each `map` has seeds of its own.
+_MAP_PARAMETERS = {
+    1: "example, seed",
+    2: "features, labels, seed",
+    3: "features, labels, weights, seed",
+}
 
 
 class Storage:
@@ -159,7 +164,7 @@ def _require_takes(function: Callable[..., Any], parts: int) -> None:
     try:
         inspect.signature(function, follow_wrapped=False).bind(*range(parts + 1))
     except TypeError as error:
-        wanted = {1: "example, seed", 2: "features, labels, seed"}.get(parts, "*example, seed")
+        wanted = _MAP_PARAMETERS.get(parts, "*example, seed")
         raise ConfigError(
             f"The function given to this source's map must take ({wanted}): {error}."
         ) from error

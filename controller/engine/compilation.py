@@ -115,7 +115,7 @@ def _is_dense_number(leaf: Any) -> bool:
 
 
 def _weights_of(step: Any) -> int:
-    return sum(variable.shape.num_elements() for variable in step.trainable_variables)
+    return sum(variable.shape.num_elements() or 0 for variable in step.trainable_variables)
 
 
 def compiled(function: Any) -> Any:

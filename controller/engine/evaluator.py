@@ -1,22 +1,25 @@
 """The Orbit evaluator for one split of a Task."""
 
-import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import tf_private
-from controller.compat.variables import tf_variable
+from controller.compat import keras_compat, tf_private
+from controller.compat.variables import handles_of
+from controller.engine import bad_input, model_metrics
+from controller.engine.eval_progress import EvalProgress
 from controller.engine.passes import MemoryPass, Pass
+from controller.engine.rollback import Rollback
 from controller.engine.tally import Tally
 from controller.errors import ConfigError
 from controller.policy.cadence import StepRate
 from controller.runners import steps
-from controller.runners.base import Evaluator, flatten_metrics
+from controller.runners.base import Evaluator
 from controller.runners.summaries import SummaryGate
+from controller.solver import weighted
 from controller.task import Task, overrides
 
 _SPAN_SECS = 0.1  # A stop waits for the span of batches that is being scored.
@@ -25,31 +28,32 @@ _SPAN_SECS = 0.1  # A stop waits for the span of batches that is being scored.
 class TaskEvaluator(Evaluator):
     """Traces its step once, for any batch size, so that memory stays flat."""
 
-    def __init__(self, task: Task, model: Any, batches: Pass) -> None:
+    def __init__(
+        self, task: Task, model: Any, batches: Pass, summaries: SummaryGate, spared: Collection[int]
+    ) -> None:
+        """Whatever scoring does to variables other than `spared` and its own metrics is undone."""
         self._task, self._model, self._batches = task, model, batches
-        self._step = tf.Variable(0, dtype=tf.int64, trainable=False)
-        self.summaries = SummaryGate(self._step)
+        self.summaries, self._progress = summaries, EvalProgress(batches.split)
         self._tally = Tally(task.build_metrics(training=False))
         self._aggregates = overrides(task, "aggregate_logs")
         with self.summaries.gating():
-            self._score_batch = tf.function(
-                self._trace_batch, autograph=False
-            ).get_concrete_function(batches.spec)
+            step = tf.function(self._trace_batch, autograph=False).get_concrete_function(
+                batches.spec
+            )
         if not self._aggregates:  # Which may update them itself.
-            self._tally.drop_idle_metrics(self._score_batch, "validation_step")
-        self._used = self._score_batch.variables  # The function itself holds them only weakly.
-        self._preserved: Sequence[tf.Variable] = ()
+            self._tally.drop_idle_metrics(step, "validation_step")
+        self._tally.warn_of_hidden_loss()
+        self._tally.of_model = model_metrics.updated_by(step, model)
+        self._score_batch = model_metrics.seeing_one_batch(step, self._tally.of_model)
+        self._used = step.variables  # The function itself holds them only weakly.
+        self._rollback = Rollback(
+            step,
+            spared={*spared, *handles_of(self._tally.sums())},
+            zeroed=keras_compat.recurrent_states(model),
+        )
         self._spans = None
         if isinstance(batches, MemoryPass) and not self._aggregates:
             self._spans = _Spans(batches, self._score_batch)
-
-    def preserve(self, variables: Sequence[tf.Variable]) -> None:
-        """Undoes what evaluation does to these, as when a sampling layer advances its seed."""
-        used = {id(tf_variable(variable)) for variable in self._used}
-        self._preserved = [each for each in variables if id(each) in used and not each.trainable]
-        self._read_preserved = tf.function(
-            lambda: [each.read_value() for each in self._preserved], autograph=False
-        )
 
     def try_one_batch(self, eval_steps: int | None) -> dict[str, float]:
         if self._batches.is_endless and eval_steps is None:
@@ -57,6 +61,9 @@ class TaskEvaluator(Evaluator):
                 f"The {self._batches.split!r} data set never ends. Remove its repeat(), "
                 "or set EvalHook.eval_steps."
             )
+        batches = self._batches
+        if eval_steps is None and batches.source and keras_compat.fixed_batch_size(self._model):
+            self._explain(batches.suspect((len(batches.source) - 1) // batches.batch_size))
         return self.score(1) or {}
 
     def score(
@@ -66,48 +73,59 @@ class TaskEvaluator(Evaluator):
         record_at: int | None = None,
         should_stop: Callable[[], bool] = bool,
     ) -> dict[str, float] | None:
-        before = self._read_preserved() if self._preserved else []
-        try:
+        with self._rollback.undoing():
             return self._score(num_steps, record_at, should_stop)
-        finally:
-            for variable, value in zip(self._preserved, before, strict=True):
-                variable.assign(value)
 
     def _score(
         self, num_steps: int | None, record_at: int | None, should_stop: Callable[[], bool]
     ) -> dict[str, float] | None:
         self._tally.reset()
-        calls = self._calls(num_steps)
-        score_first = next(calls)
+        known = [count for count in (num_steps, self._batches.num_batches) if count]
+        self._progress.start(min(known, default=None))
         if record_at is not None:
-            self._step.assign(record_at)
+            self.summaries.step.assign(record_at)
             self.summaries.record_at(record_at)
-        try:
-            aggregate = self._aggregate(None, score_first())
-        finally:
-            self.summaries.close()  # Only the first batch writes summaries.
-        for score_more in calls:
-            if should_stop():
+        aggregate, is_recording = None, True
+        for numbers, batch in self._calls(num_steps):
+            if numbers.start and should_stop():
                 return None
-            aggregate = self._aggregate(aggregate, score_more())
+            try:
+                logs = self._spans.score(numbers) if self._spans else self._score_batch(batch)
+            except tf.errors.OpError:
+                for number in numbers:
+                    self._explain(self._batches.suspect(number, batch))
+                raise
+            finally:
+                if is_recording:  # Only the first batch writes summaries.
+                    is_recording = False
+                    self.summaries.close()
+            aggregate = self._aggregate(aggregate, logs)
+            self._progress.reach(numbers.stop)
+        self._progress.finish()
         metrics = self._tally.results()
         if self._aggregates:
-            metrics |= flatten_metrics(self._task.reduce_aggregated_logs(aggregate, record_at))
+            metrics |= self._tally.flattened(
+                self._task.reduce_aggregated_logs(aggregate, record_at)
+            )
         return metrics
 
-    def _calls(self, num_steps: int | None) -> Iterator[Callable[[], Any]]:
-        """Together they score the pass. The first takes one batch."""
+    def _calls(self, num_steps: int | None) -> Iterator[tuple[range, Any]]:
+        """The numbers of the batches to score in each call, and the batch if it is not a span."""
         if self._spans:
-            return self._spans.calls(num_steps)
-        batches = itertools.islice(self._batches, num_steps)
-        return (functools.partial(self._score_batch, batch) for batch in batches)
+            return ((span, None) for span in self._spans.cut(num_steps))
+        batches = enumerate(itertools.islice(self._batches, num_steps))
+        return ((range(number, number + 1), batch) for number, batch in batches)
+
+    def _explain(self, suspect: bad_input.Suspect) -> None:
+        bad_input.explain(self._score_batch, suspect, self._model, self._batches.sample)
 
     def _aggregate(self, aggregate: Any, logs: Any) -> Any:
         return self._task.aggregate_logs(aggregate, logs) if self._aggregates else None
 
     def _trace_batch(self, inputs: Any) -> Any:
-        logs = tf_private.with_autograph(self._task.validation_step)(inputs, self._model)
-        self._tally.add(logs, steps.count_examples(inputs))
+        with weighted.collecting() as ratios:
+            logs = tf_private.with_autograph(self._task.validation_step)(inputs, self._model)
+        self._tally.add(logs, ratios, steps.count_examples(inputs))
         return logs if self._aggregates else None
 
 
@@ -125,13 +143,14 @@ class _Spans:
         self._score = tf.function(score_span, [tf.TensorSpec([], tf.int64)] * 2, autograph=False)
         self._num_batches, self._rate = batches.num_batches, StepRate()
 
-    def calls(self, num_steps: int | None) -> Iterator[Callable[[], None]]:
+    def cut(self, num_steps: int | None) -> Iterator[range]:
+        """The first span is one batch."""
         start, stop, end = 0, 1, min(self._num_batches, num_steps or self._num_batches)
         while start < end:
-            yield functools.partial(self._timed, start, stop)
+            yield range(start, stop)
             start, stop = stop, min(stop + self._rate.steps_in(_SPAN_SECS), end)
 
-    def _timed(self, start: int, stop: int) -> None:
+    def score(self, span: range) -> Any:
         began = time.monotonic()
-        self._score(start, stop)
-        self._rate.measure(stop - start, time.monotonic() - began)
+        self._score(span.start, span.stop)
+        self._rate.measure(len(span), time.monotonic() - began)

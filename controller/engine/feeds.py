@@ -1,17 +1,21 @@
 """Gets training batches into the inner loop, and keeps their position across restarts."""
 
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from controller.checkpoints import manifest
 from controller.checkpoints.tensors import TensorReader
 from controller.data.pipelines import Stream
 from controller.data.sampling import Sampler
 from controller.data.source import Source, is_in_memory, order_of
 from controller.engine import compilation
+from controller.engine.bad_input import Suspect
 from controller.engine.dataset_position import DatasetPosition
+from controller.engine.py_datasets import PyDatasetReader
 from controller.errors import ConfigError
 from controller.task import InputContext
 
@@ -30,7 +34,10 @@ class Feed:
     iterator: tf.data.Iterator | None = None  # Passed to the traced loop, so it can be replaced.
 
     def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
-        _while_going(step, end, lambda step: (step + 1, take_step(next(iterator))))
+        _while_going(step, end, lambda step: (step + 1, take_step(self._next(iterator))))
+
+    def _next(self, iterator: Any) -> Any:
+        return next(iterator)
 
     def snapshot(self) -> dict[str, tf.Tensor]:
         return {}
@@ -38,14 +45,20 @@ class Feed:
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
         """Moves to `step` of a run that had batches of `batch_size`."""
 
-    def explain_failure(self, step: int) -> None:
-        """Raises an error that names the bad example, if the batch after `step` has one."""
+    def suspects(self, step: int) -> Iterator[Suspect]:
+        """The batches that a loop which failed at about `step` may have failed on.
+
+        Raises an error that names the example, if one of them cannot be read.
+        """
+        raise NotImplementedError
 
 
-def make_feed(inputs: Source | tf.data.Dataset, context: InputContext, sampler: Sampler) -> Feed:
+def make_feed(inputs: Any, context: InputContext, sampler: Sampler) -> Feed:
     if not isinstance(inputs, Source):
-        sampler.require_default("build_inputs returns a tf.data.Dataset, not a source")
-        return _DatasetFeed(inputs, context)
+        is_pipeline = isinstance(inputs, tf.data.Dataset)
+        kind = "tf.data.Dataset" if is_pipeline else "PyDataset"
+        sampler.require_default(f"build_inputs returns a {kind}, not a source")
+        return (_DatasetFeed if is_pipeline else _PyDatasetFeed)(inputs, context)
     shard = (context.shard_index, context.num_shards)
     stream = Stream(inputs, order_of(inputs, sampler), context.batch_size, context.seed, *shard)
     return (BlockFeed if is_in_memory(inputs) else _StreamFeed)(stream)
@@ -61,12 +74,25 @@ def first_batch(iterator: tf.data.Iterator, split: str) -> Any:
     return batch
 
 
-class BlockFeed(Feed):
-    """Gathers many steps' batches from memory in one call, with no tf.data and no threads."""
+class _SourceFeed(Feed):
+    """Its position is the step, so there is nothing to save."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self.batch_size = stream, stream.batch_size
         self.sample = stream.read(0, 1)
+
+    def suspects(self, step: int) -> Iterator[Suspect]:
+        # The count may or may not have moved on while the step was failing.
+        for taken in range(max(step - 1, 0), step + 1):
+            names = functools.partial(self._stream.describe, taken)
+            yield Suspect(self._stream.read(taken, 1), f"the batch of step {taken + 1}", names)
+
+
+class BlockFeed(_SourceFeed):
+    """Gathers many steps' batches from memory in one call, with no tf.data and no threads."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
         self.spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, self.sample)
         batch_bytes = sum(leaf.numpy().nbytes for leaf in tf.nest.flatten(self.sample))
         self._block_steps = min(max(_BLOCK_BYTES // max(batch_bytes, 1), 1), _MAX_BLOCK_STEPS)
@@ -115,21 +141,15 @@ class BlockFeed(Feed):
         _while_going(step, end, run_block)
 
 
-class _StreamFeed(Feed):
-    """Reads a source ahead of the loop. Its position is the step, so there is nothing to save."""
+class _StreamFeed(_SourceFeed):
+    """Reads a source ahead of the loop."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self.batch_size = stream, stream.batch_size
-        self.sample = stream.read(0, 1)
+        super().__init__(stream)
         self._seek(0)
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
         self._seek(step)
-
-    def explain_failure(self, step: int) -> None:
-        # The count may have moved on while the read was failing.
-        for suspect in range(max(step - 1, 0), step + 1):
-            self._stream.read(suspect, 1)
 
     def _seek(self, step: int) -> None:
         batches = self._stream.batches(step)
@@ -145,6 +165,29 @@ class _DatasetFeed(Feed):
         self.spec = dataset.element_spec
         self.sample = self._position.probe(lambda iterator: first_batch(iterator, "train"))
         self.iterator = self._position.iterator
+        with tf.device("cpu:0"):  # A pipeline cannot go back to a batch that a step failed on.
+            self._last = [
+                leaf
+                if leaf is None
+                else tf.Variable(leaf, shape=tf.TensorShape(None), trainable=False)
+                for leaf in tf.nest.flatten(self.sample, expand_composites=True)
+            ]
+
+    def suspects(self, step: int) -> Iterator[Suspect]:
+        leaves = [leaf if leaf is None else leaf.read_value() for leaf in self._last]
+        batch = tf.nest.pack_sequence_as(self.sample, leaves, expand_composites=True)
+        yield Suspect(batch, f"the training batch at about step {max(step, 1)}")
+
+    def _next(self, iterator: Any) -> Any:
+        batch = next(iterator)
+        pairs = zip(self._last, tf.nest.flatten(batch, expand_composites=True), strict=True)
+        kept = [last.assign(leaf, read_value=False) for last, leaf in pairs if last is not None]
+        with tf.control_dependencies(kept):
+            return tf.nest.map_structure(
+                lambda leaf: leaf if leaf is None else tf.identity(leaf),
+                batch,
+                expand_composites=True,
+            )
 
     def snapshot(self) -> dict[str, tf.Tensor]:
         return self._position.save()
@@ -155,6 +198,59 @@ class _DatasetFeed(Feed):
         else:
             _log.warning("The batch size has changed, so the training pipeline starts afresh.")
         self.iterator = self._position.iterator
+
+
+class _PyDatasetFeed(Feed):
+    """Reads each batch when its step needs it, so that `on_epoch_end` is called on time."""
+
+    def __init__(self, dataset: Any, context: InputContext) -> None:
+        self._reader = PyDatasetReader(dataset, "train", context.seed + context.shard_index)
+        self.batch_size, self.spec, self.sample = (
+            context.batch_size,
+            self._reader.spec,
+            self._reader.sample,
+        )
+        self._key = f"input/worker_{context.shard_index}/last_batch"
+        self._batches = self._reader.for_ever()
+        self._last = self.sample
+        self._failure: Exception | None = None
+
+    def snapshot(self) -> dict[str, tf.Tensor]:
+        return {self._key: tf.constant(self._digest_of_last())}
+
+    def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
+        self._batches = self._reader.for_ever(max(step - 1, 0))
+        self._last = next(self._batches) if step else self.sample
+        if self._key not in reader.shapes or reader.read(self._key) != self._digest_of_last():
+            _log.warning(
+                "The PyDataset gives another batch for step %d than it did, so the weights will "
+                "differ from an unbroken run's. To resume exactly, keep its data as it was, and "
+                "draw from np.random or random, or from a generator seeded by epoch and index.",
+                step,
+            )
+
+    def suspects(self, step: int) -> Iterator[Suspect]:
+        if self._failure:
+            raise self._failure from self._failure.__cause__
+        yield Suspect(self._last, f"batch {self._reader.last_index} of the training PyDataset")
+
+    def _next(self, iterator: Any) -> Any:
+        specs = tf.nest.flatten(self.spec)
+        leaves = tf.numpy_function(self._read, [], [spec.dtype for spec in specs])
+        pairs = zip(tf.nest.flatten(leaves), specs, strict=True)
+        return tf.nest.pack_sequence_as(self.spec, [tf.ensure_shape(a, b.shape) for a, b in pairs])
+
+    def _read(self) -> list[Any]:
+        try:
+            self._last = next(self._batches)
+        except Exception as error:
+            self._failure = error  # TensorFlow keeps only its text.
+            raise
+        return [leaf.numpy() for leaf in tf.nest.flatten(self._last)]
+
+    def _digest_of_last(self) -> str:
+        leaves = tf.nest.flatten(self._last)
+        return manifest.sha256(b"".join(tf.io.serialize_tensor(leaf).numpy() for leaf in leaves))
 
 
 def _while_going(

@@ -1,5 +1,6 @@
 """One pass over a split."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,7 +11,9 @@ import tensorflow as tf
 from controller.data import pipelines
 from controller.data import source as sources
 from controller.data.source import Source
+from controller.engine.bad_input import Suspect
 from controller.engine.feeds import first_batch
+from controller.engine.py_datasets import PY_DATASETS, PyDatasetReader
 
 
 class Pass:
@@ -18,13 +21,35 @@ class Pass:
 
     split: str
     spec: Any
+    batch_size: int
+    num_batches: int | None  # None if it is not known.
     is_endless = False
+    source: Source | None = None
 
     def __iter__(self) -> Iterator[Any]:
         raise NotImplementedError
 
+    @functools.cached_property
+    def sample(self) -> Any:
+        return next(iter(self))
 
-def make_pass(split: str, inputs: Source | tf.data.Dataset, batch_size: int) -> Pass:
+    def suspect(self, number: int, batch: Any = None) -> Suspect:
+        """Batch `number`, which a source can read again."""
+        name, source = f"batch {number} of the {self.split!r} split", self.source
+        if source is None:
+            return Suspect(batch, name)
+        return Suspect(
+            pipelines.read_batch_of_pass(source, self.batch_size, number),
+            name,
+            lambda row: (
+                f"{sources.describe(source, number * self.batch_size + row)} ({self.split})"
+            ),
+        )
+
+
+def make_pass(split: str, inputs: Any, batch_size: int) -> Pass:
+    if isinstance(inputs, PY_DATASETS):
+        return _PyDatasetPass(split, inputs, batch_size)
     is_in_memory = isinstance(inputs, Source) and sources.is_in_memory(inputs)
     return (MemoryPass if is_in_memory else _PipelinePass)(split, inputs, batch_size)
 
@@ -33,8 +58,9 @@ class MemoryPass(Pass):
     """Does without tf.data, whose iterator takes longer to start than a small split to score."""
 
     def __init__(self, split: str, source: Source, batch_size: int) -> None:
-        self.split, self._source, self._batch_size = split, source, batch_size
-        self.num_batches = math.ceil(len(source) / batch_size)
+        self.split, self.batch_size = split, batch_size
+        self.source = self._source = source
+        self.num_batches: int = math.ceil(len(source) / batch_size)
         self._ids = sources.ids_of(source, tf.range(len(source), dtype=tf.int64))
         self.spec = tf.nest.map_structure(
             lambda rows: tf.TensorSpec([None, *rows.shape[1:]], rows.dtype), self.read(0)
@@ -44,19 +70,21 @@ class MemoryPass(Pass):
         return map(self.read, range(self.num_batches))
 
     def read(self, number: Any) -> Any:
-        start = number * self._batch_size
+        start = number * self.batch_size
         with tf.device("cpu:0"):
-            return sources.gather(self._source, self._ids[start : start + self._batch_size])
+            return sources.gather(self._source, self._ids[start : start + self.batch_size])
 
 
 class _PipelinePass(Pass):
     def __init__(self, split: str, inputs: Source | tf.data.Dataset, batch_size: int) -> None:
-        self.split, self._inputs, self._batch_size = split, inputs, batch_size
+        self.split, self.batch_size = split, batch_size
         self._dataset: tf.data.Dataset = inputs
         if isinstance(inputs, Source):
-            self._dataset = pipelines.one_pass(inputs, batch_size)
+            self.source, self._dataset = inputs, pipelines.one_pass(inputs, batch_size)
         self.spec = self._dataset.element_spec
-        self.is_endless = bool(self._dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+        size = int(self._dataset.cardinality())
+        self.is_endless = size == tf.data.INFINITE_CARDINALITY
+        self.num_batches = size if size >= 0 else None
 
     def __iter__(self) -> Iterator[Any]:
         """If an example cannot be read, the error names it."""
@@ -65,9 +93,20 @@ class _PipelinePass(Pass):
             try:
                 batch = next(iterator, None) if number else first_batch(iterator, self.split)
             except tf.errors.OpError:
-                if isinstance(self._inputs, Source):
-                    pipelines.read_batch_of_pass(self._inputs, self._batch_size, number)
+                self.suspect(number)
                 raise
             if batch is None:
                 return
             yield batch
+
+
+class _PyDatasetPass(Pass):
+    def __init__(self, split: str, dataset: Any, batch_size: int) -> None:
+        self.split, self.batch_size = split, batch_size
+        self._reader = PyDatasetReader(dataset, split, seed=0)
+        self.spec, self.sample = self._reader.spec, self._reader.sample
+        self.num_batches = self._reader.num_batches
+        self.is_endless = self.num_batches is None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._reader.epoch(0)

@@ -1,5 +1,6 @@
 """Cuts a worker's batch into a piece for each replica and accumulation step."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -29,8 +30,19 @@ def cut(batch: Any, index: Any, count: int) -> tuple[Any, Any]:
     return _rows(batch, start, tf.maximum(stop - start, 1)), stop - start
 
 
+def take(batch: Any, rows: Sequence[int]) -> Any:
+    """These examples of an eager batch, which may repeat."""
+
+    def of(leaf: Any) -> Any:
+        if isinstance(leaf, tf.SparseTensor):
+            return tf.sparse.concat(0, [_rows(leaf, row, 1) for row in rows])
+        return leaf if leaf is None or leaf.shape.rank == 0 else tf.gather(leaf, list(rows))
+
+    return tf.nest.map_structure(of, batch)
+
+
 def _rows(batch: Any, start: Any, size: Any) -> Any:
-    def take(leaf: Any) -> Any:
+    def of(leaf: Any) -> Any:
         if leaf is None or leaf.shape.rank == 0:
             return leaf
         if isinstance(leaf, tf.SparseTensor):
@@ -42,4 +54,4 @@ def _rows(batch: Any, start: Any, size: Any) -> Any:
         # Unlike a slice's, a gather's size is known to XLA when its start is not.
         return tf.gather(leaf, start + tf.range(size))
 
-    return tf.nest.map_structure(take, batch)
+    return tf.nest.map_structure(of, batch)

@@ -8,10 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import tf_private
-from controller.compat.variables import VariableNamer, tf_variable
+from controller.compat import graphs, tf_private
+from controller.compat.variables import VariableNamer, handles_of, tf_variable
+from controller.engine import metric_updates
 from controller.errors import ConfigError
-from controller.runners.base import flatten_metrics
+from controller.runners.base import MAX_CELLS, flatten_metrics
+from controller.solver.weighted import Ratio
 
 _log = logging.getLogger("epicycle")
 
@@ -19,7 +21,12 @@ _FOR_METRICS = ("labels", "outputs")
 
 
 class Tally:
-    """Each scalar in a step's logs is averaged, weighted by the number of examples."""
+    """Each scalar in a step's logs is averaged over examples, or a weighted loss over its weights.
+
+    Attributes:
+      names: Those of the scalars.
+      of_model: The model's own metrics that the step updates, once it is traced.
+    """
 
     def __init__(self, metrics: Sequence[Any]) -> None:
         self._metrics = list(metrics)
@@ -27,13 +34,22 @@ class Tally:
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ConfigError(f"build_metrics returned two metrics named {repeated[0]!r}.")
         self.names: list[str] = []
-        # Steps, examples, then a weighted sum for each name: one variable is one op a step.
-        # It is made before its length is known, since a step that makes one is traced twice.
+        self.of_model: list[Any] = []
+        self._ratios_in: dict[str, list[int]] = {}  # The weighted losses that each scalar adds.
+        self._warned: set[str] = set()
+        # Steps, examples, a sum for each name, and two for each weighted loss: one variable is one
+        # op a step. It is made before its length is known, or the step would be traced twice.
         self._totals = tf.Variable(tf.zeros(0, tf.float64), shape=[None], trainable=False)
         self._is_sized = False
 
     def add(
-        self, logs: Any, examples: Any, opens_step: Any = True, *, may_be_empty: bool = False
+        self,
+        logs: Any,
+        ratios: Sequence[Ratio],
+        examples: Any,
+        opens_step: Any = True,
+        *,
+        may_be_empty: bool = False,
     ) -> dict[str, tf.Tensor]:
         """Call it while tracing a step, for each piece of the batch. Returns the scalars."""
         if not isinstance(logs, Mapping):
@@ -52,33 +68,38 @@ class Tally:
             if name not in _FOR_METRICS and _is_scalar(value)
         }
         if not self._is_sized:
-            self._is_sized = True
-            self.names = sorted(scalars, key=lambda name: (name != "loss", name))
-            with tf.init_scope():
-                self._totals.assign(tf.zeros(2 + len(scalars), tf.float64))
-        counts = [tf.cast(opens_step, tf.float64), tf.cast(examples, tf.float64)]
-        self._totals.assign_add([*counts, *(scalars[name] * counts[1] for name in self.names)])
+            self._size(scalars, ratios)
+        count = tf.cast(examples, tf.float64)
+        sums = [tf.cast(opens_step, tf.float64), count]
+        for name in self.names:
+            parts = [tf.cast(ratios[place].value, tf.float64) for place in self._ratios_in[name]]
+            sums.append((scalars[name] - sum(parts) if parts else scalars[name]) * count)
+        for ratio in ratios:  # An empty piece has borrowed an example.
+            sums += [tf.cast(x, tf.float64) * tf.sign(count) for x in (ratio.total, ratio.weight)]
+        self._totals.assign_add(sums)
         return scalars
 
+    def _size(self, scalars: Mapping[str, tf.Tensor], ratios: Sequence[Ratio]) -> None:
+        self._is_sized = True
+        self.names = sorted(scalars, key=lambda name: (name != "loss", name))
+        places = {id(ratio.value): place for place, ratio in enumerate(ratios)}
+        for name, scalar in scalars.items():
+            terms = map(id, graphs.terms_of(scalar) if ratios else ())
+            self._ratios_in[name] = [places[term] for term in terms if term in places]
+        with tf.init_scope():
+            self._totals.assign(tf.zeros(2 + len(scalars) + 2 * len(ratios), tf.float64))
+
     def _update_metrics(self, logs: Mapping[str, Any]) -> None:
+        weights = logs.get("sample_weight")
+        weights = None if _is_scalar(weights) else weights
         for metric in self._metrics:
-            try:
-                tf_private.with_autograph(metric.update_state)(logs["labels"], logs["outputs"])
-            except (TypeError, ValueError, AttributeError) as error:
-                dicts = [key for key in _FOR_METRICS if isinstance(logs[key], Mapping)]
-                if not (dicts and type(metric).__module__.startswith(("keras.", "tf_keras."))):
-                    raise
-                raise ConfigError(
-                    f"The metric {metric.name!r} takes tensors, but the {dicts[0]} are a dict of "
-                    f"{', '.join(map(repr, logs[dicts[0]]))}. Subclass it, and pick a key in "
-                    "update_state."
-                ) from error
+            metric_updates.update(metric, logs["labels"], logs["outputs"], weights)
 
     def drop_idle_metrics(self, step: Any, step_name: str) -> None:
         """A metric that the traced `step` never updates would read 0 for ever."""
         used = {id(handle) for handle in step.captured_inputs}
         for metric in list(self._metrics):
-            handles = {id(tf_variable(variable).handle) for variable in metric.variables}
+            handles = handles_of(metric.variables)
             if handles and used.isdisjoint(handles):
                 self._metrics.remove(metric)
                 _log.warning(
@@ -88,9 +109,16 @@ class Tally:
                     step_name,
                 )
 
+    def warn_of_hidden_loss(self) -> None:
+        if any(metric.name == "loss" for metric in self._metrics):
+            _log.warning(
+                "The metric named 'loss' replaces the real loss in the curves, and in choosing "
+                "the best checkpoint. Give it another name."
+            )
+
     def reset(self) -> None:
         self._totals.assign(tf.zeros_like(self._totals))
-        for metric in self._metrics:
+        for metric in (*self.of_model, *self._metrics):
             metric.reset_state()
 
     def counts(self) -> tuple[float, float]:
@@ -99,33 +127,62 @@ class Tally:
 
     def means(self) -> dict[str, float]:
         _, examples, *sums = self._totals.numpy().tolist()
-        pairs = zip(self.names, sums, strict=True)
-        return {name: total / examples for name, total in pairs if examples}
+        rest = sums[len(self.names) :]
+        ratios = [a / b if b else 0.0 for a, b in zip(rest[::2], rest[1::2], strict=True)]
+        return {
+            name: total / examples + sum(ratios[place] for place in self._ratios_in[name])
+            for name, total in zip(self.names, sums, strict=False)
+            if examples
+        }
 
     def results(self) -> dict[str, float]:
         """Eager, because a user's metric may compute its result with NumPy."""
-        results = self.means()
-        for metric in self._metrics:
-            result = metric.result()
-            results.update(result if isinstance(result, Mapping) else {metric.name: result})
-        return flatten_metrics(results)
+        of_model = {name: value for name, value in _results(self.of_model) if name != "loss"}
+        return self.flattened({**self.means(), **of_model, **dict(_results(self._metrics))})
+
+    def flattened(self, results: Mapping[str, Any] | None) -> dict[str, float]:
+        flat: dict[str, float] = {}
+        for name, value in (results or {}).items():
+            flat |= (cells := flatten_metrics({name: value}))
+            if not cells and getattr(value, "ndim", 0) > 1 and name not in self._warned:
+                self._warned.add(name)
+                _log.warning(
+                    "The metric %r is not recorded: it is no matrix of up to %s numbers.",
+                    name,
+                    f"{MAX_CELLS:,}",
+                )
+        return flat
 
     def export(self) -> list[Any]:
         """The running sums as lists, for another worker to `merge`."""
-        return [variable.numpy().tolist() for variable in self._sums()]
+        return [variable.numpy().tolist() for variable in self.sums()]
 
     def merge(self, exported: list[Any]) -> None:
-        for variable, values in zip(self._sums(), exported, strict=True):
+        for variable, values in zip(self.sums(), exported, strict=True):
             variable.assign_add(tf.constant(values, variable.dtype))
 
-    def _sums(self) -> list[Any]:
-        return [self._totals, *(tf_variable(v) for each in self._metrics for v in each.variables)]
+    def sums(self) -> list[Any]:
+        """Those that this tally alone keeps. The model's own metrics have every worker's share."""
+        shared = handles_of(variable for metric in self.of_model for variable in metric.variables)
+        variables = (tf_variable(v) for each in self._metrics for v in each.variables)
+        return [
+            self._totals,
+            *(v for v in variables if id(tf_private.copies_of(v)[0].handle) not in shared),
+        ]
 
     def variables(self, namer: VariableNamer) -> dict[str, tf.Variable]:
         by_name = {metric.name: metric for metric in self._metrics}
         named = namer.name("averages", {"totals": self._totals, "metrics": by_name}, metrics=True)
-        rest = [variable for metric in self._metrics for variable in metric.variables]
-        return named | namer.name_by_position("averages/unnamed", rest)
+        for prefix, metrics in (("unnamed", self._metrics), ("model", self.of_model)):
+            rest = [variable for metric in metrics for variable in metric.variables]
+            named |= namer.name_by_position(f"averages/{prefix}", rest)
+        return named
+
+
+def _results(metrics: Sequence[Any]) -> list[tuple[str, Any]]:
+    results = ((metric.name, metric.result()) for metric in metrics)
+    named = (result if isinstance(result, Mapping) else {name: result} for name, result in results)
+    return [item for each in named for item in each.items()]
 
 
 def _is_scalar(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -11,13 +11,17 @@ import tensorflow as tf
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
 from controller.compat import keras_compat, tf_private
-from controller.compat.variables import VariableNamer
-from controller.engine import pieces
-from controller.engine.state import name_weights
+from controller.compat.variables import handles_of
+from controller.engine import model_metrics, pieces
+from controller.engine.parts import ModelParts
+from controller.engine.rollback import Rollback
 from controller.engine.tally import Tally
+from controller.engine.unused_settings import UnusedSettings
 from controller.errors import ConfigError
 from controller.runners import steps
 from controller.runners.summaries import SummaryGate
+from controller.solver import weighted
+from controller.solver.solver import NO_RULES
 from controller.solver.updater import Updater, is_kernel
 from controller.task import Task
 
@@ -40,7 +44,9 @@ class TaskStep:
         self.tally = Tally(task.build_metrics(training=True))
         self._task, self._model, self._replicas = task, model, replicas
         self._rules = task.solver.rules
-        weights = name_weights(model, task, VariableNamer())
+        self._turns, self._weighted_losses = self._rules.accumulation_steps, 0
+        parts = ModelParts(model, task)
+        weights = parts.variables
         shared_seeds = filter(keras_compat.is_shared_seed, weights.values())
         self._seeds = list(shared_seeds) if replicas.count > 1 else []
         with replicas.scope():
@@ -52,39 +58,70 @@ class TaskStep:
                 self._optimizer = self._wrap(optimizer)
                 self.updaters = {"": self._optimizer}
                 if model.built:
-                    of_task = [
-                        v for k, v in weights.items() if k.startswith("task/") and v.trainable
+                    outside = [
+                        variable
+                        for key, variable in weights.items()
+                        if (key.startswith("task/") or key in parts.on_helpers)
+                        and variable.trainable
                     ]
-                    variables = [*model.trainable_variables, *of_task]
+                    variables = [*model.trainable_variables, *outside]
                     keras_compat.build_optimizer(self._optimizer.keras_optimizer, variables)
-        with self.summaries.gating():
-            if self._rules.accumulation_steps > 1:
-                # Traced by itself first, since a loop's body may not make variables.
-                self._accumulate = tf.function(
-                    self._run_pieces, autograph=False
-                ).get_concrete_function(
-                    batch_spec, tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float64)
-                )
-            self.function = tf.function(self._trace, autograph=False).get_concrete_function(
-                batch_spec
-            )
+        unused = UnusedSettings(model)
+        with self.summaries.gating(), unused.watching():
+            self.function = self._traced(batch_spec)
         self.tally.drop_idle_metrics(self.function, "train_step")
+        self.tally.warn_of_hidden_loss()
         task.solver.require_settings_used(type(task).__name__)
-        self._warn_of_idle_rules()
+        unused.warn(task, self.function)
+        self._warn_of_idle_rules(unused.has_delegated)
+        if keras_compat.recurrent_states(model) and replicas.count * self._turns > 1:
+            _log.warning(
+                "A stateful RNN keeps one state, which replicas and accumulation steps each use "
+                "for other examples. Train it on one replica, with no accumulation."
+            )
 
     def lasting_variables(self) -> list[tf.Variable]:
-        """Those that the step uses and that carry over to the next."""
+        """Those that the step uses and that carry over to the next, in order of first use."""
         passing = [total for each in self.updaters.values() for total in each.accumulators]
-        passing_ids = {id(each) for each in [*passing, self.summaries.open_steps]}
-        used = map(self._replicas.whole_variable, self.function.variables)
-        return [variable for variable in used if id(variable) not in passing_ids]
+        passing_handles = handles_of([*passing, self.summaries.open_steps])
+        used = tf_private.variables_used_by(self.function)
+        lasting = (each for each in used if id(each.handle) not in passing_handles)
+        return list(map(self._replicas.whole_variable, lasting))
+
+    def _traced(self, batch_spec: Any) -> Any:
+        def trace(function: Any, *specs: Any) -> Any:
+            return tf.function(function, autograph=False).get_concrete_function(batch_spec, *specs)
+
+        def for_one_batch(function: Any) -> Any:
+            self.tally.of_model = model_metrics.updated_by(function, self._model)
+            return model_metrics.seeing_one_batch(
+                function, self.tally.of_model, is_replicated=self._replicas.count > 1
+            )
+
+        if self._turns == 1:
+            return for_one_batch(trace(self._trace))
+        # Traced by themselves first, since a loop's body may not make variables.
+        turn, examples = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float64)
+        weights = tf.TensorSpec([None], tf.float32)
+        self._accumulate = for_one_batch(trace(self._run_pieces, turn, examples, weights))
+        if self._weighted_losses:
+            self._weigh = trace(self._weigh_pieces, turn)
+        return trace(self._trace)
 
     def _wrap(self, optimizer: Any) -> Updater:
         backbone = functools.partial(self._task.backbone_variables, self._model)
         return Updater(optimizer, self._rules, self._model, backbone)
 
-    def _warn_of_idle_rules(self) -> None:
-        if not any(updater.is_used for updater in self.updaters.values()):
+    def _warn_of_idle_rules(self, has_delegated: bool) -> None:
+        optimizers = [updater.keras_optimizer for updater in self.updaters.values()]
+        if has_delegated and optimizers == [getattr(self._model, "optimizer", None)]:
+            if self._rules != NO_RULES:
+                _log.warning(
+                    "model.train_step applies its optimizer itself, so the Solver's clipping, "
+                    "weight decay and backbone rate have no effect, and under accumulation each "
+                    "piece makes an update of its own."
+                )
+        elif not any(updater.is_used for updater in self.updaters.values()):
             _log.warning(
                 "train_step never applies the optimizer that it is given, so the Solver's settings "
                 "have no effect, and the learning_rate curve is not that of the run."
@@ -101,14 +138,13 @@ class TaskStep:
     def _trace(self, batch: Any) -> tf.Tensor:
         step = self.count.assign_add(1)
         examples = self._global_size(batch)
-        if self._rules.accumulation_steps == 1:
-            loss = self._run_pieces(batch, 0, examples)
+        if self._turns == 1:
+            loss = self._run_pieces(batch, 0, examples, None)
         else:
-            _, loss = tf.while_loop(
-                lambda turn, _: turn < self._rules.accumulation_steps,
-                lambda turn, loss: (turn + 1, loss + self._accumulate(batch, turn, examples)),
-                (0, tf.constant(0, tf.float64)),
-                parallel_iterations=1,
+            weights = self._weights_of_step(batch)
+            loss = self._summed_over_turns(
+                lambda turn: self._accumulate(batch, turn, examples, weights),
+                tf.constant(0, tf.float64),
             )
             self._replicas.run(self._apply_accumulated, [0] * self._replicas.local_count)
         # A step counts once, whether it skipped an optimizer's update or made two.
@@ -116,26 +152,63 @@ class TaskStep:
             keras_compat.iterations(updater.keras_optimizer).assign(step)
         return loss
 
+    def _summed_over_turns(self, function: Callable[[Any], Any], zero: tf.Tensor) -> tf.Tensor:
+        return tf.while_loop(
+            lambda turn, _: turn < self._turns,
+            lambda turn, total: (turn + 1, total + function(turn)),
+            (0, zero),
+            parallel_iterations=1,
+        )[1]
+
+    def _weights_of_step(self, batch: Any) -> tf.Tensor:
+        """Σ w of each weighted loss, which the first piece needs before the last has been run.
+
+        So all are rehearsed. TensorFlow skips whatever Σ w does not depend on, if it has no effect.
+        """
+        zero = tf.zeros(self._weighted_losses)
+        if not self._weighted_losses:
+            return zero
+        with Rollback(self._weigh).undoing():
+            own = self._summed_over_turns(functools.partial(self._weigh, batch), zero)
+        return self._replicas.workers.total(own, Line.LOSS_WEIGHTS)
+
+    def _weigh_pieces(self, batch: Any, turn: tf.Tensor) -> tf.Tensor:
+        def weigh(piece: Any) -> tf.Tensor:
+            optimizer = tf.nest.map_structure(Updater.without_effect, self._optimizer)
+            _, ratios = self._call_task(piece, optimizer, None)
+            return tf.stack([ratio.weight for ratio in ratios])
+
+        cuts = self._cut(batch, turn)
+        with tf.summary.record_if(False):
+            weights = self._replicas.run(weigh, [piece for piece, _ in cuts])
+        pairs = zip(weights, cuts, strict=True)
+        return tf.add_n([each * tf.cast(size > 0, tf.float32) for each, (_, size) in pairs])
+
     def _global_size(self, batch: Any) -> tf.Tensor:
         workers = self._replicas.workers
         if size := pieces.static_size(batch):
             return tf.constant(size * workers.count, tf.float64)
         return workers.total(tf.cast(steps.count_examples(batch), tf.float64), Line.BATCH_SIZE)
 
-    def _run_pieces(self, batch: Any, turn: Any, examples: tf.Tensor) -> tf.Tensor:
-        turns, replicas = self._rules.accumulation_steps, self._replicas
-        cuts = [
-            pieces.cut(batch, replica * turns + turn, replicas.local_count * turns)
-            for replica in range(replicas.local_count)
-        ]
+    def _cut(self, batch: Any, turn: Any) -> list[tuple[Any, Any]]:
+        count = self._replicas.local_count
+        places = (replica * self._turns + turn for replica in range(count))
+        return [pieces.cut(batch, place, count * self._turns) for place in places]
+
+    def _run_pieces(self, batch: Any, turn: Any, examples: tf.Tensor, weights: Any) -> tf.Tensor:
+        turns, replicas, cuts = self._turns, self._replicas, self._cut(batch, turn)
         shares = [tf.cast(size, tf.float64) / examples for _, size in cuts]
         arguments = [(piece, share) for (piece, _), share in zip(cuts, shares, strict=True)]
+        all_ratios: list[list[weighted.Ratio]] = []  # Replicas are traced in order.
         with self.summaries.only_if(turn == 0):
-            all_logs = replicas.run(self._train_on_piece, arguments)
-        losses = []
+            train = functools.partial(self._train_on_piece, weights, all_ratios)
+            all_logs = replicas.run(train, arguments)
+        self._weighted_losses, losses = len(all_ratios[0]), []
         for replica, ((_, size), logs) in enumerate(zip(cuts, all_logs, strict=True)):
             opens_step = replica == 0 and replicas.workers.is_chief and turn == 0
-            scalars = self.tally.add(logs, size, opens_step, may_be_empty=len(cuts) * turns > 1)
+            scalars = self.tally.add(
+                logs, all_ratios[replica], size, opens_step, may_be_empty=len(cuts) * turns > 1
+            )
             if "loss" not in scalars:
                 raise ConfigError(
                     f"{type(self._task).__name__}.train_step must return a scalar 'loss', such as "
@@ -144,19 +217,34 @@ class TaskStep:
             losses.append(scalars["loss"] * shares[replica])
         return tf.add_n(losses)
 
-    def _train_on_piece(self, argument: tuple[Any, tf.Tensor]) -> Any:
+    def _train_on_piece(self, weights: Any, all_ratios: list[Any], argument: Any) -> Any:
         piece, share = argument
-        is_whole = self._replicas.count * self._rules.accumulation_steps == 1
+
+        def divisor(number: int, own: tf.Tensor) -> tf.Tensor:
+            """Such that the pieces' losses, averaged by their shares, are the step's."""
+            part = tf.cast(share, tf.float32)
+            if weights is not None:
+                return weights[number] * part
+            return tf.distribute.get_replica_context().all_reduce("SUM", own * tf.sign(part)) * part
+
+        is_whole = self._replicas.count * self._turns == 1
         optimizer = tf.nest.map_structure(
             lambda updater: updater.for_piece(None if is_whole else share), self._optimizer
         )
         penalty = self._weight_penalty()
-        with self._own_seeds():
-            logs = tf_private.with_autograph(self._task.train_step)(piece, self._model, optimizer)
+        logs, ratios = self._call_task(piece, optimizer, None if is_whole else divisor)
+        all_ratios.append(ratios)
         if penalty is not None and isinstance(logs, Mapping) and "loss" in logs:
             total = tf.cast(logs["loss"], tf.float32) + penalty
             logs = {**logs, "loss": total, "weight_decay": penalty}
         return logs
+
+    def _call_task(
+        self, piece: Any, optimizer: Any, divisor: weighted.Divisor | None
+    ) -> tuple[Any, list[weighted.Ratio]]:
+        with self._own_seeds(), weighted.collecting(divisor) as ratios:
+            logs = tf_private.with_autograph(self._task.train_step)(piece, self._model, optimizer)
+        return logs, ratios
 
     def _apply_accumulated(self, _: Any) -> None:
         for updater in self.updaters.values():

@@ -7,48 +7,45 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.checkpoints import manifest
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
 from controller.compat import graphs, keras_compat
-from controller.engine import compilation
+from controller.engine import bad_input, compilation, format_1
 from controller.engine.compilation import Mode
 from controller.engine.feeds import BlockFeed, Feed
+from controller.engine.loader import ModelLoader
 from controller.engine.state import TrainingState
-from controller.engine.task_step import TaskStep
-from controller.errors import ConfigError, DamagedCheckpoint
+from controller.engine.traced_constants import TracedConstants
+from controller.errors import ConfigError, RunError
 from controller.runners import finite
 from controller.runners.base import Snapshot, Trainer
-from controller.task import Task
 
 _log = logging.getLogger("epicycle")
 
 # A larger weight is checked for NaN once a loop, and not after every step.
 _MAX_ELEMENTS_CHECKED_EACH_STEP = 1 << 20
-_UNCHECKED_LABELS = (
-    " Under XLA, a label that is out of range also gives this. To check for one, set "
-    "Experiment.jit_compile = False."
-)
 
 
 class TaskTrainer(Trainer):
     """Traces everything when it is made, so that a broken step fails before anything is written."""
 
-    def __init__(
-        self, task: Task, model: Any, feed: Feed, replicas: Replicas, jit_compile: Any
-    ) -> None:
-        self._step = TaskStep(task, model, feed.spec, replicas)
-        _warn_of_stateful_randomness(self._step.function)
-        self.model, self.step, self.summaries = model, self._step.count, self._step.summaries
-        self.feed, self.tally, self.workers = feed, self._step.tally, replicas.workers
-        self.state = TrainingState(self._step, model, task)
+    def __init__(self, loader: ModelLoader, replicas: Replicas, jit_compile: Any) -> None:
+        self._loader, self._step, task = loader, loader.step, loader.task
+        _warn_of_unsaved_state(self._step.function)
+        self.model, self.step, self.summaries = loader.model, self._step.count, self._step.summaries
+        self.feed: Feed = loader.batches
+        self.tally, self.workers = self._step.tally, replicas.workers
+        self.state = TrainingState(self._step, parts := loader.parts())
+        self.constants = TracedConstants(parts)
+        self._probe = loader.probe
+        self._probe.choose_inputs(self.feed.sample)
         with tf.device("cpu:0"):
             self._is_halted = tf.Variable(False, trainable=False)
         self._last_loss = tf.Variable(0.0, dtype=tf.float64, trainable=False)
         self._weights_check = finite.FiniteCheck(self.state.weights)
-        self._state_check = finite.FiniteCheck(self.state.weights | self.state.of_optimizers)
+        self._state_check = finite.FiniteCheck(self.state.weights | self.state.optimizers.variables)
         self._jit_compile, self._is_replicated = jit_compile, replicas.count > 1
         self._mode: Mode | None = None  # Until a checkpoint or `prepare` decides.
         self._fused_adam = task.solver.fused_adam
@@ -64,18 +61,20 @@ class TaskTrainer(Trainer):
 
     def advance(self, num_steps: int) -> int:
         self.prepare()
+        self.constants.warn_of_changes()
         try:
             first, last, loss, looks_finite = self._loop(
                 self.feed.iterator, tf.constant(num_steps, tf.int64)
             )
         except tf.errors.OpError:
-            self.feed.explain_failure(self.read_step())
+            self._explain_failure()
             raise
         first, last = int(first), int(last)
         if not looks_finite:
             if not math.isfinite(loss):
-                hint = "" if self._mode is Mode.OFF else _UNCHECKED_LABELS
-                raise finite.diverged("the loss", f"at step {last}", hint)
+                if self._mode is not Mode.OFF:  # XLA gives NaN for a label that is out of range.
+                    self._explain_failure()
+                raise finite.diverged("the loss", f"at step {last}")
             finite.require_finite(self._checked_each_step(), f"at step {last}")
             self._weights_check.require(finite.during(first, last))
         return last - first
@@ -110,11 +109,14 @@ class TaskTrainer(Trainer):
 
     def snapshot(self) -> Snapshot:
         self._state_check.require(f"by step {self.read_step()}")
-        write = self.state.freeze(self.input_positions())
+        write = self.state.freeze(
+            self.constants.tensors | self._probe.record() | self.input_positions()
+        )
         state = {
             "batch_size": self.feed.batch_size,
             "xla": self._mode,
             "fused_adam": self._fused_adam,
+            "set_by_initialize": self._loader.set_by_initialize,
             **self.state.describe(),
         }
         return Snapshot(write, state, is_frozen=True)
@@ -123,12 +125,26 @@ class TaskTrainer(Trainer):
         return self.feed.snapshot()
 
     def restore(self, checkpoint: Checkpoint, state: Any) -> None:
-        if not state or "batch_size" not in state:
-            raise ConfigError(f"{checkpoint.prefix} was not saved from a Task.")
+        require_task_state(checkpoint)
+        if checkpoint != self.built_from:
+            with self._loader.building():
+                self._loader.load(checkpoint)
+                if self._loader.step is not self._step:
+                    raise RunError(
+                        f"{checkpoint.prefix} came while the model was built. Launch again."
+                    )
+        self.built_from = None
         reader = TensorReader(checkpoint.prefix)
+        if checkpoint.format == 1:
+            state = format_1.rename_optimizers(reader, state, self.state)
         self.state.restore(reader, state)
         self._mode = Mode(state["xla"] or Mode.OFF)
         self.feed.restore(reader, checkpoint.step, state["batch_size"])
+
+    def _explain_failure(self) -> None:
+        for suspect in self.feed.suspects(self.read_step()):
+            if self.workers.count == 1:  # A worker cannot take a step by itself.
+                bad_input.explain(self._step.function, suspect, self.model, self.feed.sample)
 
     @functools.cached_property
     def _why_unsuited(self) -> str | None:
@@ -190,25 +206,25 @@ class TaskTrainer(Trainer):
         return {
             name: weight
             for name, weight in self._weights_check.watched.items()
-            if weight.shape.num_elements() <= _MAX_ELEMENTS_CHECKED_EACH_STEP
+            if (weight.shape.num_elements() or math.inf) <= _MAX_ELEMENTS_CHECKED_EACH_STEP
         }
 
 
-def resumes_with_fused_adam(directory: str) -> bool:
-    """Read ahead of the checkpoint's turn to be restored, since the traced step depends on it."""
-    for step in reversed(manifest.committed_steps(directory)):
-        try:
-            state = manifest.read_checkpoint(directory, step).read_state()
-        except (FileNotFoundError, DamagedCheckpoint):
-            continue  # The store reports it, and falls back in the same way.
-        if isinstance(state, dict) and isinstance(trainer := state.get("trainer"), dict):
-            return bool(trainer.get("fused_adam"))
-        break
-    return True
+def require_task_state(checkpoint: Checkpoint) -> Any:
+    state = checkpoint.read_state().get("trainer")
+    if not state or "batch_size" not in state:
+        raise ConfigError(f"{checkpoint.prefix} was not saved from a Task.")
+    return state
 
 
-def _warn_of_stateful_randomness(update: Any) -> None:
-    if found := sorted(graphs.ops_in(update) & graphs.STATEFUL_RANDOM_OPS):
+def _warn_of_unsaved_state(update: Any) -> None:
+    ops = graphs.ops_in(update)
+    if "LookupTableInsertV2" in ops:
+        _log.warning(
+            "The training step writes to a mutable lookup table, which no checkpoint holds. Keep "
+            "that state in a variable."
+        )
+    if found := sorted(ops & graphs.STATEFUL_RANDOM_OPS):
         _log.warning(
             "The training step uses random ops whose state cannot be saved (%s), so after a "
             "restart the weights will differ from an unbroken run's. To resume exactly, draw from "

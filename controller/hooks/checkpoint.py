@@ -116,7 +116,7 @@ class CheckpointHook(BuiltinHook):
         try:
             run.sync_logs()  # A restart from this checkpoint will not write these rows again.
             checkpoint = run.store.save(state.step, snapshot.write, saved, run.launch.number)
-            run.journal.has_committed = True
+            run.journal.has_committed, run.journal.format = True, checkpoint.format
             run.store.delete(doomed)
         except OSError as error:
             raise RunError(f"Could not write to {run.directory}: {error}") from error

@@ -11,8 +11,9 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from controller.checkpoints import manifest, selection, tensors
+from controller.engine.scorer import Scorer
 from controller.errors import DamagedCheckpoint
-from controller.experiment import Experiment, Scorer
+from controller.experiment import Experiment
 from controller.hooks.evaluation import EvalHook
 from controller.records import journal
 from controller.records.config import Config
@@ -31,6 +32,7 @@ def evaluate_once(
 ) -> None:
     """Writes to a new folder under evaluations/, so it never affects best or patience."""
     scorer = experiment.build_scorer(evaluate=True)
+    scorer.try_out()
     # Chosen only now, after the slow part, since a live trainer prunes.
     steps = manifest.committed_steps(directory) if wanted == "all" else []
     chosen = selection.select(directory, "latest" if steps else wanted, experiment.objective)
@@ -41,8 +43,8 @@ def evaluate_once(
     read_config().write(folder)
     with contextlib.ExitStack() as cleanup:
         logs = {}
-        for split, evaluator in scorer.evaluators.items():
-            logs[split] = SplitLog(folder, split, evaluator.summaries.writer)
+        for split, summaries in scorer.summaries.items():
+            logs[split] = SplitLog(folder, split, summaries.writer)
             logs[split].open(lambda row: True)
             cleanup.callback(logs[split].close)
         for step in steps or [chosen.step]:
@@ -62,9 +64,10 @@ class Follower:
         self._directory = directory
         self._settings = experiment.hooks.only(EvalHook)
         self._scorer = experiment.build_scorer(evaluate=True)
+        self._scorer.try_out()
         self._logs = {
-            split: SplitLog(directory, split, evaluator.summaries.writer)
-            for split, evaluator in self._scorer.evaluators.items()
+            split: SplitLog(directory, split, summaries.writer)
+            for split, summaries in self._scorer.summaries.items()
         }
         self._interruption = Interruption(halt=lambda: None)
         self._launches_seen: int | None = None

@@ -27,7 +27,7 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
     scorer.load(checkpoint)
     signatures = experiment.task.serving_signature(scorer.model)
     if signatures is None:
-        signatures = _default_signatures(scorer.model, experiment.sample_pass.spec)
+        signatures = _default_signatures(scorer.model, scorer.batch_spec)
     if not isinstance(signatures, Mapping):
         signatures = {"serve": signatures}
     archive = keras_compat.export_archive(scorer.model)
@@ -35,14 +35,26 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
     for part in [scorer.model] if scorer.model.built else scorer.model.layers:
         if part.built:
             archive.track(part)
-    archive.add_variable_collection("epicycle_weights", list(scorer.weights.values()))
+    parts = scorer.parts()
+    for layer in parts.adaptable.values():  # It may be on the Task, or never marked as built.
+        if table := getattr(layer, "lookup_table", None):
+            archive.track(table)
+    archive.add_variable_collection("epicycle_weights", list(parts.variables.values()))
+    for state in keras_compat.recurrent_states(scorer.model):
+        state.assign(tf.zeros_like(state))  # As it was scored.
     for name, function in signatures.items():
         if getattr(function, "input_signature", None) is None:
             raise ConfigError(
                 "serving_signature must return tf.function(..., input_signature=[...]), "
                 "or a dict of them."
             )
-        archive.add_endpoint(name, function, function.input_signature)
+        if all(
+            isinstance(each, tf.TensorSpec) for each in tf.nest.flatten(function.input_signature)
+        ):
+            archive.add_endpoint(name, function, function.input_signature)
+        else:  # Keras 3 would refuse a ragged spec, and make a sparse one dense.
+            function.get_concrete_function()
+            archive.add_endpoint(name, function)
 
     target = os.path.join(directory, "export", str(checkpoint.step))
     # A model server that watches export/ must never see half a model.
@@ -58,16 +70,19 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
 
 
 def _default_signatures(model: Any, batch_spec: Any) -> dict[str, Any]:
-    if not isinstance(batch_spec, tuple) or len(batch_spec) != 2:
+    if not steps.has_labels(batch_spec):
         raise ConfigError(
             "The Task's inputs are not (features, labels) pairs, so exporting it needs a method "
             "serving_signature(self, model)."
         )
-    features = batch_spec[0]
+    features, size = (
+        batch_spec[0],
+        next((s.shape[0] for s in keras_compat.recurrent_states(model)), None),
+    )
     # The first is also `serving_default`, whose inputs are known to clients by their numbers.
-    specs = {"serve": _any_batch_size(features)}
+    specs = {"serve": _resized(features, size)}
     if isinstance(features, Mapping):
-        named = _named(features)
+        named = _named(features, size)
         names = [spec.name for spec in tf.nest.flatten(named)]
         if len({name.lower() for name in names}) == len(names):
             specs["by_name"] = named
@@ -81,16 +96,22 @@ def _default_signatures(model: Any, batch_spec: Any) -> dict[str, Any]:
     return {name: tf.function(serve, input_signature=[spec]) for name, spec in specs.items()}
 
 
-def _named(specs: Any, *keys: str) -> Any:
+def _named(specs: Any, size: int | None, *keys: str) -> Any:
     """Names each input for the keys that lead to it, as far as a Python argument's name can."""
     if isinstance(specs, Mapping):
-        return {key: _named(inner, *keys, str(key)) for key, inner in specs.items()}
+        return {key: _named(inner, size, *keys, str(key)) for key, inner in specs.items()}
     name = re.sub(r"\W", "_", "_".join(keys), flags=re.ASCII)
     is_usable = name[:1].isalpha() and not keyword.iskeyword(name) and name != "self"
-    return _any_batch_size(specs, name if is_usable else f"input_{name}")
+    return _resized(specs, size, name if is_usable else f"input_{name}")
 
 
-def _any_batch_size(specs: Any, name: str | None = None) -> Any:
-    return tf.nest.map_structure(
-        lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype, name), specs
-    )
+def _resized(specs: Any, size: int | None, name: str | None = None) -> Any:
+    def resized(spec: Any) -> Any:
+        shape = [size, *spec.shape[1:]]
+        if isinstance(spec, tf.RaggedTensorSpec):
+            return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+        if isinstance(spec, tf.SparseTensorSpec):
+            return tf.SparseTensorSpec(shape, spec.dtype)
+        return tf.TensorSpec(shape, spec.dtype, name)
+
+    return tf.nest.map_structure(resized, specs)

@@ -45,6 +45,7 @@ class Stop:
 
 @dataclasses.dataclass
 class Journal:
+    format: int = manifest.FORMAT_VERSION  # An older one stays until the run saves again.
     status: str | None = None
     reason: str | None = None
     train_steps: int | None = None
@@ -64,7 +65,7 @@ class Journal:
             return cls()
         try:
             content = json.loads(files.read(path))
-            version = int(content.pop("format"))
+            version = int(content["format"])
             if version <= manifest.FORMAT_VERSION:
                 return cls._from_json(content)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -80,7 +81,7 @@ class Journal:
         return cls(**content)
 
     def write(self, directory: str) -> None:
-        content = {"format": manifest.FORMAT_VERSION, **dataclasses.asdict(self)}
+        content = dataclasses.asdict(self)
         files.replace(journal_path(directory), json.dumps(content, indent=1).encode() + b"\n")
 
     def is_live(self, directory: str) -> bool:

@@ -35,10 +35,14 @@ def strict(metrics: Mapping[str, float]) -> dict[str, float | None]:
 
 
 def describe_metrics(metrics: Mapping[str, float | None], limit: int = 8) -> str:
-    """The parts of a loss come last, so that they are what a long list leaves out."""
+    """A matrix's cells and a loss's parts come last, so they are what a long list leaves out."""
+
+    def rank(name: str) -> tuple[bool, bool]:
+        return name.rpartition("/")[2].isdigit(), name.endswith("_loss")
+
     shown = [
         f"{name} {'non-finite' if value is None else format(value, '.4g')}"
-        for name, value in sorted(metrics.items(), key=lambda item: item[0].endswith("_loss"))
+        for name, value in sorted(metrics.items(), key=lambda item: rank(item[0]))
     ]
     return "  ".join(shown[:limit] + ["..."] * (len(shown) > limit))
 

@@ -12,6 +12,8 @@ import tensorflow as tf
 from controller.checkpoints.manifest import Checkpoint
 from controller.runners.summaries import SummaryGate
 
+MAX_CELLS = 128 * 128  # Each is a curve.
+
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
@@ -24,6 +26,7 @@ class Trainer(orbit.AbstractTrainer):
     step: tf.Variable
     summaries: SummaryGate
     model: Any = None
+    built_from: Checkpoint | None = None  # Verified already, when its model was loaded.
 
     def train(self, num_steps: tf.Tensor) -> dict[str, float]:
         self.advance(int(num_steps))
@@ -92,15 +95,20 @@ class Evaluator(orbit.AbstractEvaluator):
 
 
 def flatten_metrics(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str, float]:
-    """Nested dicts become `outer/inner`, and vectors `name/0`, `name/1`. The rest is no metric."""
+    """Nested dicts become `outer/inner`, a vector `name/0`, and a matrix `name/0/0`.
+
+    Text, and a matrix of more than MAX_CELLS, are no metrics.
+    """
     flat = {}
     for key, value in (metrics or {}).items():
         name = f"{prefix}{key}"
         if isinstance(value, Mapping):
             flat.update(flatten_metrics(value, f"{name}/"))
-        elif (array := np.asarray(value)).dtype.kind in "biufV":  # V is bfloat16.
-            if array.ndim == 0:
-                flat[name] = float(array)
-            elif array.ndim == 1:
-                flat.update({f"{name}/{index}": float(item) for index, item in enumerate(array)})
+            continue
+        array = np.asarray(value)
+        if array.dtype.kind in "biufV" and (
+            array.ndim < 2 or array.size <= MAX_CELLS
+        ):  # V: bfloat16
+            for index, cell in np.ndenumerate(array):
+                flat["/".join(map(str, [name, *index]))] = float(cell)
     return flat

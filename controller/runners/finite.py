@@ -39,14 +39,14 @@ def sums_are_finite(values: Iterable[tf.Tensor]) -> tf.Tensor:
 
 def _total(value: tf.Tensor) -> tf.Tensor:
     if value.shape.rank == 2:  # XLA vectorises a product, and not a sum.
-        value = tf.matmul(tf.ones([1, value.shape[0]], value.dtype), value)
+        value = tf.matmul(tf.ones([1, tf.shape(value)[0]], value.dtype), value)
     return tf.reduce_sum(value)
 
 
-def diverged(what: str, when: str, hint: str = "") -> RunError:
+def diverged(what: str, when: str) -> RunError:
     return RunError(
         f"Training diverged: {what} became non-finite {when}. That state was not saved. "
-        f"Check the data, or lower the learning rate, and launch again.{hint}"
+        "Check the data, or lower the learning rate, and launch again."
     )
 
 

@@ -109,8 +109,7 @@ class _PlainTrainer(Trainer):
 class _PlainEvaluator(Evaluator):
     def __init__(self, evaluator: orbit.AbstractEvaluator) -> None:
         self._evaluator = evaluator
-        self._step = tf.Variable(0, dtype=tf.int64, trainable=False)
-        self.summaries = SummaryGate(self._step)
+        self.summaries = SummaryGate()
 
     def score(
         self,
@@ -119,7 +118,7 @@ class _PlainEvaluator(Evaluator):
         record_at: int | None = None,
         should_stop: Callable[[], bool] = bool,
     ) -> dict[str, float]:
-        self._step.assign(record_at or 0)
+        self.summaries.step.assign(record_at or 0)
         with self.summaries.recording_now():
             return flatten_metrics(self._evaluator.evaluate(tf.constant(num_steps or -1, tf.int32)))
 

@@ -1,13 +1,16 @@
 """The default training and validation steps, and the loss reduction that they share."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from controller.compat import tf_private
+from controller.compat import keras_compat, keras_private, tf_private
 from controller.errors import ConfigError
+from controller.solver import weighted
+from controller.solver.weighted import Weighted
 
 if TYPE_CHECKING:
     from controller.task import Task
@@ -15,6 +18,10 @@ if TYPE_CHECKING:
 _log = logging.getLogger("epicycle")
 
 _UNBATCHED = "build_inputs must yield batches: call .batch(context.batch_size)."
+_UNFIT_INPUT = re.compile(
+    r"(Input \S+ .*is incompatible with the layer|Invalid input shape for input"
+    r"|Layer \S+ expects \d+ input|Missing data for input|The structure of `inputs`).*"
+)
 
 
 def train_step(task: "Task", inputs: Any, model: Any, optimizer: Any) -> dict[str, Any]:
@@ -31,17 +38,55 @@ def train_step(task: "Task", inputs: Any, model: Any, optimizer: Any) -> dict[st
 
 
 def forward(task: "Task", inputs: Any, model: Any, *, training: bool) -> dict[str, Any]:
-    features, labels = split_inputs(inputs)
-    outputs = in_full_precision(
-        tf_private.with_autograph(model.__call__)(features, training=training)
-    )
+    features, labels, weights = split_inputs(inputs)
+    outputs = in_full_precision(call_model(model, features, training=training))
+    labels = weighted.with_absent_labels_cleared(labels, weights)
     losses = tf_private.with_autograph(task.build_losses)(labels, outputs)
     if training:
-        _warn_of_broadcast(labels, outputs, losses)
-    logs = task.solver.weigh_losses(losses if isinstance(losses, Mapping) else {"loss": losses})
+        _warn_of_broadcast(labels, outputs, getattr(losses, "losses", losses))
+    losses = losses if isinstance(losses, Mapping) else {"loss": losses}
+    logs = task.solver.weigh_losses(losses, weights, outputs)
     penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in model.losses]
-    total = tf.add_n([logs["loss"], *penalties])
-    return {**logs, "loss": total, "labels": labels, "outputs": outputs}
+    logs |= {"loss": tf.add_n([logs["loss"], *penalties]), "labels": labels, "outputs": outputs}
+    if weights is not None or any(isinstance(loss, Weighted) for loss in losses.values()):
+        weights = weighted.for_metrics(weights, outputs)
+    return logs if weights is None else {**logs, "sample_weight": weights}
+
+
+def call_model(model: Any, features: Any, *, training: bool) -> Any:
+    if states := keras_compat.recurrent_states(model):
+        features = _with_batch_size(features, states[0].shape[0])
+    try:
+        return tf_private.with_autograph(model.__call__)(features, training=training)
+    except ValueError as error:
+        if complaint := _UNFIT_INPUT.search(re.sub(r"\x1b\[\d+m", "", str(error))):
+            raise ConfigError(
+                f"The model does not take features of shape {shapes_of(features)}.\n"
+                f"Keras says: {complaint[0].strip()[:400]}\n"
+                "Change build_inputs, or the model's input."
+            ) from error
+        raise
+
+
+def _with_batch_size(features: Any, size: int) -> Any:
+    """A stateful RNN would broadcast a last batch of one over all its streams."""
+
+    def checked(leaf: Any) -> Any:
+        if not isinstance(leaf, tf.Tensor) or not leaf.shape.rank:
+            return leaf
+        if leaf.shape[0] not in (None, size):
+            raise ConfigError(wrong_batch_size(size, "a batch", leaf.shape[0]))
+        return tf.ensure_shape(leaf, [size, *leaf.shape[1:]])
+
+    return tf.nest.map_structure(checked, features)
+
+
+def wrong_batch_size(needed: int, batch: str, size: int) -> str:
+    return (
+        f"The model takes batches of exactly {needed} examples, but {batch} has {size}.\n"
+        f"Set Experiment.batch_size and eval_batch_size to {needed}, and leave no short last "
+        f"batch: use .batch({needed}, drop_remainder=True), or a multiple of {needed} examples."
+    )
 
 
 @tf.autograph.experimental.do_not_convert
@@ -59,8 +104,11 @@ def _warn_of_broadcast(*tensors: Any) -> None:
 
 def in_full_precision(outputs: Any) -> Any:
     def widen(leaf: Any) -> Any:
-        is_half = getattr(leaf, "dtype", None) in (tf.float16, tf.bfloat16)
-        return tf.cast(leaf, tf.float32) if is_half else leaf
+        if getattr(leaf, "dtype", None) not in (tf.float16, tf.bfloat16):
+            return leaf
+        wide = tf.cast(leaf, tf.float32)
+        keras_private.copy_mask(leaf, wide)
+        return wide
 
     return tf.nest.map_structure(widen, outputs)
 
@@ -80,13 +128,18 @@ def for_serving(outputs: Any) -> Any:
     return flat
 
 
-def split_inputs(inputs: Any) -> tuple[Any, Any]:
-    if not isinstance(inputs, tuple | list) or len(inputs) != 2:
+def has_labels(inputs: Any) -> bool:
+    return isinstance(inputs, tuple | list) and len(inputs) in (2, 3)
+
+
+def split_inputs(inputs: Any) -> tuple[Any, Any, Any]:
+    """Returns the features, the labels, and the weights or None."""
+    if not has_labels(inputs):
         raise ConfigError(
-            "build_inputs must yield (features, labels) pairs, unless the Task has its own "
-            f"train_step and validation_step. It yields {tf.nest.map_structure(_shape, inputs)}."
+            "build_inputs must yield (features, labels) or (features, labels, weights), unless "
+            f"the Task has its own train_step and validation_step. It yields {shapes_of(inputs)}."
         )
-    return inputs[0], inputs[1]
+    return inputs[0], inputs[1], inputs[2] if len(inputs) == 3 else None
 
 
 def count_examples(inputs: Any) -> tf.Tensor:
@@ -102,5 +155,6 @@ def require_batched(features: Any, labels: Any) -> None:
         raise ConfigError(_UNBATCHED)
 
 
-def _shape(leaf: Any) -> str:
-    return str(getattr(leaf, "shape", leaf))
+def shapes_of(nest: Any) -> str:
+    shapes = tf.nest.map_structure(lambda leaf: str(getattr(leaf, "shape", leaf)), nest)
+    return str(shapes)[:400]

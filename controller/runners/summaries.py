@@ -11,10 +11,11 @@ from controller.compat import tf_private
 class SummaryGate:
     """The choice is a variable, so one graph serves every cadence."""
 
-    def __init__(self, step: tf.Variable) -> None:
+    def __init__(self, step: tf.Variable | None = None) -> None:
+        """With no `step`, it has one of its own to assign to."""
         self.writer = tf_private.DeferredSummaryWriter()
         self.is_used = False  # Whether anything behind the gate has called tf.summary.
-        self._step = step
+        self.step = tf.Variable(0, dtype=tf.int64, trainable=False) if step is None else step
         # The previous choice stays open for trainers that count a step after taking it.
         self._chosen = [-1, -1]
         with tf.device("cpu:0"):
@@ -28,7 +29,7 @@ class SummaryGate:
 
     @contextlib.contextmanager
     def gating(self) -> Iterator[None]:
-        with self.writer.as_default(step=self._step), tf.summary.record_if(self._is_open):
+        with self.writer.as_default(step=self.step), tf.summary.record_if(self._is_open):
             yield
 
     def only_if(self, condition: tf.Tensor | bool) -> contextlib.AbstractContextManager[None]:
@@ -37,7 +38,7 @@ class SummaryGate:
     @contextlib.contextmanager
     def recording_now(self) -> Iterator[None]:
         """For eager code such as a hook, which keeps its own cadence."""
-        with self.writer.as_default(step=self._step), tf.summary.record_if(True):
+        with self.writer.as_default(step=self.step), tf.summary.record_if(True):
             yield
 
     def _choose(self, steps: list[int]) -> None:
@@ -46,4 +47,4 @@ class SummaryGate:
 
     def _is_open(self) -> tf.Tensor:
         self.is_used = True
-        return tf.reduce_any(self.open_steps == tf.cast(self._step, tf.int64))
+        return tf.reduce_any(self.open_steps == tf.cast(self.step, tf.int64))

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from controller.compat import tf_private
+from controller.compat import keras_private
 
 
 class FusedAdam(keras.optimizers.Adam):
@@ -16,7 +16,7 @@ class FusedAdam(keras.optimizers.Adam):
         if self.amsgrad or not (is_dense and gradient.dtype == variable.dtype == tf.float32):
             super().update_step(gradient, variable, learning_rate)
             return
-        momentum, velocity = tf_private.adam_slots(self, variable)
+        momentum, velocity = keras_private.adam_slots(self, variable)
         steps = tf.cast(self.iterations + 1, tf.float32)
         beta_1, beta_2, epsilon, rate = (
             tf.cast(each, tf.float32)

@@ -1,5 +1,6 @@
 """Each named loss's options, and their weighted sum."""
 
+import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,9 +9,12 @@ import tensorflow as tf
 
 from controller.compat import gin_private
 from controller.errors import ConfigError
-from controller.solver import comparisons
+from controller.solver import comparisons, weighted
 from controller.solver.comparisons import Comparison
+from controller.solver.weighted import Weighted
 from controller.support import checks
+
+_log = logging.getLogger("epicycle")
 
 
 @gin.configurable
@@ -35,16 +39,46 @@ class Loss:
             f"{owner}.top_k_percent", top_k_percent, positive=True, at_most=1
         )
 
-    def reduce(self, key: str, loss: Any) -> tf.Tensor:
+    def reduce(self, key: str, loss: Any, weights: Any = None, outputs: Any = None) -> tf.Tensor:
+        """`weights` are the batch's. `outputs` are the model's, which may carry masks."""
+        if isinstance(loss, tf.RaggedTensor):
+            loss = Weighted(loss)
+        if isinstance(loss, Weighted):
+            if self.top_k < 1:
+                raise ConfigError(
+                    f"{key} is Weighted, so top_k_percent cannot choose among its values. "
+                    "Return a controller.Comparison, which takes weights too.",
+                    setting=f"{key}/Loss.top_k_percent",
+                )
+            mask = weighted.mask_for(loss.losses, outputs)
+            dense = loss.padded()
+            losses = self._as_losses(key, dense.losses)
+            return weighted.mean(
+                key, losses, self.weight, own=dense.weights, batch=weights, mask=mask
+            )
+        mask = None
         if isinstance(loss, Comparison):
             name = self.name or checks.choice("Comparison's name", loss.name, comparisons.NAMES)
             self._require_pixels(key, name != "depth_loss" and loss.predictions.shape.rank != 2)
+            if loss.weights is None:
+                mask = weighted.mask_for(loss.predictions, outputs)
             losses = comparisons.per_example(loss, name, self.top_k, key)
         else:
             losses = self._as_losses(key, loss)
+            mask = weighted.mask_for(losses, outputs)
             self._require_pixels(key, losses.shape.rank != 1)
             if self.top_k < 1:
                 losses = comparisons.hardest_mean(losses, self.top_k)
+        if weights is not None:
+            return weighted.mean(key, losses, self.weight, batch=weights, mask=mask)
+        if mask is not None:
+            remedy = "return controller.Weighted(losses) from build_losses"
+            _log.warning(
+                "The model's outputs have a mask, but padding counts in %r, which averages over "
+                "every position. To average over the real ones, %s.",
+                key,
+                "give the Comparison weights" if isinstance(loss, Comparison) else remedy,
+            )
         mean = tf.reduce_mean(losses)
         return mean if self.weight == 1 else mean * self.weight
 
@@ -83,7 +117,7 @@ class LossTable:
                     self._by_key[scope] = Loss()
         self._produced: set[str] = set()
 
-    def weigh(self, losses: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+    def weigh(self, losses: Mapping[str, Any], weights: Any, outputs: Any) -> dict[str, tf.Tensor]:
         if not losses or ("loss" in losses and len(losses) > 1):
             raise ConfigError(
                 f"build_losses returned the keys {list(losses)}. "
@@ -91,8 +125,11 @@ class LossTable:
             )
         self._produced.update(losses)
         options = {key: self._by_key.get(key, self._default) for key in losses}
+        weights = weighted.by_loss(weights, list(losses))
         weighed = {
-            key: each.reduce(key, losses[key]) for key, each in options.items() if each.weight
+            key: each.reduce(key, losses[key], weights.get(key), outputs)
+            for key, each in options.items()
+            if each.weight
         }
         if not weighed:
             raise ConfigError(f"Every loss of the Task has weight 0: {', '.join(losses)}.")

@@ -32,6 +32,9 @@ class Rules:
     accumulation_steps: int
 
 
+NO_RULES = Rules(0.0, 0.0, None, 1.0, 1)
+
+
 @gin.configurable(denylist=["train_steps"])
 class Solver:
     """Builds optimizers and batch norm, and weighs losses. docs/parameters.md has the formulas."""
@@ -138,9 +141,17 @@ class Solver:
         return library.layers.BatchNormalization(**{**settings, **options})
 
     @tf.autograph.experimental.do_not_convert
-    def weigh_losses(self, losses: Mapping[str, Any]) -> dict[str, tf.Tensor]:
-        """Returns each loss as a weighted scalar, and their sum as "loss". For your own steps."""
-        return self.losses.weigh(losses)
+    def weigh_losses(
+        self, losses: Mapping[str, Any], weights: Any = None, outputs: Any = None
+    ) -> dict[str, tf.Tensor]:
+        """Returns each loss as a weighted scalar, and their sum as "loss". For your own steps.
+
+        Args:
+          losses: By name, as from `build_losses`.
+          weights: The batch's, or a dict of them by the losses' names.
+          outputs: The model's, for their Keras masks.
+        """
+        return self.losses.weigh(losses, weights, outputs)
 
     def require_settings_used(self, task_name: str) -> None:
         """Call it once the training step is traced."""

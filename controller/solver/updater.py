@@ -70,6 +70,8 @@ class Updater:
 
     get_scaled_loss = scale_loss  # tf_keras's name.
 
+    loss_scale_factor = 1.0  # For a step that applies it by hand. `_update` applies the real one.
+
     def get_unscaled_gradients(self, gradients: Sequence[Any]) -> list[Any]:
         """Only for a step that wants to look at them: `apply_gradients` unscales by itself."""
         if self.loss_scale is None:
@@ -114,6 +116,12 @@ class Updater:
         view._share, view._updated = share, set()
         return view
 
+    def without_effect(self) -> "Updater":
+        """A view that drops the gradients, so that TensorFlow never computes them."""
+        view = copy.copy(self)
+        vars(view)["apply_gradients"] = lambda grads_and_vars: None
+        return view
+
     def apply_accumulated(self) -> None:
         pairs = [(total.read_value(), variable) for total, variable in self._traced.sums.values()]
         if pairs:
@@ -155,13 +163,18 @@ class Updater:
             pairs = times(1 / self.loss_scale.scale, pairs)
         if decay := rules.weight_decay / replicas:
             pairs = [(g + decay * v if is_kernel(v) else g, v) for g, v in pairs]
-        if rules.clip_norm:
+        if rules.clip_norm or (
+            replicas > 1 and keras_compat.clips_each_replica(self.keras_optimizer)
+        ):
             gradients = context.all_reduce("SUM", [gradient for gradient, _ in pairs])
-            clipped, _ = tf.clip_by_global_norm(
-                list(map(without_repeats, gradients)), rules.clip_norm
-            )
-            # The Keras optimizer sums over the replicas again.
-            pairs = times(1 / replicas, [(g, v) for g, (_, v) in zip(clipped, pairs, strict=True)])
+            if rules.clip_norm:
+                gradients = list(map(without_repeats, gradients))
+                gradients, _ = tf.clip_by_global_norm(gradients, rules.clip_norm)
+            pairs = [(g, v) for g, (_, v) in zip(gradients, pairs, strict=True)]
+            if replicas > 1:  # The Keras optimizer clips each replica's, and sums them again.
+                pairs = times(tf.equal(context.replica_id_in_sync_group, 0), pairs)
+        if factor := getattr(self.keras_optimizer, "loss_scale_factor", None):
+            pairs = times(factor, pairs)  # It divides by this, whether or not the loss was scaled.
         gradients, variables = (list(each) for each in zip(*pairs, strict=True))
         keras_compat.build_optimizer(self.keras_optimizer, variables)
         if self.loss_scale or rules.adamw_weight_decay or rules.backbone_multiplier != 1:

@@ -1,0 +1,161 @@
+"""Every use of either Keras's private API. tests/test_private_apis.py guards them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+import tf_keras
+from keras.src.layers.preprocessing.index_lookup import IndexLookup
+from tf_keras.src.layers.preprocessing.index_lookup import IndexLookup as TfKerasIndexLookup
+from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
+
+# What StringLookup, IntegerLookup and the layer inside TextVectorization all are.
+LOOKUPS = (IndexLookup, TfKerasIndexLookup)
+
+
+def lookup_tokens(layer: Any) -> tf.Tensor:
+    """In order, without mask and unknown tokens. `get_vocabulary` loses bytes that are no UTF-8."""
+    dtype = tf.as_dtype(layer.vocabulary_dtype)
+    if layer.lookup_table.size() == 0:
+        return tf.zeros([0], dtype)
+    tokens, ids = layer.lookup_table.export()[:: -1 if layer.invert else 1]
+    return tf.cast(tf.gather(tokens, tf.argsort(ids)), dtype)
+
+
+def set_lookup_tokens(layer: Any, tokens: tf.Tensor, idf_weights: tf.Tensor | None) -> None:
+    """Unlike `set_vocabulary`, takes any size, and IDF weights that are already padded."""
+    layer.lookup_table = layer._lookup_table_from_tokens(tokens)
+    layer._frozen_vocab_size = layer.vocabulary_size()
+    layer.input_vocabulary = layer.input_idf_weights = None  # Or a saved config would keep them.
+    if idf_weights is not None:
+        layer.idf_weights = tf.Variable(idf_weights, shape=[None], trainable=False)
+        layer.idf_weights_const = idf_weights
+
+
+def idf_weights(layer: Any) -> tf.Tensor | None:
+    return getattr(layer, "idf_weights_const", None)
+
+
+def allow_another_size(layer: Any) -> None:
+    layer._frozen_vocab_size = None
+
+
+def awaits_adapt(feature_space: Any) -> bool:
+    return not feature_space._is_adapted and bool(feature_space._list_adaptable_preprocessors())
+
+
+def mark_adapted(feature_space: Any) -> None:
+    feature_space._is_adapted = True
+
+
+def set_trainable_alone(layer_or_variable: Any, is_trainable: bool) -> None:
+    """The public setter also changes all that a layer holds."""
+    layer_or_variable._trainable = is_trainable
+
+
+def mask_of(tensor: Any) -> tf.Tensor | None:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def copy_mask(source: Any, target: Any) -> None:
+    if (mask := mask_of(source)) is not None:
+        target._keras_mask = mask
+
+
+def tf_keras_generator(layer: Any) -> tf.random.Generator | None:
+    """The generator behind a tf_keras layer's randomness, which `layer.variables` leaves out."""
+    return getattr(vars(layer).get("_random_generator"), "_generator", None)
+
+
+def without_autocast(variable: Any) -> Any:
+    """Under mixed precision, tf_keras wraps each variable in one that casts as it is read."""
+    return variable._variable if isinstance(variable, AutoCastVariable) else variable
+
+
+def is_compiled(model: Any) -> bool:
+    return bool(vars(model).get("compiled") is True or vars(model).get("_is_compiled"))
+
+
+def has_compiled_metrics(model: Any) -> bool:
+    if isinstance(model, keras.Model):
+        return model._compile_metrics is not None
+    compiled = model.compiled_metrics
+    return bool(compiled._user_metrics or compiled._user_weighted_metrics)
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether Keras itself keeps this attribute on a layer, a metric or an optimizer."""
+    return attribute.startswith("_self_") or attribute in _BOOKKEEPING
+
+
+_BOOKKEEPING = frozenset(
+    {
+        "_functional",
+        "_input_coordinates",
+        "_input_layers",
+        "_layers",
+        "_metrics",
+        "_non_trainable_variables",
+        "_non_trainable_weights",
+        "_operations",
+        "_output_coordinates",
+        "_output_layers",
+        "_predict_counter",
+        "_seed_generators",
+        "_test_counter",
+        "_train_counter",
+        "_trainable_variables",
+        "_trainable_weights",
+        "_variables",
+    }
+)
+
+
+def build_legacy_optimizer(optimizer: Any, variables: Sequence[tf.Variable]) -> None:
+    optimizer._create_all_weights(variables)
+
+
+def legacy_optimizer_state(optimizer: Any) -> dict[str, Any]:
+    """The slots and hyperparameters of a `tf_keras.optimizers.legacy` optimizer, by name."""
+    slots = {
+        name: [of_variable.get(name) for of_variable in optimizer._slots.values()]
+        for name in optimizer.get_slot_names()
+    }
+    return {"iterations": optimizer.iterations, **optimizer._hyper, **slots}
+
+
+def slot_order(optimizer: Any, variables: Mapping[str, tf.Variable]) -> list[str | None]:
+    """The key of the variable that each place in an optimizer's lists of slots belongs to."""
+    keys = {variable._unique_id: key for key, variable in variables.items()}
+    if isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
+        return [keys.get(identity) for identity in optimizer._slots]
+    is_keras3 = isinstance(optimizer, keras.optimizers.Optimizer)
+    places = getattr(optimizer, "_trainable_variables_indices" if is_keras3 else "_index_dict", {})
+    by_place = {place: keys.get(identity) for identity, place in places.items()}
+    return [by_place.get(place) for place in range(max(by_place, default=-1) + 1)]
+
+
+def adam_slots(optimizer: Any, variable: tf.Variable) -> tuple[tf.Variable, tf.Variable]:
+    """The momentum and the velocity that Keras 3's Adam keeps for a variable."""
+    index = optimizer._get_variable_index(variable)
+    return optimizer._momentums[index].value, optimizer._velocities[index].value
+
+
+def configured_learning_rate(optimizer: Any) -> Any:
+    """A variable, a schedule or a function. tf_keras's public property lags a step behind."""
+    hyperparameters = getattr(optimizer, "_hyper", None)
+    return hyperparameters["learning_rate"] if hyperparameters else optimizer._learning_rate
+
+
+def optimizer_variables(optimizer: Any) -> list[Any]:
+    variables = optimizer.variables
+    return list(variables if isinstance(variables, list | tuple) else variables())
+
+
+def is_optimizer_setting(key: str, variable: tf.Variable) -> bool:
+    """Whether an optimizer keeps a constructor argument in this variable."""
+    return variable.shape.rank == 0 and key.rpartition("/")[2] in _OPTIMIZER_SETTINGS
+
+
+_OPTIMIZER_SETTINGS = ("learning_rate", "beta_1", "beta_2", "decay", "momentum", "rho")

@@ -1,0 +1,46 @@
+"""Turns pandas's columns, and other arrays of Python objects, into arrays of one type."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from controller.errors import ConfigError
+
+
+def of_frame(frame: pd.DataFrame) -> Any:
+    """A matrix if every column holds numbers, as Keras's `fit` makes. Else a dict of columns."""
+    arrays = [to_array(column, f"column {name!r}") for name, column in frame.items()]
+    if all(array.dtype.kind in "biuf" and array.ndim == 1 for array in arrays):
+        return np.stack(arrays, axis=1)
+    if not frame.columns.is_unique:
+        repeated = frame.columns[frame.columns.duplicated()][0]
+        raise ConfigError(f"The DataFrame has two columns named {repeated!r}. Rename one.")
+    return dict(zip(map(str, frame.columns), arrays, strict=True))
+
+
+def to_array(values: Any, name: str) -> np.ndarray:
+    array = np.asarray(values)
+    if array.dtype.kind in "mM" or (array.size and isinstance(array.flat[0], pd.Timestamp)):
+        raise ConfigError(f"The {name} holds dates or times. Turn them into numbers.")
+    if array.dtype != object or not array.size:
+        return array
+    cells = array.ravel()
+    if isinstance(cells[0], np.ndarray | list | tuple):
+        return np.asarray(array.tolist())
+    is_missing = pd.isna(cells)
+    is_text = np.fromiter((isinstance(cell, str | bytes) for cell in cells), bool)
+    is_number = np.fromiter((isinstance(cell, numbers.Number | np.bool_) for cell in cells), bool)
+    if is_text.all():
+        return array
+    if (is_number | is_missing).all():
+        return np.array(np.where(is_missing, np.nan, cells).tolist()).reshape(array.shape)
+    is_mostly_text = is_text.sum() >= (is_number & ~is_missing).sum()
+    odd = int(np.argmin(is_text if is_mostly_text else is_number | is_missing))
+    row = np.unravel_index(odd, array.shape)[0]
+    remedy = "Fill the gaps, as with fillna('')" if is_missing[odd] else "Convert it to one type"
+    raise ConfigError(
+        f"The {name} mixes types: row {row} is {cells[odd]!r}, among "
+        f"{'text' if is_mostly_text else 'numbers'}. {remedy}."
+    )

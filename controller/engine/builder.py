@@ -1,0 +1,85 @@
+"""Calls a Task's build methods, each from the same seed, and checks what they return."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import tensorflow as tf
+
+from controller.cluster.replicas import Replicas
+from controller.compat import keras_compat
+from controller.data.sampling import Sampler
+from controller.data.source import Source
+from controller.engine.feeds import Feed, make_feed
+from controller.engine.passes import Pass, make_pass
+from controller.engine.py_datasets import PY_DATASETS
+from controller.engine.task_step import TaskStep
+from controller.errors import ConfigError
+from controller.runners import steps
+from controller.task import InputContext, Task
+
+_log = logging.getLogger("epicycle")
+
+
+@dataclasses.dataclass(frozen=True)
+class Builder:
+    task: Task
+    replicas: Replicas
+    sampler: Sampler
+    seed: int
+    precision: str
+    batch_size: int
+    eval_batch_size: int
+
+    def inputs(self, split: str) -> Any:
+        # Each part is seeded afresh, so that leaving out evaluation changes nothing else.
+        keras_compat.seed_everything(self.seed)
+        inputs = self.task.build_inputs(split, self._context(split))
+        if not isinstance(inputs, (Source, tf.data.Dataset, *PY_DATASETS)):
+            raise ConfigError(
+                f"{type(self.task).__name__}.build_inputs must return a tf.data.Dataset, a "
+                "keras.utils.PyDataset or a source such as controller.data.from_arrays(x, y), "
+                f"not {type(inputs).__name__}."
+            )
+        if isinstance(inputs, Source) and len(inputs) == 0:
+            raise ConfigError(f"The {split!r} data set is empty.")
+        return inputs
+
+    def feed(self, inputs: Any) -> Feed:
+        return make_feed(inputs, self._context("train"), self.sampler)
+
+    def one_pass(self, split: str, inputs: Any) -> Pass:
+        return make_pass(split, inputs, self._context(split).batch_size)
+
+    def model(self) -> Any:
+        keras_compat.seed_everything(self.seed)
+        with keras_compat.computing_in(self.precision), self.replicas.scope():
+            model = self.task.build_model()
+        keras_compat.require_model(model)
+        if self.precision not in ("float32", model.compute_dtype):
+            _log.warning("Experiment.precision has no effect: the model has a dtype of its own.")
+        return model
+
+    def call_once(self, model: Any, sample: Any) -> None:
+        """Makes the variables of a model that has none yet."""
+        features, _, _ = steps.split_inputs(sample)
+        with keras_compat.computing_in(self.precision), self.replicas.scope():
+            steps.call_model(model, features, training=False)
+        for state in keras_compat.recurrent_states(model):
+            state.assign(tf.zeros_like(state))
+
+    def step(self, model: Any, feed: Feed) -> TaskStep:
+        with keras_compat.computing_in(self.precision):
+            return TaskStep(self.task, model, feed.spec, self.replicas)
+
+    def _context(self, split: str) -> InputContext:
+        if split != "train":  # The chief evaluates alone.
+            return InputContext(batch_size=self.eval_batch_size, seed=self.seed)
+        workers = self.replicas.workers
+        return InputContext(
+            batch_size=self.batch_size // workers.count,
+            seed=self.seed,
+            shard_index=workers.index,
+            num_shards=workers.count,
+            training=True,
+        )

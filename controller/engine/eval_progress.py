@@ -1,0 +1,46 @@
+"""Says how far a long evaluation has come, and when one looks endless."""
+
+import logging
+import time
+
+_log = logging.getLogger("epicycle")
+
+_FIRST_SECS, _EVERY_SECS = 5.0, 15.0
+# Far past the usual, for a split of unknown length that has never been seen to end.
+_MANY_BATCHES, _LONG_SECS = 20_000, 600.0
+_TIMES_THE_LAST = 10
+
+
+class EvalProgress:
+    def __init__(self, split: str) -> None:
+        self._split = split
+        self._length_seen: int | None = None
+
+    def start(self, total: int | None) -> None:
+        self._total, self._done, self._may_warn = total, 0, total is None
+        self._began = time.monotonic()
+        self._next_line = self._began + _FIRST_SECS
+
+    def reach(self, done: int) -> None:
+        self._done, now = done, time.monotonic()
+        if now >= self._next_line:
+            self._next_line = now + _EVERY_SECS
+            total = f" of {self._total:,}" if self._total else ""
+            _log.info("Evaluating %s: batch %s%s.", self._split, f"{done:,}", total)
+        if self._may_warn and self._is_far_past_the_usual(now):
+            self._may_warn = False
+            _log.warning(
+                "The %r split has given %s batches, and may never end. If its pipeline has a "
+                "repeat(), remove that, or set EvalHook.eval_steps.",
+                self._split,
+                f"{done:,}",
+            )
+
+    def finish(self) -> None:
+        if self._total is None:
+            self._length_seen = self._done
+
+    def _is_far_past_the_usual(self, now: float) -> bool:
+        if self._length_seen:
+            return self._done > _TIMES_THE_LAST * self._length_seen
+        return self._done >= _MANY_BATCHES or now - self._began > _LONG_SECS

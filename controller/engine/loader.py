@@ -1,0 +1,244 @@
+"""The one way to a Task's model: as a run begins, or as a checkpoint holds it.
+
+Vocabularies, statistics and `trainable` become constants of whatever is traced. So they are put in
+place first, and a trace that was made before they changed is dropped.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from controller.checkpoints.manifest import Checkpoint
+from controller.checkpoints.tensors import TensorReader
+from controller.checkpoints.warm_start import WarmStart
+from controller.compat import adapted
+from controller.engine import adaptation, format_1
+from controller.engine.builder import Builder
+from controller.engine.feeds import Feed
+from controller.engine.parts import ModelParts
+from controller.engine.probe import Probe
+from controller.engine.state import TrainingState
+from controller.engine.task_step import TaskStep
+from controller.errors import ConfigError
+from controller.runners import steps
+from controller.support import messages
+from controller.task import overrides
+
+_log = logging.getLogger("epicycle")
+
+_REMEDY = (
+    "Use the config and code that the run was trained with, or start a new run in another "
+    "--model_dir. WarmStart can carry over the weights that still fit."
+)
+
+
+class ModelLoader:
+    """Use it, and build whatever else calls the Task, within `building`.
+
+    Args:
+      split: Whose batches show what the model takes.
+      open_inputs: Turns that split's inputs into a Feed or a Pass.
+
+    Attributes:
+      model: It is replaced if it has to be built again, around a checkpoint's vocabulary.
+      constants: Unequal after a `load` that makes earlier traces of the model stale.
+      set_by_initialize: The `trainable` flags that `Task.initialize` changed, by key.
+    """
+
+    def __init__(self, builder: Builder, split: str, open_inputs: Callable[[Any], Any]) -> None:
+        self.task, self._builder = builder.task, builder
+        self._split, self._open_inputs = split, open_inputs
+        self._adaptations, self._repeats = adaptation.Adaptations(), messages.RepeatFilter()
+        self._first_names: dict[str, str] = {}  # Building again renumbers Keras's default names.
+        self.constants: Any = None
+        self._batches: Any = None
+        self._step: TaskStep | None = None
+        self._probe: Probe | None = None
+        self.set_by_initialize: dict[str, bool] = {}
+        with self.building():
+            self._build()
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        with self._adaptations.watching(), self._repeats.applied():
+            yield
+
+    def parts(self) -> ModelParts:
+        parts = ModelParts(self.model, self.task)
+        self._first_names = {
+            path: each.name for path, each in parts.layers.items()
+        } | self._first_names
+        return parts
+
+    @property
+    def batches(self) -> Any:
+        if self._batches is None:
+            self._batches = self._open_inputs(self._inputs)
+            if not overrides(self.task, "train_step"):
+                steps.require_batched(*steps.split_inputs(self._batches.sample)[:2])
+        return self._batches
+
+    @property
+    def step(self) -> TaskStep:
+        if self._step is None:
+            feed = self.batches
+            if not isinstance(feed, Feed):
+                feed = self._builder.feed(self._builder.inputs("train"))
+            self._step = self._builder.step(self.model, feed)
+            self._constants_of_step = self.parts().constants()
+        return self._step
+
+    @property
+    def probe(self) -> Probe:
+        if self._probe is None:
+            self._probe = Probe(self.parts())
+        return self._probe
+
+    def start(self, warm_start: WarmStart, checkpoint: Checkpoint | None) -> None:
+        """Makes the model of step 0. `checkpoint` is the warm start's, if there is one."""
+        self._initialize()
+        if checkpoint:
+            self._warm_start(warm_start, TensorReader(checkpoint.prefix))
+        self.make_variables()
+        self._adaptations.refresh(self.parts())
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        reader = TensorReader(checkpoint.prefix)
+        saved = checkpoint.read_state().get("trainer") or {}
+        self.set_by_initialize = saved.get("set_by_initialize", {})
+        self._adopt_adapted(reader, lambda parts: parts.adaptable, self._build)
+        self.make_variables()
+        parts = self.parts()
+        if checkpoint.format == 1:
+            format_1.set_optimizers_apart(reader, parts)
+        if parts.unknown_keys(reader.shapes):
+            parts.set_trainable(self.set_by_initialize)
+            _ = self.step  # Tracing it builds the other layers.
+            parts = self.parts()
+        reader.load(
+            {key: each for key, each in parts.variables.items() if key not in parts.on_helpers},
+            all_of=("model/",),
+            except_for=reader.shapes.keys() - parts.unknown_keys(reader.shapes),
+            remedy=self._adaptations.explanation + _REMEDY,
+        )
+        self._adaptations.take(parts, reader, parts.adaptable)
+        parts.set_trainable(self.set_by_initialize)
+        before, self.constants = self.constants, parts.constants()
+        if self.constants != before:
+            self._probe = None
+        if self._step and self.constants != self._constants_of_step:
+            self._step = None
+        self._load_outlying(reader, checkpoint.format)
+        self.probe.check(reader)
+
+    def make_variables(self) -> None:
+        """Those that can be made without the Task's own train_step."""
+        parts = self.parts()
+        if blank := [path for path in parts.blank_layers() if path.startswith("model")]:
+            raise ConfigError(
+                f"{parts.describe(blank[0])} has not been adapted. Call its adapt, or give it its "
+                "vocabulary or boundaries, in build_model or initialize."
+            )
+        if not overrides(self.task, "train_step") and not _is_built(self.model):
+            self._builder.call_once(self.model, self.batches.sample)
+
+    def warn_of_unkept_layers(self) -> None:
+        self._adaptations.warn_of_unkept(self.parts())
+
+    def _build(self) -> None:
+        self._adaptations.forget_events()
+        self._inputs = self._builder.inputs(self._split)
+        self.model = self._builder.model()
+        self._batches = self._step = self._probe = None
+
+    def make_all_variables(self) -> None:
+        self.make_variables()
+        roots = (each for path, each in self.parts().layers.items() if path.count("/") < 2)
+        has_unbuilt = not _is_built(self.model) or not all(each.built for each in roots)
+        if overrides(self.task, "train_step") and has_unbuilt:
+            _ = self.step  # Only the Task's own train_step knows how to call this model.
+            self._step = None
+
+    def _initialize(self) -> None:
+        if not overrides(self.task, "initialize"):
+            return
+        if not self.parts().blank_layers():  # Or the model cannot be called before it is adapted.
+            self.make_all_variables()
+        parts = self.parts()
+        trainable, of_inputs = parts.trainable(), _adapted_outside_model(parts)
+        with self._builder.replicas.scope():
+            self.task.initialize(self.model)
+        if _adapted_outside_model(self.parts()) != of_inputs:
+            self._inputs, self._batches = self._builder.inputs(self._split), None
+        self.set_by_initialize = {
+            key: flag
+            for key, flag in self.parts().trainable().items()
+            if flag != trainable.get(key, True)
+        }
+
+    def _warm_start(self, warm_start: WarmStart, reader: TensorReader) -> None:
+        def wanted(parts: ModelParts) -> Collection[str]:
+            paths = [path for path in parts.adaptable if path.startswith("model/")]
+            return warm_start.wanted(parts.with_layer_names(paths, self._first_names))
+
+        def build_again() -> None:
+            self._build()
+            self._initialize()
+
+        self._adopt_adapted(reader, wanted, build_again)
+        self.make_all_variables()
+        parts = self.parts()
+        weights = parts.model_weights()
+        keys = [*weights, *(key for key in parts.adapted_tensors() if key.startswith("model/"))]
+        chosen = warm_start.choose(reader, parts.with_layer_names(keys, self._first_names))
+        reader.load(
+            {key: variable for key, variable in weights.items() if key in chosen},
+            remedy=self._adaptations.explanation
+            + "Leave such variables out with WarmStart.exclude.",
+        )
+        warm_start.report(reader, keys, chosen)
+        self._adaptations.take(parts, reader, wanted(parts))
+        adaptation.warn_of_vocabularies_left_out(parts, reader)
+        if chosen == set(keys) and not parts.unknown_keys(reader.shapes):  # It is the same model.
+            Probe(parts).check(reader, is_warm_start=True)
+
+    def _adopt_adapted(
+        self,
+        reader: TensorReader,
+        wanted: Callable[[ModelParts], Collection[str]],
+        build_again: Callable[[], None],
+    ) -> None:
+        parts = self.parts()
+        if self._adaptations.overrule(parts, reader, wanted(parts)):
+            build_again()
+            parts, _ = self.parts(), self.batches
+            self._adaptations.require_inputs_to_follow(parts, reader)
+            self._adaptations.take(parts, reader, wanted(parts))
+
+    def _load_outlying(self, reader: TensorReader, format_: int) -> None:
+        """Variables on helper objects, and those that only the traced step leads to."""
+        parts = self.parts()
+        variables = {key: parts.variables[key] for key in sorted(parts.on_helpers)}
+        has_unnamed = any(key.startswith("other/") for key in reader.shapes)
+        if format_ == 1:
+            is_needed = has_unnamed and (variables or self._split == "train")
+            state = TrainingState(self.step, parts) if is_needed else None
+            variables = format_1.rename_unnamed(reader, state, variables) if state else {}
+        elif has_unnamed:
+            variables |= TrainingState(self.step, parts).unnamed
+        misfits = [key for key, variable in variables.items() if reader.misfit(key, variable)]
+        reader.load({key: each for key, each in variables.items() if key not in misfits}, remedy="")
+        if misfits:
+            _log.warning(
+                "%s has no value for %s. They start afresh.", reader.prefix, messages.some(misfits)
+            )
+
+
+def _is_built(model: Any) -> bool:
+    return bool(model.built and model.weights)
+
+
+def _adapted_outside_model(parts: ModelParts) -> str:
+    tensors = parts.adapted_tensors()
+    return adapted.digest({key: each for key, each in tensors.items() if key.startswith("task/")})

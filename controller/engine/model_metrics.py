@@ -1,0 +1,49 @@
+"""The metrics that a model keeps and updates itself, which Keras's `fit` would report."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+import tf_keras
+
+from controller.compat import tf_private
+from controller.compat.variables import handles_of, tf_variable
+
+_MEANS = (keras.metrics.Mean, tf_keras.metrics.Mean)
+
+
+def updated_by(function: Any, model: Any) -> list[Any]:
+    distinct = {id(metric): metric for metric in model.metrics}.values()
+    written = handles_of(tf_private.variables_used_by(function, written=True)) if distinct else ()
+    return [metric for metric in distinct if not handles_of(metric.variables).isdisjoint(written)]
+
+
+def seeing_one_batch(
+    function: Any, metrics: Sequence[Any], *, is_replicated: bool = False
+) -> Callable[..., Any]:
+    """Hides earlier batches from `function`, whose logs would otherwise be running means.
+
+    That needs a metric whose variables are sums. On replicas, Keras takes every metric for one.
+    """
+    sums = [
+        tf_variable(variable)
+        for metric in metrics
+        if is_replicated or isinstance(metric, _MEANS)
+        for variable in metric.variables
+    ]
+    copies = [copy for each in sums for copy in tf_private.copies_of(each)]
+    if not copies:
+        return function
+
+    def call(*arguments: Any) -> Any:
+        earlier = [copy.read_value() for copy in copies]
+        for copy, value in zip(copies, earlier, strict=True):
+            copy.assign(tf.zeros_like(value))
+        result = function(*arguments)
+        for copy, value in zip(copies, earlier, strict=True):
+            copy.assign_add(value)
+        return result
+
+    (specs, _) = function.structured_input_signature
+    return tf.function(call, autograph=False).get_concrete_function(*specs)

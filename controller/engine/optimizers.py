@@ -1,0 +1,121 @@
+"""The optimizers' part of a checkpoint, in which each slot is keyed by its variable."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from controller.checkpoints import manifest
+from controller.checkpoints.tensors import TensorReader
+from controller.compat import keras_private, variables
+from controller.compat.variables import handles_of
+from controller.engine.parts import ModelParts
+from controller.support.messages import some
+
+_log = logging.getLogger("epicycle")
+
+HELD = "optimizer/held"  # For those that the model or the Task keeps and applies itself.
+_SLOT = re.compile(r"(optimizer/.+?)/of/((?:model|task|other)/.+)")
+
+
+class Optimizers:
+    """Call `key_slots` before all else.
+
+    Attributes:
+      roots: The optimizers, by the prefix of their keys.
+      by_position: Their variables, with slots keyed as in `optimizer/momentums/0`.
+      variables: The same, as in `optimizer/momentums/of/model/dense/kernel`.
+      new_keys: From the first kind of key to the second.
+    """
+
+    def __init__(self, ours: Mapping[str, Any], parts: ModelParts, used: Sequence[Any]) -> None:
+        self._namer, handles = parts.namer, handles_of(used)
+        self.roots = dict(ours)
+        for path, held in parts.optimizers.items():
+            is_new = not any(held is each for each in self.roots.values())
+            if is_new and not handles.isdisjoint(
+                handles_of(keras_private.optimizer_variables(held))
+            ):
+                self.roots[f"{HELD}/{path}"] = held
+        self.by_position: dict[str, tf.Variable] = {}
+        for prefix, optimizer in self.roots.items():
+            self.by_position |= self._namer.name(prefix, optimizer)
+            rest = keras_private.optimizer_variables(optimizer)
+            self.by_position |= self._namer.name_by_position(f"{prefix}/unnamed", rest)
+
+    def key_slots(self, trained: Mapping[str, tf.Variable]) -> None:
+        places: dict[str, str] = {}
+        orders = []
+        for path, optimizer in self._namer.optimizers.items():
+            if path.startswith("optimizer"):
+                orders.append(order := keras_private.slot_order(optimizer, trained))
+                for name, slots in variables.attributes(optimizer).items():
+                    if _has_one_for_each(slots, order):
+                        kind = f"{path}/{name.strip('_/')}"
+                        places |= {
+                            f"{kind}/{n}": f"{kind}/of/{k}" for n, k in enumerate(order) if k
+                        }
+        self.new_keys = {key: _rekeyed(key, places) for key in self.by_position}
+        self.variables = {self.new_keys[key]: each for key, each in self.by_position.items()}
+        self._order = manifest.sha256(repr(orders).encode())
+        self._settings = {
+            key: float(variable.read_value())
+            for key, variable in self.variables.items()
+            if not _SLOT.fullmatch(key) and keras_private.is_optimizer_setting(key, variable)
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {"optimizer_settings": self._settings, "slot_order": self._order}
+
+    def restore(self, reader: TensorReader, described: Mapping[str, Any]) -> None:
+        # A rate that a hook has changed comes back, unless the user has configured a new one.
+        before = described["optimizer_settings"]
+        fresh = {
+            key for key in {*before, *self._settings} if before.get(key) != self._settings.get(key)
+        }
+        saved = [key for key in reader.shapes if key.startswith("optimizer/")]
+        slots, saved_slots = _slots(self.variables), _slots(saved)
+        owners, saved_owners = (
+            {owner for _, owner in each.values()} for each in (slots, saved_slots)
+        )
+        if {kind for kind, _ in slots.values()} == {kind for kind, _ in saved_slots.values()}:
+            changed = owners ^ saved_owners
+            fresh |= {key for key, (_, owner) in (slots | saved_slots).items() if owner in changed}
+        if described["slot_order"] != self._order:  # What is keyed by position would change hands.
+            shapes = {key: reader.shapes[key] for key in saved}
+            shapes |= {key: variable.shape for key, variable in self.variables.items()}
+            fresh |= {
+                key for key, shape in shapes.items() if len(shape) and not _SLOT.fullmatch(key)
+            }
+        fresh |= set(described.get("absent", ()))
+        reader.load(
+            {key: variable for key, variable in self.variables.items() if key not in fresh},
+            all_of=("optimizer/",),
+            except_for=fresh,
+            remedy="Undo the change to the optimizer, or start a new run in another --model_dir. "
+            "WarmStart can carry over the weights.",
+        )
+        if thawed := sorted(owners - saved_owners):
+            _log.info("Newly trainable, with optimizer slots that start fresh: %s.", some(thawed))
+        if frozen := sorted(saved_owners - owners):
+            _log.info("Newly frozen, with their optimizer slots dropped: %s.", some(frozen))
+
+
+def _has_one_for_each(slots: Any, order: Sequence[Any]) -> bool:
+    is_aligned = isinstance(slots, list | tuple) and len(slots) == len(order)
+    return is_aligned and not any(isinstance(each, variables.OPTIMIZERS) for each in slots)
+
+
+def _rekeyed(key: str, places: Mapping[str, str]) -> str:
+    """A variable's place in a list may hold several slots."""
+    place = key
+    while place and place not in places:
+        place = place.rpartition("/")[0]
+    return places[place] + key.removeprefix(place) if place else key
+
+
+def _slots(keys: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """The kind of each slot among `keys`, and the key of its variable."""
+    return {key: (match[1], match[2]) for key in keys if (match := _SLOT.fullmatch(key))}

@@ -1,0 +1,180 @@
+"""A checkpoint records what the model gave for a few examples, and every load checks it.
+
+That catches whatever else the outputs depend on: state that is not saved, and edited code.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from controller.checkpoints.tensors import TensorReader
+from controller.compat import graphs, keras_compat, tf_private
+from controller.compat.variables import MODELS
+from controller.engine import pieces
+from controller.engine.parts import ModelParts
+from controller.engine.rollback import Rollback
+from controller.runners import steps
+
+_log = logging.getLogger("epicycle")
+
+_MAX_EXAMPLES, _MAX_INPUT_BYTES, _MAX_VALUES = 8, 32 << 10, 512
+# As shares of the largest output. Processors and XLA differ by less.
+_ROUNDING, _ROUNDING_IN_HALF_PRECISION = 1e-3, 0.1
+_PLAIN_CALLS = (keras.Model.call, tf_keras.Model.call)
+
+Inputs = Mapping[str, Any]  # By the path of the layer to call: "model", or one of its parts.
+
+
+class Probe:
+    def __init__(self, parts: ModelParts) -> None:
+        self._parts = parts
+        self._states = keras_compat.recurrent_states(parts.model)
+        self._is_half = any("16" in str(each.compute_dtype) for each in parts.layers.values())
+        self._traced: dict[bytes, tuple[Any, Rollback]] = {}
+        self._inputs: Inputs = {}
+        self._stored: dict[str, tf.Tensor] = {}
+
+    def choose_inputs(self, sample: Any) -> None:
+        """Takes the first that the model will run on. A Task's own step may call it in any way."""
+        why = "it has no call that takes the features, and no part with an Input"
+        for inputs in self._candidates(sample):
+            try:
+                self._outputs(inputs)
+            except Exception as error:
+                why = _first_line(error)
+                continue
+            if graphs.ops_in(self._trace(inputs)[0]) & graphs.STATEFUL_RANDOM_OPS:
+                why = "its outputs are random"
+                break
+            leaves = tf.nest.flatten(inputs, expand_composites=True)
+            self._inputs = inputs
+            self._stored = {f"probe/inputs/{place}": leaf for place, leaf in enumerate(leaves)}
+            self._stored["probe/specs"] = tf.constant(tf_private.serialize_specs(_specs(inputs)))
+            self._stored["probe/is_half"] = tf.constant(self._is_half)
+            return
+        _log.info("Loading a checkpoint will not check the model's outputs: %s.", why)
+
+    def record(self) -> dict[str, tf.Tensor]:
+        outputs = self._outputs(self._inputs) if self._inputs else []
+        return self._stored | {f"probe/outputs/{n}": each for n, each in enumerate(outputs)}
+
+    def check(self, reader: TensorReader, *, is_warm_start: bool = False) -> None:
+        """A warm start may bring the weights to inputs of another shape, and leaves the seeds."""
+        if difference := self._difference_from(reader, is_warm_start):
+            _log.warning(
+                "The model does not give what it gave when %s was saved, for the same examples: "
+                "%s. Its code or settings have changed, or it computes with state that is in no "
+                "variable. The recorded scores no longer describe it.",
+                reader.prefix,
+                difference,
+            )
+
+    def _difference_from(self, reader: TensorReader, is_warm_start: bool) -> str | None:
+        if "probe/specs" not in reader.shapes:
+            return None
+        specs = tf_private.parse_specs(reader.read("probe/specs").numpy())
+        inputs = tf.nest.pack_sequence_as(
+            specs, _read_all(reader, "inputs"), expand_composites=True
+        )
+        try:
+            found = [each.numpy() for each in self._outputs(inputs)]
+        except Exception as error:
+            return None if is_warm_start else f"it no longer runs on them ({_first_line(error)})"
+        if is_warm_start and self._trace(inputs)[1].advances_seeds:
+            return None
+        expected = [each.numpy() for each in _read_all(reader, "outputs")]
+        if [each.shape for each in found] != [each.shape for each in expected]:
+            return "the outputs have other shapes"
+        is_half = self._is_half or reader.read("probe/is_half")
+        for now, then in zip(found, expected, strict=True):
+            if now.dtype.kind != "f" or then.dtype.kind != "f":
+                if not (is_half or np.array_equal(now, then)):
+                    return "the outputs differ"
+                continue
+            size = np.abs(then[np.isfinite(then)]).max(initial=0)
+            allowed = (_ROUNDING_IN_HALF_PRECISION if is_half else _ROUNDING) * size + 1e-7
+            if not (is_close := np.isclose(now, then, rtol=0, atol=allowed, equal_nan=True)).all():
+                worst = np.where(is_close, 0, np.abs(now - then)).argmax()
+                return f"an output of {then[worst]:.4g} is now {now[worst]:.4g}"
+        return None
+
+    def _candidates(self, sample: Any) -> Iterator[Inputs]:
+        model, layers = self._parts.model, self._parts.layers
+        if model.built and type(model).call not in _PLAIN_CALLS:
+            features = sample[0] if steps.has_labels(sample) else sample
+            leaves = tf.nest.flatten(features, expand_composites=True)
+            size = sum(np.asarray(leaf).nbytes for leaf in leaves if leaf is not None)
+            count = int(steps.count_examples(features))
+            rows = max(min(count, _MAX_EXAMPLES, count * _MAX_INPUT_BYTES // max(size, 1)), 1)
+            if rows < count and not keras_compat.fixed_batch_size(model):
+                yield {"model": pieces.take(features, range(rows))}
+            yield {"model": features}
+        wired = {
+            path: _made_up(layer.inputs)
+            for path, layer in layers.items()
+            if path.count("/") == 1 and isinstance(layer, MODELS) and getattr(layer, "inputs", None)
+        }
+        if wired:
+            yield wired
+
+    def _outputs(self, inputs: Inputs) -> list[tf.Tensor]:
+        function, rollback = self._trace(inputs)
+        with rollback.undoing():
+            return function(inputs)
+
+    def _trace(self, inputs: Inputs) -> tuple[Any, Rollback]:
+        def call(inputs: Inputs) -> list[tf.Tensor]:
+            outputs = [
+                steps.call_model(self._parts.layers[path], inputs[path], training=False)
+                for path in sorted(inputs)
+            ]
+            leaves = tf.nest.flatten(steps.in_full_precision(outputs), expand_composites=True)
+            return [_thinned(leaf) for leaf in leaves if tf.is_tensor(leaf)]
+
+        if (key := tf_private.serialize_specs(specs := _specs(inputs))) not in self._traced:
+            # So that a layer which draws on Keras's global seed draws the same in every process.
+            keras_compat.seed_everything(0)
+            with tf.variable_creator_scope(_only_seeds):
+                function = tf.function(call, autograph=False).get_concrete_function(specs)
+            self._traced[key] = function, Rollback(function, zeroed=self._states)
+        return self._traced[key]
+
+
+def _only_seeds(create: Any, **options: Any) -> tf.Variable:
+    if "seed_generator_state" not in (options.get("name") or ""):
+        raise ValueError("calling it would build layers that training does not use")
+    return create(**options)
+
+
+def _specs(inputs: Inputs) -> Any:
+    return tf.nest.map_structure(lambda x: x if x is None else tf.type_spec_from_value(x), inputs)
+
+
+def _made_up(inputs: list[Any]) -> Any:
+    def value(each: Any) -> tf.Tensor:
+        shape = [size or (16 if axis else 2) for axis, size in enumerate(each.shape)]
+        if not tf.as_dtype(each.dtype).is_floating:
+            return tf.zeros(shape, each.dtype)
+        return tf.cast(np.sin(np.arange(np.prod(shape))).reshape(shape), each.dtype)
+
+    return value(inputs[0]) if len(inputs) == 1 else list(map(value, inputs))
+
+
+def _thinned(output: tf.Tensor) -> tf.Tensor:
+    """At most _MAX_VALUES. The stride is odd, so that it does not stay on a few channels."""
+    values = tf.reshape(output, [-1])
+    return values[:: tf.size(values) // _MAX_VALUES + 1 | 1]
+
+
+def _read_all(reader: TensorReader, kind: str) -> list[tf.Tensor]:
+    count = sum(key.startswith(f"probe/{kind}/") for key in reader.shapes)
+    return [reader.read(f"probe/{kind}/{place}") for place in range(count)]
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

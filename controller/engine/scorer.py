@@ -1,0 +1,117 @@
+"""Builds a model's evaluators: beside a trainer, or around one checkpoint after another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from controller.checkpoints.manifest import Checkpoint
+from controller.compat.variables import handles_of
+from controller.engine.builder import Builder
+from controller.engine.evaluator import TaskEvaluator
+from controller.engine.loader import ModelLoader
+from controller.engine.parts import ModelParts
+from controller.engine.passes import Pass
+from controller.engine.state import TrainingState
+from controller.errors import ConfigError
+from controller.policy.objective import Objective
+from controller.runners import steps
+from controller.runners.summaries import SummaryGate
+
+
+class Evaluation:
+    def __init__(
+        self,
+        builder: Builder,
+        loader: ModelLoader,
+        splits: Sequence[str],
+        eval_steps: int | None,
+        objective: Objective | None,
+    ) -> None:
+        self._builder, self._loader = builder, loader
+        self._eval_steps, self._objective = eval_steps, objective
+        self.summaries = {split: SummaryGate() for split in splits}  # They outlast an evaluator.
+
+    def build(self, training: TrainingState | None = None) -> dict[str, TaskEvaluator]:
+        """Traces each split's step, and tries it on a batch."""
+        evaluators, reported = {}, []
+        with self._loader.building():
+            for split, summaries in self.summaries.items():
+                batches = self._builder.one_pass(split, self._builder.inputs(split))
+                try:
+                    evaluators[split] = TaskEvaluator(
+                        self._builder.task,
+                        self._loader.model,
+                        batches,
+                        summaries,
+                        self._spared(training),
+                    )
+                except ValueError as error:
+                    if training and not isinstance(error, ConfigError):
+                        _require_alike(batches, self._loader.batches.spec, error)
+                    raise
+                metrics = evaluators[split].try_one_batch(self._eval_steps)
+                reported += [f"{split}/{name}" for name in metrics]
+        if self._objective:
+            self._objective.require_among(reported)
+        return evaluators
+
+    def _spared(self, training: TrainingState | None) -> set[int]:
+        """A metric on the Task keeps its result, for a hook to read, unless training uses it."""
+        metrics = self._loader.parts().namer.metrics
+        of_task = [
+            v for key, each in metrics.items() if key.startswith("task/") for v in each.variables
+        ]
+        of_model = [v for each in self._loader.model.metrics for v in each.variables]
+        return handles_of(of_task) - handles_of([*of_model, *(training.used if training else ())])
+
+
+class Scorer:
+    """A model without its training state, for the modes that only read checkpoints."""
+
+    def __init__(self, loader: ModelLoader, evaluation: Evaluation | None) -> None:
+        self._loader, self._evaluation = loader, evaluation
+        self.summaries = evaluation.summaries if evaluation else {}
+        self.evaluators: dict[str, TaskEvaluator] = {}
+        self._traced_with: Any = None
+
+    @property
+    def model(self) -> Any:
+        return self._loader.model
+
+    @property
+    def batch_spec(self) -> Any:
+        return self._loader.batches.spec
+
+    def parts(self) -> ModelParts:
+        return self._loader.parts()
+
+    def try_out(self) -> None:
+        """Shows a mistake before there is a checkpoint, if the model can run without one."""
+        if not self.parts().blank_layers():
+            with self._loader.building():
+                self._loader.make_all_variables()
+            self._trace(self.parts().constants())
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        with self._loader.building():
+            self._loader.load(checkpoint)
+        self._trace(self._loader.constants)
+
+    def _trace(self, constants: Any) -> None:
+        if self._evaluation and constants != self._traced_with:
+            self.evaluators, self._traced_with = self._evaluation.build(), constants
+
+
+def _require_alike(batches: Pass, training_spec: Any, error: ValueError) -> None:
+    if not (steps.has_labels(training_spec) and steps.has_labels(batches.spec)):
+        return
+    theirs, ours = tf.nest.flatten(training_spec[0]), tf.nest.flatten(batches.spec[0])
+    if len(ours) == len(theirs) and any(
+        not a.shape[1:].is_compatible_with(b.shape[1:]) for a, b in zip(ours, theirs, strict=True)
+    ):
+        raise ConfigError(
+            f"The model does not take the features of the {batches.split!r} split. They have "
+            f"shape {steps.shapes_of(batches.spec[0])}, and those of training have "
+            f"{steps.shapes_of(training_spec[0])}."
+        ) from error

@@ -1,0 +1,109 @@
+"""Four things hold for every kind of model in the table. Keras's own `fit` is the reference."""
+
+import shutil
+from pathlib import Path
+
+import gin
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import controller
+from controller.compat import keras_compat
+from tests import kinds
+from tests.helpers import assert_identical, history, rows, tensors
+
+STEPS = kinds.SIZE // kinds.BATCH
+
+
+@gin.configurable
+class KeepModel(controller.Hook):
+    model = None
+
+    def on_end(self, state):
+        KeepModel.model = state.model
+
+
+def fitted(kind, library):
+    """Returns the training and validation logs."""
+    if kind.loss is not None:
+        kind.model.compile(kinds.sgd(library), kind.loss)
+    data = kinds.batches(kind.data)
+    logs = kind.model.fit(data, shuffle=False, verbose=0).history
+    weights = [np.array(each) for each in kind.model.trainable_weights + float_state(kind.model)]
+    reset_states(kind.model)
+    scores = kind.model.evaluate(data, verbose=0, return_dict=True)
+    reset_states(kind.model)
+    return weights, {name: values[0] for name, values in logs.items()}, scores
+
+
+def float_state(model):
+    return [
+        each
+        for each in model.non_trainable_weights
+        if "kernel" in getattr(each, "name", "") or "moving" in getattr(each, "name", "")
+    ]
+
+
+def reset_states(model):
+    for layer in model.layers:
+        if getattr(layer, "stateful", False):
+            layer.reset_states()
+
+
+@pytest.mark.parametrize("name", kinds.KINDS)
+def test_it_matches_fit_restarts_scores_and_exports(launch, name):
+    function, library, has_randomness = kinds.KINDS[name]
+    keras_compat.seed_everything(0)
+    kind = function(library, False)
+    kind.initialize()
+    weights, logs, scores = fitted(kind, library)
+
+    def run(random, **flags):
+        solver = ["Solver.optimizer = 'sgd'", "Solver.base_learning_rate = 0.05"]
+        own_steps = ["Solver.learning_policy = 'poly'", "Solver.base_learning_rate = 0.001"]
+        return launch(
+            f"Experiment.task = @Of{'' if kind.loss else 'Delegating'}Kind()",
+            f"OfKind.name = {name!r}",
+            f"OfKind.random = {random}",
+            f"Experiment.train_steps = {STEPS}",
+            f"Experiment.batch_size = {kinds.BATCH}",
+            "Experiment.hooks = [@KeepModel()]",
+            "CheckpointHook.at_steps = [2]",
+            "EvalHook.at_steps = [2]",
+            *(solver if kind.loss else own_steps),
+            **flags,
+        )
+
+    result = run(False)
+    assert "warning" not in result.err and "will not check" not in result.out
+    ours = KeepModel.model.trainable_weights + float_state(KeepModel.model)
+    for found, expected in zip(ours, weights, strict=True):
+        np.testing.assert_allclose(found.numpy(), expected, atol=1e-5, err_msg=found.name)
+    if not kind.is_weighted:  # Keras averages the batches' means, and not the tokens.
+        for row, expected in ((rows()[-1], logs), (rows("validation")[-1], scores)):
+            for metric in {*row["metrics"], "loss"} & {*expected}:
+                assert row["metrics"][metric] == pytest.approx(expected[metric], abs=1e-5), metric
+
+    assert "warning" not in run(False, mode="export", checkpoint="latest").err
+    features = next(iter(kinds.batches(kind.data)))[0]
+    exported = tf.saved_model.load(f"run/export/{STEPS}")
+    outputs = tf.nest.flatten([exported.serve(features), kind.model(features)])
+    np.testing.assert_allclose(
+        np.hstack(outputs[: len(outputs) // 2]), np.hstack(outputs[len(outputs) // 2 :]), atol=1e-5
+    )
+
+    if has_randomness:
+        shutil.rmtree("run")
+        assert "warning" not in run(True).err
+    assert "warning" not in run(has_randomness, mode="eval", checkpoint=2).err
+    assert history("validation", "run/evaluations/1") == history("validation")[:1]
+
+    shutil.copytree("run", "straight")
+    for path in Path("run").glob(f"ckpt-{STEPS}.*"):
+        path.unlink()
+    result = run(has_randomness)
+    assert "warning" not in result.err and "ckpt-2." in result.out
+    assert_identical(tensors(), tensors("straight"))
+    for split in ("train", "validation"):
+        assert history(split) == history(split, "straight")
