@@ -10,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 from controller.compat import gin_private, graphs, keras_compat, keras_private, tf_private
+from controller.compat.variables import tf_variable
 from tests import toy
 from tests.helpers import ROOT, events
 
@@ -100,3 +101,66 @@ def test_the_framework_never_imports_the_tasks_which_use_only_its_public_names()
         assert not re.search(r"(?m)^\s*(from|import) tasks\b", path.read_text()), path
     for path in (ROOT / "tasks").rglob("*.py"):
         assert not re.search(r"(?m)^\s*(from|import) controller\.\w+[. ]", path.read_text()), path
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES.values(), ids=toy.LIBRARIES)
+class TestEitherKeras:
+    def test_a_lookup_takes_tokens_of_any_number(self, library):
+        lookup = library.layers.StringLookup(
+            vocabulary=["a"], idf_weights=[1], output_mode="tf_idf"
+        )
+        keras_private.set_lookup_tokens(lookup, tf.constant(["c", "b"]), tf.constant([0.0, 2, 3]))
+        assert keras_private.lookup_tokens(lookup).numpy().tolist() == [b"c", b"b"]
+        assert lookup([["b", "b"]]).numpy().tolist() == [[0, 0, 6]]
+        keras_private.allow_another_size(lookup)
+        lookup.set_vocabulary(["x", "y", "z"], idf_weights=[1, 1, 1])
+        assert len(keras_private.idf_weights(lookup)) == 4
+
+    def test_a_feature_space_can_be_marked_as_adapted(self, library):
+        space = library.utils.FeatureSpace({"size": "float_normalized"})
+        assert keras_private.awaits_adapt(space)
+        keras_private.mark_adapted(space)
+        assert not keras_private.awaits_adapt(space)
+
+    def test_a_layer_is_frozen_without_what_it_holds(self, library):
+        model = library.Sequential([library.layers.Dense(1)])
+        keras_private.set_trainable_alone(model, False)
+        assert not model.trainable and model.layers[0].trainable
+
+    def test_a_mask_is_read_and_passed_on(self, library):
+        masked, other = library.layers.Masking()(tf.constant([[[1.0], [0.0]]])), tf.zeros([1, 2])
+        keras_private.copy_mask(masked, other)
+        assert keras_private.mask_of(other).numpy().tolist() == [[True, False]]
+
+    def test_what_a_model_was_compiled_with(self, library):
+        model = library.Sequential([library.layers.Dense(1)])
+        assert not keras_private.is_compiled(model)
+        for metrics in (None, ["mae"]):
+            model.compile("sgd", "mse", metrics=metrics)
+            assert keras_private.is_compiled(model)
+            assert keras_private.has_compiled_metrics(model) == bool(metrics)
+
+    def test_the_order_of_an_optimizers_slots(self, library):
+        layer, optimizer = library.layers.Dense(1), library.optimizers.Adam()
+        layer.build([1, 1])
+        optimizer.build([layer.bias, layer.kernel])
+        keyed = {"kernel": tf_variable(layer.kernel), "bias": tf_variable(layer.bias)}
+        assert keras_private.slot_order(optimizer, keyed) == ["bias", "kernel"]
+
+
+def test_a_functions_variables_come_in_order_of_first_use():
+    read, written, generator = tf.Variable(1.0), tf.Variable(2.0), tf.random.Generator.from_seed(0)
+    function = tf.function(
+        lambda: written.assign(read * generator.normal([]))
+    ).get_concrete_function()
+    for only_written, expected in (
+        (False, [generator.state, read, written]),
+        (True, [generator.state, written]),
+    ):
+        found = tf_private.variables_used_by(function, written=only_written)
+        assert [id(each.handle) for each in found] == [id(each.handle) for each in expected]
+
+
+def test_any_nest_of_specs_is_serialized():
+    specs = {"a": (tf.RaggedTensorSpec([2, None]), None), "b": tf.SparseTensorSpec([None, 3])}
+    assert tf_private.parse_specs(tf_private.serialize_specs(specs)) == specs

@@ -284,20 +284,6 @@ def test_an_object_store(launch, tmp_path):
     assert [each["step"] for each in report["checkpoints"]] == [20, 30]
 
 
-@pytest.mark.parametrize("library", toy.LIBRARIES)
-def test_a_run_of_format_1_opens_whole(launch, library):
-    shutil.copytree(ROOT / "tests/fixtures/format_1" / library, "run")
-    report = json.loads(launch(mode="status", json=True).out)
-    assert (report["state"], report["step"], report["best_step"]) == ("interrupted", 13, 10)
-    launch(mode="export", gin_file=None)
-    result = launch("Signal.at_steps = []", gin_file=None)
-    assert result.err == "" and "ckpt-13" in result.out
-    launch(f"Toy.library = {library!r}", model_dir="straight")
-    for key, value in tensors("straight").items():  # The fixture came from another processor.
-        assert tensors()[key] == pytest.approx(value, abs=1e-3), key
-    assert json.loads(Path("run/diary.json").read_text())["calls"] == [5, 10, 15, 20, 25, 30]
-
-
 @pytest.mark.parametrize("began_fused", [False, True])
 def test_a_run_keeps_the_adam_that_it_began_with(launch, monkeypatch, began_fused):
     if began_fused:

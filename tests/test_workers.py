@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import test_weights
 from tests.helpers import (
     assert_close,
     assert_identical,
@@ -130,3 +131,17 @@ def test_a_hook_that_would_part_the_workers_ends_them_all(cluster, predict, code
         "Meddle.at_steps = [5]",
     )
     assert words in finish(cluster(*hook), code)[0] and not saved()
+
+
+def test_a_weighted_loss_is_the_same_on_two_workers(launch, cluster):
+    same = (
+        "import tests.test_weights",
+        *test_weights.tagger("keras"),
+        "Tagger.weights = 'rows'",
+        "Solver.accumulation_steps = 2",
+    )
+    workers = cluster(*same)
+    launch(*same, model_dir="one")
+    finish(workers)
+    assert_close(tensors(), tensors("one"))
+    assert history()[0][1] == pytest.approx(history(run="one")[0][1], abs=1e-5)

@@ -3,6 +3,8 @@
 import logging
 import time
 
+from controller.policy.cadence import Clock
+
 _log = logging.getLogger("epicycle")
 
 _FIRST_SECS, _EVERY_SECS = 5.0, 15.0
@@ -12,17 +14,17 @@ _TIMES_THE_LAST = 10
 
 
 class EvalProgress:
-    def __init__(self, split: str) -> None:
-        self._split = split
+    def __init__(self, split: str, clock: Clock = time.monotonic) -> None:
+        self._split, self._clock = split, clock
         self._length_seen: int | None = None
 
     def start(self, total: int | None) -> None:
         self._total, self._done, self._may_warn = total, 0, total is None
-        self._began = time.monotonic()
+        self._began = self._clock()
         self._next_line = self._began + _FIRST_SECS
 
     def reach(self, done: int) -> None:
-        self._done, now = done, time.monotonic()
+        self._done, now = done, self._clock()
         if now >= self._next_line:
             self._next_line = now + _EVERY_SECS
             total = f" of {self._total:,}" if self._total else ""

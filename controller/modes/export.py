@@ -48,9 +48,8 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
                 "serving_signature must return tf.function(..., input_signature=[...]), "
                 "or a dict of them."
             )
-        if all(
-            isinstance(each, tf.TensorSpec) for each in tf.nest.flatten(function.input_signature)
-        ):
+        specs = tf.nest.flatten(function.input_signature)
+        if all(isinstance(spec, tf.TensorSpec) for spec in specs):
             archive.add_endpoint(name, function, function.input_signature)
         else:  # Keras 3 would refuse a ragged spec, and make a sparse one dense.
             function.get_concrete_function()
@@ -75,10 +74,8 @@ def _default_signatures(model: Any, batch_spec: Any) -> dict[str, Any]:
             "The Task's inputs are not (features, labels) pairs, so exporting it needs a method "
             "serving_signature(self, model)."
         )
-    features, size = (
-        batch_spec[0],
-        next((s.shape[0] for s in keras_compat.recurrent_states(model)), None),
-    )
+    features = batch_spec[0]
+    size = next((state.shape[0] for state in keras_compat.recurrent_states(model)), None)
     # The first is also `serving_default`, whose inputs are known to clients by their numbers.
     specs = {"serve": _resized(features, size)}
     if isinstance(features, Mapping):

@@ -106,9 +106,8 @@ def flatten_metrics(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict
             flat.update(flatten_metrics(value, f"{name}/"))
             continue
         array = np.asarray(value)
-        if array.dtype.kind in "biufV" and (
-            array.ndim < 2 or array.size <= MAX_CELLS
-        ):  # V: bfloat16
+        is_numeric = array.dtype.kind in "biufV"  # V: bfloat16
+        if is_numeric and (array.ndim < 2 or array.size <= MAX_CELLS):
             for index, cell in np.ndenumerate(array):
                 flat["/".join(map(str, [name, *index]))] = float(cell)
     return flat

@@ -1,0 +1,37 @@
+"""The Task of the fixtures `format_*/habits_*`, whose stored configs import it. Never change it."""
+
+import types
+
+import gin
+import tensorflow as tf
+
+from tests import toy
+
+
+@gin.configurable
+class Habits(toy.Toy):
+    """Statistics, a frozen layer, an optimizer on the model, and a variable on a plain object."""
+
+    def __init__(self, frozen=1, **options):
+        super().__init__(**options)
+        self.frozen = frozen
+        self.helper = types.SimpleNamespace(count=tf.Variable(0.0, trainable=False))
+
+    def build_model(self):
+        k = self.library
+        scale = k.layers.Normalization()
+        scale.adapt(toy.examples(50, 5)[0] * 3 + 1)
+        hidden = [k.layers.Dense(4, "tanh", trainable=place != self.frozen) for place in (1, 2)]
+        model = k.Sequential([k.Input((4,)), scale, *hidden, k.layers.Dense(2)])
+        model.compile(k.optimizers.Adam(0.01))
+        return model
+
+    def build_optimizer(self, model):
+        return model.optimizer
+
+    def train_step(self, inputs, model, optimizer):
+        self.helper.count.assign_add(1.0)
+        return super().train_step(inputs, model, optimizer)
+
+    def validation_step(self, inputs, model):
+        return {**super().validation_step(inputs, model), "count": self.helper.count + 0}

@@ -1,0 +1,102 @@
+"""A bad batch gets a few lines that name the cause and the example."""
+
+import logging
+
+import gin
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import controller
+from controller.engine import eval_progress
+from tests import toy
+
+in_both = pytest.mark.parametrize("library", toy.LIBRARIES)
+
+
+@gin.configurable
+class Spoilt(toy.Toy):
+    def __init__(self, fault, split, **options):
+        super().__init__(**options)
+        self.fault, self.split = fault, split
+
+    def build_model(self):
+        k, size = self.library, 8 if self.fault == "short" else None
+        reshape = [k.layers.Lambda(lambda x: tf.reshape(x, [8, 4]))] * bool(size)
+        return k.Sequential([k.Input((4,), batch_size=size), *reshape, k.layers.Dense(2)])
+
+    def build_inputs(self, split, context):
+        x, y = toy.examples(40, 0)
+        if split == self.split:
+            y[29] = 2 if self.fault == "label" else 0
+            x, y = {"width": (x[:, :3], y), "short": (x[:37], y[:37]), "label": (x, y)}[self.fault]
+        if self.feed == "source":
+            return controller.data.from_arrays(x, y)
+        return tf.data.Dataset.from_tensor_slices((x, y)).batch(context.batch_size)
+
+
+@in_both
+@pytest.mark.parametrize(
+    ("fault", "split", "feed", "xla", "message"),
+    [
+        ("width", "train", "source", False, "does not take features of shape (8, 3)"),
+        ("width", "validation", "dataset", False, "(None, 3)"),
+        ("label", "train", "source", False, "The label 2 of example 29"),
+        ("label", "train", "source", True, "The label 2 of example 29"),
+        ("label", "train", "dataset", False, "The label 2 of row 5 of the training batch"),
+        ("label", "validation", "source", False, "The label 2 of example 29"),
+        ("short", "train", "dataset", False, "batches of exactly 8 examples"),
+        ("short", "validation", "source", False, "batch 4 of the 'validation' split has 5"),
+    ],
+)
+def test_the_cause_is_named_in_a_few_lines(launch, library, fault, split, feed, xla, message):
+    settings = {"library": library, "fault": fault, "split": split, "feed": feed}
+    bindings = [f"Spoilt.{name} = {value!r}" for name, value in settings.items()]
+    result = launch(
+        "Experiment.task = @Spoilt()", f"Experiment.jit_compile = {xla}", *bindings, expect=2
+    )
+    assert message in result.err and len(result.err.splitlines()) <= 4
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([1, 2, "n/a"], "column 'age' mixes types: row 2 is 'n/a', among numbers"),
+        (["a", None, "c"], "column 'age' mixes types: row 1 is .*fillna"),
+        (pd.to_datetime(["2020-01-01"] * 3), "column 'age' holds dates"),
+    ],
+)
+def test_a_column_that_is_not_of_one_type_is_named(cells, message):
+    with pytest.raises(controller.ConfigError, match=message):
+        controller.data.from_arrays(pd.DataFrame({"height": [1.0, 2, 3], "age": cells}))
+
+
+def test_an_endless_split_of_unknown_length_is_said_to_be_so(launch):
+    @gin.configurable
+    class Endless(toy.Toy):
+        def build_inputs(self, split, context):
+            batches = tf.data.Dataset.from_tensors(toy.examples(2, 0))
+            return batches.repeat(20_001).filter(lambda x, y: True)
+
+    result = launch("Experiment.task = @Endless()")
+    assert result.err.count("may never end") == 1 and "EvalHook.eval_steps" in result.err
+
+
+def test_a_long_evaluation_shows_progress_and_one_far_longer_than_the_last_warns(caplog):
+    now = [0.0]
+    progress = eval_progress.EvalProgress("test", clock=lambda: now[0])
+
+    def messages(batches, secs_each, total=None):
+        caplog.clear()
+        progress.start(total)
+        with caplog.at_level(logging.INFO, "epicycle"):
+            for done in range(1, batches + 1):
+                now[0] += secs_each
+                progress.reach(done)
+        progress.finish()
+        return caplog.messages
+
+    assert messages(25, 1, total=25) == [f"Evaluating test: batch {n} of 25." for n in (5, 20)]
+    assert messages(4, 1) == messages(40, 0) == []
+    (warning,) = messages(401, 0)
+    assert "401 batches, and may never end" in warning

@@ -1,0 +1,61 @@
+"""Runs that earlier code wrote. A fixture of a released format is never made again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests import toy
+from tests.helpers import ROOT, assert_close, contents, history, tensors
+
+
+def formats():
+    paths = [Path("run/run.json"), *sorted(Path("run").glob("ckpt-*.json"))]
+    return [json.loads(path.read_text())["format"] for path in paths]
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES)
+def test_a_run_of_format_1_opens_whole(launch, library):
+    shutil.copytree(ROOT / "tests/fixtures/format_1" / library, "run")
+    report = json.loads(launch(mode="status", json=True).out)
+    assert (report["state"], report["step"], report["best_step"]) == ("interrupted", 13, 10)
+    launch(mode="export", gin_file=None)
+    result = launch("Signal.at_steps = []", gin_file=None)
+    assert result.err == "" and "ckpt-13" in result.out
+    launch(f"Toy.library = {library!r}", model_dir="straight")
+    for key, value in tensors("straight").items():  # The fixture came from another processor.
+        assert tensors()[key] == pytest.approx(value, abs=1e-3), key
+    assert json.loads(Path("run/diary.json").read_text())["calls"] == [5, 10, 15, 20, 25, 30]
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES)
+@pytest.mark.parametrize("number", [1, 2])
+def test_slots_helpers_and_statistics_come_back_and_only_training_changes_the_format(
+    launch, library, number
+):
+    shutil.copytree(ROOT / f"tests/fixtures/format_{number}/habits_{library}", "run")
+    before = contents()
+    assert not launch(mode="eval", gin_file=None).err + launch(mode="export", gin_file=None).err
+    ((_, again),), ((_, recorded),) = (
+        history("validation", "run/evaluations/1"),
+        history("validation"),
+    )
+    assert again == pytest.approx(recorded, abs=1e-4) and again["count"] == 13
+    assert before.items() <= contents().items()
+    launch(gin_file=None)
+    assert formats() == [number, number]
+
+    longer = "Experiment.train_steps = 20"
+    assert not launch(longer, gin_file=None).err
+    launch(longer, gin_file="run/config.gin", model_dir="straight")
+    assert_close(tensors(), tensors("straight"), 1e-4)
+    assert formats() == [2, number, 2]
+
+
+def test_format_1_refuses_other_frozen_layers_until_it_has_trained_on(launch):
+    shutil.copytree(ROOT / "tests/fixtures/format_1/habits_keras", "run")
+    thawed = "Habits.frozen = None", "Experiment.train_steps = 20"
+    assert "keys slots by position" in launch(*thawed, gin_file=None, expect=2).err
+    launch("Experiment.train_steps = 14", gin_file=None)
+    assert "Newly trainable" in launch(*thawed, gin_file=None).out

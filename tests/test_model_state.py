@@ -1,0 +1,281 @@
+"""A checkpoint holds all that the model computes with, and every load checks that it does."""
+
+import functools
+import types
+
+import gin
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import controller
+from tests import toy
+from tests.helpers import assert_identical, contents, history, rows, tensors
+
+in_both = pytest.mark.parametrize("library", toy.LIBRARIES)
+COLOURS = {"red": 0, "green": 1, "blue": 2, "grey": 0}
+DRIFTED = "Colours.counts = (10, 20, 30, 40)"
+
+
+@gin.configurable
+class Colours(toy.Toy):
+    """The commonest word gets the first id, so other `counts` give another vocabulary."""
+
+    def __init__(self, where="model", counts=(30, 20, 10, 0), **options):
+        super().__init__(**options)
+        self.where, self.seen = where, np.repeat(list(COLOURS), counts)
+        self.lookup = self.adapted() if where in ("pipeline", "encoded once") else None
+        self.words = np.array(["red", "green", "blue"] * 8)
+        self.ids = self.lookup(self.words).numpy() if where == "encoded once" else None
+
+    def adapted(self):
+        lookup = self.library.layers.StringLookup()
+        lookup.adapt(self.seen)
+        return lookup
+
+    def build_inputs(self, split, context):
+        features = self.words if self.ids is None else self.ids
+        labels = [COLOURS[word] for word in self.words]
+        batches = tf.data.Dataset.from_tensor_slices((features, labels)).batch(context.batch_size)
+        if self.where not in ("pipeline", "nowhere"):
+            return batches
+        lookup = self.lookup or self.adapted()
+        return batches.map(lambda words, labels: (lookup(words), labels))
+
+    def build_model(self):
+        k = self.library
+        if self.where in ("pipeline", "encoded once", "nowhere"):
+            return k.Sequential([k.layers.Embedding(9, 3)])
+        lookup = self.adapted()
+        size = len(set(self.seen)) + 1 if self.where == "sized by hand" else None
+        table = k.layers.Embedding(size or lookup.vocabulary_size(), 3, name="table")
+        word = k.Input((), dtype="string")
+        return k.Model(word, table(lookup(word)))
+
+
+def colours(library, where="model"):
+    settings = f"Colours.library = {library!r}", f"Colours.where = {where!r}"
+    return "Experiment.task = @Colours()", "Solver.base_learning_rate = 0.1", *settings
+
+
+@in_both
+@pytest.mark.parametrize("where", ["model", "pipeline"])
+def test_the_checkpoints_vocabulary_wins_in_every_mode(launch, library, where):
+    task = colours(library, where)
+    launch(*task, "Experiment.train_steps = 40", model_dir="straight")
+    launch(*task)
+    assert rows("validation")[-1]["metrics"]["accuracy"] == 1
+
+    result = launch(*task, DRIFTED, mode="eval")
+    assert "takes the checkpoint's vocabulary of 3 tokens" in result.out and not result.err
+    assert history("validation", "run/evaluations/1") == history("validation")
+
+    launch(*task, DRIFTED, "Experiment.train_steps = 40", mode="train")
+    assert_identical(tensors(), tensors("straight"))
+    launch(*task, DRIFTED, "Experiment.train_steps = 40", mode="continuous_eval")
+    assert history("validation")[-1] == history("validation", "straight")[-1]
+
+    if where == "model":
+        launch(*task, DRIFTED, mode="export", checkpoint=40)
+        logits = tf.saved_model.load("run/export/40").serve(["red", "green", "blue"])
+        assert np.argmax(logits, axis=1).tolist() == [0, 1, 2]
+
+
+@in_both
+def test_a_warm_start_brings_the_vocabulary_or_says_that_it_did_not(launch, library):
+    launch(*colours(library))
+    warm = *colours(library), "WarmStart.checkpoint = 'run'", "Solver.base_learning_rate = 0.0"
+    assert not launch(*warm, DRIFTED, model_dir="warm").err
+    assert history("validation", "warm") == history("validation")
+
+    reordered = "Colours.counts = (10, 20, 30, 0)"
+    result = launch(*warm, reordered, "WarmStart.include = ['table']", model_dir="part")
+    assert "keeps its own vocabulary" in result.err and "loaded 1 variable " in result.out
+
+
+@in_both
+@pytest.mark.parametrize(
+    ("where", "named"), [("sized by hand", "model/layers/1"), ("encoded once", "task/lookup")]
+)
+def test_a_vocabulary_that_cannot_win_is_refused_by_name(launch, library, where, named):
+    launch(*colours(library, where))
+    before = contents()
+    for mode in ("eval", "export", "train_and_eval"):
+        result = launch(*colours(library, where), DRIFTED, mode=mode, expect=2)
+        assert named in result.err and "string_lookup" in result.err
+    assert contents() == before
+
+
+def test_an_adapted_layer_that_nothing_keeps_gets_a_warning(launch):
+    assert "No checkpoint holds what the layer" in launch(*colours("keras", "nowhere")).err
+
+
+@in_both
+def test_statistics_boundaries_and_idf_weights_win_over_fresh_ones(launch, library):
+    @gin.configurable
+    class Mixed(toy.Toy):
+        def __init__(self, shift=0):
+            super().__init__(library)
+            self.shift = shift
+
+        def table(self, shift):
+            x, y = toy.examples(40, 0)
+            texts = np.array(["a b", "a", "a c", "b a"] * 9 + ["c b"] * 4)
+            return {"x": x * 50 + 1000 + shift, "text": texts[: 40 - shift, None]}, y
+
+        def build_inputs(self, split, context):
+            return controller.data.from_arrays(*self.table(0))
+
+        def build_model(self):
+            k, (table, _) = self.library, self.table(self.shift)
+            x, text = k.Input((4,), name="x"), k.Input((1,), dtype="string", name="text")
+            scale, buckets = k.layers.Normalization(), k.layers.Discretization(num_bins=4)
+            words = k.layers.TextVectorization(output_mode="tf_idf")
+            for layer, name in ((scale, "x"), (buckets, "x"), (words, "text")):
+                layer.adapt(table[name])
+            embedded = k.layers.Flatten()(k.layers.Embedding(4, 2)(buckets(x)))
+            joined = k.layers.Concatenate()([scale(x), embedded, words(text)])
+            return k.Model({"x": x, "text": text}, k.layers.Dense(2)(joined))
+
+    launch("Experiment.task = @Mixed()")
+    kept = {key.rpartition("/")[2] for key in tensors()}
+    assert {"mean", "variance", "bin_boundaries", "vocabulary", "idf_weights"} <= kept
+    assert not launch("Experiment.task = @Mixed()", "Mixed.shift = 20", mode="eval").err
+    assert history("validation", "run/evaluations/1") == history("validation")
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+def in_closure(variable):
+    return lambda: variable
+
+
+HOLDERS = {
+    "object": (lambda v: types.SimpleNamespace(inner=[Slotted(v)]), lambda h: h.inner[0].value),
+    "closure": (in_closure, lambda holder: holder()),
+    "partial": (lambda v: functools.partial(max, default=v), lambda holder: holder([])),
+}
+
+
+@pytest.mark.parametrize("kind", [*HOLDERS, "global"])
+def test_a_variable_on_any_helper_is_saved_and_loaded(launch, kind):
+    outside = []
+
+    @gin.configurable
+    class Counting(toy.Toy):
+        def __init__(self):
+            super().__init__()
+            outside[:] = [tf.Variable([0.0], shape=[None], trainable=False)]
+            self.holder = HOLDERS[kind][0](outside.pop()) if kind in HOLDERS else None
+
+        def count(self):
+            return HOLDERS[kind][1](self.holder) if self.holder else outside[0]
+
+        def train_step(self, inputs, model, optimizer):
+            self.count().assign_add([1.0])
+            return super().train_step(inputs, model, optimizer)
+
+        def validation_step(self, inputs, model):
+            return {**super().validation_step(inputs, model), "count": self.count()[0]}
+
+    task = "Experiment.task = @Counting()"
+    assert not launch(task).err + launch(task, "Experiment.train_steps = 40").err
+    assert not launch(task, mode="eval", checkpoint="latest").err
+    assert rows("validation", "run/evaluations/1")[0]["metrics"]["count"] == 40
+
+
+@in_both
+def test_every_load_warns_when_the_model_gives_something_else(launch, library):
+    @gin.configurable
+    class Edited(toy.Toy):
+        def __init__(self, factor=1.0):
+            super().__init__(library)
+            self.factor = factor
+
+        def build_model(self):
+            layers = self.library.layers
+            return self.library.Sequential([layers.Dense(2), layers.Rescaling(self.factor)])
+
+    task = "Experiment.task = @Edited()"
+    launch(task)
+    assert not launch(task, "Edited.factor = 1.00001", mode="eval").err
+    for flags in ({"mode": "eval"}, {"mode": "export"}, {}, {"model_dir": "warm"}):
+        result = launch(task, "Edited.factor = 1.05", "WarmStart.checkpoint = 'run'", **flags)
+        assert result.err.count("does not give what it gave") == 1, flags
+
+
+@gin.configurable
+class Twins(toy.Toy):
+    def __init__(self, frozen=(), by_initialize=(), **options):
+        super().__init__(**options)
+        self.frozen, self.by_initialize = frozen, by_initialize
+
+    def build_model(self):
+        k = self.library
+        layers = [k.layers.Dense(4, "tanh", trainable=n not in self.frozen) for n in range(2)]
+        return k.Sequential([*layers, k.layers.Dense(2, name="head")])
+
+    def initialize(self, model):
+        for place in self.by_initialize:
+            model.layers[place].set_weights([np.ones((4, 4)), np.zeros(4)])
+            model.layers[place].trainable = False
+
+
+@in_both
+def test_what_initialize_froze_is_still_frozen_after_a_restart(launch, library):
+    task = "Experiment.task = @Twins()", f"Twins.library = {library!r}", "Twins.by_initialize = [0]"
+    for steps in (10, 20):
+        assert not launch(*task, f"Experiment.train_steps = {steps}").err
+        assert (tensors()["model/layers/0/kernel"] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("library", "optimizer"),
+    [("keras", "'adam'"), ("tf_keras", "'adam'"), ("tf_keras", "@tf_keras.optimizers.Adam")],
+)
+def test_slots_stay_with_their_variable_when_another_layer_is_frozen(launch, library, optimizer):
+    task = "import controller.solver.keras_names", f"Solver.optimizer = {optimizer}"
+    task += "Experiment.task = @Twins()", f"Twins.library = {library!r}"
+    launch(*task, "Twins.frozen = [0]")
+    result = launch(*task, "Twins.frozen = [1]", "Experiment.train_steps = 31")
+    assert "start fresh: 2 variables (model/layers/0/bias, model/layers/0/kernel)" in result.out
+    assert "slots dropped: 2 variables (model/layers/1/" in result.out
+
+    before, after = tensors(step=30), tensors(step=31)
+    assert np.array_equal(before["model/layers/1/kernel"], after["model/layers/1/kernel"])
+
+    def moments(layer):
+        return [after[key] for key in sorted(after) if key.endswith(f"/of/model/{layer}/kernel")]
+
+    # One Adam step from zero leaves 0.1 g and 0.001 g².
+    (first, second), (old_first, old_second) = moments("layers/0"), moments("layers/2")
+    np.testing.assert_allclose(second, first**2 / 10, rtol=1e-3)
+    assert not np.allclose(old_second, old_first**2 / 10, rtol=0.1) and not moments("layers/1")
+
+
+@in_both
+def test_a_hook_that_freezes_is_told_that_it_has_no_effect(launch, library):
+    @gin.configurable
+    class Freeze(controller.Hook):
+        def __call__(self, state):
+            state.model.layers[0].trainable = False
+
+    hook = "Experiment.hooks = [@Freeze()]", "Freeze.every_steps = 5"
+    result = launch(f"Toy.library = {library!r}", *hook)
+    assert result.err.count("Changing `trainable` during a run has no effect") == 1
+
+
+@in_both
+def test_a_warm_start_pattern_matches_a_layers_name(launch, library):
+    task = "Experiment.task = @Twins()", f"Twins.library = {library!r}"
+    launch(*task)
+    warm = "WarmStart.checkpoint = 'run'", "Solver.base_learning_rate = 0.0"
+    launch(*task, *warm, "WarmStart.exclude = ['hea*']", model_dir="warm")
+    old, new = tensors(under="model/"), tensors("warm", under="model/")
+    differing = {key for key in old if not np.array_equal(old[key], new[key])}
+    assert differing == {"model/layers/2/kernel", "model/layers/2/bias"}
