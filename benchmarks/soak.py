@@ -56,7 +56,7 @@ def outcome(model_dir):
 
     reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(model_dir))
     keys = [key for key in reader.get_variable_to_shape_map() if not key.startswith("input/")]
-    found = {key: reader.get_tensor(key).tobytes() for key in keys}
+    found = {key: tf.io.serialize_tensor(reader.get_tensor(key)).numpy() for key in keys}
     for split in ("train", "validation"):
         found[f"{split} rows"] = [
             (row["step"], {k: v for k, v in row["metrics"].items() if "per_second" not in k})

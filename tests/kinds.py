@@ -145,11 +145,13 @@ def adapted_in_initialize(k, random):
             super().__init__()
             self.scale, self.lookup = k.layers.Normalization(), k.layers.StringLookup()
             self.buckets = k.layers.Discretization(num_bins=3)
+            self.text = k.layers.TextVectorization(output_sequence_length=1)
             self.table, self.head = k.layers.Embedding(9, 2), k.layers.Dense(3)
 
         def call(self, x):
             ids = self.lookup(x["word"]) + tf.cast(self.buckets(x["size"][:, 0]), tf.int64)
-            return self.head(tf.concat([self.scale(x["size"]), self.table(ids)], axis=1))
+            embedded = self.table(ids) + self.table(self.text(x["word"])[:, 0])
+            return self.head(tf.concat([self.scale(x["size"]), embedded], axis=1))
 
     model, table = Network(), {"size": normal(2) * 50 + 1000, "word": words()}
 
@@ -157,6 +159,7 @@ def adapted_in_initialize(k, random):
         model.scale.adapt(table["size"])
         model.buckets.adapt(table["size"][:, 0])
         model.lookup.adapt(table["word"])
+        model.text.adapt(table["word"])
 
     return Kind(model, (table, classes()), initialize=adapt)
 

@@ -22,8 +22,8 @@ class Spoilt(toy.Toy):
 
     def build_model(self):
         k, size = self.library, 8 if self.fault == "short" else None
-        reshape = [k.layers.Lambda(lambda x: tf.reshape(x, [8, 4]))] * bool(size)
-        return k.Sequential([k.Input((4,), batch_size=size), *reshape, k.layers.Dense(2)])
+        by_row = [k.layers.Lambda(lambda x: x + tf.range(8.0)[:, None])] * bool(size)
+        return k.Sequential([k.Input((4,), batch_size=size), *by_row, k.layers.Dense(2)])
 
     def build_inputs(self, split, context):
         x, y = toy.examples(40, 0)
@@ -71,12 +71,14 @@ def test_a_column_that_is_not_of_one_type_is_named(cells, message):
         controller.data.from_arrays(pd.DataFrame({"height": [1.0, 2, 3], "age": cells}))
 
 
-def test_an_endless_split_of_unknown_length_is_said_to_be_so(launch):
+def test_an_endless_split_of_unknown_length_is_said_to_be_so(launch, monkeypatch):
+    monkeypatch.setattr(eval_progress, "_MANY_BATCHES", 50)
+
     @gin.configurable
     class Endless(toy.Toy):
         def build_inputs(self, split, context):
             batches = tf.data.Dataset.from_tensors(toy.examples(2, 0))
-            return batches.repeat(20_001).filter(lambda x, y: True)
+            return batches.repeat(60).filter(lambda x, y: True)
 
     result = launch("Experiment.task = @Endless()")
     assert result.err.count("may never end") == 1 and "EvalHook.eval_steps" in result.err

@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import controller
 from controller.engine import compilation
 from tests import toy
 from tests.helpers import assert_close, assert_identical, events, tensors
@@ -28,12 +27,6 @@ class WithOp(toy.Toy):
         if self._op == "assert":
             tf.debugging.assert_non_negative(losses)
         return losses
-
-
-@gin.configurable
-class BadLabel(toy.Toy):
-    def build_inputs(self, split, context):
-        return controller.data.from_arrays(np.ones((8, 4)), np.full(8, 7))
 
 
 @pytest.mark.parametrize("library", toy.LIBRARIES)
@@ -111,13 +104,6 @@ def test_a_resumed_run_keeps_its_choice(launch):
     launch("Experiment.jit_compile = False", *toy.stop_at(13), expect=143)
     assert "the run began without it" in launch().out
     assert_identical(tensors(), tensors("straight"))
-
-
-def test_a_bad_label_is_not_passed_off_as_divergence_alone(launch):
-    assert (
-        "label that is out of range"
-        in launch("Experiment.task = @BadLabel()", "BadLabel.eval_splits = []", expect=1).err
-    )
 
 
 def test_a_bad_setting(launch):

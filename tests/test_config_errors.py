@@ -111,7 +111,7 @@ class Faulty(toy.Toy):
         if self._fault == "endless" and split != "train":
             return dataset.repeat()
         if self._fault == "broken evaluation" and split != "train":
-            return dataset.map(lambda x, y: (x, y + 5))
+            return dataset.map(lambda x, y: (tf.debugging.check_numerics(x / 0, "in my map"), y))
         if self._fault == "unbatched":
             return dataset.unbatch()
         return {"arrays": toy.examples(4, 0), "no labels": dataset.map(lambda x, y: x)}.get(
@@ -197,10 +197,11 @@ def test_a_bad_task(launch, bindings, words):
 
 
 @pytest.mark.parametrize(
-    ("fault", "error"), [("bug", KeyError), ("broken evaluation", tf.errors.InvalidArgumentError)]
+    ("fault", "error", "words"),
+    [("bug", KeyError, "build_losses"), ("broken evaluation", tf.errors.OpError, "in my map")],
 )
-def test_the_users_own_errors_keep_their_traceback_and_come_first(launch, fault, error):
-    with pytest.raises(error, match="build_losses"):
+def test_the_users_own_errors_keep_their_traceback_and_come_first(launch, fault, error, words):
+    with pytest.raises(error, match=words):
         launch(*faulty(fault))
     assert not Path("run").exists()
 

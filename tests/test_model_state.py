@@ -77,7 +77,8 @@ def test_the_checkpoints_vocabulary_wins_in_every_mode(launch, library, where):
 
     if where == "model":
         launch(*task, DRIFTED, mode="export", checkpoint=40)
-        logits = tf.saved_model.load("run/export/40").serve(["red", "green", "blue"])
+        exported = tf.saved_model.load("run/export/40")
+        logits = exported.serve(["red", "green", "blue"])
         assert np.argmax(logits, axis=1).tolist() == [0, 1, 2]
 
 
@@ -95,7 +96,7 @@ def test_a_warm_start_brings_the_vocabulary_or_says_that_it_did_not(launch, libr
 
 @in_both
 @pytest.mark.parametrize(
-    ("where", "named"), [("sized by hand", "model/layers/1"), ("encoded once", "task/lookup")]
+    ("where", "named"), [("sized by hand", "vocabulary_size()"), ("encoded once", "task/lookup")]
 )
 def test_a_vocabulary_that_cannot_win_is_refused_by_name(launch, library, where, named):
     launch(*colours(library, where))
@@ -134,7 +135,7 @@ def test_statistics_boundaries_and_idf_weights_win_over_fresh_ones(launch, libra
             for layer, name in ((scale, "x"), (buckets, "x"), (words, "text")):
                 layer.adapt(table[name])
             embedded = k.layers.Flatten()(k.layers.Embedding(4, 2)(buckets(x)))
-            joined = k.layers.Concatenate()([scale(x), embedded, words(text)])
+            joined = k.layers.Concatenate()([scale(x), embedded, k.layers.Flatten()(words(text))])
             return k.Model({"x": x, "text": text}, k.layers.Dense(2)(joined))
 
     launch("Experiment.task = @Mixed()")

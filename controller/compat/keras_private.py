@@ -103,6 +103,7 @@ _BOOKKEEPING = frozenset(
         "_output_layers",
         "_predict_counter",
         "_seed_generators",
+        "_steps_per_execution",
         "_test_counter",
         "_train_counter",
         "_trainable_variables",

@@ -133,6 +133,8 @@ def _variable_behind(handle: tf.Tensor) -> tf.Variable | None:
     if contents is None or len(contents.shape_and_type) != 1:
         return None
     (content,) = contents.shape_and_type
+    if content.dtype == tf.float32 and not content.shape.dim:  # The token that orders collectives.
+        return None
     return resource_variable_ops.BaseResourceVariable(
         trainable=False, shape=content.shape, dtype=content.dtype, handle=handle
     )

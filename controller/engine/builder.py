@@ -67,6 +67,9 @@ class Builder:
             steps.call_model(model, features, training=False)
         for state in keras_compat.recurrent_states(model):
             state.assign(tf.zeros_like(state))
+        for metric in model.metrics:
+            if metric.variables:  # Keras 3 lists those that `compile` has yet to build.
+                metric.reset_state()
 
     def step(self, model: Any, feed: Feed) -> TaskStep:
         with keras_compat.computing_in(self.precision):

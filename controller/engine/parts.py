@@ -64,6 +64,7 @@ class ModelParts:
             for key in saved
             if key.startswith(("model/", "task/")) and key not in self.variables
             if key.rpartition("/")[0] not in self.adaptable
+            if not key.endswith("/steps_per_execution")  # Format 1 has this counter of tf_keras's.
         }
 
     def with_layer_names(

@@ -69,6 +69,7 @@ class TaskStep:
         unused = UnusedSettings(model)
         with self.summaries.gating(), unused.watching():
             self.function = self._traced(batch_spec)
+        self._used = self.function.variables  # The function itself holds them only weakly.
         self.tally.drop_idle_metrics(self.function, "train_step")
         self.tally.warn_of_hidden_loss()
         task.solver.require_settings_used(type(task).__name__)
