@@ -2,13 +2,16 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test bench lint install
+.PHONY: run test check bench lint install
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
 
 test: lint
-	$(BIN)/pytest --numprocesses=2
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal
+
+check: lint
+	$(BIN)/pytest --numprocesses=2 -m 'not launches'
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed --plot=docs/performance.png
@@ -17,6 +20,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 install: $(INSTALLED)
 

@@ -12,7 +12,7 @@ with tempfile.TemporaryDirectory() as root:
     secs = {10: [], 10**9: []}
     for step in secs:
         launch(
-            GIN_FILE, f"{root}/{step}", f"Experiment.train_steps = {step}", f"Jump.to = {step - 1}"
+            GIN_FILE, f"{root}/{step}", f"Experiment.train_steps = {step}", f"jump.to = {step - 1}"
         )
     for extra in range(1, 4):
         for step, found in secs.items():

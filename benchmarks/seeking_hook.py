@@ -2,15 +2,16 @@
 
 import gin
 
-from controller.hooks.base import BuiltinHook
+from controller.engine.trainer import TaskTrainer
+
+_take_steps = TaskTrainer.take_steps
 
 
 @gin.configurable
-class Jump(BuiltinHook):
-    def __init__(self, to=None):
-        self._to = to
+def jump(trainer, num_steps, to=None):
+    if to:
+        trainer.step.assign(to)
+    _take_steps(trainer, 1 if to else num_steps)
 
-    def on_start(self, state):
-        if self._to:
-            self.run.trainer.step.assign(self._to)
-            self.run.step = self._to
+
+TaskTrainer.take_steps = jump

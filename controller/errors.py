@@ -25,5 +25,9 @@ class RunError(EpicycleError, RuntimeError):
     exit_code = 1
 
 
+class Terminated(SystemExit):
+    """A signal other than Ctrl-C has stopped the run, which was saved. `code` is 128 + n."""
+
+
 class DamagedCheckpoint(RunError):
     """A checkpoint's files are not those that were committed."""

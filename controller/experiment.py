@@ -1,7 +1,6 @@
 """The one place that wires a Task into runners, hooks and a Controller."""
 
 import functools
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,22 +9,23 @@ import gin
 from controller.checkpoints.store import CheckpointStore
 from controller.checkpoints.warm_start import WarmStart
 from controller.cluster import strategies
-from controller.cluster.heartbeat import Heartbeat
 from controller.cluster.replicas import Replicas
-from controller.cluster.roles import ChiefTrainer
 from controller.compat import gin_private, keras_compat
 from controller.data.sampling import Sampler
 from controller.engine import compilation
 from controller.engine.builder import Builder
+from controller.engine.evaluator import TaskEvaluator
 from controller.engine.loader import ModelLoader
+from controller.engine.reuse import Reuse
+from controller.engine.roles import ChiefTrainer
 from controller.engine.scorer import Evaluation, Scorer
 from controller.engine.trainer import TaskTrainer, require_task_state
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
-from controller.hooks.evaluation import EvalHook
-from controller.hooks.lineup import line_up
+from controller.hooks.lineup import Lineup
 from controller.loop import Controller
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
+from controller.records import selection
 from controller.runners import plain
 from controller.solver.solver import Solver
 from controller.support import checks
@@ -39,7 +39,7 @@ class Experiment:
     """Checks its settings when it is made. Reads no data until something is built from it.
 
     Args:
-      strategy: A name or a `tf.distribute.Strategy`. It takes effect through `start_replicas`.
+      strategy: A name or a `tf.distribute.Strategy`, for training. Evaluation is on one device.
       task: The Task to train.
       train_steps: The step at which the run completes.
       batch_size: The number of examples in one step.
@@ -53,6 +53,7 @@ class Experiment:
       num_virtual_cpus: Splits the CPU into this many devices, to try out replicas.
       worker_timeout_secs: A worker that is silent for this long is taken for dead.
       jit_compile: Whether XLA compiles the training step. "auto" decides from its graph.
+      solver: How losses become updates. By default, a Solver as gin configures it.
     """
 
     def __init__(
@@ -72,7 +73,9 @@ class Experiment:
         num_virtual_cpus: int | None = None,
         worker_timeout_secs: float = _WORKER_TIMEOUT_SECS,
         jit_compile: bool | str = "auto",
+        solver: Solver | None = None,
     ) -> None:
+        self.arguments = checks.arguments(locals())
         self.train_steps = checks.integer("Experiment.train_steps", train_steps)
         self._batch_size = checks.integer("Experiment.batch_size", batch_size)
         self._eval_batch_size = (
@@ -86,42 +89,61 @@ class Experiment:
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
         self._jit_compile = compilation.checked(jit_compile)
         if not isinstance(strategy, Replicas):
-            strategies.check(strategy, num_virtual_cpus)
-            checks.number("Experiment.worker_timeout_secs", worker_timeout_secs, positive=True)
-        self._replicas = strategy if isinstance(strategy, Replicas) else Replicas.single()
+            strategies.check(strategy, num_virtual_cpus, worker_timeout_secs)
+        self._strategy = strategy, num_virtual_cpus, worker_timeout_secs
         self.task = _checked_task(task)
-        self.task.solver = Solver(self.train_steps)
-        self._require_even_pieces()
+        solver = solver() if isinstance(solver, type) else solver or Solver()
+        if not isinstance(solver, Solver):
+            raise checks.reject("Experiment.solver", solver, "a controller.Solver")
+        self.solver = self.task.solver = solver.for_run(self.train_steps)
+        self._require_even_pieces(strategy.count if isinstance(strategy, Replicas) else 1)
         self.eval_splits = list(dict.fromkeys(checks.as_list(self.task.eval_splits)))
         self.objective = Objective.checked(best_metric, best_mode, self.eval_splits)
-        self.hooks = line_up(checks.as_list(hooks), self.objective, time.monotonic)
-        self._builder = Builder(
-            self.task,
-            self._replicas,
-            Sampler(),
-            self._seed,
-            self._precision,
-            self._batch_size,
-            self._eval_batch_size,
-        )
-        self._warm_start = WarmStart()
+        self.hooks = Lineup(checks.as_list(hooks), self.objective)
+        self._sampler, self._warm_start = Sampler(), WarmStart()
+        self._reuse = Reuse(self.task)
+
+    @functools.cached_property
+    def replicas(self) -> Replicas:
+        """Those that train. Asking for them starts the strategy, unless that came first."""
+        if isinstance(self._strategy[0], Replicas):
+            return self._strategy[0]
+        replicas = strategies.start(*self._strategy)
+        self._require_even_pieces(replicas.count)
+        self._reuse.require_none_early(replicas.count)
+        return replicas
 
     def build_trainer(self, model_dir: str) -> TaskTrainer:
-        return self._build_trainer(model_dir)[0]
+        """Builds the model around the run's newest checkpoint, if any. Writes nothing."""
+        builder, workers = self._builder(self.replicas), self.replicas.workers
+        if checkpoint := CheckpointStore(model_dir).newest_whole():
+            require_task_state(checkpoint)
+        self._reuse.before_training(self.hooks, is_fresh=checkpoint is None)
+        loader = ModelLoader(builder, "train", builder.feed)
+        kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
+        with loader.building():
+            if checkpoint:
+                loader.load(checkpoint)
+            else:
+                loader.start(self._warm_start, self._warm_start.find(selection.at_path))
+            trainer = kind(loader, self.replicas, self._jit_compile)
+            loader.warn_of_unkept_layers()
+        return trainer
+
+    def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
+        """Traces each split's step, and tries it on a batch."""
+        return self._evaluation(trainer.loader).build(trainer.state)
 
     def build_controller(
-        self, model_dir: str, *, evaluate: bool, extra_hooks: Sequence[Hook] = ()
+        self, trainer: TaskTrainer, model_dir: str, *, evaluate: bool
     ) -> Controller:
-        """Builds and traces everything, and tries a batch of each split. Writes nothing."""
-        trainer, loader = self._build_trainer(model_dir)
         # A trainer that does not evaluate still prunes by best_metric, so that name is checked.
-        needed = evaluate or self.objective
-        evaluators = self._evaluation(loader).build(trainer.state) if needed else {}
+        evaluators = self.build_evaluators(trainer) if evaluate or self.objective else {}
         return Controller(
             trainer=trainer,
             model_dir=model_dir,
             evaluators=evaluators if evaluate else dict.fromkeys(self.eval_splits),
-            hooks=[*self.hooks, *extra_hooks],
+            hooks=self.hooks,
             best_metric=self.objective.metric if self.objective else None,
             best_mode=self.objective.mode if self.objective else None,
             max_run_secs=self.max_run_secs,
@@ -130,36 +152,23 @@ class Experiment:
     def build_scorer(self, *, evaluate: bool) -> Scorer:
         if evaluate and not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
+        self._reuse.before_loading()
+        builder = self._builder(Replicas.single())
         split = next(iter(self.eval_splits), "train")  # There may be no training data at hand.
-        loader = ModelLoader(self._builder, split, functools.partial(self._builder.one_pass, split))
+        loader = ModelLoader(builder, split, functools.partial(builder.one_pass, split))
         return Scorer(loader, self._evaluation(loader) if evaluate else None)
 
-    def _build_trainer(self, model_dir: str) -> tuple[TaskTrainer, ModelLoader]:
-        checkpoint = CheckpointStore(model_dir).newest_whole()
-        self.task.solver.fused_adam = not checkpoint or bool(
-            require_task_state(checkpoint).get("fused_adam")
-        )
-        loader, workers = (
-            ModelLoader(self._builder, "train", self._builder.feed),
-            self._replicas.workers,
-        )
-        kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
-        with loader.building():
-            if checkpoint:
-                loader.load(checkpoint)
-            else:
-                loader.start(self._warm_start, self._warm_start.find())
-            trainer = kind(loader, self._replicas, self._jit_compile)
-            loader.warn_of_unkept_layers()
-        trainer.built_from = checkpoint
-        return trainer, loader
+    def _builder(self, replicas: Replicas) -> Builder:
+        self.task.solver = self.solver  # Another Experiment may share the Task.
+        sizes = self._batch_size, self._eval_batch_size
+        return Builder(self.task, replicas, self._sampler, self._seed, self._precision, *sizes)
 
     def _evaluation(self, loader: ModelLoader) -> Evaluation:
-        eval_steps = self.hooks.only(EvalHook).eval_steps
-        return Evaluation(self._builder, loader, self.eval_splits, eval_steps, self.objective)
+        eval_steps = self.hooks.evaluation.eval_steps
+        return Evaluation(loader, self.eval_splits, eval_steps, self.objective)
 
-    def _require_even_pieces(self) -> None:
-        replicas, turns = self._replicas.count, self.task.solver.rules.accumulation_steps
+    def _require_even_pieces(self, replicas: int) -> None:
+        turns = self.solver.rules.accumulation_steps
         if self._batch_size % (replicas * turns):
             among = [f"{replicas} replicas"] * (replicas > 1)
             among += [f"{turns} Solver.accumulation_steps"] * (turns > 1)
@@ -170,20 +179,18 @@ class Experiment:
             )
 
 
-def start_replicas() -> tuple[Replicas, Heartbeat | None]:
-    """Reads its settings ahead of the Experiment, whose Task may make variables.
+def start_bound_replicas() -> Replicas:
+    """Reads gin's settings ahead of the Experiment, whose Task may make variables.
 
     Make the Experiment in the replicas' scope, and give them to it as `strategy`.
     """
-
-    def setting(name: str, default: Any) -> Any:
-        return gin_private.value_of(f"{__name__}.Experiment.{name}", default)
-
-    timeout = setting("worker_timeout_secs", _WORKER_TIMEOUT_SECS)
-    timeout = checks.number("Experiment.worker_timeout_secs", timeout, positive=True)
-    cpus = strategies.split_cpu(setting("num_virtual_cpus", None))
-    replicas = strategies.start(setting("strategy", "auto"), cpus)
-    return replicas, Heartbeat(replicas.workers, timeout) if replicas.workers.count > 1 else None
+    defaults = {
+        "strategy": "auto",
+        "num_virtual_cpus": None,
+        "worker_timeout_secs": _WORKER_TIMEOUT_SECS,
+    }
+    owner = f"{__name__}.Experiment"
+    return strategies.start(*(gin_private.value_of(f"{owner}.{k}", v) for k, v in defaults.items()))
 
 
 def _checked_task(task: Any) -> Task:

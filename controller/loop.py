@@ -1,31 +1,46 @@
-"""The Controller: cut the loop, run it, call the hooks that are due."""
+"""The Controller: run an inner loop up to the next step at which anything is due, and do that.
 
+`Controller.run` resumes and opens the run directory. `_Loop` then trains, and its `_boundary` is
+all that happens between two inner loops, in order.
+"""
+
+import contextlib
 import dataclasses
 import logging
 import math
 import os
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 import gin
 import orbit
 import tensorflow as tf
 
+from controller.checkpoints.manifest import Checkpoint
+from controller.checkpoints.store import CheckpointStore
 from controller.errors import EpicycleError
-from controller.hooks.base import BuiltinHook, Hook
-from controller.hooks.checkpoint import CheckpointHook
-from controller.hooks.evaluation import EvalHook
-from controller.hooks.lineup import line_up
-from controller.policy.cadence import Clock, StepRate
+from controller.hooks import dispatch
+from controller.hooks.base import Hook, State
+from controller.hooks.lineup import Lineup
+from controller.policy.cadence import Clock, Throttle
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
-from controller.records import journal
-from controller.run import Run
+from controller.policy.schedule import Schedule
+from controller.records import directory, journal, stop
+from controller.records.config import Config
+from controller.records.metrics import TRAIN_SPLIT
 from controller.runners import plain
-from controller.support import checks, files
+from controller.runners.base import Evaluator, Trainer
+from controller.runners.progress import Progress
+from controller.runners.saver import Saver
+from controller.runners.scoring import score_and_record
+from controller.runners.summariser import Summariser
+from controller.support import checks, files, locks
+from controller.support.interruption import Interruption
 
 _log = logging.getLogger("epicycle")
 
-_MAX_LOOP = 2**31 - 1  # Orbit passes a loop's length as an int32.
+Display = Callable[[Progress], contextlib.AbstractContextManager[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,141 +89,326 @@ class Controller:
     ) -> None:
         self._directory = files.checkpoint_directory(model_dir)
         self._trainer = plain.managed_trainer(trainer, global_step, checkpoint)
+        self._splits = list(evaluators or {})
         self._evaluators = plain.managed_evaluators(evaluators or {})
         self._steps_per_loop = checks.integer("Controller.steps_per_loop", steps_per_loop)
-        self._objective = Objective.checked(best_metric, best_mode, list(self._evaluators))
-        self._hooks = line_up(hooks, self._objective, clock)
+        self._objective = Objective.checked(best_metric, best_mode, self._splits)
+        self._hooks = Lineup(hooks, self._objective)
         self._max_run_secs = checks.optional_positive("max_run_secs", max_run_secs) or math.inf
         self._clock = clock
+        self._interruption = Interruption(self._trainer.halt)
 
-    def run(self, train_steps: int, *, startup_secs: float = 0.0) -> Result:
+    def run(
+        self,
+        train_steps: int,
+        *,
+        startup_secs: float = 0.0,
+        config: Config | None = None,
+        display: Display = contextlib.nullcontext,
+    ) -> Result:
         """Trains up to step `train_steps`. `startup_secs` already spent count as run time."""
-        self._deadline = self._clock() + self._max_run_secs - startup_secs
-        self._rate = StepRate()
-        self._run = run = Run(
-            directory=self._directory,
-            trainer=self._trainer,
-            evaluators=self._evaluators,
-            hooks=self._hooks,
-            train_steps=checks.integer("train_steps", train_steps),
-            clock=self._clock,
-        )
-        with run.interruption.watching(), run.opened(self._objective, startup_secs):
-            started: list[Hook] = []
-            try:
-                with self._trainer.summaries.recording_now():
-                    for hook in self._hooks:
-                        hook.on_start(run.state())
-                        started.append(hook)
-                    self._train()
-                    return self._conclude()
-            except BaseException as error:
-                self._fail(error)
-                raise
-            finally:
-                for hook in started:
-                    hook.on_end(run.state())
-
-    def _train(self) -> None:
-        run = self._run
-        self._hooks.save_states()  # State that cannot be saved should not wait for a checkpoint.
-        self._hooks.start_clocks()
-        self._pick_up()
-        while not run.is_ending and not run.interruption:
-            self._inner_loop(self._loop_length())
-            self._boundary(self._hooks.due(run.step))
-        # A stop that came late in the last boundary still needs its checkpoint.
-        self._boundary(())
-
-    def _pick_up(self) -> None:
-        """Does what is left of the boundary at which the launch starts."""
-        run = self._run
-        if not run.saved_state:
-            self._boundary(self._hooks.due(run.step))
-            return
-        if run.scores.missing_splits(run.step):
-            owed = run.saved_state["evaluation_due"] or self._evaluation in self._hooks.due(
-                run.step
+        train_steps = checks.integer("train_steps", train_steps)
+        began, deadline = time.monotonic(), self._clock() + self._max_run_secs - startup_secs
+        trainer, path = self._trainer, self._directory
+        self._hooks.check_states()
+        self._interruption = Interruption(trainer.halt)
+        with self._interruption.watching(), locks.for_trainer(path, bool(self._evaluators)):
+            record, store = journal.Journal.read(path), CheckpointStore(path)
+            checkpoint = store.newest_whole(
+                had_checkpoints=record.has_committed, verified=trainer.built_from
             )
-            self._boundary([self._evaluation] if owed else ())
-        else:
-            if run.evaluators and not run.saved_state["evaluation_reported"]:
-                # The checkpoint came first, so it lacks what hooks learnt from this evaluation.
-                run.report_evaluation([hook for hook in self._hooks if hook.state_dict()])
-            self._boundary(())
-        if run.stop_reason:
+            progress, saved = self._resume(checkpoint, train_steps)
+            settings = self._stop_settings(train_steps, config)
+            if record.stop and record.stop.step == progress.step:
+                holds = record.stop.holds(settings, Config.read(path) if config else None)
+                progress.stop_reason = record.stop.reason if holds else None
+            record.stop = settings.stop(progress.step, progress.stop_reason)
+            self._add_launch(record, store, progress, startup_secs + time.monotonic() - began)
+            runners: dict[str, Any] = {TRAIN_SPLIT: trainer, **self._evaluators}
+            writers = {split: each.summaries.writer for split, each in runners.items()}
+            with directory.opened(
+                store, record, writers, lambda: int(trainer.step), config
+            ) as opened:
+                loop = _Loop(
+                    trainer=trainer,
+                    evaluators=self._evaluators,
+                    hooks=self._hooks,
+                    run=opened,
+                    progress=progress,
+                    saved=saved,
+                    settings=settings,
+                    interruption=self._interruption,
+                    clock=self._clock,
+                )
+                with display(progress), trainer.summaries.recording_now():
+                    return loop.run(self._steps_per_loop, deadline)
+
+    def interrupt(self, signal_number: int) -> None:
+        """From any thread, makes `run` save and return as that signal would."""
+        self._interruption.stop_on(signal_number)
+
+    def _resume(self, checkpoint: Checkpoint | None, train_steps: int) -> tuple[Progress, Any]:
+        """Changes no file, so that a checkpoint which does not fit is left as it was."""
+        progress = Progress(int(self._trainer.step), train_steps)
+        if saved := checkpoint and checkpoint.read_state():
+            assert checkpoint is not None
+            self._trainer.restore(checkpoint, saved.get("trainer"))
+            self._hooks.load_states(saved["hooks"], checkpoint.format)
+            progress.step = checkpoint.step
+            progress.restore(saved)
+            _log.info("Resuming from %s.", checkpoint.prefix)
+        if not progress.is_ending:
+            self._trainer.prepare()
+        return progress, saved
+
+    def _stop_settings(self, train_steps: int, config: Config | None) -> stop.Settings:
+        hooks = self._hooks
+        cadences = {name: hooks.cadences[name] for name in hooks.other_names}
+        patience = hooks.stopping.patience, hooks.stopping.min_delta
+        return stop.Settings(train_steps, *patience, self._objective, cadences, config)
+
+    def _add_launch(
+        self, record: journal.Journal, store: CheckpointStore, progress: Progress, secs: float
+    ) -> None:
+        last = max((each.launch for each in store.checkpoints.values()), default=0)
+        record.add_launch(last, progress.step, evaluates=bool(self._evaluators), startup_secs=secs)
+        record.has_committed = bool(store.checkpoints)
+        record.train_steps, record.eval_splits = progress.train_steps, self._splits
+        record.objective, record.retention = self._objective, self._hooks.checkpoint.retention
+
+
+class _Loop:
+    """One launch. `saved` is the state in the checkpoint that it resumed from, if any."""
+
+    def __init__(
+        self,
+        *,
+        trainer: Trainer,
+        evaluators: Mapping[str, Evaluator],
+        hooks: Lineup,
+        run: directory.RunDirectory,
+        progress: Progress,
+        saved: Any,
+        settings: stop.Settings,
+        interruption: Interruption,
+        clock: Clock,
+    ) -> None:
+        self._trainer, self._evaluators, self._hooks, self._run = trainer, evaluators, hooks, run
+        self._progress, self._settings, self._interruption = progress, settings, interruption
+        self._clock, self._first_step, self._is_resumed = clock, progress.step, bool(saved)
+        self._config = settings.config.values() if settings.config else {}
+        log, cadence = run.logs[TRAIN_SPLIT], hooks.cadences[hooks.summary_name]
+        # An early stop summarises after its checkpoint, so the log has the last word.
+        is_pending = bool(saved) and saved.get("summary_pending", progress.step > 0)
+        is_pending = is_pending and log.last_step < progress.step
+        self._summariser = Summariser(trainer, log, cadence, clock, is_pending=is_pending)
+        saved_step = progress.step if saved else None
+        self._saver = Saver(trainer, run, saved_step, hooks.checkpoint.background)
+        limits = hooks.evaluation.throttle_secs, hooks.evaluation.max_time_share
+        self._throttle, self._is_throttled = Throttle(*limits, clock()), False
+        self._schedule = Schedule(hooks.cadences, clock)
+        self._judged_revision = self._pruned_revision = -1
+
+    def run(self, steps_per_loop: int, deadline: float) -> Result:
+        started = []
+        try:
+            for hook in self._hooks:
+                hook.on_start(self._state())
+                started.append(hook)
+            self._hooks.save_states()  # State that cannot be saved should not wait for a save.
+            self._schedule.restart()
+            self._first_boundary()
+            while not (self._progress.is_ending or self._interruption):
+                self._inner_loop(steps_per_loop, deadline)
+                self._boundary(self._schedule.due(self._progress.step))
+            self._boundary(())  # A stop that came late in the last one still needs its checkpoint.
+            result = self._conclude()
+        except BaseException as error:
+            self._fail(error)
+            raise
+        finally:
+            self._saver.close()
+            failure = dispatch.end_all(started, self._state())
+        if failure:
+            self._fail(failure)
+            raise failure
+        return result
+
+    def _inner_loop(self, steps_per_loop: int, deadline: float) -> None:
+        progress, began = self._progress, self._clock()
+        step, left = progress.step, progress.train_steps - progress.step
+        at_most = 1 if self._summariser.is_postponed else min(left, steps_per_loop)
+        length = self._schedule.loop_length(step, at_most, deadline - began)
+        with self._run.timesheet.charging("training"):
+            averages = self._summariser.train(step, length, is_last=length == left)
+        progress.advance(int(self._trainer.step), averages)
+        self._schedule.rate.measure(progress.step - step, self._clock() - began)
+        self._run.timesheet.heartbeat.check()
+        # The limit applies only from here, so that every launch makes progress.
+        self._interruption.run_out_of_time_in(deadline - self._clock())
+
+    def _boundary(self, due: Collection[str]) -> None:
+        """Safe to repeat at one step. The trainer has checked that its weights are finite.
+
+        A checkpoint holds its step's hook state, and is safe before evaluation begins.
+        """
+        progress, hooks, schedule = self._progress, self._hooks, self._schedule
+        progress.evaluation_due |= hooks.evaluation_name in due
+
+        if hooks.summary_name in due or progress.is_ending or self._summariser.is_postponed:
+            self._summarise()
+            schedule.mark_done(hooks.summary_name, due)
+
+        hooks.call(due, schedule, self._state)
+
+        self._saver.poll()
+        is_cut_short = self._interruption and progress.step > self._first_step
+        if hooks.checkpoint_name in due or progress.is_ending or is_cut_short:
+            self._save()
+            schedule.mark_done(hooks.checkpoint_name, due)
+
+        if hooks.evaluation_name in due or progress.is_ending:
+            self._evaluate()
+            schedule.mark_done(hooks.evaluation_name, due)
+
+        if self._run.is_among_the_best(progress.step):
+            self._save()
+        self._stop_if_out_of_patience()
+        self._prune()
+        progress.scores = self._run.scores.latest()
+
+    def _first_boundary(self) -> None:
+        """After a restart, only what the checkpoint came too early for."""
+        progress, evaluation = self._progress, self._hooks.evaluation_name
+        due = self._schedule.due(progress.step)
+        if self._is_resumed and self._run.scores.missing_splits(progress.step):
+            due = {evaluation} if progress.evaluation_due or evaluation in due else set()
+        elif self._is_resumed:
+            due = set()
+            if self._evaluators and not progress.evaluation_reported:
+                self._report_evaluation([hook for hook in self._hooks if hook.state_dict()])
+        self._boundary(due)
+        if self._is_resumed and progress.stop_reason:
             _log.info(
                 "This run has already stopped early. To train it further, change the setting "
                 "behind the reason below, and name the run with --model_dir."
             )
-        elif run.is_ending:
+        elif self._is_resumed and progress.is_ending:
             _log.info(
                 "This run is already complete. Raise train_steps to train it further, or choose "
                 "another --model_dir to start again."
             )
 
-    def _loop_length(self) -> int:
-        run = self._run
-        if run.wants_one_step:
-            run.wants_one_step = False
-            return 1
-        end = min(run.train_steps, self._hooks.next_step_due(run.step))
-        length = int(min(end - run.step, self._steps_per_loop, _MAX_LOOP))
-        secs = min(self._hooks.secs_until_due(), self._deadline - self._clock())
-        return length if secs == math.inf else min(length, self._rate.steps_in(secs))
+    def _summarise(self) -> None:
+        progress = self._progress
+        if row := self._summariser.write(
+            progress.step, progress.averages, is_last=progress.is_ending
+        ):
+            state = self._state(row.metrics)
+            for hook in self._hooks:
+                hook.on_summary(state)
 
-    def _inner_loop(self, length: int) -> None:
-        run = self._run
-        self._hooks.before_loop(run.step + length)
-        began = self._clock()
-        with run.timesheet.charging("training"):
-            taken = self._trainer.advance(length)
-        now = self._clock()
-        run.step += taken
-        run.training_secs += now - began
-        self._rate.measure(taken, now - began)
-        run.timesheet.heartbeat.check()
-        # The limit applies only from here, so that every launch makes progress.
-        if now >= self._deadline:
-            run.interruption.run_out_of_time()
-        elif self._deadline < math.inf:
-            run.interruption.set_alarm(self._deadline - now)
+    def _save(self) -> None:
+        def report(checkpoint: Checkpoint) -> None:
+            for hook in self._hooks:
+                hook.on_checkpoint(dataclasses.replace(state, checkpoint=checkpoint.prefix))
 
-    def _boundary(self, due: Collection[str]) -> None:
-        run = self._run
-        if self._evaluation in due:
-            run.evaluation_due_step = run.step
-        for hook, is_due in self._hooks.in_turn(due):
-            if isinstance(hook, BuiltinHook):
-                hook.at_boundary(is_due)
-            elif is_due:
-                hook(run.state())
+        if self._saver.saved_step != self._progress.step:
+            self._saver.wait()
+            state = self._state()
+            own = {"hooks": self._hooks.save_states(), **self._progress.save()}
+            own["summary_pending"] = self._summariser.is_pending
+            self._saver.save(state.step, own, on_commit=report)
 
-    @property
-    def _evaluation(self) -> str:
-        return self._hooks.name_of(EvalHook)
+    def _evaluate(self) -> None:
+        step, scores = self._progress.step, self._run.scores
+        if not self._evaluators or not scores.missing_splits(step) or self._interruption:
+            return
+        why_not = None if self._progress.is_ending else self._throttle.why_not_now(self._clock())
+        if why_not and not self._is_throttled:
+            _log.info("Skipping evaluation from step %d until allowed: %s.", step, why_not)
+        self._is_throttled = bool(why_not)
+        if why_not:
+            return
+        self._saver.wait()
+        began, eval_steps = self._clock(), self._hooks.evaluation.eval_steps
+        with self._run.timesheet.charging("evaluating"):
+            for split, metrics in score_and_record(
+                self._evaluators, self._run.logs, step, eval_steps, self._interruption.__bool__
+            ):
+                scores.add(split, step, metrics)
+        self._throttle.record(began, self._clock())
+        if scores.objective and not scores.missing_splits(step):
+            scores.objective.require_among(scores.at(step))
+        if not set(scores.missing_splits(step)) & set(self._evaluators):
+            self._report_evaluation(self._hooks)
+
+    def _report_evaluation(self, hooks: Iterable[Hook]) -> None:
+        self._progress.evaluation_reported, state = True, self._state()
+        for hook in hooks:
+            hook.on_evaluation(state)
+
+    def _stop_if_out_of_patience(self) -> None:
+        rule, scores = self._hooks.stopping, self._run.scores
+        if rule.patience is None or scores.objective is None:
+            return
+        self._run.refresh_scores()
+        if scores.revision == self._judged_revision:
+            return
+        self._judged_revision = scores.revision
+        waited = scores.objective.evaluations_without_gain(scores.history.values(), rule.min_delta)
+        if waited >= rule.patience:
+            self._request_stop(
+                f"{scores.objective.metric} has not improved in {waited} evaluations "
+                f"(EarlyStoppingHook.patience = {rule.patience})"
+            )
+
+    def _prune(self) -> None:
+        """When scores have changed. Pruning after a save is part of that save."""
+        if self._progress.is_ending or self._interruption:
+            self._saver.wait()
+        elif self._saver.is_busy or self._run.scores.revision == self._pruned_revision:
+            return
+        self._run.prune()
+        self._pruned_revision = self._run.scores.revision
+
+    def _request_stop(self, reason: str) -> None:
+        if not self._progress.is_ending:
+            self._progress.stop_reason = str(reason)
+            self._run.record_stop(self._settings.stop(self._progress.step, str(reason)))
+
+    def _state(self, averages: Mapping[str, float] | None = None) -> State:
+        progress = self._progress
+        return State(
+            step=progress.step,
+            train_steps=progress.train_steps,
+            model=self._trainer.model,
+            metrics={**(averages or progress.averages), **self._run.scores.latest()},
+            model_dir=self._run.path,
+            status=progress.status,
+            config=self._config,
+            optimizer=self._trainer.optimizer,
+            request_stop=self._request_stop,
+        )
 
     def _conclude(self) -> Result:
-        run = self._run
-        exit_code = 0
-        if run.interruption:
-            status, reason = journal.INTERRUPTED, run.interruption.reason
-            exit_code = run.interruption.exit_code
-        elif run.stop_reason:
-            status, reason = journal.STOPPED_EARLY, run.stop_reason
-        else:
-            status, reason = journal.COMPLETE, None
-        run.close(status, reason)
-        return Result(status, reason, run.step, run.state().metrics, exit_code)
+        progress, interruption = self._progress, self._interruption
+        exit_code = interruption.exit_code
+        reason = interruption.reason if exit_code else progress.stop_reason
+        progress.status = journal.STOPPED_EARLY if progress.stop_reason else journal.COMPLETE
+        if exit_code:
+            progress.status = journal.INTERRUPTED
+        self._run.record_ending(progress.status, reason)
+        return Result(progress.status, reason, progress.step, self._state().metrics, exit_code)
 
     def _fail(self, error: BaseException) -> None:
         """Saves nothing more. A save already in flight holds good state, and is let finish."""
+        self._progress.status = journal.FAILED
         reason = error.message if isinstance(error, EpicycleError) else repr(error)
         try:
-            self._run.status = journal.FAILED
-            self._hooks.only(CheckpointHook).wait()
+            self._saver.wait()
         finally:
             try:
-                self._run.close(journal.FAILED, reason)
+                self._run.record_ending(journal.FAILED, reason)
             except OSError as unwritable:  # A full disk must not hide the first error.
                 _log.warning("Could not record the failure in run.json: %s", unwritable)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.runners import steps
+from controller.solver import steps
 from controller.solver.solver import Solver
 
 

@@ -1,7 +1,6 @@
 import dataclasses
 import gc
 import os
-import subprocess
 import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -12,7 +11,8 @@ import pytest
 import tensorflow as tf
 
 from controller.cli import main
-from tests.helpers import ROOT, flags_for
+from tests import forked
+from tests.helpers import flags_for
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -28,6 +28,13 @@ class Launched:
     code: int
     out: str
     err: str
+
+
+def pytest_collection_modifyitems(items):
+    """`make check` leaves out the tests that launch."""
+    for item in items:
+        if {"launch", "spawn"} & set(item.fixturenames):
+            item.add_marker("launches")
 
 
 @pytest.fixture(autouse=True)
@@ -68,10 +75,8 @@ def spawn():
     """Starts launch.py as a real process."""
     started = []
 
-    def start(*bindings, popen=None, **flags):
-        command = [sys.executable, str(ROOT / "launch.py"), *flags_for(bindings, flags)]
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        started.append(subprocess.Popen(command, **(options | (popen or {}))))
+    def start(*bindings, env=None, before=None, **flags):
+        started.append(forked.Launch(flags_for(bindings, flags), env, before))
         return started[-1]
 
     yield start

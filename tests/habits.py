@@ -1,4 +1,4 @@
-"""The Task of the fixtures `format_*/habits_*`, whose stored configs import it. Never change it."""
+"""Code that the stored configs of runs in fixtures/ import. Never change it."""
 
 import types
 
@@ -35,3 +35,8 @@ class Habits(toy.Toy):
 
     def validation_step(self, inputs, model):
         return {**super().validation_step(inputs, model), "count": self.helper.count + 0}
+
+
+@gin.configurable
+class ProgressHook(toy.Diary):
+    """Format 1 had a hook of this name too."""

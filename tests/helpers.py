@@ -7,6 +7,7 @@ import tensorflow as tf
 
 ROOT = Path(__file__).resolve().parent.parent
 TOY = ROOT / "tests" / "toy.gin"
+AS_BY_DEFAULT = "Experiment.jit_compile = 'auto'"  # Which toy.gin switches off.
 
 
 def flags_for(bindings, flags):

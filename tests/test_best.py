@@ -206,14 +206,17 @@ def test_status(launch):
     assert "at step 30, past 20." in launch(*toy.scripted([0]), "Experiment.train_steps = 20").out
 
 
+def close_the_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+
+
 @pytest.mark.parametrize("mode", ["status", "train"])
 def test_a_closed_pipe_is_no_failure(launch, spawn, mode):
     launch()
-    reader, writer = os.pipe()
-    os.close(reader)
-    process = spawn(mode=mode, popen={"stdout": writer, "stderr": subprocess.PIPE})
-    os.close(writer)
-    assert (process.communicate()[1], process.returncode) == ("", 0)
+    process = spawn(mode=mode, before=close_the_pipe)
+    assert (process.communicate()[0], process.returncode) == ("", 0)
 
 
 FROZEN = ("Solver.base_learning_rate = 0", "Toy.stochastic = False", "Experiment.train_steps = 1")

@@ -1,3 +1,5 @@
+import functools
+
 import gin
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ import tensorflow as tf
 
 from controller.engine import compilation
 from tests import toy
-from tests.helpers import assert_close, assert_identical, events, tensors
+from tests.helpers import AS_BY_DEFAULT, assert_close, assert_identical, events, tensors
 
 
 @gin.configurable
@@ -27,6 +29,11 @@ class WithOp(toy.Toy):
         if self._op == "assert":
             tf.debugging.assert_non_negative(losses)
         return losses
+
+
+@pytest.fixture
+def launch(launch):
+    return functools.partial(launch, AS_BY_DEFAULT)
 
 
 @pytest.mark.parametrize("library", toy.LIBRARIES)

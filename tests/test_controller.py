@@ -242,3 +242,69 @@ def test_a_diverged_trainer_saves_nothing():
     with pytest.raises(controller.RunError, match="non-finite by step 4"):
         world.run(9, poison, controller.CheckpointHook(every_steps=2, max_to_keep=1))
     assert saved() == [2]
+
+
+def test_a_subclass_of_a_built_in_hook_is_called_like_any_hook():
+    class Counting(controller.CheckpointHook):
+        def on_start(self, state):
+            self.calls = getattr(self, "calls", [])
+
+        def __call__(self, state):
+            self.calls.append(state.step)
+
+        def state_dict(self):
+            return {"calls": self.calls}
+
+        def load_state_dict(self, state):
+            self.calls = state["calls"]
+
+    for total in (5, 9):
+        World().run(total, hook := Counting(every_steps=4))
+    assert (hook.calls, saved()) == ([4, 8], [4, 5, 8, 9])
+
+
+def test_on_summary_is_told_what_was_written():
+    class Witness(controller.Hook):
+        def on_summary(self, state):
+            seen.append((state.step, dict(state.metrics)))
+
+    seen = []
+    World().run(5, Witness(), controller.SummaryHook(every_steps=3))
+    assert seen == [(row["step"], row["metrics"]) for row in rows()] and len(seen) == 2
+
+
+class Ending(controller.Hook):
+    def __init__(self, error=None):
+        self.error, self.statuses = error, []
+
+    def on_end(self, state):
+        self.statuses.append(state.status)
+        if self.error:
+            raise self.error
+
+
+def test_an_on_end_that_raises_fails_the_run_and_skips_no_other(caplog):
+    hooks = Ending(KeyError("first")), Ending(OSError("second")), Ending()
+    with pytest.raises(KeyError, match="first"):
+        World().run(3, *hooks)
+    assert [hook.statuses for hook in hooks] == [["complete"]] * 3 and "second" in caplog.text
+    assert controller.Run("run").status == "failed" and saved() == [3]
+
+
+def test_an_on_end_that_raises_does_not_hide_why_the_run_failed(caplog):
+    with pytest.raises(ZeroDivisionError):
+        World().run(3, Calls(lambda state: 1 / 0, at_steps=[1]), Ending(KeyError("later")))
+    assert "later" in caplog.text
+
+
+def test_hook_state_that_cannot_be_saved_is_refused_before_anything_is_written():
+    class Unsaveable(controller.Hook):
+        def on_start(self, state):
+            raise AssertionError
+
+        def state_dict(self):
+            return {"seen": set()}
+
+    with pytest.raises(controller.ConfigError, match=r"Unsaveable.state_dict\(\)/seen is a set"):
+        World().run(3, Unsaveable())
+    assert not os.path.exists("run")

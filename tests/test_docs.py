@@ -9,8 +9,9 @@ from pathlib import Path
 import gin
 import pytest
 
-from controller.cli import gin_imports, main
+from controller.cli import main
 from controller.compat import gin_private
+from controller.config import imports
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,22 +36,35 @@ def without_the_tests_gin_names():
         registry[name] = configurable
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.name)
-def test_the_examples_run(page):
+def test_the_examples_run(page, capsys):
+    names = []
     for _, text in blocks(page):
         if named := re.match(r"# (\w+\.(py|gin))\n", text):
             Path(named[1]).write_text(text)
+            names.append(named[1])
     for program, *arguments in commands(page):
         gin.clear_config()
         if program == "launch.py":
             assert main.run(arguments) == 0, arguments
         else:
             runpy.run_path(program)
-    assert any(Path("runs").glob("*/ckpt-*.json")) or "--mode=plan" in arguments
+        assert capsys.readouterr().out, (program, arguments)
+    used = " ".join([*map(" ".join, commands(page)), *(text for _, text in blocks(page))])
+    for name in names:  # By a command, or by a gin file's import.
+        assert used.count(name) > 1 or f"import {Path(name).stem}\n" in used, name
+
+
+def test_the_manual_has_examples_and_links_and_lists_every_page():
+    with_commands = {page.name for page in PAGES if commands(page)}
+    with_files = {page.name for page in PAGES if re.search(r"```\w+\n# \w+\.", page.read_text())}
+    assert {"tasks.md", "python.md"} <= with_files <= with_commands
+    assert {target for target, _ in links(PAGES[0])} >= {f"docs/{page.name}" for page in PAGES[1:]}
 
 
 def test_every_parameter_is_documented_with_its_default():
-    for module in (*gin_imports.FRAMEWORK_MODULES, *shipped_tasks()):
+    for module in (*imports.FRAMEWORK_MODULES, *shipped_tasks()):
         __import__(module)
     actual = {}
     for name in gin_private.registered_names():
@@ -70,12 +84,17 @@ def shipped_tasks():
     return [f"tasks.{path.parent.name}" for path in (ROOT / "tasks").glob("*/__init__.py")]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def links(page):
+    return re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if links(page)], ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in links(page):
+        path = page.parent / target if target else page
+        assert path.exists(), target
         if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text())
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [
                 re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings
             ]

@@ -6,6 +6,8 @@ import json
 import logging
 import os
 import resource
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ from PIL import Image
 
 import controller
 from controller.data import pipelines
-from tests.helpers import ROOT, flip_a_byte, rows, saved
+from tests.helpers import ROOT, flags_for, flip_a_byte, rows, saved
 
 
 def picture(shade, mode="RGB", size=(8, 8), kind="PNG"):
@@ -212,20 +214,21 @@ class Seen(controller.Task):
 """
 
 
-def test_5000_classes_under_a_low_open_file_limit(spawn):
+@pytest.mark.launches
+def test_5000_classes_under_a_low_open_file_limit():
     write_meta_dataset((5000, 0, 0), each=2)
     Path("seen.py").write_text(SEEN_TASK)
-    process = spawn(
-        "import seen",
-        "Experiment.task = @Seen()",
-        "Experiment.batch_size = 100",
-        "Experiment.train_steps = 100",
-        popen={
-            "preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)),
-            "env": {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "1", "PYTHONPATH": str(ROOT)},
-        },
+    sizes = "Experiment.batch_size = 100", "Experiment.train_steps = 100"
+    flags = flags_for(["import seen", "Experiment.task = @Seen()", *sizes], {})
+    process = subprocess.run(  # Not forked, as TensorFlow reads its log level when it is imported.
+        [sys.executable, ROOT / "launch.py", *flags],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)),
+        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
-    output = process.communicate()[0]
+    output = process.stdout
     assert process.returncode == 0 and saved() == [100], output
     assert (tf.train.load_variable("run", "task/seen") == 1).all()
     assert " W " not in output.partition("Indexing")[2] and "warning" not in output

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import toy
-from tests.helpers import ROOT, assert_close, contents, history, tensors
+from tests.helpers import ROOT, assert_close, contents, history, saved, steps, tensors
 
 
 def formats():
@@ -59,3 +59,39 @@ def test_format_1_refuses_other_frozen_layers_until_it_has_trained_on(launch):
     assert "keys slots by position" in launch(*thawed, gin_file=None, expect=2).err
     launch("Experiment.train_steps = 14", gin_file=None)
     assert "Newly trainable" in launch(*thawed, gin_file=None).out
+
+
+STOPPED = {
+    "patience": ("has not improved in 2 evaluations", "EarlyStoppingHook.patience = 50"),
+    "hook": ("seen [enough]", "Stop.at_steps = [50]"),
+}
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_run_that_format_1_stopped_stays_stopped_until_a_setting_changes(launch, name):
+    shutil.copytree(ROOT / f"tests/fixtures/format_1/stopped_by_{name}", "run")
+    shutil.copytree("run", "changed")
+    (reason, change), before = STOPPED[name], saved()
+    for gin_file in (ROOT / f"tests/fixtures/stopped_by_{name}.gin", None, None):
+        result = launch(gin_file=gin_file)
+        assert "already stopped early" in result.out and reason in result.out
+        assert saved() == before and not result.err
+    for run in ("run", "changed"):
+        assert "Complete at step 30" in launch(change, gin_file=None, model_dir=run).out
+
+
+def test_fully_qualified_names_and_a_hook_named_like_an_old_one_of_ours_resume(launch):
+    shutil.copytree(ROOT / "tests/fixtures/format_1/qualified", "run")
+    assert not launch("Experiment.train_steps = 20", gin_file=None).err
+    assert steps() == [4, 8, 12, 13, 16, 20]
+    assert json.loads(Path("run/diary.json").read_text())["calls"] == [5, 10, 15, 20]
+
+
+def test_a_setting_that_a_later_release_adds_does_not_restart_a_stopped_run(launch):
+    stop = "Experiment.hooks = [@Stop()]", "Stop.at_steps = [5]"
+    launch(*stop)
+    record = json.loads(Path("run/run.json").read_text())
+    settings = record["stop"]["settings"]
+    del settings["patience"], settings["config"][1]["Experiment.seed"]
+    Path("run/run.json").write_text(json.dumps(record))
+    assert "already stopped early" in launch(*stop).out

@@ -33,6 +33,7 @@ def run(*command, cwd=None, expect=0):
     return result
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_installed_command(tmp_path, origin):
     unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs")

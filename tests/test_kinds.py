@@ -11,7 +11,7 @@ import tensorflow as tf
 import controller
 from controller.compat import keras_compat
 from tests import kinds
-from tests.helpers import assert_identical, history, rows, tensors
+from tests.helpers import AS_BY_DEFAULT, assert_identical, history, rows, tensors
 
 STEPS = kinds.SIZE // kinds.BATCH
 
@@ -64,6 +64,7 @@ def test_it_matches_fit_restarts_scores_and_exports(launch, name):
         own_steps = ["Solver.learning_policy = 'poly'", "Solver.base_learning_rate = 0.001"]
         return launch(
             f"Experiment.task = @Of{'' if kind.loss else 'Delegating'}Kind()",
+            AS_BY_DEFAULT,
             f"OfKind.name = {name!r}",
             f"OfKind.random = {random}",
             f"Experiment.train_steps = {STEPS}",

@@ -1,16 +1,19 @@
 """Each private API that we use, so that an upgrade which moves one fails here by name."""
 
+import ast
 import re
 from pathlib import Path
 
 import gin
 import keras
+import orbit
 import pytest
 import tensorflow as tf
 import tf_keras
 
 from controller.compat import gin_private, graphs, keras_compat, keras_private, tf_private
 from controller.compat.variables import tf_variable
+from controller.solver.fused_adam import FusedAdam
 from tests import toy
 from tests.helpers import ROOT, events
 
@@ -164,3 +167,88 @@ def test_a_functions_variables_come_in_order_of_first_use():
 def test_any_nest_of_specs_is_serialized():
     specs = {"a": (tf.RaggedTensorSpec([2, None]), None), "b": tf.SparseTensorSpec([None, 3])}
     assert tf_private.parse_specs(tf_private.serialize_specs(specs)) == specs
+
+
+def test_a_pipeline_shows_its_cache_file_and_outline():
+    cached = tf.data.Dataset.range(9).cache("kept").shuffle(3)
+    assert tf_private.cache_files(cached) == ["kept"]
+    assert tf_private.outline(cached) != tf_private.outline(cached.shuffle(3))
+
+
+def test_a_mirrored_variable_has_a_copy_for_each_replica():
+    with tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]).scope():
+        assert len(tf_private.copies_of(tf.Variable(0.0))) == 2
+
+
+def test_adams_slots_and_settings():
+    variable, adam = keras.Variable([1.0]), FusedAdam()
+    adam.apply([tf.constant([2.0])], [variable])
+    slots = keras_private.adam_slots(adam, variable)
+    assert [each.numpy()[0] for each in slots] == pytest.approx([0.2, 0.004], rel=1e-3)
+    assert keras_private.is_optimizer_setting("optimizer/learning_rate", tf.Variable(0.1))
+
+
+def test_each_name_that_is_taken_for_keras_bookkeeping_is_in_a_keras():
+    models = []
+    for library in toy.LIBRARIES.values():
+        models += [library.Sequential([library.Input((1,)), library.layers.Dense(1)])]
+        models += [library.Model(models[-1].inputs, models[-1].outputs)]
+    found = {name for model in [*models, keras.optimizers.SGD()] for name in vars(model) if keras_private.is_bookkeeping(name)}
+    assert found >= keras_private._BOOKKEEPING
+
+
+def test_gins_statements_references_and_state():
+    (statement,) = gin_private.statements("Sleep.secs = @Crash\n")
+    assert gin_private.resolve(statement.value).selector == "Crash"
+    assert not gin_private.inherits_from("tests.toy.Toy", "tests.toy.Scripted")
+    assert gin_private.inherits_from("tests.toy.Scripted", "tests.toy.Toy")
+    state = gin_private.copy_of_state()
+    with gin_private.swapped_in(state):
+        gin.bind_parameter("Sleep.secs", 2)
+    assert not gin_private.bound()
+    with gin_private.swapped_in(state):
+        assert gin_private.value_of("tests.toy.Sleep.secs", None) == toy.Sleep()._secs == 2
+
+
+def test_orbits_controller_has_the_private_methods_that_ours_uses():
+    source = ast.parse((ROOT / "controller/interop/orbit_controller.py").read_text())
+    stock = orbit.Controller(global_step=tf.Variable(0), evaluator=object())
+    inherited = private_names(source, on_self=True) - defined_names(source)
+    assert inherited and all(hasattr(stock, name) for name in inherited)
+
+
+def private_names(tree, *, on_self):
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    private = (node for node in nodes if re.fullmatch(r"_[^_]\w*", node.attr))
+    return {node.attr for node in private if (ast.unparse(node.value) == "self") == on_self}
+
+
+def defined_names(tree):
+    nodes = list(ast.walk(tree))
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    return (
+        {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        | {node.id for node in stored if isinstance(node, ast.Name)}
+        | {
+            n.attr
+            for n in stored
+            if isinstance(n, ast.Attribute) and ast.unparse(n.value) == "self"
+        }
+    )
+
+
+def test_every_private_use_is_in_a_private_module_and_named_in_this_file():
+    trees = {path: ast.parse(path.read_text()) for path in (ROOT / "controller").rglob("*.py")}
+    ours = {"_exit"}.union(*map(defined_names, trees.values()))  # os._exit is public.
+    for path, tree in trees.items():
+        if path.stem.endswith("_private"):
+            for node in tree.body:
+                if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name[0] != "_":
+                    is_class_of_ours = node.name == "Reference"
+                    assert is_class_of_ours or f"{path.stem}.{node.name}(" in THIS_FILE, node.name
+        else:
+            assert private_names(tree, on_self=False) <= ours, path
+            assert not re.search(r"tensorflow\.python|keras\.src", path.read_text()), path
+
+
+THIS_FILE = Path(__file__).read_text()

@@ -12,7 +12,7 @@ import tensorflow as tf
 import controller
 from tests import toy
 from tests.helpers import (
-    ROOT,
+    AS_BY_DEFAULT,
     assert_identical,
     contents,
     events,
@@ -30,7 +30,7 @@ EVERY_10 = ("CheckpointHook.every_steps = 10", "CheckpointHook.keep_best = 0")
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 @pytest.mark.parametrize("feed", ["source", "dataset"])
 def test_30_steps_equal_13_plus_17(launch, library, feed):
-    task = (f"Toy.library = {library!r}", f"Toy.feed = {feed!r}")
+    task = (AS_BY_DEFAULT, f"Toy.library = {library!r}", f"Toy.feed = {feed!r}")
     cadences = ("SummaryHook.every_steps = 10", "EvalHook.every_steps = 13")
     assert launch(*task, *cadences, model_dir="straight").err == ""
 
@@ -282,16 +282,3 @@ def test_an_object_store(launch, tmp_path):
     assert [json.loads(line)["step"] for line in lines] == steps()
     report = json.loads(launch(mode="status", json=True, model_dir=remote).out)
     assert [each["step"] for each in report["checkpoints"]] == [20, 30]
-
-
-@pytest.mark.parametrize("began_fused", [False, True])
-def test_a_run_keeps_the_adam_that_it_began_with(launch, monkeypatch, began_fused):
-    if began_fused:
-        launch(*toy.stop_at(13), expect=143)
-    else:
-        shutil.copytree(ROOT / "tests/fixtures/format_1/keras", "run")
-    kernel, calls = tf.raw_ops.ResourceApplyAdam, []
-    monkeypatch.setattr(tf.raw_ops, "ResourceApplyAdam", lambda **kw: calls.append(kernel(**kw)))
-    for steps_wanted in (20, 30):
-        launch(f"Experiment.train_steps = {steps_wanted}")
-    assert bool(calls) == began_fused

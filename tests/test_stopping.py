@@ -19,9 +19,19 @@ import controller
 from controller.checkpoints.store import CheckpointStore
 from controller.records.journal import Journal
 from tests import toy
-from tests.helpers import ROOT, assert_identical, rows, saved, steps, tensors, wait_until
+from tests.helpers import (
+    AS_BY_DEFAULT,
+    ROOT,
+    assert_identical,
+    rows,
+    saved,
+    steps,
+    tensors,
+    wait_until,
+)
 
 ONE_ENDLESS_LOOP = (
+    AS_BY_DEFAULT,
     "Experiment.train_steps = 1e9",
     "Controller.steps_per_loop = 1e9",
     *(f"{hook}Hook.at_steps = []" for hook in ("Checkpoint", "Summary", "Eval")),
@@ -49,7 +59,7 @@ def test_a_signal_ends_an_endless_inner_loop_and_loses_no_step(launch, number):
     assert f"Interrupted at step {step:,}" in result.out
     assert tensors()["optimizer/iterations"] == step == journal()["launches"][0]["last_step"]
     assert steps() == steps("validation") == []
-    launch(f"Experiment.train_steps = {step}", mode="train", model_dir="straight")
+    launch(AS_BY_DEFAULT, f"Experiment.train_steps = {step}", mode="train", model_dir="straight")
     assert_identical(tensors(), tensors("straight"))
 
 
@@ -160,6 +170,7 @@ class Diverging(toy.Toy):
 )
 def test_divergence_is_never_committed(launch, what, words):
     result = launch(
+        AS_BY_DEFAULT,
         "Experiment.task = @Diverging()",
         f"Diverging.what = {what!r}",
         "CheckpointHook.every_steps = 10",
@@ -171,14 +182,15 @@ def test_divergence_is_never_committed(launch, what, words):
     assert journal()["status"] == "failed" and words in journal()["reason"]
 
 
-def test_a_full_disk_ends_the_run(launch, spawn):
-    def cap_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+def cap_file_size():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
+
+def test_a_full_disk_ends_the_run(launch, spawn):
     launch("Toy.width = 2000")
     bindings = ("Toy.width = 2000", *ONE_ENDLESS_LOOP, "CheckpointHook.at_steps = [40]")
-    process = spawn(*bindings, popen={"preexec_fn": cap_file_size})
+    process = spawn(*bindings, before=cap_file_size)
     output = process.communicate()[0]
     assert process.returncode == 1, output
     assert "Could not write" in output and "Traceback" not in output
@@ -204,12 +216,13 @@ def test_a_second_ctrl_c_quits_at_once(launch, spawn):
     process = spawn(*stuck, "CheckpointHook.every_steps = 10", "SummaryHook.every_steps = 20")
     wait_until(lambda: steps() == [20] and saved() == [10], process)
     process.send_signal(signal.SIGINT)
-    next(line for line in process.stdout if "Press Ctrl-C again" in line)
+    wait_until(lambda: "Press Ctrl-C again" in process.output(), process)
     process.send_signal(signal.SIGINT)
     assert process.wait() == 130
     assert "ckpt-10" in launch().out
 
 
+@pytest.mark.launches
 def test_a_short_soak():
     command = [sys.executable, ROOT / "benchmarks/soak.py", "--kills=4", "--steps=200"]
     result = subprocess.run(command, capture_output=True, text=True)

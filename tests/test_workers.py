@@ -1,7 +1,6 @@
 """Two real worker processes on loopback."""
 
 import json
-import os
 import signal
 import socket
 import time
@@ -34,10 +33,7 @@ def cluster(spawn):
         configs = [
             {"cluster": {"worker": hosts}, "task": {"type": "worker", "index": n}} for n in (0, 1)
         ]
-        return [
-            spawn(*bindings, popen={"env": {**os.environ, "TF_CONFIG": json.dumps(each)}}, **flags)
-            for each in configs
-        ]
+        return [spawn(*bindings, env={"TF_CONFIG": json.dumps(each)}, **flags) for each in configs]
 
     return start
 

@@ -16,16 +16,16 @@ from controller.experiment import Experiment
 TIMED_STEPS = {"mlp": 2 * CADENCE, "cnn": 200}
 
 
-def experiment(model, library, *bindings):
+def experiment(model, library, hooks=()):
     gin.clear_config()
-    gin.parse_config([*ours.bindings(model, library), "Experiment.train_steps = 1e9", *bindings])
-    return Experiment()
+    gin.parse_config([*ours.bindings(model, library), "Experiment.train_steps = 1e9"])
+    return Experiment(hooks=hooks)
 
 
 def epicycle(model, library, folder):
     """Each turn resumes the run, and is timed from its first step to the end of its last hook."""
-    watch, config = ours.Stopwatch(), experiment(model, library)
-    built = config.build_controller(folder, evaluate=True, extra_hooks=[watch])
+    config = experiment(model, library, [watch := ours.Stopwatch()])
+    built = config.build_controller(config.build_trainer(folder), folder, evaluate=True)
     reached = [built.run(warm_up_steps(model)).step]
 
     def turn(steps):
@@ -38,8 +38,8 @@ def epicycle(model, library, folder):
 def bare_loop(model, library, folder):
     """Our own step and feed in one `tf.while_loop`, with no Controller and no hooks."""
     trainer = experiment(model, library).build_trainer(folder)
-    trainer.advance(1)
-    return timed(trainer.advance)
+    trainer.take_steps(1)
+    return timed(trainer.take_steps)
 
 
 def orbit(model, library, folder, *, jit_compile):

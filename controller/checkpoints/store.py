@@ -116,9 +116,9 @@ class CheckpointStore:
     def delete(self, steps: Collection[int]) -> None:
         if not steps:
             return
-        doomed = [self.checkpoints.pop(step) for step in steps]
+        deleted = [self.checkpoints.pop(step) for step in steps]
         self._write_state_file()
-        for checkpoint in doomed:
+        for checkpoint in deleted:
             marker = f"ckpt-{checkpoint.step}.deleting"
             if files.exists(checkpoint.prefix + ".json"):  # The user may have been quicker.
                 files.rename(checkpoint.prefix + ".json", self._path(marker))

@@ -3,16 +3,14 @@
 import logging
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import gin
 
-from controller.checkpoints import selection
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.errors import ConfigError
-from controller.records.journal import Journal
 from controller.support import checks, files
 from controller.support.messages import some
 
@@ -52,7 +50,8 @@ class WarmStart:
                 setting="WarmStart.include" if self._include else "WarmStart.exclude",
             )
 
-    def find(self) -> Checkpoint | None:
+    def find(self, select: Callable[[str, str | None], Checkpoint]) -> Checkpoint | None:
+        """`select` takes a run directory, and a step or None."""
         if self.checkpoint is None:
             return None
         directory, step = files.resolve(self.checkpoint), None
@@ -60,8 +59,7 @@ class WarmStart:
         if match and not files.is_directory(directory):
             directory, step = os.path.dirname(directory), match[1]
         try:
-            directory = files.checkpoint_directory(directory)
-            return selection.select(directory, step, Journal.read(directory).objective)
+            return select(directory, step)
         except ConfigError as error:
             raise ConfigError(error.message, setting="WarmStart.checkpoint") from error
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Sequence
 
 from absl import flags
 
+from controller.api.run import EXPORT_FORMATS
 from controller.errors import ConfigError
 from controller.support import checks, files
 
@@ -35,6 +35,7 @@ class Options:
     is_default_dir: bool
     mode: str
     checkpoint: str | None
+    export_format: str
     json: bool
     show_tf_logs: bool
 
@@ -68,7 +69,10 @@ def parse(arguments: Sequence[str]) -> Options:
         )
     if values.json and mode not in ("plan", "status"):
         raise ConfigError("--json goes with --mode=plan or --mode=status.")
-    checkpoint = _checked_checkpoint(values.checkpoint, mode)
+    if values.checkpoint is not None and mode not in ("eval", "export"):
+        raise ConfigError("--checkpoint goes with --mode=eval or --mode=export.")
+    if values["export_format"].present and mode != "export":
+        raise ConfigError("--export_format goes with --mode=export.")
     model_dir = values.model_dir
     if model_dir is None:
         stem, _ = os.path.splitext(os.path.basename(values.gin_file[0]))
@@ -80,21 +84,11 @@ def parse(arguments: Sequence[str]) -> Options:
         model_dir=files.checkpoint_directory(model_dir),
         is_default_dir=values.model_dir is None,
         mode=mode,
-        checkpoint=checkpoint,
+        checkpoint=values.checkpoint,
+        export_format=checks.choice("--export_format", values.export_format, EXPORT_FORMATS),
         json=values.json,
         show_tf_logs=values.show_tf_logs,
     )
-
-
-def _checked_checkpoint(wanted: str | None, mode: str) -> str | None:
-    if wanted is None:
-        return None
-    if mode not in ("eval", "export"):
-        raise ConfigError("--checkpoint goes with --mode=eval or --mode=export.")
-    names = ("best", "latest", "all") if mode == "eval" else ("best", "latest")
-    if wanted not in names and not re.fullmatch("(ckpt-)?[0-9]+", wanted):
-        raise checks.reject("--checkpoint", wanted, f"{', '.join(names)} or a step")
-    return wanted.removeprefix("ckpt-")
 
 
 def _define() -> flags.FlagValues:
@@ -125,6 +119,10 @@ def _define() -> flags.FlagValues:
         "or the latest if none has a score.",
         **own,
     )
+    flags.DEFINE_string(
+        "export_format", EXPORT_FORMATS[0], f"For export: {' or '.join(EXPORT_FORMATS)}.", **own
+    )
+    flags.DEFINE_boolean("version", False, "Print the version, and exit.", **own)
     flags.DEFINE_boolean("json", False, "For plan and status: print JSON.", **own)
     flags.DEFINE_boolean("show_tf_logs", False, "Show TensorFlow's own log messages.", **own)
     return values

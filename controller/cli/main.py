@@ -1,16 +1,20 @@
 """The entry point of launch.py and of the `epicycle` command."""
 
+import contextlib
 import io
 import json
 import logging
 import os
 import signal
 import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from controller.cli import console, flags, status
-from controller.errors import EpicycleError
+import controller
+from controller import api
+from controller.cli import flags, plan_report, status_report
+from controller.display import console
+from controller.errors import EpicycleError, Terminated
 from controller.support import interruption
 
 _log = logging.getLogger("epicycle")
@@ -29,25 +33,52 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Returns the exit code. An exception from the user's own code keeps its traceback."""
-    began = time.monotonic()
     if flags.wants_help(arguments):
         print(flags.help_text(os.path.basename(sys.argv[0])))
         return 0
+    if "--version" in arguments:
+        print(f"epicycle {controller.__version__}")
+        return 0
     with console.printing_messages():
         try:
-            return _run(flags.parse(arguments), began)
+            return _run(flags.parse(arguments))
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        except Terminated as stop:
+            return int(stop.code or 0)
         except EpicycleError as error:
             _log.error("%s", error.message)
             return error.exit_code
 
 
-def _run(options: flags.Options, began: float) -> int:
-    if options.mode == "status":
-        report = status.gather(options.model_dir)
-        text = json.dumps(report, indent=2) if options.json else status.render(report)
-        console.show(text, sys.stdout)
-        return 0
+def _run(options: flags.Options) -> int:
+    mode, directory = options.mode, options.model_dir
+    if mode == "status":
+        return _show(api.status(directory), status_report.render, options)
+    recipe = api.Recipe(
+        options.gin_files,
+        options.gin_bindings,
+        options.deeplab2_config,
+        stored_in=None if options.is_default_dir else directory,
+        show_tf_logs=options.show_tf_logs,
+    )
+    if mode in flags.TRAINING_MODES:
+        trained = api.train(recipe, directory, evaluate=mode == "train_and_eval")
+        return interruption.EXIT_OUT_OF_TIME if trained.is_out_of_time else 0
+    if mode == "continuous_eval":
+        return api.evaluate_continuously(recipe, directory)
+    if mode == "plan":
+        # Whatever the user's code prints must stay out of JSON.
+        with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+            report = api.plan(recipe, directory)
+        return _show(report, plan_report.render, options)
+    if mode == "eval":
+        api.Run(directory, recipe).evaluate(options.checkpoint)
+    else:
+        api.Run(directory, recipe).export(options.checkpoint, options.export_format)
+    return 0
 
-    from controller.cli.launcher import Launcher
 
-    return Launcher(options, began).run()
+def _show(report: Any, render: Callable[[Any], str], options: flags.Options) -> int:
+    console.show(json.dumps(report, indent=2) if options.json else render(report), sys.stdout)
+    return 0

@@ -1,16 +1,19 @@
 """Keeps workers in touch whatever their main threads are doing."""
 
+import contextlib
 import logging
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import tensorflow as tf
 
 from controller.cluster.workers import Line, Workers
+from controller.errors import EpicycleError
 
 _log = logging.getLogger("epicycle")
 
@@ -34,13 +37,11 @@ class Heartbeat:
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def dismiss_workers(self, exit_code: int) -> None:
-        self._exit_code = exit_code
-        self._thread.join()
-
-    def leave(self, exit_code: int) -> NoReturn:
-        """For a failed worker. The chief may be failing for the same reason, and goes first."""
-        self._thread.join(_GRACE_SECS / 2)
+    def end(self, exit_code: int) -> NoReturn:
+        """The chief ends all. A failed worker waits, as the chief may be failing likewise."""
+        if self._workers.is_chief:
+            self._exit_code = exit_code
+        self._thread.join(None if self._workers.is_chief else _GRACE_SECS / 2)
         exit_now(exit_code)
 
     def _work(self) -> None:
@@ -71,6 +72,29 @@ class Heartbeat:
         if signals.any():
             self.on_signal(int(signals.max()))
         return int(exit_codes[0])
+
+
+@contextlib.contextmanager
+def ending_together(heartbeat: Heartbeat | None) -> Iterator[None]:
+    """Reports a worker's failure here, since its process cannot unwind in the usual way."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if heartbeat is None:
+            raise
+        exit_code = 1
+        if isinstance(error, SystemExit) and not isinstance(error.code, str):
+            exit_code = error.code or 0
+        elif isinstance(error, EpicycleError):
+            _log.error("%s", error.message)
+            exit_code = error.exit_code
+        elif isinstance(error, tf.errors.OpError) and "ollective" in error.message:
+            _log.error(
+                "Lost touch with a worker in the middle of a step: %s.", type(error).__name__
+            )
+        else:
+            traceback.print_exc()
+        heartbeat.end(exit_code)
 
 
 def exit_now(code: int) -> NoReturn:

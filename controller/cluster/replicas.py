@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller.cluster.heartbeat import Heartbeat
 from controller.cluster.workers import Workers
 
 UNSHARED = "unshared"  # The name of a variable that each replica keeps to itself within a step.
@@ -14,8 +15,10 @@ UNSHARED = "unshared"  # The name of a variable that each replica keeps to itsel
 class Replicas:
     """Between steps every replica holds the same state, so any one copy can be saved or scored."""
 
-    def __init__(self, strategy: tf.distribute.Strategy, workers: Workers) -> None:
-        self.workers = workers
+    def __init__(
+        self, strategy: tf.distribute.Strategy, workers: Workers, heartbeat: Heartbeat | None = None
+    ) -> None:
+        self.workers, self.heartbeat = workers, heartbeat
         self.count: int = strategy.num_replicas_in_sync
         self.local_count = self.count // workers.count
         self._strategy = strategy

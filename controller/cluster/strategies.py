@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller.cluster.heartbeat import Heartbeat
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Workers
 from controller.errors import ConfigError
@@ -18,17 +19,18 @@ _NAMES = ("auto", "default", "mirrored", "multi_worker", "tpu")
 _STRATEGY, _VIRTUAL_CPUS = "Experiment.strategy", "Experiment.num_virtual_cpus"
 _TOO_LATE = (
     "TensorFlow has already started, so it cannot be set up for {}. Do not make tensors or "
-    "variables when a module is imported: make them in the Task."
+    "variables before training, as when a module is imported: make them in the Task."
 )
 
 
-def check(strategy: Any, num_virtual_cpus: Any) -> None:
+def check(strategy: Any, num_virtual_cpus: Any, timeout_secs: Any) -> None:
+    checks.number("Experiment.worker_timeout_secs", timeout_secs, positive=True)
     checks.optional_integer(_VIRTUAL_CPUS, num_virtual_cpus)
     if not isinstance(strategy, tf.distribute.Strategy):
         checks.choice(_STRATEGY, strategy, _NAMES)
 
 
-def split_cpu(num_virtual_cpus: Any) -> list[str]:
+def _split_cpu(num_virtual_cpus: Any) -> list[str]:
     """Returns the names of the virtual devices."""
     count = checks.optional_integer(_VIRTUAL_CPUS, num_virtual_cpus) or 0
     if count > 1:
@@ -44,8 +46,9 @@ def split_cpu(num_virtual_cpus: Any) -> list[str]:
     return [f"/cpu:{number}" for number in range(count)]
 
 
-def start(choice: Any, virtual_cpus: list[str]) -> Replicas:
-    check(choice, None)
+def start(choice: Any, num_virtual_cpus: Any, timeout_secs: Any) -> Replicas:
+    check(choice, num_virtual_cpus, timeout_secs)
+    virtual_cpus = _split_cpu(num_virtual_cpus)
     if choice == "auto":
         choice = _fitting(virtual_cpus)
     if len(virtual_cpus) > 1 and isinstance(choice, str) and choice != "mirrored":
@@ -53,9 +56,10 @@ def start(choice: Any, virtual_cpus: list[str]) -> Replicas:
             f"{_VIRTUAL_CPUS} needs the strategy 'mirrored', not {choice!r}.", setting=_VIRTUAL_CPUS
         )
     strategy = _named(choice, virtual_cpus) if isinstance(choice, str) else choice
-    replicas = Replicas(strategy, Workers.of(strategy))
+    workers = Workers.of(strategy)
+    heartbeat = Heartbeat(workers, timeout_secs) if workers.count > 1 else None
+    replicas = Replicas(strategy, workers, heartbeat)
     if replicas.count > 1:
-        workers = replicas.workers
         among = f", as worker {workers.index} of {workers.count}" if workers.count > 1 else ""
         _log.info("Training on %d replicas%s.", replicas.count, among)
     return replicas

@@ -1,5 +1,6 @@
 """Every use of gin's private API. tests/test_private_apis.py guards them."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -15,6 +16,7 @@ ImportStatement = config_parser.ImportStatement
 IncludeStatement = config_parser.IncludeStatement
 
 Key = tuple[str, str, str]  # Scope, full selector, parameter.
+State = tuple[Any, Any, Any]  # What is bound, what has been used, and the singletons.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +91,22 @@ def parameters(selector: str) -> tuple[dict[str, Any], bool]:
             break
     allowed = set(configurable.allowlist or found) - set(configurable.denylist or ())
     return {name: default for name, default in found.items() if name in allowed}, takes_more
+
+
+def copy_of_state() -> State:
+    """The bindings so far, with nothing used yet."""
+    return {key: dict(values) for key, values in config._CONFIG.items()}, {}, {}
+
+
+@contextlib.contextmanager
+def swapped_in(state: State) -> Iterator[None]:
+    """Makes `state` gin's global one for a while. It keeps whatever is bound or used meanwhile."""
+    before = config._CONFIG, config._OPERATIVE_CONFIG, config._SINGLETONS
+    config._CONFIG, config._OPERATIVE_CONFIG, config._SINGLETONS = state
+    try:
+        yield
+    finally:
+        config._CONFIG, config._OPERATIVE_CONFIG, config._SINGLETONS = before
 
 
 def bound() -> dict[Key, Any]:

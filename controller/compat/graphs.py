@@ -1,7 +1,8 @@
 """Looks inside traced functions."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -19,6 +20,13 @@ STATEFUL_RANDOM_OPS = frozenset(
     }
 )
 _ADDING_OPS = ("Add", "AddN", "AddV2", "Cast", "Identity")
+
+
+def traced_when_called(function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
+    """A plain tf.function would warn of retracing, once several experiments have each made one."""
+    trace = tf.function(function, autograph=False).get_concrete_function
+    concrete = functools.cache(lambda: trace(*specs))
+    return lambda *arguments: concrete()(*arguments)
 
 
 def ops_in(*concrete_functions: Any) -> set[str]:

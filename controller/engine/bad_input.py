@@ -12,7 +12,7 @@ from controller.compat import keras_compat
 from controller.engine import pieces
 from controller.engine.rollback import Rollback
 from controller.errors import ConfigError
-from controller.runners import steps
+from controller.solver import steps
 
 _LABEL = re.compile(r"label value of (-?\d+) which is outside the valid range of \[0, (\d+)\)")
 _INDEX = re.compile(r"indices\[[\d,]*\] = (-?\d+) is not in \[0, (\d+)\)")

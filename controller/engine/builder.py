@@ -15,7 +15,7 @@ from controller.engine.passes import Pass, make_pass
 from controller.engine.py_datasets import PY_DATASETS
 from controller.engine.task_step import TaskStep
 from controller.errors import ConfigError
-from controller.runners import steps
+from controller.solver import steps
 from controller.task import InputContext, Task
 
 _log = logging.getLogger("epicycle")

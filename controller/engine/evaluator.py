@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import keras_compat, tf_private
+from controller.compat import graphs, keras_compat, tf_private
 from controller.compat.variables import handles_of
 from controller.engine import bad_input, model_metrics
 from controller.engine.eval_progress import EvalProgress
@@ -16,10 +16,9 @@ from controller.engine.rollback import Rollback
 from controller.engine.tally import Tally
 from controller.errors import ConfigError
 from controller.policy.cadence import StepRate
-from controller.runners import steps
 from controller.runners.base import Evaluator
 from controller.runners.summaries import SummaryGate
-from controller.solver import weighted
+from controller.solver import steps, weighted
 from controller.task import Task, overrides
 
 _SPAN_SECS = 0.1  # A stop waits for the span of batches that is being scored.
@@ -64,17 +63,13 @@ class TaskEvaluator(Evaluator):
         batches = self._batches
         if eval_steps is None and batches.source and keras_compat.fixed_batch_size(self._model):
             self._explain(batches.suspect((len(batches.source) - 1) // batches.batch_size))
-        return self.score(1) or {}
+        return self.evaluate(1) or {}
 
-    def score(
-        self,
-        num_steps: int | None,
-        *,
-        record_at: int | None = None,
-        should_stop: Callable[[], bool] = bool,
+    def evaluate(
+        self, num_steps: Any, *, step: int | None = None, should_stop: Callable[[], bool] = bool
     ) -> dict[str, float] | None:
         with self._rollback.undoing():
-            return self._score(num_steps, record_at, should_stop)
+            return self._score(None if num_steps < 0 else int(num_steps), step, should_stop)
 
     def _score(
         self, num_steps: int | None, record_at: int | None, should_stop: Callable[[], bool]
@@ -140,7 +135,7 @@ class _Spans:
         def score_span(start: tf.Tensor, stop: tf.Tensor) -> None:
             tf.while_loop(lambda number: number < stop, score, [start], parallel_iterations=1)
 
-        self._score = tf.function(score_span, [tf.TensorSpec([], tf.int64)] * 2, autograph=False)
+        self._score = graphs.traced_when_called(score_span, *[tf.TensorSpec([], tf.int64)] * 2)
         self._num_batches, self._rate = batches.num_batches, StepRate()
 
     def cut(self, num_steps: int | None) -> Iterator[range]:
@@ -152,5 +147,5 @@ class _Spans:
 
     def score(self, span: range) -> Any:
         began = time.monotonic()
-        self._score(span.start, span.stop)
+        self._score(tf.constant(span.start, tf.int64), tf.constant(span.stop, tf.int64))
         self._rate.measure(len(span), time.monotonic() - began)

@@ -6,6 +6,7 @@ place first, and a trace that was made before they changed is dropped.
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -21,12 +22,13 @@ from controller.engine.probe import Probe
 from controller.engine.state import TrainingState
 from controller.engine.task_step import TaskStep
 from controller.errors import ConfigError
-from controller.runners import steps
+from controller.solver import steps
 from controller.support import messages
 from controller.task import overrides
 
 _log = logging.getLogger("epicycle")
 
+_ONE_AT_A_TIME = threading.RLock()  # Keras's seeds are global.
 _REMEDY = (
     "Use the config and code that the run was trained with, or start a new run in another "
     "--model_dir. WarmStart can carry over the weights that still fit."
@@ -47,11 +49,12 @@ class ModelLoader:
     """
 
     def __init__(self, builder: Builder, split: str, open_inputs: Callable[[Any], Any]) -> None:
-        self.task, self._builder = builder.task, builder
+        self.task, self.builder = builder.task, builder
         self._split, self._open_inputs = split, open_inputs
         self._adaptations, self._repeats = adaptation.Adaptations(), messages.RepeatFilter()
         self._first_names: dict[str, str] = {}  # Building again renumbers Keras's default names.
         self.constants: Any = None
+        self.loaded: Checkpoint | None = None
         self._batches: Any = None
         self._step: TaskStep | None = None
         self._probe: Probe | None = None
@@ -61,7 +64,7 @@ class ModelLoader:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        with self._adaptations.watching(), self._repeats.applied():
+        with _ONE_AT_A_TIME, self._adaptations.watching(), self._repeats.applied():
             yield
 
     def parts(self) -> ModelParts:
@@ -84,8 +87,8 @@ class ModelLoader:
         if self._step is None:
             feed = self.batches
             if not isinstance(feed, Feed):
-                feed = self._builder.feed(self._builder.inputs("train"))
-            self._step = self._builder.step(self.model, feed)
+                feed = self.builder.feed(self.builder.inputs("train"))
+            self._step = self.builder.step(self.model, feed)
             self._constants_of_step = self.parts().constants()
         return self._step
 
@@ -131,6 +134,7 @@ class ModelLoader:
             self._step = None
         self._load_outlying(reader, checkpoint.format)
         self.probe.check(reader)
+        self.loaded = checkpoint
 
     def make_variables(self) -> None:
         """Those that can be made without the Task's own train_step."""
@@ -141,15 +145,15 @@ class ModelLoader:
                 "vocabulary or boundaries, in build_model or initialize."
             )
         if not overrides(self.task, "train_step") and not _is_built(self.model):
-            self._builder.call_once(self.model, self.batches.sample)
+            self.builder.call_once(self.model, self.batches.sample)
 
     def warn_of_unkept_layers(self) -> None:
         self._adaptations.warn_of_unkept(self.parts())
 
     def _build(self) -> None:
         self._adaptations.forget_events()
-        self._inputs = self._builder.inputs(self._split)
-        self.model = self._builder.model()
+        self._inputs = self.builder.inputs(self._split)
+        self.model = self.builder.model()
         self._batches = self._step = self._probe = None
 
     def make_all_variables(self) -> None:
@@ -167,10 +171,10 @@ class ModelLoader:
             self.make_all_variables()
         parts = self.parts()
         trainable, of_inputs = parts.trainable(), _adapted_outside_model(parts)
-        with self._builder.replicas.scope():
+        with self.builder.replicas.scope():
             self.task.initialize(self.model)
         if _adapted_outside_model(self.parts()) != of_inputs:
-            self._inputs, self._batches = self._builder.inputs(self._split), None
+            self._inputs, self._batches = self.builder.inputs(self._split), None
         self.set_by_initialize = {
             key: flag
             for key, flag in self.parts().trainable().items()

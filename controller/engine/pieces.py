@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.runners import steps
+from controller.solver import steps
 
 
 def static_size(batch: Any) -> int | None:

@@ -18,7 +18,7 @@ from controller.compat.variables import MODELS
 from controller.engine import pieces
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
-from controller.runners import steps
+from controller.solver import steps
 
 _log = logging.getLogger("epicycle")
 

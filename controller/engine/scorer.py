@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.compat.variables import handles_of
-from controller.engine.builder import Builder
 from controller.engine.evaluator import TaskEvaluator
 from controller.engine.loader import ModelLoader
 from controller.engine.parts import ModelParts
@@ -15,20 +14,19 @@ from controller.engine.passes import Pass
 from controller.engine.state import TrainingState
 from controller.errors import ConfigError
 from controller.policy.objective import Objective
-from controller.runners import steps
 from controller.runners.summaries import SummaryGate
+from controller.solver import steps
 
 
 class Evaluation:
     def __init__(
         self,
-        builder: Builder,
         loader: ModelLoader,
         splits: Sequence[str],
         eval_steps: int | None,
         objective: Objective | None,
     ) -> None:
-        self._builder, self._loader = builder, loader
+        self._builder, self._loader = loader.builder, loader
         self._eval_steps, self._objective = eval_steps, objective
         self.summaries = {split: SummaryGate() for split in splits}  # They outlast an evaluator.
 
@@ -71,7 +69,8 @@ class Scorer:
 
     def __init__(self, loader: ModelLoader, evaluation: Evaluation | None) -> None:
         self._loader, self._evaluation = loader, evaluation
-        self.summaries = evaluation.summaries if evaluation else {}
+        gates = evaluation.summaries if evaluation else {}
+        self.writers = {split: gate.writer for split, gate in gates.items()}
         self.evaluators: dict[str, TaskEvaluator] = {}
         self._traced_with: Any = None
 
@@ -80,8 +79,8 @@ class Scorer:
         return self._loader.model
 
     @property
-    def batch_spec(self) -> Any:
-        return self._loader.batches.spec
+    def batches(self) -> Any:
+        return self._loader.batches
 
     def parts(self) -> ModelParts:
         return self._loader.parts()

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader, write_tensors
+from controller.compat import graphs
 from controller.compat.variables import handles_of
 from controller.engine.optimizers import Optimizers
 from controller.engine.parts import ModelParts
@@ -47,8 +48,8 @@ class TrainingState:
         self.variables = self._step | self.weights | self.optimizers.variables | self.unnamed
         named |= self.variables
         # A read inside a tf.function shares the buffer, and the next update copies before writing.
-        self._read_all = tf.function(
-            lambda: {key: variable.read_value() for key, variable in named.items()}, autograph=False
+        self._read_all = graphs.traced_when_called(
+            lambda: {key: variable.read_value() for key, variable in named.items()}
         )
 
     def freeze(self, extra: Mapping[str, tf.Tensor]) -> Callable[[str], None]:

@@ -18,9 +18,8 @@ from controller.engine.rollback import Rollback
 from controller.engine.tally import Tally
 from controller.engine.unused_settings import UnusedSettings
 from controller.errors import ConfigError
-from controller.runners import steps
 from controller.runners.summaries import SummaryGate
-from controller.solver import weighted
+from controller.solver import steps, weighted
 from controller.solver.solver import NO_RULES
 from controller.solver.updater import Updater, is_kernel
 from controller.task import Task
@@ -50,7 +49,7 @@ class TaskStep:
         shared_seeds = filter(keras_compat.is_shared_seed, weights.values())
         self._seeds = list(shared_seeds) if replicas.count > 1 else []
         with replicas.scope():
-            optimizer = task.build_optimizer(model)
+            self.optimizer = optimizer = task.build_optimizer(model)
             if isinstance(optimizer, Mapping):
                 self._optimizer: Any = {name: self._wrap(each) for name, each in optimizer.items()}
                 self.updaters = {f"/{name}": each for name, each in self._optimizer.items()}

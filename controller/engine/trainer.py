@@ -32,7 +32,8 @@ class TaskTrainer(Trainer):
     """Traces everything when it is made, so that a broken step fails before anything is written."""
 
     def __init__(self, loader: ModelLoader, replicas: Replicas, jit_compile: Any) -> None:
-        self._loader, self._step, task = loader, loader.step, loader.task
+        self.built_from, self.optimizer = loader.loaded, loader.step.optimizer
+        self.loader, self._step = loader, loader.step
         _warn_of_unsaved_state(self._step.function)
         self.model, self.step, self.summaries = loader.model, self._step.count, self._step.summaries
         self.feed: Feed = loader.batches
@@ -48,7 +49,6 @@ class TaskTrainer(Trainer):
         self._state_check = finite.FiniteCheck(self.state.weights | self.state.optimizers.variables)
         self._jit_compile, self._is_replicated = jit_compile, replicas.count > 1
         self._mode: Mode | None = None  # Until a checkpoint or `prepare` decides.
-        self._fused_adam = task.solver.fused_adam
         self._loop: Any = None
 
     def prepare(self) -> None:
@@ -59,7 +59,13 @@ class TaskTrainer(Trainer):
             self.feed.iterator, tf.TensorSpec([], tf.int64)
         )
 
-    def advance(self, num_steps: int) -> int:
+    def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
+        if not keep_averages:
+            self.tally.reset()
+        self.take_steps(int(num_steps))
+        return {**self.tally.results(), **self._rates_and_scales()}
+
+    def take_steps(self, num_steps: int) -> None:
         self.prepare()
         self.constants.warn_of_changes()
         try:
@@ -77,14 +83,13 @@ class TaskTrainer(Trainer):
                 raise finite.diverged("the loss", f"at step {last}")
             finite.require_finite(self._checked_each_step(), f"at step {last}")
             self._weights_check.require(finite.during(first, last))
-        return last - first
+        if last - first < num_steps:  # The halt has been obeyed, and must not slow a later run.
+            self._is_halted.assign(False)
 
     def halt(self) -> None:
         self._is_halted.assign(True)
 
-    def averages(self) -> dict[str, float]:
-        if not self.has_averages():
-            return {}
+    def _rates_and_scales(self) -> dict[str, float]:
         settings: dict[str, float] = {}
         for suffix, updater in self._step.updaters.items():
             rate = float(keras_compat.learning_rate(updater.keras_optimizer))
@@ -92,31 +97,21 @@ class TaskTrainer(Trainer):
             settings[f"learning_rate{suffix}"] = rate
             if updater.loss_scale:
                 settings[f"loss_scale{suffix}"] = float(updater.loss_scale.scale.read_value())
-        return {**self.tally.results(), **settings}
+        return settings
 
-    def peek_averages(self) -> dict[str, float]:
-        return self.tally.means()
-
-    def has_averages(self) -> bool:
-        return self.tally.counts()[0] > 0
-
-    def reset_averages(self) -> None:
-        self.tally.reset()
-
-    def examples_per_step(self) -> float:
+    def peek(self) -> tuple[dict[str, float], float | None]:
         steps, examples = self.tally.counts()
-        return examples / steps
+        return self.tally.means(), examples / steps if steps else None
 
     def snapshot(self) -> Snapshot:
-        self._state_check.require(f"by step {self.read_step()}")
+        self._state_check.require(f"by step {int(self.step)}")
         write = self.state.freeze(
             self.constants.tensors | self._probe.record() | self.input_positions()
         )
         state = {
             "batch_size": self.feed.batch_size,
             "xla": self._mode,
-            "fused_adam": self._fused_adam,
-            "set_by_initialize": self._loader.set_by_initialize,
+            "set_by_initialize": self.loader.set_by_initialize,
             **self.state.describe(),
         }
         return Snapshot(write, state, is_frozen=True)
@@ -127,9 +122,9 @@ class TaskTrainer(Trainer):
     def restore(self, checkpoint: Checkpoint, state: Any) -> None:
         require_task_state(checkpoint)
         if checkpoint != self.built_from:
-            with self._loader.building():
-                self._loader.load(checkpoint)
-                if self._loader.step is not self._step:
+            with self.loader.building():
+                self.loader.load(checkpoint)
+                if self.loader.step is not self._step:
                     raise RunError(
                         f"{checkpoint.prefix} came while the model was built. Launch again."
                     )
@@ -142,7 +137,7 @@ class TaskTrainer(Trainer):
         self.feed.restore(reader, checkpoint.step, state["batch_size"])
 
     def _explain_failure(self) -> None:
-        for suspect in self.feed.suspects(self.read_step()):
+        for suspect in self.feed.suspects(int(self.step)):
             if self.workers.count == 1:  # A worker cannot take a step by itself.
                 bad_input.explain(self._step.function, suspect, self.model, self.feed.sample)
 
@@ -156,15 +151,15 @@ class TaskTrainer(Trainer):
         step, feed, is_auto = self._step.function, self.feed, self._jit_compile == "auto"
         unsuited = self._why_unsuited
         mode = Mode.BLOCK if isinstance(feed, BlockFeed) and not unsuited else Mode.STEP
-        objection = unsuited if is_auto else None
+        why_not = unsuited if is_auto else None
         if is_auto and self._mode:
-            objection = "the run began without it" if self._mode is Mode.OFF else None
+            why_not = "the run began without it" if self._mode is Mode.OFF else None
             mode = Mode.STEP if self._mode is Mode.STEP else mode
         if self._is_replicated:
-            objection = "it cannot compile across replicas"
-        objection = objection or compilation.why_uncompilable(step, feed.sample)
-        if objection:
-            _log.log(logging.INFO if is_auto else logging.WARNING, "XLA is off: %s.", objection)
+            why_not = "it cannot compile across replicas"
+        why_not = why_not or compilation.why_uncompilable(step, feed.sample)
+        if why_not:
+            _log.log(logging.INFO if is_auto else logging.WARNING, "XLA is off: %s.", why_not)
             return Mode.OFF
         _log.info("XLA is on: it compiles the training step, for speed.")
         compilation.skip_announcement()

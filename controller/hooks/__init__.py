@@ -1,1 +1,1 @@
-"""What happens between inner loops: one hook a file."""
+"""What users subclass to run code between inner loops, and the hooks that they can bind."""

@@ -1,16 +1,12 @@
 """What a hook is, and what it is told."""
 
 import dataclasses
-import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gin
 
 from controller.policy.cadence import DEFAULT_EVERY_STEPS, Cadence
-
-if TYPE_CHECKING:
-    from controller.run import Run
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +21,8 @@ class State:
       model_dir: The run directory.
       status: "running", or in `on_end` "complete", "stopped early", "interrupted" or "failed".
       checkpoint: In `on_checkpoint`, the prefix of the checkpoint that was committed.
+      config: Each setting's value, by its name in gin: `config["Solver.base_learning_rate"]`.
+      optimizer: The Keras optimizer, or the dict of them that `build_optimizer` returned.
       request_stop: Called with a reason, ends the run at this boundary.
     """
 
@@ -35,20 +33,9 @@ class State:
     model_dir: str
     status: str
     checkpoint: str | None = None
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    optimizer: Any = None
     request_stop: Callable[[str], None]
-
-
-class Stage(enum.IntEnum):
-    """The order at a loop boundary: a checkpoint holds its step's hook state, and is safe first."""
-
-    SETUP = enum.auto()
-    SUMMARY = enum.auto()
-    USER = enum.auto()
-    CHECKPOINT = enum.auto()
-    EVALUATION = enum.auto()
-    BEST = enum.auto()
-    EARLY_STOPPING = enum.auto()
-    RETENTION = enum.auto()
 
 
 class Hook:
@@ -80,6 +67,9 @@ class Hook:
     def on_start(self, state: State) -> None:
         """Called once a launch, after any checkpoint and `load_state_dict`."""
 
+    def on_summary(self, state: State) -> None:
+        """Called after each summary is written. `state.metrics` has all that was in it."""
+
     def on_checkpoint(self, state: State) -> None:
         """Called once a checkpoint is committed. Training may have moved on by then."""
 
@@ -95,26 +85,3 @@ class Hook:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes back what `state_dict` returned."""
-
-
-class BuiltinHook(Hook):
-    """One of the framework's own hooks, which see the whole run and every boundary."""
-
-    stage = Stage.USER
-    run: "Run"
-    _cadence = Cadence()
-
-    def __init__(self, **cadence: Any) -> None:
-        """One that passes no cadence has none, and so never cuts a loop."""
-        if cadence:
-            super().__init__(**cadence)
-
-    def before_loop(self, end_step: int) -> None:
-        """Called before an inner loop that is to end at `end_step`."""
-
-    def at_boundary(self, due: bool) -> None:
-        """Must be safe to repeat at one step: a restart and the end of a run both do so."""
-
-    def stop_settings(self) -> str:
-        """Settings that, once changed, let a run that stopped early go on."""
-        return ""

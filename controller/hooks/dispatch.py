@@ -1,100 +1,85 @@
-"""Keeps hooks in their fixed order, and knows which are due."""
+"""Calls hooks, and keeps their state."""
 
 import collections
-import hashlib
-import math
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, TypeVar
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 from controller.checkpoints import nests
-from controller.hooks.base import BuiltinHook, Hook, Stage
-from controller.policy.cadence import Cadence, Clock, Timer
+from controller.hooks.base import Hook, State
+from controller.policy.cadence import Cadence
+from controller.policy.schedule import Schedule
 
-_Kind = TypeVar("_Kind", bound=Hook)
+_log = logging.getLogger("epicycle")
 
-
-def cadence_of(hook: Hook) -> Cadence:
-    """A user's hook that has no `__call__` has no reason to cut a loop."""
-    is_called = isinstance(hook, BuiltinHook) or type(hook).__call__ is not Hook.__call__
-    return hook._cadence if is_called else Cadence()
+_TAKEN_IN_FORMAT_1 = ("ConfigHook", "ProgressHook", "RelayHook")  # By hooks of the framework's.
 
 
 class Hooks:
-    """The hooks by name. A name is stable across launches, since it keys the hook's state."""
+    """The hooks by name. A name is stable across launches, since it keys the hook's state.
 
-    def __init__(self, hooks: Iterable[Hook], clock: Clock) -> None:
-        self._clock = clock
+    Attributes:
+      cadences: By name. A hook that has no `__call__` has no reason to cut a loop.
+    """
+
+    def __init__(self, hooks: Iterable[Hook]) -> None:
         self.by_name: dict[str, Hook] = {}
         seen: collections.Counter[str] = collections.Counter()
-        for hook in sorted(hooks, key=_stage_of):
+        for hook in hooks:
             name = "/".join(filter(None, [hook._scope, type(hook).__name__]))
             seen[name] += 1
             self.by_name[name if seen[name] == 1 else f"{name}#{seen[name]}"] = hook
-        self.start_clocks()
+        self.cadences = {
+            name: hook._cadence if overrides(hook, "__call__") else Cadence()
+            for name, hook in self.by_name.items()
+        }
 
     def __iter__(self) -> Iterator[Hook]:
         return iter(self.by_name.values())
 
-    def name_of(self, kind: type[Hook]) -> str:
-        return next(name for name, hook in self.by_name.items() if isinstance(hook, kind))
-
-    def only(self, kind: type[_Kind]) -> _Kind:
-        return next(hook for hook in self if isinstance(hook, kind))
-
-    def start_clocks(self) -> None:
-        now = self._clock()
-        self._timers = {name: Timer(cadence_of(hook), now) for name, hook in self.by_name.items()}
-
-    def next_step_due(self, step: int) -> float:
-        steps = (timer.cadence.next_after(step) for timer in self._timers.values())
-        return min((due for due in steps if due is not None), default=math.inf)
-
-    def secs_until_due(self) -> float:
-        now = self._clock()
-        return min((timer.secs_left(now) for timer in self._timers.values()), default=math.inf)
-
-    def due(self, step: int) -> set[str]:
-        now = self._clock()
-        return {name for name, timer in self._timers.items() if timer.is_due(step, now)}
-
-    def before_loop(self, end_step: int) -> None:
-        for hook in self:
-            if isinstance(hook, BuiltinHook):
-                hook.before_loop(end_step)
-
-    def in_turn(self, due: Collection[str]) -> Iterator[tuple[Hook, bool]]:
-        """Yields each hook, and whether it is due.
-
-        A hook's clock restarts when its turn ends, so a slow one cannot starve training.
-        """
+    def call(self, due: Collection[str], schedule: Schedule, state: Callable[[], State]) -> None:
         for name, hook in self.by_name.items():
-            yield hook, name in due
-            if name in due:
-                self._timers[name].fired_at = self._clock()
+            if name in due and overrides(hook, "__call__"):
+                hook(state())
+                schedule.mark_done(name, due)
 
     def save_states(self) -> dict[str, Any]:
         states = {name: hook.state_dict() for name, hook in self.by_name.items()}
-        return {
-            name: nests.encode(state, f"{name}.state_dict()")
-            for name, state in states.items()
-            if state
-        }
+        return {name: _encoded(name, state) for name, state in states.items() if state}
 
-    def load_states(self, states: dict[str, Any]) -> None:
+    def load_states(self, states: dict[str, Any], format_: int) -> None:
         for name, hook in self.by_name.items():
-            if name in states:
-                hook.load_state_dict(nests.decode(states[name]))
+            is_numbered = format_ == 1 and name in _TAKEN_IN_FORMAT_1 and name not in states
+            if (key := f"{name}#2" if is_numbered else name) in states:
+                hook.load_state_dict(nests.decode(states[key]))
 
-    def stop_settings(self, train_steps: int) -> str:
-        own = [hook.stop_settings() for hook in self if isinstance(hook, BuiltinHook)]
-        theirs = [
-            f"{name} {cadence_of(hook)!r}"
-            for name, hook in self.by_name.items()
-            if not isinstance(hook, BuiltinHook)
-        ]
-        described = repr([train_steps, *filter(None, own), *theirs])
-        return hashlib.sha256(described.encode()).hexdigest()
+    def check_states(self) -> None:
+        """Before `on_start`. A hook that makes its state there is checked again afterwards."""
+        for name, hook in self.by_name.items():
+            state = None
+            with contextlib.suppress(*[Exception] * overrides(hook, "on_start")):
+                state = hook.state_dict()
+            _encoded(name, state)
 
 
-def _stage_of(hook: Hook) -> Stage:
-    return hook.stage if isinstance(hook, BuiltinHook) else Stage.USER
+def end_all(hooks: Iterable[Hook], state: State) -> Exception | None:
+    """Calls every `on_end`. Returns the run's first failure, if it is one of these."""
+    first = None
+    for hook in hooks:
+        try:
+            hook.on_end(state)
+        except Exception as error:
+            if first or state.status == "failed":
+                _log.exception("%s.on_end failed too.", type(hook).__name__)
+            else:
+                first = error
+    return first
+
+
+def overrides(hook: Hook, method: str) -> bool:
+    return getattr(type(hook), method) is not getattr(Hook, method)
+
+
+def _encoded(name: str, state: Any) -> Any:
+    return nests.encode(state, f"{name}.state_dict()")

@@ -1,44 +1,56 @@
-"""Completes a user's list of hooks with the built-in ones."""
+"""Completes a user's list of hooks with the four that hold the Controller's own settings."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
-from controller.hooks.best import BestHook
 from controller.hooks.checkpoint import CheckpointHook
 from controller.hooks.dispatch import Hooks
 from controller.hooks.early_stopping import EarlyStoppingHook
 from controller.hooks.evaluation import EvalHook
-from controller.hooks.retention import RetentionHook
 from controller.hooks.summary import SummaryHook
-from controller.policy.cadence import Clock
 from controller.policy.objective import Objective
 from controller.support import checks
 
-_BUILT_IN = (SummaryHook, CheckpointHook, EvalHook, BestHook, EarlyStoppingHook, RetentionHook)
+BUILT_IN = (SummaryHook, CheckpointHook, EvalHook, EarlyStoppingHook)
+
+_Kind = TypeVar("_Kind", bound=Hook)
 
 
-def line_up(listed: Iterable[Any], objective: Objective | None, clock: Clock) -> Hooks:
+class Lineup(Hooks):
     """Takes hooks or their classes, since `@MyHook` is an easy slip for `@MyHook()`."""
-    hooks = [hook() if isinstance(hook, type) else hook for hook in listed]
-    for hook in hooks:
-        if not isinstance(hook, Hook):
-            raise checks.reject("Experiment.hooks", hook, "a list of hooks, such as [@MyHook()]")
-    for kind in _BUILT_IN:
-        count = sum(isinstance(hook, kind) for hook in hooks)
-        if count > 1:
-            raise ConfigError(
-                f"A run has one {kind.__name__}, not {count}. Its cadence may mix every_steps, "
-                "every_secs and at_steps.",
-                setting="Experiment.hooks",
-            )
-        if count == 0:
-            hooks.append(kind())
-    lineup = Hooks(hooks, clock)
-    if objective is None and lineup.only(EarlyStoppingHook).patience:
-        raise ConfigError(
-            "EarlyStoppingHook.patience needs an evaluation split and an Experiment.best_metric.",
-            setting="EarlyStoppingHook.patience",
+
+    def __init__(self, listed: Iterable[Any], objective: Objective | None) -> None:
+        hooks = [hook() if isinstance(hook, type) else hook for hook in listed]
+        for hook in hooks:
+            if not isinstance(hook, Hook):
+                raise checks.reject(
+                    "Experiment.hooks", hook, "a list of hooks, such as [@MyHook()]"
+                )
+        self.summary, self.checkpoint = _sole(SummaryHook, hooks), _sole(CheckpointHook, hooks)
+        self.evaluation, self.stopping = _sole(EvalHook, hooks), _sole(EarlyStoppingHook, hooks)
+        others = [hook for hook in hooks if not isinstance(hook, BUILT_IN)]
+        super().__init__([self.summary, *others, self.checkpoint, self.evaluation, self.stopping])
+        self.summary_name, *self.other_names, self.checkpoint_name, self.evaluation_name, _ = (
+            self.by_name
         )
-    return lineup
+        for name in (self.summary_name, self.checkpoint_name, self.evaluation_name):
+            self.cadences[name] = self.by_name[name]._cadence
+        if objective is None and self.stopping.patience:
+            raise ConfigError(
+                "EarlyStoppingHook.patience needs an evaluation split and an "
+                "Experiment.best_metric.",
+                setting="EarlyStoppingHook.patience",
+            )
+
+
+def _sole(kind: type[_Kind], hooks: list[Hook]) -> _Kind:
+    found = [hook for hook in hooks if isinstance(hook, kind)]
+    if len(found) > 1:
+        raise ConfigError(
+            f"A run has one {kind.__name__}, not {len(found)}. Its cadence may mix every_steps, "
+            "every_secs and at_steps.",
+            setting="Experiment.hooks",
+        )
+    return found[0] if found else kind()

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from controller.errors import ConfigError
 from controller.interop import garden_config
-from controller.runners import steps
+from controller.solver import steps
 from controller.solver.gradients import times
 from controller.task import InputContext, Task
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import signal
 import time
 from collections.abc import Iterable, Iterator
@@ -12,9 +11,11 @@ import orbit
 
 from controller.cluster.workers import Workers
 from controller.errors import ConfigError
-from controller.hooks.base import BuiltinHook, Hook, State
-from controller.hooks.dispatch import Hooks
-from controller.policy.cadence import Cadence, StepRate
+from controller.hooks.base import Hook, State
+from controller.hooks.dispatch import Hooks, end_all, overrides
+from controller.hooks.lineup import BUILT_IN
+from controller.policy.cadence import Cadence
+from controller.policy.schedule import Schedule
 from controller.records import journal
 from controller.runners.base import flatten_metrics
 from controller.support.interruption import STOP_SIGNALS, Interruption
@@ -39,8 +40,8 @@ class OrbitController(orbit.Controller):
         super().__init__(summary_interval=None if is_valid else summary_interval, **arguments)
         self.summary_interval = summary_interval
         self.train_actions: tuple[Any, ...] = (*self.train_actions, self._note_training_output)
-        self._hooks = Hooks(hooks, time.monotonic)
-        if any(isinstance(hook, BuiltinHook) for hook in self._hooks):
+        self._hooks = Hooks(hooks)
+        if any(isinstance(hook, BUILT_IN) for hook in self._hooks):
             raise ConfigError(
                 "OrbitController saves, summarises and evaluates by Orbit's own arguments, so it "
                 "takes none of the built-in hooks."
@@ -50,7 +51,7 @@ class OrbitController(orbit.Controller):
             self.checkpoint_manager, "directory", arguments.get("summary_dir")
         )
         self._metrics: dict[str, float] = {}
-        self._rate = StepRate()
+        self._schedule = Schedule(self._hooks.cadences, time.monotonic)
         self._interruption: Interruption | None = None
         self.stop_reason: str | None = None
         self._train_steps = 0
@@ -123,8 +124,9 @@ class OrbitController(orbit.Controller):
                     raise SystemExit(interruption.exit_code)
         finally:
             self._interruption = None
-            for hook in self._hooks if train_steps or status != journal.COMPLETE else ():
-                hook.on_end(dataclasses.replace(self._state(), status=status))
+            ending = self._hooks if train_steps or status != journal.COMPLETE else ()
+            if failure := end_all(ending, dataclasses.replace(self._state(), status=status)):
+                raise failure
 
     def _start_hooks(self) -> None:
         if self._has_started:
@@ -132,15 +134,13 @@ class OrbitController(orbit.Controller):
         self._has_started = True
         for hook in self._hooks:
             hook.on_start(self._state())
-        self._hooks.start_clocks()
+        self._schedule.restart()
         if self._step == 0:
             self._call_due_hooks()
 
     def _call_due_hooks(self) -> None:
-        due = self._workers.exchange(sorted(self._hooks.due(self._step)))[0]
-        for hook, is_due in self._hooks.in_turn(due):
-            if is_due:
-                hook(self._state())
+        due = self._workers.exchange(sorted(self._schedule.due(self._step)))[0]
+        self._hooks.call(due, self._schedule, self._state)
 
     def _is_stopping(self) -> bool:
         """Agreed among workers, since one that stopped alone would block the others."""
@@ -153,15 +153,16 @@ class OrbitController(orbit.Controller):
         return any(exit_code or reason for exit_code, reason in news)
 
     def _inner_loop(self, last_step: int, saves: Cadence) -> None:
-        step = self._step
-        ends = [last_step, step + self.steps_per_loop, self._hooks.next_step_due(step)]
-        ends += [each.next_after(step) for each in (saves, Cadence(self.summary_interval))]
-        if (secs := self._hooks.secs_until_due()) < math.inf:
-            ends.append(step + self._rate.steps_in(secs))
-        length = self._workers.exchange(int(min(filter(None, ends))) - step)[0]
+        step, summaries = self._step, Cadence(self.summary_interval)
+        ends = [last_step, step + self.steps_per_loop, saves.next_after(step)]
+        at_most = min(filter(None, [*ends, summaries.next_after(step)])) - step
+        length = self._workers.exchange(self._schedule.loop_length(step, int(at_most)))[0]
         began = time.monotonic()
         self._train_n_steps(length)
-        self._rate.measure(length, time.monotonic() - began)
+        self._schedule.rate.measure(length, time.monotonic() - began)
+        if summaries.includes(self._step) or not self.summary_interval:
+            for hook in self._hooks:
+                hook.on_summary(self._state())
 
     def _maybe_save_checkpoint(self, check_interval: bool = True) -> bool:
         """As in Orbit, a manager with no interval is only for restoring."""
@@ -174,7 +175,7 @@ class OrbitController(orbit.Controller):
         if path is None:  # It has that step already.
             return False
         for hook in self._hooks:
-            if type(hook).on_checkpoint is not Hook.on_checkpoint:
+            if overrides(hook, "on_checkpoint"):
                 self._sync_on_async_checkpointing()
                 hook.on_checkpoint(dataclasses.replace(self._state(), checkpoint=path))
         return True
@@ -193,5 +194,6 @@ class OrbitController(orbit.Controller):
             metrics=dict(self._metrics),
             model_dir=str(self._directory or ""),
             status=journal.RUNNING,
+            optimizer=getattr(self.trainer, "optimizer", None),
             request_stop=self._request_stop,
         )

@@ -6,31 +6,30 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
-from controller.checkpoints import manifest, selection, tensors
+from controller.checkpoints import manifest, tensors
 from controller.engine.scorer import Scorer
 from controller.errors import DamagedCheckpoint
 from controller.experiment import Experiment
-from controller.hooks.evaluation import EvalHook
-from controller.records import journal
+from controller.records import journal, selection, split_log
 from controller.records.config import Config
 from controller.records.journal import Journal
-from controller.records.metrics import Row, describe_metrics
 from controller.records.scores import Scores
-from controller.records.split_log import SplitLog
+from controller.runners.scoring import score_and_record
 from controller.support import files
 from controller.support.interruption import Interruption
+from controller.support.messages import describe_metrics
 
 _log = logging.getLogger("epicycle")
 
 
 def evaluate_once(
     experiment: Experiment, directory: str, wanted: str | None, read_config: Callable[[], Config]
-) -> None:
-    """Writes to a new folder under evaluations/, so it never affects best or patience."""
+) -> dict[int, dict[str, float]]:
+    """Returns the scores by step. They go to a new folder, so they choose nothing."""
     scorer = experiment.build_scorer(evaluate=True)
     scorer.try_out()
     # Chosen only now, after the slow part, since a live trainer prunes.
@@ -41,20 +40,14 @@ def evaluate_once(
     folder = next(folder for folder in folders if not files.exists(folder))
     files.make_directory(folder)
     read_config().write(folder)
-    with contextlib.ExitStack() as cleanup:
-        logs = {}
-        for split, summaries in scorer.summaries.items():
-            logs[split] = SplitLog(folder, split, summaries.writer)
-            logs[split].open(lambda row: True)
-            cleanup.callback(logs[split].close)
+    eval_steps, scores = experiment.hooks.evaluation.eval_steps, {}
+    with split_log.opened(folder, scorer.writers, lambda row: True) as logs:
         for step in steps or [chosen.step]:
-            if steps and not _try_loading(scorer, directory, step):
-                continue
-            for split, evaluator in scorer.evaluators.items():
-                eval_steps = experiment.hooks.only(EvalHook).eval_steps
-                metrics = evaluator.score(eval_steps, record_at=step) or {}
-                _record(logs[split], split, Row(step, metrics))
+            if not steps or _try_loading(scorer, directory, step):
+                results = score_and_record(scorer.evaluators, logs, step, eval_steps)
+                scores[step] = _announced(step, results)
     _log.info("The scores are in %s.", folder)
+    return scores
 
 
 class Follower:
@@ -62,24 +55,19 @@ class Follower:
 
     def __init__(self, experiment: Experiment, directory: str) -> None:
         self._directory = directory
-        self._settings = experiment.hooks.only(EvalHook)
+        self._settings = experiment.hooks.evaluation
         self._scorer = experiment.build_scorer(evaluate=True)
         self._scorer.try_out()
-        self._logs = {
-            split: SplitLog(directory, split, summaries.writer)
-            for split, summaries in self._scorer.summaries.items()
-        }
+        self._logs: dict[str, split_log.SplitLog] = {}
+        self._open_logs = contextlib.ExitStack()
         self._interruption = Interruption(halt=lambda: None)
         self._launches_seen: int | None = None
         self._passed_over = -1
 
     def run(self) -> int:
         """Returns the exit code."""
-        with self._interruption.watching():
-            try:
-                self._follow()
-            finally:
-                self._close_logs()
+        with self._interruption.watching(), self._open_logs:
+            self._follow()
         return self._interruption.exit_code
 
     def _follow(self) -> None:
@@ -125,30 +113,23 @@ class Follower:
     def _drop_stale_scores(self, record: Journal) -> None:
         """A trainer that resumed from an earlier step will save other weights at later ones."""
         if len(record.launches) != self._launches_seen:
-            self._close_logs()
-            for log in self._logs.values():
-                log.open(lambda row: record.still_stands(row.step, row.launch))
+            self._open_logs.close()
+            logs = split_log.opened(
+                self._directory,
+                self._scorer.writers,
+                lambda row: record.still_stands(row.step, row.launch),
+            )
+            self._logs = self._open_logs.enter_context(logs)
             self._launches_seen, self._passed_over = len(record.launches), -1
-
-    def _close_logs(self) -> None:
-        for log in self._logs.values():
-            log.close()
 
     def _score(self, step: int) -> None:
         checkpoint = _try_loading(self._scorer, self._directory, step)
         if checkpoint is None:
             self._passed_over = step
             return
-        for split, evaluator in self._scorer.evaluators.items():
-            if self._logs[split].last_step < step:
-                metrics = evaluator.score(
-                    self._settings.eval_steps,
-                    record_at=step,
-                    should_stop=lambda: bool(self._interruption),
-                )
-                if metrics is None:
-                    return
-                _record(self._logs[split], split, Row(step, metrics, launch=checkpoint.launch))
+        limits = self._settings.eval_steps, self._interruption.__bool__
+        evaluators = self._scorer.evaluators
+        _announced(step, score_and_record(evaluators, self._logs, step, *limits, checkpoint.launch))
 
 
 def _try_loading(scorer: Scorer, directory: str, step: int) -> manifest.Checkpoint | None:
@@ -163,7 +144,9 @@ def _try_loading(scorer: Scorer, directory: str, step: int) -> manifest.Checkpoi
     return checkpoint
 
 
-def _record(log: SplitLog, split: str, row: Row) -> None:
-    log.append(row)
-    named = {f"{split}/{name}": value for name, value in row.metrics.items()}
-    _log.info("ckpt-%d  %s", row.step, describe_metrics(named))
+def _announced(step: int, results: Iterable[tuple[str, dict[str, float]]]) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    for split, metrics in results:
+        scores |= (named := {f"{split}/{name}": value for name, value in metrics.items()})
+        _log.info("ckpt-%d  %s", step, describe_metrics(named))
+    return scores

@@ -11,23 +11,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.checkpoints import selection
 from controller.compat import keras_compat
+from controller.engine.scorer import Scorer
 from controller.errors import ConfigError
-from controller.experiment import Experiment
-from controller.runners import steps
+from controller.solver import steps
 from controller.support import files
+from controller.task import Task
 
 _log = logging.getLogger("epicycle")
 
 
-def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
-    scorer = experiment.build_scorer(evaluate=False)
-    checkpoint = selection.select(directory, wanted, experiment.objective)
-    scorer.load(checkpoint)
-    signatures = experiment.task.serving_signature(scorer.model)
+def export(task: Task, scorer: Scorer, directory: str, step: int) -> str:
+    """Returns its path."""
+    signatures = task.serving_signature(scorer.model)
     if signatures is None:
-        signatures = _default_signatures(scorer.model, scorer.batch_spec)
+        signatures = _default_signatures(scorer.model, scorer.batches.spec)
     if not isinstance(signatures, Mapping):
         signatures = {"serve": signatures}
     archive = keras_compat.export_archive(scorer.model)
@@ -55,7 +53,7 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
             function.get_concrete_function()
             archive.add_endpoint(name, function)
 
-    target = os.path.join(directory, "export", str(checkpoint.step))
+    target = os.path.join(directory, "export", str(step))
     # A model server that watches export/ must never see half a model.
     draft = os.path.join(directory, ".export.draft") if files.is_local(target) else target
     files.remove(draft)
@@ -65,7 +63,8 @@ def export(experiment: Experiment, directory: str, wanted: str | None) -> None:
         files.make_directory(os.path.dirname(target))
         files.remove(target)
         files.rename(draft, target)
-    _log.info("Exported ckpt-%d to %s.", checkpoint.step, target)
+    _log.info("Exported ckpt-%d to %s.", step, target)
+    return target
 
 
 def _default_signatures(model: Any, batch_spec: Any) -> dict[str, Any]:

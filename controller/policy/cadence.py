@@ -60,22 +60,6 @@ class Cadence:
         return " and ".join(parts) or "on no cadence"
 
 
-class Timer:
-    """A cadence, and when it last fired."""
-
-    def __init__(self, cadence: Cadence, now: float) -> None:
-        self.cadence = cadence
-        self.fired_at = now
-
-    def secs_left(self, now: float) -> float:
-        if self.cadence.every_secs is None:
-            return math.inf
-        return self.fired_at + self.cadence.every_secs - now
-
-    def is_due(self, step: int, now: float) -> bool:
-        return self.cadence.includes(step) or self.secs_left(now) <= 0
-
-
 class StepRate:
     """Turns seconds into steps, at the rate of the latest loop."""
 
@@ -115,8 +99,8 @@ class Throttle:
         self._last_secs = end - start
         self._total_secs += end - start
 
-    def objection(self, now: float) -> str | None:
-        """Why an evaluation may not start now, if it may not."""
+    def why_not_now(self, now: float) -> str | None:
+        """None if an evaluation may start."""
         if self._last_start is None:
             return None
         waited = now - self._last_start

@@ -1,14 +1,24 @@
 """config.gin: every binding and the defaults used, and how they changed between launches."""
 
+import ast
 import dataclasses
 import itertools
 import os
+import re
 from collections.abc import Mapping
+from typing import Any
 
 from controller.support import files
 
 _DEFAULTS_HEADING = "# Defaults used"
 _UNSTORABLE = "# Cannot be stored: "
+# Cadences, retention, the time limit and the length of the run.
+_SAME_EXPERIMENT = re.compile(
+    r"(.*[./])?(CheckpointHook\.\w+|Controller\.steps_per_loop"
+    r"|Experiment\.(train_steps|max_run_secs)"
+    r"|EvalHook\.(throttle_secs|max_time_share|continuous_timeout_secs)"
+    r"|\w+\.(every_steps|every_secs|at_steps))"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +33,13 @@ class Change:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Settings by name, with their values in gin's syntax."""
+    """Settings by name, with their values in gin's syntax. run.json keeps `import_folders`."""
 
     imports: tuple[str, ...]
     bindings: Mapping[str, str]
     defaults: Mapping[str, str]
     unstorable: tuple[str, ...] = ()
+    import_folders: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, directory: str) -> "Config | None":
@@ -55,6 +66,28 @@ class Config:
             ],
         ]
         return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+
+    def values(self) -> dict[str, Any]:
+        """As Python values, with macros filled in. One with a reference in it stays as text."""
+        texts = {**self.defaults, **self.bindings}
+
+        def value(text: str) -> Any:
+            if text.startswith("%") and text[1:] in texts:
+                return value(texts[text[1:]])
+            try:
+                return ast.literal_eval(text)
+            except (SyntaxError, ValueError):
+                return text
+
+        return {name: value(text) for name, text in sorted(texts.items())}
+
+    def keeps_the_experiment(self, setting: str) -> bool:
+        """Whether a run is the same experiment whatever this setting or macro is."""
+        if "." in setting:
+            return bool(_SAME_EXPERIMENT.fullmatch(setting))
+        reference = re.compile(rf"%{re.escape(setting)}\b")
+        users = [name for name, value in self.bindings.items() if reference.search(value)]
+        return all(self.keeps_the_experiment(name) for name in users if name != setting)
 
     def changes_from(self, old: "Config") -> list[Change]:
         """A default that only one side lists is no change: that side merely used more code."""

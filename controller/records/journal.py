@@ -10,6 +10,7 @@ from typing import Any
 from controller.checkpoints import manifest
 from controller.policy.objective import Objective
 from controller.policy.retention import Retention
+from controller.records.stop import Stop
 from controller.support import files, locks
 
 RUNNING = "running"
@@ -32,15 +33,6 @@ class Launch:
     started: float
     updated: float
     seconds: dict[str, float]
-
-
-@dataclasses.dataclass(frozen=True)
-class Stop:
-    """A hook's request to stop. It holds after a restart, until the `settings` digest changes."""
-
-    step: int
-    reason: str
-    settings: str
 
 
 @dataclasses.dataclass
@@ -79,6 +71,14 @@ class Journal:
             content[name] = content[name] and kind(**content[name])
         content["launches"] = [Launch(**launch) for launch in content["launches"]]
         return cls(**content)
+
+    def add_launch(self, after: int, step: int, *, evaluates: bool, startup_secs: float) -> None:
+        """`after` is the last launch that a checkpoint names, in case this file was lost."""
+        number = max([after, *(each.number for each in self.launches)]) + 1
+        seconds = dict.fromkeys(("training", "saving", "evaluating", "other"), 0.0)
+        started, seconds = time.time() - startup_secs, {"start-up": startup_secs, **seconds}
+        self.launches.append(Launch(number, evaluates, step, step, started, time.time(), seconds))
+        self.status, self.reason = RUNNING, None
 
     def write(self, directory: str) -> None:
         content = dataclasses.asdict(self)

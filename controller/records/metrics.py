@@ -34,19 +34,6 @@ def strict(metrics: Mapping[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
-def describe_metrics(metrics: Mapping[str, float | None], limit: int = 8) -> str:
-    """A matrix's cells and a loss's parts come last, so they are what a long list leaves out."""
-
-    def rank(name: str) -> tuple[bool, bool]:
-        return name.rpartition("/")[2].isdigit(), name.endswith("_loss")
-
-    shown = [
-        f"{name} {'non-finite' if value is None else format(value, '.4g')}"
-        for name, value in sorted(metrics.items(), key=lambda item: rank(item[0]))
-    ]
-    return "  ".join(shown[:limit] + ["..."] * (len(shown) > limit))
-
-
 def metrics_path(directory: str, split: str) -> str:
     return os.path.join(directory, split, "metrics.jsonl")
 

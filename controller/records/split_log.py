@@ -1,13 +1,14 @@
 """Writes a split's folder: metrics.jsonl and TensorBoard events, kept in agreement."""
 
+import contextlib
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from controller.compat import tf_private
 from controller.errors import RunError
 from controller.records.metrics import Row, metrics_path, read_rows
 from controller.support import files
@@ -17,18 +18,14 @@ _RECORD_HEADER_BYTES, _RECORD_FOOTER_BYTES = 12, 4
 
 class SplitLog:
     def __init__(
-        self, directory: str, split: str, writer: tf_private.DeferredSummaryWriter
+        self, folder: str, writer: Any, keep: Callable[[Row], bool], events_up_to: int
     ) -> None:
-        self._folder = os.path.join(directory, split)
-        self._path = metrics_path(directory, split)
-        self._writer = writer
-        self.last_step = -1
-
-    def open(self, keep: Callable[[Row], bool], *, events_up_to: int = -1) -> None:
         """Drops the rows that `keep` rejects, so that curves never double back.
 
         Events go as far as the last row kept, or `events_up_to` if that is later.
         """
+        self._folder, self._writer = folder, writer
+        self._path = metrics_path(*os.path.split(folder))
         files.make_directory(self._folder)
         rows = [row for row in read_rows(self._path) if keep(row)]
         self.last_step = rows[-1].step if rows else -1
@@ -65,8 +62,18 @@ class SplitLog:
         if self.last_step >= 0:
             files.sync(self._path)
 
-    def close(self) -> None:
-        self._writer.close()
+
+@contextlib.contextmanager
+def opened(
+    directory: str, writers: Mapping[str, Any], keep: Callable[[Row], bool], events_up_to: int = -1
+) -> Iterator[dict[str, SplitLog]]:
+    """Yields a log for each split of `writers`."""
+    with contextlib.ExitStack() as cleanup:
+        logs = {}
+        for split, writer in writers.items():
+            logs[split] = SplitLog(os.path.join(directory, split), writer, keep, events_up_to)
+            cleanup.callback(writer.close)
+        yield logs
 
 
 def _rewrite(path: str, edit: Callable[[bytes], bytes]) -> None:

@@ -40,6 +40,9 @@ class Timesheet:
             self._launch.updated = time.time()
             self._journal.write(self._directory)
 
+    def close(self) -> None:
+        self.heartbeat.stop()
+
     def _switch(self, activity: str | None) -> str:
         with self._charging:
             previous, now = self._activity, time.monotonic()

@@ -1,1 +1,1 @@
-"""Orbit trainers and evaluators, and all that depends on which Keras a model uses."""
+"""What the Controller asks of Orbit trainers and evaluators, and how it records their work."""

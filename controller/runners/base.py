@@ -23,45 +23,32 @@ class Snapshot:
 
 
 class Trainer(orbit.AbstractTrainer):
+    """Orbit's trainer, which can also be halted, and saved while it trains on.
+
+    Attributes:
+      step: Safe to read from any thread, also during a loop.
+      built_from: A checkpoint that was verified already, when its model was loaded.
+    """
+
     step: tf.Variable
     summaries: SummaryGate
     model: Any = None
-    built_from: Checkpoint | None = None  # Verified already, when its model was loaded.
+    optimizer: Any = None
+    built_from: Checkpoint | None = None
 
-    def train(self, num_steps: tf.Tensor) -> dict[str, float]:
-        self.advance(int(num_steps))
-        return self.averages()
-
-    def read_step(self) -> int:
-        """Safe from any thread, also during a loop."""
-        return int(self.step.numpy())
+    @abc.abstractmethod
+    def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
+        """Returns this call's averages, or with `keep_averages` those of earlier calls too."""
 
     def prepare(self) -> None:
         """Called after any `restore`, for slow work that belongs to start-up."""
 
-    @abc.abstractmethod
-    def advance(self, num_steps: int) -> int:
-        """Returns the number of steps taken, which `halt` can lower. Raises on divergence."""
-
     def halt(self) -> None:
-        """Asks, from any thread, that the loop end as soon as it can."""
+        """Asks, from any thread, that `train` return after as few steps as it can."""
 
-    @abc.abstractmethod
-    def averages(self) -> dict[str, float]:
-        """Losses and metrics since `reset_averages`."""
-
-    def peek_averages(self) -> dict[str, float]:
-        """Those of the averages that are safe to read from any thread, also during a loop."""
-        return {}
-
-    @abc.abstractmethod
-    def has_averages(self) -> bool: ...
-
-    @abc.abstractmethod
-    def reset_averages(self) -> None: ...
-
-    def examples_per_step(self) -> float | None:
-        return None
+    def peek(self) -> tuple[dict[str, float], float | None]:
+        """From any thread: those averages that are safe to read, and the examples a step."""
+        return {}, None
 
     @abc.abstractmethod
     def snapshot(self) -> Snapshot:
@@ -74,22 +61,15 @@ class Trainer(orbit.AbstractTrainer):
 class Evaluator(orbit.AbstractEvaluator):
     summaries: SummaryGate
 
-    def evaluate(self, num_steps: tf.Tensor) -> dict[str, float] | None:
-        return self.score(None if int(num_steps) < 0 else int(num_steps))
-
     @abc.abstractmethod
-    def score(
-        self,
-        num_steps: int | None,
-        *,
-        record_at: int | None = None,
-        should_stop: Callable[[], bool] = bool,
+    def evaluate(
+        self, num_steps: Any, *, step: int | None = None, should_stop: Callable[[], bool] = bool
     ) -> dict[str, float] | None:
         """Returns the metrics, or None if it stopped part way.
 
         Args:
-          num_steps: How many batches to score. None scores all.
-          record_at: The step for the evaluator's own `tf.summary` calls. None drops them.
+          num_steps: How many batches to score. -1 scores all.
+          step: For the evaluator's own `tf.summary` calls. None drops them.
           should_stop: Asked between batches.
         """
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
+from controller.compat import graphs
 from controller.errors import RunError
 
 
@@ -16,9 +17,7 @@ class FiniteCheck:
             for name, variable in variables.items()
             if variable.dtype.is_floating and _is_finite(variable)
         }
-        self._all_finite = tf.function(
-            lambda: sums_are_finite(self.watched.values()), autograph=False
-        )
+        self._all_finite = graphs.traced_when_called(lambda: sums_are_finite(self.watched.values()))
 
     def require(self, when: str) -> None:
         if not self._all_finite():

@@ -30,12 +30,14 @@ def managed_trainer(trainer: Any, step: Any, checkpoint: tf.train.Checkpoint | N
     return _PlainTrainer(trainer, tf_variable(step), checkpoint)
 
 
-def managed_evaluators(evaluators: Mapping[str, Any]) -> dict[str, Evaluator | None]:
+def managed_evaluators(evaluators: Mapping[str, Any]) -> dict[str, Evaluator]:
+    """Leaves out a split that another process scores."""
     for split in evaluators:
         check_split_name(split)
     return {
-        split: each if each is None or isinstance(each, Evaluator) else _PlainEvaluator(each)
+        split: each if isinstance(each, Evaluator) else _PlainEvaluator(each)
         for split, each in evaluators.items()
+        if each is not None
     }
 
 
@@ -57,42 +59,32 @@ class _PlainTrainer(Trainer):
     ) -> None:
         self.step = step
         self.summaries = SummaryGate(step)
-        self._trainer = trainer
+        self._trainer, self.optimizer = trainer, getattr(trainer, "optimizer", None)
         self._checkpoint = checkpoint
         self._finite = finite.FiniteCheck(_variables_in(checkpoint))
-        self.reset_averages()
+        self._totals: dict[str, tuple[float, int]] = {}
 
-    def advance(self, num_steps: int) -> int:
-        first = self.read_step()
+    def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
+        first, count = int(self.step), int(num_steps)
         with self.summaries.gating():
-            logs = flatten_metrics(self._trainer.train(tf.constant(num_steps, tf.int32)))
-        if (last := self.read_step()) != first + num_steps:
+            logs = flatten_metrics(self._trainer.train(num_steps))
+        if (last := int(self.step)) != first + count:
             raise ConfigError(
-                f"train({num_steps}) took global_step from {first} to {last}. "
+                f"train({count}) took global_step from {first} to {last}. "
                 "It must add one for each step."
             )
         if not math.isfinite(logs.get("loss", 0.0)):
             raise finite.diverged("the loss", finite.during(first, last))
         self._finite.require(finite.during(first, last))
-        self._steps += num_steps
+        self._totals = self._totals if keep_averages else {}
         for name, value in logs.items():
             total, steps = self._totals.get(name, (0.0, 0))
-            self._totals[name] = (total + value * num_steps, steps + num_steps)
-        return num_steps
-
-    def averages(self) -> dict[str, float]:
+            self._totals[name] = (total + value * count, steps + count)
         return {name: total / steps for name, (total, steps) in self._totals.items()}
 
-    def has_averages(self) -> bool:
-        return self._steps > 0
-
-    def reset_averages(self) -> None:
-        self._steps = 0
-        self._totals: dict[str, tuple[float, int]] = {}
-
     def snapshot(self) -> Snapshot:
-        self._finite.require(f"by step {self.read_step()}")
-        state = {"steps": self._steps, "totals": nests.encode(self._totals, "averages")}
+        self._finite.require(f"by step {int(self.step)}")
+        state = {"totals": nests.encode(self._totals, "averages")}
         return Snapshot(self._checkpoint.write, state, is_frozen=False)
 
     def restore(self, checkpoint: Checkpoint, state: Any) -> None:
@@ -103,7 +95,7 @@ class _PlainTrainer(Trainer):
         except (AssertionError, ValueError) as error:
             raise ConfigError(f"{checkpoint.prefix} does not fit: {error}") from error
         self.step.assign(checkpoint.step)
-        self._steps, self._totals = state["steps"], nests.decode(state["totals"])
+        self._totals = nests.decode(state["totals"])
 
 
 class _PlainEvaluator(Evaluator):
@@ -111,16 +103,12 @@ class _PlainEvaluator(Evaluator):
         self._evaluator = evaluator
         self.summaries = SummaryGate()
 
-    def score(
-        self,
-        num_steps: int | None,
-        *,
-        record_at: int | None = None,
-        should_stop: Callable[[], bool] = bool,
+    def evaluate(
+        self, num_steps: Any, *, step: int | None = None, should_stop: Callable[[], bool] = bool
     ) -> dict[str, float]:
-        self.summaries.step.assign(record_at or 0)
+        self.summaries.step.assign(step or 0)
         with self.summaries.recording_now():
-            return flatten_metrics(self._evaluator.evaluate(tf.constant(num_steps or -1, tf.int32)))
+            return flatten_metrics(self._evaluator.evaluate(tf.constant(num_steps, tf.int32)))
 
 
 def _variables_in(checkpoint: tf.train.Checkpoint) -> dict[str, tf.Variable]:

@@ -23,7 +23,7 @@ def checked(choice: Any) -> Any:
     return checks.choice(_SETTING, choice, _NAMES)
 
 
-def build(choice: Any, schedule: Schedule, model: Any, *, fused_adam: bool) -> Any:
+def build(choice: Any, schedule: Schedule, model: Any) -> Any:
     is_keras3 = isinstance(model, keras.layers.Layer)
     rate = (_Keras3Schedule if is_keras3 else _TfKerasSchedule)(schedule)
     if isinstance(choice, str):
@@ -32,7 +32,7 @@ def build(choice: Any, schedule: Schedule, model: Any, *, fused_adam: bool) -> A
         if choice == "sgd":
             return library.SGD(rate, momentum=_MOMENTUM)
         # AdamW is Adam here: the decay is applied around it, in the same way for both libraries.
-        return FusedAdam(rate, name="adam") if is_keras3 and fused_adam else library.Adam(rate)
+        return FusedAdam(rate, name="adam") if is_keras3 else library.Adam(rate)
     kind = choice if callable(choice) else type(choice)
     if isinstance(kind, type) and issubclass(kind, keras.optimizers.Optimizer) != is_keras3:
         library_name = "keras" if is_keras3 else "tf_keras"

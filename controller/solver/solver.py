@@ -1,5 +1,6 @@
 """How losses become updates."""
 
+import copy
 import dataclasses
 import logging
 from collections.abc import Mapping
@@ -41,7 +42,7 @@ class Solver:
 
     def __init__(
         self,
-        train_steps: int,
+        train_steps: int | None = None,
         *,
         optimizer: Any = "adam",
         learning_policy: Any = "poly",
@@ -59,6 +60,7 @@ class Solver:
         batchnorm_momentum: float = 0.99,
         batchnorm_epsilon: float = 0.001,
     ) -> None:
+        self.arguments = checks.arguments(locals())
         self.train_steps = train_steps
         self._optimizer = optimizers.checked(optimizer)
         if isinstance(learning_policy, type):  # `@Schedule` is an easy slip for `@Schedule()`.
@@ -68,13 +70,12 @@ class Solver:
             decay = schedules.Decay(
                 checks.choice("Solver.learning_policy", learning_policy, schedules.POLICIES),
                 checks.number("Solver.base_learning_rate", base_learning_rate),
-                train_steps,
+                train_steps or 0,
                 checks.number("Solver.poly_learning_power", poly_learning_power),
                 checks.number("Solver.poly_end_learning_rate", poly_end_learning_rate),
             )
-        self._schedule = schedules.WarmedUp(
-            decay, checks.integer("Solver.warmup_steps", warmup_steps, minimum=0)
-        )
+        self._decay = decay
+        self._warmup_steps = checks.integer("Solver.warmup_steps", warmup_steps, minimum=0)
         clips = checks.boolean("Solver.use_gradient_clipping", use_gradient_clipping)
         clip_norm = checks.number("Solver.clip_gradient_norm", clip_gradient_norm, positive=True)
         self.rules = Rules(
@@ -125,12 +126,27 @@ class Solver:
             warmup_steps,
         ) != _USUAL_OPTIMIZER
         self.losses = LossTable()
-        self.fused_adam = True  # It rounds in its own way, so a run keeps what it began with.
+
+    def for_run(self, train_steps: int) -> "Solver":
+        """Returns a copy whose schedule spans the run, so that experiments can share a Solver."""
+        if self.train_steps not in (None, train_steps):
+            raise ConfigError(
+                f"The Solver was made for {self.train_steps} steps, and the Experiment has "
+                f"{train_steps}. Leave train_steps to the Experiment."
+            )
+        solver = copy.copy(self)
+        solver.train_steps = train_steps
+        if isinstance(self._decay, schedules.Decay):
+            solver._decay = dataclasses.replace(self._decay, total_steps=train_steps)
+        return solver
 
     def build_optimizer(self, model: Any) -> Any:
         """Returns a new optimizer for `model`, or for one part of a model with several."""
         self._awaits_optimizer = False
-        return optimizers.build(self._optimizer, self._schedule, model, fused_adam=self.fused_adam)
+        if self.train_steps is None:
+            raise ConfigError("Outside an Experiment, a schedule needs Solver(train_steps).")
+        schedule = schedules.WarmedUp(self._decay, self._warmup_steps)
+        return optimizers.build(self._optimizer, schedule, model)
 
     def batch_norm(self, library: ModuleType = keras, **options: Any) -> Any:
         """Returns a new batch norm layer from `library`: `keras` or `tf_keras`."""

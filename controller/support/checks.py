@@ -69,6 +69,11 @@ def as_list(value: Any) -> list[Any]:
     return [value]
 
 
+def arguments(local_variables: dict[str, Any]) -> dict[str, Any]:
+    """Takes `locals()` on the first line of an `__init__`."""
+    return {name: value for name, value in local_variables.items() if name != "self"}
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_folded = {option.casefold(): option for option in known}
     near = difflib.get_close_matches(name.casefold(), by_folded, n=3, cutoff=0.7)

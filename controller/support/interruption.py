@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import sys
@@ -37,9 +38,10 @@ class Interruption:
         self._note_signal(signal_number)
         self._halt()
 
-    def set_alarm(self, secs: float) -> None:
-        """Runs out of time after `secs`, unless an alarm is already set."""
-        if self._alarm is None:
+    def run_out_of_time_in(self, secs: float) -> None:
+        if secs <= 0:
+            self.run_out_of_time()
+        elif self._alarm is None and secs < math.inf:
             self._alarm = threading.Timer(min(secs, threading.TIMEOUT_MAX), self.run_out_of_time)
             self._alarm.daemon = True
             self._alarm.start()
@@ -76,7 +78,8 @@ class Interruption:
             if number == signal.SIGINT and had_ctrl_c:
                 quit_at_once(number)
             if number in self._signals:
-                had_ctrl_c |= number == signal.SIGINT
+                # Quitting would take a notebook's kernel, or a prompt, with it.
+                had_ctrl_c |= number == signal.SIGINT and not hasattr(sys, "ps1")
                 self.stop_on(number)
                 hint = " Press Ctrl-C again to quit at once." if had_ctrl_c else ""
                 _log.info("Stopping on %s.%s", signal.Signals(number).name, hint)

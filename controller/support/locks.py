@@ -25,6 +25,13 @@ def training_lock(directory: str) -> contextlib.AbstractContextManager[None]:
     return _lock(directory, _TRAINING, _second_trainer(directory))
 
 
+@contextlib.contextmanager
+def for_trainer(directory: str, evaluates: bool) -> Iterator[None]:
+    of_scores = evaluation_lock(directory) if evaluates else contextlib.nullcontext()
+    with training_lock(directory), of_scores:
+        yield
+
+
 def evaluation_lock(directory: str) -> contextlib.AbstractContextManager[None]:
     refusal = ConfigError(
         f"Another process is recording evaluations in {directory}. Only one may: run the trainer "

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 _log = logging.getLogger("epicycle")
 
@@ -10,6 +10,26 @@ _log = logging.getLogger("epicycle")
 def some(keys: Collection[str], noun: str = "variable", limit: int = 8) -> str:
     shown = [*list(keys)[:limit], *["..."] * (len(keys) > limit)]
     return f"{len(keys)} {noun}{'s' * (len(keys) != 1)} ({', '.join(shown)})"
+
+
+def describe_metrics(metrics: Mapping[str, float | None], limit: int = 8) -> str:
+    """A matrix's cells and a loss's parts come last, so they are what a long list leaves out."""
+
+    def rank(name: str) -> tuple[bool, bool]:
+        return name.rpartition("/")[2].isdigit(), name.endswith("_loss")
+
+    shown = [
+        f"{name} {'non-finite' if value is None else format(value, '.4g')}"
+        for name, value in sorted(metrics.items(), key=lambda item: rank(item[0]))
+    ]
+    return "  ".join(shown[:limit] + ["..."] * (len(shown) > limit))
+
+
+def describe_secs(secs: float) -> str:
+    if secs < 60:
+        return f"{secs:.1f} s"
+    minutes, seconds = divmod(round(secs), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 class RepeatFilter(logging.Filter):

@@ -1,0 +1,160 @@
+"""A run, as a program reads and uses it."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from controller.checkpoints import manifest
+from controller.config import origins
+from controller.config.recipe import Recipe
+from controller.display import notebook, summary
+from controller.display.console import printing_messages
+from controller.errors import ConfigError
+from controller.records import status
+from controller.records.config import Config
+from controller.records.journal import Journal
+from controller.records.metrics import TRAIN_SPLIT, metrics_path, read_rows
+from controller.support import checks, files
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from controller.engine.scorer import Scorer
+    from controller.experiment import Experiment
+
+EXPORT_FORMATS = ("saved_model", "keras")
+
+Choice = str | int | None
+
+
+class Run:
+    """Reads `model_dir` afresh each time, so it also follows a run that is still training.
+
+    A `checkpoint` is "best", "latest" or a step. None is the best, or else the latest.
+
+    Args:
+      experiment: For a Task that was made in Python. Otherwise the stored config makes it.
+    """
+
+    is_out_of_time = False  # True if `train` returned it because `max_run_secs` was up.
+
+    def __init__(
+        self, model_dir: str | os.PathLike[str], experiment: "Experiment | Recipe | None" = None
+    ) -> None:
+        self.model_dir = files.checkpoint_directory(model_dir)
+        self._experiment = experiment
+
+    @property
+    def status(self) -> str:
+        """One of "running", "complete", "stopped early", "interrupted" and "failed"."""
+        return status.gather(self.model_dir)["state"]
+
+    @property
+    def step(self) -> int:
+        return status.gather(self.model_dir)["step"]
+
+    @property
+    def best_step(self) -> int | None:
+        return status.gather(self.model_dir)["best_step"]
+
+    @property
+    def checkpoints(self) -> list[int]:
+        listed = status.gather(self.model_dir)["checkpoints"]
+        return [each["step"] for each in listed if not each["problem"]]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Each setting's value, by its name in gin."""
+        if config := Config.read(self.model_dir):
+            return config.values()
+        status.gather(self.model_dir)  # Raises, unless it is a run without a Task.
+        return {}
+
+    def history(self, split: str = TRAIN_SPLIT) -> "pd.DataFrame":
+        """A column for each metric, indexed by step."""
+        import pandas as pd
+
+        status.gather(self.model_dir)
+        record, path = Journal.read(self.model_dir), metrics_path(self.model_dir, str(split))
+        if not files.exists(path):
+            checks.choice("The split", split, [TRAIN_SPLIT, *record.eval_splits])
+        rows = read_rows(path)
+        if split != TRAIN_SPLIT:
+            rows = [row for row in rows if record.still_stands(row.step, row.launch)]
+        steps = pd.Index([row.step for row in rows], dtype="int64", name="step")
+        return pd.DataFrame([row.metrics for row in rows], steps)
+
+    def load_model(self, checkpoint: Choice = None) -> Any:
+        """Returns a new Keras model, as it was scored."""
+        with self._loaded(checkpoint) as (_, scorer, _):
+            return scorer.model
+
+    def evaluate(self, checkpoint: Choice = None) -> dict[Any, Any]:
+        """Returns `{"validation/loss": ...}`, or for "all" one such dict for each step."""
+        wanted = _checked(checkpoint, "all")
+        with self._configured() as experiment:
+            from controller.modes.evaluate import evaluate_once
+
+            config = origins.of(experiment).config
+            by_step = evaluate_once(experiment, self.model_dir, wanted, config)
+        return by_step if wanted == "all" else by_step.popitem()[1]
+
+    def export(self, checkpoint: Choice = None, format: str = EXPORT_FORMATS[0]) -> str:
+        """Writes a SavedModel, or with "keras" a `.keras` file. Returns its path."""
+        checks.choice("The export's format", format, EXPORT_FORMATS)
+        with self._loaded(checkpoint) as (experiment, scorer, step):
+            from controller.modes import export, export_keras
+
+            if format == "keras":
+                return export_keras.export(scorer, self.model_dir, step)
+            return export.export(experiment.task, scorer, self.model_dir, step)
+
+    def __repr__(self) -> str:
+        return f"Run({self.model_dir!r})"
+
+    def __str__(self) -> str:
+        return summary.render(status.gather(self.model_dir), {})
+
+    def _repr_html_(self) -> str:
+        return notebook.render(status.gather(self.model_dir))
+
+    @contextlib.contextmanager
+    def _configured(self) -> Iterator["Experiment"]:
+        if not manifest.committed_steps(self.model_dir):
+            raise ConfigError(f"{self.model_dir} has no checkpoint. Check --model_dir.")
+        with printing_messages():
+            source = self._experiment or Recipe(stored_in=self.model_dir)
+            experiment = source.load() if isinstance(source, Recipe) else require_experiment(source)
+            with origins.of(experiment).applied():
+                yield experiment
+
+    @contextlib.contextmanager
+    def _loaded(self, checkpoint: Choice) -> Iterator[tuple["Experiment", "Scorer", int]]:
+        wanted = _checked(checkpoint)
+        with self._configured() as experiment:
+            from controller.records import selection
+
+            scorer = experiment.build_scorer(evaluate=False)
+            # Chosen only now, after the slow part, since a live trainer prunes.
+            chosen = selection.select(self.model_dir, wanted, experiment.objective)
+            scorer.load(chosen)
+            yield experiment, scorer, chosen.step
+
+
+def require_experiment(experiment: Any) -> "Experiment":
+    from controller.experiment import Experiment
+
+    if not isinstance(experiment, Experiment):
+        raise checks.reject("The experiment", experiment, "a controller.Experiment")
+    return experiment
+
+
+def _checked(checkpoint: Choice, *other_names: str) -> str | None:
+    names = ("best", "latest", *other_names)
+    if checkpoint is None:
+        return None
+    if checkpoint not in names and not re.fullmatch("(ckpt-)?[0-9]+", str(checkpoint)):
+        raise checks.reject("--checkpoint", checkpoint, f"{', '.join(names)} or a step")
+    return str(checkpoint).removeprefix("ckpt-")

@@ -1,0 +1,1 @@
+"""Reading gin files, binding them, and tracing mistakes to their lines."""

@@ -1,0 +1,98 @@
+"""Turns gin files and bindings into an Experiment.
+
+TensorFlow takes seconds to import, so all that can fail without it is tried first.
+"""
+
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from controller.config import imports, origins
+from controller.config.bindings import Bindings
+from controller.config.script import Place, Script, read_text
+from controller.errors import ConfigError
+from controller.interop import deeplab2
+from controller.records.config import Config, config_path
+from controller.records.journal import Journal
+from controller.support import files
+
+if TYPE_CHECKING:
+    from controller.experiment import Experiment
+
+_log = logging.getLogger("epicycle")
+
+
+@dataclasses.dataclass
+class Recipe:
+    """Reads the files when it is made. `load` it once.
+
+    Attributes:
+      stored_in: A run directory, whose stored config stands in for `gin_files` if there are none.
+    """
+
+    gin_files: Sequence[str] = ()
+    bindings: Sequence[str] = ()
+    deeplab2_config: str | None = None
+    stored_in: str | None = None
+    show_tf_logs: bool = False
+
+    def __post_init__(self) -> None:
+        self.began, self._script = time.monotonic(), Script()
+        for name in self.gin_files:
+            self._script.add_file(name)
+        self._folders = [*self._script.folders, os.getcwd()]
+
+    def given(self, name: str) -> Any:
+        """The value that `bindings` give a setting, or None."""
+        self._add_bindings(script := Script())
+        return {binding.name: binding.value for binding in script.bindings}.get(name)
+
+    def load(self, *, for_training: bool = False) -> "Experiment":
+        """Only an experiment `for_training` starts its strategy, and is made in its scope."""
+        stored = self._add_stored(self.stored_in) if self.stored_in and not self.gin_files else None
+        if self.deeplab2_config is not None:
+            self._add_deeplab2_config(self.deeplab2_config)
+        self._add_bindings(self._script)
+        imports.import_tensorflow(show_logs=self.show_tf_logs)
+        flags.FLAGS.mark_as_parsed()  # So that the user's modules can read their defaults.
+        bindings = Bindings(self._script, self._folders, stored)
+
+        from controller.cluster.heartbeat import ending_together
+        from controller.experiment import Experiment, start_bound_replicas
+
+        with bindings.applied():
+            if not for_training:
+                return origins.noted(Experiment(), bindings)
+            replicas = start_bound_replicas()
+        with ending_together(replicas.heartbeat), bindings.applied(), replicas.scope():
+            return origins.noted(Experiment(replicas), bindings)
+
+    def _add_bindings(self, script: Script) -> None:
+        for number, text in enumerate(self.bindings, 1):
+            script.add_text(text, f"--gin_bindings #{number}")
+
+    def _add_deeplab2_config(self, path: str) -> None:
+        text = read_text(Path(path).expanduser())
+        translation, rows = deeplab2.translate(text, path), text.split("\n")
+        for each in translation.settings:
+            place = Place(path, each.line, rows[each.line - 1])
+            self._script.add_setting(each.name, each.value, place)
+        report = [f"# {path}, as gin", *map(str, translation.settings)]
+        report += [f"# Not used: {section}" for section in translation.unused]
+        _log.info("%s", "\n".join(report))
+
+    def _add_stored(self, directory: str) -> Config:
+        path, config = config_path(directory), Config.read(directory)
+        if config is None:
+            raise ConfigError(f"There is no {path}. Check --model_dir, or pass --gin_file.")
+        self._script.add_text(files.read(path).decode("utf-8-sig", errors="replace"), path)
+        stored = Journal.read(directory).import_folders
+        folders = [os.path.normpath(os.path.join(directory, each)) for each in stored]
+        self._folders = list(dict.fromkeys([*folders, *self._folders]))
+        return config

@@ -1,0 +1,1 @@
+"""What a terminal or a notebook shows of a run."""

@@ -1,0 +1,50 @@
+"""Where messages go."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+_log = logging.getLogger("epicycle")
+
+
+class _Printer(logging.Handler):
+    """Looks the stream up for each message: a progress bar swaps it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if record.levelno < logging.WARNING:
+                show(record.getMessage(), sys.stdout)
+            else:
+                label = record.levelname.lower()
+                show(f"{label}: {record.getMessage()}", sys.stderr)
+        except OSError:  # A closed terminal must not stop the final save.
+            self.handleError(record)
+
+
+@contextlib.contextmanager
+def printing_messages() -> Iterator[None]:
+    """Unless the program has given the "epicycle" logger a handler of its own."""
+    if _log.handlers:
+        yield
+        return
+    printer, level, propagate = _Printer(), _log.level, _log.propagate
+    _log.addHandler(printer)
+    _log.setLevel(logging.INFO)
+    _log.propagate = False
+    try:
+        yield
+    finally:
+        _log.removeHandler(printer)
+        _log.setLevel(level)
+        _log.propagate = propagate
+
+
+def show(text: str, stream: TextIO) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,0 +1,68 @@
+"""Shows progress: a bar on a terminal or in a notebook, and a few plain lines a minute in a log."""
+
+import collections
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from controller.display import notebook
+from controller.runners.base import Trainer
+from controller.runners.progress import Progress
+from controller.support.messages import describe_metrics, describe_secs
+from controller.support.ticker import Ticker
+
+_log = logging.getLogger("epicycle")
+
+_BAR_SECS, _LINE_SECS = 0.25, 15.0
+_RATE_SECS = 30.0
+
+Draw = Callable[[int, int, str, str], None]  # The step, the last step, a headline and the metrics.
+
+
+@contextlib.contextmanager
+def showing(trainer: Trainer, directory: str, progress: Progress) -> Iterator[None]:
+    """Works from a thread, so that it moves during a long inner loop and never cuts one."""
+    if not progress.is_ending:
+        _log.info("Training to step %s in %s.", f"{progress.train_steps:,}", directory)
+    bar = notebook.bar if notebook.is_running() else _terminal_bar if sys.stdout.isatty() else None
+    period = _BAR_SECS if bar else _LINE_SECS
+    samples = collections.deque([(time.monotonic(), progress.step)], int(_RATE_SECS / period) + 1)
+
+    def show() -> None:
+        now, step, last = time.monotonic(), int(trainer.step), progress.train_steps
+        samples.append((now, step))
+        rate = (step - samples[0][1]) / (now - samples[0][0])
+        eta = describe_secs(max(last - step, 0) / rate) if rate else "unknown"
+        training = list((trainer.peek()[0] or progress.averages).items())[:4]
+        metrics = describe_metrics({**dict(training), **progress.scores})
+        draw(step, last, f"step {step:,}/{last:,}  {rate:,.1f} steps/s  ETA {eta}", metrics)
+
+    with bar() if bar else contextlib.nullcontext(_log_line) as draw:
+        ticker = Ticker(period, show)
+        try:
+            yield
+        finally:
+            ticker.stop()
+
+
+def _log_line(step: int, last: int, headline: str, metrics: str) -> None:
+    _log.info("%s  %s", headline, metrics)
+
+
+@contextlib.contextmanager
+def _terminal_bar() -> Iterator[Draw]:
+    def draw(step: int, last: int, headline: str, metrics: str) -> None:
+        row = Table.grid(padding=(0, 2))
+        row.add_row(ProgressBar(total=last, completed=step, width=24), Text(headline))
+        live.update(Group(row, Text(metrics, style="dim")), refresh=True)
+
+    with Live(console=Console(), auto_refresh=False, transient=True) as live:
+        yield draw

@@ -1,0 +1,74 @@
+"""Writes a checkpoint's model as a `.keras` file, once it has been seen to load again."""
+
+import logging
+import os
+import tempfile
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from controller.compat import keras_compat
+from controller.engine.scorer import Scorer
+from controller.errors import ConfigError
+from controller.solver import steps
+from controller.support import files
+
+_log = logging.getLogger("epicycle")
+
+_REMEDY = "Give each layer of your own a get_config and a build, or export a SavedModel."
+
+
+def export(scorer: Scorer, directory: str, step: int) -> str:
+    """Returns its path."""
+    model, layers = scorer.model, scorer.parts().layers
+    library = keras if keras_compat.is_keras3(model) else tf_keras
+    if outside := [path for path in scorer.parts().adaptable if path.startswith("task/")]:
+        _log.warning("%s is not in the model, so the file does not hold it.", outside[0])
+    own = {type(each) for each in layers.values() if not keras_compat.is_stock(each)}
+    classes = {library.saving.get_registered_name(each): each for each in own}
+    for state in keras_compat.recurrent_states(model):
+        state.assign(tf.zeros_like(state))  # As it was scored.
+    with tempfile.TemporaryDirectory() as folder:
+        draft = os.path.join(folder, "model.keras")
+        try:
+            model.save(draft)
+            loaded = library.models.load_model(draft, classes, compile=False, safe_mode=False)
+        except Exception as error:
+            cause = str(error).strip().splitlines()[0][:300]
+            raise ConfigError(
+                f"Keras cannot save and load this model: {cause}\n{_REMEDY}"
+            ) from error
+        _require_same(model, loaded, scorer.batches.sample)
+        target = os.path.join(directory, "export", f"{step}.keras")
+        files.make_directory(os.path.dirname(target))
+        files.replace(target, files.read(draft))
+    needs = [", safe_mode=False"] * any(type(each).__name__ == "Lambda" for each in layers.values())
+    needs += [f", custom_objects={{...}}, for {', '.join(sorted(classes))}"] * bool(classes)
+    reader = f"{library.__name__}.models.load_model"
+    _log.info("Exported ckpt-%d to %s. Read it with %s%s.", step, target, reader, "".join(needs))
+    return target
+
+
+def _require_same(model: Any, loaded: Any, batch: Any) -> None:
+    def outputs(each: Any) -> list[Any]:
+        if not (each.built and steps.has_labels(batch)):
+            return each.get_weights()
+        seeds = [(v, v.numpy()) for v in each.variables if tf.as_dtype(v.dtype).is_integer]
+        result = steps.in_full_precision(steps.call_model(each, batch[0], training=False))
+        has_drawn = any(not np.array_equal(seed.numpy(), before) for seed, before in seeds)
+        return each.get_weights() if has_drawn else tf.nest.flatten(result, expand_composites=True)
+
+    ours, theirs = outputs(model), outputs(loaded)
+    is_same = len(ours) == len(theirs) and all(map(_is_close, ours, theirs))
+    if not is_same:
+        raise ConfigError(f"Saved and loaded again, the model gives other outputs.\n{_REMEDY}")
+
+
+def _is_close(first: Any, second: Any) -> bool:
+    first, second = np.asarray(first), np.asarray(second)
+    if first.shape != second.shape or first.dtype.kind != "f":
+        return np.array_equal(first, second)
+    return np.allclose(first, second, atol=1e-5, equal_nan=True)

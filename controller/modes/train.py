@@ -1,0 +1,60 @@
+"""Trains an Experiment, on the chief and on the other workers."""
+
+import functools
+import logging
+import os
+import time
+
+from controller.checkpoints import manifest
+from controller.cluster.heartbeat import ending_together
+from controller.config import origins
+from controller.display import progress, summary
+from controller.engine import roles
+from controller.errors import ConfigError
+from controller.experiment import Experiment
+from controller.records import status
+from controller.records.config import Config
+
+_log = logging.getLogger("epicycle")
+
+
+def train(
+    experiment: Experiment, directory: str, *, evaluate: bool, is_default_dir: bool, began: float
+) -> int:
+    """Returns the exit code. With several workers, it ends the process instead."""
+    origin, replicas = origins.of(experiment), experiment.replicas
+    heartbeat = replicas.heartbeat
+    with ending_together(heartbeat), origin.applied():
+        trainer = experiment.build_trainer(directory)
+        if heartbeat and not replicas.workers.is_chief:
+            roles.follow(trainer, directory, heartbeat)
+        controller = experiment.build_controller(trainer, directory, evaluate=evaluate)
+        config = origin.config()  # Only now are the defaults that were used known.
+        if is_default_dir and manifest.committed_steps(directory):
+            _refuse_another_experiment(config, directory)
+        origin.warn_of_unused()
+        if heartbeat:
+            heartbeat.on_signal = controller.interrupt
+        result = controller.run(
+            experiment.train_steps,
+            startup_secs=time.monotonic() - began,
+            config=config,
+            display=functools.partial(progress.showing, trainer, directory),
+        )
+        _log.info("%s", summary.render(status.gather(directory), result.metrics))
+    if heartbeat:
+        heartbeat.end(result.exit_code)
+    return result.exit_code
+
+
+def _refuse_another_experiment(config: Config, directory: str) -> None:
+    """Keeps two experiments from merging in a directory that the user did not name."""
+    earlier = Config.read(directory)
+    changes = config.changes_from(earlier) if earlier else []
+    if others := [each for each in changes if not config.keeps_the_experiment(each.setting)]:
+        raise ConfigError(
+            f"{directory} holds a run with other settings:"
+            + "".join(f"\n  {each}" for each in others)
+            + "\nPass --model_dir=<a new directory> to start another run, or "
+            f"--model_dir={os.path.relpath(directory)} to go on with this one."
+        )

@@ -1,0 +1,88 @@
+"""How a run stands, read from its directory without TensorFlow."""
+
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from controller.checkpoints import manifest
+from controller.errors import ConfigError
+from controller.records import claim, journal
+from controller.records.journal import Journal, Launch
+from controller.records.metrics import TRAIN_SPLIT, metrics_path, read_rows, strict
+from controller.records.scores import Scores
+
+_CURVE_POINTS = 240
+
+
+def gather(directory: str) -> dict[str, Any]:
+    is_live = Journal.read(directory).is_live(directory)
+    record = Journal.read(directory)  # Read again, in case the trainer has just finished.
+    if not record.launches and not manifest.committed_steps(directory):
+        raise ConfigError(f"There is no run in {directory}. Check --model_dir.")
+    state, reason = record.status or "unknown", record.reason
+    if is_live:
+        state, reason = journal.RUNNING, None
+    elif state == journal.RUNNING:
+        state, reason = journal.INTERRUPTED, "the trainer was killed"
+    scores = Scores(directory, record, record.objective)
+    checkpoints = _checkpoints(directory, record, scores)
+    usable = [each["step"] for each in checkpoints if not each["problem"]]
+    losses = read_rows(metrics_path(directory, TRAIN_SPLIT), at_most=_CURVE_POINTS)
+    curves = {"loss": {row.step: row.metrics.get("loss", math.nan) for row in losses}}
+    if record.objective:
+        curves[record.objective.metric] = scores.history
+    return {
+        "model_dir": directory,
+        "state": state,
+        "reason": reason,
+        "step": record.launches[-1].last_step if record.launches else max(usable, default=0),
+        "train_steps": record.train_steps,
+        "best_metric": record.objective and record.objective.metric,
+        "best_step": next(iter(scores.rank(usable)), None),
+        "latest_step": max(usable, default=None),
+        "checkpoints": checkpoints,
+        "curves": {
+            name: [[step, value] for step, value in curve.items() if math.isfinite(value)]
+            for name, curve in curves.items()
+        },
+        "launches": len(record.launches),
+        **_time_spent(record.launches),
+    }
+
+
+def _checkpoints(directory: str, record: Journal, scores: Scores) -> list[dict[str, Any]]:
+    checkpoints, problems = manifest.list_checkpoints(directory)
+    times = {checkpoint.step: checkpoint.time for checkpoint in checkpoints}
+    unevaluated = scores.unevaluated(times) if claim.is_held(directory) else []
+    reasons = {}
+    if record.retention:
+        reasons = record.retention.reasons(times, scores.rank(times), unevaluated)
+    return [
+        {
+            "step": step,
+            "scores": strict(scores.at(step)),
+            "kept_for": reasons.get(step, []),
+            "problem": problems.get(step),
+        }
+        for step in sorted([*times, *problems])
+    ]
+
+
+def _time_spent(launches: Sequence[Launch]) -> dict[str, Any]:
+    seconds: dict[str, float] = collections.defaultdict(float)
+    for launch in launches:
+        for activity, secs in launch.seconds.items():
+            seconds[activity] += secs
+    seconds["steps redone"], steps_redone = 0.0, 0
+    resumed_from = math.inf  # The lowest step that any later launch went back to.
+    for later, launch in itertools.pairwise(reversed(launches)):
+        resumed_from = min(resumed_from, later.first_step)
+        taken = launch.last_step - launch.first_step
+        if (lost := int(min(taken, launch.last_step - resumed_from))) > 0:
+            wasted = launch.seconds["training"] * lost / taken
+            seconds["training"] -= wasted
+            seconds["steps redone"] += wasted
+            steps_redone += lost
+    return {"seconds": dict(seconds), "steps_redone": steps_redone}

@@ -1,0 +1,65 @@
+"""Saves a trainer's checkpoints, with at most one write in flight."""
+
+import concurrent.futures
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from controller.checkpoints.manifest import Checkpoint
+from controller.records.directory import RunDirectory
+from controller.runners.base import Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class _Write:
+    future: concurrent.futures.Future[Checkpoint]
+    on_commit: Callable[[Checkpoint], None]
+
+
+class Saver:
+    """Only the write runs on its thread. `saved_step` counts one that is still in flight."""
+
+    def __init__(
+        self, trainer: Trainer, directory: RunDirectory, saved_step: int | None, background: bool
+    ) -> None:
+        self.saved_step = saved_step
+        self._trainer, self._directory, self._background = trainer, directory, background
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
+        self._write: _Write | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._write is not None
+
+    def save(
+        self, step: int, state: Mapping[str, Any], on_commit: Callable[[Checkpoint], None]
+    ) -> None:
+        """Call `wait` first. `state` goes into the manifest, beside the trainer's own."""
+        directory = self._directory
+        with directory.timesheet.charging("saving"):
+            snapshot = self._trainer.snapshot()
+            state, surplus = {"trainer": snapshot.state, **state}, directory.surplus(step)
+            future = self._thread.submit(directory.commit, step, snapshot.write, state, surplus)
+            future.add_done_callback(self._halt_on_failure)
+            self.saved_step, self._write = step, _Write(future, on_commit)
+        if not (self._background and snapshot.is_frozen):
+            self.wait()
+
+    def poll(self) -> None:
+        if self._write and self._write.future.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Returns once nothing is in flight. Raises what made the write fail."""
+        write, self._write = self._write, None
+        if write:
+            with self._directory.timesheet.charging("saving"):
+                checkpoint = write.future.result()
+            write.on_commit(checkpoint)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _halt_on_failure(self, future: concurrent.futures.Future[Checkpoint]) -> None:
+        if future.exception():
+            self._trainer.halt()

@@ -1,0 +1,57 @@
+"""Runs a trainer's inner loops, and writes their averages as training curves."""
+
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from controller.policy.cadence import Cadence, Clock
+from controller.records.metrics import Row
+from controller.records.split_log import SplitLog
+from controller.runners.base import Trainer
+
+
+class Summariser:
+    """A summary covers the steps since the last one, also across a restart.
+
+    Attributes:
+      is_pending: Whether steps have been taken that are in no summary.
+      is_postponed: Whether a summary waits for a loop of one step.
+    """
+
+    def __init__(
+        self, trainer: Trainer, log: SplitLog, cadence: Cadence, clock: Clock, *, is_pending: bool
+    ) -> None:
+        self._trainer, self._log, self._cadence, self._clock = trainer, log, cadence, clock
+        self.is_pending, self.is_postponed = is_pending, False
+        self._is_recording = False
+        self._steps, self._secs = 0, 0.0  # Since the last summary, within this launch.
+
+    def train(self, step: int, length: int, *, is_last: bool) -> Mapping[str, float]:
+        """Returns the averages since the last summary."""
+        self._is_recording = self.is_postponed or is_last or self._cadence.includes(step + length)
+        if self._is_recording:
+            self._trainer.summaries.record_at(step + length)
+        began = self._clock()
+        averages = self._trainer.train(tf.constant(length, tf.int32), keep_averages=self.is_pending)
+        self._secs += self._clock() - began
+        self._steps += int(self._trainer.step) - step
+        self.is_pending = True
+        return averages
+
+    def write(self, step: int, averages: Mapping[str, float], *, is_last: bool) -> Row | None:
+        # If its clock came due, the step's own tf.summary calls could not know in time.
+        has_missed = self._trainer.summaries.is_used and not self._is_recording
+        self.is_postponed = self.is_pending and has_missed and not is_last
+        if self.is_postponed or not self.is_pending:
+            return None
+        self._log.append(row := Row(step, {**averages, **self._rates()}))
+        self.is_pending, self._steps, self._secs = False, 0, 0.0
+        return row
+
+    def _rates(self) -> dict[str, float]:
+        if self._secs <= 0:
+            return {}
+        rates = {"steps_per_second": self._steps / self._secs}
+        if examples := self._trainer.peek()[1]:
+            rates["examples_per_second"] = rates["steps_per_second"] * examples
+        return rates
