@@ -18,7 +18,7 @@ from controller.engine.evaluator import TaskEvaluator
 from controller.engine.loader import ModelLoader
 from controller.engine.reuse import Reuse
 from controller.engine.roles import ChiefTrainer
-from controller.engine.scorer import Evaluation, Scorer
+from controller.engine.scorer import Scorer
 from controller.engine.trainer import TaskTrainer, require_task_state
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
@@ -121,18 +121,18 @@ class Experiment:
         self._reuse.before_training(self.hooks, is_fresh=checkpoint is None)
         loader = ModelLoader(builder, "train", builder.feed)
         kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
+        if checkpoint:
+            loader.load(checkpoint)
+        else:
+            loader.start(self._warm_start, self._warm_start.find(selection.at_path))
         with loader.building():
-            if checkpoint:
-                loader.load(checkpoint)
-            else:
-                loader.start(self._warm_start, self._warm_start.find(selection.at_path))
             trainer = kind(loader, self.replicas, self._jit_compile)
             loader.warn_of_unkept_layers()
         return trainer
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
         """Traces each split's step, and tries it on a batch."""
-        return self._evaluation(trainer.loader).build(trainer.state)
+        return self._scorer(trainer.loader).build(trainer.state)
 
     def build_controller(
         self, trainer: TaskTrainer, model_dir: str, *, evaluate: bool
@@ -149,23 +149,25 @@ class Experiment:
             max_run_secs=self.max_run_secs,
         )
 
-    def build_scorer(self, *, evaluate: bool) -> Scorer:
-        if evaluate and not self.eval_splits:
+    def build_scorer(self) -> Scorer:
+        if not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
+        return self._scorer(self.build_loader())
+
+    def build_loader(self) -> ModelLoader:
+        """For the modes that only read checkpoints."""
         self._reuse.before_loading()
         builder = self._builder(Replicas.single())
         split = next(iter(self.eval_splits), "train")  # There may be no training data at hand.
-        loader = ModelLoader(builder, split, functools.partial(builder.one_pass, split))
-        return Scorer(loader, self._evaluation(loader) if evaluate else None)
+        return ModelLoader(builder, split, functools.partial(builder.one_pass, split))
 
     def _builder(self, replicas: Replicas) -> Builder:
         self.task.solver = self.solver  # Another Experiment may share the Task.
         sizes = self._batch_size, self._eval_batch_size
         return Builder(self.task, replicas, self._sampler, self._seed, self._precision, *sizes)
 
-    def _evaluation(self, loader: ModelLoader) -> Evaluation:
-        eval_steps = self.hooks.evaluation.eval_steps
-        return Evaluation(loader, self.eval_splits, eval_steps, self.objective)
+    def _scorer(self, loader: ModelLoader) -> Scorer:
+        return Scorer(loader, self.eval_splits, self.hooks.evaluation.eval_steps, self.objective)
 
     def _require_even_pieces(self, replicas: int) -> None:
         turns = self.solver.rules.accumulation_steps

@@ -129,17 +129,8 @@ class Controller:
             with directory.opened(
                 store, record, writers, lambda: int(trainer.step), config
             ) as opened:
-                loop = _Loop(
-                    trainer=trainer,
-                    evaluators=self._evaluators,
-                    hooks=self._hooks,
-                    run=opened,
-                    progress=progress,
-                    saved=saved,
-                    settings=settings,
-                    interruption=self._interruption,
-                    clock=self._clock,
-                )
+                parts = trainer, self._evaluators, self._hooks, self._interruption, self._clock
+                loop = _Loop(*parts, opened, progress, saved, settings)
                 with display(progress), trainer.summaries.recording_now():
                     return loop.run(self._steps_per_loop, deadline)
 
@@ -177,25 +168,24 @@ class Controller:
         record.objective, record.retention = self._objective, self._hooks.checkpoint.retention
 
 
+@dataclasses.dataclass
 class _Loop:
-    """One launch. `saved` is the state in the checkpoint that it resumed from, if any."""
+    """One launch. `_saved` is the state in the checkpoint that it resumed from, if any."""
 
-    def __init__(
-        self,
-        *,
-        trainer: Trainer,
-        evaluators: Mapping[str, Evaluator],
-        hooks: Lineup,
-        run: directory.RunDirectory,
-        progress: Progress,
-        saved: Any,
-        settings: stop.Settings,
-        interruption: Interruption,
-        clock: Clock,
-    ) -> None:
-        self._trainer, self._evaluators, self._hooks, self._run = trainer, evaluators, hooks, run
-        self._progress, self._settings, self._interruption = progress, settings, interruption
-        self._clock, self._first_step, self._is_resumed = clock, progress.step, bool(saved)
+    _trainer: Trainer
+    _evaluators: Mapping[str, Evaluator]
+    _hooks: Lineup
+    _interruption: Interruption
+    _clock: Clock
+    _run: directory.RunDirectory
+    _progress: Progress
+    _saved: Any
+    _settings: stop.Settings
+
+    def __post_init__(self) -> None:
+        trainer, hooks, clock, run = self._trainer, self._hooks, self._clock, self._run
+        progress, saved, settings = self._progress, self._saved, self._settings
+        self._first_step = progress.step
         self._config = settings.config.values() if settings.config else {}
         log, cadence = run.logs[TRAIN_SPLIT], hooks.cadences[hooks.summary_name]
         # An early stop summarises after its checkpoint, so the log has the last word.
@@ -281,19 +271,19 @@ class _Loop:
         """After a restart, only what the checkpoint came too early for."""
         progress, evaluation = self._progress, self._hooks.evaluation_name
         due = self._schedule.due(progress.step)
-        if self._is_resumed and self._run.scores.missing_splits(progress.step):
+        if self._saved and self._run.scores.missing_splits(progress.step):
             due = {evaluation} if progress.evaluation_due or evaluation in due else set()
-        elif self._is_resumed:
+        elif self._saved:
             due = set()
             if self._evaluators and not progress.evaluation_reported:
                 self._report_evaluation([hook for hook in self._hooks if hook.state_dict()])
         self._boundary(due)
-        if self._is_resumed and progress.stop_reason:
+        if self._saved and progress.stop_reason:
             _log.info(
                 "This run has already stopped early. To train it further, change the setting "
                 "behind the reason below, and name the run with --model_dir."
             )
-        elif self._is_resumed and progress.is_ending:
+        elif self._saved and progress.is_ending:
             _log.info(
                 "This run is already complete. Raise train_steps to train it further, or choose "
                 "another --model_dir to start again."

@@ -40,3 +40,10 @@ class Habits(toy.Toy):
 @gin.configurable
 class ProgressHook(toy.Diary):
     """Format 1 had a hook of this name too."""
+
+
+@gin.configurable
+class CompilesLate(toy.Toy):
+    def build_optimizer(self, model):
+        model.compile(self.solver.build_optimizer(model))
+        return model.optimizer

@@ -95,3 +95,10 @@ def test_a_setting_that_a_later_release_adds_does_not_restart_a_stopped_run(laun
     del settings["patience"], settings["config"][1]["Experiment.seed"]
     Path("run/run.json").write_text(json.dumps(record))
     assert "already stopped early" in launch(*stop).out
+
+
+def test_format_1_resumes_with_an_optimizer_that_build_optimizer_put_on_the_model(launch):
+    shutil.copytree(ROOT / "tests/fixtures/format_1/compiles_late", "run")
+    assert not launch("Experiment.train_steps = 20", gin_file=None).err
+    launch(gin_file="run/config.gin", model_dir="straight")
+    assert_close(tensors(), tensors("straight"), 1e-3)

@@ -184,6 +184,7 @@ def test_a_data_frame_is_a_matrix_of_numbers_or_a_dict_of_columns():
         return next(iter(controller.data.pipelines.one_pass(source, 2)))[0]
 
     np.testing.assert_array_equal(read(frame[["size", "count"]]), [[1.5, 2], [np.nan, 4]])
+    assert read(frame[["name"]]).numpy().tolist() == [[b"a"], [b"b"]]
     columns = read(frame[["count", "name"]])
     assert {k: v.numpy().tolist() for k, v in columns.items()} == {
         "count": [2, 4],

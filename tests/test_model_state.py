@@ -89,6 +89,11 @@ def test_a_warm_start_brings_the_vocabulary_or_says_that_it_did_not(launch, libr
     assert not launch(*warm, DRIFTED, model_dir="warm").err
     assert history("validation", "warm") == history("validation")
 
+    launch(*colours(library, "pipeline"), model_dir="piped")
+    piped = "Colours.where = 'pipeline'", "WarmStart.checkpoint = 'piped'", DRIFTED
+    assert not launch(*warm, *piped, model_dir="warm_piped").err
+    assert history("validation", "warm_piped") == history("validation", "piped")
+
     reordered = "Colours.counts = (10, 20, 30, 0)"
     result = launch(*warm, reordered, "WarmStart.include = ['table']", model_dir="part")
     assert "keeps its own vocabulary" in result.err and "loaded 1 variable " in result.out
@@ -280,3 +285,102 @@ def test_a_warm_start_pattern_matches_a_layers_name(launch, library):
     old, new = tensors(under="model/"), tensors("warm", under="model/")
     differing = {key for key in old if not np.array_equal(old[key], new[key])}
     assert differing == {"model/layers/2/kernel", "model/layers/2/bias"}
+
+
+def test_a_layer_frozen_before_it_was_built_is_still_frozen_after_a_restart(launch):
+    @gin.configurable
+    class Unbuilt(Colours):
+        def build_model(self):
+            layers = self.library.layers
+            return self.library.Sequential(
+                [layers.StringLookup(), layers.Embedding(9, 3), layers.Dense(3)]
+            )
+
+        def initialize(self, model):
+            model.layers[0].adapt(self.seen)
+            model.layers[1].trainable = False
+
+    for steps in (2, 4):
+        launch("Experiment.task = @Unbuilt()", f"Experiment.train_steps = {steps}")
+    assert_identical(*(tensors(step=step, under="model/layers/1") for step in (2, 4)))
+
+
+@gin.configurable
+class Scaling(toy.Toy):
+    """Its pipeline applies a Normalization, which is made and adapted in various places."""
+
+    def __init__(self, habit, **options):
+        super().__init__(**options)
+        self.habit = habit
+        self.scale = None if habit == "made late" else self.library.layers.Normalization()
+        self.x, self.y = toy.examples(48, 0)[0] * 10 + 50, toy.examples(48, 0)[1]
+
+    def initialize(self, model):
+        self.scale = self.scale or self.library.layers.Normalization()
+        if self.habit != "adapted to the training split":
+            self.scale.adapt(self.x)
+
+    def build_inputs(self, split, context):
+        if context.training and self.habit == "adapted to the training split":
+            self.scale.adapt(self.x)
+        batches = tf.data.Dataset.from_tensor_slices((self.x, self.y)).batch(8)
+        return batches.map(lambda x, y: (self.scale(x), y)) if self.scale else batches
+
+    def build_model(self):
+        model = toy.network(self.library, 4, stochastic=False)
+        model.for_serving = self.scale if self.habit == "on the model too" else None
+        return model
+
+
+@in_both
+@pytest.mark.parametrize("habit", ["on the model too", "adapted to the training split"])
+def test_a_pipeline_follows_its_layer_wherever_that_is_kept_and_adapted(launch, library, habit):
+    task = "Experiment.task = @Scaling()", f"Scaling.library = {library!r}"
+    launch(*task, "Scaling.habit = 'plain'", model_dir="plain")
+    task += (f"Scaling.habit = {habit!r}",)
+    assert not launch(*task, "Experiment.train_steps = 10").err + launch(*task).err
+    assert not launch(*task, mode="eval", checkpoint="latest").err
+    assert history("validation", "run/evaluations/1") == history("validation", "plain")
+
+
+def test_a_layer_that_only_initialize_makes_gets_a_warning_then_and_at_each_load(launch):
+    task = "Experiment.task = @Scaling()", "Scaling.habit = 'made late'"
+    assert "initialize made 1 attribute (scale)" in launch(*task).err
+    assert "no place for" in launch(*task, mode="eval").err
+
+
+def test_a_metric_on_the_task_resumes_and_an_export_needs_no_training_data(launch):
+    @gin.configurable
+    class Tracking(toy.Toy):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.tracker = self.library.metrics.Sum()
+
+        def build_model(self):
+            return self.library.Sequential([self.library.Input((4,)), self.library.layers.Dense(2)])
+
+        def train_step(self, inputs, model, optimizer):
+            self.tracker.update_state(1)
+            return super().train_step(inputs, model, optimizer)
+
+        def validation_step(self, inputs, model):
+            return {**super().validation_step(inputs, model), "steps": self.tracker.result() + 0}
+
+    task = "Experiment.task = @Tracking()"
+    assert not launch(task, "Experiment.train_steps = 10").err + launch(task).err
+    assert not launch(task, "Tracking.train_size = 0", mode="eval", checkpoint=30).err
+    assert rows("validation", "run/evaluations/1")[0]["metrics"]["steps"] == 30
+
+
+def test_the_probe_leaves_the_global_generators_alone(launch):
+    @gin.configurable
+    class Drawing(controller.Hook):
+        def on_start(self, state):
+            draws.append((np.random.random(), float(tf.random.uniform([]))))
+
+    draws, alone = [], ("Toy.eval_splits = []", "Experiment.train_steps = 1")
+    for seed in (1, 2):
+        launch(
+            *alone, "Experiment.hooks = [@Drawing()]", f"Experiment.seed = {seed}", model_dir=seed
+        )
+    assert all(first != second for first, second in zip(*draws, strict=True))

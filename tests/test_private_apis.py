@@ -193,7 +193,12 @@ def test_each_name_that_is_taken_for_keras_bookkeeping_is_in_a_keras():
     for library in toy.LIBRARIES.values():
         models += [library.Sequential([library.Input((1,)), library.layers.Dense(1)])]
         models += [library.Model(models[-1].inputs, models[-1].outputs)]
-    found = {name for model in [*models, keras.optimizers.SGD()] for name in vars(model) if keras_private.is_bookkeeping(name)}
+    found = {
+        name
+        for model in [*models, keras.optimizers.SGD()]
+        for name in vars(model)
+        if keras_private.is_bookkeeping(name)
+    }
     assert found >= keras_private._BOOKKEEPING
 
 

@@ -144,3 +144,53 @@ def test_a_metric_that_ignores_the_weights_gets_a_warning(launch):
 def test_bad_weights_are_refused(weights, message):
     with pytest.raises(controller.ConfigError, match=message):
         controller.data.from_arrays([1, 2], [0, 1], weights)
+
+
+@in_both
+def test_a_metric_gets_the_mask_that_all_outputs_share_or_a_warning(launch, library):
+    @gin.configurable
+    class Keyed(Tagger):
+        def __init__(self, pools=False):
+            super().__init__(library=library)
+            self.pools = pools
+
+        def build_model(self):
+            k = self.library
+            x = k.layers.Embedding(9, 3, mask_zero=True)(tokens := k.Input((8,), dtype="int64"))
+            other = k.layers.GlobalAveragePooling1D() if self.pools else k.layers.Dense(1)
+            return k.Model(tokens, {"tags": x, "other": other(x)})
+
+        def build_losses(self, labels, outputs):
+            return super().build_losses(labels, outputs["tags"])
+
+        def build_metrics(self, training):
+            class OfTags(self.library.metrics.SparseCategoricalAccuracy):
+                def update_state(self, labels, outputs, sample_weight=None):
+                    super().update_state(labels, outputs["tags"], sample_weight)
+
+            return [OfTags(name="accuracy")]
+
+    assert not launch("Experiment.task = @Keyed()", *SGD).err
+    (table,) = (value for key, value in tensors(under="model/").items() if "embeddings" in key)
+    assert history("validation")[-1][1] == pytest.approx(expected_scores(table, np.ones(16)))
+    result = launch("Experiment.task = @Keyed()", "Keyed.pools = True", *SGD, model_dir="pooled")
+    assert "the metrics are given none" in result.err
+
+
+def test_one_losss_zero_weights_leave_its_labels_for_the_others(launch):
+    @gin.configurable
+    class Two(toy.Toy):
+        def build_inputs(self, split, context):
+            x, y = toy.examples(8, 0)
+            return controller.data.from_arrays(x, {"a": y}, {"a": np.zeros(8)})
+
+        def build_losses(self, labels, outputs):
+            of_labels = tf.cast(labels["a"], tf.float32) + 0 * outputs[:, 0]
+            return {"a": super().build_losses(labels["a"], outputs), "b": of_labels}
+
+        def build_metrics(self, training):
+            return []
+
+    launch("Experiment.task = @Two()", *SGD)
+    mean = toy.examples(8, 0)[1].mean()
+    assert history("validation")[-1][1] == {"loss": mean, "a": 0, "b": mean}

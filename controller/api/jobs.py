@@ -9,10 +9,7 @@ from controller.config import origins
 from controller.config.recipe import Recipe
 from controller.records import claim
 from controller.records.config import config_path
-from controller.records.status import gather as status
 from controller.support import checks, files, locks
-
-__all__ = ["evaluate_continuously", "plan", "status"]
 
 _log = logging.getLogger("epicycle")
 

@@ -21,7 +21,7 @@ from controller.support import checks, files
 if TYPE_CHECKING:
     import pandas as pd
 
-    from controller.engine.scorer import Scorer
+    from controller.engine.loader import ModelLoader
     from controller.experiment import Experiment
 
 EXPORT_FORMATS = ("saved_model", "keras")
@@ -88,8 +88,8 @@ class Run:
 
     def load_model(self, checkpoint: Choice = None) -> Any:
         """Returns a new Keras model, as it was scored."""
-        with self._loaded(checkpoint) as (_, scorer, _):
-            return scorer.model
+        with self._loaded(checkpoint) as (_, loader, _):
+            return loader.model
 
     def evaluate(self, checkpoint: Choice = None) -> dict[Any, Any]:
         """Returns `{"validation/loss": ...}`, or for "all" one such dict for each step."""
@@ -104,12 +104,12 @@ class Run:
     def export(self, checkpoint: Choice = None, format: str = EXPORT_FORMATS[0]) -> str:
         """Writes a SavedModel, or with "keras" a `.keras` file. Returns its path."""
         checks.choice("The export's format", format, EXPORT_FORMATS)
-        with self._loaded(checkpoint) as (experiment, scorer, step):
+        with self._loaded(checkpoint) as (experiment, loader, step):
             from controller.modes import export, export_keras
 
             if format == "keras":
-                return export_keras.export(scorer, self.model_dir, step)
-            return export.export(experiment.task, scorer, self.model_dir, step)
+                return export_keras.export(loader, self.model_dir, step)
+            return export.export(experiment.task, loader, self.model_dir, step)
 
     def __repr__(self) -> str:
         return f"Run({self.model_dir!r})"
@@ -131,16 +131,16 @@ class Run:
                 yield experiment
 
     @contextlib.contextmanager
-    def _loaded(self, checkpoint: Choice) -> Iterator[tuple["Experiment", "Scorer", int]]:
+    def _loaded(self, checkpoint: Choice) -> Iterator[tuple["Experiment", "ModelLoader", int]]:
         wanted = _checked(checkpoint)
         with self._configured() as experiment:
             from controller.records import selection
 
-            scorer = experiment.build_scorer(evaluate=False)
+            loader = experiment.build_loader()
             # Chosen only now, after the slow part, since a live trainer prunes.
             chosen = selection.select(self.model_dir, wanted, experiment.objective)
-            scorer.load(chosen)
-            yield experiment, scorer, chosen.step
+            loader.load(chosen)
+            yield experiment, loader, chosen.step
 
 
 def require_experiment(experiment: Any) -> "Experiment":

@@ -41,10 +41,10 @@ class WarmStart:
     ) -> None:
         self._include = _checked_patterns("WarmStart.include", include)
         self._exclude = _checked_patterns("WarmStart.exclude", exclude)
-        self.checkpoint = None
+        self.checkpoint, self.takes_all = None, not (self._include or self._exclude)
         if checkpoint is not None:
             self.checkpoint = checks.text("WarmStart.checkpoint", checkpoint)
-        elif self._include or self._exclude:
+        elif not self.takes_all:
             raise ConfigError(
                 "WarmStart has patterns but nothing to load: set WarmStart.checkpoint.",
                 setting="WarmStart.include" if self._include else "WarmStart.exclude",

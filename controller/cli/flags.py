@@ -1,6 +1,5 @@
 """The command line's flags."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 
@@ -12,6 +11,11 @@ from controller.support import checks, files
 
 TRAINING_MODES = ("train_and_eval", "train")
 MODES = (*TRAINING_MODES, "eval", "continuous_eval", "export", "plan", "status")
+_ONLY_WITH = {
+    "json": ["plan", "status"],
+    "checkpoint": ["eval", "export"],
+    "export_format": ["export"],
+}
 
 _USAGE = """\
 Trains, evaluates and exports the experiment that gin files describe.
@@ -26,20 +30,6 @@ Exit codes: 0 done, 1 failed, 2 bad configuration or input, 75 out of time and r
 128 + n stopped cleanly by signal n."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    gin_files: list[str]
-    gin_bindings: list[str]
-    deeplab2_config: str | None
-    model_dir: str
-    is_default_dir: bool
-    mode: str
-    checkpoint: str | None
-    export_format: str
-    json: bool
-    show_tf_logs: bool
-
-
 def help_text(program: str) -> str:
     described = _define().get_help(include_special_flags=False).split("\n", 2)[2]
     return _USAGE.format(program=program) + described + _EXIT_CODES
@@ -49,7 +39,7 @@ def wants_help(arguments: Sequence[str]) -> bool:
     return not {"--help", "-h", "--helpshort", "--helpfull"}.isdisjoint(arguments)
 
 
-def parse(arguments: Sequence[str]) -> Options:
+def parse(arguments: Sequence[str]) -> flags.FlagValues:
     values = _define()
     try:
         stray = values(["epicycle", *arguments])[1:]
@@ -67,28 +57,18 @@ def parse(arguments: Sequence[str]) -> Options:
         raise ConfigError(
             "Name an experiment with --gin_file=digits.gin, or a run with --model_dir. See --help."
         )
-    if values.json and mode not in ("plan", "status"):
-        raise ConfigError("--json goes with --mode=plan or --mode=status.")
-    if values.checkpoint is not None and mode not in ("eval", "export"):
-        raise ConfigError("--checkpoint goes with --mode=eval or --mode=export.")
-    if values["export_format"].present and mode != "export":
-        raise ConfigError("--export_format goes with --mode=export.")
-    model_dir = values.model_dir
-    if model_dir is None:
-        stem, _ = os.path.splitext(os.path.basename(values.gin_file[0]))
-        model_dir = os.path.join("runs", stem)
-    return Options(
-        gin_files=values.gin_file,
-        gin_bindings=values.gin_bindings,
-        deeplab2_config=values.deeplab2_config,
-        model_dir=files.checkpoint_directory(model_dir),
-        is_default_dir=values.model_dir is None,
-        mode=mode,
-        checkpoint=values.checkpoint,
-        export_format=checks.choice("--export_format", values.export_format, EXPORT_FORMATS),
-        json=values.json,
-        show_tf_logs=values.show_tf_logs,
-    )
+    for name, modes in _ONLY_WITH.items():
+        if values[name].value != values[name].default and mode not in modes:
+            raise ConfigError(f"--{name} goes with --mode={' or --mode='.join(modes)}.")
+    checks.choice("--export_format", values.export_format, EXPORT_FORMATS)
+    return values
+
+
+def model_dir(values: flags.FlagValues) -> str:
+    if values.model_dir is not None:
+        return files.checkpoint_directory(values.model_dir)
+    stem, _ = os.path.splitext(os.path.basename(values.gin_file[0]))
+    return files.checkpoint_directory(os.path.join("runs", stem))
 
 
 def _define() -> flags.FlagValues:

@@ -51,15 +51,15 @@ def run(arguments: Sequence[str]) -> int:
             return error.exit_code
 
 
-def _run(options: flags.Options) -> int:
-    mode, directory = options.mode, options.model_dir
+def _run(options: Any) -> int:
+    mode, directory = options.mode, flags.model_dir(options)
     if mode == "status":
         return _show(api.status(directory), status_report.render, options)
     recipe = api.Recipe(
-        options.gin_files,
+        options.gin_file,
         options.gin_bindings,
         options.deeplab2_config,
-        stored_in=None if options.is_default_dir else directory,
+        stored_in=options.model_dir and directory,
         show_tf_logs=options.show_tf_logs,
     )
     if mode in flags.TRAINING_MODES:
@@ -79,6 +79,6 @@ def _run(options: flags.Options) -> int:
     return 0
 
 
-def _show(report: Any, render: Callable[[Any], str], options: flags.Options) -> int:
+def _show(report: Any, render: Callable[[Any], str], options: Any) -> int:
     console.show(json.dumps(report, indent=2) if options.json else render(report), sys.stdout)
     return 0

@@ -10,6 +10,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -158,6 +159,7 @@ def watching(on_event: Callable[[str, Any], None]) -> Iterator[None]:
         return call
 
     with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(patch.object(keras.layers.Normalization, "__call__", _built_first))
         for kind in KINDS:
             giver = "set_vocabulary" if kind in LOOKUPS else "__init__"
             for name, event in (
@@ -165,6 +167,14 @@ def watching(on_event: Callable[[str, Any], None]) -> Iterator[None]:
                 (giver, "given"),
                 ("call", "called"),
             ):
-                cleanup.callback(setattr, kind, name, vars(kind)[name])
-                setattr(kind, name, watched(vars(kind)[name], event))
+                cleanup.enter_context(patch.object(kind, name, watched(vars(kind)[name], event)))
         yield
+
+
+@tf.autograph.experimental.do_not_convert
+def _built_first(layer: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Built within a `Dataset.map`, Keras 3's Normalization gets variables that hold nothing."""
+    if not layer.built and tf.is_symbolic_tensor(inputs):
+        with tf.init_scope():
+            layer.build(tuple(inputs.shape))
+    return super(keras.layers.Normalization, layer).__call__(inputs, *args, **kwargs)

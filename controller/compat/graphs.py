@@ -53,6 +53,12 @@ def sources_of(tensor: Any, candidates: Sequence[Any]) -> list[int]:
     return found
 
 
+def without_identities(tensor: Any) -> Any:
+    while tf.is_symbolic_tensor(tensor) and tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
 def terms_of(tensor: Any) -> list[Any]:
     """`tensor`, and all that went into it by addition alone."""
     is_sum = tf.is_symbolic_tensor(tensor) and tensor.op.type in _ADDING_OPS

@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 import tf_keras
 
@@ -44,6 +46,19 @@ def seed_everything(seed: int) -> None:
     tf_keras.backend.experimental.enable_tf_random_generator()
     tf_keras.utils.set_random_seed(seed)
     keras.utils.set_random_seed(seed)
+
+
+@contextlib.contextmanager
+def seeded(seed: int, *, then: int) -> Iterator[None]:
+    """Python's and NumPy's generators go on afterwards as if nothing had happened."""
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    seed_everything(seed)
+    try:
+        yield
+    finally:
+        seed_everything(then)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
 
 
 @contextlib.contextmanager

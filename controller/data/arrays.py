@@ -15,8 +15,8 @@ def from_arrays(features: Any, labels: Any = None, weights: Any = None) -> Sourc
     """Returns a source of (features, labels), of (features, labels, weights), or of features alone.
 
     Each is an array, a DataFrame, or a dict or tuple of these, with one row an example. float64
-    becomes float32, which is what Keras layers compute in. A DataFrame of numbers is a matrix, and
-    one with text is a dict of its columns. A vector of integer labels gives the classes.
+    becomes float32, which is what Keras layers compute in. A DataFrame is a matrix, or with both
+    numbers and text a dict of its columns. A vector of integer labels gives the classes.
     """
     if labels is None and weights is not None:
         raise ConfigError("from_arrays takes weights only beside labels.")

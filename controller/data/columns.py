@@ -10,9 +10,10 @@ from controller.errors import ConfigError
 
 
 def of_frame(frame: pd.DataFrame) -> Any:
-    """A matrix if every column holds numbers, as Keras's `fit` makes. Else a dict of columns."""
+    """A matrix if all columns hold numbers, or all text, as in Keras's `fit`. Else a dict."""
     arrays = [to_array(column, f"column {name!r}") for name, column in frame.items()]
-    if all(array.dtype.kind in "biuf" and array.ndim == 1 for array in arrays):
+    is_of_one_kind = len({array.dtype.kind in "biuf" for array in arrays}) == 1
+    if is_of_one_kind and all(array.ndim == 1 for array in arrays):
         return np.stack(arrays, axis=1)
     if not frame.columns.is_unique:
         repeated = frame.columns[frame.columns.duplicated()][0]

@@ -40,7 +40,7 @@ def _differing_states(
 
 def warn_of_vocabularies_left_out(parts: ModelParts, reader: TensorReader) -> None:
     for path, layer in parts.adaptable.items():
-        if path.startswith("model/") and (key := f"{path}/vocabulary") in reader.shapes:
+        if (key := f"{path}/vocabulary") in reader.shapes:
             own = adapted.state_of(layer).get("vocabulary", [])
             if not np.array_equal(own, reader.read(key)):
                 _log.warning(

@@ -36,7 +36,7 @@ _REMEDY = (
 
 
 class ModelLoader:
-    """Use it, and build whatever else calls the Task, within `building`.
+    """Whatever calls the Task, other than `start` and `load`, belongs within `building`.
 
     Args:
       split: Whose batches show what the model takes.
@@ -95,36 +95,48 @@ class ModelLoader:
     @property
     def probe(self) -> Probe:
         if self._probe is None:
-            self._probe = Probe(self.parts())
+            self._probe = Probe(self.parts(), self.builder.seed)
         return self._probe
 
     def start(self, warm_start: WarmStart, checkpoint: Checkpoint | None) -> None:
         """Makes the model of step 0. `checkpoint` is the warm start's, if there is one."""
-        self._initialize()
-        if checkpoint:
-            self._warm_start(warm_start, TensorReader(checkpoint.prefix))
-        self.make_variables()
-        self._adaptations.refresh(self.parts())
+        with self.building():
+            self._initialize()
+            if checkpoint:
+                self._warm_start(warm_start, TensorReader(checkpoint.prefix))
+            self.make_variables()
+            self._adaptations.refresh(self.parts())
 
     def load(self, checkpoint: Checkpoint) -> None:
+        with self.building():
+            self._load(checkpoint)
+
+    def _load(self, checkpoint: Checkpoint) -> None:
         reader = TensorReader(checkpoint.prefix)
         saved = checkpoint.read_state().get("trainer") or {}
         self.set_by_initialize = saved.get("set_by_initialize", {})
         self._adopt_adapted(reader, lambda parts: parts.adaptable, self._build)
-        self.make_variables()
-        parts = self.parts()
-        if checkpoint.format == 1:
-            format_1.set_optimizers_apart(reader, parts)
-        if parts.unknown_keys(reader.shapes):
-            parts.set_trainable(self.set_by_initialize)
-            _ = self.step  # Tracing it builds the other layers.
+        for make in (self.make_variables, lambda: self.step):  # Tracing builds the other layers.
+            self.parts().set_trainable(self.set_by_initialize)  # New variables follow their layer.
+            make()
             parts = self.parts()
+            if checkpoint.format == 1:
+                format_1.set_optimizers_apart(reader, parts)
+            if not (unknown := parts.unknown_keys(reader.shapes)):
+                break
         reader.load(
             {key: each for key, each in parts.variables.items() if key not in parts.on_helpers},
             all_of=("model/",),
-            except_for=reader.shapes.keys() - parts.unknown_keys(reader.shapes),
+            except_for=reader.shapes.keys() - unknown,
             remedy=self._adaptations.explanation + _REMEDY,
         )
+        if unknown:
+            _log.warning(
+                "The Task has no place for %s of %s, and goes on without. If it needs them, make "
+                "them in __init__ or build_model, under the same names.",
+                messages.some(sorted(unknown), "tensor"),
+                reader.prefix,
+            )
         self._adaptations.take(parts, reader, parts.adaptable)
         parts.set_trainable(self.set_by_initialize)
         before, self.constants = self.constants, parts.constants()
@@ -170,20 +182,34 @@ class ModelLoader:
         if not self.parts().blank_layers():  # Or the model cannot be called before it is adapted.
             self.make_all_variables()
         parts = self.parts()
-        trainable, of_inputs = parts.trainable(), _adapted_outside_model(parts)
-        with self.builder.replicas.scope():
+        trainable = parts.trainable()
+        with self._inputs_following(), self.builder.replicas.scope():
             self.task.initialize(self.model)
-        if _adapted_outside_model(self.parts()) != of_inputs:
+        flags = (after := self.parts()).trainable()
+        changed = tuple(
+            f"{key}/" for key, flag in flags.items() if flag != trainable.get(key, True)
+        )
+        self.set_by_initialize = {k: v for k, v in flags.items() if f"{k}/".startswith(changed)}
+        if made := sorted(after.task_attributes() - parts.task_attributes()):
+            _log.warning(
+                "initialize made %s, which a restart, eval and export will lack, since they do not "
+                "call it. Make them in build_model.",
+                messages.some(made, "attribute"),
+            )
+
+    @contextlib.contextmanager
+    def _inputs_following(self) -> Iterator[None]:
+        """Makes the inputs again if a layer is adapted meanwhile, as a pipeline may apply it."""
+        before = adapted.digest(self.parts().adapted_tensors())
+        yield
+        if adapted.digest(self.parts().adapted_tensors()) != before:
             self._inputs, self._batches = self.builder.inputs(self._split), None
-        self.set_by_initialize = {
-            key: flag
-            for key, flag in self.parts().trainable().items()
-            if flag != trainable.get(key, True)
-        }
 
     def _warm_start(self, warm_start: WarmStart, reader: TensorReader) -> None:
         def wanted(parts: ModelParts) -> Collection[str]:
             paths = [path for path in parts.adaptable if path.startswith("model/")]
+            if warm_start.takes_all:  # Then the Task's pipelines must give the same ids too.
+                return parts.adaptable
             return warm_start.wanted(parts.with_layer_names(paths, self._first_names))
 
         def build_again() -> None:
@@ -205,7 +231,7 @@ class ModelLoader:
         self._adaptations.take(parts, reader, wanted(parts))
         adaptation.warn_of_vocabularies_left_out(parts, reader)
         if chosen == set(keys) and not parts.unknown_keys(reader.shapes):  # It is the same model.
-            Probe(parts).check(reader, is_warm_start=True)
+            Probe(parts, self.builder.seed).check(reader, is_warm_start=True)
 
     def _adopt_adapted(
         self,
@@ -214,7 +240,9 @@ class ModelLoader:
         build_again: Callable[[], None],
     ) -> None:
         parts = self.parts()
-        if self._adaptations.overrule(parts, reader, wanted(parts)):
+        with self._inputs_following():
+            must_build = self._adaptations.overrule(parts, reader, wanted(parts))
+        if must_build:
             build_again()
             parts, _ = self.parts(), self.batches
             self._adaptations.require_inputs_to_follow(parts, reader)
@@ -229,8 +257,12 @@ class ModelLoader:
             is_needed = has_unnamed and (variables or self._split == "train")
             state = TrainingState(self.step, parts) if is_needed else None
             variables = format_1.rename_unnamed(reader, state, variables) if state else {}
-        elif has_unnamed:
-            variables |= TrainingState(self.step, parts).unnamed
+        else:
+            held = {key for key in reader.shapes if key.startswith("metrics/")}
+            variables |= {key: each for key, each in parts.of_metrics().items() if key in held}
+            # Tracing the step needs the training data, which an export may not have at hand.
+            if has_unnamed or (self._split == "train" and held - variables.keys()):
+                variables |= TrainingState(self.step, parts).unnamed
         misfits = [key for key, variable in variables.items() if reader.misfit(key, variable)]
         reader.load({key: each for key, each in variables.items() if key not in misfits}, remedy="")
         if misfits:
@@ -241,8 +273,3 @@ class ModelLoader:
 
 def _is_built(model: Any) -> bool:
     return bool(model.built and model.weights)
-
-
-def _adapted_outside_model(parts: ModelParts) -> str:
-    tensors = parts.adapted_tensors()
-    return adapted.digest({key: each for key, each in tensors.items() if key.startswith("task/")})

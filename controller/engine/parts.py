@@ -57,6 +57,20 @@ class ModelParts:
             if not (key.endswith("/state") and variable.dtype.is_integer)
         }
 
+    def of_metrics(self) -> dict[str, tf.Variable]:
+        """The variables of the metrics that the Task keeps."""
+        return {
+            f"metrics/{path}/{place}": tf_variable(variable)
+            for path, metric in self.namer.metrics.items()
+            if path.startswith("task/")
+            for place, variable in enumerate(metric.variables)
+        }
+
+    def task_attributes(self) -> set[str]:
+        """Those that lead to a layer or a variable which the model does not hold."""
+        paths = (*self.layers, *self.variables)
+        return {path.split("/")[1] for path in paths if path.startswith("task/")}
+
     def unknown_keys(self, saved: Iterable[str]) -> set[str]:
         """Those of a checkpoint's keys for the model and the Task that have no place here."""
         return {

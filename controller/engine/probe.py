@@ -31,8 +31,8 @@ Inputs = Mapping[str, Any]  # By the path of the layer to call: "model", or one 
 
 
 class Probe:
-    def __init__(self, parts: ModelParts) -> None:
-        self._parts = parts
+    def __init__(self, parts: ModelParts, seed: int) -> None:
+        self._parts, self._seed = parts, seed
         self._states = keras_compat.recurrent_states(parts.model)
         self._is_half = any("16" in str(each.compute_dtype) for each in parts.layers.values())
         self._traced: dict[bytes, tuple[Any, Rollback]] = {}
@@ -138,8 +138,7 @@ class Probe:
 
         if (key := tf_private.serialize_specs(specs := _specs(inputs))) not in self._traced:
             # So that a layer which draws on Keras's global seed draws the same in every process.
-            keras_compat.seed_everything(0)
-            with tf.variable_creator_scope(_only_seeds):
+            with keras_compat.seeded(0, then=self._seed), tf.variable_creator_scope(_only_seeds):
                 function = tf.function(call, autograph=False).get_concrete_function(specs)
             self._traced[key] = function, Rollback(function, zeroed=self._states)
         return self._traced[key]

@@ -9,7 +9,6 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.compat.variables import handles_of
 from controller.engine.evaluator import TaskEvaluator
 from controller.engine.loader import ModelLoader
-from controller.engine.parts import ModelParts
 from controller.engine.passes import Pass
 from controller.engine.state import TrainingState
 from controller.errors import ConfigError
@@ -18,7 +17,9 @@ from controller.runners.summaries import SummaryGate
 from controller.solver import steps
 
 
-class Evaluation:
+class Scorer:
+    """`writers` outlast `evaluators`, which are traced again if a load changes their constants."""
+
     def __init__(
         self,
         loader: ModelLoader,
@@ -28,13 +29,28 @@ class Evaluation:
     ) -> None:
         self._builder, self._loader = loader.builder, loader
         self._eval_steps, self._objective = eval_steps, objective
-        self.summaries = {split: SummaryGate() for split in splits}  # They outlast an evaluator.
+        self._gates = {split: SummaryGate() for split in splits}
+        self.writers = {split: gate.writer for split, gate in self._gates.items()}
+        self.evaluators: dict[str, TaskEvaluator] = {}
+        self._traced_with: Any = None
+
+    def try_out(self) -> None:
+        """Shows a mistake before there is a checkpoint, if the model can run without one."""
+        if not self._loader.parts().blank_layers():
+            with self._loader.building():
+                self._loader.make_all_variables()
+            self._traced_with, self.evaluators = self._loader.parts().constants(), self.build()
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self._loader.load(checkpoint)
+        if self._loader.constants != self._traced_with:
+            self._traced_with, self.evaluators = self._loader.constants, self.build()
 
     def build(self, training: TrainingState | None = None) -> dict[str, TaskEvaluator]:
         """Traces each split's step, and tries it on a batch."""
         evaluators, reported = {}, []
         with self._loader.building():
-            for split, summaries in self.summaries.items():
+            for split, summaries in self._gates.items():
                 batches = self._builder.one_pass(split, self._builder.inputs(split))
                 try:
                     evaluators[split] = TaskEvaluator(
@@ -62,44 +78,6 @@ class Evaluation:
         ]
         of_model = [v for each in self._loader.model.metrics for v in each.variables]
         return handles_of(of_task) - handles_of([*of_model, *(training.used if training else ())])
-
-
-class Scorer:
-    """A model without its training state, for the modes that only read checkpoints."""
-
-    def __init__(self, loader: ModelLoader, evaluation: Evaluation | None) -> None:
-        self._loader, self._evaluation = loader, evaluation
-        gates = evaluation.summaries if evaluation else {}
-        self.writers = {split: gate.writer for split, gate in gates.items()}
-        self.evaluators: dict[str, TaskEvaluator] = {}
-        self._traced_with: Any = None
-
-    @property
-    def model(self) -> Any:
-        return self._loader.model
-
-    @property
-    def batches(self) -> Any:
-        return self._loader.batches
-
-    def parts(self) -> ModelParts:
-        return self._loader.parts()
-
-    def try_out(self) -> None:
-        """Shows a mistake before there is a checkpoint, if the model can run without one."""
-        if not self.parts().blank_layers():
-            with self._loader.building():
-                self._loader.make_all_variables()
-            self._trace(self.parts().constants())
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        with self._loader.building():
-            self._loader.load(checkpoint)
-        self._trace(self._loader.constants)
-
-    def _trace(self, constants: Any) -> None:
-        if self._evaluation and constants != self._traced_with:
-            self.evaluators, self._traced_with = self._evaluation.build(), constants
 
 
 def _require_alike(batches: Pass, training_spec: Any, error: ValueError) -> None:

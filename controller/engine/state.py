@@ -1,6 +1,7 @@
 """Everything in a Task's checkpoint, by key: taking a snapshot of it, and restoring it."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,7 +24,7 @@ class TrainingState:
     Attributes:
       used: The variables that the step uses.
       weights: The variables that evaluation and export depend on.
-      unnamed: Those that the step uses, and that no attribute leads to.
+      unnamed: Those that the step uses, and that belong to the Task's metrics or to no attribute.
     """
 
     def __init__(self, step: TaskStep, parts: ModelParts) -> None:
@@ -43,7 +44,11 @@ class TrainingState:
         named = self._step | self.weights | self._averages | self._loss_scales
         handles = handles_of([*named.values(), *self.optimizers.by_position.values()])
         rest = {id(each): each for each in self.used if handles.isdisjoint(handles_of([each]))}
-        self.unnamed = {f"other/{place}": each for place, each in enumerate(rest.values())}
+        keys = {min(handles_of([each])): key for key, each in parts.of_metrics().items()}
+        numbered = (f"other/{number}" for number in itertools.count())
+        self.unnamed = {
+            keys.get(min(handles_of([each]))) or next(numbered): each for each in rest.values()
+        }
         self.optimizers.key_slots(self.weights | self.unnamed)
         self.variables = self._step | self.weights | self.optimizers.variables | self.unnamed
         named |= self.variables
@@ -68,7 +73,7 @@ class TrainingState:
         same_averages = described["averaged"] == self._tally.names
         if not (same_averages and _load_if_all_fit(reader, self._averages)):
             _log.info("The training metrics have changed, so their averages start afresh.")
-        if self.unnamed and not any(key.startswith("other/") for key in reader.shapes):
+        if "other/0" in self.unnamed and "other/0" not in reader.shapes:
             _log.warning("The step uses new variables outside the model and the Task.")
 
 

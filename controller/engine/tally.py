@@ -13,7 +13,7 @@ from controller.compat.variables import VariableNamer, handles_of, tf_variable
 from controller.engine import metric_updates
 from controller.errors import ConfigError
 from controller.runners.base import MAX_CELLS, flatten_metrics
-from controller.solver.weighted import Ratio
+from controller.solver.weighted import Ratio, warn_of_unshared_mask
 
 _log = logging.getLogger("epicycle")
 
@@ -58,6 +58,8 @@ class Tally:
                 f"not {type(logs).__name__}."
             )
         if all(key in logs for key in _FOR_METRICS):
+            if ratios and self._metrics:
+                warn_of_unshared_mask(logs["outputs"])
             if may_be_empty and tf.is_tensor(examples):
                 tf.cond(examples > 0, lambda: self._update_metrics(logs), lambda: None)
             else:

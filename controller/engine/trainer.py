@@ -122,12 +122,9 @@ class TaskTrainer(Trainer):
     def restore(self, checkpoint: Checkpoint, state: Any) -> None:
         require_task_state(checkpoint)
         if checkpoint != self.built_from:
-            with self.loader.building():
-                self.loader.load(checkpoint)
-                if self.loader.step is not self._step:
-                    raise RunError(
-                        f"{checkpoint.prefix} came while the model was built. Launch again."
-                    )
+            self.loader.load(checkpoint)
+            if self.loader.step is not self._step:
+                raise RunError(f"{checkpoint.prefix} came while the model was built. Launch again.")
         self.built_from = None
         reader = TensorReader(checkpoint.prefix)
         if checkpoint.format == 1:

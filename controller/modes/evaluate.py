@@ -30,7 +30,7 @@ def evaluate_once(
     experiment: Experiment, directory: str, wanted: str | None, read_config: Callable[[], Config]
 ) -> dict[int, dict[str, float]]:
     """Returns the scores by step. They go to a new folder, so they choose nothing."""
-    scorer = experiment.build_scorer(evaluate=True)
+    scorer = experiment.build_scorer()
     scorer.try_out()
     # Chosen only now, after the slow part, since a live trainer prunes.
     steps = manifest.committed_steps(directory) if wanted == "all" else []
@@ -56,7 +56,7 @@ class Follower:
     def __init__(self, experiment: Experiment, directory: str) -> None:
         self._directory = directory
         self._settings = experiment.hooks.evaluation
-        self._scorer = experiment.build_scorer(evaluate=True)
+        self._scorer = experiment.build_scorer()
         self._scorer.try_out()
         self._logs: dict[str, split_log.SplitLog] = {}
         self._open_logs = contextlib.ExitStack()

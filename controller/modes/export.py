@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.compat import keras_compat
-from controller.engine.scorer import Scorer
+from controller.engine.loader import ModelLoader
 from controller.errors import ConfigError
 from controller.solver import steps
 from controller.support import files
@@ -21,24 +21,24 @@ from controller.task import Task
 _log = logging.getLogger("epicycle")
 
 
-def export(task: Task, scorer: Scorer, directory: str, step: int) -> str:
+def export(task: Task, loader: ModelLoader, directory: str, step: int) -> str:
     """Returns its path."""
-    signatures = task.serving_signature(scorer.model)
+    signatures = task.serving_signature(loader.model)
     if signatures is None:
-        signatures = _default_signatures(scorer.model, scorer.batches.spec)
+        signatures = _default_signatures(loader.model, loader.batches.spec)
     if not isinstance(signatures, Mapping):
         signatures = {"serve": signatures}
-    archive = keras_compat.export_archive(scorer.model)
+    archive = keras_compat.export_archive(loader.model)
     # A model that only holds others, as a GAN's does, is never called and so never built.
-    for part in [scorer.model] if scorer.model.built else scorer.model.layers:
+    for part in [loader.model] if loader.model.built else loader.model.layers:
         if part.built:
             archive.track(part)
-    parts = scorer.parts()
+    parts = loader.parts()
     for layer in parts.adaptable.values():  # It may be on the Task, or never marked as built.
         if table := getattr(layer, "lookup_table", None):
             archive.track(table)
     archive.add_variable_collection("epicycle_weights", list(parts.variables.values()))
-    for state in keras_compat.recurrent_states(scorer.model):
+    for state in keras_compat.recurrent_states(loader.model):
         state.assign(tf.zeros_like(state))  # As it was scored.
     for name, function in signatures.items():
         if getattr(function, "input_signature", None) is None:

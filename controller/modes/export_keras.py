@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 from controller.compat import keras_compat
-from controller.engine.scorer import Scorer
+from controller.engine.loader import ModelLoader
 from controller.errors import ConfigError
 from controller.solver import steps
 from controller.support import files
@@ -21,11 +21,11 @@ _log = logging.getLogger("epicycle")
 _REMEDY = "Give each layer of your own a get_config and a build, or export a SavedModel."
 
 
-def export(scorer: Scorer, directory: str, step: int) -> str:
+def export(loader: ModelLoader, directory: str, step: int) -> str:
     """Returns its path."""
-    model, layers = scorer.model, scorer.parts().layers
+    model, layers = loader.model, loader.parts().layers
     library = keras if keras_compat.is_keras3(model) else tf_keras
-    if outside := [path for path in scorer.parts().adaptable if path.startswith("task/")]:
+    if outside := [path for path in loader.parts().adaptable if path.startswith("task/")]:
         _log.warning("%s is not in the model, so the file does not hold it.", outside[0])
     own = {type(each) for each in layers.values() if not keras_compat.is_stock(each)}
     classes = {library.saving.get_registered_name(each): each for each in own}
@@ -41,7 +41,7 @@ def export(scorer: Scorer, directory: str, step: int) -> str:
             raise ConfigError(
                 f"Keras cannot save and load this model: {cause}\n{_REMEDY}"
             ) from error
-        _require_same(model, loaded, scorer.batches.sample)
+        _require_same(model, loaded, loader.batches.sample)
         target = os.path.join(directory, "export", f"{step}.keras")
         files.make_directory(os.path.dirname(target))
         files.replace(target, files.read(draft))

@@ -1,7 +1,6 @@
 """Saves a trainer's checkpoints, with at most one write in flight."""
 
 import concurrent.futures
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,11 +8,7 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.records.directory import RunDirectory
 from controller.runners.base import Trainer
 
-
-@dataclasses.dataclass(frozen=True)
-class _Write:
-    future: concurrent.futures.Future[Checkpoint]
-    on_commit: Callable[[Checkpoint], None]
+OnCommit = Callable[[Checkpoint], None]
 
 
 class Saver:
@@ -25,15 +20,13 @@ class Saver:
         self.saved_step = saved_step
         self._trainer, self._directory, self._background = trainer, directory, background
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
-        self._write: _Write | None = None
+        self._write: tuple[concurrent.futures.Future[Checkpoint], OnCommit] | None = None
 
     @property
     def is_busy(self) -> bool:
         return self._write is not None
 
-    def save(
-        self, step: int, state: Mapping[str, Any], on_commit: Callable[[Checkpoint], None]
-    ) -> None:
+    def save(self, step: int, state: Mapping[str, Any], on_commit: OnCommit) -> None:
         """Call `wait` first. `state` goes into the manifest, beside the trainer's own."""
         directory = self._directory
         with directory.timesheet.charging("saving"):
@@ -41,21 +34,21 @@ class Saver:
             state, surplus = {"trainer": snapshot.state, **state}, directory.surplus(step)
             future = self._thread.submit(directory.commit, step, snapshot.write, state, surplus)
             future.add_done_callback(self._halt_on_failure)
-            self.saved_step, self._write = step, _Write(future, on_commit)
+            self.saved_step, self._write = step, (future, on_commit)
         if not (self._background and snapshot.is_frozen):
             self.wait()
 
     def poll(self) -> None:
-        if self._write and self._write.future.done():
+        if self._write and self._write[0].done():
             self.wait()
 
     def wait(self) -> None:
         """Returns once nothing is in flight. Raises what made the write fail."""
-        write, self._write = self._write, None
-        if write:
+        if self._write:
+            (future, on_commit), self._write = self._write, None
             with self._directory.timesheet.charging("saving"):
-                checkpoint = write.future.result()
-            write.on_commit(checkpoint)
+                checkpoint = future.result()
+            on_commit(checkpoint)
 
     def close(self) -> None:
         self._thread.shutdown()

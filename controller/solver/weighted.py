@@ -127,8 +127,8 @@ def mask_for(losses: Any, outputs: Any) -> tf.Tensor | None:
 
 
 def for_metrics(weights: Any, outputs: Any) -> Any:
-    """The batch's weights, and the mask of a lone output."""
-    mask = keras_private.mask_of(outputs)
+    """The batch's weights, and the mask that all the outputs have."""
+    mask = _shared_mask(outputs)
     if tf.nest.is_nested(weights) or (weights is None and mask is None):
         return weights
     if weights is None or mask is None:
@@ -138,11 +138,27 @@ def for_metrics(weights: Any, outputs: Any) -> Any:
     return weights if aligned is None else mask * aligned
 
 
-def with_absent_labels_cleared(labels: Any, weights: Any) -> Any:
+def warn_of_unshared_mask(outputs: Any) -> None:
+    masks = map(keras_private.mask_of, tf.nest.flatten(outputs))
+    if any(mask is not None for mask in masks) and _shared_mask(outputs) is None:
+        _log.warning(
+            "The model's outputs do not all have one mask, so the metrics are given none. In a "
+            "metric over positions, leave the padding out yourself."
+        )
+
+
+def _shared_mask(outputs: Any) -> tf.Tensor | None:
+    masks = [keras_private.mask_of(leaf) for leaf in tf.nest.flatten(outputs)]
+    sources = {id(graphs.without_identities(mask)) for mask in masks}
+    return masks[0] if len(sources) == 1 else None
+
+
+def with_absent_labels_cleared(labels: Any, weights: Any, *, of_one_loss: bool = False) -> Any:
     """Where the weight is 0, a label such as -1 or NaN must upset no loss, gradient or metric."""
     if not isinstance(weights, tf.Tensor):
         if isinstance(weights, Mapping) and isinstance(labels, Mapping):
-            return {k: with_absent_labels_cleared(v, weights.get(k)) for k, v in labels.items()}
+            clear = functools.partial(with_absent_labels_cleared, of_one_loss=True)
+            return {key: clear(each, weights.get(key)) for key, each in labels.items()}
         return labels
 
     def cleared(leaf: Any) -> Any:
@@ -154,6 +170,8 @@ def with_absent_labels_cleared(labels: Any, weights: Any) -> Any:
         is_kept = aligned != 0
         if leaf.dtype.is_floating:
             is_kept |= tf.math.is_finite(leaf)
+        elif of_one_loss:  # Another loss may read it.
+            is_kept |= leaf >= 0
         return tf.where(is_kept, leaf, tf.zeros_like(leaf))
 
     return tf.nest.map_structure(cleared, labels)
