@@ -210,6 +210,7 @@ def close_the_pipe():
     reader, writer = os.pipe()
     os.close(reader)
     os.dup2(writer, 1)
+    sys.stdout = os.fdopen(1, "w", closefd=False)
 
 
 @pytest.mark.parametrize("mode", ["status", "train"])

@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 
 from tests import toy
-from tests.helpers import ROOT, assert_close, contents, history, saved, steps, tensors
+from tests.helpers import (
+    AS_BY_DEFAULT,
+    ROOT,
+    assert_close,
+    contents,
+    history,
+    saved,
+    steps,
+    tensors,
+)
 
 
 def formats():
@@ -23,7 +32,7 @@ def test_a_run_of_format_1_opens_whole(launch, library):
     launch(mode="export", gin_file=None)
     result = launch("Signal.at_steps = []", gin_file=None)
     assert result.err == "" and "ckpt-13" in result.out
-    launch(f"Toy.library = {library!r}", model_dir="straight")
+    launch(AS_BY_DEFAULT, f"Toy.library = {library!r}", model_dir="straight")
     for key, value in tensors("straight").items():  # The fixture came from another processor.
         assert tensors()[key] == pytest.approx(value, abs=1e-3), key
     assert json.loads(Path("run/diary.json").read_text())["calls"] == [5, 10, 15, 20, 25, 30]

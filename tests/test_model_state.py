@@ -345,7 +345,7 @@ def test_a_pipeline_follows_its_layer_wherever_that_is_kept_and_adapted(launch, 
 
 def test_a_layer_that_only_initialize_makes_gets_a_warning_then_and_at_each_load(launch):
     task = "Experiment.task = @Scaling()", "Scaling.habit = 'made late'"
-    assert "initialize made 1 attribute (scale)" in launch(*task).err
+    assert "initialize changed 1 setting (task/scale)" in launch(*task).err
     assert "no place for" in launch(*task, mode="eval").err
 
 
@@ -384,3 +384,49 @@ def test_the_probe_leaves_the_global_generators_alone(launch):
             *alone, "Experiment.hooks = [@Drawing()]", f"Experiment.seed = {seed}", model_dir=seed
         )
     assert all(first != second for first, second in zip(*draws, strict=True))
+
+
+@in_both
+def test_labels_from_a_teacher_are_those_of_its_loaded_weights(launch, library):
+    @gin.configurable
+    class Student(toy.Toy):
+        def __init__(self):
+            super().__init__(library, stochastic=False)
+            self.teacher = self.library.Sequential(
+                [self.library.Input((4,)), self.library.layers.Dense(2)]
+            )
+
+        def initialize(self, model):
+            self.teacher.set_weights([np.ones((4, 2)), np.zeros(2)])
+
+        def build_inputs(self, split, context):
+            x = toy.examples(16, 0)[0]
+            return controller.data.from_arrays(x, self.teacher.predict(x, verbose=0))
+
+        def build_losses(self, labels, outputs):
+            return tf.abs(labels) + 0 * outputs
+
+        def build_metrics(self, training):
+            return []
+
+    task = "Experiment.task = @Student()"
+    for steps in (2, 4):
+        assert not launch(task, f"Experiment.train_steps = {steps}").err
+    assert not launch(task, mode="eval").err
+    found = [*rows(), *rows("validation"), *rows("validation", "run/evaluations/1")]
+    expected = np.abs(toy.examples(16, 0)[0].sum(axis=1)).mean()
+    assert [row["metrics"]["loss"] for row in found] == pytest.approx([expected] * 5)
+
+
+def test_settings_that_initialize_changes_are_named_in_a_warning(launch):
+    @gin.configurable
+    class Tuning(toy.Toy):
+        def initialize(self, model):
+            self.class_weights = [1, 2]
+            model.blocks[0].kernel.regularizer = self.library.regularizers.L2()
+            model.blocks[2].rate = 0.0
+
+    warning = launch("Experiment.task = @Tuning()", "Experiment.train_steps = 1").err
+    assert (
+        "3 settings (task/class_weights, model/blocks/2/rate, model/blocks/0/kernel/regu" in warning
+    )

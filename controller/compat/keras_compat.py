@@ -1,10 +1,12 @@
 """What differs between Keras 3 and tf_keras."""
 
 import contextlib
+import functools
 import logging
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -12,7 +14,7 @@ import tensorflow as tf
 import tf_keras
 
 from controller.compat import keras_private
-from controller.compat.variables import VariableNamer, tf_variable
+from controller.compat.variables import LAYERS, VariableNamer, tf_variable
 from controller.errors import ConfigError
 
 _log = logging.getLogger("epicycle")
@@ -70,6 +72,25 @@ def computing_in(precision: str) -> Iterator[None]:
                 cleanup.callback(module.set_global_policy, module.global_policy())
                 module.set_global_policy(f"mixed_{precision}")
         yield
+
+
+@contextlib.contextmanager
+def noting_calls() -> Iterator[dict[int, Any]]:
+    """Yields a dict that gains each layer that is called in here."""
+    called: dict[int, Any] = {}
+
+    def noting(method: Any) -> Any:
+        @functools.wraps(method)
+        def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            called[id(layer)] = layer
+            return method(layer, *args, **kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as cleanup:
+        for kind in LAYERS:
+            cleanup.enter_context(patch.object(kind, "__call__", noting(kind.__call__)))
+        yield called
 
 
 def computes_in_float16(model: Any) -> bool:

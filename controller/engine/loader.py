@@ -10,10 +10,12 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import tensorflow as tf
+
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart
-from controller.compat import adapted
+from controller.compat import adapted, keras_compat
 from controller.engine import adaptation, format_1
 from controller.engine.builder import Builder
 from controller.engine.feeds import Feed
@@ -44,7 +46,6 @@ class ModelLoader:
 
     Attributes:
       model: It is replaced if it has to be built again, around a checkpoint's vocabulary.
-      constants: Unequal after a `load` that makes earlier traces of the model stale.
       set_by_initialize: The `trainable` flags that `Task.initialize` changed, by key.
     """
 
@@ -53,7 +54,7 @@ class ModelLoader:
         self._split, self._open_inputs = split, open_inputs
         self._adaptations, self._repeats = adaptation.Adaptations(), messages.RepeatFilter()
         self._first_names: dict[str, str] = {}  # Building again renumbers Keras's default names.
-        self.constants: Any = None
+        self._constants_of_probe: Any = None
         self.loaded: Checkpoint | None = None
         self._batches: Any = None
         self._step: TaskStep | None = None
@@ -74,6 +75,10 @@ class ModelLoader:
         } | self._first_names
         return parts
 
+    def constants(self) -> Any:
+        """Equal for as long as what was traced, or built from the inputs, stays right."""
+        return self.parts().constants(), self._weights_behind_inputs()
+
     @property
     def batches(self) -> Any:
         if self._batches is None:
@@ -89,7 +94,7 @@ class ModelLoader:
             if not isinstance(feed, Feed):
                 feed = self.builder.feed(self.builder.inputs("train"))
             self._step = self.builder.step(self.model, feed)
-            self._constants_of_step = self.parts().constants()
+            self._constants_of_step = self.constants()
         return self._step
 
     @property
@@ -124,12 +129,13 @@ class ModelLoader:
                 format_1.set_optimizers_apart(reader, parts)
             if not (unknown := parts.unknown_keys(reader.shapes)):
                 break
-        reader.load(
-            {key: each for key, each in parts.variables.items() if key not in parts.on_helpers},
-            all_of=("model/",),
-            except_for=reader.shapes.keys() - unknown,
-            remedy=self._adaptations.explanation + _REMEDY,
-        )
+        with self._inputs_following():
+            reader.load(
+                {key: each for key, each in parts.variables.items() if key not in parts.on_helpers},
+                all_of=("model/",),
+                except_for=reader.shapes.keys() - unknown,
+                remedy=self._adaptations.explanation + _REMEDY,
+            )
         if unknown:
             _log.warning(
                 "The Task has no place for %s of %s, and goes on without. If it needs them, make "
@@ -139,10 +145,9 @@ class ModelLoader:
             )
         self._adaptations.take(parts, reader, parts.adaptable)
         parts.set_trainable(self.set_by_initialize)
-        before, self.constants = self.constants, parts.constants()
-        if self.constants != before:
-            self._probe = None
-        if self._step and self.constants != self._constants_of_step:
+        if (constants := self.constants()) != self._constants_of_probe:
+            self._probe, self._constants_of_probe = None, constants
+        if self._step and constants != self._constants_of_step:
             self._step = None
         self._load_outlying(reader, checkpoint.format)
         self.probe.check(reader)
@@ -164,9 +169,9 @@ class ModelLoader:
 
     def _build(self) -> None:
         self._adaptations.forget_events()
-        self._inputs = self.builder.inputs(self._split)
+        self._make_inputs()
         self.model = self.builder.model()
-        self._batches = self._step = self._probe = None
+        self._step = self._probe = None
 
     def make_all_variables(self) -> None:
         self.make_variables()
@@ -182,7 +187,7 @@ class ModelLoader:
         if not self.parts().blank_layers():  # Or the model cannot be called before it is adapted.
             self.make_all_variables()
         parts = self.parts()
-        trainable = parts.trainable()
+        trainable, settings = parts.trainable(), parts.settings()
         with self._inputs_following(), self.builder.replicas.scope():
             self.task.initialize(self.model)
         flags = (after := self.parts()).trainable()
@@ -190,20 +195,38 @@ class ModelLoader:
             f"{key}/" for key, flag in flags.items() if flag != trainable.get(key, True)
         )
         self.set_by_initialize = {k: v for k, v in flags.items() if f"{k}/".startswith(changed)}
-        if made := sorted(after.task_attributes() - parts.task_attributes()):
+        if lost := [
+            key
+            for key, value in after.settings().items()
+            if settings.get(key, None if key.count("/") == 1 else value) is not value
+        ]:
             _log.warning(
-                "initialize made %s, which a restart, eval and export will lack, since they do not "
-                "call it. Make them in build_model.",
-                messages.some(made, "attribute"),
+                "initialize changed %s. No checkpoint holds that, so a restart, eval and export "
+                "will differ, since they do not call it. Do so in build_model.",
+                messages.some(lost, "setting"),
             )
 
     @contextlib.contextmanager
     def _inputs_following(self) -> Iterator[None]:
-        """Makes the inputs again if a layer is adapted meanwhile, as a pipeline may apply it."""
-        before = adapted.digest(self.parts().adapted_tensors())
+        """Makes the inputs again if a layer that may have gone into them changes meanwhile."""
+
+        def state() -> Any:
+            return adapted.digest(self.parts().adapted_tensors()), self._weights_behind_inputs()
+
+        before = state()
         yield
-        if adapted.digest(self.parts().adapted_tensors()) != before:
+        if state() != before:
+            self._make_inputs()
+
+    def _make_inputs(self) -> None:
+        with keras_compat.noting_calls() as self._called_by_inputs:
             self._inputs, self._batches = self.builder.inputs(self._split), None
+
+    def _weights_behind_inputs(self) -> str:
+        """Those of the layers that `build_inputs` ran, such as a teacher that gave the labels."""
+        layers = (each for each in self._called_by_inputs.values() if each.built)
+        weights = (tf.convert_to_tensor(weight) for layer in layers for weight in layer.weights)
+        return repr([float(tf.reduce_sum(each)) for each in weights if each.dtype.is_floating])
 
     def _warm_start(self, warm_start: WarmStart, reader: TensorReader) -> None:
         def wanted(parts: ModelParts) -> Collection[str]:

@@ -7,8 +7,10 @@ import keras
 import tensorflow as tf
 
 from controller.compat import adapted, keras_compat, keras_private
-from controller.compat.variables import VariableNamer, tf_variable
+from controller.compat.variables import MODELS, VariableNamer, tf_variable
 from controller.task import Task
+
+_PENALTIES = ("regularizer", "constraint")
 
 
 class ModelParts:
@@ -23,7 +25,7 @@ class ModelParts:
     """
 
     def __init__(self, model: Any, task: Task) -> None:
-        self.model, self.namer = model, VariableNamer()
+        self.model, self._task, self.namer = model, task, VariableNamer()
         named = self.namer.name_model(model) | self.namer.name_task(task)
         on_helpers = self.namer.name_helpers()
         self.on_helpers = set(on_helpers)
@@ -66,10 +68,19 @@ class ModelParts:
             for place, variable in enumerate(metric.variables)
         }
 
-    def task_attributes(self) -> set[str]:
-        """Those that lead to a layer or a variable which the model does not hold."""
-        paths = (*self.layers, *self.variables)
-        return {path.split("/")[1] for path in paths if path.startswith("task/")}
+    def settings(self) -> dict[str, Any]:
+        """What training depends on and no checkpoint holds, as far as attributes show it."""
+        found = {f"task/{name}": value for name, value in vars(self._task).items()}
+        for key, each in self.freezable().items():
+            if isinstance(each, keras.Variable):
+                found |= {f"{key}/{name}": getattr(each, name) for name in _PENALTIES}
+            elif not isinstance(each, (*MODELS, *adapted.KINDS)):
+                found |= {
+                    f"{key}/{name}": value
+                    for name, value in vars(each).items()
+                    if name.endswith(_PENALTIES) or (name[0] != "_" and isinstance(value, float))
+                }
+        return found
 
     def unknown_keys(self, saved: Iterable[str]) -> set[str]:
         """Those of a checkpoint's keys for the model and the Task that have no place here."""

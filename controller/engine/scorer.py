@@ -39,12 +39,12 @@ class Scorer:
         if not self._loader.parts().blank_layers():
             with self._loader.building():
                 self._loader.make_all_variables()
-            self._traced_with, self.evaluators = self._loader.parts().constants(), self.build()
+            self._traced_with, self.evaluators = self._loader.constants(), self.build()
 
     def load(self, checkpoint: Checkpoint) -> None:
         self._loader.load(checkpoint)
-        if self._loader.constants != self._traced_with:
-            self._traced_with, self.evaluators = self._loader.constants, self.build()
+        if (constants := self._loader.constants()) != self._traced_with:
+            self._traced_with, self.evaluators = constants, self.build()
 
     def build(self, training: TrainingState | None = None) -> dict[str, TaskEvaluator]:
         """Traces each split's step, and tries it on a batch."""
