@@ -12,11 +12,10 @@ from controller.cluster import strategies
 from controller.cluster.replicas import Replicas
 from controller.compat import gin_private, keras_compat
 from controller.data.sampling import Sampler
-from controller.engine import compilation
+from controller.engine import compilation, reuse
 from controller.engine.builder import Builder
 from controller.engine.evaluator import TaskEvaluator
 from controller.engine.loader import ModelLoader
-from controller.engine.reuse import Reuse
 from controller.engine.roles import ChiefTrainer
 from controller.engine.scorer import Scorer
 from controller.engine.trainer import TaskTrainer, require_task_state
@@ -101,7 +100,6 @@ class Experiment:
         self.objective = Objective.checked(best_metric, best_mode, self.eval_splits)
         self.hooks = Lineup(checks.as_list(hooks), self.objective)
         self._sampler, self._warm_start = Sampler(), WarmStart()
-        self._reuse = Reuse(self.task)
 
     @functools.cached_property
     def replicas(self) -> Replicas:
@@ -110,7 +108,8 @@ class Experiment:
             return self._strategy[0]
         replicas = strategies.start(*self._strategy)
         self._require_even_pieces(replicas.count)
-        self._reuse.require_none_early(replicas.count)
+        if replicas.count > 1:
+            reuse.require_no_lone_variables(self.task)
         return replicas
 
     def build_trainer(self, model_dir: str) -> TaskTrainer:
@@ -118,7 +117,6 @@ class Experiment:
         builder, workers = self._builder(self.replicas), self.replicas.workers
         if checkpoint := CheckpointStore(model_dir).newest_whole():
             require_task_state(checkpoint)
-        self._reuse.before_training(self.hooks, is_fresh=checkpoint is None)
         loader = ModelLoader(builder, "train", builder.feed)
         kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
         if checkpoint:
@@ -128,6 +126,7 @@ class Experiment:
         with loader.building():
             trainer = kind(loader, self.replicas, self._jit_compile)
             loader.warn_of_unkept_layers()
+        reuse.note_training(trainer, self.hooks)
         return trainer
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
@@ -156,10 +155,11 @@ class Experiment:
 
     def build_loader(self) -> ModelLoader:
         """For the modes that only read checkpoints."""
-        self._reuse.before_loading()
         builder = self._builder(Replicas.single())
         split = next(iter(self.eval_splits), "train")  # There may be no training data at hand.
-        return ModelLoader(builder, split, functools.partial(builder.one_pass, split))
+        loader = ModelLoader(builder, split, functools.partial(builder.one_pass, split))
+        reuse.note_loading(loader.parts())
+        return loader
 
     def _builder(self, replicas: Replicas) -> Builder:
         self.task.solver = self.solver  # Another Experiment may share the Task.

@@ -280,8 +280,8 @@ class _Loop:
         self._boundary(due)
         if self._saved and progress.stop_reason:
             _log.info(
-                "This run has already stopped early. To train it further, change the setting "
-                "behind the reason below, and name the run with --model_dir."
+                "This run has already stopped early. To train it further, change train_steps, "
+                "or the gin setting behind the reason below and name the run with --model_dir."
             )
         elif self._saved and progress.is_ending:
             _log.info(

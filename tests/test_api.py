@@ -141,6 +141,46 @@ def test_state_that_a_second_run_inherits_gets_a_warning(capsys):
     assert "inherits 1 variable (task/noise/state) and Diary's state" in capsys.readouterr().err
 
 
+def test_a_model_that_was_made_elsewhere_gets_a_warning_when_it_is_used_again(capsys):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+
+    class Borrowing(toy.Toy):
+        def build_model(self):
+            return model
+
+    run = controller.train(experiment(Borrowing(), train_steps=1), "first")
+    assert not capsys.readouterr().err
+    controller.train(experiment(Borrowing(), train_steps=1), "second")
+    assert "inherits 2 variables" in capsys.readouterr().err
+    run.load_model()
+    assert "did not make 2 variables" in capsys.readouterr().err
+
+
+def test_the_callers_random_numbers_go_on_undisturbed():
+    np.random.seed(7)
+    expected = np.random.RandomState(7).random()
+    controller.train(experiment(train_steps=1), "run").evaluate()
+    assert np.random.random() == expected
+
+
+def test_a_model_that_needs_its_bindings_to_be_called_is_not_handed_out(launch):
+    @gin.configurable
+    class Reading(toy.Toy):
+        def build_model(self):
+            return keras.Sequential(
+                [keras.layers.Dense(2), keras.layers.Lambda(lambda x: x * width())]
+            )
+
+    launch("Experiment.task = @Reading()", "width.value = 2", "Experiment.train_steps = 1")
+    gin.clear_config()
+    for call in (
+        controller.Run("run").load_model,
+        lambda: controller.Run("run").export(format="keras"),
+    ):
+        with pytest.raises(controller.ConfigError, match="reads a gin binding each time"):
+            call()
+
+
 @pytest.mark.parametrize(
     ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )

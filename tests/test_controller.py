@@ -284,7 +284,7 @@ class Ending(controller.Hook):
 
 
 def test_an_on_end_that_raises_fails_the_run_and_skips_no_other(caplog):
-    hooks = Ending(KeyError("first")), Ending(OSError("second")), Ending()
+    hooks = Ending(KeyError("first")), Ending(SystemExit("second")), Ending()
     with pytest.raises(KeyError, match="first"):
         World().run(3, *hooks)
     assert [hook.statuses for hook in hooks] == [["complete"]] * 3 and "second" in caplog.text

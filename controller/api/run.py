@@ -16,7 +16,7 @@ from controller.records import status
 from controller.records.config import Config
 from controller.records.journal import Journal
 from controller.records.metrics import TRAIN_SPLIT, metrics_path, read_rows
-from controller.support import checks, files
+from controller.support import checks, files, generators
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,8 +88,7 @@ class Run:
 
     def load_model(self, checkpoint: Choice = None) -> Any:
         """Returns a new Keras model, as it was scored."""
-        with self._loaded(checkpoint) as (_, loader, _):
-            return loader.model
+        return self._load_standalone(checkpoint).model
 
     def evaluate(self, checkpoint: Choice = None) -> dict[Any, Any]:
         """Returns `{"validation/loss": ...}`, or for "all" one such dict for each step."""
@@ -104,12 +103,16 @@ class Run:
     def export(self, checkpoint: Choice = None, format: str = EXPORT_FORMATS[0]) -> str:
         """Writes a SavedModel, or with "keras" a `.keras` file. Returns its path."""
         checks.choice("The export's format", format, EXPORT_FORMATS)
-        with self._loaded(checkpoint) as (experiment, loader, step):
-            from controller.modes import export, export_keras
+        if format == "keras":
+            loader = self._load_standalone(checkpoint)
+            from controller.modes import export_keras
 
-            if format == "keras":
-                return export_keras.export(loader, self.model_dir, step)
-            return export.export(experiment.task, loader, self.model_dir, step)
+            with printing_messages(), generators.preserved():
+                return export_keras.export(loader, self.model_dir)
+        with self._loaded(checkpoint) as (experiment, loader):
+            from controller.modes import export
+
+            return export.export(experiment.task, loader, self.model_dir)
 
     def __repr__(self) -> str:
         return f"Run({self.model_dir!r})"
@@ -124,14 +127,14 @@ class Run:
     def _configured(self) -> Iterator["Experiment"]:
         if not manifest.committed_steps(self.model_dir):
             raise ConfigError(f"{self.model_dir} has no checkpoint. Check --model_dir.")
-        with printing_messages():
+        with printing_messages(), generators.preserved():
             source = self._experiment or Recipe(stored_in=self.model_dir)
             experiment = source.load() if isinstance(source, Recipe) else require_experiment(source)
             with origins.of(experiment).applied():
                 yield experiment
 
     @contextlib.contextmanager
-    def _loaded(self, checkpoint: Choice) -> Iterator[tuple["Experiment", "ModelLoader", int]]:
+    def _loaded(self, checkpoint: Choice) -> Iterator[tuple["Experiment", "ModelLoader"]]:
         wanted = _checked(checkpoint)
         with self._configured() as experiment:
             from controller.records import selection
@@ -140,7 +143,18 @@ class Run:
             # Chosen only now, after the slow part, since a live trainer prunes.
             chosen = selection.select(self.model_dir, wanted, experiment.objective)
             loader.load(chosen)
-            yield experiment, loader, chosen.step
+            yield experiment, loader
+
+    def _load_standalone(self, checkpoint: Choice) -> "ModelLoader":
+        """For a model that is called after the experiment's bindings have gone."""
+        with self._loaded(checkpoint) as (_, loader):
+            with_bindings = loader.probe_afresh()
+        if (without := loader.probe_afresh()) != with_bindings:
+            raise ConfigError(
+                f"The model reads a gin binding each time it is called, and without it {without}. "
+                "Read the setting when the layer is made, or export a SavedModel."
+            )
+        return loader
 
 
 def require_experiment(experiment: Any) -> "Experiment":

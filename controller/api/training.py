@@ -10,7 +10,7 @@ from controller.api.run import Run, require_experiment
 from controller.config.recipe import Recipe
 from controller.display.console import printing_messages
 from controller.errors import Terminated
-from controller.support import checks, files, locks
+from controller.support import checks, files, generators, locks
 
 if TYPE_CHECKING:
     from controller.experiment import Experiment
@@ -45,7 +45,7 @@ def train(experiment: "Experiment | Recipe", model_dir: Path, *, evaluate: bool 
         False,
     )
     locks.refuse_second_trainer(directory)
-    with printing_messages():
+    with printing_messages(), generators.preserved():
         if isinstance(recipe := experiment, Recipe):
             began, is_default_dir = recipe.began, recipe.stored_in is None
             experiment = recipe.load(for_training=True)

@@ -3,13 +3,11 @@
 import contextlib
 import functools
 import logging
-import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
 
 import keras
-import numpy as np
 import tensorflow as tf
 import tf_keras
 
@@ -52,15 +50,11 @@ def seed_everything(seed: int) -> None:
 
 @contextlib.contextmanager
 def seeded(seed: int, *, then: int) -> Iterator[None]:
-    """Python's and NumPy's generators go on afterwards as if nothing had happened."""
-    of_numpy, of_python = np.random.get_state(), random.getstate()
     seed_everything(seed)
     try:
         yield
     finally:
         seed_everything(then)
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
 
 
 @contextlib.contextmanager

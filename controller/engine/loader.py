@@ -103,6 +103,10 @@ class ModelLoader:
             self._probe = Probe(self.parts(), self.builder.seed)
         return self._probe
 
+    def probe_afresh(self) -> str | None:
+        """How a new trace of the model differs from the loaded checkpoint's probe, if it does."""
+        return Probe(self.parts(), self.builder.seed).difference_from(self._reader)
+
     def start(self, warm_start: WarmStart, checkpoint: Checkpoint | None) -> None:
         """Makes the model of step 0. `checkpoint` is the warm start's, if there is one."""
         with self.building():
@@ -117,7 +121,7 @@ class ModelLoader:
             self._load(checkpoint)
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        reader = TensorReader(checkpoint.prefix)
+        reader = self._reader = TensorReader(checkpoint.prefix)
         saved = checkpoint.read_state().get("trainer") or {}
         self.set_by_initialize = saved.get("set_by_initialize", {})
         self._adopt_adapted(reader, lambda parts: parts.adaptable, self._build)

@@ -19,6 +19,7 @@ from controller.engine import pieces
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.solver import steps
+from controller.support import generators
 
 _log = logging.getLogger("epicycle")
 
@@ -65,7 +66,7 @@ class Probe:
 
     def check(self, reader: TensorReader, *, is_warm_start: bool = False) -> None:
         """A warm start may bring the weights to inputs of another shape, and leaves the seeds."""
-        if difference := self._difference_from(reader, is_warm_start):
+        if difference := self.difference_from(reader, is_warm_start):
             _log.warning(
                 "The model does not give what it gave when %s was saved, for the same examples: "
                 "%s. Its code or settings have changed, or it computes with state that is in no "
@@ -74,7 +75,7 @@ class Probe:
                 difference,
             )
 
-    def _difference_from(self, reader: TensorReader, is_warm_start: bool) -> str | None:
+    def difference_from(self, reader: TensorReader, is_warm_start: bool = False) -> str | None:
         if "probe/specs" not in reader.shapes:
             return None
         specs = tf_private.parse_specs(reader.read("probe/specs").numpy())
@@ -138,7 +139,11 @@ class Probe:
 
         if (key := tf_private.serialize_specs(specs := _specs(inputs))) not in self._traced:
             # So that a layer which draws on Keras's global seed draws the same in every process.
-            with keras_compat.seeded(0, then=self._seed), tf.variable_creator_scope(_only_seeds):
+            with (
+                generators.preserved(),
+                keras_compat.seeded(0, then=self._seed),
+                tf.variable_creator_scope(_only_seeds),
+            ):
                 function = tf.function(call, autograph=False).get_concrete_function(specs)
             self._traced[key] = function, Rollback(function, zeroed=self._states)
         return self._traced[key]

@@ -14,6 +14,7 @@ import tf_keras
 
 from controller.data import columns
 from controller.errors import ConfigError
+from controller.support import generators
 
 _log = logging.getLogger("epicycle")
 
@@ -96,14 +97,10 @@ class PyDatasetReader:
 
 @contextlib.contextmanager
 def _seeded(seed: int, epoch: int, index: int) -> Iterator[None]:
-    of_numpy, of_python = np.random.get_state(), random.getstate()
-    np.random.seed([seed % 2**32, epoch, index - _END])
-    random.seed(f"{seed} {epoch} {index}")
-    try:
+    with generators.preserved():
+        np.random.seed([seed % 2**32, epoch, index - _END])
+        random.seed(f"{seed} {epoch} {index}")
         yield
-    finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
 
 
 def _to_tensors(nest: Any) -> Any:

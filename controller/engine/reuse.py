@@ -1,12 +1,16 @@
-"""Says what carries over when one Experiment is built again, as it is in a notebook."""
+"""Says what carries over when a process uses a model or a hook again, as a notebook may."""
 
-import functools
 import logging
+import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import tensorflow as tf
 
-from controller.compat.variables import VariableNamer
+from controller.compat import tf_private
+from controller.compat.variables import VariableNamer, handles_of
+from controller.engine.parts import ModelParts
+from controller.engine.trainer import TaskTrainer
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
 from controller.support.messages import some
@@ -14,45 +18,52 @@ from controller.task import Task
 
 _log = logging.getLogger("epicycle")
 
+# By id, the variables and hooks that training or a load has changed.
+_used: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-class Reuse:
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._has_built = self._has_trained = False
 
-    @functools.cached_property
-    def _early(self) -> dict[str, tf.Variable]:
-        """The variables that the Task had before its first `build_model`."""
-        namer = VariableNamer()
-        return namer.name_task(self._task) | namer.name_helpers()
+def require_no_lone_variables(task: Task) -> None:
+    namer = VariableNamer()
+    early = (namer.name_task(task) | namer.name_helpers()).items()
+    if lone := [
+        key for key, each in early if not isinstance(each, tf.distribute.DistributedValues)
+    ]:
+        raise ConfigError(
+            f"The Task made {some(lone)} before the strategy started, so the replicas cannot each "
+            "have a copy. Make them in build_model."
+        )
 
-    def require_none_early(self, replicas: int) -> None:
-        early = self._early.items()
-        lone = [key for key, each in early if not isinstance(each, tf.distribute.DistributedValues)]
-        if lone and replicas > 1:
-            raise ConfigError(
-                f"The Task made {some(lone)} before the strategy started, so the replicas cannot "
-                "each have a copy. Make them in build_model."
-            )
 
-    def before_training(self, hooks: Iterable[Hook], *, is_fresh: bool) -> None:
-        carried = [some(self._early)] if self._early and self._has_built else []
-        if self._has_trained and is_fresh:
-            carried += [f"{type(each).__name__}'s state" for each in hooks if each.state_dict()]
-        if carried and is_fresh:
+def note_training(trainer: TaskTrainer, hooks: Iterable[Hook]) -> None:
+    written = handles_of(tf_private.variables_used_by(trainer.loader.step.function, written=True))
+    trained = {k: v for k, v in trainer.state.weights.items() if written & handles_of([v])}
+    old_hooks = [hook for hook in hooks if id(hook) in _used]
+    _used.update({id(hook): hook for hook in hooks})
+    old = _mark(trained)
+    if trainer.built_from is None:
+        carried = [some(old)] * bool(old)
+        carried += [f"{type(hook).__name__}'s state" for hook in old_hooks if hook.state_dict()]
+        if carried:
             _log.warning(
-                "This Experiment has been used before, and the new run inherits %s. Make a new "
-                "Experiment for each run.",
+                "This run inherits %s from an earlier one. Make the Task and the hooks afresh for "
+                "each run, and the model in build_model.",
                 " and ".join(carried),
             )
-        self._has_built = self._has_trained = True
 
-    def before_loading(self) -> None:
-        shared = [key for key, each in self._early.items() if each.trainable]
-        if shared and self._has_built:
-            _log.warning(
-                "The Task made %s before build_model, so this load also changes them in every "
-                "model that came from this Experiment.",
-                some(shared),
-            )
-        self._has_built = True
+
+def note_loading(parts: ModelParts) -> None:
+    layers = [layer for layer in parts.layers.values() if layer.built]
+    trainable = handles_of(each for layer in layers for each in layer.trainable_weights)
+    if old := _mark({k: v for k, v in parts.variables.items() if trainable & handles_of([v])}):
+        _log.warning(
+            "build_model did not make %s afresh, so loading also changes them wherever else they "
+            "are in use.",
+            some(old),
+        )
+
+
+def _mark(variables: dict[str, tf.Variable]) -> list[str]:
+    """Returns the keys of those that were marked before."""
+    old = [key for key, each in variables.items() if id(each) in _used]
+    _used.update({id(each): each for each in variables.values()})
+    return old

@@ -10,10 +10,9 @@ from controller.checkpoints import nests
 from controller.hooks.base import Hook, State
 from controller.policy.cadence import Cadence
 from controller.policy.schedule import Schedule
+from controller.records.stop import TAKEN_IN_FORMAT_1
 
 _log = logging.getLogger("epicycle")
-
-_TAKEN_IN_FORMAT_1 = ("ConfigHook", "ProgressHook", "RelayHook")  # By hooks of the framework's.
 
 
 class Hooks:
@@ -50,7 +49,7 @@ class Hooks:
 
     def load_states(self, states: dict[str, Any], format_: int) -> None:
         for name, hook in self.by_name.items():
-            is_numbered = format_ == 1 and name in _TAKEN_IN_FORMAT_1 and name not in states
+            is_numbered = format_ == 1 and name in TAKEN_IN_FORMAT_1 and name not in states
             if (key := f"{name}#2" if is_numbered else name) in states:
                 hook.load_state_dict(nests.decode(states[key]))
 
@@ -63,13 +62,13 @@ class Hooks:
             _encoded(name, state)
 
 
-def end_all(hooks: Iterable[Hook], state: State) -> Exception | None:
+def end_all(hooks: Iterable[Hook], state: State) -> BaseException | None:
     """Calls every `on_end`. Returns the run's first failure, if it is one of these."""
     first = None
     for hook in hooks:
         try:
             hook.on_end(state)
-        except Exception as error:
+        except BaseException as error:
             if first or state.status == "failed":
                 _log.exception("%s.on_end failed too.", type(hook).__name__)
             else:

@@ -21,8 +21,10 @@ from controller.task import Task
 _log = logging.getLogger("epicycle")
 
 
-def export(task: Task, loader: ModelLoader, directory: str, step: int) -> str:
+def export(task: Task, loader: ModelLoader, directory: str) -> str:
     """Returns its path."""
+    assert loader.loaded is not None
+    step = loader.loaded.step
     signatures = task.serving_signature(loader.model)
     if signatures is None:
         signatures = _default_signatures(loader.model, loader.batches.spec)

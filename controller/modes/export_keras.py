@@ -21,8 +21,10 @@ _log = logging.getLogger("epicycle")
 _REMEDY = "Give each layer of your own a get_config and a build, or export a SavedModel."
 
 
-def export(loader: ModelLoader, directory: str, step: int) -> str:
+def export(loader: ModelLoader, directory: str) -> str:
     """Returns its path."""
+    assert loader.loaded is not None
+    step = loader.loaded.step
     model, layers = loader.model, loader.parts().layers
     library = keras if keras_compat.is_keras3(model) else tf_keras
     if outside := [path for path in loader.parts().adaptable if path.startswith("task/")]:

@@ -9,6 +9,9 @@ from controller.policy.cadence import Cadence
 from controller.policy.objective import Objective
 from controller.records.config import Config
 
+# The command line had hooks of these names, so a user's was known as "ProgressHook#2".
+TAKEN_IN_FORMAT_1 = ("ConfigHook", "ProgressHook")
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -43,7 +46,9 @@ class Settings:
         parts = [repr(sorted({**stored.defaults, **stored.bindings}.items()))] if stored else []
         parts.append(f"{self.patience} {self.min_delta} {words}")
         parts += [
-            f"{name} Cadence(every_steps={each.every_steps}, every_secs={each.every_secs}, "
+            name
+            + "#2" * (bool(stored) and name in TAKEN_IN_FORMAT_1)
+            + f" Cadence(every_steps={each.every_steps}, every_secs={each.every_secs}, "
             f"at_steps={each.at_steps})"
             for name, each in self.cadences.items()
         ]
