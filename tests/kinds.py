@@ -197,7 +197,7 @@ def tf_idf(k, random):
 
 @kind(random=True)
 def masked_rnn(k, random):
-    rnn = k.layers.GRU(3, return_sequences=True, dropout=0.2 * random)
+    rnn = k.layers.GRU(3, return_sequences=True, reset_after=False, dropout=0.2 * random)
     layers = k.layers.Embedding(9, 4, mask_zero=True), rnn, k.layers.Dense(3)
     model = stack(k, (6,), *layers, dtype="int64")
     return Kind(model, (padded_tokens(), classes(6)), is_weighted=True)
@@ -212,7 +212,9 @@ def bidirectional_rnn(k, random):
 
 @kind()
 def stateful_rnn(k, random):
-    model = stack(k, (3, 2), k.layers.LSTM(3, stateful=True), k.layers.Dense(1), batch_size=BATCH)
+    model = stack(
+        k, (3, 2), k.layers.LSTM(3, "softsign", stateful=True), k.layers.Dense(1), batch_size=BATCH
+    )
     return Kind(model, (normal(3, 2), normal(1)), squared_error)
 
 

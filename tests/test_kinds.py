@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import gin
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -64,7 +65,7 @@ def test_it_matches_fit_restarts_scores_and_exports(launch, name):
         own_steps = ["Solver.learning_policy = 'poly'", "Solver.base_learning_rate = 0.001"]
         return launch(
             f"Experiment.task = @Of{'' if kind.loss else 'Delegating'}Kind()",
-            AS_BY_DEFAULT,
+            *[AS_BY_DEFAULT] * (library is keras),  # So that half are tried with XLA.
             f"OfKind.name = {name!r}",
             f"OfKind.random = {random}",
             f"Experiment.train_steps = {STEPS}",

@@ -351,7 +351,7 @@ def test_a_layer_that_only_initialize_makes_gets_a_warning_then_and_at_each_load
 
 def test_a_metric_on_the_task_resumes_and_an_export_needs_no_training_data(launch):
     @gin.configurable
-    class Tracking(toy.Toy):
+    class Summing(toy.Toy):
         def __init__(self, **options):
             super().__init__(**options)
             self.tracker = self.library.metrics.Sum()
@@ -366,9 +366,9 @@ def test_a_metric_on_the_task_resumes_and_an_export_needs_no_training_data(launc
         def validation_step(self, inputs, model):
             return {**super().validation_step(inputs, model), "steps": self.tracker.result() + 0}
 
-    task = "Experiment.task = @Tracking()"
+    task = "Experiment.task = @Summing()"
     assert not launch(task, "Experiment.train_steps = 10").err + launch(task).err
-    assert not launch(task, "Tracking.train_size = 0", mode="eval", checkpoint=30).err
+    assert not launch(task, "Summing.train_size = 0", mode="eval", checkpoint=30).err
     assert rows("validation", "run/evaluations/1")[0]["metrics"]["steps"] == 30
 
 

@@ -149,7 +149,7 @@ def test_bad_weights_are_refused(weights, message):
 @in_both
 def test_a_metric_gets_the_mask_that_all_outputs_share_or_a_warning(launch, library):
     @gin.configurable
-    class Keyed(Tagger):
+    class InDict(Tagger):
         def __init__(self, pools=False):
             super().__init__(library=library)
             self.pools = pools
@@ -170,10 +170,10 @@ def test_a_metric_gets_the_mask_that_all_outputs_share_or_a_warning(launch, libr
 
             return [OfTags(name="accuracy")]
 
-    assert not launch("Experiment.task = @Keyed()", *SGD).err
+    assert not launch("Experiment.task = @InDict()", *SGD).err
     (table,) = (value for key, value in tensors(under="model/").items() if "embeddings" in key)
     assert history("validation")[-1][1] == pytest.approx(expected_scores(table, np.ones(16)))
-    result = launch("Experiment.task = @Keyed()", "Keyed.pools = True", *SGD, model_dir="pooled")
+    result = launch("Experiment.task = @InDict()", "InDict.pools = True", *SGD, model_dir="pooled")
     assert "the metrics are given none" in result.err
 
 

@@ -16,6 +16,7 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart
 from controller.compat import adapted, keras_compat
+from controller.compat.variables import tf_variable
 from controller.engine import adaptation, format_1
 from controller.engine.builder import Builder
 from controller.engine.feeds import Feed
@@ -229,8 +230,9 @@ class ModelLoader:
     def _weights_behind_inputs(self) -> str:
         """Those of the layers that `build_inputs` ran, such as a teacher that gave the labels."""
         layers = (each for each in self._called_by_inputs.values() if each.built)
-        weights = (tf.convert_to_tensor(weight) for layer in layers for weight in layer.weights)
-        return repr([float(tf.reduce_sum(each)) for each in weights if each.dtype.is_floating])
+        weights = (tf_variable(weight) for layer in layers for weight in layer.weights)
+        variables = (each for each in weights if isinstance(each, tf.Variable))
+        return repr([float(tf.reduce_sum(each)) for each in variables if each.dtype.is_floating])
 
     def _warm_start(self, warm_start: WarmStart, reader: TensorReader) -> None:
         def wanted(parts: ModelParts) -> Collection[str]:

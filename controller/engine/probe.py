@@ -145,7 +145,7 @@ class Probe:
                 tf.variable_creator_scope(_only_seeds),
             ):
                 function = tf.function(call, autograph=False).get_concrete_function(specs)
-            self._traced[key] = function, Rollback(function, zeroed=self._states)
+                self._traced[key] = function, Rollback(function, zeroed=self._states)
         return self._traced[key]
 
 
