@@ -50,6 +50,8 @@ class TaskTrainer(Trainer):
         self._jit_compile, self._is_replicated = jit_compile, replicas.count > 1
         self._mode: Mode | None = None  # Until a checkpoint or `prepare` decides.
         self._loop: Any = None
+        self._rate_names: list[str] = []
+        self._rates: dict[str, float] = {}
 
     def prepare(self) -> None:
         if self._loop is not None:
@@ -63,19 +65,20 @@ class TaskTrainer(Trainer):
         if not keep_averages:
             self.tally.reset()
         self.take_steps(int(num_steps))
-        return {**self.tally.results(), **self._rates_and_scales()}
+        return {**self.tally.results(), **self._rates}
 
     def take_steps(self, num_steps: int) -> None:
         self.prepare()
         self.constants.warn_of_changes()
         try:
-            first, last, loss, looks_finite = self._loop(
+            first, last, loss, looks_finite, rates = self._loop(
                 self.feed.iterator, tf.constant(num_steps, tf.int64)
             )
         except tf.errors.OpError:
             self._explain_failure()
             raise
         first, last = int(first), int(last)
+        self._rates = dict(zip(self._rate_names, rates.numpy().tolist(), strict=True))
         if not looks_finite:
             if not math.isfinite(loss):
                 if self._mode is not Mode.OFF:  # XLA gives NaN for a label that is out of range.
@@ -89,14 +92,14 @@ class TaskTrainer(Trainer):
     def halt(self) -> None:
         self._is_halted.assign(True)
 
-    def _rates_and_scales(self) -> dict[str, float]:
-        settings: dict[str, float] = {}
+    def _rates_and_scales(self) -> dict[str, tf.Tensor]:
+        settings: dict[str, tf.Tensor] = {}
         for suffix, updater in self._step.updaters.items():
-            rate = float(keras_compat.learning_rate(updater.keras_optimizer))
+            rate = keras_compat.learning_rate(updater.keras_optimizer)
             settings.setdefault("learning_rate", rate)
             settings[f"learning_rate{suffix}"] = rate
             if updater.loss_scale:
-                settings[f"loss_scale{suffix}"] = float(updater.loss_scale.scale.read_value())
+                settings[f"loss_scale{suffix}"] = updater.loss_scale.scale.read_value()
         return settings
 
     def peek(self) -> tuple[dict[str, float], float | None]:
@@ -184,7 +187,9 @@ class TaskTrainer(Trainer):
             feed.loop(iterator, first, first + num_steps, take_step)
         loss = self._last_loss.read_value()
         looks_finite = finite.sums_are_finite([loss, *self._weights_check.watched.values()])
-        return [first, self.step.read_value(), loss, looks_finite]
+        # Eagerly, a schedule would take longer than a short loop does.
+        self._rate_names = list(rates := self._rates_and_scales())
+        return [first, self.step.read_value(), loss, looks_finite, tf.stack(list(rates.values()))]
 
     def _agreed(self, loss: tf.Tensor, is_halted: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
         """A worker that left the loop alone would leave the others waiting for its gradients."""
