@@ -31,3 +31,7 @@ class Terminated(SystemExit):
 
 class DamagedCheckpoint(RunError):
     """A checkpoint's files are not those that were committed."""
+
+
+class FileError(RunError, OSError):
+    """A file could not be read or written. It exits 2 if another try would fail likewise."""

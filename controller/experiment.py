@@ -53,6 +53,7 @@ class Experiment:
       worker_timeout_secs: A worker that is silent for this long is taken for dead.
       jit_compile: Whether XLA compiles the training step. "auto" decides from its graph.
       solver: How losses become updates. By default, a Solver as gin configures it.
+      stall_secs: Save what is whole and exit with code 1, after this long without progress.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Experiment:
         worker_timeout_secs: float = _WORKER_TIMEOUT_SECS,
         jit_compile: bool | str = "auto",
         solver: Solver | None = None,
+        stall_secs: float | None = None,
     ) -> None:
         self.arguments = checks.arguments(locals())
         self.train_steps = checks.integer("Experiment.train_steps", train_steps)
@@ -81,10 +83,13 @@ class Experiment:
             checks.optional_integer("Experiment.eval_batch_size", eval_batch_size)
             or self._batch_size
         )
+        if self._batch_size >= 2**31:
+            raise checks.reject("Experiment.batch_size", batch_size, "less than 2^31")
         self._seed = checks.integer("Experiment.seed", seed, minimum=0)
         if self._seed >= 2**32:
             raise checks.reject("Experiment.seed", seed, "less than 2^32")
         self.max_run_secs = checks.optional_positive("Experiment.max_run_secs", max_run_secs)
+        self.stall_secs = checks.optional_positive("Experiment.stall_secs", stall_secs)
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
         self._jit_compile = compilation.checked(jit_compile)
         if not isinstance(strategy, Replicas):
@@ -146,6 +151,7 @@ class Experiment:
             best_metric=self.objective.metric if self.objective else None,
             best_mode=self.objective.mode if self.objective else None,
             max_run_secs=self.max_run_secs,
+            stall_secs=self.stall_secs,
         )
 
     def build_scorer(self) -> Scorer:

@@ -19,21 +19,21 @@ import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
-from controller.errors import EpicycleError
+from controller.errors import EpicycleError, RunError
 from controller.hooks import dispatch
 from controller.hooks.base import Hook, State
 from controller.hooks.lineup import Lineup
 from controller.policy.cadence import Clock, Throttle
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
 from controller.policy.schedule import Schedule
-from controller.records import directory, journal, stop
+from controller.records import directory, journal, stop, stored_config
 from controller.records.config import Config
 from controller.records.metrics import TRAIN_SPLIT
-from controller.runners import plain
+from controller.runners import plain, watchdog
 from controller.runners.base import Evaluator, Trainer
 from controller.runners.progress import Progress
 from controller.runners.saver import Saver
-from controller.runners.scoring import score_and_record
+from controller.runners.scoring import Evaluations
 from controller.runners.summariser import Summariser
 from controller.support import checks, files, locks
 from controller.support.interruption import Interruption
@@ -70,6 +70,7 @@ class Controller:
       best_mode: "min" or "max". Optional for a name that ends in "loss".
       max_run_secs: Save and stop once `run` has taken this long.
       clock: Returns the time in seconds.
+      stall_secs: Save what is whole, and fail, after this long without progress.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class Controller:
         best_mode: str | None = None,
         max_run_secs: float | None = None,
         clock: Clock = time.monotonic,
+        stall_secs: float | None = None,
     ) -> None:
         self._directory = files.checkpoint_directory(model_dir)
         self._trainer = plain.managed_trainer(trainer, global_step, checkpoint)
@@ -95,7 +97,7 @@ class Controller:
         self._objective = Objective.checked(best_metric, best_mode, self._splits)
         self._hooks = Lineup(hooks, self._objective)
         self._max_run_secs = checks.optional_positive("max_run_secs", max_run_secs) or math.inf
-        self._clock = clock
+        self._clock, self._stall_secs = clock, checks.optional_positive("stall_secs", stall_secs)
         self._interruption = Interruption(self._trainer.halt)
 
     def run(
@@ -110,6 +112,7 @@ class Controller:
         train_steps = checks.integer("train_steps", train_steps)
         began, deadline = time.monotonic(), self._clock() + self._max_run_secs - startup_secs
         trainer, path = self._trainer, self._directory
+        limits = watchdog.Limits(lambda: self._clock() >= deadline, self._stall_secs)
         self._hooks.check_states()
         self._interruption = Interruption(trainer.halt)
         with self._interruption.watching(), locks.for_trainer(path, bool(self._evaluators)):
@@ -117,10 +120,11 @@ class Controller:
             checkpoint = store.newest_whole(
                 had_checkpoints=record.has_committed, verified=trainer.built_from
             )
-            progress, saved = self._resume(checkpoint, train_steps)
+            with watchdog.watching(limits, self._interruption):
+                progress, saved = self._resume(checkpoint, train_steps)
             settings = self._stop_settings(train_steps, config)
             if record.stop and record.stop.step == progress.step:
-                holds = record.stop.holds(settings, Config.read(path) if config else None)
+                holds = record.stop.holds(settings, stored_config.read(path) if config else None)
                 progress.stop_reason = record.stop.reason if holds else None
             record.stop = settings.stop(progress.step, progress.stop_reason)
             self._add_launch(record, store, progress, startup_secs + time.monotonic() - began)
@@ -131,7 +135,11 @@ class Controller:
             ) as opened:
                 parts = trainer, self._evaluators, self._hooks, self._interruption, self._clock
                 loop = _Loop(*parts, opened, progress, saved, settings)
-                with display(progress), trainer.summaries.recording_now():
+                with (
+                    watchdog.watching(limits, self._interruption, loop.locate, opened),
+                    display(progress),
+                    trainer.summaries.recording_now(),
+                ):
                     return loop.run(self._steps_per_loop, deadline)
 
     def interrupt(self, signal_number: int) -> None:
@@ -165,7 +173,8 @@ class Controller:
         record.add_launch(last, progress.step, evaluates=bool(self._evaluators), startup_secs=secs)
         record.has_committed = bool(store.checkpoints)
         record.train_steps, record.eval_splits = progress.train_steps, self._splits
-        record.objective, record.retention = self._objective, self._hooks.checkpoint.retention
+        record.retention = self._hooks.checkpoint.retention
+        record.choose_by(self._objective)
 
 
 @dataclasses.dataclass
@@ -194,8 +203,9 @@ class _Loop:
         self._summariser = Summariser(trainer, log, cadence, clock, is_pending=is_pending)
         saved_step = progress.step if saved else None
         self._saver = Saver(trainer, run, saved_step, hooks.checkpoint.background)
-        limits = hooks.evaluation.throttle_secs, hooks.evaluation.max_time_share
-        self._throttle, self._is_throttled = Throttle(*limits, clock()), False
+        rules = hooks.evaluation
+        throttle = Throttle(rules.throttle_secs, rules.max_time_share, clock())
+        self._evaluations = Evaluations(self._evaluators, run, rules.eval_steps, throttle, clock)
         self._schedule = Schedule(hooks.cadences, clock)
         self._judged_revision = self._pruned_revision = -1
 
@@ -209,8 +219,8 @@ class _Loop:
             self._schedule.restart()
             self._first_boundary()
             while not (self._progress.is_ending or self._interruption):
-                self._inner_loop(steps_per_loop, deadline)
-                self._boundary(self._schedule.due(self._progress.step))
+                if self._inner_loop(steps_per_loop, deadline):
+                    self._boundary(self._schedule.due(self._progress.step))
             self._boundary(())  # A stop that came late in the last one still needs its checkpoint.
             result = self._conclude()
         except BaseException as error:
@@ -224,18 +234,28 @@ class _Loop:
             raise failure
         return result
 
-    def _inner_loop(self, steps_per_loop: int, deadline: float) -> None:
+    def locate(self) -> watchdog.Place:
+        """From any thread."""
+        step, activity = int(self._trainer.step), self._run.timesheet.activity
+        is_writing = self._saver.is_writing or activity == "saving"
+        return watchdog.Place(step, activity, self._evaluations.batches_scored, is_writing)
+
+    def _inner_loop(self, steps_per_loop: int, deadline: float) -> bool:
+        """Returns whether it took a step. A stop may come while it waits for its first batch."""
         progress, began = self._progress, self._clock()
         step, left = progress.step, progress.train_steps - progress.step
         at_most = 1 if self._summariser.is_postponed else min(left, steps_per_loop)
         length = self._schedule.loop_length(step, at_most, deadline - began)
         with self._run.timesheet.charging("training"):
             averages = self._summariser.train(step, length, is_last=length == left)
-        progress.advance(int(self._trainer.step), averages)
+        if (reached := int(self._trainer.step)) == step:
+            return False
+        progress.advance(reached, averages)
         self._schedule.rate.measure(progress.step - step, self._clock() - began)
         self._run.timesheet.heartbeat.check()
         # The limit applies only from here, so that every launch makes progress.
         self._interruption.run_out_of_time_in(deadline - self._clock())
+        return True
 
     def _boundary(self, due: Collection[str]) -> None:
         """Safe to repeat at one step. The trainer has checked that its weights are finite.
@@ -311,26 +331,11 @@ class _Loop:
             self._saver.save(state.step, own, on_commit=report)
 
     def _evaluate(self) -> None:
-        step, scores = self._progress.step, self._run.scores
-        if not self._evaluators or not scores.missing_splits(step) or self._interruption:
-            return
-        why_not = None if self._progress.is_ending else self._throttle.why_not_now(self._clock())
-        if why_not and not self._is_throttled:
-            _log.info("Skipping evaluation from step %d until allowed: %s.", step, why_not)
-        self._is_throttled = bool(why_not)
-        if why_not:
+        step, is_last = self._progress.step, self._progress.is_ending
+        if self._interruption or not self._evaluations.may_run(step, is_last=is_last):
             return
         self._saver.wait()
-        began, eval_steps = self._clock(), self._hooks.evaluation.eval_steps
-        with self._run.timesheet.charging("evaluating"):
-            for split, metrics in score_and_record(
-                self._evaluators, self._run.logs, step, eval_steps, self._interruption.__bool__
-            ):
-                scores.add(split, step, metrics)
-        self._throttle.record(began, self._clock())
-        if scores.objective and not scores.missing_splits(step):
-            scores.objective.require_among(scores.at(step))
-        if not set(scores.missing_splits(step)) & set(self._evaluators):
+        if self._evaluations.run(step, self._interruption.__bool__):
             self._report_evaluation(self._hooks)
 
     def _report_evaluation(self, hooks: Iterable[Hook]) -> None:
@@ -383,6 +388,8 @@ class _Loop:
 
     def _conclude(self) -> Result:
         progress, interruption = self._progress, self._interruption
+        if interruption.has_failed:
+            raise RunError(str(interruption.reason))
         exit_code = interruption.exit_code
         reason = interruption.reason if exit_code else progress.stop_reason
         progress.status = journal.STOPPED_EARLY if progress.stop_reason else journal.COMPLETE

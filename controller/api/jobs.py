@@ -5,9 +5,10 @@ import math
 import time
 from typing import Any
 
+from controller.checkpoints import manifest
 from controller.config import origins
 from controller.config.recipe import Recipe
-from controller.records import claim
+from controller.records import claim, stored_config
 from controller.records.config import config_path
 from controller.support import checks, files, locks
 
@@ -40,6 +41,8 @@ def evaluate_continuously(recipe: Recipe, directory: str) -> int:
 
 def _wait_for_a_config(directory: str, timeout_secs: float | None) -> None:
     deadline = time.monotonic() + (timeout_secs or math.inf)
+    if stored_config.read(directory) or manifest.committed_steps(directory):
+        return
     if not files.exists(config_path(directory)):
         _log.info("Waiting for a trainer to start in %s.", directory)
     while not files.exists(config_path(directory)) and time.monotonic() < deadline:

@@ -12,10 +12,10 @@ from controller.config.recipe import Recipe
 from controller.display import notebook, summary
 from controller.display.console import printing_messages
 from controller.errors import ConfigError
-from controller.records import status
-from controller.records.config import Config
+from controller.records import curves, status, stored_config
+from controller.records.config import config_path
 from controller.records.journal import Journal
-from controller.records.metrics import TRAIN_SPLIT, metrics_path, read_rows
+from controller.records.metrics import TRAIN_SPLIT, metrics_path
 from controller.support import checks, files, generators
 
 if TYPE_CHECKING:
@@ -27,12 +27,14 @@ if TYPE_CHECKING:
 EXPORT_FORMATS = ("saved_model", "keras")
 
 Choice = str | int | None
+Place = str | os.PathLike[str] | None
 
 
 class Run:
     """Reads `model_dir` afresh each time, so it also follows a run that is still training.
 
-    A `checkpoint` is "best", "latest" or a step. None is the best, or else the latest.
+    A `checkpoint` is "best", "latest" or a step. None is the best, or else the latest. An `output`
+    is where to write in place of the run directory, which then is only read.
 
     Args:
       experiment: For a Task that was made in Python. Otherwise the stored config makes it.
@@ -67,9 +69,11 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """Each setting's value, by its name in gin."""
-        if config := Config.read(self.model_dir):
+        if config := stored_config.read(self.model_dir):
             return config.values()
         status.gather(self.model_dir)  # Raises, unless it is a run without a Task.
+        if files.exists(config_path(self.model_dir)):
+            stored_config.require_text(self.model_dir)
         return {}
 
     def history(self, split: str = TRAIN_SPLIT) -> "pd.DataFrame":
@@ -80,7 +84,7 @@ class Run:
         record, path = Journal.read(self.model_dir), metrics_path(self.model_dir, str(split))
         if not files.exists(path):
             checks.choice("The split", split, [TRAIN_SPLIT, *record.eval_splits])
-        rows = read_rows(path)
+        rows = curves.read(self.model_dir, str(split), record)
         if split != TRAIN_SPLIT:
             rows = [row for row in rows if record.still_stands(row.step, row.launch)]
         steps = pd.Index([row.step for row in rows], dtype="int64", name="step")
@@ -90,29 +94,32 @@ class Run:
         """Returns a new Keras model, as it was scored."""
         return self._load_standalone(checkpoint).model
 
-    def evaluate(self, checkpoint: Choice = None) -> dict[Any, Any]:
+    def evaluate(self, checkpoint: Choice = None, output: Place = None) -> dict[Any, Any]:
         """Returns `{"validation/loss": ...}`, or for "all" one such dict for each step."""
-        wanted = _checked(checkpoint, "all")
+        wanted, output = _checked(checkpoint, "all"), _resolved(output)
         with self._configured() as experiment:
             from controller.modes.evaluate import evaluate_once
 
             config = origins.of(experiment).config
-            by_step = evaluate_once(experiment, self.model_dir, wanted, config)
+            by_step = evaluate_once(experiment, self.model_dir, wanted, config, output)
         return by_step if wanted == "all" else by_step.popitem()[1]
 
-    def export(self, checkpoint: Choice = None, format: str = EXPORT_FORMATS[0]) -> str:
+    def export(
+        self, checkpoint: Choice = None, format: str = EXPORT_FORMATS[0], output: Place = None
+    ) -> str:
         """Writes a SavedModel, or with "keras" a `.keras` file. Returns its path."""
         checks.choice("The export's format", format, EXPORT_FORMATS)
+        output = _resolved(output, is_file=format == "keras")
         if format == "keras":
             loader = self._load_standalone(checkpoint)
             from controller.modes import export_keras
 
             with printing_messages(), generators.preserved():
-                return export_keras.export(loader, self.model_dir)
+                return export_keras.export(loader, self.model_dir, output)
         with self._loaded(checkpoint) as (experiment, loader):
             from controller.modes import export
 
-            return export.export(experiment.task, loader, self.model_dir)
+            return export.export(experiment.task, loader, self.model_dir, output)
 
     def __repr__(self) -> str:
         return f"Run({self.model_dir!r})"
@@ -163,6 +170,14 @@ def require_experiment(experiment: Any) -> "Experiment":
     if not isinstance(experiment, Experiment):
         raise checks.reject("The experiment", experiment, "a controller.Experiment")
     return experiment
+
+
+def _resolved(output: Place, *, is_file: bool = False) -> str | None:
+    if output is None:
+        return None
+    if not os.fspath(output):
+        raise ConfigError("--output is empty. Is a shell variable unset?")
+    return (files.resolve if is_file else files.checkpoint_directory)(output)
 
 
 def _checked(checkpoint: Choice, *other_names: str) -> str | None:

@@ -37,7 +37,7 @@ def train(experiment: "Experiment | Recipe", model_dir: Path, *, evaluate: bool 
 
     Raises:
       KeyboardInterrupt: After Ctrl-C, once the run is saved.
-      SystemExit: Likewise, after SIGTERM or SIGUSR1.
+      SystemExit: Likewise, after SIGTERM, SIGUSR1 or SIGHUP.
     """
     directory, began, is_default_dir = (
         files.checkpoint_directory(model_dir),

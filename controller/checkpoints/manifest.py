@@ -12,6 +12,7 @@ from controller.support import files
 
 FORMAT_VERSION = 2
 
+_INDEX_NAME = re.compile(r"ckpt-(0|[1-9][0-9]*)\.index")
 _MANIFEST_NAME = re.compile(r"ckpt-(0|[1-9][0-9]*)\.json")
 
 
@@ -26,6 +27,8 @@ class Checkpoint:
     sizes: dict[str, int]
     index_sha256: str
     format: int = FORMAT_VERSION
+    # A small checkpoint's tensors, from when `tensors.verify` has read them until they are loaded.
+    verified: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @property
     def prefix(self) -> str:
@@ -48,6 +51,13 @@ class Checkpoint:
     def read_state(self) -> Any:
         return _read(self.directory, self.step)[1]
 
+    def require_sizes(self) -> None:
+        for name, size in self.sizes.items():
+            found, _ = files.version(os.path.join(self.directory, name)) or (None, None)
+            if found != size:
+                problem = "is missing" if found is None else f"has {found:,} bytes, not {size:,}"
+                raise DamagedCheckpoint(f"{name} {problem}")
+
 
 def prefix_of(directory: str, step: int) -> str:
     return os.path.join(directory, f"ckpt-{step}")
@@ -63,16 +73,30 @@ def read_checkpoint(directory: str, step: int) -> Checkpoint:
 
 
 def list_checkpoints(directory: str) -> tuple[list[Checkpoint], dict[int, str]]:
-    """The checkpoints, oldest first, and what is wrong with each unreadable manifest."""
+    """The checkpoints, oldest first, and what is wrong with those that are plainly damaged."""
     checkpoints, problems = [], {}
     for step in committed_steps(directory):
         try:
-            checkpoints.append(read_checkpoint(directory, step))
+            checkpoint = read_checkpoint(directory, step)
+            checkpoint.require_sizes()
+            checkpoints.append(checkpoint)
         except FileNotFoundError:
             continue  # A live trainer pruned it after the listing.
         except DamagedCheckpoint as damage:
-            problems[step] = damage.message
+            if files.exists(prefix_of(directory, step) + ".json"):
+                problems[step] = damage.message
     return checkpoints, problems
+
+
+def without_manifest(directory: str) -> dict[int, str]:
+    """The steps whose tensors are there with no manifest, and no marker of a save or a deletion."""
+    names = set(files.list_names(directory))
+    steps = (int(match[1]) for match in map(_INDEX_NAME.fullmatch, names) if match)
+    return {
+        step: f"ckpt-{step}.json is missing"
+        for step in steps
+        if names.isdisjoint(f"ckpt-{step}.{end}" for end in ("json", "saving", "deleting"))
+    }
 
 
 def newer_format(path: str, version: int) -> ConfigError:

@@ -61,7 +61,7 @@ def load_latest_checkpoint(root_dir: str | os.PathLike[str]) -> tuple[Any, int] 
     if newest is None:
         return None
     store.warn_of_damage()
-    reader = tensors.TensorReader(newest.prefix)
+    reader = tensors.TensorReader.of(newest)
     return nests.decode(_read_nest(newest), lambda key, _dtype: reader.read(key)), newest.step
 
 

@@ -6,6 +6,7 @@ behind has a marker, and is never confused with a checkpoint that has lost its m
 """
 
 import collections
+import dataclasses
 import itertools
 import logging
 import os
@@ -45,13 +46,17 @@ class CheckpointStore:
         newest = None
         for step in sorted(self.checkpoints, reverse=True):
             try:
-                if self.checkpoints[step] != verified:
-                    tensors.verify(self.checkpoints[step])
+                # A copy, so that what it reads is not held for as long as the store is.
+                checkpoint = dataclasses.replace(self.checkpoints[step], verified={})
+                if verified and checkpoint == verified:
+                    checkpoint = verified
+                else:
+                    tensors.verify(checkpoint)
             except DamagedCheckpoint as damage:
                 self._problems[step] = damage.message
                 del self.checkpoints[step]
             else:
-                newest = self.checkpoints[step]
+                newest = checkpoint
                 break
         for step, names in self._files_by_step().items():
             # An older stray is in nobody's way, and may be the user's own.

@@ -1,7 +1,7 @@
 """Named tensors in TensorFlow's own checkpoint files."""
 
-import os
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import tensorflow as tf
 
@@ -11,6 +11,8 @@ from controller.support import files
 
 # Other errors, such as a denied permission or an unreachable store, say nothing about the files.
 _SIGNS_OF_DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.NotFoundError)
+# Each read opens the checkpoint again, so tensors are read together, up to this size.
+_BYTES_AT_ONCE = 64 << 20
 
 
 def write_tensors(prefix: str, tensors: Mapping[str, tf.Tensor]) -> None:
@@ -30,6 +32,13 @@ class TensorReader:
         self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
         self.shapes: dict[str, list[int]] = reader.get_variable_to_shape_map()
         self._stored_as: dict[str, str] = {}
+        self._at_hand: Mapping[str, tf.Tensor] = {}
+
+    @classmethod
+    def of(cls, checkpoint: manifest.Checkpoint) -> "TensorReader":
+        reader = cls(checkpoint.prefix)
+        reader._at_hand = checkpoint.verified
+        return reader
 
     def rename(self, new_keys: Mapping[str, str]) -> None:
         """From now on, reads each of these stored tensors under its new key."""
@@ -38,13 +47,30 @@ class TensorReader:
         self._stored_as |= {new: old for old, new in new_keys.items()}
 
     def read(self, key: str) -> tf.Tensor:
+        return dict(self.read_many([key]))[key]
+
+    def read_many(self, keys: Iterable[str]) -> Iterator[tuple[str, tf.Tensor]]:
+        group, size = [], 0
+        for key in keys:
+            if (stored_as := self._stored_as.get(key, key)) in self._at_hand:
+                yield key, self._at_hand[stored_as]
+                continue
+            group.append(key)
+            size += math.prod(self.shapes[key]) * self.dtypes[key].size
+            if size >= _BYTES_AT_ONCE:
+                yield from self._restore(group)
+                group, size = [], 0
+        yield from self._restore(group) if group else ()
+
+    def _restore(self, keys: list[str]) -> Iterator[tuple[str, tf.Tensor]]:
         with tf.device("cpu:0"):
-            return tf.raw_ops.RestoreV2(
+            tensors = tf.raw_ops.RestoreV2(
                 prefix=self.prefix,
-                tensor_names=[self._stored_as.get(key, key)],
-                shape_and_slices=[""],
-                dtypes=[self.dtypes[key]],
-            )[0]
+                tensor_names=[self._stored_as.get(key, key) for key in keys],
+                shape_and_slices=[""] * len(keys),
+                dtypes=[self.dtypes[key] for key in keys],
+            )
+        return zip(keys, tensors, strict=True)
 
     def misfit(self, key: str, variable: tf.Variable) -> str | None:
         """Why `key` cannot be loaded into `variable`, if it cannot."""
@@ -75,24 +101,20 @@ class TensorReader:
         if problems:
             shown = problems[:5] + [f"and {len(problems) - 5} more"] * (len(problems) > 5)
             raise ConfigError("\n  ".join([f"{self.prefix} does not fit:", *shown]) + f"\n{remedy}")
-        for key, variable in variables.items():
-            variable.assign(self.read(key))
+        for key, tensor in self.read_many(variables):
+            variables[key].assign(tensor)
 
 
 def verify(checkpoint: manifest.Checkpoint) -> None:
     """Raises DamagedCheckpoint unless every byte is as it was committed."""
-    for name, size in checkpoint.sizes.items():
-        path = os.path.join(checkpoint.directory, name)
-        if not files.exists(path):
-            raise DamagedCheckpoint(f"{name} is missing")
-        if (found := files.size(path)) != size:
-            raise DamagedCheckpoint(f"{name} has {found:,} bytes, not {size:,}")
+    checkpoint.require_sizes()
     # The index goes first: it holds the checksums of the data, and a bad one can crash the reader.
     if manifest.sha256(files.read(checkpoint.prefix + ".index")) != checkpoint.index_sha256:
         raise DamagedCheckpoint(f"ckpt-{checkpoint.step}.index fails its checksum")
     try:
         reader = TensorReader(checkpoint.prefix)
-        for key in reader.dtypes:
-            reader.read(key)
+        is_small = sum(checkpoint.sizes.values()) <= _BYTES_AT_ONCE
+        read = {key: tensor for key, tensor in reader.read_many(reader.dtypes) if is_small}
     except _SIGNS_OF_DAMAGE as error:
         raise DamagedCheckpoint(f"the data of ckpt-{checkpoint.step} fails its checksum") from error
+    checkpoint.verified.update(read)

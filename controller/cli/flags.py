@@ -15,6 +15,7 @@ _ONLY_WITH = {
     "json": ["plan", "status"],
     "checkpoint": ["eval", "export"],
     "export_format": ["export"],
+    "output": ["eval", "export"],
 }
 
 _USAGE = """\
@@ -101,6 +102,9 @@ def _define() -> flags.FlagValues:
     )
     flags.DEFINE_string(
         "export_format", EXPORT_FORMATS[0], f"For export: {' or '.join(EXPORT_FORMATS)}.", **own
+    )
+    flags.DEFINE_string(
+        "output", None, "For eval and export: where to write, in place of the run directory.", **own
     )
     flags.DEFINE_boolean("version", False, "Print the version, and exit.", **own)
     flags.DEFINE_boolean("json", False, "For plan and status: print JSON.", **own)

@@ -1,6 +1,7 @@
 """The entry point of launch.py and of the `epicycle` command."""
 
 import contextlib
+import errno
 import io
 import json
 import logging
@@ -15,20 +16,18 @@ from controller import api
 from controller.cli import flags, plan_report, status_report
 from controller.display import console
 from controller.errors import EpicycleError, Terminated
-from controller.support import interruption
+from controller.support import files, interruption
 
 _log = logging.getLogger("epicycle")
+_DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, *files.PASSING_ERRORS)
 
 
 def main() -> None:
-    # Until training starts there is nothing to save. A container's first process would otherwise
-    # ignore SIGTERM.
-    for number in interruption.STOP_SIGNALS:
-        signal.signal(number, interruption.quit_at_once)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    with interruption.quitting_on_signals():
+        sys.exit(run(sys.argv[1:]))
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -49,6 +48,11 @@ def run(arguments: Sequence[str]) -> int:
         except EpicycleError as error:
             _log.error("%s", error.message)
             return error.exit_code
+        except OSError as error:
+            if error.errno not in _DISK_TROUBLE and not isinstance(error, TimeoutError):
+                raise
+            _log.error("%s", error)
+            return 1
 
 
 def _run(options: Any) -> int:
@@ -73,9 +77,9 @@ def _run(options: Any) -> int:
             report = api.plan(recipe, directory)
         return _show(report, plan_report.render, options)
     if mode == "eval":
-        api.Run(directory, recipe).evaluate(options.checkpoint)
+        api.Run(directory, recipe).evaluate(options.checkpoint, options.output)
     else:
-        api.Run(directory, recipe).export(options.checkpoint, options.export_format)
+        api.Run(directory, recipe).export(options.checkpoint, options.export_format, options.output)
     return 0
 
 

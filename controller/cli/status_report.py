@@ -12,7 +12,8 @@ _MAX_CHECKPOINTS_SHOWN = 20
 
 
 def render(report: Mapping[str, Any]) -> str:
-    lines = [f"{report['model_dir']}", headline(report), "", "Checkpoints"]
+    lines = [f"{report['model_dir']}", headline(report)]
+    lines += [*filter(None, [report["stall"]]), "", "Checkpoints"]
     checkpoints = report["checkpoints"]
     recent = checkpoints[-_MAX_CHECKPOINTS_SHOWN:]
     shown = [each for each in checkpoints if each in recent or each["step"] == report["best_step"]]

@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import os
-import sys
 import threading
 import time
 import traceback
@@ -14,6 +12,7 @@ import tensorflow as tf
 
 from controller.cluster.workers import Line, Workers
 from controller.errors import EpicycleError
+from controller.support.interruption import exit_now
 
 _log = logging.getLogger("epicycle")
 
@@ -95,12 +94,3 @@ def ending_together(heartbeat: Heartbeat | None) -> Iterator[None]:
         else:
             traceback.print_exc()
         heartbeat.end(exit_code)
-
-
-def exit_now(code: int) -> NoReturn:
-    """An orderly exit would wait for collectives that no peer will join."""
-    try:
-        sys.stderr.flush()
-        sys.stdout.flush()
-    finally:  # Ctrl-C may have closed the pipe.
-        os._exit(code)

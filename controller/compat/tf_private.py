@@ -33,6 +33,9 @@ class DeferredSummaryWriter(tf.summary.SummaryWriter):
         )
         self._is_open = True
 
+    def write_event(self, serialized: bytes) -> None:
+        tf.raw_ops.ImportEvent(writer=self._resource, event=serialized)
+
     def flush(self) -> None:
         if self._is_open:
             tf.raw_ops.FlushSummaryWriter(writer=self._resource)

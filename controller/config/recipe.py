@@ -16,11 +16,10 @@ from absl import flags
 from controller.config import imports, origins
 from controller.config.bindings import Bindings
 from controller.config.script import Place, Script, read_text
-from controller.errors import ConfigError
 from controller.interop import deeplab2
+from controller.records import stored_config
 from controller.records.config import Config, config_path
 from controller.records.journal import Journal
-from controller.support import files
 
 if TYPE_CHECKING:
     from controller.experiment import Experiment
@@ -88,11 +87,9 @@ class Recipe:
         _log.info("%s", "\n".join(report))
 
     def _add_stored(self, directory: str) -> Config:
-        path, config = config_path(directory), Config.read(directory)
-        if config is None:
-            raise ConfigError(f"There is no {path}. Check --model_dir, or pass --gin_file.")
-        self._script.add_text(files.read(path).decode("utf-8-sig", errors="replace"), path)
+        text = stored_config.require_text(directory)
+        self._script.add_text(text, config_path(directory))
         stored = Journal.read(directory).import_folders
         folders = [os.path.normpath(os.path.join(directory, each)) for each in stored]
         self._folders = list(dict.fromkeys([*folders, *self._folders]))
-        return config
+        return Config.parse(text)

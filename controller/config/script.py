@@ -1,6 +1,5 @@
 """Reads gin files and their includes, before anything slow is imported."""
 
-import codecs
 import dataclasses
 import os
 import re
@@ -11,6 +10,7 @@ from typing import Any
 from controller.compat import gin_private
 from controller.errors import ConfigError
 from controller.support import checks
+from controller.support.text import decode_text
 
 _MAX_BYTES = 1 << 20
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -134,6 +134,8 @@ def _explain(line: str, complaint: str) -> str:
         return f"The path needs quotes: include {name.split(maxsplit=1)[1]!r}"
     if value.lower() in _PYTHON_SPELLINGS and value not in _PYTHON_SPELLINGS.values():
         return f"Write {_PYTHON_SPELLINGS[value.lower()]}, as in Python."
+    if value.endswith(","):
+        return "Remove the comma at the end."
     if re.fullmatch(r"[0-9]+([, ][0-9]+)+", value):
         return "Write a number as 10000, 10_000 or 0.5, and a list in brackets."
     if re.match(r"[0-9][0-9._e]*\s*[-+*/]", value):
@@ -175,9 +177,7 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     if len(content) > _MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MiB. Is it a config? Keep data in files of its own.")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # A stray byte in a comment does no harm. One in a value is caught later.
-    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    text = decode_text(content)
     if "\0" in text:
         raise ConfigError(f"{path} is not a text file. Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
+    return text

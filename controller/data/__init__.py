@@ -2,6 +2,7 @@
 
 from controller.data.arrays import from_arrays
 from controller.data.episodic import episodes
+from controller.data.holdout import held_out
 from controller.data.image_folder import from_image_folder
 from controller.data.meta_dataset import from_meta_dataset
 from controller.data.mixing import mix
@@ -15,5 +16,6 @@ __all__ = [
     "from_image_folder",
     "from_meta_dataset",
     "from_tfrecords",
+    "held_out",
     "mix",
 ]

@@ -11,6 +11,8 @@ from controller.errors import ConfigError
 
 def of_frame(frame: pd.DataFrame) -> Any:
     """A matrix if all columns hold numbers, or all text, as in Keras's `fit`. Else a dict."""
+    if frame.dtypes.nunique() == 1 and frame.dtypes.iloc[0] in (np.float32, np.float64, np.int64):
+        return frame.to_numpy()  # With no copy, where pandas holds it in one block.
     arrays = [to_array(column, f"column {name!r}") for name, column in frame.items()]
     is_of_one_kind = len({array.dtype.kind in "biuf" for array in arrays}) == 1
     if is_of_one_kind and all(array.ndim == 1 for array in arrays):

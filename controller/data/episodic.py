@@ -1,6 +1,7 @@
 """Few-shot episodes."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -96,6 +97,10 @@ class _Episodes(Storage):
 
     def describe(self, id_: int) -> str:
         return f"episode {id_}"
+
+    def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
+        sizes = self.ways, self.shots, self.queries
+        return [ids.tobytes(), f"{sources.digest(self.source)} {sizes}".encode()]
 
     def order(self, source: Source, sampler: Sampler) -> Order:
         sampler.require_default("episodes choose their classes themselves")

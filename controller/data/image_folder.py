@@ -3,21 +3,26 @@
 import logging
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from controller.data import file_pool, images
-from controller.data.source import Source, Storage, in_python
+from controller.data.source import Source, Storage, in_python, spread
 from controller.errors import ConfigError
 from controller.support import files
 
 _log = logging.getLogger("epicycle")
 
-_DECODABLE = (".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png", ".webp")
-_UNDECODABLE = (".avif", ".heic", ".heif", ".pgm", ".ppm", ".tif", ".tiff")
+_DECODABLE = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
+_UNDECODABLE = (".heic", ".heif")
+_FILES_READ = 8
 _CLUTTER = ("__macosx", "@eadir", "desktop.ini", "thumbs.db")
 
 
@@ -41,26 +46,34 @@ def from_image_folder(
         raise ConfigError(f"There is no folder {folder}.")
     entries = {name: os.path.join(folder, raw) for name, raw in _visible(folder)}
     classes = {name: path for name, path in entries.items() if files.is_directory(path)}
+    # A link to the folder itself, or to one around it, is no class.
+    around = set(map(_real, _with_ancestors(folder)))
+    classes = {name: path for name, path in classes.items() if _real(path) not in around}
     if not classes:
         raise ConfigError(f"{folder} has no class folders. Put each class's images in a folder.")
     ids = {name: number for number, name in enumerate(class_names or classes)}
     paths, labels = [], []
     others = [path for name, path in entries.items() if name not in classes]
+    # A link to one of these would bring in other classes' images, or the same ones again.
+    seen = around | set(map(_real, classes.values()))
     for name, class_folder in classes.items():
         if name not in ids:
             raise ConfigError(f"{class_folder} is not among the {len(ids)} known classes.")
-        own = _images_in(class_folder, others)
+        own = _images_in(class_folder, others, seen)
         paths += own
         labels += [ids[name]] * len(own)
     if others:
         rest = f" and {len(others) - 1:,} more" * (len(others) > 1)
         _log.warning("Left out what is no class's image: %s%s.", others[0], rest)
-    source = Source(_ImageFiles(paths, np.array(labels)), len(paths), np.array(labels), list(ids))
+    source = Source(
+        _ImageFiles(folder, paths, np.array(labels)), len(paths), np.array(labels), list(ids)
+    )
     return source.map(lambda encoded, label, _seed: (decode(encoded), label))
 
 
 class _ImageFiles(Storage):
-    def __init__(self, paths: list[str], labels: np.ndarray) -> None:
+    def __init__(self, folder: str, paths: list[str], labels: np.ndarray) -> None:
+        self._folder = folder
         self._paths, self._labels = paths, tf.constant(labels, tf.int64)
         self._version = object()
 
@@ -69,6 +82,16 @@ class _ImageFiles(Storage):
 
     def describe(self, id_: int) -> str:
         return self._paths[id_]
+
+    def identities(self, ids: np.ndarray) -> Iterator[bytes]:
+        for id_ in ids.tolist():
+            name = unicodedata.normalize("NFC", self._paths[id_].removeprefix(self._folder))
+            yield os.fsencode(name.lstrip("/"))
+
+    def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
+        """Without the class folders' names, so that it tells a renamed class from another one."""
+        names = b"/".join(each.partition(b"/")[2] for each in self.identities(ids))
+        return [names, *self._read(spread(ids, _FILES_READ))]
 
     def _read(self, ids: np.ndarray) -> np.ndarray:
         contents = np.empty(len(ids), object)
@@ -79,24 +102,35 @@ class _ImageFiles(Storage):
         return contents
 
 
-def _images_in(class_folder: str, others: list[str]) -> list[str]:
+def _images_in(class_folder: str, others: list[str], seen: set[str]) -> list[str]:
     found: list[str] = []
-    for path in _walk(class_folder):
+    for path in _walk(class_folder, seen):
         if path.lower().endswith(_UNDECODABLE):
-            raise ConfigError(f"TensorFlow cannot decode {path}. Convert it to PNG or JPEG.")
+            raise ConfigError(f"Pillow cannot decode {path}. Convert it to PNG or JPEG.")
         (found if path.lower().endswith(_DECODABLE) else others).append(path)
     if not found:
         raise ConfigError(f"The class {class_folder} has no images. Fill it, or remove it.")
     return found
 
 
-def _walk(folder: str) -> Iterator[str]:
+def _walk(folder: str, seen: set[str]) -> Iterator[str]:
     for _, name in _visible(folder):
         path = os.path.join(folder, name)
-        if not name.lower().endswith(_DECODABLE) and files.is_directory(path):
-            yield from _walk(path)
-        else:
+        if name.lower().endswith(_DECODABLE) or not files.is_directory(path):
             yield path
+        elif (real := _real(path)) in seen:
+            _log.warning("Left out %s, which leads to a folder that is read already.", path)
+        else:
+            seen.add(real)
+            yield from _walk(path, seen)
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(path) if files.is_local(path) else path
+
+
+def _with_ancestors(folder: str) -> list[str]:
+    return [folder, *map(str, Path(_real(folder)).parents)] if files.is_local(folder) else []
 
 
 def _visible(folder: str) -> list[tuple[str, str]]:

@@ -1,7 +1,7 @@
 """A weighted mix of sources."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,16 @@ class _Mix(Storage):
     def describe(self, id_: int) -> str:
         number = int(np.searchsorted(self._starts, id_, side="right")) - 1
         return sources.describe(self.parts[number], id_ - self._starts[number])
+
+    def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
+        return [ids.tobytes(), *(sources.digest(part).encode() for part in self.parts)]
+
+    def class_ids(self, source: Source) -> dict[str, int]:
+        return {
+            f"{name} (part {number} of the mix)": id_
+            for number, part in enumerate(self.parts)
+            for name, id_ in sources.class_ids(part).items()
+        }
 
     def order(self, source: Source, sampler: Sampler) -> Order:
         if sources.is_subset(source):

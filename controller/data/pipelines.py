@@ -44,7 +44,7 @@ class Stream:
         return sources.describe(self.source, int(self._draw(step, 1)[0][row]))
 
     def gather(self, ids: tf.Tensor) -> Any:
-        """For a source in memory. It uses no Python, so XLA can compile it."""
+        """For a source in memory. XLA can compile it if the source is in tensors."""
         return sources.gather(self.source, ids)
 
     def batches(self, first: int) -> tf.data.Dataset:
@@ -83,12 +83,22 @@ def read_batch_of_pass(source: Source, batch_size: int, number: Any) -> Any:
     return sources.read(source, indices, _seeds(indices, _EVALUATION_SEED))
 
 
+def on_its_own_threads(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """On TensorFlow's shared threads, reads that hang would hold up a step that is half taken."""
+    if dataset.options().threading.private_threadpool_size is not None:
+        return dataset
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = 0  # One for each core.
+    return dataset.with_options(options)
+
+
 def _read_ahead(source: Source, draws: tf.data.Dataset, seed: int) -> tf.data.Dataset:
     @tf.autograph.experimental.do_not_convert
     def read(indices: tf.Tensor, positions: tf.Tensor) -> Any:
         return sources.read(source, indices, _seeds(positions, seed))
 
-    return draws.map(read, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True).prefetch(2)
+    batches = draws.map(read, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+    return on_its_own_threads(batches.prefetch(2))
 
 
 def _seeds(positions: tf.Tensor, seed: int) -> tf.Tensor:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import hashlib
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 Order = Callable[[np.ndarray, int], np.ndarray]
 
 _SEED_STRIDE = 1 << 33  # Past every Experiment.seed, so that each `map` has seeds of its own.
+_MAX_COMPARED = 1 << 20
 _MAP_PARAMETERS = {
     1: "example, seed",
     2: "features, labels, seed",
@@ -32,12 +34,24 @@ class Storage:
 
     # Whether fetching is a plain gather, and so cheap enough to do inside the training loop.
     is_in_memory = False
+    is_in_tensors = False  # Whether that gather needs no Python, so that XLA can compile it.
 
     def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Any:
         raise NotImplementedError
 
     def describe(self, id_: int) -> str:
         return f"example {id_}"
+
+    def identities(self, ids: np.ndarray) -> Iterable[bytes]:
+        """What each example is known by, also once others have been added or removed."""
+        return (str(id_).encode() for id_ in ids.tolist())
+
+    def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
+        """Cheap to read, and likely to change when these examples do."""
+        raise NotImplementedError
+
+    def class_ids(self, source: "Source") -> dict[str, int]:
+        return {name: id_ for id_, name in enumerate(source.class_names or ())}
 
     def order(self, source: "Source", sampler: "Sampler") -> Order:
         return sampler.order(source)
@@ -83,6 +97,35 @@ class Source:
 
 def is_in_memory(source: Source) -> bool:
     return source._storage.is_in_memory and not source._transforms
+
+
+def is_in_tensors(source: Source) -> bool:
+    return source._storage.is_in_tensors
+
+
+def class_ids(source: Source) -> dict[str, int]:
+    return source._storage.class_ids(source)
+
+
+def digest(source: Source) -> str:
+    """Of the size, the labels and a sample of the examples, before any `map`."""
+    chosen = np.asarray(spread(range(len(source)), _MAX_COMPARED), np.int64)
+    chosen = chosen if source._ids is None else source._ids[chosen]
+    labels = np.arange(0) if source.labels is None else spread(source.labels, _MAX_COMPARED)
+    state = hashlib.sha256(f"{len(source)}".encode() + labels.astype(np.int64).tobytes())
+    for piece in source._storage.evidence(chosen):
+        state.update(hashlib.sha256(piece).digest())
+    return state.hexdigest()[:16]
+
+
+def keys(source: Source, indices: np.ndarray) -> np.ndarray:
+    """An int64 for each of these examples, which stays its own as the source changes."""
+    names = source._storage.identities(indices if source._ids is None else source._ids[indices])
+    return np.frombuffer(b"".join(hashlib.sha256(name).digest()[:8] for name in names), np.int64)
+
+
+def spread(items: Any, at_most: int) -> Any:
+    return items[:: max(-(-len(items) // at_most), 1)]
 
 
 def order_of(source: Source, sampler: "Sampler") -> Order:
@@ -180,6 +223,8 @@ def _transform_one_by_one(
             examples.append(transform(example, seeds[row]))
         except tf.errors.InvalidArgumentError as error:
             cause = error.message.strip().rpartition("\n\n")[2].partition("\n")[0]
+            if of_python := re.search(r"^ValueError: (.*)", error.message, re.MULTILINE):
+                cause = of_python[1]
             cause = re.sub(r"^assertion failed: \[([^]]*)\]", r"\1", cause)
             raise ConfigError(f"Cannot read {describe(source, index)}: {cause}") from error
         shapes = [

@@ -4,14 +4,16 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from controller.data.record_index import RecordIndex
-from controller.data.source import Source, Storage, in_python
+from controller.data.source import Source, Storage, in_python, spread
 from controller.errors import ConfigError
 from controller.support import checks, files
 
 Path = str | os.PathLike[str]
+_RECORDS_READ = 8
 
 
 def from_tfrecords(paths: Path | Iterable[Path], label_key: str | None = None) -> Source:
@@ -37,6 +39,12 @@ class Records(Storage):
 
     def describe(self, id_: int) -> str:
         return self._index.describe(id_)
+
+    def identities(self, ids: np.ndarray) -> Iterable[bytes]:
+        return (self._index.read(np.array([id_]))[0] for id_ in ids)
+
+    def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
+        return [self._index.lengths[ids].tobytes(), *self._index.read(spread(ids, _RECORDS_READ))]
 
 
 def _files_at(path: str) -> list[str]:

@@ -7,11 +7,18 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
+from controller.support.messages import RepeatFilter
+
 _log = logging.getLogger("epicycle")
 
 
 class _Printer(logging.Handler):
     """Looks the stream up for each message: a progress bar swaps it to print above itself."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        repeats = RepeatFilter()
+        self.addFilter(lambda record: not hasattr(record, "once") or repeats.filter(record))
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

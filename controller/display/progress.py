@@ -22,7 +22,7 @@ from controller.support.ticker import Ticker
 _log = logging.getLogger("epicycle")
 
 _BAR_SECS, _LINE_SECS = 0.25, 15.0
-_RATE_SECS = 30.0
+_RATE_SECS, _STILL_SECS = 30.0, 10.0
 
 Draw = Callable[[int, int, str, str], None]  # The step, the last step, a headline and the metrics.
 
@@ -35,15 +35,21 @@ def showing(trainer: Trainer, directory: str, progress: Progress) -> Iterator[No
     bar = notebook.bar if notebook.is_running() else _terminal_bar if sys.stdout.isatty() else None
     period = _BAR_SECS if bar else _LINE_SECS
     samples = collections.deque([(time.monotonic(), progress.step)], int(_RATE_SECS / period) + 1)
+    moved_at = time.monotonic()
 
     def show() -> None:
+        nonlocal moved_at
         now, step, last = time.monotonic(), int(trainer.step), progress.train_steps
+        moved_at = moved_at if step == samples[-1][1] else now
         samples.append((now, step))
         rate = (step - samples[0][1]) / (now - samples[0][0])
         eta = describe_secs(max(last - step, 0) / rate) if rate else "unknown"
         training = list((trainer.peek()[0] or progress.averages).items())[:4]
         metrics = describe_metrics({**dict(training), **progress.scores})
-        draw(step, last, f"step {step:,}/{last:,}  {rate:,.1f} steps/s  ETA {eta}", metrics)
+        pace = f"{rate:,.1f} steps/s  ETA {eta}"
+        if now - moved_at >= _STILL_SECS:
+            pace = f"no step for {describe_secs(now - moved_at)}"
+        draw(step, last, f"step {step:,}/{last:,}  {pace}", metrics)
 
     with bar() if bar else contextlib.nullcontext(_log_line) as draw:
         ticker = Ticker(period, show)

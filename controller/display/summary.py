@@ -16,7 +16,7 @@ def headline(report: Mapping[str, Any]) -> str:
     total = ""
     if train_steps := report["train_steps"]:
         total = f"{', past' if report['step'] > train_steps else ' of'} {train_steps:,}"
-    reason = f": {report['reason']}" if report["reason"] else "."
+    reason = f": {why}" if (why := report["reason"] or report["stall"]) else "."
     return f"{report['state'].capitalize()} at step {report['step']:,}{total}{reason}"
 
 

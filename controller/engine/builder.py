@@ -10,6 +10,7 @@ from controller.cluster.replicas import Replicas
 from controller.compat import keras_compat
 from controller.data.sampling import Sampler
 from controller.data.source import Source
+from controller.engine.data_record import DataRecord
 from controller.engine.feeds import Feed, make_feed
 from controller.engine.passes import Pass, make_pass
 from controller.engine.py_datasets import PY_DATASETS
@@ -30,11 +31,13 @@ class Builder:
     precision: str
     batch_size: int
     eval_batch_size: int
+    data: DataRecord = dataclasses.field(default_factory=DataRecord)
 
     def inputs(self, split: str) -> Any:
         # Each part is seeded afresh, so that leaving out evaluation changes nothing else.
         keras_compat.seed_everything(self.seed)
-        inputs = self.task.build_inputs(split, self._context(split))
+        with self.data.holdouts.in_force():
+            inputs = self.task.build_inputs(split, self._context(split))
         if not isinstance(inputs, (Source, tf.data.Dataset, *PY_DATASETS)):
             raise ConfigError(
                 f"{type(self.task).__name__}.build_inputs must return a tf.data.Dataset, a "
@@ -43,6 +46,7 @@ class Builder:
             )
         if isinstance(inputs, Source) and len(inputs) == 0:
             raise ConfigError(f"The {split!r} data set is empty.")
+        self.data.note(split, inputs)
         return inputs
 
     def feed(self, inputs: Any) -> Feed:

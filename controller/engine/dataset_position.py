@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader
 from controller.compat import graphs, tf_private
+from controller.data import pipelines
 from controller.support import files
 
 _log = logging.getLogger("epicycle")
@@ -26,9 +27,10 @@ class DatasetPosition:
     def __init__(self, dataset: tf.data.Dataset, worker: int = 0) -> None:
         prefix = f"input/worker_{worker}" if worker else "input"
         self._iterator_key, self._outline_key = f"{prefix}/iterator", f"{prefix}/outline"
+        self._behind_key = f"{prefix}/batches_behind"
         options = tf.data.Options()
         options.experimental_warm_start = False  # Nothing may read ahead of a restore.
-        self._dataset = dataset.repeat().with_options(options)
+        self._dataset = pipelines.on_its_own_threads(dataset.repeat().with_options(options))
         self._shuffles = {
             f"{prefix}/shuffles/{number}": iter(shuffle.with_options(options))
             for number, shuffle in enumerate(tf_private.shuffles_in(dataset))
@@ -76,21 +78,40 @@ class DatasetPosition:
             self._give_up(_cause(error))
         return {}
 
-    def restore(self, reader: TensorReader) -> None:
+    def save_as_behind(self, earlier: TensorReader | None, batches: int) -> dict[str, tf.Tensor]:
+        """For a pipeline that does not answer: an earlier position, and the batches since."""
+        keys = [self._iterator_key, self._behind_key, *self._shuffles]
+        position = (
+            dict(earlier.read_many(key for key in keys if key in earlier.dtypes)) if earlier else {}
+        )
+        behind = position.get(self._behind_key, 0) + tf.constant(batches, tf.int64)
+        position |= {self._outline_key: self._outline, self._behind_key: behind}
+        return position if self._is_saveable else {}
+
+    def restore(self, reader: TensorReader) -> bool:
+        """Returns False if the pipeline starts afresh."""
         if not self._is_saveable:
-            return
+            return False
         if (
             self._outline_key not in reader.dtypes
             or reader.read(self._outline_key) != self._outline
         ):
             _log.warning("The checkpoint has no position for this pipeline, so it starts afresh.")
-            return
+            return False
         try:
-            tf_private.restore_iterator(self.iterator, reader.read(self._iterator_key))
-            self._restore_shuffles(reader.read)
+            if self._iterator_key in reader.dtypes:
+                tf_private.restore_iterator(self.iterator, reader.read(self._iterator_key))
+                self._restore_shuffles(reader.read)
         except tf.errors.OpError as error:
             _log.warning("The training pipeline has changed, and starts afresh: %s", _cause(error))
             self.iterator = iter(self._dataset)
+            return False
+        if self._behind_key in reader.dtypes:
+            behind = int(reader.read(self._behind_key))
+            _log.info("Reading %s batches again, to where the pipeline hung.", f"{behind:,}")
+            for _ in range(behind):
+                next(self.iterator)
+        return True
 
     def _evidently_unsaveable(self, ops: set[str]) -> str | None:
         if "GeneratorDataset" in ops:

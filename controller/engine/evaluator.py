@@ -1,6 +1,7 @@
 """The Orbit evaluator for one split of a Task."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from controller.compat import graphs, keras_compat, tf_private
 from controller.compat.variables import handles_of
-from controller.engine import bad_input, model_metrics
+from controller.engine import bad_input, model_metrics, read_errors
 from controller.engine.eval_progress import EvalProgress
 from controller.engine.passes import MemoryPass, Pass
 from controller.engine.rollback import Rollback
@@ -19,6 +20,7 @@ from controller.policy.cadence import StepRate
 from controller.runners.base import Evaluator
 from controller.runners.summaries import SummaryGate
 from controller.solver import steps, weighted
+from controller.support.abandoning import Abandoned, Caller
 from controller.task import Task, overrides
 
 _SPAN_SECS = 0.1  # A stop waits for the span of batches that is being scored.
@@ -50,7 +52,7 @@ class TaskEvaluator(Evaluator):
             spared={*spared, *handles_of(self._tally.sums())},
             zeroed=keras_compat.recurrent_states(model),
         )
-        self._spans = None
+        self._caller, self._spans = Caller(), None
         if isinstance(batches, MemoryPass) and not self._aggregates:
             self._spans = _Spans(batches, self._score_batch)
 
@@ -65,11 +67,20 @@ class TaskEvaluator(Evaluator):
             self._explain(batches.suspect((len(batches.source) - 1) // batches.batch_size))
         return self.evaluate(1) or {}
 
+    def describe_data(self, eval_steps: int | None) -> str | None:
+        batches = self._batches
+        is_cut = eval_steps and eval_steps < (batches.num_batches or math.inf)
+        part = f", first {eval_steps * batches.batch_size}" if eval_steps and is_cut else ""
+        return batches.digest + part
+
     def evaluate(
         self, num_steps: Any, *, step: int | None = None, should_stop: Callable[[], bool] = bool
     ) -> dict[str, float] | None:
-        with self._rollback.undoing():
-            return self._score(None if num_steps < 0 else int(num_steps), step, should_stop)
+        with self._rollback.undoing(), read_errors.explained(self._batches.split):
+            try:
+                return self._score(None if num_steps < 0 else int(num_steps), step, should_stop)
+            except Abandoned:
+                return None
 
     def _score(
         self, num_steps: int | None, record_at: int | None, should_stop: Callable[[], bool]
@@ -81,7 +92,7 @@ class TaskEvaluator(Evaluator):
             self.summaries.step.assign(record_at)
             self.summaries.record_at(record_at)
         aggregate, is_recording = None, True
-        for numbers, batch in self._calls(num_steps):
+        for numbers, batch in self._calls(num_steps, should_stop):
             if numbers.start and should_stop():
                 return None
             try:
@@ -96,6 +107,7 @@ class TaskEvaluator(Evaluator):
                     self.summaries.close()
             aggregate = self._aggregate(aggregate, logs)
             self._progress.reach(numbers.stop)
+            self.batches_scored += len(numbers)
         self._progress.finish()
         metrics = self._tally.results()
         if self._aggregates:
@@ -104,12 +116,19 @@ class TaskEvaluator(Evaluator):
             )
         return metrics
 
-    def _calls(self, num_steps: int | None) -> Iterator[tuple[range, Any]]:
+    def _calls(
+        self, num_steps: int | None, should_stop: Callable[[], bool]
+    ) -> Iterator[tuple[range, Any]]:
         """The numbers of the batches to score in each call, and the batch if it is not a span."""
         if self._spans:
-            return ((span, None) for span in self._spans.cut(num_steps))
-        batches = enumerate(itertools.islice(self._batches, num_steps))
-        return ((range(number, number + 1), batch) for number, batch in batches)
+            yield from ((span, None) for span in self._spans.cut(num_steps))
+            return
+        # Its pipeline is closed on the caller's thread too, since that waits for the read ahead.
+        batches = itertools.islice(self._batches, num_steps)
+        for number in itertools.count():
+            if (batch := self._caller.call(lambda: next(batches, None), should_stop)) is None:
+                return
+            yield range(number, number + 1), batch
 
     def _explain(self, suspect: bad_input.Suspect) -> None:
         bad_input.explain(self._score_batch, suspect, self._model, self._batches.sample)

@@ -1,22 +1,29 @@
 """Gets training batches into the inner loop, and keeps their position across restarts."""
 
+import contextlib
+import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from controller.checkpoints import manifest
+from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.data.pipelines import Stream
 from controller.data.sampling import Sampler
-from controller.data.source import Source, is_in_memory, order_of
-from controller.engine import compilation
+from controller.data.source import Source, is_in_memory, is_in_tensors, order_of
+from controller.engine import compilation, read_errors
 from controller.engine.bad_input import Suspect
 from controller.engine.dataset_position import DatasetPosition
+from controller.engine.input_wait import InputWait
 from controller.engine.py_datasets import PyDatasetReader
 from controller.errors import ConfigError
+from controller.support.abandoning import Abandoned
 from controller.task import InputContext
 
 _log = logging.getLogger("epicycle")
@@ -25,6 +32,7 @@ _log = logging.getLogger("epicycle")
 TakeStep = Callable[[Any], tf.Tensor]
 
 _BLOCK_BYTES, _MAX_BLOCK_STEPS = 8 << 20, 256
+_BYTES_TO_DRAW = 64  # For each example: its position, its seed and the shuffle's working.
 
 
 class Feed:
@@ -33,13 +41,17 @@ class Feed:
     sample: Any  # The first batch.
     iterator: tf.data.Iterator | None = None  # Passed to the traced loop, so it can be replaced.
 
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size, self.wait = batch_size, InputWait()
+
     def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
-        _while_going(step, end, lambda step: (step + 1, take_step(self._next(iterator))))
+        read = functools.partial(self._next, iterator)
+        _while_going(step, end, lambda step: (step + 1, self.wait.trace_step(read, take_step)))
 
     def _next(self, iterator: Any) -> Any:
         return next(iterator)
 
-    def snapshot(self) -> dict[str, tf.Tensor]:
+    def snapshot(self, step: int, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
         return {}
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
@@ -65,7 +77,8 @@ def make_feed(inputs: Any, context: InputContext, sampler: Sampler) -> Feed:
 
 
 def first_batch(iterator: tf.data.Iterator, split: str) -> Any:
-    batch = next(iterator, None)
+    with read_errors.explained(split):
+        batch = next(iterator, None)
     if batch is None:
         raise ConfigError(
             f"The {split!r} data set is empty. Check its path and filters, and that "
@@ -78,7 +91,9 @@ class _SourceFeed(Feed):
     """Its position is the step, so there is nothing to save."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self.batch_size = stream, stream.batch_size
+        super().__init__(stream.batch_size)
+        self._stream = stream
+        _require_room(stream)
         self.sample = stream.read(0, 1)
 
     def suspects(self, step: int) -> Iterator[Suspect]:
@@ -123,19 +138,23 @@ class BlockFeed(_SourceFeed):
         block_steps: int,
     ) -> None:
         """Like `loop`, with each block of steps in one call to XLA."""
+        stream, is_gathered_in_xla = self._stream, is_in_tensors(self._stream.source)
+        block_steps = block_steps if is_gathered_in_xla else min(block_steps, self._block_steps)
 
         @compilation.compiled
-        def run_steps(ids: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def run_steps(block: Any, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             def run_step(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                return index + 1, take_step(self._stream.gather(ids[index]))
+                part = tf.nest.map_structure(lambda rows: rows[index], block)
+                return index + 1, take_step(stream.gather(part) if is_gathered_in_xla else part)
 
             return _while_going(tf.constant(0, tf.int64), count, run_step)
 
         def run_block(first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             count = tf.minimum(end - first, block_steps)
             # Padded, so that one compiled program serves every loop length.
-            ids = tf.pad(self._stream.ids(first, count), [[0, block_steps - count], [0, 0]])
-            taken, go_on = run_steps(tf.ensure_shape(ids, [block_steps, self.batch_size]), count)
+            ids = tf.pad(stream.ids(first, count), [[0, block_steps - count], [0, 0]])
+            ids = tf.ensure_shape(ids, [block_steps, self.batch_size])
+            taken, go_on = run_steps(ids if is_gathered_in_xla else stream.gather(ids), count)
             return first + taken, go_on & ~is_halted
 
         _while_going(step, end, run_block)
@@ -160,7 +179,8 @@ class _DatasetFeed(Feed):
     """A user's pipeline, whose position goes into each checkpoint if it can."""
 
     def __init__(self, dataset: tf.data.Dataset, context: InputContext) -> None:
-        self.batch_size = context.batch_size
+        super().__init__(context.batch_size)
+        self._began_afresh_at = 0  # The step, or -1 once it has taken up a saved position.
         self._position = DatasetPosition(dataset, context.shard_index)
         self.spec = dataset.element_spec
         self.sample = self._position.probe(lambda iterator: first_batch(iterator, "train"))
@@ -189,14 +209,19 @@ class _DatasetFeed(Feed):
                 expand_composites=True,
             )
 
-    def snapshot(self) -> dict[str, tf.Tensor]:
-        return self._position.save()
+    def snapshot(self, step: int, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
+        if not self.wait.was_left:
+            with contextlib.suppress(Abandoned):
+                return self.wait.ask_pipeline(self._position.save)
+        if newest is None or newest.step <= self._began_afresh_at:
+            return self._position.save_as_behind(None, step - self._began_afresh_at)
+        return self._position.save_as_behind(TensorReader.of(newest), step - newest.step)
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
-        if batch_size == self.batch_size:
-            self._position.restore(reader)
-        else:
+        if batch_size != self.batch_size:
             _log.warning("The batch size has changed, so the training pipeline starts afresh.")
+        is_taken_up = batch_size == self.batch_size and self._position.restore(reader)
+        self._began_afresh_at = -1 if is_taken_up else step
         self.iterator = self._position.iterator
 
 
@@ -205,17 +230,14 @@ class _PyDatasetFeed(Feed):
 
     def __init__(self, dataset: Any, context: InputContext) -> None:
         self._reader = PyDatasetReader(dataset, "train", context.seed + context.shard_index)
-        self.batch_size, self.spec, self.sample = (
-            context.batch_size,
-            self._reader.spec,
-            self._reader.sample,
-        )
+        super().__init__(context.batch_size)
+        self.spec, self.sample = self._reader.spec, self._reader.sample
         self._key = f"input/worker_{context.shard_index}/last_batch"
         self._batches = self._reader.for_ever()
         self._last = self.sample
         self._failure: Exception | None = None
 
-    def snapshot(self) -> dict[str, tf.Tensor]:
+    def snapshot(self, step: int, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
         return {self._key: tf.constant(self._digest_of_last())}
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
@@ -251,6 +273,19 @@ class _PyDatasetFeed(Feed):
     def _digest_of_last(self) -> str:
         leaves = tf.nest.flatten(self._last)
         return manifest.sha256(b"".join(tf.io.serialize_tensor(leaf).numpy() for leaf in leaves))
+
+
+def _require_room(stream: Stream) -> None:
+    """Before a batch is read, since the system would kill a process that tried."""
+    one = dataclasses.replace(stream, batch_size=1).read(0, 1)
+    leaves = tf.nest.flatten(one, expand_composites=True)
+    size = stream.batch_size * (_BYTES_TO_DRAW + sum(np.asarray(leaf).nbytes for leaf in leaves))
+    if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise ConfigError(
+            f"A batch of {stream.batch_size:,} examples takes {size / 1e9:,.0f} GB, and this machine "
+            f"has {memory / 1e9:,.0f}. Lower Experiment.batch_size.",
+            setting="Experiment.batch_size",
+        )
 
 
 def _while_going(

@@ -78,7 +78,7 @@ class ModelLoader:
 
     def constants(self) -> Any:
         """Equal for as long as what was traced, or built from the inputs, stays right."""
-        return self.parts().constants(), self._weights_behind_inputs()
+        return self.parts().constants(), self._behind_inputs()
 
     @property
     def batches(self) -> Any:
@@ -113,7 +113,7 @@ class ModelLoader:
         with self.building():
             self._initialize()
             if checkpoint:
-                self._warm_start(warm_start, TensorReader(checkpoint.prefix))
+                self._warm_start(warm_start, TensorReader.of(checkpoint))
             self.make_variables()
             self._adaptations.refresh(self.parts())
 
@@ -122,9 +122,11 @@ class ModelLoader:
             self._load(checkpoint)
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        reader = self._reader = TensorReader(checkpoint.prefix)
+        reader = self._reader = TensorReader.of(checkpoint)
         saved = checkpoint.read_state().get("trainer") or {}
         self.set_by_initialize = saved.get("set_by_initialize", {})
+        with self._inputs_following():
+            self.builder.data.adopt(reader, saved.get("data", {}))
         self._adopt_adapted(reader, lambda parts: parts.adaptable, self._build)
         for make in (self.make_variables, lambda: self.step):  # Tracing builds the other layers.
             self.parts().set_trainable(self.set_by_initialize)  # New variables follow their layer.
@@ -213,10 +215,10 @@ class ModelLoader:
 
     @contextlib.contextmanager
     def _inputs_following(self) -> Iterator[None]:
-        """Makes the inputs again if a layer that may have gone into them changes meanwhile."""
+        """Makes the inputs again if what may have gone into them changes meanwhile."""
 
         def state() -> Any:
-            return adapted.digest(self.parts().adapted_tensors()), self._weights_behind_inputs()
+            return adapted.digest(self.parts().adapted_tensors()), self._behind_inputs()
 
         before = state()
         yield
@@ -227,12 +229,13 @@ class ModelLoader:
         with keras_compat.noting_calls() as self._called_by_inputs:
             self._inputs, self._batches = self.builder.inputs(self._split), None
 
-    def _weights_behind_inputs(self) -> str:
-        """Those of the layers that `build_inputs` ran, such as a teacher that gave the labels."""
+    def _behind_inputs(self) -> Any:
+        """What is held out, and the weights of layers that `build_inputs` ran, as a teacher's."""
         layers = (each for each in self._called_by_inputs.values() if each.built)
         weights = (tf_variable(weight) for layer in layers for weight in layer.weights)
         variables = (each for each in weights if isinstance(each, tf.Variable))
-        return repr([float(tf.reduce_sum(each)) for each in variables if each.dtype.is_floating])
+        sums = [float(tf.reduce_sum(each)) for each in variables if each.dtype.is_floating]
+        return self.builder.data.holdouts.revision, repr(sums)
 
     def _warm_start(self, warm_start: WarmStart, reader: TensorReader) -> None:
         def wanted(parts: ModelParts) -> Collection[str]:

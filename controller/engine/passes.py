@@ -33,6 +33,10 @@ class Pass:
     def sample(self) -> Any:
         return next(iter(self))
 
+    @functools.cached_property
+    def digest(self) -> str:
+        return "pipeline" if self.source is None else sources.digest(self.source)
+
     def suspect(self, number: int, batch: Any = None) -> Suspect:
         """Batch `number`, which a source can read again."""
         name, source = f"batch {number} of the {self.split!r} split", self.source
@@ -78,9 +82,9 @@ class MemoryPass(Pass):
 class _PipelinePass(Pass):
     def __init__(self, split: str, inputs: Source | tf.data.Dataset, batch_size: int) -> None:
         self.split, self.batch_size = split, batch_size
-        self._dataset: tf.data.Dataset = inputs
         if isinstance(inputs, Source):
-            self.source, self._dataset = inputs, pipelines.one_pass(inputs, batch_size)
+            self.source, inputs = inputs, pipelines.one_pass(inputs, batch_size)
+        self._dataset = pipelines.on_its_own_threads(inputs)
         self.spec = self._dataset.element_spec
         size = int(self._dataset.cardinality())
         self.is_endless = size == tf.data.INFINITE_CARDINALITY

@@ -37,9 +37,9 @@ class ChiefTrainer(TaskTrainer):
         self.workers.exchange(["restore", checkpoint.step])
         self.workers.exchange(None)  # Nothing may be pruned until all have read it.
 
-    def input_positions(self) -> dict[str, tf.Tensor]:
+    def input_positions(self, newest: manifest.Checkpoint | None) -> dict[str, tf.Tensor]:
         self.workers.exchange(["positions", None])
-        positions = super().input_positions()
+        positions = super().input_positions(newest)
         sizes = _weight_sizes(self)
         for their_sizes, theirs in self.workers.exchange(None)[1:]:
             for name, size in sizes.items():
@@ -74,7 +74,7 @@ def _obey(trainer: TaskTrainer, directory: str, command: str, argument: Any) -> 
                 value.dtype.name,
                 base64.b64encode(tf.io.serialize_tensor(value).numpy()).decode(),
             ]
-            for key, value in trainer.input_positions().items()
+            for key, value in trainer.input_positions(None).items()
         }
     if command == "restore":
         checkpoint = manifest.read_checkpoint(directory, argument)

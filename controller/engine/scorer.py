@@ -45,6 +45,7 @@ class Scorer:
         self._loader.load(checkpoint)
         if (constants := self._loader.constants()) != self._traced_with:
             self._traced_with, self.evaluators = constants, self.build()
+        self._builder.data.warn_of_changes(self._gates)
 
     def build(self, training: TrainingState | None = None) -> dict[str, TaskEvaluator]:
         """Traces each split's step, and tries it on a batch."""
@@ -66,6 +67,7 @@ class Scorer:
                     raise
                 metrics = evaluators[split].try_one_batch(self._eval_steps)
                 reported += [f"{split}/{name}" for name in metrics]
+        self._builder.data.warn_of_changes(self._gates)
         if self._objective:
             self._objective.require_among(reported)
         return evaluators

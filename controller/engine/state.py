@@ -52,14 +52,13 @@ class TrainingState:
         self.optimizers.key_slots(self.weights | self.unnamed)
         self.variables = self._step | self.weights | self.optimizers.variables | self.unnamed
         named |= self.variables
+        self._read = lambda: {key: variable.read_value() for key, variable in named.items()}
         # A read inside a tf.function shares the buffer, and the next update copies before writing.
-        self._read_all = graphs.traced_when_called(
-            lambda: {key: variable.read_value() for key, variable in named.items()}
-        )
+        self._read_traced = graphs.traced_when_called(self._read)
 
-    def freeze(self, extra: Mapping[str, tf.Tensor]) -> Callable[[str], None]:
+    def freeze(self, extra: Mapping[str, tf.Tensor], *, eagerly: bool) -> Callable[[str], None]:
         """Returns a function that writes the state as it is now, whenever it is called."""
-        frozen = {**self._read_all(), **extra}
+        frozen = {**(self._read() if eagerly else self._read_traced()), **extra}
         return functools.partial(_write_and_release, frozen)
 
     def describe(self) -> dict[str, Any]:

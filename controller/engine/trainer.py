@@ -12,7 +12,7 @@ from controller.checkpoints.tensors import TensorReader
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
 from controller.compat import graphs, keras_compat
-from controller.engine import bad_input, compilation, format_1
+from controller.engine import bad_input, compilation, format_1, read_errors, threads
 from controller.engine.compilation import Mode
 from controller.engine.feeds import BlockFeed, Feed
 from controller.engine.loader import ModelLoader
@@ -21,6 +21,7 @@ from controller.engine.traced_constants import TracedConstants
 from controller.errors import ConfigError, RunError
 from controller.runners import finite
 from controller.runners.base import Snapshot, Trainer
+from controller.support.abandoning import Abandoned
 
 _log = logging.getLogger("epicycle")
 
@@ -52,6 +53,7 @@ class TaskTrainer(Trainer):
         self._loop: Any = None
         self._rate_names: list[str] = []
         self._rates: dict[str, float] = {}
+        self._data, self._first_threads = loader.builder.data, threads.count()
 
     def prepare(self) -> None:
         if self._loop is not None:
@@ -70,13 +72,24 @@ class TaskTrainer(Trainer):
     def take_steps(self, num_steps: int) -> None:
         self.prepare()
         self.constants.warn_of_changes()
+        wait = self.feed.wait
+        if wait.was_left:
+            raise RunError("This trainer's input hung, and it cannot go on. Launch again.")
+        if wait.is_hurried and not self._is_halted:  # That was for an earlier run.
+            wait.relax()
+        loop = functools.partial(self._loop, self.feed.iterator, tf.constant(num_steps, tf.int64))
+        # A worker's peers would be left in the middle of a step.
+        can_be_left = self.workers.count == 1 and not isinstance(self.feed, BlockFeed)
         try:
-            first, last, loss, looks_finite, rates = self._loop(
-                self.feed.iterator, tf.constant(num_steps, tf.int64)
-            )
+            with read_errors.explained("train"):
+                outcome = wait.run_loop(loop) if can_be_left else loop()
+        except Abandoned:
+            self._rates = {name: float(rate) for name, rate in self._rates_and_scales().items()}
+            return
         except tf.errors.OpError:
             self._explain_failure()
             raise
+        first, last, loss, looks_finite, rates = outcome
         first, last = int(first), int(last)
         self._rates = dict(zip(self._rate_names, rates.numpy().tolist(), strict=True))
         if not looks_finite:
@@ -91,6 +104,8 @@ class TaskTrainer(Trainer):
 
     def halt(self) -> None:
         self._is_halted.assign(True)
+        if self.workers.count == 1:
+            self.feed.wait.hurry()
 
     def _rates_and_scales(self) -> dict[str, tf.Tensor]:
         settings: dict[str, tf.Tensor] = {}
@@ -106,12 +121,18 @@ class TaskTrainer(Trainer):
         steps, examples = self.tally.counts()
         return self.tally.means(), examples / steps if steps else None
 
-    def snapshot(self) -> Snapshot:
-        self._state_check.require(f"by step {int(self.step)}")
-        write = self.state.freeze(
-            self.constants.tensors | self._probe.record() | self.input_positions()
-        )
+    def snapshot(self, newest: Checkpoint | None = None) -> Snapshot:
+        when, is_stuck = f"by step {int(self.step)}", self.feed.wait.was_left
+        if is_stuck:
+            finite.require_finite(self._state_check.watched, when)
+        else:
+            self._state_check.require(when)
+        extra = self.constants.tensors | self._data.tensors() | self.input_positions(newest)
+        extra |= {} if is_stuck else self._probe.record()
+        write = self.state.freeze(extra, eagerly=is_stuck)
         state = {
+            "data": self._data.fingerprints(),
+            "threads": self._first_threads,
             "batch_size": self.feed.batch_size,
             "xla": self._mode,
             "set_by_initialize": self.loader.set_by_initialize,
@@ -119,8 +140,8 @@ class TaskTrainer(Trainer):
         }
         return Snapshot(write, state, is_frozen=True)
 
-    def input_positions(self) -> dict[str, tf.Tensor]:
-        return self.feed.snapshot()
+    def input_positions(self, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
+        return self.feed.snapshot(int(self.step), newest)
 
     def restore(self, checkpoint: Checkpoint, state: Any) -> None:
         require_task_state(checkpoint)
@@ -129,12 +150,16 @@ class TaskTrainer(Trainer):
             if self.loader.step is not self._step:
                 raise RunError(f"{checkpoint.prefix} came while the model was built. Launch again.")
         self.built_from = None
-        reader = TensorReader(checkpoint.prefix)
+        reader = TensorReader.of(checkpoint)
         if checkpoint.format == 1:
             state = format_1.rename_optimizers(reader, state, self.state)
         self.state.restore(reader, state)
         self._mode = Mode(state["xla"] or Mode.OFF)
+        self._data.warn_of_changes(["train"])
+        self._first_threads = state.get("threads", self._first_threads)
+        threads.warn_if_not(self._first_threads)
         self.feed.restore(reader, checkpoint.step, state["batch_size"])
+        checkpoint.verified.clear()
 
     def _explain_failure(self) -> None:
         for suspect in self.feed.suspects(int(self.step)):

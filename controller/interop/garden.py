@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -45,6 +46,7 @@ class GardenTask(Task):
         validation_files: str | None = "val*",
     ) -> None:
         self.config = garden_config.default_config(experiment)
+        annotations = self.config.task.get("annotation_file")
         garden_config.override(self.config, "GardenTask.defaults", defaults)
         self._untouched = self._settings_that_are_ours()
         garden_config.override_from_files(self.config, config_files)
@@ -54,10 +56,16 @@ class GardenTask(Task):
         self._patterns = {"train": train_files, "validation": validation_files or ""}
         self.eval_splits = ("validation",) if validation_files else ()
         self._metrics: dict[bool, Sequence[Any]] = {}
+        if data_dir is not None:
+            garden_config.point_at(self.config, data_dir, self._patterns)
+            if annotations and annotations == self.config.task.annotation_file:
+                garden_config.find_annotations(self.config, data_dir)
 
         from official.core import task_factory
 
-        self._task = task_factory.get_task(self.config.task)
+        # Garden keeps files there that it derives from the data, and never checks them again.
+        self._scratch = tempfile.TemporaryDirectory(prefix="epicycle-garden-")
+        self._task = task_factory.get_task(self.config.task, logging_dir=self._scratch.name)
 
     def build_model(self) -> Any:
         model, wanted = self._task.build_model(), self.config.runtime.mixed_precision_dtype
@@ -82,10 +90,7 @@ class GardenTask(Task):
             self._warn_of_overruled([batch_size, self.solver.train_steps])
         changes: dict[str, Any] = {"global_batch_size": batch_size}
         if self._data_dir is not None:
-            changes["tfds_name"] = changes["tfds_split"] = ""
-            changes["input_path"] = ",".join(
-                garden_config.files_in(self._data_dir, self._patterns[split])
-            )
+            garden_config.require_files(self._data_dir, self._patterns[split])
         if context.training and data.seed is None and context.seed:
             changes["seed"] = context.seed
         shard = tf.distribute.InputContext(

@@ -12,6 +12,7 @@ import yaml
 
 from controller.errors import ConfigError
 from controller.support import checks, files
+from controller.support.text import decode_text
 
 _REMOTE = ("gs://", "http://", "https://")
 _COMPLAINTS = (KeyError, ValueError, TypeError, AttributeError, yaml.YAMLError, tf.errors.OpError)
@@ -65,7 +66,7 @@ def override_from_files(config: Any, paths: Sequence[str]) -> None:
         found = files.resolve(checks.text("GardenTask.config_files", path))
         if not files.exists(found):
             raise ConfigError(f"There is no file {found}.", setting="GardenTask.config_files")
-        text = files.read(found).decode("utf-8-sig", errors="replace")
+        text = decode_text(files.read(found))
         try:
             changes = yaml.load(text, _Loader)
         except yaml.YAMLError as error:
@@ -73,7 +74,29 @@ def override_from_files(config: Any, paths: Sequence[str]) -> None:
         override(config, "GardenTask.config_files", changes)
 
 
-def files_in(data_dir: str, pattern: str) -> list[str]:
+def point_at(config: Any, data_dir: str, patterns: Mapping[str, str]) -> None:
+    """Some tasks read their data's paths from the config. A split may be absent until it is read."""
+    for split, pattern in patterns.items():
+        paths = _matching(data_dir, pattern)
+        path = paths if len(paths) > 1 else "".join(paths)
+        changes = {"input_path": path, "tfds_name": "", "tfds_split": ""}
+        config.task.get(f"{split}_data").override(changes, is_strict=False)
+
+
+def find_annotations(config: Any, data_dir: str) -> None:
+    """For an experiment's default file. Without one, Garden takes the truth from the records."""
+    if not files.exists(default := config.task.annotation_file):
+        beside = os.path.join(files.resolve(data_dir), os.path.basename(default))
+        config.task.annotation_file = beside if files.exists(beside) else ""
+
+
+def require_files(data_dir: str, pattern: str) -> None:
+    if not _matching(data_dir, pattern):
+        message = f"There is no file {pattern} in {files.resolve(data_dir)}."
+        raise ConfigError(message, setting="GardenTask.data_dir")
+
+
+def _matching(data_dir: str, pattern: str) -> list[str]:
     folder = files.resolve(checks.text("GardenTask.data_dir", data_dir))
     if any(character in folder for character in ",*?"):
         raise ConfigError(
@@ -82,8 +105,6 @@ def files_in(data_dir: str, pattern: str) -> list[str]:
             setting="GardenTask.data_dir",
         )
     names = fnmatch.filter(files.list_names(folder), pattern) if files.is_directory(folder) else []
-    if not names:
-        raise ConfigError(f"There is no file {pattern} in {folder}.", setting="GardenTask.data_dir")
     return [os.path.join(folder, name) for name in sorted(names)]
 
 

@@ -1,10 +1,8 @@
 """Scores saved checkpoints: once, or as a trainer writes them."""
 
 import contextlib
-import itertools
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Iterable
 
@@ -14,9 +12,11 @@ from controller.checkpoints import manifest, tensors
 from controller.engine.scorer import Scorer
 from controller.errors import DamagedCheckpoint
 from controller.experiment import Experiment
-from controller.records import journal, selection, split_log
+from controller.modes import destination
+from controller.records import best, config, selection, split_log
 from controller.records.config import Config
 from controller.records.journal import Journal
+from controller.records.metrics import Row
 from controller.records.scores import Scores
 from controller.runners.scoring import score_and_record
 from controller.support import files
@@ -27,19 +27,24 @@ _log = logging.getLogger("epicycle")
 
 
 def evaluate_once(
-    experiment: Experiment, directory: str, wanted: str | None, read_config: Callable[[], Config]
+    experiment: Experiment,
+    directory: str,
+    wanted: str | None,
+    read_config: Callable[[], Config],
+    output: str | None,
 ) -> dict[int, dict[str, float]]:
     """Returns the scores by step. They go to a new folder, so they choose nothing."""
+    if output:
+        destination.require_empty(output)
     scorer = experiment.build_scorer()
     scorer.try_out()
     # Chosen only now, after the slow part, since a live trainer prunes.
     steps = manifest.committed_steps(directory) if wanted == "all" else []
     chosen = selection.select(directory, "latest" if steps else wanted, experiment.objective)
     scorer.load(chosen)  # A misfit shows before anything is written.
-    folders = (os.path.join(directory, "evaluations", str(n)) for n in itertools.count(1))
-    folder = next(folder for folder in folders if not files.exists(folder))
-    files.make_directory(folder)
-    read_config().write(folder)
+    folder = destination.for_scores(directory, output)
+    with destination.suggesting_output():
+        config.write_text(folder, read_config().text())
     eval_steps, scores = experiment.hooks.evaluation.eval_steps, {}
     with split_log.opened(folder, scorer.writers, lambda row: True) as logs:
         for step in steps or [chosen.step]:
@@ -51,7 +56,7 @@ def evaluate_once(
 
 
 class Follower:
-    """Scores each checkpoint once, in order. It writes only to the splits' own folders."""
+    """Scores each checkpoint once, in order. It writes only scores."""
 
     def __init__(self, experiment: Experiment, directory: str) -> None:
         self._directory = directory
@@ -82,8 +87,10 @@ class Follower:
             waiting = [step for step in manifest.committed_steps(self._directory) if step > done]
             if waiting:
                 self._score(waiting[0])
+                self._list_best()
                 idle_since = time.monotonic()
             elif self._is_over(record):
+                self._list_best()
                 self._report_the_end(record)
                 return
             elif time.monotonic() - idle_since > timeout:
@@ -92,10 +99,19 @@ class Follower:
             else:
                 time.sleep(0.2 if files.is_local(self._directory) else 5)
 
+    def _list_best(self) -> None:
+        """A live trainer does so itself."""
+        record = Journal.read(self._directory)
+        if record.retention and not record.is_live(self._directory):
+            checkpoints, _ = manifest.list_checkpoints(self._directory)
+            scores = Scores(self._directory, record, record.objective)
+            before, launches = scores.listed, {each.step: each.launch for each in checkpoints}
+            if (listed := scores.list_best(launches, record.retention.keep_best)) != before:
+                best.write(self._directory, listed, writer=".evaluator")
+
     def _is_over(self, record: Journal) -> bool:
         """A trainer that holds the lock of a finished run is about to extend it."""
-        has_ended = record.status in (journal.COMPLETE, journal.STOPPED_EARLY)
-        return has_ended and not record.is_live(self._directory)
+        return record.has_ended and not record.is_live(self._directory)
 
     def _report_the_end(self, record: Journal) -> None:
         scores = Scores(self._directory, record, None)
@@ -113,6 +129,7 @@ class Follower:
     def _drop_stale_scores(self, record: Journal) -> None:
         """A trainer that resumed from an earlier step will save other weights at later ones."""
         if len(record.launches) != self._launches_seen:
+            self._list_best()  # While a split's folder that was lost is still seen to be.
             self._open_logs.close()
             logs = split_log.opened(
                 self._directory,
@@ -144,9 +161,9 @@ def _try_loading(scorer: Scorer, directory: str, step: int) -> manifest.Checkpoi
     return checkpoint
 
 
-def _announced(step: int, results: Iterable[tuple[str, dict[str, float]]]) -> dict[str, float]:
+def _announced(step: int, results: Iterable[tuple[str, Row]]) -> dict[str, float]:
     scores: dict[str, float] = {}
-    for split, metrics in results:
-        scores |= (named := {f"{split}/{name}": value for name, value in metrics.items()})
+    for split, row in results:
+        scores |= (named := {f"{split}/{name}": value for name, value in row.metrics.items()})
         _log.info("ckpt-%d  %s", step, describe_metrics(named))
     return scores

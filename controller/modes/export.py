@@ -14,6 +14,7 @@ import tensorflow as tf
 from controller.compat import keras_compat
 from controller.engine.loader import ModelLoader
 from controller.errors import ConfigError
+from controller.modes import destination
 from controller.solver import steps
 from controller.support import files
 from controller.task import Task
@@ -21,7 +22,7 @@ from controller.task import Task
 _log = logging.getLogger("epicycle")
 
 
-def export(task: Task, loader: ModelLoader, directory: str) -> str:
+def export(task: Task, loader: ModelLoader, directory: str, output: str | None) -> str:
     """Returns its path."""
     assert loader.loaded is not None
     step = loader.loaded.step
@@ -55,16 +56,16 @@ def export(task: Task, loader: ModelLoader, directory: str) -> str:
             function.get_concrete_function()
             archive.add_endpoint(name, function)
 
-    target = os.path.join(directory, "export", str(step))
-    # A model server that watches export/ must never see half a model.
-    draft = os.path.join(directory, ".export.draft") if files.is_local(target) else target
-    files.remove(draft)
-    with contextlib.redirect_stdout(io.StringIO()):  # Keras lists every captured variable.
+    if output:
+        destination.require_replaceable(output)
+        output = os.path.realpath(output) if files.is_local(output) else output
+    target = output or os.path.join(directory, "export", str(step))
+    with (
+        destination.suggesting_output(),
+        destination.replacing_folder(target, os.path.dirname(output or "") or directory) as draft,
+        contextlib.redirect_stdout(io.StringIO()),  # Keras lists every captured variable.
+    ):
         archive.write_out(draft)
-    if draft != target:
-        files.make_directory(os.path.dirname(target))
-        files.remove(target)
-        files.rename(draft, target)
     _log.info("Exported ckpt-%d to %s.", step, target)
     return target
 

@@ -13,6 +13,7 @@ import tf_keras
 from controller.compat import keras_compat
 from controller.engine.loader import ModelLoader
 from controller.errors import ConfigError
+from controller.modes import destination
 from controller.solver import steps
 from controller.support import files
 
@@ -21,8 +22,8 @@ _log = logging.getLogger("epicycle")
 _REMEDY = "Give each layer of your own a get_config and a build, or export a SavedModel."
 
 
-def export(loader: ModelLoader, directory: str) -> str:
-    """Returns its path."""
+def export(loader: ModelLoader, directory: str, output: str | None) -> str:
+    """Returns its path. `output` is a `.keras` file, or a folder for one."""
     assert loader.loaded is not None
     step = loader.loaded.step
     model, layers = loader.model, loader.parts().layers
@@ -38,15 +39,19 @@ def export(loader: ModelLoader, directory: str) -> str:
         try:
             model.save(draft)
             loaded = library.models.load_model(draft, classes, compile=False, safe_mode=False)
+        except OSError:
+            raise
         except Exception as error:
             cause = str(error).strip().splitlines()[0][:300]
             raise ConfigError(
                 f"Keras cannot save and load this model: {cause}\n{_REMEDY}"
             ) from error
         _require_same(model, loaded, loader.batches.sample)
-        target = os.path.join(directory, "export", f"{step}.keras")
-        files.make_directory(os.path.dirname(target))
-        files.replace(target, files.read(draft))
+        target = output or os.path.join(directory, "export")
+        target = target if target.endswith(".keras") else os.path.join(target, f"{step}.keras")
+        with destination.suggesting_output():
+            files.make_directory(os.path.dirname(target))
+            files.replace(target, files.read(draft), writer=files.unique_name())
     needs = [", safe_mode=False"] * any(type(each).__name__ == "Lambda" for each in layers.values())
     needs += [f", custom_objects={{...}}, for {', '.join(sorted(classes))}"] * bool(classes)
     reader = f"{library.__name__}.models.load_model"

@@ -1,6 +1,7 @@
 """Says what a run will do, by putting its steps through the real cadences and retention."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from controller.records.journal import Journal
 from controller.records.scores import Scores
 from controller.support import checks
 
+_log = logging.getLogger("epicycle")
 # A longer list gives this many from each end, beside its full count.
 _LISTED = 500
 
@@ -22,7 +24,10 @@ _LISTED = 500
 def plan(experiment: Experiment, directory: str) -> dict[str, Any]:
     steps_per_loop = gin.get_bindings(Controller).get("steps_per_loop", 1)
     checks.integer("Controller.steps_per_loop", steps_per_loop)
-    existing = {each.step: each.time for each in manifest.list_checkpoints(directory)[0]}
+    checkpoints, problems = manifest.list_checkpoints(directory)
+    for step, problem in (problems | manifest.without_manifest(directory)).items():
+        _log.warning("Passing over ckpt-%d: %s.", step, problem)
+    existing = {each.step: each.time for each in checkpoints}
     after, last, hooks = max(existing, default=-1), experiment.train_steps, experiment.hooks
     firings = {name: Firings(hooks.cadences[name], after, last) for name in hooks.other_names}
     at_the_end = {hooks.summary_name: max(after, 0), hooks.checkpoint_name: after}
@@ -32,7 +37,7 @@ def plan(experiment: Experiment, directory: str) -> dict[str, Any]:
         with_last = dataclasses.replace(cadence, at_steps=tuple(sorted({*cadence.at_steps, last})))
         firings[name] = Firings(with_last, first, last)
     record = Journal.read(directory)
-    ranked = Scores(directory, record, experiment.objective).rank(existing)
+    scores = Scores(directory, record, experiment.objective)
     saves, retention = firings[hooks.checkpoint_name], hooks.checkpoint.retention
     return {
         "model_dir": directory,
@@ -43,7 +48,7 @@ def plan(experiment: Experiment, directory: str) -> dict[str, Any]:
             for name, cadence in hooks.cadences.items()
             if (each := firings.get(name)) is not None
         },
-        "remaining": _remaining(saves, retention, existing, ranked),
+        "remaining": _remaining(saves, retention, existing, scores),
         "notes": list(_notes(experiment, record)),
     }
 
@@ -53,7 +58,7 @@ def _ends(firings: Firings) -> list[int]:
 
 
 def _remaining(
-    saves: Firings, retention: Retention, existing: dict[int, float], ranked: list[int]
+    saves: Firings, retention: Retention, existing: dict[int, float], scores: Scores
 ) -> dict[str, Any]:
     """Runs retention on the two ends of the run, and counts what it would keep between them."""
     steps, period = set(_ends(saves)), retention.keep_every_steps
@@ -70,7 +75,7 @@ def _remaining(
     # Of a sample, only those among the run's true newest are kept for being new.
     limit = sum(step > last_older for step in steps) if num_older else retention.max_to_keep
     on_sample = dataclasses.replace(retention, keep_every_secs=None, max_to_keep=limit)
-    reasons = on_sample.reasons({**existing, **dict.fromkeys(steps, 0.0)}, ranked)
+    reasons = scores.reasons(on_sample, {**existing, **dict.fromkeys(steps, 0.0)})
     kept = {step: why for step, why in reasons.items() if why}
     return {
         "count": count + sum(step in existing for step in kept),

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import time
 
@@ -12,8 +13,10 @@ from controller.display import progress, summary
 from controller.engine import roles
 from controller.errors import ConfigError
 from controller.experiment import Experiment
-from controller.records import status
+from controller.records import status, stored_config
 from controller.records.config import Config
+from controller.runners import watchdog
+from controller.support.interruption import Interruption
 
 _log = logging.getLogger("epicycle")
 
@@ -24,11 +27,15 @@ def train(
     """Returns the exit code. With several workers, it ends the process instead."""
     origin, replicas = origins.of(experiment), experiment.replicas
     heartbeat = replicas.heartbeat
+    deadline = began + (experiment.max_run_secs or math.inf)
+    limits = watchdog.Limits(lambda: time.monotonic() >= deadline, experiment.stall_secs)
     with ending_together(heartbeat), origin.applied():
-        trainer = experiment.build_trainer(directory)
+        with watchdog.watching(limits, Interruption(halt=lambda: None)):
+            trainer = experiment.build_trainer(directory)
         if heartbeat and not replicas.workers.is_chief:
             roles.follow(trainer, directory, heartbeat)
-        controller = experiment.build_controller(trainer, directory, evaluate=evaluate)
+        with watchdog.watching(limits, Interruption(halt=lambda: None)):
+            controller = experiment.build_controller(trainer, directory, evaluate=evaluate)
         config = origin.config()  # Only now are the defaults that were used known.
         if is_default_dir and manifest.committed_steps(directory):
             _refuse_another_experiment(config, directory)
@@ -49,7 +56,7 @@ def train(
 
 def _refuse_another_experiment(config: Config, directory: str) -> None:
     """Keeps two experiments from merging in a directory that the user did not name."""
-    earlier = Config.read(directory)
+    earlier = stored_config.read(directory)
     changes = config.changes_from(earlier) if earlier else []
     if others := [each for each in changes if not config.keeps_the_experiment(each.setting)]:
         raise ConfigError(

@@ -34,6 +34,10 @@ class Objective:
         )
         return cls(metric, mode)
 
+    @property
+    def split(self) -> str:
+        return self.metric.partition("/")[0]
+
     def require_among(self, metrics: Collection[str]) -> None:
         if self.metric not in metrics:
             raise ConfigError(
@@ -59,3 +63,11 @@ class Objective:
 
     def _cost(self, score: float) -> float:
         return score if self.mode == "min" else -score
+
+
+@dataclasses.dataclass(frozen=True)
+class Measure:
+    """Scores compete only if they are by one objective, on the same evaluation data."""
+
+    objective: Objective
+    data: str | None

@@ -17,6 +17,7 @@ class Retention:
         times: Mapping[int, float],
         ranked: Sequence[int] = (),
         unevaluated: Sequence[int] = (),
+        once_best: Mapping[str, Sequence[int]] | None = None,
     ) -> dict[int, list[str]]:
         """Maps each step to the reasons to keep it. A step with none is to be deleted.
 
@@ -24,12 +25,14 @@ class Retention:
           times: When each checkpoint was saved, by step.
           ranked: The steps that have a score, best first.
           unevaluated: The steps that an attached evaluator has yet to score, oldest first.
+          once_best: The steps that are best by other measures, under the reason to give.
         """
         steps = sorted(times)
         kept_by = {
             "latest": steps[-1:],
             "best": ranked[: min(1, self.keep_best)],
             "keep_best": ranked[1 : self.keep_best],
+            **(once_best or {}),
             "max_to_keep": steps[-(self.max_to_keep or len(steps)) : -1],
             "keep_every_steps": self._step_milestones(steps),
             "keep_every_secs": self._time_milestones(steps, times),

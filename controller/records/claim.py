@@ -43,6 +43,13 @@ def is_held(directory: str) -> bool:
         return time.time() < json.loads(files.read(_path(directory)))["expires"]
     except FileNotFoundError:
         return False
+    except (ValueError, KeyError, TypeError):  # It was renewed when it was last written.
+        _, changed = files.version(_path(directory)) or (0, 0)
+        return time.time() < changed / 1e9 + EXPIRY_SECS
+
+
+def exists(directory: str) -> bool:
+    return files.exists(_path(directory))
 
 
 def _path(directory: str) -> str:

@@ -9,15 +9,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from controller.support import files
+from controller.support.text import decode_text
 
-_DEFAULTS_HEADING = "# Defaults used"
+DEFAULTS_HEADING = "# Defaults used"
 _UNSTORABLE = "# Cannot be stored: "
 # Cadences, retention, the time limit and the length of the run.
 _SAME_EXPERIMENT = re.compile(
     r"(.*[./])?(CheckpointHook\.\w+|Controller\.steps_per_loop"
-    r"|Experiment\.(train_steps|max_run_secs)"
+    r"|Experiment\.(train_steps|max_run_secs|stall_secs)"
     r"|EvalHook\.(throttle_secs|max_time_share|continuous_timeout_secs)"
     r"|\w+\.(every_steps|every_secs|at_steps))"
+)
+_CHOOSES_CHECKPOINTS = re.compile(
+    r"(.*[./])?(Experiment\.best_\w+|CheckpointHook\.(max_to_keep|keep_\w+))"
 )
 
 
@@ -42,11 +46,8 @@ class Config:
     import_folders: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, directory: str) -> "Config | None":
-        if not files.exists(config_path(directory)):
-            return None
-        text = files.read(config_path(directory)).decode("utf-8-sig", errors="replace")
-        chosen, _, defaults = text.partition(f"\n{_DEFAULTS_HEADING}")
+    def parse(cls, text: str) -> "Config":
+        chosen, _, defaults = text.partition(f"\n{DEFAULTS_HEADING}")
         lines = chosen.splitlines()
         return cls(
             tuple(line.removeprefix("import ") for line in lines if line.startswith("import ")),
@@ -61,7 +62,7 @@ class Config:
             [f"{name} = {value}" for name, value in sorted(self.bindings.items())],
             [_UNSTORABLE + name for name in self.unstorable],
             [
-                _DEFAULTS_HEADING,
+                DEFAULTS_HEADING,
                 *(f"{name} = {value}" for name, value in sorted(self.defaults.items())),
             ],
         ]
@@ -99,16 +100,34 @@ class Config:
             if not _same_value(before.get(name), after.get(name))
         ]
 
-    def write(self, directory: str) -> None:
-        """Moves a different earlier config to configs/."""
-        path, content = config_path(directory), self.text().encode()
-        if files.exists(path):
-            if (earlier := files.read(path)) == content:
-                return
-            files.make_directory(os.path.join(directory, "configs"))
-            places = (os.path.join(directory, "configs", f"{n}.gin") for n in itertools.count(1))
-            files.replace(next(place for place in places if not files.exists(place)), earlier)
-        files.replace(path, content)
+    def choosing_as(self, other: "Config") -> "Config":
+        """With `other`'s rules for which checkpoints are best and stay, which shape no weight."""
+        ours, theirs = self.values(), other.values()
+        changed = {
+            name: repr(theirs[name])
+            for name in filter(_CHOOSES_CHECKPOINTS.fullmatch, ours.keys() & theirs.keys())
+            if ours[name] != theirs[name]
+        }
+        defaults = {name: text for name, text in self.defaults.items() if name not in changed}
+        return dataclasses.replace(self, bindings={**self.bindings, **changed}, defaults=defaults)
+
+
+def read_text(directory: str) -> str | None:
+    """As the file has it. `stored_config` knows when that is cut short."""
+    path = config_path(directory)
+    return decode_text(files.read(path)) if files.exists(path) else None
+
+
+def write_text(directory: str, text: str) -> None:
+    """Moves a different earlier config to configs/."""
+    path, earlier = config_path(directory), read_text(directory)
+    if earlier == text:
+        return
+    if earlier and not text.startswith(earlier):
+        files.make_directory(os.path.join(directory, "configs"))
+        places = (os.path.join(directory, "configs", f"{n}.gin") for n in itertools.count(1))
+        files.replace(next(place for place in places if not files.exists(place)), files.read(path))
+    files.replace(path, text.encode())
 
 
 def config_path(directory: str) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import os
 import time
 from typing import Any
@@ -10,16 +9,15 @@ from typing import Any
 from controller.checkpoints import manifest
 from controller.policy.objective import Objective
 from controller.policy.retention import Retention
+from controller.records import lost_journal
 from controller.records.stop import Stop
-from controller.support import files, locks
+from controller.support import files, locks, messages
 
 RUNNING = "running"
 COMPLETE = "complete"
 STOPPED_EARLY = "stopped early"
 INTERRUPTED = "interrupted"
 FAILED = "failed"
-
-_log = logging.getLogger("epicycle")
 
 
 @dataclasses.dataclass
@@ -37,6 +35,15 @@ class Launch:
 
 @dataclasses.dataclass
 class Journal:
+    """Each checkpoint holds a copy, from which a lost run.json is rebuilt.
+
+    Attributes:
+      earlier_objectives: Those of earlier launches, whose best checkpoints stay.
+      config: The text of config.gin, to tell when that is cut short.
+      last_rows: The step of each split's last row, likewise. None in format 1.
+      stall: While the run makes no progress, what the log has said of that.
+    """
+
     format: int = manifest.FORMAT_VERSION  # An older one stays until the run saves again.
     status: str | None = None
     reason: str | None = None
@@ -48,29 +55,51 @@ class Journal:
     retention: Retention | None = None
     stop: Stop | None = None
     launches: list[Launch] = dataclasses.field(default_factory=list)
+    earlier_objectives: list[Objective] = dataclasses.field(default_factory=list)
+    config: str | None = None
+    last_rows: dict[str, int] | None = None
+    stall: str | None = None
 
     @classmethod
     def read(cls, directory: str) -> "Journal":
-        """An empty journal if there is none: checkpoints alone are enough to resume."""
-        path = journal_path(directory)
-        if not files.exists(path):
+        """An empty journal if the directory holds no run."""
+        path, problem = journal_path(directory), "missing"
+        if files.exists(path):
+            try:
+                content = json.loads(files.read(path))
+                if (version := int(content["format"])) <= manifest.FORMAT_VERSION:
+                    return cls._from_json(content)
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                problem = f"unreadable ({error})"
+            else:
+                raise manifest.newer_format(path, version)
+        if (rebuilt := lost_journal.rebuilt(directory)) is None:
             return cls()
-        try:
-            content = json.loads(files.read(path))
-            version = int(content["format"])
-            if version <= manifest.FORMAT_VERSION:
-                return cls._from_json(content)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            _log.warning("%s is unreadable (%r), so the run's timings start afresh.", path, error)
-            return cls()
-        raise manifest.newer_format(path, version)
+        messages.warn_once(f"{path} is {problem}. It is rebuilt, without the run's timings.")
+        return cls._from_json(rebuilt)
 
     @classmethod
     def _from_json(cls, content: dict[str, Any]) -> "Journal":
         for name, kind in (("objective", Objective), ("retention", Retention), ("stop", Stop)):
-            content[name] = content[name] and kind(**content[name])
-        content["launches"] = [Launch(**launch) for launch in content["launches"]]
-        return cls(**content)
+            content[name] = content[name] and from_json(kind, content[name])
+        content["launches"] = [from_json(Launch, each) for each in content["launches"]]
+        earlier = content.get("earlier_objectives", ())
+        content["earlier_objectives"] = [from_json(Objective, each) for each in earlier]
+        return from_json(cls, content)
+
+    def copy_for_checkpoint(self) -> dict[str, Any]:
+        content = dataclasses.asdict(dataclasses.replace(self, launches=[], stall=None))
+        brief = [[each.number, each.evaluates, each.first_step] for each in self.launches]
+        return content | {"launches": brief}
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in (COMPLETE, STOPPED_EARLY)
+
+    def choose_by(self, objective: Objective | None) -> None:
+        used = dict.fromkeys([*self.earlier_objectives, self.objective])
+        self.earlier_objectives = [each for each in used if each and each != objective]
+        self.objective = objective
 
     def add_launch(self, after: int, step: int, *, evaluates: bool, startup_secs: float) -> None:
         """`after` is the last launch that a checkpoint names, in case this file was lost."""
@@ -78,7 +107,7 @@ class Journal:
         seconds = dict.fromkeys(("training", "saving", "evaluating", "other"), 0.0)
         started, seconds = time.time() - startup_secs, {"start-up": startup_secs, **seconds}
         self.launches.append(Launch(number, evaluates, step, step, started, time.time(), seconds))
-        self.status, self.reason = RUNNING, None
+        self.status, self.reason, self.stall = RUNNING, None, None
 
     def write(self, directory: str) -> None:
         content = dataclasses.asdict(self)
@@ -103,6 +132,12 @@ class Journal:
             if later.first_step < step:
                 return False
         return True
+
+
+def from_json(kind: Any, content: dict[str, Any]) -> Any:
+    """Makes a dataclass, and passes over the keys that it does not know."""
+    known = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in content.items() if name in known})
 
 
 def journal_path(directory: str) -> str:

@@ -2,17 +2,14 @@
 
 import dataclasses
 import json
-import logging
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from controller.support import files
 
 TRAIN_SPLIT = "train"
-
-_log = logging.getLogger("epicycle")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +19,12 @@ class Row:
     time: float = dataclasses.field(default_factory=time.time)
     # Set by a separate evaluator: the launch that saved the checkpoint which it scored.
     launch: int | None = None
+    data: str | None = None  # Of an evaluation: equal for scores on the same examples.
 
     def line(self) -> bytes:
         content = {"step": self.step, "time": self.time, "metrics": strict(self.metrics)}
-        if self.launch is not None:
-            content["launch"] = self.launch
+        optional = {"launch": self.launch, "data": self.data}
+        content |= {name: value for name, value in optional.items() if value is not None}
         return json.dumps(content, allow_nan=False).encode() + b"\n"
 
 
@@ -38,25 +36,26 @@ def metrics_path(directory: str, split: str) -> str:
     return os.path.join(directory, split, "metrics.jsonl")
 
 
-def read_rows(path: str, *, at_most: int | None = None) -> list[Row]:
-    """The rows, or about `at_most` of them evenly spread, the last included."""
+def read_rows(path: str, *, at_most: int | None = None) -> tuple[list[Row], bool]:
+    """The rows, or about `at_most` of them evenly spread, and whether all of it was readable."""
     if not files.exists(path):
-        return []
-    # What follows the last newline is still being written, or was cut short by a crash.
-    lines = files.read(path).split(b"\n")[:-1]
+        return [], False
+    # What follows the last newline is still being written, or was cut short.
+    *lines, rest = files.read(path).split(b"\n")
     if at_most and lines:
         lines = lines[:: -math.ceil(len(lines) / at_most)][::-1]
-    return list(_parse(path, lines))
+    rows = [parse(line) for line in lines if line.strip()]
+    return [row for row in rows if row], bool(rows) and all(rows) and not rest
 
 
-def _parse(path: str, lines: list[bytes]) -> Iterator[Row]:
-    for line in filter(bytes.strip, lines):
-        try:
-            content = json.loads(line)
-            metrics = {
-                name: math.nan if value is None else float(value)
-                for name, value in content["metrics"].items()
-            }
-            yield Row(int(content["step"]), metrics, content["time"], content.get("launch"))
-        except (ValueError, KeyError, TypeError, AttributeError):
-            _log.warning("Passing over an unreadable line of %s: %r", path, line[:80])
+def parse(line: bytes | str) -> Row | None:
+    try:
+        content = json.loads(line)
+        metrics = {
+            name: math.nan if value is None else float(value)
+            for name, value in content["metrics"].items()
+        }
+        optional = content.get("launch"), content.get("data")
+        return Row(int(content["step"]), metrics, content["time"], *optional)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None

@@ -1,52 +1,82 @@
 """The recorded evaluations that count towards best and patience."""
 
+import collections
+import os
 from collections.abc import Iterable, Mapping
 
-from controller.policy.objective import Objective
+from controller.policy.objective import Measure, Objective
+from controller.policy.retention import Retention
+from controller.records import best, claim, curves
+from controller.records.best import Best
 from controller.records.journal import Journal
-from controller.records.metrics import metrics_path, read_rows
+from controller.records.metrics import Row, metrics_path
 from controller.support import files
 
 
 class Scores:
+    """The current measure is `objective`, on the data of its latest score.
+
+    Attributes:
+      revision: Changes whenever the scores do.
+      listed: What best.json holds.
+    """
+
     def __init__(self, directory: str, journal: Journal, objective: Objective | None) -> None:
-        self.objective = objective
-        self._journal = journal
-        self._paths = {split: metrics_path(directory, split) for split in journal.eval_splits}
+        self.objective, self.revision = objective, 0
+        self._directory, self._journal = directory, journal
+        self.listed = best.read(directory)
+        objectives = [objective, journal.objective, *journal.earlier_objectives]
+        objectives += [each.measure.objective for each in self.listed]
+        self._objectives = [each for each in dict.fromkeys(objectives) if each]
+        self._splits = {*journal.eval_splits, *(each.split for each in self._objectives)}
         self._versions: list[object] | None = None
-        self._by_split: dict[str, dict[int, Mapping[str, float]]] = {}
-        self.history: dict[int, float] = {}  # The objective's value by step, in order.
-        self.revision = 0  # Changes whenever the scores do.
         self.refresh()
 
     def refresh(self) -> None:
         """Picks up what another process has recorded."""
-        versions: list[object] = [files.version(path) for path in self._paths.values()]
-        if versions == self._versions:
+        paths = (metrics_path(self._directory, split) for split in self._splits)
+        if (versions := list[object](map(files.version, paths))) == self._versions:
             return
         self._versions = versions
-        self._by_split = {split: {} for split in self._paths}
-        self.history = {}
+        self._rows: dict[str, dict[int, Row]] = {split: {} for split in self._splits}
+        self._scores: dict[Measure, dict[int, float]] = collections.defaultdict(dict)
+        self._latest_data: dict[Objective, str | None] = {}
         self.revision += 1
-        for split, path in self._paths.items():
-            for row in read_rows(path):
-                if self._journal.still_stands(row.step, row.launch):
-                    self.add(split, row.step, row.metrics)
+        found: list[tuple[int, str, Row | Best]] = [
+            (row.step, split, row)
+            for split in self._splits
+            for row in curves.read(self._directory, split, self._journal)
+            if self._journal.still_stands(row.step, row.launch)
+        ]
+        found += [(each.step, "", each) for each in self.listed]
+        for _, split, each in sorted(found, key=lambda entry: entry[:2]):
+            if isinstance(each, Row):
+                self.add(split, each)
+            elif each.score is not None:
+                self._note(each.measure, each.step, each.score)
 
-    def add(self, split: str, step: int, metrics: Mapping[str, float]) -> None:
-        self._by_split[split][step] = metrics
+    def add(self, split: str, row: Row) -> None:
+        self._rows[split][row.step] = row
         self.revision += 1
-        if self.objective:
-            wanted_split, _, name = self.objective.metric.partition("/")
-            if split == wanted_split and name in metrics:
-                self.history[step] = metrics[name]
+        for objective in self._objectives:
+            name = objective.metric.partition("/")[2]
+            if split == objective.split and name in row.metrics:
+                self._note(Measure(objective, row.data), row.step, row.metrics[name])
+
+    @property
+    def history(self) -> Mapping[int, float]:
+        """The current measure's values by step, in order."""
+        return self._scores.get(self._measure, {}) if self._measure else {}
 
     def at(self, step: int) -> dict[str, float]:
         """Every metric recorded for `step`, named `<split>/<name>`."""
-        return {
+        listed = {b.metric: b.score for b in self.listed if b.step == step and b.score is not None}
+        splits = dict.fromkeys([*self._journal.eval_splits, *sorted(self._splits)])
+        return listed | {
             f"{split}/{name}": value
-            for split, rows in self._by_split.items()
-            for name, value in rows.get(step, {}).items()
+            for split in splits
+            if step in self._rows[split]
+            for name, value in self._rows[split][step].metrics.items()
         }
 
     def latest(self) -> dict[str, float]:
@@ -56,7 +86,7 @@ class Scores:
         return dict(sorted(metrics.items(), key=lambda item: item[0] != chosen))
 
     def missing_splits(self, step: int) -> list[str]:
-        return [split for split, rows in self._by_split.items() if step not in rows]
+        return [split for split in self._journal.eval_splits if step not in self._rows[split]]
 
     def unevaluated(self, steps: Iterable[int]) -> list[int]:
         """Those of `steps` that an evaluator, which never goes back, has yet to reach."""
@@ -66,6 +96,78 @@ class Scores:
     def rank(self, steps: Iterable[int]) -> list[int]:
         return self.objective.rank(steps, self.history) if self.objective else []
 
+    def reasons(
+        self, retention: Retention, times: Mapping[int, float], unevaluated: Iterable[int] = ()
+    ) -> dict[int, list[str]]:
+        """Why each of these checkpoints stays, as `Retention.reasons` gives it."""
+        once_best: dict[str, list[int]] = collections.defaultdict(list)
+        for measure, scores in self._scores.items():
+            if measure != self._measure:
+                why = f"best by {measure.objective.metric}"
+                if self.objective and measure.objective.metric == self.objective.metric:
+                    is_same = measure.objective == self.objective
+                    why += " on earlier data" if is_same else f" ({measure.objective.mode})"
+                once_best[why] += measure.objective.rank(times, scores)[: retention.keep_best]
+        if retention.keep_best:
+            once_best["may be best: scores lost"] = self.maybe_best(times)
+        return retention.reasons(times, self.rank(times), list(unevaluated), once_best)
+
+    def maybe_best(self, steps: Iterable[int]) -> list[int]:
+        """Those that were there when every record of their scores was lost."""
+        steps, objective = sorted(steps), self._journal.objective
+        if self.listed or not objective or self._rows[objective.split]:
+            unknown = {each.step for each in self.listed if each.score is None}
+            return [step for step in steps if step in unknown and step not in self.history]
+        return steps if self._had_scores(objective.split, steps) else []
+
+    def list_best(self, launches: Mapping[int, int], keep_best: int) -> list[Best]:
+        """What best.json should hold. `launches` has the one that saved each checkpoint."""
+        found = [
+            (measure, step, scores[step])
+            for measure, scores in self._scores.items()
+            for step in measure.objective.rank(launches, scores)[:keep_best]
+        ]
+        listed = [
+            Best(step, launches[step], each.objective.metric, each.objective.mode, each.data, score)
+            for each, step, score in found
+        ]
+        for step in self.maybe_best(launches) if keep_best else ():
+            goal = self._objectives[0]
+            listed.append(Best(step, launches[step], goal.metric, goal.mode, None, None))
+        self.listed = listed
+        return listed
+
+    def _had_scores(self, split: str, steps: list[int]) -> bool:
+        record = self._journal
+        if record.last_rows is not None and split in record.last_rows:
+            return record.last_rows[split] >= 0
+        if record.last_rows is None and record.launches and record.launches[-1].evaluates:
+            return record.has_ended or not files.exists(os.path.join(self._directory, split))
+        # A separate evaluator leaves no other trace than an old checkpoint that no rule explains.
+        rules = record.retention
+        if (
+            not (record.has_ended and rules)
+            or rules.keep_every_secs
+            or claim.exists(self._directory)
+        ):
+            return False
+        return not all(rules.reasons(dict.fromkeys(steps, 0.0)).values())
+
+    def _note(self, measure: Measure, step: int, score: float) -> None:
+        """Format 1 does not say what data a score was on, so it counts as on the next known."""
+        objective = measure.objective
+        if measure.data is None:
+            measure = Measure(objective, self._latest_data.get(objective))
+        elif (unknown := Measure(objective, None)) in self._scores:
+            self._scores[measure] = self._scores.pop(unknown)
+        self._scores[measure][step], self._latest_data[objective] = score, measure.data
+
+    @property
+    def _measure(self) -> Measure | None:
+        goal = self.objective
+        return Measure(goal, self._latest_data.get(goal)) if goal else None
+
     def _reached(self) -> int:
         """The last step that every split has a score for."""
-        return min((next(reversed(rows), -1) for rows in self._by_split.values()), default=-1)
+        splits = self._journal.eval_splits
+        return min((next(reversed(self._rows[split]), -1) for split in splits), default=-1)

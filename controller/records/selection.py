@@ -10,6 +10,7 @@ from controller.policy.objective import Objective
 from controller.records.journal import Journal
 from controller.records.scores import Scores
 from controller.support import files
+from controller.support.messages import some
 
 _log = logging.getLogger("epicycle")
 
@@ -21,7 +22,17 @@ def select(directory: str, wanted: str | None, objective: Objective | None) -> C
         raise ConfigError(f"{directory} has no checkpoint.")
     if wanted in (None, "best"):
         scores = Scores(directory, Journal.read(directory), objective)
-        if ranked := scores.rank(steps):
+        ranked = scores.rank(steps)
+        if unknown := scores.maybe_best(steps):
+            which = some(list(map(str, unknown)), "checkpoint")
+            loss = f"The scores of {which} in {directory} are lost"
+            if not ranked:
+                raise ConfigError(
+                    f"{loss}, so the best is not known. Score them with --mode=eval "
+                    "--checkpoint=all, and pass the step that you want as --checkpoint."
+                )
+            _log.warning("%s, and one may be better than ckpt-%d.", loss, ranked[0])
+        if ranked:
             return _verified(directory, ranked[0])
         if wanted == "best":
             raise ConfigError(
@@ -47,9 +58,9 @@ def at_path(directory: str, step: str | None) -> Checkpoint:
 
 
 def _verified(directory: str, step: int) -> Checkpoint:
-    checkpoint = manifest.read_checkpoint(directory, step)
     try:
-        tensors.verify(checkpoint)
+        tensors.verify(checkpoint := manifest.read_checkpoint(directory, step))
     except DamagedCheckpoint as damage:
-        raise DamagedCheckpoint(f"{checkpoint.prefix} is damaged: {damage.message}.") from damage
+        prefix = manifest.prefix_of(directory, step)
+        raise DamagedCheckpoint(f"{prefix} is damaged: {damage.message}.") from damage
     return checkpoint

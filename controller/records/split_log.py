@@ -2,63 +2,58 @@
 
 import contextlib
 import os
-import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import tensorflow as tf
-from google.protobuf.message import DecodeError
-
 from controller.errors import RunError
-from controller.records.metrics import Row, metrics_path, read_rows
+from controller.records import curves, events
+from controller.records.metrics import Row, metrics_path
 from controller.support import files
-
-_RECORD_HEADER_BYTES, _RECORD_FOOTER_BYTES = 12, 4
 
 
 class SplitLog:
     def __init__(
         self, folder: str, writer: Any, keep: Callable[[Row], bool], events_up_to: int
     ) -> None:
-        """Drops the rows that `keep` rejects, so that curves never double back.
+        """Drops the rows that `keep` rejects, and gives each kind of file what only the other has.
 
         Events go as far as the last row kept, or `events_up_to` if that is later.
         """
         self._folder, self._writer = folder, writer
         self._path = metrics_path(*os.path.split(folder))
-        files.make_directory(self._folder)
-        rows = [row for row in read_rows(self._path) if keep(row)]
+        files.make_directory(folder)
+        of_events = events.rows_in(folder)
+        rows = cut_back(folder, keep, events_up_to, of_events)
         self.last_step = rows[-1].step if rows else -1
-        if files.exists(self._path):
-            _rewrite(self._path, lambda _: b"".join(row.line() for row in rows))
-        last_event = max(self.last_step, events_up_to)
-        for name in files.list_names(self._folder):
-            if name.startswith("events.out.tfevents."):
-                path = os.path.join(self._folder, name)
-                _rewrite(path, lambda content: _events_up_to(content, last_event))
-        self._writer.open(self._folder)
+        # TensorBoard needs them in order, so if one is missing all are written again.
+        lost = rows if any(row.step not in of_events for row in rows) else []
+        if lost:
+            _filter_events(folder, lambda event: not events.is_of_a_row(event))
+        with files.writing(folder):
+            writer.open(folder)
+        again = (event for row in lost for event in events.of_row(row))
+        self._write_events([*again, *events.restart_at(max(self.last_step, events_up_to) + 1)])
 
     def append(self, row: Row) -> None:
         try:
-            self._write(row)
-        except (OSError, tf.errors.OpError) as error:
+            self._write_events(events.of_row(row))
+            files.append(self._path, row.line())
+        except OSError as error:
             raise RunError(f"Could not write to {self._folder}: {error}") from error
         self.last_step = row.step
 
-    def _write(self, row: Row) -> None:
-        values = [
-            tf.compat.v1.Summary.Value(tag=name, simple_value=value)
-            for name, value in row.metrics.items()
-        ]
-        summary = tf.compat.v1.Summary(value=values).SerializeToString()
-        with self._writer.as_default(), tf.summary.record_if(True):
-            tf.summary.experimental.write_raw_pb(summary, step=tf.constant(row.step, tf.int64))
-        self._writer.flush()
-        # The row goes last: once it is there, the step counts as recorded.
-        files.append(self._path, row.line())
+    def _write_events(self, serialized: Iterable[bytes]) -> None:
+        with files.writing(self._folder):
+            for event in serialized:
+                self._writer.write_event(event)
+            self._writer.flush()
+
+    def close(self) -> None:
+        with files.writing(self._folder):
+            self._writer.close()
 
     def sync(self) -> None:
-        self._writer.flush()
+        self._write_events([])
         if self.last_step >= 0:
             files.sync(self._path)
 
@@ -72,30 +67,36 @@ def opened(
         logs = {}
         for split, writer in writers.items():
             logs[split] = SplitLog(os.path.join(directory, split), writer, keep, events_up_to)
-            cleanup.callback(writer.close)
+            cleanup.callback(logs[split].close)
         yield logs
 
 
+def cut_back(
+    folder: str, keep: Callable[[Row], bool], events_up_to: int, of_events: dict[int, Row]
+) -> list[Row]:
+    """So that curves never double back. Returns the rows that remain."""
+    path = metrics_path(*os.path.split(folder))
+    rows = list(filter(keep, curves.completed(path, of_events)))
+    if rows or files.exists(path):
+        _rewrite(path, lambda _: b"".join(row.line() for row in rows))
+    last = max([events_up_to, *(row.step for row in rows)])
+
+    def stays(event: Any) -> bool:
+        return event.step <= last or not (event.HasField("summary") or event.session_log.msg)
+
+    _filter_events(folder, stays)
+    return rows
+
+
+def _filter_events(folder: str, keep: Callable[[Any], bool]) -> None:
+    def filtered(content: bytes) -> bytes:
+        return b"".join(record for event, record in events.records(content) if keep(event))
+
+    for path in events.paths_in(folder):
+        _rewrite(path, filtered)
+
+
 def _rewrite(path: str, edit: Callable[[bytes], bytes]) -> None:
-    content = files.read(path)
+    content = files.read(path) if files.exists(path) else b""
     if (edited := edit(content)) != content:
         files.replace(path, edited)
-
-
-def _events_up_to(content: bytes, last_step: int) -> bytes:
-    """Filters an event file, which ends at its first torn record."""
-    kept, start = [], 0
-    while start + _RECORD_HEADER_BYTES <= len(content):
-        body = start + _RECORD_HEADER_BYTES
-        (length,) = struct.unpack_from("<Q", content, start)
-        end = body + length + _RECORD_FOOTER_BYTES
-        if end > len(content) or not length:
-            break
-        try:
-            event = tf.compat.v1.Event.FromString(content[body : body + length])
-        except DecodeError:
-            break
-        if event.step <= last_step or not event.HasField("summary"):
-            kept.append(content[start:end])
-        start = end
-    return b"".join(kept)

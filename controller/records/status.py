@@ -8,9 +8,9 @@ from typing import Any
 
 from controller.checkpoints import manifest
 from controller.errors import ConfigError
-from controller.records import claim, journal
+from controller.records import claim, curves, journal
 from controller.records.journal import Journal, Launch
-from controller.records.metrics import TRAIN_SPLIT, metrics_path, read_rows, strict
+from controller.records.metrics import TRAIN_SPLIT, strict
 from controller.records.scores import Scores
 
 _CURVE_POINTS = 240
@@ -27,16 +27,17 @@ def gather(directory: str) -> dict[str, Any]:
     elif state == journal.RUNNING:
         state, reason = journal.INTERRUPTED, "the trainer was killed"
     scores = Scores(directory, record, record.objective)
-    checkpoints = _checkpoints(directory, record, scores)
+    checkpoints = _checkpoints(directory, record, scores, is_live)
     usable = [each["step"] for each in checkpoints if not each["problem"]]
-    losses = read_rows(metrics_path(directory, TRAIN_SPLIT), at_most=_CURVE_POINTS)
-    curves = {"loss": {row.step: row.metrics.get("loss", math.nan) for row in losses}}
+    losses = curves.read(directory, TRAIN_SPLIT, record, at_most=_CURVE_POINTS)
+    plotted = {"loss": {row.step: row.metrics.get("loss", math.nan) for row in losses}}
     if record.objective:
-        curves[record.objective.metric] = scores.history
+        plotted[record.objective.metric] = dict(scores.history)
     return {
         "model_dir": directory,
         "state": state,
         "reason": reason,
+        "stall": record.stall if is_live else None,
         "step": record.launches[-1].last_step if record.launches else max(usable, default=0),
         "train_steps": record.train_steps,
         "best_metric": record.objective and record.objective.metric,
@@ -45,20 +46,23 @@ def gather(directory: str) -> dict[str, Any]:
         "checkpoints": checkpoints,
         "curves": {
             name: [[step, value] for step, value in curve.items() if math.isfinite(value)]
-            for name, curve in curves.items()
+            for name, curve in plotted.items()
         },
         "launches": len(record.launches),
         **_time_spent(record.launches),
     }
 
 
-def _checkpoints(directory: str, record: Journal, scores: Scores) -> list[dict[str, Any]]:
+def _checkpoints(
+    directory: str, record: Journal, scores: Scores, is_live: bool
+) -> list[dict[str, Any]]:
     checkpoints, problems = manifest.list_checkpoints(directory)
+    problems |= {} if is_live else manifest.without_manifest(directory)
     times = {checkpoint.step: checkpoint.time for checkpoint in checkpoints}
     unevaluated = scores.unevaluated(times) if claim.is_held(directory) else []
-    reasons = {}
+    reasons = {step: ["until the next launch"] for step in times}
     if record.retention:
-        reasons = record.retention.reasons(times, scores.rank(times), unevaluated)
+        reasons = scores.reasons(record.retention, times, unevaluated)
     return [
         {
             "step": step,

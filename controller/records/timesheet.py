@@ -17,7 +17,7 @@ class Timesheet:
         self._journal = journal
         self._launch = journal.launches[-1]
         self._read_step = read_step
-        self._activity = "other"
+        self.activity = "other"
         self._since = time.monotonic()
         # Two locks, so that the training thread never waits for the heartbeat's disk write.
         self._charging = threading.Lock()
@@ -45,7 +45,7 @@ class Timesheet:
 
     def _switch(self, activity: str | None) -> str:
         with self._charging:
-            previous, now = self._activity, time.monotonic()
+            previous, now = self.activity, time.monotonic()
             self._launch.seconds[previous] += now - self._since
-            self._activity, self._since = activity or previous, now
+            self.activity, self._since = activity or previous, now
             return previous

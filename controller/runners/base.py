@@ -51,8 +51,8 @@ class Trainer(orbit.AbstractTrainer):
         return {}, None
 
     @abc.abstractmethod
-    def snapshot(self) -> Snapshot:
-        """Raises rather than return non-finite weights."""
+    def snapshot(self, newest: Checkpoint | None = None) -> Snapshot:
+        """Raises rather than return non-finite weights. `newest` is the run's last checkpoint."""
 
     @abc.abstractmethod
     def restore(self, checkpoint: Checkpoint, state: Any) -> None: ...
@@ -60,6 +60,11 @@ class Trainer(orbit.AbstractTrainer):
 
 class Evaluator(orbit.AbstractEvaluator):
     summaries: SummaryGate
+    batches_scored = 0  # In all. Another thread reads it, to see that evaluation moves.
+
+    def describe_data(self, eval_steps: int | None) -> str | None:
+        """Equal for evaluations of the same examples. None if that cannot be told."""
+        return None
 
     @abc.abstractmethod
     def evaluate(

@@ -16,7 +16,10 @@ from controller.runners import finite
 from controller.runners.base import Evaluator, Snapshot, Trainer, flatten_metrics
 from controller.runners.summaries import SummaryGate
 
-_TAKEN_FOLDERS = ("train", "configs", "damaged", "evaluations", "export", "checkpoint")
+_TAKEN_NAMES = re.compile(
+    r"train|configs|damaged|evaluations|export|checkpoint|config\.gin|(run|best|evaluator)\.json"
+    r"|ckpt-[0-9]+([._].*)?"
+)
 
 
 def managed_trainer(trainer: Any, step: Any, checkpoint: tf.train.Checkpoint | None) -> Trainer:
@@ -42,12 +45,16 @@ def managed_evaluators(evaluators: Mapping[str, Any]) -> dict[str, Evaluator]:
 
 
 def check_split_name(split: Any) -> None:
-    if not isinstance(split, str) or not re.fullmatch(r"\w[\w .+-]*", split):
+    if (
+        not isinstance(split, str)
+        or not re.fullmatch(r"\w[\w .+-]*", split)
+        or len(split.encode()) > 255
+    ):
         raise ConfigError(f"An evaluation split names a folder, which {split!r} cannot.")
-    if split in _TAKEN_FOLDERS:
+    if _TAKEN_NAMES.fullmatch(split):
         raise ConfigError(
             f"The run directory already uses the name {split!r}. "
-            f"Call that evaluation split something else, such as '{split}_eval'."
+            f"Call that evaluation split something else, such as 'eval_{split}'."
         )
 
 
@@ -82,7 +89,7 @@ class _PlainTrainer(Trainer):
             self._totals[name] = (total + value * count, steps + count)
         return {name: total / steps for name, (total, steps) in self._totals.items()}
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, newest: Checkpoint | None = None) -> Snapshot:
         self._finite.require(f"by step {int(self.step)}")
         state = {"totals": nests.encode(self._totals, "averages")}
         return Snapshot(self._checkpoint.write, state, is_frozen=False)

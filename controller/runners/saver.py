@@ -26,13 +26,19 @@ class Saver:
     def is_busy(self) -> bool:
         return self._write is not None
 
+    @property
+    def is_writing(self) -> bool:
+        """From any thread."""
+        write = self._write
+        return write is not None and not write[0].done()
+
     def save(self, step: int, state: Mapping[str, Any], on_commit: OnCommit) -> None:
         """Call `wait` first. `state` goes into the manifest, beside the trainer's own."""
         directory = self._directory
         with directory.timesheet.charging("saving"):
-            snapshot = self._trainer.snapshot()
-            state, surplus = {"trainer": snapshot.state, **state}, directory.surplus(step)
-            future = self._thread.submit(directory.commit, step, snapshot.write, state, surplus)
+            snapshot = self._trainer.snapshot(directory.newest())
+            state, pruning = {"trainer": snapshot.state, **state}, directory.pruning(step)
+            future = self._thread.submit(directory.commit, step, snapshot.write, state, pruning)
             future.add_done_callback(self._halt_on_failure)
             self.saved_step, self._write = step, (future, on_commit)
         if not (self._background and snapshot.is_frozen):

@@ -34,8 +34,8 @@ class Summariser:
         began = self._clock()
         averages = self._trainer.train(tf.constant(length, tf.int32), keep_averages=self.is_pending)
         self._secs += self._clock() - began
-        self._steps += int(self._trainer.step) - step
-        self.is_pending = True
+        self._steps += (taken := int(self._trainer.step) - step)
+        self.is_pending |= taken > 0
         return averages
 
     def write(self, step: int, averages: Mapping[str, float], *, is_last: bool) -> Row | None:

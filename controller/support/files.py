@@ -5,15 +5,25 @@ can sync and append, and spares `--mode=status` the import of TensorFlow.
 """
 
 import contextlib
+import errno
 import os
 import shutil
+import stat
+import sys
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from controller.errors import ConfigError
+from controller.errors import ConfigError, FileError
 
 # TensorFlow finds a checkpoint's files by pattern, and no escaping gets these through.
 _PATTERN_CHARACTERS = "[*?\\"
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+_LASTING = (*_ABSENT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENAMETOOLONG)
+PASSING_ERRORS = (
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET),
+    *(errno.ECONNABORTED, errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH),
+)
 
 
 def is_local(path: str) -> bool:
@@ -36,76 +46,95 @@ def checkpoint_directory(path: str | os.PathLike[str]) -> str:
             )
     if is_local(path):
         existing = path
-        while not os.path.exists(existing):
+        while not os.path.lexists(existing):
             existing = os.path.dirname(existing)
+        if not os.path.exists(existing):
+            raise ConfigError(
+                f"{existing} is a link to {os.readlink(existing)}, which does not exist. Make or "
+                "mount that directory, or remove the link."
+            )
         if not os.path.isdir(existing):
             raise ConfigError(f"{existing} is a file, where a directory is needed.")
     return path
 
 
 def exists(path: str) -> bool:
-    return os.path.exists(path) if is_local(path) else _gfile().exists(path)
+    with reading(path):
+        return _local_mode(path) is not None if is_local(path) else _gfile(path).exists(path)
 
 
 def is_directory(path: str) -> bool:
-    return os.path.isdir(path) if is_local(path) else _gfile().isdir(path)
+    with reading(path):
+        return stat.S_ISDIR(_local_mode(path) or 0) if is_local(path) else _gfile(path).isdir(path)
 
 
 def list_names(directory: str) -> list[str]:
     """The sorted names in `directory`; none if it does not exist."""
     if not exists(directory):
         return []
-    with _os_errors(directory):
-        names = os.listdir(directory) if is_local(directory) else _gfile().listdir(directory)
+    with reading(directory):
+        names = (os if is_local(directory) else _gfile(directory)).listdir(directory)
     return sorted(name.rstrip("/") for name in names)
 
 
 def size(path: str) -> int:
-    with _os_errors(path):
-        return os.path.getsize(path) if is_local(path) else _gfile().stat(path).length
+    with reading(path):
+        return os.path.getsize(path) if is_local(path) else _gfile(path).stat(path).length
 
 
 def version(path: str) -> tuple[int, int] | None:
-    """A value that changes when the file does, or None if there is no such file."""
+    """The size, and the time of the last change in nanoseconds. None if there is no such file."""
     if not exists(path):
         return None
-    if is_local(path):
-        local = os.stat(path)
-        return local.st_size, local.st_mtime_ns
-    remote = _gfile().stat(path)
-    return remote.length, remote.mtime_nsec
+    with reading(path):
+        if is_local(path):
+            local = os.stat(path)
+            return local.st_size, local.st_mtime_ns
+        remote = _gfile(path).stat(path)
+        return remote.length, remote.mtime_nsec
 
 
 def read(path: str) -> bytes:
-    with _os_errors(path), (open if is_local(path) else _gfile().GFile)(path, "rb") as file:
+    with reading(path), (open if is_local(path) else _gfile(path).GFile)(path, "rb") as file:
         return file.read()
 
 
 def open_for_reading(path: str) -> Any:
     """Unbuffered, for reads at scattered offsets."""
-    return open(path, "rb", buffering=0) if is_local(path) else _gfile().GFile(path, "rb")
+    return open(path, "rb", buffering=0) if is_local(path) else _gfile(path).GFile(path, "rb")
 
 
 def write(path: str, content: bytes) -> None:
     """Writes in place: a crash can leave part of `content`."""
-    with _os_errors(path), (open if is_local(path) else _gfile().GFile)(path, "wb") as file:
+    with writing(path), (open if is_local(path) else _gfile(path).GFile)(path, "wb") as file:
         file.write(content)
 
 
-def replace(path: str, content: bytes) -> None:
-    """Writes durably and atomically: a crash leaves the old content or the new."""
+def replace(path: str, content: bytes, *, writer: str = "") -> None:
+    """Writes durably and atomically: a crash leaves the old content or the new.
+
+    Processes that may replace one file at once each give a `writer` of their own.
+    """
     directory, name = os.path.split(path)
     # TensorBoard would read a draft with "tfevents" in its name.
-    draft = os.path.join(directory, f".{name.replace('tfevents', 'draft')}.draft")
-    write(draft, content)
-    sync(draft)
+    draft = os.path.join(directory, f".{name.replace('tfevents', 'draft')}{writer}.draft")
+    try:
+        write(draft, content)
+        sync(draft)
+    except FileError:
+        remove(draft)
+        raise
     rename(draft, path)
     sync(directory)
 
 
+def unique_name() -> str:
+    return f".{uuid.uuid4().hex[:12]}"
+
+
 def append(path: str, content: bytes) -> None:
     if is_local(path):
-        with open(path, "ab") as file:
+        with writing(path), open(path, "ab") as file:
             file.write(content)
     else:
         replace(path, (read(path) if exists(path) else b"") + content)
@@ -114,57 +143,106 @@ def append(path: str, content: bytes) -> None:
 def sync(path: str) -> None:
     """Flushes a file, or a directory's entries, to disk. Object stores do so on close."""
     if is_local(path):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        with writing(path):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def rename(source: str, target: str) -> None:
-    with _os_errors(source):
+    with writing(target):
         if is_local(source):
             os.replace(source, target)
         else:
-            _gfile().rename(source, target, overwrite=True)
+            _gfile(source).rename(source, target, overwrite=True)
 
 
 def make_directory(path: str) -> None:
-    with _os_errors(path):
+    with writing(path):
         if is_local(path):
             os.makedirs(path, exist_ok=True)
         else:
-            _gfile().makedirs(path)
+            _gfile(path).makedirs(path)
+
+
+def make_new_directory(path: str) -> bool:
+    """False if it is there already. On a disk, only one of several processes gets True."""
+    if exists(path):
+        return False
+    make_directory(os.path.dirname(path))
+    with writing(path):
+        try:
+            os.mkdir(path) if is_local(path) else make_directory(path)
+        except FileExistsError:
+            return False
+    return True
 
 
 def remove(path: str) -> None:
     """Removes a file or a whole directory, if it is there."""
     if not exists(path):
         return
-    with _os_errors(path):
+    with writing(path):
         if is_directory(path):
-            (shutil.rmtree if is_local(path) else _gfile().rmtree)(path)
+            (shutil if is_local(path) else _gfile(path)).rmtree(path)
         else:
-            (os.remove if is_local(path) else _gfile().remove)(path)
+            (os if is_local(path) else _gfile(path)).remove(path)
 
 
-def _gfile() -> Any:
-    import tensorflow as tf
+def reading(path: str) -> contextlib.AbstractContextManager[None]:
+    """Whatever fails within raises FileNotFoundError or FileError, wherever the path leads."""
+    return _explaining(f"Cannot read {path}")
 
-    return tf.io.gfile
+
+def writing(path: str) -> contextlib.AbstractContextManager[None]:
+    return _explaining(f"Cannot write to {path}")
 
 
 @contextlib.contextmanager
-def _os_errors(path: str) -> Iterator[None]:
-    """Gives callers one family of errors, wherever the path leads."""
-    if is_local(path):
-        yield
-        return
-    import tensorflow as tf
-
+def _explaining(failure: str) -> Iterator[None]:
     try:
         yield
-    except tf.errors.NotFoundError as error:
-        raise FileNotFoundError(error.message) from error
-    except tf.errors.OpError as error:
-        raise OSError(error.message) from error
+    except (FileNotFoundError, FileError):
+        raise
+    except OSError as error:
+        raise _file_error(f"{failure}: {error.strerror or error}.", error.errno) from error
+    except Exception as error:
+        tf = sys.modules.get("tensorflow")
+        if not (tf and isinstance(error, tf.errors.OpError)):
+            raise
+        cause = error.message.rpartition("}} ")[2].partition(" [Op:")[0].strip()
+        if isinstance(error, tf.errors.NotFoundError):
+            raise FileNotFoundError(cause) from error
+        number = errno.EACCES if isinstance(error, tf.errors.PermissionDeniedError) else None
+        raise _file_error(f"{failure}: {cause}", number) from error
+
+
+def _file_error(message: str, number: int | None) -> FileError:
+    error = FileError(message)
+    error.errno, error.exit_code = number, 2 if number in _LASTING else 1
+    return error
+
+
+def _local_mode(path: str) -> int | None:
+    """Unlike `os.path.exists`, it does not take a failing disk for a missing file."""
+    try:
+        return os.stat(path).st_mode
+    except OSError as error:
+        if error.errno in _ABSENT:
+            return None
+        raise
+
+
+def _gfile(path: str) -> Any:
+    import tensorflow as tf
+
+    scheme, known = path.partition("://")[0], tf.io.gfile.get_registered_schemes()
+    if scheme not in known:
+        listed = ", ".join(f"{each}://" for each in sorted(known) if each)
+        raise ConfigError(
+            f"TensorFlow has no file system for {path}. It has {listed}. Mount the store as a "
+            f"folder, or import a plugin that registers {scheme}://."
+        )
+    return tf.io.gfile

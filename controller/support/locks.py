@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Iterator
 
-from controller.errors import ConfigError
+from controller.errors import ConfigError, FileError
 from controller.support import files
 
 _TRAINING, _EVALUATION = ".training.lock", ".evaluation.lock"
@@ -45,7 +45,7 @@ def has_trainer(directory: str) -> bool:
     path = os.path.join(directory, _TRAINING)
     if not files.is_local(path) or not os.path.exists(path):
         return False
-    with open(path, "rb") as file:
+    with files.reading(path), open(path, "rb") as file:
         return not _try_lock(file.fileno(), fcntl.LOCK_SH)
 
 
@@ -67,10 +67,15 @@ def _lock(directory: str, name: str, refusal: ConfigError) -> Iterator[None]:
         yield
         return
     try:
-        files.make_directory(directory)
-        descriptor = os.open(os.path.join(directory, name), os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
+        with files.writing(directory):
+            os.makedirs(directory, exist_ok=True)
+            descriptor = os.open(os.path.join(directory, name), os.O_RDWR | os.O_CREAT, 0o666)
+    except FileNotFoundError as error:
         raise ConfigError(f"Cannot write to {directory}: {error.strerror}.") from error
+    except FileError as error:
+        if error.exit_code == ConfigError.exit_code:
+            raise ConfigError(error.message) from error
+        raise
     _held.add(descriptor)
     try:
         # `has_trainer` holds the lock for an instant, which must not turn a trainer away.

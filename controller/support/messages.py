@@ -32,6 +32,11 @@ def describe_secs(secs: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
+def warn_once(message: str) -> None:
+    """Of a file that one command reads many times. Epicycle's own printer shows it once."""
+    _log.warning("%s", message, extra={"once": True})
+
+
 class RepeatFilter(logging.Filter):
     """A step is traced for each split and each replica, and would warn of one thing each time."""
 

@@ -5,6 +5,7 @@ import os
 import gin
 
 import controller
+from controller.support import files
 from tasks.datasets.base import Images
 from tasks.datasets.digits import Digits
 from tasks.datasets.fashion_mnist import FashionMnist
@@ -29,7 +30,7 @@ def images_in(data_dir: str | None = None, image_size: int = 32, channels: int =
         raise controller.ConfigError(
             f"There is no folder {data_dir!r}.", setting="images_in.data_dir"
         )
-    names = os.listdir(folder)
+    names = files.list_names(folder)
     if any(name.startswith("train-images-idx3-ubyte") for name in names):
         return FashionMnist(folder)
     if any(name == "dataset_spec.json" or name.endswith(".tfrecords") for name in names):

@@ -49,7 +49,8 @@ class Images(abc.ABC):
             return self.read(split, with_training_ids=True)
         if "validation" in own:
             return self.training_part
-        is_held_out = _share_of_each_class(labels_of(self.training_part), self.validation_share)
+        share = _share_of_each_class(labels_of(self.training_part), self.validation_share)
+        is_held_out = controller.data.held_out(self.training_part, share)
         return self.training_part.subset(is_held_out if split == "validation" else ~is_held_out)
 
     def by_class(self, split: str, at_least: int) -> controller.data.Source:
@@ -67,7 +68,10 @@ class Images(abc.ABC):
                 f"The data has {len(classes)} classes: too few to train on some and hold out "
                 f"{count} others. Use fewer ways."
             )
-        is_held_out = np.isin(labels, classes[:count])
+        kept = controller.data.held_out(
+            self.training_part, np.isin(labels, classes[:count]), "class"
+        )
+        is_held_out = np.isin(labels, labels[kept])  # With whatever was added to those classes.
         return self.training_part.subset(is_held_out if split == "validation" else ~is_held_out)
 
     def _usable_splits(self, *, by_class: bool) -> tuple[str, ...]:

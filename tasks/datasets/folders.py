@@ -1,10 +1,11 @@
 """Data sets in a folder that the user names."""
 
 import functools
-import json
 import os
 
 import controller
+from controller.data import meta_dataset
+from controller.support import files
 from tasks.datasets.base import Images
 
 _SPLIT_FOLDERS = {
@@ -24,7 +25,7 @@ class ImageFolder(Images):
         self._read = functools.partial(
             controller.data.from_image_folder, image_size=image_size, channels=channels
         )
-        inside = {entry.name.lower(): entry.path for entry in os.scandir(folder) if entry.is_dir()}
+        inside = {name.lower(): os.path.join(folder, name) for name in _folders_in(folder)}
         found = {
             split: inside[name]
             for split, names in _SPLIT_FOLDERS.items()
@@ -32,10 +33,7 @@ class ImageFolder(Images):
             if name in inside
         }
         # A class may well be called "train", but it would hold images and not folders.
-        has_splits = "train" in found and any(
-            entry.is_dir() and not entry.name.startswith(".")
-            for entry in os.scandir(found["train"])
-        )
+        has_splits = "train" in found and bool(_folders_in(found["train"]))
         self._folders = found if has_splits else {"train": folder}
         self.own_splits = tuple(self._folders)
 
@@ -51,17 +49,12 @@ class MetaDataset(Images):
     def __init__(self, folder: str, image_size: int, channels: int) -> None:
         self.shape = (image_size, image_size, channels)
         self._folder = folder
-        path = os.path.join(folder, "dataset_spec.json")
-        try:
-            with open(path, encoding="utf-8-sig") as file:
-                counts = json.load(file)["classes_per_split"]
-            names = {"train": "TRAIN", "validation": "VALID", "test": "TEST"}
-            self.own_splits = tuple(split for split, name in names.items() if counts[name])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise controller.ConfigError(
-                f"Cannot read classes_per_split from {path}: {error!r}.",
-                setting="images_in.data_dir",
-            ) from error
+        self.own_splits = meta_dataset.splits_in(folder)
 
     def read(self, split: str, *, with_training_ids: bool) -> controller.data.Source:
         return controller.data.from_meta_dataset(self._folder, split, self.shape[0], self.shape[2])
+
+
+def _folders_in(folder: str) -> list[str]:
+    names = (name for name in files.list_names(folder) if not name.startswith("."))
+    return [name for name in names if files.is_directory(os.path.join(folder, name))]

@@ -1,0 +1,84 @@
+"""Lets a stop leave a training loop that waits for a batch, with the last step whole."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from controller.support.abandoning import Abandoned, Caller
+
+_log = logging.getLogger("epicycle")
+
+_Result = TypeVar("_Result")
+_PATIENCE_SECS = 5.0
+
+
+class InputWait:
+    """A loop that was left stays stuck on its thread, and fails if its batch does come.
+
+    Attributes:
+      was_left: Then TensorFlow's threads may all be stuck, and only eager ops are sure to run.
+    """
+
+    def __init__(self) -> None:
+        self.was_left = False
+        self._caller, self._hurried_at = Caller(), math.inf
+        with tf.device("cpu:0"):
+            self._is_waiting = tf.Variable(False, trainable=False)
+            self._may_step = tf.Variable(True, trainable=False)
+
+    def hurry(self) -> None:
+        self._hurried_at = min(self._hurried_at, time.monotonic())
+
+    @property
+    def is_hurried(self) -> bool:
+        return self._hurried_at < math.inf
+
+    def relax(self) -> None:
+        self._hurried_at = math.inf
+        self._may_step.assign(True)
+
+    def trace_step(self, read: Callable[[], Any], take_step: Callable[[Any], _Result]) -> _Result:
+        with tf.control_dependencies([self._is_waiting.assign(True, read_value=False)]):
+            batch = read()
+        leaves = tf.nest.flatten(batch, expand_composites=True)
+        with tf.control_dependencies([leaf for leaf in leaves if leaf is not None]):
+            has_come = self._is_waiting.assign(False, read_value=False)
+        with tf.control_dependencies([has_come]):
+            may_step = tf.raw_ops.Assert(condition=self._may_step.read_value(), data=["left"])
+        with tf.control_dependencies([may_step]):
+            return take_step(batch)
+
+    def run_loop(self, loop: Callable[[], _Result]) -> _Result:
+        """Raises Abandoned."""
+        try:
+            return self._caller.call(loop, self._leave_loop)
+        except tf.errors.InvalidArgumentError as error:
+            if self._may_step:
+                raise
+            self.was_left = True  # Its batch came just as it was being left.
+            raise Abandoned from error
+
+    def ask_pipeline(self, function: Callable[[], _Result]) -> _Result:
+        """Raises Abandoned. A pipeline does not answer while its read ahead hangs."""
+        began = time.monotonic()
+        return self._caller.call(function, lambda: self._is_overdue(since=began))
+
+    def _is_overdue(self, since: float = -math.inf) -> bool:
+        return time.monotonic() - max(since, self._hurried_at) > _PATIENCE_SECS
+
+    def _leave_loop(self) -> bool:
+        if not (self._is_overdue() and self._is_waiting):
+            return False
+        # The loop says that its batch has come, and then reads this: one sees the other's write.
+        self._may_step.assign(False)
+        if not self._is_waiting:
+            return False
+        _log.warning(
+            "The training data gave no batch in %g s. Stopping without it.", _PATIENCE_SECS
+        )
+        self.was_left = True
+        return True

@@ -1,0 +1,53 @@
+"""Makes calls that may never return, such as reads of an input pipeline, without being held."""
+
+import concurrent.futures
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+_POLL_SECS = 0.25
+
+
+class Abandoned(Exception):
+    """The call is still running, and whatever comes of it is dropped."""
+
+
+class Caller:
+    """Calls on a thread of its own. An executor's thread would keep the process from ending."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[Any] | None = None
+
+    def call(self, function: Callable[[], _Result], give_up: Callable[[], bool]) -> _Result:
+        """Asks `give_up` a few times a second, and raises Abandoned if it says so."""
+        if self._calls is None:
+            self._calls = queue.SimpleQueue()
+            threading.Thread(target=_serve, args=(self._calls,), name="input", daemon=True).start()
+            weakref.finalize(self, self._calls.put, None)
+        future: concurrent.futures.Future[_Result] = concurrent.futures.Future()
+        self._calls.put((function, future))
+        try:
+            self._wait(future, give_up)
+        except KeyboardInterrupt:  # It would not have cut a TensorFlow call short either.
+            self._wait(future, give_up)
+            raise
+        return future.result()
+
+    def _wait(self, future: concurrent.futures.Future[Any], give_up: Callable[[], bool]) -> None:
+        while not concurrent.futures.wait([future], _POLL_SECS).done:
+            if give_up():
+                self._calls = None
+                raise Abandoned
+
+
+def _serve(calls: "queue.SimpleQueue[Any]") -> None:
+    while call := calls.get():
+        function, future = call
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+        del call, function, future  # Or an idle thread would keep its Caller alive.
