@@ -1,6 +1,7 @@
-"""Kills a run at seeded random moments, and compares its end with an unbroken run's."""
+"""Kills and stops a run at seeded random moments, and compares its end with an unbroken run's."""
 
 import argparse
+import collections
 import multiprocessing
 import os
 import random
@@ -11,9 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import ROOT, command, launch, rows
+from common import ROOT, command, launch, launches_of, rows
 
 GIN_FILE = ROOT / "benchmarks/soak.gin"
+SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP
 
 # The runs to be killed are forked from a process that has done the slow imports.
 FORKS = multiprocessing.get_context("forkserver")
@@ -25,11 +27,12 @@ def run_launch_py(arguments, log):
     with open(log, "a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # This script may be under nohup.
     sys.argv = arguments[1:]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def run_until_killed(arguments, model_dir, step, delay):
+def run_until_killed(arguments, model_dir, step, delay, number):
     """With no `step`, the kill comes while the run is recovering from the last one."""
     log = Path(model_dir).with_suffix(".log")
     log.write_text("")
@@ -45,10 +48,16 @@ def run_until_killed(arguments, model_dir, step, delay):
     while run.is_alive() and not is_time():
         time.sleep(0.02)
     time.sleep(delay)
-    run.kill()
-    run.join()
-    if run.exitcode != -signal.SIGKILL:
-        sys.exit(f"The run ended by itself, with code {run.exitcode}:\n{log.read_text()}")
+    os.kill(run.pid, number)
+    run.join(60)
+    expected = -number if number == signal.SIGKILL else 128 + number
+    if run.exitcode != expected or "Traceback" in log.read_text():
+        run.kill()
+        sys.exit(f"After {number.name} the exit code was {run.exitcode}:\n{log.read_text()}")
+    if number != signal.SIGKILL and "Training" in log.read_text():
+        reached = launches_of(model_dir)[-1]["last_step"]
+        if reached and not Path(model_dir, f"ckpt-{reached}.json").exists():
+            sys.exit(f"{number.name} did not save step {reached}:\n{log.read_text()}")
 
 
 def outcome(model_dir):
@@ -75,8 +84,8 @@ def outcome(model_dir):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=60_000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     draws = random.Random(options.seed)
@@ -84,18 +93,19 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         unbroken, broken = f"{folder}/unbroken", f"{folder}/broken"
         launch(GIN_FILE, unbroken, length)
+        sent = collections.Counter()
         for step in sorted(draws.sample(range(1, options.steps * 3 // 4), options.kills)):
             moment = None if draws.random() < 0.2 else step
-            run_until_killed(
-                command(GIN_FILE, broken, length), broken, moment, draws.uniform(0, 0.06)
-            )
+            delay, number = draws.uniform(0, 0.06), draws.choice(SIGNALS)
+            run_until_killed(command(GIN_FILE, broken, length), broken, moment, delay, number)
+            sent[number.name] += 1
         launch(GIN_FILE, broken, length)
         expected, found = outcome(unbroken), outcome(broken)
         torn = len(list(Path(broken).glob("damaged/*")))
     if differing := [key for key in {*expected, *found} if expected.get(key) != found.get(key)]:
         sys.exit(f"After {options.kills} kills these differ: {sorted(differing)}")
     print(
-        f"{options.kills} kills in {options.steps} steps, {torn} of them during a save: "
+        f"{options.kills} kills {dict(sent)} in {options.steps} steps, {torn} during a save: "
         "weights, optimizer state, curves and surviving checkpoints are identical."
     )
 

@@ -38,6 +38,11 @@ def describe(number, image, semantic, instance):
             semantic.astype(np.uint8)[..., None]
         ).numpy(),
         "image/object/class/label": [digit + 1 for digit in digits],
+        "image/object/mask": [
+            tf.io.encode_png(np.uint8(instance == each)[..., None]).numpy()
+            for each in np.unique(instance)
+            if each
+        ],
         **boxes,
         "input_ids": [*digits, 0, 0, 0][:4],
         "input_mask": [1] * 4,

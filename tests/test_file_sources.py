@@ -232,3 +232,31 @@ def test_5000_classes_under_a_low_open_file_limit():
     assert process.returncode == 0 and saved() == [100], output
     assert (tf.train.load_variable("run", "task/seen") == 1).all()
     assert " W " not in output.partition("Indexing")[2] and "warning" not in output
+
+
+def leaves(names):
+    return [{"wn_id": "root", "children_ids": list(names)}] + [
+        {"wn_id": name, "children_ids": []} for name in names
+    ]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {
+            "superclasses_per_split": {"TRAIN": 2, "VALID": 1, "TEST": 1},
+            "classes_per_superclass": {"0": 1, "1": 2, "2": 1, "3": 2},
+        },
+        {
+            "split_subgraphs": {"TRAIN": leaves("abc"), "VALID": leaves("d"), "TEST": leaves("ef")},
+            "images_per_class": {"TRAIN": {"root": 12, "a": 4}, "VALID": {"d": 4}, "TEST": {}},
+        },
+    ],
+)
+def test_omniglots_and_imagenets_kinds_of_spec(spec):
+    write_meta_dataset((3, 1, 2))
+    names = {"class_names": dict(zip("012345", "abcdef", strict=True))}
+    Path("data/dataset_spec.json").write_text(json.dumps(spec | names))
+    splits = ("train", "validation", "test")
+    found = [controller.data.from_meta_dataset("data", split, 4).class_names for split in splits]
+    assert found == [["a", "b", "c"], ["d"], ["e", "f"]]

@@ -139,3 +139,33 @@ def test_overrides_apply_in_order():
 )
 def test_bad_settings(launch, binding, words):
     assert words in launch(binding, gin_file="garden_resnet.gin", expect=2).err
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig", "cp1252"])
+def test_yaml_as_editors_save_it(encoding):
+    Path("a.yaml").write_text("# é\r\ntask:\r\n  losses: {loss_weight: 2.5}", encoding, newline="")
+    task = controller.GardenTask("resnet_imagenet", config_files=["a.yaml"])
+    assert task.config.task.losses.loss_weight == 2.5
+
+
+def test_mask_rcnn_takes_its_annotations_from_data_dir(launch):
+    few = {"pre_nms_top_k": 8, "num_proposals": 8, "test_pre_nms_top_k": 8, "test_num_proposals": 8}
+    narrow = {"num_convs": 1, "num_filters": 4}
+    model = SMALL["retinanet"]["model"] | {
+        "rpn_head": narrow,
+        "detection_head": narrow | {"fc_dims": 4},
+        "mask_head": narrow,
+        "roi_generator": few,
+        "roi_sampler": {"num_sampled_rois": 4},
+        "mask_sampler": {"num_sampled_masks": 2},
+    }
+    del model["head"]
+    launch(
+        *small("retinanet", 1),
+        "GardenTask.experiment = 'maskrcnn_resnetfpn_coco'",
+        "GardenTask.defaults = None",
+        f"GardenTask.params_override = { {'task': {'model': model, 'train_data': DATA}} }",
+        gin_file="garden_retinanet.gin",
+    )
+    assert "mask_AP" in rows("validation")[-1]["metrics"]
+    assert sorted(path.name for path in Path().iterdir()) == ["data", "run"]

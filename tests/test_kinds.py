@@ -102,7 +102,7 @@ def test_it_matches_fit_restarts_scores_and_exports(launch, name):
     assert history("validation", "run/evaluations/1") == history("validation")[:1]
 
     shutil.copytree("run", "straight")
-    for path in Path("run").glob(f"ckpt-{STEPS}.*"):
+    for path in [*Path("run").glob(f"ckpt-{STEPS}.*"), Path("run/best.json")]:
         path.unlink()
     result = run(has_randomness)
     assert "warning" not in result.err and "ckpt-2." in result.out

@@ -47,7 +47,7 @@ def has_trained():
     return journal()["launches"][-1]["last_step"] > 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_ends_an_endless_inner_loop_and_loses_no_step(launch, number):
     sender = threading.Thread(
         target=lambda: (wait_until(has_trained), os.kill(os.getpid(), number))

@@ -61,7 +61,7 @@ def from_meta_dataset(
     return Source(_LabelledRecords(index, labels), len(labels), labels, names).map(parse)
 
 
-def splits_in(folder: str | os.PathLike[str]) -> tuple[str, ...]:
+def meta_dataset_splits(folder: str | os.PathLike[str]) -> tuple[str, ...]:
     """Those that have classes."""
     spec_path, spec = _read_spec(files.resolve(folder))
     with _understanding(spec_path):

@@ -282,8 +282,8 @@ def _require_room(stream: Stream) -> None:
     size = stream.batch_size * (_BYTES_TO_DRAW + sum(np.asarray(leaf).nbytes for leaf in leaves))
     if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise ConfigError(
-            f"A batch of {stream.batch_size:,} examples takes {size / 1e9:,.0f} GB, and this machine "
-            f"has {memory / 1e9:,.0f}. Lower Experiment.batch_size.",
+            f"A batch of {stream.batch_size:,} examples takes {size / 1e9:,.0f} GB, and this "
+            f"machine has {memory / 1e9:,.0f}. Lower Experiment.batch_size.",
             setting="Experiment.batch_size",
         )
 

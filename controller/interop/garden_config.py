@@ -75,7 +75,7 @@ def override_from_files(config: Any, paths: Sequence[str]) -> None:
 
 
 def point_at(config: Any, data_dir: str, patterns: Mapping[str, str]) -> None:
-    """Some tasks read their data's paths from the config. A split may be absent until it is read."""
+    """Some tasks read these paths from the config. A split may be absent until it is read."""
     for split, pattern in patterns.items():
         paths = _matching(data_dir, pattern)
         path = paths if len(paths) > 1 else "".join(paths)

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
+import faulthandler
 import logging
 import math
-import sys
-import threading
+import tempfile
 import time
-import traceback
 from collections.abc import Callable, Iterator
 
 from controller.policy.stillness import Stillness
@@ -148,9 +147,7 @@ class _Watchdog:
 
 def _stacks() -> str:
     """TensorFlow's own threads show only while they run Python, as in a py_function."""
-    names = {each.ident: each.name for each in threading.enumerate()}
-    return "\n".join(
-        f"{names.get(ident, 'A TensorFlow thread')}:\n{''.join(traceback.format_stack(frame))}"
-        for ident, frame in sys._current_frames().items()
-        if ident != threading.get_ident()
-    )
+    with tempfile.TemporaryFile("w+") as file:
+        faulthandler.dump_traceback(file, all_threads=True)
+        file.seek(0)
+        return file.read().rstrip()

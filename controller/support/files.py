@@ -216,7 +216,7 @@ def _explaining(failure: str) -> Iterator[None]:
         if isinstance(error, tf.errors.NotFoundError):
             raise FileNotFoundError(cause) from error
         number = errno.EACCES if isinstance(error, tf.errors.PermissionDeniedError) else None
-        raise _file_error(f"{failure}: {cause}", number) from error
+        raise _file_error(f"{failure}: {cause.rstrip('.')}.", number) from error
 
 
 def _file_error(message: str, number: int | None) -> FileError:

@@ -5,7 +5,6 @@ import os
 import gin
 
 import controller
-from controller.support import files
 from tasks.datasets.base import Images
 from tasks.datasets.digits import Digits
 from tasks.datasets.fashion_mnist import FashionMnist
@@ -30,7 +29,7 @@ def images_in(data_dir: str | None = None, image_size: int = 32, channels: int =
         raise controller.ConfigError(
             f"There is no folder {data_dir!r}.", setting="images_in.data_dir"
         )
-    names = files.list_names(folder)
+    names = os.listdir(folder)
     if any(name.startswith("train-images-idx3-ubyte") for name in names):
         return FashionMnist(folder)
     if any(name == "dataset_spec.json" or name.endswith(".tfrecords") for name in names):

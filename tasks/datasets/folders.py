@@ -4,8 +4,6 @@ import functools
 import os
 
 import controller
-from controller.data import meta_dataset
-from controller.support import files
 from tasks.datasets.base import Images
 
 _SPLIT_FOLDERS = {
@@ -49,12 +47,14 @@ class MetaDataset(Images):
     def __init__(self, folder: str, image_size: int, channels: int) -> None:
         self.shape = (image_size, image_size, channels)
         self._folder = folder
-        self.own_splits = meta_dataset.splits_in(folder)
+        self.own_splits = controller.data.meta_dataset_splits(folder)
 
     def read(self, split: str, *, with_training_ids: bool) -> controller.data.Source:
         return controller.data.from_meta_dataset(self._folder, split, self.shape[0], self.shape[2])
 
 
 def _folders_in(folder: str) -> list[str]:
-    names = (name for name in files.list_names(folder) if not name.startswith("."))
-    return [name for name in names if files.is_directory(os.path.join(folder, name))]
+    try:
+        return [each.name for each in os.scandir(folder) if each.is_dir() and each.name[0] != "."]
+    except PermissionError as error:
+        raise controller.ConfigError(f"Cannot read {folder}: {error.strerror}.") from error

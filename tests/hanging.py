@@ -1,0 +1,105 @@
+"""Tasks whose input hangs. It does so while there is a file named `hang`."""
+
+import itertools
+import time
+from pathlib import Path
+
+import gin
+import keras
+import tensorflow as tf
+
+import controller
+from controller.engine import input_wait
+from controller.policy import stillness
+from controller.runners import watchdog
+from tests import toy
+
+SHORT_WAITS = [
+    (input_wait, "_PATIENCE_SECS", 1.0),
+    (watchdog, "_OVERDUE_SECS", 1.5),
+    (watchdog, "_GRACE_SECS", 4.0),
+    (stillness, "_LEAST_STALL_SECS", 3.0),
+]
+
+
+def shorten_waits():
+    for module, name, secs in SHORT_WAITS:
+        setattr(module, name, secs)
+
+
+def on_one_thread():
+    shorten_waits()
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+
+
+def hang():
+    switch = Path("hang").absolute()
+    if switch.exists():
+        Path("hanging").touch()
+    while switch.exists():
+        time.sleep(0.2)
+
+
+@gin.configurable
+class Hanging(toy.Toy):
+    """Hangs once a launch has read `after` examples of `split`."""
+
+    def __init__(self, kind, split="train", after=150):
+        super().__init__()
+        self._kind, self._split, self._after, self._count = kind, split, after, itertools.count()
+
+    def _read(self, rows):
+        for _ in range(len(rows) if rows.ndim > 1 else 1):
+            if next(self._count) >= self._after:
+                hang()
+        return rows
+
+    def _through_python(self, features, labels, *seed):
+        read = tf.numpy_function(self._read, [features], tf.float32, stateful=False)
+        return tf.ensure_shape(read, features.shape), labels
+
+    def build_inputs(self, split, context):
+        source = super().build_inputs(split, context)
+        if split != self._split:
+            return source
+        if self._kind == "source":
+            return source.map(self._through_python)
+        features, labels = toy.examples(48, 0)
+        if self._kind == "py_dataset":
+            return _Batches(features, labels, self._read)
+        dataset = tf.data.Dataset.from_tensor_slices((features, labels)).shuffle(20)
+        if self._kind == "plain":
+            return dataset.map(self._through_python).batch(context.batch_size)
+        dataset = dataset.map(self._through_python, num_parallel_calls=4)
+        return dataset.batch(context.batch_size).prefetch(2)
+
+
+class _Batches(keras.utils.PyDataset):
+    def __init__(self, features, labels, read):
+        super().__init__()
+        self._features, self._labels, self._read = features, labels, read
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        rows = slice(8 * index, 8 * index + 8)
+        return self._read(self._features[rows]), self._labels[rows]
+
+
+@gin.configurable
+class HangsInTheStep(toy.Toy):
+    def train_step(self, inputs, model, optimizer):
+        logs = super().train_step(inputs, model, optimizer)
+        tf.numpy_function(lambda step: hang() if step > 12 else None, [optimizer.iterations], [])
+        return logs
+
+
+@gin.configurable
+class HangsInAHook(controller.Hook):
+    def __call__(self, state):
+        hang()
+
+
+def has_hung():
+    return Path("hanging").exists()

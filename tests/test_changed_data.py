@@ -1,0 +1,113 @@
+"""Data, and machines, that change between launches."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gin
+import numpy as np
+import pytest
+from PIL import Image
+
+import controller
+from tests import toy
+from tests.helpers import contents, saved
+
+
+def write_image(name, number):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (4, 4), (number % 256, number // 256, 0)).save(name)
+
+
+@pytest.fixture
+def classify(launch):
+    for number in range(60):
+        write_image(f"data/{('cat', 'dog', 'eel')[number % 3]}/{number}.png", number)
+
+    def run(steps, **flags):
+        settings = "DATA_DIR = 'data'", "images_in.image_size = 4", "Experiment.jit_compile = False"
+        return launch(
+            *settings, f"Experiment.train_steps = {steps}", gin_file="digits.gin", **flags
+        )
+
+    assert run(2).err == ""
+    return run
+
+
+@pytest.mark.parametrize("mode", ["train_and_eval", "eval", "export"])
+def test_a_rename_that_moves_class_ids_is_refused(classify, mode):
+    Path("data/cat").rename("data/kitten")
+    before = contents()
+    message = classify(4, mode=mode, expect=2).err
+    assert "'cat'" in message and "'kitten'" in message and "'dog' from 1 to 0" in message
+    assert contents() == before
+
+
+def test_a_rename_that_moves_no_id_only_warns(classify):
+    Path("data/cat").rename("data/Cats")
+    assert "'cat' to 'Cats'" in classify(4).err
+
+
+def test_unchanged_data_in_another_place_gets_no_warning(classify):
+    Path("data").rename("old")
+    shutil.copytree("old", "data", copy_function=shutil.copyfile)
+    assert classify(4).err == ""
+
+
+def test_added_and_removed_examples_get_a_warning(classify):
+    write_image("data/cat/00.png", 99)
+    assert "'train' data has changed since the save: it had 48 examples" in classify(4).err
+    assert classify(6).err == ""
+
+
+def test_other_arrays_get_a_warning_and_their_scores_do_not_compete(launch):
+    scripted = *toy.scripted([9, 1, 5]), "CheckpointHook.max_to_keep = 1"
+    launch(*scripted, "Experiment.train_steps = 1")
+    message = launch(*scripted, "Experiment.train_steps = 2", "Toy.eval_size = 9").err
+    assert "'validation' data has changed" in message and "'train'" not in message
+    assert controller.Run("run").best_step == 2 and saved() == [1, 2]
+
+
+@gin.configurable
+class HoldsOut(toy.Toy):
+    """Each example's first feature is its name."""
+
+    def __init__(self, names):
+        super().__init__()
+        self._names = np.array(names)
+
+    def build_inputs(self, split, context):
+        source = controller.data.from_arrays(np.outer(self._names, [1.0, 0, 0, 0]), self._names % 2)
+        mask = controller.data.held_out(
+            source, np.random.RandomState(0).permutation(len(source))[:8]
+        )
+        mask = ~mask if context.training else mask
+        Path(f"{split}.json").write_text(json.dumps(self._names[mask].tolist()))
+        return source.subset(mask)
+
+
+def test_no_example_moves_from_training_to_validation(launch):
+    draws, names, trained_on = np.random.RandomState(0), list(range(40)), set()
+    for steps in range(1, 5):
+        settings = "Experiment.task = @HoldsOut()", f"HoldsOut.names = {names}"
+        for mode in ("eval", "train_and_eval")[steps == 1 :]:
+            launch(*settings, f"Experiment.train_steps = {steps}", mode=mode)
+            held = set(json.loads(Path("validation.json").read_text()))
+            assert held and not held & trained_on
+        trained_on |= set(json.loads(Path("train.json").read_text()))
+        assert not held & trained_on and held | trained_on >= set(names)
+        names = draws.permutation([*names, 100 + steps, 200 + steps]).tolist()[1:]
+
+
+def test_an_added_image_leaves_the_validation_images_as_they_were(classify):
+    before = controller.Run("run").evaluate(2)
+    write_image("data/cat/00.png", 99)
+    assert controller.Run("run").evaluate(2) == before
+    assert "'validation'" not in classify(4).err
+
+
+def test_another_thread_count_is_named_at_every_later_launch(launch, monkeypatch):
+    for steps, (threads, is_other) in enumerate([(3, 0), (3, 0), (5, 1), (5, 1), (3, 0)], 1):
+        monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", str(threads))
+        message = launch(f"Experiment.train_steps = {steps}").err
+        assert "TF_NUM_INTRAOP_THREADS=3" in message if is_other else message == ""

@@ -1,0 +1,161 @@
+"""A stop ends a run whose input hangs, and a stall is reported."""
+
+import functools
+import json
+import os
+import pty
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from controller.policy.stillness import Stillness
+from tests import hanging
+from tests.helpers import assert_identical, history, saved, steps, tensors, wait_until
+
+EVERY_TEN = "CheckpointHook.every_steps = 10", "SummaryHook.every_steps = 7"
+
+
+def task(kind, split="train", after=150):
+    settings = {"kind": kind, "split": split, "after": after}
+    return (
+        "import tests.hanging",
+        "Experiment.task = @Hanging()",
+        *(f"Hanging.{name} = {value!r}" for name, value in settings.items()),
+    )
+
+
+@pytest.fixture
+def hung(spawn):
+    def start(*bindings, before=hanging.shorten_waits, **flags):
+        Path("hang").touch()
+        Path("hanging").unlink(missing_ok=True)
+        process = spawn("import tests.hanging", *bindings, before=before, **flags)
+        wait_until(hanging.has_hung, process)
+        return process
+
+    return start
+
+
+def status(launch):
+    return json.loads(launch(mode="status", json="true", gin_file=None).out)
+
+
+@pytest.mark.parametrize("kind", ["source", "plain", "prefetching", "py_dataset"])
+def test_a_stop_saves_the_last_step_and_the_run_resumes_exactly(hung, launch, kind):
+    bindings = *task(kind), *EVERY_TEN, "Experiment.train_steps = 60"
+    for before in (hanging.shorten_waits, hanging.on_one_thread):
+        process = hung(*bindings, before=before)
+        wait_until(lambda: "no progress" in process.output(), process)  # noqa: B023
+        reached = status(launch)["step"]
+        process.terminate()
+        assert process.wait(60) == 143, process.output()
+        assert saved()[-1] == reached == tensors()["optimizer/iterations"] > 0
+        bindings += (f"Hanging.after = {8 * reached * (kind in ('plain', 'prefetching')) + 60}",)
+    Path("hang").unlink()
+    launch(*bindings)
+    launch(*bindings, model_dir="straight")
+    assert_identical(tensors(), tensors("straight"))
+    assert history() == history(run="straight")
+
+
+@pytest.mark.parametrize("kind", ["source", "prefetching", "py_dataset"])
+def test_a_stop_leaves_an_evaluation_that_hangs(hung, launch, kind):
+    bindings = *task(kind, "validation", after=140), "EvalHook.every_steps = 3"
+    process = hung(*bindings, "CheckpointHook.at_steps = []", "CheckpointHook.keep_best = 0")
+    process.terminate()
+    assert process.wait(60) == 143, process.output()
+    assert tensors()["step"] == saved()[-1] >= max(steps("validation"), default=3)
+    Path("hang").unlink()
+    launch(*bindings)
+    assert steps("validation") == list(range(3, 31, 3))
+
+
+def test_max_run_secs_applies_to_a_first_loop_that_hangs(hung):
+    process = hung(*task("py_dataset", after=24), "Experiment.max_run_secs = 1e-3")
+    assert process.wait(60) == 75, process.output()
+
+
+@pytest.mark.parametrize(
+    ("binding", "code"), [("Experiment.max_run_secs = 1", 75), ("Experiment.stall_secs = 2", 1)]
+)
+def test_limits_apply_to_a_first_batch_that_hangs(hung, binding, code):
+    process = hung(*task("plain", after=0), binding)
+    assert process.wait(60) == code and not Path("run").exists(), process.output()
+
+
+def test_a_signal_ends_a_launch_whose_first_batch_hangs(hung):
+    process = hung(*task("plain", after=0))
+    process.terminate()
+    assert process.wait(60) == 143
+
+
+def test_a_stall_is_in_the_log_and_in_status_until_the_run_moves(hung, launch):
+    process = hung(*task("plain"))
+    wait_until(lambda: Path("run/run.json").exists() and status(launch)["stall"], process)
+    for text in (process.output(), launch(mode="status", gin_file=None).out):
+        assert "no progress" in text and "at step 1" in text and " in hang\n" in text
+    Path("hang").unlink()
+    assert process.wait(60) == 0 and status(launch)["stall"] is None
+
+
+def test_stall_secs_saves_and_exits_1(hung, launch):
+    process = hung(*task("source"), "Experiment.stall_secs = 2")
+    assert process.wait(60) == 1
+    assert "past Experiment.stall_secs" in process.output() and "Traceback" not in process.output()
+    report = status(launch)
+    assert report["state"] == "failed" and saved() == [report["step"]] != [0]
+
+
+def test_a_step_that_hangs_half_taken_is_not_saved(hung, launch):
+    process = hung("Experiment.task = @HangsInTheStep()", *EVERY_TEN)
+    process.terminate()
+    assert process.wait(60) == 143 and saved() == [10]
+    assert "resume from step 10" in process.output() and status(launch)["reason"] == "SIGTERM"
+
+
+def test_stall_secs_ends_a_hook_that_hangs(hung):
+    hook = "Experiment.hooks = [@HangsInAHook()]", "HangsInAHook.at_steps = [15]"
+    process = hung(*hook, *EVERY_TEN, "Experiment.stall_secs = 2")
+    assert process.wait(60) == 1 and saved() == [10] and "where hooks run" in process.output()
+
+
+def test_slow_steps_and_long_pauses_raise_the_bar():
+    still = Stillness(0, 0, step=0, place="training")
+    for now in range(1, 21):
+        still.observe(now, cpu_secs=min(now, 15), step=0, place="training")
+    assert (still.secs, still.idle_secs, still.stall_secs) == (20, 5, 30)
+    still.observe(21, 15, step=1, place="training")
+    assert (still.secs, still.idle_secs, still.stall_secs) == (0, 0, 200)
+    still.observe(22, 15, step=2, place="training")
+    assert still.stall_secs == 40
+
+
+def _ignore_hangups():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def test_under_nohup_a_hangup_changes_nothing(spawn):
+    hook = "Experiment.hooks = [@Signal()]", "Signal.at_steps = [5]", "Signal.number = 1"
+    assert spawn(*hook, before=_ignore_hangups).wait(120) == 0 and saved() == [30]
+
+
+def _on_terminal(name):
+    os.setsid()
+    terminal = os.open(name, os.O_RDWR)  # Which makes it the controlling one.
+    sys.stdout, sys.stderr = (os.fdopen(os.dup2(terminal, each), "w") for each in (1, 2))
+
+
+def test_closing_the_terminal_saves_and_stops(spawn, launch):
+    ours, theirs = pty.openpty()
+    before = functools.partial(_on_terminal, os.ttyname(theirs))
+    process = spawn("Experiment.train_steps = 1e9", before=before)
+    shown = b""
+    while b"steps/s" not in shown or not steps():
+        shown += os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert process.wait(60) == 129
+    report = status(launch)
+    assert report["reason"] == "SIGHUP" and saved()[-1] == report["step"]

@@ -1,0 +1,77 @@
+"""Images read as a viewer shows them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import controller
+from controller.data import pipelines
+
+PIXELS = np.random.RandomState(0).randint(0, 256, (6, 10, 3), np.uint8)
+GREY, IS_INK = PIXELS[..., :1].repeat(3, -1), PIXELS[..., 0] > 127
+INK_ON_WHITE = np.where(IS_INK[..., None], 0, 255).repeat(3, -1)
+
+
+def read_back(name, image, **options):
+    Path("data/class").mkdir(parents=True)
+    image.save(f"data/class/{name}", **options)
+    images, _ = next(
+        iter(pipelines.one_pass(controller.data.from_image_folder("data", (6, 10)), 1))
+    )
+    return np.rint(images[0].numpy() * 255)
+
+
+def ink(mode):
+    alpha = IS_INK[..., None] * np.uint8(255)
+    return Image.fromarray(np.dstack([PIXELS * 0, alpha])).convert(mode)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.webp", "a.tiff"])
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [
+        (2, np.fliplr(PIXELS)),
+        (3, np.rot90(PIXELS, 2)),
+        (6, np.rot90(PIXELS)),
+        (8, np.rot90(PIXELS, 3)),
+    ],
+)
+def test_exif_orientation(name, orientation, stored):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    assert (read_back(name, Image.fromarray(stored), exif=exif, lossless=True) == PIXELS).all()
+
+
+CASES = {
+    "palette.bmp": (Image.fromarray(PIXELS).quantize(60, Image.Quantize.MAXCOVERAGE), {}, PIXELS),
+    "one_bit.bmp": (Image.fromarray(~IS_INK), {}, INK_ON_WHITE),
+    "scan.tif": (Image.fromarray(PIXELS), {"compression": "tiff_lzw"}, PIXELS),
+    "sixteen.png": (Image.fromarray(GREY[..., 0] * np.uint16(257)), {}, GREY),
+    "sixteen.tiff": (Image.fromarray(GREY[..., 0] * np.uint16(257)), {}, GREY),
+    "ink.png": (ink("RGBA"), {}, INK_ON_WHITE),
+    "grey_ink.png": (ink("LA"), {}, INK_ON_WHITE),
+    "ink.gif": (ink("RGBA"), {}, INK_ON_WHITE),
+    "ink.webp": (ink("RGBA"), {"lossless": True}, INK_ON_WHITE),
+    "frames.webp": (
+        Image.fromarray(PIXELS),
+        {"lossless": True, "save_all": True, "append_images": [Image.fromarray(GREY)]},
+        PIXELS,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_formats(name):
+    image, options, expected = CASES[name]
+    np.testing.assert_array_equal(read_back(name, image, **options), expected)
+
+
+def test_a_loop_of_links_multiplies_nothing():
+    read_back("a.png", Image.fromarray(PIXELS))
+    Path("data/class/again").symlink_to(".")
+    Path("data/class/up").symlink_to("..")
+    Path("data/other").mkdir()
+    Image.fromarray(GREY).save("data/other/b.png")
+    assert controller.data.from_image_folder("data", 4).labels.tolist() == [0, 1]
