@@ -72,6 +72,11 @@ def test_a_stop_leaves_an_evaluation_that_hangs(hung, launch, kind):
     assert steps("validation") == list(range(3, 31, 3))
 
 
+def test_a_run_ends_though_its_read_ahead_hangs(hung):
+    process = hung(*task("source", after=8 * 6 + 1), "Experiment.train_steps = 2")
+    assert process.wait(60) == 0 and saved() == [2], process.output()
+
+
 def test_max_run_secs_applies_to_a_first_loop_that_hangs(hung):
     process = hung(*task("py_dataset", after=24), "Experiment.max_run_secs = 1e-3")
     assert process.wait(60) == 75, process.output()

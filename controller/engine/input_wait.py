@@ -1,5 +1,6 @@
 """Lets a stop leave a training loop that waits for a batch, with the last step whole."""
 
+import contextlib
 import logging
 import math
 import time
@@ -66,6 +67,12 @@ class InputWait:
         """Raises Abandoned. A pipeline does not answer while its read ahead hangs."""
         began = time.monotonic()
         return self._caller.call(function, lambda: self._is_overdue(since=began))
+
+    def let_go(self, drop_pipeline: Callable[[], None]) -> None:
+        """Dropping an iterator waits for its read ahead, too."""
+        self.hurry()
+        with contextlib.suppress(Abandoned):
+            self.ask_pipeline(drop_pipeline)
 
     def _is_overdue(self, since: float = -math.inf) -> bool:
         return time.monotonic() - max(since, self._hurried_at) > _PATIENCE_SECS

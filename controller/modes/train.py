@@ -1,5 +1,6 @@
 """Trains an Experiment, on the chief and on the other workers."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -42,12 +43,13 @@ def train(
         origin.warn_of_unused()
         if heartbeat:
             heartbeat.on_signal = controller.interrupt
-        result = controller.run(
-            experiment.train_steps,
-            startup_secs=time.monotonic() - began,
-            config=config,
-            display=functools.partial(progress.showing, trainer, directory),
-        )
+        with contextlib.closing(trainer.feed):
+            result = controller.run(
+                experiment.train_steps,
+                startup_secs=time.monotonic() - began,
+                config=config,
+                display=functools.partial(progress.showing, trainer, directory),
+            )
         _log.info("%s", summary.render(status.gather(directory), result.metrics))
     if heartbeat:
         heartbeat.end(result.exit_code)
