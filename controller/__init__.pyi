@@ -14,6 +14,7 @@ from .hooks.base import State as State
 from .hooks.checkpoint import CheckpointHook as CheckpointHook
 from .hooks.early_stopping import EarlyStoppingHook as EarlyStoppingHook
 from .hooks.evaluation import EvalHook as EvalHook
+from .hooks.plateau import PlateauHook as PlateauHook
 from .hooks.profile import ProfileHook as ProfileHook
 from .hooks.summary import SummaryHook as SummaryHook
 from .interop.garden import GardenTask as GardenTask

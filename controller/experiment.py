@@ -14,6 +14,7 @@ from controller.compat import gin_private, keras_compat
 from controller.data.sampling import Sampler
 from controller.engine import compilation, reuse
 from controller.engine.builder import Builder
+from controller.engine.epoch import Epoch
 from controller.engine.evaluator import TaskEvaluator
 from controller.engine.loader import ModelLoader
 from controller.engine.roles import ChiefTrainer
@@ -23,6 +24,7 @@ from controller.errors import ConfigError
 from controller.hooks.base import Hook
 from controller.hooks.lineup import Lineup
 from controller.loop import Controller
+from controller.policy import durations
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
 from controller.records import selection
 from controller.runners import plain
@@ -40,7 +42,7 @@ class Experiment:
     Args:
       strategy: A name or a `tf.distribute.Strategy`, for training. Evaluation is on one device.
       task: The Task to train.
-      train_steps: The step at which the run completes.
+      train_steps: The step at which the run completes, or such as '20 epochs'.
       batch_size: The number of examples in one step.
       eval_batch_size: The same for evaluation; `batch_size` by default.
       seed: Decides the initial weights, the data order and dropout.
@@ -54,6 +56,7 @@ class Experiment:
       jit_compile: Whether XLA compiles the training step. "auto" decides from its graph.
       solver: How losses become updates. By default, a Solver as gin configures it.
       stall_secs: Save what is whole and exit with code 1, after this long without progress.
+      steps_per_epoch: For training data whose size cannot be told.
     """
 
     def __init__(
@@ -61,7 +64,7 @@ class Experiment:
         strategy: Any = "auto",
         *,
         task: Task = gin.REQUIRED,
-        train_steps: int = gin.REQUIRED,
+        train_steps: int | str = gin.REQUIRED,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
         seed: int = 0,
@@ -75,9 +78,10 @@ class Experiment:
         jit_compile: bool | str = "auto",
         solver: Solver | None = None,
         stall_secs: float | None = None,
+        steps_per_epoch: float | None = None,
     ) -> None:
         self.arguments = checks.arguments(locals())
-        self.train_steps = checks.integer("Experiment.train_steps", train_steps)
+        length = durations.checked_length("Experiment.train_steps", train_steps)
         self._batch_size = checks.integer("Experiment.batch_size", batch_size)
         self._eval_batch_size = (
             checks.optional_integer("Experiment.eval_batch_size", eval_batch_size)
@@ -99,12 +103,24 @@ class Experiment:
         solver = solver() if isinstance(solver, type) else solver or Solver()
         if not isinstance(solver, Solver):
             raise checks.reject("Experiment.solver", solver, "a controller.Solver")
-        self.solver = self.task.solver = solver.for_run(self.train_steps)
+        self.epoch = Epoch(
+            durations.checked_epoch("Experiment.steps_per_epoch", steps_per_epoch),
+            self._batch_size,
+            lambda: self._builder(Replicas.single()).inputs("train"),
+        )
+        self.scale = durations.Scale(length, self.epoch.steps)
+        self.solver = self.task.solver = solver.for_run(self.scale)
         self._require_even_pieces(strategy.count if isinstance(strategy, Replicas) else 1)
         self.eval_splits = list(dict.fromkeys(checks.as_list(self.task.eval_splits)))
+        self.test_splits = list(dict.fromkeys(checks.as_list(self.task.test_splits)))
         self.objective = Objective.checked(best_metric, best_mode, self.eval_splits)
         self.hooks = Lineup(checks.as_list(hooks), self.objective)
         self._sampler, self._warm_start = Sampler(), WarmStart()
+
+    @property
+    def train_steps(self) -> int:
+        """If it is given in epochs, this may read the training data."""
+        return self.scale.train_steps or 0
 
     @functools.cached_property
     def replicas(self) -> Replicas:
@@ -136,13 +152,16 @@ class Experiment:
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
         """Traces each split's step, and tries it on a batch."""
-        return self._scorer(trainer.loader).build(trainer.state)
+        return self._scorer(trainer.loader).build(trainer)
 
     def build_controller(
         self, trainer: TaskTrainer, model_dir: str, *, evaluate: bool
     ) -> Controller:
         # A trainer that does not evaluate still prunes by best_metric, so that name is checked.
         evaluators = self.build_evaluators(trainer) if evaluate or self.objective else {}
+        tester = self.build_tester(trainer.loader)
+        if tester:
+            tester.build(trainer)  # So that a mistake does not wait for the end.
         return Controller(
             trainer=trainer,
             model_dir=model_dir,
@@ -152,12 +171,20 @@ class Experiment:
             best_mode=self.objective.mode if self.objective else None,
             max_run_secs=self.max_run_secs,
             stall_secs=self.stall_secs,
+            tester=tester,
         )
 
-    def build_scorer(self) -> Scorer:
+    def build_scorer(self, split: str | None = None) -> Scorer:
+        """For the evaluation splits, or for the whole of `split`."""
+        if split is not None:
+            plain.check_split_name(split)
+            return Scorer(self.build_loader(), [split], None, None)
         if not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
         return self._scorer(self.build_loader())
+
+    def build_tester(self, loader: ModelLoader) -> Scorer | None:
+        return Scorer(loader, self.test_splits, None, None) if self.test_splits else None
 
     def build_loader(self) -> ModelLoader:
         """For the modes that only read checkpoints."""
@@ -169,7 +196,7 @@ class Experiment:
 
     def _builder(self, replicas: Replicas) -> Builder:
         self.task.solver = self.solver  # Another Experiment may share the Task.
-        sizes = self._batch_size, self._eval_batch_size
+        sizes = self._batch_size, self._eval_batch_size, self.epoch
         return Builder(self.task, replicas, self._sampler, self._seed, self._precision, *sizes)
 
     def _scorer(self, loader: ModelLoader) -> Scorer:
@@ -206,7 +233,10 @@ def _checked_task(task: Any) -> Task:
         task = task()
     if not isinstance(task, Task):
         raise checks.reject("Experiment.task", task, "a controller.Task, written @MyTask()")
-    splits = checks.as_list(task.eval_splits)
+    evaluated, tested = checks.as_list(task.eval_splits), checks.as_list(task.test_splits)
+    splits = [*evaluated, *tested]
+    if both := [split for split in tested if split in evaluated]:
+        raise ConfigError(f"{both[0]!r} is in both eval_splits and test_splits. Leave it in one.")
     for split in splits:
         plain.check_split_name(split)
     required = {"build_model": "(self)", "build_inputs": "(self, split, context)"}

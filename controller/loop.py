@@ -23,18 +23,21 @@ from controller.errors import EpicycleError, RunError
 from controller.hooks import dispatch
 from controller.hooks.base import Hook, State
 from controller.hooks.lineup import Lineup
+from controller.policy import durations
 from controller.policy.cadence import Clock, Throttle
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
 from controller.policy.schedule import Schedule
 from controller.records import directory, journal, stop, stored_config
 from controller.records.config import Config
 from controller.records.metrics import TRAIN_SPLIT
-from controller.runners import plain, watchdog
-from controller.runners.base import Evaluator, Trainer
+from controller.runners import plain, testing, watchdog
+from controller.runners.base import Evaluator, Tester, Trainer
 from controller.runners.progress import Progress
+from controller.runners.rate import Rate
 from controller.runners.saver import Saver
 from controller.runners.scoring import Evaluations
 from controller.runners.summariser import Summariser
+from controller.runners.watchdog import Place
 from controller.support import checks, files, locks
 from controller.support.interruption import Interruption
 
@@ -71,6 +74,8 @@ class Controller:
       max_run_secs: Save and stop once `run` has taken this long.
       clock: Returns the time in seconds.
       stall_secs: Save what is whole, and fail, after this long without progress.
+      steps_per_epoch: For durations such as '2 epochs', with a trainer of your own.
+      tester: An Experiment gives this, for its Task's test splits.
     """
 
     def __init__(
@@ -82,18 +87,22 @@ class Controller:
         checkpoint: tf.train.Checkpoint | None = None,
         evaluators: Mapping[str, orbit.AbstractEvaluator | None] | None = None,
         hooks: Iterable[Hook] = (),
-        steps_per_loop: int = 1000,
+        steps_per_loop: int | str = 1000,
         best_metric: str | None = DEFAULT_BEST_METRIC,
         best_mode: str | None = None,
         max_run_secs: float | None = None,
         clock: Clock = time.monotonic,
         stall_secs: float | None = None,
+        steps_per_epoch: float | None = None,
+        tester: Tester | None = None,
     ) -> None:
         self._directory = files.checkpoint_directory(model_dir)
         self._trainer = plain.managed_trainer(trainer, global_step, checkpoint)
         self._splits = list(evaluators or {})
         self._evaluators = plain.managed_evaluators(evaluators or {})
-        self._steps_per_loop = checks.integer("Controller.steps_per_loop", steps_per_loop)
+        self._steps_per_loop = durations.checked("Controller.steps_per_loop", steps_per_loop)
+        self._epoch = durations.checked_epoch("steps_per_epoch", steps_per_epoch)
+        self._tester = tester
         self._objective = Objective.checked(best_metric, best_mode, self._splits)
         self._hooks = Lineup(hooks, self._objective)
         self._max_run_secs = checks.optional_positive("max_run_secs", max_run_secs) or math.inf
@@ -102,14 +111,18 @@ class Controller:
 
     def run(
         self,
-        train_steps: int,
+        train_steps: int | str,
         *,
         startup_secs: float = 0.0,
         config: Config | None = None,
         display: Display = contextlib.nullcontext,
     ) -> Result:
         """Trains up to step `train_steps`. `startup_secs` already spent count as run time."""
-        train_steps = checks.integer("train_steps", train_steps)
+        length = durations.checked_length("train_steps", train_steps)
+        scale = durations.Scale(length, lambda: self._epoch or self._trainer.steps_per_epoch())
+        train_steps, steps_per_loop = scale.steps(length), scale.steps(self._steps_per_loop)
+        self._hooks.count_steps(scale)
+        self._check_plateau()
         began, deadline = time.monotonic(), self._clock() + self._max_run_secs - startup_secs
         trainer, path = self._trainer, self._directory
         limits = watchdog.Limits(lambda: self._clock() >= deadline, self._stall_secs)
@@ -120,7 +133,8 @@ class Controller:
             checkpoint = store.newest_whole(
                 had_checkpoints=record.has_committed, verified=trainer.built_from
             )
-            with watchdog.watching(limits, self._interruption):
+            reread = trainer.count_batches_reread
+            with watchdog.watching(limits, self._interruption, lambda: Place(batches=reread())):
                 progress, saved = self._resume(checkpoint, train_steps)
             settings = self._stop_settings(train_steps, config)
             if record.stop and record.stop.step == progress.step:
@@ -134,17 +148,30 @@ class Controller:
                 store, record, writers, lambda: int(trainer.step), config
             ) as opened:
                 parts = trainer, self._evaluators, self._hooks, self._interruption, self._clock
-                loop = _Loop(*parts, opened, progress, saved, settings)
+                # Beside a separate evaluator, only that one learns which checkpoint is the best.
+                tester = self._tester if self._evaluators or not self._splits else None
+                loop = _Loop(*parts, opened, progress, saved, settings, tester)
                 with (
                     watchdog.watching(limits, self._interruption, loop.locate, opened),
                     display(progress),
                     trainer.summaries.recording_now(),
                 ):
-                    return loop.run(self._steps_per_loop, deadline)
+                    return loop.run(steps_per_loop, deadline)
 
     def interrupt(self, signal_number: int) -> None:
         """From any thread, makes `run` save and return as that signal would."""
         self._interruption.stop_on(signal_number)
+
+    def _check_plateau(self) -> None:
+        rules, hooks = self._hooks.evaluation, self._hooks
+        if hooks.plateau.patience:
+            self._trainer.set_rate_multiplier(hooks.plateau.factor)  # Which a trainer may refuse.
+            by_clock = rules.throttle_secs or rules.max_time_share
+            if by_clock or hooks.cadences[hooks.evaluation_name].every_secs or not self._evaluators:
+                _log.warning(
+                    "PlateauHook follows evaluations that depend on the clock or on another "
+                    "process, so the weights may differ from run to run."
+                )
 
     def _resume(self, checkpoint: Checkpoint | None, train_steps: int) -> tuple[Progress, Any]:
         """Changes no file, so that a checkpoint which does not fit is left as it was."""
@@ -173,6 +200,10 @@ class Controller:
         record.add_launch(last, progress.step, evaluates=bool(self._evaluators), startup_secs=secs)
         record.has_committed = bool(store.checkpoints)
         record.train_steps, record.eval_splits = progress.train_steps, self._splits
+        record.test_splits = list(self._tester.writers) if self._tester else []
+        late = record.late_multipliers
+        progress.rate_multiplier = late.get(str(progress.step), progress.rate_multiplier)
+        record.late_multipliers = {at: x for at, x in late.items() if int(at) <= progress.step}
         record.retention = self._hooks.checkpoint.retention
         record.choose_by(self._objective)
 
@@ -190,11 +221,13 @@ class _Loop:
     _progress: Progress
     _saved: Any
     _settings: stop.Settings
+    _tester: Tester | None
 
     def __post_init__(self) -> None:
         trainer, hooks, clock, run = self._trainer, self._hooks, self._clock, self._run
         progress, saved, settings = self._progress, self._saved, self._settings
         self._first_step = progress.step
+        self._test_scores: dict[str, float] = {}
         self._config = settings.config.values() if settings.config else {}
         log, cadence = run.logs[TRAIN_SPLIT], hooks.cadences[hooks.summary_name]
         # An early stop summarises after its checkpoint, so the log has the last word.
@@ -206,6 +239,8 @@ class _Loop:
         rules = hooks.evaluation
         throttle = Throttle(rules.throttle_secs, rules.max_time_share, clock())
         self._evaluations = Evaluations(self._evaluators, run, rules.eval_steps, throttle, clock)
+        after_plateaus = hooks.plateau.multiplier if hooks.plateau.patience else None
+        self._rate = Rate(trainer, run, progress, self._saver, after_plateaus)
         self._schedule = Schedule(hooks.cadences, clock)
         self._judged_revision = self._pruned_revision = -1
 
@@ -234,11 +269,13 @@ class _Loop:
             raise failure
         return result
 
-    def locate(self) -> watchdog.Place:
+    def locate(self) -> Place:
         """From any thread."""
         step, activity = int(self._trainer.step), self._run.timesheet.activity
         is_writing = self._saver.is_writing or activity == "saving"
-        return watchdog.Place(step, activity, self._evaluations.batches_scored, is_writing)
+        tests = self._tester.evaluators if self._tester else {}
+        counts = [each.batches_scored for each in {**self._evaluators, **tests}.values()]
+        return Place(step, activity, None if None in counts else sum(counts), is_writing)
 
     def _inner_loop(self, steps_per_loop: int, deadline: float) -> bool:
         """Returns whether it took a step. A stop may come while it waits for its first batch."""
@@ -284,6 +321,7 @@ class _Loop:
         if self._run.is_among_the_best(progress.step):
             self._save()
         self._stop_if_out_of_patience()
+        self._rate.follow_scores()
         self._prune()
         progress.scores = self._run.scores.latest()
 
@@ -340,8 +378,10 @@ class _Loop:
 
     def _report_evaluation(self, hooks: Iterable[Hook]) -> None:
         self._progress.evaluation_reported, state = True, self._state()
-        for hook in hooks:
-            hook.on_evaluation(state)
+        if listening := [hook for hook in hooks if dispatch.overrides(hook, "on_evaluation")]:
+            with self._trainer.as_scored():
+                for hook in listening:
+                    hook.on_evaluation(state)
 
     def _stop_if_out_of_patience(self) -> None:
         rule, scores = self._hooks.stopping, self._run.scores
@@ -378,16 +418,23 @@ class _Loop:
             step=progress.step,
             train_steps=progress.train_steps,
             model=self._trainer.model,
-            metrics={**(averages or progress.averages), **self._run.scores.latest()},
+            metrics={**(averages or progress.averages), **self._run.scores.latest()}
+            | self._test_scores,
             model_dir=self._run.path,
             status=progress.status,
             config=self._config,
             optimizer=self._trainer.optimizer,
             request_stop=self._request_stop,
+            set_rate_multiplier=self._rate.set_multiplier,
         )
 
     def _conclude(self) -> Result:
         progress, interruption = self._progress, self._interruption
+        if self._tester and not interruption:
+            run = self._run
+            with run.timesheet.charging("evaluating"):
+                limits = run.path, run.scores.objective, interruption.__bool__
+                self._test_scores = testing.score_the_best(self._tester, *limits)
         if interruption.has_failed:
             raise RunError(str(interruption.reason))
         exit_code = interruption.exit_code

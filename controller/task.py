@@ -34,11 +34,13 @@ class Task:
 
     Attributes:
       eval_splits: The names of the splits to evaluate on.
+      test_splits: Those to score once, on the best checkpoint, when the run ends.
       loss_keys: Optional. The keys of `build_losses`, for `--mode=plan`, which builds no model.
       solver: The experiment's Solver, set before any method is called.
     """
 
     eval_splits: Sequence[str] = ("validation",)
+    test_splits: Sequence[str] = ()
     loss_keys: Sequence[str] | None = None
     solver: Solver
 

@@ -44,11 +44,13 @@ def hang():
 class Hanging(toy.Toy):
     """Hangs once a launch has read `after` examples of `split`."""
 
-    def __init__(self, kind, split="train", after=150):
+    def __init__(self, kind, split="train", after=150, read_secs=0):
         super().__init__()
+        self._read_secs = read_secs
         self._kind, self._split, self._after, self._count = kind, split, after, itertools.count()
 
     def _read(self, rows):
+        time.sleep(self._read_secs)
         for _ in range(len(rows) if rows.ndim > 1 else 1):
             if next(self._count) >= self._after:
                 hang()

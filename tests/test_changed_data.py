@@ -111,3 +111,30 @@ def test_another_thread_count_is_named_at_every_later_launch(launch, monkeypatch
         monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", str(threads))
         message = launch(f"Experiment.train_steps = {steps}").err
         assert "TF_NUM_INTRAOP_THREADS=3" in message if is_other else message == ""
+
+
+def test_a_renamed_class_stays_in_validation(classify):
+    before = controller.Run("run").evaluate(2)
+    Path("data/cat").rename("data/cats")
+    classify(4)
+    write_image("data/dog/00.png", 99)
+    assert controller.Run("run").evaluate(2) == before
+
+
+def test_equal_rows_are_not_all_held_out(launch):
+    for steps, names in enumerate([[0, 1] * 20, [0, 1] * 20 + [2]], 1):
+        launch(
+            "Experiment.task = @HoldsOut()",
+            f"HoldsOut.names = {names}",
+            f"Experiment.train_steps = {steps}",
+        )
+        assert len(json.loads(Path("validation.json").read_text())) == 8
+
+
+def test_training_on_is_refused_if_no_example_can_be_recognised(launch):
+    task, names = "Experiment.task = @HoldsOut()", list(range(40))
+    launch(task, f"HoldsOut.names = {names}", "Experiment.train_steps = 1")
+    shifted = f"HoldsOut.names = {[name + 100 for name in [-1, *names]]}"
+    assert "cannot be found" in launch(task, shifted, expect=2).err
+    launch(task, shifted, mode="eval")
+    launch(task, f"HoldsOut.names = {[name + 100 for name in names]}")

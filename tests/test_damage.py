@@ -205,3 +205,14 @@ def test_a_running_tensorboard_does_not_double_back(launch):
         (each.step, tf.make_ndarray(each.tensor_proto)) for each in board.Reload().Tensors("loss")
     ]
     assert shown == [(row["step"], np.float32(row["metrics"]["loss"])) for row in rows()]
+
+
+def test_after_a_launch_that_renames_the_split_and_takes_no_step_every_mode_agrees(
+    finished, launch
+):
+    launch(*FINISHED, "Toy.eval_splits = ['dev']", "Experiment.best_metric = 'dev/score'")
+    best = Run("run").best_step
+    for mode in ("eval", "export"):
+        assert f"ckpt-{best}" in launch(mode=mode, gin_file=None).out
+    launch(gin_file=None)
+    assert Run("run").best_step == BEST

@@ -176,3 +176,14 @@ def test_a_passing_error_in_a_users_reader_exits_1(launch, kind, split, at):
     settings = f"Flaky.kind = {kind!r}", f"Flaky.split = {split!r}", f"Flaky.at = {at}"
     last = launch("Experiment.task = @Flaky()", *settings, expect=1).err.splitlines()[-1]
     assert last.startswith("error:") and "Input/output error" in last
+
+
+def test_output_may_be_a_folder_that_cannot_be_replaced(launch, monkeypatch):
+    launch()
+    Path("mounted").mkdir()
+    monkeypatch.setattr(os.path, "ismount", lambda path: path.endswith("mounted"))
+    inode = os.stat("mounted").st_ino
+    for _ in range(2):
+        launch(mode="export", output="mounted")
+    assert os.stat("mounted").st_ino == inode and not list(Path("mounted").glob(".*"))
+    assert tf.saved_model.load("mounted").serve(tf.ones([3, 4])).shape == (3, 2)

@@ -169,3 +169,14 @@ def test_mask_rcnn_takes_its_annotations_from_data_dir(launch):
     )
     assert "mask_AP" in rows("validation")[-1]["metrics"]
     assert sorted(path.name for path in Path().iterdir()) == ["data", "run"]
+
+
+def test_gardens_ema_maps_onto_ours(launch):
+    override = {
+        "task": SMALL["bert"],
+        "trainer": {"optimizer_config": {"ema": {"average_decay": 0.9}}},
+    }
+    launch(
+        *small("bert", 2), f"GardenTask.params_override = {override}", gin_file="garden_bert.gin"
+    )
+    assert tensors(under="ema/")["ema/count"] == 2 and len(tensors(under="ema/model/")) > 10

@@ -113,6 +113,14 @@ def test_stall_secs_saves_and_exits_1(hung, launch):
     assert report["state"] == "failed" and saved() == [report["step"]] != [0]
 
 
+def test_reading_the_way_back_to_a_hang_is_progress(hung, spawn):
+    bindings = *task("plain"), "Experiment.stall_secs = 2", "Experiment.train_steps = 20"
+    assert hung(*bindings).wait(60) == 1
+    Path("hang").unlink()
+    process = spawn(*bindings, "Hanging.read_secs = 0.04", before=hanging.shorten_waits)
+    assert process.wait(120) == 0 and "batches again" in process.output(), process.output()
+
+
 def test_a_step_that_hangs_half_taken_is_not_saved(hung, launch):
     process = hung("Experiment.task = @HangsInTheStep()", *EVERY_TEN)
     process.terminate()
@@ -135,6 +143,8 @@ def test_slow_steps_and_long_pauses_raise_the_bar():
     assert (still.secs, still.idle_secs, still.stall_secs) == (0, 0, 200)
     still.observe(22, 15, step=2, place="training")
     assert still.stall_secs == 40
+    still.observe(3600, 15, step=2, place="training")  # It was suspended.
+    assert still.secs == 2
 
 
 def _ignore_hangups():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import controller
 from controller.data import pipelines
@@ -75,3 +75,18 @@ def test_a_loop_of_links_multiplies_nothing():
     Path("data/other").mkdir()
     Image.fromarray(GREY).save("data/other/b.png")
     assert controller.data.from_image_folder("data", 4).labels.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.webp"])
+def test_bad_exif_and_long_text_are_passed_over(name):
+    text = PngImagePlugin.PngInfo()
+    text.add_text("history", "x" * (2 << 20), zip=True)
+    options = {"exif": b"Exif\0\0junk and more junk", "pnginfo": text, "lossless": True}
+    assert (read_back(name, Image.fromarray(PIXELS), **options) == PIXELS).all()
+
+
+def test_pixels_of_no_known_range_are_refused():
+    Path("data/class").mkdir(parents=True)
+    Image.fromarray(np.float32(GREY[..., 0])).save("data/class/a.tiff")
+    with pytest.raises(controller.ConfigError, match=r"a\.tiff: .*32 bits"):
+        pipelines.read_batch_of_pass(controller.data.from_image_folder("data", 4), 1, 0)

@@ -1,47 +1,60 @@
 """Cadences, schedules and objectives, against plain enumeration. The clock is fake."""
 
 import math
+from fractions import Fraction
 
 import hypothesis
 import pytest
 from hypothesis import strategies as st
 
 from controller.errors import ConfigError
-from controller.policy.cadence import Cadence, StepRate, Throttle
+from controller.policy.cadence import Cadence, CadenceSettings, StepRate, Throttle
+from controller.policy.durations import Scale
 from controller.policy.firings import Firings
 from controller.policy.objective import Objective
 from controller.policy.schedule import Schedule
 
+
+def cadence(every, named):
+    """In a run of 70 steps, of 50 examples in batches of 8."""
+    scale = Scale(70, lambda: Fraction(50, 8))
+    return CadenceSettings.checked("Hook", every, None, named).in_steps(scale)
+
+
 cadences = st.builds(
-    lambda every, named: Cadence.checked("Hook", every, None, named),
-    st.none() | st.integers(1, 30),
+    cadence,
+    st.none() | st.integers(1, 30) | st.sampled_from(["1 epoch", "0.3 epochs", "0.1 epoch", "7%"]),
     st.lists(st.integers(0, 90), max_size=4),
 )
 
 
 def enumerated(cadence, after, last):
     every = cadence.every_steps
-    steps = {*cadence.at_steps, *(range(every, last + 1, every) if every else ())}
+    steps = {*cadence.at_steps, *(math.ceil(k * every) for k in range(1, 99) if every)}
     return sorted(step for step in steps if after < step <= last)
 
 
-@hypothesis.given(cadences, st.integers(-1, 90), st.integers(1, 90), st.integers(1, 20))
+@hypothesis.given(
+    cadences, st.integers(-1, 90), st.integers(1, 90), st.fractions(1, 20, max_denominator=4)
+)
 def test_a_cadence_fires_on_its_multiples_and_named_steps(cadence, after, last, period):
     expected, firings = enumerated(cadence, after, last), Firings(cadence, after, last)
     assert [step for step in range(after + 1, last + 1) if cadence.includes(step)] == expected
     assert (list(firings), len(firings), firings[-2:]) == (expected, len(expected), expected[-2:])
-    assert firings.first_from(period) == next((each for each in expected if each >= period), None)
-    first = (max(after, 0) // period + 1) * period
+    assert firings.first_from(math.ceil(period)) == next(
+        (each for each in expected if each >= period), None
+    )
+    first = math.ceil((max(after, 0) // period + 1) * period)
     periods = {step // period for step in expected if step >= first}
     assert firings.count_periods(period, first, last) == len(periods)
 
 
 def test_a_cadence_is_every_1000_steps_unless_it_is_told_anything():
-    assert Cadence.checked("Hook", None, None, None).next_after(0) == 1000
-    assert Cadence.checked("Hook", None, None, []).next_after(0) is None
-    assert Cadence.checked("Hook", 1e3, None, 5) == Cadence(1000, None, (5,))
+    assert cadence(None, None).next_after(0) == 1000
+    assert cadence(None, []).next_after(0) is None
+    assert cadence(1e3, 5) == Cadence(1000, None, (5,))
     with pytest.raises(ConfigError, match=r"Hook.every_steps .* For never"):
-        Cadence.checked("Hook", 0, None, None)
+        cadence(0, None)
 
 
 def test_a_schedule_cuts_loops_by_step_and_by_clock():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import test_weights
+from tests import test_weights, toy
 from tests.helpers import (
     assert_close,
     assert_identical,
@@ -141,3 +141,25 @@ def test_a_weighted_loss_is_the_same_on_two_workers(launch, cluster):
     finish(workers)
     assert_close(tensors(), tensors("one"))
     assert history()[0][1] == pytest.approx(history(run="one")[0][1], abs=1e-5)
+
+
+def test_everyday_training_is_the_same_on_two_workers(launch, cluster):
+    same = (
+        *toy.scripted([9, *[5] * 7, 6]),
+        "import tests.test_fine_tuning",
+        "Experiment.task = @WithATest()",
+        "Experiment.train_steps = '4 epochs'",
+        "EvalHook.every_steps = '1 epoch'",
+        "Solver.ema_decay = 0.9",
+        "Solver.freeze = ['blocks']",
+        "Solver.unfreeze_at = '40%'",
+        "Solver.log_gradient_norm = True",
+        "PlateauHook.patience = 1",
+    )
+    workers = cluster(*same)
+    launch(*same, model_dir="one")
+    finish(workers)
+    assert_close(tensors(under=("model/", "ema/")), tensors("one", under=("model/", "ema/")))
+    for split in ("train", "test"):
+        assert history(split)[0][1] == pytest.approx(history(split, "one")[0][1], abs=1e-5)
+    assert rows()[0]["metrics"]["learning_rate"] == pytest.approx(0.0025)

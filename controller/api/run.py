@@ -1,6 +1,7 @@
 """A run, as a program reads and uses it."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from controller.config.recipe import Recipe
 from controller.display import notebook, summary
 from controller.display.console import printing_messages
 from controller.errors import ConfigError
-from controller.records import curves, status, stored_config
+from controller.records import curves, status, stored_config, tables
 from controller.records.config import config_path
 from controller.records.journal import Journal
 from controller.records.metrics import TRAIN_SPLIT, metrics_path
@@ -33,8 +34,9 @@ Place = str | os.PathLike[str] | None
 class Run:
     """Reads `model_dir` afresh each time, so it also follows a run that is still training.
 
-    A `checkpoint` is "best", "latest" or a step. None is the best, or else the latest. An `output`
-    is where to write in place of the run directory, which then is only read.
+    A `checkpoint` is "best", "latest", a step, or "best:3" or "latest:3" for the mean of three.
+    None is the best, or else the latest. An `output` is where to write in place of the run
+    directory, which then is only read.
 
     Args:
       experiment: For a Task that was made in Python. Otherwise the stored config makes it.
@@ -67,6 +69,11 @@ class Run:
         return [each["step"] for each in listed if not each["problem"]]
 
     @property
+    def test_scores(self) -> dict[str, float]:
+        """The best checkpoint's, as `<split>/<name>`. Empty until the run has ended."""
+        return status.gather(self.model_dir)["test_scores"]
+
+    @property
     def config(self) -> dict[str, Any]:
         """Each setting's value, by its name in gin."""
         if config := stored_config.read(self.model_dir):
@@ -83,7 +90,9 @@ class Run:
         status.gather(self.model_dir)
         record, path = Journal.read(self.model_dir), metrics_path(self.model_dir, str(split))
         if not files.exists(path):
-            checks.choice("The split", split, [TRAIN_SPLIT, *record.eval_splits])
+            checks.choice(
+                "The split", split, [TRAIN_SPLIT, *record.eval_splits, *record.test_splits]
+            )
         rows = curves.read(self.model_dir, str(split), record)
         if split != TRAIN_SPLIT:
             rows = [row for row in rows if record.still_stands(row.step, row.launch)]
@@ -94,15 +103,30 @@ class Run:
         """Returns a new Keras model, as it was scored."""
         return self._load_standalone(checkpoint).model
 
-    def evaluate(self, checkpoint: Choice = None, output: Place = None) -> dict[Any, Any]:
+    def evaluate(
+        self, checkpoint: Choice = None, output: Place = None, split: str | None = None
+    ) -> dict[Any, Any]:
         """Returns `{"validation/loss": ...}`, or for "all" one such dict for each step."""
         wanted, output = _checked(checkpoint, "all"), _resolved(output)
         with self._configured() as experiment:
             from controller.modes.evaluate import evaluate_once
 
             config = origins.of(experiment).config
-            by_step = evaluate_once(experiment, self.model_dir, wanted, config, output)
+            choose = functools.partial(self._choose, experiment)
+            by_step = evaluate_once(
+                experiment, self.model_dir, wanted, choose, config, output, split
+            )
         return by_step if wanted == "all" else by_step.popitem()[1]
+
+    def predict(self, split: str, checkpoint: Choice = None, output: Place = None) -> str:
+        """Writes a row for each example to a .jsonl, .csv or .parquet file. Returns its path."""
+        split, output = checks.text("--split", split), _resolved(output, is_file=True)
+        if output:
+            tables.require_writable(output)
+        with self._loaded(checkpoint) as (_, loader):
+            from controller.modes.predict import predict
+
+            return predict(loader, split, self.model_dir, output)
 
     def export(
         self, checkpoint: Choice = None, format: str = EXPORT_FORMATS[0], output: Place = None
@@ -144,13 +168,24 @@ class Run:
     def _loaded(self, checkpoint: Choice) -> Iterator[tuple["Experiment", "ModelLoader"]]:
         wanted = _checked(checkpoint)
         with self._configured() as experiment:
-            from controller.records import selection
-
             loader = experiment.build_loader()
             # Chosen only now, after the slow part, since a live trainer prunes.
-            chosen = selection.select(self.model_dir, wanted, experiment.objective)
-            loader.load(chosen)
+            loader.load_as_scored(self._choose(experiment, wanted))
             yield experiment, loader
+
+    def _choose(self, experiment: "Experiment", wanted: str | None) -> list[manifest.Checkpoint]:
+        """As status does, unless settings are given. The stored ones may be an earlier launch's."""
+        from controller.records import selection
+
+        source, record = self._experiment, Journal.read(self.model_dir)
+        is_stored = source is None or (
+            isinstance(source, Recipe)
+            and not source.gin_files
+            and not any(source.given(f"Experiment.best_{name}") for name in ("metric", "mode"))
+        )
+        is_outdated = is_stored and experiment.objective in record.earlier_objectives
+        objective = record.objective if is_outdated else experiment.objective
+        return selection.select_all(self.model_dir, wanted, objective)
 
     def _load_standalone(self, checkpoint: Choice) -> "ModelLoader":
         """For a model that is called after the experiment's bindings have gone."""
@@ -184,6 +219,8 @@ def _checked(checkpoint: Choice, *other_names: str) -> str | None:
     names = ("best", "latest", *other_names)
     if checkpoint is None:
         return None
-    if checkpoint not in names and not re.fullmatch("(ckpt-)?[0-9]+", str(checkpoint)):
-        raise checks.reject("--checkpoint", checkpoint, f"{', '.join(names)} or a step")
+    pattern = "(ckpt-)?[0-9]+|(best|latest):[1-9][0-9]*"
+    if checkpoint not in names and not re.fullmatch(pattern, str(checkpoint)):
+        hint = "best:3 or latest:3 is the mean of three."
+        raise checks.reject("--checkpoint", checkpoint, f"{', '.join(names)} or a step", hint)
     return str(checkpoint).removeprefix("ckpt-")

@@ -72,17 +72,8 @@ class WarmStart:
     def choose(self, reader: TensorReader, keys: Spellings) -> set[str]:
         """Like `wanted`, among those that the checkpoint has. Each pattern must match."""
         shared = {key: names for key, names in keys.items() if key in reader.shapes}
-        for setting, patterns, among in (
-            ("WarmStart.include", self._include, shared),
-            ("WarmStart.exclude", self._exclude, keys),
-        ):
-            if unmatched := [each for each in patterns if not _matching(each, among)]:
-                layers = dict.fromkeys(n.partition("/")[0] for ns in among.values() for n in ns)
-                raise ConfigError(
-                    f"{unmatched[0]!r} in {setting} matches none of {some(among)}, and none of "
-                    f"{some(layers, 'layer')}.",
-                    setting=setting,
-                )
+        require_matches("WarmStart.include", self._include, shared)
+        require_matches("WarmStart.exclude", self._exclude, keys)
         if not (chosen := self.wanted(keys) & set(shared)):
             saved = [key for key in sorted(reader.shapes) if key.startswith("model/")]
             raise ConfigError(
@@ -97,6 +88,18 @@ class WarmStart:
         _log.info("Warm start from %s loaded %s.", reader.prefix, some(loaded))
         if fresh := [key for key in keys if key not in chosen]:
             _log.info("Left as initialised: %s.", some(fresh))
+
+
+def require_matches(setting: str, patterns: Sequence[str], keys: Spellings) -> set[str]:
+    """Returns the keys that any pattern matches. Each pattern must match some."""
+    if unmatched := [each for each in patterns if not _matching(each, keys)]:
+        layers = dict.fromkeys(name.partition("/")[0] for names in keys.values() for name in names)
+        raise ConfigError(
+            f"{unmatched[0]!r} in {setting} matches none of {some(keys)}, and none of "
+            f"{some(layers, 'layer')}.",
+            setting=setting,
+        )
+    return {key for pattern in patterns for key in _matching(pattern, keys)}
 
 
 def _checked_patterns(setting: str, patterns: Any) -> list[str]:

@@ -10,12 +10,13 @@ from controller.errors import ConfigError
 from controller.support import checks, files
 
 TRAINING_MODES = ("train_and_eval", "train")
-MODES = (*TRAINING_MODES, "eval", "continuous_eval", "export", "plan", "status")
+MODES = (*TRAINING_MODES, "eval", "continuous_eval", "export", "predict", "plan", "status")
 _ONLY_WITH = {
     "json": ["plan", "status"],
-    "checkpoint": ["eval", "export"],
+    "checkpoint": ["eval", "export", "predict"],
     "export_format": ["export"],
-    "output": ["eval", "export"],
+    "output": ["eval", "export", "predict"],
+    "split": ["eval", "predict"],
 }
 
 _USAGE = """\
@@ -61,6 +62,8 @@ def parse(arguments: Sequence[str]) -> flags.FlagValues:
     for name, modes in _ONLY_WITH.items():
         if values[name].value != values[name].default and mode not in modes:
             raise ConfigError(f"--{name} goes with --mode={' or --mode='.join(modes)}.")
+    if mode == "predict" and not values.split:
+        raise ConfigError("--mode=predict needs --split, the name to give to build_inputs.")
     checks.choice("--export_format", values.export_format, EXPORT_FORMATS)
     return values
 
@@ -96,16 +99,21 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_string(
         "checkpoint",
         None,
-        "For eval and export: best, latest or a step; for eval also all. By default the best, "
-        "or the latest if none has a score.",
+        "For eval, export and predict: best, latest, a step, or best:3 or latest:3 for the mean of "
+        "three; for eval also all. By default the best, or the latest if none has a score.",
         **own,
     )
     flags.DEFINE_string(
         "export_format", EXPORT_FORMATS[0], f"For export: {' or '.join(EXPORT_FORMATS)}.", **own
     )
     flags.DEFINE_string(
-        "output", None, "For eval and export: where to write, in place of the run directory.", **own
+        "output",
+        None,
+        "For eval and export: where to write, in place of the run directory. For predict: a "
+        ".jsonl, .csv or .parquet file.",
+        **own,
     )
+    flags.DEFINE_string("split", None, "For predict and eval: the split to read.", **own)
     flags.DEFINE_boolean("version", False, "Print the version, and exit.", **own)
     flags.DEFINE_boolean("json", False, "For plan and status: print JSON.", **own)
     flags.DEFINE_boolean("show_tf_logs", False, "Show TensorFlow's own log messages.", **own)

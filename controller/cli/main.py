@@ -77,7 +77,9 @@ def _run(options: Any) -> int:
             report = api.plan(recipe, directory)
         return _show(report, plan_report.render, options)
     if mode == "eval":
-        api.Run(directory, recipe).evaluate(options.checkpoint, options.output)
+        api.Run(directory, recipe).evaluate(options.checkpoint, options.output, options.split)
+    elif mode == "predict":
+        api.Run(directory, recipe).predict(options.split, options.checkpoint, options.output)
     else:
         api.Run(directory, recipe).export(options.checkpoint, options.export_format, options.output)
     return 0

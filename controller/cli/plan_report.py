@@ -8,6 +8,12 @@ _AT_EACH_END = 4
 
 def render(plan: Mapping[str, Any]) -> str:
     lines = [f"From step {plan['start_step']:,} to {plan['train_steps']:,} in {plan['model_dir']}"]
+    if per_epoch := plan["steps_per_epoch"]:
+        epochs = plan["train_steps"] / per_epoch
+        lines.append(f"  That is {epochs:,.4g} epochs of {per_epoch:,.6g} steps.")
+    milestones = sorted(plan["milestones"].items(), key=lambda item: item[1])
+    lines += [f"  After step {step:,}: {name}." for name, step in milestones]
+    lines += [f"  {line}" for line in plan["training"]]
     lines += ["", "What fires when"]
     for name, firing in plan["events"].items():
         steps = _abridged([f"{step:,}" for step in firing["steps"]], firing["count"])

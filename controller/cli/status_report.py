@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from controller.display.summary import headline
+from controller.display.summary import headline, test_lines
 from controller.support.messages import describe_metrics, describe_secs
 
 _PLOT_WIDTH, _PLOT_HEIGHT = 60, 5
@@ -12,8 +12,7 @@ _MAX_CHECKPOINTS_SHOWN = 20
 
 
 def render(report: Mapping[str, Any]) -> str:
-    lines = [f"{report['model_dir']}", headline(report)]
-    lines += [*filter(None, [report["stall"]]), "", "Checkpoints"]
+    lines = [f"{report['model_dir']}", headline(report), *test_lines(report), "", "Checkpoints"]
     checkpoints = report["checkpoints"]
     recent = checkpoints[-_MAX_CHECKPOINTS_SHOWN:]
     shown = [each for each in checkpoints if each in recent or each["step"] == report["best_step"]]

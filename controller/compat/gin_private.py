@@ -115,7 +115,15 @@ def bound() -> dict[Key, Any]:
 
 def used() -> dict[Key, Any]:
     """The value of each parameter, bound or default, of every configurable called so far."""
-    return _flatten(config._OPERATIVE_CONFIG)
+    called = _flatten(config._OPERATIVE_CONFIG)
+    return {key: value for key, value in called.items() if key[1] in config._REGISTRY}
+
+
+def give_way(selector: str) -> None:
+    """Unregisters it if another configurable has its name, which would then be ambiguous."""
+    namesakes = matching_selectors(selector.rpartition(".")[2])
+    if selector in namesakes and len(namesakes) > 1:
+        config._REGISTRY.pop(selector)
 
 
 def as_text(value: Any) -> str | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
@@ -15,15 +14,13 @@ from controller.compat import keras_private
 from controller.compat.variables import LAYERS, VariableNamer, tf_variable
 from controller.errors import ConfigError
 
-_log = logging.getLogger("epicycle")
-
 PRECISIONS = ("float32", "bfloat16", "float16")
 
 _LOSS_SCALERS = (
     keras.optimizers.LossScaleOptimizer,
     tf_keras.mixed_precision.LossScaleOptimizer,
 )
-_SCHEDULES = (
+SCHEDULES = (
     keras.optimizers.schedules.LearningRateSchedule,
     tf_keras.optimizers.schedules.LearningRateSchedule,
 )
@@ -140,8 +137,6 @@ def checked_optimizer(optimizer: Any, model: Any) -> Any:
             "The optimizer's gradient_accumulation_steps would make a step differ from an update. "
             "Use Solver.accumulation_steps."
         )
-    if getattr(inner, "use_ema", False) and not inner.ema_overwrite_frequency:
-        _log.warning("use_ema never reaches the model without an ema_overwrite_frequency.")
     return inner
 
 
@@ -154,6 +149,12 @@ def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
             optimizer.build(variables)
 
 
+def parts_of(optimizer: Any) -> list[Any]:
+    """Those of a MultiOptimizer, or else the optimizer itself, without any loss scaling."""
+    inner = optimizer.inner_optimizer if isinstance(optimizer, _LOSS_SCALERS) else optimizer
+    return list(getattr(inner, "optimizers", None) or [inner])
+
+
 def iterations(optimizer: Any) -> tf.Variable:
     return tf_variable(optimizer.iterations)
 
@@ -162,7 +163,7 @@ def learning_rate(optimizer: Any) -> tf.Tensor:
     """The rate at the optimizer's current iteration."""
     optimizer = next(iter(getattr(optimizer, "optimizers", ())), optimizer)  # A MultiOptimizer.
     rate = keras_private.configured_learning_rate(optimizer)
-    if isinstance(rate, _SCHEDULES):
+    if isinstance(rate, SCHEDULES):
         rate = rate(iterations(optimizer))
     elif callable(rate):
         rate = rate()

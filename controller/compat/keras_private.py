@@ -1,6 +1,7 @@
 """Every use of either Keras's private API. tests/test_private_apis.py guards them."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -59,8 +60,12 @@ def mask_of(tensor: Any) -> tf.Tensor | None:
 
 
 def copy_mask(source: Any, target: Any) -> None:
-    if (mask := mask_of(source)) is not None:
-        target._keras_mask = mask
+    set_mask(target, mask_of(source))
+
+
+def set_mask(tensor: Any, mask: tf.Tensor | None) -> None:
+    if mask is not None:
+        tensor._keras_mask = mask
 
 
 def tf_keras_generator(layer: Any) -> tf.random.Generator | None:
@@ -147,6 +152,22 @@ def configured_learning_rate(optimizer: Any) -> Any:
     """A variable, a schedule or a function. tf_keras's public property lags a step behind."""
     hyperparameters = getattr(optimizer, "_hyper", None)
     return hyperparameters["learning_rate"] if hyperparameters else optimizer._learning_rate
+
+
+@contextlib.contextmanager
+def using_schedule(optimizer: Any, schedule: Any) -> Iterator[None]:
+    """In place of the one that it has. Keras 3's public setter would not take the old one back."""
+    hyperparameters = getattr(optimizer, "_hyper", None)
+    place, key = (
+        (hyperparameters, "learning_rate")
+        if hyperparameters
+        else (vars(optimizer), "_learning_rate")
+    )
+    before, place[key] = place[key], schedule
+    try:
+        yield
+    finally:
+        place[key] = before
 
 
 def optimizer_variables(optimizer: Any) -> list[Any]:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from controller.compat import gin_private
 from controller.config.script import Place
 from controller.support import checks, native_logs
 
@@ -21,6 +22,8 @@ FRAMEWORK_MODULES = (
     "controller.hooks.profile",
     "controller.interop.garden",
 )
+# Users had the names first.
+_ADDED_LATER = ("controller.hooks.plateau.PlateauHook",)
 
 _searched: set[str] = set()
 
@@ -60,6 +63,8 @@ def import_all(imports: Mapping[str, Place], folders: Sequence[str]) -> None:
                 raise  # The module is there, and its own import failed.
             raise place.error(_why_not_found(module, folders)) from error
     _searched.update(folders)
+    for selector in _ADDED_LATER:
+        gin_private.give_way(selector)
 
 
 def _require_no_namesake(name: str, folders: Sequence[str], place: Place) -> None:

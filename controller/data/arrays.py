@@ -20,7 +20,9 @@ _BYTES_CHECKED_AT_ONCE, _MAX_MAPPED_BYTES_CHECKED = 4 << 20, 256 << 20
 _ROWS_COMPARED, _MAX_BYTES_COMPARED = 1024, 4 << 20
 
 
-def from_arrays(features: Any, labels: Any = None, weights: Any = None) -> Source:
+def from_arrays(
+    features: Any, labels: Any = None, weights: Any = None, *, allow_nan: bool = False
+) -> Source:
     """Returns a source of (features, labels), of (features, labels, weights), or of features alone.
 
     Each is an array, a DataFrame, or a dict or tuple of these, with one row an example. float64
@@ -28,11 +30,16 @@ def from_arrays(features: Any, labels: Any = None, weights: Any = None) -> Sourc
     numbers and text a dict of its columns. A vector of integer labels gives the classes.
 
     Arrays of over 64 MiB in all, and an `np.memmap`, are not copied: do not change them afterwards.
+    NaN gets a warning, unless the features are meant to have it: then pass `allow_nan`.
     """
     if labels is None and weights is not None:
         raise ConfigError("from_arrays takes weights only beside labels.")
     parts = {"features": features, "labels": labels, "weights": weights}
-    given = tuple(_to_arrays(part, name) for name, part in parts.items() if part is not None)
+    given = tuple(
+        _to_arrays(part, name, name == "weights" or (allow_nan and name == "features"))
+        for name, part in parts.items()
+        if part is not None
+    )
     for leaf in tf.nest.flatten(given[2:]):
         _require_weights(leaf)
     leaves = tf.nest.flatten(given)
@@ -83,14 +90,16 @@ class _Arrays(Storage):
         ]
 
 
-def _to_arrays(nest: Any, name: str) -> Any:
+def _to_arrays(nest: Any, name: str, is_unchecked: bool) -> Any:
     """Dicts and tuples are structure. A list is data, as it is to tf.data."""
     if isinstance(nest, pd.DataFrame):
         nest = columns.of_frame(nest)
     if isinstance(nest, dict):
-        return {key: _to_arrays(value, f"column {key!r}") for key, value in nest.items()}
+        return {
+            key: _to_arrays(value, f"column {key!r}", is_unchecked) for key, value in nest.items()
+        }
     if isinstance(nest, tuple):
-        return tuple(_to_arrays(each, name) for each in nest)
+        return tuple(_to_arrays(each, name, is_unchecked) for each in nest)
     try:
         array = columns.to_array(nest, name)
         _to_tensor(array[:1] if array.ndim else array)
@@ -100,7 +109,7 @@ def _to_arrays(nest: Any, name: str) -> Any:
         raise ConfigError(
             f"from_arrays needs rectangular arrays of one type, unlike the {name}: {error}"
         ) from error
-    is_checked = array.dtype.kind == "f" and name != "weights"
+    is_checked = array.dtype.kind == "f" and not is_unchecked
     if is_checked and (found := _first(array, lambda rows: ~np.isfinite(rows))):
         _log.warning(
             "Row %d of the %s has %s, and no earlier row has NaN or infinity. Unless the model or "

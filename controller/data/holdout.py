@@ -1,8 +1,10 @@
 """Keeps the examples that a run holds out the same, while its data set grows or shrinks."""
 
+import collections
 import contextlib
 import contextvars
 import dataclasses
+import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -36,7 +38,7 @@ class Holdout:
     """As the run began. Each field is an array, for the checkpoint."""
 
     digest: np.ndarray
-    size: np.ndarray
+    outline: np.ndarray  # Of the size and the labels.
     indices: np.ndarray
     keys: np.ndarray
     training_keys: np.ndarray  # A few, to tell this data set from another.
@@ -46,13 +48,13 @@ class Holdout:
         indices = np.flatnonzero(mask)
         others = sources.spread(np.flatnonzero(~mask), _TRAINING_KEYS_KEPT)
         keys = (sources.keys(source, each) for each in (indices, others))
-        return cls(_digest_of(source), np.array(len(source)), indices, *keys)
+        return cls(_digest_of(source), _outline_of(source), indices, *keys)
 
     def find_in(self, source: Source) -> np.ndarray | None:
-        """None for a data set that has nothing in common with the run's."""
+        """None if no example of the run's can be recognised."""
         if not np.array_equal(_digest_of(source), self.digest):
             keys = sources.keys(source, np.arange(len(source)))
-            if (mask := np.isin(keys, self.keys)).any():
+            if (mask := _as_many_as(self.keys, keys)).any():
                 return mask
             if len(self.keys) and np.isin(self.training_keys, keys).any():
                 raise ConfigError(
@@ -60,8 +62,8 @@ class Holdout:
                     "trained on the rest. Put them back, or give it a validation split of its own."
                 )
         # Each example may have been renamed or scaled.
-        is_as_many = len(source) == self.size
-        return np.isin(np.arange(len(source)), self.indices) if is_as_many else None
+        is_in_place = np.array_equal(_outline_of(source), self.outline)
+        return np.isin(np.arange(len(source)), self.indices) if is_in_place else None
 
 
 class Holdouts:
@@ -71,6 +73,17 @@ class Holdouts:
         self._by_name: dict[str, Holdout] = {}
         self._given: dict[str, tuple[Source, np.ndarray]] = {}
         self.revision = 0  # Changes when inputs that were built are no longer the run's.
+        self._redrawn: set[str] = set()
+
+    def require_followed(self) -> None:
+        """For a run that trains on. To score another data set, a new draw is as good."""
+        if self._redrawn:
+            raise ConfigError(
+                f"The {min(self._redrawn)} examples that this run held out cannot be found, as "
+                "every example has changed, and others may be ones that it has trained on. Restore "
+                "the data, or start a new run with WarmStart. To let data grow, call held_out "
+                "before any scaling that depends on all of it."
+            )
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
@@ -83,9 +96,14 @@ class Holdouts:
     def mask(self, name: str, source: Source, chosen: np.ndarray) -> np.ndarray:
         mask = self._by_name[name].find_in(source) if name in self._by_name else None
         if mask is None:
+            self._redrawn |= {name} & self._by_name.keys()
             self._by_name[name], mask = Holdout.of(source, chosen), chosen
         self._given[name] = source, mask
         return mask.copy()
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._given)
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {
@@ -102,6 +120,20 @@ class Holdouts:
             if not np.array_equal(self.mask(name, source, given), given):
                 self.revision += 1
                 _log.info("The run keeps the %s examples that it began with.", name)
+
+
+def _as_many_as(wanted: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Examples may be equal, and only some of them held out."""
+    mask, left = np.zeros(len(keys), bool), collections.Counter(wanted.tolist())
+    for index in np.flatnonzero(np.isin(keys, wanted)):
+        mask[index] = left[key := int(keys[index])] > 0
+        left[key] -= 1
+    return mask
+
+
+def _outline_of(source: Source) -> np.ndarray:
+    labels = b"" if source.labels is None else np.asarray(source.labels, np.int64).tobytes()
+    return np.frombuffer(hashlib.sha256(f"{len(source)}".encode() + labels).digest(), np.uint8)
 
 
 def _digest_of(source: Source) -> np.ndarray:

@@ -84,13 +84,13 @@ class _ImageFiles(Storage):
         return self._paths[id_]
 
     def identities(self, ids: np.ndarray) -> Iterator[bytes]:
-        for id_ in ids.tolist():
+        """Without the class folder's name, which may change while its id stays."""
+        for id_, label in zip(ids.tolist(), self._labels.numpy()[ids].tolist(), strict=True):
             name = unicodedata.normalize("NFC", self._paths[id_].removeprefix(self._folder))
-            yield os.fsencode(name.lstrip("/"))
+            yield os.fsencode(f"{label}/{name.lstrip('/').partition('/')[2]}")
 
     def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
-        """Without the class folders' names, so that it tells a renamed class from another one."""
-        names = b"/".join(each.partition(b"/")[2] for each in self.identities(ids))
+        names = b"/".join(self.identities(ids))
         return [names, *self._read(spread(ids, _FILES_READ))]
 
     def _read(self, ids: np.ndarray) -> np.ndarray:

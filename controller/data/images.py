@@ -1,12 +1,14 @@
 """Decodes images as a viewer shows them, to one size."""
 
+import contextlib
 import io
+import struct
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from controller.support import checks
 
@@ -15,6 +17,8 @@ Size = int | tuple[int, int]
 # Pillow knows more, and would hand some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _UNREADABLE = (OSError, SyntaxError, EOFError, Image.DecompressionBombError)
+# Editors put whole histories into a PNG's text, and Pillow would refuse it past 1 MiB.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 def decoder(image_size: Any, channels: Any) -> Callable[[tf.Tensor], tf.Tensor]:
@@ -40,8 +44,15 @@ def _as_shown(encoded: bytes) -> np.ndarray:
     """The first frame, upright and over white."""
     try:
         image: Image.Image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
+        image.load()
+        # A viewer passes over bad EXIF. Pillow turns the image before it trips on another tag.
+        with contextlib.suppress(SyntaxError, TypeError, ValueError, AttributeError, struct.error):
+            ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+            raise ValueError(
+                "its pixels are signed or of 32 bits, so white is not known. Convert it."
+            )
+        if image.mode.startswith("I"):  # Pillow's own conversion clips these at 255.
             image = _in_eight_bits(image)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
@@ -55,6 +66,6 @@ def _as_shown(encoded: bytes) -> np.ndarray:
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
     values = np.asarray(image)
-    grey = np.clip(np.rint(values * 255 if image.mode == "F" else values / 257), 0, 255)
+    grey = np.clip(np.rint(values / 257), 0, 255)
     is_clear = values == image.info.get("transparency", np.nan)
     return Image.fromarray(np.where(is_clear, 255, grey).astype(np.uint8))

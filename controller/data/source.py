@@ -144,6 +144,11 @@ def describe(source: Source, index: int) -> str:
     return source._storage.describe(int(index if source._ids is None else source._ids[index]))
 
 
+def has_locations(source: Source) -> bool:
+    """Whether `describe` tells more than the index does."""
+    return is_subset(source) or describe(source, 0) not in ("example 0", "episode 0")
+
+
 def ids_of(source: Source, indices: tf.Tensor) -> tf.Tensor:
     if source._ids is None:
         return indices

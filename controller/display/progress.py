@@ -28,8 +28,13 @@ Draw = Callable[[int, int, str, str], None]  # The step, the last step, a headli
 
 
 @contextlib.contextmanager
-def showing(trainer: Trainer, directory: str, progress: Progress) -> Iterator[None]:
-    """Works from a thread, so that it moves during a long inner loop and never cuts one."""
+def showing(
+    trainer: Trainer, directory: str, per_epoch: float, progress: Progress
+) -> Iterator[None]:
+    """Works from a thread, so that it moves during a long inner loop and never cuts one.
+
+    `per_epoch` is the steps in an epoch, or 0 if that is not known.
+    """
     if not progress.is_ending:
         _log.info("Training to step %s in %s.", f"{progress.train_steps:,}", directory)
     bar = notebook.bar if notebook.is_running() else _terminal_bar if sys.stdout.isatty() else None
@@ -49,7 +54,8 @@ def showing(trainer: Trainer, directory: str, progress: Progress) -> Iterator[No
         pace = f"{rate:,.1f} steps/s  ETA {eta}"
         if now - moved_at >= _STILL_SECS:
             pace = f"no step for {describe_secs(now - moved_at)}"
-        draw(step, last, f"step {step:,}/{last:,}  {pace}", metrics)
+        epoch = f"epoch {step / per_epoch:,.1f}/{last / per_epoch:,.1f}  " if per_epoch else ""
+        draw(step, last, f"step {step:,}/{last:,}  {epoch}{pace}", metrics)
 
     with bar() if bar else contextlib.nullcontext(_log_line) as draw:
         ticker = Ticker(period, show)

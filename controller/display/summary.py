@@ -20,6 +20,12 @@ def headline(report: Mapping[str, Any]) -> str:
     return f"{report['state'].capitalize()} at step {report['step']:,}{total}{reason}"
 
 
+def test_lines(report: Mapping[str, Any], width: int = 0) -> list[str]:
+    step = report["latest_step"] if report["best_step"] is None else report["best_step"]
+    scores = report["test_scores"]
+    return [f"{'Test  ':<{width}}{describe_metrics(scores)}  (ckpt-{step})"] if scores else []
+
+
 def render(report: Mapping[str, Any], metrics: Mapping[str, float]) -> str:
     """Each checkpoint has its own scores below it. The last may have only training's `metrics`."""
     directory = report["model_dir"]
@@ -34,6 +40,7 @@ def render(report: Mapping[str, Any], metrics: Mapping[str, float]) -> str:
             own = scores[step] or (of_training if step == report["step"] else {})
             own = dict(sorted(own.items(), key=lambda item: item[0] != report["best_metric"]))
             lines += [f"{'':19}{describe_metrics(own)}"] * bool(own)
+    lines += [f"  {line}" for line in test_lines(report, width=17)]
     lines.append(f"  Curves           tensorboard --logdir {shlex.quote(directory)}")
     if report["state"] == journal.INTERRUPTED:
         lines.append("Run the same command to resume.")

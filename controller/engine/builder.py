@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from controller.compat import keras_compat
 from controller.data.sampling import Sampler
 from controller.data.source import Source
 from controller.engine.data_record import DataRecord
+from controller.engine.epoch import Epoch
 from controller.engine.feeds import Feed, make_feed
 from controller.engine.passes import Pass, make_pass
 from controller.engine.py_datasets import PY_DATASETS
@@ -31,6 +33,7 @@ class Builder:
     precision: str
     batch_size: int
     eval_batch_size: int
+    epoch: Epoch
     data: DataRecord = dataclasses.field(default_factory=DataRecord)
 
     def inputs(self, split: str) -> Any:
@@ -47,6 +50,8 @@ class Builder:
         if isinstance(inputs, Source) and len(inputs) == 0:
             raise ConfigError(f"The {split!r} data set is empty.")
         self.data.note(split, inputs)
+        if split == "train":
+            self.epoch.note(inputs, self.replicas.workers)
         return inputs
 
     def feed(self, inputs: Any) -> Feed:
@@ -75,9 +80,9 @@ class Builder:
             if metric.variables:  # Keras 3 lists those that `compile` has yet to build.
                 metric.reset_state()
 
-    def step(self, model: Any, feed: Feed) -> TaskStep:
+    def step(self, model: Any, feed: Feed, frozen: Collection[str]) -> TaskStep:
         with keras_compat.computing_in(self.precision):
-            return TaskStep(self.task, model, feed.spec, self.replicas)
+            return TaskStep(self.task, model, feed.spec, self.replicas, frozen)
 
     def _context(self, split: str) -> InputContext:
         if split != "train":  # The chief evaluates alone.

@@ -1,5 +1,6 @@
 """What a checkpoint records of each split's source, and what a load says when that has changed."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from controller.data.holdout import Holdouts
 from controller.data.source import Source
 from controller.errors import ConfigError
 from controller.support.messages import some, warn_once
+
+_log = logging.getLogger("epicycle")
 
 _HELD_OUT = "held_out/"
 
@@ -47,6 +50,15 @@ class DataRecord:
         self.holdouts.adopt({key.removeprefix(_HELD_OUT): each.numpy() for key, each in saved})
         for split in self._found if self.holdouts.revision == revision else ():
             self._require_same_classes(split)
+
+    def check_for_training(self) -> None:
+        self.holdouts.require_followed()
+        self.warn_of_changes(["train"])
+        if self.holdouts.is_used and not self._saved:
+            _log.info(
+                "The checkpoint does not say which examples were held out. If any have been added "
+                "or removed since, validation now has some that were trained on."
+            )
 
     def warn_of_changes(self, splits: Iterable[str]) -> None:
         for split in filter(self._is_comparable, splits):

@@ -36,7 +36,7 @@ class DatasetPosition:
             for number, shuffle in enumerate(tf_private.shuffles_in(dataset))
         }
         self.iterator = iter(self._dataset)
-        self._is_saveable = True
+        self._is_saveable, self.batches_reread = True, 0
         # TensorFlow accepts the position of a different pipeline, and fails some steps later.
         self._outline = tf.constant(tf_private.outline(dataset))
 
@@ -111,6 +111,7 @@ class DatasetPosition:
             _log.info("Reading %s batches again, to where the pipeline hung.", f"{behind:,}")
             for _ in range(behind):
                 next(self.iterator)
+                self.batches_reread += 1
         return True
 
     def _evidently_unsaveable(self, ops: set[str]) -> str | None:

@@ -14,8 +14,10 @@ _TIMES_THE_LAST = 10
 
 
 class EvalProgress:
-    def __init__(self, split: str, clock: Clock = time.monotonic) -> None:
-        self._split, self._clock = split, clock
+    def __init__(
+        self, split: str, clock: Clock = time.monotonic, doing: str = "Evaluating"
+    ) -> None:
+        self._split, self._clock, self._doing = split, clock, doing
         self._length_seen: int | None = None
 
     def start(self, total: int | None) -> None:
@@ -28,7 +30,7 @@ class EvalProgress:
         if now >= self._next_line:
             self._next_line = now + _EVERY_SECS
             total = f" of {self._total:,}" if self._total else ""
-            _log.info("Evaluating %s: batch %s%s.", self._split, f"{done:,}", total)
+            _log.info("%s %s: batch %s%s.", self._doing, self._split, f"{done:,}", total)
         if self._may_warn and self._is_far_past_the_usual(now):
             self._may_warn = False
             _log.warning(

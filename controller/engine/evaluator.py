@@ -1,5 +1,6 @@
 """The Orbit evaluator for one split of a Task."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -29,11 +30,19 @@ _SPAN_SECS = 0.1  # A stop waits for the span of batches that is being scored.
 class TaskEvaluator(Evaluator):
     """Traces its step once, for any batch size, so that memory stays flat."""
 
+    batches_scored: int = 0
+
     def __init__(
-        self, task: Task, model: Any, batches: Pass, summaries: SummaryGate, spared: Collection[int]
+        self,
+        task: Task,
+        model: Any,
+        batches: Pass,
+        summaries: SummaryGate,
+        spared: Collection[int],
+        as_scored: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         """Whatever scoring does to variables other than `spared` and its own metrics is undone."""
-        self._task, self._model, self._batches = task, model, batches
+        self._task, self._model, self._batches, self._as_scored = task, model, batches, as_scored
         self.summaries, self._progress = summaries, EvalProgress(batches.split)
         self._tally = Tally(task.build_metrics(training=False))
         self._aggregates = overrides(task, "aggregate_logs")
@@ -76,7 +85,11 @@ class TaskEvaluator(Evaluator):
     def evaluate(
         self, num_steps: Any, *, step: int | None = None, should_stop: Callable[[], bool] = bool
     ) -> dict[str, float] | None:
-        with self._rollback.undoing(), read_errors.explained(self._batches.split):
+        with (
+            self._as_scored(),
+            self._rollback.undoing(),
+            read_errors.explained(self._batches.split),
+        ):
             try:
                 return self._score(None if num_steps < 0 else int(num_steps), step, should_stop)
             except Abandoned:

@@ -57,6 +57,9 @@ class Feed:
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
         """Moves to `step` of a run that had batches of `batch_size`."""
 
+    def count_batches_reread(self) -> int:
+        return 0
+
     def close(self) -> None:
         if self.iterator is not None:
             self.wait.let_go(self._drop_iterator)
@@ -230,6 +233,9 @@ class _DatasetFeed(Feed):
         is_taken_up = batch_size == self.batch_size and self._position.restore(reader)
         self._began_afresh_at = -1 if is_taken_up else step
         self.iterator = self._position.iterator
+
+    def count_batches_reread(self) -> int:
+        return self._position.batches_reread
 
     def _drop_iterator(self) -> None:
         self.iterator = self._position.iterator = None

@@ -7,17 +7,17 @@ place first, and a trace that was made before they changed is dropped.
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
-from controller.checkpoints.warm_start import WarmStart
+from controller.checkpoints.warm_start import WarmStart, require_matches
 from controller.compat import adapted, keras_compat
 from controller.compat.variables import tf_variable
-from controller.engine import adaptation, format_1
+from controller.engine import adaptation, format_1, scored_weights
 from controller.engine.builder import Builder
 from controller.engine.feeds import Feed
 from controller.engine.parts import ModelParts
@@ -48,6 +48,7 @@ class ModelLoader:
     Attributes:
       model: It is replaced if it has to be built again, around a checkpoint's vocabulary.
       set_by_initialize: The `trainable` flags that `Task.initialize` changed, by key.
+      name, title: Of what `load_as_scored` loaded: for a file, and for a message.
     """
 
     def __init__(self, builder: Builder, split: str, open_inputs: Callable[[Any], Any]) -> None:
@@ -57,6 +58,7 @@ class ModelLoader:
         self._first_names: dict[str, str] = {}  # Building again renumbers Keras's default names.
         self._constants_of_probe: Any = None
         self.loaded: Checkpoint | None = None
+        self.name = self.title = ""
         self._batches: Any = None
         self._step: TaskStep | None = None
         self._probe: Probe | None = None
@@ -91,10 +93,7 @@ class ModelLoader:
     @property
     def step(self) -> TaskStep:
         if self._step is None:
-            feed = self.batches
-            if not isinstance(feed, Feed):
-                feed = self.builder.feed(self.builder.inputs("train"))
-            self._step = self.builder.step(self.model, feed)
+            self._step = self._trace_step(self._frozen_keys())
             self._constants_of_step = self.constants()
         return self._step
 
@@ -120,6 +119,16 @@ class ModelLoader:
     def load(self, checkpoint: Checkpoint) -> None:
         with self.building():
             self._load(checkpoint)
+
+    def load_as_scored(self, checkpoints: Sequence[Checkpoint]) -> None:
+        """With the moving averages in place of the weights. Of several, it takes the mean."""
+        self.load(checkpoints[-1])
+        readers = [*map(TensorReader.of, checkpoints[:-1]), self._reader]
+        with self.building(), self._inputs_following():
+            scored_weights.put_in(self.parts().variables, readers)
+        steps = [str(each.step) for each in checkpoints]
+        self.name = steps[0] if len(steps) == 1 else f"mean-of-{len(steps)}-{steps[0]}-{steps[-1]}"
+        self.title = f"{'the mean of ' * (len(steps) > 1)}ckpt-{', ckpt-'.join(steps)}"
 
     def _load(self, checkpoint: Checkpoint) -> None:
         reader = self._reader = TensorReader.of(checkpoint)
@@ -185,8 +194,22 @@ class ModelLoader:
         roots = (each for path, each in self.parts().layers.items() if path.count("/") < 2)
         has_unbuilt = not _is_built(self.model) or not all(each.built for each in roots)
         if overrides(self.task, "train_step") and has_unbuilt:
-            _ = self.step  # Only the Task's own train_step knows how to call this model.
+            self._trace_step(())  # Only the Task's own train_step knows how to call this model.
             self._step = None
+
+    def _trace_step(self, frozen: Collection[str]) -> TaskStep:
+        feed = self.batches
+        if not isinstance(feed, Feed):
+            feed = self.builder.feed(self.builder.inputs("train"))
+        return self.builder.step(self.model, feed, frozen)
+
+    def _frozen_keys(self) -> Collection[str]:
+        if not self.task.solver.freeze:
+            return ()
+        self.make_all_variables()
+        parts = self.parts()
+        keys = parts.with_layer_names(parts.model_weights(), self._first_names)
+        return require_matches("Solver.freeze", self.task.solver.freeze, keys)
 
     def _initialize(self) -> None:
         if not overrides(self.task, "initialize"):
@@ -264,6 +287,7 @@ class ModelLoader:
         adaptation.warn_of_vocabularies_left_out(parts, reader)
         if chosen == set(keys) and not parts.unknown_keys(reader.shapes):  # It is the same model.
             Probe(parts, self.builder.seed).check(reader, is_warm_start=True)
+        scored_weights.put_in({key: weights[key] for key in chosen & weights.keys()}, [reader])
 
     def _adopt_adapted(
         self,

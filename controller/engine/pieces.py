@@ -24,33 +24,33 @@ def cut(batch: Any, index: Any, count: int) -> tuple[Any, Any]:
         return batch, size
     if known and known % count == 0:
         size = known // count
-        return _rows(batch, index * size, size), size
+        return rows(batch, index * size, size), size
     size = tf.cast(size, tf.int32)
     start, stop = index * size // count, (index + 1) * size // count
-    return _rows(batch, start, tf.maximum(stop - start, 1)), stop - start
+    return rows(batch, start, tf.maximum(stop - start, 1)), stop - start
 
 
-def take(batch: Any, rows: Sequence[int]) -> Any:
+def take(batch: Any, chosen: Sequence[int]) -> Any:
     """These examples of an eager batch, which may repeat."""
 
     def of(leaf: Any) -> Any:
         if isinstance(leaf, tf.SparseTensor):
-            return tf.sparse.concat(0, [_rows(leaf, row, 1) for row in rows])
-        return leaf if leaf is None or leaf.shape.rank == 0 else tf.gather(leaf, list(rows))
+            return tf.sparse.concat(0, [rows(leaf, row, 1) for row in chosen])
+        return leaf if leaf is None or leaf.shape.rank == 0 else tf.gather(leaf, list(chosen))
 
     return tf.nest.map_structure(of, batch)
 
 
-def _rows(batch: Any, start: Any, size: Any) -> Any:
+def rows(batch: Any, start: Any, size: Any) -> Any:
     def of(leaf: Any) -> Any:
         if leaf is None or leaf.shape.rank == 0:
             return leaf
         if isinstance(leaf, tf.SparseTensor):
             corner = tf.one_hot(0, leaf.shape.rank, tf.cast(start, tf.int64))
             extent = tf.concat([[tf.cast(size, tf.int64)], leaf.dense_shape[1:]], axis=0)
-            rows = tf.sparse.slice(leaf, corner, extent)
-            rows.set_shape([None, *leaf.shape[1:]])
-            return rows
+            part = tf.sparse.slice(leaf, corner, extent)
+            part.set_shape([None, *leaf.shape[1:]])
+            return part
         # Unlike a slice's, a gather's size is known to XLA when its start is not.
         return tf.gather(leaf, start + tf.range(size))
 

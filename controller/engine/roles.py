@@ -27,7 +27,7 @@ class ChiefTrainer(TaskTrainer):
             vars(self.model)[method] = _refuse_to_wait_for_ever
 
     def take_steps(self, num_steps: int) -> None:
-        self.workers.exchange(["train", num_steps])
+        self.workers.exchange(["train", [num_steps, self.rate_multiplier.value]])
         super().take_steps(num_steps)
         for part in self.workers.exchange(None)[1:]:
             self.tally.merge(part)
@@ -81,7 +81,9 @@ def _obey(trainer: TaskTrainer, directory: str, command: str, argument: Any) -> 
         trainer.restore(checkpoint, checkpoint.read_state()["trainer"])
         return None
     trainer.tally.reset()  # The chief keeps the running totals.
-    trainer.take_steps(argument)
+    num_steps, multiplier = argument
+    trainer.set_rate_multiplier(multiplier)
+    trainer.take_steps(num_steps)
     return trainer.tally.export()
 
 

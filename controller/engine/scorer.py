@@ -1,6 +1,7 @@
 """Builds a model's evaluators: beside a trainer, or around one checkpoint after another."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from controller.engine.evaluator import TaskEvaluator
 from controller.engine.loader import ModelLoader
 from controller.engine.passes import Pass
 from controller.engine.state import TrainingState
+from controller.engine.trainer import TaskTrainer
 from controller.errors import ConfigError
 from controller.policy.objective import Objective
 from controller.runners.summaries import SummaryGate
@@ -27,7 +29,7 @@ class Scorer:
         eval_steps: int | None,
         objective: Objective | None,
     ) -> None:
-        self._builder, self._loader = loader.builder, loader
+        self._builder, self.loader = loader.builder, loader
         self._eval_steps, self._objective = eval_steps, objective
         self._gates = {split: SummaryGate() for split in splits}
         self.writers = {split: gate.writer for split, gate in self._gates.items()}
@@ -36,34 +38,46 @@ class Scorer:
 
     def try_out(self) -> None:
         """Shows a mistake before there is a checkpoint, if the model can run without one."""
-        if not self._loader.parts().blank_layers():
-            with self._loader.building():
-                self._loader.make_all_variables()
-            self._traced_with, self.evaluators = self._loader.constants(), self.build()
+        if not self.loader.parts().blank_layers():
+            with self.loader.building():
+                self.loader.make_all_variables()
+            self._traced_with, self.evaluators = self.loader.constants(), self.build()
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        self._loader.load(checkpoint)
-        if (constants := self._loader.constants()) != self._traced_with:
+    @contextlib.contextmanager
+    def holding(self, checkpoint: Checkpoint) -> Iterator[dict[str, TaskEvaluator]]:
+        """Afterwards the model has its own weights again, for a hook's `on_end`."""
+        before = [(each, each.read_value()) for each in self.loader.parts().variables.values()]
+        try:
+            self.load([checkpoint])
+            yield self.evaluators
+        finally:
+            for variable, value in before:
+                variable.assign(value)
+
+    def load(self, checkpoints: Sequence[Checkpoint]) -> None:
+        self.loader.load_as_scored(checkpoints)
+        if (constants := self.loader.constants()) != self._traced_with:
             self._traced_with, self.evaluators = constants, self.build()
         self._builder.data.warn_of_changes(self._gates)
 
-    def build(self, training: TrainingState | None = None) -> dict[str, TaskEvaluator]:
+    def build(self, trainer: TaskTrainer | None = None) -> dict[str, TaskEvaluator]:
         """Traces each split's step, and tries it on a batch."""
-        evaluators, reported = {}, []
-        with self._loader.building():
+        evaluators, reported, training = {}, [], trainer.state if trainer else None
+        with self.loader.building():
             for split, summaries in self._gates.items():
                 batches = self._builder.one_pass(split, self._builder.inputs(split))
                 try:
                     evaluators[split] = TaskEvaluator(
                         self._builder.task,
-                        self._loader.model,
+                        self.loader.model,
                         batches,
                         summaries,
                         self._spared(training),
+                        trainer.as_scored if trainer else contextlib.nullcontext,
                     )
                 except ValueError as error:
                     if training and not isinstance(error, ConfigError):
-                        _require_alike(batches, self._loader.batches.spec, error)
+                        _require_alike(batches, self.loader.batches.spec, error)
                     raise
                 metrics = evaluators[split].try_one_batch(self._eval_steps)
                 reported += [f"{split}/{name}" for name in metrics]
@@ -74,11 +88,11 @@ class Scorer:
 
     def _spared(self, training: TrainingState | None) -> set[int]:
         """A metric on the Task keeps its result, for a hook to read, unless training uses it."""
-        metrics = self._loader.parts().namer.metrics
+        metrics = self.loader.parts().namer.metrics
         of_task = [
             v for key, each in metrics.items() if key.startswith("task/") for v in each.variables
         ]
-        of_model = [v for each in self._loader.model.metrics for v in each.variables]
+        of_model = [v for each in self.loader.model.metrics for v in each.variables]
         return handles_of(of_task) - handles_of([*of_model, *(training.used if training else ())])
 
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from controller.checkpoints.tensors import TensorReader, write_tensors
 from controller.compat import graphs
 from controller.compat.variables import handles_of
+from controller.engine import ema
 from controller.engine.optimizers import Optimizers
 from controller.engine.parts import ModelParts
 from controller.engine.task_step import TaskStep
@@ -27,7 +28,9 @@ class TrainingState:
       unnamed: Those that the step uses, and that belong to the Task's metrics or to no attribute.
     """
 
-    def __init__(self, step: TaskStep, parts: ModelParts) -> None:
+    def __init__(
+        self, step: TaskStep, parts: ModelParts, averages: ema.MovingAverages | None = None
+    ) -> None:
         namer = parts.namer
         self.parts, self.weights = parts, parts.variables
         self._step = namer.name("step", step.count)
@@ -41,7 +44,10 @@ class TrainingState:
             self._loss_scales |= namer.name(f"loss_scale{suffix}", updater.loss_scale)
         self._tally = step.tally
         self._averages = self._tally.variables(namer)
-        named = self._step | self.weights | self._averages | self._loss_scales
+        self._norms = {f"averages/gradient_norm{k}": each.sums for k, each in step.norms.items()}
+        self._ema = averages
+        named = self._step | self.weights | self._averages | self._loss_scales | self._norms
+        named |= averages.variables if averages else {}
         handles = handles_of([*named.values(), *self.optimizers.by_position.values()])
         rest = {id(each): each for each in self.used if handles.isdisjoint(handles_of([each]))}
         keys = {min(handles_of([each])): key for key, each in parts.of_metrics().items()}
@@ -69,6 +75,9 @@ class TrainingState:
         self.optimizers.restore(reader, described)
         reader.load(self._step, remedy="")
         _load_if_all_fit(reader, self._loss_scales)  # The precision may have changed.
+        _load_if_all_fit(reader, self._norms)
+        if self._ema:
+            self._ema.restore(reader)
         same_averages = described["averaged"] == self._tally.names
         if not (same_averages and _load_if_all_fit(reader, self._averages)):
             _log.info("The training metrics have changed, so their averages start afresh.")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -12,7 +12,7 @@ from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
 from controller.compat import keras_compat, tf_private
 from controller.compat.variables import handles_of
-from controller.engine import model_metrics, pieces
+from controller.engine import freezing, model_metrics, pieces
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.engine.tally import Tally
@@ -20,6 +20,8 @@ from controller.engine.unused_settings import UnusedSettings
 from controller.errors import ConfigError
 from controller.runners.summaries import SummaryGate
 from controller.solver import steps, weighted
+from controller.solver.gradient_norm import GradientNorm
+from controller.solver.rate_multiplier import RateMultiplier
 from controller.solver.solver import NO_RULES
 from controller.solver.updater import Updater, is_kernel
 from controller.task import Task
@@ -34,10 +36,13 @@ class TaskStep:
 
     Attributes:
       function: Takes this worker's batch, and returns this worker's part of the mean loss.
+      while_frozen: The same, for the steps before `Solver.unfreeze_at`, if that is set.
       updaters: By the suffix of their keys and curves: "" for a lone optimizer, else "/<name>".
     """
 
-    def __init__(self, task: Task, model: Any, batch_spec: Any, replicas: Replicas) -> None:
+    def __init__(
+        self, task: Task, model: Any, batch_spec: Any, replicas: Replicas, frozen: Collection[str]
+    ) -> None:
         self.count = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.summaries = SummaryGate(self.count)
         self.tally = Tally(task.build_metrics(training=True))
@@ -48,27 +53,21 @@ class TaskStep:
         weights = parts.variables
         shared_seeds = filter(keras_compat.is_shared_seed, weights.values())
         self._seeds = list(shared_seeds) if replicas.count > 1 else []
-        with replicas.scope():
-            self.optimizer = optimizer = task.build_optimizer(model)
-            if isinstance(optimizer, Mapping):
-                self._optimizer: Any = {name: self._wrap(each) for name, each in optimizer.items()}
-                self.updaters = {f"/{name}": each for name, each in self._optimizer.items()}
-            else:
-                self._optimizer = self._wrap(optimizer)
-                self.updaters = {"": self._optimizer}
-                if model.built:
-                    outside = [
-                        variable
-                        for key, variable in weights.items()
-                        if (key.startswith("task/") or key in parts.on_helpers)
-                        and variable.trainable
-                    ]
-                    variables = [*model.trainable_variables, *outside]
-                    keras_compat.build_optimizer(self._optimizer.keras_optimizer, variables)
+        always_frozen = frozen if task.solver.unfreeze_at is None else ()
+        with freezing.frozen(parts, always_frozen):
+            self._build_optimizers(parts)
+        ours = [each.keras_optimizer for each in self.updaters.values()]
+        self.optimizers = [*ours, *parts.optimizers.values()]
+        self.rate_multiplier = RateMultiplier(self.optimizers)
         unused = UnusedSettings(model)
-        with self.summaries.gating(), unused.watching():
-            self.function = self._traced(batch_spec)
-        self._used = self.function.variables  # The function itself holds them only weakly.
+        with self.summaries.gating(), unused.watching(), self.rate_multiplier.scaling_schedules():
+            self.function = self.while_frozen = self._traced_without(
+                parts, always_frozen, batch_spec
+            )
+            if frozen and not always_frozen:
+                self.while_frozen = self._traced_without(parts, frozen, batch_spec)
+        # A function holds them only weakly.
+        self._used = self.function.variables, self.while_frozen.variables
         self.tally.drop_idle_metrics(self.function, "train_step")
         self.tally.warn_of_hidden_loss()
         task.solver.require_settings_used(type(task).__name__)
@@ -83,10 +82,49 @@ class TaskStep:
     def lasting_variables(self) -> list[tf.Variable]:
         """Those that the step uses and that carry over to the next, in order of first use."""
         passing = [total for each in self.updaters.values() for total in each.accumulators]
-        passing_handles = handles_of([*passing, self.summaries.open_steps])
+        passing_handles = handles_of(
+            [*passing, self.summaries.open_steps, self.rate_multiplier.variable]
+        )
         used = tf_private.variables_used_by(self.function)
         lasting = (each for each in used if id(each.handle) not in passing_handles)
         return list(map(self._replicas.whole_variable, lasting))
+
+    def _build_optimizers(self, parts: ModelParts) -> None:
+        model = self._model
+        with self._replicas.scope():
+            self.optimizer = optimizer = self._task.build_optimizer(model)
+        is_several = isinstance(optimizer, Mapping)
+        named = {f"/{k}": v for k, v in optimizer.items()} if is_several else {"": optimizer}
+        self.norms = {suffix: GradientNorm() for suffix in named if self._rules.logs_norm}
+        backbone = functools.partial(self._task.backbone_variables, model)
+        with self._replicas.scope():
+            self.updaters = {
+                suffix: Updater(each, self._rules, model, backbone, self.norms.get(suffix))
+                for suffix, each in named.items()
+            }
+            if is_several:
+                self._optimizer: Any = dict(zip(optimizer, self.updaters.values(), strict=True))
+                return
+            self._optimizer = self.updaters[""]
+            if model.built:
+                outside = [
+                    variable
+                    for key, variable in parts.variables.items()
+                    if (key.startswith("task/") or key in parts.on_helpers) and variable.trainable
+                ]
+                variables = [*model.trainable_variables, *outside]
+                keras_compat.build_optimizer(self._optimizer.keras_optimizer, variables)
+
+    def _traced_without(self, parts: ModelParts, frozen: Collection[str], batch_spec: Any) -> Any:
+        for updater in self.updaters.values():
+            updater.leave_alone(parts.variables[key] for key in frozen)
+        with freezing.frozen(parts, frozen):
+            function = self._traced(batch_spec)
+        written = tf_private.variables_used_by(function, written=True) if frozen else []
+        thawed = (v for key, v in parts.variables.items() if v.trainable and key not in frozen)
+        if frozen and handles_of(written).isdisjoint(handles_of(thawed)):
+            raise ConfigError("Solver.freeze leaves nothing to train.", setting="Solver.freeze")
+        return function
 
     def _traced(self, batch_spec: Any) -> Any:
         def trace(function: Any, *specs: Any) -> Any:
@@ -108,18 +146,14 @@ class TaskStep:
             self._weigh = trace(self._weigh_pieces, turn)
         return trace(self._trace)
 
-    def _wrap(self, optimizer: Any) -> Updater:
-        backbone = functools.partial(self._task.backbone_variables, self._model)
-        return Updater(optimizer, self._rules, self._model, backbone)
-
     def _warn_of_idle_rules(self, has_delegated: bool) -> None:
         optimizers = [updater.keras_optimizer for updater in self.updaters.values()]
         if has_delegated and optimizers == [getattr(self._model, "optimizer", None)]:
             if self._rules != NO_RULES:
                 _log.warning(
                     "model.train_step applies its optimizer itself, so the Solver's clipping, "
-                    "weight decay and backbone rate have no effect, and under accumulation each "
-                    "piece makes an update of its own."
+                    "weight decay, backbone rate and gradient norm have no effect, and under "
+                    "accumulation each piece makes an update of its own."
                 )
         elif not any(updater.is_used for updater in self.updaters.values()):
             _log.warning(

@@ -1,8 +1,11 @@
 """The Orbit trainer for a Task."""
 
+import contextlib
 import functools
 import logging
 import math
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import tensorflow as tf
@@ -12,7 +15,7 @@ from controller.checkpoints.tensors import TensorReader
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
 from controller.compat import graphs, keras_compat
-from controller.engine import bad_input, compilation, format_1, read_errors, threads
+from controller.engine import bad_input, compilation, ema, format_1, read_errors, threads
 from controller.engine.compilation import Mode
 from controller.engine.feeds import BlockFeed, Feed
 from controller.engine.loader import ModelLoader
@@ -39,7 +42,11 @@ class TaskTrainer(Trainer):
         self.model, self.step, self.summaries = loader.model, self._step.count, self._step.summaries
         self.feed: Feed = loader.batches
         self.tally, self.workers = self._step.tally, replicas.workers
-        self.state = TrainingState(self._step, parts := loader.parts())
+        solver, parts = loader.task.solver, loader.parts()
+        self._ema = ema.of_step(self._step, parts, solver.ema_decay)
+        self.state = TrainingState(self._step, parts, self._ema)
+        self.rate_multiplier = self._step.rate_multiplier
+        self._epoch, self._unfreeze_at = loader.builder.epoch, solver.unfreeze_at
         self.constants = TracedConstants(parts)
         self._probe = loader.probe
         self._probe.choose_inputs(self.feed.sample)
@@ -50,34 +57,70 @@ class TaskTrainer(Trainer):
         self._state_check = finite.FiniteCheck(self.state.weights | self.state.optimizers.variables)
         self._jit_compile, self._is_replicated = jit_compile, replicas.count > 1
         self._mode: Mode | None = None  # Until a checkpoint or `prepare` decides.
-        self._loop: Any = None
+        self._loops: dict[bool, Any] = {}  # By whether it is before `unfreeze_at`.
         self._rate_names: list[str] = []
         self._rates: dict[str, float] = {}
         self._data, self._first_threads = loader.builder.data, threads.count()
 
     def prepare(self) -> None:
-        if self._loop is not None:
-            return
-        self._mode = self._choose_mode()
-        self._loop = tf.function(self._trace_loop, autograph=False).get_concrete_function(
-            self.feed.iterator, tf.TensorSpec([], tf.int64)
-        )
+        if not self._loops:
+            self._mode = self._choose_mode()
+            self._loop(is_frozen=self._frozen_steps_left() > 0)
 
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
+        norms = self._step.norms
         if not keep_averages:
             self.tally.reset()
+            for norm in norms.values():
+                norm.reset()
         self.take_steps(int(num_steps))
-        return {**self.tally.results(), **self._rates}
+        means = {f"gradient_norm{suffix}": each.result() for suffix, each in norms.items()}
+        return (
+            self.tally.results() | self._rates | {k: v for k, v in means.items() if v is not None}
+        )
+
+    def count_batches_reread(self) -> int:
+        return self.feed.count_batches_reread()
+
+    def steps_per_epoch(self) -> Fraction:
+        return self._epoch.steps()
+
+    def set_rate_multiplier(self, multiplier: float) -> None:
+        self.rate_multiplier.set(multiplier)
+
+    def as_scored(self) -> contextlib.AbstractContextManager[None]:
+        return self._ema.standing_in() if self._ema else contextlib.nullcontext()
 
     def take_steps(self, num_steps: int) -> None:
         self.prepare()
+        frozen_steps = min(self._frozen_steps_left(), num_steps)
+        if frozen_steps and not self._run(self._loop(is_frozen=True), frozen_steps):
+            return
+        if num_steps > frozen_steps:
+            if self._unfreeze_at and int(self.step) == self._unfreeze_at and self.workers.is_chief:
+                _log.info("Unfreezing after step %s.", f"{self._unfreeze_at:,}")
+            self._run(self._loop(is_frozen=False), num_steps - frozen_steps)
+
+    def _frozen_steps_left(self) -> int:
+        return max(self._unfreeze_at - int(self.step), 0) if self._unfreeze_at else 0
+
+    def _loop(self, *, is_frozen: bool) -> Any:
+        if is_frozen not in self._loops:
+            step = self._step.while_frozen if is_frozen else self._step.function
+            loop = tf.function(lambda *given: self._trace_loop(step, *given), autograph=False)
+            length = tf.TensorSpec([], tf.int64)
+            self._loops[is_frozen] = loop.get_concrete_function(self.feed.iterator, length)
+        return self._loops[is_frozen]
+
+    def _run(self, traced_loop: Any, num_steps: int) -> bool:
+        """Returns whether it took them all."""
         self.constants.warn_of_changes()
         wait = self.feed.wait
         if wait.was_left:
             raise RunError("This trainer's input hung, and it cannot go on. Launch again.")
         if wait.is_hurried and not self._is_halted:  # That was for an earlier run.
             wait.relax()
-        loop = functools.partial(self._loop, self.feed.iterator, tf.constant(num_steps, tf.int64))
+        loop = functools.partial(traced_loop, self.feed.iterator, tf.constant(num_steps, tf.int64))
         # A worker's peers would be left in the middle of a step.
         can_be_left = self.workers.count == 1 and not isinstance(self.feed, BlockFeed)
         try:
@@ -85,7 +128,7 @@ class TaskTrainer(Trainer):
                 outcome = wait.run_loop(loop) if can_be_left else loop()
         except Abandoned:
             self._rates = {name: float(rate) for name, rate in self._rates_and_scales().items()}
-            return
+            return False
         except tf.errors.OpError:
             self._explain_failure()
             raise
@@ -101,6 +144,7 @@ class TaskTrainer(Trainer):
             self._weights_check.require(finite.during(first, last))
         if last - first < num_steps:  # The halt has been obeyed, and must not slow a later run.
             self._is_halted.assign(False)
+        return last - first == num_steps
 
     def halt(self) -> None:
         self._is_halted.assign(True)
@@ -111,6 +155,7 @@ class TaskTrainer(Trainer):
         settings: dict[str, tf.Tensor] = {}
         for suffix, updater in self._step.updaters.items():
             rate = keras_compat.learning_rate(updater.keras_optimizer)
+            rate = tf.multiply(rate, self.rate_multiplier.variable)
             settings.setdefault("learning_rate", rate)
             settings[f"learning_rate{suffix}"] = rate
             if updater.loss_scale:
@@ -155,7 +200,7 @@ class TaskTrainer(Trainer):
             state = format_1.rename_optimizers(reader, state, self.state)
         self.state.restore(reader, state)
         self._mode = Mode(state["xla"] or Mode.OFF)
-        self._data.warn_of_changes(["train"])
+        self._data.check_for_training()
         self._first_threads = state.get("threads", self._first_threads)
         threads.warn_if_not(self._first_threads)
         self.feed.restore(reader, checkpoint.step, state["batch_size"])
@@ -190,10 +235,14 @@ class TaskTrainer(Trainer):
         compilation.skip_announcement()
         return mode
 
-    def _trace_loop(self, iterator: Any, num_steps: tf.Tensor) -> list[tf.Tensor]:
-        update, feed = self._step.function, self.feed
+    def _trace_loop(self, step: Any, iterator: Any, num_steps: tf.Tensor) -> list[tf.Tensor]:
+        update: Callable[[Any], tf.Tensor] = step
+        feed = self.feed
         if self._mode is not Mode.OFF and not self._why_unsuited:
             update = compilation.with_vectorised_update(update, self.step)
+        update = self.rate_multiplier.scaling_variables(update)
+        if self._ema:
+            update = self._ema.updating_after(update)
         if self._mode is Mode.STEP:
             update = compilation.compiled(update)
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import gin
 
-from controller.policy.cadence import DEFAULT_EVERY_STEPS, Cadence
+from controller.policy.cadence import DEFAULT_EVERY_STEPS, Cadence, CadenceSettings
+from controller.policy.durations import Scale
+from controller.runners.base import refuse_multiplier
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +26,7 @@ class State:
       config: Each setting's value, by its name in gin: `config["Solver.base_learning_rate"]`.
       optimizer: The Keras optimizer, or the dict of them that `build_optimizer` returned.
       request_stop: Called with a reason, ends the run at this boundary.
+      set_rate_multiplier: Called with a number, scales the learning rate from the next step on.
     """
 
     step: int
@@ -36,30 +39,37 @@ class State:
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     optimizer: Any = None
     request_stop: Callable[[str], None]
+    set_rate_multiplier: Callable[[float], None] = refuse_multiplier
 
 
 class Hook:
     """Code that runs between inner loops. Subclass it, and override what you need.
 
     Args:
-      every_steps: Call the hook on each multiple of this.
+      every_steps: Call the hook on each multiple of this: steps, '2 epochs' or '10%'.
       every_secs: Call it once this long has passed since its last call.
       at_steps: Call it on these steps. With none of the three, it is called every 1000 steps.
     """
 
     # For subclasses whose __init__ does not call ours.
-    _cadence = Cadence(DEFAULT_EVERY_STEPS)
+    _cadence = CadenceSettings(DEFAULT_EVERY_STEPS)
     _scope = ""
 
     def __init__(
         self,
         *,
-        every_steps: int | None = None,
+        every_steps: int | str | None = None,
         every_secs: float | None = None,
-        at_steps: Sequence[int] | None = None,
+        at_steps: Sequence[int | str] | None = None,
     ) -> None:
-        self._cadence = Cadence.checked(type(self).__name__, every_steps, every_secs, at_steps)
+        self._cadence = CadenceSettings.checked(
+            type(self).__name__, every_steps, every_secs, at_steps
+        )
         self._scope = gin.current_scope_str()
+
+    def _count_steps(self, scale: Scale) -> Cadence:
+        """Called before all else in a launch, once its durations can be worked out."""
+        return self._cadence.in_steps(scale)
 
     def __call__(self, state: State) -> None:
         """Called on the hook's cadence."""

@@ -1,10 +1,14 @@
 """When checkpoints are saved, and which stay."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import gin
 
 from controller.hooks.base import Hook
+from controller.policy import durations
+from controller.policy.cadence import Cadence
+from controller.policy.durations import Scale
 from controller.policy.retention import Retention
 from controller.support import checks
 
@@ -25,24 +29,31 @@ class CheckpointHook(Hook):
     def __init__(
         self,
         *,
-        every_steps: int | None = None,
+        every_steps: int | str | None = None,
         every_secs: float | None = None,
-        at_steps: Sequence[int] | None = None,
+        at_steps: Sequence[int | str] | None = None,
         max_to_keep: int | None = 5,
         keep_best: int = 1,
-        keep_every_steps: int | None = None,
+        keep_every_steps: int | str | None = None,
         keep_every_secs: float | None = None,
         keep_unevaluated: int = 20,
         background: bool = True,
     ) -> None:
         super().__init__(every_steps=every_steps, every_secs=every_secs, at_steps=at_steps)
+        self._keep_every = durations.optional("CheckpointHook.keep_every_steps", keep_every_steps)
         self.retention = Retention(
             checks.optional_integer(
                 "CheckpointHook.max_to_keep", max_to_keep, hint="To keep all, write None."
             ),
             checks.integer("CheckpointHook.keep_best", keep_best, minimum=0),
-            checks.optional_integer("CheckpointHook.keep_every_steps", keep_every_steps),
+            self._keep_every if isinstance(self._keep_every, int) else None,
             checks.optional_positive("CheckpointHook.keep_every_secs", keep_every_secs),
             checks.integer("CheckpointHook.keep_unevaluated", keep_unevaluated, minimum=0),
         )
         self.background = checks.boolean("CheckpointHook.background", background)
+
+    def _count_steps(self, scale: Scale) -> Cadence:
+        if isinstance(self._keep_every, durations.Duration):
+            period = scale.period(self._keep_every)
+            self.retention = dataclasses.replace(self.retention, keep_every_steps=period)
+        return super()._count_steps(scale)

@@ -9,6 +9,7 @@ from typing import Any
 from controller.checkpoints import nests
 from controller.hooks.base import Hook, State
 from controller.policy.cadence import Cadence
+from controller.policy.durations import Scale
 from controller.policy.schedule import Schedule
 from controller.records.stop import TAKEN_IN_FORMAT_1
 
@@ -19,7 +20,7 @@ class Hooks:
     """The hooks by name. A name is stable across launches, since it keys the hook's state.
 
     Attributes:
-      cadences: By name. A hook that has no `__call__` has no reason to cut a loop.
+      cadences: By name, once `count_steps` has been called.
     """
 
     def __init__(self, hooks: Iterable[Hook]) -> None:
@@ -29,10 +30,17 @@ class Hooks:
             name = "/".join(filter(None, [hook._scope, type(hook).__name__]))
             seen[name] += 1
             self.by_name[name if seen[name] == 1 else f"{name}#{seen[name]}"] = hook
+        self.cadences: dict[str, Cadence] = {}
+
+    def count_steps(self, scale: Scale) -> None:
+        counted = {name: hook._count_steps(scale) for name, hook in self.by_name.items()}
         self.cadences = {
-            name: hook._cadence if overrides(hook, "__call__") else Cadence()
-            for name, hook in self.by_name.items()
+            name: each if self._cuts_loops(self.by_name[name]) else Cadence()
+            for name, each in counted.items()
         }
+
+    def _cuts_loops(self, hook: Hook) -> bool:
+        return overrides(hook, "__call__")
 
     def __iter__(self) -> Iterator[Hook]:
         return iter(self.by_name.values())
@@ -77,7 +85,7 @@ def end_all(hooks: Iterable[Hook], state: State) -> BaseException | None:
 
 
 def overrides(hook: Hook, method: str) -> bool:
-    return getattr(type(hook), method) is not getattr(Hook, method)
+    return method in vars(hook) or getattr(type(hook), method) is not getattr(Hook, method)
 
 
 def _encoded(name: str, state: Any) -> Any:

@@ -17,6 +17,8 @@ class EarlyStoppingHook(Hook):
 
     def __init__(self, *, patience: int | None = None, min_delta: float = 0.0) -> None:
         self.patience = checks.optional_integer(
-            "EarlyStoppingHook.patience", patience, hint="To never stop early, write None."
+            "EarlyStoppingHook.patience",
+            patience,
+            hint="It counts evaluations. To never stop early, write None.",
         )
         self.min_delta = checks.number("EarlyStoppingHook.min_delta", min_delta)

@@ -22,9 +22,9 @@ class EvalHook(Hook):
     def __init__(
         self,
         *,
-        every_steps: int | None = None,
+        every_steps: int | str | None = None,
         every_secs: float | None = None,
-        at_steps: Sequence[int] | None = None,
+        at_steps: Sequence[int | str] | None = None,
         throttle_secs: float = 0,
         max_time_share: float | None = None,
         eval_steps: int | None = None,

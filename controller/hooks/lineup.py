@@ -1,4 +1,4 @@
-"""Completes a user's list of hooks with the four that hold the Controller's own settings."""
+"""Completes a user's list of hooks with the five that hold the Controller's own settings."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -9,11 +9,12 @@ from controller.hooks.checkpoint import CheckpointHook
 from controller.hooks.dispatch import Hooks
 from controller.hooks.early_stopping import EarlyStoppingHook
 from controller.hooks.evaluation import EvalHook
+from controller.hooks.plateau import PlateauHook
 from controller.hooks.summary import SummaryHook
 from controller.policy.objective import Objective
 from controller.support import checks
 
-BUILT_IN = (SummaryHook, CheckpointHook, EvalHook, EarlyStoppingHook)
+BUILT_IN = (SummaryHook, CheckpointHook, EvalHook, EarlyStoppingHook, PlateauHook)
 
 _Kind = TypeVar("_Kind", bound=Hook)
 
@@ -30,19 +31,25 @@ class Lineup(Hooks):
                 )
         self.summary, self.checkpoint = _sole(SummaryHook, hooks), _sole(CheckpointHook, hooks)
         self.evaluation, self.stopping = _sole(EvalHook, hooks), _sole(EarlyStoppingHook, hooks)
+        self.plateau = _sole(PlateauHook, hooks)
         others = [hook for hook in hooks if not isinstance(hook, BUILT_IN)]
-        super().__init__([self.summary, *others, self.checkpoint, self.evaluation, self.stopping])
-        self.summary_name, *self.other_names, self.checkpoint_name, self.evaluation_name, _ = (
-            self.by_name
-        )
-        for name in (self.summary_name, self.checkpoint_name, self.evaluation_name):
-            self.cadences[name] = self.by_name[name]._cadence
-        if objective is None and self.stopping.patience:
-            raise ConfigError(
-                "EarlyStoppingHook.patience needs an evaluation split and an "
-                "Experiment.best_metric.",
-                setting="EarlyStoppingHook.patience",
-            )
+        judges = self.stopping, self.plateau
+        super().__init__([self.summary, *others, self.checkpoint, self.evaluation, *judges])
+        names = list(self.by_name)[: -len(judges)]
+        self.summary_name, *self.other_names, self.checkpoint_name, self.evaluation_name = names
+        patiences = {
+            "EarlyStoppingHook": self.stopping.patience,
+            "PlateauHook": self.plateau.patience,
+        }
+        for name, patience in patiences.items():
+            if objective is None and patience:
+                raise ConfigError(
+                    f"{name}.patience needs an evaluation split and an Experiment.best_metric.",
+                    setting=f"{name}.patience",
+                )
+
+    def _cuts_loops(self, hook: Hook) -> bool:
+        return hook in (self.summary, self.checkpoint, self.evaluation) or super()._cuts_loops(hook)
 
 
 def _sole(kind: type[_Kind], hooks: list[Hook]) -> _Kind:

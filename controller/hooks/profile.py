@@ -7,6 +7,9 @@ import gin
 import tensorflow as tf
 
 from controller.hooks.base import Hook, State
+from controller.policy import durations
+from controller.policy.cadence import Cadence
+from controller.policy.durations import Scale
 from controller.records.metrics import TRAIN_SPLIT
 from controller.support import checks
 
@@ -17,11 +20,20 @@ _log = logging.getLogger("epicycle")
 class ProfileHook(Hook):
     """Traces the steps after `start_step`, up to and including `stop_step`."""
 
-    def __init__(self, start_step: int = 10, stop_step: int = 20) -> None:
-        self._start = checks.integer("ProfileHook.start_step", start_step, minimum=0)
-        self._stop = checks.integer("ProfileHook.stop_step", stop_step, minimum=self._start + 1)
+    def __init__(self, start_step: int | str = 10, stop_step: int | str = 20) -> None:
+        self._range = [
+            durations.checked("ProfileHook.start_step", start_step, minimum=0),
+            durations.checked("ProfileHook.stop_step", stop_step),
+        ]
         self._is_tracing = False
-        super().__init__(at_steps=[self._start, self._stop])
+        super().__init__(at_steps=[start_step, stop_step])
+        if all(isinstance(each, int) for each in self._range):
+            self._count_steps(Scale(None))
+
+    def _count_steps(self, scale: Scale) -> Cadence:
+        self._start, stop = map(scale.steps, self._range)
+        self._stop = checks.integer("ProfileHook.stop_step", stop, minimum=self._start + 1)
+        return super()._count_steps(scale)
 
     def __call__(self, state: State) -> None:
         self._trace(state, self._start <= state.step < self._stop)

@@ -110,7 +110,12 @@ class GardenTask(Task):
 
     def build_optimizer(self, model: Any) -> Any:
         privacy = self.config.task.get("differential_privacy_config")
-        return self._task.create_optimizer(self.config.trainer.optimizer_config, None, privacy)
+        config = self.config.trainer.optimizer_config
+        if ema := config.ema:
+            self.solver.ema_decay = self.solver.ema_decay or ema.average_decay
+            if ema.start_step or not ema.dynamic_decay:
+                _log.warning("Of the Garden config's ema, only average_decay is used.")
+        return self._task.create_optimizer(config.replace(ema=None), None, privacy)
 
     def backbone_variables(self, model: Any) -> Sequence[Any]:
         return model.backbone.variables if hasattr(model, "backbone") else []

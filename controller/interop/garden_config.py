@@ -54,11 +54,6 @@ def validate(config: Any) -> None:
         config.validate()
     except _COMPLAINTS as error:
         raise ConfigError(f"Model Garden rejects the config: {error}") from error
-    if config.trainer.optimizer_config.ema:
-        raise ConfigError(
-            "GardenTask cannot evaluate a moving average of the weights. Override "
-            "trainer.optimizer_config.ema with None, which in text and YAML is null."
-        )
 
 
 def override_from_files(config: Any, paths: Sequence[str]) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from controller.errors import ConfigError, FileError
 from controller.support import files
 
+_MODEL_FILE = "saved_model.pb"
+
 
 def for_scores(directory: str, output: str | None) -> str:
     """Makes a folder that no other evaluation has."""
@@ -16,7 +18,7 @@ def for_scores(directory: str, output: str | None) -> str:
         require_empty(output)
         files.make_directory(output)
         return output
-    with suggesting_output():
+    with suggesting_output(output):
         folders = (os.path.join(directory, "evaluations", str(n)) for n in itertools.count(1))
         return next(filter(files.make_new_directory, folders))
 
@@ -28,9 +30,9 @@ def require_empty(output: str) -> None:
 
 def require_replaceable(output: str) -> None:
     """An earlier SavedModel may go, and nothing else."""
-    parts = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+    parts = {_MODEL_FILE, "fingerprint.pb", "variables", "assets"}
     names = set(files.list_names(output)) if files.is_directory(output) else set()
-    if not ("saved_model.pb" in names and names <= parts):
+    if not (_MODEL_FILE in names and names <= parts):
         require_empty(output)
 
 
@@ -42,11 +44,18 @@ def replacing_folder(target: str, drafts_in: str) -> Iterator[str]:
         with files.writing(target):
             yield target
         return
+    is_fixed = os.path.isdir(target) and (
+        os.path.ismount(target) or not os.access(drafts_in, os.W_OK)
+    )
+    drafts_in = target if is_fixed else drafts_in
     draft, old = (os.path.join(drafts_in, f".export{files.unique_name()}.draft") for _ in range(2))
     try:
         files.make_directory(draft)
         with files.writing(target):
             yield draft
+        if is_fixed:
+            _move_contents(draft, target)
+            return
         files.make_directory(os.path.dirname(target))
         while not _rename_if_free(draft, target):
             with contextlib.suppress(FileNotFoundError):  # Another export has moved it away.
@@ -57,13 +66,21 @@ def replacing_folder(target: str, drafts_in: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def suggesting_output() -> Iterator[None]:
+def suggesting_output(output: str | None) -> Iterator[None]:
     try:
         yield
     except FileError as error:
-        if error.message.startswith("Cannot write"):
+        if output is None and error.message.startswith("Cannot write"):
             error.message += " Pass --output to write elsewhere."
         raise
+
+
+def _move_contents(source: str, target: str) -> None:
+    """For a folder that cannot be replaced. It is no SavedModel until the last move."""
+    files.remove(os.path.join(target, _MODEL_FILE))
+    for name in sorted(files.list_names(source), key=lambda name: name == _MODEL_FILE):
+        files.remove(os.path.join(target, name))
+        files.rename(os.path.join(source, name), os.path.join(target, name))
 
 
 def _rename_if_free(source: str, target: str) -> bool:

@@ -13,11 +13,12 @@ from controller.engine.scorer import Scorer
 from controller.errors import DamagedCheckpoint
 from controller.experiment import Experiment
 from controller.modes import destination
-from controller.records import best, config, selection, split_log
+from controller.records import best, config, split_log
 from controller.records.config import Config
 from controller.records.journal import Journal
 from controller.records.metrics import Row
 from controller.records.scores import Scores
+from controller.runners import testing
 from controller.runners.scoring import score_and_record
 from controller.support import files
 from controller.support.interruption import Interruption
@@ -30,27 +31,29 @@ def evaluate_once(
     experiment: Experiment,
     directory: str,
     wanted: str | None,
+    choose: Callable[[str | None], list[manifest.Checkpoint]],
     read_config: Callable[[], Config],
     output: str | None,
+    split: str | None,
 ) -> dict[int, dict[str, float]]:
     """Returns the scores by step. They go to a new folder, so they choose nothing."""
     if output:
         destination.require_empty(output)
-    scorer = experiment.build_scorer()
+    scorer = experiment.build_scorer(split)
     scorer.try_out()
     # Chosen only now, after the slow part, since a live trainer prunes.
     steps = manifest.committed_steps(directory) if wanted == "all" else []
-    chosen = selection.select(directory, "latest" if steps else wanted, experiment.objective)
+    chosen = choose("latest" if steps else wanted)
     scorer.load(chosen)  # A misfit shows before anything is written.
     folder = destination.for_scores(directory, output)
-    with destination.suggesting_output():
+    with destination.suggesting_output(output):
         config.write_text(folder, read_config().text())
-    eval_steps, scores = experiment.hooks.evaluation.eval_steps, {}
+    eval_steps, scores = None if split else experiment.hooks.evaluation.eval_steps, {}
     with split_log.opened(folder, scorer.writers, lambda row: True) as logs:
-        for step in steps or [chosen.step]:
+        for step in steps or [chosen[-1].step]:
             if not steps or _try_loading(scorer, directory, step):
                 results = score_and_record(scorer.evaluators, logs, step, eval_steps)
-                scores[step] = _announced(step, results)
+                scores[step] = _announced(scorer, results)
     _log.info("The scores are in %s.", folder)
     return scores
 
@@ -63,6 +66,7 @@ class Follower:
         self._settings = experiment.hooks.evaluation
         self._scorer = experiment.build_scorer()
         self._scorer.try_out()
+        self._tester = experiment.build_tester(self._scorer.loader)
         self._logs: dict[str, split_log.SplitLog] = {}
         self._open_logs = contextlib.ExitStack()
         self._interruption = Interruption(halt=lambda: None)
@@ -91,6 +95,7 @@ class Follower:
                 idle_since = time.monotonic()
             elif self._is_over(record):
                 self._list_best()
+                self._score_test_splits(record)
                 self._report_the_end(record)
                 return
             elif time.monotonic() - idle_since > timeout:
@@ -112,6 +117,12 @@ class Follower:
     def _is_over(self, record: Journal) -> bool:
         """A trainer that holds the lock of a finished run is about to extend it."""
         return record.has_ended and not record.is_live(self._directory)
+
+    def _score_test_splits(self, record: Journal) -> None:
+        if self._tester:
+            limits = self._directory, record.objective, self._interruption.__bool__
+            scores = testing.score_the_best(self._tester, *limits)
+            _log.info("%s  %s", self._tester.loader.title, describe_metrics(scores))
 
     def _report_the_end(self, record: Journal) -> None:
         scores = Scores(self._directory, record, None)
@@ -146,14 +157,16 @@ class Follower:
             return
         limits = self._settings.eval_steps, self._interruption.__bool__
         evaluators = self._scorer.evaluators
-        _announced(step, score_and_record(evaluators, self._logs, step, *limits, checkpoint.launch))
+        _announced(
+            self._scorer, score_and_record(evaluators, self._logs, step, *limits, checkpoint.launch)
+        )
 
 
 def _try_loading(scorer: Scorer, directory: str, step: int) -> manifest.Checkpoint | None:
     try:
         checkpoint = manifest.read_checkpoint(directory, step)
         tensors.verify(checkpoint)
-        scorer.load(checkpoint)
+        scorer.load([checkpoint])
     except (DamagedCheckpoint, FileNotFoundError, tf.errors.NotFoundError) as error:
         is_there = step in manifest.committed_steps(directory)
         _log.warning("Passing over ckpt-%d: %s.", step, error if is_there else "it was pruned")
@@ -161,9 +174,9 @@ def _try_loading(scorer: Scorer, directory: str, step: int) -> manifest.Checkpoi
     return checkpoint
 
 
-def _announced(step: int, results: Iterable[tuple[str, Row]]) -> dict[str, float]:
+def _announced(scorer: Scorer, results: Iterable[tuple[str, Row]]) -> dict[str, float]:
     scores: dict[str, float] = {}
     for split, row in results:
         scores |= (named := {f"{split}/{name}": value for name, value in row.metrics.items()})
-        _log.info("ckpt-%d  %s", step, describe_metrics(named))
+        _log.info("%s  %s", scorer.loader.title, describe_metrics(named))
     return scores

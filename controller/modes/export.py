@@ -24,8 +24,6 @@ _log = logging.getLogger("epicycle")
 
 def export(task: Task, loader: ModelLoader, directory: str, output: str | None) -> str:
     """Returns its path."""
-    assert loader.loaded is not None
-    step = loader.loaded.step
     signatures = task.serving_signature(loader.model)
     if signatures is None:
         signatures = _default_signatures(loader.model, loader.batches.spec)
@@ -59,14 +57,14 @@ def export(task: Task, loader: ModelLoader, directory: str, output: str | None) 
     if output:
         destination.require_replaceable(output)
         output = os.path.realpath(output) if files.is_local(output) else output
-    target = output or os.path.join(directory, "export", str(step))
+    target = output or os.path.join(directory, "export", loader.name)
     with (
-        destination.suggesting_output(),
+        destination.suggesting_output(output),
         destination.replacing_folder(target, os.path.dirname(output or "") or directory) as draft,
         contextlib.redirect_stdout(io.StringIO()),  # Keras lists every captured variable.
     ):
         archive.write_out(draft)
-    _log.info("Exported ckpt-%d to %s.", step, target)
+    _log.info("Exported %s to %s.", loader.title, target)
     return target
 
 

@@ -24,8 +24,6 @@ _REMEDY = "Give each layer of your own a get_config and a build, or export a Sav
 
 def export(loader: ModelLoader, directory: str, output: str | None) -> str:
     """Returns its path. `output` is a `.keras` file, or a folder for one."""
-    assert loader.loaded is not None
-    step = loader.loaded.step
     model, layers = loader.model, loader.parts().layers
     library = keras if keras_compat.is_keras3(model) else tf_keras
     if outside := [path for path in loader.parts().adaptable if path.startswith("task/")]:
@@ -48,14 +46,15 @@ def export(loader: ModelLoader, directory: str, output: str | None) -> str:
             ) from error
         _require_same(model, loaded, loader.batches.sample)
         target = output or os.path.join(directory, "export")
-        target = target if target.endswith(".keras") else os.path.join(target, f"{step}.keras")
-        with destination.suggesting_output():
+        if not target.endswith(".keras"):
+            target = os.path.join(target, f"{loader.name}.keras")
+        with destination.suggesting_output(output):
             files.make_directory(os.path.dirname(target))
             files.replace(target, files.read(draft), writer=files.unique_name())
     needs = [", safe_mode=False"] * any(type(each).__name__ == "Lambda" for each in layers.values())
     needs += [f", custom_objects={{...}}, for {', '.join(sorted(classes))}"] * bool(classes)
     reader = f"{library.__name__}.models.load_model"
-    _log.info("Exported ckpt-%d to %s. Read it with %s%s.", step, target, reader, "".join(needs))
+    _log.info("Exported %s to %s. Read it with %s.", loader.title, target, reader + "".join(needs))
     return target
 
 

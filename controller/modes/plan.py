@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +11,11 @@ import gin
 from controller.checkpoints import manifest
 from controller.experiment import Experiment
 from controller.loop import Controller
+from controller.policy import durations
 from controller.policy.firings import Firings
 from controller.policy.retention import Retention
 from controller.records.journal import Journal
 from controller.records.scores import Scores
-from controller.support import checks
 
 _log = logging.getLogger("epicycle")
 # A longer list gives this many from each end, beside its full count.
@@ -23,7 +24,8 @@ _LISTED = 500
 
 def plan(experiment: Experiment, directory: str) -> dict[str, Any]:
     steps_per_loop = gin.get_bindings(Controller).get("steps_per_loop", 1)
-    checks.integer("Controller.steps_per_loop", steps_per_loop)
+    experiment.scale.steps(durations.checked("Controller.steps_per_loop", steps_per_loop))
+    experiment.hooks.count_steps(experiment.scale)
     checkpoints, problems = manifest.list_checkpoints(directory)
     for step, problem in (problems | manifest.without_manifest(directory)).items():
         _log.warning("Passing over ckpt-%d: %s.", step, problem)
@@ -43,6 +45,9 @@ def plan(experiment: Experiment, directory: str) -> dict[str, Any]:
         "model_dir": directory,
         "start_step": max(after, 0),
         "train_steps": last,
+        "milestones": experiment.solver.milestones(),
+        "steps_per_epoch": float(experiment.epoch.if_known or 0) or None,
+        "training": list(_ways_of_training(experiment)),
         "events": {
             name: {"cadence": str(cadence), "count": len(each), "steps": _ends(each)}
             for name, cadence in hooks.cadences.items()
@@ -69,8 +74,8 @@ def _remaining(
         # Each listed step needs the first save of its period beside it, or would pass for that.
         periods = {*(step // period for step in steps), *range(_LISTED)}
         periods |= {*range(saves.last // period - _LISTED, saves.last // period)}
-        steps |= set(filter(None, (saves.first_from(each * period) for each in periods)))
-        next_multiple = (max(saves.after, 0) // period + 1) * period
+        steps |= set(filter(None, (saves.first_from(math.ceil(n * period)) for n in periods)))
+        next_multiple = math.ceil((max(saves.after, 0) // period + 1) * period)
         count += saves.count_periods(period, next_multiple, last_older)
     # Of a sample, only those among the run's true newest are kept for being new.
     limit = sum(step > last_older for step in steps) if num_older else retention.max_to_keep
@@ -81,6 +86,17 @@ def _remaining(
         "count": count + sum(step in existing for step in kept),
         "checkpoints": [{"step": step, "kept_for": why} for step, why in kept.items()],
     }
+
+
+def _ways_of_training(experiment: Experiment) -> Iterator[str]:
+    solver = experiment.solver
+    if solver.freeze:
+        until = "throughout" if solver.unfreeze_at is None else "until the unfreeze"
+        yield f"Frozen {until}: {', '.join(solver.freeze)}."
+    if solver.ema_decay:
+        yield f"Scores and exports are of the weights' moving average, of decay {solver.ema_decay}."
+    if experiment.test_splits:
+        yield f"Scored at the end, on the best checkpoint: {', '.join(experiment.test_splits)}."
 
 
 def _notes(experiment: Experiment, record: Journal) -> Iterator[str]:
@@ -106,5 +122,8 @@ def _notes(experiment: Experiment, record: Journal) -> Iterator[str]:
             f"Scores: the best {retention.keep_best} by {experiment.objective.metric} also "
             "remain. A new best is saved on any step, and counts among the newest."
         )
+    if patience := hooks.plateau.patience:
+        factor = hooks.plateau.factor
+        yield f"Scores: {patience} evaluations without a gain multiply the rate by {factor:g}."
     if patience := hooks.stopping.patience:
         yield f"Scores: the run ends after {patience} evaluations without a gain."

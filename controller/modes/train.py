@@ -43,12 +43,13 @@ def train(
         origin.warn_of_unused()
         if heartbeat:
             heartbeat.on_signal = controller.interrupt
+        per_epoch = float(experiment.epoch.if_known or 0)
         with contextlib.closing(trainer.feed):
             result = controller.run(
                 experiment.train_steps,
                 startup_secs=time.monotonic() - began,
                 config=config,
-                display=functools.partial(progress.showing, trainer, directory),
+                display=functools.partial(progress.showing, trainer, directory, per_epoch),
             )
         _log.info("%s", summary.render(status.gather(directory), result.metrics))
     if heartbeat:

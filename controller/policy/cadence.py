@@ -4,8 +4,11 @@ import bisect
 import dataclasses
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
+from controller.policy import durations
+from controller.policy.durations import Duration, Scale, Steps
 from controller.support import checks
 
 Clock = Callable[[], float]
@@ -14,29 +17,47 @@ DEFAULT_EVERY_STEPS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
-class Cadence:
-    """Due on multiples of `every_steps`, on each of `at_steps`, and after `every_secs`."""
+class CadenceSettings:
+    """A cadence as the user wrote it."""
 
-    every_steps: int | None = None
+    every_steps: Steps | None = None
     every_secs: float | None = None
-    at_steps: tuple[int, ...] = ()
+    at_steps: tuple[Steps, ...] = ()
 
     @classmethod
-    def checked(cls, owner: str, every_steps: Any, every_secs: Any, at_steps: Any) -> "Cadence":
-        """Builds a cadence from the user's settings on the hook named `owner`."""
+    def checked(
+        cls, owner: str, every_steps: Any, every_secs: Any, at_steps: Any
+    ) -> "CadenceSettings":
+        """Takes the settings of the hook named `owner`."""
         if every_steps is None and every_secs is None and at_steps is None:
             return cls(DEFAULT_EVERY_STEPS)
-        steps = {
-            checks.integer(f"{owner}.at_steps", step, minimum=0)
-            for step in checks.as_list(at_steps)
-        }
+        named = checks.as_list(at_steps)
         return cls(
-            checks.optional_integer(
+            durations.optional(
                 f"{owner}.every_steps", every_steps, hint="For never, write at_steps = []."
             ),
             checks.optional_positive(f"{owner}.every_secs", every_secs),
-            tuple(sorted(steps)),
+            tuple(durations.checked(f"{owner}.at_steps", each, minimum=0) for each in named),
         )
+
+    def in_steps(self, scale: Scale) -> "Cadence":
+        every = self.every_steps
+        return Cadence(
+            None if every is None else scale.period(every),
+            self.every_secs,
+            tuple(sorted(set(map(scale.steps, self.at_steps)))),
+            every.text if isinstance(every, Duration) else None,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Cadence:
+    """Due on multiples of `every_steps`, rounded up, on `at_steps`, and after `every_secs`."""
+
+    every_steps: int | Fraction | None = None
+    every_secs: float | None = None
+    at_steps: tuple[int, ...] = ()
+    period_as_written: str | None = dataclasses.field(default=None, compare=False)
 
     def includes(self, step: int) -> bool:
         """Step 0 is included only by name."""
@@ -46,13 +67,15 @@ class Cadence:
         position = bisect.bisect_right(self.at_steps, step)
         candidates = list(self.at_steps[position : position + 1])
         if self.every_steps:
-            candidates.append((max(step, 0) // self.every_steps + 1) * self.every_steps)
+            candidates.append(math.ceil((max(step, 0) // self.every_steps + 1) * self.every_steps))
         return min(candidates, default=None)
 
     def __str__(self) -> str:
         parts = []
         if self.every_steps:
-            parts.append(f"every {self.every_steps:,} steps")
+            steps = f"{round(float(self.every_steps), 2):,}".removesuffix(".0") + " steps"
+            written = self.period_as_written
+            parts.append(f"every {written} ({steps})" if written else f"every {steps}")
         if self.every_secs:
             parts.append(f"every {self.every_secs:g} s")
         if self.at_steps:

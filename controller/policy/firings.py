@@ -2,7 +2,9 @@
 
 import bisect
 import dataclasses
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 from controller.policy.cadence import Cadence
@@ -32,23 +34,22 @@ class Firings(Sequence[int]):
         if not every:
             return len(named)
         periodic = max(step, 0) // every - max(self.after, 0) // every
-        return periodic + sum(each == 0 or each % every != 0 for each in named)
+        return periodic + sum(not Cadence(every).includes(each) for each in named)
 
     def first_from(self, step: int) -> int | None:
         found = self.cadence.next_after(max(step - 1, self.after))
         return found if found is not None and found <= self.last else None
 
-    def count_periods(self, period: int, first: int, last: int) -> int:
+    def count_periods(self, period: int | Fraction, first: int, last: int) -> int:
         """How many multiples of `period` have a firing in [first, last] before the next one."""
         named = {step // period for step in self.cadence.at_steps if first <= step <= last}
-        every = self.cadence.every_steps
-        regular = range(first + -first % every, last + 1, every) if every else range(0)
+        regular = Firings(Cadence(self.cadence.every_steps), first - 1, last)
         if not regular:
             return len(named)
 
         def has_regular(number: int) -> bool:
-            place = bisect.bisect_left(regular, number * period)
-            return place < len(regular) and regular[place] // period == number
+            found = regular.first_from(math.ceil(number * period))
+            return found is not None and found // period == number
 
         spanned = regular[-1] // period - regular[0] // period + 1
         return min(len(regular), spanned) + sum(not has_regular(each) for each in named)

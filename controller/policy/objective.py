@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from controller.errors import ConfigError
@@ -53,13 +53,20 @@ class Objective:
 
     def evaluations_without_gain(self, scores: Iterable[float], min_delta: float) -> int:
         """How many scores came after the last that beat the best by more than `min_delta`."""
+        return [0, *self._waits(scores, min_delta)][-1]
+
+    def count_plateaus(self, scores: Iterable[float], patience: int, min_delta: float) -> int:
+        """How often `patience` scores in a row had no gain. The count starts again each time."""
+        return sum(bool(n) and n % patience == 0 for n in self._waits(scores, min_delta))
+
+    def _waits(self, scores: Iterable[float], min_delta: float) -> Iterator[int]:
         best, waited = math.inf, 0
         for score in scores:
             if math.isfinite(score) and self._cost(score) < best - min_delta:
                 best, waited = self._cost(score), 0
             else:
                 waited += 1
-        return waited
+            yield waited
 
     def _cost(self, score: float) -> float:
         return score if self.mode == "min" else -score

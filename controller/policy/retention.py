@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 
 
 @dataclasses.dataclass(frozen=True)
 class Retention:
     max_to_keep: int | None
     keep_best: int
-    keep_every_steps: int | None
+    keep_every_steps: int | Fraction | None
     keep_every_secs: float | None
     keep_unevaluated: int
 

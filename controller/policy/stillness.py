@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 _IDLE_SHARE = 0.1  # Of one core. The progress bar and the heartbeat take less.
+_LONGEST_UNSEEN_SECS = 2.0  # After longer, the process has been suspended, as by Ctrl-Z.
 _LEAST_STALL_SECS, _TIMES_A_STEP, _TIMES_THE_LONGEST = 30.0, 10, 2
 
 
@@ -21,10 +22,8 @@ class Stillness:
 
     def observe(self, now: float, cpu_secs: float, step: int, place: Hashable) -> None:
         """`place` changes with any progress other than a step."""
-        passed, is_idle = (
-            now - self._now,
-            cpu_secs - self._cpu_secs < _IDLE_SHARE * (now - self._now),
-        )
+        passed = min(now - self._now, _LONGEST_UNSEEN_SECS)
+        is_idle = cpu_secs - self._cpu_secs < _IDLE_SHARE * passed
         if (step, place) == (self._step, self._place):
             self.secs += passed
             self.idle_secs = self.idle_secs + passed if is_idle else 0.0

@@ -103,6 +103,12 @@ class Config:
     def choosing_as(self, other: "Config") -> "Config":
         """With `other`'s rules for which checkpoints are best and stay, which shape no weight."""
         ours, theirs = self.values(), other.values()
+        changes = (each.setting for each in other.changes_from(self))
+        if not all(
+            _CHOOSES_CHECKPOINTS.fullmatch(n) or other.keeps_the_experiment(n) for n in changes
+        ):
+            # The other's best_metric may need a split or a metric that this config does not give.
+            theirs = {name: value for name, value in theirs.items() if ".best_" not in name}
         changed = {
             name: repr(theirs[name])
             for name in filter(_CHOOSES_CHECKPOINTS.fullmatch, ours.keys() & theirs.keys())

@@ -106,6 +106,12 @@ class RunDirectory:
         self._journal.stop = stop
         self.timesheet.write()
 
+    def record_late_multiplier(self, step: int, multiplier: float) -> None:
+        kept = set(map(str, self._store.checkpoints))
+        earlier = {at: each for at, each in self._journal.late_multipliers.items() if at in kept}
+        self._journal.late_multipliers = earlier | {str(step): multiplier}
+        self.timesheet.write()
+
     def record_stall(self, message: str | None) -> None:
         self._journal.stall = message  # The heartbeat writes it.
 

@@ -4,13 +4,14 @@ import dataclasses
 import json
 import os
 import time
+from fractions import Fraction
 from typing import Any
 
 from controller.checkpoints import manifest
 from controller.policy.objective import Objective
 from controller.policy.retention import Retention
 from controller.records import lost_journal
-from controller.records.stop import Stop
+from controller.records.stop import Stop, as_json
 from controller.support import files, locks, messages
 
 RUNNING = "running"
@@ -42,6 +43,7 @@ class Journal:
       config: The text of config.gin, to tell when that is cut short.
       last_rows: The step of each split's last row, likewise. None in format 1.
       stall: While the run makes no progress, what the log has said of that.
+      late_multipliers: By a checkpoint's step, a rate multiplier that was set just after its save.
     """
 
     format: int = manifest.FORMAT_VERSION  # An older one stays until the run saves again.
@@ -59,6 +61,8 @@ class Journal:
     config: str | None = None
     last_rows: dict[str, int] | None = None
     stall: str | None = None
+    test_splits: list[str] = dataclasses.field(default_factory=list)
+    late_multipliers: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, directory: str) -> "Journal":
@@ -80,6 +84,8 @@ class Journal:
 
     @classmethod
     def _from_json(cls, content: dict[str, Any]) -> "Journal":
+        if isinstance(period := (content["retention"] or {}).get("keep_every_steps"), str):
+            content["retention"]["keep_every_steps"] = Fraction(period)
         for name, kind in (("objective", Objective), ("retention", Retention), ("stop", Stop)):
             content[name] = content[name] and from_json(kind, content[name])
         content["launches"] = [from_json(Launch, each) for each in content["launches"]]
@@ -87,8 +93,14 @@ class Journal:
         content["earlier_objectives"] = [from_json(Objective, each) for each in earlier]
         return from_json(cls, content)
 
+    def _as_json(self) -> dict[str, Any]:
+        content = dataclasses.asdict(self)
+        if self.retention:
+            content["retention"]["keep_every_steps"] = as_json(self.retention.keep_every_steps)
+        return content
+
     def copy_for_checkpoint(self) -> dict[str, Any]:
-        content = dataclasses.asdict(dataclasses.replace(self, launches=[], stall=None))
+        content = dataclasses.replace(self, launches=[], stall=None)._as_json()
         brief = [[each.number, each.evaluates, each.first_step] for each in self.launches]
         return content | {"launches": brief}
 
@@ -110,7 +122,7 @@ class Journal:
         self.status, self.reason, self.stall = RUNNING, None, None
 
     def write(self, directory: str) -> None:
-        content = dataclasses.asdict(self)
+        content = self._as_json()
         files.replace(journal_path(directory), json.dumps(content, indent=1).encode() + b"\n")
 
     def is_live(self, directory: str) -> bool:

@@ -51,6 +51,39 @@ def select(directory: str, wanted: str | None, objective: Objective | None) -> C
     return _verified(directory, int(str(wanted)))
 
 
+def select_all(directory: str, wanted: str | None, objective: Objective | None) -> list[Checkpoint]:
+    """Also takes "best:3" and "latest:3". Returns them oldest first."""
+    kind, _, number = (wanted or "").partition(":")
+    first = select(directory, kind or None, objective)
+    if (count := int(number or 1)) == 1:
+        return [first]
+    steps = [step for step in reversed(manifest.committed_steps(directory)) if step <= first.step]
+    remedy = "max_to_keep"
+    if kind == "best":
+        scores, remedy = Scores(directory, Journal.read(directory), objective), "keep_best"
+        steps = scores.rank(manifest.committed_steps(directory))
+        gone = [str(step) for step in scores.rank(scores.history)[:count] if step not in steps]
+        if gone and len(steps) >= count:
+            _log.warning(
+                "The best %d include %s that did not stay, so the next best stand in. To keep "
+                "them, train with CheckpointHook.keep_best = %d.",
+                *(count, some(gone, "step"), count),
+            )
+    if len(steps) < count:
+        raise ConfigError(
+            f"--checkpoint={wanted} needs {count} checkpoints{' with a score' * (kind == 'best')}, "
+            f"and {directory} has {len(steps)}. Ask for fewer, or train with a higher "
+            f"CheckpointHook.{remedy}."
+        )
+    return [first if n == first.step else _verified(directory, n) for n in sorted(steps[:count])]
+
+
+def best_or_latest(directory: str, objective: Objective | None) -> Checkpoint:
+    steps = manifest.committed_steps(directory)
+    ranked = Scores(directory, Journal.read(directory), objective).rank(steps)
+    return _verified(directory, ranked[0] if ranked else steps[-1])
+
+
 def at_path(directory: str, step: str | None) -> Checkpoint:
     """In another run, by that run's own measure of best."""
     directory = files.checkpoint_directory(directory)

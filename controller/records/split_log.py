@@ -24,7 +24,7 @@ class SplitLog:
         files.make_directory(folder)
         of_events = events.rows_in(folder)
         rows = cut_back(folder, keep, events_up_to, of_events)
-        self.last_step = rows[-1].step if rows else -1
+        self.last_row = rows[-1] if rows else None
         # TensorBoard needs them in order, so if one is missing all are written again.
         lost = rows if any(row.step not in of_events for row in rows) else []
         if lost:
@@ -34,13 +34,17 @@ class SplitLog:
         again = (event for row in lost for event in events.of_row(row))
         self._write_events([*again, *events.restart_at(max(self.last_step, events_up_to) + 1)])
 
+    @property
+    def last_step(self) -> int:
+        return self.last_row.step if self.last_row else -1
+
     def append(self, row: Row) -> None:
         try:
             self._write_events(events.of_row(row))
             files.append(self._path, row.line())
         except OSError as error:
             raise RunError(f"Could not write to {self._folder}: {error}") from error
-        self.last_step = row.step
+        self.last_row = row
 
     def _write_events(self, serialized: Iterable[bytes]) -> None:
         with files.writing(self._folder):

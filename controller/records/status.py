@@ -29,6 +29,7 @@ def gather(directory: str) -> dict[str, Any]:
     scores = Scores(directory, record, record.objective)
     checkpoints = _checkpoints(directory, record, scores, is_live)
     usable = [each["step"] for each in checkpoints if not each["problem"]]
+    ranked, latest = scores.rank(usable), max(usable, default=None)
     losses = curves.read(directory, TRAIN_SPLIT, record, at_most=_CURVE_POINTS)
     plotted = {"loss": {row.step: row.metrics.get("loss", math.nan) for row in losses}}
     if record.objective:
@@ -41,9 +42,10 @@ def gather(directory: str) -> dict[str, Any]:
         "step": record.launches[-1].last_step if record.launches else max(usable, default=0),
         "train_steps": record.train_steps,
         "best_metric": record.objective and record.objective.metric,
-        "best_step": next(iter(scores.rank(usable)), None),
-        "latest_step": max(usable, default=None),
+        "best_step": next(iter(ranked), None),
+        "latest_step": latest,
         "checkpoints": checkpoints,
+        "test_scores": _test_scores(directory, record, ranked[0] if ranked else latest),
         "curves": {
             name: [[step, value] for step, value in curve.items() if math.isfinite(value)]
             for name, curve in plotted.items()
@@ -72,6 +74,19 @@ def _checkpoints(
         }
         for step in sorted([*times, *problems])
     ]
+
+
+def _test_scores(directory: str, record: Journal, step: int | None) -> dict[str, float | None]:
+    """Those of the checkpoint at `step`, if it has any."""
+    return strict(
+        {
+            f"{split}/{name}": value
+            for split in record.test_splits
+            for row in curves.read(directory, split, record)
+            if row.step == step and record.still_stands(row.step, row.launch)
+            for name, value in row.metrics.items()
+        }
+    )
 
 
 def _time_spent(launches: Sequence[Launch]) -> dict[str, Any]:

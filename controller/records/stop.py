@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 from controller.policy.cadence import Cadence
@@ -11,6 +12,10 @@ from controller.records.config import Config
 
 # The command line had hooks of these names, so a user's was known as "ProgressHook#2".
 TAKEN_IN_FORMAT_1 = ("ConfigHook", "ProgressHook")
+
+
+def as_json(period: int | Fraction | None) -> int | str | None:
+    return str(period) if isinstance(period, Fraction) else period
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Settings:
             "patience": [self.patience, self.min_delta],
             "objective": self.objective and [self.objective.metric, self.objective.mode],
             "hooks": {
-                name: [each.every_steps, each.every_secs, list(each.at_steps)]
+                name: [as_json(each.every_steps), each.every_secs, list(each.at_steps)]
                 for name, each in self.cadences.items()
             },
             "config": self.config and [self.config.bindings, self.config.defaults],

@@ -1,15 +1,19 @@
 """What the Controller asks of a trainer and an evaluator, beyond Orbit's one method each."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from fractions import Fraction
+from typing import Any, Protocol
 
 import numpy as np
 import orbit
 import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
+from controller.errors import ConfigError
+from controller.policy.durations import UnknownEpoch
 from controller.runners.summaries import SummaryGate
 
 MAX_CELLS = 128 * 128  # Each is a curve.
@@ -43,6 +47,20 @@ class Trainer(orbit.AbstractTrainer):
     def prepare(self) -> None:
         """Called after any `restore`, for slow work that belongs to start-up."""
 
+    def count_batches_reread(self) -> int:
+        """From any thread: those that `restore` has read, which shows that it moves."""
+        return 0
+
+    def steps_per_epoch(self) -> Fraction:
+        raise UnknownEpoch("the trainer is your own, so pass the Controller steps_per_epoch")
+
+    def set_rate_multiplier(self, multiplier: float) -> None:
+        refuse_multiplier(multiplier)
+
+    def as_scored(self) -> contextlib.AbstractContextManager[None]:
+        """Within it the model has the weights that evaluation uses."""
+        return contextlib.nullcontext()
+
     def halt(self) -> None:
         """Asks, from any thread, that `train` return after as few steps as it can."""
 
@@ -60,7 +78,7 @@ class Trainer(orbit.AbstractTrainer):
 
 class Evaluator(orbit.AbstractEvaluator):
     summaries: SummaryGate
-    batches_scored = 0  # In all. Another thread reads it, to see that evaluation moves.
+    batches_scored: int | None = None  # In all, if it counts them. The watchdog reads it.
 
     def describe_data(self, eval_steps: int | None) -> str | None:
         """Equal for evaluations of the same examples. None if that cannot be told."""
@@ -77,6 +95,24 @@ class Evaluator(orbit.AbstractEvaluator):
           step: For the evaluator's own `tf.summary` calls. None drops them.
           should_stop: Asked between batches.
         """
+
+
+class Tester(Protocol):
+    """Scores the test splits. `writers` are their summary writers, by split."""
+
+    writers: dict[str, Any]
+    evaluators: dict[str, Any]
+
+    def holding(
+        self, checkpoint: Checkpoint
+    ) -> contextlib.AbstractContextManager[Mapping[str, Evaluator]]: ...
+
+
+def refuse_multiplier(multiplier: float) -> None:
+    if multiplier != 1:
+        raise ConfigError(
+            "PlateauHook and set_rate_multiplier need a Task. Your own trainer sets its own rate."
+        )
 
 
 def flatten_metrics(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str, float]:

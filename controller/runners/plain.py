@@ -17,7 +17,7 @@ from controller.runners.base import Evaluator, Snapshot, Trainer, flatten_metric
 from controller.runners.summaries import SummaryGate
 
 _TAKEN_NAMES = re.compile(
-    r"train|configs|damaged|evaluations|export|checkpoint|config\.gin|(run|best|evaluator)\.json"
+    r"train|configs|damaged|evaluations|export|predictions|checkpoint|config\.gin|(run|best|evaluator)\.json"
     r"|ckpt-[0-9]+([._].*)?"
 )
 

@@ -17,6 +17,7 @@ class Progress:
       scores: The latest evaluation's, as `<split>/<name>`.
       evaluation_due: Whether an evaluation fell due on this step.
       evaluation_reported: Whether hooks have been told of this step's evaluation.
+      rate_multiplier: The one that hooks have set.
     """
 
     step: int
@@ -27,6 +28,7 @@ class Progress:
     evaluation_reported: bool = False
     status: str = journal.RUNNING
     stop_reason: str | None = None
+    rate_multiplier: float = 1.0
 
     @property
     def is_ending(self) -> bool:
@@ -41,9 +43,11 @@ class Progress:
             "metrics": nests.encode(self.averages, "metrics"),
             "evaluation_due": self.evaluation_due,
             "evaluation_reported": self.evaluation_reported,
+            "rate_multiplier": self.rate_multiplier,
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.averages = nests.decode(saved["metrics"])
         self.evaluation_due = saved["evaluation_due"]
         self.evaluation_reported = saved["evaluation_reported"]
+        self.rate_multiplier = saved.get("rate_multiplier", 1.0)

@@ -26,10 +26,6 @@ class Evaluations:
         self._evaluators, self._run, self._eval_steps = evaluators, run, eval_steps
         self._throttle, self._clock, self._is_throttled = throttle, clock, False
 
-    @property
-    def batches_scored(self) -> int:
-        return sum(each.batches_scored for each in self._evaluators.values())
-
     def may_run(self, step: int, *, is_last: bool) -> bool:
         if not self._evaluators or not self._run.scores.missing_splits(step):
             return False

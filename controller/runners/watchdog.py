@@ -37,7 +37,7 @@ class Limits:
 class Place:
     step: int = 0
     activity: str = _STARTING
-    batches_scored: int = 0
+    batches: int | None = 0  # Scored, or read again. None if an evaluator does not count them.
     is_writing: bool = False
 
 
@@ -48,7 +48,7 @@ def watching(
     locate: Callable[[], Place] = Place,
     run: RunDirectory | None = None,
 ) -> Iterator[None]:
-    """With two arguments it watches start-up, when there is nothing to save or record."""
+    """Without a `run` it watches start-up, when there is nothing to save or record."""
     ticker = Ticker(_PERIOD_SECS, _Watchdog(limits, stop, locate, run).look)
     try:
         yield
@@ -76,7 +76,8 @@ class _Watchdog:
         if self._has_reported and not still.secs:
             self._withdraw_report()
         is_starting = place.step == self._first.step and place.activity in (_STARTING, "training")
-        stuck_secs = still.idle_secs if is_starting else still.secs
+        is_unseen = is_starting or (place.activity == "evaluating" and place.batches is None)
+        stuck_secs = still.idle_secs if is_unseen else still.secs
         is_past_the_limit = stuck_secs >= (self._limits.stall_secs or math.inf)
         is_stepping = place.activity == "training" and not is_starting
         unexplained_secs = still.secs if is_stepping else still.idle_secs

@@ -25,7 +25,7 @@ def checked(choice: Any) -> Any:
 
 def build(choice: Any, schedule: Schedule, model: Any) -> Any:
     is_keras3 = isinstance(model, keras.layers.Layer)
-    rate = (_Keras3Schedule if is_keras3 else _TfKerasSchedule)(schedule)
+    rate = as_keras_schedule(schedule, is_keras3=is_keras3)
     if isinstance(choice, str):
         # tf_keras's legacy optimizers use fused kernels. Its newer ones compile with XLA unasked.
         library = keras.optimizers if is_keras3 else tf_keras.optimizers.legacy
@@ -42,6 +42,10 @@ def build(choice: Any, schedule: Schedule, model: Any) -> Any:
             setting=_SETTING,
         )
     return choice(learning_rate=rate) if callable(choice) else choice
+
+
+def as_keras_schedule(schedule: Schedule, *, is_keras3: bool) -> Any:
+    return (_Keras3Schedule if is_keras3 else _TfKerasSchedule)(schedule)
 
 
 class _Delegating:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-POLICIES = ("poly", "cosine", "constant")
+POLICIES = ("poly", "cosine", "constant", "wsd")
 
 Schedule = Callable[[tf.Tensor], tf.Tensor]
 
@@ -18,6 +18,7 @@ class Decay:
     total_steps: int
     power: float
     end: float
+    decay_steps: int  # Under "wsd".
 
     def __call__(self, step: tf.Tensor) -> tf.Tensor:
         # float32 cannot tell steps apart beyond 2^24.
@@ -26,6 +27,9 @@ class Decay:
             return (self.base - self.end) * (1 - progress) ** self.power + self.end
         if self.policy == "cosine":
             return self.base * (1 + tf.cos(math.pi * progress)) / 2
+        if self.policy == "wsd":
+            left = tf.cast(self.total_steps - step, tf.float64)
+            return self.base * tf.clip_by_value(left / self.decay_steps, 0, 1)
         return tf.constant(self.base, tf.float64)
 
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +12,8 @@ import keras
 import tensorflow as tf
 
 from controller.errors import ConfigError
+from controller.policy import durations
+from controller.policy.durations import Scale
 from controller.solver import optimizers, schedules
 from controller.solver.losses import LossTable
 from controller.support import checks
@@ -19,6 +21,7 @@ from controller.support import checks
 _log = logging.getLogger("epicycle")
 
 _USUAL_OPTIMIZER = ("adam", "poly", 1e-3, 0)
+_USUAL_DECAY = "20%"
 _USUAL_BATCH_NORM = {"synchronized": True, "momentum": 0.99, "epsilon": 0.001}
 
 
@@ -31,6 +34,7 @@ class Rules:
     clip_norm: float | None
     backbone_multiplier: float
     accumulation_steps: int
+    logs_norm: bool = False
 
 
 NO_RULES = Rules(0.0, 0.0, None, 1.0, 1)
@@ -49,7 +53,7 @@ class Solver:
         base_learning_rate: float = 1e-3,
         poly_learning_power: float = 0.9,
         poly_end_learning_rate: float = 0.0,
-        warmup_steps: int = 0,
+        warmup_steps: int | str = 0,
         weight_decay: float = 0.0,
         adamw_weight_decay: float = 0.0,
         use_gradient_clipping: bool = False,
@@ -59,9 +63,14 @@ class Solver:
         use_sync_batchnorm: bool = True,
         batchnorm_momentum: float = 0.99,
         batchnorm_epsilon: float = 0.001,
+        decay_steps: int | str = _USUAL_DECAY,
+        ema_decay: float | None = None,
+        freeze: Sequence[str] | None = None,
+        unfreeze_at: int | str | None = None,
+        log_gradient_norm: bool = False,
     ) -> None:
         self.arguments = checks.arguments(locals())
-        self.train_steps = train_steps
+        self._scale = Scale(train_steps)
         self._optimizer = optimizers.checked(optimizer)
         if isinstance(learning_policy, type):  # `@Schedule` is an easy slip for `@Schedule()`.
             learning_policy = learning_policy()
@@ -70,12 +79,14 @@ class Solver:
             decay = schedules.Decay(
                 checks.choice("Solver.learning_policy", learning_policy, schedules.POLICIES),
                 checks.number("Solver.base_learning_rate", base_learning_rate),
-                train_steps or 0,
+                0,
                 checks.number("Solver.poly_learning_power", poly_learning_power),
                 checks.number("Solver.poly_end_learning_rate", poly_end_learning_rate),
+                0,
             )
-        self._decay = decay
-        self._warmup_steps = checks.integer("Solver.warmup_steps", warmup_steps, minimum=0)
+        self._decay = decay  # Its steps are filled in for each optimizer.
+        self._decay_steps = durations.checked("Solver.decay_steps", decay_steps)
+        self._warmup_steps = durations.checked("Solver.warmup_steps", warmup_steps, minimum=0)
         clips = checks.boolean("Solver.use_gradient_clipping", use_gradient_clipping)
         clip_norm = checks.number("Solver.clip_gradient_norm", clip_gradient_norm, positive=True)
         self.rules = Rules(
@@ -86,7 +97,19 @@ class Solver:
                 "Solver.backbone_learning_rate_multiplier", backbone_learning_rate_multiplier
             ),
             checks.integer("Solver.accumulation_steps", accumulation_steps),
+            checks.boolean("Solver.log_gradient_norm", log_gradient_norm),
         )
+        self.ema_decay = checks.optional_positive("Solver.ema_decay", ema_decay)
+        if self.ema_decay and self.ema_decay >= 1:
+            raise checks.reject("Solver.ema_decay", ema_decay, "less than 1, such as 0.999")
+        self.freeze = [checks.text("Solver.freeze", each) for each in checks.as_list(freeze)]
+        self._unfreeze_at = durations.optional("Solver.unfreeze_at", unfreeze_at, minimum=0)
+        if unfreeze_at is not None and not self.freeze:
+            raise ConfigError(
+                "Solver.unfreeze_at thaws what Solver.freeze names, which is nothing. Freeze "
+                "there, and not in the Task.",
+                setting="Solver.unfreeze_at",
+            )
         if adamw_weight_decay and optimizer != "adamw":
             raise ConfigError(
                 "Solver.adamw_weight_decay needs Solver.optimizer = 'adamw'. For a penalty in "
@@ -101,6 +124,7 @@ class Solver:
                 and (poly_learning_power, poly_end_learning_rate) != (0.9, 0),
                 "poly_* with another learning_policy",
             ),
+            (learning_policy != "wsd" and decay_steps != _USUAL_DECAY, "decay_steps without 'wsd'"),
             (
                 callable(learning_policy) and base_learning_rate != 1e-3,
                 "base_learning_rate beside a bound schedule",
@@ -127,26 +151,56 @@ class Solver:
         ) != _USUAL_OPTIMIZER
         self.losses = LossTable()
 
-    def for_run(self, train_steps: int) -> "Solver":
+    @property
+    def train_steps(self) -> int | None:
+        return self._scale.train_steps
+
+    @train_steps.setter
+    def train_steps(self, steps: int | None) -> None:
+        self._scale = dataclasses.replace(self._scale, length=steps)
+
+    @property
+    def unfreeze_at(self) -> int | None:
+        return None if self._unfreeze_at is None else self._scale.steps(self._unfreeze_at)
+
+    def for_run(self, scale: Scale) -> "Solver":
         """Returns a copy whose schedule spans the run, so that experiments can share a Solver."""
-        if self.train_steps not in (None, train_steps):
+        if self._scale.length not in (None, scale.length):
             raise ConfigError(
-                f"The Solver was made for {self.train_steps} steps, and the Experiment has "
-                f"{train_steps}. Leave train_steps to the Experiment."
+                f"The Solver was made for {self.train_steps} steps, which is not the "
+                "Experiment's length. Leave train_steps to the Experiment."
             )
         solver = copy.copy(self)
-        solver.train_steps = train_steps
-        if isinstance(self._decay, schedules.Decay):
-            solver._decay = dataclasses.replace(self._decay, total_steps=train_steps)
+        solver._scale = scale
         return solver
+
+    def milestones(self) -> dict[str, int]:
+        """The steps after which training changes its ways."""
+        steps = {"warm-up ends": self._scale.steps(self._warmup_steps) or None}
+        if isinstance(decay := self._schedule().decay, schedules.Decay) and decay.policy == "wsd":
+            steps["decay begins"] = decay.total_steps - decay.decay_steps
+        steps["unfreeze"] = self.unfreeze_at
+        return {name: step for name, step in steps.items() if step is not None}
+
+    def _schedule(self) -> schedules.WarmedUp:
+        if (total := self.train_steps) is None:
+            raise ConfigError("Outside an Experiment, a schedule needs Solver(train_steps).")
+        decay, warmup_steps = self._decay, self._scale.steps(self._warmup_steps)
+        if isinstance(decay, schedules.Decay):
+            last = self._scale.steps(self._decay_steps) if decay.policy == "wsd" else 0
+            if last and warmup_steps + last > total:
+                raise ConfigError(
+                    f"Solver.warmup_steps ({warmup_steps:,}) and decay_steps ({last:,}) do not fit "
+                    f"in a run of {total:,} steps. Shorten one, or write it as a percentage.",
+                    setting="Solver.decay_steps",
+                )
+            decay = dataclasses.replace(decay, total_steps=total, decay_steps=last)
+        return schedules.WarmedUp(decay, warmup_steps)
 
     def build_optimizer(self, model: Any) -> Any:
         """Returns a new optimizer for `model`, or for one part of a model with several."""
         self._awaits_optimizer = False
-        if self.train_steps is None:
-            raise ConfigError("Outside an Experiment, a schedule needs Solver(train_steps).")
-        schedule = schedules.WarmedUp(self._decay, self._warmup_steps)
-        return optimizers.build(self._optimizer, schedule, model)
+        return optimizers.build(self._optimizer, self._schedule(), model)
 
     def batch_norm(self, library: ModuleType = keras, **options: Any) -> Any:
         """Returns a new batch norm layer from `library`: `keras` or `tf_keras`."""

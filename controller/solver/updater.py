@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +11,7 @@ from controller.cluster.replicas import UNSHARED
 from controller.compat import keras_compat
 from controller.compat.variables import tf_variable
 from controller.errors import ConfigError
+from controller.solver.gradient_norm import GradientNorm
 from controller.solver.gradients import Pairs, scaled, times, without_repeats
 from controller.solver.loss_scale import LossScale
 from controller.solver.solver import Rules
@@ -23,6 +24,7 @@ class _Traced:
     is_used: bool = False
     is_scaled: bool = False
     is_unscaled_by_step: bool = False
+    frozen: Collection[int] = ()  # By id, in the trace that is being made.
     sums: dict[int, tuple[tf.Variable, Any]] = dataclasses.field(default_factory=dict)
 
 
@@ -39,7 +41,9 @@ class Updater:
         rules: Rules,
         model: Any,
         backbone: Callable[[], Sequence[Any]],
+        norm: GradientNorm | None = None,
     ) -> None:
+        self._norm = norm
         self.keras_optimizer = keras_compat.checked_optimizer(optimizer, model)
         scales = keras_compat.computes_in_float16(model) or self.keras_optimizer is not optimizer
         self.loss_scale = LossScale() if scales else None
@@ -82,10 +86,13 @@ class Updater:
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
-        pairs = [pair for pair in grads_and_vars if pair[0] is not None]
+        given = list(grads_and_vars)
+        pairs = self._thawed([pair for pair in given if pair[0] is not None])
+        self._traced.is_used = True
+        if not pairs and self._traced.frozen and not self._thawed(given):
+            return  # This is one of several optimizers, and its whole part is frozen.
         if not pairs:
             raise ConfigError("The loss has no gradient for any of the trainable variables.")
-        self._traced.is_used = True
         if self._share is not None:
             pairs = times(self._share, pairs)
         if self._rules.accumulation_steps == 1:
@@ -116,6 +123,10 @@ class Updater:
         view._share, view._updated = share, set()
         return view
 
+    def leave_alone(self, variables: Iterable[tf.Variable]) -> None:
+        """From the next trace on it drops their gradients, which then are never computed."""
+        self._traced.frozen = set(map(id, variables))
+
     def without_effect(self) -> "Updater":
         """A view that drops the gradients, so that TensorFlow never computes them."""
         view = copy.copy(self)
@@ -124,7 +135,7 @@ class Updater:
 
     def apply_accumulated(self) -> None:
         pairs = [(total.read_value(), variable) for total, variable in self._traced.sums.values()]
-        if pairs:
+        if pairs := self._thawed(pairs):
             self._update(pairs)
         for total in self.accumulators:
             total.assign(tf.zeros(total.shape, total.dtype))
@@ -141,6 +152,9 @@ class Updater:
     @property
     def lacks_scaling(self) -> bool:
         return self.loss_scale is not None and not self._traced.is_scaled
+
+    def _thawed(self, pairs: Pairs) -> Pairs:
+        return [pair for pair in pairs if id(tf_variable(pair[1])) not in self._traced.frozen]
 
     def _sum_for(self, variable: Any) -> tf.Variable:
         if id(variable) not in self._traced.sums:
@@ -163,6 +177,8 @@ class Updater:
             pairs = times(1 / self.loss_scale.scale, pairs)
         if decay := rules.weight_decay / replicas:
             pairs = [(g + decay * v if is_kernel(v) else g, v) for g, v in pairs]
+        if self._norm:
+            self._norm.add([gradient for gradient, _ in pairs])
         if rules.clip_norm or (
             replicas > 1 and keras_compat.clips_each_replica(self.keras_optimizer)
         ):

@@ -10,6 +10,7 @@ import os
 import shutil
 import stat
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -126,6 +127,26 @@ def replace(path: str, content: bytes, *, writer: str = "") -> None:
         raise
     rename(draft, path)
     sync(directory)
+
+
+@contextlib.contextmanager
+def drafting(path: str) -> Iterator[str]:
+    """Yields a local path to fill, which then replaces `path` whole."""
+    directory, name = os.path.split(path)
+    make_directory(directory)
+    folder = directory if is_local(path) else tempfile.gettempdir()
+    draft = os.path.join(folder, f".{name[:100]}{unique_name()}.draft")
+    try:
+        write(draft, b"")
+        yield draft
+        sync(draft)
+        if is_local(path):
+            rename(draft, path)
+        else:
+            with writing(path):
+                _gfile(path).copy(draft, path, overwrite=True)
+    finally:
+        remove(draft)
 
 
 def unique_name() -> str:

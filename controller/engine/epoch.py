@@ -1,0 +1,62 @@
+"""How many steps one pass over the training data takes."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from controller.cluster.workers import Workers
+from controller.data.source import Source
+from controller.policy.durations import UnknownEpoch
+
+
+class Epoch:
+    """Told of the training inputs each time that they are built.
+
+    Args:
+      given: `Experiment.steps_per_epoch`, which wins.
+      build_inputs: Called if the length is asked for before any have been built.
+    """
+
+    def __init__(
+        self, given: Fraction | None, batch_size: int, build_inputs: Callable[[], Any]
+    ) -> None:
+        self._given, self._batch_size, self._build_inputs = given, batch_size, build_inputs
+        self._found: Fraction | str | None = None  # Text says why there is no length.
+
+    @property
+    def if_known(self) -> Fraction | None:
+        return self._given or (self._found if isinstance(self._found, Fraction) else None)
+
+    def steps(self) -> Fraction:
+        if self._given is None and self._found is None:
+            self._found = "build_inputs needs it, and comes first"
+            try:
+                self._build_inputs()
+            except BaseException:
+                self._found = None
+                raise
+        if (steps := self.if_known) is None:
+            raise UnknownEpoch(self._found)
+        return steps
+
+    def note(self, inputs: Any, workers: Workers) -> None:
+        if isinstance(inputs, Source):
+            self._found = Fraction(len(inputs), self._batch_size)
+            return
+        counts = workers.exchange(_count_batches(inputs))
+        if tf.data.INFINITE_CARDINALITY in counts:
+            self._found = "the training data repeats for ever"
+        elif min(counts) < 0:
+            self._found = "tf.data cannot tell the training pipeline's cardinality"
+        else:
+            self._found = Fraction(sum(counts), len(counts)) or "the training data is empty"
+
+
+def _count_batches(inputs: Any) -> int:
+    if isinstance(inputs, tf.data.Dataset):
+        return int(inputs.cardinality())
+    count = inputs.num_batches if isinstance(inputs, keras.utils.PyDataset) else len(inputs)
+    return int(tf.data.INFINITE_CARDINALITY if count is None else count)

@@ -1,0 +1,103 @@
+"""Writes a model's outputs for a split: one row an example, in order."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from controller.compat import tf_private
+from controller.data import source as sources
+from controller.engine import bad_input, read_errors
+from controller.engine.eval_progress import EvalProgress
+from controller.engine.loader import ModelLoader
+from controller.engine.passes import Pass
+from controller.engine.predictor import Predictor
+from controller.errors import ConfigError
+from controller.modes import destination
+from controller.records import tables
+from controller.solver import steps
+
+_log = logging.getLogger("epicycle")
+
+
+def predict(loader: ModelLoader, split: str, directory: str, output: str | None) -> str:
+    """Returns the file's path."""
+    with loader.building():
+        batches = loader.builder.one_pass(split, inputs := loader.builder.inputs(split))
+        if batches.is_endless:
+            raise ConfigError(f"The {split!r} data set never ends. Predict one with no repeat().")
+        if isinstance(inputs, tf.data.Dataset) and tf_private.shuffles_in(inputs):
+            _log.warning("The %r pipeline shuffles, so the rows are in that order.", split)
+        loader.task.build_metrics(training=False)  # A Task's own step may update them.
+        predictor = Predictor(loader.task, loader.model, batches.spec, loader.batches.spec)
+    name = re.sub(r"[^\w.+-]", "_", os.path.basename(split))[:100]
+    path = output or os.path.join(directory, "predictions", f"{name}-{loader.name}.jsonl")
+    varying = _varying("", predictor.function.structured_outputs)
+    with (
+        destination.suggesting_output(output),
+        read_errors.explained(split),
+        predictor.rollback.undoing(),
+    ):
+        tables.write(path, _rows(predictor, batches, loader.model), varying)
+    _log.info("The predictions of %s for %s are in %s.", loader.title, split, path)
+    return path
+
+
+def _rows(predictor: Predictor, batches: Pass, model: Any) -> Iterator[tables.Rows]:
+    progress, first = EvalProgress(batches.split, doing="Predicting"), 0
+    progress.start(batches.num_batches)
+    for number, batch in enumerate(batches):
+        try:
+            found = predictor.function(batch)
+        except tf.errors.OpError:
+            suspect = batches.suspect(number, batch)
+            bad_input.explain(predictor.function, suspect, model, batches.sample)
+            raise
+        count = int(steps.count_examples(batch))
+        columns: dict[str, Any] = {"index": range(first, first + count)}
+        if (source := batches.source) is not None and sources.has_locations(source):
+            columns["source"] = [sources.describe(source, index) for index in columns["index"]]
+        for name in ("outputs", "loss"):
+            columns |= {name: _by_example(found[name], count)} if name in found else {}
+        yield _transposed(columns)
+        first += count
+        progress.reach(number + 1)
+
+
+def _by_example(outputs: Any, count: int) -> list[Any]:
+    """Plain Python values. Several outputs that have no names are known by their places."""
+    if tf.nest.is_nested(outputs):
+        return _transposed({key: _by_example(each, count) for key, each in _named(outputs).items()})
+    if isinstance(outputs, tf.SparseTensor):
+        outputs = tf.sparse.to_dense(outputs)
+    values = outputs.to_list() if isinstance(outputs, tf.RaggedTensor) else outputs.numpy()
+    values = values if isinstance(values, list) else values.tolist()
+    if outputs.dtype == tf.string:
+        values = tf.nest.map_structure(lambda text: text.decode(errors="backslashreplace"), values)
+    if not outputs.shape.rank:
+        return [values] * count
+    if len(values) != count:
+        raise ConfigError(
+            f"An output has shape {outputs.shape} for a batch of {count} examples. To predict, "
+            "each needs a row for each example."
+        )
+    return values
+
+
+def _varying(name: str, outputs: Any) -> list[str]:
+    if not tf.nest.is_nested(outputs):
+        return [] if outputs.shape[1:].is_fully_defined() else [name]
+    parts = _named(outputs).items()
+    return [n for key, each in parts for n in _varying(f"{name}/{key}" if name else key, each)]
+
+
+def _named(nest: Any) -> dict[str, Any]:
+    items = nest.items() if isinstance(nest, Mapping) else enumerate(nest)
+    return {str(key): each for key, each in items if each is not None}
+
+
+def _transposed(columns: Mapping[str, Any]) -> tables.Rows:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -1,0 +1,185 @@
+"""Plateaus, the rate multiplier, 'wsd' and the gradient norm."""
+
+from pathlib import Path
+
+import gin
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import controller
+from controller.policy.objective import Objective
+from tests import toy
+from tests.helpers import AS_BY_DEFAULT, assert_close, assert_identical, history, rows, tensors
+
+SCORES = [9, 5, 6, 6, 6, 4, 4, 4, 4, 4, 4, 4, 4]
+
+
+def rates(run="run"):
+    return [row["metrics"]["learning_rate"] for row in rows(run=run)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_plateaus_are_those_of_reduce_lr_on_plateau(seed):
+    scores = np.random.RandomState(seed).normal(np.linspace(3, 0, 40) ** 2).tolist()
+    model = keras.Sequential()
+    model.compile(keras.optimizers.SGD(1.0))
+    theirs = keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=seed + 1, min_delta=0.3)
+    theirs.set_model(model)
+    ours = controller.PlateauHook(patience=seed + 1, min_delta=0.3)
+    for count, score in enumerate(scores, 1):
+        theirs.on_epoch_end(count, {"loss": score})
+        found = ours.multiplier(Objective("a/loss", "min"), scores[:count])
+        assert found == float(model.optimizer.learning_rate)
+
+
+def test_a_plateau_lowers_the_rate_on_top_of_the_schedule_across_restarts(launch):
+    settings = (
+        *toy.scripted(SCORES),
+        *("Experiment.train_steps = 12", "EvalHook.every_steps = 1", "SummaryHook.every_steps = 1"),
+        *("PlateauHook.patience = 2", "PlateauHook.min_multiplier = 0.2"),
+        "Solver.learning_policy = 'cosine'",
+    )
+    launch(*settings, model_dir="straight")
+    multipliers = [1, 1, 1, 0.5, 0.5, 0.5, 0.5, 0.25, 0.25, 0.2, 0.2, 0.2]
+    cosine = 0.005 * (1 + np.cos(np.pi * np.arange(1, 13) / 12))
+    assert rates("straight") == pytest.approx(cosine * multipliers, abs=1e-8)
+    launch(*settings, *toy.stop_at(7), expect=143)
+    launch(*settings)
+    assert_identical(tensors(), tensors("straight"))
+    assert "multiply the rate by 0.5" in launch(*settings, mode="plan").out
+    assert "depend on the clock" in launch(*settings, "EvalHook.throttle_secs = 1").err
+
+
+@gin.configurable
+class Halves(controller.Hook):
+    def on_start(self, state):
+        state.set_rate_multiplier(0.5)
+
+
+@gin.configurable
+class OwnRate(toy.Toy):
+    def __init__(self, kind, rate):
+        super().__init__()
+        self._kind, self._rate = kind, rate
+
+    def build_optimizer(self, model):
+        if self._kind == "solver":
+            return super().build_optimizer(model)
+        optimizers, rate = self.library.optimizers, self._rate
+        schedule = optimizers.schedules.ExponentialDecay(rate, 10, 0.5)
+        given = {"number": rate, "schedule": schedule, "function": lambda: rate}
+        kind = optimizers.legacy.Adam if "legacy" in self._kind else optimizers.AdamW
+        return kind(given[self._kind.removeprefix("legacy ")])
+
+
+@pytest.mark.parametrize(
+    ("library", "kind", "how"),
+    [
+        ("keras", "solver", AS_BY_DEFAULT),
+        ("keras", "number", "Experiment.num_virtual_cpus = 2"),
+        ("keras", "number", AS_BY_DEFAULT),
+        ("keras", "schedule", "Solver.accumulation_steps = 2"),
+        ("keras", "function", ""),
+        *[
+            ("tf_keras", k, "")
+            for k in ("solver", "number", "schedule", "legacy number", "legacy schedule")
+        ],
+    ],
+)
+def test_a_multiplier_of_a_half_is_half_the_rate(launch, library, kind, how):
+    task = (
+        "Experiment.task = @OwnRate()",
+        f"OwnRate.kind = {kind!r}",
+        f"Toy.library = {library!r}",
+        how,
+    )
+    task += ("Solver.optimizer = 'adamw'", "Solver.adamw_weight_decay = 0.5") * (kind == "solver")
+    launch(*task, "OwnRate.rate = 0.005", "Solver.base_learning_rate = 0.005", model_dir="half")
+    launch(*task, "OwnRate.rate = 0.01", "Experiment.hooks = [@Halves()]")
+    assert_close(tensors(under="model/"), tensors("half", under="model/"), 1e-6)
+    assert rates() == pytest.approx(rates("half")) and not tensors(under="other/")
+
+
+@gin.configurable
+class LowersAfterEvaluating(controller.Hook):
+    def on_evaluation(self, state):
+        state.set_rate_multiplier(10 / state.step / 2)
+
+
+def test_a_multiplier_that_is_set_after_the_save_survives_a_crash(launch):
+    hooks = "Experiment.hooks = [@LowersAfterEvaluating(), @Crash()]"
+    settings = (
+        hooks,
+        "EvalHook.every_steps = 10",
+        "CheckpointHook.at_steps = [10]",
+        "CheckpointHook.keep_best = 0",
+    )
+    launch(*settings, "Crash.at_steps = []", model_dir="straight")
+    with pytest.raises(ZeroDivisionError):
+        launch(*settings, "Crash.at_steps = [25]")
+    launch(*settings, "Crash.at_steps = []")
+    assert_identical(tensors(), tensors("straight"))
+    assert rates() == pytest.approx([0.0025])
+
+
+def test_a_users_own_plateau_hook_keeps_its_name(spawn):
+    Path("mine.py").write_text(
+        "import gin, controller\n"
+        "@gin.configurable\n"
+        "class PlateauHook(controller.Hook):\n"
+        "    def __init__(self, word): self.word = word\n"
+        "    def on_end(self, state): print(self.word)\n"
+    )
+    process = spawn(
+        "import mine", "Experiment.hooks = [@PlateauHook()]", "PlateauHook.word = 'mine'"
+    )
+    assert process.wait(120) == 0 and "mine\n" in process.output(), process.output()
+    assert spawn(gin_file=None, mode="eval").wait(120) == 0
+
+
+def test_wsd_extended_before_its_decay_is_the_run_planned_that_long(launch):
+    wsd = "Solver.learning_policy = 'wsd'", "Solver.warmup_steps = 4", "Solver.decay_steps = 5"
+    wsd += ("SummaryHook.every_steps = 1",)
+    launch(*wsd, model_dir="long")
+    expected = np.interp(np.arange(1, 31), [0, 4, 25, 30], [0, 0.01, 0.01, 0])
+    assert rates("long") == pytest.approx(expected)
+    launch(*wsd, "Experiment.train_steps = 20", *toy.stop_at(15), expect=143)
+    assert "After step 25: decay begins" in launch(*wsd, mode="plan").out
+    launch(*wsd)
+    assert_identical(tensors(), tensors("long"))
+    assert "do not fit" in launch(*wsd, "Solver.decay_steps = 27", expect=2).err
+
+
+@gin.configurable
+class Linear(controller.Task):
+    eval_splits = ()
+
+    def build_model(self):
+        return keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+
+    def build_inputs(self, split, context):
+        return controller.data.from_arrays(*toy.examples(8, 0))
+
+    def build_losses(self, labels, outputs):
+        return (outputs[:, 0] - tf.cast(labels, tf.float32)) ** 2
+
+
+@pytest.mark.parametrize(
+    "how", ["", "Experiment.num_virtual_cpus = 2", "Solver.accumulation_steps = 2"]
+)
+def test_the_gradient_norm_is_that_before_clipping(launch, how):
+    clipped = "Solver.use_gradient_clipping = True", "Solver.clip_gradient_norm = 1e-3"
+    settings = "Experiment.task = @Linear()", "Solver.log_gradient_norm = True", *clipped, how
+    launch(*settings, "Experiment.train_steps = 1")
+    features, labels = toy.examples(8, 0)
+    expected = np.linalg.norm(-2 * labels @ np.c_[features, np.ones(8)] / 8)
+    assert rows()[0]["metrics"]["gradient_norm"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_gradient_norms_mean_spans_a_restart(launch):
+    launch("Solver.log_gradient_norm = True", model_dir="straight")
+    launch("Solver.log_gradient_norm = True", *toy.stop_at(7), expect=143)
+    launch("Solver.log_gradient_norm = True")
+    assert history() == history(run="straight")
