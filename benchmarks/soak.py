@@ -19,7 +19,7 @@ SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP
 
 # The runs to be killed are forked from a process that has done the slow imports.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["orbit", "sklearn.datasets"])
+FORKS.set_forkserver_preload(["orbit", "sklearn.datasets", "controller.modes.train"])
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
@@ -85,7 +85,7 @@ def outcome(model_dir):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=1000)
-    parser.add_argument("--steps", type=int, default=60_000)
+    parser.add_argument("--steps", type=int, default=12_000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     draws = random.Random(options.seed)

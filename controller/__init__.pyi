@@ -1,6 +1,7 @@
 # The public names. __init__.py reads them from here.
 from . import data as data
 from .api import Run as Run
+from .api import fit as fit
 from .api import load_experiment as load_experiment
 from .api import train as train
 from .checkpoints.standalone import load_latest_checkpoint as load_latest_checkpoint
@@ -18,6 +19,7 @@ from .hooks.plateau import PlateauHook as PlateauHook
 from .hooks.profile import ProfileHook as ProfileHook
 from .hooks.summary import SummaryHook as SummaryHook
 from .interop.garden import GardenTask as GardenTask
+from .interop.keras_task import KerasTask as KerasTask
 from .interop.orbit_controller import OrbitController as OrbitController
 from .loop import Controller as Controller
 from .solver.comparisons import Comparison as Comparison

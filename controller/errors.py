@@ -25,8 +25,12 @@ class RunError(EpicycleError, RuntimeError):
     exit_code = 1
 
 
+class Diverged(RunError):
+    """The loss or a weight is no longer finite."""
+
+
 class Terminated(SystemExit):
-    """A signal other than Ctrl-C has stopped the run, which was saved. `code` is 128 + n."""
+    """The run was stopped and saved. `code` is 128 + a signal's number, or 75 if time ran out."""
 
 
 class DamagedCheckpoint(RunError):

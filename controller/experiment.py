@@ -21,7 +21,6 @@ from controller.engine.roles import ChiefTrainer
 from controller.engine.scorer import Scorer
 from controller.engine.trainer import TaskTrainer, require_task_state
 from controller.errors import ConfigError
-from controller.hooks.base import Hook
 from controller.hooks.lineup import Lineup
 from controller.loop import Controller
 from controller.policy import durations
@@ -46,7 +45,7 @@ class Experiment:
       batch_size: The number of examples in one step.
       eval_batch_size: The same for evaluation; `batch_size` by default.
       seed: Decides the initial weights, the data order and dropout.
-      hooks: Hooks to add to the built-in ones.
+      hooks: Hooks to add to the built-in ones, and Keras callbacks.
       best_metric: "<split>/<name>" of the metric that picks the best checkpoint, or None.
       best_mode: "min" or "max". Optional for a name that ends in "loss".
       max_run_secs: Save and exit with code 75 once the launch has run this long.
@@ -68,7 +67,7 @@ class Experiment:
         batch_size: int = 32,
         eval_batch_size: int | None = None,
         seed: int = 0,
-        hooks: Sequence[Hook] = (),
+        hooks: Sequence[Any] = (),
         best_metric: str | None = DEFAULT_BEST_METRIC,
         best_mode: str | None = None,
         max_run_secs: float | None = None,
@@ -140,6 +139,8 @@ class Experiment:
             require_task_state(checkpoint)
         loader = ModelLoader(builder, "train", builder.feed)
         kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
+        if self.hooks.callbacks:
+            self.hooks.callbacks.require_usable(loader.model, workers.count)
         if checkpoint:
             loader.load(checkpoint)
         else:
@@ -152,7 +153,7 @@ class Experiment:
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
         """Traces each split's step, and tries it on a batch."""
-        return self._scorer(trainer.loader).build(trainer)
+        return self._scorer(trainer.loader).build(trainer, self.hooks.callbacks)
 
     def build_controller(
         self, trainer: TaskTrainer, model_dir: str, *, evaluate: bool

@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
-from controller.errors import EpicycleError, RunError
+from controller.errors import ConfigError, EpicycleError, RunError
 from controller.hooks import dispatch
 from controller.hooks.base import Hook, State
 from controller.hooks.lineup import Lineup
@@ -105,6 +105,8 @@ class Controller:
         self._tester = tester
         self._objective = Objective.checked(best_metric, best_mode, self._splits)
         self._hooks = Lineup(hooks, self._objective)
+        if self._hooks.callbacks and self._trainer.model is None:
+            raise ConfigError("Keras callbacks need a Task, or controller.fit.")
         self._max_run_secs = checks.optional_positive("max_run_secs", max_run_secs) or math.inf
         self._clock, self._stall_secs = clock, checks.optional_positive("stall_secs", stall_secs)
         self._interruption = Interruption(self._trainer.halt)
@@ -179,7 +181,7 @@ class Controller:
         if saved := checkpoint and checkpoint.read_state():
             assert checkpoint is not None
             self._trainer.restore(checkpoint, saved.get("trainer"))
-            self._hooks.load_states(saved["hooks"], checkpoint.format)
+            self._hooks.load_states(saved["hooks"], checkpoint)
             progress.step = checkpoint.step
             progress.restore(saved)
             _log.info("Resuming from %s.", checkpoint.prefix)
@@ -279,12 +281,21 @@ class _Loop:
 
     def _inner_loop(self, steps_per_loop: int, deadline: float) -> bool:
         """Returns whether it took a step. A stop may come while it waits for its first batch."""
-        progress, began = self._progress, self._clock()
+        progress, callbacks = self._progress, self._hooks.callbacks
         step, left = progress.step, progress.train_steps - progress.step
+        if callbacks:
+            callbacks.before_steps(step)
+        if progress.is_ending:
+            return False
+        # Averages cover the steps since the last summary, or for Keras callbacks the epoch so far.
+        keep = callbacks.is_mid_epoch(step) if callbacks else self._summariser.is_pending
+        began = self._clock()
         at_most = 1 if self._summariser.is_postponed else min(left, steps_per_loop)
         length = self._schedule.loop_length(step, at_most, deadline - began)
         with self._run.timesheet.charging("training"):
-            averages = self._summariser.train(step, length, is_last=length == left)
+            averages = self._summariser.train(
+                step, length, is_last=length == left, keep_averages=keep
+            )
         if (reached := int(self._trainer.step)) == step:
             return False
         progress.advance(reached, averages)
@@ -292,6 +303,8 @@ class _Loop:
         self._run.timesheet.heartbeat.check()
         # The limit applies only from here, so that every launch makes progress.
         self._interruption.run_out_of_time_in(deadline - self._clock())
+        if callbacks:
+            callbacks.after_steps(reached, self._trainer)
         return True
 
     def _boundary(self, due: Collection[str]) -> None:
@@ -321,6 +334,7 @@ class _Loop:
         if self._run.is_among_the_best(progress.step):
             self._save()
         self._stop_if_out_of_patience()
+        self._end_epoch()
         self._rate.follow_scores()
         self._prune()
         progress.scores = self._run.scores.latest()
@@ -364,9 +378,10 @@ class _Loop:
         if self._saver.saved_step != self._progress.step:
             self._saver.wait()
             state = self._state()
-            own = {"hooks": self._hooks.save_states(), **self._progress.save()}
+            of_hooks, tensors = self._hooks.save_states()
+            own = {"hooks": of_hooks, **self._progress.save()}
             own["summary_pending"] = self._summariser.is_pending
-            self._saver.save(state.step, own, on_commit=report)
+            self._saver.save(state.step, own, tensors, on_commit=report)
 
     def _evaluate(self) -> None:
         step, is_last = self._progress.step, self._progress.is_ending
@@ -397,6 +412,16 @@ class _Loop:
                 f"{scores.objective.metric} has not improved in {waited} evaluations "
                 f"(EarlyStoppingHook.patience = {rule.patience})"
             )
+
+    def _end_epoch(self) -> None:
+        callbacks, step = self._hooks.callbacks, self._progress.step
+        if not (callbacks and callbacks.is_epoch_over(step, is_ending=self._progress.is_ending)):
+            return
+        scores = {} if self._run.scores.missing_splits(step) else self._run.scores.at(step)
+        if scores and not callbacks.has_seen_evaluation(step) and not self._interruption:
+            self._evaluations.repeat(step, self._interruption.__bool__)  # After a restart.
+        if not self._interruption:
+            callbacks.end_epoch(self._trainer, scores)
 
     def _prune(self) -> None:
         """When scores have changed. Pruning after a save is part of that save."""
@@ -438,6 +463,8 @@ class _Loop:
         if interruption.has_failed:
             raise RunError(str(interruption.reason))
         exit_code = interruption.exit_code
+        if self._hooks.callbacks and not exit_code:
+            self._hooks.callbacks.end_training(self._trainer)
         reason = interruption.reason if exit_code else progress.stop_reason
         progress.status = journal.STOPPED_EARLY if progress.stop_reason else journal.COMPLETE
         if exit_code:

@@ -13,7 +13,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["orbit", "pandas", "sklearn.datasets"])
 
 
-def _run(arguments, environment, log, before):
+def _run(script, arguments, environment, log, before):
     os.environ.clear()
     os.environ.update(environment)
     with open(log, "a") as file:
@@ -21,18 +21,18 @@ def _run(arguments, environment, log, before):
             os.dup2(file.fileno(), descriptor)
     if before:
         before()
-    sys.argv = [LAUNCH_PY, *arguments]
-    runpy.run_path(LAUNCH_PY, run_name="__main__")
+    sys.argv = [script, *arguments]
+    runpy.run_path(script, run_name="__main__")
 
 
 class Launch:
     """Like a `Popen` whose two streams are one. `before` is called first, in the new process."""
 
-    def __init__(self, arguments, env=None, before=None):
+    def __init__(self, arguments, env=None, before=None, script=LAUNCH_PY):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         environment = os.environ | (env or {})
         self._process = FORKS.Process(
-            target=_run, args=(arguments, environment, self._log.name, before)
+            target=_run, args=(script, arguments, environment, self._log.name, before)
         )
         self._process.start()
 

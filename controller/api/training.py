@@ -55,10 +55,12 @@ def train(experiment: "Experiment | Recipe", model_dir: Path, *, evaluate: bool 
         exit_code = mode.train(
             experiment, directory, evaluate=evaluate, is_default_dir=is_default_dir, began=began
         )
-    if exit_code == 128 + signal.SIGINT:
-        raise KeyboardInterrupt
     if exit_code > 128:
-        raise Terminated(exit_code)
+        raise stop_for(exit_code)
     run = Run(directory, experiment)
     run.is_out_of_time = bool(exit_code)
     return run
+
+
+def stop_for(exit_code: int) -> BaseException:
+    return KeyboardInterrupt() if exit_code == 128 + signal.SIGINT else Terminated(exit_code)

@@ -13,15 +13,15 @@ import tensorflow as tf
 from controller.errors import ConfigError
 
 
-def _inline(_path: str, tensor: tf.Tensor) -> str:
+def inline(_path: str, tensor: tf.Tensor) -> str:
     return base64.b64encode(tf.io.serialize_tensor(tensor).numpy()).decode()
 
 
-def _from_inline(text: str, dtype: tf.DType) -> tf.Tensor:
+def from_inline(text: str, dtype: tf.DType) -> tf.Tensor:
     return tf.io.parse_tensor(base64.b64decode(text), dtype)
 
 
-def encode(value: Any, path: str, put: Callable[[str, tf.Tensor], str] = _inline) -> Any:
+def encode(value: Any, path: str, put: Callable[[str, tf.Tensor], str] = inline) -> Any:
     """Returns JSON values. `put` stores a tensor, and returns the text that finds it again."""
 
     def child(name: object, item: Any) -> Any:
@@ -64,7 +64,7 @@ def encode(value: Any, path: str, put: Callable[[str, tf.Tensor], str] = _inline
     )
 
 
-def decode(node: Any, get: Callable[[str, tf.DType], tf.Tensor] = _from_inline) -> Any:
+def decode(node: Any, get: Callable[[str, tf.DType], tf.Tensor] = from_inline) -> Any:
     if isinstance(node, list):
         return [decode(item, get) for item in node]
     if not isinstance(node, dict):

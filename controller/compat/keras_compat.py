@@ -84,6 +84,19 @@ def noting_calls() -> Iterator[dict[int, Any]]:
         yield called
 
 
+@contextlib.contextmanager
+def variables_restored(model: Any) -> Iterator[contextlib.ExitStack]:
+    """Those of the model and of the optimizers that it holds. `pop_all` keeps the new values."""
+    namer = VariableNamer()
+    named = namer.name_model(model)
+    for path, optimizer in list(namer.optimizers.items()):
+        named |= namer.name(path, optimizer)
+    with contextlib.ExitStack() as cleanup:
+        for variable in named.values():
+            cleanup.callback(variable.assign, variable.read_value())
+        yield cleanup
+
+
 def computes_in_float16(model: Any) -> bool:
     return model.compute_dtype == "float16"
 

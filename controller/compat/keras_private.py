@@ -1,6 +1,7 @@
 """Every use of either Keras's private API. tests/test_private_apis.py guards them."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -181,3 +182,51 @@ def is_optimizer_setting(key: str, variable: tf.Variable) -> bool:
 
 
 _OPTIMIZER_SETTINGS = ("learning_rate", "beta_1", "beta_2", "decay", "momentum", "rho")
+
+
+# What the stock callbacks carry from one epoch or batch to the next, in either library.
+CALLBACK_STATE = {
+    "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
+    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
+    "ModelCheckpoint": (
+        "best",
+        "epochs_since_last_save",
+        "_batches_seen_since_last_saving",
+        "_last_batch_seen",
+    ),
+    "CSVLogger": ("keys",),
+    "TensorBoard": ("_global_train_batch", "_global_test_batch"),
+    "History": ("epoch", "history"),
+}
+
+
+def profiles_batches(tensorboard: Any) -> bool:
+    return bool(tensorboard._should_trace)
+
+
+def attributes_set_by_keras(kind: type) -> set[str]:
+    """A superset: every name that the methods of its stock base classes mention."""
+    bases = (each for each in kind.__mro__ if each.__module__.startswith(("keras.", "tf_keras.")))
+    methods = (inspect.unwrap(each) for base in bases for each in vars(base).values())
+    return {name for each in filter(inspect.isfunction, methods) for name in each.__code__.co_names}
+
+
+def set_batch_count(model: Any, count: int) -> None:
+    """tf_keras's TensorBoard callback plots each batch against this."""
+    if isinstance(model, tf_keras.Model):
+        model._train_counter.assign(count)
+
+
+def trainable_as_compiled(model: Any) -> list[tuple[Any, bool]]:
+    """tf_keras's `fit` goes by each layer's `trainable` at `compile`, and Keras 3's does not."""
+    return (
+        list(model._compiled_trainable_state.items()) if isinstance(model, tf_keras.Model) else []
+    )
+
+
+def give_saveable_generator(layer: Any, seed: int) -> None:
+    """To a tf_keras layer that would keep its random state inside an op."""
+    source = vars(layer).get("_random_generator")
+    if getattr(source, "_rng_type", None) == "legacy_stateful":
+        source._generator = tf.random.Generator.from_seed(source._seed or seed)
+        source._rng_type, source._built = "stateful", True

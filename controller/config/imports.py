@@ -21,9 +21,10 @@ FRAMEWORK_MODULES = (
     "controller.hooks.action",
     "controller.hooks.profile",
     "controller.interop.garden",
+    "controller.interop.keras_task",
 )
 # Users had the names first.
-_ADDED_LATER = ("controller.hooks.plateau.PlateauHook",)
+_ADDED_LATER = ("controller.hooks.plateau.PlateauHook", "controller.interop.keras_task.KerasTask")
 
 _searched: set[str] = set()
 

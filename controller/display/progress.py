@@ -38,6 +38,7 @@ def showing(
     if not progress.is_ending:
         _log.info("Training to step %s in %s.", f"{progress.train_steps:,}", directory)
     bar = notebook.bar if notebook.is_running() else _terminal_bar if sys.stdout.isatty() else None
+    bar = bar if _log.isEnabledFor(logging.INFO) else None
     period = _BAR_SECS if bar else _LINE_SECS
     samples = collections.deque([(time.monotonic(), progress.step)], int(_RATE_SECS / period) + 1)
     moved_at = time.monotonic()

@@ -9,15 +9,19 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.compat import keras_compat
+from controller.data.epochs import InEpochs
 from controller.data.sampling import Sampler
 from controller.data.source import Source
 from controller.engine.data_record import DataRecord
 from controller.engine.epoch import Epoch
+from controller.engine.epochs_feed import EpochsFeed
 from controller.engine.feeds import Feed, make_feed
+from controller.engine.keras_step import KerasStep
 from controller.engine.passes import Pass, make_pass
 from controller.engine.py_datasets import PY_DATASETS
 from controller.engine.task_step import TaskStep
 from controller.errors import ConfigError
+from controller.interop.keras_task import KerasTask
 from controller.solver import steps
 from controller.task import InputContext, Task
 
@@ -35,13 +39,13 @@ class Builder:
     eval_batch_size: int
     epoch: Epoch
     data: DataRecord = dataclasses.field(default_factory=DataRecord)
+    first_step: int = 0  # After which the training data begins.
 
     def inputs(self, split: str) -> Any:
-        # Each part is seeded afresh, so that leaving out evaluation changes nothing else.
-        keras_compat.seed_everything(self.seed)
+        self._seed_afresh()
         with self.data.holdouts.in_force():
             inputs = self.task.build_inputs(split, self._context(split))
-        if not isinstance(inputs, (Source, tf.data.Dataset, *PY_DATASETS)):
+        if not isinstance(inputs, (Source, InEpochs, tf.data.Dataset, *PY_DATASETS)):
             raise ConfigError(
                 f"{type(self.task).__name__}.build_inputs must return a tf.data.Dataset, a "
                 "keras.utils.PyDataset or a source such as controller.data.from_arrays(x, y), "
@@ -49,19 +53,23 @@ class Builder:
             )
         if isinstance(inputs, Source) and len(inputs) == 0:
             raise ConfigError(f"The {split!r} data set is empty.")
-        self.data.note(split, inputs)
+        self.data.note(split, inputs.source if isinstance(inputs, InEpochs) else inputs)
         if split == "train":
             self.epoch.note(inputs, self.replicas.workers)
         return inputs
 
     def feed(self, inputs: Any) -> Feed:
-        return make_feed(inputs, self._context("train"), self.sampler)
+        if isinstance(inputs, InEpochs):
+            self.sampler.require_default("a KerasTask takes each example once an epoch")
+            return EpochsFeed(inputs, self.first_step)
+        return make_feed(inputs, self._context("train"), self.sampler, self.first_step)
 
     def one_pass(self, split: str, inputs: Any) -> Pass:
+        inputs = inputs.source if isinstance(inputs, InEpochs) else inputs
         return make_pass(split, inputs, self._context(split).batch_size)
 
     def model(self) -> Any:
-        keras_compat.seed_everything(self.seed)
+        self._seed_afresh()
         with keras_compat.computing_in(self.precision), self.replicas.scope():
             model = self.task.build_model()
         keras_compat.require_model(model)
@@ -82,7 +90,13 @@ class Builder:
 
     def step(self, model: Any, feed: Feed, frozen: Collection[str]) -> TaskStep:
         with keras_compat.computing_in(self.precision):
+            if isinstance(self.task, KerasTask):
+                return KerasStep(self.task, model, feed, self.replicas, frozen)
             return TaskStep(self.task, model, feed.spec, self.replicas, frozen)
+
+    def _seed_afresh(self) -> None:
+        """For each part, so that leaving out evaluation changes nothing else."""
+        keras_compat.seed_everything(self.seed)
 
     def _context(self, split: str) -> InputContext:
         if split != "train":  # The chief evaluates alone.

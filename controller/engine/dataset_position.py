@@ -35,14 +35,13 @@ class DatasetPosition:
             f"{prefix}/shuffles/{number}": iter(shuffle.with_options(options))
             for number, shuffle in enumerate(tf_private.shuffles_in(dataset))
         }
-        self.iterator = iter(self._dataset)
+        self.iterator, self._counts_at_first = iter(self._dataset), self._save_shuffles()
         self._is_saveable, self.batches_reread = True, 0
         # TensorFlow accepts the position of a different pipeline, and fails some steps later.
         self._outline = tf.constant(tf_private.outline(dataset))
 
     def probe(self, look: Callable[[tf.data.Iterator], Any]) -> Any:
         """Lets `look` read from the start, and warns once if a restart would not be exact."""
-        counts = self._save_shuffles()
         probe = iter(self._dataset)
         seen = look(probe)
         ops = graphs.ops_in(*tf_private.functions_in(self._dataset))
@@ -52,7 +51,7 @@ class DatasetPosition:
         if self._dataset.options().deterministic is False:
             inexact = "its options set deterministic = False"
         del probe
-        self._restore_shuffles(counts.__getitem__)  # Forgets how far the probe read ahead.
+        self._rewind_shuffles()
         if lost:
             self._give_up(lost)
         elif inexact:
@@ -113,6 +112,14 @@ class DatasetPosition:
                 next(self.iterator)
                 self.batches_reread += 1
         return True
+
+    def close(self) -> None:
+        self.iterator = None
+        self._rewind_shuffles()
+
+    def _rewind_shuffles(self) -> None:
+        """Or the dataset's next user would get an order that depends on how far ahead we read."""
+        self._restore_shuffles(self._counts_at_first.__getitem__)
 
     def _evidently_unsaveable(self, ops: set[str]) -> str | None:
         if "GeneratorDataset" in ops:

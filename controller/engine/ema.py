@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 from controller.checkpoints.tensors import TensorReader
-from controller.compat import graphs, keras_compat, tf_private
+from controller.compat import graphs, tf_private
 from controller.compat.variables import handles_of
 from controller.engine.parts import ModelParts
 from controller.engine.task_step import TaskStep
@@ -22,11 +22,8 @@ _COUNT = f"{PREFIX}count"
 _BATCH_NORMS = (keras.layers.BatchNormalization, tf_keras.layers.BatchNormalization)
 
 
-def of_step(step: TaskStep, parts: ModelParts, decay: float | None) -> "MovingAverages | None":
-    """Without a `decay`, an optimizer's `use_ema` gives one."""
-    optimizers = (part for each in step.optimizers for part in keras_compat.parts_of(each))
-    asked = (each.ema_momentum for each in optimizers if getattr(each, "use_ema", False))
-    if (decay := decay or next(asked, None)) is None:
+def of_step(step: TaskStep, parts: ModelParts) -> "MovingAverages | None":
+    if (decay := step.ema_decay()) is None:
         return None
     written = handles_of(tf_private.variables_used_by(step.function, written=True))
     layers = [each for each in parts.layers.values() if each.built]
@@ -51,7 +48,7 @@ class MovingAverages:
         self.variables = {PREFIX + k: v for k, v in zip(weights, self._averages, strict=True)}
         self.variables[_COUNT] = self._count
         specs = [tf.TensorSpec(each.shape, each.dtype) for each in self._weights]
-        self._put_in = graphs.traced_when_called(lambda: self._replace_weights(self._averages))
+        self.put_in = graphs.traced_when_called(lambda: self._replace_weights(self._averages))
         self._put_back = graphs.traced_when_called(self._replace_weights, specs)
         self._are_in = False
 
@@ -72,7 +69,7 @@ class MovingAverages:
         if self._are_in:
             yield
             return
-        weights, self._are_in = self._put_in(), True
+        weights, self._are_in = self.put_in(), True
         try:
             yield
         finally:

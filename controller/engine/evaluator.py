@@ -10,21 +10,24 @@ from typing import Any
 import tensorflow as tf
 
 from controller.compat import graphs, keras_compat, tf_private
-from controller.compat.variables import handles_of
-from controller.engine import bad_input, model_metrics, read_errors
+from controller.compat.variables import handles_of, tf_variable
+from controller.engine import bad_input, read_errors
 from controller.engine.eval_progress import EvalProgress
+from controller.engine.keras_step import KerasTally, call_as_fit_does
 from controller.engine.passes import MemoryPass, Pass
 from controller.engine.rollback import Rollback
 from controller.engine.tally import Tally
 from controller.errors import ConfigError
+from controller.interop.keras_task import KerasTask
 from controller.policy.cadence import StepRate
-from controller.runners.base import Evaluator
+from controller.runners.base import EvaluationWatcher, Evaluator
 from controller.runners.summaries import SummaryGate
 from controller.solver import steps, weighted
 from controller.support.abandoning import Abandoned, Caller
 from controller.task import Task, overrides
 
 _SPAN_SECS = 0.1  # A stop waits for the span of batches that is being scored.
+_NOBODY = EvaluationWatcher()
 
 
 class TaskEvaluator(Evaluator):
@@ -40,11 +43,14 @@ class TaskEvaluator(Evaluator):
         summaries: SummaryGate,
         spared: Collection[int],
         as_scored: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+        watcher: EvaluationWatcher | None = None,
     ) -> None:
         """Whatever scoring does to variables other than `spared` and its own metrics is undone."""
         self._task, self._model, self._batches, self._as_scored = task, model, batches, as_scored
         self.summaries, self._progress = summaries, EvalProgress(batches.split)
-        self._tally = Tally(task.build_metrics(training=False))
+        is_keras = isinstance(task, KerasTask)
+        self._tally = KerasTally(model) if is_keras else Tally(task.build_metrics(training=False))
+        self._watcher = watcher or _NOBODY
         self._aggregates = overrides(task, "aggregate_logs")
         with self.summaries.gating():
             step = tf.function(self._trace_batch, autograph=False).get_concrete_function(
@@ -53,16 +59,18 @@ class TaskEvaluator(Evaluator):
         if not self._aggregates:  # Which may update them itself.
             self._tally.drop_idle_metrics(step, "validation_step")
         self._tally.warn_of_hidden_loss()
-        self._tally.of_model = model_metrics.updated_by(step, model)
-        self._score_batch = model_metrics.seeing_one_batch(step, self._tally.of_model)
+        self._score_batch = self._tally.around(step, model)
         self._used = step.variables  # The function itself holds them only weakly.
         self._rollback = Rollback(
             step,
             spared={*spared, *handles_of(self._tally.sums())},
             zeroed=keras_compat.recurrent_states(model),
+            reset=[tf_variable(v) for each in model.metrics for v in each.variables if is_keras],
         )
         self._caller, self._spans = Caller(), None
-        if isinstance(batches, MemoryPass) and not self._aggregates:
+        if isinstance(batches, MemoryPass) and not (
+            self._aggregates or self._watcher.watches_batches
+        ):
             self._spans = _Spans(batches, self._score_batch)
 
     def try_one_batch(self, eval_steps: int | None) -> dict[str, float]:
@@ -85,18 +93,29 @@ class TaskEvaluator(Evaluator):
     def evaluate(
         self, num_steps: Any, *, step: int | None = None, should_stop: Callable[[], bool] = bool
     ) -> dict[str, float] | None:
-        with (
-            self._as_scored(),
-            self._rollback.undoing(),
-            read_errors.explained(self._batches.split),
-        ):
+        watcher = _NOBODY if step is None else self._watcher
+        lasts = step is not None and watcher.lets_evaluation_last(step)
+        undoing: Any = self._rollback.undoing_resets if lasts else self._rollback.undoing
+        with self._as_scored(), undoing() as undo, read_errors.explained(self._batches.split):
+            watcher.before_evaluation()
             try:
-                return self._score(None if num_steps < 0 else int(num_steps), step, should_stop)
+                metrics = self._score(
+                    None if num_steps < 0 else int(num_steps), step, should_stop, watcher
+                )
             except Abandoned:
                 return None
+            if metrics is not None and step is not None:
+                watcher.after_evaluation(step, metrics)
+                if lasts:
+                    undo.pop_all()
+            return metrics
 
     def _score(
-        self, num_steps: int | None, record_at: int | None, should_stop: Callable[[], bool]
+        self,
+        num_steps: int | None,
+        record_at: int | None,
+        should_stop: Callable[[], bool],
+        watcher: EvaluationWatcher,
     ) -> dict[str, float] | None:
         self._tally.reset()
         known = [count for count in (num_steps, self._batches.num_batches) if count]
@@ -108,6 +127,7 @@ class TaskEvaluator(Evaluator):
         for numbers, batch in self._calls(num_steps, should_stop):
             if numbers.start and should_stop():
                 return None
+            watcher.before_test_batch(numbers.start)
             try:
                 logs = self._spans.score(numbers) if self._spans else self._score_batch(batch)
             except tf.errors.OpError:
@@ -119,6 +139,8 @@ class TaskEvaluator(Evaluator):
                     is_recording = False
                     self.summaries.close()
             aggregate = self._aggregate(aggregate, logs)
+            if watcher.watches_batches:
+                watcher.after_test_batch(numbers.start, self._tally.results())
             self._progress.reach(numbers.stop)
             self.batches_scored += len(numbers)
         self._progress.finish()
@@ -150,8 +172,14 @@ class TaskEvaluator(Evaluator):
         return self._task.aggregate_logs(aggregate, logs) if self._aggregates else None
 
     def _trace_batch(self, inputs: Any) -> Any:
-        with weighted.collecting() as ratios:
-            logs = tf_private.with_autograph(self._task.validation_step)(inputs, self._model)
+        def step(batch: Any) -> Any:
+            return tf_private.with_autograph(self._task.validation_step)(batch, self._model)
+
+        if isinstance(self._task, KerasTask):
+            logs, ratios = call_as_fit_does(step, inputs, self._batches.sample, self._model), []
+        else:
+            with weighted.collecting() as ratios:
+                logs = step(inputs)
         self._tally.add(logs, ratios, steps.count_examples(inputs))
         return logs if self._aggregates else None
 

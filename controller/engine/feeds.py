@@ -40,13 +40,14 @@ class Feed:
     spec: Any
     sample: Any  # The first batch.
     iterator: tf.data.Iterator | None = None  # Passed to the traced loop, so it can be replaced.
+    can_hang = True
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size, self.wait = batch_size, InputWait()
 
     def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
         read = functools.partial(self._next, iterator)
-        _while_going(step, end, lambda step: (step + 1, self.wait.trace_step(read, take_step)))
+        while_going(step, end, lambda step: (step + 1, self.wait.trace_step(read, take_step)))
 
     def _next(self, iterator: Any) -> Any:
         return next(iterator)
@@ -75,12 +76,13 @@ class Feed:
         raise NotImplementedError
 
 
-def make_feed(inputs: Any, context: InputContext, sampler: Sampler) -> Feed:
+def make_feed(inputs: Any, context: InputContext, sampler: Sampler, first_step: int = 0) -> Feed:
+    """A pipeline or a PyDataset gives its first batch after `first_step` steps."""
     if not isinstance(inputs, Source):
         is_pipeline = isinstance(inputs, tf.data.Dataset)
         kind = "tf.data.Dataset" if is_pipeline else "PyDataset"
         sampler.require_default(f"build_inputs returns a {kind}, not a source")
-        return (_DatasetFeed if is_pipeline else _PyDatasetFeed)(inputs, context)
+        return (_DatasetFeed if is_pipeline else _PyDatasetFeed)(inputs, context, first_step)
     shard = (context.shard_index, context.num_shards)
     stream = Stream(inputs, order_of(inputs, sampler), context.batch_size, context.seed, *shard)
     return (BlockFeed if is_in_memory(inputs) else _StreamFeed)(stream)
@@ -116,6 +118,8 @@ class _SourceFeed(Feed):
 class BlockFeed(_SourceFeed):
     """Gathers many steps' batches from memory in one call, with no tf.data and no threads."""
 
+    can_hang = False
+
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self.spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, self.sample)
@@ -134,10 +138,10 @@ class BlockFeed(_SourceFeed):
             def run_step(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
                 return index + 1, take_step(tf.nest.map_structure(lambda rows: rows[index], block))
 
-            taken, go_on = _while_going(tf.constant(0, tf.int64), count, run_step)
+            taken, go_on = while_going(tf.constant(0, tf.int64), count, run_step)
             return first + taken, go_on
 
-        _while_going(step, end, run_block)
+        while_going(step, end, run_block)
 
     def compiled_loop(
         self,
@@ -157,7 +161,7 @@ class BlockFeed(_SourceFeed):
                 part = tf.nest.map_structure(lambda rows: rows[index], block)
                 return index + 1, take_step(stream.gather(part) if is_gathered_in_xla else part)
 
-            return _while_going(tf.constant(0, tf.int64), count, run_step)
+            return while_going(tf.constant(0, tf.int64), count, run_step)
 
         def run_block(first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             count = tf.minimum(end - first, block_steps)
@@ -167,7 +171,7 @@ class BlockFeed(_SourceFeed):
             taken, go_on = run_steps(ids if is_gathered_in_xla else stream.gather(ids), count)
             return first + taken, go_on & ~is_halted
 
-        _while_going(step, end, run_block)
+        while_going(step, end, run_block)
 
 
 class _StreamFeed(_SourceFeed):
@@ -188,9 +192,9 @@ class _StreamFeed(_SourceFeed):
 class _DatasetFeed(Feed):
     """A user's pipeline, whose position goes into each checkpoint if it can."""
 
-    def __init__(self, dataset: tf.data.Dataset, context: InputContext) -> None:
+    def __init__(self, dataset: tf.data.Dataset, context: InputContext, first_step: int) -> None:
         super().__init__(context.batch_size)
-        self._began_afresh_at = 0  # The step, or -1 once it has taken up a saved position.
+        self._began_afresh_at = first_step  # The step, or -1 once it has taken up a saved position.
         self._position = DatasetPosition(dataset, context.shard_index)
         self.spec = dataset.element_spec
         self.sample = self._position.probe(lambda iterator: first_batch(iterator, "train"))
@@ -238,13 +242,15 @@ class _DatasetFeed(Feed):
         return self._position.batches_reread
 
     def _drop_iterator(self) -> None:
-        self.iterator = self._position.iterator = None
+        self.iterator = None
+        self._position.close()
 
 
 class _PyDatasetFeed(Feed):
     """Reads each batch when its step needs it, so that `on_epoch_end` is called on time."""
 
-    def __init__(self, dataset: Any, context: InputContext) -> None:
+    def __init__(self, dataset: Any, context: InputContext, first_step: int) -> None:
+        self._first_step = first_step
         self._reader = PyDatasetReader(dataset, "train", context.seed + context.shard_index)
         super().__init__(context.batch_size)
         self.spec, self.sample = self._reader.spec, self._reader.sample
@@ -257,13 +263,14 @@ class _PyDatasetFeed(Feed):
         return {self._key: tf.constant(self._digest_of_last())}
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
-        self._batches = self._reader.for_ever(max(step - 1, 0))
-        self._last = next(self._batches) if step else self.sample
+        taken = step - self._first_step
+        self._batches = self._reader.for_ever(max(taken - 1, 0))
+        self._last = next(self._batches) if taken else self.sample
         if self._key not in reader.shapes or reader.read(self._key) != self._digest_of_last():
             _log.warning(
-                "The PyDataset gives another batch for step %d than it did, so the weights will "
-                "differ from an unbroken run's. To resume exactly, keep its data as it was, and "
-                "draw from np.random or random, or from a generator seeded by epoch and index.",
+                "The PyDataset or generator gives another batch for step %d than it did, so the "
+                "weights will differ from an unbroken run's. To resume exactly, keep its data as "
+                "it was, and draw from np.random or random, or seed each batch by epoch and index.",
                 step,
             )
 
@@ -304,7 +311,7 @@ def _require_room(stream: Stream) -> None:
         )
 
 
-def _while_going(
+def while_going(
     start: tf.Tensor, end: tf.Tensor, body: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Runs `body`, which returns the next position and whether to go on."""

@@ -32,10 +32,6 @@ from controller.task import overrides
 _log = logging.getLogger("epicycle")
 
 _ONE_AT_A_TIME = threading.RLock()  # Keras's seeds are global.
-_REMEDY = (
-    "Use the config and code that the run was trained with, or start a new run in another "
-    "--model_dir. WarmStart can carry over the weights that still fit."
-)
 
 
 class ModelLoader:
@@ -50,6 +46,11 @@ class ModelLoader:
       set_by_initialize: The `trainable` flags that `Task.initialize` changed, by key.
       name, title: Of what `load_as_scored` loaded: for a file, and for a message.
     """
+
+    _REMEDY = (
+        "Use the config and code that the run was trained with, or start a new run in another "
+        "--model_dir. WarmStart can carry over the weights that still fit."
+    )
 
     def __init__(self, builder: Builder, split: str, open_inputs: Callable[[Any], Any]) -> None:
         self.task, self.builder = builder.task, builder
@@ -150,7 +151,7 @@ class ModelLoader:
                 {key: each for key, each in parts.variables.items() if key not in parts.on_helpers},
                 all_of=("model/",),
                 except_for=reader.shapes.keys() - unknown,
-                remedy=self._adaptations.explanation + _REMEDY,
+                remedy=self._adaptations.explanation + self._REMEDY,
             )
         if unknown:
             _log.warning(
@@ -166,8 +167,11 @@ class ModelLoader:
         if self._step and constants != self._constants_of_step:
             self._step = None
         self._load_outlying(reader, checkpoint.format)
-        self.probe.check(reader)
+        self._check_outputs(reader)
         self.loaded = checkpoint
+
+    def _check_outputs(self, reader: TensorReader) -> None:
+        self.probe.check(reader)
 
     def make_variables(self) -> None:
         """Those that can be made without the Task's own train_step."""

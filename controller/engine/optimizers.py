@@ -72,6 +72,11 @@ class Optimizers:
     def restore(self, reader: TensorReader, described: Mapping[str, Any]) -> None:
         # A rate that a hook has changed comes back, unless the user has configured a new one.
         before = described["optimizer_settings"]
+        for key in before.keys() & self._settings.keys():
+            if self._settings[key] != before[key] and self._settings[key] == float(
+                reader.read(key)
+            ):
+                self._settings[key] = before[key]  # The optimizer is still that of the last launch.
         fresh = {
             key for key in {*before, *self._settings} if before.get(key) != self._settings.get(key)
         }

@@ -1,9 +1,7 @@
 """Reads a `keras.utils.PyDataset` or `Sequence`, in order, so that a restart can repeat it."""
 
-import contextlib
 import itertools
 import logging
-import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -73,12 +71,12 @@ class PyDatasetReader:
 
     def _call(self, method: str, epoch: int, index: int) -> None:
         if hasattr(self._dataset, method):
-            with _seeded(self._seed, epoch, index):
+            with generators.seeded(self._seed, epoch, index):
                 getattr(self._dataset, method)()
 
     def _read(self, epoch: int, index: int) -> Any:
         self.last_index = index
-        with _seeded(self._seed, epoch, index):
+        with generators.seeded(self._seed, epoch, index):
             batch = self._dataset[index]
         if isinstance(batch, tuple | list) and len(batch) == 3 and batch[2] is None:
             batch = batch[:2]
@@ -93,14 +91,6 @@ class PyDatasetReader:
                     f"have {spec.dtype.name} of shape {spec.shape}. Pad or convert it."
                 )
         return batch
-
-
-@contextlib.contextmanager
-def _seeded(seed: int, epoch: int, index: int) -> Iterator[None]:
-    with generators.preserved():
-        np.random.seed([seed % 2**32, epoch, index - _END])
-        random.seed(f"{seed} {epoch} {index}")
-        yield
 
 
 def _to_tensors(nest: Any) -> Any:

@@ -51,12 +51,17 @@ def note_training(trainer: TaskTrainer, hooks: Iterable[Hook]) -> None:
             )
 
 
+def note_trained_in_place(trainer: TaskTrainer) -> None:
+    """With no warning, since `fit` is meant to go on with the weights that the model has."""
+    _mark(trainer.state.weights)
+
+
 def note_loading(parts: ModelParts) -> None:
     layers = [layer for layer in parts.layers.values() if layer.built]
     trainable = handles_of(each for layer in layers for each in layer.trainable_weights)
     if old := _mark({k: v for k, v in parts.variables.items() if trainable & handles_of([v])}):
         _log.warning(
-            "build_model did not make %s afresh, so loading also changes them wherever else they "
+            "The Task did not make %s afresh, so loading also changes them wherever else they "
             "are in use.",
             some(old),
         )

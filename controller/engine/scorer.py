@@ -15,6 +15,7 @@ from controller.engine.state import TrainingState
 from controller.engine.trainer import TaskTrainer
 from controller.errors import ConfigError
 from controller.policy.objective import Objective
+from controller.runners.base import EvaluationWatcher
 from controller.runners.summaries import SummaryGate
 from controller.solver import steps
 
@@ -34,6 +35,7 @@ class Scorer:
         self._gates = {split: SummaryGate() for split in splits}
         self.writers = {split: gate.writer for split, gate in self._gates.items()}
         self.evaluators: dict[str, TaskEvaluator] = {}
+        self.reported: list[str] = []  # The names of their metrics.
         self._traced_with: Any = None
 
     def try_out(self) -> None:
@@ -60,9 +62,11 @@ class Scorer:
             self._traced_with, self.evaluators = constants, self.build()
         self._builder.data.warn_of_changes(self._gates)
 
-    def build(self, trainer: TaskTrainer | None = None) -> dict[str, TaskEvaluator]:
+    def build(
+        self, trainer: TaskTrainer | None = None, watcher: EvaluationWatcher | None = None
+    ) -> dict[str, TaskEvaluator]:
         """Traces each split's step, and tries it on a batch."""
-        evaluators, reported, training = {}, [], trainer.state if trainer else None
+        evaluators, self.reported, training = {}, [], trainer.state if trainer else None
         with self.loader.building():
             for split, summaries in self._gates.items():
                 batches = self._builder.one_pass(split, self._builder.inputs(split))
@@ -74,16 +78,17 @@ class Scorer:
                         summaries,
                         self._spared(training),
                         trainer.as_scored if trainer else contextlib.nullcontext,
+                        watcher,
                     )
                 except ValueError as error:
                     if training and not isinstance(error, ConfigError):
                         _require_alike(batches, self.loader.batches.spec, error)
                     raise
                 metrics = evaluators[split].try_one_batch(self._eval_steps)
-                reported += [f"{split}/{name}" for name in metrics]
+                self.reported += [f"{split}/{name}" for name in metrics]
         self._builder.data.warn_of_changes(self._gates)
         if self._objective:
-            self._objective.require_among(reported)
+            self._objective.require_among(self.reported)
         return evaluators
 
     def _spared(self, training: TrainingState | None) -> set[int]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from controller.compat import graphs, tf_private
 from controller.compat.variables import VariableNamer, handles_of, tf_variable
-from controller.engine import metric_updates
+from controller.engine import metric_updates, model_metrics
 from controller.errors import ConfigError
 from controller.runners.base import MAX_CELLS, flatten_metrics
 from controller.solver.weighted import Ratio, warn_of_unshared_mask
@@ -52,11 +52,7 @@ class Tally:
         may_be_empty: bool = False,
     ) -> dict[str, tf.Tensor]:
         """Call it while tracing a step, for each piece of the batch. Returns the scalars."""
-        if not isinstance(logs, Mapping):
-            raise ConfigError(
-                "train_step and validation_step must return a dict, such as {'loss': loss}, "
-                f"not {type(logs).__name__}."
-            )
+        require_logs(logs)
         if all(key in logs for key in _FOR_METRICS):
             if ratios and self._metrics:
                 warn_of_unshared_mask(logs["outputs"])
@@ -96,6 +92,11 @@ class Tally:
         weights = None if _is_scalar(weights) else weights
         for metric in self._metrics:
             metric_updates.update(metric, logs["labels"], logs["outputs"], weights)
+
+    def around(self, step: Any, model: Any, *, is_replicated: bool = False) -> Any:
+        """Returns the traced `step` as it is to be called, given the model's own metrics."""
+        self.of_model = model_metrics.updated_by(step, model)
+        return model_metrics.seeing_one_batch(step, self.of_model, is_replicated=is_replicated)
 
     def drop_idle_metrics(self, step: Any, step_name: str) -> None:
         """A metric that the traced `step` never updates would read 0 for ever."""
@@ -179,6 +180,14 @@ class Tally:
             rest = [variable for metric in metrics for variable in metric.variables]
             named |= namer.name_by_position(f"averages/{prefix}", rest)
         return named
+
+
+def require_logs(logs: Any) -> None:
+    if not isinstance(logs, Mapping):
+        raise ConfigError(
+            "A training or validation step must return a dict, such as {'loss': loss}, "
+            f"not {type(logs).__name__}."
+        )
 
 
 def _results(metrics: Sequence[Any]) -> list[tuple[str, Any]]:

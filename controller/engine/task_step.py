@@ -12,7 +12,7 @@ from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
 from controller.compat import keras_compat, tf_private
 from controller.compat.variables import handles_of
-from controller.engine import freezing, model_metrics, pieces
+from controller.engine import freezing, pieces
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.engine.tally import Tally
@@ -45,8 +45,8 @@ class TaskStep:
     ) -> None:
         self.count = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.summaries = SummaryGate(self.count)
-        self.tally = Tally(task.build_metrics(training=True))
         self._task, self._model, self._replicas = task, model, replicas
+        self.tally = self._make_tally()
         self._rules = task.solver.rules
         self._turns, self._weighted_losses = self._rules.accumulation_steps, 0
         parts = ModelParts(model, task)
@@ -88,6 +88,29 @@ class TaskStep:
         used = tf_private.variables_used_by(self.function)
         lasting = (each for each in used if id(each.handle) not in passing_handles)
         return list(map(self._replicas.whole_variable, lasting))
+
+    def ema_decay(self) -> float | None:
+        """The Solver's, or else that of an optimizer with `use_ema`."""
+        optimizers = (part for each in self.optimizers for part in keras_compat.parts_of(each))
+        asked = (each.ema_momentum for each in optimizers if getattr(each, "use_ema", False))
+        return self._task.solver.ema_decay or next(asked, None)
+
+    def rates_and_scales(self) -> dict[str, tf.Tensor]:
+        settings: dict[str, tf.Tensor] = {}
+        for suffix, optimizer in self._charted_optimizers().items():
+            rate = tf.multiply(keras_compat.learning_rate(optimizer), self.rate_multiplier.variable)
+            settings.setdefault("learning_rate", rate)
+            settings[f"learning_rate{suffix}"] = rate
+        for suffix, updater in self.updaters.items():
+            if updater.loss_scale:
+                settings[f"loss_scale{suffix}"] = updater.loss_scale.scale.read_value()
+        return settings
+
+    def _charted_optimizers(self) -> dict[str, Any]:
+        return {suffix: each.keras_optimizer for suffix, each in self.updaters.items()}
+
+    def _make_tally(self) -> Tally:
+        return Tally(self._task.build_metrics(training=True))
 
     def _build_optimizers(self, parts: ModelParts) -> None:
         model = self._model
@@ -131,10 +154,7 @@ class TaskStep:
             return tf.function(function, autograph=False).get_concrete_function(batch_spec, *specs)
 
         def for_one_batch(function: Any) -> Any:
-            self.tally.of_model = model_metrics.updated_by(function, self._model)
-            return model_metrics.seeing_one_batch(
-                function, self.tally.of_model, is_replicated=self._replicas.count > 1
-            )
+            return self.tally.around(function, self._model, is_replicated=self._replicas.count > 1)
 
         if self._turns == 1:
             return for_one_batch(trace(self._trace))

@@ -14,7 +14,7 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
-from controller.compat import graphs, keras_compat
+from controller.compat import graphs
 from controller.engine import bad_input, compilation, ema, format_1, read_errors, threads
 from controller.engine.compilation import Mode
 from controller.engine.feeds import BlockFeed, Feed
@@ -23,7 +23,7 @@ from controller.engine.state import TrainingState
 from controller.engine.traced_constants import TracedConstants
 from controller.errors import ConfigError, RunError
 from controller.runners import finite
-from controller.runners.base import Snapshot, Trainer
+from controller.runners.base import Snapshot, Tensors, Trainer
 from controller.support.abandoning import Abandoned
 
 _log = logging.getLogger("epicycle")
@@ -43,7 +43,7 @@ class TaskTrainer(Trainer):
         self.feed: Feed = loader.batches
         self.tally, self.workers = self._step.tally, replicas.workers
         solver, parts = loader.task.solver, loader.parts()
-        self._ema = ema.of_step(self._step, parts, solver.ema_decay)
+        self._ema = ema.of_step(self._step, parts)
         self.state = TrainingState(self._step, parts, self._ema)
         self.rate_multiplier = self._step.rate_multiplier
         self._epoch, self._unfreeze_at = loader.builder.epoch, solver.unfreeze_at
@@ -60,6 +60,7 @@ class TaskTrainer(Trainer):
         self._loops: dict[bool, Any] = {}  # By whether it is before `unfreeze_at`.
         self._rate_names: list[str] = []
         self._rates: dict[str, float] = {}
+        self._logs: dict[str, float] | None = None
         self._data, self._first_threads = loader.builder.data, threads.count()
 
     def prepare(self) -> None:
@@ -74,10 +75,12 @@ class TaskTrainer(Trainer):
             for norm in norms.values():
                 norm.reset()
         self.take_steps(int(num_steps))
+        self._logs = self.tally.results()
         means = {f"gradient_norm{suffix}": each.result() for suffix, each in norms.items()}
-        return (
-            self.tally.results() | self._rates | {k: v for k, v in means.items() if v is not None}
-        )
+        return self._logs | self._rates | {k: v for k, v in means.items() if v is not None}
+
+    def logs(self) -> dict[str, float]:
+        return self.tally.results() if self._logs is None else self._logs
 
     def count_batches_reread(self) -> int:
         return self.feed.count_batches_reread()
@@ -90,6 +93,10 @@ class TaskTrainer(Trainer):
 
     def as_scored(self) -> contextlib.AbstractContextManager[None]:
         return self._ema.standing_in() if self._ema else contextlib.nullcontext()
+
+    def become_as_scored(self) -> None:
+        if self._ema:
+            self._ema.put_in()
 
     def take_steps(self, num_steps: int) -> None:
         self.prepare()
@@ -122,12 +129,12 @@ class TaskTrainer(Trainer):
             wait.relax()
         loop = functools.partial(traced_loop, self.feed.iterator, tf.constant(num_steps, tf.int64))
         # A worker's peers would be left in the middle of a step.
-        can_be_left = self.workers.count == 1 and not isinstance(self.feed, BlockFeed)
+        can_be_left = self.workers.count == 1 and self.feed.can_hang
         try:
             with read_errors.explained("train"):
                 outcome = wait.run_loop(loop) if can_be_left else loop()
         except Abandoned:
-            self._rates = {name: float(rate) for name, rate in self._rates_and_scales().items()}
+            self._rates = {name: float(x) for name, x in self._step.rates_and_scales().items()}
             return False
         except tf.errors.OpError:
             self._explain_failure()
@@ -151,30 +158,19 @@ class TaskTrainer(Trainer):
         if self.workers.count == 1:
             self.feed.wait.hurry()
 
-    def _rates_and_scales(self) -> dict[str, tf.Tensor]:
-        settings: dict[str, tf.Tensor] = {}
-        for suffix, updater in self._step.updaters.items():
-            rate = keras_compat.learning_rate(updater.keras_optimizer)
-            rate = tf.multiply(rate, self.rate_multiplier.variable)
-            settings.setdefault("learning_rate", rate)
-            settings[f"learning_rate{suffix}"] = rate
-            if updater.loss_scale:
-                settings[f"loss_scale{suffix}"] = updater.loss_scale.scale.read_value()
-        return settings
-
     def peek(self) -> tuple[dict[str, float], float | None]:
         steps, examples = self.tally.counts()
         return self.tally.means(), examples / steps if steps else None
 
-    def snapshot(self, newest: Checkpoint | None = None) -> Snapshot:
+    def snapshot(self, newest: Checkpoint | None = None, extra: Tensors | None = None) -> Snapshot:
         when, is_stuck = f"by step {int(self.step)}", self.feed.wait.was_left
         if is_stuck:
             finite.require_finite(self._state_check.watched, when)
         else:
             self._state_check.require(when)
-        extra = self.constants.tensors | self._data.tensors() | self.input_positions(newest)
-        extra |= {} if is_stuck else self._probe.record()
-        write = self.state.freeze(extra, eagerly=is_stuck)
+        tensors = self.constants.tensors | self._data.tensors() | self.input_positions(newest)
+        tensors |= {**(extra or {}), **({} if is_stuck else self._probe.record())}
+        write = self.state.freeze(tensors, eagerly=is_stuck)
         state = {
             "data": self._data.fingerprints(),
             "threads": self._first_threads,
@@ -189,22 +185,26 @@ class TaskTrainer(Trainer):
         return self.feed.snapshot(int(self.step), newest)
 
     def restore(self, checkpoint: Checkpoint, state: Any) -> None:
+        reader = self.restore_variables(checkpoint, state)
+        self._first_threads = state.get("threads", self._first_threads)
+        threads.warn_if_not(self._first_threads)
+        self.feed.restore(reader, checkpoint.step, state["batch_size"])
+        checkpoint.verified.clear()
+
+    def restore_variables(self, checkpoint: Checkpoint, state: Any) -> TensorReader:
         require_task_state(checkpoint)
         if checkpoint != self.built_from:
             self.loader.load(checkpoint)
             if self.loader.step is not self._step:
                 raise RunError(f"{checkpoint.prefix} came while the model was built. Launch again.")
-        self.built_from = None
+        self.built_from = self._logs = None
         reader = TensorReader.of(checkpoint)
         if checkpoint.format == 1:
             state = format_1.rename_optimizers(reader, state, self.state)
         self.state.restore(reader, state)
         self._mode = Mode(state["xla"] or Mode.OFF)
         self._data.check_for_training()
-        self._first_threads = state.get("threads", self._first_threads)
-        threads.warn_if_not(self._first_threads)
-        self.feed.restore(reader, checkpoint.step, state["batch_size"])
-        checkpoint.verified.clear()
+        return reader
 
     def _explain_failure(self) -> None:
         for suspect in self.feed.suspects(int(self.step)):
@@ -262,7 +262,7 @@ class TaskTrainer(Trainer):
         loss = self._last_loss.read_value()
         looks_finite = finite.sums_are_finite([loss, *self._weights_check.watched.values()])
         # Eagerly, a schedule would take longer than a short loop does.
-        self._rate_names = list(rates := self._rates_and_scales())
+        self._rate_names = list(rates := self._step.rates_and_scales())
         return [first, self.step.read_value(), loss, looks_finite, tf.stack(list(rates.values()))]
 
     def _agreed(self, loss: tf.Tensor, is_halted: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import gin
 
-from controller.policy.cadence import DEFAULT_EVERY_STEPS, Cadence, CadenceSettings
+from controller.policy.cadence import UNSET, Cadence, CadenceSettings
 from controller.policy.durations import Scale
 from controller.runners.base import refuse_multiplier
 
@@ -52,8 +52,9 @@ class Hook:
     """
 
     # For subclasses whose __init__ does not call ours.
-    _cadence = CadenceSettings(DEFAULT_EVERY_STEPS)
+    _cadence = UNSET
     _scope = ""
+    _has_large_arrays = False  # Then they go among the tensors, and not into the manifest.
 
     def __init__(
         self,

@@ -2,11 +2,16 @@
 
 import collections
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import tensorflow as tf
+
 from controller.checkpoints import nests
+from controller.checkpoints.manifest import Checkpoint
+from controller.checkpoints.tensors import TensorReader
 from controller.hooks.base import Hook, State
 from controller.policy.cadence import Cadence
 from controller.policy.durations import Scale
@@ -14,6 +19,8 @@ from controller.policy.schedule import Schedule
 from controller.records.stop import TAKEN_IN_FORMAT_1
 
 _log = logging.getLogger("epicycle")
+
+_APART = "hooks/"
 
 
 class Hooks:
@@ -51,15 +58,29 @@ class Hooks:
                 hook(state())
                 schedule.mark_done(name, due)
 
-    def save_states(self) -> dict[str, Any]:
-        states = {name: hook.state_dict() for name, hook in self.by_name.items()}
-        return {name: _encoded(name, state) for name, state in states.items() if state}
+    def save_states(self) -> tuple[dict[str, Any], dict[str, tf.Tensor]]:
+        """Returns JSON values, and the tensors that they refer to."""
+        tensors: dict[str, tf.Tensor] = {}
 
-    def load_states(self, states: dict[str, Any], format_: int) -> None:
+        def put_apart(path: str, tensor: tf.Tensor) -> str:
+            if not tensor.shape.rank:
+                return nests.inline(path, tensor)
+            tensors[key := f"{_APART}{len(tensors)}"] = tensor
+            return key
+
+        return {
+            name: _encoded(name, state, put_apart if hook._has_large_arrays else nests.inline)
+            for name, hook in self.by_name.items()
+            if (state := hook.state_dict())
+        }, tensors
+
+    def load_states(self, states: dict[str, Any], checkpoint: Checkpoint) -> None:
         for name, hook in self.by_name.items():
-            is_numbered = format_ == 1 and name in TAKEN_IN_FORMAT_1 and name not in states
+            is_numbered = (
+                checkpoint.format == 1 and name in TAKEN_IN_FORMAT_1 and name not in states
+            )
             if (key := f"{name}#2" if is_numbered else name) in states:
-                hook.load_state_dict(nests.decode(states[key]))
+                hook.load_state_dict(decoded(states[key], checkpoint))
 
     def check_states(self) -> None:
         """Before `on_start`. A hook that makes its state there is checked again afterwards."""
@@ -88,5 +109,17 @@ def overrides(hook: Hook, method: str) -> bool:
     return method in vars(hook) or getattr(type(hook), method) is not getattr(Hook, method)
 
 
-def _encoded(name: str, state: Any) -> Any:
-    return nests.encode(state, f"{name}.state_dict()")
+def decoded(state: Any, checkpoint: Checkpoint) -> Any:
+    @functools.cache
+    def apart() -> dict[str, tf.Tensor]:
+        reader = TensorReader.of(checkpoint)
+        return dict(reader.read_many(key for key in reader.shapes if key.startswith(_APART)))
+
+    def get(text: str, dtype: tf.DType) -> tf.Tensor:
+        return apart()[text] if text.startswith(_APART) else nests.from_inline(text, dtype)
+
+    return nests.decode(state, get)
+
+
+def _encoded(name: str, state: Any, put: Callable[[str, tf.Tensor], str] = nests.inline) -> Any:
+    return nests.encode(state, f"{name}.state_dict()", put)

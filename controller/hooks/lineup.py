@@ -5,12 +5,16 @@ from typing import Any, TypeVar
 
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
+from controller.hooks.callback_states import CALLBACKS
 from controller.hooks.checkpoint import CheckpointHook
 from controller.hooks.dispatch import Hooks
 from controller.hooks.early_stopping import EarlyStoppingHook
 from controller.hooks.evaluation import EvalHook
+from controller.hooks.keras_callbacks import KerasCallbacks
 from controller.hooks.plateau import PlateauHook
 from controller.hooks.summary import SummaryHook
+from controller.policy.cadence import UNSET
+from controller.policy.durations import Scale
 from controller.policy.objective import Objective
 from controller.support import checks
 
@@ -20,10 +24,17 @@ _Kind = TypeVar("_Kind", bound=Hook)
 
 
 class Lineup(Hooks):
-    """Takes hooks or their classes, since `@MyHook` is an easy slip for `@MyHook()`."""
+    """Takes hooks or their classes, since `@MyHook` is an easy slip for `@MyHook()`.
+
+    Attributes:
+      callbacks: The one hook that calls all Keras callbacks, if there are any.
+    """
 
     def __init__(self, listed: Iterable[Any], objective: Objective | None) -> None:
         hooks = [hook() if isinstance(hook, type) else hook for hook in listed]
+        if callbacks := [hook for hook in hooks if isinstance(hook, CALLBACKS)]:
+            hooks = [*(hook for hook in hooks if hook not in callbacks), KerasCallbacks(callbacks)]
+        self.callbacks = next((hook for hook in hooks if isinstance(hook, KerasCallbacks)), None)
         for hook in hooks:
             if not isinstance(hook, Hook):
                 raise checks.reject(
@@ -48,8 +59,16 @@ class Lineup(Hooks):
                     setting=f"{name}.patience",
                 )
 
+    def count_steps(self, scale: Scale) -> None:
+        super().count_steps(scale)
+        for kind, cadence in self.callbacks.usual_cadences().items() if self.callbacks else ():
+            for name, hook in self.by_name.items():
+                if isinstance(hook, kind) and hook._cadence is UNSET:
+                    self.cadences[name] = cadence
+
     def _cuts_loops(self, hook: Hook) -> bool:
-        return hook in (self.summary, self.checkpoint, self.evaluation) or super()._cuts_loops(hook)
+        always = self.summary, self.checkpoint, self.evaluation, self.callbacks
+        return hook in always or super()._cuts_loops(hook)
 
 
 def _sole(kind: type[_Kind], hooks: list[Hook]) -> _Kind:

@@ -30,7 +30,7 @@ class CadenceSettings:
     ) -> "CadenceSettings":
         """Takes the settings of the hook named `owner`."""
         if every_steps is None and every_secs is None and at_steps is None:
-            return cls(DEFAULT_EVERY_STEPS)
+            return UNSET
         named = checks.as_list(at_steps)
         return cls(
             durations.optional(
@@ -50,14 +50,21 @@ class CadenceSettings:
         )
 
 
+UNSET = CadenceSettings(DEFAULT_EVERY_STEPS)  # Known by its identity.
+
+
 @dataclasses.dataclass(frozen=True)
 class Cadence:
-    """Due on multiples of `every_steps`, rounded up, on `at_steps`, and after `every_secs`."""
+    """Due on multiples of `every_steps`, rounded up, on `at_steps`, and after `every_secs`.
+
+    The multiples count from step `start`.
+    """
 
     every_steps: int | Fraction | None = None
     every_secs: float | None = None
     at_steps: tuple[int, ...] = ()
     period_as_written: str | None = dataclasses.field(default=None, compare=False)
+    start: int = 0
 
     def includes(self, step: int) -> bool:
         """Step 0 is included only by name."""
@@ -67,7 +74,8 @@ class Cadence:
         position = bisect.bisect_right(self.at_steps, step)
         candidates = list(self.at_steps[position : position + 1])
         if self.every_steps:
-            candidates.append(math.ceil((max(step, 0) // self.every_steps + 1) * self.every_steps))
+            passed = max(step - self.start, 0) // self.every_steps
+            candidates.append(self.start + math.ceil((passed + 1) * self.every_steps))
         return min(candidates, default=None)
 
     def __str__(self) -> str:

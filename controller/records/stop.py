@@ -39,6 +39,7 @@ class Settings:
             "objective": self.objective and [self.objective.metric, self.objective.mode],
             "hooks": {
                 name: [as_json(each.every_steps), each.every_secs, list(each.at_steps)]
+                + [each.start] * bool(each.start)
                 for name, each in self.cadences.items()
             },
             "config": self.config and [self.config.bindings, self.config.defaults],

@@ -18,6 +18,8 @@ from controller.runners.summaries import SummaryGate
 
 MAX_CELLS = 128 * 128  # Each is a curve.
 
+Tensors = Mapping[str, tf.Tensor]
+
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
@@ -44,6 +46,10 @@ class Trainer(orbit.AbstractTrainer):
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
         """Returns this call's averages, or with `keep_averages` those of earlier calls too."""
 
+    def logs(self) -> dict[str, float]:
+        """The averages of what the steps themselves report, also right after `restore`."""
+        return {}
+
     def prepare(self) -> None:
         """Called after any `restore`, for slow work that belongs to start-up."""
 
@@ -61,6 +67,9 @@ class Trainer(orbit.AbstractTrainer):
         """Within it the model has the weights that evaluation uses."""
         return contextlib.nullcontext()
 
+    def become_as_scored(self) -> None:
+        """For good, once training is over."""
+
     def halt(self) -> None:
         """Asks, from any thread, that `train` return after as few steps as it can."""
 
@@ -69,8 +78,13 @@ class Trainer(orbit.AbstractTrainer):
         return {}, None
 
     @abc.abstractmethod
-    def snapshot(self, newest: Checkpoint | None = None) -> Snapshot:
-        """Raises rather than return non-finite weights. `newest` is the run's last checkpoint."""
+    def snapshot(self, newest: Checkpoint | None = None, extra: Tensors | None = None) -> Snapshot:
+        """Raises rather than return non-finite weights.
+
+        Args:
+          newest: The run's last checkpoint.
+          extra: The arrays of Keras callbacks, which only a Task's trainer has.
+        """
 
     @abc.abstractmethod
     def restore(self, checkpoint: Checkpoint, state: Any) -> None: ...
@@ -95,6 +109,24 @@ class Evaluator(orbit.AbstractEvaluator):
           step: For the evaluator's own `tf.summary` calls. None drops them.
           should_stop: Asked between batches.
         """
+
+
+class EvaluationWatcher:
+    """Told how an evaluation goes. This one takes no notice."""
+
+    watches_batches = False
+
+    def lets_evaluation_last(self, step: int) -> bool:
+        """Whether what it does to seeds and recurrent states carries on into training."""
+        return False
+
+    def before_evaluation(self) -> None: ...
+
+    def before_test_batch(self, number: int) -> None: ...
+
+    def after_test_batch(self, number: int, logs: Mapping[str, float]) -> None: ...
+
+    def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
 
 class Tester(Protocol):

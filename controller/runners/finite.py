@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import tensorflow as tf
 
 from controller.compat import graphs
-from controller.errors import RunError
+from controller.errors import Diverged
 
 
 class FiniteCheck:
@@ -42,8 +42,8 @@ def _total(value: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(value)
 
 
-def diverged(what: str, when: str) -> RunError:
-    return RunError(
+def diverged(what: str, when: str) -> Diverged:
+    return Diverged(
         f"Training diverged: {what} became non-finite {when}. That state was not saved. "
         "Check the data, or lower the learning rate, and launch again."
     )

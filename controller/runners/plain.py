@@ -89,7 +89,7 @@ class _PlainTrainer(Trainer):
             self._totals[name] = (total + value * count, steps + count)
         return {name: total / steps for name, (total, steps) in self._totals.items()}
 
-    def snapshot(self, newest: Checkpoint | None = None) -> Snapshot:
+    def snapshot(self, newest: Checkpoint | None = None, extra: Any = None) -> Snapshot:
         self._finite.require(f"by step {int(self.step)}")
         state = {"totals": nests.encode(self._totals, "averages")}
         return Snapshot(self._checkpoint.write, state, is_frozen=False)

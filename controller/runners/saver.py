@@ -6,7 +6,7 @@ from typing import Any
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.records.directory import RunDirectory
-from controller.runners.base import Trainer
+from controller.runners.base import Tensors, Trainer
 
 OnCommit = Callable[[Checkpoint], None]
 
@@ -32,11 +32,13 @@ class Saver:
         write = self._write
         return write is not None and not write[0].done()
 
-    def save(self, step: int, state: Mapping[str, Any], on_commit: OnCommit) -> None:
+    def save(
+        self, step: int, state: Mapping[str, Any], extra: Tensors, on_commit: OnCommit
+    ) -> None:
         """Call `wait` first. `state` goes into the manifest, beside the trainer's own."""
         directory = self._directory
         with directory.timesheet.charging("saving"):
-            snapshot = self._trainer.snapshot(directory.newest())
+            snapshot = self._trainer.snapshot(directory.newest(), extra)
             state, pruning = {"trainer": snapshot.state, **state}, directory.pruning(step)
             future = self._thread.submit(directory.commit, step, snapshot.write, state, pruning)
             future.add_done_callback(self._halt_on_failure)

@@ -48,6 +48,12 @@ class Evaluations:
             scores.objective.require_among(scores.at(step))
         return not set(scores.missing_splits(step)) & set(self._evaluators)
 
+    def repeat(self, step: int, should_stop: Callable[[], bool]) -> None:
+        """For its effects alone: the scores are on record."""
+        with self._run.timesheet.charging("evaluating"):
+            for evaluator in self._evaluators.values():
+                evaluator.evaluate(self._eval_steps or -1, step=step, should_stop=should_stop)
+
 
 def score_and_record(
     evaluators: Mapping[str, Evaluator],

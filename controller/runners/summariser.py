@@ -26,13 +26,14 @@ class Summariser:
         self._is_recording = False
         self._steps, self._secs = 0, 0.0  # Since the last summary, within this launch.
 
-    def train(self, step: int, length: int, *, is_last: bool) -> Mapping[str, float]:
-        """Returns the averages since the last summary."""
+    def train(
+        self, step: int, length: int, *, is_last: bool, keep_averages: bool
+    ) -> Mapping[str, float]:
         self._is_recording = self.is_postponed or is_last or self._cadence.includes(step + length)
         if self._is_recording:
             self._trainer.summaries.record_at(step + length)
         began = self._clock()
-        averages = self._trainer.train(tf.constant(length, tf.int32), keep_averages=self.is_pending)
+        averages = self._trainer.train(tf.constant(length, tf.int32), keep_averages=keep_averages)
         self._secs += self._clock() - began
         self._steps += (taken := int(self._trainer.step) - step)
         self.is_pending |= taken > 0

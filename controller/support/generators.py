@@ -16,3 +16,14 @@ def preserved() -> Iterator[None]:
     finally:
         np.random.set_state(of_numpy)
         random.setstate(of_python)
+
+
+@contextlib.contextmanager
+def seeded(seed: int, epoch: int, index: int) -> Iterator[None]:
+    """For the user's code that makes one batch. `index` is at least -2."""
+    import numpy as np
+
+    with preserved():
+        np.random.seed([seed % 2**32, epoch, index + 2])
+        random.seed(f"{seed} {epoch} {index}")
+        yield

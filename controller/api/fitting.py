@@ -1,0 +1,71 @@
+"""Keras's `Model.fit`, on a run directory."""
+
+import os
+from typing import Any
+
+from controller.api.run import Run
+from controller.api.training import stop_for
+from controller.display.console import printing_messages
+from controller.errors import ConfigError
+from controller.support import checks, files, generators, locks
+
+
+def fit(
+    model: Any,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: int | str = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: Any = 1,
+    *,
+    model_dir: str | os.PathLike[str],
+    **settings: Any,
+) -> Any:
+    """Trains as `model.fit` would, and resumes from `model_dir` when the script is run again.
+
+    Args:
+      epochs: Counts from the start of the run, also in a second call on the same directory.
+      settings: `Experiment`'s, such as `hooks`, `best_metric` and `max_run_secs`.
+
+    Returns:
+      Keras's `History`, over all launches. Its `run` is the `Run`.
+
+    Raises:
+      KeyboardInterrupt: After Ctrl-C, once the run is saved.
+      SystemExit: Likewise, after SIGTERM, SIGUSR1, SIGHUP or `max_run_secs`.
+    """
+    arguments = checks.arguments(locals())
+    directory = files.checkpoint_directory(arguments.pop("model_dir"))
+    _require_tensorflow_backend()
+    locks.refuse_second_trainer(directory)
+    with printing_messages(), generators.preserved():
+        from controller.interop.fit_arguments import FitArguments
+        from controller.modes.fit import FitCall
+
+        call = FitCall(FitArguments(**arguments), directory)
+        if exit_code := call.run():
+            raise stop_for(exit_code)
+    history = call.experiment.callbacks.history(model, initial_epoch)
+    history.run = Run(directory, call.experiment)
+    return history
+
+
+def _require_tensorflow_backend() -> None:
+    import keras
+
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise ConfigError(
+            f"Keras is on its {backend} backend, and Epicycle trains with TensorFlow. Set "
+            "KERAS_BACKEND=tensorflow before Keras is imported."
+        )

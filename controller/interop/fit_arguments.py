@@ -1,0 +1,155 @@
+"""Checks the arguments of `controller.fit`, and works out what they leave to the data."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from controller.compat.variables import VariableNamer
+from controller.errors import ConfigError
+from controller.hooks.base import Hook
+from controller.hooks.callback_states import CALLBACKS
+from controller.interop import keras_data
+from controller.interop.keras_task import KerasTask, require_fittable
+from controller.support import checks
+
+_log = logging.getLogger("epicycle")
+
+_OF_TF_KERAS = {"max_queue_size": 10, "workers": 1, "use_multiprocessing": False}
+
+
+@dataclasses.dataclass
+class FitArguments:
+    """Named as `Model.fit` names them. `settings` are those for the Experiment."""
+
+    model: Any
+    x: Any
+    y: Any
+    batch_size: Any
+    epochs: Any
+    verbose: Any
+    callbacks: Any
+    validation_split: Any
+    validation_data: Any
+    shuffle: Any
+    class_weight: Any
+    sample_weight: Any
+    initial_epoch: Any
+    steps_per_epoch: Any
+    validation_steps: Any
+    validation_batch_size: Any
+    validation_freq: Any
+    settings: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        require_fittable(self.model)
+        self.initial_epoch = checks.integer("initial_epoch", self.initial_epoch, minimum=0)
+        self.epochs = checks.integer("epochs", self.epochs, minimum=self.initial_epoch + 1)
+        for name in ("batch_size", "steps_per_epoch", "validation_steps", "validation_batch_size"):
+            setattr(self, name, checks.optional_integer(name, getattr(self, name)))
+        if self.verbose not in ("auto", 0, 1, 2):
+            raise checks.reject("verbose", self.verbose, "'auto', 0, 1 or 2")
+        self.verbose = 1 if self.verbose == "auto" else int(self.verbose)
+        if isinstance(often := self.validation_freq, Collection) and not isinstance(often, str):
+            self.validation_freq = [checks.integer("validation_freq", each) for each in often]
+        else:
+            self.validation_freq = checks.integer("validation_freq", often)
+        for name, usual in _OF_TF_KERAS.items():
+            if self.settings.pop(name, usual) != usual:
+                raise ConfigError(
+                    f"{name} cannot be honoured: each batch is read when its step needs it. Leave "
+                    "it out, or use tf.data to read ahead."
+                )
+        self._sort_callbacks_from_hooks()
+        self.task = KerasTask(
+            self.model,
+            (self.x, self.y, self.sample_weight),
+            self.validation_data,
+            validation_split=self.validation_split,
+            class_weight=self.class_weight,
+            shuffle=bool(self.shuffle) if self.shuffle in (0, 1) else self.shuffle,
+        )
+        self.data = self.task.data()
+        if (
+            self.batch_size is None
+            and self.steps_per_epoch
+            and keras_data.is_arrays(self.data["train"])
+        ):
+            self.batch_size = math.ceil(len(self.data["train"]) / self.steps_per_epoch)
+        self.batch_size = self.batch_size or 32
+        self._require_end("train", "steps_per_epoch")
+        self._require_end("validation", "validation_steps")
+
+    def count_steps_per_epoch(self) -> int:
+        data, given = self.data["train"], self.steps_per_epoch
+        batches = keras_data.count_batches(data, self.batch_size)
+        if (
+            given
+            and batches
+            and batches % given
+            and (self.epochs - self.initial_epoch) * given > batches
+        ):
+            _log.warning(
+                "The data has %s batches, which steps_per_epoch=%s does not divide. Keras cuts "
+                "an epoch short when they run out. Here it goes on into the next pass.",
+                *(f"{batches:,}", given),
+            )
+        if given or batches is not None:
+            return given or batches or 1  # If it is empty, its reader says so.
+        _log.info("Counting the dataset's batches. To save that pass, give steps_per_epoch.")
+        return sum(1 for _ in data) or 1
+
+    def optimizers(self) -> dict[str, Any]:
+        namer = VariableNamer()
+        namer.name("model", self.model)
+        return {path.removeprefix("model/"): each for path, each in namer.optimizers.items()}
+
+    def describe(self) -> dict[str, str]:
+        """What shapes the weights, and can be told."""
+        found: dict[str, Any] = {"loss": getattr(self.model, "loss", None)}
+        found |= {name: getattr(self, name) for name in ("batch_size", "shuffle", "class_weight")}
+        for path, optimizer in self.optimizers().items():
+            config = optimizer.get_config() if hasattr(optimizer, "get_config") else {}
+            found[path] = type(optimizer)
+            found |= {f"{path}.{name}": value for name, value in config.items() if name != "name"}
+        return {name: _as_text(value) for name, value in found.items()}
+
+    def _sort_callbacks_from_hooks(self) -> None:
+        listed = [
+            *checks.as_list(self.callbacks),
+            *checks.as_list(self.settings.pop("hooks", None)),
+        ]
+        given = [each() if isinstance(each, type) else each for each in tf.nest.flatten(listed)]
+        for each in given:
+            if not isinstance(each, (Hook, *CALLBACKS)):
+                raise checks.reject("callbacks", each, "a list of Keras callbacks or of Hooks")
+        self.hooks = [each for each in given if isinstance(each, Hook)]
+        self.callbacks = [each for each in given if isinstance(each, CALLBACKS)]
+
+    def _require_end(self, split: str, argument: str) -> None:
+        if (data := self.data.get(split)) is None or getattr(self, argument):
+            return
+        if isinstance(data, tf.data.Dataset):
+            has_end = data.cardinality() != tf.data.INFINITE_CARDINALITY
+        else:
+            has_end = keras_data.count_batches(data, 1) is not None
+        if not has_end:
+            why = "is a generator" if isinstance(data, Iterator) else "never ends"
+            raise ConfigError(f"The {split!r} data {why}, so fit needs {argument}.")
+
+
+def _as_text(value: Any) -> str:
+    """With no address in it, and no name that Keras numbers."""
+    if isinstance(value, Mapping):
+        items = (
+            f"{k}: {_as_text(v)}" for k, v in value.items() if k not in ("name", "shared_object_id")
+        )
+        return "{" + ", ".join(sorted(items)) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_as_text, value)) + "]"
+    if callable(value):
+        return str(getattr(value, "__name__", type(value).__name__))
+    return format(value, ".7g") if isinstance(value, float) else str(value)
