@@ -269,8 +269,8 @@ def test_a_keras_task_in_gin(launch):
     assert run.evaluate("latest")["validation/loss"] == pytest.approx(
         logs["val_loss"][-1], abs=1e-5
     )
-    exported = tf.saved_model.load(run.export("latest")).serve(X.astype("float32"))
-    np.testing.assert_allclose(exported, model(X), atol=1e-5)
+    exported = tf.saved_model.load(run.export("latest"))
+    np.testing.assert_allclose(exported.serve(X.astype("float32")), model(X), atol=1e-5)
 
 
 class OwnFit(keras.Sequential):

@@ -25,7 +25,6 @@ from tests.fitting import (
     by_us,
     network,
     outcome,
-    table,
 )
 from tests.helpers import wait_until
 from tests.test_fit import BOTH, HELD_OUT, X, Y, batches, sequence
@@ -199,18 +198,20 @@ def test_moving_averages_are_what_the_model_is_left_with():
 
 
 @BOTH
-def test_a_model_made_in_a_strategys_scope_trains_on_its_replicas(k, capsys):
-    strategy = tf.distribute.MirroredStrategy(
-        ["/cpu:0", "/cpu:1"], tf.distribute.ReductionToOneDevice()
-    )
-
-    def program(fit):
-        with strategy.scope():
-            model = network(k)
-        return model, fit(model, X, Y, 8, 2, validation_data=table(16, 1), shuffle=False)
-
-    assert_resumes(program, 5, unbroken=assert_as_in_keras(program))
-    assert "on 2 replicas" in capsys.readouterr().out
+def test_replicas_are_for_a_keras_task(k):
+    devices = ["/cpu:0", "/cpu:1"]
+    strategy = tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+    with strategy.scope():
+        model = network(k)
+    with pytest.raises(controller.ConfigError, match="KerasTask with a function"):
+        by_us(model, X, Y)
+    task = controller.KerasTask(lambda: network(k), (X, Y), HELD_OUT, shuffle=False)
+    hooks = [history := k.callbacks.History()]
+    settings = {"task": task, "train_steps": "2 epochs", "batch_size": 8, "hooks": hooks}
+    controller.train(controller.Experiment(strategy, **settings), "run")
+    expected = by_keras(network(k), X, Y, 8, 2, validation_data=HELD_OUT, shuffle=False).history
+    for name, values in expected.items():
+        assert history.history[name] == pytest.approx(values, abs=1e-5), name
 
 
 SCRIPT = """

@@ -222,6 +222,31 @@ def test_orbits_controller_has_the_private_methods_that_ours_uses():
     assert inherited and all(hasattr(stock, name) for name in inherited)
 
 
+@pytest.mark.parametrize("k", [keras, tf_keras])
+def test_the_stock_callbacks_have_the_attributes_that_are_saved(k):
+    missing = {
+        name
+        for kind, names in keras_private.CALLBACK_STATE.items()
+        for name in set(names) - keras_private.attributes_set_by_keras(getattr(k.callbacks, kind))
+    }
+    assert missing == {"epochs_since_last_save" if k is keras else "_global_test_batch"}
+    assert not keras_private.profiles_batches(k.callbacks.TensorBoard())
+
+
+def test_what_tf_keras_keeps_for_its_own_fit():
+    tf_keras.backend.experimental.disable_tf_random_generator()
+    model = tf_keras.Sequential([tf_keras.Input((9,)), dropout := tf_keras.layers.Dropout(0.5)])
+    model.compile()
+    model.trainable = False
+    assert (dropout, True) in keras_private.trainable_as_compiled(model)
+    keras_private.set_batch_count(model, 7)
+    assert model._train_counter == 7
+    keras_private.give_saveable_generator(dropout, 1)
+    before = (state := keras_private.tf_keras_generator(dropout).state).numpy().tolist()
+    model(tf.ones((1, 9)), training=True)
+    assert state.numpy().tolist() != before
+
+
 def private_names(tree, *, on_self):
     nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
     private = (node for node in nodes if re.fullmatch(r"_[^_]\w*", node.attr))

@@ -1,11 +1,13 @@
 """Turns a source into batches."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from controller.compat import tf_private
 from controller.data import source as sources
 from controller.data.source import Order, Source
 
@@ -68,6 +70,43 @@ class Stream:
             positions.shape,
         )
         return indices, positions
+
+
+class Shuffles:
+    """Keeps an idle iterator over each of a pipeline's shuffles.
+
+    A `shuffle` counts its epochs in a resource that all its iterators share. Near the end of an
+    epoch the pipeline has already dropped the shuffle's iterator, so saving the pipeline alone
+    loses that count, and the next epoch comes in another order. An idle iterator always has it.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._idle = [iter(started_late(each)) for each in tf_private.shuffles_in(dataset)]
+        self.mark()
+
+    def __len__(self) -> int:
+        return len(self._idle)
+
+    def save(self) -> list[tf.Tensor]:
+        return [tf_private.serialize_iterator(idle, exact=False) for idle in self._idle]
+
+    def restore(self, counts: Iterable[tf.Tensor]) -> None:
+        for idle, count in zip(self._idle, counts, strict=True):
+            tf_private.restore_iterator(idle, count)
+
+    def mark(self) -> None:
+        self._marked = self.save()
+
+    def rewind(self) -> None:
+        """To the mark, or the next reader's order would depend on how far others had read."""
+        self.restore(self._marked)
+
+
+def started_late(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Its iterators read nothing until they are asked, so nothing runs ahead of a restore."""
+    options = tf.data.Options()
+    options.experimental_warm_start = False
+    return dataset.with_options(options)
 
 
 def one_pass(source: Source, batch_size: int) -> tf.data.Dataset:

@@ -17,25 +17,17 @@ _UNSAVEABLE_OPS = graphs.STATEFUL_RANDOM_OPS | {"PyFunc", "EagerPyFunc"}
 
 
 class DatasetPosition:
-    """Repeats a dataset, and keeps an idle iterator over each of its shuffles.
-
-    A `shuffle` counts its epochs in a resource that all its iterators share. Near the end of an
-    epoch the pipeline has already dropped the shuffle's iterator, so saving the pipeline alone
-    loses that count, and the next epoch comes in another order. An idle iterator always has it.
-    """
+    """Repeats a dataset. Its position is that of its iterator, and of each of its shuffles."""
 
     def __init__(self, dataset: tf.data.Dataset, worker: int = 0) -> None:
         prefix = f"input/worker_{worker}" if worker else "input"
         self._iterator_key, self._outline_key = f"{prefix}/iterator", f"{prefix}/outline"
         self._behind_key = f"{prefix}/batches_behind"
-        options = tf.data.Options()
-        options.experimental_warm_start = False  # Nothing may read ahead of a restore.
-        self._dataset = pipelines.on_its_own_threads(dataset.repeat().with_options(options))
-        self._shuffles = {
-            f"{prefix}/shuffles/{number}": iter(shuffle.with_options(options))
-            for number, shuffle in enumerate(tf_private.shuffles_in(dataset))
-        }
-        self.iterator, self._counts_at_first = iter(self._dataset), self._save_shuffles()
+        self._dataset = pipelines.on_its_own_threads(pipelines.started_late(dataset.repeat()))
+        self._shuffles = pipelines.Shuffles(dataset)
+        self._shuffle_keys = [f"{prefix}/shuffles/{n}" for n in range(len(self._shuffles))]
+        self.iterator = iter(self._dataset)
+        self._shuffles.mark()
         self._is_saveable, self.batches_reread = True, 0
         # TensorFlow accepts the position of a different pipeline, and fails some steps later.
         self._outline = tf.constant(tf_private.outline(dataset))
@@ -51,7 +43,7 @@ class DatasetPosition:
         if self._dataset.options().deterministic is False:
             inexact = "its options set deterministic = False"
         del probe
-        self._rewind_shuffles()
+        self._shuffles.rewind()
         if lost:
             self._give_up(lost)
         elif inexact:
@@ -79,7 +71,7 @@ class DatasetPosition:
 
     def save_as_behind(self, earlier: TensorReader | None, batches: int) -> dict[str, tf.Tensor]:
         """For a pipeline that does not answer: an earlier position, and the batches since."""
-        keys = [self._iterator_key, self._behind_key, *self._shuffles]
+        keys = [self._iterator_key, self._behind_key, *self._shuffle_keys]
         position = (
             dict(earlier.read_many(key for key in keys if key in earlier.dtypes)) if earlier else {}
         )
@@ -100,7 +92,7 @@ class DatasetPosition:
         try:
             if self._iterator_key in reader.dtypes:
                 tf_private.restore_iterator(self.iterator, reader.read(self._iterator_key))
-                self._restore_shuffles(reader.read)
+                self._shuffles.restore(map(reader.read, self._shuffle_keys))
         except tf.errors.OpError as error:
             _log.warning("The training pipeline has changed, and starts afresh: %s", _cause(error))
             self.iterator = iter(self._dataset)
@@ -115,11 +107,7 @@ class DatasetPosition:
 
     def close(self) -> None:
         self.iterator = None
-        self._rewind_shuffles()
-
-    def _rewind_shuffles(self) -> None:
-        """Or the dataset's next user would get an order that depends on how far ahead we read."""
-        self._restore_shuffles(self._counts_at_first.__getitem__)
+        self._shuffles.rewind()
 
     def _evidently_unsaveable(self, ops: set[str]) -> str | None:
         if "GeneratorDataset" in ops:
@@ -130,14 +118,7 @@ class DatasetPosition:
         return None
 
     def _save_shuffles(self) -> dict[str, tf.Tensor]:
-        return {
-            key: tf_private.serialize_iterator(idle, exact=False)
-            for key, idle in self._shuffles.items()
-        }
-
-    def _restore_shuffles(self, read: Callable[[str], tf.Tensor]) -> None:
-        for key, idle in self._shuffles.items():
-            tf_private.restore_iterator(idle, read(key))
+        return dict(zip(self._shuffle_keys, self._shuffles.save(), strict=True))
 
     def _give_up(self, cause: str) -> None:
         self._is_saveable = False

@@ -50,7 +50,7 @@ class TaskEvaluator(Evaluator):
         self.summaries, self._progress = summaries, EvalProgress(batches.split)
         is_keras = isinstance(task, KerasTask)
         self._tally = KerasTally(model) if is_keras else Tally(task.build_metrics(training=False))
-        self._watcher = watcher or _NOBODY
+        self._watcher, self._first_batch = watcher or _NOBODY, batches.sample if is_keras else None
         self._aggregates = overrides(task, "aggregate_logs")
         with self.summaries.gating():
             step = tf.function(self._trace_batch, autograph=False).get_concrete_function(
@@ -176,7 +176,7 @@ class TaskEvaluator(Evaluator):
             return tf_private.with_autograph(self._task.validation_step)(batch, self._model)
 
         if isinstance(self._task, KerasTask):
-            logs, ratios = call_as_fit_does(step, inputs, self._batches.sample, self._model), []
+            logs, ratios = call_as_fit_does(step, inputs, self._first_batch, self._model), []
         else:
             with weighted.collecting() as ratios:
                 logs = step(inputs)

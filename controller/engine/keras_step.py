@@ -55,6 +55,8 @@ class KerasTally(Tally):
         return {"loss": tf.add_n([tf.constant(0, tf.float64), *map(tf.reduce_sum, losses)])}
 
     def around(self, step: Any, model: Any, *, is_replicated: bool = False) -> Any:
+        if is_replicated:  # Keras 3 would add each replica's copy of the total to the others.
+            return super().around(step, model, is_replicated=True)
         self.of_model = model_metrics.updated_by(step, model)
         return step
 
@@ -83,7 +85,8 @@ def call_as_fit_does(step: Callable[[Any], Any], batch: Any, first_batch: Any, m
         has_several and is_alone and keras_compat.is_keras3(model)
     ):
         return step(batch)
-    size = pieces.static_size(first_batch)
+    with tf.init_scope():
+        size = int(steps.count_examples(first_batch))
 
     def sized(leaf: Any) -> Any:
         if not isinstance(leaf, tf.Tensor | tf.SparseTensor) or not leaf.shape.rank:

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.compat.variables import VariableNamer
+from controller.data import pipelines
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
 from controller.hooks.callback_states import CALLBACKS
@@ -45,7 +46,12 @@ class FitArguments:
     settings: dict[str, Any]
 
     def __post_init__(self) -> None:
-        require_fittable(self.model)
+        if require_fittable(self.model).distribute_strategy.num_replicas_in_sync > 1:
+            raise ConfigError(
+                "The model was made in the scope of a strategy, whose replicas hold state that no "
+                "checkpoint would. To train on replicas, give an Experiment that strategy, and a "
+                "KerasTask with a function that makes the model."
+            )
         self.initial_epoch = checks.integer("initial_epoch", self.initial_epoch, minimum=0)
         self.epochs = checks.integer("epochs", self.epochs, minimum=self.initial_epoch + 1)
         for name in ("batch_size", "steps_per_epoch", "validation_steps", "validation_batch_size"):
@@ -73,6 +79,9 @@ class FitArguments:
             shuffle=bool(self.shuffle) if self.shuffle in (0, 1) else self.shuffle,
         )
         self.data = self.task.data()
+        is_pipeline = isinstance(self.data["train"], tf.data.Dataset)
+        # Always, so that a later call has the same orders whether or not this one had to count.
+        self._shuffles = pipelines.Shuffles(self.data["train"]) if is_pipeline else None
         if (
             self.batch_size is None
             and self.steps_per_epoch
@@ -100,7 +109,10 @@ class FitArguments:
         if given or batches is not None:
             return given or batches or 1  # If it is empty, its reader says so.
         _log.info("Counting the dataset's batches. To save that pass, give steps_per_epoch.")
-        return sum(1 for _ in data) or 1
+        assert self._shuffles is not None
+        batches = sum(1 for _ in data)
+        self._shuffles.rewind()
+        return batches or 1
 
     def optimizers(self) -> dict[str, Any]:
         namer = VariableNamer()

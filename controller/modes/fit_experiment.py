@@ -29,8 +29,8 @@ _DECIDED = {
     "train_steps": "epochs",
     "eval_batch_size": "validation_batch_size",
     "precision": "Keras's dtype policy",
-    "num_virtual_cpus": "the strategy in whose scope the model is made",
-    "strategy": "the strategy in whose scope the model is made",
+    "num_virtual_cpus": "the model, which is on one device",
+    "strategy": "the model, which is on one device",
 }
 
 
