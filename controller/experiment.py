@@ -178,7 +178,7 @@ class Experiment:
     def build_scorer(self, split: str | None = None) -> Scorer:
         """For the evaluation splits, or for the whole of `split`."""
         if split is not None:
-            plain.check_split_name(split)
+            checks.text("--split", split)
             return Scorer(self.build_loader(), [split], None, None)
         if not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")

@@ -252,6 +252,8 @@ class _Loop:
             for hook in self._hooks:
                 hook.on_start(self._state())
                 started.append(hook)
+            if self._hooks.callbacks:
+                self._hooks.callbacks.begin_training(self._trainer)
             self._hooks.save_states()  # State that cannot be saved should not wait for a save.
             self._schedule.restart()
             self._first_boundary()
@@ -406,7 +408,9 @@ class _Loop:
         if scores.revision == self._judged_revision:
             return
         self._judged_revision = scores.revision
-        waited = scores.objective.evaluations_without_gain(scores.history.values(), rule.min_delta)
+        # A head that has stopped improving is how a frozen phase is meant to end.
+        thawed = (x for at, x in scores.history.items() if at >= (self._trainer.unfreeze_at or 0))
+        waited = scores.objective.evaluations_without_gain(thawed, rule.min_delta)
         if waited >= rule.patience:
             self._request_stop(
                 f"{scores.objective.metric} has not improved in {waited} evaluations "

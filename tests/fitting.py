@@ -9,6 +9,7 @@ import pytest
 import tf_keras
 
 import controller
+from controller.modes import fit_memory
 
 SIZE = 22  # In batches of 8 the last is short.
 
@@ -44,7 +45,7 @@ def outcome(program, fit):
 
 
 def assert_same(found, expected, tolerance=0.0):
-    assert found[1].keys() == expected[1].keys() and found[2] == expected[2]
+    assert list(found[1]) == list(expected[1]) and found[2] == expected[2]
     for name, values in expected[1].items():
         np.testing.assert_allclose(found[1][name], values, tolerance, tolerance, err_msg=name)
     for ours, theirs in zip(found[0], expected[0], strict=True):
@@ -55,6 +56,10 @@ def assert_as_in_keras(program):
     expected = outcome(program, by_keras)
     assert_same(found := outcome(program, by_us), expected, 1e-5)
     return found
+
+
+def forget_this_process():
+    fit_memory.returned.clear()
 
 
 class Crash(Exception):
@@ -77,5 +82,6 @@ def assert_resumes(program, *crashes, saves=2, unbroken=None):
     for step in crashes:
         with pytest.raises(Crash):
             program(functools.partial(by_us, hooks=hooks(step)))
+        forget_this_process()
     assert_same(outcome(program, functools.partial(by_us, hooks=hooks())), unbroken)
     return unbroken

@@ -38,6 +38,9 @@ def test_every_kind_of_model(name, capsys):
         kind.initialize()
         if kind.loss is not None:
             kind.model.compile(kinds.sgd(k), kind.loss)
+        # Keras 3 takes text only as tensors.
+        as_given = lambda x: tf.constant(x) if getattr(x.dtype, "kind", "") == "U" else x  # noqa: E731
+        kind.data = tf.nest.map_structure(as_given, kind.data)
         size = kinds.BATCH if "stateful" in name else 7
         data = dict(zip(("x", "y", "sample_weight"), kind.data, strict=False))
         options = {"validation_data": kind.data, "batch_size": size, "shuffle": False}
@@ -92,6 +95,12 @@ ARGUMENTS = {
         "epochs": 5,
     },
     "steps_over_arrays": lambda k: {"x": X, "y": Y, "steps_per_epoch": 4},
+    "validation_steps_over_arrays": lambda k: {
+        "x": X,
+        "y": Y,
+        "validation_data": (X, Y),
+        "validation_steps": 2,
+    },
     "pipeline_of_unknown_length": lambda k: {
         "x": batches().filter(lambda x, y: True),
         "class_weight": {0: 3.0, 1: 0.5, 2: 1},
@@ -311,7 +320,7 @@ def test_what_cannot_be_honoured_is_refused_before_anything_is_written(changes, 
 
 def test_a_model_with_its_own_fit_is_refused():
     (model := OwnFit([keras.layers.Dense(1)])).compile("sgd", "mse")
-    with pytest.raises(controller.ConfigError, match="OwnFit has a fit of its own"):
+    with pytest.raises(controller.ConfigError, match="OwnFit has a method fit of its own"):
         by_us(model, X, Y)
 
 

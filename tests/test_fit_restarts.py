@@ -1,5 +1,6 @@
 """A script with `controller.fit` is run again: after a crash or a kill, finished, or changed."""
 
+import contextlib
 import functools
 import random
 import shutil
@@ -23,6 +24,7 @@ from tests.fitting import (
     assert_same,
     by_keras,
     by_us,
+    forget_this_process,
     network,
     outcome,
 )
@@ -94,6 +96,7 @@ def files_of(directory):
 def test_a_finished_run_is_loaded_and_left_as_it_is(launch, capsys):
     first, before = outcome(trained, by_us), files_of("run")
     capsys.readouterr()
+    forget_this_process()
     assert_same(outcome(trained, functools.partial(by_us, verbose=0)), first)
     assert "already finished, after 3 epochs" in capsys.readouterr().out
     assert_same(outcome(functools.partial(trained, rate=0.5), by_us), first)
@@ -114,7 +117,9 @@ def test_another_script_goes_on_with_an_optimizer_of_its_own():
     def program(fit, is_one_process):
         model = network()
         fit(model, X, Y, 8, 2, shuffle=False)
-        model = model if is_one_process else network()
+        if not is_one_process:
+            forget_this_process()
+            model = network()
         model.compile(keras.optimizers.SGD(0.1, 0.9), model.loss)
         return model, fit(model, X, Y, 8, 4, initial_epoch=2, shuffle=False)
 
@@ -242,3 +247,143 @@ def test_a_script_that_is_killed_at_random_ends_on_the_unbroken_bits():
     assert forked.Launch(["broken"], script="script.py").wait(240) == 0
     np.testing.assert_equal(dict(np.load("broken.npz")), dict(np.load("unbroken.npz")))
     assert Path("broken.csv").read_bytes() == Path("unbroken.csv").read_bytes()
+
+
+def test_a_model_that_is_loaded_between_two_calls_keeps_its_weights():
+    def program(fit):
+        best = keras.callbacks.ModelCheckpoint("best.keras", save_best_only=True)
+        options = {"validation_data": HELD_OUT, "shuffle": False}
+        first = fit(network(rate=0.3), X, Y, 8, 4, callbacks=[best], **options)
+        assert np.argmin(first.history["val_loss"]) < 3
+        model = keras.models.load_model("best.keras")
+        model.compile(keras.optimizers.SGD(1e-3), model.loss)
+        return model, fit(model, X, Y, 8, 5, initial_epoch=4, **options)
+
+    assert_as_in_keras(program)
+
+
+def test_a_cell_that_is_interrupted_and_run_again_with_the_same_objects():
+    def program(fit, interrupted_in):
+        def interrupt(epoch, logs):
+            if epoch in interrupted_in:
+                interrupted_in.remove(epoch)
+                signal.raise_signal(signal.SIGINT)
+                time.sleep(0.2)
+
+        model, data = network(), DATA["pipeline"](keras)["x"]
+        halve = keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=9)
+        callbacks = [halve, keras.callbacks.LambdaCallback(on_epoch_end=interrupt)]
+        for _ in range(1 + len(interrupted_in)):
+            with contextlib.suppress(KeyboardInterrupt):
+                fit(model, data, epochs=4, callbacks=callbacks)
+                history = fit(model, data, epochs=7, callbacks=callbacks)
+        return model, history
+
+    expected = outcome(lambda fit: program(fit, []), functools.partial(by_us, model_dir="a"))
+    assert_same(outcome(lambda fit: program(fit, [2, 5]), by_us), expected)
+
+
+@BOTH
+def test_the_scripts_random_draws_go_on_as_after_model_fit(k):
+    class Late(k.Model):
+        def build(self, shape):
+            self.dense = k.layers.Dense(1)
+
+        def call(self, x):
+            return self.dense(x)
+
+    def program(fit):
+        k.utils.set_random_seed(0)
+        for number in range(3):
+            (model := Late()).compile("sgd", "mse")
+            train = fit if fit is by_keras else functools.partial(fit, model_dir=f"run{number}")
+            history = train(model, X, X[:, :1], shuffle=False)
+        return model, history
+
+    assert_as_in_keras(program)
+
+
+def test_what_callbacks_draw_and_assign_and_shuffled_validation_resume_exactly(capsys):
+    def program(fit):
+        beta = tf.Variable(1.0, trainable=False)
+        model = network(loss=lambda y, p: beta * keras.losses.sparse_categorical_crossentropy(y, p))
+        callback = keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda *_: beta.assign(beta / 2),
+            on_epoch_end=lambda *_: model.optimizer.learning_rate.assign(np.random.uniform(0, 0.1)),
+        )
+        held_out = batches().unbatch().shuffle(22).batch(4)
+        options = {"validation_data": held_out, "validation_steps": 2, "callbacks": [callback]}
+        return model, fit(model, X, Y, 8, 4, **options)
+
+    assert_resumes(program, 5, 7)
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_each_call_gives_a_py_dataset_other_draws():
+    draws = []
+
+    class Drawing(type(sequence(keras))):
+        def on_epoch_end(self):
+            draws.append(np.random.rand())
+
+    model, data = network(), Drawing()
+    for epoch in range(2):
+        by_us(model, data, epochs=epoch + 1, initial_epoch=epoch)
+    assert len(set(draws)) == len(draws) == 2
+
+
+def test_an_iterator_that_is_a_sequence_too_is_taken_as_one():
+    def program(fit):
+        keras.utils.set_random_seed(0)
+        layers = tf_keras.layers.Flatten(), tf_keras.layers.Dense(1, kernel_initializer="ones")
+        (model := tf_keras.Sequential(layers)).compile("sgd", "mse")
+        images = tf_keras.preprocessing.image.ImageDataGenerator()
+        flow = images.flow(X.reshape(-1, 2, 2, 1), X[:, :1], 8, shuffle=False)
+        return model, fit(model, flow, epochs=2, shuffle=False)
+
+    assert_as_in_keras(program)
+
+
+def test_a_sweep_on_one_directory_is_told_that_nothing_was_trained(capsys):
+    for dropout, delta in ((0.1, 1.0), (0.5, 0.01)):
+        by_us(network(dropout=dropout, loss=keras.losses.Huber(delta), metrics=None), X, X[:, :3])
+    err = capsys.readouterr().err
+    assert "rate was 0.1, and is 0.5" in err and "delta: 0.01" in err
+
+
+def test_what_validation_draws_from_keras_global_seed_is_as_in_keras_and_resumes():
+    def program(fit):
+        keras.utils.set_random_seed(0)
+        noise = keras.layers.Lambda(lambda x: x + keras.random.normal(tf.shape(x)), (4,))
+        model = keras.Sequential([keras.Input((4,)), noise, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model, fit(model, X, X[:, :1], 8, 3, validation_split=0.2, shuffle=False)
+
+    assert_resumes(program, 5, unbroken=assert_as_in_keras(program))
+
+
+def test_a_model_made_in_the_scope_of_one_replica():
+    def program(fit):
+        with tf.distribute.MirroredStrategy(["/cpu:0"]).scope():
+            model = network(tf_keras)
+        return model, fit(model, X, Y, 8, 2, validation_data=HELD_OUT, shuffle=False)
+
+    assert_resumes(program, 5, unbroken=assert_as_in_keras(program))
+
+
+def test_a_look_at_the_first_batch_does_not_cut_a_cache_short():
+    def slowly(x, y):
+        return tf.ensure_shape(
+            tf.numpy_function(lambda x: time.sleep(0.02) or x, [x], x.dtype), x.shape
+        ), y
+
+    def cached():
+        rows = batches().unbatch().batch(2).apply(tf.data.experimental.assert_cardinality(11))
+        return rows.map(slowly).prefetch(1).cache().prefetch(10)
+
+    training, validation = cached(), cached()
+    history = by_us(model := network(), training, validation_data=validation)
+    assert len(list(training)) == len(list(validation)) == 11
+    assert history.history["val_loss"][0] == pytest.approx(
+        model.evaluate(X, Y, verbose=0)[0], abs=1e-5
+    )

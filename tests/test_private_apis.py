@@ -247,6 +247,20 @@ def test_what_tf_keras_keeps_for_its_own_fit():
     assert state.numpy().tolist() != before
 
 
+def test_global_seeds_go_on_from_where_they_were():
+    def draws(interrupt):
+        keras_compat.seed_everything(5)
+        found = []
+        for _ in range(2):
+            of_keras, of_tf_keras = keras.random.normal([]), tf_keras.initializers.HeNormal()([1])
+            found += [float(of_keras), float(of_tf_keras[0]), float(tf.random.normal([]))]
+            with keras_private.global_seeds_preserved(), tf_private.global_seed_preserved():
+                interrupt()
+        return found
+
+    assert draws(lambda: keras_compat.seed_everything(0)) == draws(lambda: None)
+
+
 def private_names(tree, *, on_self):
     nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
     private = (node for node in nodes if re.fullmatch(r"_[^_]\w*", node.attr))

@@ -183,3 +183,18 @@ def test_the_gradient_norms_mean_spans_a_restart(launch):
     launch("Solver.log_gradient_norm = True", *toy.stop_at(7), expect=143)
     launch("Solver.log_gradient_norm = True")
     assert history() == history(run="straight")
+
+
+def test_plateaus_still_count_once_the_evaluation_data_has_changed(launch):
+    settings = "PlateauHook.patience = 1", "PlateauHook.min_delta = 99", "EvalHook.every_steps = 2"
+    settings += ("SummaryHook.every_steps = 1",)
+    launch(*settings, "Experiment.train_steps = 6")
+    launch(*settings, "Experiment.train_steps = 10", "EvalHook.eval_steps = 1")
+    assert rates("run")[-4:] == pytest.approx([0.0025] * 4)
+
+
+def test_early_stopping_waits_for_the_unfreeze(launch):
+    settings = "EarlyStoppingHook.patience = 2", "EarlyStoppingHook.min_delta = 99"
+    frozen = "Solver.freeze = ['layers/0']", "Solver.unfreeze_at = 10"
+    result = launch(*settings, *frozen, "EvalHook.every_steps = 2")
+    assert "Stopped early at step 14" in result.out and "holds up to step 10" in result.out

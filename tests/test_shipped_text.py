@@ -121,3 +121,23 @@ def test_the_language_model_scores_each_held_out_byte_once(launch):
     assert losses.mean() < 1.5 and events("sample") == [80, 160]
     served = tf.saved_model.load(controller.Run("run").export())
     np.testing.assert_allclose(served.serve(np.int32([inputs[:3]]))[0], logits[:3], atol=1e-4)
+
+
+def test_predictions_name_their_rows_and_equal_rows_stay_in_their_splits(launch):
+    lines = [f"{'abc'[n % 3]},{'xy'[n % 2]},{1 if n % 3 else -1}\n" for n in range(90)]
+    Path("a.csv").write_text("p,q,y\nb,x,\n" + "".join(lines))
+    settings = "DATA_FILE = 'a.csv'", "TARGET = 'y'"
+    launch(*settings, "Experiment.train_steps = 40", gin_file="tabular.gin")
+    with open("a.csv", "a") as file:
+        file.write(lines[0])
+    err = launch(*settings, "Experiment.train_steps = 41", gin_file="tabular.gin").err
+    assert "'train' data has changed" in err and "'validation'" not in err and "'test'" not in err
+    Path("new").mkdir()
+    Path("new/b.csv").write_text("p,q,y\na,x,-1\n,,\nb,y,1\n")
+    launch(mode="predict", split="new/b.csv", output="out.csv", gin_file=None)
+    found = pd.read_csv("out.csv")
+    assert list(found["source"]) == ["row 2 of new/b.csv", "row 4 of new/b.csv"]
+    assert list(found["outputs/prediction"]) == [-1, 1]
+    assert controller.Run("run").evaluate(split="new/b.csv")["new/b.csv/accuracy"] == 1
+    Path("mine.csv").write_text("index,inputs,outputs\n")
+    launch(mode="predict", split="test", output="mine.csv", gin_file=None, expect=2)

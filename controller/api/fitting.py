@@ -7,7 +7,7 @@ from controller.api.run import Run
 from controller.api.training import stop_for
 from controller.display.console import printing_messages
 from controller.errors import ConfigError
-from controller.support import checks, files, generators, locks
+from controller.support import checks, files, locks
 
 
 def fit(
@@ -49,13 +49,15 @@ def fit(
     directory = files.checkpoint_directory(arguments.pop("model_dir"))
     _require_tensorflow_backend()
     locks.refuse_second_trainer(directory)
-    with printing_messages(), generators.preserved():
+    with printing_messages():
         from controller.interop.fit_arguments import FitArguments
+        from controller.modes import fit_memory
         from controller.modes.fit import FitCall
 
-        call = FitCall(FitArguments(**arguments), directory)
-        if exit_code := call.run():
-            raise stop_for(exit_code)
+        with fit_memory.attempting(given := FitArguments(**arguments)) as attempt:
+            call = FitCall(given, directory, attempt)
+            if exit_code := call.run():
+                raise stop_for(exit_code)
     history = call.experiment.callbacks.history(model, initial_epoch)
     history.run = Run(directory, call.experiment)
     return history

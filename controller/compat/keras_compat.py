@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import keras_private
+from controller.compat import keras_private, tf_private
 from controller.compat.variables import LAYERS, VariableNamer, tf_variable
 from controller.errors import ConfigError
 
@@ -46,12 +46,14 @@ def seed_everything(seed: int) -> None:
 
 
 @contextlib.contextmanager
-def seeded(seed: int, *, then: int) -> Iterator[None]:
-    seed_everything(seed)
-    try:
+def seeded(seed: int) -> Iterator[None]:
+    """Afterwards TensorFlow's and Keras's global generators go on from where they were."""
+    with (
+        keras_private.global_seeds_preserved(),
+        tf_private.global_seed_preserved(),
+    ):
+        seed_everything(seed)
         yield
-    finally:
-        seed_everything(then)
 
 
 @contextlib.contextmanager
@@ -85,14 +87,10 @@ def noting_calls() -> Iterator[dict[int, Any]]:
 
 
 @contextlib.contextmanager
-def variables_restored(model: Any) -> Iterator[contextlib.ExitStack]:
-    """Those of the model and of the optimizers that it holds. `pop_all` keeps the new values."""
-    namer = VariableNamer()
-    named = namer.name_model(model)
-    for path, optimizer in list(namer.optimizers.items()):
-        named |= namer.name(path, optimizer)
+def variables_restored(variables: Iterable[Any]) -> Iterator[contextlib.ExitStack]:
+    """`pop_all` keeps their new values."""
     with contextlib.ExitStack() as cleanup:
-        for variable in named.values():
+        for variable in variables:
             cleanup.callback(variable.assign, variable.read_value())
         yield cleanup
 

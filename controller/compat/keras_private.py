@@ -8,7 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 import tf_keras
+from keras.src.backend.common import global_state
 from keras.src.layers.preprocessing.index_lookup import IndexLookup
+from tf_keras.src import backend as tf_keras_backend
 from tf_keras.src.layers.preprocessing.index_lookup import IndexLookup as TfKerasIndexLookup
 from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
 
@@ -230,3 +232,19 @@ def give_saveable_generator(layer: Any, seed: int) -> None:
     if getattr(source, "_rng_type", None) == "legacy_stateful":
         source._generator = tf.random.Generator.from_seed(source._seed or seed)
         source._rng_type, source._built = "stateful", True
+
+
+@contextlib.contextmanager
+def global_seeds_preserved() -> Iterator[None]:
+    """What `set_random_seed` replaces in either library, and tf_keras's kind of generator."""
+    names = "global_random_seed", "global_seed_generator"
+    of_keras = {name: global_state.get_global_attribute(name) for name in names}
+    of_tf_keras = getattr(tf_keras_backend._SEED_GENERATOR, "generator", None)
+    uses_generators = tf_keras_backend._USE_GENERATOR_FOR_RNG
+    try:
+        yield
+    finally:
+        for name, value in of_keras.items():
+            global_state.set_global_attribute(name, value)
+        tf_keras_backend._SEED_GENERATOR.generator = of_tf_keras
+        tf_keras_backend._USE_GENERATOR_FOR_RNG = uses_generators

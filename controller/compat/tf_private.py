@@ -1,13 +1,15 @@
 """Every use of TensorFlow's private API. tests/test_private_apis.py guards them."""
 
+import contextlib
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import context as eager_context
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import nested_structure_coder
@@ -87,8 +89,9 @@ def functions_in(dataset: tf.data.Dataset) -> list[Any]:
 
 
 def cache_files(dataset: tf.data.Dataset) -> list[str]:
+    """An empty name is a cache in memory."""
     caches = (stage for stage in _stages(dataset) if type(stage).__name__ == "CacheDataset")
-    return [name for cache in caches if (name := cache._filename.numpy().decode())]
+    return [cache._filename.numpy().decode() for cache in caches]
 
 
 def outline(dataset: tf.data.Dataset) -> str:
@@ -150,3 +153,14 @@ def serialize_specs(specs: Any) -> bytes:
 
 def parse_specs(serialized: bytes) -> Any:
     return nested_structure_coder.decode_proto(struct_pb2.StructuredValue.FromString(serialized))
+
+
+@contextlib.contextmanager
+def global_seed_preserved() -> Iterator[None]:
+    """`tf.random.set_seed` could put back the seed, but not how far its draws had come."""
+    current = eager_context.context()
+    seed, draws = current._seed, getattr(current, "_rng", None)
+    try:
+        yield
+    finally:
+        current._seed, current._rng = seed, draws

@@ -54,6 +54,10 @@ class Holdout:
         """None if no example of the run's can be recognised."""
         if not np.array_equal(_digest_of(source), self.digest):
             keys = sources.keys(source, np.arange(len(source)))
+            # Of equal examples, the one that was held out, if rows were only added at the end.
+            in_place = self.indices[self.indices < len(keys)]
+            if len(in_place) and np.array_equal(keys[in_place], self.keys):
+                return np.isin(np.arange(len(source)), in_place)
             if (mask := _as_many_as(self.keys, keys)).any():
                 return mask
             if len(self.keys) and np.isin(self.training_keys, keys).any():

@@ -1,5 +1,6 @@
 """Turns a source into batches."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
@@ -100,6 +101,15 @@ class Shuffles:
     def rewind(self) -> None:
         """To the mark, or the next reader's order would depend on how far others had read."""
         self.restore(self._marked)
+
+
+def place_for_left_iterators(dataset: tf.data.Dataset) -> collections.deque[tf.data.Iterator]:
+    """Keeps the last few that were not read to their end, until they have stopped reading ahead.
+
+    A `prefetch` that is dropped in mid-read reports the end of the data. A `cache()` after it then
+    takes the few batches that it has for all, in every later pass.
+    """
+    return collections.deque(maxlen=3 if "" in tf_private.cache_files(dataset) else 0)
 
 
 def started_late(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -64,6 +64,7 @@ class Source:
     Attributes:
       labels: The class id of each example, if they have classes.
       class_names: The name of each class id, if they have names.
+      locate: Says where an example came from, by its index before any `subset`.
     """
 
     _storage: Storage
@@ -72,6 +73,7 @@ class Source:
     class_names: Sequence[str] | None = None
     _ids: np.ndarray | None = None  # Of a subset.
     _transforms: tuple[Callable[..., Any], ...] = ()
+    locate: Callable[[int], str] | None = None
 
     def __len__(self) -> int:
         return self._size
@@ -132,6 +134,10 @@ def order_of(source: Source, sampler: "Sampler") -> Order:
     return source._storage.order(source, sampler)
 
 
+def is_mapped(source: Source) -> bool:
+    return bool(source._transforms)
+
+
 def is_subset(source: Source) -> bool:
     return source._ids is not None
 
@@ -141,7 +147,8 @@ def each_once_an_epoch(source: Source) -> Order:
 
 
 def describe(source: Source, index: int) -> str:
-    return source._storage.describe(int(index if source._ids is None else source._ids[index]))
+    id_ = int(index if source._ids is None else source._ids[index])
+    return (source.locate or source._storage.describe)(id_)
 
 
 def has_locations(source: Source) -> bool:

@@ -28,6 +28,7 @@ class DatasetPosition:
         self._shuffle_keys = [f"{prefix}/shuffles/{n}" for n in range(len(self._shuffles))]
         self.iterator = iter(self._dataset)
         self._shuffles.mark()
+        self._left = pipelines.place_for_left_iterators(dataset)
         self._is_saveable, self.batches_reread = True, 0
         # TensorFlow accepts the position of a different pipeline, and fails some steps later.
         self._outline = tf.constant(tf_private.outline(dataset))
@@ -42,6 +43,7 @@ class DatasetPosition:
         inexact = inexact or lost or _why_unsaveable(probe, exact=True) or ""
         if self._dataset.options().deterministic is False:
             inexact = "its options set deterministic = False"
+        self._left.append(probe)
         del probe
         self._shuffles.rewind()
         if lost:
@@ -50,15 +52,15 @@ class DatasetPosition:
             _log.warning(
                 "The training pipeline has state that cannot be saved (%s). A restart keeps its "
                 "position but not its random draws, so the weights may differ from an unbroken "
-                "run's. To resume exactly, use tf.random.stateless_* ops and no py_function, or "
-                "a controller.data source and its map.",
+                "run's. To resume exactly, put Keras's random layers in the model, or use "
+                "tf.random.stateless_* ops and no py_function, or a source and its map.",
                 inexact,
             )
         return seen
 
     def save(self) -> dict[str, tf.Tensor]:
         try:
-            while self._is_saveable:
+            while self._is_saveable and self.iterator is not None:
                 before = self._save_shuffles()
                 position = tf_private.serialize_iterator(self.iterator, exact=False)
                 after = self._save_shuffles()
@@ -107,13 +109,15 @@ class DatasetPosition:
 
     def close(self) -> None:
         self.iterator = None
+        self._left.clear()
         self._shuffles.rewind()
 
     def _evidently_unsaveable(self, ops: set[str]) -> str | None:
         if "GeneratorDataset" in ops:
             return "from_generator"
         # Saving one that is being filled leaves a shard, which every later iterator trips over.
-        if any(not files.exists(f"{path}.index") for path in tf_private.cache_files(self._dataset)):
+        paths = filter(None, tf_private.cache_files(self._dataset))
+        if any(not files.exists(f"{path}.index") for path in paths):
             return "a cache file that is not yet filled"
         return None
 

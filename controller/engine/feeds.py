@@ -250,8 +250,8 @@ class _PyDatasetFeed(Feed):
     """Reads each batch when its step needs it, so that `on_epoch_end` is called on time."""
 
     def __init__(self, dataset: Any, context: InputContext, first_step: int) -> None:
-        self._first_step = first_step
-        self._reader = PyDatasetReader(dataset, "train", context.seed + context.shard_index)
+        self._first_step, seed = first_step, context.seed + context.shard_index + first_step
+        self._reader = PyDatasetReader(dataset, "train", seed)
         super().__init__(context.batch_size)
         self.spec, self.sample = self._reader.spec, self._reader.sample
         self._key = f"input/worker_{context.shard_index}/last_batch"

@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any
 
-import tensorflow as tf
-
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart
@@ -39,7 +37,7 @@ class InPlaceLoader(ModelLoader):
         if checkpoint is None:
             self.start(WarmStart(), None)
             return
-        with keras_compat.variables_restored(self.model) as unless_it_fits:
+        with keras_compat.variables_restored(self.parts().variables.values()) as unless_it_fits:
             self.load(checkpoint)
             unless_it_fits.pop_all()
 
@@ -54,7 +52,7 @@ class InPlaceLoader(ModelLoader):
 class FitTrainer(TaskTrainer):
     def __init__(self, loader: ModelLoader, replicas: Replicas, jit_compile: Any, fit: Fit) -> None:
         super().__init__(loader, replicas, jit_compile)
-        self.fit, self.has_ended = fit, False
+        self.fit = fit
 
     def restore(self, checkpoint: Checkpoint, state: Any) -> None:
         """A later call of `fit` begins with the model as the script has left it."""
@@ -66,6 +64,3 @@ class FitTrainer(TaskTrainer):
     def snapshot(self, newest: Checkpoint | None = None, extra: Tensors | None = None) -> Snapshot:
         snapshot = super().snapshot(newest, extra)
         return dataclasses.replace(snapshot, state=snapshot.state | {"fit": self.fit.as_json()})
-
-    def input_positions(self, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
-        return {} if self.has_ended else super().input_positions(newest)

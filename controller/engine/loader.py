@@ -101,12 +101,12 @@ class ModelLoader:
     @property
     def probe(self) -> Probe:
         if self._probe is None:
-            self._probe = Probe(self.parts(), self.builder.seed)
+            self._probe = Probe(self.parts())
         return self._probe
 
     def probe_afresh(self) -> str | None:
         """How a new trace of the model differs from the loaded checkpoint's probe, if it does."""
-        return Probe(self.parts(), self.builder.seed).difference_from(self._reader)
+        return Probe(self.parts()).difference_from(self._reader)
 
     def start(self, warm_start: WarmStart, checkpoint: Checkpoint | None) -> None:
         """Makes the model of step 0. `checkpoint` is the warm start's, if there is one."""
@@ -213,7 +213,9 @@ class ModelLoader:
         self.make_all_variables()
         parts = self.parts()
         keys = parts.with_layer_names(parts.model_weights(), self._first_names)
-        return require_matches("Solver.freeze", self.task.solver.freeze, keys)
+        frozen = require_matches("Solver.freeze", self.task.solver.freeze, keys)
+        _log.info("Solver.freeze names %s.", messages.some(sorted(frozen)))
+        return frozen
 
     def _initialize(self) -> None:
         if not overrides(self.task, "initialize"):
@@ -290,7 +292,7 @@ class ModelLoader:
         self._adaptations.take(parts, reader, wanted(parts))
         adaptation.warn_of_vocabularies_left_out(parts, reader)
         if chosen == set(keys) and not parts.unknown_keys(reader.shapes):  # It is the same model.
-            Probe(parts, self.builder.seed).check(reader, is_warm_start=True)
+            Probe(parts).check(reader, is_warm_start=True)
         scored_weights.put_in({key: weights[key] for key in chosen & weights.keys()}, [reader])
 
     def _adopt_adapted(

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,8 @@ from controller.data.source import Source
 from controller.engine.bad_input import Suspect
 from controller.engine.feeds import first_batch
 from controller.engine.py_datasets import PY_DATASETS, PyDatasetReader
+
+_log = logging.getLogger("epicycle")
 
 
 class Pass:
@@ -85,14 +88,16 @@ class _PipelinePass(Pass):
         if isinstance(inputs, Source):
             self.source, inputs = inputs, pipelines.one_pass(inputs, batch_size)
         self._dataset = pipelines.on_its_own_threads(inputs)
-        self.spec = self._dataset.element_spec
+        self.spec, self._shuffles = self._dataset.element_spec, pipelines.Shuffles(inputs)
+        self._left = pipelines.place_for_left_iterators(inputs)
         size = int(self._dataset.cardinality())
         self.is_endless = size == tf.data.INFINITE_CARDINALITY
         self.num_batches = size if size >= 0 else None
 
     def __iter__(self) -> Iterator[Any]:
         """If an example cannot be read, the error names it."""
-        iterator = iter(self._dataset)
+        self._shuffles.rewind()  # Or a score would depend on how many passes came before.
+        self._left.append(iterator := iter(self._dataset))
         for number in itertools.count():
             try:
                 batch = next(iterator, None) if number else first_batch(iterator, self.split)
@@ -110,7 +115,20 @@ class _PyDatasetPass(Pass):
         self._reader = PyDatasetReader(dataset, split, seed=0)
         self.spec, self.sample = self._reader.spec, self._reader.sample
         self.num_batches = self._reader.num_batches
-        self.is_endless = self.num_batches is None
+        self.is_endless, self._has_warned = self.num_batches is None, False
 
     def __iter__(self) -> Iterator[Any]:
-        return self._reader.epoch(0)
+        for number, batch in enumerate(self._reader.epoch(0)):
+            if number == 0 and not (self._has_warned or _is_equal(batch, self.sample)):
+                self._has_warned = True
+                _log.warning(
+                    "The %r PyDataset gives other batches in each pass. Unless every pass has all "
+                    "its examples, a restart changes its scores. Do not shuffle it.",
+                    self.split,
+                )
+            yield batch
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    pairs = zip(tf.nest.flatten(first), tf.nest.flatten(second), strict=True)
+    return all(tf.io.serialize_tensor(a) == tf.io.serialize_tensor(b) for a, b in pairs)

@@ -32,8 +32,8 @@ Inputs = Mapping[str, Any]  # By the path of the layer to call: "model", or one 
 
 
 class Probe:
-    def __init__(self, parts: ModelParts, seed: int) -> None:
-        self._parts, self._seed = parts, seed
+    def __init__(self, parts: ModelParts) -> None:
+        self._parts = parts
         self._states = keras_compat.recurrent_states(parts.model)
         self._is_half = any("16" in str(each.compute_dtype) for each in parts.layers.values())
         self._traced: dict[bytes, tuple[Any, Rollback]] = {}
@@ -141,7 +141,7 @@ class Probe:
             # So that a layer which draws on Keras's global seed draws the same in every process.
             with (
                 generators.preserved(),
-                keras_compat.seeded(0, then=self._seed),
+                keras_compat.seeded(0),
                 tf.variable_creator_scope(_only_seeds),
             ):
                 function = tf.function(call, autograph=False).get_concrete_function(specs)

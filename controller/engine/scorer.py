@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
+from controller.compat import keras_compat
 from controller.compat.variables import handles_of
 from controller.engine.evaluator import TaskEvaluator
 from controller.engine.loader import ModelLoader
@@ -48,13 +49,9 @@ class Scorer:
     @contextlib.contextmanager
     def holding(self, checkpoint: Checkpoint) -> Iterator[dict[str, TaskEvaluator]]:
         """Afterwards the model has its own weights again, for a hook's `on_end`."""
-        before = [(each, each.read_value()) for each in self.loader.parts().variables.values()]
-        try:
+        with keras_compat.variables_restored(self.loader.parts().variables.values()):
             self.load([checkpoint])
             yield self.evaluators
-        finally:
-            for variable, value in before:
-                variable.assign(value)
 
     def load(self, checkpoints: Sequence[Checkpoint]) -> None:
         self.loader.load_as_scored(checkpoints)

@@ -14,7 +14,7 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
-from controller.compat import graphs
+from controller.compat import graphs, keras_compat
 from controller.engine import bad_input, compilation, ema, format_1, read_errors, threads
 from controller.engine.compilation import Mode
 from controller.engine.feeds import BlockFeed, Feed
@@ -46,7 +46,7 @@ class TaskTrainer(Trainer):
         self._ema = ema.of_step(self._step, parts)
         self.state = TrainingState(self._step, parts, self._ema)
         self.rate_multiplier = self._step.rate_multiplier
-        self._epoch, self._unfreeze_at = loader.builder.epoch, solver.unfreeze_at
+        self._epoch, self.unfreeze_at = loader.builder.epoch, solver.unfreeze_at
         self.constants = TracedConstants(parts)
         self._probe = loader.probe
         self._probe.choose_inputs(self.feed.sample)
@@ -66,6 +66,8 @@ class TaskTrainer(Trainer):
     def prepare(self) -> None:
         if not self._loops:
             self._mode = self._choose_mode()
+            if self._frozen_steps_left() and self.workers.is_chief:
+                _log.info("Solver.freeze holds up to step %s.", f"{self.unfreeze_at:,}")
             self._loop(is_frozen=self._frozen_steps_left() > 0)
 
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
@@ -94,6 +96,9 @@ class TaskTrainer(Trainer):
     def as_scored(self) -> contextlib.AbstractContextManager[None]:
         return self._ema.standing_in() if self._ema else contextlib.nullcontext()
 
+    def variables_restored(self) -> contextlib.AbstractContextManager[Any]:
+        return keras_compat.variables_restored(self.state.variables.values())
+
     def become_as_scored(self) -> None:
         if self._ema:
             self._ema.put_in()
@@ -104,12 +109,12 @@ class TaskTrainer(Trainer):
         if frozen_steps and not self._run(self._loop(is_frozen=True), frozen_steps):
             return
         if num_steps > frozen_steps:
-            if self._unfreeze_at and int(self.step) == self._unfreeze_at and self.workers.is_chief:
-                _log.info("Unfreezing after step %s.", f"{self._unfreeze_at:,}")
+            if self.unfreeze_at and int(self.step) == self.unfreeze_at and self.workers.is_chief:
+                _log.info("Unfreezing after step %s.", f"{self.unfreeze_at:,}")
             self._run(self._loop(is_frozen=False), num_steps - frozen_steps)
 
     def _frozen_steps_left(self) -> int:
-        return max(self._unfreeze_at - int(self.step), 0) if self._unfreeze_at else 0
+        return max(self.unfreeze_at - int(self.step), 0) if self.unfreeze_at else 0
 
     def _loop(self, *, is_frozen: bool) -> Any:
         if is_frozen not in self._loops:

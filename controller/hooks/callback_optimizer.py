@@ -25,7 +25,7 @@ class StandInOptimizer:
             self._stand_in = library.optimizers.SGD()
 
     @contextlib.contextmanager
-    def in_the_model(self) -> Iterator[None]:
+    def in_the_model(self, *, keeps_rate: bool = False) -> Iterator[None]:
         if not self._is_needed:
             yield
             return
@@ -39,6 +39,10 @@ class StandInOptimizer:
             yield
         finally:
             attributes["optimizer"] = before
-        if scheduled and (wanted := self._stand_in.learning_rate.numpy()) != shown:
+        if (
+            scheduled
+            and not keeps_rate
+            and (wanted := self._stand_in.learning_rate.numpy()) != shown
+        ):
             self.multiplier = float(wanted) / scheduled
             self._set_multiplier(self.multiplier)

@@ -9,6 +9,7 @@ import keras
 import tf_keras
 
 from controller.compat import keras_compat
+from controller.hooks import callback_states as states
 from controller.hooks.base import Hook, State
 from controller.hooks.checkpoint import CheckpointHook
 from controller.hooks.evaluation import EvalHook
@@ -18,6 +19,7 @@ from controller.policy.cadence import Cadence
 from controller.policy.durations import Scale
 from controller.policy.epochs import Epochs
 from controller.runners.base import Trainer
+from controller.support import generators
 from controller.support.messages import describe_metrics
 
 _log = logging.getLogger("epicycle")
@@ -65,6 +67,18 @@ class FitCallbacks(KerasCallbacks):
                 history.on_epoch_end(epoch, dict(logs))
         vars(model)["history"] = history
         return history
+
+    def load_finished(self, saved: dict[str, Any], trainer: Trainer) -> None:
+        """Only callbacks with a state of their own begin: others could empty their files."""
+        self.rows = saved["rows"]
+        self._attach(trainer.model, self._epochs.start_of(self._last_epoch))
+        for name, callback in self._by_name().items():
+            if hasattr(callback, "state_dict") and not states.is_a(callback, "CSVLogger"):
+                with trainer.variables_restored(), generators.preserved():
+                    callback.on_train_begin(None)
+            if name in saved["callbacks"]:
+                states.load(callback, saved["callbacks"][name])
+            states.UnsavedAttributes(callback)
 
     def on_start(self, state: State) -> None:
         self._history = self.history(state.model)

@@ -1,10 +1,10 @@
 """Calls Keras callbacks as `fit` would, and keeps their state."""
 
 import collections
-import contextlib
 import logging
 import math
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +22,7 @@ from controller.policy import durations
 from controller.policy.cadence import Cadence
 from controller.policy.epochs import Epochs
 from controller.runners.base import EvaluationWatcher, Trainer
+from controller.support import generators
 
 _log = logging.getLogger("epicycle")
 
@@ -72,16 +73,17 @@ class KerasCallbacks(Hook, EvaluationWatcher):
         return Cadence(1) if self._per_step else self._epochs.cadence()
 
     def on_start(self, state: State) -> None:
-        saved, self._saved = self._saved, {}
-        self._model, self._request_stop = state.model, state.request_stop
+        saved = self._saved
+        self._request_stop, self._step = state.request_stop, state.step
+        self._seed = state.config.get("Experiment.seed", 0)
         self._optimizer = StandInOptimizer(state, saved.get("multiplier", 1.0))
         self._open_epoch, self._evaluated_at = saved.get("open_epoch"), saved.get("evaluated_at")
-        self._model.stop_training, self._stopped_by = False, ""
-        for callback in self._callbacks:
-            callback.set_model(self._model)
-            callback.set_params(self._params(state.train_steps))
+        self._attach(state.model, state.train_steps)
+
+    def begin_training(self, trainer: Trainer) -> None:
+        saved, self._saved = self._saved, {}
         if saved:
-            self._begin_again(saved["callbacks"], state)
+            self._begin_again(saved["callbacks"], trainer)
         else:
             self._call("on_train_begin", None)
         self._unsaved = [states.UnsavedAttributes(each) for each in self._callbacks]
@@ -103,6 +105,7 @@ class KerasCallbacks(Hook, EvaluationWatcher):
         return self._batch(step) > 0
 
     def after_steps(self, step: int, trainer: Trainer) -> None:
+        self._step = step
         if self._per_step:
             keras_private.set_batch_count(self._model, step - self._epochs.first_step)
             logs = _as_keras_logs(trainer.logs())
@@ -126,6 +129,7 @@ class KerasCallbacks(Hook, EvaluationWatcher):
             f"val_{k.removeprefix(prefix)}": scores[k] for k in scores if k.startswith(prefix)
         }
         logs = _as_keras_logs(trainer.logs()) | _as_keras_logs(of_split)
+        logs = dict(sorted(logs.items())) if keras_compat.is_keras3(self._model) else logs
         with trainer.as_scored():
             self._call("on_epoch_end", self._open_epoch, logs)
         self._note_epoch(self._open_epoch, logs)
@@ -162,23 +166,23 @@ class KerasCallbacks(Hook, EvaluationWatcher):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state  # Until `on_train_begin` has reset the callbacks.
 
-    def load_callbacks(self, saved: Mapping[str, Any]) -> None:
-        for name, callback in self._by_name().items():
-            if name in saved:
-                states.load(callback, saved[name])
+    def _attach(self, model: Any, train_steps: int) -> None:
+        self._model, self._stopped_by = model, ""
+        model.stop_training = False
+        for callback in self._callbacks:
+            callback.set_model(model)
+            callback.set_params(self._params(train_steps))
 
-    def _begin_again(self, saved: Mapping[str, Any], state: State) -> None:
+    def _begin_again(self, saved: Mapping[str, Any], trainer: Trainer) -> None:
         """Callbacks make their attributes when they begin. The checkpoint has all other effects."""
-        multiplier = self._optimizer.multiplier
-        with keras_compat.variables_restored(self._model), self._optimizer.in_the_model():
+        with trainer.variables_restored(), self._optimizer.in_the_model(keeps_rate=True):
             for name, callback in self._by_name().items():
-                states.begin_again(callback, saved.get(name, {}))
-                if self._open_epoch is not None:
-                    callback.on_epoch_begin(self._open_epoch, {})
-        if self._optimizer.multiplier != multiplier:
-            self._optimizer.multiplier = multiplier
-            state.set_rate_multiplier(multiplier)
-        self.load_callbacks(saved)
+                with generators.preserved():
+                    states.begin_again(callback, saved.get(name, {}))
+                    if self._open_epoch is not None:
+                        callback.on_epoch_begin(self._open_epoch, {})
+                if name in saved:
+                    states.load(callback, saved[name])
 
     def _params(self, train_steps: int) -> dict[str, Any]:
         epochs = self._epochs.after(train_steps - 1) + 1
@@ -200,7 +204,11 @@ class KerasCallbacks(Hook, EvaluationWatcher):
 
     def _call(self, method: str, *arguments: Any, of: Sequence[Any] | None = None) -> None:
         callbacks = self._callbacks if of is None else of
-        with self._optimizer.in_the_model() if callbacks else contextlib.nullcontext():
+        if not callbacks:
+            return
+        # So that what they draw from np.random or random is the same after a restart.
+        key = zlib.crc32(repr([method, *(n for n in arguments if isinstance(n, int))]).encode())
+        with self._optimizer.in_the_model(), generators.seeded(self._seed, self._step, key // 2):
             for callback in callbacks:
                 getattr(callback, method)(*arguments)
                 if self._model.stop_training and not self._stopped_by:
@@ -235,4 +243,4 @@ def _as_keras_logs(metrics: Mapping[str, float]) -> dict[str, Any]:
             logs[name] = np.reshape(values, shape).astype(np.float32)
         else:
             logs |= dict(zip(keys, values, strict=True))
-    return dict(sorted(logs.items()))
+    return logs

@@ -37,8 +37,11 @@ class PlateauHook(Hook):
         self.min_delta = checks.number("PlateauHook.min_delta", min_delta)
         self.min_multiplier = checks.number("PlateauHook.min_multiplier", min_multiplier, at_most=1)
 
-    def multiplier(self, objective: Objective, scores: Iterable[float]) -> float:
+    def multiplier(self, objective: Objective, *histories: Iterable[float]) -> float:
+        """Scores on other data do not compete, but the plateaus that they showed still count."""
         if self.patience is None:
             return 1.0
-        plateaus = objective.count_plateaus(scores, self.patience, self.min_delta)
+        plateaus = sum(
+            objective.count_plateaus(each, self.patience, self.min_delta) for each in histories
+        )
         return max(self.factor**plateaus, self.min_multiplier)

@@ -3,13 +3,13 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from controller.compat import keras_compat
 from controller.compat.variables import VariableNamer
-from controller.data import pipelines
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
 from controller.hooks.callback_states import CALLBACKS
@@ -53,9 +53,11 @@ class FitArguments:
                 "KerasTask with a function that makes the model."
             )
         self.initial_epoch = checks.integer("initial_epoch", self.initial_epoch, minimum=0)
-        self.epochs = checks.integer("epochs", self.epochs, minimum=self.initial_epoch + 1)
+        self.epochs = checks.integer("epochs", self.epochs, minimum=max(self.initial_epoch, 1))
         for name in ("batch_size", "steps_per_epoch", "validation_steps", "validation_batch_size"):
-            setattr(self, name, checks.optional_integer(name, getattr(self, name)))
+            value = getattr(self, name)
+            is_unlimited = "steps" in name and value == -1  # As tf_keras writes it.
+            setattr(self, name, None if is_unlimited else checks.optional_integer(name, value))
         if self.verbose not in ("auto", 0, 1, 2):
             raise checks.reject("verbose", self.verbose, "'auto', 0, 1 or 2")
         self.verbose = 1 if self.verbose == "auto" else int(self.verbose)
@@ -79,16 +81,10 @@ class FitArguments:
             shuffle=bool(self.shuffle) if self.shuffle in (0, 1) else self.shuffle,
         )
         self.data = self.task.data()
-        is_pipeline = isinstance(self.data["train"], tf.data.Dataset)
-        # Always, so that a later call has the same orders whether or not this one had to count.
-        self._shuffles = pipelines.Shuffles(self.data["train"]) if is_pipeline else None
-        if (
-            self.batch_size is None
-            and self.steps_per_epoch
-            and keras_data.is_arrays(self.data["train"])
-        ):
-            self.batch_size = math.ceil(len(self.data["train"]) / self.steps_per_epoch)
-        self.batch_size = self.batch_size or 32
+        self.validation_batch_size = self._batch_size(
+            "validation", self.validation_batch_size or self.batch_size, self.validation_steps
+        )
+        self.batch_size = self._batch_size("train", self.batch_size, self.steps_per_epoch)
         self._require_end("train", "steps_per_epoch")
         self._require_end("validation", "validation_steps")
 
@@ -106,28 +102,41 @@ class FitArguments:
                 "an epoch short when they run out. Here it goes on into the next pass.",
                 *(f"{batches:,}", given),
             )
+        if given and batches not in (None, given) and keras_data.is_py_dataset(data):
+            _log.warning(
+                "The PyDataset's on_epoch_end is called after each pass over its %s batches, where "
+                "Keras calls it after every steps_per_epoch.",
+                f"{batches:,}",
+            )
         if given or batches is not None:
             return given or batches or 1  # If it is empty, its reader says so.
         _log.info("Counting the dataset's batches. To save that pass, give steps_per_epoch.")
-        assert self._shuffles is not None
-        batches = sum(1 for _ in data)
-        self._shuffles.rewind()
-        return batches or 1
+        return sum(1 for _ in data) or 1
 
     def optimizers(self) -> dict[str, Any]:
-        namer = VariableNamer()
-        namer.name("model", self.model)
+        namer = self._walk()
         return {path.removeprefix("model/"): each for path, each in namer.optimizers.items()}
 
     def describe(self) -> dict[str, str]:
         """What shapes the weights, and can be told."""
         found: dict[str, Any] = {"loss": getattr(self.model, "loss", None)}
+        for path, layer in self._walk().layers.items():
+            numbers = {k: v for k, v in vars(layer).items() if k[0] != "_" and isinstance(v, float)}
+            found |= {
+                f"{path}.{name}": value
+                for name, value in numbers.items()
+                if keras_compat.is_stock(layer)
+            }
         found |= {name: getattr(self, name) for name in ("batch_size", "shuffle", "class_weight")}
         for path, optimizer in self.optimizers().items():
             config = optimizer.get_config() if hasattr(optimizer, "get_config") else {}
             found[path] = type(optimizer)
             found |= {f"{path}.{name}": value for name, value in config.items() if name != "name"}
         return {name: _as_text(value) for name, value in found.items()}
+
+    def _walk(self) -> VariableNamer:
+        (namer := VariableNamer()).name("model", self.model)
+        return namer
 
     def _sort_callbacks_from_hooks(self) -> None:
         listed = [
@@ -141,6 +150,11 @@ class FitArguments:
         self.hooks = [each for each in given if isinstance(each, Hook)]
         self.callbacks = [each for each in given if isinstance(each, CALLBACKS)]
 
+    def _batch_size(self, split: str, given: int | None, steps: int | None) -> int:
+        if given is None and steps and keras_data.is_arrays(self.data.get(split)):
+            return math.ceil(len(self.data[split]) / steps)
+        return given or 32
+
     def _require_end(self, split: str, argument: str) -> None:
         if (data := self.data.get(split)) is None or getattr(self, argument):
             return
@@ -149,7 +163,7 @@ class FitArguments:
         else:
             has_end = keras_data.count_batches(data, 1) is not None
         if not has_end:
-            why = "is a generator" if isinstance(data, Iterator) else "never ends"
+            why = "is a generator" if keras_data.is_generator(data) else "never ends"
             raise ConfigError(f"The {split!r} data {why}, so fit needs {argument}.")
 
 
@@ -162,6 +176,8 @@ def _as_text(value: Any) -> str:
         return "{" + ", ".join(sorted(items)) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_as_text, value)) + "]"
+    if keras_compat.is_stock(value) and hasattr(value, "get_config"):
+        return type(value).__name__ + _as_text(value.get_config())
     if callable(value):
         return str(getattr(value, "__name__", type(value).__name__))
     return format(value, ".7g") if isinstance(value, float) else str(value)

@@ -57,12 +57,15 @@ class _Reading:
 
 
 _readings: weakref.WeakKeyDictionary[Any, _Reading] = weakref.WeakKeyDictionary()
+_wrappers: dict[int, Iterator[Any]] = {}
 _recordings: weakref.WeakKeyDictionary[Any, "_Recording"] = weakref.WeakKeyDictionary()
 
 
 def as_generator(batches: Iterator[Any]) -> Iterator[Any]:
-    """Other iterators cannot be referred to weakly."""
-    return batches if inspect.isgenerator(batches) else (batch for batch in batches)
+    """Other iterators cannot be referred to weakly, so each keeps one wrapper for good."""
+    if inspect.isgenerator(batches):
+        return batches
+    return _wrappers.setdefault(id(batches), (batch for batch in batches))
 
 
 def count_as_used(generator: Iterator[Any], batches: int) -> None:

@@ -37,6 +37,15 @@ def is_arrays(data: Any) -> bool:
     return isinstance(data, Source | _Rows)
 
 
+def is_py_dataset(data: Any) -> bool:
+    return isinstance(data, _PY_DATASETS)
+
+
+def is_generator(data: Any) -> bool:
+    """What `ImageDataGenerator.flow` returns is an iterator too."""
+    return isinstance(data, Iterator) and not is_py_dataset(data)
+
+
 def prepared(name: str, given: Any, split_off: float = 0) -> list[Any]:
     """Takes (x, y, sample_weight), or fewer. Returns the data, and the part split off, if any."""
     x, y, weights = keras.utils.unpack_x_y_sample_weight(given)
@@ -46,7 +55,7 @@ def prepared(name: str, given: Any, split_off: float = 0) -> list[Any]:
                 raise ConfigError(f"{name} yields whole batches, so leave out {argument}.")
         if split_off:
             raise ConfigError("validation_split needs arrays. Pass validation_data instead.")
-        return [keras_batches.as_generator(x) if isinstance(x, Iterator) else x]
+        return [keras_batches.as_generator(x) if is_generator(x) else x]
     if x is None or not (isinstance(x, Mapping | list | tuple) or hasattr(x, "shape")):
         raise checks.reject(name, x, "arrays, a tf.data.Dataset, a PyDataset or a generator")
     x, y, weights = (each if each is None else _arrays(each) for each in (x, y, weights))
@@ -71,14 +80,14 @@ def for_training(data: Any, context: InputContext, shuffle_key: tuple[int, ...] 
     if isinstance(data, _Rows):
         rows = data.rows.shuffle(len(data), sum(shuffle_key)) if shuffle_key else data.rows
         return rows.batch(context.batch_size)
-    if isinstance(data, Iterator):
+    if is_generator(data):
         return keras_batches.OfGenerator(data, context.seed)
-    is_shuffled = shuffle_key and isinstance(data, _PY_DATASETS) and count_batches(data, 1)
+    is_shuffled = shuffle_key and is_py_dataset(data) and count_batches(data, 1)
     return keras_batches.Shuffled(data) if is_shuffled else data
 
 
 def for_validation(data: Any, context: InputContext) -> Any:
-    if isinstance(data, Iterator):
+    if is_generator(data):
         return keras_batches.recorded(data)
     return data.rows.batch(context.batch_size) if isinstance(data, _Rows) else data
 
@@ -91,7 +100,7 @@ def count_batches(data: Any, batch_size: int) -> int | None:
         return count if (count := int(data.cardinality())) >= 0 else None
     if isinstance(data, keras.utils.PyDataset):
         return data.num_batches
-    return None if isinstance(data, Iterator) else len(data)
+    return None if is_generator(data) else len(data)
 
 
 def _arrays(nest: Any) -> Any:

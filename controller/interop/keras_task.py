@@ -19,8 +19,6 @@ from controller.task import InputContext, Task
 
 _log = logging.getLogger("epicycle")
 
-_BYPASSED = ("fit", "make_train_function")
-
 
 @gin.configurable
 class KerasTask(Task):
@@ -60,9 +58,11 @@ class KerasTask(Task):
 
     def build_model(self) -> Any:
         model = self._given()[0]
-        return require_fittable(
+        model = require_fittable(
             model if isinstance(model, MODELS) or not callable(model) else model()
         )
+        require_stock(model, *["evaluate", "make_test_function"] * bool(self.eval_splits))
+        return model
 
     def build_inputs(self, split: str, context: InputContext) -> Any:
         if context.num_shards > 1:
@@ -81,7 +81,9 @@ class KerasTask(Task):
 
     @tf.autograph.experimental.do_not_convert
     def validation_step(self, inputs: Any, model: Any) -> dict[str, Any]:
-        return tf_private.with_autograph(model.test_step)(inputs)
+        step, strategy = tf_private.with_autograph(model.test_step), model.distribute_strategy
+        # Metrics that the user has made in a strategy's scope can be updated only on its replica.
+        return strategy.run(step, (inputs,)) if strategy.num_replicas_in_sync == 1 else step(inputs)
 
     def _prepare(self) -> dict[str, Any]:
         train, validation = (each() if callable(each) else each for each in self._given()[1:])
@@ -99,14 +101,18 @@ def require_fittable(model: Any) -> Any:
         raise ConfigError(
             "run_eagerly cannot be honoured, since steps run in a graph. Turn it off."
         )
+    require_stock(model, "fit", "make_train_function")
+    return model
+
+
+def require_stock(model: Any, *methods: str) -> None:
     base = keras.Model if isinstance(model, keras.Model) else tf_keras.Model
-    for method in _BYPASSED:
+    for method in methods:
         if getattr(type(model), method) is not getattr(base, method):
             raise ConfigError(
-                f"{type(model).__name__} has a {method} of its own, which would not be called. "
-                "Move what it does into train_step, a callback or the data."
+                f"{type(model).__name__} has a method {method} of its own, which would not be "
+                "called. Move what it does into train_step, test_step, a callback or the data."
             )
-    return model
 
 
 def _checked_weights(class_weight: Any) -> dict[int, float]:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 from collections.abc import Iterator
 
 from controller.errors import ConfigError, FileError
@@ -91,3 +92,8 @@ def _rename_if_free(source: str, target: str) -> bool:
             raise
         return False
     return True
+
+
+def name_for(split: str) -> str:
+    """For a file or a folder. A split may be a path."""
+    return re.sub(r"[^\w.+-]", "_", os.path.basename(split))[:100].lstrip(".") or "split"

@@ -49,7 +49,10 @@ def evaluate_once(
     with destination.suggesting_output(output):
         config.write_text(folder, read_config().text())
     eval_steps, scores = None if split else experiment.hooks.evaluation.eval_steps, {}
-    with split_log.opened(folder, scorer.writers, lambda row: True) as logs:
+    names = {each: destination.name_for(each) if split else each for each in scorer.writers}
+    writers = {names[each]: writer for each, writer in scorer.writers.items()}
+    with split_log.opened(folder, writers, lambda row: True) as by_folder:
+        logs = {each: by_folder[name] for each, name in names.items()}
         for step in steps or [chosen[-1].step]:
             if not steps or _try_loading(scorer, directory, step):
                 results = score_and_record(scorer.evaluators, logs, step, eval_steps)

@@ -5,59 +5,52 @@ import dataclasses
 import logging
 import random
 import time
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from controller.checkpoints import tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
-from controller.engine.py_datasets import PY_DATASETS, PyDatasetReader
+from controller.compat import keras_compat
+from controller.engine.parts import ModelParts
 from controller.errors import ConfigError, DamagedCheckpoint, Diverged, RunError
 from controller.hooks import callback_states, dispatch
-from controller.interop import keras_batches
+from controller.interop import keras_batches, keras_data
 from controller.interop.fit_arguments import FitArguments
-from controller.modes import train
+from controller.modes import fit_memory, train
 from controller.modes.fit_experiment import FitExperiment, require_known
 from controller.policy.epochs import Epochs
 from controller.records import fits, journal
 from controller.records.fits import Fit
-from controller.support import files, generators, locks
+from controller.support import checks, files, generators, locks
 
 _log = logging.getLogger("epicycle")
 
 _CALLBACKS = "FitCallbacks"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Returned:
-    """A call that has returned in this process: where it ended, and what it was given."""
-
-    ending: Checkpoint
-    given: tuple[Any, ...]
-
-
-_last_returned: weakref.WeakKeyDictionary[Any, _Returned] = weakref.WeakKeyDictionary()
-
-
 class FitCall:
     """`experiment` is there once `run` has returned."""
 
-    def __init__(self, given: FitArguments, directory: str) -> None:
+    def __init__(self, given: FitArguments, directory: str, attempt: fit_memory.Attempt) -> None:
         require_known(given.settings)
         self._given, self._directory, self._began = given, directory, time.monotonic()
-        self._store = fits.store_of_endings(directory)
+        self._store, self._attempt = fits.store_of_endings(directory), attempt
         self._endings = [each for _, each in sorted(self._store.checkpoints.items())]
-        self._settings = given.describe()
-        returned = _last_returned.get(given.model)
-        self._previous = returned if returned and returned.ending in self._endings else None
+        self._settings, identity = given.describe(), fit_memory.identity(given)
+        returned = [each for each in fit_memory.returned[directory] if each.ending in self._endings]
+        self._returned_endings = [each.ending for each in returned]
+        self._last = returned[-1] if returned else None
+        self._has_same_model = bool(self._last and self._last.model() is given.model)
+        self._repeated = next((each.ending for each in returned if each.given == identity), None)
 
     def run(self) -> int:
         """Returns the exit code, which is 0 unless the run was interrupted."""
-        if ending := self._ending_of_this_call():
+        if ending := self._repeated or self._ending_of_this_call():
             self._load_finished(ending)
             return 0
         self.experiment = self._plan()
+        self._attempt.rewind_shuffles()  # Counting the batches has moved them on.
         try:
             with _quiet(self._given.verbose == 0):
                 exit_code = train.train(
@@ -70,22 +63,28 @@ class FitCall:
         except Diverged as error:
             self._end_diverged(error)
             return 0
+        finally:
+            if trainer := getattr(self.experiment, "trainer", None):
+                self._attempt.steps_taken += max(
+                    int(trainer.step) - trainer.fit.epochs.first_step, 0
+                )
         if not exit_code:
             self._note_return(self._save_ending())
         return exit_code
 
     def _ending_of_this_call(self) -> Checkpoint | None:
-        previous, epochs = self._previous, self._given.epochs
-        later = [each for each in self._endings if not previous or each.step > previous.ending.step]
-        if found := next((each for each in later if Fit.of(each).last_epoch == epochs), None):
-            return found
-        if previous:
-            return previous.ending if previous.given == self._identity() else None
-        for ending in later[-1:]:  # With fewer epochs it would have stopped just the same.
+        given = self._given
+        after = self._last.ending.step if self._last and self._has_same_model else -1
+        later = [each for each in self._endings if each.step > after]
+        for ending in later:
             fit = Fit.of(ending)
-            if (
-                fit.has_stopped_early
-                and fit.epochs_begun_by(ending.step) <= epochs < fit.last_epoch
+            done = fit.epochs_begun_by(ending.step)
+            if done <= given.initial_epoch < given.epochs:  # This call comes after that one.
+                continue
+            # With fewer epochs it would have stopped just the same.
+            stops_alike = fit.has_stopped_early and ending == later[-1] and after < 0
+            if given.epochs == fit.last_epoch or (
+                stops_alike and done <= given.epochs < fit.last_epoch
             ):
                 return ending
         return None
@@ -96,7 +95,8 @@ class FitCall:
         if (newest := CheckpointStore(self._directory).newest_whole()) is None:
             with generators.preserved():  # So the script's seed decides, if it has set one.
                 seed = random.getrandbits(32)
-            return FitExperiment(given, self._new_fit(0, given.initial_epoch, seed), None)
+            checks.integer("epochs", given.epochs, minimum=given.initial_epoch + 1)
+            return self._begun(self._new_fit(0, given.initial_epoch, seed))
         ending = next((each for each in self._endings[-1:] if each.step >= newest.step), None)
         if ending is None:
             return self._resumed(newest)
@@ -105,20 +105,49 @@ class FitCall:
         if given.epochs <= (first := given.initial_epoch or done):
             raise self._too_few_epochs(done)
         fit = self._new_fit(newest.step, first, earlier.seed)
-        if not (self._previous and self._previous.ending == ending):
-            if not (
-                self._has_other_optimizers(earlier) or earlier.has_stopped_early or first > done
-            ):
+        follows_it = bool(self._last and self._last.ending == ending)
+        if follows_it and not self._has_same_model and given.initial_epoch:
+            self._require_alike(ending)  # As after load_model: it has weights of its own.
+        elif not (follows_it and self._has_same_model):
+            if follows_it:
+                _log.warning(
+                    "The model takes the weights that the run ended with, in place of its own. To "
+                    "go on from its own, pass initial_epoch=%d.",
+                    done,
+                )
+            has_others = self._has_other_optimizers(earlier)
+            if not (has_others or earlier.has_stopped_early or first > done):
                 return self._resumed(newest)
             self._load(ending)
+            _log.info(
+                "The model has the weights that the run ended with.%s",
+                " Its optimizer is not that of the run, and starts afresh." * has_others,
+            )
         _log.info(
-            "Going on from epoch %d of %s, up to epoch %d.", first, self._directory, given.epochs
+            "Going on from epoch %d of %s, for %d more: epochs counts from the run's start.",
+            first,
+            self._directory,
+            given.epochs - first,
         )
-        experiment = FitExperiment(given, fit, None)
+        experiment = self._begun(fit)
         experiment.callbacks.rows = [
             row for row in self._callbacks_in(ending)["rows"] if row[0] < first
         ]
         return experiment
+
+    def _begun(self, fit: Fit) -> FitExperiment:
+        if self._attempt.steps_taken:
+            _log.warning(
+                "The model has had %d steps that no checkpoint holds, and goes on from them. For "
+                "the weights of an unbroken run, make it again.",
+                self._attempt.steps_taken,
+            )
+        return FitExperiment(self._given, fit, None)
+
+    def _require_alike(self, ending: Checkpoint) -> None:
+        weights = ModelParts(self._given.model, self._given.task).variables
+        with keras_compat.variables_restored(weights.values()):
+            FitExperiment(self._given, Fit.of(ending), ending).load().batches.close()
 
     def _resumed(self, newest: Checkpoint) -> FitExperiment:
         given, earlier = self._given, Fit.of(newest)
@@ -156,25 +185,22 @@ class FitCall:
         )
 
     def _load_finished(self, ending: Checkpoint) -> None:
-        fit, is_repeated = Fit.of(ending), self._previous and self._previous.ending == ending
+        fit, is_repeated = Fit.of(ending), bool(self._repeated)
         self.experiment = self._load(ending)
-        saved = self._callbacks_in(ending)
-        self.experiment.callbacks.rows = saved["rows"]
-        self.experiment.callbacks.load_callbacks(saved["callbacks"])
+        self.experiment.callbacks.load_finished(self._callbacks_in(ending), self.experiment.trainer)
         changes = {} if is_repeated else fit.changes_to(self._settings)
         _log.log(
-            logging.WARNING if changes or is_repeated else logging.INFO,
+            logging.WARNING if changes or ending in self._returned_endings else logging.INFO,
             "This fit has already finished, after %d epochs in %s, so nothing was trained. The "
             "model has its weights. Raise epochs to go on, or change model_dir to start again.%s",
             *(fit.epochs_begun_by(ending.step), self._directory),
             "".join(f"\n  Changed since, with no effect: {each}" for each in changes.values()),
         )
-        if not is_repeated:
-            if isinstance(self._given.data["train"], PY_DATASETS):  # A later fit may take it up.
-                data = self.experiment.trainer.loader.builder.inputs("train")
-                taken = ending.step - fit.epochs.first_step
-                next(PyDatasetReader(data, "train", fit.seed).for_ever(max(taken - 1, 0)))
-            self._note_return(ending)
+        if keras_data.is_py_dataset(self._given.data["train"]) and not is_repeated:
+            # A later call may take it up, as its on_epoch_end has left it.
+            feed = self.experiment.trainer.feed
+            feed.restore(tensors.TensorReader.of(ending), ending.step, feed.batch_size)
+        self._note_return(ending)
 
     def _load(self, ending: Checkpoint) -> FitExperiment:
         """Optimizers that the script has configured anew stay as they are."""
@@ -187,8 +213,7 @@ class FitCall:
         experiment = FitExperiment(self._given, fit := Fit.of(ending), ending)
         trainer = experiment.build_trainer(self._directory)
         with contextlib.closing(trainer.feed):
-            is_repeated = self._previous and self._previous.ending == ending
-            if is_repeated or not self._has_other_optimizers(fit):
+            if self._repeated or not self._has_other_optimizers(fit):
                 trainer.restore_variables(ending, ending.read_state()["trainer"])
         ending.verified.clear()
         return experiment
@@ -205,7 +230,7 @@ class FitCall:
         with locks.for_trainer(directory, False):
             has_stopped = journal.Journal.read(directory).status == journal.STOPPED_EARLY
             trainer.fit = dataclasses.replace(trainer.fit, has_stopped_early=has_stopped)
-            trainer.has_ended, step = True, int(trainer.step)
+            step = int(trainer.step)
             if step in self._store.checkpoints:  # A callback stopped it before its first step.
                 return self._store.checkpoints[step]
             files.make_directory(self._store.directory)
@@ -216,15 +241,9 @@ class FitCall:
             return self._store.save(step, snapshot.write, state)
 
     def _note_return(self, ending: Checkpoint) -> None:
-        _last_returned[self._given.model] = _Returned(ending, self._identity())
-        if isinstance(data := self._given.data["train"], Iterator):
+        fit_memory.returned[self._directory].append(fit_memory.Returned.of(ending, self._given))
+        if keras_data.is_generator(data := self._given.data["train"]) and not self._repeated:
             keras_batches.count_as_used(data, ending.step - self.experiment.fit.epochs.first_step)
-
-    def _identity(self) -> tuple[Any, ...]:
-        """The same for a notebook's cell that is run again."""
-        given = self._given
-        trained = len(given.model.trainable_variables)
-        return given.epochs, given.initial_epoch, trained, *given.optimizers().values()
 
     def _end_diverged(self, error: Diverged) -> None:
         catchers = [c for c in self._given.callbacks if callback_states.is_a(c, "TerminateOnNaN")]

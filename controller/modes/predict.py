@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -31,9 +30,15 @@ def predict(loader: ModelLoader, split: str, directory: str, output: str | None)
             raise ConfigError(f"The {split!r} data set never ends. Predict one with no repeat().")
         if isinstance(inputs, tf.data.Dataset) and tf_private.shuffles_in(inputs):
             _log.warning("The %r pipeline shuffles, so the rows are in that order.", split)
+        is_plain = batches.source is not None and not sources.is_mapped(batches.source)
+        if split == "train" and not is_plain:
+            _log.warning(
+                "These are the examples as training gets them, with any augmentation. For plain "
+                "ones, have build_inputs return them under another split's name."
+            )
         loader.task.build_metrics(training=False)  # A Task's own step may update them.
         predictor = Predictor(loader.task, loader.model, batches.spec, loader.batches.spec)
-    name = re.sub(r"[^\w.+-]", "_", os.path.basename(split))[:100]
+    name = destination.name_for(split)
     path = output or os.path.join(directory, "predictions", f"{name}-{loader.name}.jsonl")
     varying = _varying("", predictor.function.structured_outputs)
     with (

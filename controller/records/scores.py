@@ -68,6 +68,10 @@ class Scores:
         """The current measure's values by step, in order."""
         return self._scores.get(self._measure, {}) if self._measure else {}
 
+    def histories(self) -> list[Mapping[int, float]]:
+        """The objective's, for each version of the evaluation data."""
+        return [each for by, each in self._scores.items() if by.objective == self.objective]
+
     def at(self, step: int) -> dict[str, float]:
         """Every metric recorded for `step`, named `<split>/<name>`."""
         listed = {b.metric: b.score for b in self.listed if b.step == step and b.score is not None}

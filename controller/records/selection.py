@@ -69,6 +69,14 @@ def select_all(directory: str, wanted: str | None, objective: Objective | None) 
                 "them, train with CheckpointHook.keep_best = %d.",
                 *(count, some(gone, "step"), count),
             )
+    elif (rules := Journal.read(directory).retention) and len(steps) >= count > (
+        rules.max_to_keep or count
+    ):
+        _log.warning(
+            "CheckpointHook.max_to_keep is %d, so the latest %d include older checkpoints that "
+            "stayed for other reasons.",
+            *(rules.max_to_keep, count),
+        )
     if len(steps) < count:
         raise ConfigError(
             f"--checkpoint={wanted} needs {count} checkpoints{' with a score' * (kind == 'best')}, "

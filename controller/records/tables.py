@@ -15,6 +15,10 @@ from controller.support import files
 Rows = list[dict[str, Any]]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_PLAIN_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
+_START_OF_PREDICTIONS = re.compile(
+    rb'index,(source,)?"?outputs([/,\r]|$)|\{"index": 0, ("source": ".*", )?"outputs": '
+)
 _MAX_CSV_COLUMNS, _VALUES_IN_A_ROW_GROUP = 16_384, 1 << 18
 
 
@@ -97,7 +101,7 @@ def _holds_predictions(path: str) -> bool:
             from pyarrow import parquet
 
             start = ",".join(parquet.read_schema(file).names).encode()
-    return not start or bool(re.match(rb'(\{")?index[",].*\boutputs\b', start))
+    return not start or bool(_START_OF_PREDICTIONS.match(start))
 
 
 def _as_json(value: Any) -> str:
@@ -118,4 +122,4 @@ def _with_nulls(value: Any) -> Any:
 def _as_plain_cell(value: Any) -> Any:
     """A spreadsheet would run such text as a formula."""
     is_risky = isinstance(value, str) and value.lstrip(" \n").startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_risky else value
+    return f"'{value}" if is_risky and not _PLAIN_NUMBER.fullmatch(value) else value

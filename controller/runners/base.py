@@ -41,6 +41,7 @@ class Trainer(orbit.AbstractTrainer):
     model: Any = None
     optimizer: Any = None
     built_from: Checkpoint | None = None
+    unfreeze_at: int | None = None
 
     @abc.abstractmethod
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
@@ -65,6 +66,10 @@ class Trainer(orbit.AbstractTrainer):
 
     def as_scored(self) -> contextlib.AbstractContextManager[None]:
         """Within it the model has the weights that evaluation uses."""
+        return contextlib.nullcontext()
+
+    def variables_restored(self) -> contextlib.AbstractContextManager[Any]:
+        """Whatever is assigned to the step's variables within it is undone."""
         return contextlib.nullcontext()
 
     def become_as_scored(self) -> None:

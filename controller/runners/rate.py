@@ -1,9 +1,8 @@
 """Keeps a trainer's rate multiplier at what hooks have set, times what plateaus call for."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-from controller.policy.objective import Objective
 from controller.records.directory import RunDirectory
 from controller.runners.base import Trainer
 from controller.runners.progress import Progress
@@ -20,7 +19,7 @@ class Rate:
         run: RunDirectory,
         progress: Progress,
         saver: Saver,
-        after_plateaus: Callable[[Objective, Iterable[float]], float] | None,
+        after_plateaus: Callable[..., float] | None,
     ) -> None:
         self._trainer, self._run, self._progress, self._saver = trainer, run, progress, saver
         self._after_plateaus, self._of_plateaus, self._revision = after_plateaus, 1.0, -1
@@ -40,10 +39,12 @@ class Rate:
             self._run.refresh_scores()
         if self._after_plateaus and scores.objective and scores.revision != self._revision:
             self._revision = scores.revision
-            self._of_plateaus = self._after_plateaus(scores.objective, scores.history.values())
+            histories = (each.values() for each in scores.histories())
+            self._of_plateaus = self._after_plateaus(scores.objective, *histories)
             if self._of_plateaus < before and not self._progress.is_ending:
                 _log.info(
-                    "After step %s the learning rate is multiplied by %g, as %s has stalled.",
+                    "From step %s the learning rate is %g times the schedule's, for the "
+                    "plateaus of %s.",
                     *(f"{self._progress.step:,}", self._of_plateaus, scores.objective.metric),
                 )
         self._trainer.set_rate_multiplier(self._progress.rate_multiplier * self._of_plateaus)

@@ -78,7 +78,10 @@ class Table:
     @functools.cached_property
     def features(self) -> dict[str, np.ndarray]:
         """Of every row, by column: numbers with NaN where they are missing, or text."""
-        return self._features_of(self._cells, str(self._path))
+        features = self._features_of(self._cells, str(self._path))
+        if strings := [name for name, column in features.items() if column.dtype == object]:
+            _log.info("These columns are categories, and not numbers: %s.", ", ".join(strings))
+        return features
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
@@ -102,16 +105,23 @@ class Table:
         """`split` may also be the path of another file with these columns."""
         if split not in _SPLITS:
             return self._other_file(split)
-        source = self._source(self.features, self.labels)
+        source = self._source(
+            self.features, self.labels, self._cells.index, self._path or "the table"
+        )
         test = controller.data.held_out(source, self.rows("test"), "test")
-        validation = controller.data.held_out(source, self.rows("validation")) & ~test
-        return source.subset((~(test | validation), validation, test)[_SPLITS.index(split)])
+        rest = source.subset(~test)  # Or of two equal rows, one could be found for both splits.
+        validation = controller.data.held_out(rest, self.rows("validation")[~test])
+        if split == "test":
+            return source.subset(test)
+        return rest.subset(validation if split == "validation" else ~validation)
 
     def _source(
-        self, features: dict[str, np.ndarray], labels: np.ndarray | None
+        self, features: dict[str, np.ndarray], labels: np.ndarray | None, rows: pd.Index, path: str
     ) -> controller.data.Source:
         source = controller.data.from_arrays(features, labels, allow_nan=True)
-        return dataclasses.replace(source, class_names=self.class_names)
+        return dataclasses.replace(
+            source, class_names=self.class_names, locate=lambda n: f"row {rows[n]} of {path}"
+        )
 
     def _other_file(self, path: str) -> controller.data.Source:
         if "." not in path and "/" not in path:
@@ -128,7 +138,7 @@ class Table:
                 _log.warning("Some rows of %s have no known target, so none gets a loss.", path)
             else:
                 labels = self._labels_of(cells, path)
-        return self._source(features, labels)
+        return self._source(features, labels, cells.index, path)
 
     @functools.cached_property
     def _cells(self) -> pd.DataFrame:
