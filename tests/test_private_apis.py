@@ -261,6 +261,29 @@ def test_global_seeds_go_on_from_where_they_were():
     assert draws(lambda: keras_compat.seed_everything(0)) == draws(lambda: None)
 
 
+def test_a_gin_name_gives_way_to_its_namesake():
+    for module in ("ours", "theirs"):
+        gin.external_configurable(lambda: None, "Namesake", module=f"tests.{module}")
+    for module in ("ours", "theirs"):
+        gin_private.give_way(f"tests.{module}.Namesake")
+    assert gin_private.matching_selectors("Namesake") == ["tests.theirs.Namesake"]
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras, tf_keras.optimizers.legacy])
+def test_an_optimizer_takes_another_schedule_for_a_while(library):
+    schedules = (keras if library is keras else tf_keras).optimizers.schedules
+    own, other = schedules.CosineDecay(1.0, 9), schedules.CosineDecay(0.5, 9)
+    optimizer = getattr(library, "optimizers", library).SGD(own)
+    with keras_private.using_schedule(optimizer, other):
+        assert keras_compat.learning_rate(optimizer) == 0.5
+    assert keras_compat.learning_rate(optimizer) == 1
+
+
+def test_a_mask_that_is_set_reaches_a_layer():
+    keras_private.set_mask(x := tf.constant([[[1.0], [9.0]]]), tf.constant([[True, False]]))
+    assert keras.layers.GlobalAveragePooling1D()(x) == 1
+
+
 def private_names(tree, *, on_self):
     nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
     private = (node for node in nodes if re.fullmatch(r"_[^_]\w*", node.attr))

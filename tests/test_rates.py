@@ -195,6 +195,6 @@ def test_plateaus_still_count_once_the_evaluation_data_has_changed(launch):
 
 def test_early_stopping_waits_for_the_unfreeze(launch):
     settings = "EarlyStoppingHook.patience = 2", "EarlyStoppingHook.min_delta = 99"
-    frozen = "Solver.freeze = ['layers/0']", "Solver.unfreeze_at = 10"
+    frozen = "Solver.freeze = ['blocks']", "Solver.unfreeze_at = 10"
     result = launch(*settings, *frozen, "EvalHook.every_steps = 2")
     assert "Stopped early at step 14" in result.out and "holds up to step 10" in result.out
