@@ -92,3 +92,8 @@ def wait_until(condition, *processes):
             assert process.poll() is None or condition(), process.communicate()[0]
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def served(export, features):
+    loaded = tf.saved_model.load(export)  # Its variables last only for as long as it is held.
+    return loaded.serve(features)

@@ -84,7 +84,8 @@ def test_an_export_takes_a_dict_of_features_by_name(launch, library):
         "takes Price, in_years_age"
         in launch(mode="export", checkpoint="ckpt-30", gin_file=None).out
     )
-    signatures = tf.saved_model.load("run/export/30").signatures
+    exported = tf.saved_model.load("run/export/30")
+    signatures = exported.signatures
     price, age = tf.ones([1, 4]), tf.fill([1, 4], 3.0)
     kernel, bias = (tensors()[f"model/head/{name}"] for name in ("kernel", "bias"))
     for outputs in (
@@ -104,7 +105,8 @@ def test_an_export_takes_a_dict_of_features_by_name(launch, library):
 def test_no_key_stops_an_export(launch, keys, inputs):
     launch("Experiment.task = @Keyed()", f"Keyed.unused_keys = {keys}")
     warnings = launch(mode="export", gin_file=None).err
-    signatures = tf.saved_model.load("run/export/30").signatures
+    exported = tf.saved_model.load("run/export/30")
+    signatures = exported.signatures
     if inputs:
         wanted = {"Price", "in_years_age", *(f"input_{each}" for each in inputs)}
         assert set(signatures["by_name"].structured_input_signature[1]) == wanted

@@ -22,6 +22,7 @@ from tests.helpers import (
     history,
     rows,
     saved,
+    served,
     tensors,
     wait_until,
 )
@@ -187,7 +188,7 @@ def test_two_exports_at_once_each_get_their_own_weights(finished, spawn):
         weights = {key[6:]: value for key, value in tensors(step=step).items()}
         hidden = np.tanh(features @ weights["blocks/0/kernel"] + weights["blocks/0/bias"])
         expected = hidden @ weights["heads/class/kernel"] + weights["heads/class/bias"]
-        found = tf.saved_model.load(f"run/export/{step}").serve(features)
+        found = served(f"run/export/{step}", features)
         np.testing.assert_allclose(found, expected, atol=1e-5)
     assert not list(Path("run").glob("*.draft"))
 

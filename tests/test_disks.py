@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from controller.support import files
 from tests import toy
-from tests.helpers import contents, rows, saved, wait_until
+from tests.helpers import contents, rows, saved, served, wait_until
 from tests.test_file_sources import write_classes
 
 MODES = ["train_and_eval", "train", "eval", "export", "continuous_eval"]
@@ -75,7 +75,7 @@ def test_output_works_on_a_read_only_run(launch, read_only):
     launch(mode="eval", output="scores")
     launch(mode="export", output="served")
     assert rows("validation", "scores")[0]["metrics"] == rows("validation")[-1]["metrics"]
-    assert tf.saved_model.load("served").serve(tf.ones([3, 4])).shape == (3, 2)
+    assert served("served", tf.ones([3, 4])).shape == (3, 2)
     assert contents() == before
 
 
@@ -186,4 +186,4 @@ def test_output_may_be_a_folder_that_cannot_be_replaced(launch, monkeypatch):
     for _ in range(2):
         launch(mode="export", output="mounted")
     assert os.stat("mounted").st_ino == inode and not list(Path("mounted").glob(".*"))
-    assert tf.saved_model.load("mounted").serve(tf.ones([3, 4])).shape == (3, 2)
+    assert served("mounted", tf.ones([3, 4])).shape == (3, 2)

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests import toy
-from tests.helpers import assert_close, assert_identical, events, rows, tensors
+from tests.helpers import assert_close, assert_identical, events, rows, served, tensors
 
 both_libraries = pytest.mark.parametrize("library", toy.LIBRARIES)
 TWO = "Experiment.num_virtual_cpus = 2"
@@ -83,7 +83,7 @@ def test_masks_differ_and_resume_exactly(launch, library):
     assert_identical(tensors(), tensors("straight"))
     assert rows()[0]["metrics"]["apart"] > 0.2
     launch(mode="export", gin_file=None)
-    assert np.isfinite(tf.saved_model.load("run/export/30").serve(tf.ones([3, 4]))).all()
+    assert np.isfinite(served("run/export/30", tf.ones([3, 4]))).all()
 
 
 def test_a_custom_step_needs_no_change(launch):
