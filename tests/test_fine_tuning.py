@@ -125,7 +125,7 @@ def has_reached(process, step):
 
 
 def test_a_run_with_everything_killed_at_random_ends_on_the_same_bits(launch, spawn):
-    assert "has stalled" in launch(*EVERYTHING, "Sleep.secs = 0", model_dir="straight").out
+    assert "for the plateaus of" in launch(*EVERYTHING, "Sleep.secs = 0", model_dir="straight").out
     draws = random.Random(0)
     for step in (draws.randrange(start, start + 40) for start in range(20, 280, 50)):
         process = spawn(*EVERYTHING, "Sleep.secs = 0.02")

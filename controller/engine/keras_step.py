@@ -92,7 +92,7 @@ def call_as_fit_does(step: Callable[[Any], Any], batch: Any, first_batch: Any, m
         if not isinstance(leaf, tf.Tensor | tf.SparseTensor) or not leaf.shape.rank:
             return leaf
         if isinstance(leaf, tf.Tensor):
-            return tf.ensure_shape(leaf, [size, *leaf.shape[1:]])
+            return tf.gather(leaf, list(range(size)))  # ensure_shape would bind both branches.
         copy = tf.SparseTensor(leaf.indices, leaf.values, leaf.dense_shape)
         copy.set_shape([size, *leaf.shape[1:]])
         return copy
