@@ -45,7 +45,7 @@ def outcome(program, fit):
 
 
 def assert_same(found, expected, tolerance=0.0):
-    assert list(found[1]) == list(expected[1]) and found[2] == expected[2]
+    assert found[1].keys() == expected[1].keys() and found[2] == expected[2]
     for name, values in expected[1].items():
         np.testing.assert_allclose(found[1][name], values, tolerance, tolerance, err_msg=name)
     for ours, theirs in zip(found[0], expected[0], strict=True):

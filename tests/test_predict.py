@@ -101,7 +101,7 @@ TOKENS = np.array([[1, 2, 3], [2, 0, 0], [3, 1, 0]])
 
 
 @gin.configurable
-class Tagger(toy.Toy):
+class PaddedTagger(toy.Toy):
     def build_model(self):
         layers = self.library.layers
         return self.library.Sequential([layers.Embedding(4, 3, mask_zero=True), layers.Dense(4)])
@@ -116,7 +116,9 @@ class Tagger(toy.Toy):
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_padding_counts_in_no_examples_loss(launch, library):
     launch(
-        "Experiment.task = @Tagger()", f"Toy.library = {library!r}", "Experiment.train_steps = 1"
+        "Experiment.task = @PaddedTagger()",
+        f"Toy.library = {library!r}",
+        "Experiment.train_steps = 1",
     )
     table = READERS["jsonl"](controller.Run("run").predict("validation"))
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
@@ -126,7 +128,7 @@ def test_padding_counts_in_no_examples_loss(launch, library):
     np.testing.assert_allclose(table["loss"], expected, atol=1e-6)
 
 
-TEXTS = ["=1+1", "+x", "-2", "@a", "\t=b", 'a,"b"\nc', "é"]
+TEXTS = ["=1+1", "+x", "-2+3", "@a", "\t=b", 'a,"b"\nc', "é"]
 
 
 @gin.configurable

@@ -209,7 +209,12 @@ class _DatasetFeed(Feed):
 
     def suspects(self, step: int) -> Iterator[Suspect]:
         leaves = [leaf if leaf is None else leaf.read_value() for leaf in self._last]
-        batch = tf.nest.pack_sequence_as(self.sample, leaves, expand_composites=True)
+        like = tf.nest.map_structure(  # A sparse tensor would insist on the first batch's size.
+            lambda leaf, spec: spec if isinstance(leaf, tf.SparseTensor) else leaf,
+            self.sample,
+            self.spec,
+        )
+        batch = tf.nest.pack_sequence_as(like, leaves, expand_composites=True)
         yield Suspect(batch, f"the training batch at about step {max(step, 1)}")
 
     def _next(self, iterator: Any) -> Any:

@@ -18,7 +18,7 @@ class Decay:
     total_steps: int
     power: float
     end: float
-    decay_steps: int  # Under "wsd".
+    decay_steps: int = 0  # Under "wsd".
 
     def __call__(self, step: tf.Tensor) -> tf.Tensor:
         # float32 cannot tell steps apart beyond 2^24.
