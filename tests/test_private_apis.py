@@ -60,6 +60,15 @@ def test_a_pipeline_shows_its_shuffles_and_functions():
     assert "Square" in graphs.ops_in(*tf_private.functions_in(dataset))
 
 
+def test_a_shuffle_has_a_seed_of_its_own_or_the_global_one():
+    items = tf.data.Dataset.range(9)
+    tf.random.set_seed(None)
+    assert tf_private.has_unseeded_shuffle(items.shuffle(9).shuffle(9, seed=1).batch(2))
+    assert not tf_private.has_unseeded_shuffle(items.shuffle(9, seed=0))
+    tf.random.set_seed(0)
+    assert not tf_private.has_unseeded_shuffle(items.shuffle(9))
+
+
 def test_a_legacy_optimizer_is_built_and_its_state_named():
     optimizer = tf_keras.optimizers.legacy.Adam(0.5)
     keras_private.build_legacy_optimizer(optimizer, [tf.Variable([1.0, 2.0])])

@@ -24,6 +24,7 @@ SCHEDULES = (
     keras.optimizers.schedules.LearningRateSchedule,
     tf_keras.optimizers.schedules.LearningRateSchedule,
 )
+PY_DATASETS = (keras.utils.PyDataset, tf_keras.utils.Sequence)
 _CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
 
 

@@ -83,6 +83,11 @@ def shuffles_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return [stage for stage in _stages(dataset) if type(stage).__name__ == "_ShuffleDataset"]
 
 
+def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
+    """One made with no seed and no global seed, which draws its own in each process."""
+    return any(not (int(each._seed) or int(each._seed2)) for each in shuffles_in(dataset))
+
+
 def functions_in(dataset: tf.data.Dataset) -> list[Any]:
     """The concrete functions of a pipeline's `map`, `flat_map` and the like."""
     return [wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()]

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.compat import keras_compat
+from controller.compat.keras_compat import PY_DATASETS
 from controller.data.epochs import InEpochs
 from controller.data.sampling import Sampler
 from controller.data.source import Source
@@ -18,7 +19,6 @@ from controller.engine.epochs_feed import EpochsFeed
 from controller.engine.feeds import Feed, make_feed
 from controller.engine.keras_step import KerasStep
 from controller.engine.passes import Pass, make_pass
-from controller.engine.py_datasets import PY_DATASETS
 from controller.engine.task_step import TaskStep
 from controller.errors import ConfigError
 from controller.interop.keras_task import KerasTask

@@ -56,6 +56,12 @@ class DatasetPosition:
                 "tf.random.stateless_* ops and no py_function, or a source and its map.",
                 inexact,
             )
+        elif tf_private.has_unseeded_shuffle(self._dataset):
+            _log.warning(
+                "The training pipeline has a shuffle with no seed. After a restart its later "
+                "epochs come in another order, so the weights will differ from an unbroken run's. "
+                "To resume exactly, give it a seed, or call keras.utils.set_random_seed first."
+            )
         return seen
 
     def save(self) -> dict[str, tf.Tensor]:

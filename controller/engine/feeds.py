@@ -275,7 +275,8 @@ class _PyDatasetFeed(Feed):
             _log.warning(
                 "The PyDataset or generator gives another batch for step %d than it did, so the "
                 "weights will differ from an unbroken run's. To resume exactly, keep its data as "
-                "it was, and draw from np.random or random, or seed each batch by epoch and index.",
+                "it was, put Keras's random layers in the model, and draw from np.random or "
+                "random, or seed each batch by epoch and index.",
                 step,
             )
 

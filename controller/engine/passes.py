@@ -9,12 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller.compat.keras_compat import PY_DATASETS
 from controller.data import pipelines
 from controller.data import source as sources
 from controller.data.source import Source
 from controller.engine.bad_input import Suspect
 from controller.engine.feeds import first_batch
-from controller.engine.py_datasets import PY_DATASETS, PyDatasetReader
+from controller.engine.py_datasets import PyDatasetReader
 
 _log = logging.getLogger("epicycle")
 

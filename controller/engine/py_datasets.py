@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-import tf_keras
 
 from controller.data import columns
 from controller.errors import ConfigError
@@ -16,7 +15,6 @@ from controller.support import generators
 
 _log = logging.getLogger("epicycle")
 
-PY_DATASETS = (keras.utils.PyDataset, tf_keras.utils.Sequence)
 _BEGINNING, _END = -1, -2
 
 

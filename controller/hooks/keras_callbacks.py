@@ -89,8 +89,8 @@ class KerasCallbacks(Hook, EvaluationWatcher):
         self._unsaved = [states.UnsavedAttributes(each) for each in self._callbacks]
         if self._per_step:
             _log.info(
-                "Each step returns to Python for the batch methods of %s, which costs about a "
-                "millisecond a step.",
+                "Each step returns to Python for the batch methods of %s, which slows a small "
+                "model.",
                 ", ".join(type(each).__name__ for each in self._per_step),
             )
 
@@ -185,7 +185,7 @@ class KerasCallbacks(Hook, EvaluationWatcher):
                     states.load(callback, saved[name])
 
     def _params(self, train_steps: int) -> dict[str, Any]:
-        epochs = self._epochs.after(train_steps - 1) + 1
+        epochs = self._epochs.begun_by(train_steps)
         return {"verbose": 0, "epochs": epochs, "steps": math.ceil(self._epochs.steps)}
 
     def _note_epoch(self, epoch: int, logs: dict[str, Any]) -> None:

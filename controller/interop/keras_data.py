@@ -10,8 +10,8 @@ import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
-import tf_keras
 
+from controller.compat.keras_compat import PY_DATASETS
 from controller.data.arrays import from_arrays
 from controller.data.epochs import InEpochs
 from controller.data.source import Source
@@ -19,8 +19,6 @@ from controller.errors import ConfigError
 from controller.interop import keras_batches
 from controller.support import checks
 from controller.task import InputContext
-
-_PY_DATASETS = (keras.utils.PyDataset, tf_keras.utils.Sequence)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +36,7 @@ def is_arrays(data: Any) -> bool:
 
 
 def is_py_dataset(data: Any) -> bool:
-    return isinstance(data, _PY_DATASETS)
+    return isinstance(data, PY_DATASETS)
 
 
 def is_generator(data: Any) -> bool:
@@ -49,7 +47,7 @@ def is_generator(data: Any) -> bool:
 def prepared(name: str, given: Any, split_off: float = 0) -> list[Any]:
     """Takes (x, y, sample_weight), or fewer. Returns the data, and the part split off, if any."""
     x, y, weights = keras.utils.unpack_x_y_sample_weight(given)
-    if isinstance(x, (tf.data.Dataset, *_PY_DATASETS, Iterator)):
+    if isinstance(x, (tf.data.Dataset, *PY_DATASETS, Iterator)):
         for argument, value in {"y": y, "sample_weight": weights}.items():
             if value is not None:
                 raise ConfigError(f"{name} yields whole batches, so leave out {argument}.")

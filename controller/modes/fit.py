@@ -78,7 +78,7 @@ class FitCall:
         later = [each for each in self._endings if each.step > after]
         for ending in later:
             fit = Fit.of(ending)
-            done = fit.epochs_begun_by(ending.step)
+            done = fit.epochs.begun_by(ending.step)
             if done <= given.initial_epoch < given.epochs:  # This call comes after that one.
                 continue
             # With fewer epochs it would have stopped just the same.
@@ -101,7 +101,7 @@ class FitCall:
         if ending is None:
             return self._resumed(newest)
         earlier = Fit.of(ending)
-        done = earlier.epochs_begun_by(ending.step)
+        done = earlier.epochs.begun_by(ending.step)
         if given.epochs <= (first := given.initial_epoch or done):
             raise self._too_few_epochs(done)
         fit = self._new_fit(newest.step, first, earlier.seed)
@@ -152,8 +152,8 @@ class FitCall:
     def _resumed(self, newest: Checkpoint) -> FitExperiment:
         given, earlier = self._given, Fit.of(newest)
         done = earlier.epochs.after(newest.step)
-        if given.epochs < earlier.epochs_begun_by(newest.step):
-            raise self._too_few_epochs(earlier.epochs_begun_by(newest.step))
+        if given.epochs < earlier.epochs.begun_by(newest.step):
+            raise self._too_few_epochs(earlier.epochs.begun_by(newest.step))
         if given.initial_epoch > done:
             raise ConfigError(
                 f"initial_epoch is {given.initial_epoch}, but the run in {self._directory} has "
@@ -193,7 +193,7 @@ class FitCall:
             logging.WARNING if changes or ending in self._returned_endings else logging.INFO,
             "This fit has already finished, after %d epochs in %s, so nothing was trained. The "
             "model has its weights. Raise epochs to go on, or change model_dir to start again.%s",
-            *(fit.epochs_begun_by(ending.step), self._directory),
+            *(fit.epochs.begun_by(ending.step), self._directory),
             "".join(f"\n  Changed since, with no effect: {each}" for each in changes.values()),
         )
         if keras_data.is_py_dataset(self._given.data["train"]) and not is_repeated:

@@ -19,6 +19,9 @@ class Epochs:
         """The epoch that the next step belongs to."""
         return self.first + (step - self.first_step) // self.steps
 
+    def begun_by(self, step: int) -> int:
+        return self.after(step - 1) + 1
+
     def start_of(self, epoch: int) -> int:
         return self.first_step + math.ceil((epoch - self.first) * self.steps)
 

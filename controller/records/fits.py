@@ -42,9 +42,6 @@ class Fit:
     def train_steps(self) -> int:
         return self.epochs.start_of(self.last_epoch)
 
-    def epochs_begun_by(self, step: int) -> int:
-        return self.epochs.after(step - 1) + 1
-
     def changes_to(self, settings: dict[str, str]) -> dict[str, str]:
         return {
             name: f"{name} was {self.settings[name]}, and is {settings[name]}"
