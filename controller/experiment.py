@@ -198,7 +198,8 @@ class Experiment:
     def _builder(self, replicas: Replicas) -> Builder:
         self.task.solver = self.solver  # Another Experiment may share the Task.
         sizes = self._batch_size, self._eval_batch_size, self.epoch
-        return Builder(self.task, replicas, self._sampler, self._seed, self._precision, *sizes)
+        settings = self.task, replicas, self._sampler, self._seed, self._precision, *sizes
+        return Builder(*settings, may_compile=bool(self._jit_compile) and replicas.count == 1)
 
     def _scorer(self, loader: ModelLoader) -> Scorer:
         return Scorer(loader, self.eval_splits, self.hooks.evaluation.eval_steps, self.objective)

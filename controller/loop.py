@@ -244,6 +244,7 @@ class _Loop:
         after_plateaus = hooks.plateau.multiplier if hooks.plateau.patience else None
         self._rate = Rate(trainer, run, progress, self._saver, after_plateaus)
         self._schedule = Schedule(hooks.cadences, clock)
+        run.timesheet.follow_input_wait(trainer.input_wait_secs)
         self._judged_revision = self._pruned_revision = -1
 
     def run(self, steps_per_loop: int, deadline: float) -> Result:

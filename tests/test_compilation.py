@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from controller.engine import compilation
 from tests import toy
 from tests.helpers import AS_BY_DEFAULT, assert_close, assert_identical, events, tensors
 
@@ -66,25 +65,6 @@ def test_loops_longer_and_shorter_than_a_block_give_the_same_weights(launch, set
 )
 def test_auto_says_why_it_is_off(launch, bindings, reason):
     assert f"XLA is off: {reason}" in launch("Experiment.train_steps = 1", *bindings).out
-
-
-@pytest.mark.parametrize(("shrink", "is_copied"), [(tf.sqrt, True), (tf.negative, False)])
-def test_an_update_with_a_root_reads_a_copy_and_gives_the_same(shrink, is_copied):
-    weight, count = tf.Variable(tf.zeros([40, 30])), tf.Variable(0)
-
-    def take_step(batch):
-        return tf.reduce_sum(weight.assign_sub(shrink(weight + batch)))
-
-    def outcome(step):
-        weight.assign(tf.ones([40, 30]))
-        compiled, batch = compilation.compiled(step), tf.constant(2.0)
-        program = compiled.experimental_get_compiler_ir(batch)(stage="optimized_hlo")
-        return float(compiled(batch)), weight.numpy().tobytes(), "f32[40,30]{1,0} copy(" in program
-
-    step = tf.function(take_step).get_concrete_function(tf.TensorSpec([]))
-    loss, after, copies = outcome(step)
-    assert not copies
-    assert outcome(compilation.with_vectorised_update(step, count)) == (loss, after, is_copied)
 
 
 def test_accumulation_compiles(launch):

@@ -46,6 +46,27 @@ def test_a_mixed_precision_variable_is_unwrapped():
     assert keras_private.without_autocast(layer.kernel) is used is not layer.kernel
 
 
+def test_variables_are_read_together_and_keep_their_values():
+    mirrored = tf.distribute.MirroredStrategy(["cpu:0", "cpu:1"])
+    with mirrored.scope():
+        variables = [tf.Variable(1.0)]
+    with tf.device("cpu:1"):
+        variables += [tf.Variable([2, 3])]
+    variables += [tf.Variable([[4.0]]), tf.Variable([5.0, 6.0])]
+    variables[3].scatter_add(tf.IndexedSlices([1.0], [0]))  # It is now updated in place.
+    values = tf_private.reader_of(variables)()
+    variables[3].scatter_add(tf.IndexedSlices([1.0], [0]))
+    for variable in variables[1:]:
+        variable.assign_add(tf.ones_like(variable))
+    assert [each.numpy().tolist() for each in values] == [1, [2, 3], [[4]], [6, 6]]
+
+
+def test_adagrad_shows_its_accumulator():
+    optimizer, weight = keras.optimizers.Adagrad(initial_accumulator_value=1.0), tf.Variable(0.0)
+    optimizer.apply([tf.constant(2.0)], [weight])
+    assert keras_private.adagrad_slot(optimizer, weight) == 5
+
+
 def test_an_iterator_goes_back_to_where_it_was_serialized():
     iterator = iter(tf.data.Dataset.range(9).shuffle(9))
     position = tf_private.serialize_iterator(iterator, exact=True)

@@ -145,7 +145,7 @@ class Diverging(toy.Toy):
 
     def build_model(self):
         model = super().build_model()
-        size = 2**21 if self._what == "large weight" else 1
+        size = 2**24 if self._what == "large weight" else 1
         model.spare = model.add_weight(shape=[size], initializer="zeros", trainable=False)
         model.mask = model.add_weight(shape=[1], initializer="zeros", trainable=False)
         model.mask.assign([-float("inf")])

@@ -34,6 +34,8 @@ def render(report: Mapping[str, Any]) -> str:
         for activity, secs in report["seconds"].items():
             steps = f"  ({report['steps_redone']:,} steps)" * (activity == "steps redone")
             lines.append(f"  {activity:<13}{describe_secs(secs):>9} {secs / total:>5.0%}{steps}")
+    if (share := report["input_wait_share"]) is not None:
+        lines.append(f"Training spent {share:.0%} of its time waiting for input.")
     return "\n".join(lines)
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -19,7 +20,11 @@ STATEFUL_RANDOM_OPS = frozenset(
         "TruncatedNormal",
     }
 )
+_ROW_WRITING_OPS = ("ResourceScatter", "ResourceSparseApply")
+_READING_OPS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 _ADDING_OPS = ("Add", "AddN", "AddV2", "Cast", "Identity")
+
+_known_ops: MutableMapping[tf.Graph, tuple[set[str], set[str]]] = weakref.WeakKeyDictionary()
 
 
 def traced_when_called(function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
@@ -31,12 +36,20 @@ def traced_when_called(function: Callable[..., Any], *specs: Any) -> Callable[..
 
 def ops_in(*concrete_functions: Any) -> set[str]:
     """The types of op that the functions run, including in the functions that they call."""
-    ops: set[str] = set()
-    for function in concrete_functions:
+    return set().union(*(ops for each in concrete_functions for ops in own_and_called_ops(each)))
+
+
+def own_and_called_ops(function: Any) -> tuple[set[str], set[str]]:
+    if function.graph not in _known_ops:
         graph = function.graph.as_graph_def()
-        ops.update(node.op for node in graph.node)
-        ops.update(node.op for called in graph.library.function for node in called.node_def)
-    return ops
+        called = {node.op for each in graph.library.function for node in each.node_def}
+        _known_ops[function.graph] = {node.op for node in graph.node}, called
+    return _known_ops[function.graph]
+
+
+def has_recurrence(function: Any) -> bool:
+    """Whether it keeps values from each turn of a loop, as a gradient through that loop does."""
+    return any(op.startswith("TensorList") for op in ops_in(function))
 
 
 def sources_of(tensor: Any, candidates: Sequence[Any]) -> list[int]:
@@ -77,6 +90,21 @@ def multiplications_in(function: Any, batch_size: int) -> float:
             # The three sizes of an m x k by k x n product multiply to (m k n) squared.
             total += math.sqrt(math.prod(n or batch_size for shape in shapes for n in shape))
     return total
+
+
+def elements_updated(function: Any) -> tuple[int, int]:
+    """Of its trainable variables: those that it writes whole, and those that it writes by row."""
+    inside = {id(handle): placeholder for handle, placeholder in function.graph.captures}
+    whole = by_row = 0
+    for variable in function.trainable_variables:
+        placeholder = inside.get(id(getattr(variable, "handle", None)))
+        uses = [op.type for op in placeholder.consumers()] if placeholder is not None else []
+        writes = [use for use in uses if not use.startswith(_READING_OPS)]
+        if any(not use.startswith(_ROW_WRITING_OPS) for use in writes):
+            whole += variable.shape.num_elements() or 0
+        elif writes:
+            by_row += variable.shape.num_elements() or 0
+    return whole, by_row
 
 
 def is_being_traced(tensor: tf.Tensor) -> bool:

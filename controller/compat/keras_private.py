@@ -151,6 +151,10 @@ def adam_slots(optimizer: Any, variable: tf.Variable) -> tuple[tf.Variable, tf.V
     return optimizer._momentums[index].value, optimizer._velocities[index].value
 
 
+def adagrad_slot(optimizer: Any, variable: tf.Variable) -> tf.Variable:
+    return optimizer._accumulators[optimizer._get_variable_index(variable)].value
+
+
 def configured_learning_rate(optimizer: Any) -> Any:
     """A variable, a schedule or a function. tf_keras's public property lags a step behind."""
     hyperparameters = getattr(optimizer, "_hyper", None)

@@ -1,8 +1,9 @@
 """Every use of TensorFlow's private API. tests/test_private_apis.py guards them."""
 
+import collections
 import contextlib
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context as eager_context
+from tensorflow.python.eager import execute
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import nested_structure_coder
@@ -132,6 +134,31 @@ def variables_used_by(function: Any, *, written: bool = False) -> list[tf.Variab
         if handle.dtype == tf.resource and id(placeholder) not in skipped
     )
     return [variable for variable in found if variable is not None]
+
+
+def reader_of(variables: Iterable[tf.Variable]) -> Callable[[], list[tf.Tensor]]:
+    """Reads them eagerly, in one op a device. Each value shares its buffer until the next write."""
+    listed, by_device = list(variables), collections.defaultdict(list)
+    for place, variable in enumerate(listed):
+        if type(variable) is resource_variable_ops.ResourceVariable:
+            by_device[variable.device].append(place)
+    calls = [
+        (device, places, [listed[n].handle for n in places], [listed[n].dtype for n in places])
+        for device, places in by_device.items()
+    ]
+
+    def read() -> list[tf.Tensor]:
+        values: dict[int, tf.Tensor] = {}
+        for device, places, handles, dtypes in calls:
+            attrs = ("N", len(places), "dtypes", [dtype.as_datatype_enum for dtype in dtypes])
+            with tf.device(device):
+                found = execute.execute(
+                    b"_ReadVariablesOp", len(places), handles, attrs, eager_context.context()
+                )
+            values.update(zip(places, found, strict=True))
+        return [values[n] if n in values else each.read_value() for n, each in enumerate(listed)]
+
+    return read
 
 
 def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:

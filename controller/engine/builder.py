@@ -39,6 +39,7 @@ class Builder:
     eval_batch_size: int
     epoch: Epoch
     data: DataRecord = dataclasses.field(default_factory=DataRecord)
+    may_compile: bool = False  # Whether evaluation may use XLA.
     first_step: int = 0  # After which the training data begins.
 
     def inputs(self, split: str) -> Any:

@@ -6,18 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import graphs
+from controller.compat import graphs, lookups
 from controller.support import checks, native_logs
 
 # On a CPU, XLA's kernels for these are slower than TensorFlow's, or skip their checks.
-_UNSUITED_OPS = re.compile(
-    "Conv|Pool|Resize|RNN|LSTM|GRU|TensorList|ResourceGather|Scatter|Segment|TopK|Assert|CheckNum"
-)
+_UNSUITED_OPS = re.compile("Conv|Pool|Resize|RNN|LSTM|GRU|TopK|Unique|Assert|CheckNum")
 # Beyond these a step's time goes into arithmetic, and no longer into the overhead that XLA removes.
 _MAX_WEIGHTS = 1 << 20
 _MAX_MULTIPLICATIONS = 1 << 27
-_ROOT_OPS = re.compile("Sqrt|Rsqrt|ResourceApply(Ada|.*RMSProp)")
-_BLOCK_WORK, _MAX_BLOCK_STEPS = 1 << 33, 256
+_MAX_TABLE_WEIGHTS = 1 << 24  # Those of which a step touches a few rows.
+_MAX_VARIABLES = 1000  # With slots. The time to compile grows faster than their number.
 
 
 class Mode(enum.StrEnum):
@@ -36,15 +34,20 @@ def checked(setting: Any) -> Any:
 
 def why_unsuited(step: Any, batch_spec: Any, batch_size: int) -> str | None:
     """None for a small dense step on a CPU, which is where XLA is known to help."""
-    if any(device.device_type != "CPU" for device in tf.config.get_visible_devices()):
+    if not is_on_cpu():
         return "it is chosen unasked only on a CPU"
-    if ops := sorted(filter(_UNSUITED_OPS.search, graphs.ops_in(step))):
+    if ops := sorted(
+        {*filter(_UNSUITED_OPS.search, graphs.ops_in(step)), *lookups.unchecked_in(step)}
+    ):
         return f"the step has {ops[0]}, which is better run without it"
     for spec in tf.nest.flatten(batch_spec):
         if not (isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined()):
             return "the examples vary in shape"
+    weights, in_tables = graphs.elements_updated(step)
     if (
-        _weights_of(step) > _MAX_WEIGHTS
+        weights > _MAX_WEIGHTS
+        or in_tables > _MAX_TABLE_WEIGHTS
+        or len(step.variables) > _MAX_VARIABLES
         or graphs.multiplications_in(step, batch_size) > _MAX_MULTIPLICATIONS
     ):
         return "the step is large"
@@ -78,32 +81,6 @@ def why_uncompilable(step: Any, sample: Any) -> str | None:
     return None
 
 
-def steps_in_block(step: Any, batch_size: int) -> int:
-    """Few enough to take well under a second, since a stop has to wait for them."""
-    work = graphs.multiplications_in(step, batch_size) + 64 * (_weights_of(step) + 64 * batch_size)
-    return int(min(max(_BLOCK_WORK // work, 1), _MAX_BLOCK_STEPS))
-
-
-def with_vectorised_update(step: Any, count: tf.Variable) -> Any:
-    """Has XLA compute each new weight from a copy of the old one. The result is the same.
-
-    Its CPU kernels go an element at a time where the output is also an input. For Adam's square
-    root and division that costs more than the copy does. For SGD it does not.
-    """
-    operations = step.graph.get_operations()
-    if not any(_ROOT_OPS.match(op.type) and op.inputs[-1].shape.rank for op in operations):
-        return step
-
-    def update(batch: Any) -> tf.Tensor:
-        # A use that need not come before the update keeps the old value alive beside the new.
-        corners = [tf.reshape(weight, [-1])[:1] for weight in step.trainable_variables]
-        loss = step(batch)
-        of_old = sum(tf.cast(tf.reduce_sum(corner), loss.dtype) for corner in corners)
-        return tf.where(count >= 0, loss, of_old)  # Always so, but XLA cannot tell.
-
-    return update
-
-
 def skip_announcement() -> None:
     """XLA prints a line on its first compilation, whatever the log level."""
     with native_logs.held_back():
@@ -114,8 +91,8 @@ def _is_dense_number(leaf: Any) -> bool:
     return isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string
 
 
-def _weights_of(step: Any) -> int:
-    return sum(variable.shape.num_elements() or 0 for variable in step.trainable_variables)
+def is_on_cpu() -> bool:
+    return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
 
 
 def compiled(function: Any) -> Any:

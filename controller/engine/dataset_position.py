@@ -24,6 +24,8 @@ class DatasetPosition:
         self._iterator_key, self._outline_key = f"{prefix}/iterator", f"{prefix}/outline"
         self._behind_key = f"{prefix}/batches_behind"
         self._dataset = pipelines.on_its_own_threads(pipelines.started_late(dataset.repeat()))
+        self._ops = graphs.ops_in(*tf_private.functions_in(self._dataset))
+        self.reads_variables = not self._ops.isdisjoint(("ReadVariableOp", "ResourceGather"))
         self._shuffles = pipelines.Shuffles(dataset)
         self._shuffle_keys = [f"{prefix}/shuffles/{n}" for n in range(len(self._shuffles))]
         self.iterator = iter(self._dataset)
@@ -37,7 +39,7 @@ class DatasetPosition:
         """Lets `look` read from the start, and warns once if a restart would not be exact."""
         probe = iter(self._dataset)
         seen = look(probe)
-        ops = graphs.ops_in(*tf_private.functions_in(self._dataset))
+        ops = self._ops
         lost = self._evidently_unsaveable(ops) or _why_unsaveable(probe, exact=False)
         inexact = ", ".join(sorted(ops & _UNSAVEABLE_OPS))
         inexact = inexact or lost or _why_unsaveable(probe, exact=True) or ""

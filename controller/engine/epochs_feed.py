@@ -9,7 +9,8 @@ import tensorflow as tf
 from controller.data import source as sources
 from controller.data.epochs import InEpochs
 from controller.engine.bad_input import Suspect
-from controller.engine.feeds import Feed, TakeStep, while_going
+from controller.engine.blocks import TakeStep, while_going
+from controller.engine.feeds import Feed
 
 _STEPS_DRAWN_AT_ONCE = 256
 
@@ -17,7 +18,7 @@ _STEPS_DRAWN_AT_ONCE = 256
 class EpochsFeed(Feed):
     """Its position is the step, so there is nothing to save."""
 
-    can_hang = False
+    can_hang, can_seek = False, True
 
     def __init__(self, epochs: InEpochs, first_step: int) -> None:
         super().__init__(epochs.batch_size)
@@ -38,7 +39,8 @@ class EpochsFeed(Feed):
             indices = epochs.indices(batch, count)
 
             def run_step(n: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                return n + 1, take_step(epochs.read(indices[n * size : (n + 1) * size]))
+                rows = self.wait.timed(lambda: epochs.read(indices[n * size : (n + 1) * size]))
+                return n + 1, take_step(rows)
 
             taken, go_on = while_going(tf.constant(0, tf.int64), count, run_step)
             return first + taken, go_on

@@ -1,32 +1,31 @@
 """The Orbit evaluator for one split of a Task."""
 
 import contextlib
+import functools
 import itertools
 import math
-import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import graphs, keras_compat, tf_private
+from controller.compat import keras_compat, lookups, tf_private
 from controller.compat.variables import handles_of, tf_variable
 from controller.engine import bad_input, read_errors
 from controller.engine.eval_progress import EvalProgress
 from controller.engine.keras_step import KerasTally, call_as_fit_does
-from controller.engine.passes import MemoryPass, Pass
+from controller.engine.passes import Pass
 from controller.engine.rollback import Rollback
+from controller.engine.spans import make_spans
 from controller.engine.tally import Tally
 from controller.errors import ConfigError
 from controller.interop.keras_task import KerasTask
-from controller.policy.cadence import StepRate
 from controller.runners.base import EvaluationWatcher, Evaluator
 from controller.runners.summaries import SummaryGate
 from controller.solver import steps, weighted
 from controller.support.abandoning import Abandoned, Caller
 from controller.task import Task, overrides
 
-_SPAN_SECS = 0.1  # A stop waits for the span of batches that is being scored.
 _NOBODY = EvaluationWatcher()
 
 
@@ -44,6 +43,8 @@ class TaskEvaluator(Evaluator):
         spared: Collection[int],
         as_scored: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
         watcher: EvaluationWatcher | None = None,
+        *,
+        may_compile: bool = False,
     ) -> None:
         """Whatever scoring does to variables other than `spared` and its own metrics is undone."""
         self._task, self._model, self._batches, self._as_scored = task, model, batches, as_scored
@@ -67,11 +68,10 @@ class TaskEvaluator(Evaluator):
             zeroed=keras_compat.recurrent_states(model),
             reset=[tf_variable(v) for each in model.metrics for v in each.variables if is_keras],
         )
+        self._aggregate: Any = None
         self._caller, self._spans = Caller(), None
-        if isinstance(batches, MemoryPass) and not (
-            self._aggregates or self._watcher.watches_batches
-        ):
-            self._spans = _Spans(batches, self._score_batch)
+        if not (self._aggregates or self._watcher.watches_batches):
+            self._spans = make_spans(batches, self._score_batch, may_compile=may_compile)
 
     def try_one_batch(self, eval_steps: int | None) -> dict[str, float]:
         if self._batches.is_endless and eval_steps is None:
@@ -104,7 +104,7 @@ class TaskEvaluator(Evaluator):
                 )
             except Abandoned:
                 return None
-            if metrics is not None and step is not None:
+            if step is not None:
                 watcher.after_evaluation(step, metrics)
                 if lasts:
                     undo.pop_all()
@@ -116,60 +116,72 @@ class TaskEvaluator(Evaluator):
         record_at: int | None,
         should_stop: Callable[[], bool],
         watcher: EvaluationWatcher,
-    ) -> dict[str, float] | None:
-        self._tally.reset()
-        known = [count for count in (num_steps, self._batches.num_batches) if count]
-        self._progress.start(min(known, default=None))
+    ) -> dict[str, float]:
+        """Raises Abandoned."""
         if record_at is not None:
             self.summaries.step.assign(record_at)
             self.summaries.record_at(record_at)
-        aggregate, is_recording = None, True
-        for numbers, batch in self._calls(num_steps, should_stop):
-            if numbers.start and should_stop():
-                return None
-            watcher.before_test_batch(numbers.start)
+        one_by_one = functools.partial(self._score_each, num_steps, should_stop, watcher)
+        if not (spans := self._spans):
+            self._follow(one_by_one(), num_steps)
+        else:
+            # Only a batch by itself, and without XLA, shows what is wrong with it.
             try:
-                logs = self._spans.score(numbers) if self._spans else self._score_batch(batch)
+                self._follow(spans.score(num_steps, should_stop), num_steps)
             except tf.errors.OpError:
-                for number in numbers:
-                    self._explain(self._batches.suspect(number, batch))
+                self._follow(one_by_one(), num_steps)
                 raise
-            finally:
-                if is_recording:  # Only the first batch writes summaries.
-                    is_recording = False
-                    self.summaries.close()
-            aggregate = self._aggregate(aggregate, logs)
-            if watcher.watches_batches:
-                watcher.after_test_batch(numbers.start, self._tally.results())
-            self._progress.reach(numbers.stop)
-            self.batches_scored += len(numbers)
-        self._progress.finish()
+            are_finite = all(map(math.isfinite, self._tally.means().values()))
+            if spans.is_compiled and (spans.saw_bad_id or not are_finite):
+                self._follow(one_by_one(), num_steps)
         metrics = self._tally.results()
         if self._aggregates:
+            aggregate, self._aggregate = self._aggregate, None
             metrics |= self._tally.flattened(
                 self._task.reduce_aggregated_logs(aggregate, record_at)
             )
         return metrics
 
-    def _calls(
-        self, num_steps: int | None, should_stop: Callable[[], bool]
-    ) -> Iterator[tuple[range, Any]]:
-        """The numbers of the batches to score in each call, and the batch if it is not a span."""
-        if self._spans:
-            yield from ((span, None) for span in self._spans.cut(num_steps))
-            return
+    def _follow(self, counts: Iterator[int], num_steps: int | None) -> None:
+        self._tally.reset()
+        known = [count for count in (num_steps, self._batches.num_batches) if count]
+        self._progress.start(min(known, default=None))
+        before = self.batches_scored
+        try:
+            for count in counts:
+                if count == 1:  # Only the first batch writes summaries.
+                    self.summaries.close()
+                self._progress.reach(count)
+                self.batches_scored = before + count
+        finally:
+            self.summaries.close()
+        self._progress.finish()
+
+    def _score_each(
+        self, num_steps: int | None, should_stop: Callable[[], bool], watcher: EvaluationWatcher
+    ) -> Iterator[int]:
+        self._aggregate = None
         # Its pipeline is closed on the caller's thread too, since that waits for the read ahead.
         batches = itertools.islice(self._batches, num_steps)
         for number in itertools.count():
             if (batch := self._caller.call(lambda: next(batches, None), should_stop)) is None:
                 return
-            yield range(number, number + 1), batch
+            if number and should_stop():
+                raise Abandoned
+            watcher.before_test_batch(number)
+            try:
+                logs, _ = self._score_batch(batch)
+            except tf.errors.OpError:
+                self._explain(self._batches.suspect(number, batch))
+                raise
+            if self._aggregates:
+                self._aggregate = self._task.aggregate_logs(self._aggregate, logs)
+            if watcher.watches_batches:
+                watcher.after_test_batch(number, self._tally.results())
+            yield number + 1
 
     def _explain(self, suspect: bad_input.Suspect) -> None:
         bad_input.explain(self._score_batch, suspect, self._model, self._batches.sample)
-
-    def _aggregate(self, aggregate: Any, logs: Any) -> Any:
-        return self._task.aggregate_logs(aggregate, logs) if self._aggregates else None
 
     def _trace_batch(self, inputs: Any) -> Any:
         def step(batch: Any) -> Any:
@@ -181,31 +193,4 @@ class TaskEvaluator(Evaluator):
             with weighted.collecting() as ratios:
                 logs = step(inputs)
         self._tally.add(logs, ratios, steps.count_examples(inputs))
-        return logs if self._aggregates else None
-
-
-class _Spans:
-    """Scores many batches in one call, since a small batch takes less time than a call does."""
-
-    def __init__(self, batches: MemoryPass, score_batch: Any) -> None:
-        def score(number: tf.Tensor) -> list[tf.Tensor]:
-            score_batch(batches.read(number))
-            return [number + 1]
-
-        def score_span(start: tf.Tensor, stop: tf.Tensor) -> None:
-            tf.while_loop(lambda number: number < stop, score, [start], parallel_iterations=1)
-
-        self._score = graphs.traced_when_called(score_span, *[tf.TensorSpec([], tf.int64)] * 2)
-        self._num_batches, self._rate = batches.num_batches, StepRate()
-
-    def cut(self, num_steps: int | None) -> Iterator[range]:
-        """The first span is one batch."""
-        start, stop, end = 0, 1, min(self._num_batches, num_steps or self._num_batches)
-        while start < end:
-            yield range(start, stop)
-            start, stop = stop, min(stop + self._rate.steps_in(_SPAN_SECS), end)
-
-    def score(self, span: range) -> Any:
-        began = time.monotonic()
-        self._score(tf.constant(span.start, tf.int64), tf.constant(span.stop, tf.int64))
-        self._rate.measure(len(span), time.monotonic() - began)
+        return logs if self._aggregates else None, lookups.ids_are_in_range()

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,9 @@ from controller.checkpoints.tensors import TensorReader
 from controller.data.pipelines import Stream
 from controller.data.sampling import Sampler
 from controller.data.source import Source, is_in_memory, is_in_tensors, order_of
-from controller.engine import compilation, read_errors
+from controller.engine import blocks, read_errors
 from controller.engine.bad_input import Suspect
+from controller.engine.blocks import Blocks, Outcome, TakeStep, while_going
 from controller.engine.dataset_position import DatasetPosition
 from controller.engine.input_wait import InputWait
 from controller.engine.py_datasets import PyDatasetReader
@@ -28,10 +29,7 @@ from controller.task import InputContext
 
 _log = logging.getLogger("epicycle")
 
-# Takes a batch, and returns whether the loop may go on.
-TakeStep = Callable[[Any], tf.Tensor]
-
-_BLOCK_BYTES, _MAX_BLOCK_STEPS = 8 << 20, 256
+_MAX_BATCHES_READ_AT_ONCE = 32  # A pipeline gets no further ahead than its prefetch meanwhile.
 _BYTES_TO_DRAW = 64  # For each example: its position, its seed and the shuffle's working.
 
 
@@ -41,6 +39,8 @@ class Feed:
     sample: Any  # The first batch.
     iterator: tf.data.Iterator | None = None  # Passed to the traced loop, so it can be replaced.
     can_hang = True
+    can_seek = False
+    gives_blocks = False  # Whether `compiled_loop` can be used.
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size, self.wait = batch_size, InputWait()
@@ -49,8 +49,41 @@ class Feed:
         read = functools.partial(self._next, iterator)
         while_going(step, end, lambda step: (step + 1, self.wait.trace_step(read, take_step)))
 
+    def compiled_loop(
+        self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep, pace: Blocks
+    ) -> None:
+        """Like `loop`. A batch that is not of the first one's size is taken without XLA."""
+        size = min(blocks.steps_that_fit(self.sample), _MAX_BATCHES_READ_AT_ONCE)
+        take_steps = blocks.compiled_steps(take_step)
+
+        def take_all(read: blocks.Read) -> Outcome:
+            taken, go_on = take_steps(read.block, read.length)
+            last = blocks.batch_in(read.block, tf.maximum(taken - 1, 0))
+            if not blocks.may_vary(self.spec):
+                self._note_taken(last)
+                return taken, go_on
+            # Noted in one place, or TensorFlow would take both to have one shape.
+            takes_odd = go_on & read.odd.has_value()
+            last = self._note_taken(tf.cond(takes_odd, read.odd.get_value, lambda: last))
+            return tf.cond(takes_odd, lambda: (taken + 1, take_step(last)), lambda: (taken, go_on))
+
+        def take_block(first: tf.Tensor, count: tf.Tensor) -> Outcome:
+            arguments = iterator, self.sample, count, size, pace.is_halted
+            return self.wait.trace_step(lambda: blocks.read(*arguments), take_all)
+
+        pace.loop(step, end, take_block, size)
+
     def _next(self, iterator: Any) -> Any:
-        return next(iterator)
+        return self._note_taken(next(iterator))
+
+    def _note_taken(self, batch: Any) -> Any:
+        return batch
+
+    def seek(self, step: int) -> None:
+        """If it `can_seek`."""
+
+    def name_unreadable(self, step: int) -> None:
+        """Raises an error that names a bad example which was being read ahead of `step`."""
 
     def snapshot(self, step: int, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
         return {}
@@ -102,6 +135,8 @@ def first_batch(iterator: tf.data.Iterator, split: str) -> Any:
 class _SourceFeed(Feed):
     """Its position is the step, so there is nothing to save."""
 
+    can_seek = gives_blocks = True
+
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream.batch_size)
         self._stream = stream
@@ -123,55 +158,39 @@ class BlockFeed(_SourceFeed):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self.spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, self.sample)
-        batch_bytes = sum(leaf.numpy().nbytes for leaf in tf.nest.flatten(self.sample))
-        self._block_steps = min(max(_BLOCK_BYTES // max(batch_bytes, 1), 1), _MAX_BLOCK_STEPS)
+        self._block_steps = blocks.steps_that_fit(self.sample)
 
     def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
-        def run_block(first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def take_block(first: tf.Tensor) -> Outcome:
             count = tf.minimum(end - first, self._block_steps)
             block = tf.nest.map_structure(
                 lambda rows, spec: tf.reshape(rows, [count, *spec.shape]),
-                self._stream.read(first, count),
+                self.wait.timed(lambda: self._stream.read(first, count)),
                 self.spec,
             )
-
-            def run_step(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                return index + 1, take_step(tf.nest.map_structure(lambda rows: rows[index], block))
-
-            taken, go_on = while_going(tf.constant(0, tf.int64), count, run_step)
+            taken, go_on = blocks.take_steps(block, count, take_step)
             return first + taken, go_on
 
-        while_going(step, end, run_block)
+        while_going(step, end, take_block)
 
     def compiled_loop(
-        self,
-        step: tf.Tensor,
-        end: tf.Tensor,
-        take_step: TakeStep,
-        is_halted: tf.Variable,
-        block_steps: int,
+        self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep, pace: Blocks
     ) -> None:
-        """Like `loop`, with each block of steps in one call to XLA."""
         stream, is_gathered_in_xla = self._stream, is_in_tensors(self._stream.source)
-        block_steps = block_steps if is_gathered_in_xla else min(block_steps, self._block_steps)
+        size = blocks.MAX_STEPS if is_gathered_in_xla else self._block_steps
+        take_steps = blocks.compiled_steps(
+            lambda part: take_step(stream.gather(part) if is_gathered_in_xla else part)
+        )
 
-        @compilation.compiled
-        def run_steps(block: Any, count: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            def run_step(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                part = tf.nest.map_structure(lambda rows: rows[index], block)
-                return index + 1, take_step(stream.gather(part) if is_gathered_in_xla else part)
+        def read(first: tf.Tensor, count: tf.Tensor) -> Any:
+            ids = tf.pad(stream.ids(first, count), [[0, size - count], [0, 0]])
+            ids = tf.ensure_shape(ids, [size, self.batch_size])
+            return ids if is_gathered_in_xla else stream.gather(ids)
 
-            return while_going(tf.constant(0, tf.int64), count, run_step)
+        def take_block(first: tf.Tensor, count: tf.Tensor) -> Outcome:
+            return take_steps(self.wait.timed(lambda: read(first, count)), count)
 
-        def run_block(first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            count = tf.minimum(end - first, block_steps)
-            # Padded, so that one compiled program serves every loop length.
-            ids = tf.pad(stream.ids(first, count), [[0, block_steps - count], [0, 0]])
-            ids = tf.ensure_shape(ids, [block_steps, self.batch_size])
-            taken, go_on = run_steps(ids if is_gathered_in_xla else stream.gather(ids), count)
-            return first + taken, go_on & ~is_halted
-
-        while_going(step, end, run_block)
+        pace.loop(step, end, take_block, size)
 
 
 class _StreamFeed(_SourceFeed):
@@ -179,12 +198,16 @@ class _StreamFeed(_SourceFeed):
 
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
-        self._seek(0)
+        self.seek(0)
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
-        self._seek(step)
+        self.seek(step)
 
-    def _seek(self, step: int) -> None:
+    def name_unreadable(self, step: int) -> None:
+        for ahead in range(_MAX_BATCHES_READ_AT_ONCE):
+            self._stream.read(step + ahead, 1)
+
+    def seek(self, step: int) -> None:
         batches = self._stream.batches(step)
         self.spec, self.iterator = batches.element_spec, iter(batches)
 
@@ -197,6 +220,7 @@ class _DatasetFeed(Feed):
         self._began_afresh_at = first_step  # The step, or -1 once it has taken up a saved position.
         self._position = DatasetPosition(dataset, context.shard_index)
         self.spec = dataset.element_spec
+        self.gives_blocks = not self._position.reads_variables  # Which a step may change.
         self.sample = self._position.probe(lambda iterator: first_batch(iterator, "train"))
         self.iterator = self._position.iterator
         with tf.device("cpu:0"):  # A pipeline cannot go back to a batch that a step failed on.
@@ -217,8 +241,7 @@ class _DatasetFeed(Feed):
         batch = tf.nest.pack_sequence_as(like, leaves, expand_composites=True)
         yield Suspect(batch, f"the training batch at about step {max(step, 1)}")
 
-    def _next(self, iterator: Any) -> Any:
-        batch = next(iterator)
+    def _note_taken(self, batch: Any) -> Any:
         pairs = zip(self._last, tf.nest.flatten(batch, expand_composites=True), strict=True)
         kept = [last.assign(leaf, read_value=False) for last, leaf in pairs if last is not None]
         with tf.control_dependencies(kept):
@@ -315,15 +338,3 @@ def _require_room(stream: Stream) -> None:
             f"machine has {memory / 1e9:,.0f}. Lower Experiment.batch_size.",
             setting="Experiment.batch_size",
         )
-
-
-def while_going(
-    start: tf.Tensor, end: tf.Tensor, body: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Runs `body`, which returns the next position and whether to go on."""
-    return tf.while_loop(
-        lambda position, go_on: (position < end) & go_on,
-        lambda position, _: tuple(body(position)),
-        (start, tf.constant(True)),
-        parallel_iterations=1,
-    )

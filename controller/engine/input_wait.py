@@ -1,4 +1,4 @@
-"""Lets a stop leave a training loop that waits for a batch, with the last step whole."""
+"""Times a loop's wait for batches, and lets a stop leave it, with the last step whole."""
 
 import contextlib
 import logging
@@ -14,6 +14,7 @@ from controller.support.abandoning import Abandoned, Caller
 _log = logging.getLogger("epicycle")
 
 _Result = TypeVar("_Result")
+GiveUp = Callable[[], bool]
 _PATIENCE_SECS = 5.0
 
 
@@ -21,6 +22,7 @@ class InputWait:
     """A loop that was left stays stuck on its thread, and fails if its batch does come.
 
     Attributes:
+      secs: In all, so far.
       was_left: Then TensorFlow's threads may all be stuck, and only eager ops are sure to run.
     """
 
@@ -28,6 +30,7 @@ class InputWait:
         self.was_left = False
         self._caller, self._hurried_at = Caller(), math.inf
         with tf.device("cpu:0"):
+            self.secs = tf.Variable(0.0, dtype=tf.float64, trainable=False)
             self._is_waiting = tf.Variable(False, trainable=False)
             self._may_step = tf.Variable(True, trainable=False)
 
@@ -42,31 +45,40 @@ class InputWait:
         self._hurried_at = math.inf
         self._may_step.assign(True)
 
+    def timed(self, read: Callable[[], _Result]) -> _Result:
+        """Call it while tracing."""
+        with tf.control_dependencies([began := tf.timestamp()]):
+            batch = read()
+        with tf.control_dependencies(_leaves(batch)):
+            self.secs.assign_add(tf.timestamp() - began, read_value=False)
+        return batch
+
     def trace_step(self, read: Callable[[], Any], take_step: Callable[[Any], _Result]) -> _Result:
         with tf.control_dependencies([self._is_waiting.assign(True, read_value=False)]):
-            batch = read()
-        leaves = tf.nest.flatten(batch, expand_composites=True)
-        with tf.control_dependencies([leaf for leaf in leaves if leaf is not None]):
+            batch = self.timed(read)
+        with tf.control_dependencies(_leaves(batch)):
             has_come = self._is_waiting.assign(False, read_value=False)
         with tf.control_dependencies([has_come]):
             may_step = tf.raw_ops.Assert(condition=self._may_step.read_value(), data=["left"])
         with tf.control_dependencies([may_step]):
             return take_step(batch)
 
-    def run_loop(self, loop: Callable[[], _Result]) -> _Result:
-        """Raises Abandoned."""
+    def run_loop(self, loop: Callable[[], _Result], give_up: GiveUp | None = None) -> _Result:
+        """Raises Abandoned. By default it gives up some seconds after `hurry`."""
         try:
-            return self._caller.call(loop, self._leave_loop)
+            return self._caller.call(
+                loop, lambda: (give_up or self._is_overdue)() and self._leave()
+            )
         except tf.errors.InvalidArgumentError as error:
             if self._may_step:
                 raise
             self.was_left = True  # Its batch came just as it was being left.
             raise Abandoned from error
 
-    def ask_pipeline(self, function: Callable[[], _Result]) -> _Result:
+    def ask_pipeline(self, ask: Callable[[], _Result], give_up: GiveUp | None = None) -> _Result:
         """Raises Abandoned. A pipeline does not answer while its read ahead hangs."""
         began = time.monotonic()
-        return self._caller.call(function, lambda: self._is_overdue(since=began))
+        return self._caller.call(ask, give_up or (lambda: self._is_overdue(since=began)))
 
     def let_go(self, drop_pipeline: Callable[[], None]) -> None:
         """Dropping an iterator waits for its read ahead, too."""
@@ -77,15 +89,20 @@ class InputWait:
     def _is_overdue(self, since: float = -math.inf) -> bool:
         return time.monotonic() - max(since, self._hurried_at) > _PATIENCE_SECS
 
-    def _leave_loop(self) -> bool:
-        if not (self._is_overdue() and self._is_waiting):
+    def _leave(self) -> bool:
+        if not self._is_waiting:
             return False
         # The loop says that its batch has come, and then reads this: one sees the other's write.
         self._may_step.assign(False)
         if not self._is_waiting:
             return False
-        _log.warning(
-            "The training data gave no batch in %g s. Stopping without it.", _PATIENCE_SECS
-        )
+        if self.is_hurried:
+            _log.warning(
+                "The training data gave no batch in %g s. Stopping without it.", _PATIENCE_SECS
+            )
         self.was_left = True
         return True
+
+
+def _leaves(batch: Any) -> list[tf.Tensor]:
+    return [leaf for leaf in tf.nest.flatten(batch, expand_composites=True) if leaf is not None]

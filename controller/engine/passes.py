@@ -59,7 +59,7 @@ def make_pass(split: str, inputs: Any, batch_size: int) -> Pass:
     if isinstance(inputs, PY_DATASETS):
         return _PyDatasetPass(split, inputs, batch_size)
     is_in_memory = isinstance(inputs, Source) and sources.is_in_memory(inputs)
-    return (MemoryPass if is_in_memory else _PipelinePass)(split, inputs, batch_size)
+    return (MemoryPass if is_in_memory else PipelinePass)(split, inputs, batch_size)
 
 
 class MemoryPass(Pass):
@@ -83,7 +83,7 @@ class MemoryPass(Pass):
             return sources.gather(self._source, self._ids[start : start + self.batch_size])
 
 
-class _PipelinePass(Pass):
+class PipelinePass(Pass):
     def __init__(self, split: str, inputs: Source | tf.data.Dataset, batch_size: int) -> None:
         self.split, self.batch_size = split, batch_size
         if isinstance(inputs, Source):
@@ -95,10 +95,14 @@ class _PipelinePass(Pass):
         self.is_endless = size == tf.data.INFINITE_CARDINALITY
         self.num_batches = size if size >= 0 else None
 
-    def __iter__(self) -> Iterator[Any]:
-        """If an example cannot be read, the error names it."""
+    def start(self) -> tf.data.Iterator:
         self._shuffles.rewind()  # Or a score would depend on how many passes came before.
         self._left.append(iterator := iter(self._dataset))
+        return iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        """If an example cannot be read, the error names it."""
+        iterator = self.start()
         for number in itertools.count():
             try:
                 batch = next(iterator, None) if number else first_batch(iterator, self.split)

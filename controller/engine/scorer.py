@@ -76,6 +76,7 @@ class Scorer:
                         self._spared(training),
                         trainer.as_scored if trainer else contextlib.nullcontext,
                         watcher,
+                        may_compile=self._builder.may_compile,
                     )
                 except ValueError as error:
                     if training and not isinstance(error, ConfigError):

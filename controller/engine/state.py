@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader, write_tensors
-from controller.compat import graphs
+from controller.compat import tf_private
 from controller.compat.variables import handles_of
 from controller.engine import ema
 from controller.engine.optimizers import Optimizers
@@ -23,6 +23,7 @@ class TrainingState:
     """Made from a traced step.
 
     Attributes:
+      saved: All that a checkpoint holds, by key.
       used: The variables that the step uses.
       weights: The variables that evaluation and export depend on.
       unnamed: Those that the step uses, and that belong to the Task's metrics or to no attribute.
@@ -58,13 +59,11 @@ class TrainingState:
         self.optimizers.key_slots(self.weights | self.unnamed)
         self.variables = self._step | self.weights | self.optimizers.variables | self.unnamed
         named |= self.variables
-        self._read = lambda: {key: variable.read_value() for key, variable in named.items()}
-        # A read inside a tf.function shares the buffer, and the next update copies before writing.
-        self._read_traced = graphs.traced_when_called(self._read)
+        self.saved, self._read = named, tf_private.reader_of(named.values())
 
-    def freeze(self, extra: Mapping[str, tf.Tensor], *, eagerly: bool) -> Callable[[str], None]:
+    def freeze(self, extra: Mapping[str, tf.Tensor]) -> Callable[[str], None]:
         """Returns a function that writes the state as it is now, whenever it is called."""
-        frozen = {**(self._read() if eagerly else self._read_traced()), **extra}
+        frozen = {**dict(zip(self.saved, self._read(), strict=True)), **extra}
         return functools.partial(_write_and_release, frozen)
 
     def describe(self) -> dict[str, Any]:

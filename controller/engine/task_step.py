@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
-from controller.compat import keras_compat, tf_private
+from controller.compat import keras_compat, lookups, tf_private
 from controller.compat.variables import handles_of
 from controller.engine import freezing, pieces
 from controller.engine.parts import ModelParts
@@ -35,7 +35,8 @@ class TaskStep:
     """Traced when it is made, so that a broken step fails before anything is written.
 
     Attributes:
-      function: Takes this worker's batch, and returns this worker's part of the mean loss.
+      function: Takes this worker's batch, and returns this worker's part of the mean loss, and
+        whether its ids were in range. TensorFlow works that out only where it is used.
       while_frozen: The same, for the steps before `Solver.unfreeze_at`, if that is set.
       updaters: By the suffix of their keys and curves: "" for a lone optimizer, else "/<name>".
     """
@@ -60,14 +61,11 @@ class TaskStep:
         self.optimizers = [*ours, *parts.optimizers.values()]
         self.rate_multiplier = RateMultiplier(self.optimizers)
         unused = UnusedSettings(model)
-        with self.summaries.gating(), unused.watching(), self.rate_multiplier.scaling_schedules():
-            self.function = self.while_frozen = self._traced_without(
-                parts, always_frozen, batch_spec
-            )
-            if frozen and not always_frozen:
-                self.while_frozen = self._traced_without(parts, frozen, batch_spec)
-        # A function holds them only weakly.
-        self._used = self.function.variables, self.while_frozen.variables
+        self._parts, self._frozen, self._always_frozen = parts, frozen, always_frozen
+        self._batch_spec = batch_spec
+        self._used: list[Any] = []  # A function holds its variables only weakly.
+        with unused.watching():
+            self.function, self.while_frozen = self.traced()
         self.tally.drop_idle_metrics(self.function, "train_step")
         self.tally.warn_of_hidden_loss()
         task.solver.require_settings_used(type(task).__name__)
@@ -78,6 +76,17 @@ class TaskStep:
                 "A stateful RNN keeps one state, which replicas and accumulation steps each use "
                 "for other examples. Train it on one replica, with no accumulation."
             )
+
+    def traced(self, *, for_xla: bool = False) -> tuple[Any, Any]:
+        """A new `function` and `while_frozen`. A recurrent layer traces differently for XLA."""
+        spec, parts = self._batch_spec, self._parts
+        trace = functools.partial(_concrete, spec, jit_compile=for_xla or None)
+        with self.summaries.gating(), self.rate_multiplier.scaling_schedules():
+            first = later = self._traced_without(parts, self._always_frozen, trace)
+            if self._frozen and not self._always_frozen:
+                first = self._traced_without(parts, self._frozen, trace)
+        self._used += [later.variables, first.variables]
+        return later, first
 
     def lasting_variables(self) -> list[tf.Variable]:
         """Those that the step uses and that carry over to the next, in order of first use."""
@@ -138,21 +147,18 @@ class TaskStep:
                 variables = [*model.trainable_variables, *outside]
                 keras_compat.build_optimizer(self._optimizer.keras_optimizer, variables)
 
-    def _traced_without(self, parts: ModelParts, frozen: Collection[str], batch_spec: Any) -> Any:
+    def _traced_without(self, parts: ModelParts, frozen: Collection[str], trace: Any) -> Any:
         for updater in self.updaters.values():
             updater.leave_alone(parts.variables[key] for key in frozen)
         with freezing.frozen(parts, frozen):
-            function = self._traced(batch_spec)
+            function = self._traced(trace)
         written = tf_private.variables_used_by(function, written=True) if frozen else []
         thawed = (v for key, v in parts.variables.items() if v.trainable and key not in frozen)
         if frozen and handles_of(written).isdisjoint(handles_of(thawed)):
             raise ConfigError("Solver.freeze leaves nothing to train.", setting="Solver.freeze")
         return function
 
-    def _traced(self, batch_spec: Any) -> Any:
-        def trace(function: Any, *specs: Any) -> Any:
-            return tf.function(function, autograph=False).get_concrete_function(batch_spec, *specs)
-
+    def _traced(self, trace: Callable[..., Any]) -> Any:
         def for_one_batch(function: Any) -> Any:
             return self.tally.around(function, self._model, is_replicated=self._replicas.count > 1)
 
@@ -189,7 +195,7 @@ class TaskStep:
         if decays and not any(map(is_kernel, self._model.trainable_variables)):
             _log.warning("Weight decay has no effect: no variable has 'kernel' in its name.")
 
-    def _trace(self, batch: Any) -> tf.Tensor:
+    def _trace(self, batch: Any) -> tuple[tf.Tensor, tf.Tensor]:
         step = self.count.assign_add(1)
         examples = self._global_size(batch)
         if self._turns == 1:
@@ -204,7 +210,7 @@ class TaskStep:
         # A step counts once, whether it skipped an optimizer's update or made two.
         for updater in self.updaters.values():
             keras_compat.iterations(updater.keras_optimizer).assign(step)
-        return loss
+        return loss, lookups.ids_are_in_range()
 
     def _summed_over_turns(self, function: Callable[[Any], Any], zero: tf.Tensor) -> tf.Tensor:
         return tf.while_loop(
@@ -322,3 +328,8 @@ class TaskStep:
         yield
         for seed, offset in zip(self._seeds, offsets, strict=True):
             seed.assign_sub(offset)
+
+
+def _concrete(batch_spec: Any, function: Any, *specs: Any, jit_compile: bool | None) -> Any:
+    traceable = tf.function(function, autograph=False, jit_compile=jit_compile)
+    return traceable.get_concrete_function(batch_spec, *specs)

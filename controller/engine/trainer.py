@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable
+import time
 from fractions import Fraction
 from typing import Any
 
@@ -15,21 +15,30 @@ from controller.checkpoints.tensors import TensorReader
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Line
 from controller.compat import graphs, keras_compat
-from controller.engine import bad_input, compilation, ema, format_1, read_errors, threads
+from controller.engine import (
+    bad_input,
+    compilation,
+    divergence,
+    ema,
+    format_1,
+    read_errors,
+    threads,
+)
+from controller.engine.blocks import Blocks
 from controller.engine.compilation import Mode
-from controller.engine.feeds import BlockFeed, Feed
+from controller.engine.feeds import Feed
 from controller.engine.loader import ModelLoader
 from controller.engine.state import TrainingState
 from controller.engine.traced_constants import TracedConstants
-from controller.errors import ConfigError, RunError
+from controller.engine.xla_choice import XlaChoice
+from controller.errors import ConfigError, Diverged, RunError
 from controller.runners import finite
 from controller.runners.base import Snapshot, Tensors, Trainer
 from controller.support.abandoning import Abandoned
 
 _log = logging.getLogger("epicycle")
 
-# A larger weight is checked for NaN once a loop, and not after every step.
-_MAX_ELEMENTS_CHECKED_EACH_STEP = 1 << 20
+_MAX_SECS_REPLAYED = 10
 
 
 class TaskTrainer(Trainer):
@@ -52,10 +61,12 @@ class TaskTrainer(Trainer):
         self._probe.choose_inputs(self.feed.sample)
         with tf.device("cpu:0"):
             self._is_halted = tf.Variable(False, trainable=False)
+        self._blocks = Blocks(self._is_halted)
+        self._rewinder = divergence.Rewinder(self.state.saved.values())
         self._last_loss = tf.Variable(0.0, dtype=tf.float64, trainable=False)
         self._weights_check = finite.FiniteCheck(self.state.weights)
         self._state_check = finite.FiniteCheck(self.state.weights | self.state.optimizers.variables)
-        self._jit_compile, self._is_replicated = jit_compile, replicas.count > 1
+        self._xla = XlaChoice(jit_compile, self._step, self.feed, is_replicated=replicas.count > 1)
         self._mode: Mode | None = None  # Until a checkpoint or `prepare` decides.
         self._loops: dict[bool, Any] = {}  # By whether it is before `unfreeze_at`.
         self._rate_names: list[str] = []
@@ -65,7 +76,7 @@ class TaskTrainer(Trainer):
 
     def prepare(self) -> None:
         if not self._loops:
-            self._mode = self._choose_mode()
+            self._mode = self._xla.choose(began_with=self._mode)
             if self._frozen_steps_left() and self.workers.is_chief:
                 _log.info("Solver.freeze holds up to step %s.", f"{self.unfreeze_at:,}")
             self._loop(is_frozen=self._frozen_steps_left() > 0)
@@ -118,7 +129,7 @@ class TaskTrainer(Trainer):
 
     def _loop(self, *, is_frozen: bool) -> Any:
         if is_frozen not in self._loops:
-            step = self._step.while_frozen if is_frozen else self._step.function
+            step = self._xla.loss_function(is_frozen=is_frozen)
             loop = tf.function(lambda *given: self._trace_loop(step, *given), autograph=False)
             length = tf.TensorSpec([], tf.int64)
             self._loops[is_frozen] = loop.get_concrete_function(self.feed.iterator, length)
@@ -132,31 +143,61 @@ class TaskTrainer(Trainer):
             raise RunError("This trainer's input hung, and it cannot go on. Launch again.")
         if wait.is_hurried and not self._is_halted:  # That was for an earlier run.
             wait.relax()
+        can_replay = self.feed.can_seek and self._rewinder.is_affordable and self.workers.count == 1
+        if is_marked := can_replay and num_steps > 1:
+            self._rewinder.mark()
+        began = time.monotonic()
+        try:
+            first, last, loss = self._call(traced_loop, num_steps)
+        except Abandoned:
+            self._rates = {name: float(x) for name, x in self._step.rates_and_scales().items()}
+            return False
+        if fault := self._fault(first, last, loss):
+            if self._mode is not Mode.OFF and not math.isfinite(loss):
+                self._explain_failure()  # XLA gives NaN for a label or an id that is out of range.
+            if is_marked and time.monotonic() - began < _MAX_SECS_REPLAYED and not self._is_halted:
+                fault = self._first_fault(traced_loop, first, last) or fault
+            raise fault
+        if last - first < num_steps:  # The halt has been obeyed, and must not slow a later run.
+            self._is_halted.assign(False)
+        return last - first == num_steps
+
+    def _call(self, traced_loop: Any, num_steps: int) -> tuple[int, int, float]:
+        """Returns the step before, the step after, and the last loss. Raises Abandoned."""
         loop = functools.partial(traced_loop, self.feed.iterator, tf.constant(num_steps, tf.int64))
         # A worker's peers would be left in the middle of a step.
         can_be_left = self.workers.count == 1 and self.feed.can_hang
         try:
             with read_errors.explained("train"):
-                outcome = wait.run_loop(loop) if can_be_left else loop()
-        except Abandoned:
-            self._rates = {name: float(x) for name, x in self._step.rates_and_scales().items()}
-            return False
+                first, last, loss, rates = self.feed.wait.run_loop(loop) if can_be_left else loop()
         except tf.errors.OpError:
             self._explain_failure()
+            if self._mode is Mode.BLOCK:
+                self.feed.name_unreadable(int(self.step))
             raise
-        first, last, loss, looks_finite, rates = outcome
-        first, last = int(first), int(last)
         self._rates = dict(zip(self._rate_names, rates.numpy().tolist(), strict=True))
-        if not looks_finite:
-            if not math.isfinite(loss):
-                if self._mode is not Mode.OFF:  # XLA gives NaN for a label that is out of range.
-                    self._explain_failure()
-                raise finite.diverged("the loss", f"at step {last}")
-            finite.require_finite(self._checked_each_step(), f"at step {last}")
-            self._weights_check.require(finite.during(first, last))
-        if last - first < num_steps:  # The halt has been obeyed, and must not slow a later run.
-            self._is_halted.assign(False)
-        return last - first == num_steps
+        return int(first), int(last), float(loss)
+
+    def _fault(self, first: int, last: int, loss: float) -> Diverged | None:
+        if not math.isfinite(loss):
+            return finite.diverged("the loss", f"at step {last}")
+        weight = self._weights_check.first_non_finite()
+        return finite.diverged(weight, finite.during(first, last)) if weight else None
+
+    def _first_fault(self, traced_loop: Any, first: int, last: int) -> Diverged | None:
+        faults = []
+
+        def train(num_steps: int) -> bool:
+            self.feed.seek(int(self.step))
+            faults.append(self._fault(*self._call(traced_loop, num_steps)))
+            return faults[-1] is None
+
+        self.summaries.close()
+        is_found = divergence.replay_to_first_bad_step(self._rewinder, first, last, train)
+        return faults[-1] if is_found else None
+
+    def input_wait_secs(self) -> float:
+        return float(self.feed.wait.secs)
 
     def halt(self) -> None:
         self._is_halted.assign(True)
@@ -168,14 +209,10 @@ class TaskTrainer(Trainer):
         return self.tally.means(), examples / steps if steps else None
 
     def snapshot(self, newest: Checkpoint | None = None, extra: Tensors | None = None) -> Snapshot:
-        when, is_stuck = f"by step {int(self.step)}", self.feed.wait.was_left
-        if is_stuck:
-            finite.require_finite(self._state_check.watched, when)
-        else:
-            self._state_check.require(when)
+        self._state_check.require(f"by step {int(self.step)}")
         tensors = self.constants.tensors | self._data.tensors() | self.input_positions(newest)
-        tensors |= {**(extra or {}), **({} if is_stuck else self._probe.record())}
-        write = self.state.freeze(tensors, eagerly=is_stuck)
+        tensors |= {**(extra or {}), **({} if self.feed.wait.was_left else self._probe.record())}
+        write = self.state.freeze(tensors)
         state = {
             "data": self._data.fingerprints(),
             "threads": self._first_threads,
@@ -216,36 +253,8 @@ class TaskTrainer(Trainer):
             if self.workers.count == 1:  # A worker cannot take a step by itself.
                 bad_input.explain(self._step.function, suspect, self.model, self.feed.sample)
 
-    @functools.cached_property
-    def _why_unsuited(self) -> str | None:
-        return compilation.why_unsuited(self._step.function, self.feed.spec, self.feed.batch_size)
-
-    def _choose_mode(self) -> Mode:
-        if self._jit_compile is False:
-            return Mode.OFF
-        step, feed, is_auto = self._step.function, self.feed, self._jit_compile == "auto"
-        unsuited = self._why_unsuited
-        mode = Mode.BLOCK if isinstance(feed, BlockFeed) and not unsuited else Mode.STEP
-        why_not = unsuited if is_auto else None
-        if is_auto and self._mode:
-            why_not = "the run began without it" if self._mode is Mode.OFF else None
-            mode = Mode.STEP if self._mode is Mode.STEP else mode
-        if self._is_replicated:
-            why_not = "it cannot compile across replicas"
-        why_not = why_not or compilation.why_uncompilable(step, feed.sample)
-        if why_not:
-            _log.log(logging.INFO if is_auto else logging.WARNING, "XLA is off: %s.", why_not)
-            return Mode.OFF
-        _log.info("XLA is on: it compiles the training step, for speed.")
-        compilation.skip_announcement()
-        return mode
-
     def _trace_loop(self, step: Any, iterator: Any, num_steps: tf.Tensor) -> list[tf.Tensor]:
-        update: Callable[[Any], tf.Tensor] = step
-        feed = self.feed
-        if self._mode is not Mode.OFF and not self._why_unsuited:
-            update = compilation.with_vectorised_update(update, self.step)
-        update = self.rate_multiplier.scaling_variables(update)
+        update = self.rate_multiplier.scaling_variables(step)
         if self._ema:
             update = self._ema.updating_after(update)
         if self._mode is Mode.STEP:
@@ -256,19 +265,17 @@ class TaskTrainer(Trainer):
             if self._mode is not Mode.BLOCK:
                 loss, is_halted = self._agreed(loss, self._is_halted)
             self._last_loss.assign(loss)
-            return finite.sums_are_finite([loss, *self._checked_each_step().values()]) & ~is_halted
+            return tf.math.is_finite(loss) & ~is_halted
 
         first = self.step.read_value()
-        if self._mode is Mode.BLOCK and isinstance(feed, BlockFeed):
-            block_steps = compilation.steps_in_block(self._step.function, feed.batch_size)
-            feed.compiled_loop(first, first + num_steps, take_step, self._is_halted, block_steps)
+        if self._mode is Mode.BLOCK:
+            self.feed.compiled_loop(iterator, first, first + num_steps, take_step, self._blocks)
         else:
-            feed.loop(iterator, first, first + num_steps, take_step)
+            self.feed.loop(iterator, first, first + num_steps, take_step)
         loss = self._last_loss.read_value()
-        looks_finite = finite.sums_are_finite([loss, *self._weights_check.watched.values()])
         # Eagerly, a schedule would take longer than a short loop does.
         self._rate_names = list(rates := self._step.rates_and_scales())
-        return [first, self.step.read_value(), loss, looks_finite, tf.stack(list(rates.values()))]
+        return [first, self.step.read_value(), loss, tf.stack(list(rates.values()))]
 
     def _agreed(self, loss: tf.Tensor, is_halted: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
         """A worker that left the loop alone would leave the others waiting for its gradients."""
@@ -277,13 +284,6 @@ class TaskTrainer(Trainer):
         mine = tf.stack([loss, tf.cast(is_halted, tf.float64)])
         loss, halts = tf.unstack(self.workers.total(mine, Line.STEP_OUTCOME))
         return loss, halts > 0
-
-    def _checked_each_step(self) -> dict[str, tf.Variable]:
-        return {
-            name: weight
-            for name, weight in self._weights_check.watched.items()
-            if (weight.shape.num_elements() or math.inf) <= _MAX_ELEMENTS_CHECKED_EACH_STEP
-        }
 
 
 def require_task_state(checkpoint: Checkpoint) -> Any:

@@ -32,6 +32,7 @@ class Launch:
     started: float
     updated: float
     seconds: dict[str, float]
+    input_wait_secs: float | None = None  # A part of its training, if the trainer can tell.
 
 
 @dataclasses.dataclass

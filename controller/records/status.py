@@ -52,6 +52,7 @@ def gather(directory: str) -> dict[str, Any]:
         },
         "launches": len(record.launches),
         **_time_spent(record.launches),
+        "input_wait_share": _input_wait_share(record.launches),
     }
 
 
@@ -105,3 +106,11 @@ def _time_spent(launches: Sequence[Launch]) -> dict[str, Any]:
             seconds["steps redone"] += wasted
             steps_redone += lost
     return {"seconds": dict(seconds), "steps_redone": steps_redone}
+
+
+def _input_wait_share(launches: Sequence[Launch]) -> float | None:
+    """Of the training time, in the last launch that trained: its pipeline is the one to judge."""
+    for launch in reversed(launches):
+        if launch.input_wait_secs is not None and launch.last_step > launch.first_step:
+            return min(launch.input_wait_secs / (launch.seconds["training"] or math.inf), 1.0)
+    return None

@@ -17,6 +17,7 @@ class Timesheet:
         self._journal = journal
         self._launch = journal.launches[-1]
         self._read_step = read_step
+        self._read_input_wait: Callable[[], float | None] = lambda: None
         self.activity = "other"
         self._since = time.monotonic()
         # Two locks, so that the training thread never waits for the heartbeat's disk write.
@@ -33,8 +34,13 @@ class Timesheet:
         finally:
             self._switch(previous)
 
+    def follow_input_wait(self, read_total: Callable[[], float | None]) -> None:
+        if (before := read_total()) is not None:  # A trainer may have served an earlier launch.
+            self._read_input_wait = lambda: (read_total() or 0.0) - before
+
     def write(self) -> None:
         with self._writing:
+            self._launch.input_wait_secs = self._read_input_wait()
             self._switch(None)
             self._launch.last_step = self._read_step()
             self._launch.updated = time.time()

@@ -58,6 +58,10 @@ class Trainer(orbit.AbstractTrainer):
         """From any thread: those that `restore` has read, which shows that it moves."""
         return 0
 
+    def input_wait_secs(self) -> float | None:
+        """From any thread: how long its steps have waited for batches, if it can tell."""
+        return None
+
     def steps_per_epoch(self) -> Fraction:
         raise UnknownEpoch("the trainer is your own, so pass the Controller steps_per_epoch")
 

@@ -1,45 +1,34 @@
 """Finds NaN and infinity in weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
+import numpy as np
 import tensorflow as tf
 
-from controller.compat import graphs
+from controller.compat import tf_private
 from controller.errors import Diverged
+
+_MAX_ELEMENTS_FOR_NUMPY = 1 << 16  # A larger tensor is summed where it is, with no copy.
 
 
 class FiniteCheck:
     """Watches the float variables that start out finite: a mask of -inf is meant to be so."""
 
     def __init__(self, variables: Mapping[str, tf.Variable]) -> None:
-        self.watched = {
+        self._watched = {
             name: variable
             for name, variable in variables.items()
-            if variable.dtype.is_floating and _is_finite(variable)
+            if variable.dtype.is_floating and _is_finite(variable.read_value())
         }
-        self._all_finite = graphs.traced_when_called(lambda: sums_are_finite(self.watched.values()))
+        self._read = tf_private.reader_of(self._watched.values())
+
+    def first_non_finite(self) -> str | None:
+        values = zip(self._watched, self._read(), strict=True)
+        return next((name for name, value in values if not _is_finite(value)), None)
 
     def require(self, when: str) -> None:
-        if not self._all_finite():
-            require_finite(self.watched, when)
-
-
-def require_finite(variables: Mapping[str, tf.Variable], when: str) -> None:
-    for name, variable in variables.items():
-        if not _is_finite(variable):
+        if name := self.first_non_finite():
             raise diverged(name, when)
-
-
-def sums_are_finite(values: Iterable[tf.Tensor]) -> tf.Tensor:
-    """One pass and no copy. It can raise a false alarm, when finite values overflow their sum."""
-    sums = [tf.cast(_total(value), tf.float32) for value in values]
-    return tf.math.is_finite(tf.add_n(sums)) if sums else tf.constant(True)
-
-
-def _total(value: tf.Tensor) -> tf.Tensor:
-    if value.shape.rank == 2:  # XLA vectorises a product, and not a sum.
-        value = tf.matmul(tf.ones([1, tf.shape(value)[0]], value.dtype), value)
-    return tf.reduce_sum(value)
 
 
 def diverged(what: str, when: str) -> Diverged:
@@ -56,5 +45,9 @@ def during(first_step: int, last_step: int) -> str:
     return f"between steps {first_step + 1} and {last_step}"
 
 
-def _is_finite(variable: tf.Variable) -> bool:
-    return bool(tf.reduce_all(tf.math.is_finite(variable)))
+def _is_finite(value: tf.Tensor) -> bool:
+    is_large = value.shape.num_elements() > _MAX_ELEMENTS_FOR_NUMPY
+    # Finite values may overflow their sum, so only a finite sum settles it.
+    if is_large and np.isfinite(tf.reduce_sum(value).numpy()):
+        return True
+    return bool(np.isfinite(value.numpy()).all())

@@ -11,6 +11,7 @@ from controller.cluster.replicas import UNSHARED
 from controller.compat import keras_compat
 from controller.compat.variables import tf_variable
 from controller.errors import ConfigError
+from controller.solver import sparse_updates
 from controller.solver.gradient_norm import GradientNorm
 from controller.solver.gradients import Pairs, scaled, times, without_repeats
 from controller.solver.loss_scale import LossScale
@@ -200,7 +201,7 @@ class Updater:
                 args=(gradients, norm),
             )
         else:
-            self.keras_optimizer.apply_gradients(pairs)
+            sparse_updates.apply_gradients(self.keras_optimizer, pairs)
 
     def _update_all_replicas(
         self, strategy: tf.distribute.Strategy, variables: list[Any], gradients: Any, norm: Any
@@ -228,7 +229,8 @@ class Updater:
             tf.cond(self.loss_scale.adapt(is_finite), apply, lambda: None)
 
     def _apply_on_replica(self, gradients: list[Any], variables: list[Any]) -> None:
-        self.keras_optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
+        pairs = list(zip(gradients, variables, strict=True))
+        sparse_updates.apply_gradients(self.keras_optimizer, pairs)
 
     def _backbone_among(self, variables: list[Any]) -> list[tf.Variable]:
         if self._rules.backbone_multiplier == 1:

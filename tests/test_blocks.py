@@ -1,0 +1,199 @@
+"""Models and inputs that XLA takes in blocks train as they do without it, and as under Keras."""
+
+import json
+
+import gin
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import controller
+from controller.compat import lookups
+from controller.solver import sparse_updates
+from tests import toy
+from tests.helpers import AS_BY_DEFAULT, assert_close, assert_identical, history, tensors
+
+TOKENS, WORDS = 5, 20
+
+
+@gin.configurable
+class Tokens(toy.Toy):
+    def __init__(self, body="flat", bad_id=None, **options):
+        super().__init__(**options)
+        self.body, self.bad_id = body, bad_id
+
+    def build_model(self):
+        k = self.library
+        tokens = k.Input((TOKENS,), dtype="int32")
+        x = k.layers.Embedding(WORDS, 4)(tokens)
+        if self.body == "attention":
+            x = k.layers.MultiHeadAttention(2, 2, use_bias=False)(x, x)
+        x = k.layers.GRU(3)(x) if self.body == "gru" else k.layers.Flatten()(x)
+        return k.Model(tokens, k.layers.Dense(2)(x))
+
+    def build_inputs(self, split, context):
+        ids = np.random.RandomState(0).randint(WORDS, size=(50, TOKENS)).astype(np.int32)
+        labels = ids[:, 0].astype(np.int64) % 2
+        if context.training and self.bad_id is not None:
+            ids[37, 2] = self.bad_id
+        if self.feed == "dataset":
+            return tf.data.Dataset.from_tensor_slices((ids, labels)).batch(context.batch_size)
+        source = controller.data.from_arrays(ids, labels)
+        return source.map(self._checked) if self.feed == "map" else source
+
+    def _checked(self, ids, label, seed):
+        tf.debugging.assert_less(ids, WORDS, "no such word")
+        return ids, label
+
+
+def tokens(**settings):
+    bindings = (f"Tokens.{name} = {value!r}" for name, value in settings.items())
+    return "Experiment.task = @Tokens()", "Solver.optimizer = 'adam'", *bindings
+
+
+@pytest.mark.parametrize(
+    ("library", "body", "feed"),
+    [("keras", "gru", "dataset"), ("keras", "attention", "map"), ("tf_keras", "flat", "source")],
+)
+def test_weights_and_curves_are_those_of_the_plain_graph(launch, library, body, feed):
+    same = tokens(library=library, body=body, feed=feed)
+    assert "XLA is on" in launch(*same, AS_BY_DEFAULT).out
+    launch(*same, model_dir="plain")
+    assert_close(tensors(), tensors("plain"), 1e-4)
+    assert history()[-1][1] == pytest.approx(history(run="plain")[-1][1], abs=1e-4)
+
+
+def test_a_pipeline_with_short_batches_resumes_exactly_for_any_loop_length(launch):
+    same = ("Toy.feed = 'dataset'", "Experiment.train_steps = 120", AS_BY_DEFAULT)
+    launch(*same, model_dir="straight")
+    launch(*same, "Controller.steps_per_loop = 5", *toy.stop_at(48), expect=143)
+    launch(*same)
+    assert_identical(tensors(), tensors("straight"))
+    assert history() == history(run="straight")
+
+
+@pytest.mark.parametrize(
+    ("library", "feed", "bad_id", "message"),
+    [
+        ("keras", "source", WORDS, "The id 20 in example 37 is out of range"),
+        ("tf_keras", "dataset", -1, "The id -1 in row 5 of the training batch"),
+        ("keras", "map", WORDS, "Cannot read example 37: no such word"),
+    ],
+)
+def test_a_bad_id_is_named_and_not_clamped(launch, library, feed, bad_id, message):
+    result = launch(*tokens(library=library, feed=feed, bad_id=bad_id), AS_BY_DEFAULT, expect=2)
+    assert "XLA is on" in result.out and message in result.err
+
+
+@pytest.mark.parametrize("bad", [-1, 3])
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, ids: tf.gather(table, ids),
+        lambda table, ids: tf.gather(tf.transpose(table), ids, axis=-1),
+        lambda table, ids: tf.gather_nd(table + 0, ids[:, None]),
+        lambda table, ids: table.scatter_add(tf.IndexedSlices(tf.ones([2, 5]), ids)),
+        lambda table, ids: tf.math.unsorted_segment_sum(tf.ones([2]), ids, 3),
+    ],
+)
+def test_an_id_is_out_of_range_just_where_tensorflow_refuses_it(look_up, bad):
+    table = tf.Variable(tf.zeros([3, 5]))
+
+    @tf.function(jit_compile=True, autograph=False)
+    def passes(ids):
+        look_up(table, ids)
+        return lookups.ids_are_in_range()
+
+    try:
+        is_taken = look_up(table, tf.constant([0, bad])) is not None
+    except tf.errors.InvalidArgumentError:
+        is_taken = False
+    assert passes(tf.constant([0, 2])) and bool(passes(tf.constant([0, bad]))) == is_taken
+
+
+def test_a_look_up_that_cannot_be_checked_keeps_xla_off(launch):
+    result = launch(*tokens(library="tf_keras"), "Solver.accumulation_steps = 2", AS_BY_DEFAULT)
+    assert "XLA is off: the step has" in result.out
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES)
+def test_sparse_updates_are_those_of_the_stock_optimizer(library):
+    k = toy.LIBRARIES[library]
+    kind = keras.optimizers.Adagrad if k is keras else k.optimizers.legacy.Adam
+    draws = np.random.RandomState(0)
+    start = draws.normal(size=(6, 3)).astype(np.float32)
+    (ours, mine), (stock, theirs) = ((kind(0.1), tf.Variable(start)) for _ in range(2))
+    for _ in range(5):  # Seven rows of six, so that some repeat.
+        values, rows = draws.normal(size=(7, 3)).astype(np.float32), draws.randint(5, size=7)
+        gradient = tf.IndexedSlices(tf.constant(values), tf.constant(rows), tf.constant([6, 3]))
+        sparse_updates.apply_gradients(ours, [(gradient, mine)])
+        stock.apply_gradients([(gradient, theirs)])
+    np.testing.assert_allclose(mine, theirs, atol=1e-5)
+    assert not np.allclose(mine, start) and "update_step" not in vars(ours)
+
+
+def test_a_pipeline_that_reads_a_variable_sees_each_step(launch):
+    @gin.configurable
+    class Counting(toy.Toy):
+        def __init__(self):
+            super().__init__(stochastic=False, eval_splits=())
+            self.taken = tf.Variable(0.0, trainable=False)
+
+        def build_inputs(self, split, context):
+            options = tf.data.Options()
+            options.experimental_optimization.inject_prefetch = False
+            batches = tf.data.Dataset.from_tensors(toy.examples(8, 0))
+            return batches.map(lambda x, y: (x * 0 + self.taken, y)).with_options(options)
+
+        def train_step(self, inputs, model, optimizer):
+            lag = self.taken.assign_add(1) - 1 - inputs[0][0, 0]
+            return super().train_step(inputs, model, optimizer) | {"lag": lag}
+
+    assert "XLA is on" in launch("Experiment.task = @Counting()", AS_BY_DEFAULT).out
+    assert history()[-1][1]["lag"] == 0
+
+
+@pytest.mark.parametrize("setting", ["'auto'", "False"])
+def test_status_gives_the_wait_for_input(launch, setting):
+    launch("Toy.feed = 'dataset'", f"Experiment.jit_compile = {setting}")
+    share = json.loads(launch(mode="status", json=True).out)["input_wait_share"]
+    assert 0 < share < 1
+    assert f"spent {share:.0%} of its time waiting for input" in launch(mode="status").out
+
+
+@pytest.mark.parametrize("feed", ["source", "dataset"])
+def test_a_compiled_evaluation_scores_as_keras_does(feed):
+    task = toy.Toy(feed=feed, eval_size=8 * 40 + 3)
+    experiment = controller.Experiment(task=task, batch_size=8, train_steps=1)
+    trainer = experiment.build_trainer("run")
+    evaluator = experiment.build_evaluators(trainer)["validation"]
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    trainer.model.compile(loss=loss, metrics=["accuracy"])
+    x, y = toy.examples(8 * 40 + 3, len("validation"))
+    for num_steps, size in ((-1, len(x)), (35, 8 * 35)):
+        expected = trainer.model.evaluate(x[:size], y[:size], 1000, verbose=0, return_dict=True)
+        assert evaluator.evaluate(num_steps) == pytest.approx(expected, abs=1e-5)
+    assert evaluator._spans.is_compiled
+
+
+@pytest.mark.parametrize("feed", ["source", "dataset"])
+@pytest.mark.parametrize(
+    ("fault", "message"), [("id", "The id 20 in"), ("label", "The label 2 of")]
+)
+def test_a_compiled_evaluation_names_a_bad_example(feed, fault, message):
+    class LateFault(Tokens):
+        def build_inputs(self, split, context):
+            ids, labels = np.zeros((400, TOKENS), np.int32), np.zeros(400, np.int64)
+            if not context.training:
+                ids[301], labels[301] = (WORDS, 0) if fault == "id" else (0, 2)
+            if feed == "source":
+                return controller.data.from_arrays(ids, labels)
+            return tf.data.Dataset.from_tensor_slices((ids, labels)).batch(8)
+
+    experiment = controller.Experiment(task=LateFault(), batch_size=8, train_steps=1)
+    evaluator = experiment.build_evaluators(experiment.build_trainer("run"))["validation"]
+    where = "example 301" if feed == "source" else "row 5 of batch 37"
+    with pytest.raises(controller.ConfigError, match=f"{message} {where}"):
+        evaluator.evaluate(-1)
+    assert evaluator._spans.is_compiled
