@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test check bench lint install
+.PHONY: run test check bench other-frameworks lint install
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
@@ -15,6 +15,10 @@ check: lint
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed --plot=docs/performance.png
+
+other-frameworks:
+	$(PYTHON) -m venv .venv-others
+	.venv-others/bin/pip install --quiet torch==2.13.0 lightning jax optax
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -63,16 +63,37 @@ def large_save(repeats):
 
 
 def start_up(repeats):
-    found = {"imports": [], "first step": []}
+    found = collections.defaultdict(list)
     for _ in range(repeats):
-        began = time.time()
-        # With the collector off, as launch.py has it: that gain is not ours to count here.
-        program = "import gc, time; gc.disable(); import tensorflow, orbit; print(time.time())"
-        done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
-        found["imports"].append(float(done.stdout) - began)
-        began = time.time()
-        times, _, _ = probed("Experiment.train_steps = 1", "Probe.at_steps = [1]")
-        found["first step"].append(times[0] - began)
+        imports = _import_secs()
+        found["the imports"].append(imports)
+        with tempfile.TemporaryDirectory() as folder:
+            for kind, step in (("first launch", 1), ("relaunch", 301)):
+                began, length = time.time(), f"Experiment.train_steps = {step + 299}"
+                launch("digits.gin", folder, *PROBED, length, f"Probe.at_steps = [{step}]")
+                found[kind].append(_probe_notes(folder)[0][0] - began - imports)
+    return found
+
+
+def _import_secs():
+    began = time.time()
+    # With the collector off, as launch.py has it: that gain is not ours to count here.
+    program = "import gc, time; gc.disable(); import tensorflow, orbit; print(time.time())"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    return float(done.stdout) - began
+
+
+def many_variables(repeats):
+    found = collections.defaultdict(list)
+    for _, count in itertools.product(range(repeats), (300, 3000)):
+        with tempfile.TemporaryDirectory() as folder:
+            imports, began = _import_secs(), time.time()
+            bindings = ("Experiment.task = @Deep()", f"Deep.variables = {count}")
+            bindings += ("Experiment.train_steps = 2", "Solver.optimizer = 'adam'")
+            launch(os.devnull, folder, *PROBED, *bindings, "Probe.at_steps = [1]")
+            first_step = _probe_notes(folder)[0][0] - began - imports
+            found[f"{count:,}: first step, beyond the imports"].append(first_step)
+            found[f"{count:,}: first save"].append(launches_of(folder)[0]["seconds"]["saving"])
     return found
 
 
@@ -120,7 +141,7 @@ def preempted(repeats):
     def epicycle(folder):
         saves = f"CheckpointHook.every_steps = {PREEMPTED_SAVE_EVERY}"
         length = f"Experiment.train_steps = {PREEMPTED_STEPS}"
-        bindings = ("import benchmarks.speed.ours", *ours.bindings("mlp", "keras"), saves, length)
+        bindings = ("import benchmarks.speed.ours", *ours.bindings("fashion-mlp"), saves, length)
         return command(os.devnull, folder, *bindings)
 
     def orbit(folder):

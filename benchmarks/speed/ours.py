@@ -1,46 +1,59 @@
-"""The workload as an Epicycle Task."""
+"""A workload as an Epicycle Task."""
 
 import time
 
 import gin
 
 import controller
-from benchmarks.speed import workload
+from benchmarks.speed import workloads
 
 
 @gin.configurable
 class BenchTask(controller.Task):
-    def __init__(self, model="mlp", library="keras"):
-        self._model, self._library = model, library
+    def __init__(self, workload):
+        self._workload = workloads.WORKLOADS[workload]
 
     def build_model(self):
-        return workload.build_model(self._model, self._library)
+        return self._workload.model()
 
     def build_inputs(self, split, context):
-        return controller.data.from_arrays(*workload.arrays()[split])
+        workload = self._workload
+        if workload.feed == "tf.data":
+            return workload.dataset(split)
+        if workload.feed == "files":
+            folder = f"{workloads.jpeg_folder().name}/{split}"
+            source = controller.data.from_image_folder(folder, workloads.SIDE)
+        else:
+            source = controller.data.from_arrays(*workload.data()[split])
+        return source.map(workload.augment) if workload.augment else source
 
     def build_losses(self, labels, outputs):
-        return workload.losses(labels, outputs)
+        return workloads.losses(labels, outputs)
 
     def build_metrics(self, training):
-        return [workload.accuracy(self._library)]
+        return [self._workload.accuracy()]
+
+    def build_optimizer(self, model):
+        is_default = self._workload.optimizer == "Adam"
+        return super().build_optimizer(model) if is_default else self._workload.new_optimizer()
 
 
 class Stopwatch(controller.Hook):
+    """From before a launch's first step to its last summary, which comes before its last save."""
+
     def on_start(self, state):
         self._began = time.perf_counter()
 
-    def on_end(self, state):
+    def on_summary(self, state):
         self.secs = time.perf_counter() - self._began
 
 
-def bindings(model, library):
+def bindings(name):
     return [
         "Experiment.task = @BenchTask()",
-        f"BenchTask.model = {model!r}",
-        f"BenchTask.library = {library!r}",
-        f"Experiment.batch_size = {workload.BATCH}",
-        f"Experiment.eval_batch_size = {workload.EVAL_BATCH}",
+        f"BenchTask.workload = {name!r}",
+        f"Experiment.batch_size = {workloads.WORKLOADS[name].batch_size}",
+        "Solver.optimizer = 'adam'",
         "Solver.learning_policy = 'constant'",
-        f"Solver.base_learning_rate = {workload.RATE}",
+        f"Solver.base_learning_rate = {workloads.RATE}",
     ]

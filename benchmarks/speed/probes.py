@@ -33,6 +33,35 @@ class Large(controller.Task):
 
 
 @gin.configurable
+class Deep(controller.Task):
+    """Narrow dense layers, with two variables each."""
+
+    def __init__(self, variables):
+        self._depth = variables // 2
+
+    def build_model(self):
+        return Residuals(self._depth)
+
+    def build_inputs(self, split, context):
+        rows = np.random.default_rng(0).normal(size=(256, 8))
+        return controller.data.from_arrays(rows, rows)
+
+    def build_losses(self, labels, outputs):
+        return (labels - outputs) ** 2
+
+
+class Residuals(keras.Model):
+    def __init__(self, depth):
+        super().__init__()
+        self.blocks = [keras.layers.Dense(8, "tanh") for _ in range(depth)]
+
+    def call(self, x):
+        for block in self.blocks:
+            x += 0.01 * block(x)
+        return x
+
+
+@gin.configurable
 class Probe(controller.Hook):
     """Notes the time, the memory in use, and the most in use since its last call, in MiB."""
 

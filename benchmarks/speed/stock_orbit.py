@@ -8,22 +8,21 @@ import threading
 import orbit
 import tensorflow as tf
 
-from benchmarks.speed import workload
+from benchmarks.speed import workloads
+
+CADENCE = 1000  # Epicycle's default, for loops, checkpoints, summaries and evaluation.
 
 
 class Runner(orbit.StandardTrainer, orbit.StandardEvaluator):
-    def __init__(self, model, library, jit_compile):
-        self.model = workload.build_model(model, library)
-        self.optimizer = workload.build_optimizer(library)
+    def __init__(self, workload, jit_compile):
+        self.model, self.optimizer = workload.model(), workload.new_optimizer()
         self.step = tf.Variable(0, dtype=tf.int64)
-        self._loss = workload.LIBRARIES[library].metrics.Mean()
-        self._accuracy = workload.accuracy(library)
+        self._loss, self._accuracy = workload.library.metrics.Mean(), workload.accuracy()
         self._update = tf.function(self._update, jit_compile=True) if jit_compile else self._update
-        if library == "keras":
+        if hasattr(self.optimizer, "build"):
             self.optimizer.build(self.model.trainable_variables)
-        train, validation = workload.datasets()
-        orbit.StandardTrainer.__init__(self, train)
-        orbit.StandardEvaluator.__init__(self, validation)
+        orbit.StandardTrainer.__init__(self, workload.dataset("train"))
+        orbit.StandardEvaluator.__init__(self, workload.dataset("validation"))
 
     def train_step(self, iterator):
         self._update(*next(iterator))
@@ -49,32 +48,29 @@ class Runner(orbit.StandardTrainer, orbit.StandardEvaluator):
         self.step.assign_add(1)
 
     def _measure(self, labels, logits):
-        loss = tf.reduce_mean(workload.losses(labels, logits))
+        loss = tf.reduce_mean(workloads.losses(labels, logits))
         self._loss.update_state(loss)
         self._accuracy.update_state(labels, logits)
         return loss
 
 
-def build(model, library, jit_compile, folder, save_every=workload.CADENCE):
-    """Returns the controller, and a function that trains up to a step."""
-    runner = Runner(model, library, jit_compile)
+def build(workload, jit_compile, folder, save_every=None):
+    runner = Runner(workload, jit_compile)
     checkpoint = tf.train.Checkpoint(
         model=runner.model, optimizer=runner.optimizer, step=runner.step
     )
-    stock = orbit.Controller(
+    return orbit.Controller(
         trainer=runner,
         evaluator=runner,
         global_step=runner.step,
-        steps_per_loop=save_every,
+        steps_per_loop=save_every or CADENCE,
         checkpoint_manager=tf.train.CheckpointManager(
             checkpoint, folder, 5, step_counter=runner.step, checkpoint_interval=save_every
         ),
-        summary_interval=workload.CADENCE,
+        summary_interval=CADENCE,
         summary_dir=f"{folder}/train",
         eval_summary_dir=f"{folder}/validation",
     )
-    batches = workload.VALIDATION_SIZE // workload.EVAL_BATCH
-    return stock, lambda step: stock.train_and_evaluate(step, batches, workload.CADENCE)
 
 
 def die_noting_unsaved_steps(stock, folder, wakeup):
@@ -89,7 +85,7 @@ def die_noting_unsaved_steps(stock, folder, wakeup):
 if __name__ == "__main__":
     directory, steps, save_every = sys.argv[1:]
     # With XLA, which is its quicker setting for this model.
-    controller, train_to = build("mlp", "keras", True, directory, int(save_every))
+    controller = build(workloads.WORKLOADS["fashion-mlp"], True, directory, int(save_every))
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
@@ -97,4 +93,4 @@ if __name__ == "__main__":
     threading.Thread(
         target=die_noting_unsaved_steps, args=(controller, directory, reader), daemon=True
     ).start()
-    train_to(int(steps))
+    controller.train_and_evaluate(int(steps), -1, CADENCE)
