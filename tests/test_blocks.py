@@ -1,6 +1,7 @@
 """Models and inputs that XLA takes in blocks train as they do without it, and as under Keras."""
 
 import json
+import time
 
 import gin
 import keras
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 import controller
 from controller.compat import lookups
+from controller.engine import blocks, compilation
 from controller.solver import sparse_updates
 from tests import toy
 from tests.helpers import AS_BY_DEFAULT, assert_close, assert_identical, history, tensors
@@ -18,7 +20,7 @@ TOKENS, WORDS = 5, 20
 
 
 @gin.configurable
-class Tokens(toy.Toy):
+class Words(toy.Toy):
     def __init__(self, body="flat", bad_id=None, **options):
         super().__init__(**options)
         self.body, self.bad_id = body, bad_id
@@ -48,8 +50,8 @@ class Tokens(toy.Toy):
 
 
 def tokens(**settings):
-    bindings = (f"Tokens.{name} = {value!r}" for name, value in settings.items())
-    return "Experiment.task = @Tokens()", "Solver.optimizer = 'adam'", *bindings
+    bindings = (f"Words.{name} = {value!r}" for name, value in settings.items())
+    return "Experiment.task = @Words()", "Solver.optimizer = 'adam'", *bindings
 
 
 @pytest.mark.parametrize(
@@ -102,8 +104,7 @@ def test_an_id_is_out_of_range_just_where_tensorflow_refuses_it(look_up, bad):
 
     @tf.function(jit_compile=True, autograph=False)
     def passes(ids):
-        look_up(table, ids)
-        return lookups.ids_are_in_range()
+        return lookups.ids_are_in_range(tf.convert_to_tensor(look_up(table, ids)))
 
     try:
         is_taken = look_up(table, tf.constant([0, bad])) is not None
@@ -117,13 +118,86 @@ def test_a_look_up_that_cannot_be_checked_keeps_xla_off(launch):
     assert "XLA is off: the step has" in result.out
 
 
+def traced(function):
+    return tf.function(function).get_concrete_function(tf.TensorSpec([None], tf.int32))
+
+
+def test_a_look_up_that_tensorflow_would_not_run_is_not_checked():
+    def step(ids):
+        tf.gather([1.0, 2.0], ids)
+        return lookups.ids_are_in_range(tf.gather([1.0, 2.0, 3.0], ids))
+
+    assert [bool(traced(step)(tf.constant([each]))) for each in (2, 3)] == [True, False]
+
+
+def test_a_look_up_in_a_called_function_is_unchecked_unless_its_ids_are_constants():
+    by_ids = tf.function(lambda ids: tf.gather([1.0, 2.0], ids))
+    of_ids = tf.function(lambda ids: tf.gather(ids, [0, 1]))
+    assert lookups.unchecked_in(traced(lambda ids: by_ids(ids))) == {"GatherV2"}
+    assert not lookups.unchecked_in(traced(lambda ids: of_ids(ids)))
+
+
+@pytest.mark.parametrize("is_called", [False, True])
+def test_draws_from_a_seed_that_does_not_advance_keep_xla_off(is_called):
+    seeds, generator = keras.random.SeedGenerator(0), tf.random.Generator.from_seed(0)
+    stored = tf.Variable([1, 2])
+    fixed = [
+        lambda ids: keras.random.normal([3], seed=7),
+        lambda ids: tf.random.stateless_uniform([3], ids[:2]),
+        lambda ids: tf.random.stateless_categorical([[0.0, 0.0]], 3, stored),
+    ]
+    advancing = [
+        lambda ids: keras.random.dropout(tf.ones([3]), 0.5, seed=seeds),
+        lambda ids: generator.normal([3]),
+        lambda ids: tf.random.stateless_uniform([3], generator.make_seeds(1)[:, 0]),
+    ]
+    for draw in fixed + advancing:
+        inner = tf.function(draw) if is_called else draw
+        step = traced(lambda ids, inner=inner: inner(ids))
+        why_not = compilation.why_uncompilable(step, tf.range(4))
+        assert "fixed seed" in why_not if draw in fixed else why_not is None
+
+
+def test_a_pipeline_that_turns_slow_is_not_read_far_ahead():
+    def slow(number):
+        time.sleep(0.3 * (number > 0))
+        return number
+
+    numbers = tf.data.Dataset.range(32).map(
+        lambda number: tf.ensure_shape(tf.numpy_function(slow, [number], tf.int64), [])
+    )
+    arguments = iter(numbers), tf.constant(0, tf.int64), tf.constant(32, tf.int64), 32
+    is_halted = tf.Variable(False)
+    assert tf.function(lambda: blocks.read(*arguments, is_halted).length, autograph=False)() <= 2
+
+
+@pytest.mark.parametrize("feed", ["source", "dataset"])
+def test_it_trains_with_op_determinism(spawn, feed):
+    deterministic = tf.config.experimental.enable_op_determinism
+    process = spawn(f"Toy.feed = {feed!r}", AS_BY_DEFAULT, before=deterministic)
+    assert process.wait(120) == 0 and "XLA is on" in process.output(), process.output()
+
+
+def test_adagrad_trains_on_two_replicas_as_on_one():
+    class WithAdagrad(Words):
+        def build_optimizer(self, model):
+            return keras.optimizers.Adagrad(0.1)
+
+    two = tf.distribute.MirroredStrategy(["cpu:0", "cpu:1"])
+    for run, strategy in {"run": two, "one": "default"}.items():
+        settings = {"batch_size": 8, "train_steps": 5, "jit_compile": False, "strategy": strategy}
+        controller.train(controller.Experiment(task=WithAdagrad(), **settings), run)
+    assert history()[-1][1] == pytest.approx(history(run="one")[-1][1], abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"clipvalue": 0.5}, {"global_clipnorm": 1.0}])
 @pytest.mark.parametrize("library", toy.LIBRARIES)
-def test_sparse_updates_are_those_of_the_stock_optimizer(library):
+def test_sparse_updates_are_those_of_the_stock_optimizer(library, options):
     k = toy.LIBRARIES[library]
     kind = keras.optimizers.Adagrad if k is keras else k.optimizers.legacy.Adam
     draws = np.random.RandomState(0)
     start = draws.normal(size=(6, 3)).astype(np.float32)
-    (ours, mine), (stock, theirs) = ((kind(0.1), tf.Variable(start)) for _ in range(2))
+    (ours, mine), (stock, theirs) = ((kind(0.1, **options), tf.Variable(start)) for _ in range(2))
     for _ in range(5):  # Seven rows of six, so that some repeat.
         values, rows = draws.normal(size=(7, 3)).astype(np.float32), draws.randint(5, size=7)
         gradient = tf.IndexedSlices(tf.constant(values), tf.constant(rows), tf.constant([6, 3]))
@@ -182,7 +256,7 @@ def test_a_compiled_evaluation_scores_as_keras_does(feed):
     ("fault", "message"), [("id", "The id 20 in"), ("label", "The label 2 of")]
 )
 def test_a_compiled_evaluation_names_a_bad_example(feed, fault, message):
-    class LateFault(Tokens):
+    class LateFault(Words):
         def build_inputs(self, split, context):
             ids, labels = np.zeros((400, TOKENS), np.int32), np.zeros(400, np.int64)
             if not context.training:
@@ -197,3 +271,16 @@ def test_a_compiled_evaluation_names_a_bad_example(feed, fault, message):
     with pytest.raises(controller.ConfigError, match=f"{message} {where}"):
         evaluator.evaluate(-1)
     assert evaluator._spans.is_compiled
+
+
+def test_a_split_that_is_scored_again_starts_from_the_same_state():
+    class Counting(toy.Toy):
+        seen = tf.Variable(0.0)
+
+        def validation_step(self, inputs, model):
+            logs = {"seen": self.seen.assign_add(1), "perplexity": tf.constant(np.inf)}
+            return super().validation_step(inputs, model) | logs
+
+    experiment = controller.Experiment(task=Counting(eval_size=8 * 41), batch_size=8, train_steps=1)
+    evaluator = experiment.build_evaluators(experiment.build_trainer("run"))["validation"]
+    assert evaluator.evaluate(-1)["seen"] == 21 and evaluator._spans.is_compiled

@@ -117,7 +117,7 @@ def test_every_method_is_called_in_the_same_order_with_the_same_logs(k, capsys):
     with_callbacks(k, lambda: recording(theirs), 2)(by_keras)
     with_callbacks(k, lambda: recording(ours), 2)(by_us)
     assert ours == theirs
-    assert "batch methods of Recorder, which costs" in capsys.readouterr().out
+    assert "batch methods of Recorder, which slows" in capsys.readouterr().out
 
 
 @BOTH

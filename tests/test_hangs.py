@@ -157,6 +157,7 @@ def test_under_nohup_a_hangup_changes_nothing(spawn):
 
 
 def _on_terminal(name):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be running under nohup.
     os.setsid()
     terminal = os.open(name, os.O_RDWR)  # Which makes it the controlling one.
     sys.stdout, sys.stderr = (os.fdopen(os.dup2(terminal, each), "w") for each in (1, 2))

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import time
 from pathlib import Path
 
 import gin
@@ -59,6 +60,11 @@ def test_variables_are_read_together_and_keep_their_values():
     for variable in variables[1:]:
         variable.assign_add(tf.ones_like(variable))
     assert [each.numpy().tolist() for each in values] == [1, [2, 3], [[4]], [6, 6]]
+
+
+def test_a_graph_tells_the_time():
+    stamp = tf.function(lambda: tf_private.timestamp(), autograph=False)
+    assert time.time() - 0.01 < float(stamp()) < time.time() + 0.01
 
 
 def test_adagrad_shows_its_accumulator():

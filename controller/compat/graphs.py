@@ -20,9 +20,11 @@ STATEFUL_RANDOM_OPS = frozenset(
         "TruncatedNormal",
     }
 )
+READING_OPS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 _ROW_WRITING_OPS = ("ResourceScatter", "ResourceSparseApply")
-_READING_OPS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 _ADDING_OPS = ("Add", "AddN", "AddV2", "Cast", "Identity")
+
+Nodes = dict[str, Any]  # The NodeDefs of one function, by name.
 
 _known_ops: MutableMapping[tf.Graph, tuple[set[str], set[str]]] = weakref.WeakKeyDictionary()
 
@@ -45,6 +47,18 @@ def own_and_called_ops(function: Any) -> tuple[set[str], set[str]]:
         called = {node.op for each in graph.library.function for node in each.node_def}
         _known_ops[function.graph] = {node.op for node in graph.node}, called
     return _known_ops[function.graph]
+
+
+def nodes_by_function(function: Any) -> list[Nodes]:
+    """Its own, and then those of each function that it calls."""
+    graph = function.graph.as_graph_def()
+    bodies = [graph.node, *(each.node_def for each in graph.library.function)]
+    return [{node.name: node for node in body} for body in bodies]
+
+
+def source_of(node: Any, place: int) -> str:
+    """The name of the node or argument that gives an input. That of a control input names none."""
+    return str(node.input[place]).partition(":")[0]
 
 
 def has_recurrence(function: Any) -> bool:
@@ -99,7 +113,7 @@ def elements_updated(function: Any) -> tuple[int, int]:
     for variable in function.trainable_variables:
         placeholder = inside.get(id(getattr(variable, "handle", None)))
         uses = [op.type for op in placeholder.consumers()] if placeholder is not None else []
-        writes = [use for use in uses if not use.startswith(_READING_OPS)]
+        writes = [use for use in uses if not use.startswith(READING_OPS)]
         if any(not use.startswith(_ROW_WRITING_OPS) for use in writes):
             whole += variable.shape.num_elements() or 0
         elif writes:

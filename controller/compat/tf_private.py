@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute
-from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.framework import auto_control_deps_utils, config
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import nested_structure_coder
 
@@ -48,6 +49,13 @@ class DeferredSummaryWriter(tf.summary.SummaryWriter):
         if self._is_open:
             self._is_open = False
             tf.raw_ops.CloseSummaryWriter(writer=self._resource)
+
+
+def timestamp() -> tf.Tensor:
+    """`tf.timestamp` fails after `enable_op_determinism`. No result of ours depends on the time."""
+    if config.is_op_determinism_enabled():
+        return tf.ensure_shape(tf.numpy_function(time.time, [], tf.float64), [])
+    return tf.timestamp()
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from controller.compat.tf_private import timestamp
 from controller.engine import compilation
 
 # Takes a batch, and returns whether the loop may go on.
@@ -31,11 +32,11 @@ class Blocks:
 
         def take_timed_block(first: tf.Tensor) -> Outcome:
             length = tf.minimum(self._length, at_most)
-            with tf.control_dependencies([began := tf.timestamp()]):
+            with tf.control_dependencies([began := timestamp()]):
                 count = tf.minimum(end - first, length)
             taken, go_on = take_block(first, count)
             with tf.control_dependencies([taken]):
-                fitting = tf.cast(taken, tf.float64) * _SECS / (tf.timestamp() - began + 1e-9)
+                fitting = tf.cast(taken, tf.float64) * _SECS / (timestamp() - began + 1e-9)
                 go_on &= ~self.is_halted
             self._length.assign(tf.clip_by_value(tf.cast(fitting, tf.int64), 1, length * _GROWTH))
             return first + taken, go_on
@@ -94,9 +95,15 @@ def read(iterator: Any, usual: Any, count: tf.Tensor, size: int, is_halted: tf.V
             is_usual, kept, lambda: (place, arrays, tf.experimental.Optional.from_value(batch))
         )
 
+    def reads_on(place: tf.Tensor, _: Any, odd: Any) -> tf.Tensor:
+        # A pipeline that turns slow must not keep the batches that it has given from their steps.
+        has_time = ~is_halted & (timestamp() < deadline)
+        return (place < count) & ~odd.has_value() & ((place == 0) | has_time)
+
+    deadline = timestamp() + _SECS
     empty = [tf.TensorArray(leaf.dtype, size, element_shape=leaf.shape) for leaf in leaves]
     length, arrays, odd = tf.while_loop(
-        lambda place, _, odd: (place < count) & ~odd.has_value() & ((place == 0) | ~is_halted),
+        reads_on,
         read_one,
         (tf.constant(0, tf.int64), empty, no_batch),
         parallel_iterations=1,

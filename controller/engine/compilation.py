@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import graphs, lookups
+from controller.compat import draws, graphs, lookups
 from controller.support import checks, native_logs
 
 # On a CPU, XLA's kernels for these are slower than TensorFlow's, or skip their checks.
@@ -57,6 +57,8 @@ def why_unsuited(step: Any, batch_spec: Any, batch_size: int) -> str | None:
 def why_uncompilable(step: Any, sample: Any) -> str | None:
     if any("Summary" in op for op in graphs.ops_in(step)):
         return "the step writes summaries"
+    if draws.has_fixed_draws(step):
+        return "the step draws from a fixed seed, and it would draw other numbers"
     if not all(_is_dense_number(leaf) for leaf in tf.nest.flatten(sample)):
         return "the examples are not all dense numbers"
 

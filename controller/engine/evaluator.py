@@ -125,6 +125,7 @@ class TaskEvaluator(Evaluator):
         if not (spans := self._spans):
             self._follow(one_by_one(), num_steps)
         else:
+            go_back = self._rollback.mark()
             # Only a batch by itself, and without XLA, shows what is wrong with it.
             try:
                 self._follow(spans.score(num_steps, should_stop), num_steps)
@@ -133,6 +134,7 @@ class TaskEvaluator(Evaluator):
                 raise
             are_finite = all(map(math.isfinite, self._tally.means().values()))
             if spans.is_compiled and (spans.saw_bad_id or not are_finite):
+                go_back()
                 self._follow(one_by_one(), num_steps)
         metrics = self._tally.results()
         if self._aggregates:

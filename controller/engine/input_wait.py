@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from controller.compat.tf_private import timestamp
 from controller.support.abandoning import Abandoned, Caller
 
 _log = logging.getLogger("epicycle")
@@ -47,10 +48,10 @@ class InputWait:
 
     def timed(self, read: Callable[[], _Result]) -> _Result:
         """Call it while tracing."""
-        with tf.control_dependencies([began := tf.timestamp()]):
+        with tf.control_dependencies([began := timestamp()]):
             batch = read()
         with tf.control_dependencies(_leaves(batch)):
-            self.secs.assign_add(tf.timestamp() - began, read_value=False)
+            self.secs.assign_add(timestamp() - began, read_value=False)
         return batch
 
     def trace_step(self, read: Callable[[], Any], take_step: Callable[[Any], _Result]) -> _Result:

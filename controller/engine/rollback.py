@@ -1,7 +1,7 @@
 """Runs a traced function for its results alone."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -41,17 +41,26 @@ class Rollback:
     def advances_seeds(self) -> bool:
         return any(variable.dtype.is_integer for variable in self._written)
 
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that goes back to now."""
+        before = [variable.read_value() for variable in self._written]
+
+        def go_back() -> None:
+            for variable, value in zip(self._written, before, strict=True):
+                variable.assign(value)
+
+        return go_back
+
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
         """Works while tracing too."""
-        before = [variable.read_value() for variable in self._written]
+        go_back = self.mark()
         for variable in self._zeroed:
             variable.assign(tf.zeros_like(variable))
         try:
             yield
         finally:
-            for variable, value in zip(self._written, before, strict=True):
-                variable.assign(value)
+            go_back()
 
     @contextlib.contextmanager
     def undoing_resets(self) -> Iterator[contextlib.ExitStack]:

@@ -210,7 +210,7 @@ class TaskStep:
         # A step counts once, whether it skipped an optimizer's update or made two.
         for updater in self.updaters.values():
             keras_compat.iterations(updater.keras_optimizer).assign(step)
-        return loss, lookups.ids_are_in_range()
+        return loss, lookups.ids_are_in_range(loss)
 
     def _summed_over_turns(self, function: Callable[[Any], Any], zero: tf.Tensor) -> tf.Tensor:
         return tf.while_loop(

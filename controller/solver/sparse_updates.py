@@ -12,7 +12,8 @@ from controller.solver.gradients import Pairs
 
 
 def apply_gradients(optimizer: Any, pairs: Pairs) -> None:
-    if type(optimizer) is keras.optimizers.Adagrad:
+    is_alone = tf.distribute.get_strategy().num_replicas_in_sync == 1
+    if is_alone and type(optimizer) is keras.optimizers.Adagrad:
         update = functools.partial(_adagrad_on_rows, optimizer, optimizer.update_step)
         vars(optimizer)["update_step"] = update
         try:
@@ -20,11 +21,16 @@ def apply_gradients(optimizer: Any, pairs: Pairs) -> None:
         finally:
             del vars(optimizer)["update_step"]
         return
-    is_alone = tf.distribute.get_strategy().num_replicas_in_sync == 1
-    if type(optimizer) is tf_keras.optimizers.legacy.Adam and is_alone:
+    if is_alone and type(optimizer) is tf_keras.optimizers.legacy.Adam and not _clips(optimizer):
         # It moves every row anyway, and has a fused kernel only for a dense gradient.
         pairs = [(tf.convert_to_tensor(gradient), variable) for gradient, variable in pairs]
     optimizer.apply_gradients(pairs)
+
+
+def _clips(legacy: Any) -> bool:
+    """Which it does before it adds up a row's repeats."""
+    limits = legacy.clipvalue, legacy.clipnorm, legacy.global_clipnorm
+    return any(limits) or bool(legacy.gradient_transformers)
 
 
 def _adagrad_on_rows(
@@ -37,5 +43,5 @@ def _adagrad_on_rows(
     accumulator, rows = keras_private.adagrad_slot(optimizer, variable), gradient.indices
     values = tf.cast(gradient.values, variable.dtype)
     accumulator.scatter_add(tf.IndexedSlices(tf.square(values), rows))
-    root = tf.sqrt(accumulator.sparse_read(rows) + optimizer.epsilon)
+    root = tf.sqrt(tf.gather(accumulator, rows) + optimizer.epsilon)
     variable.scatter_sub(tf.IndexedSlices(tf.cast(learning_rate, root.dtype) * values / root, rows))
