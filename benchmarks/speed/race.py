@@ -61,7 +61,8 @@ def fit(name, folder, *, jit_compile):
         ends = []
         note = k.callbacks.LambdaCallback()
         note.on_train_batch_end = lambda batch, logs=None: ends.append(time.perf_counter())
-        model.fit(training, steps_per_epoch=at_once + steps, callbacks=[note], verbose=0)
+        length = at_once + steps
+        model.fit(training, steps_per_epoch=length, callbacks=[note], shuffle=False, verbose=0)
         return ends[-1] - ends[0]
 
     return train, lambda: model.evaluate(validation, verbose=0)

@@ -7,12 +7,15 @@ import tensorflow as tf
 
 from controller.compat.tf_private import timestamp
 from controller.engine import compilation
+from controller.engine.input_wait import InputWait
 
 # Takes a batch, and returns whether the loop may go on.
 TakeStep = Callable[[Any], tf.Tensor]
 Outcome = tuple[tf.Tensor, tf.Tensor]  # A position or a count, and whether the loop may go on.
 
 MAX_STEPS = 256
+MAX_READ = 64  # Batches from a pipeline, at once.
+MAX_READS = 16  # In a block. Only its first is waited for.
 _MAX_BYTES = 8 << 20
 _SECS, _GROWTH = 0.2, 4  # A stop waits for the block that is being taken.
 
@@ -70,49 +73,87 @@ class Read(NamedTuple):
     length: tf.Tensor  # The rest of the block is padding.
     odd: Any  # An Optional: the batch that came next, if it was of another size.
 
+    @property
+    def batches(self) -> tf.Tensor:
+        return self.length + tf.cast(self.odd.has_value(), tf.int64)
 
-def read(iterator: Any, usual: Any, count: tf.Tensor, size: int, is_halted: tf.Variable) -> Read:
+
+def read(
+    iterator: Any, usual: Any, count: tf.Tensor, size: int, is_halted: Any, *, may_end: bool = False
+) -> Read:
     """Reads up to `count` batches with the shapes of `usual`, into a block of `size`."""
     leaves, no_batch = tf.nest.flatten(usual), tf.experimental.Optional.empty(iterator.element_spec)
 
-    def read_one(place: tf.Tensor, arrays: list[Any], _: Any) -> tuple[Any, ...]:
-        batch = next(iterator)
+    def put(batch: Any, place: tf.Tensor, arrays: list[Any]) -> tuple[Any, ...]:
         pairs = list(zip(tf.nest.flatten(batch), leaves, strict=True))
 
         def kept() -> tuple[Any, ...]:
             shaped = (_shaped_like(like, leaf) for leaf, like in pairs)
             at = tf.cast(place, tf.int32)
-            return (
-                place + 1,
-                [a.write(at, x) for a, x in zip(arrays, shaped, strict=True)],
-                no_batch,
-            )
+            written = [array.write(at, leaf) for array, leaf in zip(arrays, shaped, strict=True)]
+            return place + 1, written, no_batch, True
 
         if not may_vary(iterator.element_spec):
             return kept()
         is_usual = tf.reduce_all([tf.size(leaf) == tf.size(like) for leaf, like in pairs])
+        as_odd = tf.experimental.Optional.from_value
+        return tf.cond(is_usual, kept, lambda: (place, arrays, as_odd(batch), False))
+
+    def read_one(place: tf.Tensor, arrays: list[Any], *_: Any) -> tuple[Any, ...]:
+        if not may_end:
+            return put(next(iterator), place, arrays)
+        coming = iterator.get_next_as_optional()
         return tf.cond(
-            is_usual, kept, lambda: (place, arrays, tf.experimental.Optional.from_value(batch))
+            coming.has_value(),
+            lambda: put(coming.get_value(), place, arrays),
+            lambda: (place, arrays, no_batch, False),
         )
 
-    def reads_on(place: tf.Tensor, _: Any, odd: Any) -> tf.Tensor:
+    def reads_on(place: tf.Tensor, _: Any, __: Any, was_usual: tf.Tensor) -> tf.Tensor:
         # A pipeline that turns slow must not keep the batches that it has given from their steps.
-        has_time = ~is_halted & (timestamp() < deadline)
-        return (place < count) & ~odd.has_value() & ((place == 0) | has_time)
+        has_time = tf.logical_not(is_halted) & (timestamp() < deadline)
+        return (place < count) & was_usual & ((place == 0) | has_time)
 
     deadline = timestamp() + _SECS
     empty = [tf.TensorArray(leaf.dtype, size, element_shape=leaf.shape) for leaf in leaves]
-    length, arrays, odd = tf.while_loop(
-        reads_on,
-        read_one,
-        (tf.constant(0, tf.int64), empty, no_batch),
-        parallel_iterations=1,
-    )
+    start = tf.constant(0, tf.int64), empty, no_batch, True
+    length, arrays, odd, _ = tf.while_loop(reads_on, read_one, start, parallel_iterations=1)
     block = [
         tf.ensure_shape(array.stack(), [size, *leaf.shape])
         for array, leaf in zip(arrays, leaves, strict=True)
     ]
     return Read(tf.nest.pack_sequence_as(usual, block), length, odd)
+
+
+def take_while_reading(
+    read: Callable[[tf.Tensor], Read],
+    take_all: Callable[[Read], Outcome],
+    count: tf.Tensor,
+    wait: InputWait,
+    is_halted: tf.Variable,
+) -> Outcome:
+    """Each read runs beside the steps of the one before. None is left over to spoil a position."""
+
+    def take_and_read(taken: tf.Tensor, _: tf.Tensor, ready: Read) -> tuple[Any, ...]:
+        has_time = ~is_halted & (timestamp() < deadline)
+        coming = read(tf.where(has_time, count - taken - ready.batches, 0))
+        more, go_on = take_all(ready)
+        with tf.control_dependencies([more, go_on]):
+            return taken + more, go_on, wait.trace_step(lambda: coming, _copy)
+
+    deadline = timestamp() + _SECS
+    first = wait.trace_step(lambda: read(count), _copy)
+    taken, go_on, _ = tf.while_loop(
+        lambda _, go_on, ready: go_on & (ready.batches > 0),
+        take_and_read,
+        (tf.constant(0, tf.int64), tf.constant(True), first),
+        parallel_iterations=1,
+    )
+    return taken, go_on
+
+
+def _copy(read: Read) -> Read:
+    return tf.nest.map_structure(tf.identity, read, expand_composites=True)
 
 
 def may_vary(batch_or_spec: Any) -> bool:

@@ -29,7 +29,6 @@ from controller.task import InputContext
 
 _log = logging.getLogger("epicycle")
 
-_MAX_BATCHES_READ_AT_ONCE = 32  # A pipeline gets no further ahead than its prefetch meanwhile.
 _BYTES_TO_DRAW = 64  # For each example: its position, its seed and the shuffle's working.
 
 
@@ -53,7 +52,7 @@ class Feed:
         self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep, pace: Blocks
     ) -> None:
         """Like `loop`. A batch that is not of the first one's size is taken without XLA."""
-        size = min(blocks.steps_that_fit(self.sample), _MAX_BATCHES_READ_AT_ONCE)
+        size = min(blocks.steps_that_fit(self.sample), blocks.MAX_READ)
         take_steps = blocks.compiled_steps(take_step)
 
         def take_all(read: blocks.Read) -> Outcome:
@@ -67,11 +66,13 @@ class Feed:
             last = self._note_taken(tf.cond(takes_odd, read.odd.get_value, lambda: last))
             return tf.cond(takes_odd, lambda: (taken + 1, take_step(last)), lambda: (taken, go_on))
 
-        def take_block(first: tf.Tensor, count: tf.Tensor) -> Outcome:
-            arguments = iterator, self.sample, count, size, pace.is_halted
-            return self.wait.trace_step(lambda: blocks.read(*arguments), take_all)
+        def read(count: tf.Tensor) -> blocks.Read:
+            return blocks.read(iterator, self.sample, tf.minimum(count, size), size, pace.is_halted)
 
-        pace.loop(step, end, take_block, size)
+        def take_block(_: tf.Tensor, count: tf.Tensor) -> Outcome:
+            return blocks.take_while_reading(read, take_all, count, self.wait, pace.is_halted)
+
+        pace.loop(step, end, take_block, blocks.MAX_READS * size)
 
     def _next(self, iterator: Any) -> Any:
         return self._note_taken(next(iterator))
@@ -204,7 +205,7 @@ class _StreamFeed(_SourceFeed):
         self.seek(step)
 
     def name_unreadable(self, step: int) -> None:
-        for ahead in range(_MAX_BATCHES_READ_AT_ONCE):
+        for ahead in range(2 * blocks.MAX_READ):
             self._stream.read(step + ahead, 1)
 
     def seek(self, step: int) -> None:

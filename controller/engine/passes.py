@@ -69,6 +69,7 @@ class MemoryPass(Pass):
         self.split, self.batch_size = split, batch_size
         self.source = self._source = source
         self.num_batches: int = math.ceil(len(source) / batch_size)
+        self.num_full_batches = len(source) // batch_size
         self._ids = sources.ids_of(source, tf.range(len(source), dtype=tf.int64))
         self.spec = tf.nest.map_structure(
             lambda rows: tf.TensorSpec([None, *rows.shape[1:]], rows.dtype), self.read(0)
@@ -81,6 +82,13 @@ class MemoryPass(Pass):
         start = number * self.batch_size
         with tf.device("cpu:0"):
             return sources.gather(self._source, self._ids[start : start + self.batch_size])
+
+    def read_block(self, first: tf.Tensor, size: int) -> Any:
+        """Stacks `size` batches, with the last example as padding."""
+        places = first * self.batch_size + tf.range(size * self.batch_size, dtype=tf.int64)
+        places = tf.minimum(tf.reshape(places, [size, self.batch_size]), len(self._source) - 1)
+        with tf.device("cpu:0"):
+            return sources.gather(self._source, tf.gather(self._ids, places))
 
 
 class PipelinePass(Pass):

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.engine import compilation
+from controller.engine import blocks, compilation
 from controller.engine.blocks import Outcome, while_going
 from controller.engine.feeds import first_batch
 from controller.engine.input_wait import InputWait
@@ -60,22 +60,47 @@ class Spans:
         """Returns the number of the batch that it stopped before."""
         raise NotImplementedError
 
-    def _trace(self, score_span: Callable[..., Any], first: Any, *specs: Any) -> Any:
-        batches, score = self._batches, self._score_batch
+    def _trace(self, first: Any, *specs: Any) -> Any:
+        batches = self._batches
         self.is_compiled = (
             self._may_compile
             and (batches.num_batches or math.inf) >= _MIN_BATCHES_COMPILED
-            and not compilation.why_unsuited(score, batches.spec, batches.batch_size)
-            and not compilation.why_uncompilable(score, first)
+            and not compilation.why_unsuited(self._score_batch, batches.spec, batches.batch_size)
+            and not compilation.why_uncompilable(self._score_batch, first)
         )
+        score_next = self._score_one
         if self.is_compiled:
             compilation.skip_announcement()
-            score = compilation.compiled(self._score_noting_ids)
-        traceable = tf.function(functools.partial(score_span, score), autograph=False)
-        return traceable.get_concrete_function(*specs, _NUMBER, _NUMBER)
+            size = min(blocks.steps_that_fit(first), blocks.MAX_READ)
+            take_steps = blocks.compiled_steps(self._score_noting_ids)
+            score_next = functools.partial(self._score_block, take_steps, first, size)
 
-    def _score_noting_ids(self, batch: Any) -> None:
+        def score_span(start: tf.Tensor, stop: tf.Tensor, *iterator: Any) -> tf.Tensor:
+            return while_going(start, stop, lambda at: score_next(at, stop, *iterator))[0]
+
+        traceable = tf.function(score_span, autograph=False)
+        return traceable.get_concrete_function(_NUMBER, _NUMBER, *specs)
+
+    def _score_one(self, *place: Any) -> Outcome:
+        """Returns the number of the next batch, and whether there may be one."""
+        raise NotImplementedError
+
+    def _score_block(self, take_steps: Any, usual: Any, size: int, *place: Any) -> Outcome:
+        """Likewise. A batch that is not of the `usual` size is scored without XLA."""
+        raise NotImplementedError
+
+    def _score_noting_ids(self, batch: Any) -> tf.Tensor:
         self.saw_bad_id.assign(self.saw_bad_id | ~self._score_batch(batch)[1])
+        return tf.constant(True)
+
+    def _score_if(self, is_there: tf.Tensor, read: Callable[[], Any]) -> tf.Tensor:
+        """Returns how many it scored."""
+
+        def score() -> tf.Tensor:
+            self._score_batch(read())
+            return tf.constant(1, tf.int64)
+
+        return tf.cond(is_there, score, lambda: tf.constant(0, tf.int64))
 
 
 def make_spans(batches: Pass, score_batch: Any, *, may_compile: bool) -> Spans | None:
@@ -88,26 +113,32 @@ class _MemorySpans(Spans):
         return contextlib.nullcontext(self._batches.sample)
 
     def _score_span(self, *span: tf.Tensor, should_stop: Callable[[], bool]) -> tf.Tensor:
-        def score_span(score: Any, start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
-            def score_one(number: tf.Tensor) -> Outcome:
-                score(self._batches.read(number))
-                return number + 1, tf.constant(True)
-
-            return while_going(start, stop, score_one)[0]
-
         if self._traced is None:
-            self._traced = self._trace(score_span, self._batches.sample)
+            self._traced = self._trace(self._batches.sample)
         return self._traced(*span)
+
+    def _score_one(self, *place: Any) -> Outcome:
+        self._score_batch(self._batches.read(place[0]))
+        return place[0] + 1, tf.constant(True)
+
+    def _score_block(self, take_steps: Any, usual: Any, size: int, *place: Any) -> Outcome:
+        (start, stop), batches = place, self._batches
+        count = tf.minimum(tf.minimum(stop, batches.num_full_batches) - start, size)
+        end = start + take_steps(batches.read_block(start, size), count)[0]
+        is_at_odd = (end == batches.num_full_batches) & (end < stop)
+        return end + self._score_if(is_at_odd, lambda: batches.read(end)), tf.constant(True)
 
 
 class _PipelineSpans(Spans):
     """A stop leaves a pipeline that hangs. That is done between batches, so none is half scored."""
 
-    _wait: InputWait | None = None
+    @functools.cached_property
+    def _wait(self) -> InputWait:
+        return InputWait()
 
     @contextlib.contextmanager
     def _opened(self, should_stop: Callable[[], bool]) -> Iterator[Any]:
-        if self._wait is None or self._wait.was_left:
+        if self._wait.was_left:
             self._wait, self._traced = InputWait(), None
         self._wait.relax()
 
@@ -123,24 +154,26 @@ class _PipelineSpans(Spans):
                 self._wait.ask_pipeline(self._open.clear, should_stop)
 
     def _score_span(self, *span: tf.Tensor, should_stop: Callable[[], bool]) -> tf.Tensor:
-        wait = self._wait
-        assert wait is not None
-
-        def score_span(score: Any, iterator: Any, start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
-            def score_if_any(batch: Any) -> tf.Tensor:
-                def score_it() -> tf.Tensor:
-                    score(batch.get_value())
-                    return tf.constant(True)
-
-                return tf.cond(batch.has_value(), score_it, lambda: tf.constant(False))
-
-            def score_one(number: tf.Tensor) -> Outcome:
-                has_come = wait.trace_step(iterator.get_next_as_optional, score_if_any)
-                return number + tf.cast(has_come, tf.int64), has_come
-
-            return while_going(start, stop, score_one)[0]
-
+        iterator, first = self._open
         if self._traced is None:
-            spec = tf.type_spec_from_value(self._open[0])
-            self._traced = self._trace(score_span, self._open[1], spec)
-        return wait.run_loop(functools.partial(self._traced, self._open[0], *span), should_stop)
+            self._traced = self._trace(first, tf.type_spec_from_value(iterator))
+        return self._wait.run_loop(functools.partial(self._traced, *span, iterator), should_stop)
+
+    def _score_one(self, *place: Any) -> Outcome:
+        number, _, iterator = place
+        scored = self._wait.trace_step(
+            iterator.get_next_as_optional, lambda got: self._score_if(got.has_value(), got.get_value)
+        )
+        return number + scored, scored > 0
+
+    def _score_block(self, take_steps: Any, usual: Any, size: int, *place: Any) -> Outcome:
+        start, stop, iterator = place
+        count = tf.minimum(stop - start, size)
+
+        def score(read: blocks.Read) -> tf.Tensor:
+            taken, _ = take_steps(read.block, read.length)
+            return taken + self._score_if(read.odd.has_value(), read.odd.get_value)
+
+        read = functools.partial(blocks.read, iterator, usual, count, size, False, may_end=True)
+        scored = self._wait.trace_step(read, score)
+        return start + scored, scored > 0
