@@ -55,7 +55,7 @@ def theirs(folder):
 
     from controller.data import images
 
-    decode = images.decoder(SIDE, 3)
+    decode = images.Decoder(SIDE, 3)
     features = {
         "image": tf.io.FixedLenFeature([], tf.string),
         "label": tf.io.FixedLenFeature([], tf.int64),

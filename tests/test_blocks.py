@@ -284,3 +284,58 @@ def test_a_split_that_is_scored_again_starts_from_the_same_state():
     experiment = controller.Experiment(task=Counting(eval_size=8 * 41), batch_size=8, train_steps=1)
     evaluator = experiment.build_evaluators(experiment.build_trainer("run"))["validation"]
     assert evaluator.evaluate(-1)["seen"] == 21 and evaluator._spans.is_compiled
+
+
+@pytest.mark.parametrize("stage", ["filter", "ignore_errors", "uneven"])
+def test_a_compiled_evaluation_scores_each_example_once_whatever_the_length_seems(stage):
+    class Numbered(toy.Toy):
+        def build_inputs(self, split, context):
+            if context.training:
+                return super().build_inputs(split, context)
+            x, y = toy.examples(1500, 0)
+            x[:, 0] = np.arange(1500)
+            rows = tf.data.Dataset.from_tensor_slices((x, y))
+            if stage == "filter":
+                return rows.filter(lambda x, y: x[0] < 1203).batch(8)
+            if stage == "uneven":
+                parts = rows.take(803).batch(8), rows.skip(803).take(400).batch(8)
+                return parts[0].concatenate(parts[1])
+            check = tf.debugging.check_numerics
+            rows = rows.map(lambda x, y: (x + 0 * check(tf.sqrt(1202 - x[0]), "late"), y))
+            return rows.ignore_errors().batch(8)
+
+        def validation_step(self, inputs, model):
+            return super().validation_step(inputs, model) | {"n": tf.reduce_mean(inputs[0][:, 0])}
+
+    experiment = controller.Experiment(task=Numbered(), batch_size=8, train_steps=1)
+    evaluator = experiment.build_evaluators(experiment.build_trainer("run"))["validation"]
+    scores = [evaluator.evaluate(-1) for _ in range(3)]  # Each is cut into other spans.
+    assert scores[0]["n"] == pytest.approx(601) and scores[0] == scores[1] == scores[2]
+    assert evaluator._spans.is_compiled
+
+
+def test_a_stop_in_a_long_block_leaves_the_pipeline_just_after_the_last_step():
+    def halt_midway(number):
+        if number == 1500:
+            trainer.halt()
+
+    class Halting(toy.Toy):
+        def build_inputs(self, split, context):
+            def batch(number):
+                tf.numpy_function(halt_midway, [number], [])
+                return tf.fill([8, 4], tf.cast(number, tf.float32) / 1024), tf.zeros(8, tf.int64)
+
+            return tf.data.Dataset.range(9000).map(batch)
+
+    trainer = controller.Experiment(task=Halting(), batch_size=8, train_steps=1).build_trainer("a")
+    trainer.take_steps(5000)
+    assert trainer._mode is compilation.Mode.BLOCK and 1400 < int(trainer.step) < 1600
+    assert next(trainer.feed.iterator)[0][0, 0] * 1024 == int(trainer.step)
+
+
+@pytest.mark.parametrize(("units", "reason"), [(32, None), (256, "the step is large")])
+def test_a_wide_recurrent_layer_is_left_to_tensorflow(units, reason):
+    layer, spec = keras.layers.LSTM(units), tf.TensorSpec([48, 20, 16])
+    layer.build(spec.shape)
+    step = tf.function(lambda x: layer(x)).get_concrete_function(spec)
+    assert compilation.why_unsuited(step, spec, 48) == reason

@@ -90,3 +90,16 @@ def test_pixels_of_no_known_range_are_refused():
     Image.fromarray(np.float32(GREY[..., 0])).save("data/class/a.tiff")
     with pytest.raises(controller.ConfigError, match=r"a\.tiff: .*32 bits"):
         pipelines.read_batch_of_pass(controller.data.from_image_folder("data", 4), 1, 0)
+
+
+def test_a_batch_of_mixed_sizes_holds_each_image_in_its_place(tmp_path):
+    (tmp_path / "images/a").mkdir(parents=True)
+    sides = [8, 8, 900, 900, 900, 8, 16, 16, 1300]
+    for number, side in enumerate(sides):
+        Image.new("RGB", (side, side), (number * 20, 0, 9)).save(
+            tmp_path / f"images/a/{number}.png"
+        )
+    source = controller.data.from_image_folder(tmp_path / "images", 4)
+    [(batch, _)] = pipelines.one_pass(source, len(sides))
+    expected = [[number * 20, 0, 9] for number in range(len(sides))]
+    np.testing.assert_allclose(batch[:, 1, 2] * 255, expected, atol=0.05)

@@ -355,3 +355,8 @@ def test_every_private_use_is_in_a_private_module_and_named_in_this_file():
 
 
 THIS_FILE = Path(__file__).read_text()
+
+
+def test_many_variables_of_mixed_types_are_read_in_their_order():
+    variables = [tf.Variable(n, dtype=tf.float32 if n % 3 else tf.int64) for n in range(200)]
+    assert [each.numpy() for each in tf_private.reader_of(variables)()] == list(range(200))

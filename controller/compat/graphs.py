@@ -93,16 +93,32 @@ def terms_of(tensor: Any) -> list[Any]:
     return [tensor, *(term for part in parts for term in terms_of(part))]
 
 
-def multiplications_in(function: Any, batch_size: int) -> float:
-    """Roughly, for its matrix products. An unknown dimension is taken for the batch."""
-    total = 0.0
-    for op in function.graph.get_operations():
-        if "MatMul" in op.type or op.type == "Einsum":
-            shapes = [each.shape for each in (*op.inputs, *op.outputs)]
-            if any(shape.rank is None for shape in shapes):
-                return math.inf
+def multiplications_in(function: Any, batch_size: int) -> tuple[float, float]:
+    """Roughly, for its own matrix products, and for a pass through each function that it calls."""
+    graph = function.graph.as_graph_def(add_shapes=True)
+    own = _multiplications(graph.node, {}, batch_size)
+    called = 0.0
+    for each in graph.library.function:
+        names = [argument.name for argument in each.signature.input_arg]
+        arguments = {names[place]: held for place, held in each.arg_attr.items()}
+        called += _multiplications(each.node_def, arguments, batch_size)
+    return own, called
+
+
+def _multiplications(body: Any, arguments: Nodes, batch_size: int) -> float:
+    """An unknown dimension is taken for the batch."""
+    nodes, total = arguments | {node.name: node for node in body}, 0.0
+
+    def size_of(tensor: str) -> int:
+        name, _, rest = tensor.partition(":")
+        shapes = nodes[name].attr["_output_shapes"].list.shape if name in nodes else ()
+        dimensions = shapes[int(rest.rpartition(":")[2] or 0)].dim if shapes else ()
+        return math.prod(each.size if each.size > 0 else batch_size for each in dimensions)
+
+    for node in body:
+        if "MatMul" in node.op or node.op == "Einsum":
             # The three sizes of an m x k by k x n product multiply to (m k n) squared.
-            total += math.sqrt(math.prod(n or batch_size for shape in shapes for n in shape))
+            total += math.sqrt(math.prod(map(size_of, [*node.input, node.name])))
     return total
 
 

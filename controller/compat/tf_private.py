@@ -18,6 +18,7 @@ from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import nested_structure_coder
 
 _FAIL_ON_EXTERNAL_STATE, _IGNORE_EXTERNAL_STATE = 2, 1
+_MAX_READ = 64  # To make a kernel takes time by the square of its inputs. One serves all like it.
 
 
 class DeferredSummaryWriter(tf.summary.SummaryWriter):
@@ -145,20 +146,21 @@ def variables_used_by(function: Any, *, written: bool = False) -> list[tf.Variab
 
 
 def reader_of(variables: Iterable[tf.Variable]) -> Callable[[], list[tf.Tensor]]:
-    """Reads them eagerly, in one op a device. Each value shares its buffer until the next write."""
-    listed, by_device = list(variables), collections.defaultdict(list)
+    """Reads them eagerly, many to an op. Each value shares its buffer until the next write."""
+    listed, alike = list(variables), collections.defaultdict(list)
     for place, variable in enumerate(listed):
         if type(variable) is resource_variable_ops.ResourceVariable:
-            by_device[variable.device].append(place)
+            alike[variable.device, variable.dtype].append(place)
     calls = [
-        (device, places, [listed[n].handle for n in places], [listed[n].dtype for n in places])
-        for device, places in by_device.items()
+        (device, dtype, places, [listed[n].handle for n in places])
+        for (device, dtype), every in alike.items()
+        for places in (every[n : n + _MAX_READ] for n in range(0, len(every), _MAX_READ))
     ]
 
     def read() -> list[tf.Tensor]:
         values: dict[int, tf.Tensor] = {}
-        for device, places, handles, dtypes in calls:
-            attrs = ("N", len(places), "dtypes", [dtype.as_datatype_enum for dtype in dtypes])
+        for device, dtype, places, handles in calls:
+            attrs = ("N", len(places), "dtypes", [dtype.as_datatype_enum] * len(places))
             with tf.device(device):
                 found = execute.execute(
                     b"_ReadVariablesOp", len(places), handles, attrs, eager_context.context()

@@ -40,7 +40,7 @@ def from_image_folder(
       channels: 3 for colour, or 1 for grey.
       class_names: Gives the ids, so that splits agree. By default the folders, in sorted order.
     """
-    decode = images.decoder(image_size, channels)
+    decoder = images.Decoder(image_size, channels)
     folder = files.resolve(folder)
     if not files.is_directory(folder):
         raise ConfigError(f"There is no folder {folder}.")
@@ -65,20 +65,28 @@ def from_image_folder(
     if others:
         rest = f" and {len(others) - 1:,} more" * (len(others) > 1)
         _log.warning("Left out what is no class's image: %s%s.", others[0], rest)
-    source = Source(
-        _ImageFiles(folder, paths, np.array(labels)), len(paths), np.array(labels), list(ids)
-    )
-    return source.map(lambda encoded, label, _seed: (decode(encoded), label))
+    storage = _ImageFiles(folder, paths, np.array(labels), decoder)
+    source = Source(storage, len(paths), np.array(labels), list(ids))
+    return source.map(lambda resized, label, _seed: (decoder.scaled(resized), label))
 
 
 class _ImageFiles(Storage):
-    def __init__(self, folder: str, paths: list[str], labels: np.ndarray) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: str, paths: list[str], labels: np.ndarray, decoder: images.Decoder
+    ) -> None:
+        self._folder, self._decoder = folder, decoder
         self._paths, self._labels = paths, tf.constant(labels, tf.int64)
         self._version = object()
 
     def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Any:
-        return in_python(self._read, [ids], tf.string, ids.shape), tf.gather(self._labels, ids)
+        """With a call for each image, the threads would spend half their time on Python's lock."""
+        resized = in_python(
+            lambda ids: self._decoder.resize_all(map(self._decode, ids.tolist())),
+            [ids],
+            tf.float32,
+            [*ids.shape, *self._decoder.size, 3],
+        )
+        return resized, tf.gather(self._labels, ids)
 
     def describe(self, id_: int) -> str:
         return self._paths[id_]
@@ -91,15 +99,19 @@ class _ImageFiles(Storage):
 
     def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
         names = b"/".join(self.identities(ids))
-        return [names, *self._read(spread(ids, _FILES_READ))]
+        return [names, *map(self._read, spread(ids, _FILES_READ).tolist())]
 
-    def _read(self, ids: np.ndarray) -> np.ndarray:
-        contents = np.empty(len(ids), object)
-        for row, id_ in enumerate(ids.tolist()):
-            with file_pool.borrowed(self._paths[id_], self._version) as file:
-                file.seek(0)
-                contents[row] = file.read()
-        return contents
+    def _decode(self, id_: int) -> np.ndarray:
+        encoded = self._read(id_)
+        try:
+            return images.as_shown(encoded)
+        except ValueError as error:
+            raise ConfigError(f"Cannot read {self._paths[id_]}: {error}") from error
+
+    def _read(self, id_: int) -> bytes:
+        with file_pool.borrowed(self._paths[id_], self._version) as file:
+            file.seek(0)
+            return bytes(file.read())
 
 
 def _images_in(class_folder: str, others: list[str], seen: set[str]) -> list[str]:

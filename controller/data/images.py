@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import itertools
+import math
 import struct
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,30 +19,46 @@ Size = int | tuple[int, int]
 # Pillow knows more, and would hand some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _UNREADABLE = (OSError, SyntaxError, EOFError, Image.DecompressionBombError)
+_MAX_BYTES_RESIZED = 4 << 20
 # Editors put whole histories into a PNG's text, and Pillow would refuse it past 1 MiB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
-def decoder(image_size: Any, channels: Any) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Returns a function from an encoded image to float32 pixels in [0, 1]."""
-    sides = [checks.integer("image_size", side) for side in checks.as_list(image_size)]
-    if len(sides) not in (1, 2):
-        raise checks.reject("image_size", image_size, "a number, or (height, width)")
-    if channels not in (1, 3):
-        raise checks.reject("channels", channels, "1 or 3")
+class Decoder:
+    """Gives float32 pixels in [0, 1]."""
 
-    def decode(encoded: tf.Tensor) -> tf.Tensor:
-        pixels = tf.numpy_function(_as_shown, [encoded], tf.uint8, stateful=False)
-        pixels = tf.ensure_shape(pixels, [None, None, 3])
-        # Area resampling does not alias when it shrinks a photograph.
-        image = tf.raw_ops.ResizeArea(images=pixels[None], size=[sides[0], sides[-1]])[0] / 255
-        image = tf.ensure_shape(image, [sides[0], sides[-1], 3])
-        return image if channels == 3 else tf.image.rgb_to_grayscale(image)
+    def __init__(self, image_size: Any, channels: Any) -> None:
+        sides = [checks.integer("image_size", side) for side in checks.as_list(image_size)]
+        if len(sides) not in (1, 2):
+            raise checks.reject("image_size", image_size, "a number, or (height, width)")
+        if channels not in (1, 3):
+            raise checks.reject("channels", channels, "1 or 3")
+        self.size, self._channels = (sides[0], sides[-1]), channels
 
-    return decode
+    def __call__(self, encoded: tf.Tensor) -> tf.Tensor:
+        pixels = tf.numpy_function(as_shown, [encoded], tf.uint8, stateful=False)
+        return self.scaled(self._resized(tf.ensure_shape(pixels, [None, None, 3])[None])[0])
+
+    def resize_all(self, images: Iterable[np.ndarray]) -> np.ndarray:
+        """Small ones of one shape go together. Large ones are never all in memory at once."""
+        parts = []
+        for shape, alike in itertools.groupby(images, np.shape):
+            at_once = max(_MAX_BYTES_RESIZED // math.prod(shape), 1)
+            while some := list(itertools.islice(alike, at_once)):
+                parts.append(self._resized(np.stack(some)))
+        return np.concatenate(parts)
+
+    def scaled(self, resized: tf.Tensor) -> tf.Tensor:
+        image = tf.ensure_shape(resized / 255, [*self.size, 3])
+        return image if self._channels == 3 else tf.image.rgb_to_grayscale(image)
+
+    def _resized(self, images: Any) -> tf.Tensor:
+        """By area, which does not alias when it shrinks a photograph."""
+        with tf.device("cpu:0"):
+            return tf.raw_ops.ResizeArea(images=images, size=self.size)
 
 
-def _as_shown(encoded: bytes) -> np.ndarray:
+def as_shown(encoded: bytes) -> np.ndarray:
     """The first frame, upright and over white."""
     try:
         image: Image.Image = Image.open(io.BytesIO(encoded), formats=_FORMATS)

@@ -31,7 +31,7 @@ def from_meta_dataset(
       image_size: Every image is resized to this: a side, or (height, width).
       channels: 3 for colour, or 1 for grey.
     """
-    decode = images.decoder(image_size, channels)
+    decode = images.Decoder(image_size, channels)
     split = checks.choice("split", split, _SPLITS)
     folder = files.resolve(folder)
     spec_path, spec = _read_spec(folder)

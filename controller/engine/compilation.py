@@ -13,7 +13,8 @@ from controller.support import checks, native_logs
 _UNSUITED_OPS = re.compile("Conv|Pool|Resize|RNN|LSTM|GRU|TopK|Unique|Assert|CheckNum")
 # Beyond these a step's time goes into arithmetic, and no longer into the overhead that XLA removes.
 _MAX_WEIGHTS = 1 << 20
-_MAX_MULTIPLICATIONS = 1 << 27
+_MAX_MULTIPLICATIONS = 1 << 31
+_MAX_MULTIPLICATIONS_IN_A_TURN = 1 << 23  # Of recurrent layers, where XLA falls behind sooner.
 _MAX_TABLE_WEIGHTS = 1 << 24  # Those of which a step touches a few rows.
 _MAX_VARIABLES = 1000  # With slots. The time to compile grows faster than their number.
 
@@ -44,11 +45,13 @@ def why_unsuited(step: Any, batch_spec: Any, batch_size: int) -> str | None:
         if not (isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined()):
             return "the examples vary in shape"
     weights, in_tables = graphs.elements_updated(step)
+    own, called = graphs.multiplications_in(step, batch_size)
     if (
         weights > _MAX_WEIGHTS
         or in_tables > _MAX_TABLE_WEIGHTS
         or len(step.variables) > _MAX_VARIABLES
-        or graphs.multiplications_in(step, batch_size) > _MAX_MULTIPLICATIONS
+        or own + called > _MAX_MULTIPLICATIONS
+        or (called > _MAX_MULTIPLICATIONS_IN_A_TURN and graphs.has_recurrence(step))
     ):
         return "the step is large"
     return None

@@ -162,7 +162,8 @@ class _PipelineSpans(Spans):
     def _score_one(self, *place: Any) -> Outcome:
         number, _, iterator = place
         scored = self._wait.trace_step(
-            iterator.get_next_as_optional, lambda got: self._score_if(got.has_value(), got.get_value)
+            iterator.get_next_as_optional,
+            lambda got: self._score_if(got.has_value(), got.get_value),
         )
         return number + scored, scored > 0
 
