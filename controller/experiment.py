@@ -53,6 +53,7 @@ class Experiment:
       num_virtual_cpus: Splits the CPU into this many devices, to try out replicas.
       worker_timeout_secs: A worker that is silent for this long is taken for dead.
       jit_compile: Whether XLA compiles the training step. "auto" decides from its graph.
+        Unless it is False, an evaluation is compiled where that suits it.
       solver: How losses become updates. By default, a Solver as gin configures it.
       stall_secs: Save what is whole and exit with code 1, after this long without progress.
       steps_per_epoch: For training data whose size cannot be told.

@@ -51,7 +51,12 @@ def rows(batch: Any, start: Any, size: Any) -> Any:
             part = tf.sparse.slice(leaf, corner, extent)
             part.set_shape([None, *leaf.shape[1:]])
             return part
-        # Unlike a slice's, a gather's size is known to XLA when its start is not.
-        return tf.gather(leaf, start + tf.range(size))
+        if not (isinstance(leaf, tf.Tensor) and leaf.shape.rank):
+            return tf.gather(leaf, start + tf.range(size))
+        # Unlike that of leaf[a:b], this size is known to XLA. A gather would count as a look-up.
+        corner = tf.one_hot(0, leaf.shape.rank, tf.cast(start, tf.int32))
+        part = tf.slice(leaf, corner, tf.concat([[size], tf.shape(leaf)[1:]], axis=0))
+        part.set_shape([tf.get_static_value(size), *leaf.shape[1:]])
+        return part
 
     return tf.nest.map_structure(of, batch)
