@@ -135,7 +135,9 @@ _OF_FASHION = {"data": fashion_mnist, "library": tf_keras, "batch_size": 64}
 WORKLOADS = {
     "residual": Workload("20 narrow residual blocks", models.residual, _VECTORS, 200),
     "mlp": Workload("Three-layer MLP, from arrays", models.mlp, _VECTORS, 2000),
-    "mlp-tf.data": Workload("The same, from tf.data", models.mlp, _VECTORS, 2000, feed="tf.data"),
+    "mlp-tf.data": Workload(
+        "Three-layer MLP, from tf.data", models.mlp, _VECTORS, 2000, feed="tf.data"
+    ),
     "fashion-mlp": Workload(
         "784-128-10 MLP, tf_keras", models.small_mlp, steps=1500, **_OF_FASHION
     ),
@@ -158,7 +160,7 @@ WORKLOADS = {
         augment=crop_and_flip,
     ),
     "jpeg": Workload(
-        "The same, from JPEG files",
+        "Small CNN, from JPEG files",
         models.small_cnn,
         jpeg_files,
         100,
