@@ -339,3 +339,16 @@ def test_a_wide_recurrent_layer_is_left_to_tensorflow(units, reason):
     layer.build(spec.shape)
     step = tf.function(lambda x: layer(x)).get_concrete_function(spec)
     assert compilation.why_unsuited(step, spec, 48) == reason
+
+
+def test_pieces_of_unknown_size_are_not_padded_where_examples_are_paired(launch):
+    @gin.configurable
+    class Pairing(toy.Toy):
+        def build_model(self):
+            paired = keras.layers.Lambda(lambda x: x + tf.roll(x, 1, 0) / 2)
+            return keras.Sequential([keras.Input((4,)), paired, keras.layers.Dense(2)])
+
+    same = ("Experiment.task = @Pairing()", "Pairing.feed = 'dataset'")
+    launch(*same, "Solver.accumulation_steps = 2", "Experiment.jit_compile = True")
+    launch(*same, "Solver.accumulation_steps = 2", model_dir="plain")
+    assert_close(tensors(), tensors("plain"), 1e-5)

@@ -103,3 +103,23 @@ def test_a_batch_of_mixed_sizes_holds_each_image_in_its_place(tmp_path):
     [(batch, _)] = pipelines.one_pass(source, len(sides))
     expected = [[number * 20, 0, 9] for number in range(len(sides))]
     np.testing.assert_allclose(batch[:, 1, 2] * 255, expected, atol=0.05)
+
+
+def test_a_batch_of_a_mix_may_have_nothing_from_one_folder(tmp_path):
+    for name in ("red", "blue"):
+        (tmp_path / name / "a").mkdir(parents=True)
+        Image.new("RGB", (8, 8), name).save(tmp_path / name / "a/1.png")
+    parts = [controller.data.from_image_folder(tmp_path / name, 4) for name in ("red", "blue")]
+    batches = pipelines.one_pass(controller.data.mix(parts), 1)
+    colours = [images[0, 0, 0] for images, _ in batches]
+    np.testing.assert_allclose(colours, [[1, 0, 0], [0, 0, 1]], atol=1e-6)
+
+
+def test_a_tiff_whose_offset_is_a_fraction_is_named(tmp_path):
+    (path := tmp_path / "images/a/bad.tiff").parent.mkdir(parents=True)
+    Image.fromarray(PIXELS).save(path)
+    as_long, as_float = b"\x11\x01\x04\x00", b"\x11\x01\x0b\x00"  # The StripOffsets tag.
+    path.write_bytes(path.read_bytes().replace(as_long, as_float, 1))
+    source = controller.data.from_image_folder(tmp_path / "images", 4)
+    with pytest.raises(controller.ConfigError, match=r"bad\.tiff: 'float' object"):
+        pipelines.read_batch_of_pass(source, 1, 0)

@@ -18,7 +18,7 @@ Size = int | tuple[int, int]
 
 # Pillow knows more, and would hand some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
-_UNREADABLE = (OSError, SyntaxError, EOFError, Image.DecompressionBombError)
+_UNREADABLE = (OSError, SyntaxError, EOFError, TypeError, Image.DecompressionBombError)
 _MAX_BYTES_RESIZED = 4 << 20
 # Editors put whole histories into a PNG's text, and Pillow would refuse it past 1 MiB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
@@ -41,7 +41,7 @@ class Decoder:
 
     def resize_all(self, images: Iterable[np.ndarray]) -> np.ndarray:
         """Small ones of one shape go together. Large ones are never all in memory at once."""
-        parts = []
+        parts = [np.empty((0, *self.size, 3), np.float32)]  # A mix may ask for none.
         for shape, alike in itertools.groupby(images, np.shape):
             at_once = max(_MAX_BYTES_RESIZED // math.prod(shape), 1)
             while some := list(itertools.islice(alike, at_once)):

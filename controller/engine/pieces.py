@@ -42,6 +42,8 @@ def take(batch: Any, chosen: Sequence[int]) -> Any:
 
 
 def rows(batch: Any, start: Any, size: Any) -> Any:
+    known = tf.get_static_value(size)
+
     def of(leaf: Any) -> Any:
         if leaf is None or leaf.shape.rank == 0:
             return leaf
@@ -51,12 +53,13 @@ def rows(batch: Any, start: Any, size: Any) -> Any:
             part = tf.sparse.slice(leaf, corner, extent)
             part.set_shape([None, *leaf.shape[1:]])
             return part
-        if not (isinstance(leaf, tf.Tensor) and leaf.shape.rank):
+        # XLA refuses a gather of an unknown size. It would pad a slice, and `tf.roll` see that.
+        if known is None or not (isinstance(leaf, tf.Tensor) and leaf.shape.rank):
             return tf.gather(leaf, start + tf.range(size))
         # Unlike that of leaf[a:b], this size is known to XLA. A gather would count as a look-up.
         corner = tf.one_hot(0, leaf.shape.rank, tf.cast(start, tf.int32))
         part = tf.slice(leaf, corner, tf.concat([[size], tf.shape(leaf)[1:]], axis=0))
-        part.set_shape([tf.get_static_value(size), *leaf.shape[1:]])
+        part.set_shape([known, *leaf.shape[1:]])
         return part
 
     return tf.nest.map_structure(of, batch)
