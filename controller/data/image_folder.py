@@ -67,6 +67,7 @@ def from_image_folder(
         _log.warning("Left out what is no class's image: %s%s.", others[0], rest)
     storage = _ImageFiles(folder, paths, np.array(labels), decoder)
     source = Source(storage, len(paths), np.array(labels), list(ids))
+    # A map's seed depends on its place. Without this one, a saved run's draws would change.
     return source.map(lambda resized, label, _seed: (decoder.scaled(resized), label))
 
 

@@ -58,6 +58,9 @@ class Decoder:
             return tf.raw_ops.ResizeArea(images=images, size=self.size)
 
 
+decoder = Decoder  # Its released name.
+
+
 def as_shown(encoded: bytes) -> np.ndarray:
     """The first frame, upright and over white."""
     try:

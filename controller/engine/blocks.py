@@ -14,8 +14,8 @@ TakeStep = Callable[[Any], tf.Tensor]
 Outcome = tuple[tf.Tensor, tf.Tensor]  # A position or a count, and whether the loop may go on.
 
 MAX_STEPS = 256
-MAX_READ = 64  # Batches from a pipeline, at once.
 MAX_READS = 16  # In a block. Only its first is waited for.
+_MAX_BATCHES_READ = 64
 _MAX_BYTES = 8 << 20
 _SECS, _GROWTH = 0.2, 4  # A stop waits for the block that is being taken.
 
@@ -66,6 +66,11 @@ def batch_in(block: Any, index: tf.Tensor) -> Any:
 def steps_that_fit(batch: Any) -> int:
     size = sum(leaf.numpy().nbytes for leaf in tf.nest.flatten(batch))
     return int(min(max(_MAX_BYTES // max(size, 1), 1), MAX_STEPS))
+
+
+def read_size(batch: Any) -> int:
+    """How many batches like this one are read at once."""
+    return min(steps_that_fit(batch), _MAX_BATCHES_READ)
 
 
 class Read(NamedTuple):

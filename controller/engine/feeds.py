@@ -52,7 +52,7 @@ class Feed:
         self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep, pace: Blocks
     ) -> None:
         """Like `loop`. A batch that is not of the first one's size is taken without XLA."""
-        size = min(blocks.steps_that_fit(self.sample), blocks.MAX_READ)
+        size = blocks.read_size(self.sample)
         take_steps = blocks.compiled_steps(take_step)
 
         def take_all(read: blocks.Read) -> Outcome:
@@ -205,7 +205,7 @@ class _StreamFeed(_SourceFeed):
         self.seek(step)
 
     def name_unreadable(self, step: int) -> None:
-        for ahead in range(2 * blocks.MAX_READ):
+        for ahead in range(2 * blocks.read_size(self.sample)):  # One read taken, and one coming.
             self._stream.read(step + ahead, 1)
 
     def seek(self, step: int) -> None:

@@ -60,7 +60,7 @@ class Spans:
         """Returns the number of the batch that it stopped before."""
         raise NotImplementedError
 
-    def _trace(self, first: Any, *specs: Any) -> Any:
+    def _trace(self, first: Any, iterator_spec: Any = None) -> Any:
         batches = self._batches
         self.is_compiled = (
             self._may_compile
@@ -71,21 +71,29 @@ class Spans:
         score_next = self._score_one
         if self.is_compiled:
             compilation.skip_announcement()
-            size = min(blocks.steps_that_fit(first), blocks.MAX_READ)
+            size = blocks.read_size(first)
             take_steps = blocks.compiled_steps(self._score_noting_ids)
             score_next = functools.partial(self._score_block, take_steps, first, size)
 
-        def score_span(start: tf.Tensor, stop: tf.Tensor, *iterator: Any) -> tf.Tensor:
-            return while_going(start, stop, lambda at: score_next(at, stop, *iterator))[0]
+        def score_span(start: tf.Tensor, stop: tf.Tensor, iterator: Any) -> tf.Tensor:
+            return while_going(start, stop, lambda at: score_next(at, stop, iterator))[0]
 
         traceable = tf.function(score_span, autograph=False)
-        return traceable.get_concrete_function(_NUMBER, _NUMBER, *specs)
+        return traceable.get_concrete_function(_NUMBER, _NUMBER, iterator_spec)
 
-    def _score_one(self, *place: Any) -> Outcome:
+    def _score_one(self, start: tf.Tensor, stop: tf.Tensor, iterator: Any) -> Outcome:
         """Returns the number of the next batch, and whether there may be one."""
         raise NotImplementedError
 
-    def _score_block(self, take_steps: Any, usual: Any, size: int, *place: Any) -> Outcome:
+    def _score_block(
+        self,
+        take_steps: Any,
+        usual: Any,
+        size: int,
+        start: tf.Tensor,
+        stop: tf.Tensor,
+        iterator: Any,
+    ) -> Outcome:
         """Likewise. A batch that is not of the `usual` size is scored without XLA."""
         raise NotImplementedError
 
@@ -115,14 +123,22 @@ class _MemorySpans(Spans):
     def _score_span(self, *span: tf.Tensor, should_stop: Callable[[], bool]) -> tf.Tensor:
         if self._traced is None:
             self._traced = self._trace(self._batches.sample)
-        return self._traced(*span)
+        return self._traced(*span, None)
 
-    def _score_one(self, *place: Any) -> Outcome:
-        self._score_batch(self._batches.read(place[0]))
-        return place[0] + 1, tf.constant(True)
+    def _score_one(self, start: tf.Tensor, stop: tf.Tensor, iterator: Any) -> Outcome:
+        self._score_batch(self._batches.read(start))
+        return start + 1, tf.constant(True)
 
-    def _score_block(self, take_steps: Any, usual: Any, size: int, *place: Any) -> Outcome:
-        (start, stop), batches = place, self._batches
+    def _score_block(
+        self,
+        take_steps: Any,
+        usual: Any,
+        size: int,
+        start: tf.Tensor,
+        stop: tf.Tensor,
+        iterator: Any,
+    ) -> Outcome:
+        batches = self._batches
         count = tf.minimum(tf.minimum(stop, batches.num_full_batches) - start, size)
         end = start + take_steps(batches.read_block(start, size), count)[0]
         is_at_odd = (end == batches.num_full_batches) & (end < stop)
@@ -159,16 +175,22 @@ class _PipelineSpans(Spans):
             self._traced = self._trace(first, tf.type_spec_from_value(iterator))
         return self._wait.run_loop(functools.partial(self._traced, *span, iterator), should_stop)
 
-    def _score_one(self, *place: Any) -> Outcome:
-        number, _, iterator = place
+    def _score_one(self, start: tf.Tensor, stop: tf.Tensor, iterator: Any) -> Outcome:
         scored = self._wait.trace_step(
             iterator.get_next_as_optional,
             lambda got: self._score_if(got.has_value(), got.get_value),
         )
-        return number + scored, scored > 0
+        return start + scored, scored > 0
 
-    def _score_block(self, take_steps: Any, usual: Any, size: int, *place: Any) -> Outcome:
-        start, stop, iterator = place
+    def _score_block(
+        self,
+        take_steps: Any,
+        usual: Any,
+        size: int,
+        start: tf.Tensor,
+        stop: tf.Tensor,
+        iterator: Any,
+    ) -> Outcome:
         count = tf.minimum(stop - start, size)
 
         def score(read: blocks.Read) -> tf.Tensor:
