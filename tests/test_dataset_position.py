@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader, write_tensors
 from controller.engine.dataset_position import DatasetPosition
+from controller.engine.recent_position import RecentPosition
 
 
 def _pair(item):
@@ -58,3 +59,46 @@ def test_a_cache_file_is_saved_only_once_it_is_filled(caplog):
         assert len(list(itertools.islice(position.iterator, 6))) == 6
         assert bool(position.save()) == is_filled
     assert caplog.text.count("not yet filled") == 1
+
+
+def test_a_slow_position_serves_for_ten_times_its_cost():
+    now, taken = [0.0], []
+
+    def take():
+        now[0] += 1
+        taken.append(step)
+        return {"step": step}
+
+    recent = RecentPosition(lambda: now[0])
+    for step in range(100, 2600, 100):
+        now[0] += 1
+        position, behind = recent.for_step(step, take)
+        assert position["step"] + behind == step
+    assert taken == [100, 1100, 2100]
+    recent.start_at(step := 2200)  # An earlier checkpoint.
+    assert recent.for_step(step, take) == ({"step": 2200}, 0)
+
+
+def test_a_position_that_is_behind_resumes_exactly():
+    def start():
+        position = DatasetPosition(tf.data.Dataset.range(10).shuffle(9, seed=1).batch(4))
+        position.recent = RecentPosition(itertools.count().__next__)
+        position.probe(next)
+        return position
+
+    before, after = start(), start()
+    for step in range(1, 9):
+        next(before.iterator)
+        write_tensors("ckpt", position := before.save_for(step))
+    assert position["input/batches_behind"] == 7
+    after.restore(TensorReader("ckpt"))
+    for _ in range(9):
+        assert next(after.iterator).numpy().tolist() == next(before.iterator).numpy().tolist()
+
+
+def test_a_pipeline_that_reads_a_variable_is_never_behind():
+    offset = tf.Variable(0, dtype=tf.int64)
+    position = DatasetPosition(tf.data.Dataset.range(10).map(lambda item: item + offset))
+    position.recent = RecentPosition(itertools.count().__next__)
+    position.probe(next)
+    assert all("input/batches_behind" not in position.save_for(step) for step in (1, 2, 3))

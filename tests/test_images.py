@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 import controller
-from controller.data import pipelines
+from controller.data import from_image_folder, image_folder, pipelines
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (6, 10, 3), np.uint8)
 GREY, IS_INK = PIXELS[..., :1].repeat(3, -1), PIXELS[..., 0] > 127
@@ -123,3 +123,20 @@ def test_a_tiff_whose_offset_is_a_fraction_is_named(tmp_path):
     source = controller.data.from_image_folder(tmp_path / "images", 4)
     with pytest.raises(controller.ConfigError, match=r"bad\.tiff: 'float' object"):
         pipelines.read_batch_of_pass(source, 1, 0)
+
+
+def test_a_folder_is_decoded_once_if_it_fits_and_gives_the_same_pixels(monkeypatch):
+    Path("images/a").mkdir(parents=True)
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(3, 9, 7, 3))):
+        Image.fromarray(pixels.astype(np.uint8)).save(f"images/a/{number}.png")
+
+    def read(source):
+        return pipelines.read_batch_of_pass(source, 3, 0)[0].numpy()
+
+    kept = from_image_folder("images", 4)
+    monkeypatch.setattr(image_folder, "_MAX_BYTES_KEPT", 3 * 4 * 4 * 3 * 4 - 1)
+    too_large = from_image_folder("images", 4)
+    np.testing.assert_array_equal(first := read(kept), read(too_large))
+    Image.new("RGB", (7, 9)).save("images/a/0.png")
+    np.testing.assert_array_equal(read(kept), first)
+    assert not read(too_large)[0].any()

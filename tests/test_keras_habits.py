@@ -174,6 +174,25 @@ def test_a_py_dataset_ends_its_epochs_and_resumes_exactly(launch, library):
     assert_identical(tensors(), tensors("straight"))
 
 
+@pytest.mark.parametrize("kind", ["layer", "generator"])
+def test_a_py_dataset_with_draws_of_its_own_is_warned_of_at_launch(launch, kind):
+    x, y = toy.examples(8, 0)
+    noise, draws = keras.layers.GaussianNoise(1.0), np.random.default_rng(0)
+
+    class Noisy(keras.utils.PyDataset):
+        num_batches = 3
+
+        def __getitem__(self, index):
+            return noise(x, training=True) if kind == "layer" else x + draws.random(), y
+
+    @gin.configurable
+    class FedNoise(toy.Toy):
+        def build_inputs(self, split, context):
+            return Noisy() if split == "train" else super().build_inputs(split, context)
+
+    assert "another batch each time" in launch("Experiment.task = @FedNoise()").err
+
+
 def test_a_data_frame_is_a_matrix_of_numbers_or_a_dict_of_columns():
     Path("table.csv").write_text("size,count,name,label\n1.5,2,a,0\n,4,b,1\n")
     frame = pd.read_csv("table.csv").set_axis([7, 3])

@@ -11,6 +11,7 @@ import orbit
 import pytest
 import tensorflow as tf
 import tf_keras
+from tensorflow.python.eager import context
 
 from controller.compat import gin_private, graphs, keras_compat, keras_private, tf_private
 from controller.compat.variables import tf_variable
@@ -60,6 +61,19 @@ def test_variables_are_read_together_and_keep_their_values():
     for variable in variables[1:]:
         variable.assign_add(tf.ones_like(variable))
     assert [each.numpy().tolist() for each in values] == [1, [2, 3], [[4]], [6, 6]]
+
+
+def test_a_function_runs_unoptimized():
+    def ops_run(function):
+        context.enable_run_metadata()
+        function(tf.constant(1.0))
+        (graphs_run,) = context.export_run_metadata().function_graphs
+        context.disable_run_metadata()
+        return {node.op for node in graphs_run.post_optimization_graph.node}
+
+    assert "Neg" not in ops_run(tf.function(lambda x: tf.negative(-x), autograph=False))
+    with tf_private.unoptimized():
+        assert "Neg" in ops_run(tf.function(lambda x: tf.negative(-x), autograph=False))
 
 
 def test_a_graph_tells_the_time():

@@ -50,6 +50,8 @@ class Workload:
             tf.data.Dataset.from_tensor_slices(self.data()[split]),
             split == "train",
         )
+        if self.feed == "files":  # Epicycle too decodes a folder of this size only once.
+            examples = examples.map(_decoded, num_parallel_calls=tf.data.AUTOTUNE).cache()
         if is_training:
             examples = examples.repeat().shuffle(SHUFFLE_BUFFER)
         if self.augment:
@@ -63,11 +65,12 @@ class Workload:
         return batches.prefetch(8).with_options(options)
 
     def _prepared(self, number, example):
-        image, label = example
-        if self.feed == "files":
-            image = tf.io.decode_jpeg(tf.io.read_file(image), channels=3)
-            image = tf.image.resize(image, [SIDE, SIDE], "area") / 255
-        return self.augment(image, label, tf.stack([0, number]))
+        return self.augment(*example, tf.stack([0, number]))
+
+
+def _decoded(path, label):
+    image = tf.io.decode_jpeg(tf.io.read_file(path), channels=3)
+    return tf.image.resize(image, [SIDE, SIDE], "area") / 255, label
 
 
 def losses(labels, logits):

@@ -76,6 +76,20 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+@contextlib.contextmanager
+def unoptimized() -> Iterator[None]:
+    """For a function that runs seldom. Grappler's time on a graph grows faster than its size."""
+    current = eager_context.context()
+    usual, settings = current.function_call_options, current.config
+    settings.allow_soft_placement = True
+    settings.graph_options.rewrite_options.disable_meta_optimizer = True
+    current.function_call_options = eager_context.FunctionCallOptions(config_proto=settings)
+    try:
+        yield
+    finally:
+        current.function_call_options = usual
+
+
 def serialize_iterator(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
     """If `exact`, fails on state that the result would not hold, such as a random op's."""
     return tf.raw_ops.SerializeIterator(

@@ -1,6 +1,7 @@
 """A source over a folder of images, with one folder a class."""
 
 import logging
+import math
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ _DECODABLE = (
 )
 _UNDECODABLE = (".heic", ".heif")
 _FILES_READ = 8
+_MAX_BYTES_KEPT = 256 << 20  # A folder whose resized images fit in this is decoded only once.
 _CLUTTER = ("__macosx", "@eadir", "desktop.ini", "thumbs.db")
 
 
@@ -78,11 +80,13 @@ class _ImageFiles(Storage):
         self._folder, self._decoder = folder, decoder
         self._paths, self._labels = paths, tf.constant(labels, tf.int64)
         self._version = object()
+        size = len(paths) * math.prod(decoder.size) * 3 * np.float32().nbytes
+        self._kept: dict[int, np.ndarray] | None = {} if size <= _MAX_BYTES_KEPT else None
 
     def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Any:
         """With a call for each image, the threads would spend half their time on Python's lock."""
         resized = in_python(
-            lambda ids: self._decoder.resize_all(map(self._decode, ids.tolist())),
+            lambda ids: self._resized(ids.tolist()),
             [ids],
             tf.float32,
             [*ids.shape, *self._decoder.size, 3],
@@ -101,6 +105,13 @@ class _ImageFiles(Storage):
     def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
         names = b"/".join(self.identities(ids))
         return [names, *map(self._read, spread(ids, _FILES_READ).tolist())]
+
+    def _resized(self, ids: list[int]) -> np.ndarray:
+        if self._kept is None or not ids:
+            return self._decoder.resize_all(map(self._decode, ids))
+        new = list({id_: None for id_ in ids if id_ not in self._kept})
+        self._kept.update(zip(new, self._decoder.resize_all(map(self._decode, new)), strict=True))
+        return np.stack([self._kept[id_] for id_ in ids])
 
     def _decode(self, id_: int) -> np.ndarray:
         encoded = self._read(id_)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from controller.checkpoints.tensors import TensorReader
 from controller.compat import graphs, tf_private
 from controller.data import pipelines
+from controller.engine.recent_position import RecentPosition
 from controller.support import files
 
 _log = logging.getLogger("epicycle")
@@ -32,6 +33,7 @@ class DatasetPosition:
         self._shuffles.mark()
         self._left = pipelines.place_for_left_iterators(dataset)
         self._is_saveable, self.batches_reread = True, 0
+        self.recent, self._can_reread = RecentPosition(), False
         # TensorFlow accepts the position of a different pipeline, and fails some steps later.
         self._outline = tf.constant(tf_private.outline(dataset))
 
@@ -48,6 +50,7 @@ class DatasetPosition:
         self._left.append(probe)
         del probe
         self._shuffles.rewind()
+        self._can_reread = not (inexact or self.reads_variables)
         if lost:
             self._give_up(lost)
         elif inexact:
@@ -59,12 +62,19 @@ class DatasetPosition:
                 inexact,
             )
         elif tf_private.has_unseeded_shuffle(self._dataset):
+            self._can_reread = False
             _log.warning(
                 "The training pipeline has a shuffle with no seed. After a restart its later "
                 "epochs come in another order, so the weights will differ from an unbroken run's. "
                 "To resume exactly, give it a seed, or call keras.utils.set_random_seed first."
             )
         return seen
+
+    def save_for(self, step: int) -> dict[str, tf.Tensor]:
+        position, behind = (
+            self.recent.for_step(step, self.save) if self._can_reread else (self.save(), 0)
+        )
+        return position | ({self._behind_key: tf.constant(behind, tf.int64)} if behind else {})
 
     def save(self) -> dict[str, tf.Tensor]:
         try:
@@ -109,7 +119,9 @@ class DatasetPosition:
             return False
         if self._behind_key in reader.dtypes:
             behind = int(reader.read(self._behind_key))
-            _log.info("Reading %s batches again, to where the pipeline hung.", f"{behind:,}")
+            _log.info(
+                "Reading %s batches again, from the pipeline's saved position.", f"{behind:,}"
+            )
             for _ in range(behind):
                 next(self.iterator)
                 self.batches_reread += 1

@@ -30,6 +30,10 @@ from controller.task import InputContext
 _log = logging.getLogger("epicycle")
 
 _BYTES_TO_DRAW = 64  # For each example: its position, its seed and the shuffle's working.
+_TO_REPEAT_BATCHES = (
+    "To resume exactly, put Keras's random layers in the model, and draw from np.random or random, "
+    "or seed each batch by epoch and index."
+)
 
 
 class Feed:
@@ -255,7 +259,7 @@ class _DatasetFeed(Feed):
     def snapshot(self, step: int, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
         if not self.wait.was_left:
             with contextlib.suppress(Abandoned):
-                return self.wait.ask_pipeline(self._position.save)
+                return self.wait.ask_pipeline(lambda: self._position.save_for(step))
         if newest is None or newest.step <= self._began_afresh_at:
             return self._position.save_as_behind(None, step - self._began_afresh_at)
         return self._position.save_as_behind(TensorReader.of(newest), step - newest.step)
@@ -265,6 +269,7 @@ class _DatasetFeed(Feed):
             _log.warning("The batch size has changed, so the training pipeline starts afresh.")
         is_taken_up = batch_size == self.batch_size and self._position.restore(reader)
         self._began_afresh_at = -1 if is_taken_up else step
+        self._position.recent.start_at(step)
         self.iterator = self._position.iterator
 
     def count_batches_reread(self) -> int:
@@ -283,6 +288,12 @@ class _PyDatasetFeed(Feed):
         self._reader = PyDatasetReader(dataset, "train", seed)
         super().__init__(context.batch_size)
         self.spec, self.sample = self._reader.spec, self._reader.sample
+        if not self._reader.repeats_itself():
+            _log.warning(
+                "The training PyDataset gives another batch each time that one index is read, so "
+                "after a restart the weights will differ from an unbroken run's. %s",
+                _TO_REPEAT_BATCHES,
+            )
         self._key = f"input/worker_{context.shard_index}/last_batch"
         self._batches = self._reader.for_ever()
         self._last = self.sample
@@ -298,10 +309,9 @@ class _PyDatasetFeed(Feed):
         if self._key not in reader.shapes or reader.read(self._key) != self._digest_of_last():
             _log.warning(
                 "The PyDataset or generator gives another batch for step %d than it did, so the "
-                "weights will differ from an unbroken run's. To resume exactly, keep its data as "
-                "it was, put Keras's random layers in the model, and draw from np.random or "
-                "random, or seed each batch by epoch and index.",
+                "weights will differ from an unbroken run's. Keep its data as it was. %s",
                 step,
+                _TO_REPEAT_BATCHES,
             )
 
     def suspects(self, step: int) -> Iterator[Suspect]:

@@ -15,7 +15,7 @@ from controller.data import source as sources
 from controller.data.source import Source
 from controller.engine.bad_input import Suspect
 from controller.engine.feeds import first_batch
-from controller.engine.py_datasets import PyDatasetReader
+from controller.engine.py_datasets import PyDatasetReader, is_equal
 
 _log = logging.getLogger("epicycle")
 
@@ -132,7 +132,7 @@ class _PyDatasetPass(Pass):
 
     def __iter__(self) -> Iterator[Any]:
         for number, batch in enumerate(self._reader.epoch(0)):
-            if number == 0 and not (self._has_warned or _is_equal(batch, self.sample)):
+            if number == 0 and not (self._has_warned or is_equal(batch, self.sample)):
                 self._has_warned = True
                 _log.warning(
                     "The %r PyDataset gives other batches in each pass. Unless every pass has all "
@@ -140,8 +140,3 @@ class _PyDatasetPass(Pass):
                     self.split,
                 )
             yield batch
-
-
-def _is_equal(first: Any, second: Any) -> bool:
-    pairs = zip(tf.nest.flatten(first), tf.nest.flatten(second), strict=True)
-    return all(tf.io.serialize_tensor(a) == tf.io.serialize_tensor(b) for a, b in pairs)

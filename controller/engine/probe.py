@@ -125,7 +125,7 @@ class Probe:
 
     def _outputs(self, inputs: Inputs) -> list[tf.Tensor]:
         function, rollback = self._trace(inputs)
-        with rollback.undoing():
+        with rollback.undoing(), tf_private.unoptimized():
             return function(inputs)
 
     def _trace(self, inputs: Inputs) -> tuple[Any, Rollback]:

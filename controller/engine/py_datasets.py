@@ -47,6 +47,9 @@ class PyDatasetReader:
         is_keras3 = isinstance(self._dataset, keras.utils.PyDataset)
         return self._dataset.num_batches if is_keras3 else len(self._dataset)
 
+    def repeats_itself(self) -> bool:
+        return is_equal(self._read(0, 0), self.sample)
+
     def for_ever(self, first: int = 0) -> Iterator[Any]:
         """From batch `first` of the run on. Earlier epochs begin and end, but are not read."""
         for epoch in itertools.count():
@@ -89,6 +92,11 @@ class PyDatasetReader:
                     f"have {spec.dtype.name} of shape {spec.shape}. Pad or convert it."
                 )
         return batch
+
+
+def is_equal(first: Any, second: Any) -> bool:
+    pairs = zip(tf.nest.flatten(first), tf.nest.flatten(second), strict=True)
+    return all(tf.io.serialize_tensor(a) == tf.io.serialize_tensor(b) for a, b in pairs)
 
 
 def _to_tensors(nest: Any) -> Any:
