@@ -2,13 +2,16 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test check bench other-frameworks lint install
+.PHONY: run test test-slurm check bench other-frameworks lint install
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
+
+test-slurm: $(INSTALLED)
+	$(BIN)/pytest tests/slurm_job.py
 
 check: lint
 	$(BIN)/pytest --numprocesses=2 -m 'not launches'

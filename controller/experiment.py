@@ -1,6 +1,8 @@
 """The one place that wires a Task into runners, hooks and a Controller."""
 
 import functools
+import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ import gin
 
 from controller.checkpoints.store import CheckpointStore
 from controller.checkpoints.warm_start import WarmStart
-from controller.cluster import strategies
+from controller.cluster import determinism, devices, strategies
 from controller.cluster.replicas import Replicas
 from controller.compat import gin_private, keras_compat
 from controller.data.sampling import Sampler
@@ -39,7 +41,7 @@ class Experiment:
     """Checks its settings when it is made. Reads no data until something is built from it.
 
     Args:
-      strategy: A name or a `tf.distribute.Strategy`, for training. Evaluation is on one device.
+      strategy: A name or a `tf.distribute.Strategy`. Evaluation is spread over its devices too.
       task: The Task to train.
       train_steps: The step at which the run completes, or such as '20 epochs'.
       batch_size: The number of examples in one step.
@@ -57,6 +59,7 @@ class Experiment:
       solver: How losses become updates. By default, a Solver as gin configures it.
       stall_secs: Save what is whole and exit with code 1, after this long without progress.
       steps_per_epoch: For training data whose size cannot be told.
+      deterministic: Whether a GPU must use kernels that give the same bits each time.
     """
 
     def __init__(
@@ -79,6 +82,7 @@ class Experiment:
         solver: Solver | None = None,
         stall_secs: float | None = None,
         steps_per_epoch: float | None = None,
+        deterministic: bool = False,
     ) -> None:
         self.arguments = checks.arguments(locals())
         length = durations.checked_length("Experiment.train_steps", train_steps)
@@ -96,6 +100,7 @@ class Experiment:
         self.stall_secs = checks.optional_positive("Experiment.stall_secs", stall_secs)
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
         self._jit_compile = compilation.checked(jit_compile)
+        self._deterministic = checks.boolean("Experiment.deterministic", deterministic)
         if not isinstance(strategy, Replicas):
             strategies.check(strategy, num_virtual_cpus, worker_timeout_secs)
         self._strategy = strategy, num_virtual_cpus, worker_timeout_secs
@@ -127,7 +132,7 @@ class Experiment:
         """Those that train. Asking for them starts the strategy, unless that came first."""
         if isinstance(self._strategy[0], Replicas):
             return self._strategy[0]
-        replicas = strategies.start(*self._strategy)
+        replicas = strategies.start(*self._strategy, _deadline(time.monotonic(), self.max_run_secs))
         self._require_even_pieces(replicas.count)
         if replicas.count > 1:
             reuse.require_no_lone_variables(self.task)
@@ -180,27 +185,36 @@ class Experiment:
         """For the evaluation splits, or for the whole of `split`."""
         if split is not None:
             checks.text("--split", split)
-            return Scorer(self.build_loader(), [split], None, None)
-        if not self.eval_splits:
+        elif not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
-        return self._scorer(self.build_loader())
+        loader = self.build_loader()
+        devices.announce(loader.builder.devices)
+        return self._scorer(loader) if split is None else Scorer(loader, [split], None, None)
+
+    def build_followers_scorers(self, trainer: TaskTrainer, *, evaluate: bool) -> list[Scorer]:
+        """Those with which a worker helps the chief."""
+        scorer = self._scorer(trainer.loader) if evaluate else None
+        return [each for each in (scorer, self.build_tester(trainer.loader)) if each]
 
     def build_tester(self, loader: ModelLoader) -> Scorer | None:
         return Scorer(loader, self.test_splits, None, None) if self.test_splits else None
 
     def build_loader(self) -> ModelLoader:
         """For the modes that only read checkpoints."""
-        builder = self._builder(Replicas.single())
+        builder = self._builder(Replicas.single(), strategies.for_scoring(*self._strategy[:2]))
         split = next(iter(self.eval_splits), "train")  # There may be no training data at hand.
         loader = ModelLoader(builder, split, functools.partial(builder.one_pass, split))
         reuse.note_loading(loader.parts())
         return loader
 
-    def _builder(self, replicas: Replicas) -> Builder:
+    def _builder(self, replicas: Replicas, scoring_devices: Sequence[str] = ()) -> Builder:
         self.task.solver = self.solver  # Another Experiment may share the Task.
+        determinism.set_to(self._deterministic)
         sizes = self._batch_size, self._eval_batch_size, self.epoch
         settings = self.task, replicas, self._sampler, self._seed, self._precision, *sizes
-        return Builder(*settings, may_compile=bool(self._jit_compile) and replicas.count == 1)
+        scoring_devices = scoring_devices or replicas.scoring_devices
+        may_compile = bool(self._jit_compile) and replicas.count * len(scoring_devices) == 1
+        return Builder(*settings, may_compile=may_compile, devices=scoring_devices)
 
     def _scorer(self, loader: ModelLoader) -> Scorer:
         return Scorer(loader, self.eval_splits, self.hooks.evaluation.eval_steps, self.objective)
@@ -217,7 +231,7 @@ class Experiment:
             )
 
 
-def start_bound_replicas() -> Replicas:
+def start_bound_replicas(began: float) -> Replicas:
     """Reads gin's settings ahead of the Experiment, whose Task may make variables.
 
     Make the Experiment in the replicas' scope, and give them to it as `strategy`.
@@ -226,9 +240,17 @@ def start_bound_replicas() -> Replicas:
         "strategy": "auto",
         "num_virtual_cpus": None,
         "worker_timeout_secs": _WORKER_TIMEOUT_SECS,
+        "max_run_secs": None,
     }
     owner = f"{__name__}.Experiment"
-    return strategies.start(*(gin_private.value_of(f"{owner}.{k}", v) for k, v in defaults.items()))
+    choice, num_virtual_cpus, timeout_secs, max_run_secs = (
+        gin_private.value_of(f"{owner}.{name}", default) for name, default in defaults.items()
+    )
+    return strategies.start(choice, num_virtual_cpus, timeout_secs, _deadline(began, max_run_secs))
+
+
+def _deadline(began: float, max_run_secs: Any) -> float:
+    return began + (checks.optional_positive("Experiment.max_run_secs", max_run_secs) or math.inf)
 
 
 def _checked_task(task: Any) -> Task:

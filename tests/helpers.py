@@ -1,8 +1,11 @@
+import contextlib
 import json
+import socket
 import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -70,6 +73,12 @@ def assert_close(first, second, tolerance=1e-5):
         np.testing.assert_allclose(first[key], second[key], rtol=0, atol=tolerance, err_msg=key)
 
 
+def assert_scored_as_in_training():
+    """By the first --mode=eval."""
+    again = history("validation", "run/evaluations/1")[0][1]
+    assert again == pytest.approx(history("validation")[-1][1], abs=1e-6)
+
+
 def reference(name):
     """Made-up inputs, with what google-research/deeplab2 (Apache-2.0) computes for them."""
     return json.loads((ROOT / "tests/fixtures/deeplab2_reference_values.json").read_text())[name]
@@ -83,6 +92,12 @@ def flip_a_byte(path):
     content = bytearray(Path(path).read_bytes())
     content[len(content) // 2] ^= 0xFF
     Path(path).write_bytes(content)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
 
 
 def wait_until(condition, *processes):

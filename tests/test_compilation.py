@@ -60,7 +60,7 @@ def test_loops_longer_and_shorter_than_a_block_give_the_same_weights(launch, set
         (["Experiment.task = @WithOp()", "WithOp.op = 'assert'"], "the step has Assert"),
         (["Experiment.task = @WithOp()", "WithOp.op = 'mask'"], "a shape in the step depends"),
         (["Toy.width = 200_000"], "the step is large"),
-        (["Experiment.num_virtual_cpus = 2"], "it cannot compile across replicas"),
+        (["Experiment.num_virtual_cpus = 2"], "across replicas it is chosen unasked only on GPUs"),
     ],
 )
 def test_auto_says_why_it_is_off(launch, bindings, reason):

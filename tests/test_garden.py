@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import controller
 from tests import garden_data
-from tests.helpers import assert_identical, rows, saved, tensors
+from tests.helpers import assert_identical, assert_scored_as_in_training, rows, saved, tensors
 
 RESNET = {"type": "resnet", "resnet": {"model_id": 10, "depth_multiplier": 0.125}}
 DATA = {"shuffle_buffer_size": 4, "cycle_length": 1}
@@ -109,6 +109,14 @@ def test_without_augmentation_it_resumes_exactly_on_two_replicas(launch):
     launch(*small("bert", 2), *same, **bert)
     launch("Experiment.train_steps = 7", gin_file=None)
     assert_identical(tensors(), tensors("straight"))
+
+
+@pytest.mark.parametrize("name", ["retinanet", "deeplabv3"])
+def test_two_devices_score_as_one_does(launch, name):
+    launch(*small(name, 2), gin_file=f"garden_{name}.gin")
+    spread = launch("Experiment.num_virtual_cpus = 2", mode="eval", gin_file=None)
+    assert "One device" not in spread.out and "From now on" not in spread.err
+    assert_scored_as_in_training()
 
 
 @pytest.mark.parametrize("experiment", ["retinanet_resnetfpn_coco", "seg_deeplabv3_pascal"])

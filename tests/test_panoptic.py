@@ -9,7 +9,7 @@ from tasks import panoptic
 from tasks.panoptic import centers
 from tasks.panoptic.labels import VOID
 from tasks.panoptic.quality import PanopticQuality
-from tests.helpers import events, rows
+from tests.helpers import assert_scored_as_in_training, events, rows
 
 SMALL = (
     "PanopticSetup.width = 4",
@@ -64,6 +64,13 @@ def test_it_trains_on_scenes_draws_them_and_exports(launch, experiment, task):
     launch(mode="export", gin_file=None)
     exported = tf.saved_model.load("run/export/3")
     assert exported.serve(tf.ones([1, 21, 33, 3]))["instance"].shape == (1, 21, 33)
+
+
+def test_panoptic_quality_on_three_devices_is_that_of_one(launch):
+    launch(*SMALL, "Scenes.eval_scenes = 7", "Experiment.train_steps = 30", gin_file="panoptic.gin")
+    spread = launch("Experiment.num_virtual_cpus = 3", mode="eval", gin_file=None)
+    assert "One device" not in spread.out and not spread.err
+    assert_scored_as_in_training()
 
 
 def test_video_trains_on_records(launch):

@@ -1,7 +1,10 @@
 """Each private API that we use, so that an upgrade which moves one fails here by name."""
 
 import ast
+import os
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -16,7 +19,7 @@ from tensorflow.python.eager import context
 from controller.compat import gin_private, graphs, keras_compat, keras_private, tf_private
 from controller.compat.variables import tf_variable
 from controller.solver.fused_adam import FusedAdam
-from tests import toy
+from tests import test_workers, toy
 from tests.helpers import ROOT, events
 
 
@@ -61,6 +64,61 @@ def test_variables_are_read_together_and_keep_their_values():
     for variable in variables[1:]:
         variable.assign_add(tf.ones_like(variable))
     assert [each.numpy().tolist() for each in values] == [1, [2, 3], [[4]], [6, 6]]
+
+
+def test_a_variable_is_read_to_the_host_and_the_value_stays():
+    with tf.device("cpu:1"):
+        variable = tf.Variable([5.0, 6.0])
+    variable.scatter_add(tf.IndexedSlices([1.0], [0]))  # It is now updated in place.
+    value = tf_private.read_to_host(variable)
+    variable.scatter_add(tf.IndexedSlices([1.0], [0]))
+    assert value.backing_device.endswith("CPU:0") and value.numpy().tolist() == [6, 6]
+
+
+def test_a_function_runs_on_other_variables():
+    first, second = tf.Variable(1.0), tf.Variable(10.0)
+    function = tf.function(lambda: first.assign_add(1.0), autograph=False).get_concrete_function()
+    other = tf_private.with_variables_replaced(function, {id(first.handle): second})
+    assert [float(each()) for each in (other, function, other)] == [11, 2, 12]
+
+
+def test_replicas_update_their_copies_apart():
+    mirrored = tf.distribute.MirroredStrategy(["cpu:0", "cpu:1"])
+    with mirrored.scope():
+        variable = tf.Variable(0.0, aggregation=tf.VariableAggregation.MEAN)
+
+    def add_own_number():
+        number = tf.distribute.get_replica_context().replica_id_in_sync_group
+        variable.assign_add(tf.cast(number, tf.float32))
+
+    with tf_private.updated_apart([variable]):
+        mirrored.run(add_own_number)
+    mirrored.run(add_own_number)
+    assert list(map(float, variable.values)) == [0.5, 1.5]
+
+
+def test_determinism_is_seen_and_switched_off():
+    tf.config.experimental.enable_op_determinism()
+    assert tf_private.is_deterministic()
+    tf_private.disable_determinism()
+    assert not tf_private.is_deterministic()
+
+
+def test_slurms_lists_are_expanded():
+    hosts, counts = tf_private.expand_slurm_lists("n[08-10]", "2(x2),1")
+    assert (hosts, counts) == (["n08", "n09", "n10"], [2, 2, 1])
+
+
+def test_a_worker_starts_without_its_peer():
+    program = (
+        "from controller.compat import tf_private; assert not tf_private.has_started(); "
+        "strategy = tf_private.multi_worker_strategy_that_does_not_wait(); "
+        "assert tf_private.has_started(); print(strategy.num_replicas_in_sync, flush=True); "
+        "import os; os._exit(0)"
+    )
+    environment = os.environ | test_workers.environments(2)[0]
+    command = [sys.executable, "-c", program]
+    assert subprocess.check_output(command, env=environment, cwd=ROOT, timeout=240) == b"2\n"
 
 
 def test_a_function_runs_unoptimized():

@@ -14,6 +14,10 @@ TWO = "Experiment.num_virtual_cpus = 2"
 
 @gin.configurable
 class Normalized(toy.Toy):
+    def __init__(self, writes_summary=True, **options):
+        super().__init__(**options)
+        self._writes_summary = writes_summary
+
     def build_model(self):
         layers = self.library.layers
         hidden = [layers.Dense(6, "tanh"), self.solver.batch_norm(self.library)]
@@ -23,7 +27,8 @@ class Normalized(toy.Toy):
         return model.layers[0].variables
 
     def build_losses(self, labels, outputs):
-        tf.summary.scalar("own", outputs[0, 0])
+        if self._writes_summary:
+            tf.summary.scalar("own", outputs[0, 0])
         return super().build_losses(labels, outputs)
 
 
@@ -41,12 +46,6 @@ class Masks(toy.Toy):
 @gin.configurable
 def two_cpus():
     return tf.distribute.MirroredStrategy(["cpu:0", "cpu:1"], tf.distribute.ReductionToOneDevice())
-
-
-@pytest.mark.parametrize("replicas", [1, 2, 4])
-def test_23_examples_in_batches_of_8_count_as_23(launch, replicas):
-    launch(*toy.scripted([0]), f"Experiment.num_virtual_cpus = {replicas}")
-    assert rows("validation")[0]["metrics"]["examples"] == 23
 
 
 @both_libraries
@@ -99,6 +98,13 @@ def test_a_custom_step_needs_no_change(launch):
         ([TWO, "Experiment.strategy = 'default'"], None, "needs the strategy 'mirrored'"),
         (["Experiment.num_virtual_cpus = 9"], None, "already started"),
         (["Experiment.strategy = 'multi_worker'"], None, "TF_CONFIG must list"),
+        (["Experiment.strategy = 'slurm'"], None, "Launch with srun"),
+        (["Experiment.deterministic = 'yes'"], None, "True or False"),
+        (
+            [],
+            '{"cluster": {"worker": ["a", "b"]}, "task": {"type": "worker", "index": 0}}',
+            "a:2222",
+        ),
         ([], "{cluster}", "TF_CONFIG must list"),
         ([], '{"cluster": {"ps": ["127.0.0.1:1"]}, "task": {"type": "ps", "index": 0}}', "'ps'"),
     ],

@@ -1,17 +1,21 @@
-"""Two real worker processes on loopback."""
+"""Real worker processes on loopback."""
 
 import json
+import os
 import signal
-import socket
 import time
 from pathlib import Path
 
+import gin
 import pytest
 
-from tests import test_weights, toy
+from controller.cluster import devices
+from tests import test_spread, test_weights, toy
 from tests.helpers import (
+    AS_BY_DEFAULT,
     assert_close,
     assert_identical,
+    free_ports,
     history,
     rows,
     saved,
@@ -23,24 +27,23 @@ from tests.helpers import (
 ENDLESS = "Experiment.train_steps = 1e9"
 
 
+def environments(count):
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(count)]}
+    tasks = ({"type": "worker", "index": n} for n in range(count))
+    return [{"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})} for task in tasks]
+
+
 @pytest.fixture
 def cluster(spawn):
-    def start(*bindings, **flags):
-        with socket.socket() as first, socket.socket() as second:
-            for each in (first, second):
-                each.bind(("127.0.0.1", 0))
-            hosts = [f"127.0.0.1:{each.getsockname()[1]}" for each in (first, second)]
-        configs = [
-            {"cluster": {"worker": hosts}, "task": {"type": "worker", "index": n}} for n in (0, 1)
-        ]
-        return [spawn(*bindings, env={"TF_CONFIG": json.dumps(each)}, **flags) for each in configs]
+    def start(*bindings, count=2, **flags):
+        return [spawn(*bindings, env=each, **flags) for each in environments(count)]
 
     return start
 
 
 def finish(workers, code=0):
     outputs = [worker.communicate()[0] for worker in workers]
-    assert [worker.returncode for worker in workers] == [code, code], outputs
+    assert [worker.returncode for worker in workers] == [code] * len(workers), outputs
     return outputs
 
 
@@ -163,3 +166,62 @@ def test_everyday_training_is_the_same_on_two_workers(launch, cluster):
     for split in ("train", "test"):
         assert history(split)[0][1] == pytest.approx(history(split, "one")[0][1], abs=1e-5)
     assert rows()[0]["metrics"]["learning_rate"] == pytest.approx(0.0025)
+
+
+@gin.configurable
+class Unalike(test_spread.Ranked):
+    """Worker 1 has trouble with the validation split."""
+
+    def __init__(self, trouble):
+        super().__init__(feed="dataset")
+        self._trouble = trouble if '"index": 1' in os.getenv("TF_CONFIG", "") else None
+
+    def build_inputs(self, split, context):
+        batches = super().build_inputs(split, context)
+        if context.training or not self._trouble:
+            return batches
+        if self._trouble == "missing":
+            raise FileNotFoundError("validation.csv")
+        return batches.map(lambda features, labels: (features + 1, labels))
+
+
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [(2, {"feed": "dataset", "library": "tf_keras"}), (3, {"feed": "source"})],
+)
+def test_23_examples_count_as_23_on_several_workers(launch, cluster, count, options):
+    task = ("import tests.test_spread", *test_spread.ranked(**options))
+    sizes = "Experiment.batch_size = 12", "Experiment.eval_batch_size = 3"
+    outputs = finish(cluster(*task, *sizes, "EvalHook.every_steps = 10", count=count))
+    assert "ne device evaluates" not in outputs[0]
+    test_spread.assert_scored_rightly(launch)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "words"),
+    [("missing", "FileNotFoundError: validation.csv"), ("other", "each worker other batches")],
+)
+def test_the_chief_evaluates_alone_if_the_parts_would_not_add_up(launch, cluster, trouble, words):
+    task = ("import tests.test_workers", "Experiment.task = @Unalike()")
+    chief, _ = finish(cluster(*task, f"Unalike.trouble = {trouble!r}", "EvalHook.every_steps = 10"))
+    assert chief.count("From now on one device evaluates") == 1 and words in chief
+    test_spread.assert_scored_rightly(launch)
+
+
+def as_if_on_a_gpu():
+    devices.kind_of = lambda _: "GPU"
+
+
+def test_workers_with_gpus_stop_at_one_step_and_resume_exactly(spawn):
+    def start(*bindings, **flags):
+        same = ("Toy.feed = 'dataset'", "SummaryHook.every_secs = 1", AS_BY_DEFAULT, *bindings)
+        return [spawn(*same, env=e, before=as_if_on_a_gpu, **flags) for e in environments(2)]
+
+    workers = start(ENDLESS)
+    wait_until(steps, *workers)
+    workers[1].terminate()
+    assert "each replica's forward pass" in finish(workers, 128 + signal.SIGTERM)[0]
+    length = f"Experiment.train_steps = {saved()[-1] + 20}"
+    finish(start(length))
+    finish(start(length, model_dir="straight"))
+    assert_identical(tensors(), tensors("straight"))

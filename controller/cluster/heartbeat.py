@@ -12,13 +12,15 @@ import tensorflow as tf
 
 from controller.cluster.workers import Line, Workers
 from controller.errors import EpicycleError
-from controller.support.interruption import exit_now
+from controller.support.abandoning import Abandoned, Caller
+from controller.support.interruption import Interruption, exit_now
 
 _log = logging.getLogger("epicycle")
 
 _PERIOD_SECS = 0.2
 _GRACE_SECS = 8.0  # For the chief to finish a save and record the failure.
 _LINGER_SECS = 0.5  # For the last beat to reach every peer.
+_FIRST_BEAT_SECS = 30.0  # Workers that have met may still be starting their devices.
 _RUNNING = -1
 
 
@@ -26,51 +28,84 @@ class Heartbeat:
     """Carries signals to the chief, and its exit code back. Ends the process if a worker is lost.
 
     TensorFlow alone would leave an idle survivor alive for ever.
+
+    Attributes:
+      on_signal: The chief's answer to any worker's signal. Until it has a run to save, it ends all.
     """
 
     def __init__(self, workers: Workers, timeout_secs: float) -> None:
-        self.signal = 0  # The one that this worker has had.
-        self.on_signal: Callable[[int], None] = lambda number: None
+        self.on_signal: Callable[[int], None] = self._end_on_signal
         self._workers, self._timeout_secs = workers, timeout_secs
-        self._exit_code = _RUNNING
+        self._exit_code, self._heard = _RUNNING, 0
+        self._interruption, self._for_good = Interruption(halt=lambda: None), contextlib.ExitStack()
+        self._for_good.enter_context(self._interruption.watching())
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
     def end(self, exit_code: int) -> NoReturn:
         """The chief ends all. A failed worker waits, as the chief may be failing likewise."""
-        if self._workers.is_chief:
+        if self._workers.is_chief and self._exit_code == _RUNNING:
             self._exit_code = exit_code
         self._thread.join(None if self._workers.is_chief else _GRACE_SECS / 2)
         exit_now(exit_code)
 
-    def _work(self) -> None:
-        is_chief = self._workers.is_chief
-        try:
-            while (exit_code := self._beat()) == _RUNNING:
-                time.sleep(_PERIOD_SECS)
-            time.sleep(_LINGER_SECS)
-        except tf.errors.OpError as error:
-            if self._exit_code != _RUNNING:  # The chief is done, whatever has become of the rest.
-                return
-            is_silent = isinstance(error, tf.errors.DeadlineExceededError)
-            hint = " If it was only busy, raise Experiment.worker_timeout_secs." * is_silent
-            _log.error("Lost touch with a worker. Launch all of them again to resume.%s", hint)
-            deadline = time.monotonic() + _GRACE_SECS
-            while is_chief and self._exit_code == _RUNNING and time.monotonic() < deadline:
-                time.sleep(_PERIOD_SECS)
-            exit_now(max(self._exit_code, 1))
-        if not is_chief:
-            _log.info("The chief has ended the run, with exit code %d.", exit_code)
-            exit_now(exit_code)
+    @property
+    def _signal(self) -> int:
+        """The one that this worker has had."""
+        return self._interruption.exit_code - 128 if self._interruption else 0
 
-    def _beat(self) -> int:
-        news = tf.constant([self.signal, self._exit_code], tf.int64)
-        signals, exit_codes = (
-            self._workers.gather(news, Line.HEARTBEAT, self._timeout_secs).numpy().T
-        )
+    def _end_on_signal(self, number: int) -> None:
+        if self._workers.is_chief and self._exit_code == _RUNNING:
+            self._exit_code = 128 + number
+
+    def _work(self) -> NoReturn:
+        try:
+            exit_code = self._first_beat()
+            while exit_code == _RUNNING:
+                time.sleep(_PERIOD_SECS)
+                exit_code = self._beat(self._timeout_secs)
+        except tf.errors.OpError as error:
+            exit_now(self._after_losing_touch(error))
+        time.sleep(_LINGER_SECS)
+        if not self._workers.is_chief:
+            _log.info("The chief has ended the run, with exit code %d.", exit_code)
+        exit_now(exit_code)
+
+    def _first_beat(self) -> int:
+        """A dead worker cannot yet be told from a slow one, so a signal ends the wait."""
+        secs = max(self._timeout_secs, _FIRST_BEAT_SECS)
+        deaf_until = time.monotonic() + _GRACE_SECS / 4
+
+        def is_unwanted() -> bool:
+            return bool(self._signal) and time.monotonic() > deaf_until
+
+        try:
+            return Caller().call(lambda: self._beat(secs), give_up=is_unwanted)
+        except Abandoned:
+            exit_now(128 + self._signal)
+
+    def _beat(self, timeout_secs: float) -> int:
+        news = tf.constant([self._signal, self._exit_code], tf.int64)
+        signals, exit_codes = self._workers.gather(news, Line.HEARTBEAT, timeout_secs).numpy().T
         if signals.any():
-            self.on_signal(int(signals.max()))
+            self._heard = int(signals.max())
+            self.on_signal(self._heard)
         return int(exit_codes[0])
+
+    def _after_losing_touch(self, error: tf.errors.OpError) -> int:
+        """Returns the exit code."""
+        if self._exit_code != _RUNNING:  # The chief is done, whatever has become of the rest.
+            return self._exit_code
+        is_silent = isinstance(error, tf.errors.DeadlineExceededError)
+        hint = " If it was only busy, raise Experiment.worker_timeout_secs." * is_silent
+        _log.error("Lost touch with a worker. Launch all of them again to resume.%s", hint)
+        has_run = self._workers.is_chief and self.on_signal != self._end_on_signal
+        deadline = time.monotonic() + _GRACE_SECS
+        while has_run and self._exit_code == _RUNNING and time.monotonic() < deadline:
+            time.sleep(_PERIOD_SECS)
+        if self._exit_code > 1:
+            return self._exit_code
+        return 128 + number if (number := self._signal or self._heard) else 1
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller.cluster import devices
 from controller.cluster.heartbeat import Heartbeat
 from controller.cluster.workers import Workers
 
@@ -13,7 +14,12 @@ UNSHARED = "unshared"  # The name of a variable that each replica keeps to itsel
 
 
 class Replicas:
-    """Between steps every replica holds the same state, so any one copy can be saved or scored."""
+    """Between steps every replica holds the same state, so any one copy can be saved or scored.
+
+    Attributes:
+      devices: One for each of this process's replicas.
+      kind: Theirs: "CPU", "GPU" or "TPU".
+    """
 
     def __init__(
         self, strategy: tf.distribute.Strategy, workers: Workers, heartbeat: Heartbeat | None = None
@@ -25,6 +31,18 @@ class Replicas:
         self._is_default = (
             not tf.distribute.has_strategy() and strategy is tf.distribute.get_strategy()
         )
+        if self._is_default:
+            self.devices = devices.gpus()[:1] or devices.virtual_cpus(1)
+        else:
+            self.devices = list(strategy.extended.worker_devices)
+        # As tf_keras tells, which has rules of its own for a TPU.
+        is_tpu = any(each.__name__.startswith("TPUStrategy") for each in type(strategy).__mro__)
+        self.kind = "TPU" if is_tpu else devices.kind_of(self.devices[0])
+
+    @property
+    def scoring_devices(self) -> list[str]:
+        """A TPU runs only what its strategy has compiled, so there the host scores."""
+        return devices.virtual_cpus(1) if self.kind == "TPU" else self.devices
 
     @classmethod
     def single(cls) -> "Replicas":

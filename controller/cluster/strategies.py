@@ -1,21 +1,23 @@
 """Turns `Experiment.strategy` into replicas. It must run before TensorFlow's first op."""
 
-import json
 import logging
+import math
 import os
 from typing import Any
 
 import tensorflow as tf
 
+from controller.cluster import devices, meeting, roster
 from controller.cluster.heartbeat import Heartbeat
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Workers
-from controller.errors import ConfigError
+from controller.compat import tf_private
+from controller.errors import ConfigError, RunError
 from controller.support import checks, native_logs
 
 _log = logging.getLogger("epicycle")
 
-_NAMES = ("auto", "default", "mirrored", "multi_worker", "tpu")
+_NAMES = ("auto", "default", "mirrored", "multi_worker", "slurm", "tpu")
 _STRATEGY, _VIRTUAL_CPUS = "Experiment.strategy", "Experiment.num_virtual_cpus"
 _TOO_LATE = (
     "TensorFlow has already started, so it cannot be set up for {}. Do not make tensors or "
@@ -30,49 +32,49 @@ def check(strategy: Any, num_virtual_cpus: Any, timeout_secs: Any) -> None:
         checks.choice(_STRATEGY, strategy, _NAMES)
 
 
-def _split_cpu(num_virtual_cpus: Any) -> list[str]:
-    """Returns the names of the virtual devices."""
-    count = checks.optional_integer(_VIRTUAL_CPUS, num_virtual_cpus) or 0
-    if count > 1:
-        (cpu, *_) = tf.config.list_physical_devices("CPU")
-        if len(tf.config.get_logical_device_configuration(cpu) or ()) < count:
-            try:
-                parts = [tf.config.LogicalDeviceConfiguration()] * count
-                tf.config.set_logical_device_configuration(cpu, parts)
-            except RuntimeError as error:
-                raise ConfigError(
-                    _TOO_LATE.format("virtual CPUs"), setting=_VIRTUAL_CPUS
-                ) from error
-    return [f"/cpu:{number}" for number in range(count)]
-
-
-def start(choice: Any, num_virtual_cpus: Any, timeout_secs: Any) -> Replicas:
+def start(
+    choice: Any, num_virtual_cpus: Any, timeout_secs: Any, deadline: float = math.inf
+) -> Replicas:
+    """A wait for other workers ends at `deadline`."""
     check(choice, num_virtual_cpus, timeout_secs)
-    virtual_cpus = _split_cpu(num_virtual_cpus)
+    virtual_cpus = devices.virtual_cpus(int(num_virtual_cpus or 0))
+    if not devices.split_cpu(len(virtual_cpus)):
+        raise ConfigError(_TOO_LATE.format("virtual CPUs"), setting=_VIRTUAL_CPUS)
+    if choice == "slurm":
+        os.environ["TF_CONFIG"], choice = roster.tf_config_from_slurm(), "auto"
     if choice == "auto":
         choice = _fitting(virtual_cpus)
     if len(virtual_cpus) > 1 and isinstance(choice, str) and choice != "mirrored":
         raise ConfigError(
             f"{_VIRTUAL_CPUS} needs the strategy 'mirrored', not {choice!r}.", setting=_VIRTUAL_CPUS
         )
-    strategy = _named(choice, virtual_cpus) if isinstance(choice, str) else choice
+    strategy = _named(choice, virtual_cpus, deadline) if isinstance(choice, str) else choice
     workers = Workers.of(strategy)
     heartbeat = Heartbeat(workers, timeout_secs) if workers.count > 1 else None
     replicas = Replicas(strategy, workers, heartbeat)
-    if replicas.count > 1:
-        among = f", as worker {workers.index} of {workers.count}" if workers.count > 1 else ""
-        _log.info("Training on %d replicas%s.", replicas.count, among)
+    among = f", as worker {workers.index} of {workers.count}" if workers.count > 1 else ""
+    doing = f"Training on {replicas.count} replicas{among}, with" if replicas.count > 1 else "Using"
+    devices.announce(replicas.devices, doing)
     return replicas
 
 
+def for_scoring(choice: Any, num_virtual_cpus: Any) -> list[str]:
+    """The devices of the modes that read checkpoints, which start no strategy."""
+    if isinstance(choice, Replicas):
+        return choice.scoring_devices
+    count = int(num_virtual_cpus or 0)
+    if count > 1 and devices.split_cpu(count):
+        return devices.virtual_cpus(count)
+    return devices.gpus()[: 1 if choice == "default" else None] or devices.virtual_cpus(1)
+
+
 def _fitting(virtual_cpus: list[str]) -> str:
-    if "TF_CONFIG" in os.environ and _cluster_size() > 1:
+    if "TF_CONFIG" in os.environ and len(roster.from_tf_config().addresses) > 1:
         return "multi_worker"
-    devices = virtual_cpus or tf.config.list_physical_devices("GPU")
-    return "mirrored" if len(devices) > 1 else "default"
+    return "mirrored" if len(virtual_cpus or devices.gpus()) > 1 else "default"
 
 
-def _named(name: str, virtual_cpus: list[str]) -> tf.distribute.Strategy:
+def _named(name: str, virtual_cpus: list[str], deadline: float) -> tf.distribute.Strategy:
     if name == "default":
         return tf.distribute.get_strategy()
     if name == "mirrored":
@@ -84,33 +86,22 @@ def _named(name: str, virtual_cpus: list[str]) -> tf.distribute.Strategy:
         tf.config.experimental_connect_to_cluster(resolver)
         tf.tpu.experimental.initialize_tpu_system(resolver)
         return tf.distribute.TPUStrategy(resolver)
-    _log.info("Waiting for all %d workers of TF_CONFIG.", _cluster_size())
+    return _across_workers(roster.from_tf_config(), deadline)
+
+
+def _across_workers(cluster: roster.Roster, deadline: float) -> tf.distribute.Strategy:
+    if len(cluster.addresses) > 1:
+        if tf_private.has_started():
+            raise ConfigError(_TOO_LATE.format("workers"), setting=_STRATEGY)
+        _log.info("Waiting for all %d workers.", len(cluster.addresses))
+        meeting.meet(cluster, deadline)
     try:
         with native_logs.held_back():
-            return tf.distribute.MultiWorkerMirroredStrategy()
+            return tf_private.multi_worker_strategy_that_does_not_wait()
     except RuntimeError as error:
         raise ConfigError(_TOO_LATE.format(f"workers ({error})"), setting=_STRATEGY) from error
-
-
-def _cluster_size() -> int:
-    text = os.environ.get("TF_CONFIG") or "{}"
-    try:
-        config = json.loads(text)
-        if not config and "TF_CONFIG" in os.environ:
-            return 1
-        cluster, task = config["cluster"], config["task"]
-        is_listed = task["index"] in range(len(cluster[task["type"]]))
-        is_whole = is_listed and all(isinstance(each, list) for each in cluster.values())
-    except (ValueError, KeyError, TypeError, AttributeError):
-        is_whole = False
-    if not is_whole:
-        raise ConfigError(
-            f"TF_CONFIG must list this process among the workers, but it is {text!r}. For example: "
-            '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
-        )
-    if others := sorted({*cluster, task["type"]} - {"chief", "worker"}):
-        raise ConfigError(
-            f"TF_CONFIG may have only 'chief' and 'worker' tasks, not {others[0]!r}. For a "
-            "separate evaluator, run --mode=continuous_eval outside the cluster."
-        )
-    return sum(map(len, cluster.values()))
+    except tf.errors.OpError as error:
+        raise RunError(
+            f"This worker cannot listen at {cluster.addresses[cluster.index]}: {error.message}. "
+            "Is another program using that port?"
+        ) from error

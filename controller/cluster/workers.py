@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -63,9 +64,28 @@ class Workers:
         """Returns every worker's message: anything that JSON can hold."""
         if self.count == 1:
             return [message]
-        encoded = json.dumps(message).encode()
-        sizes = self.gather(tf.constant([len(encoded)], tf.int64), Line.MESSAGE_SIZES).numpy()
+        return list(map(json.loads, self.exchange_bytes(json.dumps(message).encode())))
+
+    def exchange_tensors(self, tensors: Sequence[tf.Tensor]) -> list[list[tf.Tensor]]:
+        """Returns every worker's. They may differ in number, shape and type."""
+        if self.count == 1:
+            return [list(tensors)]
+        with tf.device("cpu:0"):
+            listed = [b"%3d" % each.dtype.as_datatype_enum + _serialized(each) for each in tensors]
+            every = self.exchange_bytes(_serialized(tf.constant(listed, tf.string)))
+            return [
+                [tf.io.parse_tensor(each[3:], tf.as_dtype(int(each[:3]))) for each in theirs]
+                for theirs in (tf.io.parse_tensor(one, tf.string).numpy() for one in every)
+            ]
+
+    def exchange_bytes(self, message: bytes) -> list[bytes]:
+        sizes = self.gather(tf.constant([len(message)], tf.int64), Line.MESSAGE_SIZES).numpy()[:, 0]
         bits = max(int(sizes.max()).bit_length(), 10)
-        padded = np.frombuffer(encoded.ljust(1 << bits), np.int64)
-        rows = self.gather(tf.constant(padded), Line.MESSAGES + bits).numpy()
-        return [json.loads(row.tobytes()) for row in rows]
+        with tf.device("cpu:0"):
+            padded = tf.constant(np.frombuffer(message.ljust(1 << bits), np.int64))
+        rows = self.gather(padded, Line.MESSAGES + bits).numpy()
+        return [row.view(np.uint8)[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
+
+
+def _serialized(tensor: tf.Tensor) -> bytes:
+    return tf.io.serialize_tensor(tensor).numpy()

@@ -2,15 +2,18 @@
 
 import collections
 import contextlib
+import copy
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.distribute import collective_all_reduce_strategy
+from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute
 from tensorflow.python.framework import auto_control_deps_utils, config
@@ -52,9 +55,38 @@ class DeferredSummaryWriter(tf.summary.SummaryWriter):
             tf.raw_ops.CloseSummaryWriter(writer=self._resource)
 
 
+def has_started() -> bool:
+    """Then its devices and its cluster are fixed."""
+    return eager_context.context()._context_handle is not None
+
+
+def multi_worker_strategy_that_does_not_wait() -> tf.distribute.Strategy:
+    """Without the coordination service, which takes over SIGTERM, and holds the GIL as it waits.
+
+    The health checks that would replace it wait too, with no limit.
+    """
+    eager_context.context().configure_coordination_service(service_type="")
+    collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
+    return tf.distribute.MultiWorkerMirroredStrategy()
+
+
+def expand_slurm_lists(nodes: str, tasks: str) -> tuple[list[str], list[int]]:
+    """Such as "n[08-10]" and "2(x2),1". The public resolver mistakes the order of such nodes."""
+    slurm = slurm_cluster_resolver
+    return slurm.expand_hostlist(nodes), slurm.expand_tasks_per_node(tasks)
+
+
+def is_deterministic() -> bool:
+    return config.is_op_determinism_enabled()
+
+
+def disable_determinism() -> None:
+    config.disable_op_determinism()
+
+
 def timestamp() -> tf.Tensor:
     """`tf.timestamp` fails after `enable_op_determinism`. No result of ours depends on the time."""
-    if config.is_op_determinism_enabled():
+    if is_deterministic():
         return tf.ensure_shape(tf.numpy_function(time.time, [], tf.float64), [])
     return tf.timestamp()
 
@@ -148,7 +180,7 @@ def variables_used_by(function: Any, *, written: bool = False) -> list[tf.Variab
     Its own `variables` come in no fixed order, and leave out a `tf.random.Generator`'s state.
     """
     graph = function.graph
-    known = {id(copy.handle): copy for each in graph.variables for copy in copies_of(each)}
+    known = {id(one.handle): one for each in graph.variables for one in copies_of(each)}
     read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
     skipped = {id(graph.inputs[index]) for index in read_only} if written else set()
     found = (
@@ -183,6 +215,37 @@ def reader_of(variables: Iterable[tf.Variable]) -> Callable[[], list[tf.Tensor]]
         return [values[n] if n in values else each.read_value() for n, each in enumerate(listed)]
 
     return read
+
+
+def read_to_host(variable: tf.Variable) -> tf.Tensor:
+    """Makes no second copy on its device, as a plain read of one that is updated by row would."""
+    with tf.device("cpu:0"):
+        return copies_of(variable)[0].read_value_no_copy()
+
+
+def with_variables_replaced(function: Any, replacements: Mapping[int, tf.Variable]) -> Any:
+    """The concrete function, on other variables. `replacements` are by the id of each's handle."""
+    other = copy.copy(function)
+    other.set_external_captures(
+        [
+            replacements[id(each)].handle if id(each) in replacements else each
+            for each in function._captured_inputs
+        ]
+    )
+    return other
+
+
+@contextlib.contextmanager
+def updated_apart(variables: Sequence[tf.Variable]) -> Iterator[None]:
+    """A replica that is traced within it writes its own copy, and waits for no other."""
+    aggregations = [each.aggregation for each in variables]
+    for each in variables:
+        each._aggregation = tf.VariableAggregation.NONE
+    try:
+        yield
+    finally:
+        for each, aggregation in zip(variables, aggregations, strict=True):
+            each._aggregation = aggregation
 
 
 def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:

@@ -68,7 +68,7 @@ class Recipe:
         with bindings.applied():
             if not for_training:
                 return origins.noted(Experiment(), bindings)
-            replicas = start_bound_replicas()
+            replicas = start_bound_replicas(self.began)
         with ending_together(replicas.heartbeat), bindings.applied(), replicas.scope():
             return origins.noted(Experiment(replicas), bindings)
 

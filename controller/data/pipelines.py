@@ -119,9 +119,9 @@ def started_late(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def one_pass(source: Source, batch_size: int) -> tf.data.Dataset:
-    """Every example once, in order."""
-    indices = tf.data.Dataset.range(len(source)).batch(batch_size)
+def one_pass(source: Source, batch_size: int, first: int = 0, stride: int = 1) -> tf.data.Dataset:
+    """Every example once, in order. Or of those batches, every `stride`th from the `first`."""
+    indices = tf.data.Dataset.range(len(source)).batch(batch_size).shard(stride, first)
     return _read_ahead(source, indices.map(lambda batch: (batch, batch)), _EVALUATION_SEED)
 
 

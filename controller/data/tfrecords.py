@@ -10,7 +10,7 @@ import tensorflow as tf
 from controller.data.record_index import RecordIndex
 from controller.data.source import Source, Storage, in_python, spread
 from controller.errors import ConfigError
-from controller.support import checks, files
+from controller.support import checks, files, messages
 
 Path = str | os.PathLike[str]
 _RECORDS_READ = 8
@@ -26,6 +26,12 @@ def from_tfrecords(paths: Path | Iterable[Path], label_key: str | None = None) -
     found = [each for path in checks.as_list(paths) for each in _files_at(files.resolve(path))]
     if not found:
         raise ConfigError(f"There are no TFRecord files in {paths!r}.")
+    if remote := [path for path in found if not files.is_local(path)]:
+        messages.warn_once(
+            f"from_tfrecords reads {os.path.dirname(remote[0])} one record at a time, and for each "
+            "an object store sends up to 64 MiB. Copy the files to a local disk first, or stream "
+            "them in build_inputs with tf.data.TFRecordDataset."
+        )
     index = RecordIndex.of(found, label_key)
     return Source(Records(index), len(index.offsets), index.labels if label_key else None)
 

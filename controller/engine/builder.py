@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -40,6 +40,7 @@ class Builder:
     epoch: Epoch
     data: DataRecord = dataclasses.field(default_factory=DataRecord)
     may_compile: bool = False  # Whether evaluation may use XLA.
+    devices: Sequence[str] = ()  # This process's, for evaluation and prediction.
     first_step: int = 0  # After which the training data begins.
 
     def inputs(self, split: str) -> Any:
@@ -100,7 +101,7 @@ class Builder:
         keras_compat.seed_everything(self.seed)
 
     def _context(self, split: str) -> InputContext:
-        if split != "train":  # The chief evaluates alone.
+        if split != "train":  # Whole batches are dealt out, so the pipeline need not shard.
             return InputContext(batch_size=self.eval_batch_size, seed=self.seed)
         workers = self.replicas.workers
         return InputContext(

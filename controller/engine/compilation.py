@@ -6,11 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import draws, graphs, lookups
+from controller.compat import draws, graphs, lookups, tf_private
 from controller.support import checks, native_logs
 
 # On a CPU, XLA's kernels for these are slower than TensorFlow's, or skip their checks.
 _UNSUITED_OPS = re.compile("Conv|Pool|Resize|RNN|LSTM|GRU|TopK|Unique|Assert|CheckNum")
+_CHECKING_OPS = re.compile("Assert|CheckNum")
+_SHAPES_VARY = "the examples vary in shape"
 # Beyond these a step's time goes into arithmetic, and no longer into the overhead that XLA removes.
 _MAX_WEIGHTS = 1 << 20
 _MAX_MULTIPLICATIONS = 1 << 31
@@ -25,6 +27,7 @@ class Mode(enum.StrEnum):
     OFF = "off"
     STEP = "step"
     BLOCK = "block"  # Many steps in one call, which cannot be stopped part way.
+    GRADIENTS = "gradients"  # Each replica's, with the update left outside.
 
 
 def checked(setting: Any) -> Any:
@@ -36,14 +39,13 @@ def checked(setting: Any) -> Any:
 def why_unsuited(step: Any, batch_spec: Any, batch_size: int) -> str | None:
     """None for a small dense step on a CPU, which is where XLA is known to help."""
     if not is_on_cpu():
-        return "it is chosen unasked only on a CPU"
+        return "this process has an accelerator, and trains without it"
     if ops := sorted(
         {*filter(_UNSUITED_OPS.search, graphs.ops_in(step)), *lookups.unchecked_in(step)}
     ):
         return f"the step has {ops[0]}, which is better run without it"
-    for spec in tf.nest.flatten(batch_spec):
-        if not (isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined()):
-            return "the examples vary in shape"
+    if _vary_in_shape(batch_spec):
+        return _SHAPES_VARY
     weights, in_tables = graphs.elements_updated(step)
     own, called = graphs.multiplications_in(step, batch_size)
     if (
@@ -55,6 +57,25 @@ def why_unsuited(step: Any, batch_spec: Any, batch_size: int) -> str | None:
     ):
         return "the step is large"
     return None
+
+
+def why_unsuited_on_gpu(step: Any, batch_spec: Any) -> str | None:
+    """Keras compiles on a GPU too, but for the first two of these."""
+    if tf_private.is_deterministic():
+        return "it has no deterministic form of some kernels"
+    ops = graphs.ops_in(step)
+    if graphs.has_recurrence(step) or any("RNN" in op for op in ops):
+        return "recurrent layers would lose cuDNN's kernels"
+    if checking := sorted(filter(_CHECKING_OPS.search, ops)):
+        return f"it would skip the step's {checking[0]}"
+    return _SHAPES_VARY if _vary_in_shape(batch_spec) else None
+
+
+def _vary_in_shape(batch_spec: Any) -> bool:
+    return not all(
+        isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined()
+        for spec in tf.nest.flatten(batch_spec)
+    )
 
 
 def why_uncompilable(step: Any, sample: Any) -> str | None:

@@ -14,7 +14,8 @@ from controller.support import files
 
 _log = logging.getLogger("epicycle")
 
-_UNSAVEABLE_OPS = graphs.STATEFUL_RANDOM_OPS | {"PyFunc", "EagerPyFunc"}
+_PYTHON_OPS = {"PyFunc", "EagerPyFunc"}
+_UNSAVEABLE_OPS = graphs.STATEFUL_RANDOM_OPS | _PYTHON_OPS
 
 
 class DatasetPosition:
@@ -27,6 +28,7 @@ class DatasetPosition:
         self._dataset = pipelines.on_its_own_threads(pipelines.started_late(dataset.repeat()))
         self._ops = graphs.ops_in(*tf_private.functions_in(self._dataset))
         self.reads_variables = not self._ops.isdisjoint(("ReadVariableOp", "ResourceGather"))
+        self.calls_python = not self._ops.isdisjoint({*_PYTHON_OPS, "PyFuncStateless"})
         self._shuffles = pipelines.Shuffles(dataset)
         self._shuffle_keys = [f"{prefix}/shuffles/{n}" for n in range(len(self._shuffles))]
         self.iterator = iter(self._dataset)

@@ -29,6 +29,9 @@ class EpochsFeed(Feed):
             lambda rows: tf.TensorSpec([size, *rows.shape[1:]], rows.dtype), self.sample
         )
 
+    def read_one(self, iterator: Any, step: tf.Tensor) -> Any:
+        return self._epochs.read(self._epochs.indices(step - self._first_step, 1))
+
     def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
         epochs, size = self._epochs, self.batch_size
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from controller.compat import keras_compat, lookups, tf_private
 from controller.compat.variables import handles_of, tf_variable
-from controller.engine import bad_input, read_errors
+from controller.engine import bad_input, read_errors, spread
 from controller.engine.eval_progress import EvalProgress
 from controller.engine.keras_step import KerasTally, call_as_fit_does
 from controller.engine.passes import Pass
@@ -25,6 +26,8 @@ from controller.runners.summaries import SummaryGate
 from controller.solver import steps, weighted
 from controller.support.abandoning import Abandoned, Caller
 from controller.task import Task, overrides
+
+_log = logging.getLogger("epicycle")
 
 _NOBODY = EvaluationWatcher()
 
@@ -45,6 +48,7 @@ class TaskEvaluator(Evaluator):
         watcher: EvaluationWatcher | None = None,
         *,
         may_compile: bool = False,
+        crew: spread.Crew | None = None,
     ) -> None:
         """Whatever scoring does to variables other than `spared` and its own metrics is undone."""
         self._task, self._model, self._batches, self._as_scored = task, model, batches, as_scored
@@ -72,6 +76,24 @@ class TaskEvaluator(Evaluator):
         self._caller, self._spans = Caller(), None
         if not (self._aggregates or self._watcher.watches_batches):
             self._spans = make_spans(batches, self._score_batch, may_compile=may_compile)
+        self._crew = crew
+        self._spread = self._spread_over(crew, step) if crew and crew.size > 1 else None
+
+    def _spread_over(self, crew: spread.Crew, step: Any) -> spread.Spread | None:
+        why_not = self._tally.why_unmergeable(step, crew.replicas.whole_variable)
+        if self._watcher.watches_batches:
+            why_not = "a callback follows it batch by batch"
+        if why_not:
+            _log.info("One device evaluates the %r split, since %s.", self._batches.split, why_not)
+        return None if why_not else spread.Spread(self._batches, self._score_batch, crew)
+
+    def take_share(self, num_steps: int | None) -> None:
+        """Another worker's part in the chief's `evaluate`."""
+        if self._spread:
+            with self._as_scored():
+                self._spread.follow(num_steps)
+        elif self._crew:
+            spread.decline(self._crew.replicas.workers, "its step is another")
 
     def try_one_batch(self, eval_steps: int | None) -> dict[str, float]:
         if self._batches.is_endless and eval_steps is None:
@@ -118,9 +140,54 @@ class TaskEvaluator(Evaluator):
         watcher: EvaluationWatcher,
     ) -> dict[str, float]:
         """Raises Abandoned."""
+        why_alone = None
+        if is_spread := bool(self._spread and record_at is not None):
+            why_alone = self._score_together(num_steps, record_at, should_stop)
+        if why_alone or not is_spread:
+            self._score_alone(num_steps, record_at, should_stop, watcher)
+        if why_alone:  # Said only now, since the split's own fault would have been raised.
+            self._spread = None
+            _log.warning(
+                "From now on one device evaluates the %r split, since %s.",
+                self._batches.split,
+                why_alone,
+            )
+        metrics = self._tally.results()
+        if self._aggregates:
+            aggregate, self._aggregate = self._aggregate, None
+            metrics |= self._tally.flattened(
+                self._task.reduce_aggregated_logs(aggregate, record_at)
+            )
+        return metrics
+
+    def _score_together(
+        self, num_steps: int | None, record_at: int | None, should_stop: Callable[[], bool]
+    ) -> str | None:
+        """Returns why it could not, if so."""
+        assert self._spread
+        self._open_summaries(record_at)
+        try:
+            self._follow(self._spread.lead(num_steps, should_stop, self._fold), num_steps)
+        except spread.CannotSpread as why:
+            return str(why)
+        return None
+
+    def _open_summaries(self, record_at: int | None) -> None:
         if record_at is not None:
             self.summaries.step.assign(record_at)
             self.summaries.record_at(record_at)
+
+    def _fold(self, logs: Any) -> None:
+        self._aggregate = self._task.aggregate_logs(self._aggregate, logs)
+
+    def _score_alone(
+        self,
+        num_steps: int | None,
+        record_at: int | None,
+        should_stop: Callable[[], bool],
+        watcher: EvaluationWatcher,
+    ) -> None:
+        self._open_summaries(record_at)
         one_by_one = functools.partial(self._score_each, num_steps, should_stop, watcher)
         if not (spans := self._spans):
             self._follow(one_by_one(), num_steps)
@@ -136,22 +203,16 @@ class TaskEvaluator(Evaluator):
             if spans.is_compiled and (spans.saw_bad_id or not are_finite):
                 go_back()
                 self._follow(one_by_one(), num_steps)
-        metrics = self._tally.results()
-        if self._aggregates:
-            aggregate, self._aggregate = self._aggregate, None
-            metrics |= self._tally.flattened(
-                self._task.reduce_aggregated_logs(aggregate, record_at)
-            )
-        return metrics
 
     def _follow(self, counts: Iterator[int], num_steps: int | None) -> None:
         self._tally.reset()
+        self._aggregate = None
         known = [count for count in (num_steps, self._batches.num_batches) if count]
         self._progress.start(min(known, default=None))
         before = self.batches_scored
         try:
-            for count in counts:
-                if count == 1:  # Only the first batch writes summaries.
+            for number, count in enumerate(counts):
+                if number == 0:  # Only the first batch writes summaries.
                     self.summaries.close()
                 self._progress.reach(count)
                 self.batches_scored = before + count
@@ -162,7 +223,6 @@ class TaskEvaluator(Evaluator):
     def _score_each(
         self, num_steps: int | None, should_stop: Callable[[], bool], watcher: EvaluationWatcher
     ) -> Iterator[int]:
-        self._aggregate = None
         # Its pipeline is closed on the caller's thread too, since that waits for the read ahead.
         batches = itertools.islice(self._batches, num_steps)
         for number in itertools.count():
@@ -177,7 +237,7 @@ class TaskEvaluator(Evaluator):
                 self._explain(self._batches.suspect(number, batch))
                 raise
             if self._aggregates:
-                self._aggregate = self._task.aggregate_logs(self._aggregate, logs)
+                self._fold(logs)
             if watcher.watches_batches:
                 watcher.after_test_batch(number, self._tally.results())
             yield number + 1

@@ -44,6 +44,8 @@ class Feed:
     can_hang = True
     can_seek = False
     gives_blocks = False  # Whether `compiled_loop` can be used.
+    may_read_ahead = True  # Whether a batch is the same if it is read before the last step ends.
+    reads_in_python = True
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size, self.wait = batch_size, InputWait()
@@ -77,6 +79,10 @@ class Feed:
             return blocks.take_while_reading(read, take_all, count, self.wait, pace.is_halted)
 
         pace.loop(step, end, take_block, blocks.MAX_READS * size)
+
+    def read_one(self, iterator: Any, step: tf.Tensor) -> Any:
+        """The batch that follows `step` steps, which must be the next."""
+        return self._next(iterator)
 
     def _next(self, iterator: Any) -> Any:
         return self._note_taken(next(iterator))
@@ -165,6 +171,13 @@ class BlockFeed(_SourceFeed):
         self.spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, self.sample)
         self._block_steps = blocks.steps_that_fit(self.sample)
 
+    def read_one(self, iterator: Any, step: tf.Tensor) -> Any:
+        return tf.nest.map_structure(
+            lambda rows, spec: tf.ensure_shape(rows, spec.shape),
+            self._stream.read(step, 1),
+            self.spec,
+        )
+
     def loop(self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep) -> None:
         def take_block(first: tf.Tensor) -> Outcome:
             count = tf.minimum(end - first, self._block_steps)
@@ -225,7 +238,9 @@ class _DatasetFeed(Feed):
         self._began_afresh_at = first_step  # The step, or -1 once it has taken up a saved position.
         self._position = DatasetPosition(dataset, context.shard_index)
         self.spec = dataset.element_spec
-        self.gives_blocks = not self._position.reads_variables  # Which a step may change.
+        # A step may change such a variable.
+        self.gives_blocks = self.may_read_ahead = not self._position.reads_variables
+        self.reads_in_python = self._position.calls_python
         self.sample = self._position.probe(lambda iterator: first_batch(iterator, "train"))
         self.iterator = self._position.iterator
         with tf.device("cpu:0"):  # A pipeline cannot go back to a batch that a step failed on.
@@ -282,6 +297,8 @@ class _DatasetFeed(Feed):
 
 class _PyDatasetFeed(Feed):
     """Reads each batch when its step needs it, so that `on_epoch_end` is called on time."""
+
+    may_read_ahead = False
 
     def __init__(self, dataset: Any, context: InputContext, first_step: int) -> None:
         self._first_step, seed = first_step, context.seed + context.shard_index + first_step

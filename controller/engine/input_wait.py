@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -76,6 +77,22 @@ class InputWait:
             self.was_left = True  # Its batch came just as it was being left.
             raise Abandoned from error
 
+    def start_read(self, read: Callable[[], _Result]) -> Future[_Result]:
+        return self._caller.start(read)
+
+    def finish_read(self, read: Future[_Result], *, can_be_left: bool) -> _Result:
+        """Raises Abandoned."""
+        if read.done():
+            return read.result()
+        began = time.monotonic()
+        try:
+            return self._caller.finish(read, lambda: can_be_left and self._is_overdue())
+        except Abandoned:
+            self._note_leaving()
+            raise
+        finally:
+            self.secs.assign_add(time.monotonic() - began)
+
     def ask_pipeline(self, ask: Callable[[], _Result], give_up: GiveUp | None = None) -> _Result:
         """Raises Abandoned. A pipeline does not answer while its read ahead hangs."""
         began = time.monotonic()
@@ -97,12 +114,15 @@ class InputWait:
         self._may_step.assign(False)
         if not self._is_waiting:
             return False
+        self._note_leaving()
+        return True
+
+    def _note_leaving(self) -> None:
         if self.is_hurried:
             _log.warning(
                 "The training data gave no batch in %g s. Stopping without it.", _PATIENCE_SECS
             )
         self.was_left = True
-        return True
 
 
 def _leaves(batch: Any) -> list[tf.Tensor]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private, tf_private
 from controller.compat.variables import handles_of, tf_variable
-from controller.engine import model_metrics, pieces
+from controller.engine import merging, model_metrics, pieces
 from controller.engine.feeds import Feed
 from controller.engine.parts import ModelParts
 from controller.engine.tally import Tally, require_logs
@@ -59,6 +59,11 @@ class KerasTally(Tally):
             return super().around(step, model, is_replicated=True)
         self.of_model = model_metrics.updated_by(step, model)
         return step
+
+    def why_unmergeable(self, step: Any, whole_variable: Any) -> str | None:
+        if not self._are_metrics:
+            return "test_step's logs are not the model's metrics, so they are the last batch's"
+        return merging.why_unmergeable(step, whole_variable, unread=[self._totals])
 
     def reset(self) -> None:
         self._totals.assign(tf.zeros_like(self._totals))

@@ -19,6 +19,12 @@ def updated_by(function: Any, model: Any) -> list[Any]:
     return [metric for metric in distinct if not handles_of(metric.variables).isdisjoint(written)]
 
 
+def sums_of(metrics: Sequence[Any], *, is_replicated: bool = False) -> list[tf.Variable]:
+    """Those of their variables that are known to be sums."""
+    kept = (each for each in metrics if is_replicated or isinstance(each, _MEANS))
+    return [tf_variable(variable) for metric in kept for variable in metric.variables]
+
+
 def seeing_one_batch(
     function: Any, metrics: Sequence[Any], *, is_replicated: bool = False
 ) -> Callable[..., Any]:
@@ -26,12 +32,7 @@ def seeing_one_batch(
 
     That needs a metric whose variables are sums. On replicas, Keras takes every metric for one.
     """
-    sums = [
-        tf_variable(variable)
-        for metric in metrics
-        if is_replicated or isinstance(metric, _MEANS)
-        for variable in metric.variables
-    ]
+    sums = sums_of(metrics, is_replicated=is_replicated)
     copies = [copy for each in sums for copy in tf_private.copies_of(each)]
     if not copies:
         return function

@@ -25,7 +25,7 @@ class ModelParts:
     """
 
     def __init__(self, model: Any, task: Task) -> None:
-        self.model, self._task, self.namer = model, task, VariableNamer()
+        self.model, self.task, self.namer = model, task, VariableNamer()
         named = self.namer.name_model(model) | self.namer.name_task(task)
         on_helpers = self.namer.name_helpers()
         self.on_helpers = set(on_helpers)
@@ -70,7 +70,7 @@ class ModelParts:
 
     def settings(self) -> dict[str, Any]:
         """What training depends on and no checkpoint holds, as far as attributes show it."""
-        found = {f"task/{name}": value for name, value in vars(self._task).items()}
+        found = {f"task/{name}": value for name, value in vars(self.task).items()}
         for key, each in self.freezable().items():
             if isinstance(each, keras.Variable):
                 found |= {f"{key}/{name}": getattr(each, name) for name in _PENALTIES}

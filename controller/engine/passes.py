@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import google_crc32c
 import tensorflow as tf
 
 from controller.compat.keras_compat import PY_DATASETS
@@ -32,6 +33,15 @@ class Pass:
 
     def __iter__(self) -> Iterator[Any]:
         raise NotImplementedError
+
+    def dealt(self, index: int, count: int, limit: int | None) -> Iterator[tuple[Any, int]]:
+        """Of every `count` batches: the one at `index` or None, and a checksum of them all.
+
+        Only a source can skip the others. A checksum shows whether all readers see the same ones.
+        """
+        batches = itertools.islice(self, limit)
+        while row := list(itertools.islice(batches, count)):
+            yield row[index] if index < len(row) else None, _checksum(row) if count > 1 else 0
 
     @functools.cached_property
     def sample(self) -> Any:
@@ -78,6 +88,9 @@ class MemoryPass(Pass):
     def __iter__(self) -> Iterator[Any]:
         return map(self.read, range(self.num_batches))
 
+    def dealt(self, index: int, count: int, limit: int | None) -> Iterator[tuple[Any, int]]:
+        return ((self.read(number), 0) for number in range(self.num_batches)[index:limit:count])
+
     def read(self, number: Any) -> Any:
         start = number * self.batch_size
         with tf.device("cpu:0"):
@@ -102,6 +115,16 @@ class PipelinePass(Pass):
         size = int(self._dataset.cardinality())
         self.is_endless = size == tf.data.INFINITE_CARDINALITY
         self.num_batches = size if size >= 0 else None
+        self._shards: dict[tuple[int, int], tf.data.Dataset] = {}
+
+    def dealt(self, index: int, count: int, limit: int | None) -> Iterator[tuple[Any, int]]:
+        if self.source is None or count == 1:
+            yield from super().dealt(index, count, limit)
+            return
+        if (shard := (index, count)) not in self._shards:
+            self._shards[shard] = pipelines.one_pass(self.source, self.batch_size, *shard)
+        own = None if limit is None else len(range(index, limit, count))
+        yield from ((batch, 0) for batch in itertools.islice(self._shards[shard], own))
 
     def start(self) -> tf.data.Iterator:
         self._shuffles.rewind()  # Or a score would depend on how many passes came before.
@@ -140,3 +163,10 @@ class _PyDatasetPass(Pass):
                     self.split,
                 )
             yield batch
+
+
+def _checksum(batches: Any) -> int:
+    leaves = (each for each in tf.nest.flatten(batches, expand_composites=True) if each is not None)
+    return functools.reduce(
+        google_crc32c.extend, (tf.io.serialize_tensor(each).numpy() for each in leaves), 0
+    )

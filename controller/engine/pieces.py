@@ -1,11 +1,69 @@
 """Cuts a worker's batch into a piece for each replica and accumulation step."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from controller.solver import steps
+
+
+class Split(NamedTuple):
+    """A batch cut ahead of its step, so that each part can wait on its replica's device."""
+
+    parts: tuple[Any, ...]
+    sizes: tuple[Any, ...] | None  # As `cut` gives them. None if they are all alike.
+
+
+def split(batch: Any, count: int) -> Any:
+    if count == 1:
+        return batch
+    parts, sizes = zip(*(cut(batch, index, count) for index in range(count)), strict=True)
+    return Split(parts, sizes if tf.is_tensor(sizes[0]) else None)
+
+
+def split_spec(batch_spec: Any, count: int) -> Any:
+    if count == 1:
+        return batch_spec
+    traceable = tf.function(lambda batch: split(batch, count), autograph=False)
+    return spec_of(traceable.get_concrete_function(batch_spec).structured_outputs)
+
+
+def placed(batch: Any, devices: Sequence[str]) -> Any:
+    """Copies what `split` gave to the devices."""
+
+    def on(device: str, part: Any) -> Any:
+        with tf.device(device):
+            return tf.nest.map_structure(
+                lambda leaf: leaf if leaf is None else tf.identity(leaf), part
+            )
+
+    if not isinstance(batch, Split):
+        return on(devices[0], batch)
+    return Split(tuple(map(on, devices, batch.parts)), batch.sizes)
+
+
+def spec_of(batch: Any) -> Any:
+    return tf.nest.map_structure(lambda x: x if x is None else tf.type_spec_from_value(x), batch)
+
+
+def size_of(batch: Any) -> Any:
+    """An int if it is known while tracing."""
+    if isinstance(batch, Split):
+        return sum(batch.sizes or map(size_of, batch.parts))
+    return static_size(batch) or steps.count_examples(batch)
+
+
+def for_replicas(batch: Any, devices: Sequence[str], turn: Any, turns: int) -> list[Any]:
+    """Each replica's piece for one accumulation step, as `cut` gives it."""
+    if not isinstance(batch, Split):
+        return [cut(batch, n * turns + turn, len(devices) * turns) for n in range(len(devices))]
+    cuts = []
+    for replica, device in enumerate(devices):
+        with tf.device(device):
+            piece, size = cut(batch.parts[replica], turn, turns)
+        cuts.append((piece, tf.minimum(size, batch.sizes[replica]) if batch.sizes else size))
+    return cuts
 
 
 def static_size(batch: Any) -> int | None:

@@ -55,7 +55,9 @@ class Probe:
             leaves = tf.nest.flatten(inputs, expand_composites=True)
             self._inputs = inputs
             self._stored = {f"probe/inputs/{place}": leaf for place, leaf in enumerate(leaves)}
-            self._stored["probe/specs"] = tf.constant(tf_private.serialize_specs(_specs(inputs)))
+            self._stored["probe/specs"] = tf.constant(
+                tf_private.serialize_specs(pieces.spec_of(inputs))
+            )
             self._stored["probe/is_half"] = tf.constant(self._is_half)
             return
         _log.info("Loading a checkpoint will not check the model's outputs: %s.", why)
@@ -137,7 +139,7 @@ class Probe:
             leaves = tf.nest.flatten(steps.in_full_precision(outputs), expand_composites=True)
             return [_thinned(leaf) for leaf in leaves if tf.is_tensor(leaf)]
 
-        if (key := tf_private.serialize_specs(specs := _specs(inputs))) not in self._traced:
+        if (key := tf_private.serialize_specs(specs := pieces.spec_of(inputs))) not in self._traced:
             # So that a layer which draws on Keras's global seed draws the same in every process.
             with (
                 generators.preserved(),
@@ -153,10 +155,6 @@ def _only_seeds(create: Any, **options: Any) -> tf.Variable:
     if "seed_generator_state" not in (options.get("name") or ""):
         raise ValueError("calling it would build layers that training does not use")
     return create(**options)
-
-
-def _specs(inputs: Inputs) -> Any:
-    return tf.nest.map_structure(lambda x: x if x is None else tf.type_spec_from_value(x), inputs)
 
 
 def _made_up(inputs: list[Any]) -> Any:

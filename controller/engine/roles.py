@@ -3,18 +3,22 @@
 So all that depends on a clock, a signal or a score is decided once, and only the chief writes.
 """
 
-import base64
+import contextlib
+import logging
 import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import tensorflow as tf
 
 from controller.checkpoints import manifest
-from controller.cluster.heartbeat import Heartbeat
 from controller.compat import adapted
+from controller.engine import spread
+from controller.engine.scorer import Scorer
 from controller.engine.trainer import TaskTrainer
 from controller.errors import ConfigError, RunError
-from controller.support.interruption import Interruption
+
+_log = logging.getLogger("epicycle")
 
 _NEED_EVERY_WORKER = ("fit", "evaluate", "predict", "predict_on_batch", "test_on_batch")
 _SAME_WITHIN = 1e-3  # Workers on different processors may differ in their last bits.
@@ -34,14 +38,15 @@ class ChiefTrainer(TaskTrainer):
 
     def restore(self, checkpoint: manifest.Checkpoint, state: Any) -> None:
         super().restore(checkpoint, state)
-        self.workers.exchange(["restore", checkpoint.step])
+        self.workers.exchange(["restore", [checkpoint.step]])
         self.workers.exchange(None)  # Nothing may be pruned until all have read it.
 
     def input_positions(self, newest: manifest.Checkpoint | None) -> dict[str, tf.Tensor]:
-        self.workers.exchange(["positions", None])
+        self.workers.exchange(["positions", []])
         positions = super().input_positions(newest)
-        sizes = _weight_sizes(self)
-        for their_sizes, theirs in self.workers.exchange(None)[1:]:
+        sizes, reports = _weight_sizes(self), self.workers.exchange(None)[1:]
+        tensors = self.workers.exchange_tensors([])[1:]
+        for (their_sizes, keys), values in zip(reports, tensors, strict=True):
             for name, size in sizes.items():
                 if not math.isclose(size, their_sizes.get(name, math.nan), rel_tol=_SAME_WITHIN):
                     raise RunError(
@@ -49,42 +54,67 @@ class ChiefTrainer(TaskTrainer):
                         "need the same config, and a hook, which runs on the chief alone, may not "
                         "change the model."
                     )
-            for key, (dtype, text) in theirs.items():
-                positions[key] = tf.io.parse_tensor(base64.b64decode(text), tf.as_dtype(dtype))
+            positions.update(zip(keys, values, strict=True))
         return positions
 
 
-def follow(trainer: TaskTrainer, directory: str, heartbeat: Heartbeat) -> NoReturn:
-    """Obeys until the heartbeat ends the process."""
+class Follower:
+    """A worker other than the chief. If it cannot evaluate, the chief does so alone."""
 
-    def tell_the_chief() -> None:
-        heartbeat.signal = interruption.exit_code - 128
+    def __init__(self, trainer: TaskTrainer, scorers: Sequence[Scorer], directory: str) -> None:
+        self._trainer, self._workers, self._directory = trainer, trainer.workers, directory
+        self._scorers = {split: each for each in scorers for split in each.writers}
+        self._failures: dict[str, str] = {}
+        for scorer in scorers:
+            try:
+                scorer.evaluators = scorer.build(trainer)
+            except Exception as error:
+                why = spread.describe_failure(error)
+                self._failures |= dict.fromkeys(scorer.writers, why)
+                _log.warning("This worker cannot evaluate: %s", why)
 
-    interruption = Interruption(tell_the_chief)
-    with interruption.watching():
-        while True:
-            command, argument = trainer.workers.exchange(None)[0]
-            trainer.workers.exchange(_obey(trainer, directory, command, argument))
-
-
-def _obey(trainer: TaskTrainer, directory: str, command: str, argument: Any) -> Any:
-    if command == "positions":
-        return _weight_sizes(trainer), {
-            key: [
-                value.dtype.name,
-                base64.b64encode(tf.io.serialize_tensor(value).numpy()).decode(),
-            ]
-            for key, value in trainer.input_positions(None).items()
+    def obey(self) -> NoReturn:
+        """Until the heartbeat ends the process."""
+        commands: dict[str, Any] = {
+            "train": self._train,
+            "restore": self._restore,
+            "positions": self._tell_positions,
+            "evaluate": self._evaluate,
         }
-    if command == "restore":
-        checkpoint = manifest.read_checkpoint(directory, argument)
-        trainer.restore(checkpoint, checkpoint.read_state()["trainer"])
-        return None
-    trainer.tally.reset()  # The chief keeps the running totals.
-    num_steps, multiplier = argument
-    trainer.set_rate_multiplier(multiplier)
-    trainer.take_steps(num_steps)
-    return trainer.tally.export()
+        while True:
+            name, arguments = self._workers.exchange(None)[0]
+            commands[name](*arguments)
+
+    def _train(self, num_steps: int, multiplier: float) -> None:
+        self._trainer.tally.reset()  # The chief keeps the running totals.
+        self._trainer.set_rate_multiplier(multiplier)
+        self._trainer.take_steps(num_steps)
+        self._workers.exchange(self._trainer.tally.export())
+
+    def _restore(self, step: int) -> None:
+        checkpoint = manifest.read_checkpoint(self._directory, step)
+        self._trainer.restore(checkpoint, checkpoint.read_state()["trainer"])
+        self._workers.exchange(None)
+
+    def _tell_positions(self) -> None:
+        positions = self._trainer.input_positions(None)
+        self._workers.exchange([_weight_sizes(self._trainer), list(positions)])
+        self._workers.exchange_tensors(list(positions.values()))
+
+    def _evaluate(self, split: str, num_steps: int | None, held_step: int | None) -> None:
+        if split in self._failures or split not in self._scorers:
+            spread.decline(self._workers, self._failures.get(split, "it has no such split"))
+            return
+        scorer = self._scorers[split]
+        with contextlib.ExitStack() as holding:
+            try:
+                if held_step is not None:
+                    checkpoint = manifest.read_checkpoint(self._directory, held_step)
+                    holding.enter_context(scorer.holding(checkpoint))
+            except Exception as error:
+                spread.decline(self._workers, spread.describe_failure(error))
+            else:
+                scorer.evaluators[split].take_share(num_steps)
 
 
 def _weight_sizes(trainer: TaskTrainer) -> dict[str, float]:

@@ -12,6 +12,7 @@ from controller.compat.variables import handles_of
 from controller.engine.evaluator import TaskEvaluator
 from controller.engine.loader import ModelLoader
 from controller.engine.passes import Pass
+from controller.engine.spread import Crew
 from controller.engine.state import TrainingState
 from controller.engine.trainer import TaskTrainer
 from controller.errors import ConfigError
@@ -38,6 +39,8 @@ class Scorer:
         self.evaluators: dict[str, TaskEvaluator] = {}
         self.reported: list[str] = []  # The names of their metrics.
         self._traced_with: Any = None
+        self._held_step: int | None = None
+        self._crew = Crew(self._builder.devices, self._builder.replicas, lambda: self._held_step)
 
     def try_out(self) -> None:
         """Shows a mistake before there is a checkpoint, if the model can run without one."""
@@ -51,6 +54,7 @@ class Scorer:
         """Afterwards the model has its own weights again, for a hook's `on_end`."""
         with keras_compat.variables_restored(self.loader.parts().variables.values()):
             self.load([checkpoint])
+            self._held_step = checkpoint.step
             yield self.evaluators
 
     def load(self, checkpoints: Sequence[Checkpoint]) -> None:
@@ -77,6 +81,7 @@ class Scorer:
                         trainer.as_scored if trainer else contextlib.nullcontext,
                         watcher,
                         may_compile=self._builder.may_compile,
+                        crew=self._crew,
                     )
                 except ValueError as error:
                     if training and not isinstance(error, ConfigError):

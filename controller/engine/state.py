@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader, write_tensors
+from controller.cluster import devices
 from controller.compat import tf_private
 from controller.compat.variables import handles_of
 from controller.engine import ema
@@ -59,12 +60,16 @@ class TrainingState:
         self.optimizers.key_slots(self.weights | self.unnamed)
         self.variables = self._step | self.weights | self.optimizers.variables | self.unnamed
         named |= self.variables
-        self.saved, self._read = named, tf_private.reader_of(named.values())
+        self.saved = named
+        self._on_host = [key for key, each in named.items() if devices.is_host(each.device)]
+        self._read = tf_private.reader_of(named[key] for key in self._on_host)
 
     def freeze(self, extra: Mapping[str, tf.Tensor]) -> Callable[[str], None]:
         """Returns a function that writes the state as it is now, whenever it is called."""
-        frozen = {**dict(zip(self.saved, self._read(), strict=True)), **extra}
-        return functools.partial(_write_and_release, frozen)
+        frozen = dict(zip(self._on_host, self._read(), strict=True))
+        # A value that stayed on a GPU would take its room there twice, from the next step on.
+        frozen |= {k: tf_private.read_to_host(v) for k, v in self.saved.items() if k not in frozen}
+        return functools.partial(_write_and_release, frozen | dict(extra))
 
     def describe(self) -> dict[str, Any]:
         return {"averaged": self._tally.names, **self.optimizers.describe()}

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from controller.compat import graphs, tf_private
 from controller.compat.variables import VariableNamer, handles_of, tf_variable
-from controller.engine import metric_updates, model_metrics
+from controller.engine import merging, metric_updates, model_metrics
 from controller.errors import ConfigError
 from controller.runners.base import MAX_CELLS, flatten_metrics
 from controller.solver.weighted import Ratio, warn_of_unshared_mask
@@ -97,6 +97,11 @@ class Tally:
         """Returns the traced `step` as it is to be called, given the model's own metrics."""
         self.of_model = model_metrics.updated_by(step, model)
         return model_metrics.seeing_one_batch(step, self.of_model, is_replicated=is_replicated)
+
+    def why_unmergeable(self, step: Any, whole_variable: Any) -> str | None:
+        """Why batches that the traced `step` scores apart do not add up, if they do not."""
+        zeroed = model_metrics.sums_of(self.of_model)
+        return merging.why_unmergeable(step, whole_variable, zeroed=zeroed)
 
     def drop_idle_metrics(self, step: Any, step_name: str) -> None:
         """A metric that the traced `step` never updates would read 0 for ever."""

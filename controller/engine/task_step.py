@@ -19,7 +19,7 @@ from controller.engine.tally import Tally
 from controller.engine.unused_settings import UnusedSettings
 from controller.errors import ConfigError
 from controller.runners.summaries import SummaryGate
-from controller.solver import steps, weighted
+from controller.solver import weighted
 from controller.solver.gradient_norm import GradientNorm
 from controller.solver.rate_multiplier import RateMultiplier
 from controller.solver.solver import NO_RULES
@@ -39,6 +39,8 @@ class TaskStep:
         whether its ids were in range. TensorFlow works that out only where it is used.
       while_frozen: The same, for the steps before `Solver.unfreeze_at`, if that is set.
       updaters: By the suffix of their keys and curves: "" for a lone optimizer, else "/<name>".
+      turns: The accumulation steps in each.
+      weighted_losses: How many of its losses are divided by a sum of weights.
     """
 
     def __init__(
@@ -49,7 +51,7 @@ class TaskStep:
         self._task, self._model, self._replicas = task, model, replicas
         self.tally = self._make_tally()
         self._rules = task.solver.rules
-        self._turns, self._weighted_losses = self._rules.accumulation_steps, 0
+        self.turns, self.weighted_losses = self._rules.accumulation_steps, 0
         parts = ModelParts(model, task)
         weights = parts.variables
         shared_seeds = filter(keras_compat.is_shared_seed, weights.values())
@@ -61,7 +63,7 @@ class TaskStep:
         self.optimizers = [*ours, *parts.optimizers.values()]
         self.rate_multiplier = RateMultiplier(self.optimizers)
         unused = UnusedSettings(model)
-        self._parts, self._frozen, self._always_frozen = parts, frozen, always_frozen
+        self.parts, self._frozen, self._always_frozen = parts, frozen, always_frozen
         self._batch_spec = batch_spec
         self._used: list[Any] = []  # A function holds its variables only weakly.
         with unused.watching():
@@ -71,15 +73,18 @@ class TaskStep:
         task.solver.require_settings_used(type(task).__name__)
         unused.warn(task, self.function)
         self._warn_of_idle_rules(unused.has_delegated)
-        if keras_compat.recurrent_states(model) and replicas.count * self._turns > 1:
+        if keras_compat.recurrent_states(model) and replicas.count * self.turns > 1:
             _log.warning(
                 "A stateful RNN keeps one state, which replicas and accumulation steps each use "
                 "for other examples. Train it on one replica, with no accumulation."
             )
 
-    def traced(self, *, for_xla: bool = False) -> tuple[Any, Any]:
+    def traced(
+        self, batch_spec: Any = None, *, for_xla: bool = False, train_step: Any = None
+    ) -> tuple[Any, Any]:
         """A new `function` and `while_frozen`. A recurrent layer traces differently for XLA."""
-        spec, parts = self._batch_spec, self._parts
+        self._train_step = train_step or tf_private.with_autograph(self._task.train_step)
+        spec, parts = self._batch_spec if batch_spec is None else batch_spec, self.parts
         trace = functools.partial(_concrete, spec, jit_compile=for_xla or None)
         with self.summaries.gating(), self.rate_multiplier.scaling_schedules():
             first = later = self._traced_without(parts, self._always_frozen, trace)
@@ -119,7 +124,10 @@ class TaskStep:
         return {suffix: each.keras_optimizer for suffix, each in self.updaters.items()}
 
     def _make_tally(self) -> Tally:
-        return Tally(self._task.build_metrics(training=True))
+        # Elsewhere they are updated between the replicas' runs, and one copy is enough.
+        is_tpu = self._replicas.kind == "TPU"
+        with self._replicas.scope() if is_tpu else contextlib.nullcontext():
+            return Tally(self._task.build_metrics(training=True))
 
     def _build_optimizers(self, parts: ModelParts) -> None:
         model = self._model
@@ -162,13 +170,13 @@ class TaskStep:
         def for_one_batch(function: Any) -> Any:
             return self.tally.around(function, self._model, is_replicated=self._replicas.count > 1)
 
-        if self._turns == 1:
+        if self.turns == 1:
             return for_one_batch(trace(self._trace))
         # Traced by themselves first, since a loop's body may not make variables.
         turn, examples = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float64)
         weights = tf.TensorSpec([None], tf.float32)
         self._accumulate = for_one_batch(trace(self._run_pieces, turn, examples, weights))
-        if self._weighted_losses:
+        if self.weighted_losses:
             self._weigh = trace(self._weigh_pieces, turn)
         return trace(self._trace)
 
@@ -198,7 +206,7 @@ class TaskStep:
     def _trace(self, batch: Any) -> tuple[tf.Tensor, tf.Tensor]:
         step = self.count.assign_add(1)
         examples = self._global_size(batch)
-        if self._turns == 1:
+        if self.turns == 1:
             loss = self._run_pieces(batch, 0, examples, None)
         else:
             weights = self._weights_of_step(batch)
@@ -214,7 +222,7 @@ class TaskStep:
 
     def _summed_over_turns(self, function: Callable[[Any], Any], zero: tf.Tensor) -> tf.Tensor:
         return tf.while_loop(
-            lambda turn, _: turn < self._turns,
+            lambda turn, _: turn < self.turns,
             lambda turn, total: (turn + 1, total + function(turn)),
             (0, zero),
             parallel_iterations=1,
@@ -225,8 +233,8 @@ class TaskStep:
 
         So all are rehearsed. TensorFlow skips whatever Σ w does not depend on, if it has no effect.
         """
-        zero = tf.zeros(self._weighted_losses)
-        if not self._weighted_losses:
+        zero = tf.zeros(self.weighted_losses)
+        if not self.weighted_losses:
             return zero
         with Rollback(self._weigh).undoing():
             own = self._summed_over_turns(functools.partial(self._weigh, batch), zero)
@@ -246,24 +254,22 @@ class TaskStep:
 
     def _global_size(self, batch: Any) -> tf.Tensor:
         workers = self._replicas.workers
-        if size := pieces.static_size(batch):
+        if not tf.is_tensor(size := pieces.size_of(batch)):
             return tf.constant(size * workers.count, tf.float64)
-        return workers.total(tf.cast(steps.count_examples(batch), tf.float64), Line.BATCH_SIZE)
+        return workers.total(tf.cast(size, tf.float64), Line.BATCH_SIZE)
 
     def _cut(self, batch: Any, turn: Any) -> list[tuple[Any, Any]]:
-        count = self._replicas.local_count
-        places = (replica * self._turns + turn for replica in range(count))
-        return [pieces.cut(batch, place, count * self._turns) for place in places]
+        return pieces.for_replicas(batch, self._replicas.devices, turn, self.turns)
 
     def _run_pieces(self, batch: Any, turn: Any, examples: tf.Tensor, weights: Any) -> tf.Tensor:
-        turns, replicas, cuts = self._turns, self._replicas, self._cut(batch, turn)
+        turns, replicas, cuts = self.turns, self._replicas, self._cut(batch, turn)
         shares = [tf.cast(size, tf.float64) / examples for _, size in cuts]
         arguments = [(piece, share) for (piece, _), share in zip(cuts, shares, strict=True)]
         all_ratios: list[list[weighted.Ratio]] = []  # Replicas are traced in order.
         with self.summaries.only_if(turn == 0):
             train = functools.partial(self._train_on_piece, weights, all_ratios)
             all_logs = replicas.run(train, arguments)
-        self._weighted_losses, losses = len(all_ratios[0]), []
+        self.weighted_losses, losses = len(all_ratios[0]), []
         for replica, ((_, size), logs) in enumerate(zip(cuts, all_logs, strict=True)):
             opens_step = replica == 0 and replicas.workers.is_chief and turn == 0
             scalars = self.tally.add(
@@ -287,7 +293,7 @@ class TaskStep:
                 return weights[number] * part
             return tf.distribute.get_replica_context().all_reduce("SUM", own * tf.sign(part)) * part
 
-        is_whole = self._replicas.count * self._turns == 1
+        is_whole = self._replicas.count * self.turns == 1
         optimizer = tf.nest.map_structure(
             lambda updater: updater.for_piece(None if is_whole else share), self._optimizer
         )
@@ -303,7 +309,7 @@ class TaskStep:
         self, piece: Any, optimizer: Any, divisor: weighted.Divisor | None
     ) -> tuple[Any, list[weighted.Ratio]]:
         with self._own_seeds(), weighted.collecting(divisor) as ratios:
-            logs = tf_private.with_autograph(self._task.train_step)(piece, self._model, optimizer)
+            logs = self._train_step(piece, self._model, optimizer)
         return logs, ratios
 
     def _apply_accumulated(self, _: Any) -> None:

@@ -1,7 +1,6 @@
 """The Orbit trainer for a Task."""
 
 import contextlib
-import functools
 import logging
 import math
 import time
@@ -12,8 +11,8 @@ import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
+from controller.cluster import determinism
 from controller.cluster.replicas import Replicas
-from controller.cluster.workers import Line
 from controller.compat import graphs, keras_compat
 from controller.engine import (
     bad_input,
@@ -23,10 +22,12 @@ from controller.engine import (
     format_1,
     read_errors,
     threads,
+    tpu,
 )
-from controller.engine.blocks import Blocks
 from controller.engine.compilation import Mode
+from controller.engine.device_loop import DeviceLoop
 from controller.engine.feeds import Feed
+from controller.engine.graph_loop import GraphLoop, Loop, Update
 from controller.engine.loader import ModelLoader
 from controller.engine.state import TrainingState
 from controller.engine.traced_constants import TracedConstants
@@ -50,7 +51,11 @@ class TaskTrainer(Trainer):
         _warn_of_unsaved_state(self._step.function)
         self.model, self.step, self.summaries = loader.model, self._step.count, self._step.summaries
         self.feed: Feed = loader.batches
-        self.tally, self.workers = self._step.tally, replicas.workers
+        self.tally, self.workers, self._replicas = self._step.tally, replicas.workers, replicas
+        if replicas.kind == "TPU":
+            tpu.require_runnable(self._step.function, self.feed, replicas.devices)
+        if replicas.kind == "GPU" and self.workers.is_chief:
+            determinism.warn_if_off()
         solver, parts = loader.task.solver, loader.parts()
         self._ema = ema.of_step(self._step, parts)
         self.state = TrainingState(self._step, parts, self._ema)
@@ -61,15 +66,12 @@ class TaskTrainer(Trainer):
         self._probe.choose_inputs(self.feed.sample)
         with tf.device("cpu:0"):
             self._is_halted = tf.Variable(False, trainable=False)
-        self._blocks = Blocks(self._is_halted)
         self._rewinder = divergence.Rewinder(self.state.saved.values())
-        self._last_loss = tf.Variable(0.0, dtype=tf.float64, trainable=False)
         self._weights_check = finite.FiniteCheck(self.state.weights)
         self._state_check = finite.FiniteCheck(self.state.weights | self.state.optimizers.variables)
-        self._xla = XlaChoice(jit_compile, self._step, self.feed, is_replicated=replicas.count > 1)
+        self._xla = XlaChoice(jit_compile, self._step, self.feed, replicas)
         self._mode: Mode | None = None  # Until a checkpoint or `prepare` decides.
-        self._loops: dict[bool, Any] = {}  # By whether it is before `unfreeze_at`.
-        self._rate_names: list[str] = []
+        self._loops: dict[bool, Loop] = {}  # By whether it is before `unfreeze_at`.
         self._rates: dict[str, float] = {}
         self._logs: dict[str, float] | None = None
         self._data, self._first_threads = loader.builder.data, threads.count()
@@ -127,15 +129,23 @@ class TaskTrainer(Trainer):
     def _frozen_steps_left(self) -> int:
         return max(self.unfreeze_at - int(self.step), 0) if self.unfreeze_at else 0
 
-    def _loop(self, *, is_frozen: bool) -> Any:
+    def _loop(self, *, is_frozen: bool) -> Loop:
         if is_frozen not in self._loops:
-            step = self._xla.loss_function(is_frozen=is_frozen)
-            loop = tf.function(lambda *given: self._trace_loop(step, *given), autograph=False)
-            length = tf.TensorSpec([], tf.int64)
-            self._loops[is_frozen] = loop.get_concrete_function(self.feed.iterator, length)
+            self._loops[is_frozen] = self._make_loop(self._xla.loss_function(is_frozen=is_frozen))
         return self._loops[is_frozen]
 
-    def _run(self, traced_loop: Any, num_steps: int) -> bool:
+    def _make_loop(self, update: Update) -> Loop:
+        update = self.rate_multiplier.scaling_variables(update)
+        if self._ema:
+            update = self._ema.updating_after(update)
+        if self._mode is Mode.STEP:
+            update = compilation.compiled(update)
+        parts = update, self._step, self.feed
+        if self._replicas.kind == "GPU":
+            return DeviceLoop(*parts, self._replicas, self._is_halted)
+        return GraphLoop(*parts, self.workers, self._is_halted, in_blocks=self._mode is Mode.BLOCK)
+
+    def _run(self, loop: Loop, num_steps: int) -> bool:
         """Returns whether it took them all."""
         self.constants.warn_of_changes()
         wait = self.feed.wait
@@ -148,7 +158,7 @@ class TaskTrainer(Trainer):
             self._rewinder.mark()
         began = time.monotonic()
         try:
-            first, last, loss = self._call(traced_loop, num_steps)
+            first, last, loss = self._call(loop, num_steps)
         except Abandoned:
             self._rates = {name: float(x) for name, x in self._step.rates_and_scales().items()}
             return False
@@ -156,27 +166,23 @@ class TaskTrainer(Trainer):
             if self._mode is not Mode.OFF and not math.isfinite(loss):
                 self._explain_failure()  # XLA gives NaN for a label or an id that is out of range.
             if is_marked and time.monotonic() - began < _MAX_SECS_REPLAYED and not self._is_halted:
-                fault = self._first_fault(traced_loop, first, last) or fault
+                fault = self._first_fault(loop, first, last) or fault
             raise fault
         if last - first < num_steps:  # The halt has been obeyed, and must not slow a later run.
             self._is_halted.assign(False)
         return last - first == num_steps
 
-    def _call(self, traced_loop: Any, num_steps: int) -> tuple[int, int, float]:
+    def _call(self, loop: Loop, num_steps: int) -> tuple[int, int, float]:
         """Returns the step before, the step after, and the last loss. Raises Abandoned."""
-        loop = functools.partial(traced_loop, self.feed.iterator, tf.constant(num_steps, tf.int64))
-        # A worker's peers would be left in the middle of a step.
-        can_be_left = self.workers.count == 1 and self.feed.can_hang
         try:
             with read_errors.explained("train"):
-                first, last, loss, rates = self.feed.wait.run_loop(loop) if can_be_left else loop()
+                first, last, loss, self._rates = loop(num_steps)
         except tf.errors.OpError:
             self._explain_failure()
             if self._mode is Mode.BLOCK:
                 self.feed.name_unreadable(int(self.step))
             raise
-        self._rates = dict(zip(self._rate_names, rates.numpy().tolist(), strict=True))
-        return int(first), int(last), float(loss)
+        return first, last, loss
 
     def _fault(self, first: int, last: int, loss: float) -> Diverged | None:
         if not math.isfinite(loss):
@@ -184,12 +190,12 @@ class TaskTrainer(Trainer):
         weight = self._weights_check.first_non_finite()
         return finite.diverged(weight, finite.during(first, last)) if weight else None
 
-    def _first_fault(self, traced_loop: Any, first: int, last: int) -> Diverged | None:
+    def _first_fault(self, loop: Loop, first: int, last: int) -> Diverged | None:
         faults = []
 
         def train(num_steps: int) -> bool:
             self.feed.seek(int(self.step))
-            faults.append(self._fault(*self._call(traced_loop, num_steps)))
+            faults.append(self._fault(*self._call(loop, num_steps)))
             return faults[-1] is None
 
         self.summaries.close()
@@ -252,38 +258,6 @@ class TaskTrainer(Trainer):
         for suspect in self.feed.suspects(int(self.step)):
             if self.workers.count == 1:  # A worker cannot take a step by itself.
                 bad_input.explain(self._step.function, suspect, self.model, self.feed.sample)
-
-    def _trace_loop(self, step: Any, iterator: Any, num_steps: tf.Tensor) -> list[tf.Tensor]:
-        update = self.rate_multiplier.scaling_variables(step)
-        if self._ema:
-            update = self._ema.updating_after(update)
-        if self._mode is Mode.STEP:
-            update = compilation.compiled(update)
-
-        def take_step(inputs: Any) -> tf.Tensor:
-            loss, is_halted = update(inputs), tf.constant(False)
-            if self._mode is not Mode.BLOCK:
-                loss, is_halted = self._agreed(loss, self._is_halted)
-            self._last_loss.assign(loss)
-            return tf.math.is_finite(loss) & ~is_halted
-
-        first = self.step.read_value()
-        if self._mode is Mode.BLOCK:
-            self.feed.compiled_loop(iterator, first, first + num_steps, take_step, self._blocks)
-        else:
-            self.feed.loop(iterator, first, first + num_steps, take_step)
-        loss = self._last_loss.read_value()
-        # Eagerly, a schedule would take longer than a short loop does.
-        self._rate_names = list(rates := self._step.rates_and_scales())
-        return [first, self.step.read_value(), loss, tf.stack(list(rates.values()))]
-
-    def _agreed(self, loss: tf.Tensor, is_halted: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
-        """A worker that left the loop alone would leave the others waiting for its gradients."""
-        if self.workers.count == 1:
-            return loss, is_halted
-        mine = tf.stack([loss, tf.cast(is_halted, tf.float64)])
-        loss, halts = tf.unstack(self.workers.total(mine, Line.STEP_OUTCOME))
-        return loss, halts > 0
 
 
 def require_task_state(checkpoint: Checkpoint) -> Any:

@@ -1,5 +1,6 @@
-"""How a trainer runs its step: as a plain graph, compiled, or compiled in blocks."""
+"""How a trainer runs its step: as a plain graph, or compiled whole, in blocks or in part."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -7,55 +8,91 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller.cluster.replicas import Replicas
 from controller.compat import graphs
-from controller.engine import blocks, compilation
+from controller.engine import blocks, compilation, pieces
 from controller.engine.compilation import Mode
+from controller.engine.compiled_gradients import REPLICAS_MEET, CompiledGradients
 from controller.engine.feeds import Feed
 from controller.engine.task_step import TaskStep
+from controller.task import overrides
 
 _log = logging.getLogger("epicycle")
 
 
 class XlaChoice:
-    def __init__(self, setting: Any, step: TaskStep, feed: Feed, *, is_replicated: bool) -> None:
-        self._setting, self._step, self._feed = setting, step, feed
-        self._is_replicated, self._mode = is_replicated, Mode.OFF
-        self._traces = self._traces_for_xla = step.function, step.while_frozen
+    def __init__(self, setting: Any, step: TaskStep, feed: Feed, replicas: Replicas) -> None:
+        self._setting, self._step, self._feed, self._replicas = setting, step, feed, replicas
+        self._mode, self._spec = Mode.OFF, feed.spec
+        if replicas.kind == "GPU":
+            self._spec = pieces.split_spec(feed.spec, replicas.local_count)
+        self._traces_for_xla = step.function, step.while_frozen
 
     def choose(self, began_with: Mode | None) -> Mode:
-        if self._setting is False:
+        if self._setting is False or self._replicas.kind == "TPU":  # Which compiles by itself.
             return Mode.OFF
-        feed, is_auto = self._feed, self._setting == "auto"
-        unsuited = compilation.why_unsuited(self._step.function, feed.spec, feed.batch_size)
-        mode = Mode.BLOCK if feed.gives_blocks and not unsuited else Mode.STEP
+        is_auto, (mode, unsuited) = self._setting == "auto", self._fitting()
         why_not = unsuited if is_auto else None
         if is_auto and began_with:
             why_not = "the run began without it" if began_with is Mode.OFF else None
-            mode = Mode.STEP if began_with is Mode.STEP else mode
-        if self._is_replicated:
-            why_not = "it cannot compile across replicas"
-        if why_not := why_not or self._why_uncompilable():
+            mode = Mode.STEP if (began_with, mode) == (Mode.STEP, Mode.BLOCK) else mode
+        is_in_part = mode is Mode.GRADIENTS
+        if why_not := why_not or (self._why_not_in_part if is_in_part else self._why_not_whole)():
             _log.log(logging.INFO if is_auto else logging.WARNING, "XLA is off: %s.", why_not)
             return Mode.OFF
-        _log.info("XLA is on: it compiles the training step, for speed.")
+        what = "each replica's forward pass and gradients" if is_in_part else "the training step"
+        _log.info("XLA is on: it compiles %s, for speed.", what)
         compilation.skip_announcement()
         self._mode = mode
         return mode
 
     def loss_function(self, *, is_frozen: bool) -> Callable[[Any], tf.Tensor]:
         """Takes a step. Where TensorFlow would have refused an id, XLA's loss is NaN."""
+        traces = self._plain_traces if self._mode is Mode.OFF else self._traces_for_xla
 
         def take_step(batch: Any) -> tf.Tensor:
             is_odd = self._mode is Mode.BLOCK and blocks.may_vary(batch)
-            traces = self._traces if self._mode is Mode.OFF or is_odd else self._traces_for_xla
-            loss, is_in_range = traces[is_frozen](batch)
+            loss, is_in_range = (self._plain_traces if is_odd else traces)[is_frozen](batch)
             if self._mode is Mode.OFF or not compilation.is_on_cpu():
                 return loss
             return tf.where(is_in_range, loss, math.nan)
 
         return take_step
 
-    def _why_uncompilable(self) -> str | None:
+    @functools.cached_property
+    def _plain_traces(self) -> tuple[Any, Any]:
+        if isinstance(self._spec, pieces.Split):
+            return self._step.traced(self._spec)
+        return self._step.function, self._step.while_frozen
+
+    def _fitting(self) -> tuple[Mode, str | None]:
+        """The way to compile it, and why that would not help, if so."""
+        feed, function, is_replicated = self._feed, self._step.function, self._replicas.count > 1
+        if self._replicas.kind == "GPU":
+            unsuited = compilation.why_unsuited_on_gpu(function, feed.spec)
+            return Mode.GRADIENTS if is_replicated else Mode.STEP, unsuited
+        if is_replicated:
+            return Mode.GRADIENTS, "across replicas it is chosen unasked only on GPUs"
+        unsuited = compilation.why_unsuited(function, feed.spec, feed.batch_size)
+        return Mode.BLOCK if feed.gives_blocks and not unsuited else Mode.STEP, unsuited
+
+    def _why_not_whole(self) -> str | None:
         if graphs.has_recurrence(self._step.function):
             self._traces_for_xla = self._step.traced(for_xla=True)
         return compilation.why_uncompilable(self._traces_for_xla[0], self._feed.sample)
+
+    def _why_not_in_part(self) -> str | None:
+        step = self._step
+        if overrides(step.parts.task, "train_step"):
+            return "across replicas it cannot compile a train_step of your own"
+        if step.weighted_losses:
+            return "across replicas it cannot compile a weighted loss"
+        train_step = CompiledGradients(step.parts)
+        try:
+            self._traces_for_xla = step.traced(self._spec, train_step=train_step)
+        except RuntimeError as error:
+            if "merge_call" not in str(error):
+                raise
+            return REPLICAS_MEET
+        piece, _ = pieces.cut(self._feed.sample, 0, self._replicas.local_count * step.turns)
+        return train_step.why_uncompilable(piece)

@@ -1,5 +1,6 @@
 """Writes a model's outputs for a split: one row an example, in order."""
 
+import functools
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -7,10 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller.cluster import devices
 from controller.compat import tf_private
 from controller.data import source as sources
-from controller.engine import bad_input, read_errors
+from controller.engine import bad_input, merging, read_errors
+from controller.engine.builder import Builder
 from controller.engine.eval_progress import EvalProgress
+from controller.engine.lanes import Lanes
 from controller.engine.loader import ModelLoader
 from controller.engine.passes import Pass
 from controller.engine.predictor import Predictor
@@ -24,6 +28,7 @@ _log = logging.getLogger("epicycle")
 
 def predict(loader: ModelLoader, split: str, directory: str, output: str | None) -> str:
     """Returns the file's path."""
+    devices.announce(loader.builder.devices)
     with loader.building():
         batches = loader.builder.one_pass(split, inputs := loader.builder.inputs(split))
         if batches.is_endless:
@@ -46,20 +51,20 @@ def predict(loader: ModelLoader, split: str, directory: str, output: str | None)
         read_errors.explained(split),
         predictor.rollback.undoing(),
     ):
-        tables.write(path, _rows(predictor, batches, loader.model), varying)
+        tables.write(path, _rows(predictor, batches, loader), varying)
     _log.info("The predictions of %s for %s are in %s.", loader.title, split, path)
     return path
 
 
-def _rows(predictor: Predictor, batches: Pass, model: Any) -> Iterator[tables.Rows]:
+def _rows(predictor: Predictor, batches: Pass, loader: ModelLoader) -> Iterator[tables.Rows]:
     progress, first = EvalProgress(batches.split, doing="Predicting"), 0
     progress.start(batches.num_batches)
-    for number, batch in enumerate(batches):
+    for number, (batch, result) in enumerate(_results(predictor.function, batches, loader.builder)):
         try:
-            found = predictor.function(batch)
+            found = result()
         except tf.errors.OpError:
             suspect = batches.suspect(number, batch)
-            bad_input.explain(predictor.function, suspect, model, batches.sample)
+            bad_input.explain(predictor.function, suspect, loader.model, batches.sample)
             raise
         count = int(steps.count_examples(batch))
         columns: dict[str, Any] = {"index": range(first, first + count)}
@@ -70,6 +75,17 @@ def _rows(predictor: Predictor, batches: Pass, model: Any) -> Iterator[tables.Ro
         yield _transposed(columns)
         first += count
         progress.reach(number + 1)
+
+
+def _results(function: Any, batches: Pass, builder: Builder) -> Iterator[tuple[Any, Any]]:
+    """Yields each batch, and a function that gives its result."""
+    if len(builder.devices) > 1:
+        whole_variable = builder.replicas.whole_variable
+        if not (why_not := merging.why_unmergeable(function, whole_variable)):
+            lanes = Lanes(function, builder.devices, whole_variable)
+            return ((batch, future.result) for batch, future in lanes.map(batches))
+        _log.info("One device predicts, since %s.", why_not)
+    return ((batch, functools.partial(function, batch)) for batch in batches)
 
 
 def _by_example(outputs: Any, count: int) -> list[Any]:

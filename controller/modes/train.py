@@ -34,7 +34,8 @@ def train(
         with watchdog.watching(limits, Interruption(halt=lambda: None)):
             trainer = experiment.build_trainer(directory)
         if heartbeat and not replicas.workers.is_chief:
-            roles.follow(trainer, directory, heartbeat)
+            scorers = experiment.build_followers_scorers(trainer, evaluate=evaluate)
+            roles.Follower(trainer, scorers, directory).obey()
         with watchdog.watching(limits, Interruption(halt=lambda: None)):
             controller = experiment.build_controller(trainer, directory, evaluate=evaluate)
         config = origin.config()  # Only now are the defaults that were used known.

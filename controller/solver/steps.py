@@ -22,6 +22,12 @@ _UNFIT_INPUT = re.compile(
 
 
 def train_step(task: Any, inputs: Any, model: Any, optimizer: Any) -> dict[str, Any]:
+    logs, gradients = logs_and_gradients(task, inputs, model, optimizer)
+    optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+    return logs
+
+
+def logs_and_gradients(task: Any, inputs: Any, model: Any, optimizer: Any) -> tuple[Any, Any]:
     if isinstance(optimizer, Mapping):
         raise ConfigError(
             f"{type(task).__name__} has several optimizers, so it needs a train_step of its own."
@@ -29,9 +35,7 @@ def train_step(task: Any, inputs: Any, model: Any, optimizer: Any) -> dict[str, 
     with tf.GradientTape() as tape:
         logs = forward(task, inputs, model, training=True)
         scaled = optimizer.scale_loss(logs["loss"])
-    variables = model.trainable_variables
-    optimizer.apply_gradients(zip(tape.gradient(scaled, variables), variables, strict=True))
-    return logs
+    return logs, tape.gradient(scaled, model.trainable_variables)
 
 
 def forward(task: Any, inputs: Any, model: Any, *, training: bool) -> dict[str, Any]:

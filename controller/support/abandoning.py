@@ -23,12 +23,20 @@ class Caller:
 
     def call(self, function: Callable[[], _Result], give_up: Callable[[], bool]) -> _Result:
         """Asks `give_up` a few times a second, and raises Abandoned if it says so."""
+        return self.finish(self.start(function), give_up)
+
+    def start(self, function: Callable[[], _Result]) -> concurrent.futures.Future[_Result]:
         if self._calls is None:
             self._calls = queue.SimpleQueue()
             threading.Thread(target=_serve, args=(self._calls,), name="input", daemon=True).start()
             weakref.finalize(self, self._calls.put, None)
         future: concurrent.futures.Future[_Result] = concurrent.futures.Future()
         self._calls.put((function, future))
+        return future
+
+    def finish(
+        self, future: concurrent.futures.Future[_Result], give_up: Callable[[], bool]
+    ) -> _Result:
         try:
             self._wait(future, give_up)
         except KeyboardInterrupt:  # It would not have cut a TensorFlow call short either.
