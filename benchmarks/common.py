@@ -1,6 +1,9 @@
 """Runs launch.py and reads what it wrote."""
 
+import contextlib
 import json
+import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +19,14 @@ def command(gin_file, model_dir, *bindings):
 
 def launch(gin_file, model_dir, *bindings):
     subprocess.run(command(gin_file, model_dir, *bindings), check=True, stdout=subprocess.DEVNULL)
+
+
+def worker_environments(count):
+    with contextlib.ExitStack() as held:
+        doors = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        cluster = {"worker": ["{}:{}".format(*door.getsockname()) for door in doors]}
+    configs = ({"cluster": cluster, "task": {"type": "worker", "index": n}} for n in range(count))
+    return [os.environ | {"TF_CONFIG": json.dumps(config)} for config in configs]
 
 
 def rows(model_dir, split):

@@ -82,6 +82,12 @@ def outcome(model_dir):
     return found
 
 
+def require_same_outcome(unbroken, broken):
+    expected, found = outcome(unbroken), outcome(broken)
+    if differing := [key for key in {*expected, *found} if expected.get(key) != found.get(key)]:
+        sys.exit(f"These differ from the unbroken run's: {sorted(differing)}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=1000)
@@ -100,10 +106,8 @@ def main():
             run_until_killed(command(GIN_FILE, broken, length), broken, moment, delay, number)
             sent[number.name] += 1
         launch(GIN_FILE, broken, length)
-        expected, found = outcome(unbroken), outcome(broken)
+        require_same_outcome(unbroken, broken)
         torn = len(list(Path(broken).glob("damaged/*")))
-    if differing := [key for key in {*expected, *found} if expected.get(key) != found.get(key)]:
-        sys.exit(f"After {options.kills} kills these differ: {sorted(differing)}")
     print(
         f"{options.kills} kills {dict(sent)} in {options.steps} steps, {torn} during a save: "
         "weights, optimizer state, curves and surviving checkpoints are identical."

@@ -17,7 +17,8 @@ class SoakTask(controller.Task):
 
     def build_inputs(self, split, context):
         digits = tf.data.Dataset.from_tensor_slices(load_digits())
-        part = digits.skip(100).shuffle(200) if context.training else digits.take(100)
+        own = digits.skip(100).shard(context.num_shards, context.shard_index)
+        part = own.shuffle(200) if context.training else digits.take(100)
         return part.batch(context.batch_size).prefetch(2)
 
     def build_losses(self, labels, outputs):

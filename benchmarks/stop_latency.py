@@ -16,7 +16,7 @@ for _ in range(3):
         run = subprocess.Popen(
             command("digits.gin", folder, *ONE_LONG_LOOP), stdout=subprocess.PIPE
         )
-        run.stdout.readline()
+        next(line for line in run.stdout if b"Training to step" in line)
         time.sleep(2)
         began = time.monotonic()
         run.terminate()

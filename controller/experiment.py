@@ -191,11 +191,6 @@ class Experiment:
         devices.announce(loader.builder.devices)
         return self._scorer(loader) if split is None else Scorer(loader, [split], None, None)
 
-    def build_followers_scorers(self, trainer: TaskTrainer, *, evaluate: bool) -> list[Scorer]:
-        """Those with which a worker helps the chief."""
-        scorer = self._scorer(trainer.loader) if evaluate else None
-        return [each for each in (scorer, self.build_tester(trainer.loader)) if each]
-
     def build_tester(self, loader: ModelLoader) -> Scorer | None:
         return Scorer(loader, self.test_splits, None, None) if self.test_splits else None
 

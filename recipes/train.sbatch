@@ -1,5 +1,5 @@
 #!/bin/bash
-# Takes Epicycle's flags, and goes back into the queue until the run is complete:
+# Takes Epicycle's flags, and goes back into the queue each time that its time is nearly up:
 #   sbatch train.sbatch --gin_file=experiment.gin --model_dir=/shared/runs/one
 #SBATCH --ntasks=2
 #SBATCH --cpus-per-task=4

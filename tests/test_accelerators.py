@@ -75,6 +75,20 @@ def test_steps_that_are_queued_still_name_the_first_bad_one(launch, on_gpu):
     assert not saved()
 
 
+@gin.configurable
+class WithABadLabel(toy.Toy):
+    def build_inputs(self, split, context):
+        features, labels = toy.examples(400, 0)
+        labels[164] = 7 if context.training else 0
+        return tf.data.Dataset.from_tensor_slices((features, labels)).batch(8, drop_remainder=True)
+
+
+@pytest.mark.parametrize("setting", ["'auto'", "False"])
+def test_a_bad_label_is_named_though_later_batches_have_been_read(on_gpu, setting):
+    task = "Experiment.task = @WithABadLabel()", f"Experiment.jit_compile = {setting}"
+    assert "The label 7 of row 4" in on_gpu(*task, expect=2).err
+
+
 def test_xla_is_on_for_a_gpu_even_with_convolutions(on_gpu):
     cnn = ("ClassificationTask.model = @cnn", "Experiment.train_steps = 2")
     assert "XLA is on: it compiles the training step" in on_gpu(*cnn, gin_file="digits.gin").out

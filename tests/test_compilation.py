@@ -93,5 +93,10 @@ def test_a_resumed_run_keeps_its_choice(launch):
     assert_identical(tensors(), tensors("straight"))
 
 
+def test_auto_is_off_once_a_run_has_moved_to_replicas(launch):
+    assert "XLA is on" in launch(*toy.stop_at(13), expect=143).out
+    assert "XLA is off" in launch("Experiment.num_virtual_cpus = 2").out
+
+
 def test_a_bad_setting(launch):
     assert "'auto', True or False" in launch("Experiment.jit_compile = 'on'", expect=2).err

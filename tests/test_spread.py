@@ -112,6 +112,47 @@ def test_a_metric_that_is_no_sum_is_left_to_one_device(launch, library, kind):
     assert_scored_rightly(launch, kind=kind)
 
 
+@gin.configurable
+class ReadsItsMetric(toy.Toy):
+    def build_metrics(self, training):
+        metrics = super().build_metrics(training)
+        if not training:
+            (self.accuracy,) = metrics
+        return metrics
+
+    def aggregate_logs(self, state, step_logs):
+        return float(self.accuracy.result())
+
+    def reduce_aggregated_logs(self, aggregated_logs, global_step=None):
+        return {"read": aggregated_logs}
+
+
+@gin.configurable
+class UpdatesItsMetric(ReadsItsMetric):
+    def __init__(self):
+        super().__init__()
+        self.accuracy = self.library.metrics.SparseCategoricalAccuracy()
+
+    def build_metrics(self, training):
+        return toy.Toy.build_metrics(self, training)
+
+    def validation_step(self, inputs, model):
+        logs = super().validation_step(inputs, model)
+        self.accuracy.update_state(logs["labels"], logs["outputs"])
+        return logs
+
+    def reduce_aggregated_logs(self, aggregated_logs, global_step=None):
+        self.accuracy.reset_state()
+        return {"read": aggregated_logs}
+
+
+@pytest.mark.parametrize("task", ["ReadsItsMetric", "UpdatesItsMetric"])
+def test_aggregate_logs_may_read_a_metric(launch, task):
+    assert ALONE in launch(f"Experiment.task = @{task}()", FOUR).out
+    scores = rows("validation")[-1]["metrics"]
+    assert scores["read"] == scores["accuracy"] > 0.5
+
+
 def test_scores_repeat_to_the_bit_whatever_the_cadence_and_the_restarts(launch):
     same = (*ranked(eval_size=203), FOUR, "Solver.ema_decay = 0.9")
     launch(*same, model_dir="straight")

@@ -90,3 +90,10 @@ def test_slurms_tasks_are_taken_in_the_order_of_their_nodes(monkeypatch):
     monkeypatch.delenv("SLURM_STEP_NODELIST")
     with pytest.raises(ConfigError, match=r"SLURM_STEP_NODELIST' is not set\. Launch with srun"):
         roster.tf_config_from_slurm()
+
+
+def test_workers_may_spell_their_hosts_differently(spawn):
+    chief, other = environments(2)
+    other = {"TF_CONFIG": other["TF_CONFIG"].replace("127.0.0.1", "localhost")}
+    finish([spawn(env=chief), spawn(env=other)])
+    assert saved() == [30]

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import gin
 import pytest
+import tensorflow as tf
 
+import controller
 from controller.cluster import devices
 from tests import test_spread, test_weights, toy
 from tests.helpers import (
@@ -206,6 +208,68 @@ def test_the_chief_evaluates_alone_if_the_parts_would_not_add_up(launch, cluster
     chief, _ = finish(cluster(*task, f"Unalike.trouble = {trouble!r}", "EvalHook.every_steps = 10"))
     assert chief.count("From now on one device evaluates") == 1 and words in chief
     test_spread.assert_scored_rightly(launch)
+
+
+@gin.configurable
+class Awkward(toy.Toy):
+    def __init__(self, habit):
+        super().__init__(feed="dataset")
+        self._habit, self.top_k = habit, tf.Variable(1, dtype=tf.int64, trainable=False)
+
+    def build_model(self):
+        (model := super().build_model()).task_top_k = [self.top_k]
+        return model
+
+    def build_inputs(self, split, context):
+        batches = super().build_inputs(split, context)
+        if context.training or self._habit == "hook":
+            return batches
+        if self._habit == "cache":
+            return batches.cache("validation.cache")
+
+        def stalling():
+            yield from [toy.examples(8, 0)] * 200  # More than the trial at launch reads ahead.
+            Path(f"stalled-{os.getpid()}").touch()
+            time.sleep(600)
+
+        return tf.data.Dataset.from_generator(stalling, output_signature=batches.element_spec)
+
+    def validation_step(self, inputs, model):
+        return {**super().validation_step(inputs, model), "top_k": self.top_k}
+
+
+@gin.configurable
+class SetTopK(controller.Hook):
+    def __call__(self, state):
+        for copy in state.model.task_top_k[0].values:
+            copy.assign(5)
+
+
+def awkward(habit):
+    return (
+        "import tests.test_workers",
+        "Experiment.task = @Awkward()",
+        f"Awkward.habit = {habit!r}",
+    )
+
+
+def test_a_variable_that_a_hook_set_on_the_chief_counts_for_every_example(cluster):
+    hook = "Experiment.hooks = [@SetTopK()]", "SetTopK.at_steps = [3]"
+    assert "other variables than the chief" in finish(cluster(*awkward("hook"), *hook))[0]
+    assert rows("validation")[0]["metrics"]["top_k"] == 5
+
+
+def test_a_cache_file_is_left_to_the_chief(cluster):
+    chief, other = finish(cluster(*awkward("cache")))
+    assert "only one worker can fill" in chief and "cannot evaluate" not in other
+
+
+def test_a_stop_saves_while_every_worker_is_stuck_in_an_evaluation(cluster):
+    workers = cluster(*awkward("stall"), "EvalHook.every_steps = 5")
+    wait_until(lambda: len(list(Path().glob("stalled-*"))) == 2, *workers)
+    workers[0].terminate()
+    finish(workers, 128 + signal.SIGTERM)
+    assert saved() == [5]
 
 
 def as_if_on_a_gpu():

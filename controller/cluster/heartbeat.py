@@ -31,12 +31,13 @@ class Heartbeat:
 
     Attributes:
       on_signal: The chief's answer to any worker's signal. Until it has a run to save, it ends all.
+      is_stopping: The chief sets it, and the others learn of it within a beat.
     """
 
     def __init__(self, workers: Workers, timeout_secs: float) -> None:
         self.on_signal: Callable[[int], None] = self._end_on_signal
         self._workers, self._timeout_secs = workers, timeout_secs
-        self._exit_code, self._heard = _RUNNING, 0
+        self._exit_code, self._heard, self.is_stopping = _RUNNING, 0, False
         self._interruption, self._for_good = Interruption(halt=lambda: None), contextlib.ExitStack()
         self._for_good.enter_context(self._interruption.watching())
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -85,8 +86,11 @@ class Heartbeat:
             exit_now(128 + self._signal)
 
     def _beat(self, timeout_secs: float) -> int:
-        news = tf.constant([self._signal, self._exit_code], tf.int64)
-        signals, exit_codes = self._workers.gather(news, Line.HEARTBEAT, timeout_secs).numpy().T
+        own = tf.constant([self._signal, self._exit_code, int(self.is_stopping)], tf.int64)
+        news = self._workers.gather(own, Line.HEARTBEAT, timeout_secs)
+        signals, exit_codes, stops = news.numpy().T
+        if stops.any():
+            self.is_stopping = True
         if signals.any():
             self._heard = int(signals.max())
             self.on_signal(self._heard)

@@ -11,6 +11,7 @@ import logging
 import selectors
 import socket
 import time
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,7 +113,9 @@ def _listening(address: str, patience: _Patience) -> socket.socket:
 
 
 def _greeting(roster: Roster) -> bytes:
-    return f"epicycle {roster.addresses[roster.index]} of {len(roster.addresses)}\n".encode()
+    """Without hosts, which each worker may spell in its own way."""
+    ports = [host_and_port(each)[1] for each in roster.addresses]
+    return f"epicycle {roster.index} {zlib.crc32(repr(ports).encode())}\n".encode()
 
 
 def _tell(guests: dict[Any, str], missing: Sequence[str]) -> None:

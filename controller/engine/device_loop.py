@@ -33,11 +33,15 @@ class DeviceLoop:
     ) -> None:
         self._step, self._feed, self._replicas, self._is_halted = step, feed, replicas, is_halted
         self._rate, self._length = StepRate(), 1
+        self._step_queued = 0
+        self._coming: Future[Any] | None = None
+        self._queued: dict[int, Any] = {}  # The host's copy of each batch since the last look.
         # A step and its loss. They stay as they are once that is not finite.
         self._last = tf.Variable([0.0, 0.0], dtype=tf.float64, trainable=False)
 
-        def read(iterator: Any, at: tf.Tensor) -> Any:
-            return pieces.split(feed.read_one(iterator, at), replicas.local_count)
+        def read(iterator: Any, at: tf.Tensor) -> tuple[Any, Any]:
+            batch = feed.read_one(iterator, at)
+            return batch, pieces.split(batch, replicas.local_count)
 
         def take_step(batch: Any) -> None:
             loss = update(batch)
@@ -49,37 +53,50 @@ class DeviceLoop:
 
     def __call__(self, num_steps: int) -> Taken:
         """Raises Abandoned."""
-        wait, coming, is_alone = self._feed.wait, None, self._replicas.workers.count == 1
-        first = step = last = int(self._step.count)
-        end, loss = first + num_steps, 0.0
+        first = last = self._step_queued = int(self._step.count)
+        end, loss, self._coming = first + num_steps, 0.0, None
         self._last.assign([first, loss])
-        while step < end and math.isfinite(loss):
-            began, start, next_look = time.monotonic(), step, min(step + self._length, end)
-            while step == start or (step < next_look and not wait.is_hurried):
-                batch = wait.finish_read(coming or self._start_read(step), can_be_left=is_alone)
-                step += 1
-                reads_on = step < end and self._feed.may_read_ahead
-                coming = self._start_read(step) if reads_on else None
-                self._take_step(batch)
-            last, loss, is_halted = self._look(step - start, began)
+        while self._step_queued < end and math.isfinite(loss):
+            began, self._queued = time.monotonic(), {}
+            try:
+                self._queue_steps(end)
+                last, loss, is_halted = self._look(began)
+            finally:  # So that a failure is traced to its batch, and not to one read since.
+                if self._queued:
+                    self._feed.note_taken(self._queued.get(last, self._queued[self._step_queued]))
             if is_halted:
-                end = step + (coming is not None)
+                end = self._step_queued + (self._coming is not None)
         rates = {name: float(rate) for name, rate in self._step.rates_and_scales().items()}
         return Taken(first, last, loss, rates)
 
-    def _start_read(self, step: int) -> Future[Any]:
-        read = functools.partial(self._read_and_place, self._feed.iterator, step)
+    def _queue_steps(self, end: int) -> None:
+        """Up to the next look."""
+        wait, is_alone = self._feed.wait, self._replicas.workers.count == 1
+        for _ in range(min(self._length, end - self._step_queued)):
+            batch, parts = wait.finish_read(
+                self._coming or self._start_read(), can_be_left=is_alone
+            )
+            self._step_queued += 1
+            self._queued[self._step_queued] = batch
+            reads_on = self._step_queued < end and self._feed.may_read_ahead
+            self._coming = self._start_read() if reads_on else None
+            self._take_step(parts)
+            if wait.is_hurried:
+                return
+
+    def _start_read(self) -> Future[Any]:
+        read = functools.partial(self._read_and_place, self._feed.iterator, self._step_queued)
         return self._feed.wait.start_read(read)
 
-    def _read_and_place(self, iterator: Any, step: int) -> Any:
+    def _read_and_place(self, iterator: Any, step: int) -> tuple[Any, Any]:
         with tf.device("cpu:0"):
-            batch = self._read(iterator, tf.constant(step, tf.int64))
-        return pieces.placed(batch, self._replicas.devices)
+            batch, parts = self._read(iterator, tf.constant(step, tf.int64))
+        return batch, pieces.placed(parts, self._replicas.devices)
 
-    def _look(self, steps_taken: int, began: float) -> tuple[int, float, bool]:
+    def _look(self, began: float) -> tuple[int, float, bool]:
         """Waits for the devices. Returns what all workers agree on: step, loss and halt."""
         last, loss = self._last.numpy().tolist()
-        self._rate.measure(steps_taken, time.monotonic() - began)
+        self._rate.measure(len(self._queued), time.monotonic() - began)
         own = [last, loss, bool(self._is_halted), self._rate.steps_in(_SECS_BETWEEN_LOOKS)]
         lasts, losses, halts, lengths = zip(*self._replicas.workers.exchange(own), strict=True)
         self._length = lengths[0]

@@ -15,6 +15,7 @@ from controller.compat.variables import handles_of, tf_variable
 from controller.engine import bad_input, read_errors, spread
 from controller.engine.eval_progress import EvalProgress
 from controller.engine.keras_step import KerasTally, call_as_fit_does
+from controller.engine.parts import ModelParts
 from controller.engine.passes import Pass
 from controller.engine.rollback import Rollback
 from controller.engine.spans import make_spans
@@ -76,16 +77,29 @@ class TaskEvaluator(Evaluator):
         self._caller, self._spans = Caller(), None
         if not (self._aggregates or self._watcher.watches_batches):
             self._spans = make_spans(batches, self._score_batch, may_compile=may_compile)
-        self._crew = crew
-        self._spread = self._spread_over(crew, step) if crew and crew.size > 1 else None
+        self._crew, self._spread = crew, None
+        if crew and crew.size > 1:
+            if why_not := self._why_not_spread(step, crew):
+                _log.info("One device evaluates the %r split, since %s.", batches.split, why_not)
+            else:
+                self._spread = spread.Spread(batches, self._score_batch, crew)
 
-    def _spread_over(self, crew: spread.Crew, step: Any) -> spread.Spread | None:
-        why_not = self._tally.why_unmergeable(step, crew.replicas.whole_variable)
+    @property
+    def is_spread(self) -> bool:
+        return self._spread is not None
+
+    def _why_not_spread(self, step: Any, crew: spread.Crew) -> str | None:
         if self._watcher.watches_batches:
-            why_not = "a callback follows it batch by batch"
-        if why_not:
-            _log.info("One device evaluates the %r split, since %s.", self._batches.split, why_not)
-        return None if why_not else spread.Spread(self._batches, self._score_batch, crew)
+            return "a callback follows it batch by batch"
+        if self._batches.has_cache_file and crew.replicas.workers.count > 1:
+            return "only one worker can fill its cache file"
+        if why_not := self._tally.why_unmergeable(step, crew.replicas.whole_variable):
+            return why_not
+        written = handles_of(tf_private.variables_used_by(step, written=True))
+        held = handles_of(ModelParts(self._model, self._task).of_metrics().values())
+        if self._aggregates and written - (handles_of(self._tally.sums()) - held):
+            return "aggregate_logs may read a metric that the step updates"
+        return None
 
     def take_share(self, num_steps: int | None) -> None:
         """Another worker's part in the chief's `evaluate`."""
@@ -140,18 +154,15 @@ class TaskEvaluator(Evaluator):
         watcher: EvaluationWatcher,
     ) -> dict[str, float]:
         """Raises Abandoned."""
-        why_alone = None
-        if is_spread := bool(self._spread and record_at is not None):
-            why_alone = self._score_together(num_steps, record_at, should_stop)
-        if why_alone or not is_spread:
-            self._score_alone(num_steps, record_at, should_stop, watcher)
-        if why_alone:  # Said only now, since the split's own fault would have been raised.
-            self._spread = None
-            _log.warning(
-                "From now on one device evaluates the %r split, since %s.",
-                self._batches.split,
-                why_alone,
-            )
+        score_alone = functools.partial(
+            self._score_alone, num_steps, record_at, should_stop, watcher
+        )
+        if not self._spread or record_at is None:  # A trial at launch needs no other worker.
+            score_alone()
+        elif why_not := self._score_together(num_steps, record_at, should_stop):
+            score_alone()  # First, since it raises any fault that is the split's own.
+            self._spread, split = None, self._batches.split
+            _log.warning("From now on one device evaluates the %r split, since %s.", split, why_not)
         metrics = self._tally.results()
         if self._aggregates:
             aggregate, self._aggregate = self._aggregate, None

@@ -65,11 +65,11 @@ class Feed:
             taken, go_on = take_steps(read.block, read.length)
             last = blocks.batch_in(read.block, tf.maximum(taken - 1, 0))
             if not blocks.may_vary(self.spec):
-                self._note_taken(last)
+                self.note_taken(last)
                 return taken, go_on
             # Noted in one place, or TensorFlow would take both to have one shape.
             takes_odd = go_on & read.odd.has_value()
-            last = self._note_taken(tf.cond(takes_odd, read.odd.get_value, lambda: last))
+            last = self.note_taken(tf.cond(takes_odd, read.odd.get_value, lambda: last))
             return tf.cond(takes_odd, lambda: (taken + 1, take_step(last)), lambda: (taken, go_on))
 
         def read(count: tf.Tensor) -> blocks.Read:
@@ -82,12 +82,13 @@ class Feed:
 
     def read_one(self, iterator: Any, step: tf.Tensor) -> Any:
         """The batch that follows `step` steps, which must be the next."""
-        return self._next(iterator)
+        return next(iterator)
 
     def _next(self, iterator: Any) -> Any:
-        return self._note_taken(next(iterator))
+        return self.note_taken(next(iterator))
 
-    def _note_taken(self, batch: Any) -> Any:
+    def note_taken(self, batch: Any) -> Any:
+        """For `suspects`."""
         return batch
 
     def seek(self, step: int) -> None:
@@ -261,7 +262,7 @@ class _DatasetFeed(Feed):
         batch = tf.nest.pack_sequence_as(like, leaves, expand_composites=True)
         yield Suspect(batch, f"the training batch at about step {max(step, 1)}")
 
-    def _note_taken(self, batch: Any) -> Any:
+    def note_taken(self, batch: Any) -> Any:
         pairs = zip(self._last, tf.nest.flatten(batch, expand_composites=True), strict=True)
         kept = [last.assign(leaf, read_value=False) for last, leaf in pairs if last is not None]
         with tf.control_dependencies(kept):
@@ -335,6 +336,9 @@ class _PyDatasetFeed(Feed):
         if self._failure:
             raise self._failure from self._failure.__cause__
         yield Suspect(self._last, f"batch {self._reader.last_index} of the training PyDataset")
+
+    def read_one(self, iterator: Any, step: tf.Tensor) -> Any:
+        return self._next(iterator)
 
     def _next(self, iterator: Any) -> Any:
         specs = tf.nest.flatten(self.spec)

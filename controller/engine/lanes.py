@@ -22,7 +22,7 @@ class Lanes:
       whole_variable: Gives the one that a replica's copy belongs to.
 
     Attributes:
-      weights: The floats that the function only reads.
+      read: The variables that the function only reads.
       written: What it writes. The lanes leave these as they are: see `sums`.
     """
 
@@ -34,17 +34,15 @@ class Lanes:
     ) -> None:
         self.written = tf_private.variables_used_by(function, written=True)
         handles = {id(each.handle) for each in self.written}
-        self.weights = [
-            each
-            for each in tf_private.variables_used_by(function)
-            if each.dtype.is_floating and id(each.handle) not in handles
-        ]
+        used = tf_private.variables_used_by(function)
+        self.read = [each for each in used if id(each.handle) not in handles]
+        weights = [each for each in self.read if each.dtype.is_floating]
         self._made: list[tuple[tf.Variable, tf.Variable]] = []  # Each copy, after its original.
         self._sums = [list(map(_zeros_like, self.written)) for _ in devices]
         self._lanes = []
         for device, sums in zip(devices, self._sums, strict=True):
-            near = [self._on(device, whole_variable(each)) for each in self.weights]
-            pairs = zip([*self.weights, *self.written], [*near, *sums], strict=True)
+            near = [self._on(device, whole_variable(each)) for each in weights]
+            pairs = zip([*weights, *self.written], [*near, *sums], strict=True)
             own = tf_private.with_variables_replaced(function, {id(a.handle): b for a, b in pairs})
             self._lanes.append((concurrent.futures.ThreadPoolExecutor(1), device, own))
 

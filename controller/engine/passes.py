@@ -7,13 +7,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import google_crc32c
 import tensorflow as tf
 
+from controller.compat import tf_private
 from controller.compat.keras_compat import PY_DATASETS
 from controller.data import pipelines
 from controller.data import source as sources
 from controller.data.source import Source
+from controller.engine import digests
 from controller.engine.bad_input import Suspect
 from controller.engine.feeds import first_batch
 from controller.engine.py_datasets import PyDatasetReader, is_equal
@@ -28,7 +29,7 @@ class Pass:
     spec: Any
     batch_size: int
     num_batches: int | None  # None if it is not known.
-    is_endless = False
+    is_endless = has_cache_file = False
     source: Source | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -111,6 +112,7 @@ class PipelinePass(Pass):
             self.source, inputs = inputs, pipelines.one_pass(inputs, batch_size)
         self._dataset = pipelines.on_its_own_threads(inputs)
         self.spec, self._shuffles = self._dataset.element_spec, pipelines.Shuffles(inputs)
+        self.has_cache_file = any(tf_private.cache_files(inputs))
         self._left = pipelines.place_for_left_iterators(inputs)
         size = int(self._dataset.cardinality())
         self.is_endless = size == tf.data.INFINITE_CARDINALITY
@@ -167,6 +169,4 @@ class _PyDatasetPass(Pass):
 
 def _checksum(batches: Any) -> int:
     leaves = (each for each in tf.nest.flatten(batches, expand_composites=True) if each is not None)
-    return functools.reduce(
-        google_crc32c.extend, (tf.io.serialize_tensor(each).numpy() for each in leaves), 0
-    )
+    return digests.of_tensors(leaves)

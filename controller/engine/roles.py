@@ -36,6 +36,15 @@ class ChiefTrainer(TaskTrainer):
         for part in self.workers.exchange(None)[1:]:
             self.tally.merge(part)
 
+    def halt(self) -> None:
+        super().halt()
+        assert self._replicas.heartbeat
+        self._replicas.heartbeat.is_stopping = True
+
+    def share_evaluation(self, splits: Sequence[str]) -> None:
+        """Only now, since the chief's `build_inputs` may have been writing files."""
+        self.workers.exchange(["build", [splits]])
+
     def restore(self, checkpoint: manifest.Checkpoint, state: Any) -> None:
         super().restore(checkpoint, state)
         self.workers.exchange(["restore", [checkpoint.step]])
@@ -61,17 +70,10 @@ class ChiefTrainer(TaskTrainer):
 class Follower:
     """A worker other than the chief. If it cannot evaluate, the chief does so alone."""
 
-    def __init__(self, trainer: TaskTrainer, scorers: Sequence[Scorer], directory: str) -> None:
+    def __init__(self, trainer: TaskTrainer, directory: str) -> None:
         self._trainer, self._workers, self._directory = trainer, trainer.workers, directory
-        self._scorers = {split: each for each in scorers for split in each.writers}
+        self._scorers: dict[str, Scorer] = {}
         self._failures: dict[str, str] = {}
-        for scorer in scorers:
-            try:
-                scorer.evaluators = scorer.build(trainer)
-            except Exception as error:
-                why = spread.describe_failure(error)
-                self._failures |= dict.fromkeys(scorer.writers, why)
-                _log.warning("This worker cannot evaluate: %s", why)
 
     def obey(self) -> NoReturn:
         """Until the heartbeat ends the process."""
@@ -79,6 +81,7 @@ class Follower:
             "train": self._train,
             "restore": self._restore,
             "positions": self._tell_positions,
+            "build": self._build_evaluators,
             "evaluate": self._evaluate,
         }
         while True:
@@ -100,6 +103,15 @@ class Follower:
         positions = self._trainer.input_positions(None)
         self._workers.exchange([_weight_sizes(self._trainer), list(positions)])
         self._workers.exchange_tensors(list(positions.values()))
+
+    def _build_evaluators(self, splits: Sequence[str]) -> None:
+        for split in splits:
+            scorer = self._scorers[split] = Scorer(self._trainer.loader, [split], None, None)
+            try:
+                scorer.evaluators = scorer.build(self._trainer)
+            except Exception as error:
+                self._failures[split] = spread.describe_failure(error)
+                _log.warning("This worker cannot evaluate %r: %s", split, self._failures[split])
 
     def _evaluate(self, split: str, num_steps: int | None, held_step: int | None) -> None:
         if split in self._failures or split not in self._scorers:

@@ -87,11 +87,14 @@ class Scorer:
                     if training and not isinstance(error, ConfigError):
                         _require_alike(batches, self.loader.batches.spec, error)
                     raise
-                metrics = evaluators[split].try_one_batch(self._eval_steps)
-                self.reported += [f"{split}/{name}" for name in metrics]
+                if self._builder.replicas.workers.is_chief:
+                    metrics = evaluators[split].try_one_batch(self._eval_steps)
+                    self.reported += [f"{split}/{name}" for name in metrics]
         self._builder.data.warn_of_changes(self._gates)
         if self._objective:
             self._objective.require_among(self.reported)
+        if trainer:
+            trainer.share_evaluation([name for name, each in evaluators.items() if each.is_spread])
         return evaluators
 
     def _spared(self, training: TrainingState | None) -> set[int]:

@@ -7,7 +7,6 @@ chief adds up their sums at the end, and is handed each batch's logs in the spli
 import contextlib
 import dataclasses
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Workers
-from controller.engine import pieces
+from controller.engine import digests, pieces
 from controller.engine.lanes import Lanes
 from controller.engine.passes import Pass
 from controller.policy.cadence import StepRate
@@ -24,7 +23,6 @@ from controller.support.abandoning import Abandoned, Caller
 
 _ROUND_SECS = 0.5  # A stop waits for the round that the other workers are in.
 _MAX_LOG_BYTES = 64 << 20  # Of all workers, in a round.
-_SAME_WITHIN = 1e-5  # Workers on different processors may differ in their last bits.
 
 
 class CannotSpread(Exception):
@@ -45,11 +43,11 @@ class Crew:
 
 
 class _Report(NamedTuple):
-    batches: int
-    checksum: int  # Of all workers' batches, where each reads them all.
-    failure: str | None
-    is_stopped: bool
-    next_length: int  # The chief's counts.
+    batches: int = 0
+    checksum: int = 0  # Of all workers' batches, where each reads them all.
+    next_length: int = 0  # The chief's counts.
+    failure: str | None = None
+    is_stopped: bool = False
 
 
 class Spread:
@@ -77,8 +75,10 @@ class Spread:
                 variable.assign_add(amount)
 
     def follow(self, num_steps: int | None) -> None:
+        heartbeat = self._crew.replicas.heartbeat
+        assert heartbeat
         with contextlib.suppress(Abandoned, CannotSpread):  # The chief has raised them too.
-            for _ in self._rounds(num_steps, should_stop=bool):
+            for _ in self._rounds(num_steps, should_stop=lambda: heartbeat.is_stopping):
                 pass
             self._workers.exchange_tensors(self._lanes.sums())
 
@@ -119,12 +119,12 @@ class Spread:
             with contextlib.closing(self._lanes.map(read(), first)) as results:
                 logs = [future.result()[0] for _, future in results]
         except Abandoned:
-            return _Report(0, 0, None, True, 0), []
+            return _Report(is_stopped=True), []
         except Exception as error:  # The chief meets it again by itself, if it is the split's.
-            return _Report(0, 0, describe_failure(error), False, 0), []
+            return _Report(failure=describe_failure(error)), []
         self._rate.measure(length, time.monotonic() - began)
         checksum = hash(tuple(filter(None, checksums)))
-        return _Report(len(logs), checksum, None, False, self._next_length(logs)), logs
+        return _Report(len(logs), checksum, self._next_length(logs)), logs
 
     def _next_length(self, logs: list[Any]) -> int:
         size = sum(int(tf.size(each)) * each.dtype.size for each in _leaves(logs[:1]))
@@ -163,13 +163,13 @@ class Spread:
         own = {
             "examples": [self._batches.digest, self._batches.batch_size],
             "metrics": [tf.shape(each).numpy().tolist() for each in lanes.written],
-            "weights": [float(tf.nn.l2_loss(each)) for each in lanes.weights],
+            "variables": digests.of_variables(lanes.read),
         }
         for number, theirs in enumerate(every := self._workers.exchange(own)):
             if "failure" in theirs:
                 raise CannotSpread(f"worker {number} failed ({theirs['failure']})")
             for name, chiefs in every[0].items():
-                if not (_are_close if name == "weights" else list.__eq__)(chiefs, theirs[name]):
+                if chiefs != theirs[name]:
                     raise CannotSpread(f"worker {number} has other {name} than the chief")
 
 
@@ -192,11 +192,6 @@ def _require_sound(reports: Sequence[_Report]) -> None:
             raise CannotSpread(f"{who} failed ({report.failure})")
     if len({each.checksum for each in reports}) > 1:
         raise CannotSpread("its pipeline gives each worker other batches")
-
-
-def _are_close(first: list[float], second: list[float]) -> bool:
-    pairs = itertools.zip_longest(first, second, fillvalue=math.nan)
-    return all(math.isclose(a, b, rel_tol=_SAME_WITHIN) for a, b in pairs)
 
 
 def _leaves(logs: Any) -> list[tf.Tensor]:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -105,6 +106,9 @@ class TaskTrainer(Trainer):
 
     def set_rate_multiplier(self, multiplier: float) -> None:
         self.rate_multiplier.set(multiplier)
+
+    def share_evaluation(self, splits: Sequence[str]) -> None:
+        """Has any other workers get ready for these."""
 
     def as_scored(self) -> contextlib.AbstractContextManager[None]:
         return self._ema.standing_in() if self._ema else contextlib.nullcontext()

@@ -14,6 +14,7 @@ from controller.engine import blocks, compilation, pieces
 from controller.engine.compilation import Mode
 from controller.engine.compiled_gradients import REPLICAS_MEET, CompiledGradients
 from controller.engine.feeds import Feed
+from controller.engine.keras_step import KerasStep
 from controller.engine.task_step import TaskStep
 from controller.task import overrides
 
@@ -34,7 +35,10 @@ class XlaChoice:
         is_auto, (mode, unsuited) = self._setting == "auto", self._fitting()
         why_not = unsuited if is_auto else None
         if is_auto and began_with:
-            why_not = "the run began without it" if began_with is Mode.OFF else None
+            if began_with is Mode.OFF:
+                why_not = "the run began without it"
+            elif (began_with is Mode.GRADIENTS) == (mode is Mode.GRADIENTS):
+                why_not = None
             mode = Mode.STEP if (began_with, mode) == (Mode.STEP, Mode.BLOCK) else mode
         is_in_part = mode is Mode.GRADIENTS
         if why_not := why_not or (self._why_not_in_part if is_in_part else self._why_not_whole)():
@@ -70,6 +74,8 @@ class XlaChoice:
         feed, function, is_replicated = self._feed, self._step.function, self._replicas.count > 1
         if self._replicas.kind == "GPU":
             unsuited = compilation.why_unsuited_on_gpu(function, feed.spec)
+            if isinstance(self._step, KerasStep) and self._step.parts.model.jit_compile is False:
+                unsuited = "the model was compiled without it"
             return Mode.GRADIENTS if is_replicated else Mode.STEP, unsuited
         if is_replicated:
             return Mode.GRADIENTS, "across replicas it is chosen unasked only on GPUs"

@@ -63,7 +63,8 @@ class FitExperiment(Experiment):
         )
         self.callbacks.takes_saved_state = checkpoint is not None
         settings = {
-            "jit_compile": bool(given.model.jit_compile),
+            "jit_compile": bool(given.model.jit_compile)
+            and not given.settings.get("deterministic"),
             **given.settings,
             "seed": fit.seed,
         }

@@ -34,8 +34,7 @@ def train(
         with watchdog.watching(limits, Interruption(halt=lambda: None)):
             trainer = experiment.build_trainer(directory)
         if heartbeat and not replicas.workers.is_chief:
-            scorers = experiment.build_followers_scorers(trainer, evaluate=evaluate)
-            roles.Follower(trainer, scorers, directory).obey()
+            roles.Follower(trainer, directory).obey()
         with watchdog.watching(limits, Interruption(halt=lambda: None)):
             controller = experiment.build_controller(trainer, directory, evaluate=evaluate)
         config = origin.config()  # Only now are the defaults that were used known.
