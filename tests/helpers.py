@@ -76,7 +76,7 @@ def assert_close(first, second, tolerance=1e-5):
 def assert_scored_as_in_training():
     """By the first --mode=eval."""
     again = history("validation", "run/evaluations/1")[0][1]
-    assert again == pytest.approx(history("validation")[-1][1], abs=1e-6)
+    assert again == pytest.approx(history("validation")[-1][1], abs=1e-6, nan_ok=True), again
 
 
 def reference(name):

@@ -117,6 +117,14 @@ def test_two_devices_score_as_one_does(launch, name):
     spread = launch("Experiment.num_virtual_cpus = 2", mode="eval", gin_file=None)
     assert "One device" not in spread.out and "From now on" not in spread.err
     assert_scored_as_in_training()
+    assert len(rows("validation")[0]["metrics"]) < 30
+
+
+def test_mean_iou_counts_the_first_batch_too(launch):
+    launch(*small("deeplabv3", 2), gin_file="garden_deeplabv3.gin")
+    launch("Experiment.eval_batch_size = 7", mode="eval", gin_file=None)
+    assert rows("validation")[0]["metrics"]["mean_iou"] > 0
+    assert_scored_as_in_training()
 
 
 @pytest.mark.parametrize("experiment", ["retinanet_resnetfpn_coco", "seg_deeplabv3_pascal"])

@@ -148,7 +148,7 @@ class UpdatesItsMetric(ReadsItsMetric):
 
 @pytest.mark.parametrize("task", ["ReadsItsMetric", "UpdatesItsMetric"])
 def test_aggregate_logs_may_read_a_metric(launch, task):
-    assert ALONE in launch(f"Experiment.task = @{task}()", FOUR).out
+    assert ALONE not in launch(f"Experiment.task = @{task}()", FOUR).out
     scores = rows("validation")[-1]["metrics"]
     assert scores["read"] == scores["accuracy"] > 0.5
 

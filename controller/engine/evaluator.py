@@ -15,7 +15,6 @@ from controller.compat.variables import handles_of, tf_variable
 from controller.engine import bad_input, read_errors, spread
 from controller.engine.eval_progress import EvalProgress
 from controller.engine.keras_step import KerasTally, call_as_fit_does
-from controller.engine.parts import ModelParts
 from controller.engine.passes import Pass
 from controller.engine.rollback import Rollback
 from controller.engine.spans import make_spans
@@ -93,13 +92,7 @@ class TaskEvaluator(Evaluator):
             return "a callback follows it batch by batch"
         if self._batches.has_cache_file and crew.replicas.workers.count > 1:
             return "only one worker can fill its cache file"
-        if why_not := self._tally.why_unmergeable(step, crew.replicas.whole_variable):
-            return why_not
-        written = handles_of(tf_private.variables_used_by(step, written=True))
-        held = handles_of(ModelParts(self._model, self._task).of_metrics().values())
-        if self._aggregates and written - (handles_of(self._tally.sums()) - held):
-            return "aggregate_logs may read a metric that the step updates"
-        return None
+        return self._tally.why_unmergeable(step, crew.replicas.whole_variable)
 
     def take_share(self, num_steps: int | None) -> None:
         """Another worker's part in the chief's `evaluate`."""

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ class Lanes:
     Args:
       function: A concrete function.
       whole_variable: Gives the one that a replica's copy belongs to.
+      itemises: Whether each result comes in a pair with what its batch added to the sums.
 
     Attributes:
       read: The variables that the function only reads.
@@ -31,6 +33,8 @@ class Lanes:
         function: Any,
         devices: Sequence[str],
         whole_variable: Callable[[tf.Variable], tf.Variable],
+        *,
+        itemises: bool = False,
     ) -> None:
         self.written = tf_private.variables_used_by(function, written=True)
         handles = {id(each.handle) for each in self.written}
@@ -44,6 +48,7 @@ class Lanes:
             near = [self._on(device, whole_variable(each)) for each in weights]
             pairs = zip([*weights, *self.written], [*near, *sums], strict=True)
             own = tf_private.with_variables_replaced(function, {id(a.handle): b for a, b in pairs})
+            own = functools.partial(_itemised, own, sums) if itemises else own
             self._lanes.append((concurrent.futures.ThreadPoolExecutor(1), device, own))
 
     def __len__(self) -> int:
@@ -91,6 +96,13 @@ class Lanes:
 def _zeros_like(variable: tf.Variable) -> tf.Variable:
     with tf.device(variable.device):  # Where the graph may have placed its updates.
         return tf.Variable(tf.zeros_like(variable), shape=variable.shape, trainable=False)
+
+
+def _itemised(function: Any, sums: Sequence[tf.Variable], batch: Any) -> tuple[Any, list[Any]]:
+    result, amounts = function(batch), [each.read_value() for each in sums]
+    for each in sums:
+        each.assign(tf.zeros_like(each))
+    return result, amounts
 
 
 def _call_on(device: str, function: Any, batch: Any) -> Any:

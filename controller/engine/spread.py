@@ -55,8 +55,11 @@ class Spread:
 
     def __init__(self, batches: Pass, score_batch: Any, crew: Crew) -> None:
         self._batches, self._crew, self._workers = batches, crew, crew.replicas.workers
-        self._lanes = Lanes(score_batch, crew.devices, crew.replicas.whole_variable)
-        self._logs_like = score_batch.structured_outputs[0]
+        logs, whole_variable = score_batch.structured_outputs[0], crew.replicas.whole_variable
+        # aggregate_logs may read a metric, which must then hold the batches so far.
+        self._has_logs = logs is not None
+        self._lanes = Lanes(score_batch, crew.devices, whole_variable, itemises=self._has_logs)
+        self._logs_like = logs, self._lanes.sums()
         self._caller, self._rate = Caller(), StepRate()
 
     def lead(
@@ -66,13 +69,23 @@ class Spread:
         self._workers.exchange(
             ["evaluate", [self._batches.split, num_steps, self._crew.held_step()]]
         )
-        for count, all_logs in self._rounds(num_steps, should_stop):
-            for logs in all_logs:
-                fold(logs)
-            yield count
-        for theirs in self._workers.exchange_tensors(self._lanes.sums()):
-            for variable, amount in zip(self._lanes.written, theirs, strict=True):
-                variable.assign_add(amount)
+        before = [each.read_value() for each in self._lanes.written]
+        try:
+            for count, all_logs in self._rounds(num_steps, should_stop):
+                for logs, amounts in all_logs:
+                    self._add(amounts)
+                    fold(logs)
+                yield count
+        except CannotSpread:
+            for variable, value in zip(self._lanes.written, before, strict=True):
+                variable.assign(value)
+            raise
+        for amounts in self._workers.exchange_tensors(self._lanes.sums()):
+            self._add(amounts)
+
+    def _add(self, amounts: Sequence[tf.Tensor]) -> None:
+        for variable, amount in zip(self._lanes.written, amounts, strict=True):
+            variable.assign_add(amount)
 
     def follow(self, num_steps: int | None) -> None:
         heartbeat = self._crew.replicas.heartbeat
@@ -117,7 +130,7 @@ class Spread:
 
         try:
             with contextlib.closing(self._lanes.map(read(), first)) as results:
-                logs = [future.result()[0] for _, future in results]
+                logs = [self._logs_in(future.result()) for _, future in results]
         except Abandoned:
             return _Report(is_stopped=True), []
         except Exception as error:  # The chief meets it again by itself, if it is the split's.
@@ -125,6 +138,10 @@ class Spread:
         self._rate.measure(length, time.monotonic() - began)
         checksum = hash(tuple(filter(None, checksums)))
         return _Report(len(logs), checksum, self._next_length(logs)), logs
+
+    def _logs_in(self, result: Any) -> Any:
+        """With what their batch added to the sums."""
+        return (result[0][0], result[1]) if self._has_logs else None
 
     def _next_length(self, logs: list[Any]) -> int:
         size = sum(int(tf.size(each)) * each.dtype.size for each in _leaves(logs[:1]))
@@ -134,7 +151,7 @@ class Spread:
 
     def _in_order(self, own: list[Any]) -> list[Any]:
         """Every worker's logs, for the chief."""
-        if self._logs_like is None:
+        if not self._has_logs:
             return []
         if self._workers.count == 1:
             return own

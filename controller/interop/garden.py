@@ -9,6 +9,7 @@ from typing import Any
 
 import gin
 import tensorflow as tf
+import tf_keras
 
 from controller.errors import ConfigError
 from controller.interop import garden_config
@@ -105,7 +106,10 @@ class GardenTask(Task):
             ) from error
 
     def build_metrics(self, training: bool) -> Sequence[Any]:
+        held = self._held_metrics()
         self._metrics[training] = self._task.build_metrics(training=training)
+        if training:  # Garden counts on building these first, and sets the others to None.
+            vars(self._task).update({k: v for k, v in held.items() if vars(self._task)[k] is None})
         return self._metrics[training]
 
     def build_optimizer(self, model: Any) -> Any:
@@ -124,17 +128,33 @@ class GardenTask(Task):
         return self._task.train_step(inputs, model, _Undivided(optimizer), self._metrics[True])
 
     def validation_step(self, inputs: Any, model: Any) -> dict[str, Any]:
-        return self._task.validation_step(inputs, model, self._metrics[False])
+        logs = self._task.validation_step(inputs, model, self._metrics[False])
+        # Running results, which the metrics replace. They would tie each batch to those before.
+        running = {metric.name for metric in self._metrics[False] or ()} - {"loss"}
+        return {name: value for name, value in logs.items() if name not in running}
 
     def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> Any:
         of_each_replica = tf.nest.map_structure(lambda value: (value,), step_logs)
-        return self._task.aggregate_logs(state, of_each_replica)
+        # Its first call resets a metric that the step has just given the first batch.
+        held = self._held_metrics().values() if state is None else ()
+        sums = [(each, each.read_value()) for metric in held for each in metric.variables]
+        state = self._task.aggregate_logs(state, of_each_replica)
+        for variable, value in sums:
+            if not variable.numpy().any():
+                variable.assign(value)
+        return state
 
     def reduce_aggregated_logs(self, aggregated_logs: Any, global_step: int | None = None) -> Any:
         if not aggregated_logs:
             return {}
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints what it returns.
-            return self._task.reduce_aggregated_logs(aggregated_logs, tf.constant(global_step or 0))
+            scores = self._task.reduce_aggregated_logs(
+                aggregated_logs, tf.constant(global_step or 0)
+            )
+        for metric in self._held_metrics().values():
+            metric.reset_state()
+        # Each pixel of its pictures would become a curve.
+        return {name: value for name, value in scores.items() if not name.startswith("image/")}
 
     def serving_signature(self, model: Any) -> Any:
         """The model on what its input pipeline yields: normalised images, or token ids."""
@@ -146,6 +166,12 @@ class GardenTask(Task):
             lambda inputs: steps.for_serving(self._task.inference_step(inputs, model)),
             input_signature=[specs],
         )
+
+    def _held_metrics(self) -> dict[str, Any]:
+        attributes = vars(self._task).items()
+        return {
+            name: each for name, each in attributes if isinstance(each, tf_keras.metrics.Metric)
+        }
 
     def _settings_that_are_ours(self) -> dict[tuple[str, str], Any]:
         config = self.config
