@@ -14,7 +14,7 @@ from controller.cluster import determinism, devices, strategies
 from controller.cluster.replicas import Replicas
 from controller.compat import gin_private, keras_compat
 from controller.data.sampling import Sampler
-from controller.engine import compilation, reuse
+from controller.engine import compilation, guard, reuse
 from controller.engine.builder import Builder
 from controller.engine.epoch import Epoch
 from controller.engine.evaluator import TaskEvaluator
@@ -60,6 +60,8 @@ class Experiment:
       stall_secs: Save what is whole and exit with code 1, after this long without progress.
       steps_per_epoch: For training data whose size cannot be told.
       deterministic: Whether a GPU must use kernels that give the same bits each time.
+      max_bad_steps: How many steps that are not finite, or are spikes, the run may take back.
+      spike_factor: A step is bad too if its loss is over this many times the recent level.
     """
 
     def __init__(
@@ -83,6 +85,8 @@ class Experiment:
         stall_secs: float | None = None,
         steps_per_epoch: float | None = None,
         deterministic: bool = False,
+        max_bad_steps: int = 0,
+        spike_factor: float | None = None,
     ) -> None:
         self.arguments = checks.arguments(locals())
         length = durations.checked_length("Experiment.train_steps", train_steps)
@@ -101,6 +105,7 @@ class Experiment:
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
         self._jit_compile = compilation.checked(jit_compile)
         self._deterministic = checks.boolean("Experiment.deterministic", deterministic)
+        self._limits = guard.Limits.checked(max_bad_steps, spike_factor)
         if not isinstance(strategy, Replicas):
             strategies.check(strategy, num_virtual_cpus, worker_timeout_secs)
         self._strategy = strategy, num_virtual_cpus, worker_timeout_secs
@@ -152,7 +157,7 @@ class Experiment:
         else:
             loader.start(self._warm_start, self._warm_start.find(selection.at_path))
         with loader.building():
-            trainer = kind(loader, self.replicas, self._jit_compile)
+            trainer = kind(loader, self.replicas, self._jit_compile, self._limits)
             loader.warn_of_unkept_layers()
         reuse.note_training(trainer, self.hooks)
         return trainer

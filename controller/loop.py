@@ -30,7 +30,7 @@ from controller.policy.schedule import Schedule
 from controller.records import directory, journal, stop, stored_config
 from controller.records.config import Config
 from controller.records.metrics import TRAIN_SPLIT
-from controller.runners import plain, testing, watchdog
+from controller.runners import chronicler, plain, testing, watchdog
 from controller.runners.base import Evaluator, Tester, Trainer
 from controller.runners.progress import Progress
 from controller.runners.rate import Rate
@@ -146,8 +146,9 @@ class Controller:
             self._add_launch(record, store, progress, startup_secs + time.monotonic() - began)
             runners: dict[str, Any] = {TRAIN_SPLIT: trainer, **self._evaluators}
             writers = {split: each.summaries.writer for split, each in runners.items()}
+            start = chronicler.start_of(trainer, record, progress, config)
             with directory.opened(
-                store, record, writers, lambda: int(trainer.step), config
+                store, record, writers, lambda: int(trainer.step), config, start
             ) as opened:
                 parts = trainer, self._evaluators, self._hooks, self._interruption, self._clock
                 # Beside a separate evaluator, only that one learns which checkpoint is the best.
@@ -232,10 +233,7 @@ class _Loop:
         self._test_scores: dict[str, float] = {}
         self._config = settings.config.values() if settings.config else {}
         log, cadence = run.logs[TRAIN_SPLIT], hooks.cadences[hooks.summary_name]
-        # An early stop summarises after its checkpoint, so the log has the last word.
-        is_pending = bool(saved) and saved.get("summary_pending", progress.step > 0)
-        is_pending = is_pending and log.last_step < progress.step
-        self._summariser = Summariser(trainer, log, cadence, clock, is_pending=is_pending)
+        self._summariser = Summariser(trainer, log, cadence, clock, saved, progress.step)
         saved_step = progress.step if saved else None
         self._saver = Saver(trainer, run, saved_step, hooks.checkpoint.background)
         rules = hooks.evaluation
@@ -295,7 +293,10 @@ class _Loop:
         began = self._clock()
         at_most = 1 if self._summariser.is_postponed else min(left, steps_per_loop)
         length = self._schedule.loop_length(step, at_most, deadline - began)
-        with self._run.timesheet.charging("training"):
+        with (
+            self._run.timesheet.charging("training"),
+            chronicler.recording_loop(self._trainer, self._run.timeline, progress),
+        ):
             averages = self._summariser.train(
                 step, length, is_last=length == left, keep_averages=keep
             )
@@ -382,8 +383,7 @@ class _Loop:
             self._saver.wait()
             state = self._state()
             of_hooks, tensors = self._hooks.save_states()
-            own = {"hooks": of_hooks, **self._progress.save()}
-            own["summary_pending"] = self._summariser.is_pending
+            own = {"hooks": of_hooks, **self._progress.save(), **self._summariser.save()}
             self._saver.save(state.step, own, tensors, on_commit=report)
 
     def _evaluate(self) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from controller.checkpoints import manifest
-from controller.config import origins
+from controller.config import imports, origins, remaking
 from controller.config.recipe import Recipe
 from controller.display import notebook, summary
 from controller.display.console import printing_messages
 from controller.errors import ConfigError
-from controller.records import curves, status, stored_config, tables
+from controller.records import curves, replays, status, stored_config, tables
 from controller.records.config import config_path
 from controller.records.journal import Journal
 from controller.records.metrics import TRAIN_SPLIT, metrics_path
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
     from controller.engine.loader import ModelLoader
     from controller.experiment import Experiment
+    from controller.modes.replay import Replay
+    from controller.modes.replayer import Past
 
 EXPORT_FORMATS = ("saved_model", "keras")
 
@@ -145,6 +147,24 @@ class Run:
 
             return export.export(experiment.task, loader, self.model_dir, output)
 
+    def replay(self, checkpoint: str | int) -> "Replay":
+        """Rebuilds a step, or the "best" ever scored. The other methods then take that step."""
+        if (wanted := checked_step(checkpoint, "best")) is None:
+            raise ConfigError("--mode=replay needs --checkpoint: the step to rebuild, or best.")
+        with self._past() as past:
+            from controller.modes.replay import replay
+
+            return replay(past, wanted)
+
+    def blame(self, checkpoint: Choice = None) -> dict[str, Any]:
+        """Ranks the `examples` and `layers` of a step: by default, where the run went wrong."""
+        wanted = checked_step(checkpoint)
+        step = None if wanted is None else checks.integer("--checkpoint", int(wanted))
+        with self._past() as past:
+            from controller.modes.blame import blame
+
+            return blame(past, step)
+
     def __repr__(self) -> str:
         return f"Run({self.model_dir!r})"
 
@@ -155,8 +175,19 @@ class Run:
         return notebook.render(status.gather(self.model_dir))
 
     @contextlib.contextmanager
+    def _past(self) -> Iterator["Past"]:
+        status.gather(self.model_dir)
+        source = self._experiment
+        with printing_messages(), generators.preserved():
+            imports.import_tensorflow(show_logs=isinstance(source, Recipe) and source.show_tf_logs)
+            from controller.modes.replayer import Past
+
+            yield Past(self.model_dir, functools.partial(remaking.remake, self.model_dir, source))
+
+    @contextlib.contextmanager
     def _configured(self) -> Iterator["Experiment"]:
-        if not manifest.committed_steps(self.model_dir):
+        has_replays = files.exists(replays.folder(self.model_dir))
+        if not (manifest.committed_steps(self.model_dir) or has_replays):
             raise ConfigError(f"{self.model_dir} has no checkpoint. Check --model_dir.")
         with printing_messages(), generators.preserved():
             source = self._experiment or Recipe(stored_in=self.model_dir)
@@ -223,4 +254,12 @@ def _checked(checkpoint: Choice, *other_names: str) -> str | None:
     if checkpoint not in names and not re.fullmatch(pattern, str(checkpoint)):
         hint = "best:3 or latest:3 is the mean of three."
         raise checks.reject("--checkpoint", checkpoint, f"{', '.join(names)} or a step", hint)
+    return str(checkpoint).removeprefix("ckpt-")
+
+
+def checked_step(checkpoint: Choice, *names: str) -> str | None:
+    if checkpoint is None or checkpoint in names:
+        return None if checkpoint is None else str(checkpoint)
+    if not re.fullmatch("(ckpt-)?[0-9]+", str(checkpoint)):
+        raise checks.reject("--checkpoint", checkpoint, " or ".join([*names, "a step"]))
     return str(checkpoint).removeprefix("ckpt-")

@@ -6,10 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from controller.api.run import Run, require_experiment
+from controller.api.run import Choice, Run, checked_step, require_experiment
 from controller.config.recipe import Recipe
 from controller.display.console import printing_messages
-from controller.errors import Terminated
+from controller.errors import ConfigError, Terminated
+from controller.records import fork as forks
 from controller.support import checks, files, generators, locks
 
 if TYPE_CHECKING:
@@ -27,13 +28,22 @@ def load_experiment(
         return recipe.load(for_training=True)
 
 
-def train(experiment: "Experiment | Recipe", model_dir: Path, *, evaluate: bool = True) -> Run:
+def train(
+    experiment: "Experiment | Recipe",
+    model_dir: Path,
+    *,
+    evaluate: bool = True,
+    fork_from: "Run | Path | None" = None,
+    checkpoint: Choice = None,
+) -> Run:
     """Trains to `train_steps`, from the newest checkpoint in `model_dir` if there is one.
 
     With several workers it ends the process, as the command line does.
 
     Args:
       evaluate: False leaves evaluation to a separate evaluator.
+      fork_from: A run whose `checkpoint` this one starts from, with its optimizer, its place in
+        the data and its curves so far.
 
     Raises:
       KeyboardInterrupt: After Ctrl-C, once the run is saved.
@@ -46,20 +56,41 @@ def train(experiment: "Experiment | Recipe", model_dir: Path, *, evaluate: bool 
     )
     locks.refuse_second_trainer(directory)
     with printing_messages(), generators.preserved():
+        fork = _plan_fork(fork_from, checkpoint, directory)
         if isinstance(recipe := experiment, Recipe):
             began, is_default_dir = recipe.began, recipe.stored_in is None
+            if fork:
+                recipe.stored_in, recipe.stored_text = fork.parent, fork.config
             experiment = recipe.load(for_training=True)
         from controller.modes import train as mode
 
         experiment = require_experiment(experiment)
         exit_code = mode.train(
-            experiment, directory, evaluate=evaluate, is_default_dir=is_default_dir, began=began
+            experiment,
+            directory,
+            evaluate=evaluate,
+            is_default_dir=is_default_dir,
+            began=began,
+            fork=fork,
         )
     if exit_code > 128:
         raise stop_for(exit_code)
     run = Run(directory, experiment)
     run.is_out_of_time = bool(exit_code)
     return run
+
+
+def _plan_fork(
+    parent: "Run | Path | None", checkpoint: Choice, directory: str
+) -> forks.Fork | None:
+    if parent is None:
+        if checkpoint is not None:
+            raise ConfigError("Training takes a checkpoint only with --fork_from.")
+        return None
+    if not (path := parent.model_dir if isinstance(parent, Run) else os.fspath(parent)):
+        raise ConfigError("--fork_from is empty. Is a shell variable unset?")
+    wanted = checked_step(checkpoint, "best", "latest")
+    return forks.plan(files.checkpoint_directory(path), wanted, directory)
 
 
 def stop_for(exit_code: int) -> BaseException:

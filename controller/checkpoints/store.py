@@ -171,6 +171,19 @@ class CheckpointStore:
         return os.path.join(self.directory, name)
 
 
+def copy(checkpoint: Checkpoint, directory: str, state: Any) -> Checkpoint:
+    """Commits it in another directory, with `state`, once every byte has been checked there."""
+    copied = dataclasses.replace(checkpoint, directory=directory, verified={})
+    for name in checkpoint.sizes:
+        source, target = (os.path.join(each.directory, name) for each in (checkpoint, copied))
+        with files.writing(target):
+            tf.io.gfile.copy(source, target, overwrite=True)
+        files.sync(target)
+    tensors.verify(copied)
+    files.replace(copied.prefix + ".json", copied.manifest(state))
+    return copied
+
+
 def _has_marker(names: list[str]) -> bool:
     return any(name.endswith((".saving", ".deleting")) for name in names)
 

@@ -10,10 +10,21 @@ from controller.errors import ConfigError
 from controller.support import checks, files
 
 TRAINING_MODES = ("train_and_eval", "train")
-MODES = (*TRAINING_MODES, "eval", "continuous_eval", "export", "predict", "plan", "status")
+MODES = (
+    *TRAINING_MODES,
+    "eval",
+    "continuous_eval",
+    "export",
+    "predict",
+    "plan",
+    "status",
+    "replay",
+    "blame",
+)
 _ONLY_WITH = {
-    "json": ["plan", "status"],
-    "checkpoint": ["eval", "export", "predict"],
+    "json": ["plan", "status", "blame"],
+    "checkpoint": ["eval", "export", "predict", "replay", "blame"],
+    "fork_from": list(TRAINING_MODES),
     "export_format": ["export"],
     "output": ["eval", "export", "predict"],
     "split": ["eval", "predict"],
@@ -59,7 +70,11 @@ def parse(arguments: Sequence[str]) -> flags.FlagValues:
         raise ConfigError(
             "Name an experiment with --gin_file=digits.gin, or a run with --model_dir. See --help."
         )
+    if values.fork_from is not None and values.model_dir is None:
+        raise ConfigError("--fork_from needs --model_dir, a new directory for the fork.")
     for name, modes in _ONLY_WITH.items():
+        if name == "checkpoint" and values.fork_from is not None:
+            continue
         if values[name].value != values[name].default and mode not in modes:
             raise ConfigError(f"--{name} goes with --mode={' or --mode='.join(modes)}.")
     if mode == "predict" and not values.split:
@@ -100,9 +115,11 @@ def _define() -> flags.FlagValues:
         "checkpoint",
         None,
         "For eval, export and predict: best, latest, a step, or best:3 or latest:3 for the mean of "
-        "three; for eval also all. By default the best, or the latest if none has a score.",
+        "three; for eval also all. By default the best, or the latest if none has a score. "
+        "For replay and blame: any past step. For --fork_from: best, latest or a step.",
         **own,
     )
+    flags.DEFINE_string("fork_from", None, "A run to start this one from, at --checkpoint.", **own)
     flags.DEFINE_string(
         "export_format", EXPORT_FORMATS[0], f"For export: {' or '.join(EXPORT_FORMATS)}.", **own
     )
@@ -115,6 +132,6 @@ def _define() -> flags.FlagValues:
     )
     flags.DEFINE_string("split", None, "For predict and eval: the split to read.", **own)
     flags.DEFINE_boolean("version", False, "Print the version, and exit.", **own)
-    flags.DEFINE_boolean("json", False, "For plan and status: print JSON.", **own)
+    flags.DEFINE_boolean("json", False, "For plan, status and blame: print JSON.", **own)
     flags.DEFINE_boolean("show_tf_logs", False, "Show TensorFlow's own log messages.", **own)
     return values

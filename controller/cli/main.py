@@ -13,7 +13,7 @@ from typing import Any
 
 import controller
 from controller import api
-from controller.cli import flags, plan_report, status_report
+from controller.cli import blame_report, flags, plan_report, status_report
 from controller.display import console
 from controller.errors import EpicycleError, Terminated
 from controller.support import files, interruption
@@ -67,16 +67,29 @@ def _run(options: Any) -> int:
         show_tf_logs=options.show_tf_logs,
     )
     if mode in flags.TRAINING_MODES:
-        trained = api.train(recipe, directory, evaluate=mode == "train_and_eval")
+        trained = api.train(
+            recipe,
+            directory,
+            evaluate=mode == "train_and_eval",
+            fork_from=options.fork_from,
+            checkpoint=options.checkpoint,
+        )
         return interruption.EXIT_OUT_OF_TIME if trained.is_out_of_time else 0
     if mode == "continuous_eval":
         return api.evaluate_continuously(recipe, directory)
+    # Whatever the user's code prints must stay out of JSON.
+    apart = contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout)
     if mode == "plan":
-        # Whatever the user's code prints must stay out of JSON.
-        with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+        with apart:
             report = api.plan(recipe, directory)
         return _show(report, plan_report.render, options)
-    if mode == "eval":
+    if mode == "blame":
+        with apart:
+            report = api.Run(directory, recipe).blame(options.checkpoint)
+        return _show(report, blame_report.render, options)
+    if mode == "replay":
+        api.Run(directory, recipe).replay(options.checkpoint)
+    elif mode == "eval":
         api.Run(directory, recipe).evaluate(options.checkpoint, options.output, options.split)
     elif mode == "predict":
         api.Run(directory, recipe).predict(options.split, options.checkpoint, options.output)
@@ -86,5 +99,9 @@ def _run(options: Any) -> int:
 
 
 def _show(report: Any, render: Callable[[Any], str], options: Any) -> int:
-    console.show(json.dumps(report, indent=2) if options.json else render(report), sys.stdout)
+    if options.json:
+        strict = json.loads(json.dumps(report), parse_constant=lambda _: None)  # NaN is no JSON.
+        console.show(json.dumps(strict, indent=2), sys.stdout)
+    else:
+        console.show(render(report), sys.stdout)
     return 0

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from controller.display.summary import headline, test_lines
-from controller.support.messages import describe_metrics, describe_secs
+from controller.support.messages import describe_metrics, describe_secs, some
 
 _PLOT_WIDTH, _PLOT_HEIGHT = 60, 5
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
@@ -12,7 +12,12 @@ _MAX_CHECKPOINTS_SHOWN = 20
 
 
 def render(report: Mapping[str, Any]) -> str:
-    lines = [f"{report['model_dir']}", headline(report), *test_lines(report), "", "Checkpoints"]
+    lines = [f"{report['model_dir']}", headline(report), *test_lines(report)]
+    if parent := report["parent"]:
+        lines.append(f"Forked from {parent['model_dir']} at step {parent['step']:,}.")
+    if bad_steps := [str(each["step"]) for each in report["bad_steps"]]:
+        lines.append(f"Taken back: {some(bad_steps, 'bad step')}.")
+    lines += ["", "Checkpoints"]
     checkpoints = report["checkpoints"]
     recent = checkpoints[-_MAX_CHECKPOINTS_SHOWN:]
     shown = [each for each in checkpoints if each in recent or each["step"] == report["best_step"]]
@@ -22,7 +27,8 @@ def render(report: Mapping[str, Any]) -> str:
         why = each["problem"] or ", ".join(each["kept_for"]) or "to be pruned"
         scores = describe_metrics(each["scores"], limit=4)
         lines.append(f"  {'ckpt-' + str(each['step']):<12} {why:<28} {scores}".rstrip())
-    if not shown:
+    lines += [f"  {f'ckpt-{step}':<12} replayed" for step in report["replays"]]
+    if not (shown or report["replays"]):
         lines.append("  none yet")
     for name, points in report["curves"].items():
         if len(points) > 1:

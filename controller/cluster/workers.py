@@ -20,7 +20,8 @@ class Line(enum.IntEnum):
     HEARTBEAT = 3
     LOSS_WEIGHTS = 4
     MESSAGE_SIZES = 5
-    MESSAGES = 6  # And upwards: a line carries tensors of one shape only.
+    GUARDED_LOSS = 6
+    MESSAGES = 7  # And upwards: a line carries tensors of one shape only.
 
 
 @dataclasses.dataclass(frozen=True)

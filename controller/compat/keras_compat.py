@@ -24,6 +24,7 @@ SCHEDULES = (
     keras.optimizers.schedules.LearningRateSchedule,
     tf_keras.optimizers.schedules.LearningRateSchedule,
 )
+BATCH_NORMS = (keras.layers.BatchNormalization, tf_keras.layers.BatchNormalization)
 PY_DATASETS = (keras.utils.PyDataset, tf_keras.utils.Sequence)
 _CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
 
@@ -184,3 +185,8 @@ def learning_rate(optimizer: Any) -> tf.Tensor:
 
 def export_archive(model: Any) -> Any:
     return (keras if is_keras3(model) else tf_keras).export.ExportArchive()
+
+
+def has_stock_train_step(model: Any) -> bool:
+    own = getattr(model.train_step, "__func__", None)
+    return own in (keras.Model.train_step, tf_keras.Model.train_step)

@@ -33,6 +33,7 @@ class Recipe:
 
     Attributes:
       stored_in: A run directory, whose stored config stands in for `gin_files` if there are none.
+      stored_text: Another of that run's configs, in place of its last.
     """
 
     gin_files: Sequence[str] = ()
@@ -40,6 +41,7 @@ class Recipe:
     deeplab2_config: str | None = None
     stored_in: str | None = None
     show_tf_logs: bool = False
+    stored_text: str | None = None
 
     def __post_init__(self) -> None:
         self.began, self._script = time.monotonic(), Script()
@@ -49,8 +51,11 @@ class Recipe:
 
     def given(self, name: str) -> Any:
         """The value that `bindings` give a setting, or None."""
+        return self.given_values().get(name)
+
+    def given_values(self) -> dict[str, Any]:
         self._add_bindings(script := Script())
-        return {binding.name: binding.value for binding in script.bindings}.get(name)
+        return {binding.name: binding.value for binding in script.bindings}
 
     def load(self, *, for_training: bool = False) -> "Experiment":
         """Only an experiment `for_training` starts its strategy, and is made in its scope."""
@@ -87,7 +92,7 @@ class Recipe:
         _log.info("%s", "\n".join(report))
 
     def _add_stored(self, directory: str) -> Config:
-        text = stored_config.require_text(directory)
+        text = self.stored_text or stored_config.require_text(directory)
         self._script.add_text(text, config_path(directory))
         stored = Journal.read(directory).import_folders
         folders = [os.path.normpath(os.path.join(directory, each)) for each in stored]

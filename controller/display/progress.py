@@ -28,15 +28,21 @@ Draw = Callable[[int, int, str, str], None]  # The step, the last step, a headli
 
 
 @contextlib.contextmanager
-def showing(
+def showing_training(
     trainer: Trainer, directory: str, per_epoch: float, progress: Progress
 ) -> Iterator[None]:
+    if not progress.is_ending:
+        _log.info("Training to step %s in %s.", f"{progress.train_steps:,}", directory)
+    with showing(trainer, per_epoch, progress):
+        yield
+
+
+@contextlib.contextmanager
+def showing(trainer: Trainer, per_epoch: float, progress: Progress) -> Iterator[None]:
     """Works from a thread, so that it moves during a long inner loop and never cuts one.
 
     `per_epoch` is the steps in an epoch, or 0 if that is not known.
     """
-    if not progress.is_ending:
-        _log.info("Training to step %s in %s.", f"{progress.train_steps:,}", directory)
     bar = notebook.bar if notebook.is_running() else _terminal_bar if sys.stdout.isatty() else None
     bar = bar if _log.isEnabledFor(logging.INFO) else None
     period = _BAR_SECS if bar else _LINE_SECS

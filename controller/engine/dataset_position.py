@@ -36,6 +36,7 @@ class DatasetPosition:
         self._left = pipelines.place_for_left_iterators(dataset)
         self._is_saveable, self.batches_reread = True, 0
         self.recent, self._can_reread = RecentPosition(), False
+        self.inexact: str | None = None
         # TensorFlow accepts the position of a different pipeline, and fails some steps later.
         self._outline = tf.constant(tf_private.outline(dataset))
 
@@ -53,6 +54,8 @@ class DatasetPosition:
         del probe
         self._shuffles.rewind()
         self._can_reread = not (inexact or self.reads_variables)
+        if lost or inexact:
+            self.inexact = f"its pipeline has state that cannot be saved ({lost or inexact})"
         if lost:
             self._give_up(lost)
         elif inexact:
@@ -64,7 +67,7 @@ class DatasetPosition:
                 inexact,
             )
         elif tf_private.has_unseeded_shuffle(self._dataset):
-            self._can_reread = False
+            self._can_reread, self.inexact = False, "its pipeline has a shuffle with no seed"
             _log.warning(
                 "The training pipeline has a shuffle with no seed. After a restart its later "
                 "epochs come in another order, so the weights will differ from an unbroken run's. "

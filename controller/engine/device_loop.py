@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
-from controller.engine import pieces
+from controller.engine import pieces, recent_losses
 from controller.engine.feeds import Feed
 from controller.engine.graph_loop import Taken, Update
 from controller.engine.task_step import TaskStep
@@ -25,15 +25,24 @@ _SECS_BETWEEN_LOOKS = 0.2
 class DeviceLoop:
     """Every batch that is read is taken, so that a pipeline's position stays exact.
 
-    `update` takes a batch as `pieces.split` gives it.
+    `update` takes a batch as `pieces.split` gives it. Unless it `may_run_ahead`, it neither reads
+    nor queues beyond a loss that is not finite.
     """
 
     def __init__(
-        self, update: Update, step: TaskStep, feed: Feed, replicas: Replicas, is_halted: tf.Variable
+        self,
+        update: Update,
+        step: TaskStep,
+        feed: Feed,
+        replicas: Replicas,
+        is_halted: tf.Variable,
+        *,
+        may_run_ahead: bool,
     ) -> None:
         self._step, self._feed, self._replicas, self._is_halted = step, feed, replicas, is_halted
         self._rate, self._length = StepRate(), 1
-        self._step_queued = 0
+        self._step_queued, self._may_run_ahead = 0, may_run_ahead
+        self._losses = recent_losses.RecentLosses(step.count)
         self._coming: Future[Any] | None = None
         self._queued: dict[int, Any] = {}  # The host's copy of each batch since the last look.
         # A step and its loss. They stay as they are once that is not finite.
@@ -44,7 +53,7 @@ class DeviceLoop:
             return batch, pieces.split(batch, replicas.local_count)
 
         def take_step(batch: Any) -> None:
-            loss = update(batch)
+            self._losses.note(loss := update(batch))
             now = tf.stack([tf.cast(step.count, tf.float64), loss])
             self._last.assign(tf.where(tf.math.is_finite(self._last[1]), now, self._last))
 
@@ -67,7 +76,8 @@ class DeviceLoop:
             if is_halted:
                 end = self._step_queued + (self._coming is not None)
         rates = {name: float(rate) for name, rate in self._step.rates_and_scales().items()}
-        return Taken(first, last, loss, rates)
+        losses = recent_losses.between(self._losses.read(), first, last)
+        return Taken(first, last, loss, losses, rates)
 
     def _queue_steps(self, end: int) -> None:
         """Up to the next look."""
@@ -78,7 +88,7 @@ class DeviceLoop:
             )
             self._step_queued += 1
             self._queued[self._step_queued] = batch
-            reads_on = self._step_queued < end and self._feed.may_read_ahead
+            reads_on = self._step_queued < end and self._feed.may_read_ahead and self._may_run_ahead
             self._coming = self._start_read() if reads_on else None
             self._take_step(parts)
             if wait.is_hurried:
@@ -99,7 +109,7 @@ class DeviceLoop:
         self._rate.measure(len(self._queued), time.monotonic() - began)
         own = [last, loss, bool(self._is_halted), self._rate.steps_in(_SECS_BETWEEN_LOOKS)]
         lasts, losses, halts, lengths = zip(*self._replicas.workers.exchange(own), strict=True)
-        self._length = lengths[0]
+        self._length = lengths[0] if self._may_run_ahead else 1
         return int(min(lasts)), sum(losses), any(halts)
 
 

@@ -1,6 +1,6 @@
 """Finds the step at which a weight became non-finite, so that no step has to look at them all."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import tensorflow as tf
 
@@ -42,3 +42,10 @@ def replay_to_first_bad_step(
             good = middle
         else:
             bad = middle
+
+
+def replace_non_finite(weights: Mapping[str, tf.Variable]) -> None:
+    """With values that keep a layer's outputs moderate. A broken example is broken under any."""
+    for each in weights.values():
+        value, fan_in = each.read_value(), each.shape[:-1].num_elements() or 1
+        each.assign(tf.where(tf.math.is_finite(value), value, tf.cast(1 / fan_in, each.dtype)))

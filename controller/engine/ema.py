@@ -5,12 +5,10 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import keras
 import tensorflow as tf
-import tf_keras
 
 from controller.checkpoints.tensors import TensorReader
-from controller.compat import graphs, tf_private
+from controller.compat import graphs, keras_compat, tf_private
 from controller.compat.variables import handles_of
 from controller.engine.parts import ModelParts
 from controller.engine.task_step import TaskStep
@@ -19,7 +17,6 @@ _log = logging.getLogger("epicycle")
 
 PREFIX = "ema/"
 _COUNT = f"{PREFIX}count"
-_BATCH_NORMS = (keras.layers.BatchNormalization, tf_keras.layers.BatchNormalization)
 
 
 def of_step(step: TaskStep, parts: ModelParts) -> "MovingAverages | None":
@@ -27,7 +24,7 @@ def of_step(step: TaskStep, parts: ModelParts) -> "MovingAverages | None":
         return None
     written = handles_of(tf_private.variables_used_by(step.function, written=True))
     layers = [each for each in parts.layers.values() if each.built]
-    norms = (each for each in layers if isinstance(each, _BATCH_NORMS))
+    norms = (each for each in layers if isinstance(each, keras_compat.BATCH_NORMS))
     wanted = handles_of(weight for each in norms for weight in each.non_trainable_weights)
     weights = {
         key: each

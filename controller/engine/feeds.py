@@ -46,6 +46,7 @@ class Feed:
     gives_blocks = False  # Whether `compiled_loop` can be used.
     may_read_ahead = True  # Whether a batch is the same if it is read before the last step ends.
     reads_in_python = True
+    inexact: str | None = None  # What a restart would lose, if anything.
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size, self.wait = batch_size, InputWait()
@@ -243,7 +244,7 @@ class _DatasetFeed(Feed):
         self.gives_blocks = self.may_read_ahead = not self._position.reads_variables
         self.reads_in_python = self._position.calls_python
         self.sample = self._position.probe(lambda iterator: first_batch(iterator, "train"))
-        self.iterator = self._position.iterator
+        self.iterator, self.inexact = self._position.iterator, self._position.inexact
         with tf.device("cpu:0"):  # A pipeline cannot go back to a batch that a step failed on.
             self._last = [
                 leaf
@@ -307,6 +308,7 @@ class _PyDatasetFeed(Feed):
         super().__init__(context.batch_size)
         self.spec, self.sample = self._reader.spec, self._reader.sample
         if not self._reader.repeats_itself():
+            self.inexact = "its PyDataset gives another batch each time that one is read"
             _log.warning(
                 "The training PyDataset gives another batch each time that one index is read, so "
                 "after a restart the weights will differ from an unbroken run's. %s",

@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from controller.cluster.workers import Line, Workers
+from controller.engine import recent_losses
 from controller.engine.blocks import Blocks
 from controller.engine.feeds import Feed
 from controller.engine.task_step import TaskStep
@@ -18,6 +20,7 @@ class Taken(NamedTuple):
     first: int  # The step before.
     last: int  # The step after, or that of a loss which was not finite.
     loss: float  # The last.
+    losses: np.ndarray  # Each one's.
     rates: dict[str, float]
 
 
@@ -39,7 +42,7 @@ class GraphLoop:
     ) -> None:
         self._update, self._step, self._feed, self._workers = update, step, feed, workers
         self._is_halted, self._blocks = is_halted, Blocks(is_halted) if in_blocks else None
-        self._last_loss = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+        self._losses = recent_losses.RecentLosses(step.count)
         self._rate_names: list[str] = []
         loop, length = tf.function(self._trace, autograph=False), tf.TensorSpec([], tf.int64)
         self._traced = loop.get_concrete_function(feed.iterator, length)
@@ -50,9 +53,10 @@ class GraphLoop:
         loop = functools.partial(self._traced, feed.iterator, tf.constant(num_steps, tf.int64))
         # A worker's peers would be left in the middle of a step.
         can_be_left = self._workers.count == 1 and feed.can_hang
-        first, last, loss, rates = feed.wait.run_loop(loop) if can_be_left else loop()
+        first, last, ring, rates = feed.wait.run_loop(loop) if can_be_left else loop()
         named = dict(zip(self._rate_names, rates.numpy().tolist(), strict=True))
-        return Taken(int(first), int(last), float(loss), named)
+        losses = recent_losses.between(ring, first := int(first), last := int(last))
+        return Taken(first, last, float(losses[-1]) if last > first else 0.0, losses, named)
 
     def _trace(self, iterator: Any, num_steps: tf.Tensor) -> list[tf.Tensor]:
         first = self._step.count.read_value()
@@ -61,16 +65,16 @@ class GraphLoop:
             self._feed.compiled_loop(*span, self._take_step, self._blocks)
         else:
             self._feed.loop(*span, self._take_step)
-        loss = self._last_loss.read_value()
+        ring = self._losses.read()
         # Eagerly, a schedule would take longer than a short loop does.
         self._rate_names = list(rates := self._step.rates_and_scales())
-        return [first, self._step.count.read_value(), loss, tf.stack(list(rates.values()))]
+        return [first, self._step.count.read_value(), ring, tf.stack(list(rates.values()))]
 
     def _take_step(self, batch: Any) -> tf.Tensor:
         loss, is_halted = self._update(batch), tf.constant(False)
         if not self._blocks:
             loss, is_halted = self._agreed(loss)
-        self._last_loss.assign(loss)
+        self._losses.note(loss)
         return tf.math.is_finite(loss) & ~is_halted
 
     def _agreed(self, loss: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

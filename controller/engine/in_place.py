@@ -6,7 +6,6 @@ from typing import Any
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart
-from controller.cluster.replicas import Replicas
 from controller.compat import keras_compat, keras_private
 from controller.engine.builder import Builder
 from controller.engine.loader import ModelLoader
@@ -50,8 +49,10 @@ class InPlaceLoader(ModelLoader):
 
 
 class FitTrainer(TaskTrainer):
-    def __init__(self, loader: ModelLoader, replicas: Replicas, jit_compile: Any, fit: Fit) -> None:
-        super().__init__(loader, replicas, jit_compile)
+    can_be_replayed = False
+
+    def __init__(self, fit: Fit, *others: Any) -> None:
+        super().__init__(*others)
         self.fit = fit
 
     def restore(self, checkpoint: Checkpoint, state: Any) -> None:

@@ -27,9 +27,10 @@ class KerasTally(Tally):
     Its totals are the steps, the examples, and the last value of each of `names`.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, sees_one_loss: bool = False) -> None:
         super().__init__([])
-        self._model, self._are_metrics = model, False
+        self._model, self._are_metrics, self._sees_one_loss = model, False, sees_one_loss
+        self._hidden: list[Any] = []
 
     def add(
         self, logs: Any, ratios: Sequence[Any], examples: Any, opens_step: Any = True, **_: Any
@@ -58,7 +59,11 @@ class KerasTally(Tally):
         if is_replicated:  # Keras 3 would add each replica's copy of the total to the others.
             return super().around(step, model, is_replicated=True)
         self.of_model = model_metrics.updated_by(step, model)
-        return step
+        # Keras's own step only adds to its running loss, so that may be hidden from it.
+        self._hidden = [
+            each for each in self.of_model if each.name == "loss" and self._sees_one_loss
+        ]
+        return model_metrics.seeing_one_batch(step, self._hidden)
 
     def why_unmergeable(self, step: Any, whole_variable: Any) -> str | None:
         if not self._are_metrics:
@@ -71,7 +76,8 @@ class KerasTally(Tally):
 
     def means(self) -> dict[str, float]:
         _, examples, *last = self._totals.numpy().tolist()
-        return dict(zip(self.names, last, strict=True)) if examples else {}
+        means = dict(zip(self.names, last, strict=True)) if examples else {}
+        return means | {each.name: float(each.result()) for each in self._hidden if examples}
 
     def results(self) -> dict[str, float]:
         return (
@@ -114,6 +120,10 @@ class KerasStep(TaskStep):
         self._first_batch = feed.sample
         super().__init__(task, model, feed.spec, *others)
 
+    @property
+    def gives_own_loss(self) -> bool:
+        return keras_compat.has_stock_train_step(self._model)
+
     def ema_decay(self) -> float | None:
         """An optimizer's `use_ema` is left to Keras."""
         return self._task.solver.ema_decay
@@ -125,7 +135,7 @@ class KerasStep(TaskStep):
         ), []
 
     def _make_tally(self) -> Tally:
-        return KerasTally(self._model)
+        return KerasTally(self._model, sees_one_loss=self.gives_own_loss)
 
     def _build_optimizers(self, parts: ModelParts) -> None:
         if self._rules != NO_RULES:

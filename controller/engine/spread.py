@@ -180,7 +180,7 @@ class Spread:
         own = {
             "examples": [self._batches.digest, self._batches.batch_size],
             "metrics": [tf.shape(each).numpy().tolist() for each in lanes.written],
-            "variables": digests.of_variables(lanes.read),
+            "variables": digests.Digest(lanes.read)(),
         }
         for number, theirs in enumerate(every := self._workers.exchange(own)):
             if "failure" in theirs:

@@ -31,7 +31,11 @@ class TrainingState:
     """
 
     def __init__(
-        self, step: TaskStep, parts: ModelParts, averages: ema.MovingAverages | None = None
+        self,
+        step: TaskStep,
+        parts: ModelParts,
+        averages: ema.MovingAverages | None = None,
+        of_guard: Mapping[str, tf.Variable] | None = None,
     ) -> None:
         namer = parts.namer
         self.parts, self.weights = parts, parts.variables
@@ -49,7 +53,8 @@ class TrainingState:
         self._norms = {f"averages/gradient_norm{k}": each.sums for k, each in step.norms.items()}
         self._ema = averages
         named = self._step | self.weights | self._averages | self._loss_scales | self._norms
-        named |= averages.variables if averages else {}
+        self._of_guard = dict(of_guard or {})
+        named |= (averages.variables if averages else {}) | self._of_guard
         handles = handles_of([*named.values(), *self.optimizers.by_position.values()])
         rest = {id(each): each for each in self.used if handles.isdisjoint(handles_of([each]))}
         keys = {min(handles_of([each])): key for key, each in parts.of_metrics().items()}
@@ -71,6 +76,16 @@ class TrainingState:
         frozen |= {k: tf_private.read_to_host(v) for k, v in self.saved.items() if k not in frozen}
         return functools.partial(_write_and_release, frozen | dict(extra))
 
+    def undone_by_a_bad_step(self, written: set[int]) -> list[tf.Variable]:
+        """Counts of steps and random seeds move on."""
+        of_ema = self._ema.variables if self._ema else {}
+        return [
+            each
+            for key, each in self.saved.items()
+            if key in of_ema or not written.isdisjoint(handles_of([each]))
+            if each.dtype.is_floating or key in self._averages or key in of_ema
+        ]
+
     def describe(self) -> dict[str, Any]:
         return {"averaged": self._tally.names, **self.optimizers.describe()}
 
@@ -80,6 +95,7 @@ class TrainingState:
         reader.load(self._step, remedy="")
         _load_if_all_fit(reader, self._loss_scales)  # The precision may have changed.
         _load_if_all_fit(reader, self._norms)
+        _load_if_all_fit(reader, self._of_guard)
         if self._ema:
             self._ema.restore(reader)
         same_averages = described["averaged"] == self._tally.names

@@ -103,6 +103,15 @@ class TaskStep:
         lasting = (each for each in used if id(each.handle) not in passing_handles)
         return list(map(self._replicas.whole_variable, lasting))
 
+    def optimizer_that_only_calls(self, function: Callable[[Any], None]) -> Any:
+        """For `train_step`. It applies nothing, and hands the gradients to `function`."""
+        return tf.nest.map_structure(lambda each: each.only_calling(function), self._optimizer)
+
+    @property
+    def gives_own_loss(self) -> bool:
+        """Whether the loss that `function` returns is that of its batch alone."""
+        return True
+
     def ema_decay(self) -> float | None:
         """The Solver's, or else that of an optimizer with `use_ema`."""
         optimizers = (part for each in self.optimizers for part in keras_compat.parts_of(each))
@@ -242,7 +251,7 @@ class TaskStep:
 
     def _weigh_pieces(self, batch: Any, turn: tf.Tensor) -> tf.Tensor:
         def weigh(piece: Any) -> tf.Tensor:
-            optimizer = tf.nest.map_structure(Updater.without_effect, self._optimizer)
+            optimizer = self.optimizer_that_only_calls(lambda grads_and_vars: None)
             _, ratios = self._call_task(piece, optimizer, None)
             return tf.stack([ratio.weight for ratio in ratios])
 

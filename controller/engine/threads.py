@@ -5,6 +5,8 @@ import os
 
 import tensorflow as tf
 
+from controller.compat import tf_private
+
 _log = logging.getLogger("epicycle")
 
 
@@ -25,3 +27,8 @@ def warn_if_not(began_with: int) -> None:
             count(),
             began_with,
         )
+
+
+def set_if_possible(wanted: int) -> None:
+    if wanted != count() and not tf_private.has_started():
+        tf.config.threading.set_intra_op_parallelism_threads(wanted)

@@ -1,9 +1,9 @@
 """The Orbit trainer for a Task."""
 
 import contextlib
+import functools
 import logging
 import math
-import time
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -14,42 +14,52 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.cluster import determinism
 from controller.cluster.replicas import Replicas
-from controller.compat import graphs, keras_compat
+from controller.compat import graphs, keras_compat, tf_private
+from controller.compat.variables import handles_of
 from controller.engine import (
-    bad_input,
     compilation,
-    divergence,
+    conditions,
+    digests,
     ema,
     format_1,
+    guard,
     read_errors,
+    recent_losses,
     threads,
     tpu,
 )
 from controller.engine.compilation import Mode
 from controller.engine.device_loop import DeviceLoop
+from controller.engine.examples import Examiner
+from controller.engine.faults import Faults
 from controller.engine.feeds import Feed
-from controller.engine.graph_loop import GraphLoop, Loop, Update
+from controller.engine.graph_loop import GraphLoop, Loop, Taken, Update
 from controller.engine.loader import ModelLoader
 from controller.engine.state import TrainingState
 from controller.engine.traced_constants import TracedConstants
 from controller.engine.xla_choice import XlaChoice
-from controller.errors import ConfigError, Diverged, RunError
+from controller.errors import ConfigError, RunError
+from controller.records.timeline import BadStep
 from controller.runners import finite
 from controller.runners.base import Snapshot, Tensors, Trainer
 from controller.support.abandoning import Abandoned
 
 _log = logging.getLogger("epicycle")
 
-_MAX_SECS_REPLAYED = 10
-
 
 class TaskTrainer(Trainer):
     """Traces everything when it is made, so that a broken step fails before anything is written."""
 
-    def __init__(self, loader: ModelLoader, replicas: Replicas, jit_compile: Any) -> None:
+    can_be_replayed = True
+    losses: list[float]
+    bad_steps: list[BadStep]
+
+    def __init__(
+        self, loader: ModelLoader, replicas: Replicas, jit_compile: Any, limits: guard.Limits
+    ) -> None:
         self.built_from, self.optimizer = loader.loaded, loader.step.optimizer
         self.loader, self._step = loader, loader.step
-        _warn_of_unsaved_state(self._step.function)
+        self.inexact = _warn_of_unsaved_state(self._step.function) or loader.batches.inexact
         self.model, self.step, self.summaries = loader.model, self._step.count, self._step.summaries
         self.feed: Feed = loader.batches
         self.tally, self.workers, self._replicas = self._step.tally, replicas.workers, replicas
@@ -59,7 +69,12 @@ class TaskTrainer(Trainer):
             determinism.warn_if_off()
         solver, parts = loader.task.solver, loader.parts()
         self._ema = ema.of_step(self._step, parts)
-        self.state = TrainingState(self._step, parts, self._ema)
+        self._guard = guard.for_step(self._step, limits, self.workers)
+        of_guard = self._guard.variables if self._guard else {}
+        self.state = TrainingState(self._step, parts, self._ema, of_guard)
+        self._written = handles_of(tf_private.variables_used_by(self._step.function, written=True))
+        trained = (v for v in self.state.weights.values() if self._written & handles_of([v]))
+        self._digest, self.examiner = digests.Digest(trained), Examiner(self._step)
         self.rate_multiplier = self._step.rate_multiplier
         self._epoch, self.unfreeze_at = loader.builder.epoch, solver.unfreeze_at
         self.constants = TracedConstants(parts)
@@ -67,10 +82,14 @@ class TaskTrainer(Trainer):
         self._probe.choose_inputs(self.feed.sample)
         with tf.device("cpu:0"):
             self._is_halted = tf.Variable(False, trainable=False)
-        self._rewinder = divergence.Rewinder(self.state.saved.values())
-        self._weights_check = finite.FiniteCheck(self.state.weights)
+        can_rewind = self.feed.can_seek and not self._guard
+        self._faults = Faults(
+            loader, self.state, self.examiner, can_rewind=can_rewind, can_blame=self.can_be_replayed
+        )
         self._state_check = finite.FiniteCheck(self.state.weights | self.state.optimizers.variables)
-        self._xla = XlaChoice(jit_compile, self._step, self.feed, replicas)
+        self._xla = XlaChoice(
+            jit_compile, self._step, self.feed, replicas, goes_past_nan=bool(limits)
+        )
         self._mode: Mode | None = None  # Until a checkpoint or `prepare` decides.
         self._loops: dict[bool, Loop] = {}  # By whether it is before `unfreeze_at`.
         self._rates: dict[str, float] = {}
@@ -107,6 +126,15 @@ class TaskTrainer(Trainer):
     def set_rate_multiplier(self, multiplier: float) -> None:
         self.rate_multiplier.set(multiplier)
 
+    def rates(self) -> tuple[float, list[float]]:
+        return self.rate_multiplier.value, self.rate_multiplier.own_rates()
+
+    def digest(self) -> str:
+        return self._digest()
+
+    def conditions(self) -> dict[str, Any]:
+        return conditions.describe(self._replicas, self._mode)
+
     def share_evaluation(self, splits: Sequence[str]) -> None:
         """Has any other workers get ready for these."""
 
@@ -122,6 +150,7 @@ class TaskTrainer(Trainer):
 
     def take_steps(self, num_steps: int) -> None:
         self.prepare()
+        self.losses, self.bad_steps = [], []
         frozen_steps = min(self._frozen_steps_left(), num_steps)
         if frozen_steps and not self._run(self._loop(is_frozen=True), frozen_steps):
             return
@@ -142,11 +171,17 @@ class TaskTrainer(Trainer):
         update = self.rate_multiplier.scaling_variables(update)
         if self._ema:
             update = self._ema.updating_after(update)
+        if self._guard:
+            undone = self.state.undone_by_a_bad_step(self._written)
+            watched = set(map(id, self._state_check.watched.values()))
+            update = self._guard.around(update, undone, [v for v in undone if id(v) in watched])
         if self._mode is Mode.STEP:
             update = compilation.compiled(update)
         parts = update, self._step, self.feed
         if self._replicas.kind == "GPU":
-            return DeviceLoop(*parts, self._replicas, self._is_halted)
+            return DeviceLoop(
+                *parts, self._replicas, self._is_halted, may_run_ahead=not self._guard
+            )
         return GraphLoop(*parts, self.workers, self._is_halted, in_blocks=self._mode is Mode.BLOCK)
 
     def _run(self, loop: Loop, num_steps: int) -> bool:
@@ -157,54 +192,45 @@ class TaskTrainer(Trainer):
             raise RunError("This trainer's input hung, and it cannot go on. Launch again.")
         if wait.is_hurried and not self._is_halted:  # That was for an earlier run.
             wait.relax()
-        can_replay = self.feed.can_seek and self._rewinder.is_affordable and self.workers.count == 1
-        if is_marked := can_replay and num_steps > 1:
-            self._rewinder.mark()
-        began = time.monotonic()
-        try:
-            first, last, loss = self._call(loop, num_steps)
-        except Abandoned:
-            self._rates = {name: float(x) for name, x in self._step.rates_and_scales().items()}
-            return False
-        if fault := self._fault(first, last, loss):
-            if self._mode is not Mode.OFF and not math.isfinite(loss):
-                self._explain_failure()  # XLA gives NaN for a label or an id that is out of range.
-            if is_marked and time.monotonic() - began < _MAX_SECS_REPLAYED and not self._is_halted:
-                fault = self._first_fault(loop, first, last) or fault
-            raise fault
-        if last - first < num_steps:  # The halt has been obeyed, and must not slow a later run.
-            self._is_halted.assign(False)
-        return last - first == num_steps
+        while num_steps:
+            count = min(num_steps, recent_losses.CAPACITY)
+            try:
+                taken = self._run_checked(loop, count)
+            except Abandoned:
+                self._rates = {name: float(x) for name, x in self._step.rates_and_scales().items()}
+                return False
+            num_steps -= len(taken.losses)
+            if math.isfinite(taken.loss) and len(taken.losses) < count:
+                self._is_halted.assign(False)  # It has been obeyed, and must not slow a later run.
+                return False
+        return True
 
-    def _call(self, loop: Loop, num_steps: int) -> tuple[int, int, float]:
-        """Returns the step before, the step after, and the last loss. Raises Abandoned."""
+    def _run_checked(self, loop: Loop, num_steps: int) -> Taken:
+        """Raises Abandoned."""
+        faults, call = self._faults, functools.partial(self._call, loop)
+        faults.before_loop(num_steps)
+        taken = call(num_steps)
+        self.losses += taken.losses.tolist()
+        if self._mode is not Mode.OFF and not math.isfinite(taken.loss):
+            faults.blame_input()  # XLA gives NaN for a label or an id that is out of range.
+        if self._guard and not math.isfinite(taken.loss):
+            self.bad_steps.append(faults.get_past(self._guard, taken.last))
+        else:
+            faults.require_finite(taken, None if self._is_halted else call)
+        return taken
+
+    def _call(self, loop: Loop, num_steps: int) -> Taken:
+        """Raises Abandoned."""
         try:
             with read_errors.explained("train"):
-                first, last, loss, self._rates = loop(num_steps)
+                taken = loop(num_steps)
         except tf.errors.OpError:
-            self._explain_failure()
+            self._faults.blame_input()
             if self._mode is Mode.BLOCK:
                 self.feed.name_unreadable(int(self.step))
             raise
-        return first, last, loss
-
-    def _fault(self, first: int, last: int, loss: float) -> Diverged | None:
-        if not math.isfinite(loss):
-            return finite.diverged("the loss", f"at step {last}")
-        weight = self._weights_check.first_non_finite()
-        return finite.diverged(weight, finite.during(first, last)) if weight else None
-
-    def _first_fault(self, loop: Loop, first: int, last: int) -> Diverged | None:
-        faults = []
-
-        def train(num_steps: int) -> bool:
-            self.feed.seek(int(self.step))
-            faults.append(self._fault(*self._call(loop, num_steps)))
-            return faults[-1] is None
-
-        self.summaries.close()
-        is_found = divergence.replay_to_first_bad_step(self._rewinder, first, last, train)
-        return faults[-1] if is_found else None
+        self._rates = taken.rates
+        return taken
 
     def input_wait_secs(self) -> float:
         return float(self.feed.wait.secs)
@@ -258,11 +284,6 @@ class TaskTrainer(Trainer):
         self._data.check_for_training()
         return reader
 
-    def _explain_failure(self) -> None:
-        for suspect in self.feed.suspects(int(self.step)):
-            if self.workers.count == 1:  # A worker cannot take a step by itself.
-                bad_input.explain(self._step.function, suspect, self.model, self.feed.sample)
-
 
 def require_task_state(checkpoint: Checkpoint) -> Any:
     state = checkpoint.read_state().get("trainer")
@@ -271,7 +292,8 @@ def require_task_state(checkpoint: Checkpoint) -> Any:
     return state
 
 
-def _warn_of_unsaved_state(update: Any) -> None:
+def _warn_of_unsaved_state(update: Any) -> str | None:
+    """Returns what a restart would lose, if anything."""
     ops = graphs.ops_in(update)
     if "LookupTableInsertV2" in ops:
         _log.warning(
@@ -285,3 +307,5 @@ def _warn_of_unsaved_state(update: Any) -> None:
             "a tf.random.Generator or a keras.random.SeedGenerator kept on the model or the Task.",
             ", ".join(found),
         )
+    lost = [*found, *ops & {"LookupTableInsertV2"}]
+    return f"its step has state that cannot be saved ({', '.join(lost)})" if lost else None

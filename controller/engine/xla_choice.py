@@ -22,7 +22,11 @@ _log = logging.getLogger("epicycle")
 
 
 class XlaChoice:
-    def __init__(self, setting: Any, step: TaskStep, feed: Feed, replicas: Replicas) -> None:
+    def __init__(
+        self, setting: Any, step: TaskStep, feed: Feed, replicas: Replicas, *, goes_past_nan: bool
+    ) -> None:
+        # A block that ends early drops the batches that were read for it.
+        self._gives_blocks = feed.gives_blocks and (feed.can_seek or not goes_past_nan)
         self._setting, self._step, self._feed, self._replicas = setting, step, feed, replicas
         self._mode, self._spec = Mode.OFF, feed.spec
         if replicas.kind == "GPU":
@@ -80,7 +84,7 @@ class XlaChoice:
         if is_replicated:
             return Mode.GRADIENTS, "across replicas it is chosen unasked only on GPUs"
         unsuited = compilation.why_unsuited(function, feed.spec, feed.batch_size)
-        return Mode.BLOCK if feed.gives_blocks and not unsuited else Mode.STEP, unsuited
+        return Mode.BLOCK if self._gives_blocks and not unsuited else Mode.STEP, unsuited
 
     def _why_not_whole(self) -> str | None:
         if graphs.has_recurrence(self._step.function):

@@ -93,7 +93,9 @@ class FitExperiment(Experiment):
     def build_trainer(self, model_dir: str) -> FitTrainer:
         loader = self.load()
         with loader.building():
-            self.trainer = FitTrainer(loader, self.replicas, self._jit_compile, self.fit)
+            self.trainer = FitTrainer(
+                self.fit, loader, self.replicas, self._jit_compile, self._limits
+            )
         reuse.note_trained_in_place(self.trainer)
         return self.trainer
 

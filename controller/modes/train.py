@@ -7,23 +7,32 @@ import math
 import os
 import time
 
-from controller.checkpoints import manifest
+from controller.checkpoints import manifest, store
 from controller.cluster.heartbeat import ending_together
 from controller.config import origins
 from controller.display import progress, summary
 from controller.engine import roles
+from controller.engine.trainer import require_task_state
 from controller.errors import ConfigError
 from controller.experiment import Experiment
-from controller.records import status, stored_config
+from controller.records import selection, status, stored_config
 from controller.records.config import Config
+from controller.records.fork import Fork
 from controller.runners import watchdog
+from controller.support import locks
 from controller.support.interruption import Interruption
 
 _log = logging.getLogger("epicycle")
 
 
 def train(
-    experiment: Experiment, directory: str, *, evaluate: bool, is_default_dir: bool, began: float
+    experiment: Experiment,
+    directory: str,
+    *,
+    evaluate: bool,
+    is_default_dir: bool,
+    began: float,
+    fork: Fork | None = None,
 ) -> int:
     """Returns the exit code. With several workers, it ends the process instead."""
     origin, replicas = origins.of(experiment), experiment.replicas
@@ -31,6 +40,9 @@ def train(
     deadline = began + (experiment.max_run_secs or math.inf)
     limits = watchdog.Limits(lambda: time.monotonic() >= deadline, experiment.stall_secs)
     with ending_together(heartbeat), origin.applied():
+        if fork and replicas.workers.is_chief:
+            _make_fork(fork, directory)
+        replicas.workers.exchange(None)  # The others wait for its files.
         with watchdog.watching(limits, Interruption(halt=lambda: None)):
             trainer = experiment.build_trainer(directory)
         if heartbeat and not replicas.workers.is_chief:
@@ -49,12 +61,24 @@ def train(
                 experiment.train_steps,
                 startup_secs=time.monotonic() - began,
                 config=config,
-                display=functools.partial(progress.showing, trainer, directory, per_epoch),
+                display=functools.partial(progress.showing_training, trainer, directory, per_epoch),
             )
         _log.info("%s", summary.render(status.gather(directory), result.metrics))
     if heartbeat:
         heartbeat.end(result.exit_code)
     return result.exit_code
+
+
+def _make_fork(fork: Fork, directory: str) -> None:
+    checkpoint = selection.select(fork.parent, str(fork.step), None)
+    require_task_state(checkpoint)
+    with locks.training_lock(directory):
+        record = fork.write(directory, checkpoint)
+        state = checkpoint.read_state()
+        store.copy(checkpoint, directory, state | {"run": record.copy_for_checkpoint()})
+    _log.info("Forked from %s.", checkpoint.prefix)
+    if checkpoint.directory != fork.parent:
+        _log.info("A replay holds no state of hooks, so any that keep some start afresh.")
 
 
 def _refuse_another_experiment(config: Config, directory: str) -> None:

@@ -90,6 +90,14 @@ class Config:
         users = [name for name, value in self.bindings.items() if reference.search(value)]
         return all(self.keeps_the_experiment(name) for name in users if name != setting)
 
+    def for_weights(self) -> dict[str, Any]:
+        """The values, without those that cannot shape a weight. A schedule may use the length."""
+        return {
+            name: value
+            for name, value in self.values().items()
+            if name.endswith("train_steps") or not _SAME_EXPERIMENT.fullmatch(name)
+        }
+
     def changes_from(self, old: "Config") -> list[Change]:
         """A default that only one side lists is no change: that side merely used more code."""
         before, after = {**old.defaults, **old.bindings}, {**self.defaults, **self.bindings}
@@ -134,6 +142,11 @@ def write_text(directory: str, text: str) -> None:
         places = (os.path.join(directory, "configs", f"{n}.gin") for n in itertools.count(1))
         files.replace(next(place for place in places if not files.exists(place)), files.read(path))
     files.replace(path, text.encode())
+
+
+def earlier_texts(directory: str) -> list[str]:
+    places = (os.path.join(directory, "configs", f"{n}.gin") for n in itertools.count(1))
+    return [decode_text(files.read(each)) for each in itertools.takewhile(files.exists, places)]
 
 
 def config_path(directory: str) -> str:

@@ -14,6 +14,7 @@ from controller.records import best, claim, config, events, journal, split_log, 
 from controller.records.metrics import TRAIN_SPLIT, Row
 from controller.records.scores import Scores
 from controller.records.stop import Stop
+from controller.records.timeline import Start, TimelineLog
 from controller.records.timesheet import Timesheet
 from controller.support import files
 
@@ -35,10 +36,12 @@ class RunDirectory:
         record: journal.Journal,
         logs: Mapping[str, split_log.SplitLog],
         timesheet: Timesheet,
+        timeline: TimelineLog,
         config_text: str | None,
     ) -> None:
         assert record.retention is not None
         self.path, self.logs, self.timesheet = store.directory, logs, timesheet
+        self.timeline = timeline
         self.scores = Scores(self.path, record, record.objective)
         self._store, self._journal, self._retention = store, record, record.retention
         self._launch, self._config_text = record.launches[-1], config_text
@@ -49,6 +52,7 @@ class RunDirectory:
     ) -> Checkpoint:
         record = self._journal
         try:
+            self.timeline.sync()
             for log in self.logs.values():
                 log.sync()  # A restart from this checkpoint will not write these rows again.
             if self._config_text not in (None, record.config):
@@ -128,6 +132,7 @@ def opened(
     writers: Mapping[str, Any],
     read_step: Callable[[], int],
     launched_with: config.Config | None,
+    start: Start | None = None,
 ) -> Iterator[RunDirectory]:
     """Clears away all that came after the newest checkpoint. `record` lists this launch."""
     path, last = store.directory, max(store.checkpoints, default=-1)
@@ -150,6 +155,7 @@ def opened(
     ):
         logs = train_log | eval_logs
         _note_last_rows(record, logs)
+        timeline = TimelineLog(path, earlier, start)
         text = launched_with and stored_config.at_launch(path, record, launched_with)
         if launched_with:  # These go first, since an evaluator starts once it sees a config.
             record.import_folders = [_portable(each, path) for each in launched_with.import_folders]
@@ -157,7 +163,7 @@ def opened(
             if text:
                 _store_config(path, record, text, timesheet)
             own = launched_with.text() if launched_with else None
-            yield RunDirectory(store, record, logs, timesheet, own)
+            yield RunDirectory(store, record, logs, timesheet, timeline, own)
 
 
 def _list_best(store: CheckpointStore, record: journal.Journal) -> None:

@@ -45,6 +45,7 @@ class Journal:
       last_rows: The step of each split's last row, likewise. None in format 1.
       stall: While the run makes no progress, what the log has said of that.
       late_multipliers: By a checkpoint's step, a rate multiplier that was set just after its save.
+      parent: The `model_dir` and `step` that it was forked from.
     """
 
     format: int = manifest.FORMAT_VERSION  # An older one stays until the run saves again.
@@ -64,6 +65,7 @@ class Journal:
     stall: str | None = None
     test_splits: list[str] = dataclasses.field(default_factory=list)
     late_multipliers: dict[str, float] = dataclasses.field(default_factory=dict)
+    parent: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, directory: str) -> "Journal":

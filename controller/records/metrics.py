@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Mapping
 
+from controller.policy.spikes import Spike
 from controller.support import files
 
 TRAIN_SPLIT = "train"
@@ -20,10 +21,12 @@ class Row:
     # Set by a separate evaluator: the launch that saved the checkpoint which it scored.
     launch: int | None = None
     data: str | None = None  # Of an evaluation: equal for scores on the same examples.
+    digest: str | None = None  # Of training: a checksum of the weights.
+    spike: Spike | None = None  # The step since the last row whose loss rose most.
 
     def line(self) -> bytes:
         content = {"step": self.step, "time": self.time, "metrics": strict(self.metrics)}
-        optional = {"launch": self.launch, "data": self.data}
+        optional = {name: getattr(self, name) for name in ("launch", "data", "digest", "spike")}
         content |= {name: value for name, value in optional.items() if value is not None}
         return json.dumps(content, allow_nan=False).encode() + b"\n"
 
@@ -55,7 +58,8 @@ def parse(line: bytes | str) -> Row | None:
             name: math.nan if value is None else float(value)
             for name, value in content["metrics"].items()
         }
-        optional = content.get("launch"), content.get("data")
+        optional = [content.get(name) for name in ("launch", "data", "digest")]
+        optional.append(Spike(*content["spike"]) if "spike" in content else None)
         return Row(int(content["step"]), metrics, content["time"], *optional)
     except (ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -7,6 +7,7 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.errors import ConfigError, DamagedCheckpoint
 from controller.policy.objective import Objective
+from controller.records import replays
 from controller.records.journal import Journal
 from controller.records.scores import Scores
 from controller.support import files
@@ -18,6 +19,8 @@ _log = logging.getLogger("epicycle")
 def select(directory: str, wanted: str | None, objective: Objective | None) -> Checkpoint:
     """Returns a verified checkpoint. None wants the best if any has a score, else the latest."""
     steps = manifest.committed_steps(directory)
+    if wanted not in (None, "best", "latest"):
+        return _of_step(directory, int(str(wanted)))
     if not steps:
         raise ConfigError(f"{directory} has no checkpoint.")
     if wanted in (None, "best"):
@@ -40,15 +43,21 @@ def select(directory: str, wanted: str | None, objective: Objective | None) -> C
                 "--mode=continuous_eval first, or pass --checkpoint=latest."
             )
         _log.info("No checkpoint in %s has a score, so the latest is used.", directory)
-    if wanted in (None, "latest"):
-        store = CheckpointStore(directory)
-        if newest := store.newest_whole():
-            store.warn_of_damage()
-            return newest
-    if int(str(wanted)) not in steps:
-        shown = ", ".join(map(str, steps[-20:]))
-        raise ConfigError(f"{directory} has no checkpoint at step {wanted}. It has {shown}.")
-    return _verified(directory, int(str(wanted)))
+    store = CheckpointStore(directory)
+    if not (newest := store.newest_whole()):
+        raise ConfigError(f"{directory} has no checkpoint.")
+    store.warn_of_damage()
+    return newest
+
+
+def _of_step(directory: str, step: int) -> Checkpoint:
+    replays.require_step(directory, step)
+    if step in manifest.committed_steps(directory):
+        return _verified(directory, step)
+    checkpoint = _verified(replays.folder(directory, step), step)
+    if not replays.is_proven(checkpoint):
+        _log.warning("%s is a replay that is not proven exact.", checkpoint.prefix)
+    return checkpoint
 
 
 def select_all(directory: str, wanted: str | None, objective: Objective | None) -> list[Checkpoint]:
@@ -95,7 +104,7 @@ def best_or_latest(directory: str, objective: Objective | None) -> Checkpoint:
 def at_path(directory: str, step: str | None) -> Checkpoint:
     """In another run, by that run's own measure of best."""
     directory = files.checkpoint_directory(directory)
-    return select(directory, step, Journal.read(directory).objective)
+    return select(directory, step, None if step else Journal.read(directory).objective)
 
 
 def _verified(directory: str, step: int) -> Checkpoint:

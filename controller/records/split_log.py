@@ -25,6 +25,7 @@ class SplitLog:
         of_events = events.rows_in(folder)
         rows = cut_back(folder, keep, events_up_to, of_events)
         self.last_row = rows[-1] if rows else None
+        self.earlier_losses = [row.metrics["loss"] for row in rows if "loss" in row.metrics]
         # TensorBoard needs them in order, so if one is missing all are written again.
         lost = rows if any(row.step not in of_events for row in rows) else []
         if lost:

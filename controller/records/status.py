@@ -8,7 +8,7 @@ from typing import Any
 
 from controller.checkpoints import manifest
 from controller.errors import ConfigError
-from controller.records import claim, curves, journal
+from controller.records import claim, curves, journal, replays, timeline
 from controller.records.journal import Journal, Launch
 from controller.records.metrics import TRAIN_SPLIT, strict
 from controller.records.scores import Scores
@@ -45,6 +45,9 @@ def gather(directory: str) -> dict[str, Any]:
         "best_step": next(iter(ranked), None),
         "latest_step": latest,
         "checkpoints": checkpoints,
+        "replays": list(replays.standing(directory, record)),
+        "parent": record.parent,
+        "bad_steps": [vars(each) for each in timeline.bad_steps(directory)],
         "test_scores": _test_scores(directory, record, ranked[0] if ranked else latest),
         "curves": {
             name: [[step, value] for step, value in curve.items() if math.isfinite(value)]

@@ -13,9 +13,13 @@ _log = logging.getLogger("epicycle")
 
 def read(directory: str) -> Config | None:
     """None also if it is cut short, and cannot be rebuilt."""
+    return None if (whole := whole_text(directory)) is None else Config.parse(whole)
+
+
+def whole_text(directory: str) -> str | None:
     record = Journal.read(directory)
     text = _text(directory, record)
-    return None if text is None or _looks_cut_short(text, record) else Config.parse(text)
+    return None if text is None or _looks_cut_short(text, record) else text
 
 
 def require_text(directory: str) -> str:

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ import tensorflow as tf
 from controller.checkpoints.manifest import Checkpoint
 from controller.errors import ConfigError
 from controller.policy.durations import UnknownEpoch
+from controller.records.timeline import BadStep
 from controller.runners.summaries import SummaryGate
 
 MAX_CELLS = 128 * 128  # Each is a curve.
@@ -34,6 +35,8 @@ class Trainer(orbit.AbstractTrainer):
     Attributes:
       step: Safe to read from any thread, also during a loop.
       built_from: A checkpoint that was verified already, when its model was loaded.
+      losses, bad_steps: Of the last call of `train`: each step's, and the steps that it took back.
+      inexact: What a restart would lose, if anything.
     """
 
     step: tf.Variable
@@ -42,6 +45,10 @@ class Trainer(orbit.AbstractTrainer):
     optimizer: Any = None
     built_from: Checkpoint | None = None
     unfreeze_at: int | None = None
+    losses: Sequence[float] = ()
+    bad_steps: Sequence[BadStep] = ()
+    inexact: str | None = None
+    can_be_replayed = False
 
     @abc.abstractmethod
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
@@ -67,6 +74,18 @@ class Trainer(orbit.AbstractTrainer):
 
     def set_rate_multiplier(self, multiplier: float) -> None:
         refuse_multiplier(multiplier)
+
+    def rates(self) -> tuple[float, list[float]]:
+        """The multiplier, and those of the optimizers' rates that a hook could assign to."""
+        return 1.0, []
+
+    def digest(self) -> str | None:
+        """A checksum of the weights."""
+        return None
+
+    def conditions(self) -> dict[str, Any]:
+        """What its last bits depend on. A trainer that names nothing keeps no timeline."""
+        return {}
 
     def as_scored(self) -> contextlib.AbstractContextManager[None]:
         """Within it the model has the weights that evaluation uses."""

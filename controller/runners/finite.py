@@ -15,15 +15,15 @@ class FiniteCheck:
     """Watches the float variables that start out finite: a mask of -inf is meant to be so."""
 
     def __init__(self, variables: Mapping[str, tf.Variable]) -> None:
-        self._watched = {
+        self.watched = {
             name: variable
             for name, variable in variables.items()
             if variable.dtype.is_floating and _is_finite(variable.read_value())
         }
-        self._read = tf_private.reader_of(self._watched.values())
+        self._read = tf_private.reader_of(self.watched.values())
 
     def first_non_finite(self) -> str | None:
-        values = zip(self._watched, self._read(), strict=True)
+        values = zip(self.watched, self._read(), strict=True)
         return next((name for name, value in values if not _is_finite(value)), None)
 
     def require(self, when: str) -> None:

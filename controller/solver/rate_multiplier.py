@@ -25,6 +25,14 @@ class RateMultiplier:
             self.value = value
             self.variable.assign(value)
 
+    def own_rates(self) -> list[float]:
+        """Those that are variables, without the multiplier."""
+        return [float(each.numpy()) for each in self._rate_variables()]
+
+    def set_own_rates(self, rates: Iterable[float]) -> None:
+        for variable, rate in zip(self._rate_variables(), rates, strict=False):
+            variable.assign(rate)
+
     @contextlib.contextmanager
     def scaling_schedules(self) -> Iterator[None]:
         """Around the tracing of a step."""
@@ -40,8 +48,7 @@ class RateMultiplier:
 
     def scaling_variables(self, step: Callable[[Any], tf.Tensor]) -> Callable[[Any], tf.Tensor]:
         """For the rates that are variables, some of which only a traced `step` has made."""
-        rates = (tf_variable(keras_private.configured_learning_rate(o)) for o in self._optimizers)
-        variables = {id(rate): rate for rate in rates if isinstance(rate, tf.Variable)}.values()
+        variables = self._rate_variables()
 
         def scaled_step(batch: Any) -> tf.Tensor:
             before = [each.read_value() for each in variables]
@@ -53,6 +60,10 @@ class RateMultiplier:
             return loss
 
         return scaled_step if variables else step
+
+    def _rate_variables(self) -> list[tf.Variable]:
+        rates = (tf_variable(keras_private.configured_learning_rate(o)) for o in self._optimizers)
+        return list({id(rate): rate for rate in rates if isinstance(rate, tf.Variable)}.values())
 
     def _scaled(self, rate_at: Callable[..., Any], *step: Any) -> tf.Tensor:
         rate = tf.convert_to_tensor(rate_at(*step))

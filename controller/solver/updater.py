@@ -128,10 +128,14 @@ class Updater:
         """From the next trace on it drops their gradients, which then are never computed."""
         self._traced.frozen = set(map(id, variables))
 
-    def without_effect(self) -> "Updater":
-        """A view that drops the gradients, so that TensorFlow never computes them."""
+    def only_calling(self, function: Callable[[Any], None]) -> "Updater":
+        """A view that hands its gradients to `function`, and scales no loss.
+
+        TensorFlow never computes those that it drops.
+        """
         view = copy.copy(self)
-        vars(view)["apply_gradients"] = lambda grads_and_vars: None
+        view.loss_scale = None
+        vars(view)["apply_gradients"] = function
         return view
 
     def apply_accumulated(self) -> None:

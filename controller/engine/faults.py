@@ -1,0 +1,112 @@
+"""Notices a loop that went wrong, and finds the step and the examples to name."""
+
+import math
+import time
+from collections.abc import Callable
+
+from controller.compat import keras_compat
+from controller.engine import bad_input, divergence
+from controller.engine.examples import Examiner, Example
+from controller.engine.graph_loop import Loop, Taken
+from controller.engine.guard import Guard
+from controller.engine.loader import ModelLoader
+from controller.engine.state import TrainingState
+from controller.errors import Diverged
+from controller.records.timeline import BadStep
+from controller.runners import finite
+from controller.support.messages import some
+
+_MAX_SECS_TAKEN_AGAIN = 10
+
+
+class Faults:
+    def __init__(
+        self,
+        loader: ModelLoader,
+        state: TrainingState,
+        examiner: Examiner,
+        *,
+        can_rewind: bool,
+        can_blame: bool,
+    ) -> None:
+        self._step, self._feed, self._model = loader.step, loader.batches, loader.model
+        self._state, self._examiner, self._can_blame = state, examiner, can_blame
+        # A worker cannot take a step by itself, and has only a part of the batch.
+        self._is_alone = loader.builder.replicas.workers.count == 1
+        self._weights = finite.FiniteCheck(state.weights)
+        self._rewinder = divergence.Rewinder(state.saved.values())
+        self._can_rewind = can_rewind and self._is_alone and self._rewinder.is_affordable
+        self._marked_at = -math.inf
+
+    def before_loop(self, num_steps: int) -> None:
+        self._marked_at = -math.inf
+        if self._can_rewind and num_steps > 1:
+            self._rewinder.mark()
+            self._marked_at = time.monotonic()
+
+    def require_finite(self, taken: Taken, loop: Loop | None) -> None:
+        """With a `loop`, it may take the steps again to find the first that was not."""
+        if not (fault := self._fault(taken)):
+            return
+        is_quick = time.monotonic() - self._marked_at < _MAX_SECS_TAKEN_AGAIN
+        if loop and is_quick and (first := self._bisect(loop, taken)):
+            raise self._explained(first, int(self._step.count), self._rewinder.rewind)
+        is_one_step = not math.isfinite(taken.loss) or len(taken.losses) == 1
+        raise self._explained(
+            fault,
+            taken.last if is_one_step else None,
+            lambda: divergence.replace_non_finite(self._weights.watched),
+        )
+
+    def get_past(self, guard: Guard, step: int) -> BadStep:
+        """One that `guard` has taken back. Raises if it is one too many."""
+        bad = BadStep(step, guard.describe_fault(), self._names(step, lambda each: each.stands_out))
+        if guard.count_bad_step() > (allowed := guard.limits.max_bad_steps):
+            raise Diverged(
+                f"Training diverged at step {step}: {bad.describe()} That is one bad step more "
+                f"than Experiment.max_bad_steps = {allowed} allows."
+            )
+        self._feed.seek(step)
+        return bad
+
+    def blame_input(self) -> None:
+        """Raises if the step fails on an example, or one cannot be read."""
+        for suspect in self._feed.suspects(int(self._step.count)):
+            if self._is_alone:
+                bad_input.explain(self._step.function, suspect, self._model, self._feed.sample)
+
+    def _fault(self, taken: Taken) -> Diverged | None:
+        if not math.isfinite(taken.loss):
+            return finite.diverged("the loss", f"at step {taken.last}")
+        weight = self._weights.first_non_finite()
+        return finite.diverged(weight, finite.during(taken.first, taken.last)) if weight else None
+
+    def _bisect(self, loop: Loop, taken: Taken) -> Diverged | None:
+        """Leaves the rewinder's mark just before the first fault."""
+        faults = []
+
+        def train(num_steps: int) -> bool:
+            self._feed.seek(int(self._step.count))
+            faults.append(self._fault(loop(num_steps)))
+            return faults[-1] is None
+
+        self._step.summaries.close()
+        span = taken.first, taken.last
+        is_found = divergence.replay_to_first_bad_step(self._rewinder, *span, train)
+        return faults[-1] if is_found else None
+
+    def _explained(self, fault: Diverged, step: int | None, mend: Callable[[], None]) -> Diverged:
+        """`mend` gives the model finite weights, on which to try the examples of `step`."""
+        lines, names = [fault.message], []
+        if step:
+            with keras_compat.variables_restored(self._state.saved.values()):
+                mend()
+                names = self._names(step, lambda each: not each.is_finite)
+        lines += [f"The loss or gradient is not finite for {some(names, 'example')}."] * bool(names)
+        advice = "--mode=blame looks into it, and " * self._can_blame
+        return Diverged("\n".join([*lines, f"{advice}Experiment.max_bad_steps can get past it."]))
+
+    def _names(self, step: int, wanted: Callable[[Example], bool]) -> list[str]:
+        if not self._is_alone:
+            return []
+        return self._examiner.names(next(self._feed.suspects(step)), wanted)

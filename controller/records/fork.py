@@ -1,0 +1,96 @@
+"""Starts a run directory from a step of another. It reads the parent, and never writes there."""
+
+import dataclasses
+import logging
+import os
+
+from controller.checkpoints import manifest
+from controller.checkpoints.manifest import Checkpoint
+from controller.errors import ConfigError
+from controller.records import config, curves, replays, status
+from controller.records.journal import Journal
+from controller.records.metrics import TRAIN_SPLIT, metrics_path
+from controller.records.timeline import Timeline
+from controller.support import files
+
+_log = logging.getLogger("epicycle")
+
+
+@dataclasses.dataclass(frozen=True)
+class Fork:
+    """`config` is the text with which the parent went on from `step`, if that is known."""
+
+    parent: str
+    step: int
+    config: str | None
+
+    def write(self, directory: str, checkpoint: Checkpoint) -> Journal:
+        """All but the checkpoint, which commits the fork."""
+        record = Journal.read(self.parent)
+        timeline, last_rows = Timeline.read(self.parent, record), {}
+        for split in (TRAIN_SPLIT, *record.eval_splits):
+            rows = [
+                row
+                for row in curves.read(self.parent, split, record)
+                if row.step <= self.step
+                if split == TRAIN_SPLIT or record.still_stands(row.step, row.launch)
+            ]
+            files.make_directory(os.path.join(directory, split))
+            files.replace(metrics_path(directory, split), b"".join(row.line() for row in rows))
+            last_rows[split] = rows[-1].step if rows else -1
+        timeline.up_to(self.step).write(directory)
+        if self.config:
+            files.replace(config.config_path(directory), self.config.encode())
+        rates = timeline.rates_at(self.step)
+        late = {str(self.step): rates.of_hooks} if rates else {}
+        own = Journal(
+            format=checkpoint.format,
+            has_committed=True,
+            eval_splits=record.eval_splits,
+            import_folders=[os.path.join(self.parent, each) for each in record.import_folders],
+            objective=record.objective,
+            retention=record.retention,
+            config=self.config,
+            last_rows=last_rows,
+            late_multipliers=late | {k: v for k, v in record.late_multipliers.items() if k in late},
+            parent={"model_dir": self.parent, "step": self.step},
+        )
+        own.write(directory)
+        return own
+
+
+def plan(parent: str, wanted: str | None, directory: str) -> Fork | None:
+    """None if `directory` holds that fork already. It does not start TensorFlow."""
+    if directory == parent:
+        raise ConfigError("A fork needs a --model_dir of its own.")
+    own = Journal.read(directory)
+    if own.launches or manifest.committed_steps(directory):
+        step = (own.parent or {}).get("step")
+        is_same_step = wanted in (None, "best", "latest") or int(str(wanted)) == step
+        if own.parent and own.parent["model_dir"] == parent and is_same_step:
+            return None
+        raise ConfigError(
+            f"{directory} holds another run. Give the fork a new --model_dir, or leave out "
+            "--fork_from to go on with that run."
+        )
+    step, record = _step_of(parent, wanted), Journal.read(parent)
+    timeline = Timeline.read(parent, record)
+    text = timeline.start_before(step).config if timeline.starts else None
+    if text and (last := timeline.starts[-1].config):
+        then, now = (config.Config.parse(each).for_weights() for each in (text, last))
+        if then != now:
+            _log.info("The parent's settings changed later. These are those of step %d.", step)
+    return Fork(parent, step, text)
+
+
+def _step_of(parent: str, wanted: str | None) -> int:
+    if not (Journal.read(parent).launches or manifest.committed_steps(parent)):
+        raise ConfigError(f"There is no run in {parent}. Check --fork_from.")
+    report = status.gather(parent)
+    if wanted not in (None, "best", "latest"):
+        replays.require_step(parent, step := int(str(wanted)))
+        return step
+    for name in ("best", "latest"):
+        if wanted in (None, name) and report[f"{name}_step"] is not None:
+            return report[f"{name}_step"]
+    raise ConfigError(f"{parent} has no {wanted or 'usable'} checkpoint.")

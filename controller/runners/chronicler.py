@@ -1,0 +1,34 @@
+"""Puts on record what a replay needs, and the steps that a trainer took back."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from controller.records.config import Config
+from controller.records.journal import Journal
+from controller.records.timeline import Rates, Start, TimelineLog
+from controller.runners.base import Trainer
+from controller.runners.progress import Progress
+
+_log = logging.getLogger("epicycle")
+
+
+def start_of(
+    trainer: Trainer, record: Journal, progress: Progress, config: Config | None
+) -> Start | None:
+    if progress.is_ending or not (conditions := trainer.conditions()):
+        return None
+    text = config.text() if config and trainer.can_be_replayed else None
+    return Start(progress.step, record.launches[-1].number, text, conditions, trainer.inexact)
+
+
+@contextlib.contextmanager
+def recording_loop(trainer: Trainer, timeline: TimelineLog, progress: Progress) -> Iterator[None]:
+    multiplier, variables = trainer.rates()
+    timeline.note_rates(Rates(progress.step, multiplier, progress.rate_multiplier, variables))
+    try:
+        yield
+    finally:
+        for bad in trainer.bad_steps:
+            timeline.append(bad)
+            _log.warning("Step %s was taken back: %s", f"{bad.step:,}", bad.describe())
