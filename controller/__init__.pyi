@@ -15,6 +15,7 @@ from .hooks.base import State as State
 from .hooks.checkpoint import CheckpointHook as CheckpointHook
 from .hooks.early_stopping import EarlyStoppingHook as EarlyStoppingHook
 from .hooks.evaluation import EvalHook as EvalHook
+from .hooks.mlflow import MLflowHook as MLflowHook
 from .hooks.plateau import PlateauHook as PlateauHook
 from .hooks.profile import ProfileHook as ProfileHook
 from .hooks.summary import SummaryHook as SummaryHook

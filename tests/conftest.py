@@ -45,7 +45,7 @@ def isolated(tmp_path, monkeypatch):
     gin.clear_config()
     yield
     for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+        if str(vars(module or sys).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
             for selector, _ in list(gin.config._REGISTRY.items()):
                 if selector.startswith(f"{name}."):

@@ -1,16 +1,18 @@
 """The jobs that only the command line offers."""
 
+import inspect
 import logging
 import math
 import time
 from typing import Any
 
 from controller.checkpoints import manifest
-from controller.config import origins
+from controller.config import imports, origins
 from controller.config.recipe import Recipe
+from controller.errors import ConfigError
 from controller.records import claim, stored_config
 from controller.records.config import config_path
-from controller.support import checks, files, locks
+from controller.support import checks, extras, files, locks
 
 _log = logging.getLogger("epicycle")
 
@@ -37,6 +39,28 @@ def evaluate_continuously(recipe: Recipe, directory: str) -> int:
     if exit_code == 0:  # After a signal the claim stays, for the restart that may follow.
         claim.release(directory)
     return exit_code
+
+
+def sweep(recipe: Recipe, directory: str) -> int:
+    """Returns the exit code."""
+    if not recipe.gin_files:
+        raise ConfigError("--mode=sweep needs --gin_file, also to resume.")
+    values = recipe.all_values()
+    given = {k.removeprefix("Sweep."): v for k, v in values.items() if k.startswith("Sweep.")}
+    extras.require("optuna", "sweep", "--mode=sweep")
+    from controller.sweep import Sweep
+
+    for name in given:
+        checks.choice("A setting of Sweep", name, inspect.signature(Sweep).parameters)
+    try:
+        settings = Sweep(given.pop("space", None), **given)
+    except ConfigError as error:
+        raise recipe.located(error) from None
+    seed = checks.integer("Experiment.seed", values.get("Experiment.seed", 0), minimum=0)
+    imports.import_tensorflow(show_logs=recipe.show_tf_logs)
+    from controller.modes.sweep import Sweeper
+
+    return Sweeper(recipe, settings, seed, directory).run()
 
 
 def _wait_for_a_config(directory: str, timeout_secs: float | None) -> None:

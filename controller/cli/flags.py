@@ -20,9 +20,11 @@ MODES = (
     "status",
     "replay",
     "blame",
+    "sweep",
+    "compare",
 )
 _ONLY_WITH = {
-    "json": ["plan", "status", "blame"],
+    "json": ["plan", "status", "blame", "compare"],
     "checkpoint": ["eval", "export", "predict", "replay", "blame"],
     "fork_from": list(TRAINING_MODES),
     "export_format": ["export"],
@@ -87,6 +89,7 @@ def model_dir(values: flags.FlagValues) -> str:
     if values.model_dir is not None:
         return files.checkpoint_directory(values.model_dir)
     stem, _ = os.path.splitext(os.path.basename(values.gin_file[0]))
+    stem += "-sweep" * (values.mode in ("sweep", "compare"))
     return files.checkpoint_directory(os.path.join("runs", stem))
 
 
@@ -132,6 +135,6 @@ def _define() -> flags.FlagValues:
     )
     flags.DEFINE_string("split", None, "For predict and eval: the split to read.", **own)
     flags.DEFINE_boolean("version", False, "Print the version, and exit.", **own)
-    flags.DEFINE_boolean("json", False, "For plan, status and blame: print JSON.", **own)
+    flags.DEFINE_boolean("json", False, "For plan, status, blame and compare: print JSON.", **own)
     flags.DEFINE_boolean("show_tf_logs", False, "Show TensorFlow's own log messages.", **own)
     return values

@@ -13,7 +13,7 @@ from typing import Any
 
 import controller
 from controller import api
-from controller.cli import blame_report, flags, plan_report, status_report
+from controller.cli import blame_report, compare_report, flags, plan_report, status_report
 from controller.display import console
 from controller.errors import EpicycleError, Terminated
 from controller.support import files, interruption
@@ -59,6 +59,8 @@ def _run(options: Any) -> int:
     mode, directory = options.mode, flags.model_dir(options)
     if mode == "status":
         return _show(api.status(directory), status_report.render, options)
+    if mode == "compare":
+        return _show(api.compare(directory), compare_report.render, options)
     recipe = api.Recipe(
         options.gin_file,
         options.gin_bindings,
@@ -75,6 +77,8 @@ def _run(options: Any) -> int:
             checkpoint=options.checkpoint,
         )
         return interruption.EXIT_OUT_OF_TIME if trained.is_out_of_time else 0
+    if mode == "sweep":
+        return api.sweep(recipe, directory)
     if mode == "continuous_eval":
         return api.evaluate_continuously(recipe, directory)
     # Whatever the user's code prints must stay out of JSON.

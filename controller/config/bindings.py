@@ -5,7 +5,7 @@ import inspect
 import logging
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gin
@@ -17,6 +17,7 @@ from controller.config.script import Binding, Place, Script
 from controller.errors import ConfigError, RunError
 from controller.records.config import Config
 from controller.support import checks
+from controller.support.passwords import without_credentials
 
 _log = logging.getLogger("epicycle")
 
@@ -29,7 +30,8 @@ _MOVED = {
     "Experiment.steps_per_loop": "Controller.steps_per_loop",
     "Experiment.model_dir": "the flag --model_dir",
 }
-
+_SWEEP = "controller.sweep.Sweep"
+_MAY_HOLD_PASSWORDS = {("controller.hooks.mlflow.MLflowHook", "tracking_uri")}
 
 _in_use = threading.RLock()
 
@@ -42,6 +44,8 @@ class Bindings:
         self._script, self._folders, self._stored = script, folders, stored
         self._optional = stored.defaults if stored else {}
         self._by_key: dict[Key, Binding] = {}
+        self._for_sweep: list[Binding] = []
+        self._secret_holders: set[Key] = set()
         imports.import_all(script.imports, folders)
         self._state = gin_private.copy_of_state()
         with self.applied():
@@ -49,6 +53,8 @@ class Bindings:
                 self._bind(binding)
             for key, binding in self._by_key.items():
                 self._check_macros(binding, [key[0]] if key[1] == MACRO else [])
+        holders = [each for key, each in self._by_key.items() if key in self._secret_holders]
+        self._secret_holders |= self._macros_behind([*holders, *self._for_sweep])
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -74,13 +80,27 @@ class Bindings:
             if binding.name not in self._optional:
                 raise
         else:
+            if key[1:] in _MAY_HOLD_PASSWORDS:
+                self._secret_holders.add(key)
+            if key[1] == _SWEEP:  # Its mode reads them itself, and they describe no one run.
+                self._for_sweep.append(binding)
+                return
             gin.bind_parameter(key, self._resolved(binding.value, binding.place))
             self._by_key[key] = binding
+
+    def _as_text(self, key: Key, value: Any) -> str | None:
+        text = gin_private.as_text(value)
+        return without_credentials(text) if text and key in self._secret_holders else text
+
+    def _macros_behind(self, bindings: Iterable[Binding]) -> set[Key]:
+        keys = {(name, MACRO, "value") for each in bindings for name in _macros_in(each.value)}
+        definitions = [self._by_key[key] for key in keys if key in self._by_key]
+        return keys | (self._macros_behind(definitions) if definitions else set())
 
     def config(self) -> Config:
         """Every binding, and the defaults of whatever has been called so far."""
         bound = gin_private.bound()
-        bindings = {_name(key): gin_private.as_text(value) for key, value in bound.items()}
+        bindings = {_name(key): self._as_text(key, value) for key, value in bound.items()}
         defaults = {
             _name(key): gin_private.as_text(value)
             for key, value in gin_private.used().items()
@@ -99,20 +119,26 @@ class Bindings:
         chosen = {}
         for key, value in gin_private.bound().items():
             default = gin_private.parameters(key[1])[0].get(key[2], inspect.Parameter.empty)
-            text = gin_private.as_text(value)
+            text = self._as_text(key, value)
             if text is None or value != default:
                 chosen[_name(key)] = text or "(set from Python)"
         return dict(sorted(chosen.items()))
 
-    def warn_of_unused(self) -> None:
+    def unused(self) -> list[Binding]:
         # The strategy is read ahead of the Experiment, which gin does not count as a use.
-        used, ignoring = gin_private.used(), {*self._optional, "Experiment.strategy"}
-        macros = [key[0] for key in used if key[1] == MACRO]
-        for key, binding in self._by_key.items():
-            if binding.name not in ignoring and not any(_applies(key, each) for each in used):
-                near = "" if binding.parameter else checks.did_you_mean(binding.name, macros)
-                message = f"{binding.place}: nothing has used {binding.name}. {near}"
-                _log.warning("%s", message.strip())
+        ignoring = {*self._optional, "Experiment.strategy"}
+        used = [*gin_private.used(), *self._macros_behind(self._for_sweep)]
+        return [
+            binding
+            for key, binding in self._by_key.items()
+            if binding.name not in ignoring and not any(_applies(key, each) for each in used)
+        ]
+
+    def warn_of_unused(self) -> None:
+        macros = [key[0] for key in gin_private.used() if key[1] == MACRO]
+        for binding in self.unused():
+            near = "" if binding.parameter else checks.did_you_mean(binding.name, macros)
+            _log.warning("%s", f"{binding.place}: nothing has used {binding.name}. {near}".strip())
         for name in self.config().unstorable:
             _log.warning(
                 "The value of %s cannot be stored in config.gin. To evaluate or export this run, "

@@ -19,12 +19,19 @@ _OUR_ROOT = Path(__file__).resolve().parents[2]
 FRAMEWORK_MODULES = (
     "controller.experiment",
     "controller.hooks.action",
+    "controller.hooks.mlflow",
     "controller.hooks.profile",
     "controller.interop.garden",
     "controller.interop.keras_task",
+    "controller.sweep",
 )
 # Users had the names first.
-_ADDED_LATER = ("controller.hooks.plateau.PlateauHook", "controller.interop.keras_task.KerasTask")
+_ADDED_LATER = (
+    "controller.hooks.plateau.PlateauHook",
+    "controller.interop.keras_task.KerasTask",
+    "controller.hooks.mlflow.MLflowHook",
+    "controller.sweep.Sweep",
+)
 
 _searched: set[str] = set()
 

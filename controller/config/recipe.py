@@ -7,15 +7,17 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+from controller.compat.gin_private import Reference
 from controller.config import imports, origins
 from controller.config.bindings import Bindings
 from controller.config.script import Place, Script, read_text
+from controller.errors import ConfigError
 from controller.interop import deeplab2
 from controller.records import stored_config
 from controller.records.config import Config, config_path
@@ -48,6 +50,7 @@ class Recipe:
         for name in self.gin_files:
             self._script.add_file(name)
         self._folders = [*self._script.folders, os.getcwd()]
+        self._last: list[tuple[str, str]] = []
 
     def given(self, name: str) -> Any:
         """The value that `bindings` give a setting, or None."""
@@ -57,12 +60,41 @@ class Recipe:
         self._add_bindings(script := Script())
         return {binding.name: binding.value for binding in script.bindings}
 
+    def all_values(self) -> dict[str, Any]:
+        """Those of the files too, with any value that is just a macro filled in."""
+        values = {each.name: each.value for each in self._script.bindings} | self.given_values()
+
+        def filled(value: Any, depth: int = 0) -> Any:
+            name = repr(value).removeprefix("%")
+            is_macro = isinstance(value, Reference) and name in values and depth < len(values)
+            return filled(values[name], depth + 1) if is_macro else value
+
+        return {name: filled(value) for name, value in values.items()}
+
+    def located(self, error: ConfigError) -> ConfigError:
+        """With the line of a file that set the error's setting."""
+        found = [each for each in self._script.bindings if each.name == error.setting]
+        is_from_a_file = found and error.setting not in self.given_values()
+        return found[-1].place.error(error.message) if is_from_a_file else error
+
+    def with_settings(self, values: Mapping[str, str], source: str) -> "Recipe":
+        """In gin's syntax. They win over all others, and messages say they are from `source`."""
+        self._last.append(("\n".join(f"{name} = {text}" for name, text in values.items()), source))
+        return self
+
+    def import_modules(self) -> None:
+        """Ahead of `load`."""
+        self._add_bindings(script := Script())
+        imports.import_all(self._script.imports | script.imports, self._folders)
+
     def load(self, *, for_training: bool = False) -> "Experiment":
         """Only an experiment `for_training` starts its strategy, and is made in its scope."""
         stored = self._add_stored(self.stored_in) if self.stored_in and not self.gin_files else None
         if self.deeplab2_config is not None:
             self._add_deeplab2_config(self.deeplab2_config)
         self._add_bindings(self._script)
+        for text, source in self._last:
+            self._script.add_text(text, source)
         imports.import_tensorflow(show_logs=self.show_tf_logs)
         flags.FLAGS.mark_as_parsed()  # So that the user's modules can read their defaults.
         bindings = Bindings(self._script, self._folders, stored)

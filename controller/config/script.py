@@ -10,6 +10,7 @@ from typing import Any
 from controller.compat import gin_private
 from controller.errors import ConfigError
 from controller.support import checks
+from controller.support.passwords import without_credentials
 from controller.support.text import decode_text
 
 _MAX_BYTES = 1 << 20
@@ -33,7 +34,8 @@ class Place:
         return f"{self.source}:{self.line}"
 
     def error(self, message: str) -> ConfigError:
-        return ConfigError(f"{self}: {message}".rstrip() + f"\n    {self.text.strip()[:200]}")
+        message, line = map(without_credentials, (message, self.text.strip()))
+        return ConfigError(f"{self}: {message}".rstrip() + f"\n    {line[:200]}")
 
 
 @dataclasses.dataclass(frozen=True)

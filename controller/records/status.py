@@ -21,11 +21,7 @@ def gather(directory: str) -> dict[str, Any]:
     record = Journal.read(directory)  # Read again, in case the trainer has just finished.
     if not record.launches and not manifest.committed_steps(directory):
         raise ConfigError(f"There is no run in {directory}. Check --model_dir.")
-    state, reason = record.status or "unknown", record.reason
-    if is_live:
-        state, reason = journal.RUNNING, None
-    elif state == journal.RUNNING:
-        state, reason = journal.INTERRUPTED, "the trainer was killed"
+    state, reason = state_of(record, is_live)
     scores = Scores(directory, record, record.objective)
     checkpoints = _checkpoints(directory, record, scores, is_live)
     usable = [each["step"] for each in checkpoints if not each["problem"]]
@@ -57,6 +53,15 @@ def gather(directory: str) -> dict[str, Any]:
         **_time_spent(record.launches),
         "input_wait_share": _input_wait_share(record.launches),
     }
+
+
+def state_of(record: Journal, is_live: bool) -> tuple[str, str | None]:
+    """With its reason."""
+    if is_live:
+        return journal.RUNNING, None
+    if record.status == journal.RUNNING:
+        return journal.INTERRUPTED, "the trainer was killed"
+    return record.status or "unknown", record.reason
 
 
 def _checkpoints(

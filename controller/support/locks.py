@@ -40,6 +40,21 @@ def evaluation_lock(directory: str) -> contextlib.AbstractContextManager[None]:
     return _lock(directory, _EVALUATION, refusal)
 
 
+@contextlib.contextmanager
+def if_free(directory: str, name: str) -> Iterator[bool]:
+    """Yields whether it has the lock."""
+    with _opened(directory, name) as descriptor:
+        yield _try_lock(descriptor, fcntl.LOCK_EX)
+
+
+@contextlib.contextmanager
+def waiting_for(directory: str, name: str) -> Iterator[None]:
+    with _opened(directory, name) as descriptor:
+        while not _try_lock(descriptor, fcntl.LOCK_EX):
+            time.sleep(0.02)
+        yield
+
+
 def has_trainer(directory: str) -> bool:
     """Writes nothing, so that it can be asked of any directory."""
     path = os.path.join(directory, _TRAINING)
@@ -66,6 +81,19 @@ def _lock(directory: str, name: str, refusal: ConfigError) -> Iterator[None]:
         files.make_directory(directory)
         yield
         return
+    with _opened(directory, name) as descriptor:
+        # `has_trainer` holds the lock for an instant, which must not turn a trainer away.
+        for _ in range(10):
+            if _try_lock(descriptor, fcntl.LOCK_EX):
+                break
+            time.sleep(0.02)
+        else:
+            raise refusal
+        yield
+
+
+@contextlib.contextmanager
+def _opened(directory: str, name: str) -> Iterator[int]:
     try:
         with files.writing(directory):
             os.makedirs(directory, exist_ok=True)
@@ -78,14 +106,7 @@ def _lock(directory: str, name: str, refusal: ConfigError) -> Iterator[None]:
         raise
     _held.add(descriptor)
     try:
-        # `has_trainer` holds the lock for an instant, which must not turn a trainer away.
-        for _ in range(10):
-            if _try_lock(descriptor, fcntl.LOCK_EX):
-                break
-            time.sleep(0.02)
-        else:
-            raise refusal
-        yield
+        yield descriptor
     finally:
         _held.discard(descriptor)
         os.close(descriptor)

@@ -1,0 +1,101 @@
+"""Reports a run to MLflow, on a thread, so that no tracker can hold up training."""
+
+import importlib
+import logging
+import os
+import threading
+
+import gin
+
+from controller.hooks.base import Hook, State
+from controller.policy.cadence import Cadence
+from controller.policy.durations import Scale
+from controller.records import journal, mlflow_mirror
+from controller.support import checks, extras
+from controller.support.passwords import without_credentials
+
+_log = logging.getLogger("epicycle")
+
+_PERIOD_SECS, _RETRY_SECS = 1.0, 5.0
+_LAST_WAIT_SECS, _HURRIED_WAIT_SECS = 10.0, 2.0
+_UNLESS_SET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # It would show a password.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # Its own take minutes, and would hide an outage.
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+}
+
+
+@gin.configurable
+class MLflowHook(Hook):
+    """Logs the config, every summary and evaluation, and the outcome.
+
+    Args:
+      tracking_uri: By default MLflow's own, such as MLFLOW_TRACKING_URI.
+      experiment: The MLflow experiment's name. It is made if need be.
+    """
+
+    def __init__(self, tracking_uri: str | None = None, experiment: str = "Default") -> None:
+        if tracking_uri is not None and not (isinstance(tracking_uri, str) and tracking_uri):
+            shown = without_credentials(repr(tracking_uri))
+            raise checks.reject("MLflowHook.tracking_uri", shown, "a URL in quotes")
+        self._uri, self._experiment = tracking_uri, checks.text("MLflowHook.experiment", experiment)
+
+    def _count_steps(self, scale: Scale) -> Cadence:
+        extras.require("mlflow", "mlflow", "MLflowHook")  # Here, so that an export does without.
+        return super()._count_steps(scale)
+
+    def on_start(self, state: State) -> None:
+        for name, value in _UNLESS_SET.items():
+            os.environ.setdefault(name, value)
+        importlib.import_module("mlflow")
+        id_ = mlflow_mirror.identify(state.model_dir, state.config, state.step)
+        settings = self._uri, self._experiment, state.model_dir, id_, state.config
+        self._sender = _Sender(mlflow_mirror.Mirror(*settings))
+
+    def on_end(self, state: State) -> None:
+        if not self._sender.finish(state.status):
+            _log.warning(
+                "MLflow does not have all of this run. It catches up at the next launch, also if "
+                "the run is complete."
+            )
+
+
+class _Sender:
+    def __init__(self, mirror: mlflow_mirror.Mirror) -> None:
+        self._mirror, self._is_failing, self._is_done = mirror, False, False
+        self._status: str | None = None
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def finish(self, status: str) -> bool:
+        """Returns whether all was sent. It waits only while the tracker keeps answering."""
+        self._status, is_hurried, done = status, status == journal.INTERRUPTED, -1
+        self._ending.set()
+        while self._thread.is_alive() and done < (done := self._mirror.requests_done):
+            self._thread.join(_HURRIED_WAIT_SECS if is_hurried else _LAST_WAIT_SECS)
+            if is_hurried:
+                break
+        return self._is_done
+
+    def _work(self) -> None:
+        while not self._ending.is_set():
+            self._ending.wait(_PERIOD_SECS if self._try_sending(None) else _RETRY_SECS)
+        self._is_done = self._try_sending(self._status)
+
+    def _try_sending(self, status: str | None) -> bool:
+        try:
+            self._mirror.send(status)
+        except Exception as error:
+            if not self._is_failing:
+                cause = without_credentials(str(error)).partition("\n")[0][:300]
+                _log.warning(
+                    "Cannot log to MLflow. Training goes on, and it will catch up: %s", cause
+                )
+            self._is_failing = True
+            return False
+        if self._is_failing:
+            _log.info("MLflow has caught up.")
+        self._is_failing = False
+        return True

@@ -1,0 +1,1 @@
+"""Many runs of one experiment, with settings that Optuna chooses."""
