@@ -26,7 +26,13 @@ class RunError(EpicycleError, RuntimeError):
 
 
 class Diverged(RunError):
-    """The loss or a weight is no longer finite."""
+    """The loss or a weight is no longer finite.
+
+    Attributes:
+      began_at: The step at which the loss began to blow up, if it did so before.
+    """
+
+    began_at: int | None = None
 
 
 class Terminated(SystemExit):

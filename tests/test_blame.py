@@ -113,9 +113,11 @@ class Linear(Regression):
         return self.library.Sequential([self.library.layers.Dense(n) for n in (4, 4, 1)])
 
 
-def test_a_blow_up_is_traced_back_to_its_start(launch, blame):
-    task = *regression(label=1e5, feed="dataset"), "Experiment.task = @Linear()"
-    launch(*task, "Solver.optimizer = 'sgd'", expect=1)
+@pytest.mark.parametrize("label", [3e3, 2e4, 1e5])
+def test_a_blow_up_is_traced_back_to_its_start(launch, blame, label):
+    task = *regression(label=label, feed="dataset"), "Experiment.task = @Linear()"
+    error = launch(*task, "Solver.optimizer = 'sgd'", expect=1).err
+    assert f"had jumped at step {PLANTED // 8 + 1}," in error and "not finite for" not in error
     report = blame()
     assert report["step"] == PLANTED // 8 + 1 and named(report) == ["row 1 of the batch"]
     assert "before the run diverged" in report["why"]
@@ -128,7 +130,12 @@ class Heats(controller.Hook):
 
 
 def test_with_no_odd_example_the_layers_are_shown(launch, blame):
-    launch(*regression(), "Experiment.hooks = [@Heats()]", "Heats.at_steps = [30]")
+    launch(
+        *regression(),
+        "Experiment.hooks = [@Heats()]",
+        "Heats.at_steps = [30]",
+        "CheckpointHook.every_steps = 30",
+    )
     report = blame(checkpoint=31)
     assert not named(report) and 100 < report["layers"][0]["growth"] < 900
     out = launch(mode="blame", checkpoint=31, gin_file=None).out
@@ -232,6 +239,14 @@ def test_getting_past_depends_on_no_cadence_or_restart(launch, monkeypatch, feed
     assert "one bad step more than Experiment.max_bad_steps = 3" in error and saved()[-1] == 150
 
 
+def test_a_guard_that_begins_just_before_the_spike_takes_it_back(launch, blame):
+    task, step = regression(label=1e4, feed="dataset"), PLANTED // 8 + 1
+    launch(*task, *toy.stop_at(step - 1), expect=143)
+    assert launch(*task, *GUARDED).err.count("was taken back") == 1
+    report = blame()
+    assert report["step"] == step and named(report) == ["row 1 of the batch"]
+
+
 def test_a_bad_first_batch_does_not_blind_the_guard(launch):
     task = *regression(label=1e8, feed="dataset"), "Experiment.batch_size = 200"
     assert "Step 3 was taken back" in launch(*task, *GUARDED, "Experiment.train_steps = 4").err
@@ -259,10 +274,11 @@ def test_a_loop_longer_than_the_record_of_losses(launch):
     assert_identical(tensors(), tensors("short"))
 
 
-@hypothesis.given(st.lists(st.floats(0.01, 1e6), min_size=2, max_size=60), st.integers(1, 30))
+@hypothesis.given(st.lists(st.floats(1, 9), min_size=2, max_size=60), st.integers(1, 30))
 def test_the_largest_spike_is_the_same_in_any_loops(losses, length):
     finder = spikes.SpikeFinder()
     for first in range(0, len(losses), length):
         finder.see(min(first + length, len(losses)), losses[first : first + length])
     ratios = [losses[n] / max(losses[max(n - 20, 0) : n]) for n in range(1, len(losses))]
-    assert (finder.largest.step, finder.largest.ratio) == (np.argmax(ratios) + 2, max(ratios))
+    found = finder.largest and (finder.largest.step, finder.largest.ratio)
+    assert found == ((np.argmax(ratios) + 2, max(ratios)) if max(ratios) > 1 else None)

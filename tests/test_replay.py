@@ -202,6 +202,38 @@ def test_a_hook_that_changed_the_weights_is_noticed(launch, replay):
     assert PROVEN in replay(9).out
 
 
+def test_a_hook_that_changed_the_weights_just_after_their_digest_is_noticed(launch, replay):
+    hook = "Experiment.hooks = [@Meddle()]", "Meddle.predict = False", "Meddle.at_steps = [10]"
+    launch(*hook, "SummaryHook.every_steps = 5")
+    assert "differs from the run at step 15" in replay(10, expect=1).err
+
+
+def test_another_moving_average_is_not_the_original(launch, replay):
+    launch("Solver.ema_decay = 0.99")
+    assert "differs from the run" in replay(10, "Solver.ema_decay = 0.5", expect=1).err
+
+
+@gin.configurable
+class FromAFile(toy.Toy):
+    def __init__(self, path):
+        super().__init__()
+        self._features = np.load(path)
+
+    def build_inputs(self, split, context):
+        return controller.data.from_arrays(self._features, toy.examples(50, 0)[1])
+
+
+def test_moved_data_and_a_warm_start_whose_source_has_trained_on(launch, replay):
+    np.save("old.npy", toy.examples(50, 0)[0])
+    launch("Experiment.best_metric = None", model_dir="first")
+    task = "Experiment.task = @FromAFile()", "WarmStart.checkpoint = 'first'"
+    launch(*task, "FromAFile.path = 'old.npy'")
+    Path("old.npy").rename("new.npy")
+    launch(*task, "FromAFile.path = 'new.npy'", "Experiment.train_steps = 40")
+    launch("Experiment.train_steps = 40", model_dir="first", gin_file=None)
+    assert PROVEN in replay(10, "FromAFile.path = 'new.npy'").out
+
+
 def test_a_change_of_library_is_given_as_the_cause(launch, replay):
     launch()
     timeline = Path("run/timeline.jsonl")
@@ -297,6 +329,13 @@ def test_an_unchanged_fork_equals_its_parent(launch, replay, feed, step):
         assert history(split, "fork") == history(split)
     assert f"run at step {step}." in launch(mode="status", model_dir="fork").out
     assert PROVEN in replay(5, model_dir="fork").out
+
+
+def test_a_fork_from_the_last_step_has_the_multiplier_that_was_set_there(launch):
+    launch("Experiment.hooks = [@Cools()]", "Cools.every_steps = 10")
+    for flags in ({"fork_from": "run", "checkpoint": "latest", "model_dir": "fork"}, {}):
+        launch("Experiment.train_steps = 40", gin_file=None, **flags)
+    assert_identical(tensors("fork"), tensors())
 
 
 def test_a_cooldown_forked_from_a_longer_run_is_the_shorter_run(launch):

@@ -24,6 +24,8 @@ def remake(directory: str, source: "Experiment | Recipe | None", start: Start) -
     else:
         recipe = Recipe()
     ours = [f"Experiment.{name} = {value!r}" for name, value in changes.items()]
+    if start.warm_start and recipe.given("WarmStart.checkpoint") is None:
+        ours.append(f"WarmStart.checkpoint = {start.warm_start!r}")
     return dataclasses.replace(
         recipe,
         gin_files=(),
@@ -46,8 +48,8 @@ def _as_it_ran(start: Start, config: Config) -> dict[str, Any]:
 
 
 def _news(recipe: Recipe, directory: str) -> list[str]:
-    """The bindings that are not just those of the training command, such as a new DATA_DIR."""
-    stored = stored_config.read(directory)
+    """Its bindings, but for those of a training command, which were only the last launch's."""
+    stored = stored_config.read(directory) if recipe.gin_files else None
     last = stored.values() if stored else {}
 
     def is_new(binding: str) -> bool:

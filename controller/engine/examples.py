@@ -60,7 +60,7 @@ class Examiner:
         ]
 
     def names(self, suspect: Suspect, wanted: Callable[[Example], bool]) -> list[str]:
-        """For a message, which a failure here must not replace. None if all are alike."""
+        """For a message, which a failure here must not replace. It names none if all are alike."""
         try:
             ranked = self.rank(suspect)
         except Exception as error:

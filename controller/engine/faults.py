@@ -1,5 +1,6 @@
 """Notices a loop that went wrong, and finds the step and the examples to name."""
 
+import collections
 import math
 import time
 from collections.abc import Callable
@@ -12,11 +13,13 @@ from controller.engine.guard import Guard
 from controller.engine.loader import ModelLoader
 from controller.engine.state import TrainingState
 from controller.errors import Diverged
+from controller.policy import spikes
 from controller.records.timeline import BadStep
 from controller.runners import finite
 from controller.support.messages import some
 
 _MAX_SECS_TAKEN_AGAIN = 10
+BLOW_UP_STEPS = 100  # How far back the start of one is looked for.
 
 
 class Faults:
@@ -37,6 +40,7 @@ class Faults:
         self._rewinder = divergence.Rewinder(state.saved.values())
         self._can_rewind = can_rewind and self._is_alone and self._rewinder.is_affordable
         self._marked_at = -math.inf
+        self._losses = collections.deque[float](maxlen=BLOW_UP_STEPS)
 
     def before_loop(self, num_steps: int) -> None:
         self._marked_at = -math.inf
@@ -46,16 +50,22 @@ class Faults:
 
     def require_finite(self, taken: Taken, loop: Loop | None) -> None:
         """With a `loop`, it may take the steps again to find the first that was not."""
+        self._losses.extend(taken.losses[-BLOW_UP_STEPS:].tolist())
         if not (fault := self._fault(taken)):
             return
+        jump = spikes.start_of_blow_up(taken.last, list(self._losses))
+        step = taken.last if not math.isfinite(taken.loss) or len(taken.losses) == 1 else None
+        mend: Callable[[], None] = self._replace_non_finite
         is_quick = time.monotonic() - self._marked_at < _MAX_SECS_TAKEN_AGAIN
         if loop and is_quick and (first := self._bisect(loop, taken)):
-            raise self._explained(first, int(self._step.count), self._rewinder.rewind)
-        is_one_step = not math.isfinite(taken.loss) or len(taken.losses) == 1
-        raise self._explained(
-            fault,
-            taken.last if is_one_step else None,
-            lambda: divergence.replace_non_finite(self._weights.watched),
+            fault, step, mend = first, int(self._step.count), self._rewinder.rewind
+        if jump:  # Then the weights are at fault, and no example of the last batch.
+            cause = f"The loss had jumped at step {jump.step}, to {jump.loss:.4g}."
+            error = self._with_advice(fault, cause, "max_bad_steps with spike_factor")
+            error.began_at = jump.step
+            raise error
+        raise self._with_advice(
+            fault, self._broken_examples(step, mend) if step else "", "max_bad_steps"
         )
 
     def get_past(self, guard: Guard, step: int) -> BadStep:
@@ -95,16 +105,21 @@ class Faults:
         is_found = divergence.replay_to_first_bad_step(self._rewinder, *span, train)
         return faults[-1] if is_found else None
 
-    def _explained(self, fault: Diverged, step: int | None, mend: Callable[[], None]) -> Diverged:
-        """`mend` gives the model finite weights, on which to try the examples of `step`."""
-        lines, names = [fault.message], []
-        if step:
-            with keras_compat.variables_restored(self._state.saved.values()):
-                mend()
-                names = self._names(step, lambda each: not each.is_finite)
-        lines += [f"The loss or gradient is not finite for {some(names, 'example')}."] * bool(names)
-        advice = "--mode=blame looks into it, and " * self._can_blame
-        return Diverged("\n".join([*lines, f"{advice}Experiment.max_bad_steps can get past it."]))
+    def _replace_non_finite(self) -> None:
+        divergence.replace_non_finite(self._weights.watched)
+
+    def _broken_examples(self, step: int, mend: Callable[[], None]) -> str:
+        """`mend` gives the model finite weights to try them on."""
+        with keras_compat.variables_restored(self._state.saved.values()):
+            mend()
+            names = self._names(step, lambda each: not each.is_finite)
+        return f"The loss or gradient is not finite for {some(names, 'example')}." if names else ""
+
+    def _with_advice(self, fault: Diverged, cause: str, settings: str) -> Diverged:
+        advice = f"Experiment.{settings} can get past a bad example."
+        if self._can_blame:
+            advice = f"--mode=blame looks into it, and {advice}"
+        return Diverged("\n".join(filter(None, [fault.message, cause, advice])))
 
     def _names(self, step: int, wanted: Callable[[Example], bool]) -> list[str]:
         if not self._is_alone:

@@ -73,6 +73,12 @@ class Guard:
 
         return guarded
 
+    def begin_from(self, mean_loss: float) -> None:
+        """For a checkpoint from before there was a guard."""
+        if not float(self._good_steps) and mean_loss:
+            self._level.assign(abs(mean_loss))
+            self._good_steps.assign(_LEVEL_STEPS / 5)
+
     def count_bad_step(self) -> int:
         """Returns how many the run has had."""
         return int(self._count.assign_add(1))

@@ -59,6 +59,7 @@ class ModelLoader:
         self._first_names: dict[str, str] = {}  # Building again renumbers Keras's default names.
         self._constants_of_probe: Any = None
         self.loaded: Checkpoint | None = None
+        self.warm_started_from: str | None = None
         self.name = self.title = ""
         self._batches: Any = None
         self._step: TaskStep | None = None
@@ -114,6 +115,7 @@ class ModelLoader:
             self._initialize()
             if checkpoint:
                 self._warm_start(warm_start, TensorReader.of(checkpoint))
+                self.warm_started_from = checkpoint.prefix
             self.make_variables()
             self._adaptations.refresh(self.parts())
 

@@ -58,7 +58,7 @@ class TaskTrainer(Trainer):
         self, loader: ModelLoader, replicas: Replicas, jit_compile: Any, limits: guard.Limits
     ) -> None:
         self.built_from, self.optimizer = loader.loaded, loader.step.optimizer
-        self.loader, self._step = loader, loader.step
+        self.loader, self._step, self.warm_start = loader, loader.step, loader.warm_started_from
         self.inexact = _warn_of_unsaved_state(self._step.function) or loader.batches.inexact
         self.model, self.step, self.summaries = loader.model, self._step.count, self._step.summaries
         self.feed: Feed = loader.batches
@@ -73,8 +73,9 @@ class TaskTrainer(Trainer):
         of_guard = self._guard.variables if self._guard else {}
         self.state = TrainingState(self._step, parts, self._ema, of_guard)
         self._written = handles_of(tf_private.variables_used_by(self._step.function, written=True))
+        averages = self._ema.variables.values() if self._ema else ()
         trained = (v for v in self.state.weights.values() if self._written & handles_of([v]))
-        self._digest, self.examiner = digests.Digest(trained), Examiner(self._step)
+        self._digest, self.examiner = digests.Digest([*trained, *averages]), Examiner(self._step)
         self.rate_multiplier = self._step.rate_multiplier
         self._epoch, self.unfreeze_at = loader.builder.epoch, solver.unfreeze_at
         self.constants = TracedConstants(parts)
@@ -280,6 +281,8 @@ class TaskTrainer(Trainer):
         if checkpoint.format == 1:
             state = format_1.rename_optimizers(reader, state, self.state)
         self.state.restore(reader, state)
+        if self._guard:
+            self._guard.begin_from(self.tally.means().get("loss", 0.0))
         self._mode = Mode(state["xla"] or Mode.OFF)
         self._data.check_for_training()
         return reader

@@ -1,8 +1,8 @@
 """Finds the step at which a run went wrong, and the examples or layers behind it."""
 
 import collections
-import contextlib
 import dataclasses
+import functools
 import math
 import statistics
 from typing import Any
@@ -10,13 +10,14 @@ from typing import Any
 import tensorflow as tf
 
 from controller.compat import keras_compat, tf_private
+from controller.engine import faults
 from controller.errors import ConfigError, Diverged, RunError
 from controller.modes.replayer import Past, Replayer, replaying
 from controller.policy import spikes
 from controller.records import journal
 
 _LEAD_STEPS = 10  # Their updates are what a layer's is compared with.
-_BLOW_UP_STEPS = 100  # A spike this soon before a divergence is taken for its cause.
+_MAX_STEPS_FOR_A_LEAD = 1000  # From the seed, where no checkpoint is early enough.
 
 
 def blame(past: Past, step: int | None) -> dict[str, Any]:
@@ -25,15 +26,17 @@ def blame(past: Past, step: int | None) -> dict[str, Any]:
         step, why = _choose(past)
     past.require_reached(step)
     proof, updates = past.proof_of(step), []
-    with replaying(past, step - 1, proof or step) as replayer:
-        replayer.advance(max(step - _LEAD_STEPS - 1, replayer.step))
+    lead = step - _LEAD_STEPS - 1
+    has_lead = step <= _MAX_STEPS_FOR_A_LEAD or any(past.origins(lead))
+    with replaying(past, lead if has_lead else step - 1, proof or step) as replayer:
+        replayer.advance(max(lead, replayer.step))
         has_diverged = False
         # A weight may have broken a step before the loss showed it.
         while replayer.step < step and not has_diverged:
             replayer.follow_launches()
             trainer, weights = replayer.trainer, replayer.trainer.state.weights
             before = tf_private.reader_of(weights.values())()
-            has_diverged = _diverges(replayer, replayer.step + 1)
+            has_diverged = bool(_divergence(replayer, replayer.step + 1))
             updates.append(_updates_by_layer(weights, before))
         step, loss = replayer.step, float(trainer.losses[-1])
         with keras_compat.variables_restored(weights.values()):
@@ -55,54 +58,56 @@ def blame(past: Past, step: int | None) -> dict[str, Any]:
 
 
 def _choose(past: Past) -> tuple[int, str]:
-    record, steps = past.record, [0, *past.rows]
+    record = past.record
     if record.status == journal.FAILED and str(record.reason).startswith("Training diverged"):
         return _before_divergence(past)
     losses = {at: row.metrics.get("loss", math.nan) for at, row in past.rows.items()}
     if not (sizes := [abs(each) for each in losses.values() if math.isfinite(each)]):
         raise ConfigError("The run has no summary yet. Name a step with --checkpoint.")
-    usual = statistics.median(sizes)  # Below it, a large ratio means little.
+    usual = statistics.median(sizes)
     found = [row.spike for row in past.rows.values() if row.spike]
-    if not found:  # An earlier release wrote these summaries.
-        finder = spikes.SpikeFinder()
-        for at, loss in losses.items():
-            finder.see(at, [loss])
-        last = finder.largest.step if finder.largest else steps[1]
-        with replaying(past, first := steps[steps.index(last) - 1], last) as replayer:
-            _look_for_spikes(replayer, first, last)
-        found = [replayer.spikes.largest or spikes.Spike(last, 1, 1)]
-    spike = max(found, key=lambda each: each.loss / max(each.level, usual))
+    if not any(row.digest for row in past.rows.values()):  # An earlier release wrote them.
+        found = _spikes_in_the_worst_summary(past, losses)
+    spike = functools.reduce(functools.partial(spikes.worse, floor=usual), found, None)
+    if past.timeline.bad_steps and not (spike and spike.ratio > spikes.FAR_ABOVE):
+        return past.timeline.bad_steps[0].step, "the first that was taken back"
+    if spike is None:
+        raise ConfigError("The loss has never risen. Name a step with --checkpoint.")
     return spike.step, f"the largest spike, at {spike.ratio:.3g} times the losses before it"
+
+
+def _spikes_in_the_worst_summary(past: Past, losses: dict[int, float]) -> list[spikes.Spike]:
+    finder, steps = spikes.SpikeFinder(), [0, *losses]
+    for at, loss in losses.items():
+        finder.see(at, [loss])
+    last = finder.largest.step if finder.largest else steps[1]
+    with replaying(past, first := steps[steps.index(last) - 1], last) as replayer:
+        replayer.advance(first)
+        replayer.spikes.take_largest()
+        replayer.advance(last)
+    return [spike] if (spike := replayer.spikes.take_largest()) else []
 
 
 def _before_divergence(past: Past) -> tuple[int, str]:
     last = past.last_step
-    first = max(last - _BLOW_UP_STEPS, 0)
-    with replaying(past, first, last) as replayer:
-        if not _look_for_spikes(replayer, first, last):
+    with replaying(past, last - faults.BLOW_UP_STEPS, last) as replayer:
+        if not (error := _divergence(replayer, last)):
             raise RunError(
                 f"The run diverged by step {last:,}, and the replay does not.\n"
                 f"{replayer.explain_difference()}"
             )
-    spike, step = replayer.spikes.largest, replayer.step
-    if spike and spike.ratio > spikes.FAR_ABOVE:
-        return spike.step, f"where the loss jumped, before the run diverged at step {step:,}"
-    return step, "where the run diverged"
+    if error.began_at:
+        why = f"where the loss jumped, before the run diverged at step {replayer.step:,}"
+        return error.began_at, why
+    return replayer.step, "where the run diverged"
 
 
-def _look_for_spikes(replayer: Replayer, first: int, last: int) -> bool:
-    """Returns whether it diverged."""
-    if _diverges(replayer, first):
-        return True
-    replayer.spikes.largest = None
-    return _diverges(replayer, last)
-
-
-def _diverges(replayer: Replayer, end: int) -> bool:
-    with contextlib.suppress(Diverged):
+def _divergence(replayer: Replayer, end: int) -> Diverged | None:
+    try:
         replayer.advance(end)
-        return False
-    return True
+    except Diverged as error:
+        return error
+    return None
 
 
 def _updates_by_layer(weights: dict[str, tf.Variable], before: list[Any]) -> dict[str, float]:

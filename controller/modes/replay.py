@@ -25,7 +25,9 @@ def replay(past: Past, wanted: str) -> Replay:
     """`wanted` is a step, or "best" for the best that was ever scored."""
     step = _best_step(past) if wanted == "best" else int(wanted)
     past.require_reached(step)
-    proof, folder = past.proof_of(step), replays.folder(past.directory, step)
+    # Hooks run after a summary, so only a later digest shows what they did at this step.
+    proof = past.proof_of(step + 1) or past.proof_of(step)
+    folder = replays.folder(past.directory, step)
     with (
         destination.replacing_folder(folder, past.directory) as draft,
         tempfile.TemporaryDirectory(prefix="epicycle-replay-") as unchecked,

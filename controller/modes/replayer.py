@@ -67,7 +67,7 @@ class Past:
         rebuilt = filter(replays.is_proven, replays.standing(self.directory, self.record).values())
         saved, _ = manifest.list_checkpoints(self.directory)
         for each in sorted([*saved, *rebuilt], key=lambda each: -each.step):
-            start = self.timeline.start_before(each.step)
+            start = self.timeline.launch_going_on_from(each.step)
             if each.step <= not_after and (not start.inexact or start.step == each.step):
                 yield each
 
@@ -104,7 +104,7 @@ class Replayer:
     def begin(self) -> None:
         timeline = self._past.timeline
         nearest = next((each.step for each in self._past.origins(self._not_after)), 0)
-        starts = [timeline.start_before(nearest)]
+        starts = [timeline.launch_going_on_from(nearest)]
         starts += [each for each in timeline.starts if nearest < each.step < self._end]
         _prepare_devices(starts)
         origin = self._copy_origin()
@@ -132,7 +132,7 @@ class Replayer:
 
     def follow_launches(self) -> None:
         """Makes `trainer` the one that takes the next step."""
-        start = self._past.timeline.start_before(self.step)
+        start = self._past.timeline.launch_going_on_from(self.step)
         if start is not self._start and not _goes_on_alike(self._start, start):
             earlier = CheckpointStore(self._scratch)
             earlier.delete(list(earlier.checkpoints))
@@ -144,7 +144,7 @@ class Replayer:
         past, progress = self._past, Progress(self.step, self._end, self._averages)
         if rates := past.timeline.rates_at(self.step):
             progress.rate_multiplier = rates.of_hooks
-        if past.timeline.start_before(self.step) is self._start:
+        if past.timeline.launch_going_on_from(self.step) is self._start:
             self._set_rates()
         snapshot, is_pending = self.trainer.snapshot(), self.step not in (0, *past.rows)
         state = {"trainer": snapshot.state, "hooks": {}, "summary_pending": is_pending}
@@ -167,7 +167,7 @@ class Replayer:
 
     def _build(self) -> None:
         self.close()
-        self._start = _require_config(self._past.timeline.start_before(self.step))
+        self._start = _require_config(self._past.timeline.launch_going_on_from(self.step))
         experiment, enter = self._past.remake(self._start), self._cleanup.enter_context
         enter(origins.of(experiment).applied())
         trainer = self.trainer = experiment.build_trainer(self._scratch)

@@ -21,6 +21,7 @@ from controller.records.fork import Fork
 from controller.runners import watchdog
 from controller.support import locks
 from controller.support.interruption import Interruption
+from controller.support.messages import some
 
 _log = logging.getLogger("epicycle")
 
@@ -77,8 +78,14 @@ def _make_fork(fork: Fork, directory: str) -> None:
         state = checkpoint.read_state()
         store.copy(checkpoint, directory, state | {"run": record.copy_for_checkpoint()})
     _log.info("Forked from %s.", checkpoint.prefix)
-    if checkpoint.directory != fork.parent:
-        _log.info("A replay holds no state of hooks, so any that keep some start afresh.")
+    saved = manifest.list_checkpoints(fork.parent)[0][-1:]
+    lost = [name for each in saved for name in each.read_state()["hooks"]]
+    if lost and checkpoint.directory != fork.parent:
+        _log.warning(
+            "A replay holds no state of hooks, so %s start afresh, and the fork may differ from "
+            "its parent.",
+            some(lost, "hook"),
+        )
 
 
 def _refuse_another_experiment(config: Config, directory: str) -> None:

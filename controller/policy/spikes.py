@@ -22,10 +22,14 @@ class Spike(NamedTuple):
 
 
 class SpikeFinder:
-    """`largest` is among the steps that it has seen since that was last cleared."""
+    """`largest` is among the steps that it has seen since `take_largest`."""
 
     def __init__(self, earlier: Sequence[float] = (), largest: Spike | None = None) -> None:
         self._recent, self.largest = np.abs([*filter(math.isfinite, earlier)]), largest
+
+    def take_largest(self) -> Spike | None:
+        largest, self.largest = self.largest, None
+        return largest
 
     def see(self, last_step: int, losses: Sequence[float]) -> None:
         """Takes the losses of consecutive steps."""
@@ -36,10 +40,32 @@ class SpikeFinder:
         windows = np.lib.stride_tricks.sliding_window_view(sizes, _RECENT_STEPS)
         levels = windows[-len(finite) - 1 : -1].max(axis=1)
         ratios = finite / np.where(levels > 0, levels, np.inf)
-        if len(ratios) and ratios.max() > (self.largest.ratio if self.largest else 0):
-            top = ratios.argmax()
-            step = last_step - len(losses) + 1 + int(places[top])
-            self.largest = Spike(step, float(finite[top]), float(levels[top]))
+        for each in np.flatnonzero(ratios > 1):
+            step = last_step - len(losses) + 1 + int(places[each])
+            self.largest = worse(
+                self.largest, Spike(step, float(finite[each]), float(levels[each]))
+            )
+
+
+def worse(earlier: Spike | None, later: Spike, floor: float = 0.0) -> Spike:
+    """In a blow-up the later jumps may be larger, but they are only effects of the first.
+
+    A level counts as at least `floor`, since near zero a large ratio means little.
+    """
+    if earlier is None:
+        return later
+    first, second = (each.loss / max(each.level, floor) for each in (earlier, later))
+    is_an_effect = first > FAR_ABOVE and later.level > FAR_ABOVE * earlier.level
+    return later if second > first and not is_an_effect else earlier
+
+
+def start_of_blow_up(last_step: int, losses: Sequence[float]) -> Spike | None:
+    """None unless the last of these losses that is finite is far above most."""
+    sizes = np.abs([*filter(math.isfinite, losses)])
+    if not len(sizes) or sizes[-1] <= FAR_ABOVE**2 * np.median(sizes):
+        return None
+    (finder := SpikeFinder()).see(last_step, losses)
+    return finder.largest
 
 
 def level_far_below(loss: float, summaries: Sequence[float], spike: Spike | None) -> float | None:

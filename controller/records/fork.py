@@ -41,8 +41,11 @@ class Fork:
         timeline.up_to(self.step).write(directory)
         if self.config:
             files.replace(config.config_path(directory), self.config.encode())
-        rates = timeline.rates_at(self.step)
-        late = {str(self.step): rates.of_hooks} if rates else {}
+        at, late = str(self.step), {}  # Hooks may have set a multiplier after the save.
+        if at in record.late_multipliers:
+            late[at] = record.late_multipliers[at]
+        elif self.step in timeline.rates:
+            late[at] = timeline.rates[self.step].of_hooks
         own = Journal(
             format=checkpoint.format,
             has_committed=True,
@@ -52,7 +55,7 @@ class Fork:
             retention=record.retention,
             config=self.config,
             last_rows=last_rows,
-            late_multipliers=late | {k: v for k, v in record.late_multipliers.items() if k in late},
+            late_multipliers=late,
             parent={"model_dir": self.parent, "step": self.step},
         )
         own.write(directory)
@@ -68,6 +71,7 @@ def plan(parent: str, wanted: str | None, directory: str) -> Fork | None:
         step = (own.parent or {}).get("step")
         is_same_step = wanted in (None, "best", "latest") or int(str(wanted)) == step
         if own.parent and own.parent["model_dir"] == parent and is_same_step:
+            _log.info("%s is the fork of step %d, and goes on.", directory, step)
             return None
         raise ConfigError(
             f"{directory} holds another run. Give the fork a new --model_dir, or leave out "
@@ -75,7 +79,7 @@ def plan(parent: str, wanted: str | None, directory: str) -> Fork | None:
         )
     step, record = _step_of(parent, wanted), Journal.read(parent)
     timeline = Timeline.read(parent, record)
-    text = timeline.start_before(step).config if timeline.starts else None
+    text = timeline.launch_going_on_from(step).config if timeline.starts else None
     if text and (last := timeline.starts[-1].config):
         then, now = (config.Config.parse(each).for_weights() for each in (text, last))
         if then != now:

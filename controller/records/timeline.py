@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from controller.checkpoints import manifest
@@ -24,6 +24,7 @@ class Start:
       config: Its text, or None if that is not known.
       conditions: The release, the libraries and the devices.
       inexact: What a restart within this launch would have lost, if anything.
+      warm_start: The very checkpoint that it took, since a run's best may change.
     """
 
     step: int
@@ -31,6 +32,7 @@ class Start:
     config: str | None = None
     conditions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     inexact: str | None = None
+    warm_start: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,11 +82,11 @@ class Timeline:
         return cls([*_unrecorded_starts(directory, record, starts), *entries])
 
     def up_to(self, step: int) -> "Timeline":
-        """What went into the state at `step`."""
-        return Timeline([e for e in self.entries if e.step < step + isinstance(e, BadStep)])
+        """What went into the state at `step`. Starts and rates there go into the next."""
+        earlier = [each for each in self.entries if each.step < step]
+        return Timeline([*earlier, *(each for each in self.bad_steps if each.step == step)])
 
-    def start_before(self, step: int) -> Start:
-        """The launch that went on from `step`, or would have."""
+    def launch_going_on_from(self, step: int) -> Start:
         return [self.starts[0], *(each for each in self.starts if each.step <= step)][-1]
 
     def rates_at(self, step: int) -> Rates | None:
@@ -155,14 +157,7 @@ def _unrecorded_starts(directory: str, record: Journal, recorded: Sequence[Start
     launches = [each for each in record.launches if each.number < until]
     if not launches or (recorded and recorded[0].step == 0):
         return []
-    later = {each.config for each in recorded}
-    texts = [*config.earlier_texts(directory), stored_config.whole_text(directory)]
-    texts = list(itertools.takewhile(lambda text: text not in later, texts)) or texts[:1]
-    alike = [config.Config.parse(text or "").for_weights() for text in texts]
-    if all(each == alike[0] for each in alike):
-        texts = texts[:1] * len(launches)
-    elif len(texts) != len(launches):
-        texts = [texts[0], *[None] * (len(launches) - 2), texts[-1]][-len(launches) :]
+    texts = _configs_of(len(launches), directory, {each.config for each in recorded})
     conditions = _conditions_in_checkpoints(directory)
     starts = [
         Start(each.first_step, each.number, text, conditions.get(each.number, {}))
@@ -170,6 +165,18 @@ def _unrecorded_starts(directory: str, record: Journal, recorded: Sequence[Start
     ]
     steps = [each.step for each in (*starts, *recorded[:1])]
     return [each for n, each in enumerate(starts) if all(each.step < at for at in steps[n + 1 :])]
+
+
+def _configs_of(launches: int, directory: str, later: Collection[str | None]) -> list[str | None]:
+    """One for each of the first `launches`. It is None where that cannot be told."""
+    stored = [*config.earlier_texts(directory), stored_config.whole_text(directory)]
+    texts = list(itertools.takewhile(lambda text: text not in later, stored)) or stored[:1]
+    settings = [config.Config.parse(text or "").for_weights() for text in texts]
+    if all(each == settings[0] for each in settings):
+        return texts[:1] * launches
+    if len(texts) == launches:
+        return texts
+    return [texts[0], *[None] * (launches - 2), texts[-1]][-launches:]
 
 
 def _conditions_in_checkpoints(directory: str) -> dict[int, dict[str, Any]]:

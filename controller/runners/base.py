@@ -37,6 +37,7 @@ class Trainer(orbit.AbstractTrainer):
       built_from: A checkpoint that was verified already, when its model was loaded.
       losses, bad_steps: Of the last call of `train`: each step's, and the steps that it took back.
       inexact: What a restart would lose, if anything.
+      warm_start: The prefix of the checkpoint that its first weights came from.
     """
 
     step: tf.Variable
@@ -48,6 +49,7 @@ class Trainer(orbit.AbstractTrainer):
     losses: Sequence[float] = ()
     bad_steps: Sequence[BadStep] = ()
     inexact: str | None = None
+    warm_start: str | None = None
     can_be_replayed = False
 
     @abc.abstractmethod

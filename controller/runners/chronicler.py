@@ -19,7 +19,8 @@ def start_of(
     if progress.is_ending or not (conditions := trainer.conditions()):
         return None
     text = config.text() if config and trainer.can_be_replayed else None
-    return Start(progress.step, record.launches[-1].number, text, conditions, trainer.inexact)
+    launch = record.launches[-1].number
+    return Start(progress.step, launch, text, conditions, trainer.inexact, trainer.warm_start)
 
 
 @contextlib.contextmanager

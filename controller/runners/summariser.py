@@ -62,9 +62,11 @@ class Summariser:
         if self.is_postponed or not self.is_pending:
             return None
         metrics, digest = {**averages, **self._rates()}, self._trainer.digest()
-        self._log.append(row := Row(step, metrics, digest=digest, spike=self._spikes.largest))
+        self._log.append(
+            row := Row(step, metrics, digest=digest, spike=self._spikes.take_largest())
+        )
         self._warn_if_far_above(row)
-        self.is_pending, self._steps, self._secs, self._spikes.largest = False, 0, 0.0, None
+        self.is_pending, self._steps, self._secs = False, 0, 0.0
         return row
 
     def _warn_if_far_above(self, row: Row) -> None:
