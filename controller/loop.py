@@ -192,7 +192,11 @@ class Controller:
 
     def _stop_settings(self, train_steps: int, config: Config | None) -> stop.Settings:
         hooks = self._hooks
-        cadences = {name: hooks.cadences[name] for name in hooks.other_names}
+        cadences = {
+            name: hooks.cadences[name]
+            for name in hooks.other_names
+            if hooks.by_name[name]._is_a_setting
+        }
         patience = hooks.stopping.patience, hooks.stopping.min_delta
         return stop.Settings(train_steps, *patience, self._objective, cadences, config)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -125,6 +126,9 @@ def test_a_silent_tracker_holds_nothing_up_and_a_later_launch_catches_up(server,
         assert trainer.wait() == 0 and "catches up at the next launch" in trainer.output()
     assert spawn(*tracked(server.uri, "late")).wait() == 0
     assert_mirrored(server, "late")
+    shutil.copytree("run", "copy")
+    assert spawn(*tracked(server.uri, "late"), model_dir="copy").wait() == 0
+    assert len(server.runs("late")) == 2
 
 
 def test_a_failure_is_the_outcome_and_a_fresh_start_is_another_run(server, spawn):

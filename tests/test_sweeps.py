@@ -44,7 +44,7 @@ def trials(folder="run"):
     return [(each.params, each.state.name, each.value) for each in found]
 
 
-def test_a_sweep_that_is_killed_and_stopped_ends_as_an_unbroken_one(sweep):
+def test_a_sweep_that_is_killed_and_stopped_ends_as_an_unbroken_one(sweep, launch):
     same = (SPACE, *OFTEN, "Sweep.trials = 12", "Sweep.prune = True")
     output, draws = ended(sweep(*same, model_dir="unbroken")), random.Random(0)
     for number, reached in ((signal.SIGKILL, 1), (signal.SIGTERM, 4), (signal.SIGKILL, 10)):
@@ -62,6 +62,8 @@ def test_a_sweep_that_is_killed_and_stopped_ends_as_an_unbroken_one(sweep):
         assert scores == history("validation", f"unbroken/{name}")
         assert score == min(each["loss"] for _, each in scores)
         assert f"Toy.width = {params['Toy.width']}\n" in Path("run", name, "config.gin").read_text()
+    pruned = next(each for each in comparison.gather("run")["runs"] if each["state"] == "pruned")
+    assert "already stopped early" in launch(gin_file=None, model_dir=pruned["model_dir"]).out
     params, _, _ = min(trials(), key=lambda each: each[2])
     assert "".join(f"{name} = {value}\n" for name, value in sorted(params.items())) in output
 
@@ -92,7 +94,7 @@ class Fragile(toy.Toy):
         self._breaks = breaks
 
     def build_losses(self, labels, outputs):
-        assert not self._breaks, "a bug in the user's Task"
+        assert not self._breaks or Path("mended").exists(), "a bug in the user's Task"
         return super().build_losses(labels, outputs)
 
 
@@ -101,17 +103,22 @@ def test_trials_that_diverge_or_fail_are_recorded(sweep):
     task = "import tests.test_sweeps", "a/Fragile.breaks = True", "Solver.optimizer = 'sgd'"
     output = ended(sweep(space, *task, "Sweep.sampler = 'grid'"))
     assert "Diverged. Training diverged" in output and "Failed. AssertionError" in output
-    assert sorted(state for _, state, _ in trials()) == ["COMPLETE", "FAIL", "FAIL", "FAIL"]
+    assert sorted(state for _, state, _ in trials()) == ["COMPLETE", "FAIL", "RUNNING", "RUNNING"]
     assert "Experiment.task = @Fragile()\nSolver.base_learning_rate = 0.01\n" in output
+    Path("mended").touch()
+    ended(sweep(space, *task, "Sweep.sampler = 'grid'"))
+    assert sorted(state for _, state, _ in trials()) == ["COMPLETE", "COMPLETE", "FAIL", "FAIL"]
 
 
-def test_the_budget_may_grow_and_nothing_else_may_change(sweep):
-    ended(sweep(SPACE, "Sweep.trials = 1"))
+def test_the_budget_may_grow_and_nothing_else_may_change(sweep, launch):
+    ended(sweep(SPACE, "N = 1", "controller.sweep.Sweep.trials = %N"))
+    assert "holds a sweep" in launch(expect=2).err
     before = contents("run/trial-000")
     ended(sweep(SPACE, "Sweep.trials = 3", "Experiment.max_run_secs = 0.01"), 75)
     ended(sweep(SPACE, "Sweep.trials = 2"))
     assert contents("run/trial-000") == before and steps(run="run/trial-001")[-1] == 30
     assert "[2, 8] -> [2, 9]" in ended(sweep(SPACE.replace("8]", "9]")), 2)
+    assert "every_steps: unset -> 3" in ended(sweep(SPACE, "EvalHook.every_steps = 3"), 2)
     assert "train_steps: 30 -> 40" in ended(sweep(SPACE, "Experiment.train_steps = 40"), 2)
 
 
@@ -124,11 +131,19 @@ def test_the_budget_may_grow_and_nothing_else_may_change(sweep):
         ("{'Experiment.batch_size': {'low': 8.0, 'high': 64.0}}", "with Experiment.batch_size ="),
         ("{'Toy.library': ['keras', 'torch']}", "with Toy.library = 'torch'"),
         ("{'Toy.width': [4, -4]}", "with Toy.width = -4"),
+        ("{'Solver.warmup_steps': {'low': 1e2, 'high': 1e4}}", "with Solver.warmup_steps = 3251."),
+        ("{'Solver.freeze': [['blocks'], ['nope']]}", "'nope' in Solver.freeze"),
+        ("{'Experiment.num_virtual_cpus': [2, 3]}", "does not divide among 3"),
+        (
+            "{'Toy.width': [2]}\nExperiment.best_metric = 'validation/los_loss'",
+            "evaluation reports",
+        ),
         ("{'Experiment.best_mode': ['max']}", "may not vary"),
     ],
 )
 def test_a_value_that_no_trial_could_use_exits_2(sweep, space, words):
-    assert words in ended(sweep(f"Sweep.space = {space}"), 2) and not Path("run").exists()
+    process = sweep(f"Sweep.space = {space}")
+    assert process.wait() == 2 and words in process.output() and not Path("run").exists()
 
 
 @pytest.mark.parametrize(
@@ -149,13 +164,22 @@ def test_bad_settings(launch, binding, words):
     assert words in launch(SPACE, binding, mode="sweep", expect=2).err and not Path("run").exists()
 
 
+def test_a_module_that_starts_threads_when_it_is_imported(sweep):
+    Path("threaded.py").write_text("import tensorflow as tf\nTABLE = tf.ones(3) * 2\n")
+    space = "WIDTHS = [2, 3]", "Sweep.space = {'Toy.width': %WIDTHS}", "Sweep.sampler = 'grid'"
+    assert "2 complete" in ended(sweep("import threaded", *space))
+
+
 def test_a_missing_extra_is_named(launch, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     assert "pip install '.[sweep]'" in launch(SPACE, mode="sweep", expect=2).err
 
 
-def test_other_modes_pass_over_a_sweep_and_its_password(launch):
-    assert not launch(SPACE, "URL = 'postgresql://me:hunter2@db/x'", "Sweep.storage = %URL").err
+@pytest.mark.parametrize(
+    "rest", ["me:hunter2@db/x", "me:it's-hunter2@db", "hunter2@db", "db/x?password=hunter2"]
+)
+def test_other_modes_pass_over_a_sweep_and_its_password(launch, rest):
+    assert not launch(SPACE, f"URL = {'postgresql://' + rest!r}", "Sweep.storage = %URL").err
     assert rows() and not any(b"hunter2" in each for each in contents().values())
 
 

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import math
+import re
 import time
 from typing import Any
 
@@ -46,7 +47,8 @@ def sweep(recipe: Recipe, directory: str) -> int:
     if not recipe.gin_files:
         raise ConfigError("--mode=sweep needs --gin_file, also to resume.")
     values = recipe.all_values()
-    given = {k.removeprefix("Sweep."): v for k, v in values.items() if k.startswith("Sweep.")}
+    named = ((re.fullmatch(r"(?:[\w.]+\.)?Sweep\.(\w+)", name), values[name]) for name in values)
+    given = {match[1]: value for match, value in named if match}
     extras.require("optuna", "sweep", "--mode=sweep")
     from controller.sweep import Sweep
 

@@ -11,6 +11,7 @@ from controller.config.recipe import Recipe
 from controller.display.console import printing_messages
 from controller.errors import ConfigError, Terminated
 from controller.records import fork as forks
+from controller.records import sweep_folder
 from controller.support import checks, files, generators, locks
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def train(
         False,
     )
     locks.refuse_second_trainer(directory)
+    sweep_folder.refuse_training(directory)
     with printing_messages(), generators.preserved():
         fork = _plan_fork(fork_from, checkpoint, directory)
         if isinstance(recipe := experiment, Recipe):

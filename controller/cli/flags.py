@@ -89,7 +89,8 @@ def model_dir(values: flags.FlagValues) -> str:
     if values.model_dir is not None:
         return files.checkpoint_directory(values.model_dir)
     stem, _ = os.path.splitext(os.path.basename(values.gin_file[0]))
-    stem += "-sweep" * (values.mode in ("sweep", "compare"))
+    if values.mode in ("sweep", "compare"):
+        stem += "-sweep"
     return files.checkpoint_directory(os.path.join("runs", stem))
 
 

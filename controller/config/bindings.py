@@ -124,7 +124,7 @@ class Bindings:
                 chosen[_name(key)] = text or "(set from Python)"
         return dict(sorted(chosen.items()))
 
-    def unused(self) -> list[Binding]:
+    def _unused(self) -> list[Binding]:
         # The strategy is read ahead of the Experiment, which gin does not count as a use.
         ignoring = {*self._optional, "Experiment.strategy"}
         used = [*gin_private.used(), *self._macros_behind(self._for_sweep)]
@@ -136,7 +136,7 @@ class Bindings:
 
     def warn_of_unused(self) -> None:
         macros = [key[0] for key in gin_private.used() if key[1] == MACRO]
-        for binding in self.unused():
+        for binding in self._unused():
             near = "" if binding.parameter else checks.did_you_mean(binding.name, macros)
             _log.warning("%s", f"{binding.place}: nothing has used {binding.name}. {near}".strip())
         for name in self.config().unstorable:

@@ -56,6 +56,12 @@ def import_tensorflow(*, show_logs: bool) -> None:
         gc.enable()
 
 
+def import_shared() -> None:
+    """For a process that is to be forked. A user's module might start threads, which would hang."""
+    for module in (*FRAMEWORK_MODULES, "sklearn.datasets"):
+        importlib.import_module(module)
+
+
 def import_all(imports: Mapping[str, Place], folders: Sequence[str]) -> None:
     # Ours first, so that a user's `random.py` or `data.py` cannot stand in for what we import.
     for module in FRAMEWORK_MODULES:

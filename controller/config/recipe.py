@@ -61,10 +61,12 @@ class Recipe:
         return {binding.name: binding.value for binding in script.bindings}
 
     def all_values(self) -> dict[str, Any]:
-        """Those of the files too, with any value that is just a macro filled in."""
+        """Those of the files too. A macro is filled in where it is a value, also in a dict."""
         values = {each.name: each.value for each in self._script.bindings} | self.given_values()
 
         def filled(value: Any, depth: int = 0) -> Any:
+            if isinstance(value, dict):
+                return {key: filled(each, depth) for key, each in value.items()}
             name = repr(value).removeprefix("%")
             is_macro = isinstance(value, Reference) and name in values and depth < len(values)
             return filled(values[name], depth + 1) if is_macro else value
@@ -77,15 +79,9 @@ class Recipe:
         is_from_a_file = found and error.setting not in self.given_values()
         return found[-1].place.error(error.message) if is_from_a_file else error
 
-    def with_settings(self, values: Mapping[str, str], source: str) -> "Recipe":
+    def override(self, values: Mapping[str, str], source: str) -> None:
         """In gin's syntax. They win over all others, and messages say they are from `source`."""
         self._last.append(("\n".join(f"{name} = {text}" for name, text in values.items()), source))
-        return self
-
-    def import_modules(self) -> None:
-        """Ahead of `load`."""
-        self._add_bindings(script := Script())
-        imports.import_all(self._script.imports | script.imports, self._folders)
 
     def load(self, *, for_training: bool = False) -> "Experiment":
         """Only an experiment `for_training` starts its strategy, and is made in its scope."""

@@ -54,6 +54,7 @@ class Hook:
     # For subclasses whose __init__ does not call ours.
     _cadence = UNSET
     _scope = ""
+    _is_a_setting = True  # Then a run that has stopped early goes on once it is added or removed.
     _has_large_arrays = False  # Then they go among the tensors, and not into the manifest.
 
     def __init__(

@@ -71,12 +71,15 @@ class _Sender:
 
     def finish(self, status: str) -> bool:
         """Returns whether all was sent. It waits only while the tracker keeps answering."""
-        self._status, is_hurried, done = status, status == journal.INTERRUPTED, -1
+        self._status = status
         self._ending.set()
-        while self._thread.is_alive() and done < (done := self._mirror.requests_done):
-            self._thread.join(_HURRIED_WAIT_SECS if is_hurried else _LAST_WAIT_SECS)
-            if is_hurried:
-                break
+        if status == journal.INTERRUPTED:
+            self._thread.join(_HURRIED_WAIT_SECS)
+            return self._is_done
+        answers = None
+        while self._thread.is_alive() and answers != self._mirror.requests_done:
+            answers = self._mirror.requests_done
+            self._thread.join(_LAST_WAIT_SECS)
         return self._is_done
 
     def _work(self) -> None:

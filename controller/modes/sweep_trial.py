@@ -5,23 +5,22 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from controller.config import origins
 from controller.config.recipe import Recipe
 from controller.errors import EpicycleError
 from controller.hooks.base import Hook, State
 from controller.hooks.lineup import Lineup
 from controller.modes import train
 from controller.policy.space import SETTING
-from controller.records.journal import Journal
+from controller.records.journal import PRUNED, Journal
 from controller.records.scores import Scores
 from controller.sweeps.children import Ask
-
-PRUNED = "pruned by its sweep"
 
 _log = logging.getLogger("epicycle")
 
 
 class SweepHook(Hook):
+    _is_a_setting = False
+
     def __init__(self, should_prune: Ask) -> None:
         self._should_prune = should_prune
 
@@ -36,19 +35,18 @@ class SweepHook(Hook):
 
 def run(
     recipe: Recipe, values: Mapping[str, str], directory: str, secs_left: float | None, ask: Ask
-) -> tuple[int, list[str]]:
-    """Returns the exit code, and those of `values` that nothing used."""
+) -> int:
+    """Returns the exit code."""
     began = time.monotonic()
     try:
-        experiment = recipe.with_settings(values, SETTING).load(for_training=True)
+        recipe.override(values, SETTING)
+        experiment = recipe.load(for_training=True)
         experiment.hooks = Lineup([*experiment.hooks, SweepHook(ask)], experiment.objective)
         experiment.max_run_secs = secs_left
-        code = train.train(experiment, directory, evaluate=True, is_default_dir=False, began=began)
+        return train.train(experiment, directory, evaluate=True, is_default_dir=False, began=began)
     except EpicycleError as error:
         _log.error("%s", error.message)
         raise
-    with (origin := origins.of(experiment)).applied():
-        return code, [each.name for each in origin.unused() if each.name in values]
 
 
 def scores_of(directory: str) -> Scores:

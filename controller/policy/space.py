@@ -46,7 +46,8 @@ class Range:
     def examples(self) -> list[str]:
         """The ends, and a value that is not round, as most will be."""
         inner = self.low + (self.high - self.low) / math.pi
-        return [repr(self.rounded(each)) for each in (self.low, self.high, inner)]
+        values = self.rounded(self.low), self.rounded(self.high)
+        return list(map(repr, (*values, round(inner) if self.is_whole else inner)))
 
     def rounded(self, value: float) -> float:
         """To what is pleasant to read, and to type again."""

@@ -9,7 +9,7 @@ from typing import Any
 from controller.errors import ConfigError, EpicycleError
 from controller.records import curves, status, stored_config
 from controller.records.config import Config
-from controller.records.journal import Journal, journal_path
+from controller.records.journal import PRUNED, Journal, journal_path
 from controller.records.metrics import TRAIN_SPLIT
 from controller.records.scores import Scores
 from controller.support import files
@@ -60,7 +60,7 @@ def _describe(path: str) -> dict[str, Any]:
     best = next(iter(scores.rank(scores.history)), None)
     return {
         "model_dir": path,
-        "state": state,
+        "state": "pruned" if reason == PRUNED else state,
         "reason": reason,
         "step": record.launches[-1].last_step if record.launches else 0,
         "best_metric": goal and goal.metric,

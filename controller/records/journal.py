@@ -19,6 +19,7 @@ COMPLETE = "complete"
 STOPPED_EARLY = "stopped early"
 INTERRUPTED = "interrupted"
 FAILED = "failed"
+PRUNED = "pruned by its sweep"  # A reason for stopping early.
 
 
 @dataclasses.dataclass

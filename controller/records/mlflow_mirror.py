@@ -17,13 +17,20 @@ _STATUSES = {"interrupted": "KILLED", "failed": "FAILED"}
 
 
 def identify(directory: str, config: Mapping[str, Any], step: int) -> str:
-    """What MLflow knows the run by. One that starts again with other settings is another."""
-    path, settings = os.path.join(directory, "mlflow.json"), repr(sorted(config.items()))
-    known = json.loads(files.read(path)) if files.exists(path) else None
-    if known is None or (step == 0 and known["settings"] != settings):
+    """What MLflow knows the run by. A copy is another run, and so is a start with new settings."""
+    known, settings = _identity(directory), repr(sorted(config.items()))
+    original = known.get("model_dir", directory)
+    is_copy = original != directory and _identity(original).get("id") == known["id"]
+    if not known or is_copy or (step == 0 and known["settings"] != settings):
         known = {"id": uuid.uuid4().hex, "settings": settings}
-        files.replace(path, json.dumps(known).encode())
+    content = json.dumps(known | {"model_dir": directory}).encode()
+    files.replace(os.path.join(directory, "mlflow.json"), content)
     return known["id"]
+
+
+def _identity(directory: str) -> dict[str, str]:
+    path = os.path.join(directory, "mlflow.json")
+    return json.loads(files.read(path)) if files.exists(path) else {}
 
 
 class Mirror:
@@ -119,5 +126,5 @@ class Mirror:
 
 def _name(text: str) -> str:
     """MLflow takes only what could be a plain relative path."""
-    parts = re.sub(r"[^\w./ -]", "_", text).split("/")
+    parts = re.sub(r"[^\w./ -]", lambda odd: f"_{ord(odd[0]):x}_", text).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)[:240]

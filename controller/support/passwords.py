@@ -2,8 +2,9 @@
 
 import re
 
-_CREDENTIALS = re.compile(r"(?<=://)[^\s/:'\"]*:[^\s'\"]*@")
+_BEFORE_THE_HOST = re.compile(r"(?<=://)([^\s/:]*:\S*|[^\s/]*)@")
+_IN_THE_QUERY = re.compile(r"(?i)([?&;](?:password|passwd|pwd|token)=)[^&;\s]*?(?=[&;\s]|['\"]?$)")
 
 
 def without_credentials(text: str) -> str:
-    return _CREDENTIALS.sub("", text)
+    return _IN_THE_QUERY.sub(r"\1", _BEFORE_THE_HOST.sub("", text))

@@ -19,10 +19,12 @@ Ask = Callable[[Any], Any]  # A child puts a question to its parent.
 
 @dataclasses.dataclass(frozen=True)
 class Ending:
-    """With neither a `result` nor an `error`, the child died."""
-
     result: Any = None
     error: Exception | None = None
+
+    @property
+    def has_died(self) -> bool:
+        return self.result is None and self.error is None
 
 
 class Child:

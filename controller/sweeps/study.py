@@ -4,6 +4,7 @@ Each change is one write, and each proposal depends only on the seed and the tri
 a kill at any moment changes nothing.
 """
 
+import collections
 import contextlib
 import logging
 import math
@@ -23,6 +24,7 @@ from controller.support import files, locks
 from controller.support.passwords import without_credentials
 from controller.sweep import Sweep
 
+FAILED = "failed"
 _TRIALS_BEFORE_PRUNING = 3
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 
@@ -73,15 +75,25 @@ class Study:
         as_now = optuna.trial.create_trial(state=TrialState.RUNNING, intermediate_values={**scores})
         return self._sweep.prune and self._study.pruner.prune(self._study, as_now)
 
-    def finish(self, number: int, outcome: str, score: float | None) -> None:
-        self._storage.set_trial_user_attr(self._id_of(number), "outcome", outcome)
-        state = TrialState.FAIL if score is None else _STATES.get(outcome, TrialState.FAIL)
-        values = None if score is None or state is TrialState.FAIL else [score]
-        self._storage.set_trial_state_values(self._id_of(number), state, values)
+    def record(self, number: int, outcome: str, score: float | None) -> None:
+        """A trial that failed stays open, since Optuna could not open it again for another try."""
+        trial_id = self._id_of(number)
+        self._storage.set_trial_user_attr(trial_id, "score", score)
+        self._storage.set_trial_user_attr(trial_id, "outcome", outcome)
+        if score is not None and outcome in _STATES:
+            self._storage.set_trial_state_values(trial_id, _STATES[outcome], [score])
+        elif outcome != FAILED:
+            self._storage.set_trial_state_values(trial_id, TrialState.FAIL)
 
-    def best(self) -> FrozenTrial | None:
-        scores = {each.number: each.value for each in self.trials() if each.value is not None}
-        return next((self.trials()[n] for n in self._objective.rank(scores, scores)), None)
+    def outcomes(self) -> collections.Counter[str]:
+        return collections.Counter(each.user_attrs["outcome"] for each in self.trials())
+
+    def best(self) -> tuple[FrozenTrial, float] | None:
+        """With its score, which counts also if the trial later diverged."""
+        trials = self.trials()
+        recorded = ((each.number, each.user_attrs.get("score")) for each in trials)
+        scores = {number: score for number, score in recorded if score is not None}
+        return next(((trials[n], scores[n]) for n in self._objective.rank(scores, scores)), None)
 
     def _propose(self, earlier: list[FrozenTrial]) -> dict[str, Any]:
         space, number = self._sweep.space, len(earlier)
@@ -90,14 +102,15 @@ class Study:
         samplers = {"tpe": optuna.samplers.TPESampler, "random": optuna.samplers.RandomSampler}
         sampler = samplers[self._sweep.sampler](seed=hash((self._seed, number)) % 2**32)
         copy = optuna.create_study(sampler=sampler, direction=self._study.direction)
-        copy.add_trials(map(self._as_a_lesson, earlier))
+        copy.add_trials(map(self._with_failure_as_worst, earlier))
         proposal = copy.ask(self._distributions).params
         ranges = {name: each for name, each in space.items() if isinstance(each, spaces.Range)}
         return proposal | {name: each.rounded(proposal[name]) for name, each in ranges.items()}
 
-    def _as_a_lesson(self, trial: FrozenTrial) -> FrozenTrial:
+    def _with_failure_as_worst(self, trial: FrozenTrial) -> FrozenTrial:
         """A sampler passes over a failure, and would try its settings again."""
-        if trial.state is not TrialState.FAIL:
+        has_failed = trial.state is TrialState.RUNNING and trial.user_attrs.get("outcome") == FAILED
+        if not (has_failed or trial.state is TrialState.FAIL):
             return trial
         worst = math.inf if self._objective.mode == "min" else -math.inf
         return optuna.trial.create_trial(
