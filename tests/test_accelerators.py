@@ -69,9 +69,9 @@ def test_the_loop_for_gpus_trains_as_the_cpus_does_and_resumes_exactly(launch, o
 
 def test_steps_that_are_queued_still_name_the_first_bad_one(launch, on_gpu):
     wild = ("Solver.optimizer = 'sgd'", "Solver.base_learning_rate = 1e38", "Toy.feed = 'dataset'")
-    expected = launch(*wild, model_dir="cpu", expect=1).err.splitlines()[-1]
+    expected = launch(*wild, model_dir="cpu", expect=1).err.partition("error: ")[2]
     assert "at step" in expected
-    assert on_gpu(*wild, expect=1).err.splitlines()[-1] == expected.replace("cpu", "run")
+    assert on_gpu(*wild, expect=1).err.partition("error: ")[2] == expected.replace("cpu", "run")
     assert not saved()
 
 

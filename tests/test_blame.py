@@ -32,7 +32,7 @@ def regression_data(label=None, feature=None):
 
 
 @gin.configurable
-class Regression(controller.Task):
+class Planted(controller.Task):
     eval_splits = ()
 
     def __init__(self, label=None, feature=None, feed="source", library="keras"):
@@ -52,8 +52,8 @@ class Regression(controller.Task):
 
 
 def regression(**options):
-    given = (f"Regression.{name} = {value!r}" for name, value in options.items())
-    return ("Experiment.task = @Regression()", "Experiment.train_steps = 50", *given)
+    given = (f"Planted.{name} = {value!r}" for name, value in options.items())
+    return ("Experiment.task = @Planted()", "Experiment.train_steps = 50", *given)
 
 
 @pytest.fixture
@@ -108,14 +108,14 @@ def test_a_divergence_names_its_example(launch, blame, feed, planted):
 
 
 @gin.configurable
-class Linear(Regression):
+class DeepLinear(Planted):
     def build_model(self):
         return self.library.Sequential([self.library.layers.Dense(n) for n in (4, 4, 1)])
 
 
 @pytest.mark.parametrize("label", [3e3, 2e4, 1e5])
 def test_a_blow_up_is_traced_back_to_its_start(launch, blame, label):
-    task = *regression(label=label, feed="dataset"), "Experiment.task = @Linear()"
+    task = *regression(label=label, feed="dataset"), "Experiment.task = @DeepLinear()"
     error = launch(*task, "Solver.optimizer = 'sgd'", expect=1).err
     assert f"had jumped at step {PLANTED // 8 + 1}," in error and "not finite for" not in error
     report = blame()
@@ -186,7 +186,7 @@ GUARDED = ("Experiment.max_bad_steps = 3", "Experiment.spike_factor = 50", "Solv
 
 
 @gin.configurable
-class Kinked(Regression):
+class Kinked(Planted):
     """The planted example's loss is finite, and its gradient is not."""
 
     def build_losses(self, labels, outputs):
