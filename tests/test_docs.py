@@ -12,6 +12,7 @@ import pytest
 from controller.cli import main
 from controller.compat import gin_private
 from controller.config import imports
+from tests import forked
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,7 +47,11 @@ def test_the_examples_run(page, capsys):
             names.append(named[1])
     for program, *arguments in commands(page):
         gin.clear_config()
-        if program == "launch.py":
+        if "--mode=sweep" in arguments:  # It forks, which this process no longer can.
+            process = forked.Launch(arguments)
+            assert process.wait() == 0, process.output()
+            print(process.output())
+        elif program == "launch.py":
             assert main.run(arguments) == 0, arguments
         else:
             runpy.run_path(program)

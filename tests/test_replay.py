@@ -176,16 +176,16 @@ import gin
 from tests import toy
 
 @gin.configurable
-class Edited(toy.Toy):
+class Rewritten(toy.Toy):
     def build_losses(self, labels, outputs):
         return super().build_losses(labels, outputs) * float(open("factor").read())
 """
 
 
 def test_changed_code_is_named_by_its_first_step_and_nothing_is_written(launch, replay):
-    Path("edited.py").write_text(TASK)
+    Path("rewritten.py").write_text(TASK)
     Path("factor").write_text("1")
-    launch("import edited", "Experiment.task = @Edited()", "SummaryHook.every_steps = 10")
+    launch("import rewritten", "Experiment.task = @Rewritten()", "SummaryHook.every_steps = 10")
     Path("factor").write_text("1.01")
     before = contents()
     error = replay(5, expect=1).err

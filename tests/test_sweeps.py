@@ -170,6 +170,11 @@ def test_a_module_that_starts_threads_when_it_is_imported(sweep):
     assert "2 complete" in ended(sweep("import threaded", *space))
 
 
+def test_a_process_that_has_run_tensorflow_is_refused(launch):
+    launch(model_dir="first")
+    assert "needs a new process" in launch(SPACE, mode="sweep", expect=2).err
+
+
 def test_a_missing_extra_is_named(launch, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     assert "pip install '.[sweep]'" in launch(SPACE, mode="sweep", expect=2).err

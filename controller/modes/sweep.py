@@ -12,6 +12,7 @@ import time
 
 from optuna.trial import FrozenTrial
 
+from controller.compat import tf_private
 from controller.config import imports
 from controller.config.recipe import Recipe
 from controller.errors import ConfigError, Diverged, RunError
@@ -36,6 +37,8 @@ _MAX_WARNINGS_SHOWN = 3  # Of each trial.
 class Sweeper:
     def __init__(self, recipe: Recipe, sweep: Sweep, seed: int, directory: str) -> None:
         sweep_folder.require_usable(directory)
+        if tf_private.has_started():
+            raise ConfigError("A sweep needs a new process: this one has run TensorFlow.")
         self._recipe, self._sweep, self._directory = recipe, sweep, directory
         imports.import_shared()
         is_new = not sweep_folder.exists(directory)
