@@ -36,7 +36,7 @@ def outcome(folder):
 
 def report(title, began, folder):
     secs, runs = time.monotonic() - began, compared(folder)
-    pruned = sum(run["state"] == "stopped early" for run in runs)
+    pruned = sum(run["state"] == "pruned" for run in runs)
     print(f"{title}: {secs:.0f} s, best {runs[0]['best_score']:.4f}, {pruned} pruned.", flush=True)
 
 
