@@ -11,13 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from controller.compat import keras_compat, tf_private
-from controller.engine import model_metrics, pieces, spread
+from controller.engine import model_metrics, pieces
 from controller.engine.bad_input import Suspect
 from controller.engine.rollback import Rollback
 from controller.engine.task_step import TaskStep
 from controller.policy import spikes
 from controller.solver import steps, weighted
 from controller.solver.gradients import without_repeats
+from controller.support.messages import describe_failure
 
 _log = logging.getLogger("epicycle")
 
@@ -64,7 +65,7 @@ class Examiner:
         try:
             ranked = self.rank(suspect)
         except Exception as error:
-            _log.warning("Cannot try the examples one by one: %s", spread.describe_failure(error))
+            _log.warning("Cannot try the examples one by one: %s", describe_failure(error))
             return []
         found = [each.name for each in ranked if wanted(each)]
         return list(dict.fromkeys(found)) if len(found) < max(len(ranked), 2) else []

@@ -17,6 +17,7 @@ from controller.engine import spread
 from controller.engine.scorer import Scorer
 from controller.engine.trainer import TaskTrainer
 from controller.errors import ConfigError, RunError
+from controller.support.messages import describe_failure
 
 _log = logging.getLogger("epicycle")
 
@@ -110,7 +111,7 @@ class Follower:
             try:
                 scorer.evaluators = scorer.build(self._trainer)
             except Exception as error:
-                self._failures[split] = spread.describe_failure(error)
+                self._failures[split] = describe_failure(error)
                 _log.warning("This worker cannot evaluate %r: %s", split, self._failures[split])
 
     def _evaluate(self, split: str, num_steps: int | None, held_step: int | None) -> None:
@@ -124,7 +125,7 @@ class Follower:
                     checkpoint = manifest.read_checkpoint(self._directory, held_step)
                     holding.enter_context(scorer.holding(checkpoint))
             except Exception as error:
-                spread.decline(self._workers, spread.describe_failure(error))
+                spread.decline(self._workers, describe_failure(error))
             else:
                 scorer.evaluators[split].take_share(num_steps)
 

@@ -6,6 +6,7 @@ chief adds up their sums at the end, and is handed each batch's logs in the spli
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ from controller.engine.lanes import Lanes
 from controller.engine.passes import Pass
 from controller.policy.cadence import StepRate
 from controller.support.abandoning import Abandoned, Caller
+from controller.support.messages import describe_failure
 
 _ROUND_SECS = 0.5  # A stop waits for the round that the other workers are in.
 _MAX_LOG_BYTES = 64 << 20  # Of all workers, in a round.
@@ -173,6 +175,10 @@ class Spread:
             for _ in range(len(leaves) // max(len(_leaves(self._logs_like)), 1))
         ]
 
+    @functools.cached_property
+    def _digest(self) -> digests.Digest:
+        return digests.Digest(self._lanes.read)
+
     def _require_alike(self) -> None:
         if self._workers.count == 1:
             return
@@ -180,7 +186,7 @@ class Spread:
         own = {
             "examples": [self._batches.digest, self._batches.batch_size],
             "metrics": [tf.shape(each).numpy().tolist() for each in lanes.written],
-            "variables": digests.Digest(lanes.read)(),
+            "variables": self._digest(),
         }
         for number, theirs in enumerate(every := self._workers.exchange(own)):
             if "failure" in theirs:
@@ -193,11 +199,6 @@ class Spread:
 def decline(workers: Workers, failure: str) -> None:
     """For a worker that cannot `follow`."""
     workers.exchange({"failure": failure})
-
-
-def describe_failure(error: Exception) -> str:
-    text = str(getattr(error, "message", error)).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {text[:300]}"
 
 
 def _require_sound(reports: Sequence[_Report]) -> None:

@@ -122,7 +122,7 @@ class Replayer:
 
     def advance(self, end: int) -> None:
         timeline, rows = self._past.timeline, self._past.rows
-        starts = {each.step: each for each in timeline.starts}
+        starts = (each.step for each in timeline.starts)
         stops = sorted(at for at in {end, *rows, *timeline.rates, *starts} if self.step < at <= end)
         for stop in stops:
             self.follow_launches()

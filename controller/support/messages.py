@@ -32,6 +32,11 @@ def describe_secs(secs: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
+def describe_failure(error: Exception) -> str:
+    text = str(getattr(error, "message", error)).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {text[:300]}"
+
+
 def warn_once(message: str) -> None:
     """Of a file that one command reads many times. Epicycle's own printer shows it once."""
     _log.warning("%s", message, extra={"once": True})
