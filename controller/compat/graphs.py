@@ -122,19 +122,22 @@ def _multiplications(body: Any, arguments: Nodes, batch_size: int) -> float:
     return total
 
 
-def elements_updated(function: Any) -> tuple[int, int]:
+def variables_updated(function: Any) -> tuple[list[tf.Variable], list[tf.Variable]]:
     """Of its trainable variables: those that it writes whole, and those that it writes by row."""
-    inside = {id(handle): placeholder for handle, placeholder in function.graph.captures}
-    whole = by_row = 0
-    for variable in function.trainable_variables:
-        placeholder = inside.get(id(getattr(variable, "handle", None)))
-        uses = [op.type for op in placeholder.consumers()] if placeholder is not None else []
+    trainable = {id(getattr(each, "handle", None)): each for each in function.trainable_variables}
+    whole, by_row = [], []
+    for handle, placeholder in function.graph.captures:
+        uses = [op.type for op in placeholder.consumers()] if id(handle) in trainable else []
         writes = [use for use in uses if not use.startswith(READING_OPS)]
         if any(not use.startswith(_ROW_WRITING_OPS) for use in writes):
-            whole += variable.shape.num_elements() or 0
+            whole.append(trainable[id(handle)])
         elif writes:
-            by_row += variable.shape.num_elements() or 0
+            by_row.append(trainable[id(handle)])
     return whole, by_row
+
+
+def count_elements(*variables: tf.Variable) -> int:
+    return sum(each.shape.num_elements() or 0 for each in variables)
 
 
 def is_being_traced(tensor: tf.Tensor) -> bool:

@@ -56,10 +56,10 @@ class _Arrays(Storage):
         leaves = tf.nest.flatten(arrays)
         is_mapped = any(map(_is_mapped, leaves))  # Then rows are read ahead, as files are.
         self.is_in_memory = not is_mapped and not any(map(_is_text, leaves))
-        self.is_in_tensors = not is_mapped and sum(a.nbytes for a in leaves) <= _MAX_BYTES_COPIED
+        is_copied = not is_mapped and sum(a.nbytes for a in leaves) <= _MAX_BYTES_COPIED
 
         def stored(array: np.ndarray) -> Any:
-            return _to_tensor(array) if self.is_in_tensors or _is_text(array) else array
+            return _to_tensor(array) if is_copied or _is_text(array) else array
 
         self._arrays = tf.nest.map_structure(stored, arrays)
         self._leaves = tf.nest.flatten(self._arrays)

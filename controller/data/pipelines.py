@@ -47,7 +47,7 @@ class Stream:
         return sources.describe(self.source, int(self._draw(step, 1)[0][row]))
 
     def gather(self, ids: tf.Tensor) -> Any:
-        """For a source in memory. XLA can compile it if the source is in tensors."""
+        """For a source in memory."""
         return sources.gather(self.source, ids)
 
     def batches(self, first: int) -> tf.data.Dataset:

@@ -34,7 +34,6 @@ class Storage:
 
     # Whether fetching is a plain gather, and so cheap enough to do inside the training loop.
     is_in_memory = False
-    is_in_tensors = False  # Whether that gather needs no Python, so that XLA can compile it.
 
     def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Any:
         raise NotImplementedError
@@ -99,10 +98,6 @@ class Source:
 
 def is_in_memory(source: Source) -> bool:
     return source._storage.is_in_memory and not source._transforms
-
-
-def is_in_tensors(source: Source) -> bool:
-    return source._storage.is_in_tensors
 
 
 def class_ids(source: Source) -> dict[str, int]:

@@ -46,11 +46,11 @@ def why_unsuited(step: Any, batch_spec: Any, batch_size: int) -> str | None:
         return f"the step has {ops[0]}, which is better run without it"
     if _vary_in_shape(batch_spec):
         return _SHAPES_VARY
-    weights, in_tables = graphs.elements_updated(step)
+    whole, by_row = graphs.variables_updated(step)
     own, called = graphs.multiplications_in(step, batch_size)
     if (
-        weights > _MAX_WEIGHTS
-        or in_tables > _MAX_TABLE_WEIGHTS
+        graphs.count_elements(*whole) > _MAX_WEIGHTS
+        or graphs.count_elements(*by_row) > _MAX_TABLE_WEIGHTS
         or len(step.variables) > _MAX_VARIABLES
         or own + called > _MAX_MULTIPLICATIONS
         or (called > _MAX_MULTIPLICATIONS_IN_A_TURN and graphs.has_recurrence(step))

@@ -16,7 +16,7 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.data.pipelines import Stream
 from controller.data.sampling import Sampler
-from controller.data.source import Source, is_in_memory, is_in_tensors, order_of
+from controller.data.source import Source, is_in_memory, order_of
 from controller.engine import blocks, read_errors
 from controller.engine.bad_input import Suspect
 from controller.engine.blocks import Blocks, Outcome, TakeStep, while_going
@@ -196,16 +196,12 @@ class BlockFeed(_SourceFeed):
     def compiled_loop(
         self, iterator: Any, step: tf.Tensor, end: tf.Tensor, take_step: TakeStep, pace: Blocks
     ) -> None:
-        stream, is_gathered_in_xla = self._stream, is_in_tensors(self._stream.source)
-        size = blocks.MAX_STEPS if is_gathered_in_xla else self._block_steps
-        take_steps = blocks.compiled_steps(
-            lambda part: take_step(stream.gather(part) if is_gathered_in_xla else part)
-        )
+        stream, size, take_steps = self._stream, self._block_steps, blocks.compiled_steps(take_step)
 
         def read(first: tf.Tensor, count: tf.Tensor) -> Any:
+            """Outside XLA, which would hand each step's gather to its threads, and wait."""
             ids = tf.pad(stream.ids(first, count), [[0, size - count], [0, 0]])
-            ids = tf.ensure_shape(ids, [size, self.batch_size])
-            return ids if is_gathered_in_xla else stream.gather(ids)
+            return stream.gather(tf.ensure_shape(ids, [size, self.batch_size]))
 
         def take_block(first: tf.Tensor, count: tf.Tensor) -> Outcome:
             return take_steps(self.wait.timed(lambda: read(first, count)), count)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.compat import graphs
-from controller.engine import blocks, compilation, pieces
+from controller.engine import blocks, compilation, pieces, vectorising
 from controller.engine.compilation import Mode
 from controller.engine.compiled_gradients import REPLICAS_MEET, CompiledGradients
 from controller.engine.feeds import Feed
@@ -56,14 +56,16 @@ class XlaChoice:
 
     def loss_function(self, *, is_frozen: bool) -> Callable[[Any], tf.Tensor]:
         """Takes a step. Where TensorFlow would have refused an id, XLA's loss is NaN."""
-        traces = self._plain_traces if self._mode is Mode.OFF else self._traces_for_xla
+        if self._mode is Mode.OFF:
+            return lambda batch: self._plain_traces[is_frozen](batch)[0]
+        usual, is_on_cpu = self._traces_for_xla[is_frozen], compilation.is_on_cpu()
+        if is_on_cpu and self._mode is not Mode.GRADIENTS:
+            usual = vectorising.with_copies_of_weights(usual, self._step.count)
 
         def take_step(batch: Any) -> tf.Tensor:
             is_odd = self._mode is Mode.BLOCK and blocks.may_vary(batch)
-            loss, is_in_range = (self._plain_traces if is_odd else traces)[is_frozen](batch)
-            if self._mode is Mode.OFF or not compilation.is_on_cpu():
-                return loss
-            return tf.where(is_in_range, loss, math.nan)
+            loss, is_in_range = (self._plain_traces[is_frozen] if is_odd else usual)(batch)
+            return tf.where(is_in_range, loss, math.nan) if is_on_cpu else loss
 
         return take_step
 

@@ -1,0 +1,31 @@
+"""Has XLA compute each new weight from a copy of the old one, several numbers at a time.
+
+Its CPU kernels take one number at a time where their output is also an input. For Adam's square
+root and division that costs three times what the copy does.
+"""
+
+import re
+from typing import Any
+
+import tensorflow as tf
+
+from controller.compat import graphs
+
+_ROOT_OPS = re.compile("Sqrt|Rsqrt|ResourceApply(Ada|.*RMSProp)")
+_MIN_ELEMENTS = 2048  # Fewer do not repay a copy.
+
+
+def with_copies_of_weights(step: Any, count: tf.Variable) -> Any:
+    """`step` is a concrete function of a batch, whose first result is the loss."""
+    if not any(map(_ROOT_OPS.match, graphs.ops_in(step))):
+        return step
+    whole, _ = graphs.variables_updated(step)
+    weights = [each for each in whole if graphs.count_elements(each) >= _MIN_ELEMENTS]
+
+    def take_step(batch: Any) -> tuple[tf.Tensor, ...]:
+        # A use that need not come before the update keeps the old value beside the new.
+        of_old = sum(tf.cast(tf.reshape(each, [-1])[0], tf.float64) for each in weights)
+        loss, *others = step(batch)
+        return tf.where(count >= 0, loss, of_old), *others  # Always the loss, but XLA cannot tell.
+
+    return take_step if weights else step
