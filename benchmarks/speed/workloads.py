@@ -166,7 +166,7 @@ WORKLOADS = {
         "Small CNN, from JPEG files",
         models.small_cnn,
         jpeg_files,
-        100,
+        250,
         feed="files",
         augment=crop_and_flip,
     ),

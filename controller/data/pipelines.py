@@ -147,7 +147,10 @@ def _read_ahead(source: Source, draws: tf.data.Dataset, seed: int) -> tf.data.Da
         return sources.read(source, indices, _seeds(positions, seed))
 
     batches = draws.map(read, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
-    return on_its_own_threads(batches.prefetch(2))
+    # Untuned, it reads a batch on each core. The tuner times every op, which a small map feels.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return on_its_own_threads(batches.prefetch(2).with_options(options))
 
 
 def _seeds(positions: tf.Tensor, seed: int) -> tf.Tensor:
