@@ -1,6 +1,8 @@
 PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Some containers set it, and then each launch in a test or a benchmark compiles the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slurm check bench other-frameworks lint install
 

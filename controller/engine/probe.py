@@ -3,6 +3,7 @@
 That catches whatever else the outputs depend on: state that is not saved, and edited code.
 """
 
+import contextlib
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -37,13 +38,24 @@ class Probe:
         self._states = keras_compat.recurrent_states(parts.model)
         self._is_half = any("16" in str(each.compute_dtype) for each in parts.layers.values())
         self._traced: dict[bytes, tuple[Any, Rollback]] = {}
+        self._offered: list[Inputs] | None = None  # Until one is chosen.
         self._inputs: Inputs = {}
         self._stored: dict[str, tf.Tensor] = {}
 
-    def choose_inputs(self, sample: Any) -> None:
+    def offer(self, sample: Any) -> None:
+        """Runs nothing yet: after each seeding, TensorFlow has to prepare every function anew."""
+        self._offered = list(self._candidates(sample))
+        for inputs in self._offered[:1]:
+            with contextlib.suppress(Exception):  # `choose_inputs` meets it again.
+                self._trace(inputs)
+
+    def choose_inputs(self) -> None:
         """Takes the first that the model will run on. A Task's own step may call it in any way."""
+        if self._offered is None:
+            return
+        offered, self._offered = self._offered, None
         why = "it has no call that takes the features, and no part with an Input"
-        for inputs in self._candidates(sample):
+        for inputs in offered:
             try:
                 self._outputs(inputs)
             except Exception as error:
@@ -63,6 +75,7 @@ class Probe:
         _log.info("Loading a checkpoint will not check the model's outputs: %s.", why)
 
     def record(self) -> dict[str, tf.Tensor]:
+        self.choose_inputs()
         outputs = self._outputs(self._inputs) if self._inputs else []
         return self._stored | {f"probe/outputs/{n}": each for n, each in enumerate(outputs)}
 

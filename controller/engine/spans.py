@@ -18,7 +18,7 @@ from controller.policy.cadence import StepRate
 from controller.support.abandoning import Abandoned
 
 _SPAN_SECS = 0.1  # A stop waits for the span that is being scored.
-_MIN_BATCHES_COMPILED = 32  # Fewer would not repay the compilation.
+_MIN_BATCHES, _MIN_BATCHES_COMPILED = 12, 32  # Fewer would not repay the trace, and compilation.
 _NUMBER = tf.TensorSpec([], tf.int64)
 
 
@@ -112,6 +112,8 @@ class Spans:
 
 
 def make_spans(batches: Pass, score_batch: Any, *, may_compile: bool) -> Spans | None:
+    if (batches.num_batches or math.inf) < _MIN_BATCHES:
+        return None
     kind = {MemoryPass: _MemorySpans, PipelinePass: _PipelineSpans}.get(type(batches))
     return kind(batches, score_batch, may_compile=may_compile) if kind else None
 

@@ -80,7 +80,7 @@ class TaskTrainer(Trainer):
         self._epoch, self.unfreeze_at = loader.builder.epoch, solver.unfreeze_at
         self.constants = TracedConstants(parts)
         self._probe = loader.probe
-        self._probe.choose_inputs(self.feed.sample)
+        self._probe.offer(self.feed.sample)
         with tf.device("cpu:0"):
             self._is_halted = tf.Variable(False, trainable=False)
         can_rewind = self.feed.can_seek and not self._guard
@@ -99,6 +99,7 @@ class TaskTrainer(Trainer):
 
     def prepare(self) -> None:
         if not self._loops:
+            self._probe.choose_inputs()
             self._mode = self._xla.choose(began_with=self._mode)
             if self._frozen_steps_left() and self.workers.is_chief:
                 _log.info("Solver.freeze holds up to step %s.", f"{self.unfreeze_at:,}")
