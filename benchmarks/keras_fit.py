@@ -32,9 +32,11 @@ CASES = [
     (cnn, "keras", "arrays"),
     (gru, "keras", "arrays"),
 ]
+LENGTHS = [(1500, 1), (1500, 5), (1500, 30), (60_000, 1)]  # Examples, and epochs.
 
 
-def time_fit(layers, library, kind, epochs, is_ours):
+def time_fit(layers, library, kind, examples, epochs, is_ours):
+    import numpy as np
     import tensorflow as tf
     from sklearn.datasets import load_digits
 
@@ -44,7 +46,8 @@ def time_fit(layers, library, kind, epochs, is_ours):
     x = x.reshape(-1, 8, 8, 1).astype("float32") / 16
     model = k.Sequential([k.Input((8, 8, 1)), *layers(k), k.layers.Dense(10, "softmax")])
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
-    data = {"x": x[:1500], "y": y[:1500]}
+    rows = np.arange(examples) % 1500
+    data = {"x": x[rows], "y": y[rows]}
     if kind == "tf.data":
         data = {
             "x": tf.data.Dataset.from_tensor_slices(tuple(data.values())).shuffle(1500).batch(32)
@@ -61,17 +64,16 @@ def time_fit(layers, library, kind, epochs, is_ours):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, nargs="+", default=[1, 30])
     options = parser.parse_args()
     with FORKS.Pool(1, maxtasksperchild=1) as pool:
         for case in CASES:
-            for epochs in options.epochs:
+            for length in LENGTHS:
                 pairs = [
-                    [pool.apply(time_fit, (*case, epochs, is_ours)) for is_ours in (True, False)]
+                    [pool.apply(time_fit, (*case, *length, is_ours)) for is_ours in (True, False)]
                     for _ in range(options.rounds)
                 ]
                 ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-                name = f"{case[0].__name__}, {case[1]}, {case[2]}, {epochs} epochs"
+                name = f"{case[0].__name__}, {case[1]}, {case[2]}, {length[0]:,} x {length[1]}"
                 print(f"{name}: ours {ours:.1f} s, Model.fit {theirs:.1f} s", flush=True)
 
 

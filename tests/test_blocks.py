@@ -1,6 +1,7 @@
 """Models and inputs that XLA takes in blocks train as they do without it, and as under Keras."""
 
 import json
+import re
 import time
 
 import gin
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 import controller
 from controller.compat import lookups
-from controller.engine import blocks, compilation
+from controller.engine import blocks, compilation, vectorising
 from controller.solver import sparse_updates
 from tests import toy
 from tests.helpers import AS_BY_DEFAULT, assert_close, assert_identical, history, tensors
@@ -352,3 +353,29 @@ def test_pieces_of_unknown_size_are_not_padded_where_examples_are_paired(launch)
     launch(*same, "Solver.accumulation_steps = 2", "Experiment.jit_compile = True")
     launch(*same, "Solver.accumulation_steps = 2", model_dir="plain")
     assert_close(tensors(), tensors("plain"), 1e-5)
+
+
+@pytest.mark.parametrize(("optimizer", "is_copied"), [("Adam", True), ("SGD", False)])
+def test_xla_takes_roots_from_a_copy_of_a_large_weight_with_the_same_result(optimizer, is_copied):
+    def trained(wrap):
+        weight, count = tf.Variable(tf.ones([64, 48])), tf.Variable(0, dtype=tf.int64)
+        rule = getattr(keras.optimizers, optimizer)(0.1)
+        rule.build([weight])
+
+        def step(gradient):
+            count.assign_add(1)
+            rule.apply([gradient], [weight])
+            return tf.cast(tf.reduce_sum(gradient), tf.float64), True
+
+        wrapped = wrap(tf.function(step).get_concrete_function(tf.TensorSpec([64, 48])), count)
+        take = blocks.compiled_steps(lambda batch: wrapped(batch)[0] != 0)
+        block = tf.random.stateless_normal([3, 64, 48], [0, 1]), tf.constant(3, tf.int64)
+        program = take.experimental_get_compiler_ir(*block)(stage="optimized_hlo")
+        assert take(*block)[0] == 3
+        return weight.numpy(), len(re.findall(r"f32\[64,48\]\S* copy\(", program))
+
+    (plain, before), (weight, after) = map(
+        trained, (lambda step, _: step, vectorising.with_copies_of_weights)
+    )
+    np.testing.assert_allclose(weight, plain, atol=1e-6)
+    assert (after > before) == is_copied

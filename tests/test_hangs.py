@@ -60,9 +60,12 @@ def test_a_stop_saves_the_last_step_and_the_run_resumes_exactly(hung, launch, ki
     assert history() == history(run="straight")
 
 
-@pytest.mark.parametrize("kind", ["source", "prefetching", "py_dataset"])
-def test_a_stop_leaves_an_evaluation_that_hangs(hung, launch, kind):
-    bindings = *task(kind, "validation", after=140), "EvalHook.every_steps = 3"
+@pytest.mark.parametrize(  # Batches of 2 are enough to be scored many to a call.
+    ("kind", "size"), [("source", 2), ("prefetching", 2), ("prefetching", 8), ("py_dataset", 8)]
+)
+def test_a_stop_leaves_an_evaluation_that_hangs(hung, launch, kind, size):
+    often = "EvalHook.every_steps = 3", f"Experiment.eval_batch_size = {size}"
+    bindings = *task(kind, "validation", after=140), *often
     process = hung(*bindings, "CheckpointHook.at_steps = []", "CheckpointHook.keep_best = 0")
     process.terminate()
     assert process.wait(60) == 143, process.output()
