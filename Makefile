@@ -1,6 +1,7 @@
 PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
+ON_EACH_CORE := --numprocesses=auto --maxprocesses=6
 # Some containers set it, and then each launch in a test or a benchmark compiles the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -10,13 +11,13 @@ run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
 
 test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=worksteal
+	$(BIN)/pytest $(ON_EACH_CORE) --dist=worksteal
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest tests/slurm_job.py
 
 check: lint
-	$(BIN)/pytest --numprocesses=2 -m 'not launches'
+	$(BIN)/pytest $(ON_EACH_CORE) -m 'not launches'
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed --plot=docs/performance.png

@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import math
 import os
 import sys
 
@@ -11,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 from controller.cli import main
+from controller.engine import spans
 from tests import forked
 from tests.helpers import flags_for
 
@@ -50,9 +52,19 @@ def isolated(tmp_path, monkeypatch):
             for selector, _ in list(gin.config._REGISTRY.items()):
                 if selector.startswith(f"{name}."):
                     gin.config._REGISTRY.pop(selector)
+    for selector, configurable in list(gin.config._REGISTRY.items()):
+        # A class made in one test would make its name ambiguous in another file's.
+        if selector.startswith("tests.") and "<locals>" in configurable.wrapped.__qualname__:
+            gin.config._REGISTRY.pop(selector)
     # TensorFlow frees a traced function the more slowly, the more of them there are.
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(params=["by batch", "in spans"])
+def each_way_of_scoring(request, monkeypatch):
+    """The tests' splits are so short that they would all be scored batch by batch."""
+    monkeypatch.setattr(spans, "_MIN_BATCHES", 1 if request.param == "in spans" else math.inf)
 
 
 @pytest.fixture

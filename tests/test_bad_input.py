@@ -60,7 +60,7 @@ def test_the_cause_is_named_in_a_few_lines(launch, library, fault, split, feed, 
 
 def test_a_bad_label_is_named_among_batches_that_are_scored_in_one_call(launch):
     spoilt = "Experiment.task = @Spoilt()", "Spoilt.fault = 'label'", "Spoilt.split = 'validation'"
-    message = launch(*spoilt, "Experiment.eval_batch_size = 2", expect=2).err
+    message = launch(*spoilt, "Experiment.eval_batch_size = 1", expect=2).err
     assert "The label 2 of example 29" in message
 
 

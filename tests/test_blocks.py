@@ -365,7 +365,7 @@ def test_xla_takes_roots_from_a_copy_of_a_large_weight_with_the_same_result(opti
         def step(gradient):
             count.assign_add(1)
             rule.apply([gradient], [weight])
-            return tf.cast(tf.reduce_sum(gradient), tf.float64), True
+            return tf.cast(tf.norm(gradient), tf.float64), True  # A root, but of no weight.
 
         wrapped = wrap(tf.function(step).get_concrete_function(tf.TensorSpec([64, 48])), count)
         take = blocks.compiled_steps(lambda batch: wrapped(batch)[0] != 0)

@@ -1,6 +1,7 @@
 """A stop ends a run whose input hangs, and a stall is reported."""
 
 import functools
+import itertools
 import json
 import os
 import pty
@@ -60,8 +61,8 @@ def test_a_stop_saves_the_last_step_and_the_run_resumes_exactly(hung, launch, ki
     assert history() == history(run="straight")
 
 
-@pytest.mark.parametrize(  # Batches of 2 are enough to be scored many to a call.
-    ("kind", "size"), [("source", 2), ("prefetching", 2), ("prefetching", 8), ("py_dataset", 8)]
+@pytest.mark.parametrize(  # Batches of 1 are enough to be scored many to a call.
+    ("kind", "size"), [*itertools.product(["source", "prefetching"], [1, 8]), ("py_dataset", 8)]
 )
 def test_a_stop_leaves_an_evaluation_that_hangs(hung, launch, kind, size):
     often = "EvalHook.every_steps = 3", f"Experiment.eval_batch_size = {size}"

@@ -212,6 +212,7 @@ def test_a_data_frame_is_a_matrix_of_numbers_or_a_dict_of_columns():
 
 
 @in_both
+@pytest.mark.usefixtures("each_way_of_scoring")
 def test_evaluating_a_stateful_rnn_starts_from_zero_and_leaves_training_alone(launch, library):
     @gin.configurable
     class Streams(toy.Toy):

@@ -4,6 +4,7 @@ import functools
 import types
 
 import gin
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -370,6 +371,29 @@ def test_a_metric_on_the_task_resumes_and_an_export_needs_no_training_data(launc
     assert not launch(task, "Experiment.train_steps = 10").err + launch(task).err
     assert not launch(task, "Summing.train_size = 0", mode="eval", checkpoint=30).err
     assert rows("validation", "run/evaluations/1")[0]["metrics"]["steps"] == 30
+
+
+@pytest.mark.parametrize("needs", ["nothing", "a whole batch", "training"])
+def test_the_probe_takes_the_first_inputs_that_the_model_runs_on(needs):
+    class Part(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inputs = keras.layers.Dense(2)  # A functional model has its tensors there.
+
+        def call(self, x, training=False):
+            runs = training or needs == "nothing" or (needs != "training" and x.shape[0] == 16)
+            if tf.is_symbolic_tensor(x):
+                tf.debugging.Assert(tf.size(x) * int(runs) > 0, [needs])
+            return self.inputs(x)
+
+    class Nested(toy.Toy):
+        def build_model(self):
+            return keras.Sequential([Part()])
+
+    experiment = controller.Experiment(task=Nested(), batch_size=16, train_steps=1)
+    experiment.build_trainer("run").snapshot().write("ckpt")  # Before any step is prepared.
+    shapes = dict(tf.train.list_variables("ckpt"))
+    assert shapes.get("probe/inputs/0") == {"nothing": [8, 4], "a whole batch": [16, 4]}.get(needs)
 
 
 def test_the_probe_leaves_the_global_generators_alone(launch):

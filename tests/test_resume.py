@@ -90,6 +90,7 @@ class Noisy(toy.Toy):
         return super().build_losses(labels, outputs + noise)
 
 
+@pytest.mark.usefixtures("each_way_of_scoring")
 def test_evaluation_that_draws_noise_leaves_training_alone(launch):
     launch("Experiment.task = @Noisy()", "EvalHook.every_steps = 4")
     launch("Experiment.task = @Noisy()", mode="train", model_dir="unwatched")

@@ -55,13 +55,13 @@ def test_summaries_average_since_the_last_one(launch):
 
 
 @pytest.mark.parametrize("feed", ["source", "dataset"])
+@pytest.mark.usefixtures("each_way_of_scoring")
 def test_evaluation_counts_every_example_once_in_each_split(launch, feed):
     common = (f"Toy.feed = {feed!r}", "Toy.eval_splits = ['validation', 'hard']")
     launch(*common, "Experiment.eval_batch_size = 23", model_dir="whole")
-    launch(*common, "Experiment.eval_batch_size = 8")  # So few are scored one by one.
-    launch(*common, "Experiment.eval_batch_size = 2", model_dir="spans")
-    for split, run in itertools.product(("validation", "hard"), ("run", "spans")):
-        assert rows(split, run)[0]["metrics"] == pytest.approx(rows(split, "whole")[0]["metrics"])
+    launch(*common, "Experiment.eval_batch_size = 8")
+    for split in ("validation", "hard"):
+        assert rows(split)[0]["metrics"] == pytest.approx(rows(split, "whole")[0]["metrics"])
     assert rows("hard")[0]["metrics"] != rows("validation")[0]["metrics"]
 
 
@@ -111,6 +111,7 @@ class Summarising(toy.Toy):
         return super().build_losses(labels, outputs)
 
 
+@pytest.mark.usefixtures("each_way_of_scoring")
 def test_a_tasks_own_summaries_follow_the_cadence(launch):
     launch(
         "Experiment.task = @Summarising()", "SummaryHook.every_steps = 12", "EvalHook.at_steps = 5"

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from controller.data import source as sources
 from controller.data.source import Order, Source
 
 _STEPS_DRAWN_AT_ONCE = 64
+_MAX_READS_UNTUNED = 16  # Without its tuner, tf.data reads a batch on each core, up to this many.
 _LAST_STEP = 2**62
 # Evaluation sees the same examples whatever the experiment's seed, so that runs compare.
 _EVALUATION_SEED = -1
@@ -147,9 +149,8 @@ def _read_ahead(source: Source, draws: tf.data.Dataset, seed: int) -> tf.data.Da
         return sources.read(source, indices, _seeds(positions, seed))
 
     batches = draws.map(read, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
-    # Untuned, it reads a batch on each core. The tuner times every op, which a small map feels.
-    options = tf.data.Options()
-    options.autotune.enabled = False
+    options = tf.data.Options()  # The tuner times every op, which a small map feels.
+    options.autotune.enabled = (os.cpu_count() or 1) > _MAX_READS_UNTUNED
     return on_its_own_threads(batches.prefetch(2).with_options(options))
 
 

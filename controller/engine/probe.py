@@ -4,6 +4,7 @@ That catches whatever else the outputs depend on: state that is not saved, and e
 """
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -38,22 +39,26 @@ class Probe:
         self._states = keras_compat.recurrent_states(parts.model)
         self._is_half = any("16" in str(each.compute_dtype) for each in parts.layers.values())
         self._traced: dict[bytes, tuple[Any, Rollback]] = {}
-        self._offered: list[Inputs] | None = None  # Until one is chosen.
+        self._offered: Iterator[Inputs] | None = None  # Until one is chosen.
         self._inputs: Inputs = {}
         self._stored: dict[str, tf.Tensor] = {}
 
+    @property
+    def has_choice_to_make(self) -> bool:
+        return self._offered is not None
+
     def offer(self, sample: Any) -> None:
-        """Runs nothing yet: after each seeding, TensorFlow has to prepare every function anew."""
-        self._offered = list(self._candidates(sample))
-        for inputs in self._offered[:1]:
+        """Only traces. A launch goes on to seed TensorFlow, which drops what it has made ready."""
+        candidates = self._candidates(sample)
+        likeliest = list(itertools.islice(candidates, 1))
+        self._offered = itertools.chain(likeliest, candidates)
+        for inputs in likeliest:
             with contextlib.suppress(Exception):  # `choose_inputs` meets it again.
                 self._trace(inputs)
 
     def choose_inputs(self) -> None:
         """Takes the first that the model will run on. A Task's own step may call it in any way."""
-        if self._offered is None:
-            return
-        offered, self._offered = self._offered, None
+        offered, self._offered = self._offered or (), None
         why = "it has no call that takes the features, and no part with an Input"
         for inputs in offered:
             try:
@@ -75,7 +80,6 @@ class Probe:
         _log.info("Loading a checkpoint will not check the model's outputs: %s.", why)
 
     def record(self) -> dict[str, tf.Tensor]:
-        self.choose_inputs()
         outputs = self._outputs(self._inputs) if self._inputs else []
         return self._stored | {f"probe/outputs/{n}": each for n, each in enumerate(outputs)}
 
@@ -133,7 +137,7 @@ class Probe:
         wired = {
             path: _made_up(layer.inputs)
             for path, layer in layers.items()
-            if path.count("/") == 1 and isinstance(layer, MODELS) and getattr(layer, "inputs", None)
+            if path.count("/") == 1 and _is_wired(layer)
         }
         if wired:
             yield wired
@@ -168,6 +172,12 @@ def _only_seeds(create: Any, **options: Any) -> tf.Variable:
     if "seed_generator_state" not in (options.get("name") or ""):
         raise ValueError("calling it would build layers that training does not use")
     return create(**options)
+
+
+def _is_wired(layer: Any) -> bool:
+    """A subclassed model may have `inputs` of its own, which are no tensors."""
+    inputs = getattr(layer, "inputs", None) if isinstance(layer, MODELS) else None
+    return isinstance(inputs, list) and bool(inputs) and all(hasattr(x, "shape") for x in inputs)
 
 
 def _made_up(inputs: list[Any]) -> Any:

@@ -35,6 +35,7 @@ from controller.engine.faults import Faults
 from controller.engine.feeds import Feed
 from controller.engine.graph_loop import GraphLoop, Loop, Taken, Update
 from controller.engine.loader import ModelLoader
+from controller.engine.probe import Probe
 from controller.engine.state import TrainingState
 from controller.engine.traced_constants import TracedConstants
 from controller.engine.xla_choice import XlaChoice
@@ -99,11 +100,17 @@ class TaskTrainer(Trainer):
 
     def prepare(self) -> None:
         if not self._loops:
-            self._probe.choose_inputs()
+            self._ready_probe()
             self._mode = self._xla.choose(began_with=self._mode)
             if self._frozen_steps_left() and self.workers.is_chief:
                 _log.info("Solver.freeze holds up to step %s.", f"{self.unfreeze_at:,}")
             self._loop(is_frozen=self._frozen_steps_left() > 0)
+
+    def _ready_probe(self) -> Probe:
+        if self._probe.has_choice_to_make:
+            with self.loader.building():
+                self._probe.choose_inputs()
+        return self._probe
 
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
         norms = self._step.norms
@@ -249,7 +256,8 @@ class TaskTrainer(Trainer):
     def snapshot(self, newest: Checkpoint | None = None, extra: Tensors | None = None) -> Snapshot:
         self._state_check.require(f"by step {int(self.step)}")
         tensors = self.constants.tensors | self._data.tensors() | self.input_positions(newest)
-        tensors |= {**(extra or {}), **({} if self.feed.wait.was_left else self._probe.record())}
+        tensors |= extra or {}
+        tensors |= {} if self.feed.wait.was_left else self._ready_probe().record()
         write = self.state.freeze(tensors)
         state = {
             "data": self._data.fingerprints(),

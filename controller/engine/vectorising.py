@@ -12,15 +12,15 @@ import tensorflow as tf
 from controller.compat import graphs
 
 _ROOT_OPS = re.compile("Sqrt|Rsqrt|ResourceApply(Ada|.*RMSProp)")
-_MIN_ELEMENTS = 2048  # Fewer do not repay a copy.
+_SIZES = range(1 << 11, 1 << 20)  # A smaller weight does not repay a copy. A larger takes room.
 
 
 def with_copies_of_weights(step: Any, count: tf.Variable) -> Any:
-    """`step` is a concrete function of a batch, whose first result is the loss."""
-    if not any(map(_ROOT_OPS.match, graphs.ops_in(step))):
-        return step
+    """`step` is a concrete function, whose first result is the loss. `count` is never negative."""
+    roots = (op for op in step.graph.get_operations() if _ROOT_OPS.match(op.type))
+    shapes = {tuple(each.shape) for op in roots for each in op.inputs if each.shape.rank}
     whole, _ = graphs.variables_updated(step)
-    weights = [each for each in whole if graphs.count_elements(each) >= _MIN_ELEMENTS]
+    weights = [v for v in whole if graphs.count_elements(v) in _SIZES and tuple(v.shape) in shapes]
 
     def take_step(batch: Any) -> tuple[tf.Tensor, ...]:
         # A use that need not come before the update keeps the old value beside the new.
