@@ -45,6 +45,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     gin.clear_config()
+    known = {selector for selector, _ in gin.config._REGISTRY.items()}
     yield
     for name, module in list(sys.modules.items()):
         if str(vars(module or sys).get("__file__")).startswith(str(tmp_path)):
@@ -54,7 +55,7 @@ def isolated(tmp_path, monkeypatch):
                     gin.config._REGISTRY.pop(selector)
     for selector, configurable in list(gin.config._REGISTRY.items()):
         # A class made in one test would make its name ambiguous in another file's.
-        if selector.startswith("tests.") and "<locals>" in configurable.wrapped.__qualname__:
+        if selector not in known and "<locals>" in configurable.wrapped.__qualname__:
             gin.config._REGISTRY.pop(selector)
     # TensorFlow frees a traced function the more slowly, the more of them there are.
     gc.collect()

@@ -386,9 +386,15 @@ def test_the_probe_takes_the_first_inputs_that_the_model_runs_on(needs):
                 tf.debugging.Assert(tf.size(x) * int(runs) > 0, [needs])
             return self.inputs(x)
 
+    class Whole(keras.Model):
+        def call(self, x, training=False):
+            return self.part(x, training=training)
+
     class Nested(toy.Toy):
         def build_model(self):
-            return keras.Sequential([Part()])
+            model = Whole()
+            model.part = Part()
+            return model
 
     experiment = controller.Experiment(task=Nested(), batch_size=16, train_steps=1)
     experiment.build_trainer("run").snapshot().write("ckpt")  # Before any step is prepared.

@@ -1,6 +1,5 @@
 """Tasks, trained through the command line."""
 
-import itertools
 import json
 import math
 from pathlib import Path

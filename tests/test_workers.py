@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import controller
-from controller.cluster import devices
+from controller.cluster import devices, heartbeat
 from tests import test_spread, test_weights, toy
 from tests.helpers import (
     AS_BY_DEFAULT,
@@ -270,6 +270,25 @@ def test_a_stop_saves_while_every_worker_is_stuck_in_an_evaluation(cluster):
     workers[0].terminate()
     finish(workers, 128 + signal.SIGTERM)
     assert saved() == [5]
+
+
+def slow_to_learn_the_exit_code():
+    beat = heartbeat.Heartbeat._beat
+
+    def slow_beat(self, secs):
+        if (code := beat(self, secs)) == 0 and not Path("learnt").exists():
+            time.sleep(1.5)
+            Path("learnt").touch()
+        return code
+
+    heartbeat.Heartbeat._beat = slow_beat
+
+
+def test_the_chief_stays_until_a_busy_worker_has_its_exit_code(spawn):
+    first, second = environments(2)
+    chief, other = spawn(env=first), spawn(env=second, before=slow_to_learn_the_exit_code)
+    assert chief.wait(240) == 0 and Path("learnt").exists()
+    assert "Lost touch" not in finish([other])[0]
 
 
 def as_if_on_a_gpu():

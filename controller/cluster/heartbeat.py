@@ -67,6 +67,9 @@ class Heartbeat:
                 exit_code = self._beat(self._timeout_secs)
         except tf.errors.OpError as error:
             exit_now(self._after_losing_touch(error))
+        # A peer that begins this beat has the code. One that fails in it may simply have ended.
+        with contextlib.suppress(tf.errors.OpError):
+            self._beat(_GRACE_SECS / 2)
         time.sleep(_LINGER_SECS)
         if not self._workers.is_chief:
             _log.info("The chief has ended the run, with exit code %d.", exit_code)
