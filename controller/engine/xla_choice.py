@@ -57,7 +57,8 @@ class XlaChoice:
     def loss_function(self, *, is_frozen: bool) -> Callable[[Any], tf.Tensor]:
         """Takes a step. Where TensorFlow would have refused an id, XLA's loss is NaN."""
         if self._mode is Mode.OFF:
-            return lambda batch: self._plain_traces[is_frozen](batch)[0]
+            plain = self._plain_traces[is_frozen]
+            return lambda batch: plain(batch)[0]
         usual, is_on_cpu = self._traces_for_xla[is_frozen], compilation.is_on_cpu()
         if is_on_cpu and self._mode is not Mode.GRADIENTS:
             usual = vectorising.with_copies_of_weights(usual, self._step.count)
