@@ -11,14 +11,18 @@ from controller.cluster.replicas import Replicas
 from controller.compat import keras_compat
 from controller.compat.keras_compat import PY_DATASETS
 from controller.data.epochs import InEpochs
+from controller.data.pipelines import Stream
 from controller.data.sampling import Sampler
-from controller.data.source import Source
+from controller.data.source import Source, is_in_memory, order_of
 from controller.engine.data_record import DataRecord
+from controller.engine.dataset_feed import DatasetFeed
 from controller.engine.epoch import Epoch
 from controller.engine.epochs_feed import EpochsFeed
-from controller.engine.feeds import Feed, make_feed
+from controller.engine.feeds import Feed
 from controller.engine.keras_step import KerasStep
 from controller.engine.passes import Pass, make_pass
+from controller.engine.py_dataset_feed import PyDatasetFeed
+from controller.engine.source_feeds import BlockFeed, StreamFeed
 from controller.engine.task_step import TaskStep
 from controller.errors import ConfigError
 from controller.interop.keras_task import KerasTask
@@ -64,7 +68,7 @@ class Builder:
         if isinstance(inputs, InEpochs):
             self.sampler.require_default("a KerasTask takes each example once an epoch")
             return EpochsFeed(inputs, self.first_step)
-        return make_feed(inputs, self._context("train"), self.sampler, self.first_step)
+        return _make_feed(inputs, self._context("train"), self.sampler, self.first_step)
 
     def one_pass(self, split: str, inputs: Any) -> Pass:
         inputs = inputs.source if isinstance(inputs, InEpochs) else inputs
@@ -111,3 +115,15 @@ class Builder:
             num_shards=workers.count,
             training=True,
         )
+
+
+def _make_feed(inputs: Any, context: InputContext, sampler: Sampler, first_step: int = 0) -> Feed:
+    """A pipeline or a PyDataset gives its first batch after `first_step` steps."""
+    if not isinstance(inputs, Source):
+        is_pipeline = isinstance(inputs, tf.data.Dataset)
+        kind = "tf.data.Dataset" if is_pipeline else "PyDataset"
+        sampler.require_default(f"build_inputs returns a {kind}, not a source")
+        return (DatasetFeed if is_pipeline else PyDatasetFeed)(inputs, context, first_step)
+    shard = (context.shard_index, context.num_shards)
+    stream = Stream(inputs, order_of(inputs, sampler), context.batch_size, context.seed, *shard)
+    return (BlockFeed if is_in_memory(inputs) else StreamFeed)(stream)
