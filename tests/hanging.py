@@ -1,6 +1,8 @@
 """Tasks whose input hangs. It does so while there is a file named `hang`."""
 
 import itertools
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from controller.engine import input_wait
 from controller.policy import stillness
 from controller.runners import watchdog
 from tests import toy
+from tests.helpers import wait_until
 
 SHORT_WAITS = [
     (input_wait, "_PATIENCE_SECS", 1.0),
@@ -95,6 +98,31 @@ class HangsInTheStep(toy.Toy):
         logs = super().train_step(inputs, model, optimizer)
         tf.numpy_function(lambda step: hang() if step > 12 else None, [optimizer.iterations], [])
         return logs
+
+
+@gin.configurable
+class StopsWhileReadAheadHangs(toy.Toy):
+    """The stop comes between two batches of an evaluation, with more of them ready."""
+
+    def build_inputs(self, split, context):
+        if context.training:
+            return super().build_inputs(split, context)
+
+        def batches():
+            yield from [toy.examples(8, 0)] * 4
+            hang()
+
+        spec = tuple(map(tf.TensorSpec.from_tensor, map(tf.constant, toy.examples(8, 0))))
+        return tf.data.Dataset.from_generator(batches, output_signature=spec).prefetch(20)
+
+    def aggregate_logs(self, state, step_logs):
+        if Path("hang").exists():
+            wait_until(has_hung)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def reduce_aggregated_logs(self, aggregated_logs, global_step=None):
+        Path("hang").touch()  # The trial at launch is over.
+        return {}
 
 
 @gin.configurable

@@ -76,6 +76,15 @@ def test_a_stop_leaves_an_evaluation_that_hangs(hung, launch, kind, size):
     assert steps("validation") == list(range(3, 31, 3))
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_stop_between_batches_does_not_wait_for_an_evaluations_read_ahead(spawn, devices):
+    bindings = "import tests.hanging", "Experiment.task = @StopsWhileReadAheadHangs()"
+    bindings += "EvalHook.every_steps = 5", f"Experiment.num_virtual_cpus = {devices}"
+    process = spawn(*bindings, "CheckpointHook.at_steps = []", before=hanging.shorten_waits)
+    assert process.wait(120) == 143 and saved() == [5], process.output()
+    assert not steps("validation")
+
+
 def test_a_run_ends_though_its_read_ahead_hangs(hung):
     process = hung(*task("source", after=8 * 6 + 1), "Experiment.train_steps = 2")
     assert process.wait(60) == 0 and saved() == [2], process.output()

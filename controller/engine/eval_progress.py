@@ -2,10 +2,13 @@
 
 import logging
 import time
+from collections.abc import Generator
 
 from controller.policy.cadence import Clock
 
 _log = logging.getLogger("epicycle")
+
+Counts = Generator[int, None, None]  # Of the batches scored so far.
 
 _FIRST_SECS, _EVERY_SECS = 5.0, 15.0
 # Far past the usual, for a split of unknown length that has never been seen to end.

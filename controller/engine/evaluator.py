@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +13,7 @@ import tensorflow as tf
 from controller.compat import keras_compat, lookups, tf_private
 from controller.compat.variables import handles_of, tf_variable
 from controller.engine import bad_input, read_errors, spread
-from controller.engine.eval_progress import EvalProgress
+from controller.engine.eval_progress import Counts, EvalProgress
 from controller.engine.keras_step import KerasTally, call_as_fit_does
 from controller.engine.passes import Pass
 from controller.engine.rollback import Rollback
@@ -208,7 +208,7 @@ class TaskEvaluator(Evaluator):
                 go_back()
                 self._follow(one_by_one(), num_steps)
 
-    def _follow(self, counts: Iterator[int], num_steps: int | None) -> None:
+    def _follow(self, counts: Counts, num_steps: int | None) -> None:
         self._tally.reset()
         self._aggregate = None
         known = [count for count in (num_steps, self._batches.num_batches) if count]
@@ -221,30 +221,29 @@ class TaskEvaluator(Evaluator):
                 self._progress.reach(count)
                 self.batches_scored = before + count
         finally:
+            counts.close()  # Now, since at exit there is no thread left to drop its pipeline on.
             self.summaries.close()
         self._progress.finish()
 
     def _score_each(
         self, num_steps: int | None, should_stop: Callable[[], bool], watcher: EvaluationWatcher
-    ) -> Iterator[int]:
-        # Its pipeline is closed on the caller's thread too, since that waits for the read ahead.
-        batches = itertools.islice(self._batches, num_steps)
-        for number in itertools.count():
-            if (batch := self._caller.call(lambda: next(batches, None), should_stop)) is None:
-                return
-            if number and should_stop():
-                raise Abandoned
-            watcher.before_test_batch(number)
-            try:
-                logs, _ = self._score_batch(batch)
-            except tf.errors.OpError:
-                self._explain(self._batches.suspect(number, batch))
-                raise
-            if self._aggregates:
-                self._fold(logs)
-            if watcher.watches_batches:
-                watcher.after_test_batch(number, self._tally.results())
-            yield number + 1
+    ) -> Counts:
+        batches = self._caller.each(lambda: itertools.islice(self._batches, num_steps), should_stop)
+        with contextlib.closing(batches):
+            for number, batch in enumerate(batches):
+                if number and should_stop():
+                    raise Abandoned
+                watcher.before_test_batch(number)
+                try:
+                    logs, _ = self._score_batch(batch)
+                except tf.errors.OpError:
+                    self._explain(self._batches.suspect(number, batch))
+                    raise
+                if self._aggregates:
+                    self._fold(logs)
+                if watcher.watches_batches:
+                    watcher.after_test_batch(number, self._tally.results())
+                yield number + 1
 
     def _explain(self, suspect: bad_input.Suspect) -> None:
         bad_input.explain(self._score_batch, suspect, self._model, self._batches.sample)

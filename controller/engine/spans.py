@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from controller.engine import blocks, compilation
 from controller.engine.blocks import Outcome, while_going
+from controller.engine.eval_progress import Counts
 from controller.engine.feeds import first_batch
 from controller.engine.input_wait import InputWait
 from controller.engine.passes import MemoryPass, Pass, PipelinePass
@@ -35,8 +36,8 @@ class Spans:
         self._traced: Any = None
         self.is_compiled, self.saw_bad_id = False, tf.Variable(False, trainable=False)
 
-    def score(self, num_steps: int | None, should_stop: Callable[[], bool]) -> Iterator[int]:
-        """Yields the count of batches scored so far, which is 1 at first. Raises Abandoned."""
+    def score(self, num_steps: int | None, should_stop: Callable[[], bool]) -> Counts:
+        """The first count is 1. Raises Abandoned."""
         end = min(num_steps or math.inf, self._batches.num_batches or math.inf)
         self.saw_bad_id.assign(False)
         with self._opened(should_stop) as first:

@@ -17,6 +17,7 @@ import tensorflow as tf
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Workers
 from controller.engine import digests, pieces
+from controller.engine.eval_progress import Counts
 from controller.engine.lanes import Lanes
 from controller.engine.passes import Pass
 from controller.policy.cadence import StepRate
@@ -66,8 +67,8 @@ class Spread:
 
     def lead(
         self, num_steps: int | None, should_stop: Callable[[], bool], fold: Callable[[Any], None]
-    ) -> Iterator[int]:
-        """Yields the count of batches scored so far. Raises Abandoned and CannotSpread."""
+    ) -> Counts:
+        """Raises Abandoned and CannotSpread."""
         self._workers.exchange(
             ["evaluate", [self._batches.split, num_steps, self._crew.held_step()]]
         )
@@ -103,17 +104,18 @@ class Spread:
         workers = self._workers
         self._require_alike()
         self._lanes.start()
-        dealt = self._batches.dealt(workers.index, workers.count, num_steps)
+        deal = functools.partial(self._batches.dealt, workers.index, workers.count, num_steps)
         length, taken, scored = 1, 0, 0  # The first batch is by itself, as it writes summaries.
-        while True:
-            report, logs = self._take_round(dealt, taken, length, should_stop)
-            reports = [_Report(*each) for each in workers.exchange(report)]
-            _require_sound(reports)
-            taken, scored = taken + length, scored + sum(each.batches for each in reports)
-            yield scored, self._in_order(logs)
-            if any(each.batches < length for each in reports):
-                return
-            length = reports[0].next_length
+        with contextlib.closing(self._caller.each(deal, should_stop)) as dealt:
+            while True:
+                report, logs = self._take_round(dealt, taken, length, should_stop)
+                reports = [_Report(*each) for each in workers.exchange(report)]
+                _require_sound(reports)
+                taken, scored = taken + length, scored + sum(each.batches for each in reports)
+                yield scored, self._in_order(logs)
+                if any(each.batches < length for each in reports):
+                    return
+                length = reports[0].next_length
 
     def _take_round(
         self, dealt: Iterator[Any], first: int, length: int, should_stop: Callable[[], bool]
@@ -124,7 +126,7 @@ class Spread:
             for _ in range(length):
                 if first and should_stop():
                     raise Abandoned
-                batch, checksum = self._caller.call(lambda: next(dealt, (None, 0)), should_stop)
+                batch, checksum = next(dealt, (None, 0))
                 checksums.append(checksum)
                 if batch is None:
                     return

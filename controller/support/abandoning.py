@@ -1,10 +1,11 @@
 """Makes calls that may never return, such as reads of an input pipeline, without being held."""
 
 import concurrent.futures
+import contextlib
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -24,6 +25,18 @@ class Caller:
     def call(self, function: Callable[[], _Result], give_up: Callable[[], bool]) -> _Result:
         """Asks `give_up` a few times a second, and raises Abandoned if it says so."""
         return self.finish(self.start(function), give_up)
+
+    def each(
+        self, start: Callable[[], Iterator[_Result]], give_up: Callable[[], bool]
+    ) -> Generator[_Result, None, None]:
+        """Reads an iterator on the thread, and drops it there, which waits for its read ahead."""
+        held = [start()]
+        try:
+            while (item := self.call(lambda: next(held[0], None), give_up)) is not None:
+                yield item
+        finally:
+            with contextlib.suppress(Abandoned):
+                self.call(held.clear, give_up)
 
     def start(self, function: Callable[[], _Result]) -> concurrent.futures.Future[_Result]:
         if self._calls is None:
