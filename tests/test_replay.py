@@ -367,7 +367,7 @@ def test_a_fork_of_format_1_and_one_from_python(launch):
         ([], {"model_dir": None, "gin_file": "digits.gin"}, "needs --model_dir"),
         ([], {"fork_from": "nowhere"}, "Check --fork_from"),
         ([], {"fork_from": ""}, "is empty"),
-        ([], {"checkpoint": "best:2"}, "best or latest or a step"),
+        ([], {"checkpoint": "best:2"}, "best, latest or a step"),
         ([], {"mode": "eval"}, "goes with --mode=train"),
         (["Solver.base_learning_rat = 1"], {}, "Did you mean"),
     ],

@@ -109,7 +109,7 @@ class Run:
         self, checkpoint: Choice = None, output: Place = None, split: str | None = None
     ) -> dict[Any, Any]:
         """Returns `{"validation/loss": ...}`, or for "all" one such dict for each step."""
-        wanted, output = _checked(checkpoint, "all"), _resolved(output)
+        wanted, output = _checked_step_or_mean(checkpoint, "all"), _resolved(output)
         with self._configured() as experiment:
             from controller.modes.evaluate import evaluate_once
 
@@ -197,7 +197,7 @@ class Run:
 
     @contextlib.contextmanager
     def _loaded(self, checkpoint: Choice) -> Iterator[tuple["Experiment", "ModelLoader"]]:
-        wanted = _checked(checkpoint)
+        wanted = _checked_step_or_mean(checkpoint)
         with self._configured() as experiment:
             loader = experiment.build_loader()
             # Chosen only now, after the slow part, since a live trainer prunes.
@@ -246,20 +246,17 @@ def _resolved(output: Place, *, is_file: bool = False) -> str | None:
     return (files.resolve if is_file else files.checkpoint_directory)(output)
 
 
-def _checked(checkpoint: Choice, *other_names: str) -> str | None:
-    names = ("best", "latest", *other_names)
+def _checked_step_or_mean(checkpoint: Choice, *other_names: str) -> str | None:
+    if re.fullmatch("(best|latest):[1-9][0-9]*", str(checkpoint)):
+        return str(checkpoint)
+    hint = "best:3 or latest:3 is the mean of three."
+    return checked_step(checkpoint, "best", "latest", *other_names, hint=hint)
+
+
+def checked_step(checkpoint: Choice, *names: str, hint: str = "") -> str | None:
     if checkpoint is None:
         return None
-    pattern = "(ckpt-)?[0-9]+|(best|latest):[1-9][0-9]*"
-    if checkpoint not in names and not re.fullmatch(pattern, str(checkpoint)):
-        hint = "best:3 or latest:3 is the mean of three."
-        raise checks.reject("--checkpoint", checkpoint, f"{', '.join(names)} or a step", hint)
-    return str(checkpoint).removeprefix("ckpt-")
-
-
-def checked_step(checkpoint: Choice, *names: str) -> str | None:
-    if checkpoint is None or checkpoint in names:
-        return None if checkpoint is None else str(checkpoint)
-    if not re.fullmatch("(ckpt-)?[0-9]+", str(checkpoint)):
-        raise checks.reject("--checkpoint", checkpoint, " or ".join([*names, "a step"]))
+    if checkpoint not in names and not re.fullmatch("(ckpt-)?[0-9]+", str(checkpoint)):
+        allowed = f"{', '.join(names)} or a step" if names else "a step"
+        raise checks.reject("--checkpoint", checkpoint, allowed, hint)
     return str(checkpoint).removeprefix("ckpt-")

@@ -22,6 +22,7 @@ from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.solver import steps
 from controller.support import generators
+from controller.support.messages import describe_failure
 
 _log = logging.getLogger("epicycle")
 
@@ -64,7 +65,7 @@ class Probe:
             try:
                 self._outputs(inputs)
             except Exception as error:
-                why = _first_line(error)
+                why = describe_failure(error)
                 continue
             if graphs.ops_in(self._trace(inputs)[0]) & graphs.STATEFUL_RANDOM_OPS:
                 why = "its outputs are random"
@@ -104,7 +105,8 @@ class Probe:
         try:
             found = [each.numpy() for each in self._outputs(inputs)]
         except Exception as error:
-            return None if is_warm_start else f"it no longer runs on them ({_first_line(error)})"
+            why = describe_failure(error)
+            return None if is_warm_start else f"it no longer runs on them ({why})"
         if is_warm_start and self._trace(inputs)[1].advances_seeds:
             return None
         expected = [each.numpy() for each in _read_all(reader, "outputs")]
@@ -199,7 +201,3 @@ def _thinned(output: tf.Tensor) -> tf.Tensor:
 def _read_all(reader: TensorReader, kind: str) -> list[tf.Tensor]:
     count = sum(key.startswith(f"probe/{kind}/") for key in reader.shapes)
     return [reader.read(f"probe/{kind}/{place}") for place in range(count)]
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

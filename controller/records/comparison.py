@@ -8,7 +8,7 @@ from typing import Any
 
 from controller.errors import ConfigError, EpicycleError
 from controller.records import curves, status, stored_config
-from controller.records.config import Config
+from controller.records.config import Config, comparable
 from controller.records.journal import PRUNED, Journal, journal_path
 from controller.records.metrics import TRAIN_SPLIT
 from controller.records.scores import Scores
@@ -77,7 +77,7 @@ def _differing(configs: list[Config]) -> list[dict[str, str | None]]:
     bound = {name for each in configs for name in each.bindings}
     names = []
     for name in sorted({name for each in texts for name in each}):
-        values = {each[name].removesuffix(".0") for each in texts if name in each}
+        values = {comparable(each[name]) for each in texts if name in each}
         if len(values) > 1 or (name in bound and not all(name in each for each in texts)):
             names.append(name)
     return [{name: each.get(name) for name in names} for each in texts]

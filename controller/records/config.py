@@ -105,7 +105,7 @@ class Config:
         return [
             Change(name, before.get(name), after.get(name))
             for name in sorted(names)
-            if not _same_value(before.get(name), after.get(name))
+            if comparable(before.get(name)) != comparable(after.get(name))
         ]
 
     def choosing_as(self, other: "Config") -> "Config":
@@ -158,6 +158,6 @@ def _parse_settings(text: str) -> dict[str, str]:
     return {name: value for name, equals, value in parts if equals}
 
 
-def _same_value(old: str | None, new: str | None) -> bool:
+def comparable(text: str | None) -> str | None:
     """10000 and 1e4 are one value."""
-    return (old and old.removesuffix(".0")) == (new and new.removesuffix(".0"))
+    return text and text.removesuffix(".0")
