@@ -8,17 +8,18 @@ from pathlib import Path
 
 import gin
 import keras
+import numpy as np
 import tensorflow as tf
 
 import controller
-from controller.engine import input_wait
 from controller.policy import stillness
 from controller.runners import watchdog
+from controller.support import abandoning
 from tests import toy
 from tests.helpers import wait_until
 
 SHORT_WAITS = [
-    (input_wait, "_PATIENCE_SECS", 1.0),
+    (abandoning, "PATIENCE_SECS", 1.0),
     (watchdog, "_OVERDUE_SECS", 1.5),
     (watchdog, "_GRACE_SECS", 4.0),
     (stillness, "_LEAST_STALL_SECS", 3.0),
@@ -101,28 +102,58 @@ class HangsInTheStep(toy.Toy):
 
 
 @gin.configurable
-class StopsWhileReadAheadHangs(toy.Toy):
-    """The stop comes between two batches of an evaluation, with more of them ready."""
+class ReadAheadHangs(toy.Toy):
+    """A stop or an error comes between two batches of an evaluation, with more of them ready."""
+
+    def __init__(self, fails=False, caches=False):
+        super().__init__()
+        self._fails, self._caches = fails, caches
 
     def build_inputs(self, split, context):
         if context.training:
             return super().build_inputs(split, context)
 
         def batches():
-            yield from [toy.examples(8, 0)] * 4
+            yield from [toy.examples(8, 0)] * 40
             hang()
 
         spec = tuple(map(tf.TensorSpec.from_tensor, map(tf.constant, toy.examples(8, 0))))
-        return tf.data.Dataset.from_generator(batches, output_signature=spec).prefetch(20)
+        dataset = tf.data.Dataset.from_generator(batches, output_signature=spec).prefetch(50)
+        return dataset.cache() if self._caches else dataset
 
     def aggregate_logs(self, state, step_logs):
         if Path("hang").exists():
             wait_until(has_hung)
+            if self._fails:
+                raise ZeroDivisionError
             os.kill(os.getpid(), signal.SIGTERM)
 
     def reduce_aggregated_logs(self, aggregated_logs, global_step=None):
         Path("hang").touch()  # The trial at launch is over.
         return {}
+
+
+@gin.configurable
+class HangsAtABadStep(toy.Toy):
+    """Step 4 is not finite, and from then on every read hangs."""
+
+    def build_inputs(self, split, context):
+        source = super().build_inputs(split, context)
+        return source.map(self._read) if context.training else source
+
+    def _read(self, features, labels, *seed):
+        with tf.control_dependencies([tf.numpy_function(lambda: hang() or 0, [], tf.int64)]):
+            return tf.identity(features), labels
+
+    def train_step(self, inputs, model, optimizer):
+        def scale(step):
+            if step != 3:
+                return np.float32(1)
+            Path("hang").touch()
+            return np.float32("nan")
+
+        factor = tf.numpy_function(scale, [optimizer.iterations], tf.float32)
+        return super().train_step((inputs[0] * tf.reshape(factor, []), inputs[1]), model, optimizer)
 
 
 @gin.configurable

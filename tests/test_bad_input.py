@@ -1,6 +1,7 @@
 """A bad batch gets a few lines that name the cause and the example."""
 
 import logging
+from pathlib import Path
 
 import gin
 import pandas as pd
@@ -32,7 +33,8 @@ class Spoilt(toy.Toy):
             x, y = {"width": (x[:, :3], y), "short": (x[:37], y[:37]), "label": (x, y)}[self.fault]
         if self.feed == "source":
             return controller.data.from_arrays(x, y)
-        return tf.data.Dataset.from_tensor_slices((x, y)).batch(context.batch_size)
+        dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(context.batch_size)
+        return dataset.cache(split) if self.feed == "cached" else dataset
 
 
 @in_both
@@ -58,10 +60,24 @@ def test_the_cause_is_named_in_a_few_lines(launch, library, fault, split, feed, 
     assert message in result.err and len(result.err.splitlines()) <= 4
 
 
-def test_a_bad_label_is_named_among_batches_that_are_scored_in_one_call(launch):
-    spoilt = "Experiment.task = @Spoilt()", "Spoilt.fault = 'label'", "Spoilt.split = 'validation'"
-    message = launch(*spoilt, "Experiment.eval_batch_size = 1", expect=2).err
-    assert "The label 2 of example 29" in message
+def spoilt_label(feed, split="validation"):
+    settings = {"fault": "label", "split": split, "feed": feed}
+    return "Experiment.task = @Spoilt()", *(f"Spoilt.{k} = {v!r}" for k, v in settings.items())
+
+
+@pytest.mark.parametrize(
+    ("feed", "name"), [("source", "example 29"), ("cached", "row 0 of batch 29")]
+)
+def test_a_bad_label_is_named_among_batches_that_are_scored_in_one_call(launch, feed, name):
+    message = launch(*spoilt_label(feed), "Experiment.eval_batch_size = 1", expect=2).err
+    assert f"The label 2 of {name}" in message
+
+
+@pytest.mark.parametrize("split", ["train", "validation"])
+def test_the_lock_that_a_killed_launch_left_on_a_cache_file_is_named(launch, split):
+    Path(f"{split}_0.lockfile").touch()
+    message = launch(*spoilt_label("cached", None), expect=1).err
+    assert f"delete {split}_0.lockfile" in message and "Traceback" not in message
 
 
 @pytest.mark.parametrize(

@@ -76,13 +76,36 @@ def test_a_stop_leaves_an_evaluation_that_hangs(hung, launch, kind, size):
     assert steps("validation") == list(range(3, 31, 3))
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_a_stop_between_batches_does_not_wait_for_an_evaluations_read_ahead(spawn, devices):
-    bindings = "import tests.hanging", "Experiment.task = @StopsWhileReadAheadHangs()"
-    bindings += "EvalHook.every_steps = 5", f"Experiment.num_virtual_cpus = {devices}"
-    process = spawn(*bindings, "CheckpointHook.at_steps = []", before=hanging.shorten_waits)
+READ_AHEAD_HANGS = (
+    "import tests.hanging",
+    "Experiment.task = @ReadAheadHangs()",
+    "EvalHook.every_steps = 5",
+    "CheckpointHook.at_steps = []",
+)
+
+
+@pytest.mark.parametrize(
+    "binding", ["", "Experiment.num_virtual_cpus = 2", "ReadAheadHangs.caches = True"]
+)
+def test_a_stop_between_batches_does_not_wait_for_an_evaluations_read_ahead(spawn, binding):
+    process = spawn(*READ_AHEAD_HANGS, binding, before=hanging.shorten_waits)
     assert process.wait(120) == 143 and saved() == [5], process.output()
     assert not steps("validation")
+
+
+def test_nor_does_an_error(spawn):
+    process = spawn(*READ_AHEAD_HANGS, "ReadAheadHangs.fails = True", before=hanging.shorten_waits)
+    assert process.wait(120) == 1 and "ZeroDivisionError" in process.output()
+
+
+def test_a_stop_saves_a_bad_step_whose_batch_cannot_be_read_again(spawn):
+    bindings = "import tests.hanging", "Experiment.task = @HangsAtABadStep()"
+    bindings += "Experiment.max_bad_steps = 1", "Experiment.train_steps = 8"
+    process = spawn(*bindings, before=hanging.shorten_waits)
+    wait_until(hanging.has_hung, process)
+    process.terminate()
+    assert process.wait(60) == 143 and saved() == [4], process.output()
+    assert "Step 4 was taken back" in process.output()
 
 
 def test_a_run_ends_though_its_read_ahead_hangs(hung):

@@ -145,6 +145,14 @@ def test_adagrad_shows_its_accumulator():
     assert keras_private.adagrad_slot(optimizer, weight) == 5
 
 
+def test_a_closed_iterator_lets_go_of_its_cache_file(tmp_path):
+    dataset = tf.data.Dataset.range(99).cache(str(tmp_path / "items"))
+    next(iterator := iter(dataset))
+    assert list(tmp_path.glob("*.lockfile"))
+    tf_private.close_iterator(iterator, dataset)
+    assert not list(tmp_path.iterdir()) and not list(iterator)
+
+
 def test_an_iterator_goes_back_to_where_it_was_serialized():
     iterator = iter(tf.data.Dataset.range(9).shuffle(9))
     position = tf_private.serialize_iterator(iterator, exact=True)

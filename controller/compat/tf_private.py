@@ -136,6 +136,13 @@ def restore_iterator(iterator: tf.data.Iterator, serialized: tf.Tensor) -> None:
     )
 
 
+def close_iterator(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
+    """As dropping it would, whoever still holds it. Afterwards it is at its end."""
+    with tf.device("cpu:0"):
+        nothing = dataset.take(0)._variant_tensor
+        tf.raw_ops.MakeIterator(dataset=nothing, iterator=iterator._iterator_resource)
+
+
 def shuffles_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return [stage for stage in _stages(dataset) if type(stage).__name__ == "_ShuffleDataset"]
 

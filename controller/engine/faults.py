@@ -122,6 +122,5 @@ class Faults:
         return Diverged("\n".join(filter(None, [fault.message, cause, advice])))
 
     def _names(self, step: int, wanted: Callable[[Example], bool]) -> list[str]:
-        if not self._is_alone:
-            return []
-        return self._examiner.names(next(self._feed.suspects(step)), wanted)
+        suspect = next(self._feed.suspects(step), None) if self._is_alone else None
+        return self._examiner.names(suspect, wanted) if suspect else []

@@ -1,6 +1,5 @@
 """Times a loop's wait for batches, and lets a stop leave it, with the last step whole."""
 
-import contextlib
 import logging
 import math
 import time
@@ -11,13 +10,13 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from controller.compat.tf_private import timestamp
+from controller.support import abandoning
 from controller.support.abandoning import Abandoned, Caller
 
 _log = logging.getLogger("epicycle")
 
 _Result = TypeVar("_Result")
 GiveUp = Callable[[], bool]
-_PATIENCE_SECS = 5.0
 
 
 class InputWait:
@@ -98,14 +97,11 @@ class InputWait:
         began = time.monotonic()
         return self._caller.call(ask, give_up or (lambda: self._is_overdue(since=began)))
 
-    def let_go(self, drop_pipeline: Callable[[], None]) -> None:
-        """Dropping an iterator waits for its read ahead, too."""
-        self.hurry()
-        with contextlib.suppress(Abandoned):
-            self.ask_pipeline(drop_pipeline)
+    def let_go(self, drop_pipeline: Callable[[], None], give_up: GiveUp = bool) -> None:
+        self._caller.let_go(drop_pipeline, give_up)
 
     def _is_overdue(self, since: float = -math.inf) -> bool:
-        return time.monotonic() - max(since, self._hurried_at) > _PATIENCE_SECS
+        return time.monotonic() - max(since, self._hurried_at) > abandoning.PATIENCE_SECS
 
     def _leave(self) -> bool:
         if not self._is_waiting:
@@ -119,9 +115,8 @@ class InputWait:
 
     def _note_leaving(self) -> None:
         if self.is_hurried:
-            _log.warning(
-                "The training data gave no batch in %g s. Stopping without it.", _PATIENCE_SECS
-            )
+            secs = abandoning.PATIENCE_SECS
+            _log.warning("The training data gave no batch in %g s. Stopping without it.", secs)
         self.was_left = True
 
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 import math
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from controller.engine import digests
 from controller.engine.bad_input import Suspect
 from controller.engine.feeds import first_batch
 from controller.engine.py_datasets import PyDatasetReader, is_equal
+from controller.support.abandoning import Caller
 
 _log = logging.getLogger("epicycle")
 
@@ -114,6 +116,8 @@ class PipelinePass(Pass):
         self.spec, self._shuffles = self._dataset.element_spec, pipelines.Shuffles(inputs)
         self.has_cache_file = any(tf_private.cache_files(inputs))
         self._left = pipelines.place_for_left_iterators(inputs)
+        if self._left.maxlen:
+            weakref.finalize(self, Caller().let_go, self._left.clear).atexit = False
         size = int(self._dataset.cardinality())
         self.is_endless = size == tf.data.INFINITE_CARDINALITY
         self.num_batches = size if size >= 0 else None
@@ -133,6 +137,11 @@ class PipelinePass(Pass):
         self._left.append(iterator := iter(self._dataset))
         return iterator
 
+    def close(self, iterator: tf.data.Iterator) -> None:
+        """For one that a traceback holds, which would keep its cache file locked."""
+        if not self._left.maxlen:
+            tf_private.close_iterator(iterator, self._dataset)
+
     def __iter__(self) -> Iterator[Any]:
         """If an example cannot be read, the error names it."""
         iterator = self.start()
@@ -144,6 +153,8 @@ class PipelinePass(Pass):
                 raise
             if batch is None:
                 return
+            if number == 0:  # A second reader, beside this one, would find a cache file locked.
+                self.sample = batch
             yield batch
 
 

@@ -16,6 +16,7 @@ from controller.engine.bad_input import Suspect
 from controller.engine.blocks import Blocks, Outcome, TakeStep, while_going
 from controller.engine.feeds import Feed
 from controller.errors import ConfigError
+from controller.support.abandoning import Abandoned
 
 _BYTES_TO_DRAW = 64  # For each example: its position, its seed and the shuffle's working.
 
@@ -35,7 +36,12 @@ class _SourceFeed(Feed):
         # The count may or may not have moved on while the step was failing.
         for taken in range(max(step - 1, 0), step + 1):
             names = functools.partial(self._stream.describe, taken)
-            yield Suspect(self._stream.read(taken, 1), f"the batch of step {taken + 1}", names)
+            read = self.wait.start_read(functools.partial(self._stream.read, taken, 1))
+            try:
+                batch = self.wait.finish_read(read, can_be_left=True)
+            except Abandoned:  # Saving matters more to a stop than naming an example.
+                return
+            yield Suspect(batch, f"the batch of step {taken + 1}", names)
 
 
 class BlockFeed(_SourceFeed):
@@ -99,8 +105,9 @@ class StreamFeed(_SourceFeed):
             self._stream.read(step + ahead, 1)
 
     def seek(self, step: int) -> None:
-        batches = self._stream.batches(step)
+        batches, former = self._stream.batches(step), [self.iterator]
         self.spec, self.iterator = batches.element_spec, iter(batches)
+        self.wait.let_go(former.clear, give_up=lambda: self.wait.is_hurried)
 
 
 def _require_room(stream: Stream) -> None:

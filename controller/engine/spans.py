@@ -168,9 +168,14 @@ class _PipelineSpans(Spans):
         self._open = list(self._wait.ask_pipeline(start, should_stop))
         try:
             yield self._open[1]
-        finally:  # Dropping an iterator waits for its read ahead.
-            with contextlib.suppress(Abandoned):
+        except BaseException:
+            self._wait.let_go(functools.partial(self._batches.close, self._open[0]), should_stop)
+            raise
+        else:
+            with contextlib.suppress(Abandoned):  # Dropping an iterator waits for its read ahead.
                 self._wait.ask_pipeline(self._open.clear, should_stop)
+        finally:
+            self._open = []
 
     def _score_span(self, *span: tf.Tensor, should_stop: Callable[[], bool]) -> tf.Tensor:
         iterator, first = self._open

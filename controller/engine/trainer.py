@@ -209,7 +209,8 @@ class TaskTrainer(Trainer):
                 self._rates = {name: float(x) for name, x in self._step.rates_and_scales().items()}
                 return False
             num_steps -= len(taken.losses)
-            if math.isfinite(taken.loss) and len(taken.losses) < count:
+            is_cut_short = len(taken.losses) < count
+            if is_cut_short and (math.isfinite(taken.loss) or wait.is_hurried):
                 self._is_halted.assign(False)  # It has been obeyed, and must not slow a later run.
                 return False
         return True

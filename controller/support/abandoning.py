@@ -4,12 +4,14 @@ import concurrent.futures
 import contextlib
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 _POLL_SECS = 0.25
+PATIENCE_SECS = 5.0
 
 
 class Abandoned(Exception):
@@ -29,14 +31,19 @@ class Caller:
     def each(
         self, start: Callable[[], Iterator[_Result]], give_up: Callable[[], bool]
     ) -> Generator[_Result, None, None]:
-        """Reads an iterator on the thread, and drops it there, which waits for its read ahead."""
+        """Reads an iterator on the thread, and lets go of it there."""
         held = [start()]
         try:
             while (item := self.call(lambda: next(held[0], None), give_up)) is not None:
                 yield item
         finally:
-            with contextlib.suppress(Abandoned):
-                self.call(held.clear, give_up)
+            self.let_go(held.clear, give_up)
+
+    def let_go(self, drop: Callable[[], None], give_up: Callable[[], bool] = bool) -> None:
+        """Dropping a pipeline waits for its read ahead. This waits for that, but not for long."""
+        deadline = time.monotonic() + PATIENCE_SECS
+        with contextlib.suppress(Abandoned):
+            self.call(drop, lambda: give_up() or time.monotonic() > deadline)
 
     def start(self, function: Callable[[], _Result]) -> concurrent.futures.Future[_Result]:
         if self._calls is None:
@@ -55,12 +62,14 @@ class Caller:
         except KeyboardInterrupt:  # It would not have cut a TensorFlow call short either.
             self._wait(future, give_up)
             raise
+        finally:
+            if not future.done():  # The next call must not queue behind it.
+                self._calls = None
         return future.result()
 
     def _wait(self, future: concurrent.futures.Future[Any], give_up: Callable[[], bool]) -> None:
         while not concurrent.futures.wait([future], _POLL_SECS).done:
             if give_up():
-                self._calls = None
                 raise Abandoned
 
 
