@@ -402,6 +402,27 @@ def test_the_probe_takes_the_first_inputs_that_the_model_runs_on(needs):
     assert shapes.get("probe/inputs/0") == {"nothing": [8, 4], "a whole batch": [16, 4]}.get(needs)
 
 
+@pytest.mark.parametrize("library", toy.LIBRARIES)
+@pytest.mark.parametrize("layer", ["stock", "any size", "one size", "stateful"])
+def test_a_sequential_without_an_input_is_probed_on_few_examples(library, layer):
+    class Stacked(toy.Toy):
+        def build_model(self):
+            layers = self.library.layers
+            first = {
+                "stock": [layers.Flatten()],
+                "any size": [layers.Lambda(lambda x: x * 2)],
+                "one size": [layers.Lambda(lambda x: x + tf.range(16.0)[:, None])],
+                "stateful": [layers.Reshape((4, 1)), layers.GRU(2, stateful=True)],
+            }
+            return self.library.Sequential([*first[layer], layers.Dense(2)])
+
+    task = Stacked(library, eval_splits=())
+    experiment = controller.Experiment(task=task, batch_size=16, train_steps=1)
+    experiment.build_trainer("run").snapshot().write("ckpt")
+    rows = 16 if layer in ("one size", "stateful") else 8
+    assert dict(tf.train.list_variables("ckpt"))["probe/inputs/0"] == [rows, 4]
+
+
 def test_the_probe_leaves_the_global_generators_alone(launch):
     @gin.configurable
     class Drawing(controller.Hook):

@@ -133,7 +133,7 @@ class Probe:
             size = sum(np.asarray(leaf).nbytes for leaf in leaves if leaf is not None)
             count = int(steps.count_examples(features))
             rows = max(min(count, _MAX_EXAMPLES, count * _MAX_INPUT_BYTES // max(size, 1)), 1)
-            if rows < count and not keras_compat.fixed_batch_size(model):
+            if rows < count:
                 yield {"model": pieces.take(features, range(rows))}
             yield {"model": features}
         wired = {
