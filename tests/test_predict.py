@@ -157,3 +157,68 @@ def test_a_tasks_own_step_with_text_ragged_and_infinite_outputs(launch):
     assert list(
         pd.read_parquet(run.predict("validation", output="a.parquet"))["outputs"][2]["some"]
     ) == [0, 1]
+
+
+@gin.configurable
+class Squaring(toy.Toy):
+    def __init__(self, library="keras", habit=""):
+        super().__init__(library)
+        self.habit, self.tracker = habit, self.library.metrics.Mean()
+
+    def build_model(self):
+        k = self.library
+        first = {
+            "one size": [k.Input((4,), batch_size=8)],
+            "in-batch": [k.Input((4,)), k.layers.Lambda(lambda x: tf.reshape(x, [8, 4]), (4,))],
+            "stateful": [k.layers.Reshape((4, 1)), k.layers.GRU(2, stateful=True)],
+        }
+        return k.Sequential([*first.get(self.habit, [k.Input((4,))]), k.layers.Dense(2)])
+
+    def build_inputs(self, split, context):
+        examples = tf.data.Dataset.from_tensor_slices(toy.examples(24, len(split)))
+        return examples.batch(context.batch_size, drop_remainder=True)
+
+    def validation_step(self, inputs, model):
+        outputs = model(inputs[0])
+        self.tracker.update_state(tf.reduce_mean(outputs**2))
+        return {"loss": self.tracker.result(), "outputs": outputs}
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES)
+def test_a_step_that_returns_a_running_mean_gives_each_examples_loss(launch, library):
+    launch("Experiment.task = @Squaring()", f"Squaring.library = {library!r}")
+    table = READERS["jsonl"](controller.Run("run").predict("validation"))
+    expected = np.square(list(table["outputs"])).mean(axis=1)
+    np.testing.assert_allclose(table["loss"], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES.values(), ids=toy.LIBRARIES)
+def test_after_fit_each_example_has_its_own_loss(library):
+    model = library.Sequential([library.Input((4,)), library.layers.Dense(1)])
+    model.compile("adam", "mse", metrics=["mae"])
+    x, y = FEATURES, LABELS.astype("f4")[:, None]
+    history = controller.fit(model, x, y, batch_size=8, validation_data=(x, y), model_dir="run")
+    table = READERS["jsonl"](history.run.predict("validation"))
+    np.testing.assert_allclose(table["loss"], np.square(model(x) - y)[:, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("habit", "size", "why"),
+    [
+        ("one size", 8, "the model was built for batches of 8"),
+        ("stateful", 1, "a stateful RNN"),
+        ("in-batch", 8, "the step fails on a batch of one: ValueError: Cannot reshape"),
+    ],
+)
+def test_a_step_that_needs_its_batch_gives_outputs_and_says_why_no_loss(launch, habit, size, why):
+    sizes = (f"Experiment.{name} = {size}" for name in ("batch_size", "eval_batch_size"))
+    launch("Experiment.task = @Squaring()", f"Squaring.habit = {habit!r}", *sizes)
+    result = launch(mode="predict", split="validation", output="a.jsonl", gin_file=None)
+    assert f"no loss, since {why}" in result.err
+    table, model = READERS["jsonl"]("a.jsonl"), controller.Run("run").load_model()
+    for layer in model.layers:
+        if getattr(layer, "stateful", False):
+            layer.reset_state()
+    batches = toy.examples(24, len("validation"))[0].reshape(-1, size, 4)
+    assert "loss" not in table
+    np.testing.assert_allclose(list(table["outputs"]), np.vstack([*map(model, batches)]), atol=1e-5)

@@ -7,10 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private, tf_private
+from controller.compat.variables import tf_variable
 from controller.engine import pieces
+from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.errors import ConfigError
 from controller.solver import steps, weighted
+from controller.support.messages import describe_failure
 from controller.task import Task, overrides
 
 _log = logging.getLogger("epicycle")
@@ -39,14 +42,41 @@ class Predictor:
             logs = self._own_step(batch)
         outputs = logs["outputs"] if "outputs" in logs else self._call_model(batch)
         found = {"outputs": steps.for_serving(outputs)}
-        if runs_own_step and "loss" in logs and not keras_compat.fixed_batch_size(self._model):
-            found["loss"] = _for_each_example(batch, lambda one: self._own_step(one)["loss"])
+        if runs_own_step and "loss" in logs:
+            found |= self._own_losses(batch)
         elif self._has_labels and not self._has_own_step:
             found["loss"] = self._losses(batch, outputs)
         return found
 
     def _own_step(self, batch: Any) -> Mapping[str, Any]:
         return tf_private.with_autograph(self._task.validation_step)(batch, self._model)
+
+    def _own_losses(self, batch: Any) -> dict[str, tf.Tensor]:
+        """Empty, with a warning, if the step cannot take one example."""
+        if keras_compat.recurrent_states(self._model):
+            return _no_loss("a stateful RNN cannot take an example apart from its batch")
+        if size := keras_compat.fixed_batch_size(self._model):
+            return _no_loss(
+                f"the model was built for batches of {size}. If it can take any size, begin it "
+                "with an Input that has no batch_size"
+            )
+        spec = pieces.spec_of(pieces.rows(batch, 0, 1))
+        loss_of = tf.function(lambda one: self._own_step(one)["loss"], autograph=False)
+        try:
+            with tf.init_scope():
+                step = loss_of.get_concrete_function(spec)
+        except Exception as error:
+            return _no_loss(f"the step fails on a batch of one: {describe_failure(error)}")
+        # Keras's test_step, and any written like it, returns a metric's mean of the losses so far.
+        sums = [tf_variable(each) for metric in self._model.metrics for each in metric.variables]
+        sums += ModelParts(self._model, self._task).of_metrics().values()
+        rollback = Rollback(step, zeroed=sums)
+
+        def afresh(one: Any) -> tf.Tensor:
+            with rollback.undoing():
+                return step(one)
+
+        return {"loss": _for_each_example(batch, afresh)}
 
     def _call_model(self, batch: Any) -> Any:
         name = type(self._task).__name__
@@ -85,6 +115,11 @@ class Predictor:
 
         masks = list(map(keras_private.mask_of, tf.nest.flatten(outputs)))
         return _for_each_example((labels, outputs, weights, masks), loss_of)
+
+
+def _no_loss(why: str) -> dict[str, tf.Tensor]:
+    _log.warning("The predictions have no loss, since %s.", why)
+    return {}
 
 
 def _for_each_example(batch: Any, loss_of: Any) -> tf.Tensor:

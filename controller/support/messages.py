@@ -2,9 +2,12 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Collection, Iterator, Mapping
 
 _log = logging.getLogger("epicycle")
+
+_KERAS_WRAPPING = re.compile(r"Exception encountered when calling .*|\x1b\[\d+m")
 
 
 def some(keys: Collection[str], noun: str = "variable", limit: int = 8) -> str:
@@ -33,8 +36,12 @@ def describe_secs(secs: float) -> str:
 
 
 def describe_failure(error: Exception) -> str:
-    text = str(getattr(error, "message", error)).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {text[:300]}"
+    """One line, without what AutoGraph and Keras put around the cause."""
+    text = str(getattr(error, "message", error))
+    if text.startswith("in user code:") and isinstance(error.__context__, Exception):
+        return describe_failure(error.__context__)
+    line = _KERAS_WRAPPING.sub("", text).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:300]}"
 
 
 def warn_once(message: str) -> None:
