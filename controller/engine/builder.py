@@ -117,7 +117,7 @@ class Builder:
         )
 
 
-def _make_feed(inputs: Any, context: InputContext, sampler: Sampler, first_step: int = 0) -> Feed:
+def _make_feed(inputs: Any, context: InputContext, sampler: Sampler, first_step: int) -> Feed:
     """A pipeline or a PyDataset gives its first batch after `first_step` steps."""
     if not isinstance(inputs, Source):
         is_pipeline = isinstance(inputs, tf.data.Dataset)

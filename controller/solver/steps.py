@@ -11,6 +11,7 @@ from controller.compat import keras_compat, keras_private, tf_private
 from controller.errors import ConfigError
 from controller.solver import weighted
 from controller.solver.weighted import Weighted
+from controller.support.messages import unstyled
 
 _log = logging.getLogger("epicycle")
 
@@ -60,7 +61,7 @@ def call_model(model: Any, features: Any, *, training: bool) -> Any:
     try:
         return tf_private.with_autograph(model.__call__)(features, training=training)
     except ValueError as error:
-        if complaint := _UNFIT_INPUT.search(re.sub(r"\x1b\[\d+m", "", str(error))):
+        if complaint := _UNFIT_INPUT.search(unstyled(str(error))):
             raise ConfigError(
                 f"The model does not take features of shape {shapes_of(features)}.\n"
                 f"Keras says: {complaint[0].strip()[:400]}\n"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 _log = logging.getLogger("epicycle")
 
-_KERAS_WRAPPING = re.compile(r"Exception encountered when calling .*|\x1b\[\d+m")
+_KERAS_HEADING = re.compile(r"Exception encountered when calling .*")
 
 
 def some(keys: Collection[str], noun: str = "variable", limit: int = 8) -> str:
@@ -35,12 +35,17 @@ def describe_secs(secs: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
+def unstyled(text: str) -> str:
+    """Keras 3 puts a terminal's codes for bold in its errors."""
+    return re.sub(r"\x1b\[\d+m", "", text)
+
+
 def describe_failure(error: Exception) -> str:
     """One line, without what AutoGraph and Keras put around the cause."""
     text = str(getattr(error, "message", error))
     if text.startswith("in user code:") and isinstance(error.__context__, Exception):
         return describe_failure(error.__context__)
-    line = _KERAS_WRAPPING.sub("", text).strip().partition("\n")[0]
+    line = _KERAS_HEADING.sub("", unstyled(text)).strip().partition("\n")[0]
     return f"{type(error).__name__}: {line[:300]}"
 
 
