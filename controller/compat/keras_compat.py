@@ -123,7 +123,11 @@ def fixed_batch_size(model: Any) -> int | None:
 
 
 def is_stock(instance: Any) -> bool:
-    return type(instance).__module__.startswith(("keras.", "tf_keras."))
+    return is_stock_class(type(instance))
+
+
+def is_stock_class(kind: type) -> bool:
+    return kind.__module__.startswith(("keras.", "tf_keras."))
 
 
 def clips_each_replica(optimizer: Any) -> bool:
@@ -190,3 +194,7 @@ def export_archive(model: Any) -> Any:
 def has_stock_train_step(model: Any) -> bool:
     own = getattr(model.train_step, "__func__", None)
     return own in (keras.Model.train_step, tf_keras.Model.train_step)
+
+
+def has_stock_compile(model: Any) -> bool:
+    return type(model).compile in (keras.Model.compile, tf_keras.Model.compile)

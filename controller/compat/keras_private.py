@@ -76,6 +76,13 @@ def tf_keras_generator(layer: Any) -> tf.random.Generator | None:
     return getattr(vars(layer).get("_random_generator"), "_generator", None)
 
 
+def seed_of_initializer(initializer: Any) -> int | None:
+    """Returns the seed that it was given, or that it drew for itself."""
+    seed = getattr(getattr(initializer, "_random_generator", None), "_seed", None)
+    seed = seed or getattr(initializer, "seed", None)
+    return seed if isinstance(seed, int) else None
+
+
 def without_autocast(variable: Any) -> Any:
     """Under mixed precision, tf_keras wraps each variable in one that casts as it is read."""
     return variable._variable if isinstance(variable, AutoCastVariable) else variable
@@ -90,6 +97,28 @@ def has_compiled_metrics(model: Any) -> bool:
         return model._compile_metrics is not None
     compiled = model.compiled_metrics
     return bool(compiled._user_metrics or compiled._user_weighted_metrics)
+
+
+def compile_arguments(model: Any) -> dict[str, Any]:
+    """Returns what compiles another model like this one, with no state in common."""
+
+    def afresh(each: Any) -> Any:
+        return type(each).from_config(each.get_config()) if hasattr(each, "variables") else each
+
+    if isinstance(model, keras.Model):
+        metrics = model._compile_metrics
+        loss_weights = getattr(model._compile_loss, "_user_loss_weights", None)
+    else:
+        metrics, loss_weights = model.compiled_metrics, model.compiled_loss._user_loss_weights
+    return {
+        "optimizer": afresh(model.optimizer),
+        "loss": model.loss,
+        "loss_weights": loss_weights,
+        **{
+            name: keras.tree.map_structure(afresh, getattr(metrics, f"_user_{name}", None))
+            for name in ("metrics", "weighted_metrics")
+        },
+    }
 
 
 def is_bookkeeping(attribute: str) -> bool:

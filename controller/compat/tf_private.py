@@ -3,24 +3,34 @@
 import collections
 import contextlib
 import copy
+import dataclasses
+import inspect
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.data.util import nest as data_nest
+from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute
 from tensorflow.python.framework import auto_control_deps_utils, config
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import resource_variable_ops, script_ops
 from tensorflow.python.saved_model import nested_structure_coder
 
 _FAIL_ON_EXTERNAL_STATE, _IGNORE_EXTERNAL_STATE = 2, 1
+_STAGE_SETTINGS = (
+    *("batch_size", "drop_remainder", "count", "num_shards", "index", "block_length"),
+    *("start", "stop", "step", "size", "shift", "stride"),
+)
+_SHUFFLE_SETTINGS = ("buffer_size", "reshuffle_each_iteration")
 _MAX_READ = 64  # To make a kernel takes time by the square of its inputs. One serves all like it.
 
 
@@ -181,6 +191,88 @@ def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return list(stages.values())
 
 
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """One stage of a pipeline.
+
+    Attributes:
+      kind: Such as "Map", for a parallel one too.
+      settings: The numbers that decide what it yields, by name.
+      functions: Its concrete functions.
+      slices: What `from_tensor_slices` was given.
+      constants: Other tensors that it was given, such as a CSV reader's file names.
+      path: The folder of a data set that was saved.
+      seeds: Those of a shuffle. Both are 0 if it has none.
+    """
+
+    kind: str
+    settings: dict[str, Any]
+    functions: list[Any]
+    slices: Any
+    constants: list[tf.Tensor]
+    path: str | None
+    seeds: tuple[int, int] | None
+
+
+def describe_stages(dataset: tf.data.Dataset) -> list[Stage]:
+    """Returns a pipeline's stages, each before those that it reads from."""
+    own = vars(dataset)
+    if isinstance(own.get("_impl"), tf.data.Dataset):  # A reader of files wraps a pipeline.
+        return describe_stages(own["_impl"])
+    kind = type(dataset).__name__.strip("_").removeprefix("Parallel").partition("Dataset")[0]
+    names = [*_STAGE_SETTINGS, *(_SHUFFLE_SETTINGS if kind == "Shuffle" else ())]
+    numbers = {name: tf.get_static_value(own[f"_{name}"]) for name in names if f"_{name}" in own}
+    slices, constants = None, [own.get(name) for name in ("_filenames", "_padding_values")]
+    if kind == "TensorSlice":
+        specs = data_nest.map_structure(lambda spec: spec._batch(None), dataset.element_spec)
+        slices = structure.from_compatible_tensor_list(specs, own["_tensors"])
+    else:
+        constants.append(own.get("_tensors"))
+    stage = Stage(
+        kind=kind,
+        settings={name: np.asarray(value).tolist() for name, value in numbers.items()},
+        functions=[wrapper.function for wrapper in dataset._functions()],
+        slices=slices,
+        constants=[each for each in tf.nest.flatten(constants) if isinstance(each, tf.Tensor)],
+        path=own.get("_path") if kind == "Load" else None,
+        seeds=(int(own["_seed"]), int(own["_seed2"])) if kind == "Shuffle" else None,
+    )
+    return [stage, *(each for source in dataset._inputs() for each in describe_stages(source))]
+
+
+def python_function(token: str) -> Any:
+    """Returns the function that a `py_function` or `numpy_function` op calls."""
+    return script_ops._py_funcs.get(token)
+
+
+def functions_wrapped_by(wrapper: Any) -> list[Any]:
+    """Returns what one of TensorFlow's wrappers calls. For any other value it returns nothing."""
+    if isinstance(wrapper, script_ops.EagerFunc):
+        return [wrapper._func]
+    if type(wrapper).__name__ == "_GeneratorState":
+        return [wrapper._generator]
+    if isinstance(wrapper, tf.types.experimental.PolymorphicFunction):
+        return [wrapper.python_function]
+    if not (inspect.isfunction(wrapper) and str(wrapper.__module__).startswith("tensorflow.")):
+        return []
+    held = inspect.getclosurevars(wrapper).nonlocals.values() if wrapper.__closure__ else ()
+    return [each for each in held if callable(each) or type(each).__name__ == "_GeneratorState"]
+
+
+def table_entries(handle: tf.Tensor, keys: tf.DType, values: tf.DType) -> list[tf.Tensor]:
+    return list(tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values))
+
+
+def is_variable(handle: tf.Tensor) -> bool:
+    """Returns whether a resource is a variable, and not a table or a summary writer."""
+    return _content_of(handle) is not None
+
+
+def global_seed() -> int | None:
+    """Returns what `tf.random.set_seed` was last given, which Keras's `set_random_seed` calls."""
+    return eager_context.global_seed()
+
+
 def variables_used_by(function: Any, *, written: bool = False) -> list[tf.Variable]:
     """A concrete function's variables in order of first use, each replica's copy by itself.
 
@@ -261,15 +353,19 @@ def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:
 
 def _variable_behind(handle: tf.Tensor) -> tf.Variable | None:
     """None for another kind of resource, such as a table."""
-    contents = resource_variable_ops.get_eager_safe_handle_data(handle)
-    if contents is None or len(contents.shape_and_type) != 1:
+    if (content := _content_of(handle)) is None:
         return None
-    (content,) = contents.shape_and_type
     if content.dtype == tf.float32 and not content.shape.dim:  # The token that orders collectives.
         return None
     return resource_variable_ops.BaseResourceVariable(
         trainable=False, shape=content.shape, dtype=content.dtype, handle=handle
     )
+
+
+def _content_of(handle: tf.Tensor) -> Any:
+    contents = resource_variable_ops.get_eager_safe_handle_data(handle)
+    is_one_tensor = contents is not None and len(contents.shape_and_type) == 1
+    return contents.shape_and_type[0] if is_one_tensor else None
 
 
 def serialize_specs(specs: Any) -> bytes:

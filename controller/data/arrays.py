@@ -10,7 +10,7 @@ import pandas as pd
 import tensorflow as tf
 
 from controller.data import columns
-from controller.data.source import Source, Storage, in_python, spread
+from controller.data.source import Cells, Source, Storage, in_python, spread
 from controller.errors import ConfigError
 
 _log = logging.getLogger("epicycle")
@@ -82,6 +82,24 @@ class _Arrays(Storage):
         row_bytes = sum(each.nbytes for each in self._rows(ids[:1]))
         count = min(_ROWS_COMPARED, _MAX_BYTES_COMPARED // max(row_bytes, 1) + 1)
         return map(_as_bytes, self._rows(spread(ids, count)))
+
+    def choose_compared(self, ids: np.ndarray) -> Iterable[np.ndarray]:
+        """Every row counts, unless they are mapped from a large file."""
+        row_bytes = max(sum(each.nbytes for each in self._rows(ids[:1])), 1)
+        if any(map(_is_mapped, self._leaves)):
+            ids = spread(ids, _MAX_MAPPED_BYTES_CHECKED // row_bytes + 1)
+        count = _MAX_BYTES_COPIED // row_bytes + 1
+        return (ids[start : start + count] for start in range(0, len(ids), count))
+
+    def contents(self, ids: np.ndarray) -> Any:
+        return tf.nest.pack_sequence_as(self._arrays, self._rows(ids))
+
+    def editable_cells(self, ids: np.ndarray) -> Iterator[Cells]:
+        parts = list(self.choose_compared(ids))
+        for part in parts if sum(map(len, parts)) == len(ids) else ():
+            example = self.contents(part)
+            features, *labels = example if isinstance(example, tuple) else (example,)
+            yield tf.nest.flatten(features), tf.nest.flatten(labels)
 
     def _rows(self, ids: np.ndarray) -> list[np.ndarray]:
         return [

@@ -102,6 +102,9 @@ class _Episodes(Storage):
         sizes = self.ways, self.shots, self.queries
         return [ids.tobytes(), f"{sources.digest(self.source)} {sizes}".encode()]
 
+    def inner_sources(self) -> list[Source]:
+        return [self.source]
+
     def order(self, source: Source, sampler: Sampler) -> Order:
         sampler.require_default("episodes choose their classes themselves")
         return lambda positions, seed: positions % len(source)  # The seeds make each one new.

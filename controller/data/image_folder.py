@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from controller.data import file_pool, images
-from controller.data.source import Source, Storage, in_python, spread
+from controller.data.source import Cells, Source, Storage, in_python, spread
 from controller.errors import ConfigError
-from controller.support import files
+from controller.support import file_digests, files
 
 _log = logging.getLogger("epicycle")
 
@@ -105,6 +105,20 @@ class _ImageFiles(Storage):
     def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
         names = b"/".join(self.identities(ids))
         return [names, *map(self._read, spread(ids, _FILES_READ).tolist())]
+
+    def choose_compared(self, ids: np.ndarray) -> Iterable[np.ndarray]:
+        return [ids] if files.is_local(self._folder) else []
+
+    def contents(self, ids: np.ndarray) -> Any:
+        names = [name.partition(b"/")[2] for name in self.identities(ids)]
+        described = file_digests.describe([self._paths[id_] for id_ in ids.tolist()])
+        images = [name + each.encode() for name, each in zip(names, described, strict=True)]
+        return np.array(images, object), self._labels.numpy()[ids]
+
+    def editable_cells(self, ids: np.ndarray) -> Iterable[Cells]:
+        """An image's label is edited by moving it to another class's folder."""
+        names = [name.partition(b"/")[2] for name in self.identities(ids)]
+        return [([np.array(names, object)], [self._labels.numpy()[ids]])]
 
     def _resized(self, ids: list[int]) -> np.ndarray:
         if self._kept is None or not ids:

@@ -59,6 +59,9 @@ class _Mix(Storage):
     def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
         return [ids.tobytes(), *(sources.digest(part).encode() for part in self.parts)]
 
+    def inner_sources(self) -> Sequence[Source]:
+        return self.parts
+
     def class_ids(self, source: Source) -> dict[str, int]:
         return {
             f"{name} (part {number} of the mix)": id_

@@ -40,6 +40,9 @@ class Sampler:
                 setting=_WEIGHTS if class_weights is not None else "Sampler.policy",
             )
 
+    def describe(self) -> dict[str, Any]:
+        return {"Sampler.policy": self.policy, "Sampler.class_weights": self._class_weights}
+
     def order(self, source: Source) -> Order:
         if self.policy == "epoch":
             return each_once_an_epoch(source)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 # From positions in the training stream, and a seed, to indices.
 Order = Callable[[np.ndarray, int], np.ndarray]
 
+Cells = tuple[list[np.ndarray], list[np.ndarray]]  # The arrays of features, and of labels.
+
 _SEED_STRIDE = 1 << 33  # Past every Experiment.seed, so that each `map` has seeds of its own.
 _MAX_COMPARED = 1 << 20
 _MAP_PARAMETERS = {
@@ -48,6 +50,22 @@ class Storage:
     def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
         """Cheap to read, and likely to change when these examples do."""
         raise NotImplementedError
+
+    def choose_compared(self, ids: np.ndarray) -> Iterable[np.ndarray]:
+        """Returns the ids whose `contents` a fingerprint covers, in parts that fit in memory."""
+        return ()
+
+    def contents(self, ids: np.ndarray) -> Any:
+        """Returns these examples, or what stands for them, as arrays with a row for each."""
+        raise NotImplementedError
+
+    def editable_cells(self, ids: np.ndarray) -> Iterable[Cells]:
+        """Returns the features and the labels of these examples, in parts, if that is cheap."""
+        return ()
+
+    def inner_sources(self) -> Sequence["Source"]:
+        """Returns the sources that this one draws its examples from."""
+        return ()
 
     def class_ids(self, source: "Source") -> dict[str, int]:
         return {name: id_ for id_, name in enumerate(source.class_names or ())}
@@ -98,6 +116,14 @@ class Source:
 
 def is_in_memory(source: Source) -> bool:
     return source._storage.is_in_memory and not source._transforms
+
+
+def storage_of(source: Source) -> Storage:
+    return source._storage
+
+
+def all_ids(source: Source) -> np.ndarray:
+    return np.arange(len(source)) if source._ids is None else source._ids
 
 
 def class_ids(source: Source) -> dict[str, int]:
@@ -175,6 +201,15 @@ def read(source: Source, indices: tf.Tensor, seeds: tf.Tensor) -> Any:
         if tf.executing_eagerly():
             return _transform_one_by_one(source, transform, indices, batch, seeds)
         return _transform_each(transform, batch, seeds)
+
+
+def trace_maps(source: Source) -> Any:
+    """Returns the concrete function that applies all of a source's maps to one example."""
+    specs = tf.TensorSpec([1], tf.int64), tf.TensorSpec([1, 2], tf.int64)
+    fetch = tf.function(
+        lambda *ids_and_seeds: source._storage.fetch(*ids_and_seeds), autograph=False
+    )
+    return _traced_transform(source, fetch.get_concrete_function(*specs).structured_outputs)
 
 
 def in_python(

@@ -14,6 +14,7 @@ from controller.support import checks, files, messages
 
 Path = str | os.PathLike[str]
 _RECORDS_READ = 8
+_MAX_RECORDS_COMPARED, _MAX_BYTES_COMPARED = 4096, 64 << 20
 
 
 def from_tfrecords(paths: Path | Iterable[Path], label_key: str | None = None) -> Source:
@@ -51,6 +52,15 @@ class Records(Storage):
 
     def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
         return [self._index.lengths[ids].tobytes(), *self._index.read(spread(ids, _RECORDS_READ))]
+
+    def choose_compared(self, ids: np.ndarray) -> Iterable[np.ndarray]:
+        if not all(map(files.is_local, self._index.paths)):  # Each read there costs up to 64 MiB.
+            return ()
+        affordable = _MAX_BYTES_COMPARED // max(int(self._index.lengths[ids].mean()), 1)
+        return [spread(ids, min(affordable + 1, _MAX_RECORDS_COMPARED))]
+
+    def contents(self, ids: np.ndarray) -> Any:
+        return self._index.read(ids)
 
 
 def _files_at(path: str) -> list[str]:

@@ -1,0 +1,260 @@
+"""Fingerprints follow what code computes and what data holds, and nothing else."""
+
+import shutil
+import textwrap
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import controller
+from controller.fingerprints import graphs, inputs, python_code
+
+X = np.random.RandomState(0).normal(size=(3000, 3)).astype(np.float32)
+Y = (X[:, 0] > 0).astype(np.int64)
+ORDER = np.random.RandomState(1).permutation(len(X))
+
+
+def edited(array, row=1777):
+    array = array.copy()
+    array[row] = 1 - array[row]
+    return array
+
+
+def step_digest(loss_of, **options):
+    weight = tf.Variable([1.0, 2.0])
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(loss_of(x, weight))
+        weight.assign_sub(tape.gradient(loss, weight))
+        return loss
+
+    function = tf.function(step).get_concrete_function(tf.TensorSpec([2]))
+    return graphs.describe(function, {"w": weight}, **options).whole
+
+
+def printing(x, w):
+    tf.print(x)
+    tf.debugging.assert_all_finite(x, "x")
+    unused = tf.exp(x)  # noqa: F841
+    return tf.identity(x - w) ** 2
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda a, b: tf.square(b - a),
+        lambda a, b: tf.math.squared_difference(a, b),
+        lambda a, b: (a - b) * (a - b),
+        printing,
+    ],
+)
+def test_other_ways_to_write_one_loss_have_one_digest(loss):
+    plain = step_digest(lambda x, w: (x - w) ** 2, skips_gradients=True)
+    assert step_digest(loss, skips_gradients=True) == plain
+
+
+def scaled_gradient(factor):
+    @tf.custom_gradient
+    def passing(x):
+        return tf.identity(x), lambda gradient: factor * gradient
+
+    return lambda x, w: (x - passing(w)) ** 2
+
+
+def looped(count):
+    return lambda x, w: tf.while_loop(lambda n, _: n < count, lambda n, y: (n + 1, y * w), (0, x))[
+        1
+    ]
+
+
+def penalised(power):
+    def loss(x, w):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = w * x**power
+        return tape.gradient(y, x) ** 2
+
+    return loss
+
+
+def looked_up(words):
+    lookup = keras.layers.StringLookup(vocabulary=words)
+    return lambda x, w: w * tf.cast(lookup(tf.strings.as_string(x)), tf.float32)
+
+
+def test_losses_that_differ_have_digests_that_differ():
+    losses = [
+        lambda x, w: (x - w) ** 2,
+        lambda x, w: (x - w) ** 4,
+        lambda x, w: (x + w) ** 2,
+        lambda x, w: (x - w) ** 2 * 1.001,
+        lambda x, w: tf.minimum((x - w) ** 2, 1e6),
+        lambda x, w: tf.minimum((x - w) ** 2, 2e6),
+        lambda x, w: (x - w) * tf.stop_gradient(x - w),
+        lambda x, w: tf.cond(x[0] > 0, lambda: w, lambda: 2 * w),
+        lambda x, w: tf.cond(x[0] > 0, lambda: w, lambda: 3 * w),
+        lambda x, w: w * [1.0, 2.0],
+        lambda x, w: w * [2.0, 1.0],
+        *map(scaled_gradient, (1.0, -1.0)),
+        *map(looped, (2, 3)),
+        *map(penalised, (3, 4)),
+        *map(looked_up, (["a", "b"], ["b", "a"])),
+    ]
+    found = [step_digest(each, skips_gradients=True) for each in losses]
+    assert len(set(found)) == len(losses)
+    assert found == [step_digest(each, skips_gradients=True) for each in losses]
+
+
+CODE = """
+LIMIT, OPTIONS, seen = 3, {"factor": 0.5, "epochs": 9}, []
+def decayed(rate):
+    return rate * OPTIONS["factor"]
+def schedule(epoch, rate):
+    seen.append(epoch)
+    late = epoch > LIMIT
+    return decayed(rate) if late else rate
+"""
+
+
+def code_digest(text):
+    exec(textwrap.dedent(text), names := {"__name__": "users"})
+    return python_code.read(names["schedule"]).digest()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_same"),
+    [
+        ("late", "is_late", True),
+        ("LIMIT", "THRESHOLD", True),
+        ("decayed", "lowered", True),
+        (
+            "    late =",
+            '    """Says more."""\n    # A comment.\n    print(epoch)\n    late =',
+            True,
+        ),
+        ('"epochs": 9', '"epochs": 99', True),
+        ("[]", "[1, 2]", True),
+        ("= 3", "= 4", False),
+        ("0.5", "0.25", False),
+        ("epoch > LIMIT", "epoch < LIMIT", False),
+        ("rate * OPTIONS", "rate / OPTIONS", False),
+    ],
+)
+def test_python_code_is_judged_by_what_it_does(old, new, is_same):
+    assert old in CODE
+    assert (code_digest(CODE.replace(old, new)) == code_digest(CODE)) == is_same
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, x, y):
+        super().__init__()
+        self.x, self.y, self.epoch = x, y, 0
+        self.order = np.random.default_rng().permutation(len(x))
+
+    def __len__(self):
+        return len(self.x) // 10
+
+    def __getitem__(self, index):
+        chosen = self.order[index * 10 : index * 10 + 10]
+        return self.x[chosen] + np.random.default_rng().normal(), self.y[chosen]
+
+    def on_epoch_end(self):
+        self.epoch += 1
+        np.random.shuffle(self.order)
+
+
+def generated(x, y):
+    while True:
+        yield x[:10], y[:10]
+
+
+def of_pipeline(dataset):
+    return inputs.of_pipeline(dataset, is_for_training=True)
+
+
+def sliced(*arrays):
+    return tf.data.Dataset.from_tensor_slices(arrays[0] if len(arrays) == 1 else arrays)
+
+
+SPECS = tf.TensorSpec([3]), tf.TensorSpec([], tf.int64)
+KINDS = {
+    "source": lambda x, y: inputs.of_source(controller.data.from_arrays(x, y)),
+    "slices": lambda x, y: of_pipeline(sliced(x, y).shuffle(99).batch(8).prefetch(1)),
+    "zipped": lambda x, y: of_pipeline(tf.data.Dataset.zip(sliced(x), sliced(y)).batch(8)),
+    "ragged": lambda x, y: of_pipeline(sliced(tf.RaggedTensor.from_tensor(x), y).batch(8)),
+    "sparse": lambda x, y: of_pipeline(sliced(tf.sparse.from_dense(x), y).batch(8)),
+    "from_generator": lambda x, y: of_pipeline(
+        tf.data.Dataset.from_generator(lambda: zip(x, y, strict=True), output_signature=SPECS)
+    ),
+    "py_dataset": lambda x, y: inputs.of_python(Batches(x, y)),
+    "generator": lambda x, y: inputs.of_python(generated(x, y)),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_edited_cell_shows_and_another_order_does_not(kind):
+    def is_same(x, y):
+        return KINDS[kind](x, y).fingerprint.has_same_examples(KINDS[kind](X, Y).fingerprint)
+
+    assert is_same(X.copy(), Y.copy()) and is_same(X[ORDER], Y[ORDER])
+    assert not is_same(edited(X), Y) and not is_same(X, edited(Y))
+    assert not is_same(X, Y[ORDER]) and not is_same(-X, Y) and not is_same(X[:, ::-1], Y)
+
+
+def test_rounding_of_every_row_is_no_change_and_a_small_edit_of_one_is():
+    def of(x):
+        return inputs.of_source(controller.data.from_arrays(x, Y)).fingerprint
+
+    nudged = X.copy()
+    nudged[5, 0] += 1e-3
+    assert of(np.nextafter(X, 9)).has_same_examples(of(X))
+    assert not of(nudged).has_same_examples(of(X)) and not of(X * 1.01).has_same_examples(of(X))
+
+
+def test_use_does_not_change_a_py_dataset():
+    before = inputs.of_python(batches := Batches(X, Y)).fingerprint
+    batches.on_epoch_end()
+    assert inputs.of_python(batches).fingerprint == before
+
+
+def test_stages_that_only_change_the_speed_make_no_difference():
+    def preparation(dataset):
+        return of_pipeline(dataset).fingerprint.preparation
+
+    rows = sliced(X, Y)
+    plain = preparation(rows.map(lambda x, y: (x / 2, y)).batch(8))
+    quick = rows.cache().map(lambda a, b: (a * 0.5, b), tf.data.AUTOTUNE).batch(8).prefetch(2)
+    assert preparation(quick) == plain
+    assert preparation(rows.map(lambda x, y: (x / 3, y)).batch(8)) != plain
+    assert preparation(rows.map(lambda x, y: (x / 2, y)).batch(4)) != plain
+    assert preparation(rows.shuffle(9, seed=1)) != preparation(rows.shuffle(9, seed=2))
+
+
+READERS = {
+    "lines": lambda path: tf.data.TextLineDataset(path),
+    "listed": lambda path: tf.data.Dataset.list_files(path).map(tf.io.read_file),
+    "csv": lambda path: tf.data.experimental.make_csv_dataset(path, 4, label_name="y"),
+    "generator": lambda path: tf.data.Dataset.from_generator(
+        lambda: Path(path).read_text(), output_signature=tf.TensorSpec([], tf.string)
+    ),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_file_is_known_by_its_contents_and_not_by_its_place(reader):
+    def of(path):
+        found = of_pipeline(READERS[reader](str(Path(path).resolve()))).fingerprint
+        return found.examples, found.preparation
+
+    Path("old").mkdir()
+    pd.DataFrame({"x": X[:50, 0], "y": Y[:50]}).to_csv("old/a.csv", index=False)
+    before = of("old/a.csv")
+    shutil.move("old", "new")
+    assert of("new/a.csv") == before
+    pd.DataFrame({"x": X[:50, 0], "y": edited(Y, 7)[:50]}).to_csv("new/a.csv", index=False)
+    assert of("new/a.csv") != before
