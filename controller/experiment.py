@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gin
@@ -14,8 +14,9 @@ from controller.cluster import determinism, devices, strategies
 from controller.cluster.replicas import Replicas
 from controller.compat import gin_private, keras_compat
 from controller.data.sampling import Sampler
-from controller.engine import compilation, guard, reuse
+from controller.engine import compilation, guard, initial_weights, reuse
 from controller.engine.builder import Builder
+from controller.engine.data_record import DataRecord
 from controller.engine.epoch import Epoch
 from controller.engine.evaluator import TaskEvaluator
 from controller.engine.loader import ModelLoader
@@ -23,11 +24,14 @@ from controller.engine.roles import ChiefTrainer
 from controller.engine.scorer import Scorer
 from controller.engine.trainer import TaskTrainer, require_task_state
 from controller.errors import ConfigError
+from controller.fingerprints import arguments
 from controller.hooks.lineup import Lineup
 from controller.loop import Controller
 from controller.policy import durations
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
 from controller.records import selection
+from controller.records.acceptance import Acceptance
+from controller.records.config import Config
 from controller.runners import plain
 from controller.solver.solver import Solver
 from controller.support import checks
@@ -143,12 +147,45 @@ class Experiment:
             reuse.require_no_lone_variables(self.task)
         return replicas
 
-    def build_trainer(self, model_dir: str) -> TaskTrainer:
+    def shaping_settings(self) -> dict[str, Any]:
+        """Returns the settings that shape the result, and that no traced step shows."""
+        hooks, solver = self.hooks, self.solver
+        settings = {
+            "Experiment.seed": self._seed,
+            "Experiment.batch_size": self._batch_size,
+            "Experiment.precision": self._precision,
+            "Experiment.spike_factor": self.arguments["spike_factor"],
+            "Solver.ema_decay": solver.ema_decay,
+            "EvalHook.eval_steps": hooks.evaluation.eval_steps,
+            "EarlyStoppingHook.patience": hooks.stopping.patience,
+            "EarlyStoppingHook.min_delta": hooks.stopping.min_delta,
+            "PlateauHook.patience": hooks.plateau.patience,
+            "Solver.freeze": solver.arguments["freeze"] or None,
+            "Solver.unfreeze_at": solver.arguments["unfreeze_at"],
+            **self._sampler.describe(),
+            **self._warm_start.describe(),
+        }
+        if hooks.plateau.patience:
+            for name in ("factor", "min_delta", "min_multiplier"):
+                settings[f"PlateauHook.{name}"] = getattr(hooks.plateau, name)
+        return settings
+
+    def describe_task(self) -> dict[str, str]:
+        """Returns the Task's arguments as text, by name."""
+        return arguments.of(type(self.task).__name__, self.task)
+
+    def stored_config(self, config: Config) -> Config:
+        """Returns what config.gin holds, given the config of this Experiment's arguments."""
+        return config
+
+    def build_trainer(self, model_dir: str, acceptance: Acceptance | None = None) -> TaskTrainer:
         """Builds the model around the run's newest checkpoint, if any. Writes nothing."""
-        builder, workers = self._builder(self.replicas), self.replicas.workers
+        builder, workers = self._builder(self.replicas, acceptance), self.replicas.workers
         if checkpoint := CheckpointStore(model_dir).newest_whole():
             require_task_state(checkpoint)
         loader = ModelLoader(builder, "train", builder.feed)
+        if not reuse.has_trained(parts := loader.parts()):
+            loader.initial_weights = initial_weights.describe(parts)
         kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
         if self.hooks.callbacks:
             self.hooks.callbacks.require_usable(loader.model, workers.count)
@@ -167,10 +204,13 @@ class Experiment:
         return self._scorer(trainer.loader).build(trainer, self.hooks.callbacks)
 
     def build_controller(
-        self, trainer: TaskTrainer, model_dir: str, *, evaluate: bool
+        self,
+        trainer: TaskTrainer,
+        evaluators: Mapping[str, TaskEvaluator],
+        model_dir: str,
+        *,
+        evaluate: bool,
     ) -> Controller:
-        # A trainer that does not evaluate still prunes by best_metric, so that name is checked.
-        evaluators = self.build_evaluators(trainer) if evaluate or self.objective else {}
         tester = self.build_tester(trainer.loader)
         if tester:
             tester.build(trainer)  # So that a mistake does not wait for the end.
@@ -186,35 +226,44 @@ class Experiment:
             tester=tester,
         )
 
-    def build_scorer(self, split: str | None = None) -> Scorer:
+    def build_scorer(
+        self, split: str | None = None, acceptance: Acceptance | None = None
+    ) -> Scorer:
         """For the evaluation splits, or for the whole of `split`."""
         if split is not None:
             checks.text("--split", split)
         elif not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
-        loader = self.build_loader()
+        loader = self.build_loader(acceptance)
         devices.announce(loader.builder.devices)
         return self._scorer(loader) if split is None else Scorer(loader, [split], None, None)
 
     def build_tester(self, loader: ModelLoader) -> Scorer | None:
         return Scorer(loader, self.test_splits, None, None) if self.test_splits else None
 
-    def build_loader(self) -> ModelLoader:
+    def build_loader(self, acceptance: Acceptance | None = None) -> ModelLoader:
         """For the modes that only read checkpoints."""
-        builder = self._builder(Replicas.single(), strategies.for_scoring(*self._strategy[:2]))
+        scoring_devices = strategies.for_scoring(*self._strategy[:2])
+        builder = self._builder(Replicas.single(), acceptance, scoring_devices)
         split = next(iter(self.eval_splits), "train")  # There may be no training data at hand.
         loader = ModelLoader(builder, split, functools.partial(builder.one_pass, split))
         reuse.note_loading(loader.parts())
         return loader
 
-    def _builder(self, replicas: Replicas, scoring_devices: Sequence[str] = ()) -> Builder:
+    def _builder(
+        self,
+        replicas: Replicas,
+        acceptance: Acceptance | None = None,
+        scoring_devices: Sequence[str] = (),
+    ) -> Builder:
         self.task.solver = self.solver  # Another Experiment may share the Task.
         determinism.set_to(self._deterministic)
         sizes = self._batch_size, self._eval_batch_size, self.epoch
         settings = self.task, replicas, self._sampler, self._seed, self._precision, *sizes
         scoring_devices = scoring_devices or replicas.scoring_devices
         may_compile = bool(self._jit_compile) and replicas.count * len(scoring_devices) == 1
-        return Builder(*settings, may_compile=may_compile, devices=scoring_devices)
+        data = DataRecord([*self.eval_splits, *self.test_splits], acceptance or Acceptance())
+        return Builder(*settings, data, may_compile=may_compile, devices=scoring_devices)
 
     def _scorer(self, loader: ModelLoader) -> Scorer:
         return Scorer(loader, self.eval_splits, self.hooks.evaluation.eval_steps, self.objective)

@@ -1,6 +1,7 @@
 """The Controller: checks its settings, resumes, opens the run directory, and starts the loop."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import os
@@ -17,6 +18,7 @@ from controller.checkpoints.store import CheckpointStore
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
 from controller.hooks.lineup import Lineup
+from controller.hooks.patience import Patience
 from controller.outer_loop import OuterLoop, Result
 from controller.policy import durations
 from controller.policy.cadence import Clock
@@ -24,8 +26,11 @@ from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
 from controller.records import directory, journal, stop, stored_config
 from controller.records.config import Config
 from controller.records.metrics import TRAIN_SPLIT
+from controller.records.provenance import HOOKS, INITIAL_WEIGHTS
+from controller.records.scores import Scores
 from controller.runners import chronicler, plain, watchdog
 from controller.runners.base import Tester
+from controller.runners.edits import PATIENCE_SETTINGS, Edits
 from controller.runners.progress import Progress
 from controller.runners.watchdog import Place
 from controller.support import checks, files, locks
@@ -97,8 +102,12 @@ class Controller:
         startup_secs: float = 0.0,
         config: Config | None = None,
         display: Display = contextlib.nullcontext,
+        find_edits: Callable[[Checkpoint | None], Edits] | None = None,
     ) -> Result:
-        """Trains up to step `train_steps`. `startup_secs` already spent count as run time."""
+        """Trains up to step `train_steps`. `startup_secs` already spent count as run time.
+
+        An Experiment gives `find_edits`, which compares this launch with the checkpoint's.
+        """
         length = durations.checked_length("train_steps", train_steps)
         scale = durations.Scale(length, lambda: self._epoch or self._trainer.steps_per_epoch())
         train_steps, steps_per_loop = scale.steps(length), scale.steps(self._steps_per_loop)
@@ -118,21 +127,24 @@ class Controller:
             with watchdog.watching(limits, self._interruption, lambda: Place(batches=reread())):
                 progress, saved = self._resume(checkpoint, train_steps)
             settings = self._stop_settings(train_steps, config)
-            if record.stop and record.stop.step == progress.step:
-                holds = record.stop.holds(settings, stored_config.read(path) if config else None)
-                progress.stop_reason = record.stop.reason if holds else None
+            edits = find_edits and find_edits(checkpoint)
+            progress.stop_reason = self._standing_stop(record, progress, settings, edits)
+            if edits:
+                edits = self._review(edits, record, progress)
+                edits.acceptance.record(path, "train")
             record.stop = settings.stop(progress.step, progress.stop_reason)
             self._add_launch(record, store, progress, startup_secs + time.monotonic() - began)
             runners: dict[str, Any] = {TRAIN_SPLIT: trainer, **self._evaluators}
             writers = {split: each.summaries.writer for split, each in runners.items()}
-            start = chronicler.start_of(trainer, record, progress, config)
+            start = chronicler.start_of(trainer, record, progress, config, edits)
             with directory.opened(
                 store, record, writers, lambda: int(trainer.step), config, start
             ) as opened:
                 parts = trainer, self._evaluators, self._hooks, self._interruption, self._clock
                 # Beside a separate evaluator, only that one learns which checkpoint is the best.
                 tester = self._tester if self._evaluators or not self._splits else None
-                loop = OuterLoop(*parts, opened, progress, saved, settings, tester)
+                provenance = edits.provenance if edits else None
+                loop = OuterLoop(*parts, opened, progress, saved, settings, tester, provenance)
                 with (
                     watchdog.watching(limits, self._interruption, loop.locate, opened),
                     display(progress),
@@ -161,13 +173,51 @@ class Controller:
         if saved := checkpoint and checkpoint.read_state():
             assert checkpoint is not None
             self._trainer.restore(checkpoint, saved.get("trainer"))
-            self._hooks.load_states(saved["hooks"], checkpoint)
             progress.step = checkpoint.step
-            progress.restore(saved)
-            _log.info("Resuming from %s.", checkpoint.prefix)
+            if not self._trainer.begins_anew:
+                self._hooks.load_states(saved["hooks"], checkpoint)
+                progress.restore(saved)
+                _log.info("Resuming from %s.", checkpoint.prefix)
         if not progress.is_ending:
             self._trainer.prepare()
         return progress, saved
+
+    def _standing_stop(
+        self,
+        record: journal.Journal,
+        progress: Progress,
+        settings: stop.Settings,
+        edits: Edits | None,
+    ) -> str | None:
+        """Returns why the run stopped early at this step, unless the user has lifted that stop."""
+        if not record.stop or record.stop.step != progress.step or self._trainer.begins_anew:
+            return None
+        stored = stored_config.read(self._directory) if settings.config else None
+        if edits and edits.changes:
+            if HOOKS in edits.changes:
+                return None
+            # Another loss or seed asks for another run, and not for more of this one.
+            settings = dataclasses.replace(settings, config=None)
+        return record.stop.reason if record.stop.holds(settings, stored) else None
+
+    def _review(self, edits: Edits, record: journal.Journal, progress: Progress) -> Edits:
+        """Refuses edits that no step would follow, since the old result would pass for theirs."""
+        edits = edits.with_length(record, progress)
+        if not edits.changes:
+            return edits
+        hooks, scores = self._hooks, Scores(self._directory, record, self._objective)
+        patience = Patience(
+            hooks.stopping, self._trainer, self._evaluators, hooks.evaluation.eval_steps
+        )
+        is_out_of_patience = bool(patience.why_stop(scores))
+        if not (progress.is_ending or is_out_of_patience):
+            edits = edits.without([INITIAL_WEIGHTS])
+            edits.announce()
+            return edits
+        if not (record.has_ended and patience.would_have_stopped_sooner(scores)):
+            edits = edits.without(PATIENCE_SETTINGS)
+        edits.refuse_as_finished(self._directory, is_out_of_patience=is_out_of_patience)
+        return edits
 
     def _stop_settings(self, train_steps: int, config: Config | None) -> stop.Settings:
         hooks = self._hooks
@@ -188,7 +238,8 @@ class Controller:
         record.train_steps, record.eval_splits = progress.train_steps, self._splits
         record.test_splits = list(self._tester.writers) if self._tester else []
         late = record.late_multipliers
-        progress.rate_multiplier = late.get(str(progress.step), progress.rate_multiplier)
+        if not self._trainer.begins_anew:
+            progress.rate_multiplier = late.get(str(progress.step), progress.rate_multiplier)
         record.late_multipliers = {at: x for at, x in late.items() if int(at) <= progress.step}
         record.retention = self._hooks.checkpoint.retention
         record.choose_by(self._objective)

@@ -13,10 +13,12 @@ from controller.errors import EpicycleError, RunError
 from controller.hooks import dispatch
 from controller.hooks.base import Hook, State
 from controller.hooks.lineup import Lineup
+from controller.hooks.patience import Patience
 from controller.policy.cadence import Clock, Throttle
 from controller.policy.schedule import Schedule
 from controller.records import directory, journal, stop
 from controller.records.metrics import TRAIN_SPLIT
+from controller.records.provenance import Provenance
 from controller.runners import chronicler, testing
 from controller.runners.base import Evaluator, Tester, Trainer
 from controller.runners.progress import Progress
@@ -55,6 +57,7 @@ class OuterLoop:
     _saved: Any
     _settings: stop.Settings
     _tester: Tester | None
+    _provenance: Provenance | None
 
     def __post_init__(self) -> None:
         trainer, hooks, clock, run = self._trainer, self._hooks, self._clock, self._run
@@ -69,6 +72,7 @@ class OuterLoop:
         rules = hooks.evaluation
         throttle = Throttle(rules.throttle_secs, rules.max_time_share, clock())
         self._evaluations = Evaluations(self._evaluators, run, rules.eval_steps, throttle, clock)
+        self._patience = Patience(hooks.stopping, trainer, self._evaluators, rules.eval_steps)
         after_plateaus = hooks.plateau.multiplier if hooks.plateau.patience else None
         self._rate = Rate(trainer, run, progress, self._saver, after_plateaus)
         self._schedule = Schedule(hooks.cadences, clock)
@@ -177,7 +181,9 @@ class OuterLoop:
         """After a restart, only what the checkpoint came too early for."""
         progress, evaluation = self._progress, self._hooks.evaluation_name
         due = self._schedule.due(progress.step)
-        if self._saved and self._run.scores.missing_splits(progress.step):
+        if self._saved and self._trainer.begins_anew:  # This step's weights were another's.
+            due = set()
+        elif self._saved and self._run.scores.missing_splits(progress.step):
             due = {evaluation} if progress.evaluation_due or evaluation in due else set()
         elif self._saved:
             due = set()
@@ -187,7 +193,7 @@ class OuterLoop:
         if self._saved and progress.stop_reason:
             _log.info(
                 "This run has already stopped early. To train it further, change train_steps, "
-                "or the gin setting behind the reason below and name the run with --model_dir."
+                "or the setting behind the reason below and name the run with --model_dir."
             )
         elif self._saved and progress.is_ending:
             _log.info(
@@ -214,6 +220,8 @@ class OuterLoop:
             state = self._state()
             of_hooks, tensors = self._hooks.save_states()
             own = {"hooks": of_hooks, **self._progress.save(), **self._summariser.save()}
+            if self._provenance:
+                own["provenance"] = self._provenance.as_json()
             self._saver.save(state.step, own, tensors, on_commit=report)
 
     def _evaluate(self) -> None:
@@ -239,14 +247,8 @@ class OuterLoop:
         if scores.revision == self._judged_revision:
             return
         self._judged_revision = scores.revision
-        # A head that has stopped improving is how a frozen phase is meant to end.
-        thawed = (x for at, x in scores.history.items() if at >= (self._trainer.unfreeze_at or 0))
-        waited = scores.objective.evaluations_without_gain(thawed, rule.min_delta)
-        if waited >= rule.patience:
-            self._request_stop(
-                f"{scores.objective.metric} has not improved in {waited} evaluations "
-                f"(EarlyStoppingHook.patience = {rule.patience})"
-            )
+        if reason := self._patience.why_stop(scores):
+            self._request_stop(reason)
 
     def _end_epoch(self) -> None:
         callbacks, step = self._hooks.callbacks, self._progress.step

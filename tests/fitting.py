@@ -59,7 +59,7 @@ def assert_as_in_keras(program):
 
 
 def forget_this_process():
-    fit_memory.returned.clear()
+    fit_memory.scripts.clear()
 
 
 class Crash(Exception):

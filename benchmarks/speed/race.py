@@ -24,7 +24,7 @@ def epicycle(name, folder):
     experiment = Experiment(hooks=[watch := ours.Stopwatch()])
     trainer = experiment.build_trainer(folder)
     evaluator = experiment.build_evaluators(trainer)["validation"]
-    controller = experiment.build_controller(trainer, folder, evaluate=False)
+    controller = experiment.build_controller(trainer, {}, folder, evaluate=False)
 
     def train(steps):
         controller.run(int(trainer.step) + steps)

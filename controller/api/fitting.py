@@ -30,12 +30,14 @@ def fit(
     validation_freq: Any = 1,
     *,
     model_dir: str | os.PathLike[str],
+    accept_changes: bool = False,
     **settings: Any,
 ) -> Any:
     """Trains as `model.fit` would, and resumes from `model_dir` when the script is run again.
 
     Args:
-      epochs: Counts from the start of the run, also in a second call on the same directory.
+      model_dir: The run directory. It holds all of a script's calls, in order.
+      accept_changes: Use a checkpoint although the model or the data has changed.
       settings: `Experiment`'s, such as `hooks`, `best_metric` and `max_run_secs`.
 
     Returns:
@@ -47,19 +49,26 @@ def fit(
     """
     arguments = checks.arguments(locals())
     directory = files.checkpoint_directory(arguments.pop("model_dir"))
+    accepts = checks.boolean("accept_changes", arguments.pop("accept_changes"))
     _require_tensorflow_backend()
     locks.refuse_second_trainer(directory)
     with printing_messages():
+        from controller.api.fit_run import FitRun
+        from controller.hooks.fit_callbacks import empty_history
         from controller.interop.fit_arguments import FitArguments
         from controller.modes import fit_memory
         from controller.modes.fit import FitCall
 
         with fit_memory.attempting(given := FitArguments(**arguments)) as attempt:
-            call = FitCall(given, directory, attempt)
+            call = FitCall(given, directory, attempt, accepts)
             if exit_code := call.run():
                 raise stop_for(exit_code)
+    if call.experiment is None:  # It had no epochs to train.
+        history = empty_history(model)
+        history.run = Run(directory)
+        return history
     history = call.experiment.callbacks.history(model, initial_epoch)
-    history.run = Run(directory, call.experiment)
+    history.run = FitRun(directory, call.experiment, call.ending)
     return history
 
 

@@ -14,6 +14,7 @@ from controller.display import notebook, summary
 from controller.display.console import printing_messages
 from controller.errors import ConfigError
 from controller.records import curves, replays, status, stored_config, tables
+from controller.records.acceptance import Acceptance
 from controller.records.config import config_path
 from controller.records.journal import Journal
 from controller.records.metrics import TRAIN_SPLIT, metrics_path
@@ -38,7 +39,8 @@ class Run:
 
     A `checkpoint` is "best", "latest", a step, or "best:3" or "latest:3" for the mean of three.
     None is the best, or else the latest. An `output` is where to write in place of the run
-    directory, which then is only read.
+    directory, which then is only read. `accept_changes` lets a method use a checkpoint although
+    the model no longer gives the outputs that it recorded.
 
     Args:
       experiment: For a Task that was made in Python. Otherwise the stored config makes it.
@@ -51,6 +53,7 @@ class Run:
     ) -> None:
         self.model_dir = files.checkpoint_directory(model_dir)
         self._experiment = experiment
+        self._steps: range | None = None  # Those that its methods choose among, if not all.
 
     @property
     def status(self) -> str:
@@ -101,51 +104,85 @@ class Run:
         steps = pd.Index([row.step for row in rows], dtype="int64", name="step")
         return pd.DataFrame([row.metrics for row in rows], steps)
 
-    def load_model(self, checkpoint: Choice = None) -> Any:
+    def load_model(self, checkpoint: Choice = None, *, accept_changes: bool = False) -> Any:
         """Returns a new Keras model, as it was scored."""
-        return self._load_standalone(checkpoint).model
+        loader = self._load_standalone(checkpoint, accept_changes)
+        loader.builder.data.acceptance.record(self.model_dir, "load_model")
+        return loader.model
 
     def evaluate(
-        self, checkpoint: Choice = None, output: Place = None, split: str | None = None
+        self,
+        checkpoint: Choice = None,
+        output: Place = None,
+        split: str | None = None,
+        *,
+        accept_changes: bool = False,
     ) -> dict[Any, Any]:
         """Returns `{"validation/loss": ...}`, or for "all" one such dict for each step."""
         wanted, output = _checked_step_or_mean(checkpoint, "all"), _resolved(output)
-        with self._configured() as experiment:
+        acceptance = Acceptance(accept_changes)
+        with self._borrowing_the_model(), self._configured() as experiment:
             from controller.modes.evaluate import evaluate_once
 
-            config = origins.of(experiment).config
-            choose = functools.partial(self._choose, experiment)
             by_step = evaluate_once(
-                experiment, self.model_dir, wanted, choose, config, output, split
+                experiment,
+                self.model_dir,
+                wanted,
+                choose=functools.partial(self._choose, experiment),
+                within=self._steps,
+                read_config=origins.of(experiment).config,
+                output=output,
+                split=split,
+                acceptance=acceptance,
             )
+        acceptance.record(self.model_dir, "eval", output)
         return by_step if wanted == "all" else by_step.popitem()[1]
 
-    def predict(self, split: str, checkpoint: Choice = None, output: Place = None) -> str:
+    def predict(
+        self,
+        split: str,
+        checkpoint: Choice = None,
+        output: Place = None,
+        *,
+        accept_changes: bool = False,
+    ) -> str:
         """Writes a row for each example to a .jsonl, .csv or .parquet file. Returns its path."""
         split, output = checks.text("--split", split), _resolved(output, is_file=True)
         if output:
             tables.require_writable(output)
-        with self._loaded(checkpoint) as (_, loader):
+        with self._borrowing_the_model(), self._loaded(checkpoint, accept_changes) as (_, loader):
             from controller.modes.predict import predict
 
-            return predict(loader, split, self.model_dir, output)
+            path = predict(loader, split, self.model_dir, output)
+        loader.builder.data.acceptance.record(self.model_dir, "predict", output)
+        return path
 
     def export(
-        self, checkpoint: Choice = None, format: str = EXPORT_FORMATS[0], output: Place = None
+        self,
+        checkpoint: Choice = None,
+        format: str = EXPORT_FORMATS[0],
+        output: Place = None,
+        *,
+        accept_changes: bool = False,
     ) -> str:
         """Writes a SavedModel, or with "keras" a `.keras` file. Returns its path."""
         checks.choice("The export's format", format, EXPORT_FORMATS)
         output = _resolved(output, is_file=format == "keras")
-        if format == "keras":
-            loader = self._load_standalone(checkpoint)
-            from controller.modes import export_keras
+        with self._borrowing_the_model():
+            if format == "keras":
+                loader = self._load_standalone(checkpoint, accept_changes)
+                from controller.modes import export_keras
 
-            with printing_messages(), generators.preserved():
-                return export_keras.export(loader, self.model_dir, output)
-        with self._loaded(checkpoint) as (experiment, loader):
-            from controller.modes import export
+                with printing_messages(), generators.preserved():
+                    path = export_keras.export(loader, self.model_dir, output)
+            else:
+                with self._loaded(checkpoint, accept_changes) as (experiment, loader):
+                    from controller.modes import export
 
-            return export.export(experiment.task, loader, self.model_dir, output)
+                    path = export.export(experiment.task, loader, self.model_dir, output)
+        if not output:  # The export's own note has them in any case.
+            loader.builder.data.acceptance.record(self.model_dir, "export")
+        return path
 
     def replay(self, checkpoint: str | int) -> "Replay":
         """Rebuilds a step, or the "best" ever scored. The other methods then take that step."""
@@ -174,6 +211,10 @@ class Run:
     def _repr_html_(self) -> str:
         return notebook.render(status.gather(self.model_dir))
 
+    def _borrowing_the_model(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds each use of a checkpoint. A Task builds a model for it, and borrows none."""
+        return contextlib.nullcontext()
+
     @contextlib.contextmanager
     def _past(self) -> Iterator["Past"]:
         status.gather(self.model_dir)
@@ -196,10 +237,12 @@ class Run:
                 yield experiment
 
     @contextlib.contextmanager
-    def _loaded(self, checkpoint: Choice) -> Iterator[tuple["Experiment", "ModelLoader"]]:
+    def _loaded(
+        self, checkpoint: Choice, accept_changes: bool
+    ) -> Iterator[tuple["Experiment", "ModelLoader"]]:
         wanted = _checked_step_or_mean(checkpoint)
         with self._configured() as experiment:
-            loader = experiment.build_loader()
+            loader = experiment.build_loader(Acceptance(accept_changes))
             # Chosen only now, after the slow part, since a live trainer prunes.
             loader.load_as_scored(self._choose(experiment, wanted))
             yield experiment, loader
@@ -218,9 +261,9 @@ class Run:
         objective = record.objective if is_outdated else experiment.objective
         return selection.select_all(self.model_dir, wanted, objective)
 
-    def _load_standalone(self, checkpoint: Choice) -> "ModelLoader":
+    def _load_standalone(self, checkpoint: Choice, accept_changes: bool) -> "ModelLoader":
         """For a model that is called after the experiment's bindings have gone."""
-        with self._loaded(checkpoint) as (_, loader):
+        with self._loaded(checkpoint, accept_changes) as (_, loader):
             with_bindings = loader.probe_afresh()
         if (without := loader.probe_afresh()) != with_bindings:
             raise ConfigError(

@@ -36,6 +36,7 @@ def train(
     evaluate: bool = True,
     fork_from: "Run | Path | None" = None,
     checkpoint: Choice = None,
+    accept_changes: bool = False,
 ) -> Run:
     """Trains to `train_steps`, from the newest checkpoint in `model_dir` if there is one.
 
@@ -45,6 +46,8 @@ def train(
       evaluate: False leaves evaluation to a separate evaluator.
       fork_from: A run whose `checkpoint` this one starts from, with its optimizer, its place in
         the data and its curves so far.
+      accept_changes: Go on although the held-out data has changed, or the run has finished and
+        this launch would have given another result.
 
     Raises:
       KeyboardInterrupt: After Ctrl-C, once the run is saved.
@@ -74,6 +77,7 @@ def train(
             is_default_dir=is_default_dir,
             began=began,
             fork=fork,
+            accept_changes=checks.boolean("accept_changes", accept_changes),
         )
     if exit_code > 128:
         raise stop_for(exit_code)

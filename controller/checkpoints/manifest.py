@@ -10,7 +10,7 @@ from typing import Any
 from controller.errors import ConfigError, DamagedCheckpoint
 from controller.support import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _INDEX_NAME = re.compile(r"ckpt-(0|[1-9][0-9]*)\.index")
 _MANIFEST_NAME = re.compile(r"ckpt-(0|[1-9][0-9]*)\.json")

@@ -50,6 +50,21 @@ class WarmStart:
                 setting="WarmStart.include" if self._include else "WarmStart.exclude",
             )
 
+    def describe(self) -> dict[str, Any]:
+        """Returns its settings. Of the path it keeps the end, which a moved folder keeps too."""
+        source = None
+        if self.checkpoint:
+            folder, name = os.path.split(files.resolve(self.checkpoint))
+            match = _CHECKPOINT_PATH.fullmatch(name)
+            source = f"the run {name}"
+            if match:
+                source = f"step {match[1]} of the run {os.path.basename(folder)}"
+        return {
+            "WarmStart.checkpoint": source,
+            "WarmStart.include": self._include or None,
+            "WarmStart.exclude": self._exclude or None,
+        }
+
     def find(self, select: Callable[[str, str | None], Checkpoint]) -> Checkpoint | None:
         """`select` takes a run directory, and a step or None."""
         if self.checkpoint is None:

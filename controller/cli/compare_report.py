@@ -13,7 +13,8 @@ def render(report: Mapping[str, Any]) -> str:
     metrics = {each["best_metric"] for each in runs} - {None}
     names = list(runs[0]["settings"]) if runs else []
     table = [["run", "state", "step", min(metrics) if len(metrics) == 1 else "best", "at", "time"]]
-    table[0] += names
+    has_other_data = len({each["data"] for each in runs} - {None}) > 1
+    table[0] += ["data"] * has_other_data + names
     for run in runs:
         score, at = "-", "-"
         if run["best_step"] is not None:
@@ -21,9 +22,12 @@ def render(report: Mapping[str, Any]) -> str:
             at = f"{run['best_step']:,}"
         cells = [run["name"], run["state"], f"{run['step']:,}", score, at]
         settings = (_shortened(run["settings"][name] or "-") for name in names)
-        table.append([*cells, describe_secs(run["seconds"]), *settings])
+        data = [str(run["data"] or "-")] * has_other_data
+        table.append([*cells, describe_secs(run["seconds"]), *data, *settings])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    if has_other_data:
+        lines.append("The runs were scored on different data, and are ranked only within each.")
     lines += [f"Cannot read {name}: {why}" for name, why in report["unreadable"].items()]
     return "\n".join([*lines, *_on_weights(report["weights"])])
 

@@ -29,6 +29,7 @@ _ONLY_WITH = {
     "fork_from": list(TRAINING_MODES),
     "export_format": ["export"],
     "output": ["eval", "export", "predict"],
+    "accept_changes": [*TRAINING_MODES, "eval", "export", "predict"],
     "split": ["eval", "predict"],
 }
 
@@ -135,6 +136,12 @@ def _define() -> flags.FlagValues:
         **own,
     )
     flags.DEFINE_string("split", None, "For predict and eval: the split to read.", **own)
+    flags.DEFINE_boolean(
+        "accept_changes",
+        False,
+        "Use a checkpoint although the model's outputs or the data have changed. It is recorded.",
+        **own,
+    )
     flags.DEFINE_boolean("version", False, "Print the version, and exit.", **own)
     flags.DEFINE_boolean("json", False, "For plan, status, blame and compare: print JSON.", **own)
     flags.DEFINE_boolean("show_tf_logs", False, "Show TensorFlow's own log messages.", **own)

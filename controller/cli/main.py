@@ -75,6 +75,7 @@ def _run(options: Any) -> int:
             evaluate=mode == "train_and_eval",
             fork_from=options.fork_from,
             checkpoint=options.checkpoint,
+            accept_changes=options.accept_changes,
         )
         return interruption.EXIT_OUT_OF_TIME if trained.is_out_of_time else 0
     if mode == "sweep":
@@ -91,14 +92,15 @@ def _run(options: Any) -> int:
         with apart:
             report = api.Run(directory, recipe).blame(options.checkpoint)
         return _show(report, blame_report.render, options)
+    run, accept = api.Run(directory, recipe), {"accept_changes": options.accept_changes}
     if mode == "replay":
-        api.Run(directory, recipe).replay(options.checkpoint)
+        run.replay(options.checkpoint)
     elif mode == "eval":
-        api.Run(directory, recipe).evaluate(options.checkpoint, options.output, options.split)
+        run.evaluate(options.checkpoint, options.output, options.split, **accept)
     elif mode == "predict":
-        api.Run(directory, recipe).predict(options.split, options.checkpoint, options.output)
+        run.predict(options.split, options.checkpoint, options.output, **accept)
     else:
-        api.Run(directory, recipe).export(options.checkpoint, options.export_format, options.output)
+        run.export(options.checkpoint, options.export_format, options.output, **accept)
     return 0
 
 

@@ -18,6 +18,7 @@ class Arguments:
     """Offers what `Bindings` does, for an Experiment that was made in Python."""
 
     def __init__(self, experiment: "Experiment") -> None:
+        self._experiment = experiment
         self._arguments: dict[str, dict[str, Any]] = {
             "controller.experiment.Experiment": experiment.arguments | {"solver": None},
             "controller.solver.solver.Solver": experiment.solver.arguments,
@@ -40,7 +41,7 @@ class Arguments:
                     unstorable.append(name)
                 else:
                     (defaults if text == gin_private.as_text(default) else given)[name] = text
-        return Config((), given, defaults, tuple(unstorable))
+        return self._experiment.stored_config(Config((), given, defaults, tuple(unstorable)))
 
 
 def noted(experiment: "Experiment", bindings: Bindings) -> "Experiment":

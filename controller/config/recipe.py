@@ -14,14 +14,13 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 
 from controller.compat.gin_private import Reference
-from controller.config import imports, origins
+from controller.config import imports, moved, origins
 from controller.config.bindings import Bindings
 from controller.config.script import Place, Script, read_text
 from controller.errors import ConfigError
 from controller.interop import deeplab2
 from controller.records import stored_config
 from controller.records.config import Config, config_path
-from controller.records.journal import Journal
 
 if TYPE_CHECKING:
     from controller.experiment import Experiment
@@ -122,7 +121,7 @@ class Recipe:
     def _add_stored(self, directory: str) -> Config:
         text = self.stored_text or stored_config.require_text(directory)
         self._script.add_text(text, config_path(directory))
-        stored = Journal.read(directory).import_folders
-        folders = [os.path.normpath(os.path.join(directory, each)) for each in stored]
+        config = Config.parse(text)
+        folders = moved.import_folders(directory, config.imports)
         self._folders = list(dict.fromkeys([*folders, *self._folders]))
-        return Config.parse(text)
+        return config

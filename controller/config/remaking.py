@@ -39,7 +39,7 @@ def remake(directory: str, source: "Experiment | Recipe | None", start: Start) -
 def _as_it_ran(start: Start, config: Config) -> dict[str, Any]:
     """One process stands in for all workers."""
     then, changes = start.conditions, dict[str, Any]()
-    if config.values().get("Experiment.strategy") in ("auto", "multi_worker", "slurm"):
+    if config.values().get("Experiment.strategy", "auto") in ("auto", "multi_worker", "slurm"):
         changes["strategy"] = "default" if then.get("replicas") == 1 else "auto"
     if then.get("replicas", 1) > 1 and changes:
         changes["strategy"] = "mirrored"

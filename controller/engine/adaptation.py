@@ -17,7 +17,7 @@ from controller.errors import ConfigError
 _log = logging.getLogger("epicycle")
 
 
-def _differing_states(
+def differing_states(
     parts: ModelParts, reader: TensorReader, paths: Collection[str]
 ) -> dict[str, adapted.State]:
     """What the checkpoint has for those of these layers that now have something else."""
@@ -81,7 +81,7 @@ class Adaptations:
 
         Returns whether to build again, since pipelines or layers may be made from the fresh state.
         """
-        saved = _differing_states(parts, reader, paths)
+        saved = differing_states(parts, reader, paths)
         fresh = {path: adapted.state_of(layer) for path, layer in parts.adaptable.items()}
         replaced = [path for path in saved if adapted.is_learnt(fresh[path])]
         self._outside_model = {path for path in replaced if path.startswith("task/")}
@@ -103,7 +103,7 @@ class Adaptations:
         return bool(replaced) or any(path.startswith("task/") for path in saved)
 
     def take(self, parts: ModelParts, reader: TensorReader, paths: Collection[str]) -> None:
-        differing = _differing_states(parts, reader, paths)
+        differing = differing_states(parts, reader, paths)
         with self._looking_away():
             for path, state in differing.items():
                 adapted.set_state(parts.adaptable[path], state)
@@ -119,7 +119,7 @@ class Adaptations:
     def require_inputs_to_follow(self, parts: ModelParts, reader: TensorReader) -> None:
         """Call it after building again. Data that was encoded once, earlier, has the fresh ids."""
         paths = self._outside_model & set(parts.adaptable)
-        missed = _differing_states(parts, reader, paths)
+        missed = differing_states(parts, reader, paths)
         for path in sorted(paths):
             layer = parts.adaptable[path]
             is_used = any(id(layer) in layers for layers in self._events.values())

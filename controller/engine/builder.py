@@ -42,10 +42,11 @@ class Builder:
     batch_size: int
     eval_batch_size: int
     epoch: Epoch
-    data: DataRecord = dataclasses.field(default_factory=DataRecord)
+    data: DataRecord
     may_compile: bool = False  # Whether evaluation may use XLA.
     devices: Sequence[str] = ()  # This process's, for evaluation and prediction.
     first_step: int = 0  # After which the training data begins.
+    model_began_at: int = 0  # Later than 0 if `fit` has trained other models in the run.
 
     def inputs(self, split: str) -> Any:
         self._seed_afresh()

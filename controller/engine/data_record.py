@@ -1,7 +1,9 @@
-"""What a checkpoint records of each split's source, and what a load says when that has changed."""
+"""What a checkpoint records of each split, and what a load does when that has changed."""
 
+import dataclasses
+import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -10,7 +12,15 @@ from controller.checkpoints.tensors import TensorReader
 from controller.data import source as sources
 from controller.data.holdout import Holdouts
 from controller.data.source import Source
+from controller.engine import leaks
 from controller.errors import ConfigError
+from controller.fingerprints import inputs as fingerprints
+from controller.fingerprints.data import DataFingerprint
+from controller.fingerprints.inputs import Examples
+from controller.interop import keras_batches
+from controller.records.acceptance import Acceptance
+from controller.records.metrics import TRAIN_SPLIT
+from controller.records.provenance import Changes, Provenance
 from controller.support.messages import some, warn_once
 
 _log = logging.getLogger("epicycle")
@@ -19,15 +29,26 @@ _HELD_OUT = "held_out/"
 
 
 class DataRecord:
-    """A fingerprint is a source's size, a digest, and the id of each class that has a name."""
+    """Compares the splits that a job builds with those of the checkpoint that it loads.
 
-    def __init__(self) -> None:
-        self.holdouts = Holdouts()
+    Every split has a `DataFingerprint`. A source also has an outline, which is all that format 2
+    recorded: its size, a digest of a sample, and the id of each class that has a name.
+
+    Args:
+      held_out_splits: Those that the run must not have trained on.
+    """
+
+    def __init__(self, held_out_splits: Iterable[str], acceptance: Acceptance) -> None:
+        self.holdouts, self.acceptance = Holdouts(), acceptance
+        self._held_out_splits = set(held_out_splits)
+        self._examples: dict[str, Callable[[], Examples]] = {}
+        self._recorded = Provenance()
         self._found: dict[str, dict[str, Any]] = {}
         self._saved: Mapping[str, dict[str, Any]] = {}
 
     def note(self, split: str, inputs: Any) -> None:
         self._found.pop(split, None)
+        self._examples[split] = functools.cache(functools.partial(_examine, split, inputs))
         if isinstance(inputs, Source):
             size, classes = len(inputs), sources.class_ids(inputs)
             self._found[split] = {
@@ -36,16 +57,39 @@ class DataRecord:
                 "classes": classes,
             }
             self._require_same_classes(split)
+        else:
+            self._examples[split]()  # Now, since reading it may change what its code holds.
 
-    def fingerprints(self) -> dict[str, Any]:
+    def fingerprint(self, split: str) -> DataFingerprint:
+        """Keeps the recorded digests of examples that have only been rounded another way."""
+        found, recorded = self._examples[split]().fingerprint, self._recorded.data.get(split)
+        if recorded and found.has_same_examples(recorded):
+            return dataclasses.replace(found, examples=recorded.examples, labels=recorded.labels)
+        return found
+
+    def training_keys(self) -> list[str]:
+        splits = self._held_out_splits & self._examples.keys()
+        held_out = [self._examples[split]() for split in splits]
+        return leaks.training_keys(self._examples[TRAIN_SPLIT](), held_out)
+
+    def renamed_features(self, split: str) -> dict[str, str]:
+        recorded = self._recorded.data.get(split)
+        if not (recorded and recorded.columns):
+            return {}
+        return self.fingerprint(split).renamed_columns(recorded)
+
+    def outlines(self) -> dict[str, Any]:
         return {**self._saved, **self._found}
 
     def tensors(self) -> dict[str, tf.Tensor]:
         return {_HELD_OUT + key: tf.constant(each) for key, each in self.holdouts.arrays().items()}
 
-    def adopt(self, reader: TensorReader, fingerprints: Mapping[str, Any]) -> None:
+    def adopt(
+        self, reader: TensorReader, outlines: Mapping[str, Any], recorded: Provenance | None
+    ) -> None:
         """If `holdouts.revision` changes, the inputs must be built again."""
-        self._saved, revision = fingerprints, self.holdouts.revision
+        self._saved, revision = outlines, self.holdouts.revision
+        self._recorded = recorded or Provenance()
         saved = reader.read_many(key for key in reader.shapes if key.startswith(_HELD_OUT))
         self.holdouts.adopt({key.removeprefix(_HELD_OUT): each.numpy() for key, each in saved})
         for split in self._found if self.holdouts.revision == revision else ():
@@ -53,25 +97,47 @@ class DataRecord:
 
     def check_for_training(self) -> None:
         self.holdouts.require_followed()
-        self.warn_of_changes(["train"])
+        self._require_no_leak(self._examples)
+        self._warn_of_renamed_classes(self._examples)
         if self.holdouts.is_used and not self._saved:
             _log.info(
                 "The checkpoint does not say which examples were held out. If any have been added "
                 "or removed since, validation now has some that were trained on."
             )
 
-    def warn_of_changes(self, splits: Iterable[str]) -> None:
-        for split in filter(self._is_comparable, splits):
+    def check_for_scoring(self, splits: Iterable[str]) -> None:
+        self._require_no_leak(splits)
+        self._warn_of_renamed_classes(splits)
+        for split in splits:
+            recorded, found = self._recorded.data.get(split), self.fingerprint(split)
+            change = self.changes_of_samples([split]).get(f"the {split!r} data")
+            if recorded and not found.has_same_examples(recorded):
+                change = f"The {split!r} data has changed: {found.describe_change(recorded)}."
+            if change:
+                _log.info("%s Scores on it do not compete with earlier ones.", change)
+
+    def changes_of_samples(self, splits: Iterable[str]) -> Changes:
+        """Returns the changes that the outlines show, for a checkpoint with no fingerprints."""
+        changes = {}
+        for split in filter(self._is_comparable, () if self._recorded.data else splits):
             then, now = self._saved[split], self._found[split]
             if then["digest"] != now["digest"]:
                 change = f"it had {then['size']:,} examples, and now has {now['size']:,}"
                 if then["size"] == now["size"]:
-                    change = f"it still has {now['size']:,} examples, but not the same"
-                effect = "Scores on it do not compete with those recorded earlier"
-                if split == "train":
-                    effect = "The weights will differ from an unbroken run's"
-                warn_once(f"The {split!r} data has changed since the save: {change}. {effect}.")
-            elif renamed := _renamed(then["classes"], now["classes"]):
+                    change = "its examples have changed"
+                changes[f"the {split!r} data"] = f"The {split!r} data has changed: {change}."
+        return changes
+
+    def _require_no_leak(self, splits: Iterable[str]) -> None:
+        for split in sorted(self._held_out_splits.intersection(splits)):
+            known = {split, TRAIN_SPLIT} & self._examples.keys()
+            today = {name: self._examples[name]() for name in known}
+            if leak := leaks.find(split, today, self._recorded):
+                self.acceptance.require(leak, leaks.REMEDY)
+
+    def _warn_of_renamed_classes(self, splits: Iterable[str]) -> None:
+        for split in filter(self._is_comparable, splits):
+            if renamed := _renamed(self._saved[split]["classes"], self._found[split]["classes"]):
                 warn_once(f"In the {split!r} data, {some(renamed, 'name')} changed, and no id did.")
 
     def _is_comparable(self, split: str) -> bool:
@@ -98,6 +164,14 @@ class DataRecord:
                 + "\nUndo the change to the class folders, or start a new run in another "
                 "--model_dir."
             )
+
+
+def _examine(split: str, inputs: Any) -> Examples:
+    if isinstance(inputs, Source):
+        return fingerprints.of_source(inputs)
+    if isinstance(inputs, tf.data.Dataset):
+        return fingerprints.of_pipeline(inputs, is_for_training=split == TRAIN_SPLIT)
+    return fingerprints.of_python(keras_batches.as_given(inputs))
 
 
 def _renamed(old: Mapping[str, int], new: Mapping[str, int]) -> list[str]:

@@ -12,15 +12,19 @@ import tensorflow as tf
 
 from controller.compat import keras_compat, lookups, tf_private
 from controller.compat.variables import handles_of, tf_variable
-from controller.engine import bad_input, read_errors, spread
+from controller.engine import bad_input, computations, read_errors, spread
 from controller.engine.eval_progress import Counts, EvalProgress
 from controller.engine.keras_step import KerasTally, call_as_fit_does
+from controller.engine.parts import ModelParts
 from controller.engine.passes import Pass
 from controller.engine.rollback import Rollback
 from controller.engine.spans import make_spans
 from controller.engine.tally import Tally
 from controller.errors import ConfigError
+from controller.fingerprints.data import DataFingerprint
+from controller.fingerprints.digests import of_parts
 from controller.interop.keras_task import KerasTask
+from controller.records.metrics import Scoring
 from controller.runners.base import EvaluationWatcher, Evaluator
 from controller.runners.summaries import SummaryGate
 from controller.solver import steps, weighted
@@ -49,6 +53,8 @@ class TaskEvaluator(Evaluator):
         *,
         may_compile: bool = False,
         crew: spread.Crew | None = None,
+        fingerprint: Callable[[], DataFingerprint],
+        model_began_at: int = 0,
     ) -> None:
         """Whatever scoring does to variables other than `spared` and its own metrics is undone."""
         self._task, self._model, self._batches, self._as_scored = task, model, batches, as_scored
@@ -64,6 +70,9 @@ class TaskEvaluator(Evaluator):
         if not self._aggregates:  # Which may update them itself.
             self._tally.drop_idle_metrics(step, "validation_step")
         self._tally.warn_of_hidden_loss()
+        self._step, self._fingerprint, self._model_began_at = step, fingerprint, model_began_at
+        self._parts = ModelParts(model, task)
+        self._aggregation_digest = computations.of_aggregation(task)
         self._score_batch = self._tally.around(step, model)
         self._used = step.variables  # The function itself holds them only weakly.
         self._rollback = Rollback(
@@ -114,10 +123,34 @@ class TaskEvaluator(Evaluator):
         return self.evaluate(1) or {}
 
     def describe_data(self, eval_steps: int | None) -> str | None:
+        return self._batches.digest + self._part_scored(eval_steps)
+
+    def describe_scoring(self, eval_steps: int | None) -> Scoring:
+        fingerprint, part = self._fingerprint(), self._part_scored(eval_steps)
+        return Scoring(
+            examples=of_parts(fingerprint.examples, fingerprint.part) + part,
+            labels=of_parts(fingerprint.labels, fingerprint.part) + part,
+            code=of_parts(self.code_digest, fingerprint.preparation),
+            platform=self._platform_digest,
+            model_began_at=self._model_began_at,
+        )
+
+    @functools.cached_property
+    def code_digest(self) -> str:
+        """Covers the model, the loss and the metrics."""
+        is_keras = isinstance(self._task, KerasTask)
+        metrics = self._model.metrics if is_keras else self._tally.metrics
+        traced = computations.of_evaluation(self._step, self._parts, metrics)
+        return of_parts(traced, self._aggregation_digest)
+
+    @functools.cached_property
+    def _platform_digest(self) -> str:
+        return of_parts(computations.describe_platform(self._parts))
+
+    def _part_scored(self, eval_steps: int | None) -> str:
         batches = self._batches
         is_cut = eval_steps and eval_steps < (batches.num_batches or math.inf)
-        part = f", first {eval_steps * batches.batch_size}" if eval_steps and is_cut else ""
-        return batches.digest + part
+        return f", first {eval_steps * batches.batch_size}" if eval_steps and is_cut else ""
 
     def evaluate(
         self, num_steps: Any, *, step: int | None = None, should_stop: Callable[[], bool] = bool

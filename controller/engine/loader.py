@@ -7,7 +7,7 @@ place first, and a trace that was made before they changed is dropped.
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,7 +17,7 @@ from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart, require_matches
 from controller.compat import adapted, keras_compat
 from controller.compat.variables import tf_variable
-from controller.engine import adaptation, format_1, scored_weights
+from controller.engine import adaptation, format_1, probe, scored_weights
 from controller.engine.builder import Builder
 from controller.engine.feeds import Feed
 from controller.engine.parts import ModelParts
@@ -25,9 +25,11 @@ from controller.engine.probe import Probe
 from controller.engine.state import TrainingState
 from controller.engine.task_step import TaskStep
 from controller.errors import ConfigError
+from controller.fingerprints import python_code
+from controller.records.provenance import InitialWeights, Provenance
 from controller.solver import steps
 from controller.support import messages
-from controller.task import overrides
+from controller.task import Task, overrides
 
 _log = logging.getLogger("epicycle")
 
@@ -44,12 +46,20 @@ class ModelLoader:
     Attributes:
       model: It is replaced if it has to be built again, around a checkpoint's vocabulary.
       set_by_initialize: The `trainable` flags that `Task.initialize` changed, by key.
-      name, title: Of what `load_as_scored` loaded: for a file, and for a message.
+      scored_checkpoints: What `load_as_scored` loaded.
+      name, title: Of those: for a file, and for a message.
+      difference: How the model differs from the one that the loaded checkpoint recorded.
+      initial_weights: What a trainer's model began with, unless the process had trained it before.
+      initialize_digest: Of what `Task.initialize` does.
     """
 
     _REMEDY = (
         "Use the config and code that the run was trained with, or start a new run in another "
         "--model_dir. WarmStart can carry over the weights that still fit."
+    )
+    _REMEDY_FOR_OUTPUTS = (
+        "Its code or settings have changed, or it computes with state that is in no variable, so "
+        "the recorded scores do not describe it. Undo the change, or train a new run."
     )
 
     def __init__(self, builder: Builder, split: str, open_inputs: Callable[[Any], Any]) -> None:
@@ -61,12 +71,19 @@ class ModelLoader:
         self.loaded: Checkpoint | None = None
         self.warm_started_from: str | None = None
         self.name = self.title = ""
+        self.scored_checkpoints: list[Checkpoint] = []
         self._batches: Any = None
         self._step: TaskStep | None = None
         self._probe: Probe | None = None
         self.set_by_initialize: dict[str, bool] = {}
+        self.difference: str | None = None
+        self._renamed_features: dict[str, str] = {}
+        self.initial_weights: InitialWeights | None = None
         with self.building():
             self._build()
+        # Now, since only a run's first launch calls it, and it may set attributes.
+        reading = python_code.read_methods(self.task, ["initialize"], except_of=[Task])
+        self.initialize_digest = reading.digest()
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -107,7 +124,7 @@ class ModelLoader:
 
     def probe_afresh(self) -> str | None:
         """How a new trace of the model differs from the loaded checkpoint's probe, if it does."""
-        return Probe(self.parts()).difference_from(self._reader)
+        return Probe(self.parts()).difference_from(self._reader, renamed=self._renamed_features)
 
     def start(self, warm_start: WarmStart, checkpoint: Checkpoint | None) -> None:
         """Makes the model of step 0. `checkpoint` is the warm start's, if there is one."""
@@ -125,20 +142,37 @@ class ModelLoader:
 
     def load_as_scored(self, checkpoints: Sequence[Checkpoint]) -> None:
         """With the moving averages in place of the weights. Of several, it takes the mean."""
+        for earlier in checkpoints[:-1]:  # The model may have been edited between them.
+            self.load(earlier)
+            self.require_same_model()
         self.load(checkpoints[-1])
+        self.require_same_model()
+        self._put_in_scored_weights(checkpoints)
+        steps = [str(each.step) for each in checkpoints]
+        self.name = steps[0] if len(steps) == 1 else f"mean-of-{len(steps)}-{steps[0]}-{steps[-1]}"
+        self.name += "-changed" * bool(self.builder.data.acceptance.changes)
+        self.title = f"{'the mean of ' * (len(steps) > 1)}ckpt-{', ckpt-'.join(steps)}"
+        self.scored_checkpoints = list(checkpoints)
+
+    def require_same_model(self) -> None:
+        """Refuses a model that does not give the outputs which the loaded checkpoint recorded."""
+        if self.difference:
+            self.builder.data.acceptance.require(
+                f"The model is not the one that {self._reader.prefix} recorded: {self.difference}.",
+                self._REMEDY_FOR_OUTPUTS,
+            )
+
+    def _put_in_scored_weights(self, checkpoints: Sequence[Checkpoint]) -> None:
         readers = [*map(TensorReader.of, checkpoints[:-1]), self._reader]
         with self.building(), self._inputs_following():
             scored_weights.put_in(self.parts().variables, readers)
-        steps = [str(each.step) for each in checkpoints]
-        self.name = steps[0] if len(steps) == 1 else f"mean-of-{len(steps)}-{steps[0]}-{steps[-1]}"
-        self.title = f"{'the mean of ' * (len(steps) > 1)}ckpt-{', ckpt-'.join(steps)}"
 
     def _load(self, checkpoint: Checkpoint) -> None:
         reader = self._reader = TensorReader.of(checkpoint)
         saved = checkpoint.read_state().get("trainer") or {}
         self.set_by_initialize = saved.get("set_by_initialize", {})
         with self._inputs_following():
-            self.builder.data.adopt(reader, saved.get("data", {}))
+            self.builder.data.adopt(reader, saved.get("data", {}), Provenance.of(checkpoint))
         self._adopt_adapted(reader, lambda parts: parts.adaptable, self._build)
         for make in (self.make_variables, lambda: self.step):  # Tracing builds the other layers.
             self.parts().set_trainable(self.set_by_initialize)  # New variables follow their layer.
@@ -169,11 +203,36 @@ class ModelLoader:
         if self._step and constants != self._constants_of_step:
             self._step = None
         self._load_outlying(reader, checkpoint.format)
-        self._check_outputs(reader)
+        self._compare_outputs(reader)
         self.loaded = checkpoint
 
-    def _check_outputs(self, reader: TensorReader) -> None:
-        self.probe.check(reader)
+    def _compare_outputs(self, reader: TensorReader) -> None:
+        """Sets `difference`. A feature may have a new name, if its weights still go with it."""
+        recorded = probe.recorded_feature_names(reader)
+        renamed = self.builder.data.renamed_features(self._split) if recorded else {}
+        self._renamed_features = {}
+        self.difference = self.probe.difference_from(reader)
+        if not (recorded and (renamed or self.difference)):
+            return
+        spec = self.batches.spec
+        features = spec[0] if steps.has_labels(spec) else spec
+        names = set(features) if isinstance(features, Mapping) else recorded
+        renamed = {old: new for old, new in renamed.items() if old in recorded and new in names}
+        gone, new = recorded - names - renamed.keys(), names - recorded - set(renamed.values())
+        if len(gone) == len(new) == 1:
+            renamed[gone.pop()] = new.pop()
+        if not (renamed or (gone and new)):
+            return
+        self._renamed_features = renamed
+        self.difference = self.probe.difference_from(reader, renamed=renamed)
+        if self.difference:
+            changes = [f"{old!r} is now {name!r}" for old, name in renamed.items()]
+            changes += [f"{name!r} is gone" for name in sorted(gone)]
+            raise ConfigError(
+                f"The features have other names than in {reader.prefix}: {', '.join(changes)}. "
+                "Its weights would go to other columns than they were trained on. Give the columns "
+                "their old names, or start a new run in another --model_dir."
+            )
 
     def make_variables(self) -> None:
         """Those that can be made without the Task's own train_step."""
@@ -293,8 +352,14 @@ class ModelLoader:
         warm_start.report(reader, keys, chosen)
         self._adaptations.take(parts, reader, wanted(parts))
         adaptation.warn_of_vocabularies_left_out(parts, reader)
-        if chosen == set(keys) and not parts.unknown_keys(reader.shapes):  # It is the same model.
-            Probe(parts).check(reader, is_warm_start=True)
+        has_same_weights = chosen == set(keys) and not parts.unknown_keys(reader.shapes)
+        difference = has_same_weights and Probe(parts).difference_from(reader, is_warm_start=True)
+        if difference:
+            _log.warning(
+                "The model is not the one that %s recorded: %s. It begins with those weights all "
+                "the same.",
+                *(reader.prefix, difference),
+            )
         scored_weights.put_in({key: weights[key] for key in chosen & weights.keys()}, [reader])
 
     def _adopt_adapted(

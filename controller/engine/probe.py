@@ -6,7 +6,7 @@ That catches whatever else the outputs depend on: state that is not saved, and e
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,9 +17,10 @@ import tf_keras
 from controller.checkpoints.tensors import TensorReader
 from controller.compat import graphs, keras_compat, tf_private
 from controller.compat.variables import MODELS
-from controller.engine import pieces
+from controller.engine import computations, pieces
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
+from controller.fingerprints import graphs as graph_digests
 from controller.solver import steps
 from controller.support import generators
 from controller.support.messages import describe_failure
@@ -27,8 +28,10 @@ from controller.support.messages import describe_failure
 _log = logging.getLogger("epicycle")
 
 _MAX_EXAMPLES, _MAX_INPUT_BYTES, _MAX_VALUES = 8, 32 << 10, 512
-# As shares of the largest output. Processors and XLA differ by less.
-_ROUNDING, _ROUNDING_IN_HALF_PRECISION = 1e-3, 0.1
+# As shares of the largest output. TF32 on a GPU moves a deep network's outputs by about 3e-3. Where
+# the graph is known to have changed, only the rounding of another formula is allowed for.
+_ROUNDING, _ROUNDING_OF_A_REWRITE, _ROUNDING_IN_HALF_PRECISION = 2e-2, 1e-4, 0.1
+_GRAPH = "probe/graph"
 _PLAIN_CALLS = (keras.Model.call, tf_keras.Model.call)
 
 Inputs = Mapping[str, Any]  # By the path of the layer to call: "model", or one of its parts.
@@ -40,6 +43,7 @@ class Probe:
         self._states = keras_compat.recurrent_states(parts.model)
         self._is_half = any("16" in str(each.compute_dtype) for each in parts.layers.values())
         self._traced: dict[bytes, tuple[Any, Rollback]] = {}
+        self._descriptions: dict[int, list[str]] = {}  # By the id of a traced function.
         self._offered: Iterator[Inputs] | None = None  # Until one is chosen.
         self._inputs: Inputs = {}
         self._stored: dict[str, tf.Tensor] = {}
@@ -55,7 +59,7 @@ class Probe:
         self._offered = itertools.chain(likeliest, candidates)
         for inputs in likeliest:
             with contextlib.suppress(Exception):  # `choose_inputs` meets it again.
-                self._trace(inputs)
+                self._trace(pieces.spec_of(inputs))
 
     def choose_inputs(self) -> None:
         """Takes the first that the model will run on. A Task's own step may call it in any way."""
@@ -67,15 +71,14 @@ class Probe:
             except Exception as error:
                 why = describe_failure(error)
                 continue
-            if graphs.ops_in(self._trace(inputs)[0]) & graphs.STATEFUL_RANDOM_OPS:
+            if graphs.ops_in(self._trace(pieces.spec_of(inputs))[0]) & graphs.STATEFUL_RANDOM_OPS:
                 why = "its outputs are random"
+                self._stored = self._describe_call(inputs)
                 break
             leaves = tf.nest.flatten(inputs, expand_composites=True)
             self._inputs = inputs
             self._stored = {f"probe/inputs/{place}": leaf for place, leaf in enumerate(leaves)}
-            self._stored["probe/specs"] = tf.constant(
-                tf_private.serialize_specs(pieces.spec_of(inputs))
-            )
+            self._stored |= self._describe_call(inputs)
             self._stored["probe/is_half"] = tf.constant(self._is_half)
             return
         _log.info("Loading a checkpoint will not check the model's outputs: %s.", why)
@@ -84,46 +87,68 @@ class Probe:
         outputs = self._outputs(self._inputs) if self._inputs else []
         return self._stored | {f"probe/outputs/{n}": each for n, each in enumerate(outputs)}
 
-    def check(self, reader: TensorReader, *, is_warm_start: bool = False) -> None:
-        """A warm start may bring the weights to inputs of another shape, and leaves the seeds."""
-        if difference := self.difference_from(reader, is_warm_start):
-            _log.warning(
-                "The model does not give what it gave when %s was saved, for the same examples: "
-                "%s. Its code or settings have changed, or it computes with state that is in no "
-                "variable. The recorded scores no longer describe it.",
-                reader.prefix,
-                difference,
-            )
+    def difference_from(
+        self,
+        reader: TensorReader,
+        *,
+        renamed: Mapping[str, str] | None = None,
+        is_warm_start: bool = False,
+    ) -> str | None:
+        """Returns how the model differs from the one that a checkpoint recorded, if it does.
 
-    def difference_from(self, reader: TensorReader, is_warm_start: bool = False) -> str | None:
+        Args:
+          renamed: Today's name of each feature that has another.
+          is_warm_start: It may bring the weights to inputs of another shape, and leaves the seeds.
+        """
         if "probe/specs" not in reader.shapes:
             return None
         specs = tf_private.parse_specs(reader.read("probe/specs").numpy())
-        inputs = tf.nest.pack_sequence_as(
-            specs, _read_all(reader, "inputs"), expand_composites=True
-        )
+        inputs = None
+        if leaves := _read_all(reader, "inputs"):
+            inputs = tf.nest.pack_sequence_as(specs, leaves, expand_composites=True)
         try:
-            found = [each.numpy() for each in self._outputs(inputs)]
+            specs = _with_names(specs, renamed)
+            rollback = self._trace(specs)[1]
+            found = [] if inputs is None else self._outputs(_with_names(inputs, renamed))
         except Exception as error:
             why = describe_failure(error)
-            return None if is_warm_start else f"it no longer runs on them ({why})"
-        if is_warm_start and self._trace(inputs)[1].advances_seeds:
+            return None if is_warm_start else f"it no longer runs on the recorded examples ({why})"
+        if is_warm_start and (rollback.advances_seeds or inputs is None):
             return None
-        expected = [each.numpy() for each in _read_all(reader, "outputs")]
-        if [each.shape for each in found] != [each.shape for each in expected]:
-            return "the outputs have other shapes"
-        is_half = self._is_half or reader.read("probe/is_half")
-        for now, then in zip(found, expected, strict=True):
-            if now.dtype.kind != "f" or then.dtype.kind != "f":
-                if not (is_half or np.array_equal(now, then)):
-                    return "the outputs differ"
-                continue
-            size = np.abs(then[np.isfinite(then)]).max(initial=0)
-            allowed = (_ROUNDING_IN_HALF_PRECISION if is_half else _ROUNDING) * size + 1e-7
-            if not (is_close := np.isclose(now, then, rtol=0, atol=allowed, equal_nan=True)).all():
-                worst = np.where(is_close, 0, np.abs(now - then)).argmax()
-                return f"an output of {then[worst]:.4g} is now {now[worst]:.4g}"
-        return None
+        is_rewritten, has_other_limits = self._compare_graph(reader, specs)
+        if inputs is None:
+            return "it computes its outputs in another way" if is_rewritten else None
+        rounding = _ROUNDING_OF_A_REWRITE if is_rewritten else _ROUNDING
+        if self._is_half or reader.read("probe/is_half"):
+            rounding = _ROUNDING_IN_HALF_PRECISION
+        difference = _compare_outputs(found, _read_all(reader, "outputs"), rounding)
+        if has_other_limits and not difference:  # The few examples need not reach a limit.
+            return "it clips or compares its values at other limits"
+        return difference
+
+    def _describe_call(self, inputs: Inputs) -> dict[str, tf.Tensor]:
+        specs = pieces.spec_of(inputs)
+        return {
+            "probe/specs": tf.constant(tf_private.serialize_specs(specs)),
+            _GRAPH: tf.constant(self._describe_graph(specs)),
+        }
+
+    def _describe_graph(self, specs: Any) -> list[str]:
+        """Returns the platform, a digest of the graph, and one of its limits."""
+        function = self._trace(specs)[0]
+        if id(function) not in self._descriptions:
+            found = graph_digests.describe(function, self._parts.variables)
+            platform = computations.describe_platform(self._parts)
+            self._descriptions[id(function)] = [platform, found.whole, found.limits]
+        return self._descriptions[id(function)]
+
+    def _compare_graph(self, reader: TensorReader, specs: Any) -> tuple[bool, bool]:
+        """Returns whether the graph is known to have changed, and whether its limits have."""
+        if _GRAPH not in reader.shapes:
+            return False, False
+        platform, whole, limits = (each.decode() for each in reader.read(_GRAPH).numpy())
+        now = self._describe_graph(specs)
+        return (whole != now[1], limits != now[2]) if platform == now[0] else (False, False)
 
     def _candidates(self, sample: Any) -> Iterator[Inputs]:
         model, layers = self._parts.model, self._parts.layers
@@ -145,11 +170,11 @@ class Probe:
             yield wired
 
     def _outputs(self, inputs: Inputs) -> list[tf.Tensor]:
-        function, rollback = self._trace(inputs)
+        function, rollback = self._trace(pieces.spec_of(inputs))
         with rollback.undoing(), tf_private.unoptimized():
             return function(inputs)
 
-    def _trace(self, inputs: Inputs) -> tuple[Any, Rollback]:
+    def _trace(self, specs: Any) -> tuple[Any, Rollback]:
         def call(inputs: Inputs) -> list[tf.Tensor]:
             outputs = [
                 steps.call_model(self._parts.layers[path], inputs[path], training=False)
@@ -158,7 +183,7 @@ class Probe:
             leaves = tf.nest.flatten(steps.in_full_precision(outputs), expand_composites=True)
             return [_thinned(leaf) for leaf in leaves if tf.is_tensor(leaf)]
 
-        if (key := tf_private.serialize_specs(specs := pieces.spec_of(inputs))) not in self._traced:
+        if (key := tf_private.serialize_specs(specs)) not in self._traced:
             # So that a layer which draws on Keras's global seed draws the same in every process.
             with (
                 generators.preserved(),
@@ -168,6 +193,40 @@ class Probe:
                 function = tf.function(call, autograph=False).get_concrete_function(specs)
                 self._traced[key] = function, Rollback(function, zeroed=self._states)
         return self._traced[key]
+
+
+def recorded_feature_names(reader: TensorReader) -> set[str]:
+    """Returns the keys of the features that a checkpoint's probe has, if they are a dict."""
+    if "probe/specs" not in reader.shapes:
+        return set()
+    features = tf_private.parse_specs(reader.read("probe/specs").numpy()).get("model")
+    return set(features) if isinstance(features, Mapping) else set()
+
+
+def _with_names(inputs: Inputs, renamed: Mapping[str, str] | None) -> Inputs:
+    if not renamed:
+        return inputs
+    return {"model": {renamed.get(name, name): each for name, each in inputs["model"].items()}}
+
+
+def _compare_outputs(
+    found: Sequence[tf.Tensor], expected: Sequence[tf.Tensor], rounding: float
+) -> str | None:
+    if [each.shape for each in found] != [each.shape for each in expected]:
+        return "its outputs have other shapes"
+    # Rounding can tip a choice between two classes, and the floats behind it then tell.
+    may_tip = rounding == _ROUNDING and any(each.dtype.is_floating for each in expected)
+    may_tip |= rounding == _ROUNDING_IN_HALF_PRECISION
+    for now, then in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
+        if now.dtype.kind != "f" or then.dtype.kind != "f":
+            if not (may_tip or np.array_equal(now, then)):
+                return "its outputs for the same examples differ"
+            continue
+        allowed = rounding * np.abs(then[np.isfinite(then)]).max(initial=0) + 1e-7
+        if not (is_close := np.isclose(now, then, rtol=0, atol=allowed, equal_nan=True)).all():
+            worst = np.where(is_close, 0, np.abs(now - then)).argmax()
+            return f"an output that was {then[worst]:.4g} is now {now[worst]:.4g}"
+    return None
 
 
 def _only_seeds(create: Any, **options: Any) -> tf.Variable:

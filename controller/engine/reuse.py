@@ -34,6 +34,11 @@ def require_no_lone_variables(task: Task) -> None:
         )
 
 
+def has_trained(parts: ModelParts) -> bool:
+    """Returns whether this process has trained or loaded any of these variables before."""
+    return any(id(each) in _used for each in parts.variables.values())
+
+
 def note_training(trainer: TaskTrainer, hooks: Iterable[Hook]) -> None:
     written = handles_of(tf_private.variables_used_by(trainer.loader.step.function, written=True))
     trained = {k: v for k, v in trainer.state.weights.items() if written & handles_of([v])}

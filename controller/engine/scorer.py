@@ -1,6 +1,7 @@
 """Builds a model's evaluators: beside a trainer, or around one checkpoint after another."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -61,7 +62,7 @@ class Scorer:
         self.loader.load_as_scored(checkpoints)
         if (constants := self.loader.constants()) != self._traced_with:
             self._traced_with, self.evaluators = constants, self.build()
-        self._builder.data.warn_of_changes(self._gates)
+        self._builder.data.check_for_scoring(self._gates)
 
     def build(
         self, trainer: TaskTrainer | None = None, watcher: EvaluationWatcher | None = None
@@ -82,6 +83,8 @@ class Scorer:
                         watcher,
                         may_compile=self._builder.may_compile,
                         crew=self._crew,
+                        fingerprint=functools.partial(self._builder.data.fingerprint, split),
+                        model_began_at=self._builder.model_began_at,
                     )
                 except ValueError as error:
                     if training and not isinstance(error, ConfigError):
@@ -90,7 +93,6 @@ class Scorer:
                 if self._builder.replicas.workers.is_chief:
                     metrics = evaluators[split].try_one_batch(self._eval_steps)
                     self.reported += [f"{split}/{name}" for name in metrics]
-        self._builder.data.warn_of_changes(self._gates)
         if self._objective:
             self._objective.require_among(self.reported)
         if trainer:

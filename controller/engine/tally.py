@@ -29,8 +29,8 @@ class Tally:
     """
 
     def __init__(self, metrics: Sequence[Any]) -> None:
-        self._metrics = list(metrics)
-        names = collections.Counter(metric.name for metric in self._metrics)
+        self.metrics = list(metrics)
+        names = collections.Counter(metric.name for metric in self.metrics)
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ConfigError(f"build_metrics returned two metrics named {repeated[0]!r}.")
         self.names: list[str] = []
@@ -54,7 +54,7 @@ class Tally:
         """Call it while tracing a step, for each piece of the batch. Returns the scalars."""
         require_logs(logs)
         if all(key in logs for key in _FOR_METRICS):
-            if ratios and self._metrics:
+            if ratios and self.metrics:
                 warn_of_unshared_mask(logs["outputs"])
             if may_be_empty and tf.is_tensor(examples):
                 tf.cond(examples > 0, lambda: self._update_metrics(logs), lambda: None)
@@ -90,7 +90,7 @@ class Tally:
     def _update_metrics(self, logs: Mapping[str, Any]) -> None:
         weights = logs.get("sample_weight")
         weights = None if _is_scalar(weights) else weights
-        for metric in self._metrics:
+        for metric in self.metrics:
             metric_updates.update(metric, logs["labels"], logs["outputs"], weights)
 
     def around(self, step: Any, model: Any, *, is_replicated: bool = False) -> Any:
@@ -106,10 +106,10 @@ class Tally:
     def drop_idle_metrics(self, step: Any, step_name: str) -> None:
         """A metric that the traced `step` never updates would read 0 for ever."""
         used = {id(handle) for handle in step.captured_inputs}
-        for metric in list(self._metrics):
+        for metric in list(self.metrics):
             handles = handles_of(metric.variables)
             if handles and used.isdisjoint(handles):
-                self._metrics.remove(metric)
+                self.metrics.remove(metric)
                 _log.warning(
                     "The metric %r is left out, as %s never updates it. Return 'labels' and "
                     "'outputs' in its logs.",
@@ -118,7 +118,7 @@ class Tally:
                 )
 
     def warn_of_hidden_loss(self) -> None:
-        if any(metric.name == "loss" for metric in self._metrics):
+        if any(metric.name == "loss" for metric in self.metrics):
             _log.warning(
                 "The metric named 'loss' replaces the real loss in the curves, and in choosing "
                 "the best checkpoint. Give it another name."
@@ -126,7 +126,7 @@ class Tally:
 
     def reset(self) -> None:
         self._totals.assign(tf.zeros_like(self._totals))
-        for metric in (*self.of_model, *self._metrics):
+        for metric in (*self.of_model, *self.metrics):
             metric.reset_state()
 
     def counts(self) -> tuple[float, float]:
@@ -146,7 +146,7 @@ class Tally:
     def results(self) -> dict[str, float]:
         """Eager, because a user's metric may compute its result with NumPy."""
         of_model = {name: value for name, value in _results(self.of_model) if name != "loss"}
-        return self.flattened({**self.means(), **of_model, **dict(_results(self._metrics))})
+        return self.flattened({**self.means(), **of_model, **dict(_results(self.metrics))})
 
     def flattened(self, results: Mapping[str, Any] | None) -> dict[str, float]:
         flat: dict[str, float] = {}
@@ -172,16 +172,16 @@ class Tally:
     def sums(self) -> list[Any]:
         """Those that this tally alone keeps. The model's own metrics have every worker's share."""
         shared = handles_of(variable for metric in self.of_model for variable in metric.variables)
-        variables = (tf_variable(v) for each in self._metrics for v in each.variables)
+        variables = (tf_variable(v) for each in self.metrics for v in each.variables)
         return [
             self._totals,
             *(v for v in variables if id(tf_private.copies_of(v)[0].handle) not in shared),
         ]
 
     def variables(self, namer: VariableNamer) -> dict[str, tf.Variable]:
-        by_name = {metric.name: metric for metric in self._metrics}
+        by_name = {metric.name: metric for metric in self.metrics}
         named = namer.name("averages", {"totals": self._totals, "metrics": by_name}, metrics=True)
-        for prefix, metrics in (("unnamed", self._metrics), ("model", self.of_model)):
+        for prefix, metrics in (("unnamed", self.metrics), ("model", self.of_model)):
             rest = [variable for metric in metrics for variable in metric.variables]
             named |= namer.name_by_position(f"averages/{prefix}", rest)
         return named

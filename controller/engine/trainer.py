@@ -18,6 +18,7 @@ from controller.compat import graphs, keras_compat, tf_private
 from controller.compat.variables import handles_of
 from controller.engine import (
     compilation,
+    computations,
     conditions,
     digests,
     ema,
@@ -63,6 +64,7 @@ class TaskTrainer(Trainer):
         self.inexact = _warn_of_unsaved_state(self._step.function) or loader.batches.inexact
         self.model, self.step, self.summaries = loader.model, self._step.count, self._step.summaries
         self.feed: Feed = loader.batches
+        self.model_began_at = loader.builder.model_began_at
         self.tally, self.workers, self._replicas = self._step.tally, replicas.workers, replicas
         if replicas.kind == "TPU":
             tpu.require_runnable(self._step.function, self.feed, replicas.devices)
@@ -140,6 +142,11 @@ class TaskTrainer(Trainer):
 
     def digest(self) -> str:
         return self._digest()
+
+    def describe_code(self) -> dict[str, str]:
+        """Returns a digest of what each part of training computes, by its subject."""
+        digests = computations.of_training(self._step, self.state)
+        return digests | {"what the Task's initialize does": self.loader.initialize_digest}
 
     def conditions(self) -> dict[str, Any]:
         return conditions.describe(self._replicas, self._mode)
@@ -261,7 +268,7 @@ class TaskTrainer(Trainer):
         tensors |= {} if self.feed.wait.was_left else self._ready_probe().record()
         write = self.state.freeze(tensors)
         state = {
-            "data": self._data.fingerprints(),
+            "data": self._data.outlines(),
             "threads": self._first_threads,
             "batch_size": self.feed.batch_size,
             "xla": self._mode,

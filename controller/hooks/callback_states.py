@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -19,6 +19,7 @@ CALLBACKS = (keras.callbacks.Callback, tf_keras.callbacks.Callback)
 TRAIN_BATCH_METHODS = "on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"
 TEST_BATCH_METHODS = "on_test_batch_begin", "on_test_batch_end"
 
+_CALLBACK_LISTS = (keras.callbacks.CallbackList, tf_keras.callbacks.CallbackList)
 _GIVEN_BY_FIT = ("model", "params", "validation_data")
 
 
@@ -26,6 +27,20 @@ def is_a(callback: Any, name: str) -> bool:
     """Whether it is the stock callback of that name, from either library, or a subclass."""
     kinds = (getattr(library.callbacks, name, None) for library in (keras, tf_keras))
     return isinstance(callback, tuple(filter(None, kinds)))
+
+
+def flattened(listed: Iterable[Any]) -> list[Any]:
+    """Returns the callbacks in nested lists and in each `CallbackList`, which holds no state."""
+    found = []
+    for each in listed:
+        if isinstance(each, list | tuple):
+            found += flattened(each)
+        elif isinstance(each, _CALLBACK_LISTS):
+            # Epicycle shows progress itself, and a list only adds a bar for `fit`'s sake.
+            found += flattened(c for c in each.callbacks if not is_a(c, "ProgbarLogger"))
+        else:
+            found.append(each)
+    return found
 
 
 def needs_batches(callback: Any, methods: tuple[str, ...]) -> bool:

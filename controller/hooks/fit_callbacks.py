@@ -27,14 +27,20 @@ _log = logging.getLogger("epicycle")
 _SECS_BETWEEN_CHECKPOINTS = 600.0  # For epochs that take longer.
 
 
+def empty_history(model: Any) -> Any:
+    """Returns a new History, which is also the model's."""
+    history = (keras if keras_compat.is_keras3(model) else tf_keras).callbacks.History()
+    history.set_model(model)
+    history.on_train_begin()
+    vars(model)["history"] = history
+    return history
+
+
 class FitCallbacks(KerasCallbacks):
-    """`rows` are the number and the logs of each epoch of the run, also of earlier calls.
+    """`rows` are the number and the logs of each epoch of the call, over all launches.
 
     Args:
       validation_freq: None if an EvalHook's own cadence takes its place.
-
-    Attributes:
-      takes_saved_state: False for a call that begins on an earlier one's checkpoint.
     """
 
     def __init__(
@@ -47,7 +53,6 @@ class FitCallbacks(KerasCallbacks):
     ) -> None:
         super().__init__(callbacks)
         self.rows: list[tuple[int, dict[str, Any]]] = []
-        self.takes_saved_state = True
         self._epochs, self._last_epoch, self._verbose = epochs, last_epoch, verbose
         self._validation = epochs.cadence(validation_freq) if validation_freq else None
 
@@ -58,14 +63,11 @@ class FitCallbacks(KerasCallbacks):
         return {SummaryHook: each_epoch, CheckpointHook: saves, EvalHook: evaluations}
 
     def history(self, model: Any, first_epoch: int = 0) -> Any:
-        history = (keras if keras_compat.is_keras3(model) else tf_keras).callbacks.History()
-        history.set_model(model)
+        history = empty_history(model)
         history.set_params(self._params(self._epochs.start_of(self._last_epoch)))
-        history.on_train_begin()
         for epoch, logs in self.rows:
             if epoch >= first_epoch:
                 history.on_epoch_end(epoch, dict(logs))
-        vars(model)["history"] = history
         return history
 
     def load_finished(self, saved: dict[str, Any], trainer: Trainer) -> None:
@@ -111,9 +113,8 @@ class FitCallbacks(KerasCallbacks):
         return {**super().state_dict(), "rows": self.rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.takes_saved_state:
-            super().load_state_dict(state)
-            self.rows = state["rows"]
+        super().load_state_dict(state)
+        self.rows = state["rows"]
 
     def _count_steps(self, scale: Scale) -> Cadence:
         return Cadence(1) if self._per_step else self._epochs.cadence()

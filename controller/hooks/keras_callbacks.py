@@ -38,7 +38,7 @@ class KerasCallbacks(Hook, EvaluationWatcher):
     _has_large_arrays = True
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
-        self._callbacks = list(callbacks)
+        self.callbacks = list(callbacks)
         for callback in callbacks:
             _require_supported(callback)
         self._per_step = [
@@ -60,7 +60,7 @@ class KerasCallbacks(Hook, EvaluationWatcher):
     def require_usable(self, model: Any, workers: int) -> None:
         if workers > 1:
             raise ConfigError("Keras callbacks need a run with one worker. Use Hooks instead.")
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             if isinstance(callback, keras.callbacks.Callback) != keras_compat.is_keras3(model):
                 raise ConfigError(
                     f"The callback {type(callback).__name__} is from another Keras than the model. "
@@ -86,7 +86,7 @@ class KerasCallbacks(Hook, EvaluationWatcher):
             self._begin_again(saved["callbacks"], trainer)
         else:
             self._call("on_train_begin", None)
-        self._unsaved = [states.UnsavedAttributes(each) for each in self._callbacks]
+        self._unsaved = [states.UnsavedAttributes(each) for each in self.callbacks]
         if self._per_step:
             _log.info(
                 "Each step returns to Python for the batch methods of %s, which slows a small "
@@ -169,7 +169,7 @@ class KerasCallbacks(Hook, EvaluationWatcher):
     def _attach(self, model: Any, train_steps: int) -> None:
         self._model, self._stopped_by = model, ""
         model.stop_training = False
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             callback.set_model(model)
             callback.set_params(self._params(train_steps))
 
@@ -197,13 +197,13 @@ class KerasCallbacks(Hook, EvaluationWatcher):
     def _by_name(self) -> dict[str, Any]:
         seen: collections.Counter[str] = collections.Counter()
         named = {}
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             seen[name := type(callback).__name__] += 1
             named[f"{name}#{seen[name]}"] = callback
         return named
 
     def _call(self, method: str, *arguments: Any, of: Sequence[Any] | None = None) -> None:
-        callbacks = self._callbacks if of is None else of
+        callbacks = self.callbacks if of is None else of
         if not callbacks:
             return
         # So that what they draw from np.random or random is the same after a restart.

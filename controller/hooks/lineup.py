@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from controller.errors import ConfigError
 from controller.hooks.base import Hook
-from controller.hooks.callback_states import CALLBACKS
+from controller.hooks.callback_states import CALLBACKS, flattened
 from controller.hooks.checkpoint import CheckpointHook
 from controller.hooks.dispatch import Hooks
 from controller.hooks.early_stopping import EarlyStoppingHook
@@ -31,7 +31,7 @@ class Lineup(Hooks):
     """
 
     def __init__(self, listed: Iterable[Any], objective: Objective | None) -> None:
-        hooks = [hook() if isinstance(hook, type) else hook for hook in listed]
+        hooks = [hook() if isinstance(hook, type) else hook for hook in flattened(listed)]
         if callbacks := [hook for hook in hooks if isinstance(hook, CALLBACKS)]:
             hooks = [*(hook for hook in hooks if hook not in callbacks), KerasCallbacks(callbacks)]
         self.callbacks = next((hook for hook in hooks if isinstance(hook, KerasCallbacks)), None)

@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import keras_compat
-from controller.compat.variables import VariableNamer
+from controller.compat import keras_compat, keras_private, tf_private
+from controller.compat.variables import OPTIMIZERS, VariableNamer
 from controller.errors import ConfigError
+from controller.hooks import callback_states
 from controller.hooks.base import Hook
 from controller.hooks.callback_states import CALLBACKS
 from controller.interop import keras_data
@@ -71,6 +72,7 @@ class FitArguments:
                     f"{name} cannot be honoured: each batch is read when its step needs it. Leave "
                     "it out, or use tf.data to read ahead."
                 )
+        self.global_seed = tf_private.global_seed()
         self._sort_callbacks_from_hooks()
         self.task = KerasTask(
             self.model,
@@ -122,6 +124,8 @@ class FitArguments:
         found: dict[str, Any] = {"loss": getattr(self.model, "loss", None)}
         for path, layer in self._walk().layers.items():
             numbers = {k: v for k, v in vars(layer).items() if k[0] != "_" and isinstance(v, float)}
+            if activation := vars(layer).get("activation"):
+                numbers["activation"] = activation
             found |= {
                 f"{path}.{name}": value
                 for name, value in numbers.items()
@@ -134,6 +138,22 @@ class FitArguments:
             found |= {f"{path}.{name}": value for name, value in config.items() if name != "name"}
         return {name: _as_text(value) for name, value in found.items()}
 
+    def describe_compiled(self) -> dict[str, Any]:
+        """Returns the optimizer, the rate and the loss, under the Solver's names for them."""
+        found: dict[str, Any] = {"compile.loss": _as_text(getattr(self.model, "loss", None))}
+        optimizers = {k: v for k, v in self.optimizers().items() if isinstance(v, OPTIMIZERS)}
+        if len(optimizers) > 1 and not keras_compat.has_stock_train_step(self.model):
+            optimizers.pop("optimizer", None)  # The default of a `compile` that was given none.
+        for path, outer in optimizers.items():
+            owner = "Solver" if len(optimizers) == 1 else f"{path}/Solver"
+            optimizer = keras_compat.parts_of(outer)[0]
+            rate = keras_private.configured_learning_rate(optimizer)
+            found[f"{owner}.optimizer"] = type(optimizer).__name__.lower()
+            found[f"{owner}.learning_policy"] = _as_text(rate) if callable(rate) else "constant"
+            first_rate = float(keras_compat.learning_rate(optimizer))
+            found[f"{owner}.base_learning_rate"] = float(format(first_rate, ".7g"))
+        return found
+
     def _walk(self) -> VariableNamer:
         (namer := VariableNamer()).name("model", self.model)
         return namer
@@ -143,7 +163,9 @@ class FitArguments:
             *checks.as_list(self.callbacks),
             *checks.as_list(self.settings.pop("hooks", None)),
         ]
-        given = [each() if isinstance(each, type) else each for each in tf.nest.flatten(listed)]
+        given = [
+            each() if isinstance(each, type) else each for each in callback_states.flattened(listed)
+        ]
         for each in given:
             if not isinstance(each, (Hook, *CALLBACKS)):
                 raise checks.reject("callbacks", each, "a list of Keras callbacks or of Hooks")

@@ -8,7 +8,7 @@ import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import keras
@@ -51,7 +51,8 @@ class Shuffled(keras.utils.PyDataset):
 class _Reading:
     """How far a generator has come, over all the calls of `fit` that take it."""
 
-    used: int = 0  # By the calls that have finished, in this process or an earlier one.
+    # By each call that has finished, in this process or an earlier one.
+    used: dict[Hashable, int] = dataclasses.field(default_factory=dict)
     read: int = 0
     at_hand: dict[int, Any] = dataclasses.field(default_factory=dict)
 
@@ -68,8 +69,8 @@ def as_generator(batches: Iterator[Any]) -> Iterator[Any]:
     return _wrappers.setdefault(id(batches), (batch for batch in batches))
 
 
-def count_as_used(generator: Iterator[Any], batches: int) -> None:
-    _readings.setdefault(generator, _Reading()).used += batches
+def count_as_used(generator: Iterator[Any], call: Hashable, batches: int) -> None:
+    _readings.setdefault(generator, _Reading()).used[call] = batches
 
 
 class OfGenerator(keras.utils.PyDataset):
@@ -81,7 +82,7 @@ class OfGenerator(keras.utils.PyDataset):
         super().__init__()
         self._generator, self._seed = generator, seed
         self._reading = _readings.setdefault(generator, _Reading())
-        self._first = self._reading.used
+        self._first = sum(self._reading.used.values())
 
     def __getitem__(self, index: int) -> Any:
         reading, wanted = self._reading, self._first + index
@@ -114,14 +115,14 @@ class _Recording(keras.utils.PyDataset):
 
     def __init__(self, generator: Iterator[Any]) -> None:
         super().__init__()
-        self._generator, self._file = weakref.proxy(generator), tempfile.TemporaryFile()  # noqa: SIM115
+        self._generator, self._file = weakref.ref(generator), tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets: list[int] = []
 
     def __getitem__(self, index: int) -> Any:
         while len(self._offsets) <= index:
             with generators.seeded(0, 0, len(self._offsets)):
-                batch = next(self._generator, None)
+                batch = next(self._generator() or iter(()), None)
             if batch is None:
                 raise ConfigError(
                     f"The validation generator ended after {len(self._offsets):,} batches. "
@@ -131,6 +132,15 @@ class _Recording(keras.utils.PyDataset):
             pickle.dump(batch, self._file)
         self._file.seek(self._offsets[index])
         return pickle.load(self._file)
+
+
+def as_given(dataset: Any) -> Any:
+    """Returns the user's own PyDataset or generator, which this one may wrap."""
+    if isinstance(dataset, Shuffled):
+        return dataset._dataset
+    if isinstance(dataset, _Recording):
+        return dataset._generator()
+    return dataset._generator if isinstance(dataset, OfGenerator) else dataset
 
 
 def recorded(generator: Iterator[Any]) -> keras.utils.PyDataset:

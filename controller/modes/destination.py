@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 
 from controller.errors import ConfigError, FileError
+from controller.modes import export_note
 from controller.support import files
 
 _MODEL_FILE = "saved_model.pb"
@@ -31,9 +32,9 @@ def require_empty(output: str) -> None:
 
 def require_replaceable(output: str) -> None:
     """An earlier SavedModel may go, and nothing else."""
-    parts = {_MODEL_FILE, "fingerprint.pb", "variables", "assets"}
+    parts = {_MODEL_FILE, "fingerprint.pb", "variables", "assets", export_note.FOLDER}
     names = set(files.list_names(output)) if files.is_directory(output) else set()
-    if not (_MODEL_FILE in names and names <= parts):
+    if not (_MODEL_FILE in names and names <= parts and export_note.is_only_a_note(output)):
         require_empty(output)
 
 

@@ -13,7 +13,8 @@ from controller.engine.scorer import Scorer
 from controller.errors import DamagedCheckpoint
 from controller.experiment import Experiment
 from controller.modes import destination
-from controller.records import best, config, split_log
+from controller.records import best, config, selection, split_log
+from controller.records.acceptance import Acceptance
 from controller.records.config import Config
 from controller.records.journal import Journal
 from controller.records.metrics import Row
@@ -31,18 +32,21 @@ def evaluate_once(
     experiment: Experiment,
     directory: str,
     wanted: str | None,
+    *,
     choose: Callable[[str | None], list[manifest.Checkpoint]],
+    within: range | None,
     read_config: Callable[[], Config],
     output: str | None,
     split: str | None,
+    acceptance: Acceptance,
 ) -> dict[int, dict[str, float]]:
     """Returns the scores by step. They go to a new folder, so they choose nothing."""
     if output:
         destination.require_empty(output)
-    scorer = experiment.build_scorer(split)
+    scorer = experiment.build_scorer(split, acceptance)
     scorer.try_out()
     # Chosen only now, after the slow part, since a live trainer prunes.
-    steps = manifest.committed_steps(directory) if wanted == "all" else []
+    steps = selection.steps_within(directory, within) if wanted == "all" else []
     chosen = choose("latest" if steps else wanted)
     scorer.load(chosen)  # A misfit shows before anything is written.
     folder = destination.for_scores(directory, output)

@@ -15,6 +15,7 @@ from controller.compat import keras_compat
 from controller.engine.loader import ModelLoader
 from controller.errors import ConfigError
 from controller.modes import destination
+from controller.modes.export_note import ExportNote
 from controller.solver import steps
 from controller.support import files
 from controller.task import Task
@@ -54,8 +55,10 @@ def export(task: Task, loader: ModelLoader, directory: str, output: str | None) 
             function.get_concrete_function()
             archive.add_endpoint(name, function)
 
+    note = ExportNote.of(loader, directory)
     if output:
         destination.require_replaceable(output)
+        note.require_may_replace(output)
         output = os.path.realpath(output) if files.is_local(output) else output
     target = output or os.path.join(directory, "export", loader.name)
     with (
@@ -64,6 +67,7 @@ def export(task: Task, loader: ModelLoader, directory: str, output: str | None) 
         contextlib.redirect_stdout(io.StringIO()),  # Keras lists every captured variable.
     ):
         archive.write_out(draft)
+        note.write_into_folder(draft)
     _log.info("Exported %s to %s.", loader.title, target)
     return target
 

@@ -1,8 +1,10 @@
 """Writes a checkpoint's model as a `.keras` file, once it has been seen to load again."""
 
+import contextlib
 import logging
 import os
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -10,10 +12,11 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import keras_compat
+from controller.compat import keras_compat, keras_private
 from controller.engine.loader import ModelLoader
 from controller.errors import ConfigError
 from controller.modes import destination
+from controller.modes.export_note import ExportNote
 from controller.solver import steps
 from controller.support import files
 
@@ -25,18 +28,46 @@ _REMEDY = "Give each layer of your own a get_config and a build, or export a Sav
 def export(loader: ModelLoader, directory: str, output: str | None) -> str:
     """Returns its path. `output` is a `.keras` file, or a folder for one."""
     model, layers = loader.model, loader.parts().layers
-    library = keras if keras_compat.is_keras3(model) else tf_keras
     if outside := [path for path in loader.parts().adaptable if path.startswith("task/")]:
         _log.warning("%s is not in the model, so the file does not hold it.", outside[0])
-    own = {type(each) for each in layers.values() if not keras_compat.is_stock(each)}
-    classes = {library.saving.get_registered_name(each): each for each in own}
+    target = output or os.path.join(directory, "export")
+    if not target.endswith(".keras"):
+        target = os.path.join(target, f"{loader.name}.keras")
+    note = ExportNote.of(loader, directory)
+    note.require_may_replace(target)
     for state in keras_compat.recurrent_states(model):
         state.assign(tf.zeros_like(state))  # As it was scored.
+    with _saved_and_loaded(loader) as (draft, _), destination.suggesting_output(output):
+        note.write_into_archive(draft)
+        files.make_directory(os.path.dirname(target))
+        files.replace(target, files.read(draft), writer=files.unique_name())
+    classes = _own_classes(loader)
+    needs = [", safe_mode=False"] * any(type(each).__name__ == "Lambda" for each in layers.values())
+    needs += [f", custom_objects={{...}}, for {', '.join(sorted(classes))}"] * bool(classes)
+    reader = f"{_library_of(model).__name__}.models.load_model"
+    _log.info("Exported %s to %s. Read it with %s.", loader.title, target, reader + "".join(needs))
+    return target
+
+
+def copy_of(loader: ModelLoader) -> Any:
+    """Returns a copy of a compiled model, with the same loss and with new metrics."""
+    with _saved_and_loaded(loader) as (_, copied):
+        if keras_compat.has_stock_compile(copied):
+            copied.compile(**keras_private.compile_arguments(loader.model))
+        return copied
+
+
+@contextlib.contextmanager
+def _saved_and_loaded(loader: ModelLoader) -> Iterator[tuple[str, Any]]:
+    """Yields a temporary `.keras` file, and the model in it, which gives the same outputs."""
+    model = loader.model
     with tempfile.TemporaryDirectory() as folder:
         draft = os.path.join(folder, "model.keras")
         try:
             model.save(draft)
-            loaded = library.models.load_model(draft, classes, compile=False, safe_mode=False)
+            loaded = _library_of(model).models.load_model(
+                draft, _own_classes(loader), compile=False, safe_mode=False
+            )
         except OSError:
             raise
         except Exception as error:
@@ -45,17 +76,17 @@ def export(loader: ModelLoader, directory: str, output: str | None) -> str:
                 f"Keras cannot save and load this model: {cause}\n{_REMEDY}"
             ) from error
         _require_same(model, loaded, loader.batches.sample)
-        target = output or os.path.join(directory, "export")
-        if not target.endswith(".keras"):
-            target = os.path.join(target, f"{loader.name}.keras")
-        with destination.suggesting_output(output):
-            files.make_directory(os.path.dirname(target))
-            files.replace(target, files.read(draft), writer=files.unique_name())
-    needs = [", safe_mode=False"] * any(type(each).__name__ == "Lambda" for each in layers.values())
-    needs += [f", custom_objects={{...}}, for {', '.join(sorted(classes))}"] * bool(classes)
-    reader = f"{library.__name__}.models.load_model"
-    _log.info("Exported %s to %s. Read it with %s.", loader.title, target, reader + "".join(needs))
-    return target
+        yield draft, loaded
+
+
+def _library_of(model: Any) -> Any:
+    return keras if keras_compat.is_keras3(model) else tf_keras
+
+
+def _own_classes(loader: ModelLoader) -> dict[str, type]:
+    layers = loader.parts().layers.values()
+    own = {type(each) for each in layers if not keras_compat.is_stock(each)}
+    return {_library_of(loader.model).saving.get_registered_name(each): each for each in own}
 
 
 def _require_same(model: Any, loaded: Any, batch: Any) -> None:

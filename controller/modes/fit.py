@@ -1,4 +1,4 @@
-"""One call of `controller.fit`: it begins a run, resumes one, goes on from one, or loads one."""
+"""One call of `controller.fit`: it begins a call on a run, resumes or extends one, or loads one."""
 
 import contextlib
 import dataclasses
@@ -8,249 +8,362 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from controller import provenance
 from controller.checkpoints import tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
-from controller.compat import keras_compat
+from controller.config import origins
+from controller.engine import adaptation
 from controller.engine.parts import ModelParts
+from controller.engine.trainer import TaskTrainer
 from controller.errors import ConfigError, DamagedCheckpoint, Diverged, RunError
-from controller.hooks import callback_states, dispatch
+from controller.hooks import callback_states, dispatch, steering
 from controller.interop import keras_batches, keras_data
 from controller.interop.fit_arguments import FitArguments
 from controller.modes import fit_memory, train
 from controller.modes.fit_experiment import FitExperiment, require_known
+from controller.modes.fit_matching import Action, Match, Matcher
 from controller.policy.epochs import Epochs
 from controller.records import fits, journal
-from controller.records.fits import Fit
-from controller.support import checks, files, generators, locks
+from controller.records.acceptance import Acceptance
+from controller.records.fits import Call, Fit
+from controller.records.provenance import Changes, Provenance
+from controller.runners.edits import Edits
+from controller.support import files, generators, locks
 
 _log = logging.getLogger("epicycle")
 
 _CALLBACKS = "FitCallbacks"
+_SEED_HINT = "If the script draws or splits its data at random, set a seed before it does. "
 
 
 class FitCall:
-    """`experiment` is there once `run` has returned."""
+    """Makes one call.
 
-    def __init__(self, given: FitArguments, directory: str, attempt: fit_memory.Attempt) -> None:
+    Attributes:
+      experiment: Once `run` has returned, that of the call. It has none if it had no epochs.
+      ending: Likewise, the checkpoint of the weights that it returns. It has none after a NaN.
+    """
+
+    def __init__(
+        self, given: FitArguments, directory: str, attempt: fit_memory.Attempt, accepts: bool
+    ) -> None:
         require_known(given.settings)
+        self.experiment: FitExperiment | None = None
+        self.ending: Checkpoint | None = None
         self._given, self._directory, self._began = given, directory, time.monotonic()
-        self._store, self._attempt = fits.store_of_endings(directory), attempt
-        self._endings = [each for _, each in sorted(self._store.checkpoints.items())]
-        self._settings, identity = given.describe(), fit_memory.identity(given)
-        returned = [each for each in fit_memory.returned[directory] if each.ending in self._endings]
-        self._returned_endings = [each.ending for each in returned]
-        self._last = returned[-1] if returned else None
-        self._has_same_model = bool(self._last and self._last.model() is given.model)
-        self._repeated = next((each.ending for each in returned if each.given == identity), None)
+        self._attempt, self._acceptance = attempt, Acceptance(accepts)
+        self._settings = given.describe()
+        self._endings = fits.store_of_endings(directory)
+        self._newest = CheckpointStore(directory).newest_whole()
+        self._calls = fits.read_calls(self._endings, self._newest)
+        self._script = fit_memory.scripts[directory]
+        self._script.keep_only(self._calls)
+        # The call as it was handed in, if it had to be traced before it could be matched.
+        self._inspected: FitExperiment | None = None
+        self._provenance: Provenance | None = None
 
     def run(self) -> int:
         """Returns the exit code, which is 0 unless the run was interrupted."""
-        if ending := self._repeated or self._ending_of_this_call():
-            self._load_finished(ending)
+        self._endings.warn_of_damage()
+        self._recognise_loaded_weights()
+        match = Matcher(self._given, self._calls, self._script, self._inspect).match()
+        if match.call and match.action in (Action.PASS_THROUGH, Action.REFUSE):
+            self._pass_through(match.call, match.changes)
             return 0
-        self.experiment = self._plan()
+        if self._given.epochs == self._given.initial_epoch and match.action is not Action.RESUME:
+            return 0
+        self.experiment = self._plan(match)
         self._attempt.rewind_shuffles()  # Counting the batches has moved them on.
-        try:
-            with _quiet(self._given.verbose == 0):
-                exit_code = train.train(
-                    self.experiment,
-                    self._directory,
-                    evaluate=True,
-                    is_default_dir=False,
-                    began=self._began,
-                )
-        except Diverged as error:
-            self._end_diverged(error)
-            return 0
-        finally:
-            if trainer := getattr(self.experiment, "trainer", None):
-                self._attempt.steps_taken += max(
-                    int(trainer.step) - trainer.fit.epochs.first_step, 0
-                )
-        if not exit_code:
-            self._note_return(self._save_ending())
-        return exit_code
+        return self._train(self.experiment)
 
-    def _ending_of_this_call(self) -> Checkpoint | None:
-        given = self._given
-        after = self._last.ending.step if self._last and self._has_same_model else -1
-        later = [each for each in self._endings if each.step > after]
-        for ending in later:
-            fit = Fit.of(ending)
-            done = fit.epochs.begun_by(ending.step)
-            if done <= given.initial_epoch < given.epochs:  # This call comes after that one.
-                continue
-            # With fewer epochs it would have stopped just the same.
-            stops_alike = fit.has_stopped_early and ending == later[-1] and after < 0
-            if given.epochs == fit.last_epoch or (
-                stops_alike and done <= given.epochs < fit.last_epoch
-            ):
-                return ending
-        return None
-
-    def _plan(self) -> FitExperiment:
-        given = self._given
-        self._store.warn_of_damage()
-        if (newest := CheckpointStore(self._directory).newest_whole()) is None:
-            with generators.preserved():  # So the script's seed decides, if it has set one.
-                seed = random.getrandbits(32)
-            checks.integer("epochs", given.epochs, minimum=given.initial_epoch + 1)
-            return self._begun(self._new_fit(0, given.initial_epoch, seed))
-        ending = next((each for each in self._endings[-1:] if each.step >= newest.step), None)
-        if ending is None:
-            return self._resumed(newest)
-        earlier = Fit.of(ending)
-        done = earlier.epochs.begun_by(ending.step)
-        if given.epochs <= (first := given.initial_epoch or done):
-            raise self._too_few_epochs(done)
-        fit = self._new_fit(newest.step, first, earlier.seed)
-        follows_it = bool(self._last and self._last.ending == ending)
-        if follows_it and not self._has_same_model and given.initial_epoch:
-            self._require_alike(ending)  # As after load_model: it has weights of its own.
-        elif not (follows_it and self._has_same_model):
-            if follows_it:
-                _log.warning(
-                    "The model takes the weights that the run ended with, in place of its own. To "
-                    "go on from its own, pass initial_epoch=%d.",
-                    done,
-                )
-            has_others = self._has_other_optimizers(earlier)
-            if not (has_others or earlier.has_stopped_early or first > done):
-                return self._resumed(newest)
-            self._load(ending)
-            _log.info(
-                "The model has the weights that the run ended with.%s",
-                " Its optimizer is not that of the run, and starts afresh." * has_others,
-            )
-        _log.info(
-            "Going on from epoch %d of %s, for %d more: epochs counts from the run's start.",
-            first,
-            self._directory,
-            given.epochs - first,
+    def _recognise_loaded_weights(self) -> None:
+        """A script that loads what it saved last time goes on from that call, as in Keras."""
+        finished = [each for each in self._calls if each.is_finished]
+        if self._script.returned or not finished:
+            return
+        weights = ModelParts(self._given.model, self._given.task).model_weights()
+        reader = self._reader_of(finished[-1].checkpoint)
+        is_same = (
+            key in reader.shapes and np.array_equal(reader.read(key), variable)
+            for key, variable in weights.items()
         )
-        experiment = self._begun(fit)
-        experiment.callbacks.rows = [
-            row for row in self._callbacks_in(ending)["rows"] if row[0] < first
-        ]
+        if weights and all(is_same):
+            self._script.note_return(finished[-1], self._given)
+
+    def _inspect(self, like: Call) -> Provenance:
+        """Returns the provenance of the call as it is handed in. It traces the model once."""
+        if self._provenance is None:
+            seed = self._given.settings.get("seed", like.fit.seed)
+            experiment = self._experiment(dataclasses.replace(like.fit, seed=seed), None)
+            hooks = steering.describe(experiment.hooks)
+            trainer = experiment.build_trainer(self._directory, self._acceptance)
+            with contextlib.closing(trainer.feed):
+                evaluators = experiment.build_evaluators(trainer)
+                config = origins.of(experiment).config()
+                self._provenance = provenance.describe(
+                    experiment, trainer, evaluators, hooks, config
+                )
+            self._inspected = experiment
+        return self._provenance
+
+    def _experiment(self, fit: Fit, checkpoint: Checkpoint | None) -> FitExperiment:
+        return FitExperiment(self._given, fit, checkpoint, self._settings, self._attempt)
+
+    def _plan(self, match: Match) -> FitExperiment:
+        given, call = self._given, match.call
+        if call is None or match.action is Action.BEGIN:
+            if call:
+                _log.info("Later calls follow this one, so for more epochs it is trained anew.")
+            return self._begun(self._new_fit())
+        if match.action is Action.TAKE_OVER:
+            self._take_weights(call)
+            return self._begun(self._new_fit())
+        is_as_planned = not (call.fit.has_stopped_early or self._has_other_optimizers(call))
+        if match.action is Action.RESUME or (is_as_planned and self._is_newest(call)):
+            assert self._newest
+            return self._resumed(Call(call.fit, self._newest))
+        self._take_weights(call)
+        assert self._newest
+        epochs = Epochs(given.count_steps_per_epoch(), self._newest.step, call.epochs_begun)
+        experiment = self._begun(dataclasses.replace(self._as_now(call.fit), epochs=epochs))
+        experiment.callbacks.rows = _callbacks_in(call.checkpoint)["rows"]
         return experiment
 
+    def _is_newest(self, call: Call) -> bool:
+        return self._newest is not None and self._newest.step == call.checkpoint.step
+
+    def _new_fit(self) -> Fit:
+        given, turn = self._given, self._script.turn_of(self._given.model)
+        step = self._newest.step if self._newest else 0
+        earlier = self._script.returned[-1].call if self._script.returned else None
+        earlier = earlier or (self._calls[-1] if self._calls else None)
+        with generators.preserved():  # So the script's seed decides, if it has set one.
+            seed = earlier.fit.seed if earlier else random.getrandbits(32)
+        goes_on = turn.has_same_model or given.initial_epoch
+        return Fit(
+            epochs=Epochs(given.count_steps_per_epoch(), step, given.initial_epoch),
+            last_epoch=given.epochs,
+            seed=given.settings.get("seed", seed),
+            settings=self._settings,
+            initial_epoch=given.initial_epoch,
+            began_at=step,
+            model_began_at=earlier.fit.model_began_at if earlier and goes_on else step,
+            turn=turn,
+        )
+
+    def _as_now(self, fit: Fit) -> Fit:
+        """Returns a recorded call with the arguments that it has now."""
+        return dataclasses.replace(
+            fit,
+            last_epoch=self._given.epochs,
+            seed=self._given.settings.get("seed", fit.seed),
+            settings=self._settings,
+            has_stopped_early=False,
+        )
+
     def _begun(self, fit: Fit) -> FitExperiment:
-        if self._attempt.steps_taken:
+        if self._attempt.steps_taken and not self._script.given_up:
             _log.warning(
                 "The model has had %d steps that no checkpoint holds, and goes on from them. For "
                 "the weights of an unbroken run, make it again.",
                 self._attempt.steps_taken,
             )
-        return FitExperiment(self._given, fit, None)
+        return self._experiment(fit, None)
 
-    def _require_alike(self, ending: Checkpoint) -> None:
-        weights = ModelParts(self._given.model, self._given.task).variables
-        with keras_compat.variables_restored(weights.values()):
-            FitExperiment(self._given, Fit.of(ending), ending).load().batches.close()
-
-    def _resumed(self, newest: Checkpoint) -> FitExperiment:
-        given, earlier = self._given, Fit.of(newest)
-        done = earlier.epochs.after(newest.step)
-        if given.epochs < earlier.epochs.begun_by(newest.step):
-            raise self._too_few_epochs(earlier.epochs.begun_by(newest.step))
-        if given.initial_epoch > done:
+    def _resumed(self, call: Call) -> FitExperiment:
+        given, done = self._given, call.epochs_done
+        if given.epochs < call.epochs_begun:
             raise ConfigError(
-                f"initial_epoch is {given.initial_epoch}, but the run in {self._directory} has "
-                f"finished only {done}. Leave it out: the run knows where it is."
+                f"The unfinished call in {self._directory} has begun {call.epochs_begun} epochs, "
+                f"and this one has epochs={given.epochs}. Raise that, or use another model_dir."
             )
-        fit = self._new_fit(newest.step, done, earlier.seed)
-        if fit.epochs.steps == earlier.epochs.steps:
-            fit = dataclasses.replace(fit, epochs=earlier.epochs)
-        else:
+        first = call.fit.initial_epoch
+        is_known = call.fit.turn.position is not None or bool(self._script.returned)
+        if given.initial_epoch > done or (is_known and given.initial_epoch < first):
+            raise ConfigError(
+                f"The unfinished call in {self._directory} began at epoch {first} and has finished "
+                f"{done}, but this one has initial_epoch={given.initial_epoch}. To resume it, pass "
+                f"initial_epoch={first}. Or use another model_dir."
+            )
+        fit, steps = self._as_now(call.fit), given.count_steps_per_epoch()
+        if steps != fit.epochs.steps:
             _log.warning(
                 "An epoch had %s steps, and now has %s. Epoch %d begins here.",
-                *(f"{earlier.epochs.steps:,}", f"{fit.epochs.steps:,}", done + 1),
+                *(f"{fit.epochs.steps:,}", f"{steps:,}", done + 1),
             )
+            fit = dataclasses.replace(fit, epochs=Epochs(steps, call.checkpoint.step, done))
         if given.verbose == 0:
-            _log.info("Resuming from %s.", newest.prefix)
-        if changes := earlier.changes_to(self._settings):
-            _log.info("Since the last launch: %s.", "; ".join(changes.values()))
-        return FitExperiment(given, fit, newest)
+            _log.info("Resuming from %s.", call.checkpoint.prefix)
+        if self._is_adapted_otherwise(call.checkpoint):
+            self._inspect(call)  # The script's next launch must find what it hands in on record.
+        return self._experiment(fit, call.checkpoint)
 
-    def _new_fit(self, step: int, epoch: int, seed: int) -> Fit:
-        given = self._given
-        epochs = Epochs(given.count_steps_per_epoch(), step, epoch)
-        return Fit(epochs, given.epochs, given.settings.get("seed", seed), self._settings)
-
-    def _too_few_epochs(self, done: int) -> ConfigError:
-        return ConfigError(
-            f"The run in {self._directory} has had {done} epochs, and epochs={self._given.epochs} "
-            f"counts from its start. For n more, pass epochs={done} + n. Or use another model_dir."
-        )
-
-    def _load_finished(self, ending: Checkpoint) -> None:
-        fit, is_repeated = Fit.of(ending), bool(self._repeated)
-        self.experiment = self._load(ending)
-        self.experiment.callbacks.load_finished(self._callbacks_in(ending), self.experiment.trainer)
-        changes = {} if is_repeated else fit.changes_to(self._settings)
-        _log.log(
-            logging.WARNING if changes or ending in self._returned_endings else logging.INFO,
-            "This fit has already finished, after %d epochs in %s, so nothing was trained. The "
-            "model has its weights. Raise epochs to go on, or change model_dir to start again.%s",
-            *(fit.epochs.begun_by(ending.step), self._directory),
-            "".join(f"\n  Changed since, with no effect: {each}" for each in changes.values()),
-        )
-        if keras_data.is_py_dataset(self._given.data["train"]) and not is_repeated:
-            # A later call may take it up, as its on_epoch_end has left it.
-            feed = self.experiment.trainer.feed
-            feed.restore(tensors.TensorReader.of(ending), ending.step, feed.batch_size)
-        self._note_return(ending)
-
-    def _load(self, ending: Checkpoint) -> FitExperiment:
-        """Optimizers that the script has configured anew stay as they are."""
+    def _train(self, experiment: FitExperiment) -> int:
+        self._script.cut_short = fit_memory.Objects.of(self._given)
+        self._script.has_diverged = False
         try:
+            with _quiet(self._given.verbose == 0):
+                exit_code = train.train(
+                    experiment,
+                    self._directory,
+                    evaluate=True,
+                    is_default_dir=False,
+                    began=self._began,
+                    accept_changes=self._acceptance.is_given,
+                    compare=self._compare,
+                )
+        except Diverged as error:
+            self._script.has_diverged = True
+            self._end_diverged(experiment, error)
+            return 0
+        finally:
+            if trainer := getattr(experiment, "trainer", None):
+                taken = int(trainer.step) - trainer.fit.epochs.first_step
+                self._attempt.steps_taken += max(taken, 0)
+        if not exit_code:
+            self._note_return(self._save_ending(experiment), experiment.fit)
+        return exit_code
+
+    def _compare(
+        self, now: Provenance, checkpoint: Checkpoint | None, trainer: TaskTrainer
+    ) -> Edits:
+        if self._provenance:
+            now = dataclasses.replace(self._provenance, train_steps=now.train_steps)
+        self._provenance = now
+        if checkpoint is None or trainer.begins_anew:
+            return self._edits(now, now, {})
+        earlier = fits.provenance_of(checkpoint)
+        return self._edits(now, earlier, now.changes_from(earlier))
+
+    def _edits(self, now: Provenance, earlier: Provenance, changes: Changes) -> Edits:
+        has_other_data = any(split in subject for split in now.data for subject in changes)
+        ways_on = _SEED_HINT * has_other_data + "Use another model_dir"
+        return Edits(now, earlier, changes, self._acceptance, ways_on, "epochs")
+
+    def _pass_through(self, call: Call, changes: Changes) -> None:
+        edits = self._edits(self._inspect(call), call.provenance(), changes)
+        edits.refuse_as_finished(self._directory)
+        ending = call.checkpoint
+        self.experiment = experiment = self._load(call, restores_optimizers=True)
+        self._acceptance.record(self._directory, "fit")
+        states = ending.read_state()["hooks"]
+        experiment.hooks.load_states({k: v for k, v in states.items() if k != _CALLBACKS}, ending)
+        experiment.callbacks.load_finished(_callbacks_in(ending), experiment.trainer)
+        _log.info(
+            "This fit has already finished, after %d epochs in %s, so nothing was trained. The "
+            "model has its weights. %s",
+            call.epochs_begun,
+            self._directory,
+            "It stopped early, as it would with more epochs."
+            if call.fit.has_stopped_early
+            else "Raise epochs to go on, or change model_dir to start again.",
+        )
+        if keras_data.is_py_dataset(self._given.data["train"]):
+            # A later call may take it up, as its on_epoch_end has left it.
+            feed = experiment.trainer.feed
+            feed.restore(tensors.TensorReader.of(ending), ending.step, feed.batch_size)
+        self._note_return(ending, call.fit)
+
+    def _take_weights(self, call: Call) -> None:
+        """An optimizer that the script has configured anew stays as it is."""
+        has_others = self._has_other_optimizers(call)
+        self._load(call, restores_optimizers=not has_others)
+        _log.info(
+            "The model has the weights that the run ended with.%s",
+            " Its optimizer is not that of the run, and starts afresh." * has_others,
+        )
+
+    def _load(self, call: Call, *, restores_optimizers: bool) -> FitExperiment:
+        ending, experiment = call.checkpoint, self._inspected
+        with _explaining_damage(ending):
             tensors.verify(ending)
-        except DamagedCheckpoint as damage:
-            raise RunError(
-                f"In {ending.directory}, {damage.message}. Restore it, or remove it."
-            ) from damage
-        experiment = FitExperiment(self._given, fit := Fit.of(ending), ending)
-        trainer = experiment.build_trainer(self._directory)
-        with contextlib.closing(trainer.feed):
-            if self._repeated or not self._has_other_optimizers(fit):
-                trainer.restore_variables(ending, ending.read_state()["trainer"])
+        if experiment and experiment.fit == call.fit and not self._is_adapted_otherwise(ending):
+            experiment.trainer.take_weights(ending)  # Its traces are still right.
+        else:
+            experiment = self._experiment(call.fit, ending)
+            experiment.build_trainer(self._directory, self._acceptance)
+        with contextlib.closing(experiment.trainer.feed):
+            if restores_optimizers:
+                experiment.trainer.restore_variables(ending, ending.read_state()["trainer"])
         ending.verified.clear()
         return experiment
 
-    def _has_other_optimizers(self, fit: Fit) -> bool:
-        changed = fit.changes_to(self._settings)
-        return any(name.partition(".")[0] in self._given.optimizers() for name in changed)
+    def _is_adapted_otherwise(self, checkpoint: Checkpoint) -> bool:
+        parts = ModelParts(self._given.model, self._given.task)
+        if not parts.adaptable:
+            return False
+        return bool(
+            adaptation.differing_states(parts, self._reader_of(checkpoint), parts.adaptable)
+        )
 
-    def _callbacks_in(self, ending: Checkpoint) -> dict[str, Any]:
-        return dispatch.decoded(ending.read_state()["hooks"][_CALLBACKS], ending)
+    @staticmethod
+    def _reader_of(checkpoint: Checkpoint) -> tensors.TensorReader:
+        if not checkpoint.verified:
+            with _explaining_damage(checkpoint):
+                tensors.verify(checkpoint)
+        return tensors.TensorReader.of(checkpoint)
 
-    def _save_ending(self) -> Checkpoint:
-        trainer, directory = self.experiment.trainer, self._directory
+    def _has_other_optimizers(self, call: Call) -> bool:
+        return any(
+            call.fit.settings.get(name, text) != text
+            for name, text in self._settings.items()
+            if name.partition(".")[0] in self._given.optimizers()
+        )
+
+    def _save_ending(self, experiment: FitExperiment) -> Checkpoint:
+        trainer, directory = experiment.trainer, self._directory
+        assert self._provenance
         with locks.for_trainer(directory, False):
             has_stopped = journal.Journal.read(directory).status == journal.STOPPED_EARLY
             trainer.fit = dataclasses.replace(trainer.fit, has_stopped_early=has_stopped)
             step = int(trainer.step)
-            if step in self._store.checkpoints:  # A callback stopped it before its first step.
-                return self._store.checkpoints[step]
-            files.make_directory(self._store.directory)
-            self._store.recover()
-            of_hooks, arrays = self.experiment.hooks.save_states()
+            if step in self._endings.checkpoints:  # A callback stopped it before its first step.
+                return self._endings.checkpoints[step]
+            files.make_directory(self._endings.directory)
+            self._endings.recover()
+            of_hooks, arrays = experiment.hooks.save_states()
             snapshot = trainer.snapshot(None, arrays)
-            state = {"trainer": snapshot.state, "hooks": of_hooks}
-            return self._store.save(step, snapshot.write, state)
+            state = {
+                "trainer": snapshot.state,
+                "hooks": of_hooks,
+                "provenance": self._provenance.as_json(),
+            }
+            return self._endings.save(step, snapshot.write, state)
 
-    def _note_return(self, ending: Checkpoint) -> None:
-        fit_memory.returned[self._directory].append(fit_memory.Returned.of(ending, self._given))
-        if keras_data.is_generator(data := self._given.data["train"]) and not self._repeated:
-            keras_batches.count_as_used(data, ending.step - self.experiment.fit.epochs.first_step)
+    def _note_return(self, ending: Checkpoint, fit: Fit) -> None:
+        call = Call(Fit.of(ending), ending)
+        if call.fit.began_at != fit.began_at:  # It took no step, so that ending is another's.
+            self._script.give_up()
+            return
+        self.ending = ending
+        self._script.note_return(call, self._given)
+        if keras_data.is_generator(data := self._given.data["train"]):
+            keras_batches.count_as_used(data, ending.prefix, ending.step - fit.epochs.first_step)
 
-    def _end_diverged(self, error: Diverged) -> None:
+    def _end_diverged(self, experiment: FitExperiment, error: Diverged) -> None:
         catchers = [c for c in self._given.callbacks if callback_states.is_a(c, "TerminateOnNaN")]
         if not catchers or any(getattr(each, "raise_error", False) for each in catchers):
             raise error
         _log.warning("%s", error.message)
-        self.experiment.callbacks.end_diverged()
+        experiment.callbacks.end_diverged()
+        self._script.give_up()
+
+
+def _callbacks_in(ending: Checkpoint) -> dict[str, Any]:
+    return dispatch.decoded(ending.read_state()["hooks"][_CALLBACKS], ending)
+
+
+@contextlib.contextmanager
+def _explaining_damage(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except DamagedCheckpoint as damage:
+        raise RunError(
+            f"In {checkpoint.directory}, {damage.message}. Restore it, or remove it."
+        ) from damage
 
 
 @contextlib.contextmanager

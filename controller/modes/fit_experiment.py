@@ -1,24 +1,42 @@
 """The Experiment for one call of `controller.fit`."""
 
+import contextlib
 import dataclasses
+import functools
 import inspect
 import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from controller.checkpoints.manifest import Checkpoint
+from controller.cluster.replicas import Replicas
+from controller.compat import adapted, keras_compat
 from controller.engine import reuse
 from controller.engine.builder import Builder
 from controller.engine.evaluator import TaskEvaluator
-from controller.engine.in_place import FitTrainer, InPlaceBuilder, InPlaceLoader
+from controller.engine.in_place import (
+    FitTrainer,
+    InPlaceBuilder,
+    InPlaceLoader,
+    ReturnedWeightsLoader,
+)
+from controller.engine.loader import ModelLoader
+from controller.engine.parts import ModelParts
 from controller.engine.trainer import TaskTrainer
 from controller.errors import ConfigError
 from controller.experiment import Experiment
+from controller.hooks import steering
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.fit_callbacks import FitCallbacks
+from controller.interop import keras_data
 from controller.interop.fit_arguments import FitArguments
+from controller.modes.fit_memory import Attempt
 from controller.policy.cadence import UNSET
 from controller.policy.objective import DEFAULT_BEST_METRIC
+from controller.records.acceptance import Acceptance
+from controller.records.config import Config
 from controller.records.fits import Fit
+from controller.solver import steps
 from controller.support import checks
 
 _log = logging.getLogger("epicycle")
@@ -45,10 +63,22 @@ def require_known(settings: dict[str, Any]) -> None:
 
 
 class FitExperiment(Experiment):
-    """Its trainer begins with the model as it is, or else as `checkpoint` has it."""
+    """Its trainer begins with the model as it is, or else as `checkpoint` has it.
 
-    def __init__(self, given: FitArguments, fit: Fit, checkpoint: Checkpoint | None) -> None:
+    Args:
+      described: What the call was given, as text.
+    """
+
+    def __init__(
+        self,
+        given: FitArguments,
+        fit: Fit,
+        checkpoint: Checkpoint | None,
+        described: dict[str, str],
+        attempt: Attempt,
+    ) -> None:
         self.fit, self._checkpoint = fit, checkpoint
+        self._given, self._described, self._attempt = given, described, attempt
         own = next((each for each in given.hooks if isinstance(each, EvalHook)), None)
         evaluation = own or EvalHook()
         evaluation.eval_steps = given.validation_steps or evaluation.eval_steps
@@ -61,7 +91,6 @@ class FitExperiment(Experiment):
         self.callbacks = FitCallbacks(
             given.callbacks, fit.epochs, fit.last_epoch, often, given.verbose
         )
-        self.callbacks.takes_saved_state = checkpoint is not None
         settings = {
             "jit_compile": bool(given.model.jit_compile)
             and not given.settings.get("deterministic"),
@@ -82,22 +111,81 @@ class FitExperiment(Experiment):
             **settings,
         )
         self._has_chosen_best = "best_metric" in settings
+        self._compiled = given.describe_compiled()
 
-    def load(self) -> InPlaceLoader:
+    def shaping_settings(self) -> dict[str, Any]:
+        given = self._given
+        settings = super().shaping_settings() | {
+            "The script's seed": given.global_seed,
+            "shuffle": bool(given.shuffle),
+            "steps_per_epoch": given.steps_per_epoch,
+            "Whether it validates": bool(self.eval_splits),
+        }
+        settings["batch_size"] = settings.pop("Experiment.batch_size")
+        settings["validation_steps"] = settings.pop("EvalHook.eval_steps")
+        if steering.describe(self.hooks).digests:  # They may act on each validation.
+            settings["validation_freq"] = given.validation_freq
+        return settings
+
+    def describe_task(self) -> dict[str, str]:
+        return self._described
+
+    def stored_config(self, config: Config) -> Config:
+        """Puts what the model was compiled with in the place of the Solver's unused defaults."""
+        used = dict(self._compiled)
+        if hasattr(self, "trainer") and not keras_data.is_arrays(self._given.data["train"]):
+            used["Experiment.batch_size"] = int(steps.count_examples(self.trainer.feed.sample))
+        texts = {name: repr(value) for name, value in used.items()}
+        bindings = {name: text for name, text in config.bindings.items() if name not in texts}
+        defaults = {k: v for k, v in config.defaults.items() if not k.startswith("Solver.")}
+        return dataclasses.replace(config, bindings=bindings, defaults=defaults | texts)
+
+    def build_trainer(self, model_dir: str, acceptance: Acceptance | None = None) -> FitTrainer:
         self.callbacks.require_usable(self.task.build_model(), self.replicas.workers.count)
-        builder = self._builder(self.replicas)
-        fields = {field.name: getattr(builder, field.name) for field in dataclasses.fields(Builder)}
-        fields["first_step"] = self.fit.epochs.first_step
-        return InPlaceLoader(InPlaceBuilder(**fields), self._checkpoint)
-
-    def build_trainer(self, model_dir: str) -> FitTrainer:
-        loader = self.load()
+        loader = InPlaceLoader(self._builder(self.replicas, acceptance), self._checkpoint)
+        if not (self._attempt.steps_taken or self._attempt.has_loaded):
+            self._attempt.initial_weights = loader.initial_weights
+        self._attempt.has_loaded |= self._checkpoint is not None
+        loader.initial_weights = self._attempt.initial_weights
         with loader.building():
             self.trainer = FitTrainer(
                 self.fit, loader, self.replicas, self._jit_compile, self._limits
             )
         reuse.note_trained_in_place(self.trainer)
         return self.trainer
+
+    def build_loader(self, acceptance: Acceptance | None = None) -> ModelLoader:
+        builder = self._builder(Replicas.single(), acceptance)
+        split = next(iter(self.eval_splits), "train")
+        return ReturnedWeightsLoader(builder, split, functools.partial(builder.one_pass, split))
+
+    @contextlib.contextmanager
+    def model_restored(self) -> Iterator[None]:
+        """Undoes whatever loading a checkpoint does to the caller's model."""
+        parts = ModelParts(self._given.model, self.task)
+        states = {path: adapted.state_of(layer) for path, layer in parts.adaptable.items()}
+        variables = [*parts.variables.values(), *self.trainer.state.unnamed.values()]
+        try:
+            with keras_compat.variables_restored(variables):
+                yield
+        finally:
+            for path, layer in parts.adaptable.items():
+                if adapted.digest(adapted.state_of(layer)) != adapted.digest(states[path]):
+                    adapted.set_state(layer, states[path])
+            for layer in parts.layers.values():
+                adapted.refresh(layer)
+
+    def _builder(
+        self,
+        replicas: Replicas,
+        acceptance: Acceptance | None = None,
+        scoring_devices: Sequence[str] = (),
+    ) -> Builder:
+        builder = super()._builder(replicas, acceptance, scoring_devices)
+        fields = {field.name: getattr(builder, field.name) for field in dataclasses.fields(Builder)}
+        fields["first_step"] = self.fit.epochs.first_step
+        fields["model_began_at"] = self.fit.model_began_at
+        return InPlaceBuilder(**fields)
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
         if self._has_chosen_best or not self.objective:

@@ -4,37 +4,87 @@ import collections
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from controller.checkpoints.manifest import Checkpoint
 from controller.compat import keras_compat, keras_private
 from controller.compat.variables import OPTIMIZERS, tf_variable
 from controller.data.pipelines import Shuffles
 from controller.interop.fit_arguments import FitArguments
+from controller.records.fits import Call, Turn
+from controller.records.provenance import InitialWeights
+
+
+@dataclasses.dataclass(frozen=True)
+class Objects:
+    """Weak references to the model and the optimizers that a call was given."""
+
+    model: weakref.ref[Any]
+    optimizers: tuple[weakref.ref[Any], ...]
+
+    @classmethod
+    def of(cls, given: FitArguments) -> "Objects":
+        return cls(weakref.ref(given.model), tuple(map(weakref.ref, given.optimizers().values())))
 
 
 @dataclasses.dataclass(frozen=True)
 class Returned:
-    """A call that has returned. `given` is equal for a notebook's cell that is run again."""
+    """A call that has returned in this process."""
 
-    ending: Checkpoint
-    model: Any  # A weak reference.
-    given: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, ending: Checkpoint, given: FitArguments) -> "Returned":
-        return cls(ending, weakref.ref(given.model), identity(given))
+    call: Call
+    objects: Objects
+    position: int
 
 
-returned: dict[str, list[Returned]] = collections.defaultdict(list)  # By directory, in order.
+@dataclasses.dataclass
+class Script:
+    """The calls that this process has made on one run directory.
+
+    Attributes:
+      given_up: How many calls since the last that returned have no ending, as after a NaN.
+      cut_short: What the last call was given, if it raised.
+      has_diverged: Whether that is why it raised.
+    """
+
+    returned: list[Returned] = dataclasses.field(default_factory=list)
+    given_up: int = 0
+    cut_short: Objects | None = None
+    has_diverged: bool = False
+
+    def keep_only(self, calls: Collection[Call]) -> None:
+        """Forgets those that are no longer on record, as when the directory was deleted."""
+        self.returned = [each for each in self.returned if each.call in calls]
+        if not calls:
+            self.cut_short = None
+
+    def turn_of(self, model: Any) -> Turn:
+        if not self.returned:
+            return Turn(self.given_up)
+        last = self.returned[-1]
+        position = last.position + 1 + self.given_up
+        return Turn(position, last.call.checkpoint.step, last.objects.model() is model)
+
+    def note_return(self, call: Call, given: FitArguments) -> None:
+        position = call.fit.turn.position
+        if position is None:
+            position = len(self.returned)
+        self.returned.append(Returned(call, Objects.of(given), position))
+        self.given_up, self.cut_short = 0, None
+
+    def give_up(self) -> None:
+        """Makes the next call one of its own, and no further try of the last."""
+        self.given_up += 1
+        self.cut_short = None
+
+    def go_back_to(self, returned: Returned) -> None:
+        """For a notebook's cell of several calls, which is run again from its top."""
+        del self.returned[self.returned.index(returned) :]
+        self.given_up = 0
 
 
-def identity(given: FitArguments) -> tuple[Any, ...]:
-    optimizers = map(weakref.ref, given.optimizers().values())
-    return weakref.ref(given.model), given.epochs, given.initial_epoch, *optimizers
+scripts: dict[str, Script] = collections.defaultdict(Script)  # By directory.
 
 
 @dataclasses.dataclass
@@ -43,11 +93,15 @@ class Attempt:
 
     Attributes:
       steps_taken: By earlier tries.
+      has_loaded: Whether a checkpoint has been loaded into the model.
+      initial_weights: What the model had before either.
     """
 
     shuffles: dict[Any, Shuffles] = dataclasses.field(default_factory=dict)
     rates: list[tuple[tf.Variable, Any, Any]] = dataclasses.field(default_factory=list)
     steps_taken: int = 0
+    has_loaded: bool = False
+    initial_weights: InitialWeights | None = None
 
     def rewind_shuffles(self) -> None:
         for each in self.shuffles.values():

@@ -43,15 +43,17 @@ def predict(loader: ModelLoader, split: str, directory: str, output: str | None)
             )
         loader.task.build_metrics(training=False)  # A Task's own step may update them.
         predictor = Predictor(loader.task, loader.model, batches.spec, loader.batches.spec)
-    name = destination.name_for(split)
-    path = output or os.path.join(directory, "predictions", f"{name}-{loader.name}.jsonl")
+    stem = os.path.join(directory, "predictions", f"{destination.name_for(split)}-{loader.name}")
     varying = _varying("", predictor.function.structured_outputs)
     with (
         destination.suggesting_output(output),
         read_errors.explained(split),
         predictor.rollback.undoing(),
     ):
-        tables.write(path, _rows(predictor, batches, loader), varying)
+        rows = _rows(predictor, batches, loader)
+        if output:
+            tables.write(output, rows, varying)
+        path = output or tables.write_named_by_content(stem, rows, varying)
     _log.info("The predictions of %s for %s are in %s.", loader.title, split, path)
     return path
 

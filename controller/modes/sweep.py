@@ -22,7 +22,7 @@ from controller.support import files, locks, messages
 from controller.support.interruption import EXIT_OUT_OF_TIME, Interruption
 from controller.support.text import decode_text
 from controller.sweep import Sweep
-from controller.sweeps import rehearsal
+from controller.sweeps import comparability, rehearsal
 from controller.sweeps.children import Child, Ending
 from controller.sweeps.study import FAILED, Study
 
@@ -51,6 +51,7 @@ class Sweeper:
         settings |= {f"Sweep.space[{name!r}]": str(each) for name, each in sweep.space.items()}
         with sweep_folder.locked(directory):
             sweep_folder.require_same(directory, settings | {"Sweep.sampler": repr(sweep.sampler)})
+            self._require_same_program(found)
             self._study = Study(directory, sweep, found.objective, seed)
         self._failed: set[int] = set()  # In this launch. The next one tries them again.
         self._failures_in_a_row = 0
@@ -74,6 +75,11 @@ class Sweeper:
             return self._interruption.exit_code
         self._conclude()
         return 0
+
+    def _require_same_program(self, found: rehearsal.Findings | None = None) -> None:
+        found = found or rehearsal.rehearse(self._recipe, self._sweep.space, every_value=False)
+        assert found.provenance
+        comparability.require_same_program(self._directory, found.provenance)
 
     def _unfinished(self) -> list[int]:
         trials = (each for each in self._study.trials() if not each.state.is_finished())
@@ -127,6 +133,12 @@ class Sweeper:
         outcome, is_retry = _outcome(ending, folder), "outcome" in trial.user_attrs
         scores = sweep_trial.scores_of(folder)
         best = next((scores.history[step] for step in scores.rank(scores.history)), None)
+        others = [
+            self._folder(each.number)
+            for each in self._study.trials()
+            if each.number != trial.number and each.user_attrs.get("score") is not None
+        ]
+        comparability.require_same_examples(folder, others, self._require_same_program)
         self._study.record(trial.number, outcome, best)
         _repeat_warnings(folder)
         line = outcome.capitalize()

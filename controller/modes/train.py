@@ -6,24 +6,33 @@ import logging
 import math
 import os
 import time
+from collections.abc import Callable
 
+from controller import provenance
 from controller.checkpoints import manifest, store
 from controller.cluster.heartbeat import ending_together
 from controller.config import origins
 from controller.display import progress, summary
 from controller.engine import roles
-from controller.engine.trainer import require_task_state
+from controller.engine.trainer import TaskTrainer, require_task_state
 from controller.errors import ConfigError
 from controller.experiment import Experiment
+from controller.hooks import steering
 from controller.records import selection, status, stored_config
+from controller.records.acceptance import Acceptance
 from controller.records.config import Config
 from controller.records.fork import Fork
+from controller.records.provenance import Provenance
 from controller.runners import watchdog
+from controller.runners.edits import Edits
 from controller.support import locks
 from controller.support.interruption import Interruption
 from controller.support.messages import some
 
 _log = logging.getLogger("epicycle")
+
+
+Comparer = Callable[[Provenance, manifest.Checkpoint | None, TaskTrainer], Edits]
 
 
 def train(
@@ -34,6 +43,8 @@ def train(
     is_default_dir: bool,
     began: float,
     fork: Fork | None = None,
+    accept_changes: bool = False,
+    compare: Comparer = provenance.find_edits,
 ) -> int:
     """Returns the exit code. With several workers, it ends the process instead."""
     origin, replicas = origins.of(experiment), experiment.replicas
@@ -43,13 +54,19 @@ def train(
     with ending_together(heartbeat), origin.applied():
         if fork and replicas.workers.is_chief:
             _make_fork(fork, directory)
+        hooks = steering.describe(experiment.hooks)
         replicas.workers.exchange(None)  # The others wait for its files.
         with watchdog.watching(limits, Interruption(halt=lambda: None)):
-            trainer = experiment.build_trainer(directory)
+            trainer = experiment.build_trainer(directory, Acceptance(accept_changes))
         if heartbeat and not replicas.workers.is_chief:
             roles.Follower(trainer, directory).obey()
         with watchdog.watching(limits, Interruption(halt=lambda: None)):
-            controller = experiment.build_controller(trainer, directory, evaluate=evaluate)
+            # A trainer that does not evaluate still prunes by best_metric, so that is checked.
+            is_scored = evaluate or experiment.objective
+            evaluators = experiment.build_evaluators(trainer) if is_scored else {}
+            controller = experiment.build_controller(
+                trainer, evaluators, directory, evaluate=evaluate
+            )
         config = origin.config()  # Only now are the defaults that were used known.
         if is_default_dir and manifest.committed_steps(directory):
             _refuse_another_experiment(config, directory)
@@ -57,12 +74,18 @@ def train(
         if heartbeat:
             heartbeat.on_signal = controller.interrupt
         per_epoch = float(experiment.epoch.if_known or 0)
+
+        def find_edits(checkpoint: manifest.Checkpoint | None) -> Edits:
+            now = provenance.describe(experiment, trainer, evaluators, hooks, config)
+            return compare(now, checkpoint, trainer)
+
         with contextlib.closing(trainer.feed):
             result = controller.run(
                 experiment.train_steps,
                 startup_secs=time.monotonic() - began,
                 config=config,
                 display=functools.partial(progress.showing_training, trainer, directory, per_epoch),
+                find_edits=find_edits,
             )
         _log.info("%s", summary.render(status.gather(directory), result.metrics))
     if heartbeat:
@@ -75,8 +98,9 @@ def _make_fork(fork: Fork, directory: str) -> None:
     require_task_state(checkpoint)
     with locks.training_lock(directory):
         record = fork.write(directory, checkpoint)
-        state = checkpoint.read_state()
-        store.copy(checkpoint, directory, state | {"run": record.copy_for_checkpoint()})
+        bests = [selection.select(fork.parent, str(step), None) for step in fork.best_steps()]
+        for each in (*bests, checkpoint):
+            store.copy(each, directory, each.read_state() | {"run": record.copy_for_checkpoint()})
     _log.info("Forked from %s.", checkpoint.prefix)
     saved = manifest.list_checkpoints(fork.parent)[0][-1:]
     lost = [name for each in saved for name in each.read_state()["hooks"]]

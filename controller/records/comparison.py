@@ -10,7 +10,7 @@ from controller.errors import ConfigError, EpicycleError
 from controller.records import curves, status, stored_config
 from controller.records.config import Config, comparable
 from controller.records.journal import PRUNED, Journal, journal_path
-from controller.records.metrics import TRAIN_SPLIT
+from controller.records.metrics import TRAIN_SPLIT, Row
 from controller.records.scores import Scores
 from controller.support import files
 
@@ -20,25 +20,32 @@ _MAX_DEPTH = 3
 def gather(folder: str) -> dict[str, Any]:
     if not (paths := list(_runs_in(folder, _MAX_DEPTH))):
         raise ConfigError(f"There is no run in {folder}, or up to {_MAX_DEPTH} folders below it.")
-    runs, configs, problems = [], [], {}
+    runs, configs, evaluations, problems = [], [], [], {}
     for path in paths:
         name = path.removeprefix(folder).strip("/") or os.path.basename(path)
         try:
-            run, config = _describe(path), stored_config.read(path)
+            (run, evaluation), config = _describe(path), stored_config.read(path)
         except EpicycleError as error:
             problems[name] = error.message
         else:
             runs.append({"name": name, **run})
+            evaluations.append(evaluation)
             configs.append(config or Config((), {}, {}))
     for run, settings in zip(runs, _differing(configs), strict=True):
         run["settings"] = settings
-    goals = collections.Counter((run["best_metric"], run["best_mode"]) for run in runs)
+    for run, data in zip(runs, _name_data(evaluations), strict=True):
+        run["data"] = data
+
+    def contest_of(run: dict[str, Any]) -> tuple[Any, ...]:
+        """Scores compete only with those by the same metric, on the same data."""
+        return run["best_metric"], run["best_mode"], run["data"]
+
+    sizes = collections.Counter(map(contest_of, runs))
 
     def order(run: dict[str, Any]) -> tuple[Any, ...]:
-        """Scores compete only with those by the same metric."""
-        goal, score = (run["best_metric"], run["best_mode"]), run["best_score"]
-        cost = math.inf if score is None else -score if goal[1] == "max" else score
-        return score is None, -goals[goal], str(goal), cost
+        contest, score = contest_of(run), run["best_score"]
+        cost = math.inf if score is None else -score if run["best_mode"] == "max" else score
+        return score is None, -sizes[contest], str(contest), cost
 
     weights = _compare_weights(*(run["model_dir"] for run in runs)) if len(runs) == 2 else None
     return {"runs": sorted(runs, key=order), "weights": weights, "unreadable": problems}
@@ -53,12 +60,13 @@ def _runs_in(folder: str, depth: int) -> Iterator[str]:
                 yield from _runs_in(path, depth - 1)
 
 
-def _describe(path: str) -> dict[str, Any]:
+def _describe(path: str) -> tuple[dict[str, Any], Row | None]:
+    """Returns a run's line of the table, and its last evaluation."""
     record = Journal.read(path)
     state, reason = status.state_of(record, record.is_live(path))
     scores, goal = Scores(path, record, record.objective), record.objective
     best = next(iter(scores.rank(scores.history)), None)
-    return {
+    line = {
         "model_dir": path,
         "state": "pruned" if reason == PRUNED else state,
         "reason": reason,
@@ -69,6 +77,27 @@ def _describe(path: str) -> dict[str, Any]:
         "best_step": best,
         "seconds": sum(sum(each.seconds.values()) for each in record.launches),
     }
+    return line, scores.latest_row()
+
+
+def _name_data(evaluations: list[Row | None]) -> list[int | None]:
+    """Numbers the sets of examples that the runs were scored on, from 1."""
+    # Formats 1 and 2 recorded only a sample, which an evaluation of format 3 records too.
+    old_samples = {row.data for row in evaluations if row and not row.scoring}
+    whole: dict[str | None, set[str]] = collections.defaultdict(set)
+    for row in evaluations:
+        if row and row.scoring:
+            whole[row.data].add(row.scoring.examples)
+
+    def examples_of(row: Row) -> str | None:
+        is_sample_enough = row.data in old_samples and len(whole[row.data]) <= 1
+        return row.scoring.examples if row.scoring and not is_sample_enough else row.data
+
+    numbers: dict[str | None, int] = {}
+    return [
+        numbers.setdefault(examples_of(row), len(numbers) + 1) if row else None
+        for row in evaluations
+    ]
 
 
 def _differing(configs: list[Config]) -> list[dict[str, str | None]]:

@@ -159,6 +159,7 @@ def opened(
         text = launched_with and stored_config.at_launch(path, record, launched_with)
         if launched_with:  # These go first, since an evaluator starts once it sees a config.
             record.import_folders = [_portable(each, path) for each in launched_with.import_folders]
+            record.made_in = path
         with contextlib.closing(Timesheet(path, record, read_step)) as timesheet:
             if text:
                 _store_config(path, record, text, timesheet)

@@ -9,7 +9,8 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.errors import ConfigError
 from controller.records import config, curves, replays, status
 from controller.records.journal import Journal
-from controller.records.metrics import TRAIN_SPLIT, metrics_path
+from controller.records.metrics import TRAIN_SPLIT, Row, metrics_path
+from controller.records.scores import Scores
 from controller.records.timeline import Timeline
 from controller.support import files
 
@@ -24,17 +25,20 @@ class Fork:
     step: int
     config: str | None
 
+    def best_steps(self) -> list[int]:
+        """Returns the parent's checkpoints that were its best as of the fork's step."""
+        record = Journal.read(self.parent)
+        scores = Scores(self.parent, record, record.objective, range(self.step + 1))
+        ranked = scores.rank(manifest.committed_steps(self.parent))
+        keep_best = record.retention.keep_best if record.retention else 0
+        return [step for step in ranked[:keep_best] if step != self.step]
+
     def write(self, directory: str, checkpoint: Checkpoint) -> Journal:
         """All but the checkpoint, which commits the fork."""
         record = Journal.read(self.parent)
         timeline, last_rows = Timeline.read(self.parent, record), {}
         for split in (TRAIN_SPLIT, *record.eval_splits):
-            rows = [
-                row
-                for row in curves.read(self.parent, split, record)
-                if row.step <= self.step
-                if split == TRAIN_SPLIT or record.still_stands(row.step, row.launch)
-            ]
+            rows = _rows_up_to(self.parent, split, self.step)
             files.make_directory(os.path.join(directory, split))
             files.replace(metrics_path(directory, split), b"".join(row.line() for row in rows))
             last_rows[split] = rows[-1].step if rows else -1
@@ -67,10 +71,11 @@ def plan(parent: str, wanted: str | None, directory: str) -> Fork | None:
     if directory == parent:
         raise ConfigError("A fork needs a --model_dir of its own.")
     own = Journal.read(directory)
-    if own.launches or manifest.committed_steps(directory):
-        step = (own.parent or {}).get("step")
+    step, saved = (own.parent or {}).get("step"), manifest.committed_steps(directory)
+    # A fork is made once it has the checkpoint of its step, which is copied last.
+    if own.launches or (saved and (step is None or step in saved)):
         is_same_step = wanted in (None, "best", "latest") or int(str(wanted)) == step
-        if own.parent and own.parent["model_dir"] == parent and is_same_step:
+        if is_same_step and _is_fork_of(directory, own, parent):
             _log.info("%s is the fork of step %d, and goes on.", directory, step)
             return None
         raise ConfigError(
@@ -85,6 +90,31 @@ def plan(parent: str, wanted: str | None, directory: str) -> Fork | None:
         if then != now:
             _log.info("The parent's settings changed later. These are those of step %d.", step)
     return Fork(parent, step, text)
+
+
+def _is_fork_of(directory: str, own: Journal, parent: str) -> bool:
+    if own.parent is None:
+        return False
+    if own.parent["model_dir"] == parent:
+        return True
+    # The project may have been moved. A fork has its parent's rows, with their times.
+    step, splits = own.parent["step"], (TRAIN_SPLIT, *own.eval_splits)
+    ours, theirs = (
+        [(row.step, row.time) for split in splits for row in _rows_up_to(run, split, step - 1)]
+        for run in (directory, parent)
+    )
+    has_same_name = os.path.basename(own.parent["model_dir"]) == os.path.basename(parent)
+    return ours == theirs and bool(ours or has_same_name)
+
+
+def _rows_up_to(directory: str, split: str, step: int) -> list[Row]:
+    record = Journal.read(directory)
+    return [
+        row
+        for row in curves.read(directory, split, record)
+        if row.step <= step
+        if split == TRAIN_SPLIT or record.still_stands(row.step, row.launch)
+    ]
 
 
 def _step_of(parent: str, wanted: str | None) -> int:

@@ -47,6 +47,7 @@ class Journal:
       stall: While the run makes no progress, what the log has said of that.
       late_multipliers: By a checkpoint's step, a rate multiplier that was set just after its save.
       parent: The `model_dir` and `step` that it was forked from.
+      made_in: Where the run directory was when `import_folders` were recorded.
     """
 
     format: int = manifest.FORMAT_VERSION  # An older one stays until the run saves again.
@@ -67,6 +68,7 @@ class Journal:
     test_splits: list[str] = dataclasses.field(default_factory=list)
     late_multipliers: dict[str, float] = dataclasses.field(default_factory=dict)
     parent: dict[str, Any] | None = None
+    made_in: str | None = None
 
     @classmethod
     def read(cls, directory: str) -> "Journal":

@@ -6,11 +6,30 @@ import math
 import os
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from controller.policy.spikes import Spike
 from controller.support import files
 
 TRAIN_SPLIT = "train"
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """What an evaluation's scores were taken on, and by what code.
+
+    Attributes:
+      examples, labels: Digests of the examples that it scored, and of their labels alone.
+      code: A digest of the model, the loss, the metrics and the preparation of the data.
+      platform: A digest of the libraries and devices. `code` compares only where this is the same.
+      model_began_at: The step at which the model began, if `fit` has trained others before it.
+    """
+
+    examples: str
+    labels: str
+    code: str
+    platform: str
+    model_began_at: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,14 +39,17 @@ class Row:
     time: float = dataclasses.field(default_factory=time.time)
     # Set by a separate evaluator: the launch that saved the checkpoint which it scored.
     launch: int | None = None
-    data: str | None = None  # Of an evaluation: equal for scores on the same examples.
+    data: str | None = None  # Of an evaluation: a digest of a sample of its source.
     digest: str | None = None  # Of training: a checksum of the weights.
     spike: Spike | None = None  # The step since the last row whose loss rose most.
+    scoring: Scoring | None = None  # Of an evaluation, since format 3.
 
     def line(self) -> bytes:
         content = {"step": self.step, "time": self.time, "metrics": strict(self.metrics)}
         optional = {name: getattr(self, name) for name in ("launch", "data", "digest", "spike")}
         content |= {name: value for name, value in optional.items() if value is not None}
+        if self.scoring:
+            content["scoring"] = dataclasses.asdict(self.scoring)
         return json.dumps(content, allow_nan=False).encode() + b"\n"
 
 
@@ -60,6 +82,11 @@ def parse(line: bytes | str) -> Row | None:
         }
         optional = [content.get(name) for name in ("launch", "data", "digest")]
         optional.append(Spike(*content["spike"]) if "spike" in content else None)
+        optional.append(_parse_scoring(content["scoring"]) if "scoring" in content else None)
         return Row(int(content["step"]), metrics, content["time"], *optional)
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
+
+
+def _parse_scoring(content: Mapping[str, Any]) -> Scoring:
+    return Scoring(**{field.name: content[field.name] for field in dataclasses.fields(Scoring)})

@@ -9,20 +9,30 @@ from controller.policy.retention import Retention
 from controller.records import best, claim, curves
 from controller.records.best import Best
 from controller.records.journal import Journal
-from controller.records.metrics import Row, metrics_path
+from controller.records.measures import MeasureNames
+from controller.records.metrics import Row, Scoring, metrics_path
 from controller.support import files
 
 
 class Scores:
-    """The current measure is `objective`, on the data of its latest score.
+    """The current measure is `objective`, with the data and the code of its latest score.
+
+    Args:
+      within: The steps whose scores count, if not all do.
 
     Attributes:
       revision: Changes whenever the scores do.
       listed: What best.json holds.
     """
 
-    def __init__(self, directory: str, journal: Journal, objective: Objective | None) -> None:
-        self.objective, self.revision = objective, 0
+    def __init__(
+        self,
+        directory: str,
+        journal: Journal,
+        objective: Objective | None,
+        within: range | None = None,
+    ) -> None:
+        self.objective, self.revision, self._within = objective, 0, within
         self._directory, self._journal = directory, journal
         self.listed = best.read(directory)
         objectives = [objective, journal.objective, *journal.earlier_objectives]
@@ -41,6 +51,7 @@ class Scores:
         self._rows: dict[str, dict[int, Row]] = {split: {} for split in self._splits}
         self._scores: dict[Measure, dict[int, float]] = collections.defaultdict(dict)
         self._latest_data: dict[Objective, str | None] = {}
+        self._names = {split: MeasureNames() for split in self._splits}
         self.revision += 1
         found: list[tuple[int, str, Row | Best]] = [
             (row.step, split, row)
@@ -49,7 +60,9 @@ class Scores:
             if self._journal.still_stands(row.step, row.launch)
         ]
         found += [(each.step, "", each) for each in self.listed]
-        for _, split, each in sorted(found, key=lambda entry: entry[:2]):
+        for step, split, each in sorted(found, key=lambda entry: entry[:2]):
+            if self._within is not None and step not in self._within:
+                continue
             if isinstance(each, Row):
                 self.add(split, each)
             elif each.score is not None:
@@ -58,10 +71,11 @@ class Scores:
     def add(self, split: str, row: Row) -> None:
         self._rows[split][row.step] = row
         self.revision += 1
+        data = self._names[split].note(row.data, row.scoring)
         for objective in self._objectives:
             name = objective.metric.partition("/")[2]
             if split == objective.split and name in row.metrics:
-                self._note(Measure(objective, row.data), row.step, row.metrics[name])
+                self._note(Measure(objective, data), row.step, row.metrics[name])
 
     @property
     def history(self) -> Mapping[int, float]:
@@ -69,8 +83,21 @@ class Scores:
         return self._scores.get(self._measure, {}) if self._measure else {}
 
     def histories(self) -> list[Mapping[int, float]]:
-        """The objective's, for each version of the evaluation data."""
+        """The objective's, for each version of the evaluation data and code."""
         return [each for by, each in self._scores.items() if by.objective == self.objective]
+
+    def would_compete(self, data: str | None, scoring: Scoring | None) -> bool:
+        """Returns whether such an evaluation would compete with those in `history`."""
+        if self.objective is None:
+            return False
+        name = self._names[self.objective.split].name_for(data, scoring)
+        latest = self._latest_data.get(self.objective)
+        return None in (name, latest) or name == latest
+
+    def latest_row(self) -> Row | None:
+        """Returns the last evaluation of the objective's split."""
+        rows = self._rows[self.objective.split] if self.objective else {}
+        return next(reversed(rows.values()), None)
 
     def at(self, step: int) -> dict[str, float]:
         """Every metric recorded for `step`, named `<split>/<name>`."""
@@ -110,7 +137,7 @@ class Scores:
                 why = f"best by {measure.objective.metric}"
                 if self.objective and measure.objective.metric == self.objective.metric:
                     is_same = measure.objective == self.objective
-                    why += " on earlier data" if is_same else f" ({measure.objective.mode})"
+                    why += " before a change" if is_same else f" ({measure.objective.mode})"
                 once_best[why] += measure.objective.rank(times, scores)[: retention.keep_best]
         if retention.keep_best:
             once_best["may be best: scores lost"] = self.maybe_best(times)

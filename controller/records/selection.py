@@ -16,15 +16,23 @@ from controller.support.messages import some
 _log = logging.getLogger("epicycle")
 
 
-def select(directory: str, wanted: str | None, objective: Objective | None) -> Checkpoint:
+def steps_within(directory: str, within: range | None) -> list[int]:
+    return [
+        step for step in manifest.committed_steps(directory) if within is None or step in within
+    ]
+
+
+def select(
+    directory: str, wanted: str | None, objective: Objective | None, within: range | None = None
+) -> Checkpoint:
     """Returns a verified checkpoint. None wants the best if any has a score, else the latest."""
-    steps = manifest.committed_steps(directory)
+    steps = steps_within(directory, within)
     if wanted not in (None, "best", "latest"):
         return _of_step(directory, int(str(wanted)))
     if not steps:
         raise ConfigError(f"{directory} has no checkpoint.")
     if wanted in (None, "best"):
-        scores = Scores(directory, Journal.read(directory), objective)
+        scores = Scores(directory, Journal.read(directory), objective, within)
         ranked = scores.rank(steps)
         if unknown := scores.maybe_best(steps):
             which = some(list(map(str, unknown)), "checkpoint")
@@ -43,6 +51,8 @@ def select(directory: str, wanted: str | None, objective: Objective | None) -> C
                 "--mode=continuous_eval first, or pass --checkpoint=latest."
             )
         _log.info("No checkpoint in %s has a score, so the latest is used.", directory)
+    if within is not None:
+        return _verified(directory, steps[-1])
     store = CheckpointStore(directory)
     if not (newest := store.newest_whole()):
         raise ConfigError(f"{directory} has no checkpoint.")
@@ -60,16 +70,18 @@ def _of_step(directory: str, step: int) -> Checkpoint:
     return checkpoint
 
 
-def select_all(directory: str, wanted: str | None, objective: Objective | None) -> list[Checkpoint]:
+def select_all(
+    directory: str, wanted: str | None, objective: Objective | None, within: range | None = None
+) -> list[Checkpoint]:
     """Also takes "best:3" and "latest:3". Returns them oldest first."""
     kind, _, number = (wanted or "").partition(":")
-    first = select(directory, kind or None, objective)
+    first = select(directory, kind or None, objective, within)
     if (count := int(number or 1)) == 1:
         return [first]
-    steps = [step for step in reversed(manifest.committed_steps(directory)) if step <= first.step]
+    steps = [step for step in reversed(steps_within(directory, within)) if step <= first.step]
     remedy = "max_to_keep"
     if kind == "best":
-        scores, remedy = Scores(directory, Journal.read(directory), objective), "keep_best"
+        scores, remedy = Scores(directory, Journal.read(directory), objective, within), "keep_best"
         steps = scores.rank(manifest.committed_steps(directory))
         gone = [str(step) for step in scores.rank(scores.history)[:count] if step not in steps]
         if gone and len(steps) >= count:

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import hashlib
 import json
 import math
 import os
@@ -34,6 +35,20 @@ def write(path: str, batches: Iterable[Rows], varying: Iterable[str]) -> None:
     """The file appears only when it is whole. `varying` are the columns of no fixed shape."""
     with files.drafting(path) as draft:
         _WRITERS[_extension(path)](draft, batches, set(varying))
+
+
+def write_named_by_content(stem: str, batches: Iterable[Rows], varying: Iterable[str]) -> str:
+    """Writes `<stem>-<digest>.jsonl`, which can replace no other rows. Returns its path."""
+    folder, name = os.path.split(stem)
+    unnamed = os.path.join(folder, f".{name}{files.unique_name()}.jsonl")
+    write(unnamed, batches, varying)
+    digest = hashlib.sha256()
+    with files.reading(unnamed), files.open_for_reading(unnamed) as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    path = f"{stem}-{digest.hexdigest()[:10]}.jsonl"
+    files.rename(unnamed, path)
+    return path
 
 
 def _write_json_lines(path: str, batches: Iterable[Rows], varying: set[str]) -> None:

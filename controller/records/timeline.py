@@ -25,6 +25,8 @@ class Start:
       conditions: The release, the libraries and the devices.
       inexact: What a restart within this launch would have lost, if anything.
       warm_start: The very checkpoint that it took, since a run's best may change.
+      changes: The edits that it went on under, each as a sentence.
+      commit: The git commit of the user's code.
     """
 
     step: int
@@ -33,6 +35,8 @@ class Start:
     conditions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     inexact: str | None = None
     warm_start: str | None = None
+    changes: Sequence[str] = ()
+    commit: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

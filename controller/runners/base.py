@@ -14,6 +14,7 @@ import tensorflow as tf
 from controller.checkpoints.manifest import Checkpoint
 from controller.errors import ConfigError
 from controller.policy.durations import UnknownEpoch
+from controller.records.metrics import Scoring
 from controller.records.timeline import BadStep
 from controller.runners.summaries import SummaryGate
 
@@ -38,6 +39,8 @@ class Trainer(orbit.AbstractTrainer):
       losses, bad_steps: Of the last call of `train`: each step's, and the steps that it took back.
       inexact: What a restart would lose, if anything.
       warm_start: The prefix of the checkpoint that its first weights came from.
+      begins_anew: Whether it has weights of its own, and takes only the checkpoint's step.
+      model_began_at: The step at which its model began, if the run has trained others before it.
     """
 
     step: tf.Variable
@@ -51,6 +54,8 @@ class Trainer(orbit.AbstractTrainer):
     inexact: str | None = None
     warm_start: str | None = None
     can_be_replayed = False
+    begins_anew = False
+    model_began_at = 0
 
     @abc.abstractmethod
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
@@ -125,7 +130,11 @@ class Evaluator(orbit.AbstractEvaluator):
     batches_scored: int | None = None  # In all, if it counts them. The watchdog reads it.
 
     def describe_data(self, eval_steps: int | None) -> str | None:
-        """Equal for evaluations of the same examples. None if that cannot be told."""
+        """Returns a digest of a sample of its examples, as format 2 recorded it too."""
+        return None
+
+    def describe_scoring(self, eval_steps: int | None) -> Scoring | None:
+        """Returns what it scores and by what code, if it can tell."""
         return None
 
     @abc.abstractmethod

@@ -8,19 +8,33 @@ from controller.records.config import Config
 from controller.records.journal import Journal
 from controller.records.timeline import Rates, Start, TimelineLog
 from controller.runners.base import Trainer
+from controller.runners.edits import Edits
 from controller.runners.progress import Progress
 
 _log = logging.getLogger("epicycle")
 
 
 def start_of(
-    trainer: Trainer, record: Journal, progress: Progress, config: Config | None
+    trainer: Trainer,
+    record: Journal,
+    progress: Progress,
+    config: Config | None,
+    edits: Edits | None,
 ) -> Start | None:
     if progress.is_ending or not (conditions := trainer.conditions()):
         return None
     text = config.text() if config and trainer.can_be_replayed else None
     launch = record.launches[-1].number
-    return Start(progress.step, launch, text, conditions, trainer.inexact, trainer.warm_start)
+    return Start(
+        step=progress.step,
+        launch=launch,
+        config=text,
+        conditions=conditions,
+        inexact=trainer.inexact,
+        warm_start=trainer.warm_start,
+        changes=edits.describe() if edits else [],
+        commit=edits.provenance.commit if edits else None,
+    )
 
 
 @contextlib.contextmanager

@@ -39,7 +39,11 @@ class Rate:
             self._run.refresh_scores()
         if self._after_plateaus and scores.objective and scores.revision != self._revision:
             self._revision = scores.revision
-            histories = (each.values() for each in scores.histories())
+            began_at = self._trainer.model_began_at  # The plateaus of other models do not count.
+            histories = (
+                [score for step, score in each.items() if step > began_at or not began_at]
+                for each in scores.histories()
+            )
             self._of_plateaus = self._after_plateaus(scores.objective, *histories)
             if self._of_plateaus < before and not self._progress.is_ending:
                 _log.info(

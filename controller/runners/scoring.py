@@ -69,6 +69,8 @@ def score_and_record(
             metrics = evaluator.evaluate(eval_steps or -1, step=step, should_stop=should_stop)
             if metrics is None:
                 return
-            row = Row(step, metrics, launch=launch, data=evaluator.describe_data(eval_steps))
+            data = evaluator.describe_data(eval_steps)
+            scoring = evaluator.describe_scoring(eval_steps)
+            row = Row(step, metrics, launch=launch, data=data, scoring=scoring)
             logs[split].append(row)
             yield split, row

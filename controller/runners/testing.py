@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from controller.policy.objective import Objective
 from controller.records import selection, split_log
+from controller.records.measures import MeasureNames
 from controller.records.metrics import Row
 from controller.runners.base import Tester
 from controller.runners.scoring import score_and_record
@@ -15,10 +16,17 @@ def score_the_best(
     """Returns the scores as `<split>/<name>`. Those that are on record are not made again."""
     best = selection.best_or_latest(directory, objective)
     with tester.holding(best) as evaluators:
-        data = {each.describe_data(None) for each in evaluators.values()}
+
+        def is_todays(row: Row) -> bool:
+            names = MeasureNames()
+            recorded = names.note(row.data, row.scoring)
+            return any(
+                names.name_for(each.describe_data(None), each.describe_scoring(None)) == recorded
+                for each in evaluators.values()
+            )
 
         def stands(row: Row) -> bool:
-            is_of_the_best = (row.step, row.launch) == (best.step, best.launch) and row.data in data
+            is_of_the_best = (row.step, row.launch) == (best.step, best.launch) and is_todays(row)
             return is_of_the_best or row.step < best.step
 
         with split_log.opened(directory, tester.writers, stands) as logs:

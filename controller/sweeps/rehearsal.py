@@ -8,12 +8,15 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
+from controller import provenance
 from controller.config import origins
 from controller.config.recipe import Recipe
 from controller.errors import ConfigError, RunError
+from controller.hooks import steering
 from controller.policy.objective import Objective
 from controller.policy.space import SETTING, Space
 from controller.records.config import Config
+from controller.records.provenance import Provenance
 from controller.sweeps.children import Child
 
 _log = logging.getLogger("epicycle")
@@ -26,6 +29,7 @@ class Findings:
     objective: Objective | None
     config: Config
     max_run_secs: float | None
+    provenance: Provenance | None  # If the trainer was built.
 
 
 def rehearse(recipe: Recipe, space: Space, *, every_value: bool) -> Findings:
@@ -37,7 +41,7 @@ def rehearse(recipe: Recipe, space: Space, *, every_value: bool) -> Findings:
                 f"In {SETTING}, {name!r} is no parameter, and no macro has that name."
             )
     first = {name: each.examples()[0] for name, each in space.items()}
-    found = _try(recipe, first, "the first value of each", "trainer" if every_value else None)
+    found = _try(recipe, first, "the first value of each", "trainer")
     for name, dimension in space.items() if every_value else ():
         # Most of ours are checked when the Experiment is made, and a model's only once it is built.
         builds = None if name.startswith(("Experiment.", "Solver.")) else "model"
@@ -77,8 +81,12 @@ def _load(recipe: Recipe, values: Mapping[str, str], builds: str | None, _: Any)
     recipe.override(values, SETTING)
     experiment = recipe.load(for_training=True)
     with (origin := origins.of(experiment)).applied(), tempfile.TemporaryDirectory() as empty:
+        described = None
         if builds == "trainer":
-            experiment.build_evaluators(experiment.build_trainer(empty))
+            hooks = steering.describe(experiment.hooks)
+            trainer = experiment.build_trainer(empty)
+            evaluators = experiment.build_evaluators(trainer)
+            described = provenance.describe(experiment, trainer, evaluators, hooks, origin.config())
         elif builds == "model":
             experiment.build_loader()
-        return Findings(experiment.objective, origin.config(), experiment.max_run_secs)
+        return Findings(experiment.objective, origin.config(), experiment.max_run_secs, described)

@@ -1,0 +1,83 @@
+"""Digests of what a Task's training step and its metrics compute."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+import tf_keras
+
+import controller
+from controller.compat import keras_compat, tf_private
+from controller.compat.variables import handles_of
+from controller.engine.parts import ModelParts
+from controller.engine.state import TrainingState
+from controller.engine.task_step import TaskStep
+from controller.fingerprints import graphs, python_code
+from controller.fingerprints.digests import of_parts
+from controller.interop.keras_task import KerasTask
+from controller.records import provenance
+from controller.task import Task, overrides
+
+
+def describe_platform(parts: ModelParts) -> str:
+    """Returns all that makes one program trace to another graph."""
+    library = keras if keras_compat.is_keras3(parts.model) else tf_keras
+    replicas = max((len(tf_private.copies_of(v)) for v in parts.variables.values()), default=1)
+    device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+    python = ".".join(map(str, sys.version_info[:2]))
+    return (
+        f"Epicycle {controller.__version__}, Python {python}, TensorFlow {tf.__version__}, "
+        f"Keras {library.__version__}, {replicas} {device}"
+    )
+
+
+def of_training(step: TaskStep, state: TrainingState) -> dict[str, str]:
+    """Returns a digest of the loss, of the update, and of the metrics, by subject."""
+    task, model = state.parts.task, state.parts.model
+    if isinstance(task, KerasTask):
+        is_stock = keras_compat.has_stock_train_step(model)
+    else:
+        is_stock = not overrides(task, "train_step")
+    found = graphs.describe(step.function, state.weights, skips_gradients=is_stock)
+    trained = handles_of([*state.weights.values(), *state.optimizers.variables.values()])
+    charted = handles_of(each.sums for each in step.norms.values())
+    updates = [value for handle, value in found.writes.items() if handle in trained]
+    counts = [value for handle, value in found.writes.items() if handle not in trained | charted]
+    return {
+        provenance.LOSS: found.outputs[0],
+        provenance.UPDATE: of_parts(sorted(updates)),
+        provenance.METRICS: of_parts(sorted(counts)),
+    }
+
+
+def of_aggregation(task: Task) -> str:
+    """Returns a digest of the Python that folds logs into scores. Call it before that has run."""
+    methods = ["aggregate_logs", "reduce_aggregated_logs"]
+    return python_code.read_methods(task, methods, except_of=[Task]).digest()
+
+
+def of_evaluation(step: Any, parts: ModelParts, metrics: Iterable[Any]) -> str:
+    """Returns a digest of a traced evaluation step, and of its metrics."""
+    results = sorted(map(_describe_result, _flattened(metrics)))
+    return of_parts(graphs.describe(step, parts.variables).whole, results)
+
+
+def _flattened(metrics: Iterable[Any]) -> list[Any]:
+    """Keras 3 wraps the metrics that `compile` was given in one."""
+    return [inner for each in metrics for inner in getattr(each, "metrics", None) or [each]]
+
+
+def _describe_result(metric: Any) -> str:
+    """A graph shows how a metric is updated, but not what `result` makes of that."""
+    stock = [each for each in type(metric).__mro__ if keras_compat.is_stock_class(each)]
+    settings = {
+        name: value
+        for name, value in vars(metric).items()
+        if isinstance(value, float | str) and name[0] != "_" and name != "name"
+    }
+    own = python_code.read_methods(metric, ["result"], except_of=stock)
+    return of_parts(
+        stock[0].__name__ if stock else "", sorted(map(repr, settings.values())), own.text
+    )

@@ -1,0 +1,47 @@
+"""`--accept_changes`: whether a job may use a checkpoint despite a change, and the record of it."""
+
+import dataclasses
+import json
+import logging
+import os
+import time
+
+from controller.errors import ConfigError
+from controller.support import files
+
+FILE_NAME = "accepted_changes.jsonl"
+
+_log = logging.getLogger("epicycle")
+
+
+@dataclasses.dataclass
+class Acceptance:
+    """One job's answer to the changes that it meets.
+
+    Attributes:
+      is_given: Whether the user passed `--accept_changes`.
+      changes: Those that it has let through.
+    """
+
+    is_given: bool = False
+    changes: list[str] = dataclasses.field(default_factory=list)
+
+    def require(self, change: str, remedy: str) -> None:
+        """Refuses the change, unless the user accepts it."""
+        if not self.is_given:
+            raise ConfigError(
+                f"{change}\n{remedy} To go on all the same, pass --accept_changes, or in Python "
+                "accept_changes=True."
+            )
+        if change not in self.changes:
+            self.changes.append(change)
+            _log.info("Going on, since changes are accepted. %s", change)
+
+    def record(self, directory: str, job: str, output: str | None = None) -> None:
+        """Notes what was let through: in the run directory, or else beside the job's `output`."""
+        if not self.changes:
+            return
+        path = f"{output}.{FILE_NAME}" if output else os.path.join(directory, FILE_NAME)
+        entry = {"time": time.time(), "job": job, "changes": self.changes}
+        files.make_directory(os.path.dirname(path))
+        files.append(path, json.dumps(entry).encode() + b"\n")

@@ -1,0 +1,178 @@
+"""What made a checkpoint's weights and scores, and what a later launch has changed of that."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from controller.checkpoints.manifest import Checkpoint
+from controller.fingerprints.data import DataFingerprint
+from controller.records.journal import from_json
+
+# The subjects of changes that have rules of their own.
+MODEL = "the model"
+LOSS = "the loss"
+UPDATE = "the training step"
+METRICS = "the metrics"
+INITIAL_WEIGHTS = "the initial weights"
+HOOKS = "the hooks"
+
+_SENTENCES = {
+    LOSS: "The loss has changed, or what the model computes in training has.",
+    UPDATE: "The training step has changed: its optimizer, its learning rate or what it trains.",
+    METRICS: "The metrics have changed, or what else the step keeps count of has.",
+}
+_MAX_ARGUMENTS_SHOWN = 8
+_ROUNDING = 1e-6
+
+Changes = dict[str, str]  # A sentence for each subject.
+
+
+@dataclasses.dataclass(frozen=True)
+class InitialWeights:
+    """The weights before the first step. Each list of sums tells them from others, to rounding.
+
+    Attributes:
+      initializers: A digest of the layers' initializers, without their seeds.
+      seeds: A digest of those seeds, if they have any. Without a seed they differ in each launch.
+      fixed_sums: Of the weights that no seed decides, such as biases.
+      random_sums: Of all the others. They compare only where the seeds are the same.
+    """
+
+    initializers: str
+    seeds: str | None
+    fixed_sums: Sequence[float]
+    random_sums: Sequence[float]
+
+    def matches(self, other: "InitialWeights") -> bool:
+        if self.initializers != other.initializers or not self.has_same_fixed_part(other):
+            return False
+        is_by_chance = self.seeds is None or self.seeds != other.seeds
+        return is_by_chance or _are_close(self.random_sums, other.random_sums)
+
+    def has_same_fixed_part(self, other: "InitialWeights") -> bool:
+        return _are_close(self.fixed_sums, other.fixed_sums)
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """Each checkpoint holds that of the launch which saved it.
+
+    Attributes:
+      platform: The libraries and devices. Digests of code compare only on the same platform.
+      code: A digest of what each part of the program computes, by its subject.
+      settings: Those that always shape the result, as text.
+      arguments: Those of the Task, the Solver, the layers and the hooks that steer training. They
+        explain a change of the code, and are judged themselves only where code cannot be compared.
+      hooks: A digest of each hook or callback that can steer training, by name.
+      observers: The arguments of all other hooks and callbacks, which cannot change the result.
+      data: A fingerprint of the training split, and of each evaluation split.
+      training_keys: The keys of some training examples that are in no held-out split.
+      commit: The git commit of the user's code.
+    """
+
+    platform: str = ""
+    train_steps: int | None = None
+    code: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    arguments: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    hooks: Mapping[str, str] | None = None
+    observers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    data: Mapping[str, DataFingerprint] = dataclasses.field(default_factory=dict)
+    training_keys: Sequence[str] = ()
+    initial_weights: InitialWeights | None = None
+    commit: str | None = None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Provenance | None":
+        """Returns None for a replay, and for a checkpoint of format 1 or 2."""
+        content = checkpoint.read_state().get("provenance")
+        return cls.from_json(content) if content else None
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Provenance":
+        data = {split: from_json(DataFingerprint, each) for split, each in content["data"].items()}
+        initial = content["initial_weights"] and from_json(
+            InitialWeights, content["initial_weights"]
+        )
+        return from_json(cls, content | {"data": data, "initial_weights": initial})
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def changes_from(self, earlier: "Provenance") -> Changes:
+        """Returns each change that gives another result. What only one of them knows is none."""
+        is_comparable = self.platform == earlier.platform
+        changes = _differing(earlier.settings, self.settings)
+        changes |= self._changes_of_data(earlier, is_comparable)
+        changes |= self._changes_of_hooks(earlier, is_comparable)
+        if is_comparable:
+            changes |= self._changes_of_code(earlier, changes)
+        ours, theirs = self.initial_weights, earlier.initial_weights
+        if ours and theirs and not ours.matches(theirs):
+            changes[INITIAL_WEIGHTS] = "The model begins with other weights."
+        if not is_comparable:
+            changes |= _differing(earlier.arguments, self.arguments)
+        return changes
+
+    def explain(self, changes: Changes, earlier: "Provenance") -> list[str]:
+        """Returns the changes, with the arguments and the commit that may be behind them."""
+        arguments = _differing(earlier.arguments, self.arguments)
+        causes = [text for name, text in arguments.items() if name not in changes]
+        lines = [*changes.values(), *causes[:_MAX_ARGUMENTS_SHOWN]]
+        if earlier.commit and self.commit not in (None, earlier.commit):
+            lines.append(f"The run was made at the git commit {earlier.commit[:12]}.")
+        return lines
+
+    def _changes_of_code(self, earlier: "Provenance", so_far: Changes) -> Changes:
+        subjects = [
+            name for name, digest in self.code.items() if earlier.code.get(name, digest) != digest
+        ]
+        if LOSS in subjects:  # The update and the metrics are computed from it.
+            subjects = [each for each in subjects if each not in (UPDATE, METRICS)]
+        return {
+            name: _SENTENCES.get(name, f"{name[0].upper()}{name[1:]} has changed.")
+            for name in subjects
+            if not any(name.endswith(subject) for subject in so_far)
+        }
+
+    def _changes_of_data(self, earlier: "Provenance", is_comparable: bool) -> Changes:
+        changes = {}
+        for split in self.data.keys() & earlier.data.keys():
+            now, then, subject = self.data[split], earlier.data[split], f"the {split!r} data"
+            if not now.has_same_examples(then):
+                changes[subject] = f"The {split!r} data has changed: {now.describe_change(then)}."
+            elif is_comparable and now.preparation != then.preparation:
+                changes[subject] = f"The code that prepares the {split!r} data has changed."
+        return dict(sorted(changes.items()))
+
+    def _changes_of_hooks(self, earlier: "Provenance", is_comparable: bool) -> Changes:
+        if self.hooks is None or earlier.hooks is None:
+            return {}
+        # A class may have been renamed, so only what each one does counts.
+        now, then = (
+            each.values() if is_comparable else each for each in (self.hooks, earlier.hooks)
+        )
+        if sorted(now) == sorted(then):
+            return {}
+        sentences = []
+        for name in sorted({*self.hooks, *earlier.hooks}):
+            if name not in earlier.hooks:
+                sentences.append(f"{name} is new.")
+            elif name not in self.hooks:
+                sentences.append(f"{name} is gone.")
+            elif self.hooks[name] != earlier.hooks[name]:
+                sentences.append(f"{name} has changed.")
+        return {HOOKS: " ".join(sentences)}
+
+
+def _are_close(first: Sequence[float], second: Sequence[float]) -> bool:
+    return all(math.isclose(a, b, rel_tol=_ROUNDING) for a, b in zip(first, second, strict=True))
+
+
+def _differing(before: Mapping[str, str], after: Mapping[str, str]) -> Changes:
+    return {
+        name: f"{name} was {before[name]}, and is {after[name]}."
+        for name in sorted(before.keys() & after.keys())
+        if before[name] != after[name]
+    }
