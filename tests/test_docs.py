@@ -15,7 +15,7 @@ from controller.config import imports
 from tests import forked
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 CADENCE = {"every_steps", "every_secs", "at_steps"}
 
 
@@ -65,7 +65,7 @@ def test_the_manual_has_examples_and_links_and_lists_every_page():
     with_commands = {page.name for page in PAGES if commands(page)}
     with_files = {page.name for page in PAGES if re.search(r"```\w+\n# \w+\.", page.read_text())}
     assert {"tasks.md", "python.md"} <= with_files <= with_commands
-    assert {target for target, _ in links(PAGES[0])} >= {f"docs/{page.name}" for page in PAGES[1:]}
+    assert {target for target, _ in links(PAGES[0])} >= {f"docs/{page.name}" for page in PAGES[2:]}
 
 
 def test_every_parameter_is_documented_with_its_default():

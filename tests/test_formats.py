@@ -1,16 +1,21 @@
 """Runs that earlier code wrote. A fixture of a released format is never made again."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import controller
 from tests import toy
+from tests.fitting import forget_this_process
 from tests.helpers import (
     AS_BY_DEFAULT,
     ROOT,
     assert_close,
+    assert_identical,
     contents,
     history,
     saved,
@@ -30,8 +35,10 @@ def test_a_run_of_format_1_opens_whole(launch, library):
     report = json.loads(launch(mode="status", json=True).out)
     assert (report["state"], report["step"], report["best_step"]) == ("interrupted", 13, 10)
     launch(mode="export", gin_file=None)
+    launch("Signal.at_steps = []", gin_file=None, fork_from="run", checkpoint=13, model_dir="fork")
     result = launch("Signal.at_steps = []", gin_file=None)
     assert result.err == "" and "ckpt-13" in result.out
+    assert_identical(tensors("fork"), tensors())
     launch(AS_BY_DEFAULT, f"Toy.library = {library!r}", model_dir="straight")
     for key, value in tensors("straight").items():  # The fixture came from another processor.
         assert tensors()[key] == pytest.approx(value, abs=1e-3), key
@@ -59,7 +66,7 @@ def test_slots_helpers_and_statistics_come_back_and_only_training_changes_the_fo
     assert not launch(longer, gin_file=None).err
     launch(longer, gin_file="run/config.gin", model_dir="straight")
     assert_close(tensors(), tensors("straight"), 1e-4)
-    assert formats() == [2, number, 2]
+    assert formats() == [3, number, 3]
 
 
 def test_format_1_refuses_other_frozen_layers_until_it_has_trained_on(launch):
@@ -111,3 +118,54 @@ def test_format_1_resumes_with_an_optimizer_that_build_optimizer_put_on_the_mode
     assert not launch("Experiment.train_steps = 20", gin_file=None).err
     launch(gin_file="run/config.gin", model_dir="straight")
     assert_close(tensors(), tensors("straight"), 1e-3)
+
+
+@pytest.fixture
+def project_of_format_2():
+    """It was made in another folder, so it has also been moved."""
+    shutil.copytree(ROOT / "tests/fixtures/format_2/project", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.usefixtures("project_of_format_2")
+@pytest.mark.parametrize("name", ["line", "fork"])
+def test_a_run_and_a_fork_of_format_2_resume_score_export_and_fork(launch, name):
+    run = controller.Run(path := f"runs/{name}")
+    recorded = run.history("validation")["loss"]
+    assert run.evaluate()["validation/loss"] == pytest.approx(recorded.min(), abs=1e-5)
+    assert Path(run.export(), "saved_model.pb").exists()
+    assert "already" in launch(gin_file=None, model_dir=path).out
+    refusal = launch("Experiment.seed = 5", gin_file=None, model_dir=path, expect=2).err
+    assert "Experiment.seed was 0, and is 5" in refusal
+
+    longer = "Experiment.train_steps = 16"
+    assert not launch(longer, gin_file=None, fork_from=path, checkpoint=8, model_dir="new").err
+    assert not launch(longer, gin_file=None, model_dir=path).err
+    assert_close(tensors("new"), tensors(path), 1e-5)
+    assert run.best_step == run.history("validation")["loss"].idxmin()
+
+
+@pytest.mark.usefixtures("project_of_format_2")
+def test_a_sweep_of_format_2_takes_another_trial(launch, spawn):
+    process = spawn("Sweep.trials = 3", gin_file="line.gin", mode="sweep", model_dir="runs/sweep")
+    assert process.wait(240) == 0, process.output()
+    report = launch(mode="compare", model_dir="runs/sweep", gin_file=None, json=True).out
+    assert [(each["state"], each["data"]) for each in json.loads(report)["runs"]] == [
+        ("complete", 1)
+    ] * 3
+
+
+@pytest.mark.launches
+@pytest.mark.usefixtures("project_of_format_2")
+def test_a_two_phase_fit_of_format_2_resumes_in_the_middle_of_an_epoch():
+    train = runpy.run_path("two_phases.py")["train"]
+    unbroken, *expected = train("unbroken")
+    for _ in range(2):
+        forget_this_process()
+        model, *histories = train("runs/fit")
+        for found, wanted in zip(histories, expected, strict=True):
+            assert found.epoch == wanted.epoch
+            assert found.history["val_loss"] == pytest.approx(wanted.history["val_loss"], abs=1e-5)
+        for found, wanted in zip(model.get_weights(), unbroken.get_weights(), strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-5)
+    score = histories[1].run.evaluate()["validation/loss"]
+    assert score == pytest.approx(expected[1].history["val_loss"][-1], abs=1e-5)

@@ -440,3 +440,52 @@ THIS_FILE = Path(__file__).read_text()
 def test_many_variables_of_mixed_types_are_read_in_their_order():
     variables = [tf.Variable(n, dtype=tf.float32 if n % 3 else tf.int64) for n in range(200)]
     assert [each.numpy() for each in tf_private.reader_of(variables)()] == list(range(200))
+
+
+def test_a_pipelines_stages_are_described_from_the_last():
+    rows = tf.data.Dataset.from_tensor_slices({"x": [1, 2, 3]})
+    dataset = rows.shuffle(2, seed=5).map(lambda row: row["x"], num_parallel_calls=2).batch(2)
+    batch, mapped, shuffle, slices = tf_private.describe_stages(dataset)
+    assert batch == tf_private.Stage(
+        "Batch", {"batch_size": 2, "drop_remainder": False}, [], None, [], None, None
+    )
+    assert mapped.kind == "Map" and len(mapped.functions) == 1
+    assert shuffle.settings["buffer_size"] == 2 and shuffle.seeds[1] == 5
+    assert slices.slices["x"].numpy().tolist() == [1, 2, 3]
+
+
+def test_the_python_behind_an_op_is_found():
+    def double(x):
+        return 2 * x
+
+    traced = tf.function(lambda: tf.py_function(double, [1], tf.int32), autograph=False)
+    graph = traced.get_concrete_function().graph
+    (op,) = (each for each in graph.get_operations() if each.type == "EagerPyFunc")
+    found = [tf_private.python_function(op.get_attr("token").decode())]
+    while wrapped := tf_private.functions_wrapped_by(found[-1]):
+        found += wrapped
+    assert found[-1] is double
+
+
+def test_a_table_is_told_from_a_variable_and_is_read():
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [7]), -1)
+    assert tf_private.is_variable(tf.Variable(1).handle)
+    assert not tf_private.is_variable(table.resource_handle)
+    entries = tf_private.table_entries(table.resource_handle, tf.string, tf.int32)
+    assert [each.numpy().tolist() for each in entries] == [[b"a"], [7]]
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_the_seeds_of_a_script_and_of_an_initializer_are_read(library):
+    library.utils.set_random_seed(12)
+    assert tf_private.global_seed() == 12
+    assert keras_private.seed_of_initializer(library.initializers.HeNormal(seed=3)) == 3
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_what_a_model_was_compiled_with_is_copied(library):
+    model, metric = library.Sequential([library.layers.Dense(1)]), library.metrics.AUC(name="area")
+    model.compile("sgd", "mse", loss_weights=[2.0], metrics=[metric], weighted_metrics=["mae"])
+    found = keras_private.compile_arguments(model)
+    assert found["metrics"][0] is not metric and found["metrics"][0].name == "area"
+    assert (found["loss_weights"], found["weighted_metrics"]) == ([2.0], ["mae"])

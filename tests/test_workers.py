@@ -69,6 +69,7 @@ def test_two_workers_match_two_devices_and_one_and_resume_on_one(launch, cluster
     finish(workers)
     assert_close(tensors(), tensors("two"))
     assert_close(tensors(), tensors("one", step=100))
+    assert "It is proven exact" in launch(mode="replay", checkpoint=50, gin_file=None).out
     assert history()[0][1] == pytest.approx(history(run="one")[0][1], abs=1e-5)
     launch(*same, "Experiment.train_steps = 130", **digits)
     assert_close(tensors(), tensors("one"))

@@ -1,0 +1,236 @@
+"""A program is edited and run again, on a finished run and on an unfinished one.
+
+To cover another kind of edit, add an entry to EDITS or to NO_EDITS.
+"""
+
+import dataclasses
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import controller
+from tests.fitting import Crash, CrashAfter, forget_this_process
+from tests.helpers import ROOT, assert_identical, contents, history, tensors
+
+pytestmark = pytest.mark.launches
+
+PROGRAM = (ROOT / "tests/edited_program.py").read_text()
+SAVED_AT = 8  # The newest checkpoint of the unfinished run.
+
+
+@dataclasses.dataclass(frozen=True)
+class Edit:
+    """Replaces `old` with `new` in the program's text.
+
+    Attributes:
+      named: What a refusal, or the timeline, must say.
+      trains_otherwise: Whether the steps that are left give other weights.
+      scores_otherwise: Whether earlier scores must stop competing.
+      refused_by: The ways of training in which even an unfinished run cannot go on.
+    """
+
+    old: str
+    new: str
+    named: str | None = None
+    trains_otherwise: bool = True
+    scores_otherwise: bool = False
+    refused_by: tuple[str, ...] = ()
+
+
+RETURN_DATA = "return training, validation"
+EDITS = {
+    "the loss": Edit("tf.square(error)", "tf.abs(error)", "The loss", scores_otherwise=True),
+    "a constant in the loss": Edit(
+        "labels - outputs", "labels - 1.5 * outputs", "The loss", scores_otherwise=True
+    ),
+    "a penalty": Edit(
+        "Dense(1)", "Dense(1, kernel_regularizer='l2')", "The loss", scores_otherwise=True
+    ),
+    "a metric": Edit(
+        "MeanAbsoluteError",
+        "MeanSquaredError",
+        "metric",
+        trains_otherwise=False,
+        scores_otherwise=True,
+    ),
+    "an activation": Edit(
+        '"tanh"', '"relu"', "model", scores_otherwise=True, refused_by=("train_with_fit",)
+    ),
+    "a width": Edit("Dense(6", "Dense(7", "kernel", refused_by=("train_with_fit", "train_as_task")),
+    "a dropout rate": Edit("Dropout(0.1)", "Dropout(0.5)", "computes in training"),
+    "an initializer": Edit("glorot_uniform", "he_normal", "begins with", trains_otherwise=False),
+    "a frozen layer": Edit("Dense(6,", "Dense(6, trainable=False,", "The training step"),
+    "the learning rate": Edit("Adam(0.05)", "Adam(0.005)", "learning_rate"),
+    "an optimizer's setting": Edit("Adam(0.05)", "Adam(0.05, beta_1=0.5)", "training step"),
+    "gradient clipping": Edit("Adam(0.05)", "Adam(0.05, clipvalue=0.01)", "training step"),
+    "the seed": Edit("SEED = 1", "SEED = 2", "seed", trains_otherwise=False),
+    "the batch size": Edit("BATCH_SIZE = 8", "BATCH_SIZE = 4", "'train' data"),
+    "one training label": Edit(RETURN_DATA, f"y[5] += 3; {RETURN_DATA}", "labels have changed"),
+    "one training feature": Edit(
+        RETURN_DATA, f"x[5, 1] = 9; {RETURN_DATA}", "features have changed"
+    ),
+    "one validation label": Edit(
+        RETURN_DATA,
+        f"y[40] += 3; {RETURN_DATA}",
+        "'validation' data has changed",
+        trains_otherwise=False,
+        scores_otherwise=True,
+    ),
+    "fewer examples": Edit("(x[:32], y[:32])", "(x[2:32], y[2:32])", "it had 32 examples"),
+    "a pipeline's map": Edit("x / 2, y", "x / 3, y", "code that prepares", scores_otherwise=True),
+    "a hook's argument": Edit("Nudge(0.5", "Nudge(0.1", "Nudge has changed"),
+    "a hook's code": Edit("bias * self.factor", "bias + self.factor", "Nudge has changed"),
+    "a hook less": Edit(", Nudge(0.5, every_steps=3)", "", "Nudge is gone"),
+    "validation on trained rows": Edit(
+        "(x[:32], y[:32]), (x[32:], y[32:])",
+        "(x[16:], y[16:]), (x[:16], y[:16])",
+        "seed",
+        refused_by=("train_with_fit", "train_as_task"),
+    ),
+}
+NO_EDITS = {
+    "a comment": Edit("def loss(", "# The mean squared error.\ndef loss("),
+    "a renamed variable": Edit("error = labels - outputs", "gap = labels - outputs; error = gap"),
+    "a renamed function": Edit("prepare", "halve"),
+    "a renamed Task": Edit("Regression", "Line"),
+    "a named layer": Edit("Dense(6,", "Dense(6, name='hidden',"),
+    "an activation by its function": Edit('"tanh"', "k.activations.tanh"),
+    "another formula": Edit("tf.square(error)", "error**2"),
+    "a print": Edit("    error = labels", "    print('tracing')\n    error = labels"),
+    "another cadence": Edit("CheckpointHook(every_steps=4)", "CheckpointHook(every_steps=2)"),
+    "a hook that only watches": Edit(", Nudge(0.5", ", Report(every_steps=2), Nudge(0.5"),
+    "a prefetch": Edit(".batch(BATCH_SIZE)", ".batch(BATCH_SIZE).prefetch(2)"),
+    "a copy of the arrays": Edit(RETURN_DATA, "return training, tuple(map(np.copy, validation))"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Way:
+    """How the program trains: by which of its functions, and with which Keras."""
+
+    function: str
+    library: str
+
+    def load(self, folder, edit=None):
+        text = PROGRAM.replace("import keras as k", f"import {self.library} as k")
+        if edit:
+            assert edit.old in text
+            text = text.replace(edit.old, edit.new)
+        path = Path(folder, "program.py")
+        path.write_text(text)
+        return runpy.run_path(str(path))
+
+    def train(self, program, model_dir, *more_hooks):
+        forget_this_process()
+        return program[self.function](str(model_dir), more_hooks)
+
+
+@pytest.fixture(scope="module")
+def runs_of(tmp_path_factory):
+    """Gives a folder with the unedited program's runs. Tests copy them, and so move them."""
+    folders = {}
+
+    def get(way):
+        if way not in folders:
+            folder = tmp_path_factory.mktemp("unedited")
+            way.train(way.load(folder), folder / "finished")
+            with pytest.raises(Crash):
+                crash = CrashAfter(at_steps=[SAVED_AT + 1])
+                way.train(way.load(folder), folder / "unfinished", crash)
+            folders[way] = folder
+        return folders[way]
+
+    return get
+
+
+def cases(table, first_library):
+    """Each entry meets one Keras on a finished run, and the other on an unfinished one."""
+    libraries = ("keras", "tf_keras")
+    return pytest.mark.parametrize(
+        ("edit", "way"),
+        [
+            pytest.param(edit, Way(function, library), id=f"{name}-{function}-{library}")
+            for place, function in enumerate(("train_as_task", "train_with_fit"))
+            for number, (name, edit) in enumerate(table.items())
+            for library in [libraries[(first_library + place + number) % 2]]
+        ],
+    )
+
+
+def weights(run):
+    return tensors(run, under=("model/",))
+
+
+def are_equal(first, second):
+    floats = [key for key, value in first.items() if value.dtype.kind == "f"]
+    return all(np.array_equal(first[key], second[key]) for key in floats)
+
+
+def assert_refused(edit, way):
+    before = contents()
+    with pytest.raises(controller.ConfigError) as refusal:
+        way.train(way.load(".", edit), "run")
+    assert edit.named in refusal.value.message
+    assert "model_dir" in refusal.value.message or "directory" in refusal.value.message
+    assert contents() == before
+
+
+def changes_on_the_timeline():
+    entries = map(json.loads, Path("run/timeline.jsonl").read_text().splitlines())
+    return [
+        (entry["step"], "\n".join(entry["changes"])) for entry in entries if entry.get("changes")
+    ]
+
+
+@cases(EDITS, first_library=0)
+def test_a_finished_run_refuses_an_edit_by_name(edit, way, runs_of):
+    shutil.copytree(runs_of(way) / "finished", "run")
+    assert_refused(edit, way)
+
+
+@cases(EDITS, first_library=1)
+def test_an_unfinished_run_goes_on_under_an_edit(edit, way, runs_of):
+    shutil.copytree(runs_of(way) / "unfinished", "run")
+    if way.function in edit.refused_by:
+        assert_refused(edit, way)
+        return
+    program = way.load(".", edit)
+    run = way.train(program, "run")
+    assert run.status == "complete"
+    is_as_unedited = are_equal(weights("run"), weights(runs_of(way) / "finished"))
+    assert not (is_as_unedited and edit.trains_otherwise)
+    if edit.trains_otherwise or edit.scores_otherwise:
+        ((step, changes),) = changes_on_the_timeline()
+        assert step == SAVED_AT and edit.named in changes
+
+    # Keras is the reference for the last score: today's model, loss and data.
+    model = program["make_model"]()
+    model.set_weights(run.load_model("latest").get_weights())
+    model.compile(loss=program["loss"], metrics=program["make_metrics"]())
+    expected = model.evaluate(program["batches"](program["load"]()[1]), verbose=0)
+    scores = history("validation")
+    assert [scores[-1][1]["loss"], scores[-1][1]["error"]] == pytest.approx(expected, abs=1e-5)
+    competing = [row for row in scores if row[0] > SAVED_AT or not edit.scores_otherwise]
+    assert run.best_step == min(competing, key=lambda row: row[1]["loss"])[0]
+
+
+@cases(NO_EDITS, first_library=0)
+def test_a_finished_run_is_returned_after_what_is_no_edit(edit, way, runs_of, capsys):
+    shutil.copytree(runs_of(way) / "finished", "run")
+    capsys.readouterr()
+    assert way.train(way.load(".", edit), "run").status == "complete"
+    assert_identical(weights("run"), weights(runs_of(way) / "finished"))
+    assert not capsys.readouterr().err
+
+
+@cases(NO_EDITS, first_library=1)
+def test_an_unfinished_run_ends_on_the_same_bits_after_what_is_no_edit(edit, way, runs_of, capsys):
+    shutil.copytree(runs_of(way) / "unfinished", "run")
+    capsys.readouterr()
+    way.train(way.load(".", edit), "run")
+    assert_identical(weights("run"), weights(runs_of(way) / "finished"))
+    assert not changes_on_the_timeline() and not capsys.readouterr().err
