@@ -170,6 +170,10 @@ class Experiment:
                 settings[f"PlateauHook.{name}"] = getattr(hooks.plateau, name)
         return settings
 
+    def ordered_splits(self) -> list[str]:
+        """Returns the splits whose order of examples shapes the result, beyond chance."""
+        return []
+
     def describe_task(self) -> dict[str, str]:
         """Returns the Task's arguments as text, by name."""
         return arguments.of(type(self.task).__name__, self.task)

@@ -26,7 +26,7 @@ from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
 from controller.records import directory, journal, stop, stored_config
 from controller.records.config import Config
 from controller.records.metrics import TRAIN_SPLIT
-from controller.records.provenance import HOOKS, INITIAL_WEIGHTS
+from controller.records.provenance import HOOKS
 from controller.records.scores import Scores
 from controller.runners import chronicler, plain, watchdog
 from controller.runners.base import Tester
@@ -211,7 +211,7 @@ class Controller:
         )
         is_out_of_patience = bool(patience.why_stop(scores))
         if not (progress.is_ending or is_out_of_patience):
-            edits = edits.without([INITIAL_WEIGHTS])
+            edits = edits.going_on()
             edits.announce()
             return edits
         if not (record.has_ended and patience.would_have_stopped_sooner(scores)):

@@ -1,5 +1,6 @@
 """Describes a launch of an Experiment, and compares it with the one that saved its checkpoint."""
 
+import dataclasses
 import inspect
 import os
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from controller.checkpoints.manifest import Checkpoint
-from controller.engine import computations
+from controller.engine import computations, initial_weights
 from controller.engine.evaluator import TaskEvaluator
 from controller.engine.trainer import TaskTrainer
 from controller.experiment import Experiment
@@ -43,6 +44,8 @@ def describe(
     solver = {f"Solver.{name}": value for name, value in experiment.solver.arguments.items()}
     del solver["Solver.log_gradient_norm"]
     task = experiment.describe_task() | arguments.as_texts(_bound_for_task(experiment, config))
+    if initial := trainer.loader.initial_weights:
+        initial = dataclasses.replace(initial, outlying=initial_weights.of_outlying(trainer.state))
     return Provenance(
         platform=computations.describe_platform(trainer.state.parts),
         train_steps=experiment.train_steps,
@@ -52,8 +55,9 @@ def describe(
         hooks=hooks.digests,
         observers=hooks.observers,
         data={split: data.fingerprint(split) for split in (TRAIN_SPLIT, *evaluators)},
+        ordered_splits=experiment.ordered_splits(),
         training_keys=data.training_keys(),
-        initial_weights=trainer.loader.initial_weights,
+        initial_weights=initial,
         commit=_git_commit(experiment, config),
     )
 

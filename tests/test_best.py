@@ -205,7 +205,8 @@ def test_status(launch):
     )
     text = launch(mode="status").out
     assert "Complete at step 30" in text and "█" in text and "steps redone" in text
-    assert "at step 30, past 20." in launch(*toy.scripted([0]), "Experiment.train_steps = 20").out
+    shorter = launch("Experiment.train_steps = 20", gin_file=None, expect=2)
+    assert "It asks for 20 steps, and the run took 30." in shorter.err
 
 
 def close_the_pipe():

@@ -54,16 +54,16 @@ def test_unchanged_data_in_another_place_gets_no_warning(classify):
     assert classify(4).err == ""
 
 
-def test_added_and_removed_examples_get_a_warning(classify):
+def test_added_and_removed_examples_are_named_once(classify):
     write_image("data/cat/00.png", 99)
-    assert "'train' data has changed since the save: it had 48 examples" in classify(4).err
-    assert classify(6).err == ""
+    assert "'train' data has changed: it had 48 examples" in classify(4).out
+    assert "'train' data" not in classify(6).out
 
 
-def test_other_arrays_get_a_warning_and_their_scores_do_not_compete(launch):
+def test_other_arrays_are_named_and_their_scores_do_not_compete(launch):
     scripted = *toy.scripted([9, 1, 5]), "CheckpointHook.max_to_keep = 1"
     launch(*scripted, "Experiment.train_steps = 1")
-    message = launch(*scripted, "Experiment.train_steps = 2", "Toy.eval_size = 9").err
+    message = launch(*scripted, "Experiment.train_steps = 2", "Toy.eval_size = 9").out
     assert "'validation' data has changed" in message and "'train'" not in message
     assert controller.Run("run").best_step == 2 and saved() == [1, 2]
 
@@ -103,7 +103,7 @@ def test_an_added_image_leaves_the_validation_images_as_they_were(classify):
     before = controller.Run("run").evaluate(2)
     write_image("data/cat/00.png", 99)
     assert controller.Run("run").evaluate(2) == before
-    assert "'validation'" not in classify(4).err
+    assert "'validation'" not in classify(4).out
 
 
 def test_another_thread_count_is_named_at_every_later_launch(launch, monkeypatch):

@@ -132,7 +132,7 @@ def test_the_best_outlives_its_scores(finished, launch, lost):
             ["Experiment.best_metric = None", "Experiment.best_mode = None"],
             "best by validation/score",
         ),
-        (["Toy.eval_size = 11"], "best by validation/score on earlier data"),
+        (["Toy.eval_size = 11"], "best by validation/score before a change"),
         (
             ["Toy.eval_splits = ['dev']", "Experiment.best_metric = 'dev/score'"],
             "best by validation/score",
@@ -142,7 +142,7 @@ def test_the_best_outlives_its_scores(finished, launch, lost):
 def test_the_best_outlives_its_measure_until_keep_best_is_lowered(
     finished, launch, changes, reason
 ):
-    for length in (LATEST, 8):
+    for length in (LATEST + 1, 8):
         launch(*FINISHED, *changes, f"Experiment.train_steps = {length}")
     assert reason in kept_for(launch)[BEST]
     launch("CheckpointHook.keep_best = 0", gin_file=None)
@@ -159,7 +159,7 @@ def test_an_unknown_key_in_the_journal_is_passed_over(finished, launch):
 
 
 def test_a_launch_that_takes_no_step_leaves_the_config_of_the_weights(finished, launch):
-    launch(*FINISHED, "Solver.base_learning_rate = 0.5")
+    launch(*FINISHED, "Solver.base_learning_rate = 0.5", accept_changes=True)
     assert "0.5" not in Path("run/config.gin").read_text().partition("# Defaults")[0]
     launch(*FINISHED, "Solver.base_learning_rate = 0.5", "Experiment.train_steps = 7")
     assert "base_learning_rate = 0.5" in Path("run/config.gin").read_text()

@@ -60,7 +60,7 @@ EDITS = {
     "an activation": Edit(
         '"tanh"', '"relu"', "model", scores_otherwise=True, refused_by=("train_with_fit",)
     ),
-    "a width": Edit("Dense(6", "Dense(7", "kernel", refused_by=("train_with_fit", "train_as_task")),
+    "a width": Edit("Dense(6", "Dense(7", "shape", refused_by=("train_with_fit", "train_as_task")),
     "a dropout rate": Edit("Dropout(0.1)", "Dropout(0.5)", "computes in training"),
     "an initializer": Edit("glorot_uniform", "he_normal", "begins with", trains_otherwise=False),
     "a frozen layer": Edit("Dense(6,", "Dense(6, trainable=False,", "The training step"),
@@ -103,7 +103,7 @@ NO_EDITS = {
     "a print": Edit("    error = labels", "    print('tracing')\n    error = labels"),
     "another cadence": Edit("CheckpointHook(every_steps=4)", "CheckpointHook(every_steps=2)"),
     "a hook that only watches": Edit(", Nudge(0.5", ", Report(every_steps=2), Nudge(0.5"),
-    "a prefetch": Edit(".batch(BATCH_SIZE)", ".batch(BATCH_SIZE).prefetch(2)"),
+    "a print in a hook": Edit("self.factor)\n", "self.factor)\n        print(bias)\n"),
     "a copy of the arrays": Edit(RETURN_DATA, "return training, tuple(map(np.copy, validation))"),
 }
 

@@ -4,14 +4,17 @@ import shutil
 import textwrap
 from pathlib import Path
 
+import h5py
 import keras
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import tensorflow as tf
 
 import controller
 from controller.fingerprints import graphs, inputs, python_code
+from controller.hooks import steering
 
 X = np.random.RandomState(0).normal(size=(3000, 3)).astype(np.float32)
 Y = (X[:, 0] > 0).astype(np.int64)
@@ -181,6 +184,15 @@ def sliced(*arrays):
     return tf.data.Dataset.from_tensor_slices(arrays[0] if len(arrays) == 1 else arrays)
 
 
+def in_hdf5(array):
+    file = h5py.File(str(len(list(Path().iterdir()))), "w")
+    return file.create_dataset("x", data=array)
+
+
+def relayed(batches):
+    yield from batches
+
+
 SPECS = tf.TensorSpec([3]), tf.TensorSpec([], tf.int64)
 KINDS = {
     "source": lambda x, y: inputs.of_source(controller.data.from_arrays(x, y)),
@@ -232,7 +244,6 @@ def test_stages_that_only_change_the_speed_make_no_difference():
     assert preparation(quick) == plain
     assert preparation(rows.map(lambda x, y: (x / 3, y)).batch(8)) != plain
     assert preparation(rows.map(lambda x, y: (x / 2, y)).batch(4)) != plain
-    assert preparation(rows.shuffle(9, seed=1)) != preparation(rows.shuffle(9, seed=2))
 
 
 READERS = {
@@ -258,3 +269,127 @@ def test_a_file_is_known_by_its_contents_and_not_by_its_place(reader):
     assert of("new/a.csv") == before
     pd.DataFrame({"x": X[:50, 0], "y": edited(Y, 7)[:50]}).to_csv("new/a.csv", index=False)
     assert of("new/a.csv") != before
+
+
+HOLDERS = {
+    "a sparse matrix": lambda x, y: Batches(np.arange(len(y)), (scipy.sparse.csr_matrix(x), y)),
+    "HDF5": lambda x, y: Batches(in_hdf5(x), y),
+    "pairs of tensors": lambda x, y: relayed(list(sliced(x[1770:1790], y[1770:1790]))),
+    "zipped generators": lambda x, y: zip(relayed(x), relayed(y), strict=True),
+    "a pipeline": lambda x, y: relayed(sliced(x, y).batch(8)),
+    "a PyDataset": lambda x, y: relayed(Batches(x, y)),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_data_is_found_in_whatever_python_code_holds_it(holder):
+    def of(x, y):
+        return inputs.of_python(HOLDERS[holder](x, y)).fingerprint.examples
+
+    assert of(X, Y) == of(X.copy(), Y.copy())
+    assert len({of(X, Y), of(edited(X), Y), of(X, edited(Y))}) == 3
+
+
+def loading(folder, names):
+    for name in names:
+        yield np.load(f"{folder}/{name}.npy")
+
+
+@pytest.mark.parametrize("is_pipeline", [True, False])
+def test_files_are_found_by_a_folder_and_their_names(is_pipeline):
+    names = [f"id{number}" for number in range(20)]
+
+    def of(folder, rows):
+        Path(folder).mkdir()
+        for name, row in zip(names, rows, strict=False):
+            np.save(Path(folder, name), row)
+        root = str(Path(folder).resolve()) + "/"
+        if is_pipeline:
+            found = of_pipeline(sliced(names).map(lambda n: tf.io.read_file(root + n + ".npy")))
+        else:
+            found = inputs.of_python(loading(root, names))
+        return found.fingerprint
+
+    assert of("raw", X) == of("moved", X) != of("clean", edited(X, 7))
+
+
+def test_a_cache_counts_where_it_freezes_draws_and_a_filter_makes_another_part():
+    def flip(x, y):
+        return x * tf.random.uniform([]), y
+
+    rows = sliced(X, Y)
+    frozen, fresh = of_pipeline(rows.map(flip).cache()), of_pipeline(rows.cache().map(flip))
+    assert frozen.fingerprint.preparation != fresh.fingerprint.preparation
+    parts = [of_pipeline(rows.filter(lambda x, y, n=n: y == n)).fingerprint.part for n in (0, 1)]
+    assert parts[0] != parts[1]
+
+
+def test_moved_columns_and_a_typed_seed_show():
+    def of(x, seed=12345):
+        return of_pipeline(sliced(x, Y).shuffle(9, seed=seed)).fingerprint
+
+    assert of(X[:, [0, 2, 1]]).moved_columns(of(X)) == {1: 2, 2: 1}
+    assert not of(X[ORDER]).moved_columns(of(X)) and not of(2 * X).moved_columns(of(X))
+    assert of(X, 42).has_other_typed_seed(of(X)) and not of(X, 765_432).has_other_typed_seed(of(X))
+
+
+CALLBACK = """
+import time, keras, numpy as np
+class Config(dict):
+    __getattr__ = dict.get
+config, rates, seen = Config(decay=0.9), np.linspace(0.5, 0.1, 9), {"loss": []}
+class Own(keras.callbacks.Callback):
+    def __init__(self, rate):
+        self.base, self.began, self.log = rate, time.perf_counter(), "log-20260101.txt"
+    def on_epoch_end(self, epoch, logs):
+        seen["loss"].append(time.perf_counter() - self.began)
+        open(self.log, "a")
+        if epoch > 2:
+            self.model.optimizer.learning_rate = self.base * config.decay * rates[epoch]
+        # The end.
+callback = Own(0.1)
+"""
+
+
+def callback_digest(text):
+    exec(text, names := {"__name__": "users"})
+    return steering.digest_of_callback(names["callback"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_same"),
+    [
+        ("# The end.", "print(epoch)", True),
+        ("20260101", "20261231", True),
+        ('"loss": []', '"loss": [1]', True),
+        ("Own(0.1)", "Own(0.2)", False),
+        ("decay=0.9", "decay=0.8", False),
+        ("0.5, 0.1", "0.1, 0.5", False),
+        ("# The end.", "return 2**2000", False),
+    ],
+)
+def test_a_callback_is_judged_by_the_values_that_steer(old, new, is_same):
+    assert old in CALLBACK
+    assert (callback_digest(CALLBACK.replace(old, new)) == callback_digest(CALLBACK)) == is_same
+
+
+@pytest.mark.parametrize(
+    ("statement", "steers"),
+    [
+        ("self.model.stop_training = True", True),
+        ("logs['val_f1'] = 0.5", True),
+        ("batches.noise *= 2", True),
+        ("self.lr = float(self.model.optimizer.learning_rate)", False),
+        ("auc.reset_state()", False),
+    ],
+)
+def test_a_callback_that_only_watches_has_no_digest(statement, steers):
+    text = f"""
+        import keras
+        auc, batches = keras.metrics.AUC(), keras.utils.PyDataset()
+        class Own(keras.callbacks.Callback):
+            def on_epoch_end(self, epoch, logs):
+                {statement}
+        callback = Own()
+    """
+    assert (callback_digest(textwrap.dedent(text)) is not None) == steers

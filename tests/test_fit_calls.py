@@ -218,15 +218,128 @@ def test_a_script_with_no_seed_is_no_change():
     assert train() == train()
 
 
-@pytest.mark.parametrize("is_finished", [True, False])
-def test_a_split_with_no_seed_is_refused(is_finished):
-    def train(seed):
-        forget_this_process()
-        held_out, rest = np.split(np.random.default_rng(seed).permutation(len(X)), [6])
-        by_us(network(), X[rest], Y[rest], epochs=2, validation_data=(X[held_out], Y[held_out]))
+def train_on_a_split(seed, scale=1.0, validates=True, epochs=2):
+    forget_this_process()
+    is_held_out = np.random.default_rng(seed).random(len(X)) < 0.3
+    rest = np.random.default_rng(seed).permutation(np.flatnonzero(~is_held_out))
+    x = scale * (X - X[rest].mean() if validates else X)
+    validation = (x[is_held_out], Y[is_held_out]) if validates else None
+    return by_us(network(), x[rest], Y[rest], epochs=epochs, validation_data=validation)
 
-    train(seed=0)
+
+@pytest.mark.parametrize("validates", [True, False])
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_split_with_no_seed_is_refused(is_finished, validates):
+    train_on_a_split(seed=0, validates=validates)
     if not is_finished:
         shutil.rmtree("run/fits")
     with pytest.raises(controller.ConfigError, match="set a seed"):
-        train(seed=1)
+        train_on_a_split(seed=1, validates=validates)
+
+
+def test_scaling_the_same_split_is_no_leak():
+    train_on_a_split(seed=0)
+    assert train_on_a_split(seed=0, scale=255, epochs=3).epoch == [0, 1, 2]
+
+
+def test_a_trial_that_is_pruned_leaves_nothing_to_the_next():
+    def prune(epoch, logs):
+        if epoch == 1:
+            raise Crash
+
+    def program(fit):
+        forget_this_process()
+        with pytest.raises(Crash):
+            callback = keras.callbacks.LambdaCallback(on_epoch_end=prune)
+            fit(network(rate=0.5), X, Y, epochs=3, callbacks=[callback], **IN_ORDER)
+        model = network()
+        return model, fit(model, X, Y, epochs=3, **IN_ORDER)
+
+    assert_as_in_keras(program)
+    assert_as_in_keras(program)
+
+
+def between_calls(value):
+    model = network()
+    by_us(model, X, Y)
+    model.set_weights([each * value for each in model.get_weights()])
+    by_us(model, X, Y)
+
+
+def captured_by_the_loss(value):
+    weight = tf.Variable(float(value), trainable=False)
+    by_us(
+        network(loss=lambda y, p: weight * keras.losses.sparse_categorical_crossentropy(y, p)), X, Y
+    )
+
+
+def given_embeddings(value):
+    matrix = np.random.RandomState(value).normal(size=(3, 4))
+    table = keras.layers.Embedding(3, 4, weights=[matrix], trainable=False)
+    model = keras.Sequential([keras.Input((), dtype="int32"), table, keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    by_us(model, Y, X[:, 0])
+
+
+def seeded_initializer(value):
+    layer = keras.layers.Dense(1, kernel_initializer=keras.initializers.HeNormal(seed=value))
+    (model := keras.Sequential([layer])).compile("sgd", "mse")
+    by_us(model, X, Y)
+
+
+def setting_of_a_metric(value):
+    model = keras.Sequential([keras.layers.Dense(1, "sigmoid")])
+    model.compile("sgd", "mse", metrics=[keras.metrics.AUC(curve=["ROC", "PR"][value - 1])])
+    by_us(model, X, Y > 0)
+
+
+def order_of_unshuffled_rows(value):
+    by_us(network(), np.roll(X, value, axis=0), np.roll(Y, value), shuffle=False)
+
+
+def monitor_of_a_checkpoint(value):
+    monitor = ["loss", "val_loss"][value - 1]
+    keep = keras.callbacks.ModelCheckpoint("best.keras", monitor, save_best_only=True)
+    by_us(network(), X, Y, validation_data=HELD_OUT, callbacks=[keep])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        between_calls,
+        captured_by_the_loss,
+        given_embeddings,
+        seeded_initializer,
+        setting_of_a_metric,
+        order_of_unshuffled_rows,
+        monitor_of_a_checkpoint,
+    ],
+)
+def test_an_edit_outside_the_graph_and_the_examples_is_refused(script):
+    for _ in range(2):
+        forget_this_process()
+        script(1)
+    forget_this_process()
+    with pytest.raises(controller.ConfigError, match="would have given another result"):
+        script(2)
+
+
+def test_columns_in_another_order_are_refused():
+    by_us(network(), X, Y)
+    forget_this_process()
+    with pytest.raises(controller.ConfigError, match="column 0 is now column 3"):
+        by_us(network(), X[:, ::-1], Y, epochs=2)
+
+
+@BOTH
+def test_adapting_to_the_same_column_in_another_order_is_no_change(k):
+    def train(seed):
+        forget_this_process()
+        column = (X[:, :1] - X[:, :1].mean()).astype("float32")
+        scaler = k.layers.Normalization()
+        scaler.adapt(np.random.default_rng(seed).permutation(column))
+        model = k.Sequential([k.Input((1,)), scaler, k.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return by_us(model, column, Y).history
+
+    assert train(0) == train(1)

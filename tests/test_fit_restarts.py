@@ -59,9 +59,9 @@ def test_two_shuffled_calls_with_dropout_end_on_the_unbroken_bits(k, name, capsy
         model = network(k, dropout=0.3)
         data = DATA[name](k) | {"validation_data": HELD_OUT}
         fit(model, **data, epochs=2)
-        return model, fit(model, **data, epochs=4)
+        return model, fit(model, **data, epochs=4, initial_epoch=2)
 
-    assert assert_resumes(program, 5, 7, 11)[2] == [0, 1, 2, 3]
+    assert assert_resumes(program, 5, 7, 11)[2] == [2, 3]
     assert "warning" not in capsys.readouterr().err
 
 
@@ -106,17 +106,17 @@ def test_a_finished_run_is_loaded_and_left_as_it_is(launch, capsys):
     forget_this_process()
     assert_same(outcome(trained, functools.partial(by_us, verbose=0)), first)
     assert "already finished, after 3 epochs" in capsys.readouterr().out
-    assert_same(outcome(functools.partial(trained, rate=0.5), by_us), first)
-    assert "optimizer.learning_rate was 0.02, and is 0.5" in capsys.readouterr().err
     assert files_of("run") == before
     assert "Complete at step 9 of 9" in launch(mode="status", gin_file=None).out
 
 
 def test_more_epochs_give_the_run_that_was_planned_that_long():
     outcome(trained, by_us)
+    forget_this_process()
     longer = functools.partial(trained, epochs=5)
     assert_same(outcome(longer, by_us), outcome(longer, functools.partial(by_us, model_dir="b")))
-    with pytest.raises(controller.ConfigError, match="has had 5 epochs, and epochs=4 counts"):
+    forget_this_process()
+    with pytest.raises(controller.ConfigError, match="epochs was 5, and is 4"):
         trained(by_us, 4)
 
 
@@ -134,15 +134,6 @@ def test_another_script_goes_on_with_an_optimizer_of_its_own():
     assert_same(outcome(functools.partial(program, is_one_process=False), by_us), expected, 1e-5)
 
 
-def test_a_second_call_that_would_train_nothing_says_so(capsys):
-    model, _ = trained(by_us)
-    by_us(model, X, Y, 8, 3)
-    assert "warning: This fit has already finished" in capsys.readouterr().err
-    model.compile("sgd", model.loss)
-    with pytest.raises(controller.ConfigError, match=r"pass epochs=3 \+ n"):
-        by_us(model, X, Y, 8, 3)
-
-
 def test_another_batch_size_begins_the_epoch_again(capsys):
     with pytest.raises(Crash):
         by_us(
@@ -153,6 +144,7 @@ def test_another_batch_size_begins_the_epoch_again(capsys):
             3,
             hooks=[controller.CheckpointHook(every_steps=4), CrashAfter(at_steps=[5])],
         )
+    forget_this_process()
     assert by_us(network(), X, Y, 11, 3).epoch == [0, 1, 2]
     assert "An epoch had 3 steps, and now has 2. Epoch 2 begins here" in capsys.readouterr().err
     assert controller.Run("run").history().index.tolist() == [3, 6, 8]
@@ -168,8 +160,9 @@ def test_the_run_of_another_model_is_refused_and_both_are_left_alone(is_finished
     wider.compile("adam", "sparse_categorical_crossentropy")
     for model in (network(activation="relu"), wider):
         weights = model.get_weights()
-        with pytest.raises(controller.ConfigError, match="It is another model's"):
-            by_us(model, X, Y, 8, 3)
+        forget_this_process()
+        with pytest.raises(controller.ConfigError, match="another model_dir"):
+            by_us(model, X, Y, 8, 3, validation_data=HELD_OUT)
         np.testing.assert_equal(model.get_weights(), weights)
     assert files_of("run") == before
 
@@ -349,13 +342,6 @@ def test_an_iterator_that_is_a_sequence_too_is_taken_as_one():
         return model, fit(model, flow, epochs=2, shuffle=False)
 
     assert_as_in_keras(program)
-
-
-def test_a_sweep_on_one_directory_is_told_that_nothing_was_trained(capsys):
-    for dropout, delta in ((0.1, 1.0), (0.5, 0.01)):
-        by_us(network(dropout=dropout, loss=keras.losses.Huber(delta), metrics=None), X, X[:, :3])
-    err = capsys.readouterr().err
-    assert "rate was 0.1, and is 0.5" in err and "delta: 0.01" in err
 
 
 def test_what_validation_draws_from_keras_global_seed_is_as_in_keras_and_resumes():

@@ -197,7 +197,7 @@ def test_a_variable_on_any_helper_is_saved_and_loaded(launch, kind):
 
 
 @in_both
-def test_every_load_warns_when_the_model_gives_something_else(launch, library):
+def test_every_load_notices_when_the_model_gives_something_else(launch, library):
     @gin.configurable
     class Edited(toy.Toy):
         def __init__(self, factor=1.0):
@@ -211,9 +211,11 @@ def test_every_load_warns_when_the_model_gives_something_else(launch, library):
     task = "Experiment.task = @Edited()"
     launch(task)
     assert not launch(task, "Edited.factor = 1.00001", mode="eval").err
-    for flags in ({"mode": "eval"}, {"mode": "export"}, {}, {"model_dir": "warm"}):
-        result = launch(task, "Edited.factor = 1.05", "WarmStart.checkpoint = 'run'", **flags)
-        assert result.err.count("does not give what it gave") == 1, flags
+    edited = task, "Edited.factor = 1.05"
+    for mode in ("eval", "export", "train_and_eval"):
+        assert "an output that was" in launch(*edited, mode=mode, expect=2).err, mode
+    warm = launch(*edited, "WarmStart.checkpoint = 'run'", model_dir="warm")
+    assert warm.err.count("an output that was") == 1
 
 
 @gin.configurable

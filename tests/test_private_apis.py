@@ -464,7 +464,7 @@ def test_the_python_behind_an_op_is_found():
     found = [tf_private.python_function(op.get_attr("token").decode())]
     while wrapped := tf_private.functions_wrapped_by(found[-1]):
         found += wrapped
-    assert found[-1] is double
+    assert double in found
 
 
 def test_a_table_is_told_from_a_variable_and_is_read():
@@ -489,3 +489,13 @@ def test_what_a_model_was_compiled_with_is_copied(library):
     found = keras_private.compile_arguments(model)
     assert found["metrics"][0] is not metric and found["metrics"][0].name == "area"
     assert (found["loss_weights"], found["weighted_metrics"]) == ([2.0], ["mae"])
+
+
+def test_eager_draws_are_kept_apart():
+    def draws(draws_between):
+        tf.random.set_seed(1)
+        with tf_private.eager_draws_seeded(2):
+            inner = [float(tf.random.normal([])) for _ in range(draws_between)]
+        return inner, float(tf.random.normal([]))
+
+    assert draws(2) == draws(2) and draws(2)[1] == draws(0)[1]

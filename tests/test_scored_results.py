@@ -109,7 +109,11 @@ def test_a_moved_project_resumes_its_runs_and_forks(line, launch):
 
 
 def test_an_unchanged_fork_has_the_best_checkpoint_of_its_parent(launch):
-    launch(*toy.scripted([9] * 5 + [1] * 6 + [5]), "EvalHook.every_steps = 10")
+    launch(
+        *toy.scripted([9] * 5 + [1] * 6 + [5]),
+        "EvalHook.every_steps = 10",
+        "CheckpointHook.every_steps = 10",
+    )
     parent, fork = controller.Run("run"), controller.Run("fork")
     launch(fork_from="run", checkpoint=saved()[-2], model_dir="fork", gin_file=None)
     assert fork.best_step == parent.best_step == 10 < saved()[-2]

@@ -130,8 +130,8 @@ def test_predictions_name_their_rows_and_equal_rows_stay_in_their_splits(launch)
     launch(*settings, "Experiment.train_steps = 40", gin_file="tabular.gin")
     with open("a.csv", "a") as file:
         file.write(lines[0])
-    err = launch(*settings, "Experiment.train_steps = 41", gin_file="tabular.gin").err
-    assert "'train' data has changed" in err and "'validation'" not in err and "'test'" not in err
+    out = launch(*settings, "Experiment.train_steps = 41", gin_file="tabular.gin").out
+    assert "'train' data has changed" in out and "'validation'" not in out and "'test'" not in out
     Path("new").mkdir()
     Path("new/b.csv").write_text("p,q,y\na,x,-1\n,,\nb,y,1\n")
     launch(mode="predict", split="new/b.csv", output="out.csv", gin_file=None)

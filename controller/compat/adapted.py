@@ -88,7 +88,8 @@ def set_state(layer: Any, state: State) -> None:
             layer.build(layer.get_build_config()["input_shape"])
     elif layer.built:
         for variable, name in ((layer.adapt_mean, "mean"), (layer.adapt_variance, "variance")):
-            tf_variable(variable).assign(tf.cast(state[name], tf_variable(variable).dtype))
+            target = tf_variable(variable)  # The state of a single column is a scalar.
+            target.assign(tf.reshape(tf.cast(state[name], target.dtype), target.shape))
         refresh(layer)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import random
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -375,6 +376,14 @@ def serialize_specs(specs: Any) -> bytes:
 
 def parse_specs(serialized: bytes) -> Any:
     return nested_structure_coder.decode_proto(struct_pb2.StructuredValue.FromString(serialized))
+
+
+@contextlib.contextmanager
+def eager_draws_seeded(seed: int) -> Iterator[None]:
+    """Keeps what eager `tf.random` ops draw in here apart from the program's other draws."""
+    with global_seed_preserved():
+        eager_context.context()._rng = random.Random(seed)
+        yield
 
 
 @contextlib.contextmanager

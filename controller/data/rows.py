@@ -12,6 +12,7 @@ from controller.support import file_digests
 
 MAX_BYTES_READ = 256 << 20  # Of data that is on a disk.
 _BYTES_AT_ONCE = 16 << 20
+_ROWS_RANKED = 64
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -79,6 +80,19 @@ def magnitudes(column: Any) -> list[float]:
     return [float(whole), float(positive)]
 
 
+def order_of(column: Any) -> str | None:
+    """Returns a digest of how the first rows rank, which scaling a column does not change.
+
+    It is None if their values do not tell one order of the rows from another.
+    """
+    if not isinstance(column, np.ndarray) or column.dtype.kind not in "biufSU" or not column.size:
+        return None
+    cells = column[:_ROWS_RANKED].reshape(len(column[:_ROWS_RANKED]), -1)
+    candidates = cells.T[:: max(cells.shape[1] // 16, 1)]
+    ranks = max((np.unique(each, return_inverse=True)[1] for each in candidates), key=np.max)
+    return digest_in_order(ranks.astype(np.uint64)) if ranks.any() else None
+
+
 def is_permutation(array: np.ndarray) -> bool:
     """Returns whether it is an order in which to read rows, and so no data itself."""
     return is_selection(array, len(array)) and len(array) > 2
@@ -129,6 +143,8 @@ def _comparable(rows: np.ndarray) -> np.ndarray:
 
 
 def _as_bytes(cell: Any) -> bytes:
+    if isinstance(cell, tf.Tensor) and not tf.is_symbolic_tensor(cell):
+        cell = cell.numpy()
     if isinstance(cell, bytes):
         return cell
     if isinstance(cell, np.ndarray | np.generic) and not cell.dtype.hasobject:

@@ -16,6 +16,8 @@ from controller.errors import ConfigError
 
 _log = logging.getLogger("epicycle")
 
+_ROUNDING = 1e-4
+
 
 def differing_states(
     parts: ModelParts, reader: TensorReader, paths: Collection[str]
@@ -36,6 +38,25 @@ def differing_states(
         if adapted.digest(saved) != adapted.digest(adapted.state_of(layer)):
             differing[path] = saved
     return differing
+
+
+def take_if_only_rounded(parts: ModelParts, reader: TensorReader) -> None:
+    """Gives a Normalization the checkpoint's statistics, if its own differ only by rounding.
+
+    They do so when it is adapted to the same examples in another order.
+    """
+    for path, layer in parts.adaptable.items():
+        own = adapted.state_of(layer)
+        keys = {name: f"{path}/{name}" for name in ("mean", "variance")}
+        if "mean" not in own or not set(keys.values()) <= reader.shapes.keys():
+            continue
+        saved = {name: reader.read(key) for name, key in keys.items()}
+        if not adapted.can_take(layer, saved):
+            continue
+        scale = np.sqrt(saved["variance"]) + np.abs(saved["mean"])
+        is_near = np.abs(own["mean"] - saved["mean"]) <= _ROUNDING * scale
+        if is_near.all() and np.allclose(own["variance"], saved["variance"], _ROUNDING, 0):
+            adapted.set_state(layer, saved)
 
 
 def warn_of_vocabularies_left_out(parts: ModelParts, reader: TensorReader) -> None:

@@ -1,5 +1,7 @@
 """Digests of what a Task's training step and its metrics compute."""
 
+import enum
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -14,7 +16,7 @@ from controller.compat.variables import handles_of
 from controller.engine.parts import ModelParts
 from controller.engine.state import TrainingState
 from controller.engine.task_step import TaskStep
-from controller.fingerprints import graphs, python_code
+from controller.fingerprints import attributes, graphs, python_code
 from controller.fingerprints.digests import of_parts
 from controller.interop.keras_task import KerasTask
 from controller.records import provenance
@@ -45,10 +47,14 @@ def of_training(step: TaskStep, state: TrainingState) -> dict[str, str]:
     charted = handles_of(each.sums for each in step.norms.values())
     updates = [value for handle, value in found.writes.items() if handle in trained]
     counts = [value for handle, value in found.writes.items() if handle not in trained | charted]
+    metrics = _flattened(model.metrics if isinstance(task, KerasTask) else step.tally.metrics)
+    results = sorted(map(_describe_result, metrics))
+    shapes = [each.shape.as_list() for each in state.parts.model_weights().values()]
     return {
         provenance.LOSS: found.outputs[0],
         provenance.UPDATE: of_parts(sorted(updates)),
-        provenance.METRICS: of_parts(sorted(counts)),
+        provenance.METRICS: of_parts(sorted(counts), results, sorted(map(_plain_name, metrics))),
+        "the shape of one of the model's weights": of_parts(sorted(shapes)),
     }
 
 
@@ -69,15 +75,33 @@ def _flattened(metrics: Iterable[Any]) -> list[Any]:
     return [inner for each in metrics for inner in getattr(each, "metrics", None) or [each]]
 
 
+def _plain_name(metric: Any) -> str:
+    """Keras numbers the names that it makes up, and a notebook's numbers go on rising."""
+    return re.sub(r"_\d+", "", metric.name)
+
+
+def _is_a_setting(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_a_setting, value))
+    return isinstance(value, int | float | str | enum.Enum) and not isinstance(value, bool)
+
+
 def _describe_result(metric: Any) -> str:
     """A graph shows how a metric is updated, but not what `result` makes of that."""
     stock = [each for each in type(metric).__mro__ if keras_compat.is_stock_class(each)]
+    parameters = attributes.parameters_of(type(metric))
     settings = {
         name: value
         for name, value in vars(metric).items()
-        if isinstance(value, float | str) and name[0] != "_" and name != "name"
+        if name[0] != "_" and name != "name" and _is_a_setting(value)
+        if name in parameters or isinstance(value, float | str)  # Any other may be a count.
     }
     own = python_code.read_methods(metric, ["result"], except_of=stock)
     return of_parts(
-        stock[0].__name__ if stock else "", sorted(map(repr, settings.values())), own.text
+        stock[0].__name__ if stock else "", sorted(map(_as_text, settings.values())), own.text
     )
+
+
+def _as_text(value: Any) -> str:
+    """Keras wraps a list in a class of its own."""
+    return repr(list(value) if isinstance(value, list | tuple) else value)

@@ -98,6 +98,8 @@ class DataRecord:
     def check_for_training(self) -> None:
         self.holdouts.require_followed()
         self._require_no_leak(self._examples)
+        self._require_same_draw()
+        self._require_same_columns(self._examples)
         self._warn_of_renamed_classes(self._examples)
         if self.holdouts.is_used and not self._saved:
             _log.info(
@@ -107,6 +109,7 @@ class DataRecord:
 
     def check_for_scoring(self, splits: Iterable[str]) -> None:
         self._require_no_leak(splits)
+        self._require_same_columns(splits)
         self._warn_of_renamed_classes(splits)
         for split in splits:
             recorded, found = self._recorded.data.get(split), self.fingerprint(split)
@@ -134,6 +137,22 @@ class DataRecord:
             today = {name: self._examples[name]() for name in known}
             if leak := leaks.find(split, today, self._recorded):
                 self.acceptance.require(leak, leaks.REMEDY)
+
+    def _require_same_draw(self) -> None:
+        if self._held_out_splits or self.holdouts.is_used or len(self._recorded.data) != 1:
+            return
+        if leak := leaks.find_without_split(self._examples[TRAIN_SPLIT](), self._recorded):
+            self.acceptance.require(leak, leaks.REMEDY)
+
+    def _require_same_columns(self, splits: Iterable[str]) -> None:
+        for split in self._recorded.data.keys() & set(splits):
+            moved = self.fingerprint(split).moved_columns(self._recorded.data[split])
+            if moves := [f"column {old} is now column {new}" for old, new in moved.items()]:
+                self.acceptance.require(
+                    f"The {split!r} data has its columns in another order: {some(moves, 'move')}.",
+                    "The weights would go to other columns than they were trained on. Put the "
+                    "columns back in their order, or start a new run in another directory.",
+                )
 
     def _warn_of_renamed_classes(self, splits: Iterable[str]) -> None:
         for split in filter(self._is_comparable, splits):

@@ -19,11 +19,12 @@ _KEYS_KEPT = 256
 
 
 def training_keys(training: Examples, held_out: Iterable[Examples]) -> list[str]:
-    """Returns the keys of some examples that only training has."""
-    keys = np.unique(training.keys)[: 4 * _KEYS_KEPT]
+    """Returns the smallest keys among the examples that only training has, in the data's order."""
+    keys, places = (each[: 4 * _KEYS_KEPT] for each in np.unique(training.keys, return_index=True))
     for each in held_out:
-        keys = keys[~np.isin(keys, each.keys)]
-    return inputs.as_text(keys[:_KEYS_KEPT])
+        is_own = ~np.isin(keys, each.keys)
+        keys, places = keys[is_own], places[is_own]
+    return inputs.as_text(training.keys[np.sort(places[:_KEYS_KEPT])])
 
 
 def find(split: str, today: Mapping[str, Examples], earlier: Provenance) -> str | None:
@@ -39,10 +40,31 @@ def find(split: str, today: Mapping[str, Examples], earlier: Provenance) -> str 
         return None
     if _is_cut_anew(held_out.fingerprint, training.fingerprint, then[0]):
         return f"The pipeline cuts the {split!r} data from examples that are in another order now."
-    if _is_replaced(held_out, then[0]) and _is_replaced(training, then[1]):
+    sizes = [each.fingerprint.size or 0 for each in (held_out, training)]
+    has_same_total = sum(sizes) == (then[0].size or 0) + (then[1].size or 0)
+    if has_same_total and _is_replaced(held_out, then[0]) and _is_replaced(training, then[1]):
         return (
-            f"The training data and the {split!r} data have the sizes that they had, and none of "
-            "the same examples. They may have been split anew and then scaled."
+            f"The training data and the {split!r} data have as many examples as they had, and none "
+            "of the same. They may have been split anew and then scaled."
+        )
+    return None
+
+
+def find_without_split(training: Examples, earlier: Provenance) -> str | None:
+    """Returns why the training data seems drawn anew from a pool that also gives a test set.
+
+    That is all that shows of a random split if the script keeps the other part to itself.
+    """
+    then = inputs.from_text(earlier.training_keys)
+    now = inputs.from_text(training_keys(training, []))
+    kept = then[np.isin(then, now)]
+    if len(kept) < 2 or np.array_equal(kept, now[np.isin(now, kept)]):
+        return None
+    limit = min(then.max(), now.max())  # Each lists all of its keys up to here.
+    has_lost, has_gained = (np.sum(each <= limit) > len(kept) for each in (then, now))
+    if has_lost and has_gained:
+        return (
+            "The training data has lost some examples and gained others, and is in another order."
         )
     return None
 
@@ -56,9 +78,7 @@ def _is_cut_anew(now: DataFingerprint, training: DataFingerprint, then: DataFing
 
 
 def _is_replaced(now: Examples, then: DataFingerprint) -> bool:
-    """An edit of the features leaves the labels in their order, and one of the labels the rest."""
-    if not then.sample or now.fingerprint.size != then.size:
-        return False
+    """Returns whether it has other examples, and not the same ones with their columns edited."""
     has_any = np.isin(inputs.from_text(then.sample), now.keys).any()
-    is_other = not now.fingerprint.has_same_examples(then)
-    return is_other and not has_any and now.fingerprint.label_order != then.label_order
+    is_other = bool(then.sample) and not now.fingerprint.has_same_examples(then)
+    return is_other and not has_any and not now.fingerprint.has_same_order(then)

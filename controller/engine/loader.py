@@ -17,7 +17,7 @@ from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart, require_matches
 from controller.compat import adapted, keras_compat
 from controller.compat.variables import tf_variable
-from controller.engine import adaptation, format_1, probe, scored_weights
+from controller.engine import adaptation, format_1, initial_weights, probe, scored_weights
 from controller.engine.builder import Builder
 from controller.engine.feeds import Feed
 from controller.engine.parts import ModelParts
@@ -392,6 +392,7 @@ class ModelLoader:
             # Tracing the step needs the training data, which an export may not have at hand.
             if has_unnamed or (self._split == "train" and held - variables.keys()):
                 variables |= TrainingState(self.step, parts).unnamed
+        initial_weights.note_first_values(variables.values())
         misfits = [key for key, variable in variables.items() if reader.misfit(key, variable)]
         reader.load({key: each for key, each in variables.items() if key not in misfits}, remedy="")
         if misfits:

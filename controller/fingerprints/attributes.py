@@ -2,7 +2,7 @@
 
 import argparse
 import copy
-import dis
+import dataclasses
 import functools
 import inspect
 import types
@@ -13,10 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from controller.compat.variables import LAYERS, METRICS, OPTIMIZERS
+from controller.fingerprints import bytecode
 
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
-_CLOCKS = frozenset({"monotonic", "now", "perf_counter", "time", "uuid4", "mkdtemp"})
+_CLOCKS = frozenset(
+    {"monotonic", "now", "perf_counter", "strftime", "time", "time_ns", "uuid4", "mkdtemp"}
+)
 _SECS_UNTIL_2020, _SECS_UNTIL_2100 = 1.6e9, 4.1e9
 _HOLDERS_OF_VARIABLES = (*LAYERS, *METRICS, *OPTIMIZERS, tf.Module, tf.Variable)
 
@@ -32,20 +35,31 @@ def of(owner: Any) -> dict[str, Any]:
     if isinstance(owner, NAMESPACES):
         return dict(current)
     kind: type = type(owner)
-    changing, reads_clock = _habits(kind)
+    habits = _habits(kind)
+    changing = habits.changing
     first = _as_first_seen(owner, changing)
     found = {}
     for name, value in current.items():
+        if name in habits.from_clock or name in habits.empty & habits.filled:
+            continue
         if isinstance(value, np.ndarray) and first.get(name) is np.ndarray:
             found[name] = value  # It may have been shuffled since, which no fingerprint minds.
         elif not _is_state(name, value, changing):
             found[name] = value
         elif name in first:
             found[name] = first[name]
-    if reads_clock:  # What it made of the time differs in each launch.
-        given = parameters_of(kind)
-        return {name: value for name, value in found.items() if name.lstrip("_") in given}
     return found
+
+
+def settings_of_layer(layer: Any) -> list[Any]:
+    """Returns a preprocessing layer's kind and its plain settings, with those of its own layers."""
+    settings = {
+        name: value
+        for name, value in vars(layer).items()
+        if name[0] != "_" and name not in ("name", "seed", "built")
+        if isinstance(value, int | float | str | tuple)
+    }
+    return [type(layer).__name__, settings, *map(settings_of_layer, getattr(layer, "layers", ()))]
 
 
 def parameters_of(kind: type) -> set[str]:
@@ -100,19 +114,37 @@ def _detached(value: Any, depth: int = 0) -> Any:
     return None if isinstance(value, _HOLDERS_OF_VARIABLES) or inspect.ismethod(value) else value
 
 
+@dataclasses.dataclass
+class _Habits:
+    """What a class's methods do with its attributes.
+
+    Attributes:
+      changing: Those that are assigned to after `__init__`.
+      from_clock: Those that `__init__` makes from the time, which differs in each launch.
+      empty: Those that `__init__` makes with `np.empty`, which hold whatever was in memory.
+      filled: Those whose items are assigned to after `__init__`.
+    """
+
+    changing: set[str] = dataclasses.field(default_factory=set)
+    from_clock: set[str] = dataclasses.field(default_factory=set)
+    empty: set[str] = dataclasses.field(default_factory=set)
+    filled: set[str] = dataclasses.field(default_factory=set)
+
+
 @functools.lru_cache(maxsize=64)
-def _habits(kind: type) -> tuple[set[str], bool]:
-    """Returns what its methods assign to after `__init__`, and whether `__init__` reads a clock."""
-    changing: set[str] = set()
-    reads_clock = False
+def _habits(kind: type) -> _Habits:
+    habits = _Habits()
     for base in kind.__mro__:
         for name, member in vars(base).items():
             if isinstance(member, functools.cached_property):
-                changing.add(name)
-            elif inspect.isfunction(member) and inspect.isfunction(body := inspect.unwrap(member)):
-                if name in ("__init__", "__post_init__"):
-                    reads_clock |= not _CLOCKS.isdisjoint(body.__code__.co_names)
-                else:
-                    steps = dis.get_instructions(body)
-                    changing |= {each.argval for each in steps if each.opname == "STORE_ATTR"}
-    return changing, reads_clock
+                habits.changing.add(name)
+            if not (inspect.isfunction(member) and inspect.isfunction(inspect.unwrap(member))):
+                continue
+            steps = bytecode.steps_of(inspect.unwrap(member).__code__, {})
+            if name in ("__init__", "__post_init__"):
+                habits.from_clock |= bytecode.made_from(_CLOCKS, steps)
+                habits.empty |= bytecode.made_from({"empty", "empty_like"}, steps)
+            else:
+                habits.changing |= {each.argument for each in steps if each.op == "STORE_ATTR"}
+                habits.filled |= bytecode.filled_attributes(steps)
+    return habits

@@ -6,22 +6,28 @@ from collections.abc import Mapping, Sequence
 
 # A sum over all rows moves by less than this share when each of them is rounded another way.
 _ROUNDING = 1e-5
+# People type small seeds. TensorFlow and Keras draw larger ones for a shuffle that has none.
+_MAX_TYPED_SEED = 20_000
 
 
 @dataclasses.dataclass(frozen=True)
 class DataFingerprint:
-    """Digests of a split. Only `label_order` and `cut` depend on the order of its examples.
+    """Digests of a split. Only `orders` and `cut` depend on the order of its examples.
 
     Attributes:
       size: The number of examples, if they could be found.
       examples: Covers every feature with its label.
       features, labels: Each covers that part alone.
+      orders: Digests of how the first rows rank in some columns.
       exact_parts: Covers all that is no float, and so cannot have been rounded.
       magnitudes: Two sums for each array of floats.
       sample: The keys of a few examples' features.
       columns: A digest for each feature that has a name.
+      column_sums: For features that are one matrix, the sum of the magnitudes in each column.
+      shuffle_seeds: Those of a pipeline's shuffles.
       preparation: Covers the maps, stages or Python code between the examples and the model.
-      part: For a pipeline that takes a part of its examples, the counts that it takes and skips.
+      part: For a pipeline that takes a part of its examples, its filters and the counts that it
+        takes and skips.
       cut: For such a pipeline, the order from which it takes them.
     """
 
@@ -29,17 +35,38 @@ class DataFingerprint:
     examples: str
     features: str
     labels: str
-    label_order: str
+    orders: Sequence[str]
     exact_parts: str
     magnitudes: Sequence[float] = ()
     sample: Sequence[str] = ()
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    column_sums: Sequence[float] = ()
+    shuffle_seeds: Sequence[int] = ()
     preparation: str = ""
     part: str | None = None
     cut: str | None = None
 
     def has_same_examples(self, other: "DataFingerprint") -> bool:
         return self.examples == other.examples or self._differs_by_rounding(other)
+
+    def has_same_order(self, other: "DataFingerprint") -> bool:
+        """Returns whether the rows may stand as they did, however their columns were edited."""
+        return not (self.orders and other.orders) or bool(set(self.orders) & set(other.orders))
+
+    def has_other_typed_seed(self, other: "DataFingerprint") -> bool:
+        pairs = zip(self.shuffle_seeds, other.shuffle_seeds, strict=False)
+        return any(0 <= min(pair) < max(pair) < _MAX_TYPED_SEED for pair in pairs)
+
+    def moved_columns(self, earlier: "DataFingerprint") -> dict[int, int]:
+        """Returns the new place of each column of a matrix that has the same ones as before."""
+        now, then = self.column_sums, earlier.column_sums
+        if len(now) != len(then):
+            return {}
+        places = [sorted(range(len(sums)), key=sums.__getitem__) for sums in (then, now)]
+        pairs = dict(zip(*places, strict=True))
+        if not all(_is_close(then[old], now[new]) for old, new in pairs.items()):
+            return {}
+        return {old: pairs[old] for old in sorted(pairs) if not _is_close(then[old], now[old])}
 
     def describe_change(self, earlier: "DataFingerprint") -> str:
         if self.size and earlier.size and self.size != earlier.size:
@@ -70,7 +97,8 @@ class DataFingerprint:
             return False
         if not self.sample or 2 * len(set(self.sample) & set(other.sample)) > len(self.sample):
             return False
-        return all(
-            math.isclose(ours, theirs, rel_tol=_ROUNDING)
-            for ours, theirs in zip(self.magnitudes, other.magnitudes, strict=True)
-        )
+        return all(map(_is_close, self.magnitudes, other.magnitudes))
+
+
+def _is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=_ROUNDING)

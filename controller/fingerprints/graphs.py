@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from controller.compat import graphs, tf_private
 from controller.data import rows
-from controller.fingerprints import digests, python_code
+from controller.fingerprints import digests, held_data, python_code
 from controller.fingerprints.digests import of_parts
 
 _PASSING_ON = frozenset({"Identity", "IdentityN", "EnsureShape", "CheckNumerics", "Snapshot"})
@@ -29,6 +29,7 @@ _IDLE_ATTRIBUTES = frozenset(
     {"seed", "seed2", "metadata", "shared_name", "output_shapes", "parallel_iterations"}
 )
 _GRADIENT = "a gradient"
+_NEARLY_ZERO = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +40,17 @@ class Computation:
       outputs: One for each of its outputs.
       writes: The new value of each variable that it writes, by the id of the variable's handle.
       limits: The constants that it clips or compares values to, which few inputs may reach.
-      python_arrays: Those that its Python functions use.
+      readings: Of its Python functions.
       captured_arrays: Those that it holds as tensors.
+      folders: Those that it, or a Python function of it, names.
     """
 
     outputs: list[str]
     writes: dict[int, str]
     limits: str
-    python_arrays: list[np.ndarray]
+    readings: list[python_code.Reading]
     captured_arrays: list[np.ndarray]
+    folders: list[str]
 
     @property
     def whole(self) -> str:
@@ -76,7 +79,8 @@ def describe(
         values[placeholder.op.name] = interpreter.capture(captured, keys.get(id(captured)))
     before = dict(interpreter.state)
     outputs = interpreter.run(interpreter.nodes, values, [each.name for each in graph.outputs])
-    if outputs and outputs[0].startswith(_GRADIENT):  # As with a gradient penalty.
+    has_gradient_penalty = bool(outputs) and outputs[0].startswith(_GRADIENT)
+    if skips_gradients and (has_gradient_penalty or interpreter.has_custom_gradient):
         return describe(function, variables)
     writes = {
         id(interpreter.resources[handle]): value
@@ -85,7 +89,12 @@ def describe(
     }
     limits = of_parts(sorted(interpreter.limits))
     return Computation(
-        outputs, writes, limits, interpreter.python_arrays, interpreter.captured_arrays
+        outputs,
+        writes,
+        limits,
+        interpreter.readings,
+        interpreter.captured_arrays,
+        interpreter.folders,
     )
 
 
@@ -103,13 +112,15 @@ class _Interpreter:
         self.resources: dict[str, tf.Tensor] = {}
         self.state: dict[str, str] = {}
         self.limits: set[tuple[str, ...]] = set()
-        self.python_arrays: list[np.ndarray] = []
+        self.readings: list[python_code.Reading] = []
+        self.folders: list[str] = []
         self.captured_arrays: list[np.ndarray] = []
+        self.has_custom_gradient = False
         self._graph = graph
         self._functions = {each.signature.name: each for each in definition.library.function}
-        bodies = [self.nodes, *(each.node_def for each in self._functions.values())]
-        self._skips_gradients = skips_gradients and not any(map(_has_custom_gradient, bodies))
+        self._skips_gradients = skips_gradients
         self._scalars: dict[str, float] = {}  # The values of the digests that are constants.
+        self._nearly_zero: set[str] = set()
         self._differences: dict[str, Sequence[str]] = {}  # The operands of each Sub.
         self._tables: dict[str, str] = {}
 
@@ -164,6 +175,9 @@ class _Interpreter:
 
     def _result_of(self, node: Any, operands: list[str]) -> str | list[str]:
         op = node.op
+        if op == "IdentityN" and "_gradient_op_type" in node.attr:
+            # An optimizer's sum over the replicas has one too, but nothing differentiates that.
+            self.has_custom_gradient |= not any(each.startswith(_GRADIENT) for each in operands)
         if op in _PASSING_ON:
             return operands
         if op in _CALLS:
@@ -201,6 +215,8 @@ class _Interpreter:
         elif op == "RealDiv" and self._scalars.get(operands[1]):
             reciprocal = np.asarray(1 / self._scalars[operands[1]])
             op, operands = "Mul", [operands[0], self._constant(reciprocal)]
+        elif op == "Sub" and operands[1] in self._nearly_zero:
+            operands = [operands[0], "nearly zero"]  # The mean of centred data is only rounding.
         if op in ("Square", "Abs") and operands[0] in self._differences:
             op = "SquaredDifference" if op == "Square" else "AbsoluteDifference"
             return op, sorted(self._differences[operands[0]])
@@ -238,8 +254,13 @@ class _Interpreter:
 
     def _constant(self, array: np.ndarray) -> str:
         if array.dtype.kind in "OS" and not array.ndim:
-            return of_parts(python_code.describe_path(os.fsdecode(array.item())))
+            text = os.fsdecode(array.item())
+            if held_data.is_folder(text):
+                self.folders.append(text)
+            return of_parts(held_data.describe_path(text))
         digest = digests.of_constant(array)
+        if array.dtype.kind == "f" and np.abs(array).max(initial=0) < _NEARLY_ZERO:
+            self._nearly_zero.add(digest)
         if array.dtype.kind == "f" and not array.ndim:
             self._scalars[digest] = float(array)
         return digest
@@ -264,7 +285,8 @@ class _Interpreter:
             if name == "token":  # It stands for a Python function.
                 function = tf_private.python_function(node.attr[name].s.decode())
                 reading = python_code.read(function, reads_files=True)
-                self.python_arrays += reading.arrays
+                self.readings.append(reading)
+                self.folders += reading.folders
                 found.append((name, reading.digest()))
             elif name[0] != "_" and name not in _IDLE_ATTRIBUTES:
                 found.append((name, node.attr[name].SerializeToString(deterministic=True)))
@@ -280,7 +302,3 @@ def _marked(result: str, operands: Sequence[str]) -> str:
 def _is_gradient(node: Any, operands: Sequence[str]) -> bool:
     is_sum_of_gradients = node.op == "AddN" and set(operands) == {_GRADIENT}
     return is_sum_of_gradients or "gradient_tape/" in node.name
-
-
-def _has_custom_gradient(nodes: Sequence[Any]) -> bool:
-    return any(node.op == "IdentityN" and "_gradient_op_type" in node.attr for node in nodes)

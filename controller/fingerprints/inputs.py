@@ -5,6 +5,7 @@ not change the fingerprint, and a pipeline that is slow or endless costs nothing
 """
 
 import dataclasses
+import inspect
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from controller.compat import graphs as graph_ops
 from controller.compat import tf_private
 from controller.data import rows
 from controller.data import source as sources
 from controller.data.source import Source
-from controller.fingerprints import graphs, python_code
+from controller.fingerprints import graphs, held_data, python_code
 from controller.fingerprints.data import DataFingerprint
 from controller.fingerprints.digests import of_parts
 from controller.support import generators
@@ -26,14 +28,10 @@ UNSEEDED = "a shuffle with no seed"
 
 _SAMPLE_SIZE = 16
 _MAX_NAMED_COLUMNS = 1000
-_METHODS = (
-    *("__getitem__", "__len__", "on_epoch_begin", "on_epoch_end"),
-    "_get_batches_of_transformed_samples",  # Of what an ImageDataGenerator returns.
-)
-_IDLE_STAGES = ("AssertCardinality", "Cache", "Name", "Options", "Prefetch")
+_MAX_SUMMED_COLUMNS = 256
+_IDLE_STAGES = ("AssertCardinality", "Name", "Options", "Prefetch")
 _CUTTING_STAGES = ("Shard", "Skip", "Take")
-# People type small seeds. TensorFlow and Keras draw larger ones for a shuffle that has none.
-_MAX_TYPED_SEED = 10_000
+_FILTERING_STAGES = ("Filter", "TakeWhile")
 
 _of_generators: "weakref.WeakKeyDictionary[Any, Examples]" = weakref.WeakKeyDictionary()
 
@@ -53,6 +51,8 @@ class _Table:
     features: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     labels: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     magnitudes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    orders: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    column_sums: Any = None
     has_names: bool = False
 
     def add_rows(self, example: Any) -> None:
@@ -66,11 +66,16 @@ class _Table:
             self._add(self.features, str(name), column)
         for place, column in enumerate(tf.nest.flatten(labels)):
             self._add(self.labels, f"label {place}", column)
+        if _is_narrow_matrix(features):
+            sums = np.nansum(np.abs(features), axis=0, dtype=np.float64)
+            self.column_sums = sums if self.column_sums is None else self.column_sums + sums
 
     def _add(self, keys: dict[str, np.ndarray], name: str, column: Any) -> None:
         if column is None:
             return
         keys[name] = np.concatenate([keys.get(name, np.zeros(0, np.uint64)), rows.keys_of(column)])
+        if name not in self.orders:
+            self.orders[name] = rows.order_of(column)
         if sums := rows.magnitudes(column):
             self.magnitudes[name] = np.add(self.magnitudes.get(name, 0), sums).tolist()
 
@@ -90,11 +95,12 @@ class _Table:
             examples=_digest(list(columns.values()) or nothing, rest),
             features=_digest([features], rest),
             labels=_digest([labels], None if self.labels else size),
-            label_order=rows.digest_in_order(labels),
+            orders=sorted(filter(None, self.orders.values()))[:_SAMPLE_SIZE],
             exact_parts=_digest(exact or nothing, (size, rest)),
             magnitudes=[each for sums in self.magnitudes.values() for each in sums],
             sample=as_text(np.sort(features)[:_SAMPLE_SIZE]),
             columns={name: rows.digest_in_order(keys) for name, keys in named.items()},
+            column_sums=[] if self.column_sums is None else self.column_sums.tolist(),
             preparation=of_parts(preparation),
         )
         return Examples(fingerprint, features)
@@ -126,7 +132,7 @@ def of_source(source: Source) -> Examples:
 
 
 def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
-    stages = [each for each in tf_private.describe_stages(dataset) if each.kind not in _IDLE_STAGES]
+    stages = _without_idle(tf_private.describe_stages(dataset))
     functions = [[graphs.describe(each, {}) for each in stage.functions] for stage in stages]
     computations = list(itertools.chain(*functions))
     sliced = [_as_arrays(each.slices) for each in stages if each.slices is not None]
@@ -136,8 +142,12 @@ def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
     others += [_as_arrays(each.constants) for each in stages]
     columns = [each for each in tf.nest.flatten(others) if each is not None]
     rest = [rows.digest_of_keys(rows.keys_of(each)) for each in columns]
-    rest += [python_code.describe_folder(each.path) for each in stages if each.path]
-    arrays = [array for each in computations for array in each.python_arrays]
+    rest += [held_data.describe_folder(each.path) for each in stages if each.path]
+    readings = [reading for each in computations for reading in each.readings]
+    arrays = [array for each in readings for array in each.arrays]
+    folders = [folder for each in computations for folder in each.folders]
+    rest += held_data.describe_named_files(folders, [*tf.nest.flatten(sliced), *arrays])
+    rest += _describe_pipelines(readings)
     table = _Table()
     if longest:  # Those that are zipped are one table.
         table.add_rows(longest[0] if len(longest) == 1 else tuple(longest))
@@ -146,40 +156,70 @@ def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
         arrays = arrays or [array for each in computations for array in each.captured_arrays]
         size, of_others = _add_loose_arrays(table, arrays)
         rest += of_others
-    has_files = any(map(rows.is_paths, tf.nest.flatten(longest)))
-    preparation = []
+    preparation, filters = [], []
     for stage, own in zip(stages, functions, strict=True):
         settings = dict(stage.settings)
         if not is_for_training and not settings.get("drop_remainder"):
             settings.pop("batch_size", None)
-        if stage.seeds and stage.seeds[1] < _MAX_TYPED_SEED and not has_files:
-            settings["seed"] = stage.seeds[1]
         preparation.append((stage.kind, settings, [each.whole for each in own]))
+        if stage.kind in _FILTERING_STAGES:
+            filters.append(preparation[-1])
     examples = table.finish(size, rest, preparation)
-    if not (
-        cuts := [(each.kind, each.settings) for each in stages if each.kind in _CUTTING_STAGES]
-    ):
-        return examples
+    cuts = [(each.kind, each.settings) for each in stages if each.kind in _CUTTING_STAGES]
     fingerprint = dataclasses.replace(
-        examples.fingerprint, part=of_parts(cuts), cut=_describe_cut(stages, examples)
+        examples.fingerprint,
+        shuffle_seeds=[each.seeds[1] if any(each.seeds) else -1 for each in stages if each.seeds],
+        part=of_parts(cuts, filters) if cuts or filters else None,
+        cut=_describe_cut(stages, examples) if cuts else None,
     )
     return Examples(fingerprint, examples.keys)
 
 
 def of_python(dataset: Any) -> Examples:
     """Takes a PyDataset, a Sequence or a generator."""
-    if not hasattr(dataset, "__getitem__"):
-        if dataset not in _of_generators:  # It cannot be looked at again once it has run.
-            _of_generators[dataset] = _of_reading(python_code.read(dataset, reads_files=True), [])
-        return _of_generators[dataset]
-    reading = python_code.read_methods(dataset, _METHODS, reads_files=True)
-    return _of_reading(reading, [] if reading.arrays else _first_batch_if_repeatable(dataset))
+    if hasattr(dataset, "__getitem__"):
+        reading = python_code.read(dataset, reads_files=True)
+        return _of_reading(reading, [] if reading.arrays else _first_batch_if_repeatable(dataset))
+    if not inspect.isgenerator(dataset):  # Such as `zip`, which takes no weak reference.
+        return _of_reading(python_code.read(dataset, reads_files=True), [])
+    if dataset not in _of_generators:  # It cannot be looked at again once it has run.
+        _of_generators[dataset] = _of_reading(python_code.read(dataset, reads_files=True), [])
+    return _of_generators[dataset]
 
 
 def _of_reading(reading: python_code.Reading, rest: list[str]) -> Examples:
     table = _Table()
     size, of_others = _add_loose_arrays(table, reading.arrays)
-    return table.finish(size, [*rest, *of_others], reading.text)
+    of_files = held_data.describe_named_files(reading.folders, reading.arrays)
+    rest = [*rest, *of_others, *of_files, *_describe_pipelines([reading])]
+    return table.finish(size, rest, reading.text)
+
+
+def _describe_pipelines(readings: Sequence[python_code.Reading]) -> list[str]:
+    """Returns a digest of each pipeline that Python code reads from."""
+    pipelines = [pipeline for each in readings for pipeline in each.pipelines]
+    found = [of_pipeline(each, is_for_training=True).fingerprint for each in pipelines]
+    return [of_parts(each.examples, each.preparation) for each in found]
+
+
+def _without_idle(stages: Sequence[tf_private.Stage]) -> list[tf_private.Stage]:
+    """Leaves out the stages that change only the speed. A cache also freezes random draws."""
+
+    def is_random(stage: tf_private.Stage) -> bool:
+        ops = set().union(*map(graph_ops.ops_in, stage.functions))
+        return bool(stage.seeds or ops & graph_ops.STATEFUL_RANDOM_OPS)
+
+    return [
+        stage
+        for place, stage in enumerate(stages)
+        if stage.kind not in _IDLE_STAGES
+        if stage.kind != "Cache" or any(map(is_random, stages[place + 1 :]))
+    ]
+
+
+def _is_narrow_matrix(features: Any) -> bool:
+    is_matrix = isinstance(features, np.ndarray) and features.ndim == 2
+    return is_matrix and features.dtype.kind in "iuf" and features.shape[1] <= _MAX_SUMMED_COLUMNS
 
 
 def _add_loose_arrays(table: _Table, found: Sequence[np.ndarray]) -> tuple[int | None, list[str]]:

@@ -5,17 +5,16 @@ variable or an attribute is replaced by the value behind it, and a local name by
 `print` and of loggers are left out. The user's own functions are followed, and a library's are not.
 """
 
-import contextlib
 import dataclasses
-import dis
 import functools
+import gc
 import inspect
-import logging
 import numbers
 import os
+import re
 import sys
 import types
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,15 +22,18 @@ import pandas as pd
 import tensorflow as tf
 
 from controller.compat import keras_compat, tf_private
+from controller.compat.variables import LAYERS, METRICS
 from controller.data import rows
-from controller.fingerprints import attributes, digests
-from controller.support import file_digests
+from controller.fingerprints import attributes, bytecode, digests, held_data
+from controller.fingerprints.bytecode import Step
 
 _LIBRARIES = {"controller", "gin", "keras", "orbit", "tensorflow", "tf_keras"}
-_IDLE_OPS = frozenset({"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "MAKE_CELL", "NOP", "RESUME"})
-_MUTATORS = frozenset({"add", "append", "clear", "extend", "insert", "pop", "remove", "update"})
+_BATCH_METHODS = (
+    *("__getitem__", "__len__", "on_epoch_begin", "on_epoch_end"),
+    "_get_batches_of_transformed_samples",  # Of what an ImageDataGenerator returns.
+)
+_NAME_OF_A_LOG = re.compile(r"\.[a-z]\w{1,4}$|\d{6}")  # It has a file's ending, or a time stamp.
 _MAX_DEPTH = 8
-_FEWEST_ROWS = 16  # A list of this many values is data.
 _UNKNOWN = object()
 
 
@@ -41,15 +43,21 @@ class Reading:
 
     Attributes:
       text: Its instructions and the values that they use, with a placeholder for each array.
-      arrays: Those that it uses.
-      called: The names of the attributes and methods that it looks up.
-      assigned: The names of the attributes that it assigns to.
+      arrays, pipelines, folders: Those that it uses.
+      called: The names of the attributes and methods that it looks up, other than on a metric.
+      assigned: The names of the attributes that it assigns to, other than its own object's.
+      mutated: The names of the variables whose contents it changes.
+      changes_batches: Whether it assigns to an attribute of a PyDataset.
     """
 
     text: str = ""
     arrays: list[np.ndarray] = dataclasses.field(default_factory=list)
+    pipelines: list[tf.data.Dataset] = dataclasses.field(default_factory=list)
+    folders: list[str] = dataclasses.field(default_factory=list)
     called: set[str] = dataclasses.field(default_factory=set)
     assigned: set[str] = dataclasses.field(default_factory=set)
+    mutated: set[str] = dataclasses.field(default_factory=set)
+    changes_batches: bool = False
 
     def digest(self) -> str:
         arrays = [each for each in self.arrays if not rows.is_permutation(each)]
@@ -57,7 +65,7 @@ class Reading:
 
 
 def read(value: Any, *, reads_files: bool = False) -> Reading:
-    """Reads a function, a generator or any other value.
+    """Reads a function, a generator, a PyDataset or any other value.
 
     Args:
       reads_files: Whether a file that it names is an input, whose contents then count.
@@ -67,59 +75,51 @@ def read(value: Any, *, reads_files: bool = False) -> Reading:
     return reader.found
 
 
-def read_methods(
-    owner: Any, names: Iterable[str], *, except_of: Collection[type] = (), reads_files: bool = False
-) -> Reading:
+def read_methods(owner: Any, names: Iterable[str], *, except_of: Collection[type] = ()) -> Reading:
     """Reads those of an object's methods that it has, even if its class is a library's.
 
     Args:
       except_of: The base classes whose versions of the methods are left out.
     """
-    reader = _Reader(reads_files)
-    texts = []
-    for name in names:
-        if name in vars(owner):  # A LambdaCallback keeps its functions there.
-            texts.append((name, reader.describe(vars(owner)[name], 0)))
-        for method in _definitions(type(owner), name, except_of):
-            texts.append((name, reader.describe_function(method, owner, 0)))
-    reader.found.text = repr(texts)
+    reader = _Reader(reads_files=False, subject=owner)
+    reader.found.text = reader.describe_methods(owner, names, except_of, 0)
     return reader.found
 
 
-def describe_path(text: str) -> str:
-    """Returns what stands for a string that may name an input: a file's contents, not its place."""
-    if "\0" not in text and len(text) < 4096 and os.path.isfile(text):
-        return f"a file of {file_digests.describe([text])}"
-    return "a path" if os.path.isabs(text) and len(text) > 1 else repr(text)
-
-
-def describe_folder(folder: str) -> str:
-    """Returns a digest of the files in a folder that holds a saved data set."""
-    paths = [os.path.join(root, name) for root, _, names in os.walk(folder) for name in names]
-    return digests.of_parts(sorted(file_digests.describe(paths)))
-
-
 class _Reader:
-    def __init__(self, reads_files: bool) -> None:
+    def __init__(self, reads_files: bool, subject: Any = None) -> None:
         self.found = Reading()
-        self._reads_files = reads_files
+        self._reads_files, self._subject = reads_files, subject
         self._seen: dict[tuple[int, int], Any] = {}  # It holds each, so that no id is used again.
 
     def describe(self, value: Any, depth: int) -> str:
-        if isinstance(value, os.PathLike):
-            value = os.fsdecode(value)
-        if isinstance(value, str):
-            if self._reads_files:
-                return describe_path(value)
-            return "a path" if os.path.isabs(value) else repr(value)
+        try:
+            return self._describe_value(value, depth)
+        except Exception as error:
+            # As for a file that has been closed. The code may never use the value, and if it does,
+            # it raises this for itself.
+            return f"a value that raises {type(error).__name__}"
+
+    def describe_methods(
+        self, owner: Any, names: Iterable[str], except_of: Collection[type], depth: int
+    ) -> str:
+        texts = []
+        for name in names:
+            if name in vars(owner):  # A LambdaCallback keeps its functions there.
+                texts.append((name, self.describe(vars(owner)[name], depth)))
+            for method in _definitions(type(owner), name, except_of):
+                texts.append((name, self.describe_function(method, owner, depth)))
+        return repr(texts)
+
+    def _describe_value(self, value: Any, depth: int) -> str:
+        if isinstance(value, str | os.PathLike):
+            return self._describe_text(os.fsdecode(value))
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             return "a time" if attributes.is_a_time(value) else f"{float(value):.12g}"
         if value is None or isinstance(value, bool | bytes | range | slice):
             return repr(value)
-        if (columns := _as_arrays(value)) is not None:
-            if self._is_new(value):
-                self.found.arrays += columns
-            return "an array"
+        if (columns := held_data.as_arrays(value)) is not None:
+            return self._describe_data(value, columns)
         if depth > _MAX_DEPTH:
             return "too deep"
         if isinstance(value, Mapping):
@@ -128,6 +128,21 @@ class _Reader:
             items = [self.describe(item, depth + 1) for item in value]
             return repr(sorted(items) if isinstance(value, set | frozenset) else items)
         return self._describe_object(value, depth + 1)
+
+    def _describe_text(self, text: str) -> str:
+        if not self._reads_files:
+            return "a path" if os.path.isabs(text) or _NAME_OF_A_LOG.search(text) else repr(text)
+        if held_data.is_folder(text):
+            self.found.folders.append(text)
+        return held_data.describe_path(text)
+
+    def _describe_data(self, value: Any, columns: list[np.ndarray]) -> str:
+        is_floats = len(columns) == 1 and columns[0].ndim == 1 and columns[0].dtype.kind == "f"
+        if is_floats and not self._reads_files:  # A table of rates, say, whose order matters.
+            return digests.of_constant(columns[0])
+        if self._is_new(value):
+            self.found.arrays += columns
+        return f"a table of {list(value)}" if isinstance(value, pd.DataFrame) else "an array"
 
     def _describe_object(self, value: Any, depth: int) -> str:
         if isinstance(value, functools.partial):
@@ -138,8 +153,17 @@ class _Reader:
             return self.describe_function(value.__func__, value.__self__, depth)
         if inspect.isfunction(value) and _is_users(value):
             return self.describe_function(value, _UNKNOWN, depth)
+        if isinstance(value, keras_compat.PY_DATASETS) and self._is_new(value, _BATCH_METHODS):
+            return self.describe_methods(value, _BATCH_METHODS, (), depth - 1)
         if not self._is_new(value):
             return "as above"
+        if isinstance(value, tf.data.Dataset):
+            self.found.pipelines.append(value)
+            return "a pipeline"
+        if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
+            return self.describe(gc.get_referents(value), depth - 1)  # What `zip` was given, say.
+        if isinstance(value, LAYERS) and self._reads_files:
+            return self.describe(attributes.settings_of_layer(value), depth)
         if wrapped := tf_private.functions_wrapped_by(value):
             return repr([self.describe(each, depth - 1) for each in wrapped])
         if isinstance(value, keras_compat.SCHEDULES) and keras_compat.is_stock(value):
@@ -188,44 +212,60 @@ class _Reader:
         globals_: Mapping[str, Any],
         depth: int,
     ) -> str:
-        steps = _without_printing(_instructions(code), globals_)
-        places = [each.offset for each in steps]
-        changing = _names_that_change(steps)
+        steps = bytecode.steps_of(code, globals_)
+        mutated = bytecode.mutated_names(steps)
+        stored = {each.argument for each in steps if each.op in ("STORE_GLOBAL", "STORE_DEREF")}
+        state = mutated | stored
+        self.found.mutated |= mutated
         numbers_of_locals: dict[str, int] = {}
         tokens = []
         place = 0
         while place < len(steps):
             step = steps[place]
             place += 1
-            name = step.argval
-            is_global = step.opname.endswith(("_GLOBAL", "_NAME"))
-            if is_global or step.opcode in dis.haslocal or step.opcode in dis.hasfree:
-                value = (globals_ if is_global else known).get(name, _UNKNOWN)
-                if value is not _UNKNOWN and name not in changing:
-                    value, place = _follow(value, steps, place)
-                    is_owner = place < len(steps) and steps[place].opname == "STORE_ATTR"
-                    tokens.append("an object" if is_owner else self.describe(value, depth + 1))
-                elif is_global and value is _UNKNOWN and name not in changing:
+            if step.is_variable:
+                name = step.argument
+                value = (globals_ if step.is_global else known).get(name, _UNKNOWN)
+                if value is not _UNKNOWN and name not in state:
+                    token, place = self._describe_use(value, steps, place, depth)
+                    tokens.append(token)
+                elif step.is_global and name not in state:
                     tokens.append(name)  # A builtin.
                 else:
                     number = numbers_of_locals.setdefault(name, len(numbers_of_locals))
-                    tokens.append(f"{step.opname} {number}")
-            elif isinstance(name, types.CodeType):
-                inner = {each: known[each] for each in name.co_freevars if each in known}
-                tokens.append(self._describe_code(name, inner, globals_, depth))
-            elif step.opcode in dis.hasconst and step.opname != "KW_NAMES":
-                tokens.append(self.describe(name, depth))
-            elif step.opname == "KW_NAMES":
-                tokens.append(repr(code.co_consts[step.arg or 0]))
-            elif step.opcode in dis.hasjrel:
-                tokens.append(f"{step.opname} {np.searchsorted(places, name)}")
-            elif step.opname == "STORE_ATTR" and tokens[-1] == "an object":
-                tokens.append(step.opname)
+                    tokens.append(f"{step.op} {number}")
+            elif isinstance(inner := step.argument, types.CodeType):
+                free = {each: known[each] for each in inner.co_freevars if each in known}
+                tokens.append(self._describe_code(inner, free, globals_, depth))
+            elif step.op == "LOAD_CONST":
+                tokens.append(self.describe(step.argument, depth))
             else:
-                tokens.append(f"{step.opname} {name}")
-        self.found.called |= {each.argval for each in steps if _is_lookup(each)}
-        self.found.assigned |= {each.argval for each in steps if each.opname == "STORE_ATTR"}
+                tokens.append(f"{step.op} {step.argument}")
+                if step.is_lookup:
+                    self.found.called.add(step.argument)
+                elif step.op == "STORE_ATTR":
+                    self.found.assigned.add(step.argument)
         return digests.of_parts(tokens)
+
+    def _describe_use(
+        self, value: Any, steps: Sequence[Step], start: int, depth: int
+    ) -> tuple[str, int]:
+        """Describes what the code does with a value that it has loaded. Returns where that ends."""
+        value, place = _follow(value, steps, start)
+        self.found.called |= {each.argument for each in steps[start:place] if each.is_lookup}
+        ops = [each.op for each in steps[place : place + 2]]
+        is_updated = ops == ["COPY", "LOAD_ATTR"]  # As in `value.name += 1`.
+        if is_updated or ops[:1] == ["STORE_ATTR"]:
+            self.found.changes_batches |= isinstance(value, keras_compat.PY_DATASETS)
+            if is_updated:
+                attribute = _attribute(value, steps[place + 1].argument)
+                return self.describe(attribute, depth + 1), place + 2
+            if value is not self._subject:
+                self.found.assigned.add(steps[place].argument)
+            return "an assignment", place + 1
+        if isinstance(value, METRICS) and ops and steps[place].is_lookup:
+            return f"{type(value).__name__}.{steps[place].argument}", place + 1
+        return self.describe(value, depth + 1), place
 
     def _is_new(self, value: Any, owner: Any = None) -> bool:
         key = id(value), id(owner)
@@ -234,14 +274,14 @@ class _Reader:
         return is_new
 
 
-def _follow(value: Any, steps: Sequence[dis.Instruction], place: int) -> tuple[Any, int]:
+def _follow(value: Any, steps: Sequence[Step], place: int) -> tuple[Any, int]:
     """Looks up `.name` and `["key"]` for as long as the code does, so only what it uses counts."""
-    while place + 1 < len(steps):
-        step, following = steps[place], steps[place + 1]
-        is_item = step.opname == "LOAD_CONST" and following.opname == "BINARY_SUBSCR"
-        if is_item and isinstance(value, dict) and step.argval in value:
-            value, place = value[step.argval], place + 2
-        elif _is_lookup(step) and (found := _attribute(value, step.argval)) is not _UNKNOWN:
+    while place < len(steps):
+        step = steps[place]
+        is_item = [each.op for each in steps[place : place + 2]] == ["LOAD_CONST", "BINARY_SUBSCR"]
+        if is_item and isinstance(value, dict) and step.argument in value:
+            value, place = value[step.argument], place + 2
+        elif step.is_lookup and (found := _attribute(value, step.argument)) is not _UNKNOWN:
             value, place = found, place + 1
         else:
             break
@@ -249,58 +289,25 @@ def _follow(value: Any, steps: Sequence[dis.Instruction], place: int) -> tuple[A
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    """Returns an attribute's value or a bound method, without running any of the owner's code."""
+    """Returns an attribute's value or a bound method. It runs none of the owner's properties."""
     if inspect.ismodule(owner):
         return vars(owner).get(name, _UNKNOWN) if _is_users(owner) else _UNKNOWN
     if inspect.isclass(owner):
         return inspect.getattr_static(owner, name, _UNKNOWN) if _is_users(owner) else _UNKNOWN
+    found = inspect.getattr_static(type(owner), name, None)  # None: it is set later, as state.
+    if inspect.ismemberdescriptor(found) and _is_users(type(owner)):  # It is one of its slots.
+        return getattr(owner, name, None)
     if not attributes.is_plain_object(owner):
         return _UNKNOWN
     if name in (own := attributes.of(owner)):
         return own[name]
-    found = inspect.getattr_static(type(owner), name, None)  # None: it is set later, as state.
+    if found is None and name not in vars(owner) and hasattr(type(owner), "__getattr__"):
+        return getattr(owner, name, None)  # Flags and configs keep their values so.
     if isinstance(found, staticmethod | classmethod):
         return found.__func__
     if isinstance(found, property | functools.cached_property):
         found = found.fget if isinstance(found, property) else found.func
     return types.MethodType(found, owner) if inspect.isfunction(found) else found
-
-
-def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-    return [each for each in dis.get_instructions(code) if each.opname not in _IDLE_OPS]
-
-
-def _without_printing(
-    steps: Sequence[dis.Instruction], globals_: Mapping[str, Any]
-) -> list[dis.Instruction]:
-    kept: list[dis.Instruction] = []
-    is_printing = False
-    for step in steps:
-        if step.opname == "LOAD_GLOBAL":
-            value = globals_.get(step.argval)
-            is_logger = value is logging or isinstance(value, logging.Logger)
-            is_printing |= step.argval == "print" or is_logger
-        if not is_printing or step.opname == "RETURN_VALUE":
-            kept.append(step)
-        if step.opname in ("POP_TOP", "RETURN_VALUE"):
-            is_printing = False
-    return kept
-
-
-def _names_that_change(steps: Sequence[dis.Instruction]) -> set[str]:
-    """Returns the globals and closures' variables that the code uses as state, and not as input."""
-    names = {each.argval for each in steps if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    for step, following, third in zip(steps, steps[1:], steps[2:], strict=False):
-        is_mutated = _is_lookup(following) and following.argval in _MUTATORS
-        is_key = following.opname.startswith("LOAD_") and not _is_lookup(following)
-        is_assigned_to = is_key and third.opname in ("STORE_SUBSCR", "COPY")
-        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and (is_mutated or is_assigned_to):
-            names.add(step.argval)
-    return names
-
-
-def _is_lookup(step: dis.Instruction) -> bool:
-    return step.opname in ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def _definitions(kind: type, name: str, except_of: Collection[type] = ()) -> list[Any]:
@@ -316,21 +323,3 @@ def _is_users(thing: Any) -> bool:
     if package in _LIBRARIES or package in sys.stdlib_module_names:
         return False
     return "-packages" not in (getattr(sys.modules.get(name), "__file__", None) or "")
-
-
-def _as_arrays(value: Any) -> list[np.ndarray] | None:
-    """Returns the columns of a value that is data, and None for any other."""
-    if isinstance(value, pd.DataFrame):
-        return [column.to_numpy() for _, column in value.items()]
-    if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
-        is_opaque = value.dtype in (tf.resource, tf.variant)
-        return None if is_opaque else [np.atleast_1d(value.numpy())]
-    if isinstance(value, np.ndarray | pd.Series | pd.Index):
-        return [np.atleast_1d(np.asanyarray(value))]
-    if isinstance(value, list | tuple) and len(value) >= _FEWEST_ROWS:
-        with contextlib.suppress(ValueError):  # Rows of different lengths are objects, below.
-            if isinstance(value[0], np.ndarray) and value[0].size > _FEWEST_ROWS:
-                return [np.fromiter(value, object)]  # Stacking them would copy the data set.
-            return [np.asarray(value)]
-        return [np.fromiter(value, object)]
-    return None

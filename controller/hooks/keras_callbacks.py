@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from controller.compat import keras_compat, keras_private
+from controller.compat import keras_compat, keras_private, tf_private
 from controller.errors import ConfigError
 from controller.hooks import callback_states as states
 from controller.hooks.base import Hook, State
@@ -206,9 +206,13 @@ class KerasCallbacks(Hook, EvaluationWatcher):
         callbacks = self.callbacks if of is None else of
         if not callbacks:
             return
-        # So that what they draw from np.random or random is the same after a restart.
+        # So that what they draw from np.random, random or tf.random is the same after a restart.
         key = zlib.crc32(repr([method, *(n for n in arguments if isinstance(n, int))]).encode())
-        with self._optimizer.in_the_model(), generators.seeded(self._seed, self._step, key // 2):
+        with (
+            self._optimizer.in_the_model(),
+            generators.seeded(self._seed, self._step, key // 2),
+            tf_private.eager_draws_seeded(hash((self._seed, self._step, key))),
+        ):
             for callback in callbacks:
                 getattr(callback, method)(*arguments)
                 if self._model.stop_training and not self._stopped_by:

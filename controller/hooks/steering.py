@@ -48,7 +48,7 @@ def describe(hooks: Lineup) -> Steering:
     found = Steering()
     for name, each in _users(hooks):
         given = arguments.of(name, each)
-        digest = _digest_of_hook(each) if isinstance(each, Hook) else _digest_of_callback(each)
+        digest = _digest_of_hook(each) if isinstance(each, Hook) else digest_of_callback(each)
         if digest:
             found.digests[name] = digest
         (found.arguments if digest else found.observers).update(given)
@@ -75,12 +75,17 @@ def _digest_of_hook(hook: Hook) -> str | None:
     return digests.of_parts(reading.digest(), hook._cadence if "__call__" in methods else None)
 
 
-def _digest_of_callback(callback: Any) -> str | None:
+def digest_of_callback(callback: Any) -> str | None:
+    """Returns None for one that only watches."""
     stock = [each for each in type(callback).__mro__ if keras_compat.is_stock_class(each)]
     reading = python_code.read_methods(callback, _CALLBACK_METHODS, except_of=stock)
     kind = next(
         (name for name in _STEERING_CALLBACKS if callback_states.is_a(callback, name)), None
     )
+    if callback_states.is_a(callback, "ModelCheckpoint") and callback.save_best_only:
+        # The script may go on with the file that it chooses.
+        mode = getattr(callback, "mode", None) or callback.monitor_op.__name__
+        return digests.of_parts(reading.digest(), callback.monitor, mode)
     if kind is None:
         return reading.digest() if _steers(reading) else None
     settings = arguments.values_of(callback, stock[0])
@@ -89,4 +94,6 @@ def _digest_of_callback(callback: Any) -> str | None:
 
 
 def _steers(reading: python_code.Reading) -> bool:
-    return bool(reading.called & _STEERING_CALLS or reading.assigned & _STEERING_ASSIGNMENTS)
+    """What a callback puts in `logs` reaches the history, and the callbacks after it."""
+    acts = reading.called & _STEERING_CALLS or reading.assigned & _STEERING_ASSIGNMENTS
+    return bool(acts or reading.changes_batches or "logs" in reading.mutated)

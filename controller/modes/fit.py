@@ -96,6 +96,9 @@ class FitCall:
     def _inspect(self, like: Call) -> Provenance:
         """Returns the provenance of the call as it is handed in. It traces the model once."""
         if self._provenance is None:
+            parts = ModelParts(self._given.model, self._given.task)
+            if parts.adaptable:
+                adaptation.take_if_only_rounded(parts, self._reader_of(like.checkpoint))
             seed = self._given.settings.get("seed", like.fit.seed)
             experiment = self._experiment(dataclasses.replace(like.fit, seed=seed), None)
             hooks = steering.describe(experiment.hooks)
@@ -239,7 +242,8 @@ class FitCall:
         return self._edits(now, earlier, now.changes_from(earlier))
 
     def _edits(self, now: Provenance, earlier: Provenance, changes: Changes) -> Edits:
-        has_other_data = any(split in subject for split in now.data for subject in changes)
+        splits = now.data.keys() & earlier.data.keys()
+        has_other_data = not all(now.data[n].has_same_examples(earlier.data[n]) for n in splits)
         ways_on = _SEED_HINT * has_other_data + "Use another model_dir"
         return Edits(now, earlier, changes, self._acceptance, ways_on, "epochs")
 

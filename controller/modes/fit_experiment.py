@@ -127,6 +127,12 @@ class FitExperiment(Experiment):
             settings["validation_freq"] = given.validation_freq
         return settings
 
+    def ordered_splits(self) -> list[str]:
+        """A script with no seed may have shuffled its arrays itself."""
+        given = self._given
+        is_in_order = keras_data.is_arrays(given.data["train"]) and not given.shuffle
+        return ["train"] if is_in_order and given.global_seed is not None else []
+
     def describe_task(self) -> dict[str, str]:
         return self._described
 

@@ -8,6 +8,7 @@ import dataclasses
 import enum
 from collections.abc import Callable, Sequence
 
+from controller.hooks import callback_states
 from controller.interop.fit_arguments import FitArguments
 from controller.modes.fit_memory import Objects, Script
 from controller.records.fits import Call, Turn
@@ -95,7 +96,7 @@ class Matcher:
         if tried is None:
             return
         if tried.model() is not given.model:
-            if self.script.has_diverged:
+            if self.script.has_diverged or not self._is_another_try():
                 self.script.give_up()
         elif not (last := self.calls[-1]).is_finished and not self._repeated_from_the_top(False):
             # As after a first phase that was ended by hand.
@@ -106,6 +107,16 @@ class Matcher:
             fits = given.initial_epoch <= last.epochs_done and last.epochs_begun <= given.epochs
             if has_other_optimizer or not fits:
                 self.script.give_up()
+
+    def _is_another_try(self) -> bool:
+        """Returns whether a call with a new model is one that this process has made before.
+
+        So it is when a notebook's cell is run again, and not when a loop goes on to its next trial.
+        """
+        last = self.calls[-1]
+        if not last.is_finished and not self.describe(last).changes_from(last.provenance()):
+            return True
+        return self._repeated_from_the_top(False) is not None
 
     def _repeated_from_the_top(self, goes_back: bool = True) -> Call | None:
         """After an interruption, a notebook's cell makes again the calls that had returned."""
@@ -148,10 +159,13 @@ class Matcher:
         return [each for each in self.calls if each.fit.began_at == call.fit.began_at][-1]
 
     def _changes(self, now: Provenance, call: Call, turn: Turn) -> Changes:
+        given = self.given
         changes, then = now.changes_from(call.provenance()), call.fit.turn
         if then.position is not None:
             follows_the_same = turn.after is not None and turn.after == then.after
-            if follows_the_same:  # A file that it loads its weights from may have been rewritten.
+            # It may load its weights from a file, which it has since rewritten.
+            saves = any(callback_states.is_a(each, "ModelCheckpoint") for each in given.callbacks)
+            if follows_the_same and saves:
                 changes.pop(INITIAL_WEIGHTS, None)
             is_from_another = turn.has_same_model and not follows_the_same
             if turn.has_same_model != then.has_same_model or is_from_another:
@@ -159,7 +173,7 @@ class Matcher:
         if not self._has_same_first_epoch(call):
             changes["initial_epoch"] = (
                 f"The call on record began at epoch {call.fit.initial_epoch}, and this one has "
-                f"initial_epoch={self.given.initial_epoch}."
+                f"initial_epoch={given.initial_epoch}."
             )
         return changes
 

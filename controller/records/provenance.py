@@ -18,6 +18,7 @@ INITIAL_WEIGHTS = "the initial weights"
 HOOKS = "the hooks"
 
 _SENTENCES = {
+    INITIAL_WEIGHTS: "The model begins with other weights, or the loss with other variables.",
     LOSS: "The loss has changed, or what the model computes in training has.",
     UPDATE: "The training step has changed: its optimizer, its learning rate or what it trains.",
     METRICS: "The metrics have changed, or what else the step keeps count of has.",
@@ -33,19 +34,23 @@ class InitialWeights:
     """The weights before the first step. Each list of sums tells them from others, to rounding.
 
     Attributes:
-      initializers: A digest of the layers' initializers, without their seeds.
-      seeds: A digest of those seeds, if they have any. Without a seed they differ in each launch.
+      initializers: A digest of the layers' initializers, with any seeds that they were given.
+      seeds: A digest of the seeds that they drew. Without a global seed those differ each time.
       fixed_sums: Of the weights that no seed decides, such as biases.
       random_sums: Of all the others. They compare only where the seeds are the same.
+      outlying: A digest of the small variables outside the model that the step reads.
     """
 
     initializers: str
     seeds: str | None
     fixed_sums: Sequence[float]
     random_sums: Sequence[float]
+    outlying: str = ""
 
     def matches(self, other: "InitialWeights") -> bool:
-        if self.initializers != other.initializers or not self.has_same_fixed_part(other):
+        if (self.initializers, self.outlying) != (other.initializers, other.outlying):
+            return False
+        if not self.has_same_fixed_part(other):
             return False
         is_by_chance = self.seeds is None or self.seeds != other.seeds
         return is_by_chance or _are_close(self.random_sums, other.random_sums)
@@ -67,6 +72,7 @@ class Provenance:
       hooks: A digest of each hook or callback that can steer training, by name.
       observers: The arguments of all other hooks and callbacks, which cannot change the result.
       data: A fingerprint of the training split, and of each evaluation split.
+      ordered_splits: Those whose order is the user's choice, and shapes the result.
       training_keys: The keys of some training examples that are in no held-out split.
       commit: The git commit of the user's code.
     """
@@ -79,6 +85,7 @@ class Provenance:
     hooks: Mapping[str, str] | None = None
     observers: Mapping[str, str] = dataclasses.field(default_factory=dict)
     data: Mapping[str, DataFingerprint] = dataclasses.field(default_factory=dict)
+    ordered_splits: Sequence[str] = ()
     training_keys: Sequence[str] = ()
     initial_weights: InitialWeights | None = None
     commit: str | None = None
@@ -110,7 +117,7 @@ class Provenance:
             changes |= self._changes_of_code(earlier, changes)
         ours, theirs = self.initial_weights, earlier.initial_weights
         if ours and theirs and not ours.matches(theirs):
-            changes[INITIAL_WEIGHTS] = "The model begins with other weights."
+            changes[INITIAL_WEIGHTS] = _SENTENCES[INITIAL_WEIGHTS]
         if not is_comparable:
             changes |= _differing(earlier.arguments, self.arguments)
         return changes
@@ -142,6 +149,10 @@ class Provenance:
             now, then, subject = self.data[split], earlier.data[split], f"the {split!r} data"
             if not now.has_same_examples(then):
                 changes[subject] = f"The {split!r} data has changed: {now.describe_change(then)}."
+            elif now.has_other_typed_seed(then):
+                changes[subject] = f"The {split!r} data is shuffled with another seed."
+            elif split in self.ordered_splits and not now.has_same_order(then):
+                changes[subject] = f"The {split!r} data is in another order, and is not shuffled."
             elif is_comparable and now.preparation != then.preparation:
                 changes[subject] = f"The code that prepares the {split!r} data has changed."
         return dict(sorted(changes.items()))

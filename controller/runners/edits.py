@@ -38,6 +38,13 @@ class Edits:
         changes = {name: text for name, text in self.changes.items() if name not in names}
         return dataclasses.replace(self, changes=changes)
 
+    def going_on(self) -> "Edits":
+        """Returns the changes as they are for a run that goes on from its checkpoint."""
+        changes = dict(self.changes)
+        if subjects.INITIAL_WEIGHTS in changes:
+            changes[subjects.INITIAL_WEIGHTS] += " The checkpoint's values take their place."
+        return dataclasses.replace(self, changes=changes)
+
     def with_length(self, record: Journal, progress: Progress) -> "Edits":
         """Takes account of a `train_steps` that is below the step which the run has reached."""
         if progress.train_steps > progress.step:

@@ -1,0 +1,100 @@
+"""Recognises the data that Python code holds: arrays and their like, and the files they name."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from controller.data import rows
+from controller.fingerprints import digests
+from controller.support import file_digests
+
+_FEWEST_ROWS = 16  # A list of this many values is data.
+
+
+def as_arrays(value: Any) -> list[np.ndarray] | None:
+    """Returns the columns of a value that is data, and None for any other."""
+    if isinstance(value, pd.DataFrame):
+        return [column.to_numpy() for _, column in value.items()]
+    if isinstance(value, tf.Tensor):
+        is_opaque = tf.is_symbolic_tensor(value) or value.dtype in (tf.resource, tf.variant)
+        return None if is_opaque else [np.atleast_1d(value.numpy())]
+    if isinstance(value, np.ndarray | pd.Series | pd.Index):
+        return [np.atleast_1d(np.asanyarray(value))]
+    if isinstance(value, list | tuple):
+        return [_stacked(value)] if len(value) >= _FEWEST_ROWS else None
+    if hasattr(type(value), "tocoo"):  # One of SciPy's sparse matrices.
+        cells = value.tocoo()
+        places = np.stack([cells.row, cells.col], axis=1)
+        value = tf.SparseTensor(places, cells.data, cells.shape)
+    if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
+        return [rows.keys_of(value)]
+    is_array = all(hasattr(type(value), name) for name in ("__array__", "__len__", "nbytes"))
+    if is_array:  # It may be on a disk, as HDF5's and Zarr's are.
+        return [np.asarray(value[:: value.nbytes // rows.MAX_BYTES_READ + 1])]
+    return None
+
+
+def describe_path(text: str) -> str:
+    """Returns what stands for a string that may name an input: a file's contents, not its place."""
+    if _may_be_path(text) and os.path.isfile(text):
+        return f"a file of {file_digests.describe([text])}"
+    return "a path" if os.path.isabs(text) and len(text) > 1 else repr(text)
+
+
+def describe_folder(folder: str) -> str:
+    """Returns a digest of the files in a folder that holds a saved data set."""
+    paths = [os.path.join(root, name) for root, _, names in os.walk(folder) for name in names]
+    return digests.of_parts(sorted(file_digests.describe(paths)))
+
+
+def is_folder(text: str) -> bool:
+    return _may_be_path(text) and text != os.sep and os.path.isdir(text)
+
+
+def describe_named_files(folders: Iterable[str], columns: Sequence[Any]) -> list[str]:
+    """Returns a digest for each column whose cells name files in one of the folders.
+
+    That covers code such as `np.load(folder + name + ".npy")`.
+    """
+    found = []
+    for folder in set(folders):
+        for column in filter(_may_be_names, columns):
+            if paths := _paths_in(folder, column):
+                found.append(rows.digest_in_any_order([np.array(paths, object)]))
+    return sorted(found)
+
+
+def _stacked(values: Sequence[Any]) -> np.ndarray:
+    is_large = isinstance(values[0], np.ndarray) and values[0].size > _FEWEST_ROWS
+    if not is_large:  # Stacking large rows would copy the data set.
+        with contextlib.suppress(ValueError):  # Rows of different lengths are objects, below.
+            return np.asarray(values)
+    return np.fromiter(values, object)
+
+
+def _may_be_path(text: str) -> bool:
+    return "\0" not in text and len(text) < 4096
+
+
+def _may_be_names(column: Any) -> bool:
+    is_flat = isinstance(column, np.ndarray) and column.ndim == 1 and len(column)
+    return bool(is_flat) and isinstance(column[0], str | bytes | int | np.integer)
+
+
+def _paths_in(folder: str, column: np.ndarray) -> list[str]:
+    def name_of(cell: Any) -> str:
+        return os.fsdecode(cell) if isinstance(cell, bytes) else str(cell)
+
+    first = name_of(column[0])
+    with_ending = (name for name in sorted(os.listdir(folder)) if name.startswith(f"{first}."))
+    for name in (first, next(with_ending, first)):
+        ending = name.removeprefix(first)
+        ends = [os.path.join(folder, name_of(cell) + ending) for cell in column[[0, -1]]]
+        if all(_may_be_path(path) and os.path.isfile(path) for path in ends):
+            return [os.path.join(folder, name_of(cell) + ending) for cell in column]
+    return []
