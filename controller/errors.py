@@ -1,5 +1,15 @@
 """Errors whose message is the whole story, so the command line shows no traceback."""
 
+import re
+
+# All but the tab and the new line, and also those that reverse the direction of text.
+_CONTROL_CODES = re.compile("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069]")
+
+
+def printable(text: str) -> str:
+    """Escapes control codes, so that a cell or a file's name cannot drive the terminal."""
+    return _CONTROL_CODES.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 class EpicycleError(Exception):
     exit_code: int
@@ -8,7 +18,7 @@ class EpicycleError(Exception):
 
     def __init__(self, message: str, *, setting: str | None = None) -> None:
         """`setting` is the gin parameter at fault, so that its file and line can be shown."""
-        super().__init__(message)
+        super().__init__(printable(message))
         self.message = message  # gin appends to str(error).
         self.setting = setting
 

@@ -49,7 +49,7 @@ class Experiment:
       task: The Task to train.
       train_steps: The step at which the run completes, or such as '20 epochs'.
       batch_size: The number of examples in one step.
-      eval_batch_size: The same for evaluation; `batch_size` by default.
+      eval_batch_size: The same for evaluation; by default `batch_size`, or one microbatch.
       seed: Decides the initial weights, the data order and dropout.
       hooks: Hooks to add to the built-in ones, and Keras callbacks.
       best_metric: "<split>/<name>" of the metric that picks the best checkpoint, or None.
@@ -95,10 +95,6 @@ class Experiment:
         self.arguments = checks.arguments(locals())
         length = durations.checked_length("Experiment.train_steps", train_steps)
         self._batch_size = checks.integer("Experiment.batch_size", batch_size)
-        self._eval_batch_size = (
-            checks.optional_integer("Experiment.eval_batch_size", eval_batch_size)
-            or self._batch_size
-        )
         if self._batch_size >= 2**31:
             raise checks.reject("Experiment.batch_size", batch_size, "less than 2^31")
         self._seed = checks.integer("Experiment.seed", seed, minimum=0)
@@ -129,7 +125,17 @@ class Experiment:
         self.test_splits = list(dict.fromkeys(checks.as_list(self.task.test_splits)))
         self.objective = Objective.checked(best_metric, best_mode, self.eval_splits)
         self.hooks = Lineup(checks.as_list(hooks), self.objective)
+        self._eval_batch_size = (
+            checks.optional_integer("Experiment.eval_batch_size", eval_batch_size)
+            or self._default_eval_batch_size()
+        )
         self._sampler, self._warm_start = Sampler(), WarmStart()
+
+    def _default_eval_batch_size(self) -> int:
+        """Under accumulation a whole batch may not fit. But `eval_steps` counts whole ones."""
+        if self.hooks.evaluation.eval_steps:
+            return self._batch_size
+        return self._batch_size // self.solver.rules.accumulation_steps
 
     @property
     def train_steps(self) -> int:

@@ -124,13 +124,15 @@ class Controller:
                 had_checkpoints=record.has_committed, verified=trainer.built_from
             )
             reread = trainer.count_batches_reread
+            settings = self._stop_settings(train_steps, config)
             with watchdog.watching(limits, self._interruption, lambda: Place(batches=reread())):
                 progress, saved = self._resume(checkpoint, train_steps)
-            settings = self._stop_settings(train_steps, config)
-            edits = find_edits and find_edits(checkpoint)
-            progress.stop_reason = self._standing_stop(record, progress, settings, edits)
+                edits = find_edits and find_edits(checkpoint)
+                progress.stop_reason = self._standing_stop(record, progress, settings, edits)
+                edits = edits and self._review(edits, record, progress)
+                if not progress.is_ending:
+                    trainer.prepare()
             if edits:
-                edits = self._review(edits, record, progress)
                 edits.acceptance.record(path, "train")
             record.stop = settings.stop(progress.step, progress.stop_reason)
             self._add_launch(record, store, progress, startup_secs + time.monotonic() - began)
@@ -178,8 +180,6 @@ class Controller:
                 self._hooks.load_states(saved["hooks"], checkpoint)
                 progress.restore(saved)
                 _log.info("Resuming from %s.", checkpoint.prefix)
-        if not progress.is_ending:
-            self._trainer.prepare()
         return progress, saved
 
     def _standing_stop(
@@ -210,7 +210,10 @@ class Controller:
             hooks.stopping, self._trainer, self._evaluators, hooks.evaluation.eval_steps
         )
         is_out_of_patience = bool(patience.why_stop(scores))
-        if not (progress.is_ending or is_out_of_patience):
+        # The last evaluation may have failed, and the user has mended it.
+        is_unscored = not record.has_ended and scores.missing_splits(progress.step)
+        is_mended = is_unscored and edits.concern_only_scoring(self._splits)
+        if is_mended or not (progress.is_ending or is_out_of_patience):
             edits = edits.going_on()
             edits.announce()
             return edits

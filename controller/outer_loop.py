@@ -88,7 +88,7 @@ class OuterLoop:
             if self._hooks.callbacks:
                 self._hooks.callbacks.begin_training(self._trainer)
             self._hooks.save_states()  # State that cannot be saved should not wait for a save.
-            self._schedule.restart()
+            self._schedule.restart((self._saved or {}).get("secs_waited"))
             self._first_boundary()
             while not (self._progress.is_ending or self._interruption):
                 if self._inner_loop(steps_per_loop, deadline):
@@ -181,6 +181,9 @@ class OuterLoop:
         """After a restart, only what the checkpoint came too early for."""
         progress, evaluation = self._progress, self._hooks.evaluation_name
         due = self._schedule.due(progress.step)
+        if self._saved:  # The checkpoint was written before these two clocks could start again.
+            self._schedule.mark_done(self._hooks.checkpoint_name, due)
+            self._schedule.mark_done(evaluation, due if progress.evaluation_due else ())
         if self._saved and self._trainer.begins_anew:  # This step's weights were another's.
             due = set()
         elif self._saved and self._run.scores.missing_splits(progress.step):
@@ -220,6 +223,7 @@ class OuterLoop:
             state = self._state()
             of_hooks, tensors = self._hooks.save_states()
             own = {"hooks": of_hooks, **self._progress.save(), **self._summariser.save()}
+            own["secs_waited"] = self._schedule.secs_waited()
             if self._provenance:
                 own["provenance"] = self._provenance.as_json()
             self._saver.save(state.step, own, tensors, on_commit=report)

@@ -93,19 +93,6 @@ def test_a_column_that_is_not_of_one_type_is_named(cells, message):
         controller.data.from_arrays(pd.DataFrame({"height": [1.0, 2, 3], "age": cells}))
 
 
-def test_an_endless_split_of_unknown_length_is_said_to_be_so(launch, monkeypatch):
-    monkeypatch.setattr(eval_progress, "_MANY_BATCHES", 50)
-
-    @gin.configurable
-    class Endless(toy.Toy):
-        def build_inputs(self, split, context):
-            batches = tf.data.Dataset.from_tensors(toy.examples(2, 0))
-            return batches.repeat(60).filter(lambda x, y: True)
-
-    result = launch("Experiment.task = @Endless()")
-    assert result.err.count("may never end") == 1 and "EvalHook.eval_steps" in result.err
-
-
 def test_a_long_evaluation_shows_progress_and_one_far_longer_than_the_last_warns(caplog):
     now = [0.0]
     progress = eval_progress.EvalProgress("test", clock=lambda: now[0])

@@ -81,7 +81,7 @@ def test_loops_are_cut_at_each_due_step():
 
 def test_steps_per_loop_bounds_a_loop():
     world = World()
-    world.run(25, steps_per_loop=7)
+    world.run(25, controller.CheckpointHook(every_steps=1000), steps_per_loop=7)
     assert world.loops == [7, 7, 7, 4]
 
 
@@ -144,6 +144,18 @@ def test_every_secs_sizes_loops_from_the_rate():
     world.run(200, hook)
     assert hook.steps == [40, 80, 120, 160, 200]
     assert len(world.loops) < 10
+
+
+def test_by_default_it_also_saves_every_ten_minutes():
+    World(step_secs=60).run(35)
+    assert saved() == [10, 20, 30, 35]
+
+
+def test_every_secs_counts_across_launches():
+    hook = Calls(every_secs=10)
+    for _ in range(7):
+        World().run(24, controller.EvalHook(every_secs=8), hook, max_run_secs=4)
+    assert hook.steps == [10, 20] and steps("validation") == [8, 16, 24]
 
 
 def test_a_hook_slower_than_its_period_leaves_time_to_train():

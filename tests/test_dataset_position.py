@@ -39,7 +39,8 @@ def test_a_shuffled_pipeline_resumes_exactly_from_every_step_of_an_epoch(name):
         before, after = start(), start()
         assert take(before, step) == expected[:step]
         write_tensors(f"ckpt-{step}", before.save())
-        after.restore(TensorReader(f"ckpt-{step}"))
+        after.restore(TensorReader(f"ckpt-{step}"), step)
+        after.catch_up()
         assert take(after, 20 - step) == expected[step:]
 
 
@@ -47,7 +48,7 @@ def test_a_changed_pipeline_starts_afresh(caplog):
     before, after = (DatasetPosition(tf.data.Dataset.range(99).shuffle(size)) for size in (40, 10))
     next(before.iterator)
     write_tensors("ckpt", before.save())
-    after.restore(TensorReader("ckpt"))
+    after.restore(TensorReader("ckpt"), 1)
     assert "starts afresh" in caplog.text
     assert sorted(map(int, itertools.islice(after.iterator, 99))) == list(range(99))
 
@@ -91,7 +92,8 @@ def test_a_position_that_is_behind_resumes_exactly():
         next(before.iterator)
         write_tensors("ckpt", position := before.save_for(step))
     assert position["input/batches_behind"] == 7
-    after.restore(TensorReader("ckpt"))
+    after.restore(TensorReader("ckpt"), 8)
+    after.catch_up()
     for _ in range(9):
         assert next(after.iterator).numpy().tolist() == next(before.iterator).numpy().tolist()
 

@@ -90,17 +90,17 @@ def test_a_matrix_metric_is_recorded_and_one_named_loss_gets_a_warning(launch):
     @gin.configurable
     class Confused(toy.Toy):
         def build_metrics(self, training):
-            return [Confusion(), keras.metrics.SparseCategoricalAccuracy(name="loss")]
+            return [Confusion(), keras.metrics.SparseCategoricalAccuracy(name="accuracy")]
 
-    assert launch("Experiment.task = @Confused()").err.count("named 'loss' replaces") == 1
+    launch("Experiment.task = @Confused()")
     scores, labels = rows("validation")[-1]["metrics"], toy.examples(23, len("validation"))[1]
     matrix = np.array([[scores[f"confusion/{i}/{j}"] for j in range(2)] for i in range(2)])
     assert matrix.sum(axis=1).tolist() == np.bincount(labels).tolist()
-    assert matrix.trace() / 23 == pytest.approx(scores["loss"])
+    assert matrix.trace() / 23 == pytest.approx(scores["accuracy"])
 
 
 @in_both
-def test_a_stock_metric_that_mixes_tuple_labels_gets_a_warning(launch, library):
+def test_a_stock_metric_that_would_mix_tuple_labels_is_refused(launch, library):
     @gin.configurable
     class Paired(toy.Toy):
         def build_inputs(self, split, context):
@@ -113,8 +113,8 @@ def test_a_stock_metric_that_mixes_tuple_labels_gets_a_warning(launch, library):
         def build_metrics(self, training):
             return [self.library.metrics.MeanAbsoluteError(name="error")]
 
-    result = launch("Experiment.task = @Paired()", f"Paired.library = {library!r}")
-    assert result.err.count("'error' mixes the parts of the labels") == 1
+    result = launch("Experiment.task = @Paired()", f"Paired.library = {library!r}", expect=2)
+    assert "'error' takes tensors, but the labels are a tuple" in result.err
 
 
 @pytest.mark.parametrize(

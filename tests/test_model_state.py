@@ -346,10 +346,9 @@ def test_a_pipeline_follows_its_layer_wherever_that_is_kept_and_adapted(launch, 
     assert history("validation", "run/evaluations/1") == history("validation", "plain")
 
 
-def test_a_layer_that_only_initialize_makes_gets_a_warning_then_and_at_each_load(launch):
+def test_a_layer_that_only_initialize_makes_is_refused(launch):
     task = "Experiment.task = @Scaling()", "Scaling.habit = 'made late'"
-    assert "initialize changed 1 setting (task/scale)" in launch(*task).err
-    assert "no place for" in launch(*task, mode="eval").err
+    assert "initialize changed 1 setting (task/scale)" in launch(*task, expect=2).err
 
 
 def test_a_metric_on_the_task_resumes_and_an_export_needs_no_training_data(launch):

@@ -60,7 +60,7 @@ def test_it_trains_on_scenes_draws_them_and_exports(launch, experiment, task):
     assert not launch(*SMALL, *extra, gin_file=experiment).err
     assert set(task.loss_keys) < rows()[0]["metrics"].keys()
     assert {"miou", "pq"} < rows("validation")[0]["metrics"].keys()
-    assert [events(tag, "validation") for tag in ("input", "truth", "prediction")] == [[3]] * 3
+    assert [events(tag, "validation") for tag in ("input", "truth", "prediction")] == [[], [], [3]]
     launch(mode="export", gin_file=None)
     exported = tf.saved_model.load("run/export/3")
     assert exported.serve(tf.ones([1, 21, 33, 3]))["instance"].shape == (1, 21, 33)

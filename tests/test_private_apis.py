@@ -1,6 +1,7 @@
 """Each private API that we use, so that an upgrade which moves one fails here by name."""
 
 import ast
+import inspect
 import os
 import re
 import subprocess
@@ -464,7 +465,7 @@ def test_the_python_behind_an_op_is_found():
     found = [tf_private.python_function(op.get_attr("token").decode())]
     while wrapped := tf_private.functions_wrapped_by(found[-1]):
         found += wrapped
-    assert double in found
+    assert inspect.unwrap(found[-1]) is double
 
 
 def test_a_table_is_told_from_a_variable_and_is_read():
@@ -499,3 +500,14 @@ def test_eager_draws_are_kept_apart():
         return inner, float(tf.random.normal([]))
 
     assert draws(2) == draws(2) and draws(2)[1] == draws(0)[1]
+
+
+@pytest.mark.parametrize(
+    "kind", [keras.optimizers.Adam, tf_keras.optimizers.Adam, tf_keras.optimizers.legacy.Adam]
+)
+def test_an_update_takes_a_variables_age_for_the_iterations(kind):
+    variable, optimizer = tf.Variable(0.0), kind(1.0)
+    optimizer.iterations.assign(1000)
+    with keras_private.updating_by_age(optimizer, lambda _: tf.constant(0, tf.int64), None):
+        tf.function(lambda: optimizer.apply_gradients([(tf.constant(5.0), variable)]) is None)()
+    assert variable.numpy() == pytest.approx(-1, abs=1e-4) and optimizer.iterations.numpy() == 1001

@@ -91,14 +91,10 @@ def test_weights_that_are_all_zero_give_no_nan_and_no_update(launch, library):
 
 
 @in_both
-def test_a_plain_loss_beside_a_mask_counts_the_padding_and_says_so(launch, library):
-    result = launch(*tagger(library), "Tagger.is_weighted = False")
-    assert result.err.count("padding counts") == 1 and "controller.Weighted(losses)" in result.err
-    (tokens, labels), table = sentences(8), tensors()["model/layers/0/embeddings"]
-    losses = -np.take_along_axis(
-        scipy.special.log_softmax(table[tokens], -1), labels[..., None], -1
-    )
-    assert rows("validation")[-1]["metrics"]["loss"] == pytest.approx(losses.mean(), abs=1e-5)
+def test_a_plain_loss_beside_a_mask_is_the_weighted_one(launch, library):
+    assert not launch(*tagger(library), "Tagger.is_weighted = False").err
+    launch(*tagger(library), model_dir="weighted")
+    assert history("validation") == history("validation", "weighted")
 
 
 @in_both

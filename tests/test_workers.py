@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import gin
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -309,3 +310,34 @@ def test_workers_with_gpus_stop_at_one_step_and_resume_exactly(spawn):
     finish(start(length))
     finish(start(length, model_dir="straight"))
     assert_identical(tensors(), tensors("straight"))
+
+
+@gin.configurable
+class Numbered(toy.Toy):
+    """Its loss is the mean of the examples' numbers, which shows what a global batch held."""
+
+    def __init__(self, shards_itself):
+        super().__init__(stochastic=False, eval_splits=())
+        self.shards_itself = shards_itself
+
+    def build_inputs(self, split, context):
+        rows = tf.data.Dataset.from_tensor_slices((np.ones((32, 4), "float32"), np.arange(32.0)))
+        if self.shards_itself:
+            rows = rows.shard(context.num_shards, context.shard_index)
+        return rows.batch(context.batch_size)
+
+    def build_losses(self, labels, outputs):
+        return tf.cast(labels, tf.float32) + 0 * outputs[:, 0]
+
+    def build_metrics(self, training):
+        return []
+
+
+@pytest.mark.parametrize("shards_itself", [True, False])
+def test_workers_see_different_examples_and_none_is_left_out(cluster, shards_itself):
+    task = "import tests.test_workers", "Experiment.task = @Numbered()"
+    settings = f"Numbered.shards_itself = {shards_itself}", "SummaryHook.every_steps = 1"
+    finish(
+        cluster(*task, *settings, "Experiment.batch_size = 8", "Experiment.train_steps = '1 epoch'")
+    )
+    assert [row["metrics"]["loss"] for row in rows()] == [3.5, 11.5, 19.5, 27.5]

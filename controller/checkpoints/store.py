@@ -21,6 +21,7 @@ from controller.checkpoints import manifest, tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.errors import DamagedCheckpoint, RunError
 from controller.support import files
+from controller.support.layout import Name
 
 _log = logging.getLogger("epicycle")
 
@@ -35,7 +36,7 @@ class CheckpointStore:
 
     def __init__(self, directory: str) -> None:
         self.directory = directory
-        self._state_file = os.path.join(directory, "checkpoint")
+        self._state_file = os.path.join(directory, Name.LATEST_CHECKPOINT)
         checkpoints, self._problems = manifest.list_checkpoints(directory)
         self.checkpoints = {checkpoint.step: checkpoint for checkpoint in checkpoints}
 
@@ -149,7 +150,9 @@ class CheckpointStore:
             files.replace(self._state_file, "".join(lines).encode())
 
     def _set_aside(self, step: int, names: list[str], problem: str) -> None:
-        folders = (self._path(f"damaged/ckpt-{step}.{number}") for number in itertools.count(1))
+        folders = (
+            self._path(f"{Name.DAMAGED}/ckpt-{step}.{number}") for number in itertools.count(1)
+        )
         folder = next(folder for folder in folders if not files.exists(folder))
         files.make_directory(folder)
         for name in _markers_last(names):

@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -281,3 +282,70 @@ def global_seeds_preserved() -> Iterator[None]:
             global_state.set_global_attribute(name, value)
         tf_keras_backend._SEED_GENERATOR.generator = of_tf_keras
         tf_keras_backend._USE_GENERATOR_FOR_RNG = uses_generators
+
+
+@contextlib.contextmanager
+def updating_by_age(
+    optimizer: Any,
+    age_of: Callable[[tf.Variable], tf.Tensor | None],
+    nadam_product: Callable[[tf.Tensor, float], tf.Tensor],
+) -> Iterator[None]:
+    """While a step is traced, a variable's update takes its age for the optimizer's iterations.
+
+    Args:
+      age_of: Returns how many updates a variable has had, or None if it has had them all.
+      nadam_product: Returns the product of so many of Nadam's momentum rates, given their decay.
+    """
+
+    def update_step(gradient: Any, variable: Any, *rate: Any) -> Any:
+        age = age_of(variable)
+        if age is None and "_u_product_counter" in vars(optimizer):
+            age = optimizer.iterations  # That counter counts traces, and a thaw takes two.
+        if age is None:
+            return usual_step(gradient, variable, *rate)
+        own: dict[str, Any] = {"_iterations": age}
+        if "_u_product_counter" in vars(optimizer):  # tf_keras's Nadam takes the next rate in here.
+            own |= {"_u_product": nadam_product(age, 1), "_u_product_counter": -1}
+            own["_u_product"].assign = lambda value: None
+        elif "_u_product" in vars(optimizer):
+            own["_u_product"] = nadam_product(age + 1, 1)
+        with _with_attributes(optimizer, own):
+            return usual_step(gradient, variable, *rate)
+
+    def legacy(usual: Callable[..., Any]) -> Callable[..., Any]:
+        def apply(gradient: Any, variable: Any, *indices: Any, apply_state: Any = None) -> Any:
+            if (age := age_of(variable)) is not None:
+                kind = variable.device, variable.dtype.base_dtype
+                rate = optimizer._decayed_lr(kind[1])
+                own = {"_iterations": age, "_decayed_lr": lambda dtype: rate}
+                if "_m_cache" in vars(optimizer):
+                    own["_m_cache"] = types.SimpleNamespace(dtype=None)  # So it is not assigned to.
+                    own["_m_cache_read"] = nadam_product(age, optimizer._initial_decay)
+                apply_state = {kind: {}}
+                with _with_attributes(optimizer, own):
+                    optimizer._prepare_local(*kind, apply_state)
+            return usual(gradient, variable, *indices, apply_state=apply_state)
+
+        return apply
+
+    if hasattr(optimizer, "update_step"):
+        usual_step, methods = optimizer.update_step, {"update_step": update_step}
+    else:
+        names = "_resource_apply_dense", "_resource_apply_sparse"
+        methods = {name: legacy(getattr(optimizer, name)) for name in names}
+    with _with_attributes(optimizer, methods):
+        yield
+
+
+@contextlib.contextmanager
+def _with_attributes(owner: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    """Goes past Keras's tracking of what is assigned."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)

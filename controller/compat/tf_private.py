@@ -104,6 +104,8 @@ def timestamp() -> tf.Tensor:
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """Converts the user's code within a function of ours, whose conversion would waste a second."""
+    if isinstance(function, tf.types.experimental.PolymorphicFunction):  # Ours is one already.
+        function = function.python_function
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
     converted = autograph.convert(True, user_requested=False, conversion_ctx=enabled)(function)
 

@@ -16,8 +16,8 @@ from controller.config import imports
 from controller.config.script import Binding, Place, Script
 from controller.errors import ConfigError, RunError
 from controller.records.config import Config
-from controller.support import checks
-from controller.support.passwords import without_credentials
+from controller.support import checks, secrets
+from controller.support.secrets import MASK, without_credentials
 
 _log = logging.getLogger("epicycle")
 
@@ -31,7 +31,8 @@ _MOVED = {
     "Experiment.model_dir": "the flag --model_dir",
 }
 _SWEEP = "controller.sweep.Sweep"
-_MAY_HOLD_PASSWORDS = {("controller.hooks.mlflow.MLflowHook", "tracking_uri")}
+# Its credentials are dropped, and not masked, since the environment can stand in for them.
+_TRACKING_URIS = {("controller.hooks.mlflow.MLflowHook", "tracking_uri")}
 
 _in_use = threading.RLock()
 
@@ -45,7 +46,7 @@ class Bindings:
         self._optional = stored.defaults if stored else {}
         self._by_key: dict[Key, Binding] = {}
         self._for_sweep: list[Binding] = []
-        self._secret_holders: set[Key] = set()
+        self._trackers: set[Key] = set()
         imports.import_all(script.imports, folders)
         self._state = gin_private.copy_of_state()
         with self.applied():
@@ -53,8 +54,10 @@ class Bindings:
                 self._bind(binding)
             for key, binding in self._by_key.items():
                 self._check_macros(binding, [key[0]] if key[1] == MACRO else [])
-        holders = [each for key, each in self._by_key.items() if key in self._secret_holders]
-        self._secret_holders |= self._macros_behind([*holders, *self._for_sweep])
+        holders = [each for key, each in self._by_key.items() if key in self._trackers]
+        self._trackers |= self._macros_behind([*holders, *self._for_sweep])
+        named = [each for each in self._by_key.values() if secrets.is_secret_name(each.name)]
+        self._secret_macros = self._macros_behind(named)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -74,14 +77,17 @@ class Bindings:
             _in_use.release()
 
     def _bind(self, binding: Binding) -> None:
+        secrets.masked(binding.name, binding.value)  # From now on no message shows it.
+        if binding.name in self._optional and MASK in repr(binding.value):
+            return  # The code still has that default.
         try:
             key = self._key(binding)
         except ConfigError:
             if binding.name not in self._optional:
                 raise
         else:
-            if key[1:] in _MAY_HOLD_PASSWORDS:
-                self._secret_holders.add(key)
+            if key[1:] in _TRACKING_URIS:
+                self._trackers.add(key)
             if key[1] == _SWEEP:  # Its mode reads them itself, and they describe no one run.
                 self._for_sweep.append(binding)
                 return
@@ -89,8 +95,26 @@ class Bindings:
             self._by_key[key] = binding
 
     def _as_text(self, key: Key, value: Any) -> str | None:
-        text = gin_private.as_text(value)
-        return without_credentials(text) if text and key in self._secret_holders else text
+        if key in self._trackers and isinstance(value, str):
+            value = without_credentials(value)
+        is_secret = key in self._secret_macros
+        return gin_private.as_text(secrets.masked(_name(key), value, is_secret=is_secret))
+
+    def require_secrets(self, *, calls_hooks: bool) -> None:
+        """Refuses a stored config whose secrets have not been given again."""
+        from controller.hooks.base import Hook
+
+        def is_needed(key: Key) -> bool:
+            owner = gin.get_configurable(key[1])
+            return calls_hooks or not (inspect.isclass(owner) and issubclass(owner, Hook))
+
+        needed = [each for key, each in self._by_key.items() if key[1] != MACRO and is_needed(key)]
+        needed += [self._by_key[key] for key in self._macros_behind(needed) if key in self._by_key]
+        if missing := [each.name for each in needed if MASK in repr(each.value)]:
+            flags = "".join(f'\n    --gin_bindings="{name} = ..."' for name in sorted(missing))
+            raise ConfigError(
+                f"A run does not store secrets. Give them again, by --gin_file or with:{flags}"
+            )
 
     def _macros_behind(self, bindings: Iterable[Binding]) -> set[Key]:
         keys = {(name, MACRO, "value") for each in bindings for name in _macros_in(each.value)}
@@ -102,7 +126,7 @@ class Bindings:
         bound = gin_private.bound()
         bindings = {_name(key): self._as_text(key, value) for key, value in bound.items()}
         defaults = {
-            _name(key): gin_private.as_text(value)
+            _name(key): self._as_text(key, value)
             for key, value in gin_private.used().items()
             if key[1] != "gin.constant" and not any(_reaches(each, key) for each in bound)
         }

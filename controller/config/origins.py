@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from controller.compat import gin_private
 from controller.config.bindings import Bindings
 from controller.records.config import Config
+from controller.support import secrets
 
 if TYPE_CHECKING:
     from controller.experiment import Experiment
@@ -37,7 +38,8 @@ class Arguments:
         for selector, arguments in self._arguments.items():
             for parameter, default in gin_private.parameters(selector)[0].items():
                 name = f"{selector.rpartition('.')[2]}.{parameter}"
-                if (text := gin_private.as_text(arguments[parameter])) is None:
+                value = secrets.masked(name, arguments[parameter])
+                if (text := gin_private.as_text(value)) is None:
                     unstorable.append(name)
                 else:
                     (defaults if text == gin_private.as_text(default) else given)[name] = text

@@ -98,6 +98,7 @@ class Recipe:
         from controller.experiment import Experiment, start_bound_replicas
 
         with bindings.applied():
+            bindings.require_secrets(calls_hooks=for_training and self.stored_text is None)
             if not for_training:
                 return origins.noted(Experiment(), bindings)
             replicas = start_bound_replicas(self.began)

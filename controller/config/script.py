@@ -9,8 +9,7 @@ from typing import Any
 
 from controller.compat import gin_private
 from controller.errors import ConfigError
-from controller.support import checks
-from controller.support.passwords import without_credentials
+from controller.support import checks, secrets
 from controller.support.text import decode_text
 
 _MAX_BYTES = 1 << 20
@@ -34,7 +33,10 @@ class Place:
         return f"{self.source}:{self.line}"
 
     def error(self, message: str) -> ConfigError:
-        message, line = map(without_credentials, (message, self.text.strip()))
+        name, _, value = self.text.partition("=")
+        if secrets.is_secret_name(name.strip()):  # The line may not parse, so all of it goes.
+            secrets.masked(name.strip(), value.strip())
+        message, line = map(secrets.scrubbed, (message, self.text.strip()))
         return ConfigError(f"{self}: {message}".rstrip() + f"\n    {line[:200]}")
 
 

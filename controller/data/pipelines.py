@@ -84,7 +84,8 @@ class Shuffles:
     """
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        self._idle = [iter(started_late(each)) for each in tf_private.shuffles_in(dataset)]
+        self._datasets = [started_late(each) for each in tf_private.shuffles_in(dataset)]
+        self._idle = list(map(iter, self._datasets))
         self.mark()
 
     def __len__(self) -> int:
@@ -96,6 +97,11 @@ class Shuffles:
     def restore(self, counts: Iterable[tf.Tensor]) -> None:
         for idle, count in zip(self._idle, counts, strict=True):
             tf_private.restore_iterator(idle, count)
+
+    def pass_epochs(self, count: int) -> None:
+        """Counts epochs without reading them. A shuffle counts one for each iterator over it."""
+        for dataset in self._datasets * count:
+            iter(dataset)
 
     def mark(self) -> None:
         self._marked = self.save()

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
+from controller.errors import printable
+from controller.support import secrets
 from controller.support.messages import RepeatFilter
 
 _log = logging.getLogger("epicycle")
@@ -51,7 +53,7 @@ def printing_messages() -> Iterator[None]:
 
 def show(text: str, stream: TextIO) -> None:
     try:
-        print(text, file=stream, flush=True)
+        print(printable(secrets.scrubbed(text)), file=stream, flush=True)
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())

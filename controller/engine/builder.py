@@ -14,11 +14,13 @@ from controller.data.epochs import InEpochs
 from controller.data.pipelines import Stream
 from controller.data.sampling import Sampler
 from controller.data.source import Source, is_in_memory, order_of
+from controller.engine import pieces, sharding
 from controller.engine.data_record import DataRecord
 from controller.engine.dataset_feed import DatasetFeed
 from controller.engine.epoch import Epoch
 from controller.engine.epochs_feed import EpochsFeed
 from controller.engine.feeds import Feed
+from controller.engine.first_steps import History
 from controller.engine.keras_step import KerasStep
 from controller.engine.passes import Pass, make_pass
 from controller.engine.py_dataset_feed import PyDatasetFeed
@@ -50,8 +52,9 @@ class Builder:
 
     def inputs(self, split: str) -> Any:
         self._seed_afresh()
+        context = sharding.WatchedContext(**vars(self._context(split)))
         with self.data.holdouts.in_force():
-            inputs = self.task.build_inputs(split, self._context(split))
+            inputs = self.task.build_inputs(split, context)
         if not isinstance(inputs, (Source, InEpochs, tf.data.Dataset, *PY_DATASETS)):
             raise ConfigError(
                 f"{type(self.task).__name__}.build_inputs must return a tf.data.Dataset, a "
@@ -61,9 +64,19 @@ class Builder:
         if isinstance(inputs, Source) and len(inputs) == 0:
             raise ConfigError(f"The {split!r} data set is empty.")
         self.data.note(split, inputs.source if isinstance(inputs, InEpochs) else inputs)
-        if split == "train":
-            self.epoch.note(inputs, self.replicas.workers)
-        return inputs
+        return self._for_this_worker(inputs, context) if split == "train" else inputs
+
+    def _for_this_worker(self, inputs: Any, context: sharding.WatchedContext) -> Any:
+        workers = self.replicas.workers
+        is_dealt = (
+            workers.count > 1
+            and not isinstance(inputs, Source | InEpochs)
+            and sharding.is_same_everywhere(
+                inputs, self.data.fingerprint("train"), context, workers
+            )
+        )
+        self.epoch.note(inputs, workers, is_dealt=is_dealt)
+        return sharding.dealt(inputs, workers) if is_dealt else inputs
 
     def feed(self, inputs: Any) -> Feed:
         if isinstance(inputs, InEpochs):
@@ -86,7 +99,8 @@ class Builder:
 
     def call_once(self, model: Any, sample: Any) -> None:
         """Makes the variables of a model that has none yet."""
-        features, _, _ = steps.split_inputs(sample)
+        microbatch, _ = pieces.cut(sample, 0, self.task.solver.rules.accumulation_steps)
+        features, _, _ = steps.split_inputs(microbatch)
         with keras_compat.computing_in(self.precision), self.replicas.scope():
             steps.call_model(model, features, training=False)
         for state in keras_compat.recurrent_states(model):
@@ -95,11 +109,12 @@ class Builder:
             if metric.variables:  # Keras 3 lists those that `compile` has yet to build.
                 metric.reset_state()
 
-    def step(self, model: Any, feed: Feed, frozen: Collection[str]) -> TaskStep:
+    def step(self, model: Any, feed: Feed, frozen: Collection[str], history: History) -> TaskStep:
         with keras_compat.computing_in(self.precision):
             if isinstance(self.task, KerasTask):
-                return KerasStep(self.task, model, feed, self.replicas, frozen)
-            return TaskStep(self.task, model, feed.spec, self.replicas, frozen)
+                # Its optimizer is the model's own, and a script that thaws a layer compiles anew.
+                return KerasStep(self.task, model, feed, self.replicas, frozen, History())
+            return TaskStep(self.task, model, feed.spec, self.replicas, frozen, history)
 
     def _seed_afresh(self) -> None:
         """For each part, so that leaving out evaluation changes nothing else."""

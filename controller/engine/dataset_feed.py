@@ -7,8 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.checkpoints.manifest import Checkpoint
+from controller.checkpoints.positions import PRIVATE
 from controller.checkpoints.tensors import TensorReader
+from controller.engine import digests, read_errors
 from controller.engine.bad_input import Suspect
 from controller.engine.dataset_position import DatasetPosition
 from controller.engine.feeds import Feed, first_batch
@@ -19,12 +20,11 @@ _log = logging.getLogger("epicycle")
 
 
 class DatasetFeed(Feed):
-    """A user's pipeline, whose position goes into each checkpoint if it can."""
+    """A user's pipeline. A restart takes up its saved position, or reads up to there again."""
 
     def __init__(self, dataset: tf.data.Dataset, context: InputContext, first_step: int) -> None:
         super().__init__(context.batch_size)
-        self._began_afresh_at = first_step  # The step, or -1 once it has taken up a saved position.
-        self._position = DatasetPosition(dataset, context.shard_index)
+        self._position = DatasetPosition(dataset, context.shard_index, first_step)
         self.spec = dataset.element_spec
         # A step may change such a variable.
         self.gives_blocks = self.may_read_ahead = not self._position.reads_variables
@@ -59,21 +59,28 @@ class DatasetFeed(Feed):
                 expand_composites=True,
             )
 
-    def snapshot(self, step: int, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
+    def snapshot(self, step: int) -> dict[str, tf.Tensor]:
+        anchor = self._position.anchor(self._checksum_of_last())
         if not self.wait.was_left:
-            with contextlib.suppress(Abandoned):
-                return self.wait.ask_pipeline(lambda: self._position.save_for(step))
-        if newest is None or newest.step <= self._began_afresh_at:
-            return self._position.save_as_behind(None, step - self._began_afresh_at)
-        return self._position.save_as_behind(TensorReader.of(newest), step - newest.step)
+            with contextlib.suppress(Abandoned):  # A restart then reads on from an earlier one.
+                position = self.wait.ask_pipeline(lambda: self._position.save_for(step))
+                return anchor | {PRIVATE + key: each for key, each in position.items()}
+        return anchor
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
-        if batch_size != self.batch_size:
+        if batch_size == self.batch_size:
+            self._position.restore(reader, step)
+        else:
             _log.warning("The batch size has changed, so the training pipeline starts afresh.")
-        is_taken_up = batch_size == self.batch_size and self._position.restore(reader)
-        self._began_afresh_at = -1 if is_taken_up else step
-        self._position.recent.start_at(step)
+            self._position.start_afresh(step)
+
+    def catch_up(self) -> None:
+        with read_errors.explained("train"):
+            self._position.catch_up()
         self.iterator = self._position.iterator
+
+    def _checksum_of_last(self) -> int:
+        return digests.of_tensors(each.read_value() for each in self._last if each is not None)
 
     def count_batches_reread(self) -> int:
         return self._position.batches_reread

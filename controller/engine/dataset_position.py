@@ -1,14 +1,22 @@
-"""Saves and restores the position of a user's tf.data pipeline."""
+"""Saves and restores the position of a user's tf.data pipeline.
 
+A position holds examples: a shuffle's buffer, prefetched batches, a cache. So a checkpoint has only
+an anchor, which says when the pipeline began. Without a position it is read again from there.
+"""
+
+import itertools
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from controller.checkpoints import positions
 from controller.checkpoints.tensors import TensorReader
 from controller.compat import graphs, tf_private
 from controller.data import pipelines
+from controller.engine import digests
 from controller.engine.recent_position import RecentPosition
 from controller.support import files
 
@@ -18,19 +26,27 @@ _PYTHON_OPS = {"PyFunc", "EagerPyFunc"}
 _UNSAVEABLE_OPS = graphs.STATEFUL_RANDOM_OPS | _PYTHON_OPS
 
 
+class _Unfitting(Exception):
+    """A saved position is that of another pipeline."""
+
+
 class DatasetPosition:
     """Repeats a dataset. Its position is that of its iterator, and of each of its shuffles."""
 
-    def __init__(self, dataset: tf.data.Dataset, worker: int = 0) -> None:
+    def __init__(self, dataset: tf.data.Dataset, worker: int = 0, first_step: int = 0) -> None:
         prefix = f"input/worker_{worker}" if worker else "input"
         self._iterator_key, self._outline_key = f"{prefix}/iterator", f"{prefix}/outline"
         self._behind_key = f"{prefix}/batches_behind"
+        self._began_key, self._checksum_key = f"{prefix}/began_at", f"{prefix}/last_checksum"
+        self._began_at, self._epoch = first_step, _length_of_a_plain_epoch(dataset)
+        self._restored: tuple[TensorReader, int] | None = None  # Until `catch_up`.
         self._dataset = pipelines.on_its_own_threads(pipelines.started_late(dataset.repeat()))
         self._ops = graphs.ops_in(*tf_private.functions_in(self._dataset))
         self.reads_variables = not self._ops.isdisjoint(("ReadVariableOp", "ResourceGather"))
         self.calls_python = not self._ops.isdisjoint({*_PYTHON_OPS, "PyFuncStateless"})
         self._shuffles = pipelines.Shuffles(dataset)
         self._shuffle_keys = [f"{prefix}/shuffles/{n}" for n in range(len(self._shuffles))]
+        self._shuffles_at_start = self._shuffles.save()  # Making an iterator moves them on.
         self.iterator = iter(self._dataset)
         self._shuffles.mark()
         self._left = pipelines.place_for_left_iterators(dataset)
@@ -75,7 +91,15 @@ class DatasetPosition:
             )
         return seen
 
+    def anchor(self, checksum_of_last: int) -> dict[str, tf.Tensor]:
+        """Returns what a checkpoint holds of the position, given the last batch that was taken."""
+        if not self._is_saveable:
+            return {}
+        return self._identity() | {self._checksum_key: tf.constant(checksum_of_last, tf.int64)}
+
     def save_for(self, step: int) -> dict[str, tf.Tensor]:
+        if self._restored:
+            return {}
         position, behind = (
             self.recent.for_step(step, self.save) if self._can_reread else (self.save(), 0)
         )
@@ -89,48 +113,99 @@ class DatasetPosition:
                 after = self._save_shuffles()
                 # A prefetch may cross into the next epoch meanwhile. It stops once it is full.
                 if _as_bytes(before) == _as_bytes(after):
-                    return {self._iterator_key: position, self._outline_key: self._outline, **after}
+                    return {self._iterator_key: position, **self._identity(), **after}
         except tf.errors.UnimplementedError as error:  # In a part that the probe did not reach.
             self._give_up(_cause(error))
         return {}
 
-    def save_as_behind(self, earlier: TensorReader | None, batches: int) -> dict[str, tf.Tensor]:
-        """For a pipeline that does not answer: an earlier position, and the batches since."""
-        keys = [self._iterator_key, self._behind_key, *self._shuffle_keys]
-        position = (
-            dict(earlier.read_many(key for key in keys if key in earlier.dtypes)) if earlier else {}
-        )
-        behind = position.get(self._behind_key, 0) + tf.constant(batches, tf.int64)
-        position |= {self._outline_key: self._outline, self._behind_key: behind}
-        return position if self._is_saveable else {}
-
-    def restore(self, reader: TensorReader) -> bool:
-        """Returns False if the pipeline starts afresh."""
+    def restore(self, reader: TensorReader, step: int) -> None:
+        """Takes the checkpoint of `step`, to which `catch_up` then moves."""
         if not self._is_saveable:
-            return False
-        if (
-            self._outline_key not in reader.dtypes
-            or reader.read(self._outline_key) != self._outline
-        ):
+            self.start_afresh(step)
+        elif self._has_same_outline(reader):
+            self._began_at = self._number(reader, self._began_key, self._began_at)
+            self._restored = reader, step
+        else:
             _log.warning("The checkpoint has no position for this pipeline, so it starts afresh.")
-            return False
+            self.start_afresh(step)
+
+    def start_afresh(self, step: int) -> None:
+        self._began_at, self._restored = step, None
+        self.recent.start_at(step)
+
+    def catch_up(self) -> None:
+        if self._restored is None:
+            return
+        (reader, step), self._restored = self._restored, None
+        # A checkpoint of format 1 or 2 holds its position itself.
+        saved = itertools.chain(
+            [(step, reader)], positions.up_to(os.path.dirname(reader.prefix), step)
+        )
+        saved_at, position = next((each for each in saved if self._can_take(each[1])), (0, None))
         try:
-            if self._iterator_key in reader.dtypes:
-                tf_private.restore_iterator(self.iterator, reader.read(self._iterator_key))
-                self._shuffles.restore(map(reader.read, self._shuffle_keys))
+            if position is None:
+                self._read_from_start(step - self._began_at, reader)
+            else:
+                self._take_up(position, step - saved_at)
+        except _Unfitting as error:
+            _log.warning("The training pipeline has changed, and starts afresh: %s", error)
+            self._go_to_start()
+            self._began_at = step
+        self.recent.start_at(step)
+
+    def _identity(self) -> dict[str, tf.Tensor]:
+        began_at = tf.constant(self._began_at, tf.int64)
+        return {self._outline_key: self._outline, self._began_key: began_at}
+
+    def _has_same_outline(self, reader: TensorReader) -> bool:
+        key = self._outline_key
+        return key in reader.dtypes and bool(reader.read(key) == self._outline)
+
+    def _can_take(self, position: TensorReader) -> bool:
+        began_at = self._number(position, self._began_key, self._began_at)
+        is_ours = began_at == self._began_at and self._has_same_outline(position)
+        return is_ours and self._iterator_key in position.dtypes
+
+    def _take_up(self, position: TensorReader, steps_since: int) -> None:
+        try:
+            tf_private.restore_iterator(self.iterator, position.read(self._iterator_key))
+            self._shuffles.restore(map(position.read, self._shuffle_keys))
         except tf.errors.OpError as error:
-            _log.warning("The training pipeline has changed, and starts afresh: %s", _cause(error))
-            self.iterator = iter(self._dataset)
-            return False
-        if self._behind_key in reader.dtypes:
-            behind = int(reader.read(self._behind_key))
-            _log.info(
-                "Reading %s batches again, from the pipeline's saved position.", f"{behind:,}"
-            )
-            for _ in range(behind):
-                next(self.iterator)
-                self.batches_reread += 1
-        return True
+            raise _Unfitting(_cause(error)) from error
+        self._read(steps_since + self._number(position, self._behind_key, 0))
+
+    def _read_from_start(self, count: int, reader: TensorReader) -> None:
+        """Passes over whole epochs without reading them, if the last batch then comes out right."""
+        epochs = (count - 1) // self._epoch if self._epoch and count else 0
+        if epochs and (self.inexact or self._checksum_key in reader.dtypes):
+            self._go_to_start(epochs)
+            last = self._read(count - epochs * self._epoch)
+            leaves = tf.nest.flatten(last, expand_composites=True)
+            checksum = digests.of_tensors(each for each in leaves if each is not None)
+            if self.inexact or checksum == self._number(reader, self._checksum_key, 0):
+                return
+            self._go_to_start()
+        self._read(count)
+
+    def _go_to_start(self, epochs_passed: int = 0) -> None:
+        self._left.append(self.iterator)
+        self.iterator = None
+        self._shuffles.restore(self._shuffles_at_start)
+        self._shuffles.pass_epochs(epochs_passed)
+        self.iterator = iter(self._dataset)
+
+    def _read(self, count: int) -> Any:
+        """Returns the last of the next `count` batches."""
+        if count:
+            _log.info("Reading %s batches again, to find the pipeline's position.", f"{count:,}")
+        batch = None
+        for batch in itertools.islice(self.iterator, count):  # noqa: B007
+            self.batches_reread += 1
+        return batch
+
+    @staticmethod
+    def _number(reader: TensorReader, key: str, default: int) -> int:
+        return int(reader.read(key)) if key in reader.dtypes else default
 
     def close(self) -> None:
         self.iterator = None
@@ -157,6 +232,15 @@ class DatasetPosition:
             "exactly, use a controller.data source, or take that stage out of the pipeline.",
             cause,
         )
+
+
+def _length_of_a_plain_epoch(dataset: tf.data.Dataset) -> int:
+    """Returns 0 unless the length is known, and each shuffle begins anew just once in an epoch."""
+    kinds = [each.kind for each in tf_private.describe_stages(dataset)]  # From the last.
+    for place, kind in enumerate(kinds):
+        if kind in ("Cache", "Repeat") and "Shuffle" in kinds[place:]:
+            return 0
+    return max(int(dataset.cardinality()), 0)
 
 
 def _as_bytes(tensors: dict[str, tf.Tensor]) -> list[bytes]:

@@ -42,7 +42,8 @@ class Epoch:
             raise UnknownEpoch(self._found)
         return steps
 
-    def note(self, inputs: Any, workers: Workers) -> None:
+    def note(self, inputs: Any, workers: Workers, *, is_dealt: bool = False) -> None:
+        """With `is_dealt`, each worker takes only its share of the batches of `inputs`."""
         if isinstance(inputs, Source):
             self._found = Fraction(len(inputs), self._batch_size)
             return
@@ -52,7 +53,10 @@ class Epoch:
         elif min(counts) < 0:
             self._found = "tf.data cannot tell the training pipeline's cardinality"
         else:
-            self._found = Fraction(sum(counts), len(counts)) or "the training data is empty"
+            shares = workers.count if is_dealt else 1
+            self._found = (
+                Fraction(sum(counts), len(counts) * shares) or "the training data is empty"
+            )
 
 
 def _count_batches(inputs: Any) -> int:

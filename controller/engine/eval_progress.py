@@ -1,9 +1,10 @@
-"""Says how far a long evaluation has come, and when one looks endless."""
+"""Says how far a long evaluation has come, and ends one that looks endless."""
 
 import logging
 import time
 from collections.abc import Generator
 
+from controller.errors import ConfigError
 from controller.policy.cadence import Clock
 
 _log = logging.getLogger("epicycle")
@@ -11,16 +12,24 @@ _log = logging.getLogger("epicycle")
 Counts = Generator[int, None, None]  # Of the batches scored so far.
 
 _FIRST_SECS, _EVERY_SECS = 5.0, 15.0
-# Far past the usual, for a split of unknown length that has never been seen to end.
-_MANY_BATCHES, _LONG_SECS = 20_000, 600.0
+# These are for a split of unknown length.
+MAX_BATCHES = 100_000
+_LONG_SECS = 600.0
 _TIMES_THE_LAST = 10
 
 
 class EvalProgress:
+    """Unless it `has_limit`, a split may have any length, as it may for predictions."""
+
     def __init__(
-        self, split: str, clock: Clock = time.monotonic, doing: str = "Evaluating"
+        self,
+        split: str,
+        clock: Clock = time.monotonic,
+        doing: str = "Evaluating",
+        has_limit: bool = True,
     ) -> None:
         self._split, self._clock, self._doing = split, clock, doing
+        self._has_limit = has_limit
         self._length_seen: int | None = None
 
     def start(self, total: int | None) -> None:
@@ -34,6 +43,12 @@ class EvalProgress:
             self._next_line = now + _EVERY_SECS
             total = f" of {self._total:,}" if self._total else ""
             _log.info("%s %s: batch %s%s.", self._doing, self._split, f"{done:,}", total)
+        if self._total is None and self._has_limit and done > MAX_BATCHES:
+            raise ConfigError(
+                f"The {self._split!r} split has not ended after {MAX_BATCHES:,} batches. If its "
+                "pipeline has a repeat(), remove that, or set EvalHook.eval_steps. If it is that "
+                "long, give its length with tf.data.experimental.assert_cardinality."
+            )
         if self._may_warn and self._is_far_past_the_usual(now):
             self._may_warn = False
             _log.warning(
@@ -50,4 +65,4 @@ class EvalProgress:
     def _is_far_past_the_usual(self, now: float) -> bool:
         if self._length_seen:
             return self._done > _TIMES_THE_LAST * self._length_seen
-        return self._done >= _MANY_BATCHES or now - self._began > _LONG_SECS
+        return now - self._began > _LONG_SECS

@@ -69,7 +69,6 @@ class TaskEvaluator(Evaluator):
             )
         if not self._aggregates:  # Which may update them itself.
             self._tally.drop_idle_metrics(step, "validation_step")
-        self._tally.warn_of_hidden_loss()
         self._step, self._fingerprint, self._model_began_at = step, fingerprint, model_began_at
         self._parts = ModelParts(model, task)
         self._aggregation_digest = computations.of_aggregation(task)

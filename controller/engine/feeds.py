@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.engine import blocks, read_errors
 from controller.engine.bad_input import Suspect
@@ -77,11 +76,14 @@ class Feed:
     def name_unreadable(self, step: int) -> None:
         """Raises an error that names a bad example which was being read ahead of `step`."""
 
-    def snapshot(self, step: int, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
+    def snapshot(self, step: int) -> dict[str, tf.Tensor]:
         return {}
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:
         """Moves to `step` of a run that had batches of `batch_size`."""
+
+    def catch_up(self) -> None:
+        """Does the slow part of `restore`, which only a launch that trains on needs."""
 
     def count_batches_reread(self) -> int:
         return 0

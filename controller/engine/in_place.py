@@ -82,6 +82,6 @@ class FitTrainer(TaskTrainer):
         else:
             super().restore(checkpoint, state)
 
-    def snapshot(self, newest: Checkpoint | None = None, extra: Tensors | None = None) -> Snapshot:
-        snapshot = super().snapshot(newest, extra)
+    def snapshot(self, extra: Tensors | None = None) -> Snapshot:
+        snapshot = super().snapshot(extra)
         return dataclasses.replace(snapshot, state=snapshot.state | {"fit": self.fit.as_json()})

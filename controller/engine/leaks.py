@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from controller.errors import ConfigError
 from controller.fingerprints import inputs
 from controller.fingerprints.data import DataFingerprint
 from controller.fingerprints.inputs import Examples
@@ -48,6 +49,18 @@ def find(split: str, today: Mapping[str, Examples], earlier: Provenance) -> str 
             "of the same. They may have been split anew and then scaled."
         )
     return None
+
+
+def require_fixed_split(pools: Mapping[str, str | None], held_out: Iterable[str]) -> None:
+    """Refuses splits that are cut from one shuffle, given each one's `reshuffled_pool`."""
+    for split in held_out:
+        if pools.get(TRAIN_SPLIT) and pools.get(split) == pools[TRAIN_SPLIT]:
+            raise ConfigError(
+                f"The training data and the {split!r} data are cut by take and skip from a shuffle "
+                "that deals the examples anew in each epoch, so training would see them all. Give "
+                "that shuffle a seed and reshuffle_each_iteration=False, and shuffle the training "
+                "part again after the cut."
+            )
 
 
 def find_without_split(training: Examples, earlier: Provenance) -> str | None:

@@ -20,6 +20,7 @@ from controller.compat.variables import tf_variable
 from controller.engine import adaptation, format_1, initial_weights, probe, scored_weights
 from controller.engine.builder import Builder
 from controller.engine.feeds import Feed
+from controller.engine.first_steps import History
 from controller.engine.parts import ModelParts
 from controller.engine.probe import Probe
 from controller.engine.state import TrainingState
@@ -75,6 +76,7 @@ class ModelLoader:
         self._batches: Any = None
         self._step: TaskStep | None = None
         self._probe: Probe | None = None
+        self._history = History()
         self.set_by_initialize: dict[str, bool] = {}
         self.difference: str | None = None
         self._renamed_features: dict[str, str] = {}
@@ -170,6 +172,7 @@ class ModelLoader:
     def _load(self, checkpoint: Checkpoint) -> None:
         reader = self._reader = TensorReader.of(checkpoint)
         saved = checkpoint.read_state().get("trainer") or {}
+        self._history = History.of(checkpoint.step, reader, saved)
         self.set_by_initialize = saved.get("set_by_initialize", {})
         with self._inputs_following():
             self.builder.data.adopt(reader, saved.get("data", {}), Provenance.of(checkpoint))
@@ -266,7 +269,7 @@ class ModelLoader:
         feed = self.batches
         if not isinstance(feed, Feed):
             feed = self.builder.feed(self.builder.inputs("train"))
-        return self.builder.step(self.model, feed, frozen)
+        return self.builder.step(self.model, feed, frozen, self._history)
 
     def _frozen_keys(self) -> Collection[str]:
         if not self.task.solver.freeze:
@@ -297,10 +300,10 @@ class ModelLoader:
             for key, value in after.settings().items()
             if settings.get(key, None if key.count("/") == 1 else value) is not value
         ]:
-            _log.warning(
-                "initialize changed %s. No checkpoint holds that, so a restart, eval and export "
-                "will differ, since they do not call it. Do so in build_model.",
-                messages.some(lost, "setting"),
+            raise ConfigError(
+                f"initialize changed {messages.some(lost, 'setting')}. No checkpoint holds that, "
+                "so a restart, eval and export would differ, since they do not call it. Do so in "
+                "build_model."
             )
 
     @contextlib.contextmanager

@@ -10,37 +10,52 @@ import tensorflow as tf
 
 from controller.compat import keras_compat, tf_private
 from controller.errors import ConfigError
+from controller.solver import weighted
 
 _log = logging.getLogger("epicycle")
 
 
+def heads_of(labels: Any, outputs: Any) -> dict[str, Any]:
+    """Returns the key of each head by its name, if the labels have a tensor for each."""
+    if isinstance(labels, Mapping) and isinstance(outputs, Mapping):
+        keys = {str(key): key for key in labels} if labels.keys() <= outputs.keys() else {}
+    elif isinstance(labels, tuple | list) and isinstance(outputs, tuple | list):
+        is_paired = len(labels) == len(outputs) > 1
+        keys = {f"output_{place}": place for place in range(len(labels))} if is_paired else {}
+    else:
+        return {}
+    parts = [each[key] for each in (labels, outputs) for key in keys.values()]
+    return {} if any(map(tf.nest.is_nested, parts)) else keys
+
+
+def copy_for_head(metric: Any, head: str) -> Any:
+    with tf.init_scope():
+        return type(metric).from_config(metric.get_config() | {"name": f"{head}_{metric.name}"})
+
+
+def update_for_head(metric: Any, key: Any, labels: Any, outputs: Any, weights: Any) -> None:
+    if isinstance(weights, Mapping):
+        weights = weights.get(key)
+    elif isinstance(weights, tuple | list):
+        weights = weights[key]
+    is_masked = weights is not None and weights.shape.rank != 1  # Or they are for positions.
+    own = weights if is_masked else weighted.for_metrics(weights, outputs[key])
+    update(metric, labels[key], outputs[key], own)
+
+
 def update(metric: Any, labels: Any, outputs: Any, weights: Any) -> None:
-    parts = {"labels": labels, "outputs": outputs, "weights": weights}
-    nested = [name for name, part in parts.items() if len(tf.nest.flatten(part)) > 1]
-    nested = [name for name, part in parts.items() if isinstance(part, Mapping)] or nested
-    is_unsuited = bool(nested) and keras_compat.is_stock(metric)
+    if metric.name == "loss":
+        raise ConfigError(
+            "A metric named 'loss' would replace the real loss in the curves, and in choosing the "
+            "best checkpoint. Give it another name."
+        )
+    if keras_compat.is_stock(metric):
+        _require_tensors(metric, {"labels": labels, "outputs": outputs, "weights": weights})
     extra = {}
     if weights is not None:
         weights = tf.nest.map_structure(tf.identity, _for(metric, weights))
         extra = {"sample_weight": weights} if _takes_weights(metric) else {}
-    try:
-        tf_private.with_autograph(metric.update_state)(labels, outputs, **extra)
-    except (TypeError, ValueError, AttributeError) as error:
-        if not is_unsuited:
-            raise
-        part = parts[nested[0]]
-        kind = f"dict of {', '.join(map(repr, part))}" if isinstance(part, Mapping) else "tuple"
-        raise ConfigError(
-            f"The metric {metric.name!r} takes tensors, but the {nested[0]} are a {kind}. "
-            "Subclass it, and pick a part in update_state."
-        ) from error
-    if is_unsuited:
-        _log.warning(
-            "The metric %r mixes the parts of the %s into one value. Subclass it, and pick a "
-            "part in update_state.",
-            metric.name,
-            nested[0],
-        )
+    tf_private.with_autograph(metric.update_state)(labels, outputs, **extra)
     given = tf.nest.flatten(weights, expand_composites=True)
     if weights is not None and not any(each.consumers() for each in given):
         _log.warning(
@@ -48,6 +63,17 @@ def update(metric: Any, labels: Any, outputs: Any, weights: Any) -> None:
             "examples of weight 0 count in it.",
             metric.name,
         )
+
+
+def _require_tensors(metric: Any, parts: Mapping[str, Any]) -> None:
+    for name, part in parts.items():
+        if isinstance(part, Mapping) or len(tf.nest.flatten(part)) > 1:
+            kind = f"dict of {', '.join(map(repr, part))}" if isinstance(part, Mapping) else "tuple"
+            raise ConfigError(
+                f"The metric {metric.name!r} takes tensors, but the {name} are a {kind}. For a "
+                "figure for each head, give the labels and the outputs the same keys or length. "
+                "Otherwise subclass it, and pick a part in update_state."
+            )
 
 
 def _takes_weights(metric: Any) -> bool:

@@ -108,6 +108,11 @@ class Optimizers:
             _log.info("Newly frozen, with their optimizer slots dropped: %s.", some(frozen))
 
 
+def owners_of_slots(keys: Iterable[str]) -> set[str]:
+    """Returns the keys of the variables that have a slot among a checkpoint's `keys`."""
+    return {owner for _, owner in _slots(keys).values()}
+
+
 def _has_one_for_each(slots: Any, order: Sequence[Any]) -> bool:
     is_aligned = isinstance(slots, list | tuple) and len(slots) == len(order)
     return is_aligned and not any(isinstance(each, variables.OPTIMIZERS) for each in slots)

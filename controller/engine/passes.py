@@ -23,6 +23,9 @@ from controller.support.abandoning import Caller
 
 _log = logging.getLogger("epicycle")
 
+# After these stages, endless input is still endless.
+_PASSING_ALL = ("Batch", "Filter", "Map", "Options", "PaddedBatch", "Prefetch", "Shuffle")
+
 
 class Pass:
     """Yields at least one batch."""
@@ -119,7 +122,7 @@ class PipelinePass(Pass):
         if self._left.maxlen:
             weakref.finalize(self, Caller().let_go, self._left.clear).atexit = False
         size = int(self._dataset.cardinality())
-        self.is_endless = size == tf.data.INFINITE_CARDINALITY
+        self.is_endless = size == tf.data.INFINITE_CARDINALITY or _repeats_for_ever(inputs)
         self.num_batches = size if size >= 0 else None
         self._shards: dict[tuple[int, int], tf.data.Dataset] = {}
 
@@ -176,6 +179,16 @@ class _PyDatasetPass(Pass):
                     self.split,
                 )
             yield batch
+
+
+def _repeats_for_ever(dataset: tf.data.Dataset) -> bool:
+    """A `filter` or a reader of files hides that from `cardinality`."""
+    for stage in tf_private.describe_stages(dataset):  # From the last.
+        if stage.kind == "Repeat" and stage.settings["count"] < 0:
+            return True
+        if stage.kind not in _PASSING_ALL:
+            return False
+    return False
 
 
 def _checksum(batches: Any) -> int:

@@ -1,4 +1,4 @@
-"""A checkpoint records what the model gave for a few examples, and every load checks it.
+"""A checkpoint records what the model gave for a few made-up inputs, and every load checks it.
 
 That catches whatever else the outputs depend on: state that is not saved, and edited code.
 """
@@ -15,9 +15,9 @@ import tensorflow as tf
 import tf_keras
 
 from controller.checkpoints.tensors import TensorReader
-from controller.compat import graphs, keras_compat, tf_private
+from controller.compat import adapted, graphs, keras_compat, tf_private
 from controller.compat.variables import MODELS
-from controller.engine import computations, pieces
+from controller.engine import computations, made_up, pieces
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.fingerprints import graphs as graph_digests
@@ -70,6 +70,8 @@ class Probe:
                 self._outputs(inputs)
             except Exception as error:
                 why = describe_failure(error)
+                if tf_private.serialize_specs(pieces.spec_of(inputs)) in self._traced:
+                    self._stored = self._describe_call(inputs)  # As for encoded images.
                 continue
             if graphs.ops_in(self._trace(pieces.spec_of(inputs))[0]) & graphs.STATEFUL_RANDOM_OPS:
                 why = "its outputs are random"
@@ -112,7 +114,7 @@ class Probe:
             found = [] if inputs is None else self._outputs(_with_names(inputs, renamed))
         except Exception as error:
             why = describe_failure(error)
-            return None if is_warm_start else f"it no longer runs on the recorded examples ({why})"
+            return None if is_warm_start else f"it no longer runs on the recorded inputs ({why})"
         if is_warm_start and (rollback.advances_seeds or inputs is None):
             return None
         is_rewritten, has_other_limits = self._compare_graph(reader, specs)
@@ -122,7 +124,7 @@ class Probe:
         if self._is_half or reader.read("probe/is_half"):
             rounding = _ROUNDING_IN_HALF_PRECISION
         difference = _compare_outputs(found, _read_all(reader, "outputs"), rounding)
-        if has_other_limits and not difference:  # The few examples need not reach a limit.
+        if has_other_limits and not difference:  # The few inputs need not reach a limit.
             return "it clips or compares its values at other limits"
         return difference
 
@@ -158,9 +160,10 @@ class Probe:
             size = sum(np.asarray(leaf).nbytes for leaf in leaves if leaf is not None)
             count = int(steps.count_examples(features))
             rows = max(min(count, _MAX_EXAMPLES, count * _MAX_INPUT_BYTES // max(size, 1)), 1)
-            if rows < count:
-                yield {"model": pieces.take(features, range(rows))}
-            yield {"model": features}
+            states = map(adapted.state_of, self._parts.adaptable.values())
+            tokens = [each["vocabulary"].numpy() for each in states if "vocabulary" in each]
+            for part in [pieces.take(features, range(rows))] * (rows < count) + [features]:
+                yield {"model": made_up.like(features, part, tokens)}
         wired = {
             path: _made_up(layer.inputs)
             for path, layer in layers.items()
@@ -220,7 +223,7 @@ def _compare_outputs(
     for now, then in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
         if now.dtype.kind != "f" or then.dtype.kind != "f":
             if not (may_tip or np.array_equal(now, then)):
-                return "its outputs for the same examples differ"
+                return "its outputs for the same inputs differ"
             continue
         allowed = rounding * np.abs(then[np.isfinite(then)]).max(initial=0) + 1e-7
         if not (is_close := np.isclose(now, then, rtol=0, atol=allowed, equal_nan=True)).all():

@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 
 from controller.checkpoints import manifest
-from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.engine.bad_input import Suspect
 from controller.engine.feeds import Feed
@@ -44,7 +43,7 @@ class PyDatasetFeed(Feed):
         self._last = self.sample
         self._failure: Exception | None = None
 
-    def snapshot(self, step: int, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
+    def snapshot(self, step: int) -> dict[str, tf.Tensor]:
         return {self._key: tf.constant(self._digest_of_last())}
 
     def restore(self, reader: TensorReader, step: int, batch_size: int) -> None:

@@ -51,9 +51,9 @@ class ChiefTrainer(TaskTrainer):
         self.workers.exchange(["restore", [checkpoint.step]])
         self.workers.exchange(None)  # Nothing may be pruned until all have read it.
 
-    def input_positions(self, newest: manifest.Checkpoint | None) -> dict[str, tf.Tensor]:
+    def input_positions(self) -> dict[str, tf.Tensor]:
         self.workers.exchange(["positions", []])
-        positions = super().input_positions(newest)
+        positions = super().input_positions()
         sizes, reports = _weight_sizes(self), self.workers.exchange(None)[1:]
         tensors = self.workers.exchange_tensors([])[1:]
         for (their_sizes, keys), values in zip(reports, tensors, strict=True):
@@ -101,7 +101,7 @@ class Follower:
         self._workers.exchange(None)
 
     def _tell_positions(self) -> None:
-        positions = self._trainer.input_positions(None)
+        positions = self._trainer.input_positions()
         self._workers.exchange([_weight_sizes(self._trainer), list(positions)])
         self._workers.exchange_tensors(list(positions.values()))
 

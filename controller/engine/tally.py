@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import graphs, tf_private
+from controller.compat import graphs, keras_compat, tf_private
 from controller.compat.variables import VariableNamer, handles_of, tf_variable
 from controller.engine import merging, metric_updates, model_metrics
 from controller.errors import ConfigError
@@ -36,6 +36,7 @@ class Tally:
         self.names: list[str] = []
         self.of_model: list[Any] = []
         self._ratios_in: dict[str, list[int]] = {}  # The weighted losses that each scalar adds.
+        self._heads: dict[str, Any] = {}  # By name, the key of each metric that is for one head.
         self._warned: set[str] = set()
         # Steps, examples, a sum for each name, and two for each weighted loss: one variable is one
         # op a step. It is made before its length is known, or the step would be traced twice.
@@ -54,7 +55,8 @@ class Tally:
         """Call it while tracing a step, for each piece of the batch. Returns the scalars."""
         require_logs(logs)
         if all(key in logs for key in _FOR_METRICS):
-            if ratios and self.metrics:
+            self._split_by_head(metric_updates.heads_of(logs["labels"], logs["outputs"]))
+            if ratios and len(self.metrics) > len(self._heads):
                 warn_of_unshared_mask(logs["outputs"])
             if may_be_empty and tf.is_tensor(examples):
                 tf.cond(examples > 0, lambda: self._update_metrics(logs), lambda: None)
@@ -87,11 +89,23 @@ class Tally:
         with tf.init_scope():
             self._totals.assign(tf.zeros(2 + len(scalars) + 2 * len(ratios), tf.float64))
 
+    def _split_by_head(self, heads: Mapping[str, Any]) -> None:
+        """Replaces each stock metric with one for each head, as Keras's `fit` does."""
+        for metric in list(self.metrics) if heads else ():
+            if keras_compat.is_stock(metric) and metric.name not in self._heads:
+                self.metrics.remove(metric)
+                for head, key in heads.items():
+                    self.metrics.append(copy := metric_updates.copy_for_head(metric, head))
+                    self._heads[copy.name] = key
+
     def _update_metrics(self, logs: Mapping[str, Any]) -> None:
         weights = logs.get("sample_weight")
-        weights = None if _is_scalar(weights) else weights
+        parts = logs["labels"], logs["outputs"], None if _is_scalar(weights) else weights
         for metric in self.metrics:
-            metric_updates.update(metric, logs["labels"], logs["outputs"], weights)
+            if metric.name in self._heads:
+                metric_updates.update_for_head(metric, self._heads[metric.name], *parts)
+            else:
+                metric_updates.update(metric, *parts)
 
     def around(self, step: Any, model: Any, *, is_replicated: bool = False) -> Any:
         """Returns the traced `step` as it is to be called, given the model's own metrics."""
@@ -116,13 +130,6 @@ class Tally:
                     metric.name,
                     step_name,
                 )
-
-    def warn_of_hidden_loss(self) -> None:
-        if any(metric.name == "loss" for metric in self.metrics):
-            _log.warning(
-                "The metric named 'loss' replaces the real loss in the curves, and in choosing "
-                "the best checkpoint. Give it another name."
-            )
 
     def reset(self) -> None:
         self._totals.assign(tf.zeros_like(self._totals))

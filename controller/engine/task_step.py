@@ -13,13 +13,14 @@ from controller.cluster.workers import Line
 from controller.compat import keras_compat, lookups, tf_private
 from controller.compat.variables import handles_of
 from controller.engine import freezing, pieces
+from controller.engine.first_steps import History
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.engine.tally import Tally
 from controller.engine.unused_settings import UnusedSettings
 from controller.errors import ConfigError
 from controller.runners.summaries import SummaryGate
-from controller.solver import weighted
+from controller.solver import late_start, weighted
 from controller.solver.gradient_norm import GradientNorm
 from controller.solver.rate_multiplier import RateMultiplier
 from controller.solver.solver import NO_RULES
@@ -39,12 +40,19 @@ class TaskStep:
         whether its ids were in range. TensorFlow works that out only where it is used.
       while_frozen: The same, for the steps before `Solver.unfreeze_at`, if that is set.
       updaters: By the suffix of their keys and curves: "" for a lone optimizer, else "/<name>".
+      first_steps: By key, the step after which each variable first trains, unless that is 0.
       turns: The accumulation steps in each.
       weighted_losses: How many of its losses are divided by a sum of weights.
     """
 
     def __init__(
-        self, task: Task, model: Any, batch_spec: Any, replicas: Replicas, frozen: Collection[str]
+        self,
+        task: Task,
+        model: Any,
+        batch_spec: Any,
+        replicas: Replicas,
+        frozen: Collection[str],
+        history: History,
     ) -> None:
         self.count = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.summaries = SummaryGate(self.count)
@@ -56,6 +64,7 @@ class TaskStep:
         weights = parts.variables
         shared_seeds = filter(keras_compat.is_shared_seed, weights.values())
         self._seeds = list(shared_seeds) if replicas.count > 1 else []
+        self.first_steps = history.going_on(parts, frozen, task.solver.unfreeze_at)
         always_frozen = frozen if task.solver.unfreeze_at is None else ()
         with freezing.frozen(parts, always_frozen):
             self._build_optimizers(parts)
@@ -69,13 +78,12 @@ class TaskStep:
         with unused.watching():
             self.function, self.while_frozen = self.traced()
         self.tally.drop_idle_metrics(self.function, "train_step")
-        self.tally.warn_of_hidden_loss()
         task.solver.require_settings_used(type(task).__name__)
         unused.warn(task, self.function)
         self._warn_of_idle_rules(unused.has_delegated)
         if keras_compat.recurrent_states(model) and replicas.count * self.turns > 1:
-            _log.warning(
-                "A stateful RNN keeps one state, which replicas and accumulation steps each use "
+            raise ConfigError(
+                "A stateful RNN keeps one state, which replicas and accumulation steps would use "
                 "for other examples. Train it on one replica, with no accumulation."
             )
 
@@ -86,7 +94,17 @@ class TaskStep:
         self._train_step = train_step or tf_private.with_autograph(self._task.train_step)
         spec, parts = self._batch_spec if batch_spec is None else batch_spec, self.parts
         trace = functools.partial(_concrete, spec, jit_compile=for_xla or None)
-        with self.summaries.gating(), self.rate_multiplier.scaling_schedules():
+        first_steps = {
+            handle: step
+            for key, step in self.first_steps.items()
+            if step and key in parts.variables
+            for handle in handles_of([parts.variables[key]])
+        }
+        with (
+            self.summaries.gating(),
+            self.rate_multiplier.scaling_schedules(),
+            late_start.counting_from(first_steps, self.optimizers, self._steps_taken),
+        ):
             first = later = self._traced_without(parts, self._always_frozen, trace)
             if self._frozen and not self._always_frozen:
                 first = self._traced_without(parts, self._frozen, trace)
@@ -128,6 +146,12 @@ class TaskStep:
             if updater.loss_scale:
                 settings[f"loss_scale{suffix}"] = updater.loss_scale.scale.read_value()
         return settings
+
+    def _steps_taken(self, optimizer: Any) -> tf.Tensor:
+        """Our own optimizers count them, and on each replica's device."""
+        if any(optimizer is each.keras_optimizer for each in self.updaters.values()):
+            return tf.cast(tf.convert_to_tensor(keras_compat.iterations(optimizer)), tf.int64)
+        return self.count - 1
 
     def _charted_optimizers(self) -> dict[str, Any]:
         return {suffix: each.keras_optimizer for suffix, each in self.updaters.items()}
@@ -204,9 +228,9 @@ class TaskStep:
                 "have no effect, and the learning_rate curve is not that of the run."
             )
         elif any(updater.lacks_scaling for updater in self.updaters.values()):
-            _log.warning(
-                "train_step does not take the gradients of optimizer.scale_loss(loss), so small "
-                "ones will vanish in float16."
+            raise ConfigError(
+                "In float16 small gradients vanish unless the loss is scaled. In train_step, take "
+                "the gradients of optimizer.scale_loss(loss)."
             )
         decays = self._rules.weight_decay or self._rules.adamw_weight_decay
         if decays and not any(map(is_kernel, self._model.trainable_variables)):

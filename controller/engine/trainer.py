@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
+from controller.checkpoints.positions import PRIVATE
 from controller.checkpoints.tensors import TensorReader
 from controller.cluster import determinism
 from controller.cluster.replicas import Replicas
@@ -101,6 +102,7 @@ class TaskTrainer(Trainer):
         self._data, self._first_threads = loader.builder.data, threads.count()
 
     def prepare(self) -> None:
+        self.feed.catch_up()
         if not self._loops:
             self._ready_probe()
             self._mode = self._xla.choose(began_with=self._mode)
@@ -261,9 +263,15 @@ class TaskTrainer(Trainer):
         steps, examples = self.tally.counts()
         return self.tally.means(), examples / steps if steps else None
 
-    def snapshot(self, newest: Checkpoint | None = None, extra: Tensors | None = None) -> Snapshot:
+    def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         self._state_check.require(f"by step {int(self.step)}")
-        tensors = self.constants.tensors | self._data.tensors() | self.input_positions(newest)
+        of_input = self.input_positions()
+        private = {
+            key.removeprefix(PRIVATE): of_input.pop(key)
+            for key in list(of_input)
+            if key.startswith(PRIVATE)
+        }
+        tensors = self.constants.tensors | self._data.tensors() | of_input
         tensors |= extra or {}
         tensors |= {} if self.feed.wait.was_left else self._ready_probe().record()
         write = self.state.freeze(tensors)
@@ -272,13 +280,14 @@ class TaskTrainer(Trainer):
             "threads": self._first_threads,
             "batch_size": self.feed.batch_size,
             "xla": self._mode,
+            "first_steps": self._step.first_steps,
             "set_by_initialize": self.loader.set_by_initialize,
             **self.state.describe(),
         }
-        return Snapshot(write, state, is_frozen=True)
+        return Snapshot(write, state, is_frozen=True, private=private)
 
-    def input_positions(self, newest: Checkpoint | None) -> dict[str, tf.Tensor]:
-        return self.feed.snapshot(int(self.step), newest)
+    def input_positions(self) -> dict[str, tf.Tensor]:
+        return self.feed.snapshot(int(self.step))
 
     def restore(self, checkpoint: Checkpoint, state: Any) -> None:
         reader = self.restore_variables(checkpoint, state)
@@ -316,9 +325,9 @@ def _warn_of_unsaved_state(update: Any) -> str | None:
     """Returns what a restart would lose, if anything."""
     ops = graphs.ops_in(update)
     if "LookupTableInsertV2" in ops:
-        _log.warning(
-            "The training step writes to a mutable lookup table, which no checkpoint holds. Keep "
-            "that state in a variable."
+        raise ConfigError(
+            "The training step writes to a mutable lookup table, which no checkpoint holds, so a "
+            "restart and an export would lose it. Keep that state in a variable."
         )
     if found := sorted(ops & graphs.STATEFUL_RANDOM_OPS):
         _log.warning(
@@ -327,5 +336,4 @@ def _warn_of_unsaved_state(update: Any) -> str | None:
             "a tf.random.Generator or a keras.random.SeedGenerator kept on the model or the Task.",
             ", ".join(found),
         )
-    lost = [*found, *ops & {"LookupTableInsertV2"}]
-    return f"its step has state that cannot be saved ({', '.join(lost)})" if lost else None
+    return f"its step has state that cannot be saved ({', '.join(found)})" if found else None

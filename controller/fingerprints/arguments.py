@@ -3,17 +3,15 @@
 import inspect
 import numbers
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from controller.fingerprints import attributes, digests
-from controller.support.passwords import without_credentials
+from controller.support import secrets
 
 _MAX_LENGTH = 80
-_SECRET = re.compile("token$|secret|password|credential|api_?key|access_?key", re.IGNORECASE)
 
 
 def of(name: str, owner: Any) -> dict[str, str]:
@@ -30,16 +28,16 @@ def values_of(owner: Any, kind: type) -> dict[str, Any]:
 
 
 def as_texts(values: Mapping[str, Any]) -> dict[str, str]:
-    """Leaves out secrets, and paths, which change when a folder is moved."""
+    """Masks secrets, and leaves out paths, which change when a folder is moved."""
     return {
-        name: as_text(value)
+        name: as_text(secrets.masked(name, value))
         for name, value in values.items()
-        if not (_SECRET.search(name.rpartition(".")[2]) or _is_path(value))
+        if not (secrets.is_secret_name(name) or _is_path(value))
     }
 
 
 def as_text(value: Any) -> str:
-    text = without_credentials(_spelt(value, 0))
+    text = secrets.scrubbed(_spelt(value, 0))
     return text if len(text) <= _MAX_LENGTH else f"{text[:40]}... ({digests.of_parts(text)})"
 
 

@@ -151,7 +151,7 @@ def _with_one_end(instructions: Sequence[dis.Instruction]) -> list[dis.Instructi
         last = merged[-1] if merged else None
         returns_none = last and last.opname == "LOAD_CONST" and last.argval is None
         if last and returns_none and each.opname == "RETURN_VALUE":
-            merged[-1] = last._replace(opname=_END)
+            merged[-1] = dis.Instruction(_END, *last[1:])
         else:
             merged.append(each)
     return merged

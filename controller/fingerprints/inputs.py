@@ -38,10 +38,16 @@ _of_generators: "weakref.WeakKeyDictionary[Any, Examples]" = weakref.WeakKeyDict
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """A split's fingerprint, and a key for the features of each example that was found."""
+    """A split's fingerprint, and a key for the features of each example that was found.
+
+    Attributes:
+      reshuffled_pool: A digest of what a pipeline shuffles anew in each pass, before it takes or
+        skips a part.
+    """
 
     fingerprint: DataFingerprint
     keys: np.ndarray
+    reshuffled_pool: str | None = None
 
 
 @dataclasses.dataclass
@@ -172,7 +178,21 @@ def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
         part=of_parts(cuts, filters) if cuts or filters else None,
         cut=_describe_cut(stages, examples) if cuts else None,
     )
-    return Examples(fingerprint, examples.keys)
+    place = _reshuffle_before_cut(stages)
+    pool = None if place is None else of_parts(fingerprint.examples, preparation[place:])
+    return Examples(fingerprint, examples.keys, pool)
+
+
+def _reshuffle_before_cut(stages: Sequence[tf_private.Stage]) -> int | None:
+    """Returns the place of a shuffle that gives a `take` or `skip` other examples in each pass."""
+    is_cut = False
+    for place, stage in enumerate(stages):  # From the last.
+        if stage.kind == "Cache":
+            is_cut = False
+        is_cut |= stage.kind in ("Take", "Skip")
+        if is_cut and stage.settings.get("reshuffle_each_iteration"):
+            return place
+    return None
 
 
 def of_python(dataset: Any) -> Examples:

@@ -47,7 +47,7 @@ class Hook:
 
     Args:
       every_steps: Call the hook on each multiple of this: steps, '2 epochs' or '10%'.
-      every_secs: Call it once this long has passed since its last call.
+      every_secs: Call it once the run has gone on for this long since its last call.
       at_steps: Call it on these steps. With none of the three, it is called every 1000 steps.
     """
 

@@ -7,15 +7,19 @@ import gin
 
 from controller.hooks.base import Hook
 from controller.policy import durations
-from controller.policy.cadence import Cadence
+from controller.policy.cadence import UNSET, Cadence
 from controller.policy.durations import Scale
 from controller.policy.retention import Retention
 from controller.support import checks
+
+DEFAULT_EVERY_SECS = 600.0  # So that slow steps cannot put hours of work at risk.
 
 
 @gin.configurable
 class CheckpointHook(Hook):
     """Saves `ckpt-<step>`. A checkpoint stays while any of the rules below keeps it.
+
+    With no cadence it saves every 1000 steps, and every ten minutes.
 
     Args:
       max_to_keep: Keep this many of the newest. None keeps all.
@@ -56,4 +60,7 @@ class CheckpointHook(Hook):
         if isinstance(self._keep_every, durations.Duration):
             period = scale.period(self._keep_every)
             self.retention = dataclasses.replace(self.retention, keep_every_steps=period)
-        return super()._count_steps(scale)
+        cadence = super()._count_steps(scale)
+        if self._cadence is UNSET:
+            return dataclasses.replace(cadence, every_secs=DEFAULT_EVERY_SECS)
+        return cadence

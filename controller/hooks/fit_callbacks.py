@@ -11,7 +11,7 @@ import tf_keras
 from controller.compat import keras_compat
 from controller.hooks import callback_states as states
 from controller.hooks.base import Hook, State
-from controller.hooks.checkpoint import CheckpointHook
+from controller.hooks.checkpoint import DEFAULT_EVERY_SECS, CheckpointHook
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.keras_callbacks import KerasCallbacks
 from controller.hooks.summary import SummaryHook
@@ -23,8 +23,6 @@ from controller.support import generators
 from controller.support.messages import describe_metrics
 
 _log = logging.getLogger("epicycle")
-
-_SECS_BETWEEN_CHECKPOINTS = 600.0  # For epochs that take longer.
 
 
 def empty_history(model: Any) -> Any:
@@ -58,7 +56,7 @@ class FitCallbacks(KerasCallbacks):
 
     def usual_cadences(self) -> dict[type[Hook], Cadence]:
         each_epoch = self._epochs.cadence()
-        saves = Cadence(self._epochs.steps, _SECS_BETWEEN_CHECKPOINTS, start=each_epoch.start)
+        saves = Cadence(self._epochs.steps, DEFAULT_EVERY_SECS, start=each_epoch.start)
         evaluations = self._validation or each_epoch
         return {SummaryHook: each_epoch, CheckpointHook: saves, EvalHook: evaluations}
 

@@ -12,7 +12,7 @@ from controller.policy.cadence import Cadence
 from controller.policy.durations import Scale
 from controller.records import journal, mlflow_mirror
 from controller.support import checks, extras
-from controller.support.passwords import without_credentials
+from controller.support.secrets import without_credentials
 
 _log = logging.getLogger("epicycle")
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from controller.errors import ConfigError, FileError
 from controller.modes import export_note
 from controller.support import files
+from controller.support.layout import Name
 
 _MODEL_FILE = "saved_model.pb"
 
@@ -21,7 +22,7 @@ def for_scores(directory: str, output: str | None) -> str:
         files.make_directory(output)
         return output
     with suggesting_output(output):
-        folders = (os.path.join(directory, "evaluations", str(n)) for n in itertools.count(1))
+        folders = (os.path.join(directory, Name.EVALUATIONS, str(n)) for n in itertools.count(1))
         return next(filter(files.make_new_directory, folders))
 
 

@@ -14,10 +14,11 @@ import tensorflow as tf
 from controller.compat import keras_compat
 from controller.engine.loader import ModelLoader
 from controller.errors import ConfigError
-from controller.modes import destination
+from controller.modes import destination, export_shapes
 from controller.modes.export_note import ExportNote
 from controller.solver import steps
 from controller.support import files
+from controller.support.layout import Name
 from controller.task import Task
 
 _log = logging.getLogger("epicycle")
@@ -27,7 +28,7 @@ def export(task: Task, loader: ModelLoader, directory: str, output: str | None) 
     """Returns its path."""
     signatures = task.serving_signature(loader.model)
     if signatures is None:
-        signatures = _default_signatures(loader.model, loader.batches.spec)
+        signatures = _default_signatures(loader.model, loader.batches.spec, loader.batches.sample)
     if not isinstance(signatures, Mapping):
         signatures = {"serve": signatures}
     archive = keras_compat.export_archive(loader.model)
@@ -60,7 +61,7 @@ def export(task: Task, loader: ModelLoader, directory: str, output: str | None) 
         destination.require_replaceable(output)
         note.require_may_replace(output)
         output = os.path.realpath(output) if files.is_local(output) else output
-    target = output or os.path.join(directory, "export", loader.name)
+    target = output or os.path.join(directory, Name.EXPORT, loader.name)
     with (
         destination.suggesting_output(output),
         destination.replacing_folder(target, os.path.dirname(output or "") or directory) as draft,
@@ -72,14 +73,14 @@ def export(task: Task, loader: ModelLoader, directory: str, output: str | None) 
     return target
 
 
-def _default_signatures(model: Any, batch_spec: Any) -> dict[str, Any]:
+def _default_signatures(model: Any, batch_spec: Any, sample: Any) -> dict[str, Any]:
     if not steps.has_labels(batch_spec):
         raise ConfigError(
             "The Task's inputs are not (features, labels) pairs, so exporting it needs a method "
             "serving_signature(self, model)."
         )
-    features = batch_spec[0]
     size = next((state.shape[0] for state in keras_compat.recurrent_states(model)), None)
+    features = export_shapes.widest_specs(model, batch_spec[0], sample[0])
     # The first is also `serving_default`, whose inputs are known to clients by their numbers.
     specs = {"serve": _resized(features, size)}
     if isinstance(features, Mapping):

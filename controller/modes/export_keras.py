@@ -19,6 +19,7 @@ from controller.modes import destination
 from controller.modes.export_note import ExportNote
 from controller.solver import steps
 from controller.support import files
+from controller.support.layout import Name
 
 _log = logging.getLogger("epicycle")
 
@@ -30,7 +31,7 @@ def export(loader: ModelLoader, directory: str, output: str | None) -> str:
     model, layers = loader.model, loader.parts().layers
     if outside := [path for path in loader.parts().adaptable if path.startswith("task/")]:
         _log.warning("%s is not in the model, so the file does not hold it.", outside[0])
-    target = output or os.path.join(directory, "export")
+    target = output or os.path.join(directory, Name.EXPORT)
     if not target.endswith(".keras"):
         target = os.path.join(target, f"{loader.name}.keras")
     note = ExportNote.of(loader, directory)

@@ -329,7 +329,7 @@ class FitCall:
             files.make_directory(self._endings.directory)
             self._endings.recover()
             of_hooks, arrays = experiment.hooks.save_states()
-            snapshot = trainer.snapshot(None, arrays)
+            snapshot = trainer.snapshot(arrays)
             state = {
                 "trainer": snapshot.state,
                 "hooks": of_hooks,

@@ -22,6 +22,7 @@ from controller.errors import ConfigError
 from controller.modes import destination
 from controller.records import tables
 from controller.solver import steps
+from controller.support.layout import Name
 
 _log = logging.getLogger("epicycle")
 
@@ -43,7 +44,7 @@ def predict(loader: ModelLoader, split: str, directory: str, output: str | None)
             )
         loader.task.build_metrics(training=False)  # A Task's own step may update them.
         predictor = Predictor(loader.task, loader.model, batches.spec, loader.batches.spec)
-    stem = os.path.join(directory, "predictions", f"{destination.name_for(split)}-{loader.name}")
+    stem = os.path.join(directory, Name.PREDICTIONS, f"{destination.name_for(split)}-{loader.name}")
     varying = _varying("", predictor.function.structured_outputs)
     with (
         destination.suggesting_output(output),
@@ -59,7 +60,7 @@ def predict(loader: ModelLoader, split: str, directory: str, output: str | None)
 
 
 def _rows(predictor: Predictor, batches: Pass, loader: ModelLoader) -> Iterator[tables.Rows]:
-    progress, first = EvalProgress(batches.split, doing="Predicting"), 0
+    progress, first = EvalProgress(batches.split, doing="Predicting", has_limit=False), 0
     progress.start(batches.num_batches)
     for number, (batch, result) in enumerate(_results(predictor.function, batches, loader.builder)):
         try:

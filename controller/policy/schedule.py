@@ -9,15 +9,20 @@ _MAX_LOOP = 2**31 - 1  # Orbit passes a loop's length as an int32.
 
 
 class Schedule:
-    """Its clocks start when it is made."""
+    """Its clocks run while a launch trains, and go on in the next from the checkpoint's."""
 
     def __init__(self, cadences: Mapping[str, Cadence], clock: Clock) -> None:
         self.rate = StepRate()
         self._cadences, self._clock = cadences, clock
         self.restart()
 
-    def restart(self) -> None:
-        self._done_at = dict.fromkeys(self._cadences, self._clock())
+    def restart(self, secs_waited: Mapping[str, float] | None = None) -> None:
+        now, waited = self._clock(), secs_waited or {}
+        self._done_at = {name: now - waited.get(name, 0) for name in self._cadences}
+
+    def secs_waited(self) -> dict[str, float]:
+        """Returns how long each cadence that follows the clock has waited since its last turn."""
+        return {name: self._clock() - self._done_at[name] for name in self._secs_left()}
 
     def due(self, step: int) -> set[str]:
         on_time = {name for name, secs in self._secs_left().items() if secs <= 0}

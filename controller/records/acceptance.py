@@ -8,8 +8,7 @@ import time
 
 from controller.errors import ConfigError
 from controller.support import files
-
-FILE_NAME = "accepted_changes.jsonl"
+from controller.support.layout import Name
 
 _log = logging.getLogger("epicycle")
 
@@ -41,7 +40,11 @@ class Acceptance:
         """Notes what was let through: in the run directory, or else beside the job's `output`."""
         if not self.changes:
             return
-        path = f"{output}.{FILE_NAME}" if output else os.path.join(directory, FILE_NAME)
+        path = (
+            f"{output}.{Name.ACCEPTED_CHANGES}"
+            if output
+            else os.path.join(directory, Name.ACCEPTED_CHANGES)
+        )
         entry = {"time": time.time(), "job": job, "changes": self.changes}
         files.make_directory(os.path.dirname(path))
         files.append(path, json.dumps(entry).encode() + b"\n")

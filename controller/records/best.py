@@ -13,6 +13,7 @@ from controller.errors import DamagedCheckpoint
 from controller.policy.objective import Measure, Objective
 from controller.records.journal import from_json
 from controller.support import files, messages
+from controller.support.layout import Name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ def write(directory: str, kept: Sequence[Best], *, writer: str = "") -> None:
 
 
 def best_path(directory: str) -> str:
-    return os.path.join(directory, "best.json")
+    return os.path.join(directory, Name.BEST)
 
 
 def _listed(directory: str) -> list[Best]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from controller.errors import ConfigError
 from controller.support import files
+from controller.support.layout import Name
 from controller.support.ticker import Ticker
 
 RENEW_SECS = 10.0
@@ -53,4 +54,4 @@ def exists(directory: str) -> bool:
 
 
 def _path(directory: str) -> str:
-    return os.path.join(directory, "evaluator.json")
+    return os.path.join(directory, Name.EVALUATOR_CLAIM)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from controller.support import files
+from controller.support.layout import Name
 from controller.support.text import decode_text
 
 DEFAULTS_HEADING = "# Defaults used"
@@ -138,19 +139,21 @@ def write_text(directory: str, text: str) -> None:
     if earlier == text:
         return
     if earlier and not text.startswith(earlier):
-        files.make_directory(os.path.join(directory, "configs"))
-        places = (os.path.join(directory, "configs", f"{n}.gin") for n in itertools.count(1))
+        files.make_directory(os.path.join(directory, Name.EARLIER_CONFIGS))
+        places = (
+            os.path.join(directory, Name.EARLIER_CONFIGS, f"{n}.gin") for n in itertools.count(1)
+        )
         files.replace(next(place for place in places if not files.exists(place)), files.read(path))
     files.replace(path, text.encode())
 
 
 def earlier_texts(directory: str) -> list[str]:
-    places = (os.path.join(directory, "configs", f"{n}.gin") for n in itertools.count(1))
+    places = (os.path.join(directory, Name.EARLIER_CONFIGS, f"{n}.gin") for n in itertools.count(1))
     return [decode_text(files.read(each)) for each in itertools.takewhile(files.exists, places)]
 
 
 def config_path(directory: str) -> str:
-    return os.path.join(directory, "config.gin")
+    return os.path.join(directory, Name.CONFIG)
 
 
 def _parse_settings(text: str) -> dict[str, str]:

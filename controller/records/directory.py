@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from controller.checkpoints import positions
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.errors import RunError
@@ -16,7 +17,7 @@ from controller.records.scores import Scores
 from controller.records.stop import Stop
 from controller.records.timeline import Start, TimelineLog
 from controller.records.timesheet import Timesheet
-from controller.support import files
+from controller.support import files, secrets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +49,14 @@ class RunDirectory:
         self._listed = self.scores.listed
 
     def commit(
-        self, step: int, write: Callable[[str], object], state: Any, pruning: Pruning
+        self,
+        step: int,
+        write: Callable[[str], object],
+        state: Any,
+        pruning: Pruning,
+        private: Mapping[str, Any],
     ) -> Checkpoint:
+        """Saves a checkpoint, and apart from it the `private` tensors, which hold examples."""
         record = self._journal
         try:
             self.timeline.sync()
@@ -58,6 +65,8 @@ class RunDirectory:
             if self._config_text not in (None, record.config):
                 _store_config(self.path, record, self._config_text, self.timesheet)
             state = {**state, "run": record.copy_for_checkpoint()}
+            if private:
+                positions.save(self.path, step, private)
             checkpoint = self._store.save(step, write, state, self._launch.number)
             record.has_committed, record.format = True, checkpoint.format
             _note_last_rows(record, self.logs)
@@ -121,7 +130,9 @@ class RunDirectory:
 
     def record_ending(self, status: str, reason: str | None) -> None:
         _note_last_rows(self._journal, self.logs)
-        self._journal.status, self._journal.reason = status, reason
+        if status in (journal.COMPLETE, journal.STOPPED_EARLY):
+            positions.remove_all(self.path)
+        self._journal.status, self._journal.reason = status, reason and secrets.scrubbed(reason)
         self.timesheet.write()
 
 
@@ -142,6 +153,7 @@ def opened(
         return row.step <= last and earlier.still_stands(row.step, row.launch)
 
     store.recover()
+    positions.remove_after(path, last)
     _list_best(store, record)
     of_evaluation = {split: each for split, each in writers.items() if split != TRAIN_SPLIT}
     of_training = {TRAIN_SPLIT: writers[TRAIN_SPLIT]}

@@ -14,8 +14,7 @@ from controller.errors import ConfigError
 from controller.policy.epochs import Epochs
 from controller.records.journal import from_json
 from controller.records.provenance import Provenance
-
-_FOLDER = "fits"
+from controller.support.layout import Name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,11 +109,11 @@ def provenance_of(checkpoint: Checkpoint) -> Provenance:
 
 
 def store_of_endings(directory: str) -> CheckpointStore:
-    return CheckpointStore(os.path.join(directory, _FOLDER))
+    return CheckpointStore(os.path.join(directory, Name.FITS))
 
 
 def is_ending(checkpoint: Checkpoint) -> bool:
     """Returns whether it holds the weights that a call returned. Only a Controller's has a run."""
     return (
-        os.path.basename(checkpoint.directory) == _FOLDER and "run" not in checkpoint.read_state()
+        os.path.basename(checkpoint.directory) == Name.FITS and "run" not in checkpoint.read_state()
     )

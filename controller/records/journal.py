@@ -13,6 +13,7 @@ from controller.policy.retention import Retention
 from controller.records import lost_journal
 from controller.records.stop import Stop, as_json
 from controller.support import files, locks, messages
+from controller.support.layout import Name
 
 RUNNING = "running"
 COMPLETE = "complete"
@@ -159,7 +160,7 @@ def from_json(kind: Any, content: dict[str, Any]) -> Any:
 
 
 def journal_path(directory: str) -> str:
-    return os.path.join(directory, "run.json")
+    return os.path.join(directory, Name.JOURNAL)
 
 
 def heartbeat_secs(directory: str) -> float:

@@ -11,6 +11,7 @@ from controller.records import metrics
 from controller.records.journal import Journal
 from controller.records.metrics import TRAIN_SPLIT, Row
 from controller.support import files
+from controller.support.layout import Name
 
 _MAX_METRICS, _MAX_PARAMS, _MAX_CHARACTERS = 900, 50, 5000  # In a request, and in a value.
 _STATUSES = {"interrupted": "KILLED", "failed": "FAILED"}
@@ -24,12 +25,12 @@ def identify(directory: str, config: Mapping[str, Any], step: int) -> str:
     if not known or is_copy or (step == 0 and known["settings"] != settings):
         known = {"id": uuid.uuid4().hex, "settings": settings}
     content = json.dumps(known | {"model_dir": directory}).encode()
-    files.replace(os.path.join(directory, "mlflow.json"), content)
+    files.replace(os.path.join(directory, Name.MLFLOW), content)
     return known["id"]
 
 
 def _identity(directory: str) -> dict[str, str]:
-    path = os.path.join(directory, "mlflow.json")
+    path = os.path.join(directory, Name.MLFLOW)
     return json.loads(files.read(path)) if files.exists(path) else {}
 
 

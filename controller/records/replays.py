@@ -7,10 +7,11 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.errors import ConfigError
 from controller.records.journal import Journal
 from controller.support import files
+from controller.support.layout import Name
 
 
 def folder(directory: str, step: int | str = "") -> str:
-    return os.path.join(directory, "replays", str(step))
+    return os.path.join(directory, Name.REPLAYS, str(step))
 
 
 def standing(directory: str, record: Journal) -> dict[int, Checkpoint]:

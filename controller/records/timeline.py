@@ -14,6 +14,7 @@ from controller.checkpoints import manifest
 from controller.records import config, stored_config
 from controller.records.journal import Journal, from_json
 from controller.support import files, messages
+from controller.support.layout import Name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,4 +200,4 @@ def _line(content: Mapping[str, Any]) -> bytes:
 
 
 def _path(directory: str) -> str:
-    return os.path.join(directory, "timeline.jsonl")
+    return os.path.join(directory, Name.TIMELINE)

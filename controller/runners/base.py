@@ -28,6 +28,7 @@ class Snapshot:
     write: Callable[[str], object]  # Writes a TensorFlow checkpoint at a prefix.
     state: dict[str, Any]  # JSON values that go into the manifest.
     is_frozen: bool  # Whether training may go on before `write` has run.
+    private: Tensors = dataclasses.field(default_factory=dict)  # Those that hold examples.
 
 
 class Trainer(orbit.AbstractTrainer):
@@ -113,7 +114,7 @@ class Trainer(orbit.AbstractTrainer):
         return {}, None
 
     @abc.abstractmethod
-    def snapshot(self, newest: Checkpoint | None = None, extra: Tensors | None = None) -> Snapshot:
+    def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         """Raises rather than return non-finite weights.
 
         Args:

@@ -38,6 +38,14 @@ class Edits:
         changes = {name: text for name, text in self.changes.items() if name not in names}
         return dataclasses.replace(self, changes=changes)
 
+    def concern_only_scoring(self, splits: Collection[str]) -> bool:
+        """Returns whether the changes leave the weights as they would have been."""
+        of_scoring = (subjects.METRICS, "EvalHook.eval_steps", "validation_steps")
+        return all(
+            subject in of_scoring or any(repr(split) in subject for split in splits)
+            for subject in self.changes
+        )
+
     def going_on(self) -> "Edits":
         """Returns the changes as they are for a run that goes on from its checkpoint."""
         changes = dict(self.changes)

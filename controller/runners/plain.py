@@ -15,11 +15,7 @@ from controller.errors import ConfigError
 from controller.runners import finite
 from controller.runners.base import Evaluator, Snapshot, Trainer, flatten_metrics
 from controller.runners.summaries import SummaryGate
-
-_TAKEN_NAMES = re.compile(
-    r"train|configs|damaged|evaluations|export|predictions|checkpoint|config\.gin|(run|best|evaluator)\.json"
-    r"|ckpt-[0-9]+([._].*)?"
-)
+from controller.support import layout
 
 
 def managed_trainer(trainer: Any, step: Any, checkpoint: tf.train.Checkpoint | None) -> Trainer:
@@ -51,7 +47,7 @@ def check_split_name(split: Any) -> None:
         or len(split.encode()) > 255
     ):
         raise ConfigError(f"An evaluation split names a folder, which {split!r} cannot.")
-    if _TAKEN_NAMES.fullmatch(split):
+    if layout.is_taken(split):
         raise ConfigError(
             f"The run directory already uses the name {split!r}. "
             f"Call that evaluation split something else, such as 'eval_{split}'."
@@ -89,7 +85,7 @@ class _PlainTrainer(Trainer):
             self._totals[name] = (total + value * count, steps + count)
         return {name: total / steps for name, (total, steps) in self._totals.items()}
 
-    def snapshot(self, newest: Checkpoint | None = None, extra: Any = None) -> Snapshot:
+    def snapshot(self, extra: Any = None) -> Snapshot:
         self._finite.require(f"by step {int(self.step)}")
         state = {"totals": nests.encode(self._totals, "averages")}
         return Snapshot(self._checkpoint.write, state, is_frozen=False)

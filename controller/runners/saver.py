@@ -38,9 +38,11 @@ class Saver:
         """Call `wait` first. `state` goes into the manifest, beside the trainer's own."""
         directory = self._directory
         with directory.timesheet.charging("saving"):
-            snapshot = self._trainer.snapshot(directory.newest(), extra)
+            snapshot = self._trainer.snapshot(extra)
             state, pruning = {"trainer": snapshot.state, **state}, directory.pruning(step)
-            future = self._thread.submit(directory.commit, step, snapshot.write, state, pruning)
+            future = self._thread.submit(
+                directory.commit, step, snapshot.write, state, pruning, snapshot.private
+            )
             future.add_done_callback(self._halt_on_failure)
             self.saved_step, self._write = step, (future, on_commit)
         if not (self._background and snapshot.is_frozen):

@@ -24,15 +24,16 @@ class FusedAdam(keras.optimizers.Adam):
             super().update_step(gradient, variable, learning_rate)
             return
         settings = self.__dict__["_settings"]
-        if (device := variable.device) not in settings:
-            settings[device] = self._kernel_settings(learning_rate)
+        kind = variable.device, id(self.iterations)  # A variable that thawed has its own count.
+        if kind not in settings:
+            settings[kind] = self._kernel_settings(learning_rate)
         momentum, velocity = keras_private.adam_slots(self, variable)
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
             m=momentum.handle,
             v=velocity.handle,
             grad=gradient,
-            **settings[device],
+            **settings[kind],
         )
 
     def _kernel_settings(self, learning_rate: Any) -> dict[str, tf.Tensor]:

@@ -1,6 +1,6 @@
 """Each named loss's options, and their weighted sum."""
 
-import logging
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,8 +13,6 @@ from controller.solver import comparisons, weighted
 from controller.solver.comparisons import Comparison
 from controller.solver.weighted import Weighted
 from controller.support import checks
-
-_log = logging.getLogger("epicycle")
 
 
 @gin.configurable
@@ -61,24 +59,21 @@ class Loss:
             name = self.name or checks.choice("Comparison's name", loss.name, comparisons.NAMES)
             self._require_pixels(key, name != "depth_loss" and loss.predictions.shape.rank != 2)
             if loss.weights is None:
-                mask = weighted.mask_for(loss.predictions, outputs)
+                of_outputs = weighted.mask_for(loss.predictions, outputs)
+                if weighted.covers(of_outputs, loss.predictions.shape[:-1]):
+                    loss = dataclasses.replace(
+                        loss, weights=weighted.like(of_outputs, loss.predictions[..., 0])
+                    )
             losses = comparisons.per_example(loss, name, self.top_k, key)
         else:
             losses = self._as_losses(key, loss)
-            mask = weighted.mask_for(losses, outputs)
+            mask = weighted.mask_of_plain_loss(key, losses, outputs)
             self._require_pixels(key, losses.shape.rank != 1)
             if self.top_k < 1:
-                losses = comparisons.hardest_mean(losses, self.top_k)
-        if weights is not None:
+                losses = losses if mask is None else losses * weighted.like(mask, losses)
+                losses, mask = comparisons.hardest_mean(losses, self.top_k), None
+        if weights is not None or mask is not None:
             return weighted.mean(key, losses, self.weight, batch=weights, mask=mask)
-        if mask is not None:
-            remedy = "return controller.Weighted(losses) from build_losses"
-            _log.warning(
-                "The model's outputs have a mask, but padding counts in %r, which averages over "
-                "every position. To average over the real ones, %s.",
-                key,
-                "give the Comparison weights" if isinstance(loss, Comparison) else remedy,
-            )
         mean = tf.reduce_mean(losses)
         return mean if self.weight == 1 else mean * self.weight
 

@@ -1,6 +1,5 @@
 """The default training and validation steps, and the loss reduction that they share."""
 
-import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +9,7 @@ import tensorflow as tf
 from controller.compat import keras_compat, keras_private, tf_private
 from controller.errors import ConfigError
 from controller.solver import weighted
-from controller.solver.weighted import Weighted
 from controller.support.messages import unstyled
-
-_log = logging.getLogger("epicycle")
 
 _UNBATCHED = "build_inputs must yield batches: call .batch(context.batch_size)."
 _UNFIT_INPUT = re.compile(
@@ -45,12 +41,12 @@ def forward(task: Any, inputs: Any, model: Any, *, training: bool) -> dict[str, 
     labels = weighted.with_absent_labels_cleared(labels, weights)
     losses = tf_private.with_autograph(task.build_losses)(labels, outputs)
     if training:
-        _warn_of_broadcast(labels, outputs, getattr(losses, "losses", losses))
+        _refuse_broadcast(labels, outputs, getattr(losses, "losses", losses))
     losses = losses if isinstance(losses, Mapping) else {"loss": losses}
     logs = task.solver.weigh_losses(losses, weights, outputs)
     penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in model.losses]
     logs |= {"loss": tf.add_n([logs["loss"], *penalties]), "labels": labels, "outputs": outputs}
-    if weights is not None or any(isinstance(loss, Weighted) for loss in losses.values()):
+    if weights is not None or any(weighted.is_masked(x, outputs) for x in losses.values()):
         weights = weighted.for_metrics(weights, outputs)
     return logs if weights is None else {**logs, "sample_weight": weights}
 
@@ -92,15 +88,16 @@ def wrong_batch_size(needed: int, batch: str, size: int) -> str:
 
 
 @tf.autograph.experimental.do_not_convert
-def _warn_of_broadcast(*tensors: Any) -> None:
+def _refuse_broadcast(*tensors: Any) -> None:
     if not all(isinstance(each, tf.Tensor) for each in tensors):
         return
     labels, outputs, losses = (each.shape for each in tensors)
     is_column = outputs.rank == 2 and outputs[1] == 1
     if is_column and labels.rank == 1 and losses.rank == 2 and losses[1] == labels[0] != 1:
-        _log.warning(
+        raise ConfigError(
             "build_losses compares every label with every output: labels of shape [batch] and "
-            "outputs of [batch, 1] have broadcast to [batch, batch]. Use outputs[:, 0]."
+            "outputs of [batch, 1] have broadcast to [batch, batch]. Use outputs[:, 0]. If "
+            "that is meant, take the mean over the second axis."
         )
 
 

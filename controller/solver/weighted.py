@@ -65,10 +65,10 @@ def collecting(divisor: Divisor | None = None) -> Iterator[list[Ratio]]:
     finally:
         _piece.reset(token)
     if any(not graphs.is_being_traced(ratio.value) for ratio in ratios):
-        ratios.clear()
-        _log.warning(
-            "A weighted loss is computed inside a tf.function or a branch of the step's own, so "
-            "its curve averages over batches and not over weights. Compute it in the step itself."
+        raise ConfigError(
+            "A loss with weights or a mask is computed inside a tf.function or a branch of the "
+            "step's own, so its score would depend on the batch size. Compute it in the step "
+            "itself."
         )
 
 
@@ -87,11 +87,7 @@ def mean(
     if mask is not None and (aligned := _aligned(mask, losses)) is not None:
         weights *= aligned
     elif mask is not None and own is None:
-        _log.warning(
-            "The outputs' mask, of shape %s, does not fit %r, of shape %s, so padding counts. "
-            "Return a loss for each position, or give controller.Weighted weights of your own.",
-            *(mask.shape, key, losses.shape),
-        )
+        _require_unshifted(key, mask, losses)
     weights = tf.stop_gradient(weights)
     total = tf.reduce_sum(tf.math.multiply_no_nan(losses, weights)) * scale
     weight = tf.reduce_sum(weights)
@@ -126,6 +122,38 @@ def mask_for(losses: Any, outputs: Any) -> tf.Tensor | None:
     return functools.reduce(tf.logical_and, fitting) if masks else None
 
 
+def mask_of_plain_loss(key: str, losses: tf.Tensor, outputs: Any) -> tf.Tensor | None:
+    """Returns the outputs' mask, unless the Task has already reduced the loss over its axes."""
+    mask = mask_for(losses, outputs)
+    if covers(mask, losses.shape):
+        return mask
+    if mask is not None:
+        _require_unshifted(key, mask, losses)
+    return None
+
+
+def covers(mask: tf.Tensor | None, shape: tf.TensorShape) -> bool:
+    """Returns whether a mask has an entry for each position of a tensor of this shape."""
+    if not isinstance(mask, tf.Tensor) or (mask.shape.rank or 0) > (shape.rank or 0):
+        return False
+    return all(size in (own, None) for own, size in zip(mask.shape[1:], shape[1:], strict=False))
+
+
+def like(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Returns a mask that covers `values` as weights of their rank."""
+    return _aligned(mask, values)
+
+
+def _require_unshifted(key: str, mask: tf.Tensor, losses: tf.Tensor) -> None:
+    """Refuses a loss on `outputs[:, :-1]` or `outputs[:, 1:]`, since it could be either."""
+    lengths = [each.shape[1] if (each.shape.rank or 0) > 1 else None for each in (mask, losses)]
+    if lengths[0] and lengths[1] == lengths[0] - 1:
+        raise ConfigError(
+            f"The outputs' mask, of shape {mask.shape}, does not fit {key!r}, of shape "
+            f"{losses.shape}, so padding would count. Return controller.Weighted(losses, weights)."
+        )
+
+
 def for_metrics(weights: Any, outputs: Any) -> Any:
     """The batch's weights, and the mask that all the outputs have."""
     mask = _shared_mask(outputs)
@@ -151,6 +179,13 @@ def _shared_mask(outputs: Any) -> tf.Tensor | None:
     masks = [keras_private.mask_of(leaf) for leaf in tf.nest.flatten(outputs)]
     sources = {id(graphs.without_identities(mask)) for mask in masks}
     return masks[0] if len(sources) == 1 else None
+
+
+def is_masked(loss: Any, outputs: Any) -> bool:
+    """Returns whether `build_losses` has returned a loss that the outputs' mask applies to."""
+    if isinstance(loss, Weighted):
+        return True
+    return isinstance(loss, tf.Tensor) and covers(mask_for(loss, outputs), loss.shape)
 
 
 def with_absent_labels_cleared(labels: Any, weights: Any, *, of_one_loss: bool = False) -> Any:

@@ -21,7 +21,7 @@ from controller.errors import ConfigError, RunError
 from controller.policy import space as spaces
 from controller.policy.objective import Objective
 from controller.support import files, locks
-from controller.support.passwords import without_credentials
+from controller.support.secrets import without_credentials
 from controller.sweep import Sweep
 
 FAILED = "failed"

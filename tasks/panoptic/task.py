@@ -34,12 +34,14 @@ class PanopticSetup:
       width: Channels at full resolution.
       depth: How many times the resolution is halved.
       center_sigma: The width, in pixels, of the Gaussian that marks an instance's center.
+      shows_examples: Also put validation images and labels into the run, for TensorBoard.
     """
 
     data_dir: str | None = None
     width: int = 16
     depth: int = 3
     center_sigma: float = 8.0
+    shows_examples: bool = False
 
     def __post_init__(self) -> None:
         settings.positive("PanopticSetup.width", self.width)
@@ -87,11 +89,9 @@ class SegmentationTask(controller.Task, abc.ABC):
         (images, labels), outputs = inputs, logs["outputs"]
         truth = self.data.without_crowds(labels), labels["instance"]
         prediction = self.merge(outputs)
-        pictures = {
-            "input": images[..., :3],
-            "truth": _paint(*truth),
-            "prediction": _paint(*prediction),
-        }
+        pictures = {"prediction": _paint(*prediction)}
+        if self.setup.shows_examples:
+            pictures |= {"input": images[..., :3], "truth": _paint(*truth)}
         for name, picture in pictures.items():
             tf.summary.image(name, picture, max_outputs=_SHOWN_IMAGES)
         return {

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import controller
-from tasks.tabular import csv_file
+from tasks.tabular import columns, csv_file
 
 _log = logging.getLogger("epicycle")
 
@@ -84,14 +84,34 @@ class Table:
         return features
 
     @functools.cached_property
+    def identifiers(self) -> list[str]:
+        """The columns of text that only name people or rows."""
+        texts = {name: each for name, each in self.features.items() if each.dtype == object}
+        found = [name for name, each in texts.items() if columns.identifies_rows(name, each)]
+        if found := [name for name in found if name not in self._strings]:
+            _log.info(
+                "These columns name people or rows, so the model learns nothing from them: %s. To "
+                "take one for a category, list it in Table.string_columns.",
+                ", ".join(found),
+            )
+        return found
+
+    @functools.cached_property
+    def _groups(self) -> np.ndarray:
+        """A number for each row, which its copies share."""
+        used = {name: each for name, each in self.features.items() if name not in self.identifiers}
+        return columns.groups_of_copies(used or self.features)
+
+    @functools.cached_property
     def labels(self) -> np.ndarray:
         return self._labels_of(self._cells, str(self._path))
 
     def rows(self, split: str) -> np.ndarray:
         """Which are in the split as a run begins. Each class is shared out evenly."""
-        order = np.random.RandomState(0).permutation(len(self.labels))
+        _, firsts = np.unique(self._groups, return_index=True)
+        order = np.random.RandomState(0).permutation(len(firsts))
         if self.class_names:
-            order = order[np.argsort(self.labels[order], kind="stable")]
+            order = order[np.argsort(self.labels[firsts][order], kind="stable")]
         turns = np.empty(len(order))
         turns[order] = np.arange(1, len(order) + 1) * _HELD_OUT_SHARE
         is_test, is_validation = (
@@ -99,7 +119,7 @@ class Table:
             (turns + 0.51) % 1 < _HELD_OUT_SHARE,
         )
         chosen = ~(is_test | is_validation), is_validation, is_test
-        return chosen[_SPLITS.index(split)]
+        return chosen[_SPLITS.index(split)][self._groups]
 
     def source(self, split: str) -> controller.data.Source:
         """`split` may also be the path of another file with these columns."""
@@ -113,7 +133,11 @@ class Table:
         validation = controller.data.held_out(rest, self.rows("validation")[~test])
         if split == "test":
             return source.subset(test)
-        return rest.subset(validation if split == "validation" else ~validation)
+        if split == "validation":
+            return rest.subset(validation)
+        # Rows that are added later go to training, unless they are copies of held-out ones.
+        groups = self._groups[~test]
+        return rest.subset(~np.isin(groups, [*self._groups[test], *groups[validation]]))
 
     def _source(
         self, features: dict[str, np.ndarray], labels: np.ndarray | None, rows: pd.Index, path: str

@@ -35,6 +35,8 @@ class TabularTask(controller.Task):
     def build_model(self) -> Any:
         table, rows = self.table, self.table.rows("train")
         features = {name: column[rows] for name, column in table.features.items()}
+        # The export would list their values. It still takes these columns, and passes over them.
+        features |= {name: features[name][:0] for name in table.identifiers}
         self._model = TabularModel(
             features, table.labels[rows], table.class_names, self._hidden_units, self._dropout
         )

@@ -1,0 +1,79 @@
+"""The positions of a tf.data pipeline, which hold examples and so stay out of checkpoints.
+
+They are in a folder that only the run's owner can read, and that goes when the run ends.
+"""
+
+import functools
+import logging
+import os
+import stat
+from collections.abc import Iterator, Mapping
+
+import tensorflow as tf
+
+from controller.checkpoints import manifest, tensors
+from controller.checkpoints.store import CheckpointStore
+from controller.errors import DamagedCheckpoint
+from controller.support import files
+from controller.support.layout import Name
+
+_log = logging.getLogger("epicycle")
+
+# Among a snapshot's tensors, this marks the keys of those that belong here.
+PRIVATE = "private/"
+_KEPT = 2  # The older one serves if the newest checkpoint is damaged.
+
+
+def save(directory: str, step: int, position: Mapping[str, tf.Tensor]) -> None:
+    """Call it before the checkpoint of that step is committed."""
+    root = os.path.join(directory, Name.POSITIONS)
+    folder = os.path.join(root, str(step))
+    files.make_directory(root)
+    _restrict(root, stat.S_IRWXU)
+    for old in _steps(directory)[:-_KEPT]:
+        files.remove(os.path.join(root, str(old)))
+    files.remove(folder)
+    files.make_directory(folder)
+    CheckpointStore(folder).save(
+        step, functools.partial(tensors.write_tensors, tensors=position), {}
+    )
+    for name in files.list_names(folder):
+        _restrict(os.path.join(folder, name), stat.S_IRUSR | stat.S_IWUSR)
+
+
+def up_to(directory: str, last_step: int) -> Iterator[tuple[int, tensors.TensorReader]]:
+    """Yields each whole position with its step, from the newest."""
+    for step in reversed(_steps(directory)):
+        folder = os.path.join(directory, Name.POSITIONS, str(step))
+        if step > last_step or step not in manifest.committed_steps(folder):
+            continue
+        try:
+            tensors.verify(position := manifest.read_checkpoint(folder, step))
+        except DamagedCheckpoint as damage:
+            _log.warning("Passing over the position in %s: %s.", folder, damage.message)
+        else:
+            yield step, tensors.TensorReader.of(position)
+
+
+def remove_after(directory: str, last_step: int) -> None:
+    """Removes those that a crash has left without a checkpoint."""
+    for step in _steps(directory):
+        if step > last_step:
+            files.remove(os.path.join(directory, Name.POSITIONS, str(step)))
+
+
+def remove_all(directory: str) -> None:
+    files.remove(os.path.join(directory, Name.POSITIONS))
+
+
+def _steps(directory: str) -> list[int]:
+    root = os.path.join(directory, Name.POSITIONS)
+    if files.is_local(root) and not os.access(root, os.R_OK):  # It is missing, or another user's.
+        return []
+    return sorted(int(name) for name in files.list_names(root) if name.isdecimal())
+
+
+def _restrict(path: str, mode: int) -> None:
+    if files.is_local(path):
+        with files.writing(path):
+            os.chmod(path, mode)
