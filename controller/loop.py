@@ -213,7 +213,12 @@ class Controller:
         # The last evaluation may have failed, and the user has mended it.
         is_unscored = not record.has_ended and scores.missing_splits(progress.step)
         is_mended = is_unscored and edits.concern_only_scoring(self._splits)
-        if is_mended or not (progress.is_ending or is_out_of_patience):
+        # An epoch of more data has more steps, which is not the user's wish to train on.
+        length = edits.provenance.length
+        is_complete = (
+            record.status == journal.COMPLETE and length and length == edits.earlier.length
+        )
+        if is_mended or not (progress.is_ending or is_out_of_patience or is_complete):
             edits = edits.going_on()
             edits.announce()
             return edits

@@ -44,11 +44,13 @@ def describe(
     solver = {f"Solver.{name}": value for name, value in experiment.solver.arguments.items()}
     del solver["Solver.log_gradient_norm"]
     task = experiment.describe_task() | arguments.as_texts(_bound_for_task(experiment, config))
+    length = experiment.arguments["train_steps"]
     if initial := trainer.loader.initial_weights:
         initial = dataclasses.replace(initial, outlying=initial_weights.of_outlying(trainer.state))
     return Provenance(
         platform=computations.describe_platform(trainer.state.parts),
         train_steps=experiment.train_steps,
+        length=length if isinstance(length, str) else None,
         code=code,
         settings=arguments.as_texts(experiment.shaping_settings() | rates),
         arguments=task | arguments.as_texts(solver) | hooks.arguments,

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -343,3 +344,49 @@ def test_adapting_to_the_same_column_in_another_order_is_no_change(k):
         return by_us(model, column, Y).history
 
     assert train(0) == train(1)
+
+
+@BOTH
+def test_more_patience_goes_on_as_keras_would_have(k):
+    def program(fit, patience):
+        forget_this_process()
+        model = network(k, rate=0.3)
+        stop = k.callbacks.EarlyStopping(patience=patience, restore_best_weights=True)
+        options = {"validation_data": HELD_OUT, "callbacks": [stop], **IN_ORDER}
+        return model, fit(model, X, Y, epochs=20, **options)
+
+    first = outcome(functools.partial(program, patience=1), by_us)
+    longer = assert_as_in_keras(functools.partial(program, patience=4))
+    assert len(first[2]) < len(longer[2]) == controller.Run("run").step / 3
+    assert_as_in_keras(functools.partial(program, patience=4))
+
+
+def test_more_epochs_at_another_rate_keep_what_the_callbacks_know():
+    def train(rate, epochs):
+        forget_this_process()
+        keep = keras.callbacks.ModelCheckpoint("best.keras", save_best_only=True)
+        options = {"validation_data": HELD_OUT, "callbacks": [keep], **IN_ORDER}
+        return by_us(network(rate=rate), X, Y, epochs=epochs, **options).history["val_loss"]
+
+    train(0.02, 3)
+    losses = train(2.0, 4)
+    kept = keras.models.load_model("best.keras").evaluate(*HELD_OUT, verbose=0)[0]
+    assert kept == pytest.approx(min(losses), abs=1e-6) and kept < losses[-1]
+    assert "learning_rate was 0.02" in Path("run/timeline.jsonl").read_text()
+
+
+def test_each_fold_finds_its_own_best_in_a_file_that_they_share():
+    def scores(fit):
+        forget_this_process()
+        for rate in (0.02, 0.5):
+            keep = keras.callbacks.ModelCheckpoint("best.keras", save_best_only=True)
+            options = {"validation_data": HELD_OUT, "callbacks": [keep], **IN_ORDER}
+            fit(network(rate=rate), X, Y, epochs=4, **options)
+            yield keras.models.load_model("best.keras").evaluate(*HELD_OUT, verbose=0)[0]
+
+    expected = list(scores(by_keras))
+    with pytest.raises(Crash):
+        list(scores(functools.partial(by_us, hooks=[CrashAfter(at_steps=[23])])))
+    for _ in range(2):
+        assert list(scores(by_us)) == pytest.approx(expected, abs=1e-5)
+        Path("best.keras").unlink()

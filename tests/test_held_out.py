@@ -98,3 +98,9 @@ def test_a_rename_that_moves_no_weight_passes(train_on):
     renamed = customers().rename(columns={"age": "age_in_years"})
     train_on(renamed, 2)
     assert list(predictions("test").outputs) == list(before)
+
+
+def test_more_rows_do_not_extend_a_run_whose_length_is_in_epochs(train_on):
+    train_on(customers(), "'2 epochs'")
+    grown = pd.concat([customers(), customers(200, 1)])
+    assert "has finished" in train_on(grown, "'2 epochs'", expect=2).err

@@ -24,6 +24,7 @@ from controller.interop import keras_batches, keras_data
 from controller.interop.fit_arguments import FitArguments
 from controller.modes import fit_memory, train
 from controller.modes.fit_experiment import FitExperiment, require_known
+from controller.modes.fit_files import CallbackFiles
 from controller.modes.fit_matching import Action, Match, Matcher
 from controller.policy.epochs import Epochs
 from controller.records import fits, journal
@@ -57,6 +58,7 @@ class FitCall:
         self._attempt, self._acceptance = attempt, Acceptance(accepts)
         self._settings = given.describe()
         self._endings = fits.store_of_endings(directory)
+        self._files = CallbackFiles(directory, given.callbacks)
         self._newest = CheckpointStore(directory).newest_whole()
         self._calls = fits.read_calls(self._endings, self._newest)
         self._script = fit_memory.scripts[directory]
@@ -119,12 +121,18 @@ class FitCall:
         given, call = self._given, match.call
         if call is None or match.action is Action.BEGIN:
             if call:
-                _log.info("Later calls follow this one, so for more epochs it is trained anew.")
+                _log.info("This call cannot go on from where it ended, so it is trained anew.")
             return self._begun(self._new_fit())
         if match.action is Action.TAKE_OVER:
             self._take_weights(call)
             return self._begun(self._new_fit())
-        is_as_planned = not (call.fit.has_stopped_early or self._has_other_optimizers(call))
+        if match.action is Action.RESUME:
+            self._files.take_up()
+        else:
+            self._files.put_back(call.checkpoint.step, has_unfinished_call=False)
+        is_as_planned = given.initial_epoch == call.fit.initial_epoch or not (
+            call.fit.has_stopped_early or self._has_other_optimizers(call)
+        )
         if match.action is Action.RESUME or (is_as_planned and self._is_newest(call)):
             assert self._newest
             return self._resumed(Call(call.fit, self._newest))
@@ -244,8 +252,11 @@ class FitCall:
     def _edits(self, now: Provenance, earlier: Provenance, changes: Changes) -> Edits:
         splits = now.data.keys() & earlier.data.keys()
         has_other_data = not all(now.data[n].has_same_examples(earlier.data[n]) for n in splits)
-        ways_on = _SEED_HINT * has_other_data + "Use another model_dir"
-        return Edits(now, earlier, changes, self._acceptance, ways_on, "epochs")
+        number = len(self._script.returned) + 1
+        which = f"This is the script's call number {number}. " if number > 1 else ""
+        ways_on = which + _SEED_HINT * has_other_data + "Use another model_dir"
+        length = "epochs, if the layers are the same,"
+        return Edits(now, earlier, changes, self._acceptance, ways_on, length)
 
     def _pass_through(self, call: Call, changes: Changes) -> None:
         edits = self._edits(self._inspect(call), call.provenance(), changes)
@@ -253,6 +264,7 @@ class FitCall:
         ending = call.checkpoint
         self.experiment = experiment = self._load(call, restores_optimizers=True)
         self._acceptance.record(self._directory, "fit")
+        self._files.put_back(ending.step, has_unfinished_call=not self._calls[-1].is_finished)
         states = ending.read_state()["hooks"]
         experiment.hooks.load_states({k: v for k, v in states.items() if k != _CALLBACKS}, ending)
         experiment.callbacks.load_finished(_callbacks_in(ending), experiment.trainer)
@@ -328,6 +340,7 @@ class FitCall:
                 return self._endings.checkpoints[step]
             files.make_directory(self._endings.directory)
             self._endings.recover()
+            self._files.keep(step)
             of_hooks, arrays = experiment.hooks.save_states()
             snapshot = trainer.snapshot(arrays)
             state = {

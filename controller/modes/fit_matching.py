@@ -12,7 +12,7 @@ from controller.hooks import callback_states
 from controller.interop.fit_arguments import FitArguments
 from controller.modes.fit_memory import Objects, Script
 from controller.records.fits import Call, Turn
-from controller.records.provenance import INITIAL_WEIGHTS, Changes, Provenance
+from controller.records.provenance import HOOKS, INITIAL_WEIGHTS, Changes, Provenance
 
 
 class Action(enum.Enum):
@@ -66,18 +66,45 @@ class Matcher:
             expected = self._latest_record_of(alike[0])
         elif _is_later(expected, turn):  # This call diverged last time, and left no ending.
             return Match(Action.BEGIN)
-        return self._match_with_changes(expected, self._changes(now, expected, turn))
+        changes = self._changes(now, expected, turn)
+        if self._has_only_more_patience(expected, now, changes):
+            return Match(Action.EXTEND, expected)
+        return self._match_with_changes(expected, changes)
 
     def _match_with_changes(self, call: Call, changes: Changes) -> Match:
         given = self.given
         if not call.is_finished:
             return Match(Action.RESUME, call)
         if given.epochs > call.fit.last_epoch and self._has_same_first_epoch(call):
-            # A run's steps only go forward, so a call that others follow is trained anew.
-            return Match(Action.EXTEND if call == self.calls[-1] else Action.BEGIN, call)
+            return Match(Action.EXTEND if self._can_be_extended(call) else Action.BEGIN, call)
         if not self._has_same_length(call):
             changes["epochs"] = f"epochs was {call.fit.last_epoch}, and is {given.epochs}."
         return Match(Action.REFUSE, call, changes)
+
+    def _can_be_extended(self, call: Call) -> bool:
+        """Otherwise a call with more epochs is trained anew, which gives what Keras would."""
+        if call != self.calls[-1]:  # A run's steps only go forward.
+            return False
+        is_whole_call = self.given.initial_epoch == call.fit.initial_epoch
+        return not (is_whole_call and (call.fit.has_stopped_early or self._has_other_kind(call)))
+
+    def _has_other_kind(self, call: Call) -> bool:
+        """Returns whether an optimizer is of another class than the call on record had."""
+        settings = self.given.describe()
+        return any(call.fit.settings.get(key) != settings[key] for key in self.given.optimizers())
+
+    def _has_only_more_patience(self, call: Call, now: Provenance, changes: Changes) -> bool:
+        """Returns whether the last call stopped early, and would now have gone on from there."""
+        name, then = "EarlyStopping.patience", call.provenance()
+        is_cut_short = call.fit.has_stopped_early and self.given.epochs > call.epochs_begun
+        differing = {key for key, text in now.arguments.items() if then.arguments.get(key) != text}
+        return (
+            is_cut_short
+            and call == self.calls[-1]
+            and changes == {HOOKS: "EarlyStopping has changed."}
+            and differing == {name}
+            and float(now.arguments[name]) > float(then.arguments[name])
+        )
 
     def _begin(self, turn: Turn) -> Match:
         """A script that only goes on from `initial_epoch` may leave the weights to the run."""
@@ -100,12 +127,8 @@ class Matcher:
                 self.script.give_up()
         elif not (last := self.calls[-1]).is_finished and not self._repeated_from_the_top(False):
             # As after a first phase that was ended by hand.
-            settings = given.describe()
-            has_other_optimizer = any(
-                last.fit.settings.get(name) != settings[name] for name in given.optimizers()
-            )
             fits = given.initial_epoch <= last.epochs_done and last.epochs_begun <= given.epochs
-            if has_other_optimizer or not fits:
+            if self._has_other_kind(last) or not fits:
                 self.script.give_up()
 
     def _is_another_try(self) -> bool:

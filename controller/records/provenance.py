@@ -65,6 +65,7 @@ class Provenance:
 
     Attributes:
       platform: The libraries and devices. Digests of code compare only on the same platform.
+      length: `train_steps` as the user wrote it, if that is in epochs.
       code: A digest of what each part of the program computes, by its subject.
       settings: Those that always shape the result, as text.
       arguments: Those of the Task, the Solver, the layers and the hooks that steer training. They
@@ -79,6 +80,7 @@ class Provenance:
 
     platform: str = ""
     train_steps: int | None = None
+    length: str | None = None
     code: Mapping[str, str] = dataclasses.field(default_factory=dict)
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     arguments: Mapping[str, str] = dataclasses.field(default_factory=dict)
