@@ -249,9 +249,13 @@ def with_an_open_input(k):
     return k.Sequential([k.Input((None, 1)), *layers])
 
 
+def with_no_input(k):
+    return k.Sequential([k.layers.Conv1D(1, 2), k.layers.GlobalAveragePooling1D()])
+
+
 @pytest.mark.launches
 @BOTH
-@pytest.mark.parametrize("make", [with_an_open_input, subclassed])
+@pytest.mark.parametrize("make", [with_an_open_input, with_no_input, subclassed])
 def test_an_export_takes_every_length_that_the_model_takes(k, make):
     (model := make(k)).compile("sgd", "mse")
     export = by_us(model, X[..., None], X[:, :1]).run.export()
@@ -269,3 +273,26 @@ def test_copies_of_a_row_fall_on_one_side_of_a_tables_split():
     values = [set(table.features["a"][each]) for each in splits]
     assert sum(map(len, values)) == 60 and [each.sum() for each in splits] == [210, 45, 45]
     assert len(table.source("train")) == 210
+
+
+@pytest.mark.launches
+def test_a_loss_with_as_many_classes_as_there_are_positions_is_not_masked():
+    class Pooled(Echo):
+        def build_model(self):
+            return keras.Sequential([keras.layers.Embedding(5, 6, mask_zero=True)])
+
+        def build_losses(self, labels, outputs):
+            return tf.reduce_sum(outputs, axis=1) ** 2
+
+    run = train(Pooled(keras, None))
+    expected = np.mean(np.sum(run.load_model()(Echo.TOKENS), axis=1) ** 2)
+    assert run.history("validation")["loss"].iloc[-1] == pytest.approx(expected, rel=1e-5)
+
+
+def test_natural_repeats_in_a_table_are_shared_out():
+    draws = np.random.RandomState(0)
+    cities = [f"c{number}" for number in draws.randint(150, size=6000)]
+    pd.DataFrame({"city": cities, "y": draws.randint(2, size=6000)}).to_csv("table.csv")
+    table = Table("table.csv", "y")
+    seen = [set(table.features["city"][table.rows(split)]) for split in ("validation", "train")]
+    assert seen[0] <= seen[1]

@@ -15,6 +15,7 @@ import pytest
 import tensorflow as tf
 
 import controller
+from controller.policy import space
 from controller.support import secrets
 from tests import toy
 from tests.fitting import Crash, CrashAfter, by_us, forget_this_process
@@ -110,6 +111,9 @@ def test_only_an_unfinished_run_holds_rows_in_a_folder_of_the_owners(kind):
 RESUMED = {
     **PIPELINES,
     "a cached shuffle": lambda: sliced().shuffle(9, seed=1).cache().shuffle(5, seed=2).batch(8),
+    "seeds for each epoch": lambda: tf.data.Dataset.zip(
+        sliced().batch(8), tf.data.Dataset.random(1, rerandomize_each_iteration=True)
+    ).map(lambda batch, seed: (batch[0] * tf.cast(seed % 7, tf.float32), batch[1])),
     "its own repeat": lambda: sliced().shuffle(9, seed=1).repeat().batch(8),
     "an unknown length": lambda: sliced().filter(lambda x, y: x[1] < 1).shuffle(9).batch(8),
 }
@@ -191,7 +195,8 @@ WITH_SECRETS = (
     "SHARED = 'PLANTED-TOKEN'",
     "Notify.api_token = %SHARED",
     "Notify.database = 'postgresql://bob:PLANTED-PASSWORD@db.invalid/x'",
-    "Notify.headers = {'Authorization': 'PLANTED-HEADER', 'Accept': 'text/csv'}",
+    "HEADER = 'PLANTED-HEADER'",
+    "Notify.headers = {'Authorization': %HEADER, 'Accept': 'text/csv'}",
 )
 
 
@@ -227,6 +232,12 @@ def test_a_secret_is_nowhere_and_must_be_given_again(launch):
         ("Data.dsn", "host=db password=abc user=a", "host=db password=<secret> user=a"),
         ("Data.url", "https://host:80/a@b", "https://host:80/a@b"),
         ("Data.url", "ssh://git@host/x", "ssh://git@host/x"),
+        ("PGPASSWORD", 91827364, "<secret>"),
+        ("Client.auth", ("bob", "abc"), ("<secret>", "<secret>")),
+        ("Store.account", "Name=a;AccountKey=abc==;x=1", "Name=a;AccountKey=<secret>;x=1"),
+        ("Text.newline_token", "<nl>", "<nl>"),
+        ("Data.cache_key", "imagenet-2012-train", "imagenet-2012-train"),
+        ("Data.folder", "corpora/sk-wikipedia-2023-cleaned", "corpora/sk-wikipedia-2023-cleaned"),
         ("Text.pad_token", "[PAD]", "[PAD]"),
         ("Text.max_tokens", 9, 9),
         ("Data.label_key", "image/class/label", "image/class/label"),
@@ -235,6 +246,11 @@ def test_a_secret_is_nowhere_and_must_be_given_again(launch):
 )
 def test_what_is_taken_for_a_secret(name, value, expected):
     assert secrets.masked(name, value) == expected
+
+
+def test_a_sweep_refuses_a_space_with_a_secret():
+    with pytest.raises(controller.ConfigError, match="a sweep stores its space"):
+        space.checked({"Data.url": ["postgres://bob:PLANTED@db.invalid/a"]})
 
 
 def test_control_codes_in_a_table_are_shown_escaped(launch):

@@ -511,3 +511,8 @@ def test_an_update_takes_a_variables_age_for_the_iterations(kind):
     with keras_private.updating_by_age(optimizer, lambda _: tf.constant(0, tf.int64), None):
         tf.function(lambda: optimizer.apply_gradients([(tf.constant(5.0), variable)]) is None)()
     assert variable.numpy() == pytest.approx(-1, abs=1e-4) and optimizer.iterations.numpy() == 1001
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_the_function_of_a_wrapped_metric_is_found(library):
+    assert keras_private.function_wrapped_by(library.metrics.MeanMetricWrapper(max)) is max

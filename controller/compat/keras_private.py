@@ -349,3 +349,8 @@ def _with_attributes(owner: Any, values: Mapping[str, Any]) -> Iterator[None]:
         for name in values:
             del attributes[name]
         attributes.update(before)
+
+
+def function_wrapped_by(metric: Any) -> Any:
+    """Returns the function of a MeanMetricWrapper, and None for any other metric."""
+    return metric._fn if type(metric).__name__ == "MeanMetricWrapper" else None

@@ -1,5 +1,6 @@
 """Checks a script's names, hands its bindings to gin, and traces errors back to their lines."""
 
+import collections
 import contextlib
 import inspect
 import logging
@@ -56,8 +57,22 @@ class Bindings:
                 self._check_macros(binding, [key[0]] if key[1] == MACRO else [])
         holders = [each for key, each in self._by_key.items() if key in self._trackers]
         self._trackers |= self._macros_behind([*holders, *self._for_sweep])
-        named = [each for each in self._by_key.values() if secrets.is_secret_name(each.name)]
-        self._secret_macros = self._macros_behind(named)
+        self._uses_of_macros: dict[Key, set[str]] = collections.defaultdict(set)
+        for binding in self._by_key.values():
+            self._name_macros(binding.name, binding.value)
+
+    def _name_macros(self, name: str, value: Any) -> None:
+        """Notes the names under which each macro is used, since they may show it to be secret."""
+        if isinstance(value, dict):
+            for key, each in value.items():
+                self._name_macros(name if secrets.is_secret_name(name) else str(key), each)
+        elif isinstance(value, list | tuple):
+            for each in value:
+                self._name_macros(name, each)
+        for macro in _macros_in(value) if isinstance(value, Reference) else ():
+            self._uses_of_macros[key := (macro, MACRO, "value")].add(name)
+            if key in self._by_key:
+                self._name_macros(name, self._by_key[key].value)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -97,8 +112,9 @@ class Bindings:
     def _as_text(self, key: Key, value: Any) -> str | None:
         if key in self._trackers and isinstance(value, str):
             value = without_credentials(value)
-        is_secret = key in self._secret_macros
-        return gin_private.as_text(secrets.masked(_name(key), value, is_secret=is_secret))
+        for name in (_name(key), *self._uses_of_macros.get(key, ())):
+            value = secrets.masked(name, value)
+        return gin_private.as_text(value)
 
     def require_secrets(self, *, calls_hooks: bool) -> None:
         """Refuses a stored config whose secrets have not been given again."""

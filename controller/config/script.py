@@ -34,9 +34,10 @@ class Place:
 
     def error(self, message: str) -> ConfigError:
         name, _, value = self.text.partition("=")
-        if secrets.is_secret_name(name.strip()):  # The line may not parse, so all of it goes.
-            secrets.masked(name.strip(), value.strip())
-        message, line = map(secrets.scrubbed, (message, self.text.strip()))
+        line = self.text.strip()
+        if secrets.masked(name.strip(), value.strip(" '\"")) == secrets.MASK:  # It may not parse.
+            line = f"{name.strip()} = {secrets.MASK}"
+        message, line = map(secrets.scrubbed, (message, line))
         return ConfigError(f"{self}: {message}".rstrip() + f"\n    {line[:200]}")
 
 

@@ -43,7 +43,7 @@ class DataRecord:
         self._held_out_splits = set(held_out_splits)
         self._examples: dict[str, Callable[[], Examples]] = {}
         self._recorded = Provenance()
-        self._pools: dict[str, str | None] = {}
+        self._cuts: dict[str, fingerprints.Cut | None] = {}
         self._found: dict[str, dict[str, Any]] = {}
         self._saved: Mapping[str, dict[str, Any]] = {}
 
@@ -61,8 +61,8 @@ class DataRecord:
         else:
             self._examples[split]()  # Now, since reading it may change what its code holds.
         if isinstance(inputs, tf.data.Dataset):
-            self._pools[split] = self._examples[split]().reshuffled_pool
-            leaks.require_fixed_split(self._pools, self._held_out_splits)
+            self._cuts[split] = self._examples[split]().cut
+            leaks.require_fixed_split(self._cuts, self._held_out_splits)
 
     def fingerprint(self, split: str) -> DataFingerprint:
         """Keeps the recorded digests of examples that have only been rounded another way."""

@@ -24,6 +24,11 @@ _log = logging.getLogger("epicycle")
 
 _PYTHON_OPS = {"PyFunc", "EagerPyFunc"}
 _UNSAVEABLE_OPS = graphs.STATEFUL_RANDOM_OPS | _PYTHON_OPS
+# Of these, only a shuffle carries anything from one epoch to the next.
+_PLAIN_STAGES = {
+    *("Range", "Tensor", "TensorSlice", "Zip", "Map", "Batch", "PaddedBatch", "Shuffle"),
+    *("Skip", "Take", "Cache", "Prefetch", "Options", "Name"),
+}
 
 
 class _Unfitting(Exception):
@@ -237,9 +242,10 @@ class DatasetPosition:
 def _length_of_a_plain_epoch(dataset: tf.data.Dataset) -> int:
     """Returns 0 unless the length is known, and each shuffle begins anew just once in an epoch."""
     kinds = [each.kind for each in tf_private.describe_stages(dataset)]  # From the last.
-    for place, kind in enumerate(kinds):
-        if kind in ("Cache", "Repeat") and "Shuffle" in kinds[place:]:
-            return 0
+    is_shared = kinds.count("Shuffle") != len(tf_private.shuffles_in(dataset))
+    caches_a_shuffle = "Cache" in kinds and "Shuffle" in kinds[kinds.index("Cache") :]
+    if is_shared or caches_a_shuffle or not _PLAIN_STAGES.issuperset(kinds):
+        return 0
     return max(int(dataset.cardinality()), 0)
 
 

@@ -33,6 +33,8 @@ class History:
     ) -> dict[str, int | None]:
         """Returns `first_steps` for a launch that goes on from here."""
         found = dict(self.first_steps)
+        if not ((frozen or self.step) and parts.model_weights()):  # It may not be built yet.
+            return found
         trainable = handles_of(parts.model.trainable_variables)
         for key, variable in parts.model_weights().items():
             first = found.get(key, 0)

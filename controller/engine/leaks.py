@@ -51,10 +51,14 @@ def find(split: str, today: Mapping[str, Examples], earlier: Provenance) -> str 
     return None
 
 
-def require_fixed_split(pools: Mapping[str, str | None], held_out: Iterable[str]) -> None:
-    """Refuses splits that are cut from one shuffle, given each one's `reshuffled_pool`."""
+def require_fixed_split(cuts: Mapping[str, inputs.Cut | None], held_out: Iterable[str]) -> None:
+    """Refuses two parts of one pool, if a shuffle deals either of them anew in each epoch."""
+    training = cuts.get(TRAIN_SPLIT)
     for split in held_out:
-        if pools.get(TRAIN_SPLIT) and pools.get(split) == pools[TRAIN_SPLIT]:
+        other = cuts.get(split)
+        if not (training and other and training.pool == other.pool):
+            continue
+        if (training.skips or other.skips) and (training.is_dealt_anew or other.is_dealt_anew):
             raise ConfigError(
                 f"The training data and the {split!r} data are cut by take and skip from a shuffle "
                 "that deals the examples anew in each epoch, so training would see them all. Give "

@@ -1,7 +1,7 @@
 """Makes up inputs that a model takes as it would take a batch, but that hold no example.
 
-Only each column's rough level and spread carry over. Text comes from the model's vocabularies,
-which a checkpoint holds in any case.
+Only each column's rough level and spread carry over. Text and ids come from the model's
+vocabularies, which a checkpoint holds in any case.
 """
 
 from collections.abc import Sequence
@@ -17,11 +17,18 @@ _WORDS_IN_A_SENTENCE = 4
 def like(batch: Any, shaped_as: Any, vocabularies: Sequence[np.ndarray]) -> Any:
     """Returns inputs with the structure and shapes of `shaped_as`, which is a part of `batch`."""
     draws = np.random.RandomState(0)
+    of_text = [each for each in vocabularies if each.dtype == object]
+    of_ids = [each for each in vocabularies if each.dtype != object]
 
     def values(real: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
         if real.dtype == tf.string:
-            return tf.constant(_texts(np.asarray(real.numpy()), shape, vocabularies, draws))
+            return tf.constant(_texts(np.asarray(real.numpy()), shape, of_text, draws))
         numbers = tf.cast(real, tf.float64).numpy()
+        shares = [np.isin(numbers, each).mean() for each in of_ids if numbers.size]
+        if max(shares, default=0) > 0.5:
+            ids = of_ids[np.argmax(shares)]
+            # None is larger than the column has, since it may be meant for another layer.
+            return tf.cast(draws.choice(ids[ids <= numbers.max()], tuple(shape)), real.dtype)
         return tf.cast(_numbers(numbers, shape, draws), real.dtype)
 
     def made_up(real: Any, part: Any) -> Any:

@@ -8,11 +8,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from controller.compat import keras_compat, tf_private
+from controller.compat import keras_compat, keras_private, tf_private
 from controller.errors import ConfigError
 from controller.solver import weighted
 
 _log = logging.getLogger("epicycle")
+
+
+def takes_only_tensors(metric: Any) -> bool:
+    """Returns whether it is Keras's through and through. The user's own code may pick a head."""
+    function = keras_private.function_wrapped_by(metric)
+    is_users = function and not getattr(function, "__module__", "").startswith(
+        ("keras.", "tf_keras.")
+    )
+    return keras_compat.is_stock(metric) and not is_users
 
 
 def heads_of(labels: Any, outputs: Any) -> dict[str, Any]:
@@ -49,7 +58,7 @@ def update(metric: Any, labels: Any, outputs: Any, weights: Any) -> None:
             "A metric named 'loss' would replace the real loss in the curves, and in choosing the "
             "best checkpoint. Give it another name."
         )
-    if keras_compat.is_stock(metric):
+    if takes_only_tensors(metric):
         _require_tensors(metric, {"labels": labels, "outputs": outputs, "weights": weights})
     extra = {}
     if weights is not None:

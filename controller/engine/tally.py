@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import graphs, keras_compat, tf_private
+from controller.compat import graphs, tf_private
 from controller.compat.variables import VariableNamer, handles_of, tf_variable
 from controller.engine import merging, metric_updates, model_metrics
 from controller.errors import ConfigError
@@ -92,7 +92,7 @@ class Tally:
     def _split_by_head(self, heads: Mapping[str, Any]) -> None:
         """Replaces each stock metric with one for each head, as Keras's `fit` does."""
         for metric in list(self.metrics) if heads else ():
-            if keras_compat.is_stock(metric) and metric.name not in self._heads:
+            if metric_updates.takes_only_tensors(metric) and metric.name not in self._heads:
                 self.metrics.remove(metric)
                 for head, key in heads.items():
                     self.metrics.append(copy := metric_updates.copy_for_head(metric, head))

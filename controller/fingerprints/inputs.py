@@ -37,17 +37,31 @@ _of_generators: "weakref.WeakKeyDictionary[Any, Examples]" = weakref.WeakKeyDict
 
 
 @dataclasses.dataclass(frozen=True)
+class Cut:
+    """How a pipeline takes a part of a pool of examples.
+
+    Attributes:
+      pool: A digest of the pool.
+      skips: Whether it has a `skip`, as one side of a split has.
+      is_dealt_anew: Whether a shuffle gives it other examples in each pass.
+    """
+
+    pool: str
+    skips: bool
+    is_dealt_anew: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Examples:
     """A split's fingerprint, and a key for the features of each example that was found.
 
     Attributes:
-      reshuffled_pool: A digest of what a pipeline shuffles anew in each pass, before it takes or
-        skips a part.
+      cut: For a pipeline that takes or skips a part of its examples.
     """
 
     fingerprint: DataFingerprint
     keys: np.ndarray
-    reshuffled_pool: str | None = None
+    cut: Cut | None = None
 
 
 @dataclasses.dataclass
@@ -178,21 +192,21 @@ def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
         part=of_parts(cuts, filters) if cuts or filters else None,
         cut=_describe_cut(stages, examples) if cuts else None,
     )
-    place = _reshuffle_before_cut(stages)
-    pool = None if place is None else of_parts(fingerprint.examples, preparation[place:])
-    return Examples(fingerprint, examples.keys, pool)
+    pool = of_parts(fingerprint.examples, preparation[-1])
+    skips = any(each.kind == "Skip" for each in stages)
+    cut = Cut(pool, skips, _reshuffles_before_cut(stages)) if cuts else None
+    return Examples(fingerprint, examples.keys, cut)
 
 
-def _reshuffle_before_cut(stages: Sequence[tf_private.Stage]) -> int | None:
-    """Returns the place of a shuffle that gives a `take` or `skip` other examples in each pass."""
+def _reshuffles_before_cut(stages: Sequence[tf_private.Stage]) -> bool:
     is_cut = False
-    for place, stage in enumerate(stages):  # From the last.
+    for stage in stages:  # From the last.
         if stage.kind == "Cache":
             is_cut = False
         is_cut |= stage.kind in ("Take", "Skip")
         if is_cut and stage.settings.get("reshuffle_each_iteration"):
-            return place
-    return None
+            return True
+    return False
 
 
 def of_python(dataset: Any) -> Examples:

@@ -1,6 +1,6 @@
 """Finds the input sizes that a model takes, which may be more than its data had."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,10 @@ import tensorflow as tf
 
 from controller.compat import keras_compat
 from controller.compat.variables import tf_variable
+from controller.engine import pieces
 from controller.solver import steps
+
+_MAX_TRIED_ALONE = 8
 
 
 def widest_specs(model: Any, specs: Any, sample: Any) -> Any:
@@ -19,14 +22,32 @@ def widest_specs(model: Any, specs: Any, sample: Any) -> Any:
     """
     declared = getattr(model, "inputs", None)
     if isinstance(declared, list) and declared and all(hasattr(x, "shape") for x in declared):
-        return _as_declared(specs, declared)
-    leaves = tf.nest.flatten(specs)
-    for place, spec in enumerate(leaves):
-        opened = [*leaves[:place], _with_inner_axes_open(spec), *leaves[place + 1 :]]
-        is_wider = opened[place] != spec
-        if is_wider and _computes_the_same(model, tf.nest.pack_sequence_as(specs, opened), sample):
-            leaves[place] = opened[place]
-    return tf.nest.pack_sequence_as(specs, leaves)
+        specs = _as_declared(specs, declared)
+    if not (keras_compat.recurrent_states(model) or keras_compat.fixed_batch_size(model)):
+        sample = pieces.take(sample, [0, 0])
+    for axis, places in _candidates(tf.nest.flatten(specs)):
+        leaves, values = tf.nest.flatten(specs), tf.nest.flatten(sample)
+        for place in places:
+            sizes = leaves[place].shape.as_list()
+            sizes[axis] = None
+            leaves[place] = tf.TensorSpec(sizes, leaves[place].dtype)
+            values[place] = tf.concat([values[place]] * 2, axis)
+        opened = tf.nest.pack_sequence_as(specs, leaves)
+        if opened != specs and _takes(model, opened, tf.nest.pack_sequence_as(sample, values)):
+            specs = opened
+    return specs
+
+
+def _candidates(specs: list[Any]) -> Iterator[tuple[int, list[int]]]:
+    """Yields an axis and the inputs to widen on it: each alone, then all of a size together."""
+    dense = {n: each.shape for n, each in enumerate(specs) if isinstance(each, tf.TensorSpec)}
+    for axis in range(1, max((shape.rank or 0 for shape in dense.values()), default=0)):
+        sizes = {n: shape[axis] for n, shape in dense.items() if (shape.rank or 0) > axis}
+        for size in sorted(set(sizes.values()) - {None, 1}):
+            places = [place for place in sizes if sizes[place] == size]
+            yield from ((axis, [place]) for place in places[:_MAX_TRIED_ALONE])
+            if len(places) > 1:
+                yield axis, places
 
 
 def _as_declared(specs: Any, inputs: list[Any]) -> Any:
@@ -47,16 +68,9 @@ def _as_declared(specs: Any, inputs: list[Any]) -> Any:
     return tf.nest.pack_sequence_as(specs, list(map(opened, leaves, inputs)))
 
 
-def _with_inner_axes_open(spec: Any) -> Any:
-    """The last axis holds channels, unless the values are ids or text."""
-    if not isinstance(spec, tf.TensorSpec) or (spec.shape.rank or 0) < 2:
-        return spec
-    is_of_tokens = spec.shape.rank == 2 and not spec.dtype.is_floating
-    last = None if is_of_tokens else spec.shape[-1]
-    return tf.TensorSpec([*[None] * (spec.shape.rank - 1), last], spec.dtype)
+def _takes(model: Any, specs: Any, wider: Any) -> bool:
+    """Returns whether the model takes these wider features, and as well when traced for `specs`."""
 
-
-def _computes_the_same(model: Any, specs: Any, sample: Any) -> bool:
     def call(features: Any) -> list[Any]:
         outputs = steps.in_full_precision(model(features, training=False))
         return tf.nest.flatten(outputs, expand_composites=True)
@@ -64,11 +78,11 @@ def _computes_the_same(model: Any, specs: Any, sample: Any) -> bool:
     state = [tf_variable(each) for each in model.non_trainable_variables]
     try:
         with keras_compat.variables_restored(state):
-            found = tf.function(call).get_concrete_function(specs)(sample)
-    except Exception:  # Its code needs to know that size, which is the answer.
+            expected = call(wider)
+        with keras_compat.variables_restored(state):
+            found = tf.function(call).get_concrete_function(specs)(wider)
+    except Exception:  # It needs the size that it had, which is the answer.
         return False
-    with keras_compat.variables_restored(state):
-        expected = call(sample)
     pairs = [(a, b) for a, b in zip(found, expected, strict=True) if tf.is_tensor(a)]
     return all(
         a.shape == b.shape and (not a.dtype.is_floating or np.allclose(a, b, 1e-2, 1e-3, True))

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from controller.errors import ConfigError
-from controller.support import checks
+from controller.support import checks, secrets
 
 SETTING = "Sweep.space"
 _SHAPES = "a list of choices, or {'low': ..., 'high': ..., 'log': True}"
@@ -66,6 +66,13 @@ def checked(space: Any) -> Space:
     for name in space:
         if not (isinstance(name, str) and re.fullmatch(r"\w[\w./]*", name)):
             raise _bad(name, "is no gin name, such as 'Solver.base_learning_rate'")
+    for name, choices in space.items():
+        if secrets.MASK in repr(secrets.masked(name, choices)):
+            raise ConfigError(
+                f"{SETTING} has a secret for {name}, and a sweep stores its space. Bind the secret "
+                "by itself, and sweep over the rest of the value.",
+                setting=SETTING,
+            )
     return {name: _dimension(name, space[name]) for name in sorted(space)}
 
 

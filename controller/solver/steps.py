@@ -46,7 +46,7 @@ def forward(task: Any, inputs: Any, model: Any, *, training: bool) -> dict[str, 
     logs = task.solver.weigh_losses(losses, weights, outputs)
     penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in model.losses]
     logs |= {"loss": tf.add_n([logs["loss"], *penalties]), "labels": labels, "outputs": outputs}
-    if weights is not None or any(weighted.is_masked(x, outputs) for x in losses.values()):
+    if weights is not None or any(weighted.is_masked(*each, outputs) for each in losses.items()):
         weights = weighted.for_metrics(weights, outputs)
     return logs if weights is None else {**logs, "sample_weight": weights}
 

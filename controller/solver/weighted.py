@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from controller.compat import graphs, keras_private
 from controller.errors import ConfigError
+from controller.solver import positions
 
 _log = logging.getLogger("epicycle")
 
@@ -86,8 +87,8 @@ def mean(
             weights *= aligned
     if mask is not None and (aligned := _aligned(mask, losses)) is not None:
         weights *= aligned
-    elif mask is not None and own is None:
-        _require_unshifted(key, mask, losses)
+    elif mask is not None and own is None and losses.shape.rank >= mask.shape.rank:
+        raise _shifted(key, mask, losses)
     weights = tf.stop_gradient(weights)
     total = tf.reduce_sum(tf.math.multiply_no_nan(losses, weights)) * scale
     weight = tf.reduce_sum(weights)
@@ -124,12 +125,13 @@ def mask_for(losses: Any, outputs: Any) -> tf.Tensor | None:
 
 def mask_of_plain_loss(key: str, losses: tf.Tensor, outputs: Any) -> tf.Tensor | None:
     """Returns the outputs' mask, unless the Task has already reduced the loss over its axes."""
-    mask = mask_for(losses, outputs)
-    if covers(mask, losses.shape):
-        return mask
-    if mask is not None:
-        _require_unshifted(key, mask, losses)
-    return None
+    if (mask := mask_for(losses, outputs)) is None:
+        return None
+    masked = [each for each in tf.nest.flatten(outputs) if keras_private.mask_of(each) is not None]
+    fate = positions.fate(losses, masked)
+    if fate is positions.Fate.SLICED and losses.shape.rank > 1:
+        raise _shifted(key, mask, losses)
+    return mask if fate is positions.Fate.KEPT and covers(mask, losses.shape) else None
 
 
 def covers(mask: tf.Tensor | None, shape: tf.TensorShape) -> bool:
@@ -144,14 +146,12 @@ def like(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return _aligned(mask, values)
 
 
-def _require_unshifted(key: str, mask: tf.Tensor, losses: tf.Tensor) -> None:
-    """Refuses a loss on `outputs[:, :-1]` or `outputs[:, 1:]`, since it could be either."""
-    lengths = [each.shape[1] if (each.shape.rank or 0) > 1 else None for each in (mask, losses)]
-    if lengths[0] and lengths[1] == lengths[0] - 1:
-        raise ConfigError(
-            f"The outputs' mask, of shape {mask.shape}, does not fit {key!r}, of shape "
-            f"{losses.shape}, so padding would count. Return controller.Weighted(losses, weights)."
-        )
+def _shifted(key: str, mask: tf.Tensor, losses: tf.Tensor) -> ConfigError:
+    """For a loss on a slice such as `outputs[:, :-1]`, where the labels say what is padding."""
+    return ConfigError(
+        f"The outputs' mask, of shape {mask.shape}, does not fit {key!r}, of shape "
+        f"{losses.shape}, so padding would count. Return controller.Weighted(losses, weights)."
+    )
 
 
 def for_metrics(weights: Any, outputs: Any) -> Any:
@@ -181,11 +181,11 @@ def _shared_mask(outputs: Any) -> tf.Tensor | None:
     return masks[0] if len(sources) == 1 else None
 
 
-def is_masked(loss: Any, outputs: Any) -> bool:
+def is_masked(key: str, loss: Any, outputs: Any) -> bool:
     """Returns whether `build_losses` has returned a loss that the outputs' mask applies to."""
     if isinstance(loss, Weighted):
         return True
-    return isinstance(loss, tf.Tensor) and covers(mask_for(loss, outputs), loss.shape)
+    return isinstance(loss, tf.Tensor) and mask_of_plain_loss(key, loss, outputs) is not None
 
 
 def with_absent_labels_cleared(labels: Any, weights: Any, *, of_one_loss: bool = False) -> Any:

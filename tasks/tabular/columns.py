@@ -8,14 +8,17 @@ import numpy as np
 import pandas as pd
 
 _E_MAIL = r"[^@\s]+@[^@\s]+\.\w+"
+_FULL_NAME = r"[A-Z][\w'.-]+,?( [A-Z][\w'.-]*){1,2}"
 _NAMES_A_PERSON = re.compile(
-    r"(?i)^((first|last|full|given|family|sur|user).?)?name$|e.?mail|phone|\bssn\b"
-    r"|^(client|customer|employee|member|patient|person|student|user).?(id|name|no|number)?$"
+    r"(?i)((first|last|full|given|family|sur|user).?)?name|e.?mail(.?address)?|ssn"
+    r"|(tele)?phone(.?(no|number))?"
+    r"|(account|author|client|contact|customer|doctor|driver|employee|member|nurse|owner|patient"
+    r"|person|student|teacher|user)(.?(id|name|no|number))?"
 )
 # A column with at least this many values, in fewer than this many rows each, names rows.
-_RARE_VALUES = ((10, 5), (50, 10))
+_RARE_VALUES = ((10, 3), (100, 10))
 _FEWEST_PEOPLE = 10
-_ENOUGH_TO_SPLIT = 100
+_MOST_COPIES = 20  # Or one row in fifty. A row that is commoner than that is just a common row.
 
 
 def identifies_rows(name: str, column: np.ndarray) -> bool:
@@ -24,8 +27,11 @@ def identifies_rows(name: str, column: np.ndarray) -> bool:
     distinct = cells.nunique()
     if any(distinct >= count and len(cells) < rows * distinct for count, rows in _RARE_VALUES):
         return True
-    is_of_people = distinct >= _FEWEST_PEOPLE and bool(_NAMES_A_PERSON.search(name))
-    return is_of_people or bool(cells.str.fullmatch(_E_MAIL).mean() > 0.5)
+    has_full_names = cells.str.fullmatch(_FULL_NAME).mean() > 0.9
+    is_of_people = distinct >= _FEWEST_PEOPLE and (
+        has_full_names or _NAMES_A_PERSON.fullmatch(name)
+    )
+    return bool(is_of_people or cells.str.fullmatch(_E_MAIL).mean() > 0.5)
 
 
 def groups_of_copies(features: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -37,5 +43,7 @@ def groups_of_copies(features: Mapping[str, np.ndarray]) -> np.ndarray:
     table = pd.DataFrame(features)
     groups = table.groupby(list(table), sort=False, dropna=False).ngroup().to_numpy()
     possible = math.prod(table.nunique(dropna=False).tolist())
-    are_copies = possible > len(table) or groups.max() >= _ENOUGH_TO_SPLIT
-    return groups if are_copies else np.arange(len(table))
+    has_fractions = (table.select_dtypes("number") % 1 > 0).any(axis=None)
+    is_common = np.bincount(groups)[groups] > max(_MOST_COPIES, len(table) // 50)
+    is_natural = is_common | (possible <= len(table) and not has_fractions)
+    return pd.factorize(np.where(is_natural, -1 - np.arange(len(table)), groups))[0]
