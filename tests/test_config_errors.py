@@ -159,13 +159,12 @@ class Regression(toy.Toy):
         return (tf.cast(labels, tf.float32) - (outputs[:, 0] if self._squeezes else outputs)) ** 2
 
 
-@pytest.mark.parametrize(
-    ("squeezes", "feed"), [(False, "source"), (False, "dataset"), (True, "source")]
-)
-def test_a_loss_that_broadcasts_over_the_batch_gets_a_warning(launch, squeezes, feed):
-    settings = (f"Regression.squeezes = {squeezes}", f"Regression.feed = {feed!r}")
-    warnings = launch("Experiment.task = @Regression()", *settings).err
-    assert warnings.count("[batch, batch]") == (not squeezes)
+@pytest.mark.parametrize("feed", ["source", "dataset"])
+def test_a_loss_that_broadcasts_over_the_batch_is_refused(launch, feed):
+    task = ("Experiment.task = @Regression()", f"Regression.feed = {feed!r}")
+    assert "[batch, batch]" in launch(*task, "Regression.squeezes = False", expect=2).err
+    assert not Path("run").exists()
+    launch(*task, "Regression.squeezes = True")
 
 
 def faulty(fault):
