@@ -10,7 +10,7 @@ import time
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["controller.modes.fit", "sklearn.datasets"])
+FORKS.set_forkserver_preload(["controller.keras_fit.call", "sklearn.datasets"])
 
 
 def mlp(k):

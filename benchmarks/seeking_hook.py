@@ -2,7 +2,7 @@
 
 import gin
 
-from controller.engine.trainer import TaskTrainer
+from controller.engine.training.trainer import TaskTrainer
 
 _take_steps = TaskTrainer.take_steps
 

@@ -19,7 +19,7 @@ SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP
 
 # The runs to be killed are forked from a process that has done the slow imports.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["orbit", "sklearn.datasets", "controller.modes.train"])
+FORKS.set_forkserver_preload(["orbit", "sklearn.datasets", "controller.jobs.train"])
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 

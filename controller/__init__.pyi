@@ -20,9 +20,9 @@ from .hooks.plateau import PlateauHook as PlateauHook
 from .hooks.profile import ProfileHook as ProfileHook
 from .hooks.summary import SummaryHook as SummaryHook
 from .interop.garden import GardenTask as GardenTask
-from .interop.keras_task import KerasTask as KerasTask
 from .interop.orbit_controller import OrbitController as OrbitController
-from .loop import Controller as Controller
+from .keras_fit.keras_task import KerasTask as KerasTask
+from .loop.controller import Controller as Controller
 from .solver.comparisons import Comparison as Comparison
 from .solver.solver import Solver as Solver
 from .solver.weighted import Weighted as Weighted

@@ -14,25 +14,27 @@ from controller.cluster import determinism, devices, strategies
 from controller.cluster.replicas import Replicas
 from controller.compat import gin_private, keras_compat
 from controller.data.sampling import Sampler
-from controller.engine import compilation, guard, initial_weights, reuse
-from controller.engine.builder import Builder
-from controller.engine.data_record import DataRecord
-from controller.engine.epoch import Epoch
-from controller.engine.evaluator import TaskEvaluator
-from controller.engine.loader import ModelLoader
-from controller.engine.roles import ChiefTrainer
-from controller.engine.scorer import Scorer
-from controller.engine.trainer import TaskTrainer, require_task_state
+from controller.engine.evaluation.evaluator import TaskEvaluator
+from controller.engine.evaluation.scorer import Scorer
+from controller.engine.inputs.data_record import DataRecord
+from controller.engine.inputs.epoch import Epoch
+from controller.engine.model import initial_weights
+from controller.engine.model.builder import Builder
+from controller.engine.model.loader import ModelLoader
+from controller.engine.multi_worker import ChiefTrainer
+from controller.engine.step import compilation, guard
+from controller.engine.training import reuse
+from controller.engine.training.trainer import TaskTrainer, require_task_state
 from controller.errors import ConfigError
 from controller.fingerprints import arguments
-from controller.hooks.lineup import Lineup
-from controller.loop import Controller
+from controller.hooks.hook_set import HookSet
+from controller.loop import orbit_adapters
+from controller.loop.controller import Controller
 from controller.policy import durations
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
-from controller.records import selection
 from controller.records.acceptance import Acceptance
 from controller.records.config import Config
-from controller.runners import plain
+from controller.records.ranking import selection
 from controller.solver.solver import Solver
 from controller.support import checks
 from controller.task import Task, overrides
@@ -105,7 +107,7 @@ class Experiment:
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
         self._jit_compile = compilation.checked(jit_compile)
         self._deterministic = checks.boolean("Experiment.deterministic", deterministic)
-        self._limits = guard.Limits.checked(max_bad_steps, spike_factor)
+        self._limits = guard.BadStepLimits.checked(max_bad_steps, spike_factor)
         if not isinstance(strategy, Replicas):
             strategies.check(strategy, num_virtual_cpus, worker_timeout_secs)
         self._strategy = strategy, num_virtual_cpus, worker_timeout_secs
@@ -124,7 +126,7 @@ class Experiment:
         self.eval_splits = list(dict.fromkeys(checks.as_list(self.task.eval_splits)))
         self.test_splits = list(dict.fromkeys(checks.as_list(self.task.test_splits)))
         self.objective = Objective.checked(best_metric, best_mode, self.eval_splits)
-        self.hooks = Lineup(checks.as_list(hooks), self.objective)
+        self.hooks = HookSet(checks.as_list(hooks), self.objective)
         self._eval_batch_size = (
             checks.optional_integer("Experiment.eval_batch_size", eval_batch_size)
             or self._default_eval_batch_size()
@@ -322,7 +324,7 @@ def _checked_task(task: Any) -> Task:
     if both := [split for split in tested if split in evaluated]:
         raise ConfigError(f"{both[0]!r} is in both eval_splits and test_splits. Leave it in one.")
     for split in splits:
-        plain.check_split_name(split)
+        orbit_adapters.check_split_name(split)
     required = {"build_model": "(self)", "build_inputs": "(self, split, context)"}
     if not overrides(task, "train_step") or (splits and not overrides(task, "validation_step")):
         required["build_losses"] = "(self, labels, outputs)"

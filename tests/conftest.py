@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 from controller.cli import main
-from controller.engine import spans
+from controller.engine.evaluation import multi_batch
 from tests import forked
 from tests.helpers import flags_for
 
@@ -65,7 +65,7 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture(params=["by batch", "in spans"])
 def each_way_of_scoring(request, monkeypatch):
     """The tests' splits are so short that they would all be scored batch by batch."""
-    monkeypatch.setattr(spans, "_MIN_BATCHES", 1 if request.param == "in spans" else math.inf)
+    monkeypatch.setattr(multi_batch, "_MIN_BATCHES", 1 if request.param == "in spans" else math.inf)
 
 
 @pytest.fixture

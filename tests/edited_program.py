@@ -1,4 +1,4 @@
-"""A program as a user would write it, which tests/test_edits.py edits as text.
+"""A program as a user would write it, which jobs/test_edits.py edits as text.
 
 It trains one model in two ways: as a Task, and with `controller.fit`.
 """

@@ -9,7 +9,7 @@ import pytest
 import tf_keras
 
 import controller
-from controller.modes import fit_memory
+from controller.keras_fit import memory
 
 SIZE = 22  # In batches of 8 the last is short.
 
@@ -59,7 +59,7 @@ def assert_as_in_keras(program):
 
 
 def forget_this_process():
-    fit_memory.scripts.clear()
+    memory.scripts.clear()
 
 
 class Crash(Exception):

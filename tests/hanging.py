@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 import controller
+from controller.loop import watchdog
 from controller.policy import stillness
-from controller.runners import watchdog
 from controller.support import abandoning
 from tests import toy
 from tests.helpers import wait_until

@@ -11,14 +11,14 @@ import pytest
 import tensorflow as tf
 
 import controller
-from controller.engine import eval_progress
-from controller.runners.plain import check_split_name
+from controller.engine.evaluation import eval_progress
+from controller.loop.orbit_adapters import check_split_name
 from controller.support.layout import Name
 from tasks.tabular import Table
 from tests import toy
 from tests.fitting import by_us
 from tests.helpers import ROOT, served
-from tests.test_fit import BOTH
+from tests.keras_fit.test_fit import BOTH
 
 X = np.random.RandomState(0).normal(size=(24, 4)).astype("float32")
 

@@ -6,9 +6,9 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from controller.cluster import roster
+from controller.cluster import cluster_spec
 from controller.errors import ConfigError
-from controller.support.interruption import EXIT_OUT_OF_TIME
+from controller.support.stopping import EXIT_OUT_OF_TIME
 from tests.helpers import ROOT
 
 KUBERNETES = "1.33"
@@ -33,9 +33,9 @@ def test_its_pods_find_each_other(manifest, monkeypatch):
     job, service = manifest["Job"], manifest["Service"]["metadata"]["name"]
     (container,) = job["spec"]["template"]["spec"]["containers"]
     monkeypatch.setenv("TF_CONFIG", container["env"][1]["value"].replace("$(INDEX)", "1"))
-    found = roster.from_tf_config()
+    found = cluster_spec.from_tf_config()
     names = [f"{job['metadata']['name']}-{n}.{service}" for n in range(job["spec"]["completions"])]
-    assert [roster.host_and_port(each)[0] for each in found.addresses] == names
+    assert [cluster_spec.host_and_port(each)[0] for each in found.addresses] == names
     assert found.index == 1 and job["spec"]["template"]["spec"]["subdomain"] == service
 
 

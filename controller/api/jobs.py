@@ -9,24 +9,25 @@ from typing import Any
 
 from controller.checkpoints import manifest
 from controller.config import imports, origins
-from controller.config.recipe import Recipe
+from controller.config.config_source import ConfigSource
 from controller.errors import ConfigError
-from controller.records import claim, stored_config
+from controller.records import stored_config
 from controller.records.config import config_path
+from controller.records.ranking import claim
 from controller.support import checks, extras, files, locks
 
 _log = logging.getLogger("epicycle")
 
 
-def plan(recipe: Recipe, directory: str) -> dict[str, Any]:
+def plan(recipe: ConfigSource, directory: str) -> dict[str, Any]:
     origin = origins.of(experiment := recipe.load())
-    from controller.modes.plan import plan
+    from controller.jobs.plan import plan
 
     with origin.applied():
         return plan(experiment, directory) | {"settings": origin.non_defaults()}
 
 
-def evaluate_continuously(recipe: Recipe, directory: str) -> int:
+def evaluate_continuously(recipe: ConfigSource, directory: str) -> int:
     """Returns the exit code."""
     # The claim comes before the slow start, or the first checkpoints could be gone by then.
     with locks.evaluation_lock(directory), claim.holding(directory):
@@ -34,15 +35,15 @@ def evaluate_continuously(recipe: Recipe, directory: str) -> int:
             name = "EvalHook.continuous_timeout_secs"
             _wait_for_a_config(directory, checks.optional_positive(name, recipe.given(name)))
         with origins.of(experiment := recipe.load()).applied():
-            from controller.modes.evaluate import Follower
+            from controller.jobs.evaluate import ContinuousEvaluator
 
-            exit_code = Follower(experiment, directory).run()
+            exit_code = ContinuousEvaluator(experiment, directory).run()
     if exit_code == 0:  # After a signal the claim stays, for the restart that may follow.
         claim.release(directory)
     return exit_code
 
 
-def sweep(recipe: Recipe, directory: str) -> int:
+def sweep(recipe: ConfigSource, directory: str) -> int:
     """Returns the exit code."""
     if not recipe.gin_files:
         raise ConfigError("--mode=sweep needs --gin_file, also to resume.")
@@ -50,7 +51,7 @@ def sweep(recipe: Recipe, directory: str) -> int:
     named = ((re.fullmatch(r"(?:[\w.]+\.)?Sweep\.(\w+)", name), values[name]) for name in values)
     given = {match[1]: value for match, value in named if match}
     extras.require("optuna", "sweep", "--mode=sweep")
-    from controller.sweep import Sweep
+    from controller.sweeps.settings import Sweep
 
     for name in given:
         checks.choice("A setting of Sweep", name, inspect.signature(Sweep).parameters)
@@ -60,7 +61,7 @@ def sweep(recipe: Recipe, directory: str) -> int:
         raise recipe.located(error) from None
     seed = checks.integer("Experiment.seed", values.get("Experiment.seed", 0), minimum=0)
     imports.import_tensorflow(show_logs=recipe.show_tf_logs)
-    from controller.modes.sweep import Sweeper
+    from controller.sweeps.sweeper import Sweeper
 
     return Sweeper(recipe, settings, seed, directory).run()
 

@@ -9,24 +9,26 @@ from typing import TYPE_CHECKING, Any
 
 from controller.checkpoints import manifest
 from controller.config import imports, origins, remaking
-from controller.config.recipe import Recipe
+from controller.config.config_source import ConfigSource
 from controller.display import notebook, summary
 from controller.display.console import printing_messages
 from controller.errors import ConfigError
-from controller.records import curves, replays, status, stored_config, tables
+from controller.jobs import tables
+from controller.records import replays, status, stored_config
 from controller.records.acceptance import Acceptance
 from controller.records.config import config_path
 from controller.records.journal import Journal
-from controller.records.metrics import TRAIN_SPLIT, metrics_path
+from controller.records.logs import curves
+from controller.records.logs.metrics import TRAIN_SPLIT, metrics_path
 from controller.support import checks, files, generators
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from controller.engine.loader import ModelLoader
+    from controller.engine.model.loader import ModelLoader
     from controller.experiment import Experiment
-    from controller.modes.replay import Replay
-    from controller.modes.replayer import Past
+    from controller.jobs.replay import Replay
+    from controller.jobs.replayer import RunHistory
 
 EXPORT_FORMATS = ("saved_model", "keras")
 
@@ -49,7 +51,9 @@ class Run:
     is_out_of_time = False  # True if `train` returned it because `max_run_secs` was up.
 
     def __init__(
-        self, model_dir: str | os.PathLike[str], experiment: "Experiment | Recipe | None" = None
+        self,
+        model_dir: str | os.PathLike[str],
+        experiment: "Experiment | ConfigSource | None" = None,
     ) -> None:
         self.model_dir = files.checkpoint_directory(model_dir)
         self._experiment = experiment
@@ -122,7 +126,7 @@ class Run:
         wanted, output = _checked_step_or_mean(checkpoint, "all"), _resolved(output)
         acceptance = Acceptance(accept_changes)
         with self._borrowing_the_model(), self._configured() as experiment:
-            from controller.modes.evaluate import evaluate_once
+            from controller.jobs.evaluate import evaluate_once
 
             by_step = evaluate_once(
                 experiment,
@@ -151,7 +155,7 @@ class Run:
         if output:
             tables.require_writable(output)
         with self._borrowing_the_model(), self._loaded(checkpoint, accept_changes) as (_, loader):
-            from controller.modes.predict import predict
+            from controller.jobs.predict import predict
 
             path = predict(loader, split, self.model_dir, output)
         loader.builder.data.acceptance.record(self.model_dir, "predict", output)
@@ -171,15 +175,15 @@ class Run:
         with self._borrowing_the_model():
             if format == "keras":
                 loader = self._load_standalone(checkpoint, accept_changes)
-                from controller.modes import export_keras
+                from controller.jobs.export import keras_file
 
                 with printing_messages(), generators.preserved():
-                    path = export_keras.export(loader, self.model_dir, output)
+                    path = keras_file.export(loader, self.model_dir, output)
             else:
                 with self._loaded(checkpoint, accept_changes) as (experiment, loader):
-                    from controller.modes import export
+                    from controller.jobs.export import saved_model
 
-                    path = export.export(experiment.task, loader, self.model_dir, output)
+                    path = saved_model.export(experiment.task, loader, self.model_dir, output)
         if not output:  # The export's own note has them in any case.
             loader.builder.data.acceptance.record(self.model_dir, "export")
         return path
@@ -189,7 +193,7 @@ class Run:
         if (wanted := checked_step(checkpoint, "best")) is None:
             raise ConfigError("--mode=replay needs --checkpoint: the step to rebuild, or best.")
         with self._past() as past:
-            from controller.modes.replay import replay
+            from controller.jobs.replay import replay
 
             return replay(past, wanted)
 
@@ -198,7 +202,7 @@ class Run:
         wanted = checked_step(checkpoint)
         step = None if wanted is None else checks.integer("--checkpoint", int(wanted))
         with self._past() as past:
-            from controller.modes.blame import blame
+            from controller.jobs.blame import blame
 
             return blame(past, step)
 
@@ -216,14 +220,18 @@ class Run:
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _past(self) -> Iterator["Past"]:
+    def _past(self) -> Iterator["RunHistory"]:
         status.gather(self.model_dir)
         source = self._experiment
         with printing_messages(), generators.preserved():
-            imports.import_tensorflow(show_logs=isinstance(source, Recipe) and source.show_tf_logs)
-            from controller.modes.replayer import Past
+            imports.import_tensorflow(
+                show_logs=isinstance(source, ConfigSource) and source.show_tf_logs
+            )
+            from controller.jobs.replayer import RunHistory
 
-            yield Past(self.model_dir, functools.partial(remaking.remake, self.model_dir, source))
+            yield RunHistory(
+                self.model_dir, functools.partial(remaking.remake, self.model_dir, source)
+            )
 
     @contextlib.contextmanager
     def _configured(self) -> Iterator["Experiment"]:
@@ -231,8 +239,10 @@ class Run:
         if not (manifest.committed_steps(self.model_dir) or has_replays):
             raise ConfigError(f"{self.model_dir} has no checkpoint. Check --model_dir.")
         with printing_messages(), generators.preserved():
-            source = self._experiment or Recipe(stored_in=self.model_dir)
-            experiment = source.load() if isinstance(source, Recipe) else require_experiment(source)
+            source = self._experiment or ConfigSource(stored_in=self.model_dir)
+            experiment = (
+                source.load() if isinstance(source, ConfigSource) else require_experiment(source)
+            )
             with origins.of(experiment).applied():
                 yield experiment
 
@@ -249,11 +259,11 @@ class Run:
 
     def _choose(self, experiment: "Experiment", wanted: str | None) -> list[manifest.Checkpoint]:
         """As status does, unless settings are given. The stored ones may be an earlier launch's."""
-        from controller.records import selection
+        from controller.records.ranking import selection
 
         source, record = self._experiment, Journal.read(self.model_dir)
         is_stored = source is None or (
-            isinstance(source, Recipe)
+            isinstance(source, ConfigSource)
             and not source.gin_files
             and not any(source.given(f"Experiment.best_{name}") for name in ("metric", "mode"))
         )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from controller.api.run import Choice, Run, checked_step, require_experiment
-from controller.config.recipe import Recipe
+from controller.config.config_source import ConfigSource
 from controller.display.console import printing_messages
 from controller.errors import ConfigError, Terminated
 from controller.records import fork as forks
@@ -25,12 +25,14 @@ def load_experiment(
 ) -> "Experiment":
     """Takes what `--gin_file` and `--gin_bindings` take. Each experiment keeps its own bindings."""
     with printing_messages():
-        recipe = Recipe(list(map(os.fspath, checks.as_list(gin_files))), checks.as_list(bindings))
+        recipe = ConfigSource(
+            list(map(os.fspath, checks.as_list(gin_files))), checks.as_list(bindings)
+        )
         return recipe.load(for_training=True)
 
 
 def train(
-    experiment: "Experiment | Recipe",
+    experiment: "Experiment | ConfigSource",
     model_dir: Path,
     *,
     evaluate: bool = True,
@@ -62,12 +64,12 @@ def train(
     sweep_folder.refuse_training(directory)
     with printing_messages(), generators.preserved():
         fork = _plan_fork(fork_from, checkpoint, directory)
-        if isinstance(recipe := experiment, Recipe):
+        if isinstance(recipe := experiment, ConfigSource):
             began, is_default_dir = recipe.began, recipe.stored_in is None
             if fork:
                 recipe.stored_in, recipe.stored_text = fork.parent, fork.config
             experiment = recipe.load(for_training=True)
-        from controller.modes import train as mode
+        from controller.jobs import train as mode
 
         experiment = require_experiment(experiment)
         exit_code = mode.train(

@@ -16,7 +16,7 @@ from controller import api
 from controller.cli import blame_report, compare_report, flags, plan_report, status_report
 from controller.display import console
 from controller.errors import EpicycleError, Terminated
-from controller.support import files, interruption
+from controller.support import files, stopping
 
 _log = logging.getLogger("epicycle")
 _DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, *files.PASSING_ERRORS)
@@ -26,7 +26,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    with interruption.quitting_on_signals():
+    with stopping.quitting_on_signals():
         sys.exit(run(sys.argv[1:]))
 
 
@@ -61,7 +61,7 @@ def _run(options: Any) -> int:
         return _show(api.status(directory), status_report.render, options)
     if mode == "compare":
         return _show(api.compare(directory), compare_report.render, options)
-    recipe = api.Recipe(
+    recipe = api.ConfigSource(
         options.gin_file,
         options.gin_bindings,
         options.deeplab2_config,
@@ -77,7 +77,7 @@ def _run(options: Any) -> int:
             checkpoint=options.checkpoint,
             accept_changes=options.accept_changes,
         )
-        return interruption.EXIT_OUT_OF_TIME if trained.is_out_of_time else 0
+        return stopping.EXIT_OUT_OF_TIME if trained.is_out_of_time else 0
     if mode == "sweep":
         return api.sweep(recipe, directory)
     if mode == "continuous_eval":

@@ -13,7 +13,7 @@ import tensorflow as tf
 from controller.cluster.workers import Line, Workers
 from controller.errors import EpicycleError
 from controller.support.abandoning import Abandoned, Caller
-from controller.support.interruption import Interruption, exit_now
+from controller.support.stopping import StopToken, exit_now
 
 _log = logging.getLogger("epicycle")
 
@@ -38,7 +38,7 @@ class Heartbeat:
         self.on_signal: Callable[[int], None] = self._end_on_signal
         self._workers, self._timeout_secs = workers, timeout_secs
         self._exit_code, self._heard, self.is_stopping = _RUNNING, 0, False
-        self._interruption, self._for_good = Interruption(halt=lambda: None), contextlib.ExitStack()
+        self._interruption, self._for_good = StopToken(halt=lambda: None), contextlib.ExitStack()
         self._for_good.enter_context(self._interruption.watching())
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.cluster import devices, meeting, roster
+from controller.cluster import cluster_spec, devices, rendezvous
 from controller.cluster.heartbeat import Heartbeat
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Workers
@@ -41,7 +41,7 @@ def start(
     if not devices.split_cpu(len(virtual_cpus)):
         raise ConfigError(_TOO_LATE.format("virtual CPUs"), setting=_VIRTUAL_CPUS)
     if choice == "slurm":
-        os.environ["TF_CONFIG"], choice = roster.tf_config_from_slurm(), "auto"
+        os.environ["TF_CONFIG"], choice = cluster_spec.tf_config_from_slurm(), "auto"
     if choice == "auto":
         choice = _fitting(virtual_cpus)
     if len(virtual_cpus) > 1 and isinstance(choice, str) and choice != "mirrored":
@@ -69,7 +69,7 @@ def for_scoring(choice: Any, num_virtual_cpus: Any) -> list[str]:
 
 
 def _fitting(virtual_cpus: list[str]) -> str:
-    if "TF_CONFIG" in os.environ and len(roster.from_tf_config().addresses) > 1:
+    if "TF_CONFIG" in os.environ and len(cluster_spec.from_tf_config().addresses) > 1:
         return "multi_worker"
     return "mirrored" if len(virtual_cpus or devices.gpus()) > 1 else "default"
 
@@ -86,15 +86,15 @@ def _named(name: str, virtual_cpus: list[str], deadline: float) -> tf.distribute
         tf.config.experimental_connect_to_cluster(resolver)
         tf.tpu.experimental.initialize_tpu_system(resolver)
         return tf.distribute.TPUStrategy(resolver)
-    return _across_workers(roster.from_tf_config(), deadline)
+    return _across_workers(cluster_spec.from_tf_config(), deadline)
 
 
-def _across_workers(cluster: roster.Roster, deadline: float) -> tf.distribute.Strategy:
+def _across_workers(cluster: cluster_spec.ClusterSpec, deadline: float) -> tf.distribute.Strategy:
     if len(cluster.addresses) > 1:
         if tf_private.has_started():
             raise ConfigError(_TOO_LATE.format("workers"), setting=_STRATEGY)
         _log.info("Waiting for all %d workers.", len(cluster.addresses))
-        meeting.meet(cluster, deadline)
+        rendezvous.meet(cluster, deadline)
     try:
         with native_logs.held_back():
             return tf_private.multi_worker_strategy_that_does_not_wait()

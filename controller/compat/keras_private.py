@@ -1,4 +1,4 @@
-"""Every use of either Keras's private API. tests/test_private_apis.py guards them."""
+"""Every use of either Keras's private API. tests/compat guards them."""
 
 import contextlib
 import inspect

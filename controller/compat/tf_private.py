@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private API. tests/test_private_apis.py guards them."""
+"""Every use of TensorFlow's private API. tests/compat guards them."""
 
 import collections
 import contextlib

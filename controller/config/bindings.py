@@ -14,7 +14,7 @@ import gin
 from controller.compat import gin_private
 from controller.compat.gin_private import MACRO, Key, Reference
 from controller.config import imports
-from controller.config.script import Binding, Place, Script
+from controller.config.script import Binding, Script, SourceLine
 from controller.errors import ConfigError, RunError
 from controller.records.config import Config
 from controller.support import checks, secrets
@@ -31,7 +31,7 @@ _MOVED = {
     "Experiment.steps_per_loop": "Controller.steps_per_loop",
     "Experiment.model_dir": "the flag --model_dir",
 }
-_SWEEP = "controller.sweep.Sweep"
+_SWEEP = "controller.sweeps.settings.Sweep"
 # Its credentials are dropped, and not masked, since the environment can stand in for them.
 _TRACKING_URIS = {("controller.hooks.mlflow.MLflowHook", "tracking_uri")}
 
@@ -217,7 +217,7 @@ class Bindings:
             )
         return binding.scope, selector, binding.parameter
 
-    def _selector(self, name: str, place: Place) -> str:
+    def _selector(self, name: str, place: SourceLine) -> str:
         matches = gin_private.matching_selectors(name)
         if len(matches) == 1:
             return matches[0]
@@ -233,7 +233,7 @@ class Bindings:
             remedy += " If it is yours, add an `import` line for its module."
         raise place.error(f"Nothing configurable is named {name}. {remedy.strip()}")
 
-    def _resolved(self, value: Any, place: Place) -> Any:
+    def _resolved(self, value: Any, place: SourceLine) -> Any:
         if isinstance(value, Reference):
             if value.text.startswith("@"):
                 self._selector(value.text.strip("@()").rpartition("/")[2], place)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from controller.compat import gin_private
-from controller.config.script import Place
+from controller.config.script import SourceLine
 from controller.support import checks, native_logs
 
 _OUR_ROOT = Path(__file__).resolve().parents[2]
@@ -22,15 +22,15 @@ FRAMEWORK_MODULES = (
     "controller.hooks.mlflow",
     "controller.hooks.profile",
     "controller.interop.garden",
-    "controller.interop.keras_task",
-    "controller.sweep",
+    "controller.keras_fit.keras_task",
+    "controller.sweeps.settings",
 )
 # Users had the names first.
 _ADDED_LATER = (
     "controller.hooks.plateau.PlateauHook",
-    "controller.interop.keras_task.KerasTask",
+    "controller.keras_fit.keras_task.KerasTask",
     "controller.hooks.mlflow.MLflowHook",
-    "controller.sweep.Sweep",
+    "controller.sweeps.settings.Sweep",
 )
 
 _searched: set[str] = set()
@@ -62,7 +62,7 @@ def import_shared() -> None:
         importlib.import_module(module)
 
 
-def import_all(imports: Mapping[str, Place], folders: Sequence[str]) -> None:
+def import_all(imports: Mapping[str, SourceLine], folders: Sequence[str]) -> None:
     # Ours first, so that a user's `random.py` or `data.py` cannot stand in for what we import.
     for module in FRAMEWORK_MODULES:
         importlib.import_module(module)
@@ -81,7 +81,7 @@ def import_all(imports: Mapping[str, Place], folders: Sequence[str]) -> None:
         gin_private.give_way(selector)
 
 
-def _require_no_namesake(name: str, folders: Sequence[str], place: Place) -> None:
+def _require_no_namesake(name: str, folders: Sequence[str], place: SourceLine) -> None:
     """Python would hand this experiment the module that an earlier one imported."""
     loaded = getattr(sys.modules.get(name), "__file__", None)
     wanted = getattr(importlib.machinery.PathFinder.find_spec(name, folders), "origin", None)

@@ -4,7 +4,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from controller.config import origins
-from controller.config.recipe import Recipe
+from controller.config.config_source import ConfigSource
 from controller.records import stored_config
 from controller.records.config import Config
 from controller.records.timeline import Start
@@ -13,16 +13,18 @@ if TYPE_CHECKING:
     from controller.experiment import Experiment
 
 
-def remake(directory: str, source: "Experiment | Recipe | None", start: Start) -> "Experiment":
+def remake(
+    directory: str, source: "Experiment | ConfigSource | None", start: Start
+) -> "Experiment":
     assert start.config
     config = Config.parse(start.config)
     changes = {"hooks": [], "max_run_secs": None, **_as_it_ran(start, config)}
-    if source is None or isinstance(source, Recipe):
-        recipe = source or Recipe()
+    if source is None or isinstance(source, ConfigSource):
+        recipe = source or ConfigSource()
     elif isinstance(origins.of(source), origins.Arguments):
         return _in_python(source, config, changes)
     else:
-        recipe = Recipe()
+        recipe = ConfigSource()
     ours = [f"Experiment.{name} = {value!r}" for name, value in changes.items()]
     if start.warm_start and recipe.given("WarmStart.checkpoint") is None:
         ours.append(f"WarmStart.checkpoint = {start.warm_start!r}")
@@ -47,13 +49,13 @@ def _as_it_ran(start: Start, config: Config) -> dict[str, Any]:
     return changes | ({"jit_compile": False} if then.get("XLA") == "off" else {})
 
 
-def _news(recipe: Recipe, directory: str) -> list[str]:
+def _news(recipe: ConfigSource, directory: str) -> list[str]:
     """Its bindings, but for those of a training command, which were only the last launch's."""
     stored = stored_config.read(directory) if recipe.gin_files else None
     last = stored.values() if stored else {}
 
     def is_new(binding: str) -> bool:
-        given = Recipe(bindings=[binding]).given_values().items()
+        given = ConfigSource(bindings=[binding]).given_values().items()
         return not given or any(name not in last or last[name] != value for name, value in given)
 
     return list(filter(is_new, recipe.bindings))

@@ -24,7 +24,7 @@ _NEEDS_ITS_INDENTATION = re.compile(r"^\s*[\w./]+\s*:\s*(#.*)?$|'''|\"\"\"", re.
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class SourceLine:
     source: str
     line: int
     text: str
@@ -47,7 +47,7 @@ class Binding:
     selector: str
     parameter: str  # Empty for a macro, which `scope` and `selector` then name.
     value: Any
-    place: Place
+    place: SourceLine
 
     @property
     def name(self) -> str:
@@ -59,12 +59,12 @@ class Script:
     """The imports and bindings of any number of files and strings, in order."""
 
     def __init__(self) -> None:
-        self.imports: dict[str, Place] = {}
+        self.imports: dict[str, SourceLine] = {}
         self.bindings: list[Binding] = []
         self.folders: list[str] = []  # Of the user's files: modules beside them can be imported.
         self._including: list[Path] = []
 
-    def add_file(self, name: str, included_at: Place | None = None) -> None:
+    def add_file(self, name: str, included_at: SourceLine | None = None) -> None:
         beside = [self._including[-1].parent] if self._including else []
         path = _find(name, [*beside, SHIPPED, Path()] if beside else [Path(), SHIPPED], included_at)
         real_paths = [each.resolve() for each in self._including]
@@ -87,19 +87,19 @@ class Script:
             text = re.sub(r"(?m)^[^\S\n]+", "", text)  # Python's tokenizer rejects ragged indents.
         lines = text.split("\n")
 
-        def place(line: int) -> Place:
+        def place(line: int) -> SourceLine:
             line = min(line, len(lines))
-            return Place(source, line, lines[line - 1])
+            return SourceLine(source, line, lines[line - 1])
 
         for statement in _parse(text, place):
             self._add(statement, place(statement.location.line_num))
 
-    def add_setting(self, name: str, value: Any, place: Place) -> None:
+    def add_setting(self, name: str, value: Any, place: SourceLine) -> None:
         scope, _, rest = name.rpartition("/")
         selector, _, parameter = rest.rpartition(".")
         self.bindings.append(Binding(scope, selector, parameter, value, place))
 
-    def _add(self, statement: Any, place: Place) -> None:
+    def _add(self, statement: Any, place: SourceLine) -> None:
         if isinstance(statement, gin_private.IncludeStatement):
             self.add_file(statement.filename, place)
         elif isinstance(statement, gin_private.ImportStatement):
@@ -154,7 +154,7 @@ def _explain(line: str, complaint: str) -> str:
     return f"Syntax error: {complaint.splitlines()[0]} A binding reads Name.parameter = value."
 
 
-def _find(name: str, folders: list[Path], included_at: Place | None) -> Path:
+def _find(name: str, folders: list[Path], included_at: SourceLine | None) -> Path:
     wanted = Path(os.path.expanduser(name))
     candidates = [folder / wanted for folder in folders]
     candidates.append(SHIPPED / name.removeprefix("gin/"))

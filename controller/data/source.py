@@ -22,7 +22,7 @@ Order = Callable[[np.ndarray, int], np.ndarray]
 
 Cells = tuple[list[np.ndarray], list[np.ndarray]]  # The arrays of features, and of labels.
 
-_SEED_STRIDE = 1 << 33  # Past every Experiment.seed, so that each `map` has seeds of its own.
+_SEED_STRIDE = 1 << 33  # RunHistory every Experiment.seed, so that each `map` has seeds of its own.
 _MAX_COMPARED = 1 << 20
 _MAP_PARAMETERS = {
     1: "example, seed",

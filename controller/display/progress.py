@@ -14,8 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from controller.display import notebook
+from controller.loop.progress import Progress
 from controller.runners.base import Trainer
-from controller.runners.progress import Progress
 from controller.support.messages import describe_metrics, describe_secs
 from controller.support.ticker import Ticker
 

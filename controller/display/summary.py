@@ -7,7 +7,7 @@ from typing import Any
 
 from controller.checkpoints import manifest
 from controller.records import journal
-from controller.records.metrics import TRAIN_SPLIT
+from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.support import files
 from controller.support.messages import describe_metrics
 

@@ -7,7 +7,7 @@ import gin
 
 from controller.errors import ConfigError
 from controller.hooks.base import Hook, State
-from controller.records.metrics import TRAIN_SPLIT
+from controller.records.logs.metrics import TRAIN_SPLIT
 
 Action = Callable[[Mapping[str, float]], Any]
 

@@ -7,10 +7,11 @@ import threading
 
 import gin
 
+from controller.hooks import mlflow_mirror
 from controller.hooks.base import Hook, State
 from controller.policy.cadence import Cadence
 from controller.policy.durations import Scale
-from controller.records import journal, mlflow_mirror
+from controller.records import journal
 from controller.support import checks, extras
 from controller.support.secrets import without_credentials
 

@@ -10,7 +10,7 @@ from controller.hooks.base import Hook, State
 from controller.policy import durations
 from controller.policy.cadence import Cadence
 from controller.policy.durations import Scale
-from controller.records.metrics import TRAIN_SPLIT
+from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.support import checks
 
 _log = logging.getLogger("epicycle")

@@ -7,9 +7,10 @@ from typing import Any
 
 from controller.compat import keras_compat
 from controller.fingerprints import arguments, digests, python_code
-from controller.hooks import callback_states, dispatch
+from controller.hooks import dispatch
 from controller.hooks.base import Hook
-from controller.hooks.lineup import Lineup
+from controller.hooks.hook_set import HookSet
+from controller.hooks.keras_callbacks import callback_states
 
 _HOOK_METHODS = ("__call__", "on_start", "on_summary", "on_checkpoint", "on_evaluation", "on_end")
 _CALLBACK_METHODS = tuple(
@@ -43,7 +44,7 @@ class Steering:
     observers: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def describe(hooks: Lineup) -> Steering:
+def describe(hooks: HookSet) -> Steering:
     """Call it before the hooks have run, since they keep their state beside their arguments."""
     found = Steering()
     for name, each in _users(hooks):
@@ -55,7 +56,7 @@ def describe(hooks: Lineup) -> Steering:
     return found
 
 
-def _users(hooks: Lineup) -> Iterator[tuple[str, Any]]:
+def _users(hooks: HookSet) -> Iterator[tuple[str, Any]]:
     for name in hooks.other_names:
         hook = hooks.by_name[name]
         if hook is not hooks.callbacks and hook._is_a_setting:

@@ -13,13 +13,13 @@ from controller.cluster.workers import Workers
 from controller.errors import ConfigError
 from controller.hooks.base import Hook, State
 from controller.hooks.dispatch import Hooks, end_all, overrides
-from controller.hooks.lineup import BUILT_IN
+from controller.hooks.hook_set import BUILT_IN
 from controller.policy.cadence import Cadence
 from controller.policy.durations import Scale, unknown_epoch
 from controller.policy.schedule import Schedule
 from controller.records import journal
 from controller.runners.base import flatten_metrics
-from controller.support.interruption import STOP_SIGNALS, Interruption
+from controller.support.stopping import STOP_SIGNALS, StopToken
 
 _STOCK_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
 
@@ -54,7 +54,7 @@ class OrbitController(orbit.Controller):
         )
         self._metrics: dict[str, float] = {}
         self._schedule = Schedule(self._hooks.cadences, time.monotonic)
-        self._interruption: Interruption | None = None
+        self._interruption: StopToken | None = None
         self.stop_reason: str | None = None
         self._train_steps = 0
         self._has_started = False
@@ -111,7 +111,7 @@ class OrbitController(orbit.Controller):
             yield
             return
         unhandled = [each for each in STOP_SIGNALS if signal.getsignal(each) in _STOCK_HANDLERS]
-        interruption = self._interruption = Interruption(lambda: None, unhandled)
+        interruption = self._interruption = StopToken(lambda: None, unhandled)
         self._train_steps, status = train_steps or self._train_steps, journal.FAILED
         try:
             with interruption.watching():

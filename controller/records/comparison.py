@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from controller.errors import ConfigError, EpicycleError
-from controller.records import curves, status, stored_config
+from controller.records import status, stored_config
 from controller.records.config import Config, comparable
 from controller.records.journal import PRUNED, Journal, journal_path
-from controller.records.metrics import TRAIN_SPLIT, Row
-from controller.records.scores import Scores
+from controller.records.logs import curves
+from controller.records.logs.metrics import TRAIN_SPLIT, Row
+from controller.records.ranking.scores import Scores
 from controller.support import files
 
 _MAX_DEPTH = 3

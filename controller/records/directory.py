@@ -11,9 +11,11 @@ from controller.checkpoints import positions
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.errors import RunError
-from controller.records import best, claim, config, events, journal, split_log, stored_config
-from controller.records.metrics import TRAIN_SPLIT, Row
-from controller.records.scores import Scores
+from controller.records import config, journal, stored_config
+from controller.records.logs import events, split_log
+from controller.records.logs.metrics import TRAIN_SPLIT, Row
+from controller.records.ranking import best, claim
+from controller.records.ranking.scores import Scores
 from controller.records.stop import Stop
 from controller.records.timeline import Start, TimelineLog
 from controller.records.timesheet import Timesheet

@@ -7,10 +7,11 @@ import os
 from controller.checkpoints import manifest
 from controller.checkpoints.manifest import Checkpoint
 from controller.errors import ConfigError
-from controller.records import config, curves, replays, status
+from controller.records import config, replays, status
 from controller.records.journal import Journal
-from controller.records.metrics import TRAIN_SPLIT, Row, metrics_path
-from controller.records.scores import Scores
+from controller.records.logs import curves
+from controller.records.logs.metrics import TRAIN_SPLIT, Row, metrics_path
+from controller.records.ranking.scores import Scores
 from controller.records.timeline import Timeline
 from controller.support import files
 

@@ -7,9 +7,9 @@ from typing import Any
 from controller.checkpoints import manifest
 from controller.errors import ConfigError
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
-from controller.records import events
 from controller.records.config import Config, read_text
-from controller.records.metrics import TRAIN_SPLIT, metrics_path
+from controller.records.logs import events
+from controller.records.logs.metrics import TRAIN_SPLIT, metrics_path
 from controller.support import files
 
 

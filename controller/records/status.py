@@ -8,10 +8,12 @@ from typing import Any
 
 from controller.checkpoints import manifest
 from controller.errors import ConfigError
-from controller.records import claim, curves, journal, replays, timeline
+from controller.records import journal, replays, timeline
 from controller.records.journal import Journal, Launch
-from controller.records.metrics import TRAIN_SPLIT, strict
-from controller.records.scores import Scores
+from controller.records.logs import curves
+from controller.records.logs.metrics import TRAIN_SPLIT, strict
+from controller.records.ranking import claim
+from controller.records.ranking.scores import Scores
 
 _CURVE_POINTS = 240
 

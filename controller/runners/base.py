@@ -14,7 +14,7 @@ import tensorflow as tf
 from controller.checkpoints.manifest import Checkpoint
 from controller.errors import ConfigError
 from controller.policy.durations import UnknownEpoch
-from controller.records.metrics import Scoring
+from controller.records.logs.metrics import Scoring
 from controller.records.timeline import BadStep
 from controller.runners.summaries import SummaryGate
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from controller.errors import ConfigError, EpicycleError
-from controller.support import interruption
+from controller.support import stopping
 
 Ask = Callable[[Any], Any]  # A child puts a question to its parent.
 
@@ -86,7 +86,7 @@ def _run(work: Callable[[Ask], Any], line: Any, log: str | None) -> None:
         ending = Ending(error=Exception(f"{type(error).__name__}: {error}".partition("\n")[0]))
     with contextlib.suppress(ConnectionError):
         line.send(ending)
-    interruption.exit_now(0)  # TensorFlow takes longer to tear down than a small trial to train.
+    stopping.exit_now(0)  # TensorFlow takes longer to tear down than a small trial to train.
 
 
 def _die_with_parent() -> None:

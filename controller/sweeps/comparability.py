@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 
 from controller.errors import ConfigError
 from controller.records.journal import Journal
-from controller.records.metrics import Row
+from controller.records.logs.metrics import Row
 from controller.records.provenance import Provenance
-from controller.records.scores import Scores
+from controller.records.ranking.scores import Scores
 from controller.support import files
 
 _REMEDY = "Undo that, or start another sweep in a new --model_dir."

@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from controller import provenance
 from controller.config import origins
-from controller.config.recipe import Recipe
+from controller.config.config_source import ConfigSource
 from controller.errors import ConfigError, RunError
 from controller.hooks import steering
+from controller.jobs import provenance
 from controller.policy.objective import Objective
 from controller.policy.space import SETTING, Space
 from controller.records.config import Config
@@ -32,7 +32,7 @@ class Findings:
     provenance: Provenance | None  # If the trainer was built.
 
 
-def rehearse(recipe: Recipe, space: Space, *, every_value: bool) -> Findings:
+def rehearse(recipe: ConfigSource, space: Space, *, every_value: bool) -> Findings:
     for name in space:
         if name in _DECIDE_THE_GOAL or name.startswith("Sweep."):
             raise ConfigError(f"{SETTING} may not vary {name}.")
@@ -64,7 +64,9 @@ def fixed_settings(config: Config, space: Space) -> dict[str, str]:
     return {n: repr(values[n]) for n in config.bindings if n not in space and matters(n)}
 
 
-def _try(recipe: Recipe, values: Mapping[str, str], which: str, builds: str | None) -> Findings:
+def _try(
+    recipe: ConfigSource, values: Mapping[str, str], which: str, builds: str | None
+) -> Findings:
     """In a process of its own, since one that has run TensorFlow cannot be forked."""
     child = Child(functools.partial(_load, recipe, values, builds))
     ending = child.wait()
@@ -76,7 +78,7 @@ def _try(recipe: Recipe, values: Mapping[str, str], which: str, builds: str | No
     return ending.result
 
 
-def _load(recipe: Recipe, values: Mapping[str, str], builds: str | None, _: Any) -> Findings:
+def _load(recipe: ConfigSource, values: Mapping[str, str], builds: str | None, _: Any) -> Findings:
     _log.setLevel(logging.ERROR)  # Each trial says the rest for itself.
     recipe.override(values, SETTING)
     experiment = recipe.load(for_training=True)

@@ -22,7 +22,7 @@ from controller.policy import space as spaces
 from controller.policy.objective import Objective
 from controller.support import files, locks
 from controller.support.secrets import without_credentials
-from controller.sweep import Sweep
+from controller.sweeps.settings import Sweep
 
 FAILED = "failed"
 _TRIALS_BEFORE_PRUNING = 3

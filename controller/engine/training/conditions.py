@@ -1,0 +1,27 @@
+"""What a launch's last bits depend on, beyond its config and its data."""
+
+import platform
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import controller
+from controller.cluster.replicas import Replicas
+from controller.engine.training import op_threads
+
+
+def describe(replicas: Replicas, xla: str | None) -> dict[str, Any]:
+    extensions = np.show_config("dicts")["SIMD Extensions"].get("found", [])
+    return {
+        "Epicycle": controller.__version__,
+        "TensorFlow": tf.__version__,
+        "Keras": keras.__version__,
+        "processor": " ".join([platform.machine(), *extensions[-1:]]),
+        "threads": op_threads.count(),
+        "device": replicas.kind,
+        "replicas": replicas.count,
+        "workers": replicas.workers.count,
+        "XLA": xla,
+    }

@@ -1,0 +1,119 @@
+"""Describes a launch of an Experiment, and compares it with the one that saved its checkpoint."""
+
+import dataclasses
+import inspect
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from controller.checkpoints.manifest import Checkpoint
+from controller.engine.evaluation.evaluator import TaskEvaluator
+from controller.engine.model import computations, initial_weights
+from controller.engine.training.trainer import TaskTrainer
+from controller.experiment import Experiment
+from controller.fingerprints import arguments
+from controller.hooks import steering
+from controller.loop.edits import Edits
+from controller.records import provenance, stored_config
+from controller.records.config import Config
+from controller.records.logs.metrics import TRAIN_SPLIT
+from controller.records.provenance import Provenance
+
+_OUR_FOLDERS = [Path(__file__).parents[2] / name for name in ("controller", "tasks")]
+# The settings of these are recorded one by one, or cannot shape the result.
+_NOT_THE_TASKS = ("Controller", "Experiment", "Sampler", "Solver", "Sweep", "WarmStart")
+_WAYS_ON = "Train in another directory (--model_dir), fork it from an earlier step (--fork_from)"
+
+
+def describe(
+    experiment: Experiment,
+    trainer: TaskTrainer,
+    evaluators: Mapping[str, TaskEvaluator],
+    hooks: steering.Steering,
+    config: Config,
+) -> Provenance:
+    """Returns the provenance of a launch, before its first step."""
+    data = trainer.loader.builder.data
+    code = trainer.describe_code()
+    for split, evaluator in evaluators.items():
+        code[f"the loss or a metric of the {split!r} split"] = evaluator.code_digest
+    rates = trainer.state.optimizers.describe()["optimizer_settings"]
+    solver = {f"Solver.{name}": value for name, value in experiment.solver.arguments.items()}
+    del solver["Solver.log_gradient_norm"]
+    task = experiment.describe_task() | arguments.as_texts(_bound_for_task(experiment, config))
+    length = experiment.arguments["train_steps"]
+    if initial := trainer.loader.initial_weights:
+        initial = dataclasses.replace(initial, outlying=initial_weights.of_outlying(trainer.state))
+    return Provenance(
+        platform=computations.describe_platform(trainer.state.parts),
+        train_steps=experiment.train_steps,
+        length=length if isinstance(length, str) else None,
+        code=code,
+        settings=arguments.as_texts(experiment.shaping_settings() | rates),
+        arguments=task | arguments.as_texts(solver) | hooks.arguments,
+        hooks=hooks.digests,
+        observers=hooks.observers,
+        data={split: data.fingerprint(split) for split in (TRAIN_SPLIT, *evaluators)},
+        ordered_splits=experiment.ordered_splits(),
+        training_keys=data.training_keys(),
+        initial_weights=initial,
+        commit=_git_commit(experiment, config),
+    )
+
+
+def find_edits(now: Provenance, checkpoint: Checkpoint | None, trainer: TaskTrainer) -> Edits:
+    """Compares a launch with its checkpoint, which the trainer has restored."""
+    earlier, changes = now, {}
+    if checkpoint:
+        recorded = Provenance.of(checkpoint)
+        earlier = recorded or _from_stored_config(checkpoint.directory)
+        changes = now.changes_from(earlier)
+        if recorded is None:
+            changes |= trainer.loader.builder.data.changes_of_samples(now.data)
+        if difference := trainer.loader.difference:
+            changes = {provenance.MODEL: f"The model has changed: {difference}.", **changes}
+            changes.pop(provenance.LOSS, None)
+    acceptance = trainer.loader.builder.data.acceptance
+    return Edits(now, earlier, changes, acceptance, _WAYS_ON, "Experiment.train_steps")
+
+
+def _from_stored_config(directory: str) -> Provenance:
+    """Returns what is known of a checkpoint that has no provenance of its own."""
+    config = stored_config.read(directory)
+    values = config.values() if config else {}
+    texts = arguments.as_texts({k: v for k, v in values.items() if "@" not in str(v)})
+    texts.pop("WarmStart.checkpoint", None)
+    return Provenance(settings=texts, arguments=texts)
+
+
+def _bound_for_task(experiment: Experiment, config: Config) -> dict[str, Any]:
+    """Returns the gin settings of the Task and of whatever it uses."""
+    others = {*_NOT_THE_TASKS, *(type(hook).__name__ for hook in experiment.hooks)}
+    owners = {name: name.rpartition("/")[2].split(".")[-2:-1] for name in config.values()}
+    return {
+        name: value
+        for name, value in config.values().items()
+        if owners[name] and owners[name][0] not in others and "@" not in str(value)
+    }
+
+
+def _git_commit(experiment: Experiment, config: Config) -> str | None:
+    """Returns the commit that is checked out where the Task, the gin files or the script are."""
+    task_module = inspect.getmodule(type(experiment.task))
+    task_file = getattr(task_module, "__file__", None)
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    if task_file and not any(map(Path(task_file).is_relative_to, _OUR_FOLDERS)):
+        folder = os.path.dirname(task_file)
+    elif config.import_folders:
+        folder = config.import_folders[0]
+    else:  # A notebook's __main__ has no file.
+        folder = os.path.dirname(script or "")
+    command = ["git", "-C", folder or os.curdir, "rev-parse", "--verify", "--quiet", "HEAD"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=False)
+    except (OSError, subprocess.TimeoutExpired):  # Without git there is no commit to record.
+        return None
+    return done.stdout.strip() if done.returncode == 0 else None

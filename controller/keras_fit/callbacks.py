@@ -1,0 +1,135 @@
+"""The callbacks of one call of `controller.fit`, and its History."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tf_keras
+
+from controller.compat import keras_compat
+from controller.hooks.base import Hook, State
+from controller.hooks.checkpoint import DEFAULT_EVERY_SECS, CheckpointHook
+from controller.hooks.evaluation import EvalHook
+from controller.hooks.keras_callbacks import callback_states as states
+from controller.hooks.keras_callbacks.adapter import KerasCallbacks
+from controller.hooks.summary import SummaryHook
+from controller.policy.cadence import Cadence
+from controller.policy.durations import Scale
+from controller.policy.epochs import Epochs
+from controller.runners.base import Trainer
+from controller.support import generators
+from controller.support.messages import describe_metrics
+
+_log = logging.getLogger("epicycle")
+
+
+def empty_history(model: Any) -> Any:
+    """Returns a new History, which is also the model's."""
+    history = (keras if keras_compat.is_keras3(model) else tf_keras).callbacks.History()
+    history.set_model(model)
+    history.on_train_begin()
+    vars(model)["history"] = history
+    return history
+
+
+class FitCallbacks(KerasCallbacks):
+    """`rows` are the number and the logs of each epoch of the call, over all launches.
+
+    Args:
+      validation_freq: None if an EvalHook's own cadence takes its place.
+    """
+
+    def __init__(
+        self,
+        callbacks: Sequence[Any],
+        epochs: Epochs,
+        last_epoch: int,
+        validation_freq: int | list[int] | None,
+        verbose: int,
+    ) -> None:
+        super().__init__(callbacks)
+        self.rows: list[tuple[int, dict[str, Any]]] = []
+        self._epochs, self._last_epoch, self._verbose = epochs, last_epoch, verbose
+        self._validation = epochs.cadence(validation_freq) if validation_freq else None
+
+    def usual_cadences(self) -> dict[type[Hook], Cadence]:
+        each_epoch = self._epochs.cadence()
+        saves = Cadence(self._epochs.steps, DEFAULT_EVERY_SECS, start=each_epoch.start)
+        evaluations = self._validation or each_epoch
+        return {SummaryHook: each_epoch, CheckpointHook: saves, EvalHook: evaluations}
+
+    def history(self, model: Any, first_epoch: int = 0) -> Any:
+        history = empty_history(model)
+        history.set_params(self._params(self._epochs.start_of(self._last_epoch)))
+        for epoch, logs in self.rows:
+            if epoch >= first_epoch:
+                history.on_epoch_end(epoch, dict(logs))
+        return history
+
+    def load_finished(self, saved: dict[str, Any], trainer: Trainer) -> None:
+        """Only callbacks with a state of their own begin: others could empty their files."""
+        self.rows = saved["rows"]
+        self._attach(trainer.model, self._epochs.start_of(self._last_epoch))
+        for name, callback in self._by_name().items():
+            if hasattr(callback, "state_dict") and not states.is_a(callback, "CSVLogger"):
+                with trainer.variables_restored(), generators.preserved():
+                    callback.on_train_begin(None)
+            if name in saved["callbacks"]:
+                states.load(callback, saved["callbacks"][name])
+            states.UnsavedAttributes(callback)
+
+    def on_start(self, state: State) -> None:
+        self._history = self.history(state.model)
+        super().on_start(state)
+
+    def lets_evaluation_last(self, step: int) -> bool:
+        return self._is_validated_in(self._epochs.after(step - 1))
+
+    def end_epoch(self, trainer: Trainer, scores: Any) -> None:
+        """The run's last step is always scored, but Keras reports only by `validation_freq`."""
+        assert self._open_epoch is not None
+        is_reported = not self._validation or self._is_validated_in(self._open_epoch)
+        super().end_epoch(trainer, scores if is_reported else {})
+
+    def end_training(self, trainer: Trainer) -> None:
+        optimizer = self._model.optimizer
+        if any(getattr(each, "use_ema", False) for each in keras_compat.parts_of(optimizer)):
+            optimizer.finalize_variable_values(self._model.trainable_variables)
+        trainer.become_as_scored()
+        super().end_training(trainer)
+
+    def end_diverged(self) -> None:
+        """As Keras ends under TerminateOnNaN, except that no callback saves these weights."""
+        last = self.rows[-1][1] if self.rows else {"loss": None}
+        logs = {name: math.nan for name in last if "learning_rate" not in name and name != "lr"}
+        self._note_epoch(self._next_epoch(), logs)
+        self._call("on_train_end", logs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "rows": self.rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.rows = state["rows"]
+
+    def _count_steps(self, scale: Scale) -> Cadence:
+        return Cadence(1) if self._per_step else self._epochs.cadence()
+
+    def _params(self, train_steps: int) -> dict[str, Any]:
+        return super()._params(train_steps) | {"verbose": self._verbose}
+
+    def _note_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
+        self.rows.append((epoch, dict(logs)))
+        self._history.on_epoch_end(epoch, logs)
+        numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
+        _log.info("Epoch %d/%d  %s", epoch + 1, self._last_epoch, describe_metrics(numbers))
+
+    def _is_validated_in(self, epoch: int) -> bool:
+        return bool(
+            self._validation and self._validation.includes(self._epochs.start_of(epoch + 1))
+        )
+
+    def _next_epoch(self) -> int:
+        return max(self.rows[-1][0] + 1 if self.rows else 0, self._epochs.first)

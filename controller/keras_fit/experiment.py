@@ -1,0 +1,209 @@
+"""The Experiment for one call of `controller.fit`."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from controller.checkpoints.manifest import Checkpoint
+from controller.cluster.replicas import Replicas
+from controller.compat import adapted, keras_compat
+from controller.engine.evaluation.evaluator import TaskEvaluator
+from controller.engine.model.builder import Builder
+from controller.engine.model.loader import ModelLoader
+from controller.engine.parts import ModelParts
+from controller.engine.training import reuse
+from controller.engine.training.trainer import TaskTrainer
+from controller.errors import ConfigError
+from controller.experiment import Experiment
+from controller.hooks import steering
+from controller.hooks.evaluation import EvalHook
+from controller.keras_fit import keras_data
+from controller.keras_fit.arguments import FitArguments
+from controller.keras_fit.callbacks import FitCallbacks
+from controller.keras_fit.fits import Fit
+from controller.keras_fit.in_place import (
+    FitTrainer,
+    InPlaceBuilder,
+    InPlaceLoader,
+    ReturnedWeightsLoader,
+)
+from controller.keras_fit.memory import Attempt
+from controller.policy.cadence import UNSET
+from controller.policy.objective import DEFAULT_BEST_METRIC
+from controller.records.acceptance import Acceptance
+from controller.records.config import Config
+from controller.solver import steps
+from controller.support import checks
+
+_log = logging.getLogger("epicycle")
+
+# Those of Experiment's settings that fit's own arguments, or the model, have decided.
+_DECIDED = {
+    "task": "the model and the data",
+    "train_steps": "epochs",
+    "eval_batch_size": "validation_batch_size",
+    "precision": "Keras's dtype policy",
+    "num_virtual_cpus": "the model, which is on one device",
+    "strategy": "the model, which is on one device",
+}
+
+
+def require_known(settings: dict[str, Any]) -> None:
+    known = inspect.signature(Experiment).parameters.keys() | _DECIDED
+    for name in settings:
+        if name in _DECIDED:
+            raise ConfigError(f"fit does not take {name}. That comes from {_DECIDED[name]}.")
+        if name not in known:
+            near = checks.did_you_mean(name, {*known, *FitArguments.__annotations__})
+            raise ConfigError(f"fit has no argument {name!r}. {near}".strip())
+
+
+class FitExperiment(Experiment):
+    """Its trainer begins with the model as it is, or else as `checkpoint` has it.
+
+    Args:
+      described: What the call was given, as text.
+    """
+
+    def __init__(
+        self,
+        given: FitArguments,
+        fit: Fit,
+        checkpoint: Checkpoint | None,
+        described: dict[str, str],
+        attempt: Attempt,
+    ) -> None:
+        self.fit, self._checkpoint = fit, checkpoint
+        self._given, self._described, self._attempt = given, described, attempt
+        own = next((each for each in given.hooks if isinstance(each, EvalHook)), None)
+        evaluation = own or EvalHook()
+        evaluation.eval_steps = given.validation_steps or evaluation.eval_steps
+        by_clock = evaluation.throttle_secs or evaluation.max_time_share
+        often = given.validation_freq if evaluation._cadence is UNSET and not by_clock else None
+        if often is None and given.validation_freq != 1:
+            raise ConfigError(
+                "validation_freq cannot be honoured beside an EvalHook's own cadence."
+            )
+        self.callbacks = FitCallbacks(
+            given.callbacks, fit.epochs, fit.last_epoch, often, given.verbose
+        )
+        settings = {
+            "jit_compile": bool(given.model.jit_compile)
+            and not given.settings.get("deterministic"),
+            **given.settings,
+            "seed": fit.seed,
+        }
+        if str(metric := settings.get("best_metric")).startswith("val_"):
+            settings["best_metric"] = f"validation/{str(metric).removeprefix('val_')}"
+        given.task.order = fit.epochs.first_step
+        super().__init__(
+            given.model.distribute_strategy,
+            task=given.task,
+            train_steps=fit.train_steps,
+            batch_size=given.batch_size,
+            eval_batch_size=given.validation_batch_size,
+            steps_per_epoch=int(fit.epochs.steps),
+            hooks=[*given.hooks, *[evaluation] * (own is None), self.callbacks],
+            **settings,
+        )
+        self._has_chosen_best = "best_metric" in settings
+        self._compiled = given.describe_compiled()
+
+    def shaping_settings(self) -> dict[str, Any]:
+        given = self._given
+        settings = super().shaping_settings() | {
+            "The script's seed": given.global_seed,
+            "shuffle": bool(given.shuffle),
+            "steps_per_epoch": given.steps_per_epoch,
+            "Whether it validates": bool(self.eval_splits),
+        }
+        settings["batch_size"] = settings.pop("Experiment.batch_size")
+        settings["validation_steps"] = settings.pop("EvalHook.eval_steps")
+        if steering.describe(self.hooks).digests:  # They may act on each validation.
+            settings["validation_freq"] = given.validation_freq
+        return settings
+
+    def ordered_splits(self) -> list[str]:
+        """A script with no seed may have shuffled its arrays itself."""
+        given = self._given
+        is_in_order = keras_data.is_arrays(given.data["train"]) and not given.shuffle
+        return ["train"] if is_in_order and given.global_seed is not None else []
+
+    def describe_task(self) -> dict[str, str]:
+        return self._described
+
+    def stored_config(self, config: Config) -> Config:
+        """Puts what the model was compiled with in the place of the Solver's unused defaults."""
+        used = dict(self._compiled)
+        if hasattr(self, "trainer") and not keras_data.is_arrays(self._given.data["train"]):
+            used["Experiment.batch_size"] = int(steps.count_examples(self.trainer.feed.sample))
+        texts = {name: repr(value) for name, value in used.items()}
+        bindings = {name: text for name, text in config.bindings.items() if name not in texts}
+        defaults = {k: v for k, v in config.defaults.items() if not k.startswith("Solver.")}
+        return dataclasses.replace(config, bindings=bindings, defaults=defaults | texts)
+
+    def build_trainer(self, model_dir: str, acceptance: Acceptance | None = None) -> FitTrainer:
+        self.callbacks.require_usable(self.task.build_model(), self.replicas.workers.count)
+        loader = InPlaceLoader(self._builder(self.replicas, acceptance), self._checkpoint)
+        if not (self._attempt.steps_taken or self._attempt.has_loaded):
+            self._attempt.initial_weights = loader.initial_weights
+        self._attempt.has_loaded |= self._checkpoint is not None
+        loader.initial_weights = self._attempt.initial_weights
+        with loader.building():
+            self.trainer = FitTrainer(
+                self.fit, loader, self.replicas, self._jit_compile, self._limits
+            )
+        reuse.note_trained_in_place(self.trainer)
+        return self.trainer
+
+    def build_loader(self, acceptance: Acceptance | None = None) -> ModelLoader:
+        builder = self._builder(Replicas.single(), acceptance)
+        split = next(iter(self.eval_splits), "train")
+        return ReturnedWeightsLoader(builder, split, functools.partial(builder.one_pass, split))
+
+    @contextlib.contextmanager
+    def model_restored(self) -> Iterator[None]:
+        """Undoes whatever loading a checkpoint does to the caller's model."""
+        parts = ModelParts(self._given.model, self.task)
+        states = {path: adapted.state_of(layer) for path, layer in parts.adaptable.items()}
+        variables = [*parts.variables.values(), *self.trainer.state.unnamed.values()]
+        try:
+            with keras_compat.variables_restored(variables):
+                yield
+        finally:
+            for path, layer in parts.adaptable.items():
+                if adapted.digest(adapted.state_of(layer)) != adapted.digest(states[path]):
+                    adapted.set_state(layer, states[path])
+            for layer in parts.layers.values():
+                adapted.refresh(layer)
+
+    def _builder(
+        self,
+        replicas: Replicas,
+        acceptance: Acceptance | None = None,
+        scoring_devices: Sequence[str] = (),
+    ) -> Builder:
+        builder = super()._builder(replicas, acceptance, scoring_devices)
+        fields = {field.name: getattr(builder, field.name) for field in dataclasses.fields(Builder)}
+        fields["first_step"] = self.fit.epochs.first_step
+        fields["model_began_at"] = self.fit.model_began_at
+        return InPlaceBuilder(**fields)
+
+    def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
+        if self._has_chosen_best or not self.objective:
+            return super().build_evaluators(trainer)
+        objective, self.objective = self.objective, None
+        evaluators = (scorer := self._scorer(trainer.loader)).build(trainer, self.callbacks)
+        if DEFAULT_BEST_METRIC in scorer.reported:
+            self.objective = objective
+        else:
+            _log.warning(
+                "test_step reports no 'loss', so no checkpoint is kept as the best. Name one of "
+                "%s as best_metric.",
+                ", ".join(scorer.reported),
+            )
+        return evaluators

@@ -1,0 +1,82 @@
+"""Keras's `Model.fit`, on a run directory."""
+
+import os
+from typing import Any
+
+from controller.api.run import Run
+from controller.api.training import stop_for
+from controller.display.console import printing_messages
+from controller.errors import ConfigError
+from controller.support import checks, files, locks
+
+
+def fit(
+    model: Any,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: int | str = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: Any = 1,
+    *,
+    model_dir: str | os.PathLike[str],
+    accept_changes: bool = False,
+    **settings: Any,
+) -> Any:
+    """Trains as `model.fit` would, and resumes from `model_dir` when the script is run again.
+
+    Args:
+      model_dir: The run directory. It holds all of a script's calls, in order.
+      accept_changes: Use a checkpoint although the model or the data has changed.
+      settings: `Experiment`'s, such as `hooks`, `best_metric` and `max_run_secs`.
+
+    Returns:
+      Keras's `History`, over all launches. Its `run` is the `Run`.
+
+    Raises:
+      KeyboardInterrupt: After Ctrl-C, once the run is saved.
+      SystemExit: Likewise, after SIGTERM, SIGUSR1, SIGHUP or `max_run_secs`.
+    """
+    arguments = checks.arguments(locals())
+    directory = files.checkpoint_directory(arguments.pop("model_dir"))
+    accepts = checks.boolean("accept_changes", arguments.pop("accept_changes"))
+    _require_tensorflow_backend()
+    locks.refuse_second_trainer(directory)
+    with printing_messages():
+        from controller.keras_fit import memory
+        from controller.keras_fit.arguments import FitArguments
+        from controller.keras_fit.call import FitCall
+        from controller.keras_fit.callbacks import empty_history
+        from controller.keras_fit.run import FitRun
+
+        with memory.attempting(given := FitArguments(**arguments)) as attempt:
+            call = FitCall(given, directory, attempt, accepts)
+            if exit_code := call.run():
+                raise stop_for(exit_code)
+    if call.experiment is None:  # It had no epochs to train.
+        history = empty_history(model)
+        history.run = Run(directory)
+        return history
+    history = call.experiment.callbacks.history(model, initial_epoch)
+    history.run = FitRun(directory, call.experiment, call.ending)
+    return history
+
+
+def _require_tensorflow_backend() -> None:
+    import keras
+
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise ConfigError(
+            f"Keras is on its {backend} backend, and Epicycle trains with TensorFlow. Set "
+            "KERAS_BACKEND=tensorflow before Keras is imported."
+        )

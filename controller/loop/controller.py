@@ -1,0 +1,253 @@
+"""The Controller: checks its settings, resumes, opens the run directory, and starts the loop."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import gin
+import orbit
+import tensorflow as tf
+
+from controller.checkpoints.manifest import Checkpoint
+from controller.checkpoints.store import CheckpointStore
+from controller.errors import ConfigError
+from controller.hooks.base import Hook
+from controller.hooks.hook_set import HookSet
+from controller.loop import orbit_adapters, timeline_recorder, watchdog
+from controller.loop.edits import PATIENCE_SETTINGS, Edits
+from controller.loop.outer_loop import OuterLoop, Result
+from controller.loop.patience import Patience
+from controller.loop.progress import Progress
+from controller.loop.watchdog import Place
+from controller.policy import durations
+from controller.policy.cadence import Clock
+from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
+from controller.records import directory, journal, stop, stored_config
+from controller.records.config import Config
+from controller.records.logs.metrics import TRAIN_SPLIT
+from controller.records.provenance import HOOKS
+from controller.records.ranking.scores import Scores
+from controller.runners.base import Tester
+from controller.support import checks, files, locks
+from controller.support.stopping import StopToken
+
+_log = logging.getLogger("epicycle")
+
+Display = Callable[[Progress], contextlib.AbstractContextManager[Any]]
+
+
+@gin.configurable(allowlist=["steps_per_loop"])
+class Controller:
+    """Runs an Orbit trainer in inner loops that end exactly where a hook is due.
+
+    Args:
+      trainer: Its `train(n)` takes n steps, adds n to `global_step`, and returns their averages.
+      model_dir: The run directory. A run that is there already is resumed.
+      global_step: The trainer's count of steps.
+      checkpoint: Everything the trainer needs in order to resume.
+      evaluators: By split. None stands for a split that another process scores.
+      hooks: Added to the built-in hooks. A built-in hook listed here replaces the default one.
+      steps_per_loop: The most steps in one inner loop.
+      best_metric: "<split>/<name>" of the metric that picks the best checkpoint, or None.
+      best_mode: "min" or "max". Optional for a name that ends in "loss".
+      max_run_secs: Save and stop once `run` has taken this long.
+      clock: Returns the time in seconds.
+      stall_secs: Save what is whole, and fail, after this long without progress.
+      steps_per_epoch: For durations such as '2 epochs', with a trainer of your own.
+      tester: An Experiment gives this, for its Task's test splits.
+    """
+
+    def __init__(
+        self,
+        *,
+        trainer: orbit.AbstractTrainer,
+        model_dir: str | os.PathLike[str],
+        global_step: tf.Variable | None = None,
+        checkpoint: tf.train.Checkpoint | None = None,
+        evaluators: Mapping[str, orbit.AbstractEvaluator | None] | None = None,
+        hooks: Iterable[Hook] = (),
+        steps_per_loop: int | str = 1000,
+        best_metric: str | None = DEFAULT_BEST_METRIC,
+        best_mode: str | None = None,
+        max_run_secs: float | None = None,
+        clock: Clock = time.monotonic,
+        stall_secs: float | None = None,
+        steps_per_epoch: float | None = None,
+        tester: Tester | None = None,
+    ) -> None:
+        self._directory = files.checkpoint_directory(model_dir)
+        self._trainer = orbit_adapters.managed_trainer(trainer, global_step, checkpoint)
+        self._splits = list(evaluators or {})
+        self._evaluators = orbit_adapters.managed_evaluators(evaluators or {})
+        self._steps_per_loop = durations.checked("Controller.steps_per_loop", steps_per_loop)
+        self._epoch = durations.checked_epoch("steps_per_epoch", steps_per_epoch)
+        self._tester = tester
+        self._objective = Objective.checked(best_metric, best_mode, self._splits)
+        self._hooks = HookSet(hooks, self._objective)
+        if self._hooks.callbacks and self._trainer.model is None:
+            raise ConfigError("Keras callbacks need a Task, or controller.fit.")
+        self._max_run_secs = checks.optional_positive("max_run_secs", max_run_secs) or math.inf
+        self._clock, self._stall_secs = clock, checks.optional_positive("stall_secs", stall_secs)
+        self._interruption = StopToken(self._trainer.halt)
+
+    def run(
+        self,
+        train_steps: int | str,
+        *,
+        startup_secs: float = 0.0,
+        config: Config | None = None,
+        display: Display = contextlib.nullcontext,
+        find_edits: Callable[[Checkpoint | None], Edits] | None = None,
+    ) -> Result:
+        """Trains up to step `train_steps`. `startup_secs` already spent count as run time.
+
+        An Experiment gives `find_edits`, which compares this launch with the checkpoint's.
+        """
+        length = durations.checked_length("train_steps", train_steps)
+        scale = durations.Scale(length, lambda: self._epoch or self._trainer.steps_per_epoch())
+        train_steps, steps_per_loop = scale.steps(length), scale.steps(self._steps_per_loop)
+        self._hooks.count_steps(scale)
+        self._check_plateau()
+        began, deadline = time.monotonic(), self._clock() + self._max_run_secs - startup_secs
+        trainer, path = self._trainer, self._directory
+        limits = watchdog.Limits(lambda: self._clock() >= deadline, self._stall_secs)
+        self._hooks.check_states()
+        self._interruption = StopToken(trainer.halt)
+        with self._interruption.watching(), locks.for_trainer(path, bool(self._evaluators)):
+            record, store = journal.Journal.read(path), CheckpointStore(path)
+            checkpoint = store.newest_whole(
+                had_checkpoints=record.has_committed, verified=trainer.built_from
+            )
+            reread = trainer.count_batches_reread
+            settings = self._stop_settings(train_steps, config)
+            with watchdog.watching(limits, self._interruption, lambda: Place(batches=reread())):
+                progress, saved = self._resume(checkpoint, train_steps)
+                edits = find_edits and find_edits(checkpoint)
+                progress.stop_reason = self._standing_stop(record, progress, settings, edits)
+                edits = edits and self._review(edits, record, progress)
+                if not progress.is_ending:
+                    trainer.prepare()
+            if edits:
+                edits.acceptance.record(path, "train")
+            record.stop = settings.stop(progress.step, progress.stop_reason)
+            self._add_launch(record, store, progress, startup_secs + time.monotonic() - began)
+            runners: dict[str, Any] = {TRAIN_SPLIT: trainer, **self._evaluators}
+            writers = {split: each.summaries.writer for split, each in runners.items()}
+            start = timeline_recorder.start_of(trainer, record, progress, config, edits)
+            with directory.opened(
+                store, record, writers, lambda: int(trainer.step), config, start
+            ) as opened:
+                parts = trainer, self._evaluators, self._hooks, self._interruption, self._clock
+                # Beside a separate evaluator, only that one learns which checkpoint is the best.
+                tester = self._tester if self._evaluators or not self._splits else None
+                provenance = edits.provenance if edits else None
+                loop = OuterLoop(*parts, opened, progress, saved, settings, tester, provenance)
+                with (
+                    watchdog.watching(limits, self._interruption, loop.locate, opened),
+                    display(progress),
+                    trainer.summaries.recording_now(),
+                ):
+                    return loop.run(steps_per_loop, deadline)
+
+    def interrupt(self, signal_number: int) -> None:
+        """From any thread, makes `run` save and return as that signal would."""
+        self._interruption.stop_on(signal_number)
+
+    def _check_plateau(self) -> None:
+        rules, hooks = self._hooks.evaluation, self._hooks
+        if hooks.plateau.patience:
+            self._trainer.set_rate_multiplier(hooks.plateau.factor)  # Which a trainer may refuse.
+            by_clock = rules.throttle_secs or rules.max_time_share
+            if by_clock or hooks.cadences[hooks.evaluation_name].every_secs or not self._evaluators:
+                _log.warning(
+                    "PlateauHook follows evaluations that depend on the clock or on another "
+                    "process, so the weights may differ from run to run."
+                )
+
+    def _resume(self, checkpoint: Checkpoint | None, train_steps: int) -> tuple[Progress, Any]:
+        """Changes no file, so that a checkpoint which does not fit is left as it was."""
+        progress = Progress(int(self._trainer.step), train_steps)
+        if saved := checkpoint and checkpoint.read_state():
+            assert checkpoint is not None
+            self._trainer.restore(checkpoint, saved.get("trainer"))
+            progress.step = checkpoint.step
+            if not self._trainer.begins_anew:
+                self._hooks.load_states(saved["hooks"], checkpoint)
+                progress.restore(saved)
+                _log.info("Resuming from %s.", checkpoint.prefix)
+        return progress, saved
+
+    def _standing_stop(
+        self,
+        record: journal.Journal,
+        progress: Progress,
+        settings: stop.Settings,
+        edits: Edits | None,
+    ) -> str | None:
+        """Returns why the run stopped early at this step, unless the user has lifted that stop."""
+        if not record.stop or record.stop.step != progress.step or self._trainer.begins_anew:
+            return None
+        stored = stored_config.read(self._directory) if settings.config else None
+        if edits and edits.changes:
+            if HOOKS in edits.changes:
+                return None
+            # Another loss or seed asks for another run, and not for more of this one.
+            settings = dataclasses.replace(settings, config=None)
+        return record.stop.reason if record.stop.holds(settings, stored) else None
+
+    def _review(self, edits: Edits, record: journal.Journal, progress: Progress) -> Edits:
+        """Refuses edits that no step would follow, since the old result would pass for theirs."""
+        edits = edits.with_length(record, progress)
+        if not edits.changes:
+            return edits
+        hooks, scores = self._hooks, Scores(self._directory, record, self._objective)
+        patience = Patience(
+            hooks.stopping, self._trainer, self._evaluators, hooks.evaluation.eval_steps
+        )
+        is_out_of_patience = bool(patience.why_stop(scores))
+        # The last evaluation may have failed, and the user has mended it.
+        is_unscored = not record.has_ended and scores.missing_splits(progress.step)
+        is_mended = is_unscored and edits.concern_only_scoring(self._splits)
+        # An epoch of more data has more steps, which is not the user's wish to train on.
+        length = edits.provenance.length
+        is_complete = (
+            record.status == journal.COMPLETE and length and length == edits.earlier.length
+        )
+        if is_mended or not (progress.is_ending or is_out_of_patience or is_complete):
+            edits = edits.going_on()
+            edits.announce()
+            return edits
+        if not (record.has_ended and patience.would_have_stopped_sooner(scores)):
+            edits = edits.without(PATIENCE_SETTINGS)
+        edits.refuse_as_finished(self._directory, is_out_of_patience=is_out_of_patience)
+        return edits
+
+    def _stop_settings(self, train_steps: int, config: Config | None) -> stop.Settings:
+        hooks = self._hooks
+        cadences = {
+            name: hooks.cadences[name]
+            for name in hooks.other_names
+            if hooks.by_name[name]._is_a_setting
+        }
+        patience = hooks.stopping.patience, hooks.stopping.min_delta
+        return stop.Settings(train_steps, *patience, self._objective, cadences, config)
+
+    def _add_launch(
+        self, record: journal.Journal, store: CheckpointStore, progress: Progress, secs: float
+    ) -> None:
+        last = max((each.launch for each in store.checkpoints.values()), default=0)
+        record.add_launch(last, progress.step, evaluates=bool(self._evaluators), startup_secs=secs)
+        record.has_committed = bool(store.checkpoints)
+        record.train_steps, record.eval_splits = progress.train_steps, self._splits
+        record.test_splits = list(self._tester.writers) if self._tester else []
+        late = record.late_multipliers
+        if not self._trainer.begins_anew:
+            progress.rate_multiplier = late.get(str(progress.step), progress.rate_multiplier)
+        record.late_multipliers = {at: x for at, x in late.items() if int(at) <= progress.step}
+        record.retention = self._hooks.checkpoint.retention
+        record.choose_by(self._objective)

@@ -1,1 +1,0 @@
-"""What can be done with an experiment other than training it."""

@@ -1,0 +1,192 @@
+"""Notices a signal or the time limit, even while TensorFlow holds the main thread."""
+
+import contextlib
+import logging
+import math
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
+
+from controller.errors import RunError
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+EXIT_OUT_OF_TIME = 75
+
+_log = logging.getLogger("epicycle")
+_SHOW_CURSOR = b"\x1b[?25h"
+_listeners: list[threading.Thread] = []
+_mask_before_fork = threading.local()
+
+
+class StopToken:
+    """A request to stop soon and resume later. `halt` is called, from any thread, to hasten it."""
+
+    def __init__(self, halt: Callable[[], None], signals: Sequence[int] = STOP_SIGNALS) -> None:
+        self._halt, self._signals = halt, signals
+        self._alarm: threading.Timer | None = None
+        self.reason: str | None = None
+        self.exit_code = 0
+        self._had_ctrl_c = False
+        self._caught: Sequence[int] = ()
+
+    def __bool__(self) -> bool:
+        return self.reason is not None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.exit_code == RunError.exit_code
+
+    def fail(self, reason: str) -> None:
+        self._note(reason, RunError.exit_code)
+        self._halt()
+
+    def run_out_of_time(self) -> None:
+        self._note("max_run_secs is up", EXIT_OUT_OF_TIME)
+        self._halt()
+
+    def stop_on(self, signal_number: int) -> None:
+        self._note_signal(signal_number)
+        self._halt()
+
+    def run_out_of_time_in(self, secs: float) -> None:
+        if secs <= 0:
+            self.run_out_of_time()
+        elif self._alarm is None and secs < math.inf:
+            self._alarm = threading.Timer(min(secs, threading.TIMEOUT_MAX), self.run_out_of_time)
+            self._alarm.daemon = True
+            self._alarm.start()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._cancel_alarm)
+            # Python lets only the main thread handle signals.
+            if threading.current_thread() is threading.main_thread():
+                _listen(cleanup, self._hear)
+                self._caught = _without_a_claimed_hangup(self._signals)
+                for number in self._caught:
+                    previous = signal.signal(number, lambda number, _: self._note_signal(number))
+                    cleanup.callback(signal.signal, number, previous or signal.SIG_DFL)
+            yield
+
+    def _hear(self, number: int) -> None:
+        if number == signal.SIGINT and self._had_ctrl_c:
+            quit_at_once(number)
+        if number in self._caught:
+            self._had_ctrl_c |= number == signal.SIGINT and not is_interactive()
+            self.stop_on(number)
+            hint = " Press Ctrl-C again to quit at once." if self._had_ctrl_c else ""
+            _log.info("Stopping on %s.%s", signal.Signals(number).name, hint)
+
+    def _note_signal(self, number: int) -> None:
+        self._note(signal.Signals(number).name, 128 + number)
+
+    def _note(self, reason: str, exit_code: int) -> None:
+        if self.reason is None:
+            self.exit_code, self.reason = exit_code, reason
+
+    def _cancel_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+            self._alarm.join()
+
+
+@contextlib.contextmanager
+def quitting_on_signals() -> Iterator[None]:
+    """For when there is nothing to save. A container's first process would ignore SIGTERM."""
+
+    def hear(number: int) -> None:
+        if signal.getsignal(number) is quit_at_once:
+            quit_at_once(number)
+
+    for number in _without_a_claimed_hangup(STOP_SIGNALS):
+        signal.signal(number, quit_at_once)
+    with contextlib.ExitStack() as cleanup:
+        _listen(cleanup, hear)
+        yield
+
+
+def is_interactive() -> bool:
+    """Then quitting would take a notebook's kernel, or a prompt, with it."""
+    return hasattr(sys, "ps1")
+
+
+def quit_at_once(signal_number: int, _frame: object = None) -> NoReturn:
+    """Safe at any moment, for the same reason that SIGKILL is: every commit is atomic."""
+    _exit(128 + signal_number)
+
+
+def exit_now(code: int) -> NoReturn:
+    """For when an orderly exit would wait for a thread that is stuck."""
+    try:
+        sys.stderr.flush()
+        sys.stdout.flush()
+    finally:  # Ctrl-C may have closed the pipe.
+        _exit(code)
+
+
+def _exit(code: int) -> NoReturn:
+    try:
+        if os.isatty(1):
+            os.write(1, _SHOW_CURSOR + b"\n")
+    finally:
+        os._exit(code)
+
+
+def _without_a_claimed_hangup(signals: Sequence[int]) -> list[int]:
+    """nohup ignores SIGHUP, and some programs give it a meaning of their own."""
+    is_free = signal.getsignal(signal.SIGHUP) in (signal.SIG_DFL, quit_at_once)
+    return [number for number in signals if is_free or number != signal.SIGHUP]
+
+
+def _listen(cleanup: contextlib.ExitStack, hear: Callable[[int], None]) -> None:
+    """A Python handler waits until a tf.function returns; the wakeup pipe is written at once."""
+
+    def listen() -> None:
+        while number := os.read(reader, 1)[0]:
+            # Every write to a terminal that has closed fails, a hook's `print` too.
+            for descriptor in (each for each in terminals if not os.isatty(each)):
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), descriptor)
+            hear(number)
+
+    terminals = list(filter(os.isatty, (1, 2)))
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    listener = threading.Thread(target=listen, name="signals", daemon=True)
+    listener.start()
+    cleanup.callback(os.close, reader)
+    cleanup.callback(os.close, writer)
+    cleanup.callback(listener.join)
+    cleanup.callback(os.write, writer, b"\0")
+    cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+    cleanup.callback(_listeners.remove, listener)
+    _listeners.append(listener)
+
+
+def _block_signals() -> None:
+    _mask_before_fork.value = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+
+def _unblock_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _mask_before_fork.value)
+
+
+def _let_child_die_alone() -> None:
+    """A pool ends its forked workers with SIGTERM, which must not reach our wakeup pipe."""
+    if _listeners:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_DFL)
+        # These reach the whole group, and the trainer may be waiting for this worker.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+    _unblock_signals()
+
+
+os.register_at_fork(
+    before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_let_child_die_alone
+)

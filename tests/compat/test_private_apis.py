@@ -1,0 +1,519 @@
+"""Each private API that we use, so that an upgrade which moves one fails here by name."""
+
+import ast
+import inspect
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gin
+import keras
+import orbit
+import pytest
+import tensorflow as tf
+import tf_keras
+from tensorflow.python.eager import context
+
+from controller.compat import gin_private, graphs, keras_compat, keras_private, tf_private
+from controller.compat.variables import tf_variable
+from controller.solver.fused_adam import FusedAdam
+from tests import toy
+from tests.engine import test_multi_worker
+from tests.helpers import ROOT, events
+
+
+def test_a_step_is_traced_before_its_writer_opens():
+    writer = tf_private.DeferredSummaryWriter()
+    with writer.as_default(step=3):
+        step = tf.function(lambda: tf.summary.scalar("x", 1.0)).get_concrete_function()
+    assert not any(Path().iterdir())
+    writer.open("run/train")
+    step()
+    writer.close()
+    assert events("x") == [3]
+
+
+def test_autograph_reaches_into_a_function_that_has_it_off():
+    def magnitude(value):
+        if value < 0:
+            value = -value
+        return value
+
+    traced = tf.function(lambda x: tf_private.with_autograph(magnitude)(x), autograph=False)
+    assert traced(tf.constant(-2)) == 2
+
+
+def test_a_mixed_precision_variable_is_unwrapped():
+    layer = tf_keras.layers.Dense(1, dtype="mixed_float16")
+    layer.build([1, 1])
+    (used,) = tf.function(lambda: layer.kernel + 0).get_concrete_function().variables
+    assert keras_private.without_autocast(layer.kernel) is used is not layer.kernel
+
+
+def test_variables_are_read_together_and_keep_their_values():
+    mirrored = tf.distribute.MirroredStrategy(["cpu:0", "cpu:1"])
+    with mirrored.scope():
+        variables = [tf.Variable(1.0)]
+    with tf.device("cpu:1"):
+        variables += [tf.Variable([2, 3])]
+    variables += [tf.Variable([[4.0]]), tf.Variable([5.0, 6.0])]
+    variables[3].scatter_add(tf.IndexedSlices([1.0], [0]))  # It is now updated in place.
+    values = tf_private.reader_of(variables)()
+    variables[3].scatter_add(tf.IndexedSlices([1.0], [0]))
+    for variable in variables[1:]:
+        variable.assign_add(tf.ones_like(variable))
+    assert [each.numpy().tolist() for each in values] == [1, [2, 3], [[4]], [6, 6]]
+
+
+def test_a_variable_is_read_to_the_host_and_the_value_stays():
+    with tf.device("cpu:1"):
+        variable = tf.Variable([5.0, 6.0])
+    variable.scatter_add(tf.IndexedSlices([1.0], [0]))  # It is now updated in place.
+    value = tf_private.read_to_host(variable)
+    variable.scatter_add(tf.IndexedSlices([1.0], [0]))
+    assert value.backing_device.endswith("CPU:0") and value.numpy().tolist() == [6, 6]
+
+
+def test_a_function_runs_on_other_variables():
+    first, second = tf.Variable(1.0), tf.Variable(10.0)
+    function = tf.function(lambda: first.assign_add(1.0), autograph=False).get_concrete_function()
+    other = tf_private.with_variables_replaced(function, {id(first.handle): second})
+    assert [float(each()) for each in (other, function, other)] == [11, 2, 12]
+
+
+def test_replicas_update_their_copies_apart():
+    mirrored = tf.distribute.MirroredStrategy(["cpu:0", "cpu:1"])
+    with mirrored.scope():
+        variable = tf.Variable(0.0, aggregation=tf.VariableAggregation.MEAN)
+
+    def add_own_number():
+        number = tf.distribute.get_replica_context().replica_id_in_sync_group
+        variable.assign_add(tf.cast(number, tf.float32))
+
+    with tf_private.updated_apart([variable]):
+        mirrored.run(add_own_number)
+    mirrored.run(add_own_number)
+    assert list(map(float, variable.values)) == [0.5, 1.5]
+
+
+def test_determinism_is_seen_and_switched_off():
+    tf.config.experimental.enable_op_determinism()
+    assert tf_private.is_deterministic()
+    tf_private.disable_determinism()
+    assert not tf_private.is_deterministic()
+
+
+def test_slurms_lists_are_expanded():
+    hosts, counts = tf_private.expand_slurm_lists("n[08-10]", "2(x2),1")
+    assert (hosts, counts) == (["n08", "n09", "n10"], [2, 2, 1])
+
+
+def test_a_worker_starts_without_its_peer():
+    program = (
+        "from controller.compat import tf_private; assert not tf_private.has_started(); "
+        "strategy = tf_private.multi_worker_strategy_that_does_not_wait(); "
+        "assert tf_private.has_started(); print(strategy.num_replicas_in_sync, flush=True); "
+        "import os; os._exit(0)"
+    )
+    environment = os.environ | test_multi_worker.environments(2)[0]
+    command = [sys.executable, "-c", program]
+    assert subprocess.check_output(command, env=environment, cwd=ROOT, timeout=240) == b"2\n"
+
+
+def test_a_function_runs_unoptimized():
+    def ops_run(function):
+        context.enable_run_metadata()
+        function(tf.constant(1.0))
+        (graphs_run,) = context.export_run_metadata().function_graphs
+        context.disable_run_metadata()
+        return {node.op for node in graphs_run.post_optimization_graph.node}
+
+    assert "Neg" not in ops_run(tf.function(lambda x: tf.negative(-x), autograph=False))
+    with tf_private.unoptimized():
+        assert "Neg" in ops_run(tf.function(lambda x: tf.negative(-x), autograph=False))
+
+
+def test_a_graph_tells_the_time():
+    stamp = tf.function(lambda: tf_private.timestamp(), autograph=False)
+    assert time.time() - 0.01 < float(stamp()) < time.time() + 0.01
+
+
+def test_adagrad_shows_its_accumulator():
+    optimizer, weight = keras.optimizers.Adagrad(initial_accumulator_value=1.0), tf.Variable(0.0)
+    optimizer.apply([tf.constant(2.0)], [weight])
+    assert keras_private.adagrad_slot(optimizer, weight) == 5
+
+
+def test_a_closed_iterator_lets_go_of_its_cache_file(tmp_path):
+    dataset = tf.data.Dataset.range(99).cache(str(tmp_path / "items"))
+    next(iterator := iter(dataset))
+    assert list(tmp_path.glob("*.lockfile"))
+    tf_private.close_iterator(iterator, dataset)
+    assert not list(tmp_path.iterdir()) and not list(iterator)
+
+
+def test_an_iterator_goes_back_to_where_it_was_serialized():
+    iterator = iter(tf.data.Dataset.range(9).shuffle(9))
+    position = tf_private.serialize_iterator(iterator, exact=True)
+    first = list(iterator)
+    tf_private.restore_iterator(iterator, position)
+    assert list(iterator) == first
+
+
+def test_a_pipeline_shows_its_shuffles_and_functions():
+    dataset = tf.data.Dataset.range(9).shuffle(9).map(tf.square).shuffle(2).batch(2)
+    assert len(tf_private.shuffles_in(dataset)) == 2
+    assert "Square" in graphs.ops_in(*tf_private.functions_in(dataset))
+
+
+def test_a_shuffle_has_a_seed_of_its_own_or_the_global_one():
+    items = tf.data.Dataset.range(9)
+    tf.random.set_seed(None)
+    assert tf_private.has_unseeded_shuffle(items.shuffle(9).shuffle(9, seed=1).batch(2))
+    assert not tf_private.has_unseeded_shuffle(items.shuffle(9, seed=0))
+    tf.random.set_seed(0)
+    assert not tf_private.has_unseeded_shuffle(items.shuffle(9))
+
+
+def test_a_legacy_optimizer_is_built_and_its_state_named():
+    optimizer = tf_keras.optimizers.legacy.Adam(0.5)
+    keras_private.build_legacy_optimizer(optimizer, [tf.Variable([1.0, 2.0])])
+    state = keras_private.legacy_optimizer_state(optimizer)
+    assert state["m"][0].shape == state["v"][0].shape == [2]
+    assert len(keras_private.optimizer_variables(optimizer)) == 3
+
+
+@pytest.mark.parametrize(
+    "kind", [keras.optimizers.SGD, tf_keras.optimizers.SGD, tf_keras.optimizers.legacy.SGD]
+)
+def test_the_configured_rate(kind):
+    assert float(keras_private.configured_learning_rate(kind(0.5))) == 0.5
+
+
+def test_tf_keras_dropout_has_a_generator():
+    keras_compat.seed_everything(0)
+    layer = tf_keras.layers.Dropout(0.5)
+    layer(tf.ones([2]))
+    assert isinstance(keras_private.tf_keras_generator(layer), tf.random.Generator)
+
+
+def test_gin_tells_what_is_registered_bound_and_used():
+    (selector,) = gin_private.matching_selectors("Sleep")
+    assert gin_private.short_name(selector) == "Sleep" and "Sleep" in gin_private.registered_names()
+    known, takes_more = gin_private.parameters(selector)
+    assert (list(known), takes_more) == (["secs", "every_steps", "every_secs", "at_steps"], False)
+    gin.bind_parameter("Sleep.secs", 2)
+    assert (gin_private.bound(), gin_private.used()) == ({("", selector, "secs"): 2}, {})
+    toy.Sleep()
+    assert gin_private.used() == gin_private.bound()
+    assert [gin_private.as_text(each) for each in ([1], toy.Sleep, object())] == [
+        "[1]",
+        "@Sleep",
+        None,
+    ]
+    assert gin_private.is_constant("gin.REQUIRED")
+
+
+def test_the_framework_never_imports_the_tasks_which_use_only_its_public_names():
+    for path in (ROOT / "controller").rglob("*.py"):
+        assert not re.search(r"(?m)^\s*(from|import) tasks\b", path.read_text()), path
+    for path in (ROOT / "tasks").rglob("*.py"):
+        assert not re.search(r"(?m)^\s*(from|import) controller\.\w+[. ]", path.read_text()), path
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES.values(), ids=toy.LIBRARIES)
+class TestEitherKeras:
+    def test_a_lookup_takes_tokens_of_any_number(self, library):
+        lookup = library.layers.StringLookup(
+            vocabulary=["a"], idf_weights=[1], output_mode="tf_idf"
+        )
+        keras_private.set_lookup_tokens(lookup, tf.constant(["c", "b"]), tf.constant([0.0, 2, 3]))
+        assert keras_private.lookup_tokens(lookup).numpy().tolist() == [b"c", b"b"]
+        assert lookup([["b", "b"]]).numpy().tolist() == [[0, 0, 6]]
+        keras_private.allow_another_size(lookup)
+        lookup.set_vocabulary(["x", "y", "z"], idf_weights=[1, 1, 1])
+        assert len(keras_private.idf_weights(lookup)) == 4
+
+    def test_a_feature_space_can_be_marked_as_adapted(self, library):
+        space = library.utils.FeatureSpace({"size": "float_normalized"})
+        assert keras_private.awaits_adapt(space)
+        keras_private.mark_adapted(space)
+        assert not keras_private.awaits_adapt(space)
+
+    def test_a_layer_is_frozen_without_what_it_holds(self, library):
+        model = library.Sequential([library.layers.Dense(1)])
+        keras_private.set_trainable_alone(model, False)
+        assert not model.trainable and model.layers[0].trainable
+
+    def test_a_mask_is_read_and_passed_on(self, library):
+        masked, other = library.layers.Masking()(tf.constant([[[1.0], [0.0]]])), tf.zeros([1, 2])
+        keras_private.copy_mask(masked, other)
+        assert keras_private.mask_of(other).numpy().tolist() == [[True, False]]
+
+    def test_what_a_model_was_compiled_with(self, library):
+        model = library.Sequential([library.layers.Dense(1)])
+        assert not keras_private.is_compiled(model)
+        for metrics in (None, ["mae"]):
+            model.compile("sgd", "mse", metrics=metrics)
+            assert keras_private.is_compiled(model)
+            assert keras_private.has_compiled_metrics(model) == bool(metrics)
+
+    def test_the_order_of_an_optimizers_slots(self, library):
+        layer, optimizer = library.layers.Dense(1), library.optimizers.Adam()
+        layer.build([1, 1])
+        optimizer.build([layer.bias, layer.kernel])
+        keyed = {"kernel": tf_variable(layer.kernel), "bias": tf_variable(layer.bias)}
+        assert keras_private.slot_order(optimizer, keyed) == ["bias", "kernel"]
+
+
+def test_a_functions_variables_come_in_order_of_first_use():
+    read, written, generator = tf.Variable(1.0), tf.Variable(2.0), tf.random.Generator.from_seed(0)
+    function = tf.function(
+        lambda: written.assign(read * generator.normal([]))
+    ).get_concrete_function()
+    for only_written, expected in (
+        (False, [generator.state, read, written]),
+        (True, [generator.state, written]),
+    ):
+        found = tf_private.variables_used_by(function, written=only_written)
+        assert [id(each.handle) for each in found] == [id(each.handle) for each in expected]
+
+
+def test_any_nest_of_specs_is_serialized():
+    specs = {"a": (tf.RaggedTensorSpec([2, None]), None), "b": tf.SparseTensorSpec([None, 3])}
+    assert tf_private.parse_specs(tf_private.serialize_specs(specs)) == specs
+
+
+def test_a_pipeline_shows_its_cache_file_and_outline():
+    cached = tf.data.Dataset.range(9).cache("kept").shuffle(3)
+    assert tf_private.cache_files(cached) == ["kept"]
+    assert tf_private.outline(cached) != tf_private.outline(cached.shuffle(3))
+
+
+def test_a_mirrored_variable_has_a_copy_for_each_replica():
+    with tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]).scope():
+        assert len(tf_private.copies_of(tf.Variable(0.0))) == 2
+
+
+def test_adams_slots_and_settings():
+    variable, adam = keras.Variable([1.0]), FusedAdam()
+    adam.apply([tf.constant([2.0])], [variable])
+    slots = keras_private.adam_slots(adam, variable)
+    assert [each.numpy()[0] for each in slots] == pytest.approx([0.2, 0.004], rel=1e-3)
+    assert keras_private.is_optimizer_setting("optimizer/learning_rate", tf.Variable(0.1))
+
+
+def test_each_name_that_is_taken_for_keras_bookkeeping_is_in_a_keras():
+    models = []
+    for library in toy.LIBRARIES.values():
+        models += [library.Sequential([library.Input((1,)), library.layers.Dense(1)])]
+        models += [library.Model(models[-1].inputs, models[-1].outputs)]
+    found = {
+        name
+        for model in [*models, keras.optimizers.SGD()]
+        for name in vars(model)
+        if keras_private.is_bookkeeping(name)
+    }
+    assert found >= keras_private._BOOKKEEPING
+
+
+def test_gins_statements_references_and_state():
+    (statement,) = gin_private.statements("Sleep.secs = @Crash\n")
+    assert gin_private.resolve(statement.value).selector == "Crash"
+    assert not gin_private.inherits_from("tests.toy.Toy", "tests.toy.Scripted")
+    assert gin_private.inherits_from("tests.toy.Scripted", "tests.toy.Toy")
+    state = gin_private.copy_of_state()
+    with gin_private.swapped_in(state):
+        gin.bind_parameter("Sleep.secs", 2)
+    assert not gin_private.bound()
+    with gin_private.swapped_in(state):
+        assert gin_private.value_of("tests.toy.Sleep.secs", None) == toy.Sleep()._secs == 2
+
+
+def test_orbits_controller_has_the_private_methods_that_ours_uses():
+    source = ast.parse((ROOT / "controller/interop/orbit_controller.py").read_text())
+    stock = orbit.Controller(global_step=tf.Variable(0), evaluator=object())
+    inherited = private_names(source, on_self=True) - defined_names(source)
+    assert inherited and all(hasattr(stock, name) for name in inherited)
+
+
+@pytest.mark.parametrize("k", [keras, tf_keras])
+def test_the_stock_callbacks_have_the_attributes_that_are_saved(k):
+    missing = {
+        name
+        for kind, names in keras_private.CALLBACK_STATE.items()
+        for name in set(names) - keras_private.attributes_set_by_keras(getattr(k.callbacks, kind))
+    }
+    assert missing == {"epochs_since_last_save" if k is keras else "_global_test_batch"}
+    assert not keras_private.profiles_batches(k.callbacks.TensorBoard())
+
+
+def test_what_tf_keras_keeps_for_its_own_fit():
+    tf_keras.backend.experimental.disable_tf_random_generator()
+    model = tf_keras.Sequential([tf_keras.Input((9,)), dropout := tf_keras.layers.Dropout(0.5)])
+    model.compile()
+    model.trainable = False
+    assert (dropout, True) in keras_private.trainable_as_compiled(model)
+    keras_private.set_batch_count(model, 7)
+    assert model._train_counter == 7
+    keras_private.give_saveable_generator(dropout, 1)
+    before = (state := keras_private.tf_keras_generator(dropout).state).numpy().tolist()
+    model(tf.ones((1, 9)), training=True)
+    assert state.numpy().tolist() != before
+
+
+def test_global_seeds_go_on_from_where_they_were():
+    def draws(interrupt):
+        keras_compat.seed_everything(5)
+        found = []
+        for _ in range(2):
+            of_keras, of_tf_keras = keras.random.normal([]), tf_keras.initializers.HeNormal()([1])
+            found += [float(of_keras), float(of_tf_keras[0]), float(tf.random.normal([]))]
+            with keras_private.global_seeds_preserved(), tf_private.global_seed_preserved():
+                interrupt()
+        return found
+
+    assert draws(lambda: keras_compat.seed_everything(0)) == draws(lambda: None)
+
+
+def test_a_gin_name_gives_way_to_its_namesake():
+    for module in ("ours", "theirs"):
+        gin.external_configurable(lambda: None, "Namesake", module=f"tests.{module}")
+    for module in ("ours", "theirs"):
+        gin_private.give_way(f"tests.{module}.Namesake")
+    assert gin_private.matching_selectors("Namesake") == ["tests.theirs.Namesake"]
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras, tf_keras.optimizers.legacy])
+def test_an_optimizer_takes_another_schedule_for_a_while(library):
+    schedules = (keras if library is keras else tf_keras).optimizers.schedules
+    own, other = schedules.CosineDecay(1.0, 9), schedules.CosineDecay(0.5, 9)
+    optimizer = getattr(library, "optimizers", library).SGD(own)
+    with keras_private.using_schedule(optimizer, other):
+        assert keras_compat.learning_rate(optimizer) == 0.5
+    assert keras_compat.learning_rate(optimizer) == 1
+
+
+def test_a_mask_that_is_set_reaches_a_layer():
+    keras_private.set_mask(x := tf.constant([[[1.0], [9.0]]]), tf.constant([[True, False]]))
+    assert keras.layers.GlobalAveragePooling1D()(x) == 1
+
+
+def private_names(tree, *, on_self):
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    private = (node for node in nodes if re.fullmatch(r"_[^_]\w*", node.attr))
+    return {node.attr for node in private if (ast.unparse(node.value) == "self") == on_self}
+
+
+def defined_names(tree):
+    nodes = list(ast.walk(tree))
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    return (
+        {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        | {node.id for node in stored if isinstance(node, ast.Name)}
+        | {
+            n.attr
+            for n in stored
+            if isinstance(n, ast.Attribute) and ast.unparse(n.value) == "self"
+        }
+    )
+
+
+def test_every_private_use_is_in_a_private_module_and_named_in_this_file():
+    trees = {path: ast.parse(path.read_text()) for path in (ROOT / "controller").rglob("*.py")}
+    ours = {"_exit"}.union(*map(defined_names, trees.values()))  # os._exit is public.
+    for path, tree in trees.items():
+        if path.stem.endswith("_private"):
+            for node in tree.body:
+                if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name[0] != "_":
+                    is_class_of_ours = node.name == "Reference"
+                    assert is_class_of_ours or f"{path.stem}.{node.name}(" in THIS_FILE, node.name
+        else:
+            assert private_names(tree, on_self=False) <= ours, path
+            assert not re.search(r"tensorflow\.python|keras\.src", path.read_text()), path
+
+
+THIS_FILE = Path(__file__).read_text()
+
+
+def test_many_variables_of_mixed_types_are_read_in_their_order():
+    variables = [tf.Variable(n, dtype=tf.float32 if n % 3 else tf.int64) for n in range(200)]
+    assert [each.numpy() for each in tf_private.reader_of(variables)()] == list(range(200))
+
+
+def test_a_pipelines_stages_are_described_from_the_last():
+    rows = tf.data.Dataset.from_tensor_slices({"x": [1, 2, 3]})
+    dataset = rows.shuffle(2, seed=5).map(lambda row: row["x"], num_parallel_calls=2).batch(2)
+    batch, mapped, shuffle, slices = tf_private.describe_stages(dataset)
+    assert batch == tf_private.Stage(
+        "Batch", {"batch_size": 2, "drop_remainder": False}, [], None, [], None, None
+    )
+    assert mapped.kind == "Map" and len(mapped.functions) == 1
+    assert shuffle.settings["buffer_size"] == 2 and shuffle.seeds[1] == 5
+    assert slices.slices["x"].numpy().tolist() == [1, 2, 3]
+
+
+def test_the_python_behind_an_op_is_found():
+    def double(x):
+        return 2 * x
+
+    traced = tf.function(lambda: tf.py_function(double, [1], tf.int32), autograph=False)
+    graph = traced.get_concrete_function().graph
+    (op,) = (each for each in graph.get_operations() if each.type == "EagerPyFunc")
+    found = [tf_private.python_function(op.get_attr("token").decode())]
+    while wrapped := tf_private.functions_wrapped_by(found[-1]):
+        found += wrapped
+    assert inspect.unwrap(found[-1]) is double
+
+
+def test_a_table_is_told_from_a_variable_and_is_read():
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [7]), -1)
+    assert tf_private.is_variable(tf.Variable(1).handle)
+    assert not tf_private.is_variable(table.resource_handle)
+    entries = tf_private.table_entries(table.resource_handle, tf.string, tf.int32)
+    assert [each.numpy().tolist() for each in entries] == [[b"a"], [7]]
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_the_seeds_of_a_script_and_of_an_initializer_are_read(library):
+    library.utils.set_random_seed(12)
+    assert tf_private.global_seed() == 12
+    assert keras_private.seed_of_initializer(library.initializers.HeNormal(seed=3)) == 3
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_what_a_model_was_compiled_with_is_copied(library):
+    model, metric = library.Sequential([library.layers.Dense(1)]), library.metrics.AUC(name="area")
+    model.compile("sgd", "mse", loss_weights=[2.0], metrics=[metric], weighted_metrics=["mae"])
+    found = keras_private.compile_arguments(model)
+    assert found["metrics"][0] is not metric and found["metrics"][0].name == "area"
+    assert (found["loss_weights"], found["weighted_metrics"]) == ([2.0], ["mae"])
+
+
+def test_eager_draws_are_kept_apart():
+    def draws(draws_between):
+        tf.random.set_seed(1)
+        with tf_private.eager_draws_seeded(2):
+            inner = [float(tf.random.normal([])) for _ in range(draws_between)]
+        return inner, float(tf.random.normal([]))
+
+    assert draws(2) == draws(2) and draws(2)[1] == draws(0)[1]
+
+
+@pytest.mark.parametrize(
+    "kind", [keras.optimizers.Adam, tf_keras.optimizers.Adam, tf_keras.optimizers.legacy.Adam]
+)
+def test_an_update_takes_a_variables_age_for_the_iterations(kind):
+    variable, optimizer = tf.Variable(0.0), kind(1.0)
+    optimizer.iterations.assign(1000)
+    with keras_private.updating_by_age(optimizer, lambda _: tf.constant(0, tf.int64), None):
+        tf.function(lambda: optimizer.apply_gradients([(tf.constant(5.0), variable)]) is None)()
+    assert variable.numpy() == pytest.approx(-1, abs=1e-4) and optimizer.iterations.numpy() == 1001
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_the_function_of_a_wrapped_metric_is_found(library):
+    assert keras_private.function_wrapped_by(library.metrics.MeanMetricWrapper(max)) is max

@@ -1,0 +1,392 @@
+"""Scripts that call `controller.fit` several times on one directory, with Keras as reference."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import controller
+from tests.fitting import (
+    Crash,
+    CrashAfter,
+    assert_as_in_keras,
+    assert_resumes,
+    assert_same,
+    by_keras,
+    by_us,
+    forget_this_process,
+    network,
+    outcome,
+)
+from tests.keras_fit.test_fit import BOTH, HELD_OUT, X, Y, batches, sequence
+
+pytestmark = pytest.mark.launches
+
+IN_ORDER = {"batch_size": 8, "shuffle": False}
+
+
+def folds(k, fit):
+    for held_out in np.array_split(np.arange(len(X)), 3):
+        rest = np.setdiff1d(np.arange(len(X)), held_out)
+        model, validation = network(k), (X[held_out], Y[held_out])
+        yield model, fit(model, X[rest], Y[rest], epochs=2, validation_data=validation, **IN_ORDER)
+
+
+def chunks(k, fit):
+    model = network(k)
+    for rows in np.array_split(np.arange(len(X)), 3):
+        yield model, fit(model, X[rows], Y[rows], batch_size=2, shuffle=False)
+
+
+def phases(k, fit):
+    model = network(k)
+    yield model, fit(model, X, Y, epochs=2, **IN_ORDER)
+    model.compile(k.optimizers.SGD(0.1, 0.9), model.loss)
+    yield model, fit(model, X, Y, epochs=2, **IN_ORDER)
+
+
+def repeats(k, fit):
+    model = network(k)
+    for _ in range(3):
+        yield model, fit(model, X, Y, epochs=1, **IN_ORDER)
+
+
+def trials(k, fit):
+    for rate in (0.1, 0.01):
+        model = network(k, rate=rate)
+        yield model, fit(model, X, Y, epochs=2, validation_data=HELD_OUT, **IN_ORDER)
+
+
+def each_outcome(script, k, fit):
+    forget_this_process()
+    return [outcome(lambda _, call=call: call, None) for call in script(k, fit)]
+
+
+def assert_each_same(found, expected, tolerance=0.0):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_same(ours, theirs, tolerance)
+
+
+@BOTH
+@pytest.mark.parametrize("script", [folds, chunks, phases, repeats, trials])
+def test_each_call_is_as_in_keras_when_the_script_is_killed_and_when_it_has_finished(script, k):
+    def fit_until(*steps):
+        hooks = [controller.CheckpointHook(every_steps=1), CrashAfter(at_steps=steps)]
+        return functools.partial(by_us, hooks=hooks)
+
+    expected = each_outcome(script, k, by_keras)
+    with pytest.raises(Crash):
+        each_outcome(script, k, fit_until(8))
+    resumed = each_outcome(script, k, fit_until())
+    assert_each_same(resumed, expected, 1e-5)
+    steps_taken = controller.Run("run").step
+    assert_each_same(each_outcome(script, k, fit_until()), resumed)
+    assert controller.Run("run").step == steps_taken
+
+
+def test_each_fold_has_its_own_best_checkpoint_and_export():
+    calls = list(folds(keras, by_us))
+    for model, history in calls:
+        expected = model(X)
+        served = tf.saved_model.load(history.run.export())
+        np.testing.assert_allclose(served.serve(X.astype("float32")), expected, atol=1e-6)
+        best = history.run.evaluate("best")["validation/loss"]
+        assert best == pytest.approx(min(history.history["val_loss"]), abs=1e-6)
+
+
+def test_more_epochs_in_the_last_of_two_phases_extend_it():
+    def program(fit, epochs):
+        forget_this_process()
+        model = network()
+        fit(model, X, Y, epochs=2, **IN_ORDER)
+        return model, fit(model, X[:16], Y[:16], epochs=epochs, **IN_ORDER)
+
+    outcome(functools.partial(program, epochs=1), by_us)
+    assert_as_in_keras(functools.partial(program, epochs=3))
+    assert controller.Run("run").step == 2 * 3 + 3 * 2
+
+
+def test_more_epochs_in_every_fold_give_what_keras_gives():
+    def longer(fit):
+        return lambda *data, epochs, **options: fit(*data, epochs=epochs + 1, **options)
+
+    each_outcome(folds, keras, by_us)
+    expected = each_outcome(folds, keras, longer(by_keras))
+    for _ in range(2):
+        assert_each_same(each_outcome(folds, keras, longer(by_us)), expected, 1e-5)
+
+
+@BOTH
+@pytest.mark.parametrize("habit", ["use_ema", "restore_best_weights"])
+def test_the_run_uses_the_weights_that_fit_returned_and_leaves_the_model_alone(k, habit):
+    optimizer = k.optimizers.Adam(0.3, use_ema=habit == "use_ema", ema_momentum=0.9)
+    model = network(k, optimizer=optimizer)
+    stop = k.callbacks.EarlyStopping(patience=2, restore_best_weights=habit != "use_ema")
+    run = by_us(model, X, Y, 8, 9, validation_data=HELD_OUT, callbacks=[stop]).run
+    returned, inputs = model.get_weights(), HELD_OUT[0].astype("float32")
+
+    expected = model.evaluate(*HELD_OUT, verbose=0)[0]
+    assert run.evaluate()["validation/loss"] == pytest.approx(expected, abs=1e-6)
+    served = tf.saved_model.load(run.export())
+    np.testing.assert_allclose(served.serve(inputs), model(inputs), atol=1e-6)
+    rows = np.loadtxt(run.predict("validation", output="out.csv"), str, delimiter=",")
+    columns = [name.startswith("outputs") for name in rows[0]]
+    np.testing.assert_allclose(rows[1:, columns].astype(float), model(inputs), atol=1e-6)
+    assert run.evaluate("latest")["validation/loss"] != pytest.approx(expected, abs=1e-4)
+    assert run.load_model("latest") is not model
+    np.testing.assert_equal(model.get_weights(), returned)
+
+
+@BOTH
+def test_callbacks_in_a_callback_list_keep_their_state(k):
+    def program(fit):
+        model = network(k, rate=0.3)
+        stop = k.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
+        callbacks = k.callbacks.CallbackList([stop], add_history=True, model=model)
+        options = {"validation_data": HELD_OUT, "callbacks": callbacks, **IN_ORDER}
+        return model, fit(model, X, Y, epochs=30, **options)
+
+    unbroken = assert_as_in_keras(program)
+    assert_resumes(program, controller.Run("run").step - 2, unbroken=unbroken)
+
+
+@BOTH
+def test_the_config_has_what_the_model_was_compiled_with(k):
+    model = network(k, optimizer=k.optimizers.Lion(0.004))
+    for config in (by_us(model, batches()).run.config, controller.Run("run").config):
+        assert config["Solver.optimizer"].lower() == "lion"
+        assert config["Solver.base_learning_rate"] == pytest.approx(0.004)
+        assert config["Solver.learning_policy"] == "constant"
+        assert config["compile.loss"] == "sparse_categorical_crossentropy"
+        assert config["Experiment.batch_size"] == 8
+
+
+def as_generator(x, y):
+    while True:
+        yield x[:8], y[:8]
+
+
+def as_py_dataset(x, y):
+    class Batches(keras.utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.x, self.y = x, y
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, number):
+            return self.x[8 * number :][:8], self.y[8 * number :][:8]
+
+    return Batches()
+
+
+INPUTS = {
+    "arrays": lambda x, y: {"x": x, "y": y},
+    "generator": lambda x, y: {"x": as_generator(x, y), "steps_per_epoch": 2},
+    "py_dataset": lambda x, y: {"x": as_py_dataset(x, y)},
+    "class_weight": lambda x, y: {"x": x, "y": Y, "class_weight": {0: 1, 1: 2, 2: 1 + y[0]}},
+    "sample_weight": lambda x, y: {"x": x, "y": Y, "sample_weight": y + 1.0},
+}
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+def test_an_edited_label_is_noticed_in_each_kind_of_input(kind):
+    def train(labels):
+        forget_this_process()
+        return by_us(network(), **INPUTS[kind](X.copy(), labels)).history
+
+    assert train(Y) == train(Y.copy())
+    edited = Y.copy()
+    edited[0] = (Y[0] + 1) % 3
+    with pytest.raises(controller.ConfigError, match="has finished"):
+        train(edited)
+
+
+def test_a_script_with_no_seed_is_no_change():
+    def train():
+        forget_this_process()
+        keras.utils.set_random_seed(np.random.default_rng().integers(1 << 30).item())
+        tf.random.set_seed(None)
+        model = keras.Sequential([keras.layers.Dense(3, "softmax"), keras.layers.Dropout(0.2)])
+        model.compile("adam", "sparse_categorical_crossentropy")
+        return by_us(model, sequence(keras), validation_data=HELD_OUT).history
+
+    assert train() == train()
+
+
+def train_on_a_split(seed, scale=1.0, validates=True, epochs=2):
+    forget_this_process()
+    is_held_out = np.random.default_rng(seed).random(len(X)) < 0.3
+    rest = np.random.default_rng(seed).permutation(np.flatnonzero(~is_held_out))
+    x = scale * (X - X[rest].mean() if validates else X)
+    validation = (x[is_held_out], Y[is_held_out]) if validates else None
+    return by_us(network(), x[rest], Y[rest], epochs=epochs, validation_data=validation)
+
+
+@pytest.mark.parametrize("validates", [True, False])
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_split_with_no_seed_is_refused(is_finished, validates):
+    train_on_a_split(seed=0, validates=validates)
+    if not is_finished:
+        shutil.rmtree("run/fits")
+    with pytest.raises(controller.ConfigError, match="set a seed"):
+        train_on_a_split(seed=1, validates=validates)
+
+
+def test_scaling_the_same_split_is_no_leak():
+    train_on_a_split(seed=0)
+    assert train_on_a_split(seed=0, scale=255, epochs=3).epoch == [0, 1, 2]
+
+
+def test_a_trial_that_is_pruned_leaves_nothing_to_the_next():
+    def prune(epoch, logs):
+        if epoch == 1:
+            raise Crash
+
+    def program(fit):
+        forget_this_process()
+        with pytest.raises(Crash):
+            callback = keras.callbacks.LambdaCallback(on_epoch_end=prune)
+            fit(network(rate=0.5), X, Y, epochs=3, callbacks=[callback], **IN_ORDER)
+        model = network()
+        return model, fit(model, X, Y, epochs=3, **IN_ORDER)
+
+    assert_as_in_keras(program)
+    assert_as_in_keras(program)
+
+
+def between_calls(value):
+    model = network()
+    by_us(model, X, Y)
+    model.set_weights([each * value for each in model.get_weights()])
+    by_us(model, X, Y)
+
+
+def captured_by_the_loss(value):
+    weight = tf.Variable(float(value), trainable=False)
+    by_us(
+        network(loss=lambda y, p: weight * keras.losses.sparse_categorical_crossentropy(y, p)), X, Y
+    )
+
+
+def given_embeddings(value):
+    matrix = np.random.RandomState(value).normal(size=(3, 4))
+    table = keras.layers.Embedding(3, 4, weights=[matrix], trainable=False)
+    model = keras.Sequential([keras.Input((), dtype="int32"), table, keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    by_us(model, Y, X[:, 0])
+
+
+def seeded_initializer(value):
+    layer = keras.layers.Dense(1, kernel_initializer=keras.initializers.HeNormal(seed=value))
+    (model := keras.Sequential([layer])).compile("sgd", "mse")
+    by_us(model, X, Y)
+
+
+def setting_of_a_metric(value):
+    model = keras.Sequential([keras.layers.Dense(1, "sigmoid")])
+    model.compile("sgd", "mse", metrics=[keras.metrics.AUC(curve=["ROC", "PR"][value - 1])])
+    by_us(model, X, Y > 0)
+
+
+def order_of_unshuffled_rows(value):
+    by_us(network(), np.roll(X, value, axis=0), np.roll(Y, value), shuffle=False)
+
+
+def monitor_of_a_checkpoint(value):
+    monitor = ["loss", "val_loss"][value - 1]
+    keep = keras.callbacks.ModelCheckpoint("best.keras", monitor, save_best_only=True)
+    by_us(network(), X, Y, validation_data=HELD_OUT, callbacks=[keep])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        between_calls,
+        captured_by_the_loss,
+        given_embeddings,
+        seeded_initializer,
+        setting_of_a_metric,
+        order_of_unshuffled_rows,
+        monitor_of_a_checkpoint,
+    ],
+)
+def test_an_edit_outside_the_graph_and_the_examples_is_refused(script):
+    for _ in range(2):
+        forget_this_process()
+        script(1)
+    forget_this_process()
+    with pytest.raises(controller.ConfigError, match="would have given another result"):
+        script(2)
+
+
+def test_columns_in_another_order_are_refused():
+    by_us(network(), X, Y)
+    forget_this_process()
+    with pytest.raises(controller.ConfigError, match="column 0 is now column 3"):
+        by_us(network(), X[:, ::-1], Y, epochs=2)
+
+
+@BOTH
+def test_adapting_to_the_same_column_in_another_order_is_no_change(k):
+    def train(seed):
+        forget_this_process()
+        column = (X[:, :1] - X[:, :1].mean()).astype("float32")
+        scaler = k.layers.Normalization()
+        scaler.adapt(np.random.default_rng(seed).permutation(column))
+        model = k.Sequential([k.Input((1,)), scaler, k.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return by_us(model, column, Y).history
+
+    assert train(0) == train(1)
+
+
+@BOTH
+def test_more_patience_goes_on_as_keras_would_have(k):
+    def program(fit, patience):
+        forget_this_process()
+        model = network(k, rate=0.3)
+        stop = k.callbacks.EarlyStopping(patience=patience, restore_best_weights=True)
+        options = {"validation_data": HELD_OUT, "callbacks": [stop], **IN_ORDER}
+        return model, fit(model, X, Y, epochs=20, **options)
+
+    first = outcome(functools.partial(program, patience=1), by_us)
+    longer = assert_as_in_keras(functools.partial(program, patience=4))
+    assert len(first[2]) < len(longer[2]) == controller.Run("run").step / 3
+    assert_as_in_keras(functools.partial(program, patience=4))
+
+
+def test_more_epochs_at_another_rate_keep_what_the_callbacks_know():
+    def train(rate, epochs):
+        forget_this_process()
+        keep = keras.callbacks.ModelCheckpoint("best.keras", save_best_only=True)
+        options = {"validation_data": HELD_OUT, "callbacks": [keep], **IN_ORDER}
+        return by_us(network(rate=rate), X, Y, epochs=epochs, **options).history["val_loss"]
+
+    train(0.02, 3)
+    losses = train(2.0, 4)
+    kept = keras.models.load_model("best.keras").evaluate(*HELD_OUT, verbose=0)[0]
+    assert kept == pytest.approx(min(losses), abs=1e-6) and kept < losses[-1]
+    assert "learning_rate was 0.02" in Path("run/timeline.jsonl").read_text()
+
+
+def test_each_fold_finds_its_own_best_in_a_file_that_they_share():
+    def scores(fit):
+        forget_this_process()
+        for rate in (0.02, 0.5):
+            keep = keras.callbacks.ModelCheckpoint("best.keras", save_best_only=True)
+            options = {"validation_data": HELD_OUT, "callbacks": [keep], **IN_ORDER}
+            fit(network(rate=rate), X, Y, epochs=4, **options)
+            yield keras.models.load_model("best.keras").evaluate(*HELD_OUT, verbose=0)[0]
+
+    expected = list(scores(by_keras))
+    with pytest.raises(Crash):
+        list(scores(functools.partial(by_us, hooks=[CrashAfter(at_steps=[23])])))
+    for _ in range(2):
+        assert list(scores(by_us)) == pytest.approx(expected, abs=1e-5)
+        Path("best.keras").unlink()
