@@ -1,7 +1,6 @@
 # The public names. __init__.py reads them from here.
 from . import data as data
 from .api import Run as Run
-from .api import fit as fit
 from .api import load_experiment as load_experiment
 from .api import train as train
 from .checkpoints.standalone import load_latest_checkpoint as load_latest_checkpoint
@@ -21,6 +20,7 @@ from .hooks.profile import ProfileHook as ProfileHook
 from .hooks.summary import SummaryHook as SummaryHook
 from .interop.garden import GardenTask as GardenTask
 from .interop.orbit_controller import OrbitController as OrbitController
+from .keras_fit.fitting import fit as fit
 from .keras_fit.keras_task import KerasTask as KerasTask
 from .loop.controller import Controller as Controller
 from .solver.comparisons import Comparison as Comparison

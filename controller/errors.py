@@ -55,3 +55,7 @@ class DamagedCheckpoint(RunError):
 
 class FileError(RunError, OSError):
     """A file could not be read or written. It exits 2 if another try would fail likewise."""
+
+
+class WriteError(FileError):
+    """A file could not be written."""

@@ -18,13 +18,16 @@ from controller.engine.evaluation.evaluator import TaskEvaluator
 from controller.engine.evaluation.scorer import Scorer
 from controller.engine.inputs.data_record import DataRecord
 from controller.engine.inputs.epoch import Epoch
-from controller.engine.model import initial_weights
+from controller.engine.model import initial_weights, starting
 from controller.engine.model.builder import Builder
+from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.loader import ModelLoader
+from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.multi_worker import ChiefTrainer
 from controller.engine.step import compilation, guard
+from controller.engine.step.factory import factory_for
 from controller.engine.training import reuse
-from controller.engine.training.trainer import TaskTrainer, require_task_state
+from controller.engine.training.trainer import TaskTrainer, TrainerSettings
 from controller.errors import ConfigError
 from controller.fingerprints import arguments
 from controller.hooks.hook_set import HookSet
@@ -105,9 +108,11 @@ class Experiment:
         self.max_run_secs = checks.optional_positive("Experiment.max_run_secs", max_run_secs)
         self.stall_secs = checks.optional_positive("Experiment.stall_secs", stall_secs)
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
-        self._jit_compile = compilation.checked(jit_compile)
         self._deterministic = checks.boolean("Experiment.deterministic", deterministic)
-        self._limits = guard.BadStepLimits.checked(max_bad_steps, spike_factor)
+        self._trainer_settings = TrainerSettings(
+            jit_compile=compilation.checked(jit_compile),
+            bad_steps=guard.BadStepLimits.checked(max_bad_steps, spike_factor),
+        )
         if not isinstance(strategy, Replicas):
             strategies.check(strategy, num_virtual_cpus, worker_timeout_secs)
         self._strategy = strategy, num_virtual_cpus, worker_timeout_secs
@@ -192,28 +197,36 @@ class Experiment:
 
     def build_trainer(self, model_dir: str, acceptance: Acceptance | None = None) -> TaskTrainer:
         """Builds the model around the run's newest checkpoint, if any. Writes nothing."""
-        builder, workers = self._builder(self.replicas, acceptance), self.replicas.workers
-        if checkpoint := CheckpointStore(model_dir).newest_whole():
-            require_task_state(checkpoint)
-        loader = ModelLoader(builder, "train", builder.feed)
-        if not reuse.has_trained(parts := loader.parts()):
-            loader.initial_weights = initial_weights.describe(parts)
-        kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
-        if self.hooks.callbacks:
-            self.hooks.callbacks.require_usable(loader.model, workers.count)
+        builder = self._builder(self.replicas, acceptance)
+        checkpoint = CheckpointStore(model_dir).newest_whole()
         if checkpoint:
-            loader.load(checkpoint)
+            TrainerRecord.required_of(checkpoint)
+        built = BuiltModel(builder)
+        parts = built.parts()
+        initial = None if reuse.has_trained(parts) else initial_weights.describe(parts)
+        workers = self.replicas.workers
+        self.hooks.listener.require_usable(built.model, workers.count)
+        loader = ModelLoader(built)
+        if checkpoint:
+            origin = loader.load(checkpoint)
         else:
-            loader.start(self._warm_start, self._warm_start.find(selection.at_path))
-        with loader.building():
-            trainer = kind(loader, self.replicas, self._jit_compile, self._limits)
-            loader.warn_of_unkept_layers()
+            warm_start = self._warm_start
+            origin = starting.start(built, warm_start, warm_start.find(selection.at_path))
+        kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
+        with built.building():
+            trainer = kind(
+                loader=loader,
+                origin=origin,
+                settings=self._trainer_settings,
+                initial_weights=initial,
+            )
+            built.adaptations.warn_of_unkept(built.parts())
         reuse.note_training(trainer, self.hooks)
         return trainer
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
         """Traces each split's step, and tries it on a batch."""
-        return self._scorer(trainer.loader).build(trainer, self.hooks.callbacks)
+        return self._scorer(trainer.loader).build(trainer, self.hooks.listener)
 
     def build_controller(
         self,
@@ -247,7 +260,7 @@ class Experiment:
         elif not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
         loader = self.build_loader(acceptance)
-        devices.announce(loader.builder.devices)
+        devices.announce(loader.built.builder.devices)
         return self._scorer(loader) if split is None else Scorer(loader, [split], None, None)
 
     def build_tester(self, loader: ModelLoader) -> Scorer | None:
@@ -258,9 +271,9 @@ class Experiment:
         scoring_devices = strategies.for_scoring(*self._strategy[:2])
         builder = self._builder(Replicas.single(), acceptance, scoring_devices)
         split = next(iter(self.eval_splits), "train")  # There may be no training data at hand.
-        loader = ModelLoader(builder, split, functools.partial(builder.one_pass, split))
-        reuse.note_loading(loader.parts())
-        return loader
+        built = BuiltModel(builder, split)
+        reuse.note_loading(built.parts())
+        return ModelLoader(built)
 
     def _builder(
         self,
@@ -270,12 +283,22 @@ class Experiment:
     ) -> Builder:
         self.task.solver = self.solver  # Another Experiment may share the Task.
         determinism.set_to(self._deterministic)
-        sizes = self._batch_size, self._eval_batch_size, self.epoch
-        settings = self.task, replicas, self._sampler, self._seed, self._precision, *sizes
         scoring_devices = scoring_devices or replicas.scoring_devices
-        may_compile = bool(self._jit_compile) and replicas.count * len(scoring_devices) == 1
-        data = DataRecord([*self.eval_splits, *self.test_splits], acceptance or Acceptance())
-        return Builder(*settings, data, may_compile=may_compile, devices=scoring_devices)
+        is_one_device = replicas.count * len(scoring_devices) == 1
+        return Builder(
+            task=self.task,
+            step_factory=factory_for(self.task),
+            replicas=replicas,
+            sampler=self._sampler,
+            seed=self._seed,
+            precision=self._precision,
+            batch_size=self._batch_size,
+            eval_batch_size=self._eval_batch_size,
+            epoch=self.epoch,
+            data=DataRecord([*self.eval_splits, *self.test_splits], acceptance or Acceptance()),
+            may_compile=bool(self._trainer_settings.jit_compile) and is_one_device,
+            devices=scoring_devices,
+        )
 
     def _scorer(self, loader: ModelLoader) -> Scorer:
         return Scorer(loader, self.eval_splits, self.hooks.evaluation.eval_steps, self.objective)

@@ -4,16 +4,18 @@ from controller.api.jobs import evaluate_continuously, plan, sweep
 from controller.api.run import Run
 from controller.api.training import load_experiment, train
 from controller.config.config_source import ConfigSource
-from controller.keras_fit.fitting import fit
+from controller.jobs.export import formats
 from controller.records.comparison import gather as compare
 from controller.records.status import gather as status
 
+EXPORT_FORMATS = tuple(formats.FORMATS)  # The default comes first.
+
 __all__ = [
+    "EXPORT_FORMATS",
     "ConfigSource",
     "Run",
     "compare",
     "evaluate_continuously",
-    "fit",
     "load_experiment",
     "plan",
     "status",

@@ -14,6 +14,7 @@ from controller.display import notebook, summary
 from controller.display.console import printing_messages
 from controller.errors import ConfigError
 from controller.jobs import tables
+from controller.jobs.export import formats
 from controller.records import replays, status, stored_config
 from controller.records.acceptance import Acceptance
 from controller.records.config import config_path
@@ -25,12 +26,11 @@ from controller.support import checks, files, generators
 if TYPE_CHECKING:
     import pandas as pd
 
-    from controller.engine.model.loader import ModelLoader
+    from controller.engine.model.loader import ScoredModel
     from controller.experiment import Experiment
     from controller.jobs.replay import Replay
     from controller.jobs.replayer import RunHistory
 
-EXPORT_FORMATS = ("saved_model", "keras")
 
 Choice = str | int | None
 Place = str | os.PathLike[str] | None
@@ -110,9 +110,9 @@ class Run:
 
     def load_model(self, checkpoint: Choice = None, *, accept_changes: bool = False) -> Any:
         """Returns a new Keras model, as it was scored."""
-        loader = self._load_standalone(checkpoint, accept_changes)
-        loader.builder.data.acceptance.record(self.model_dir, "load_model")
-        return loader.model
+        scored = self._load_standalone(checkpoint, accept_changes)
+        scored.acceptance.record(self.model_dir, "load_model")
+        return scored.model
 
     def evaluate(
         self,
@@ -154,38 +154,34 @@ class Run:
         split, output = checks.text("--split", split), _resolved(output, is_file=True)
         if output:
             tables.require_writable(output)
-        with self._borrowing_the_model(), self._loaded(checkpoint, accept_changes) as (_, loader):
+        with self._borrowing_the_model(), self._loaded(checkpoint, accept_changes) as scored:
             from controller.jobs.predict import predict
 
-            path = predict(loader, split, self.model_dir, output)
-        loader.builder.data.acceptance.record(self.model_dir, "predict", output)
+            path = predict(scored, split, self.model_dir, output)
+        scored.acceptance.record(self.model_dir, "predict", output)
         return path
 
     def export(
         self,
         checkpoint: Choice = None,
-        format: str = EXPORT_FORMATS[0],
+        format: str = formats.DEFAULT,
         output: Place = None,
         *,
         accept_changes: bool = False,
     ) -> str:
         """Writes a SavedModel, or with "keras" a `.keras` file. Returns its path."""
-        checks.choice("The export's format", format, EXPORT_FORMATS)
-        output = _resolved(output, is_file=format == "keras")
-        with self._borrowing_the_model():
-            if format == "keras":
-                loader = self._load_standalone(checkpoint, accept_changes)
-                from controller.jobs.export import keras_file
-
-                with printing_messages(), generators.preserved():
-                    path = keras_file.export(loader, self.model_dir, output)
+        chosen = formats.named(format)
+        output = _resolved(output, is_file=chosen.is_one_file)
+        with self._borrowing_the_model(), contextlib.ExitStack() as within:
+            if chosen.outlives_bindings:
+                scored = self._load_standalone(checkpoint, accept_changes)
+                within.enter_context(printing_messages())
+                within.enter_context(generators.preserved())
             else:
-                with self._loaded(checkpoint, accept_changes) as (experiment, loader):
-                    from controller.jobs.export import saved_model
-
-                    path = saved_model.export(experiment.task, loader, self.model_dir, output)
+                scored = within.enter_context(self._loaded(checkpoint, accept_changes))
+            path = chosen.export(scored, self.model_dir, output)
         if not output:  # The export's own note has them in any case.
-            loader.builder.data.acceptance.record(self.model_dir, "export")
+            scored.acceptance.record(self.model_dir, "export")
         return path
 
     def replay(self, checkpoint: str | int) -> "Replay":
@@ -247,15 +243,12 @@ class Run:
                 yield experiment
 
     @contextlib.contextmanager
-    def _loaded(
-        self, checkpoint: Choice, accept_changes: bool
-    ) -> Iterator[tuple["Experiment", "ModelLoader"]]:
+    def _loaded(self, checkpoint: Choice, accept_changes: bool) -> Iterator["ScoredModel"]:
         wanted = _checked_step_or_mean(checkpoint)
         with self._configured() as experiment:
             loader = experiment.build_loader(Acceptance(accept_changes))
             # Chosen only now, after the slow part, since a live trainer prunes.
-            loader.load_as_scored(self._choose(experiment, wanted))
-            yield experiment, loader
+            yield loader.load_as_scored(self._choose(experiment, wanted))
 
     def _choose(self, experiment: "Experiment", wanted: str | None) -> list[manifest.Checkpoint]:
         """As status does, unless settings are given. The stored ones may be an earlier launch's."""
@@ -271,16 +264,16 @@ class Run:
         objective = record.objective if is_outdated else experiment.objective
         return selection.select_all(self.model_dir, wanted, objective)
 
-    def _load_standalone(self, checkpoint: Choice, accept_changes: bool) -> "ModelLoader":
+    def _load_standalone(self, checkpoint: Choice, accept_changes: bool) -> "ScoredModel":
         """For a model that is called after the experiment's bindings have gone."""
-        with self._loaded(checkpoint, accept_changes) as (_, loader):
-            with_bindings = loader.probe_afresh()
-        if (without := loader.probe_afresh()) != with_bindings:
+        with self._loaded(checkpoint, accept_changes) as scored:
+            with_bindings = scored.probe_afresh()
+        if (without := scored.probe_afresh()) != with_bindings:
             raise ConfigError(
                 f"The model reads a gin binding each time it is called, and without it {without}. "
                 "Read the setting when the layer is made, or export a SavedModel."
             )
-        return loader
+        return scored
 
 
 def require_experiment(experiment: Any) -> "Experiment":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from controller.api.run import EXPORT_FORMATS
+from controller.api import EXPORT_FORMATS
 from controller.errors import ConfigError
 from controller.support import checks, files
 

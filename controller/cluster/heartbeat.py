@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import tensorflow as tf
 
 from controller.cluster.workers import Line, Workers
 from controller.errors import EpicycleError
+from controller.support import threads
 from controller.support.abandoning import Abandoned, Caller
 from controller.support.stopping import StopToken, exit_now
 
@@ -38,10 +38,9 @@ class Heartbeat:
         self.on_signal: Callable[[int], None] = self._end_on_signal
         self._workers, self._timeout_secs = workers, timeout_secs
         self._exit_code, self._heard, self.is_stopping = _RUNNING, 0, False
-        self._interruption, self._for_good = StopToken(halt=lambda: None), contextlib.ExitStack()
-        self._for_good.enter_context(self._interruption.watching())
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
+        self._stop, self._for_good = StopToken(), contextlib.ExitStack()
+        self._for_good.enter_context(self._stop.watching())
+        self._thread = threads.start("heartbeat", self._work)
 
     def end(self, exit_code: int) -> NoReturn:
         """The chief ends all. A failed worker waits, as the chief may be failing likewise."""
@@ -53,7 +52,7 @@ class Heartbeat:
     @property
     def _signal(self) -> int:
         """The one that this worker has had."""
-        return self._interruption.exit_code - 128 if self._interruption else 0
+        return self._stop.exit_code - 128 if self._stop.is_requested() else 0
 
     def _end_on_signal(self, number: int) -> None:
         if self._workers.is_chief and self._exit_code == _RUNNING:

@@ -17,7 +17,7 @@ from controller.display import notebook
 from controller.loop.progress import Progress
 from controller.runners.base import Trainer
 from controller.support.messages import describe_metrics, describe_secs
-from controller.support.ticker import Ticker
+from controller.support.threads import Ticker
 
 _log = logging.getLogger("epicycle")
 
@@ -64,12 +64,9 @@ def showing(trainer: Trainer, per_epoch: float, progress: Progress) -> Iterator[
         epoch = f"epoch {step / per_epoch:,.1f}/{last / per_epoch:,.1f}  " if per_epoch else ""
         draw(step, last, f"step {step:,}/{last:,}  {epoch}{pace}", metrics)
 
-    with bar() if bar else contextlib.nullcontext(_log_line) as draw:
-        ticker = Ticker(period, show)
-        try:
-            yield
-        finally:
-            ticker.stop()
+    drawing = bar() if bar else contextlib.nullcontext(_log_line)
+    with drawing as draw, Ticker("progress", period, show):
+        yield
 
 
 def _log_line(step: int, last: int, headline: str, metrics: str) -> None:

@@ -46,8 +46,8 @@ class ChiefTrainer(TaskTrainer):
         """Only now, since the chief's `build_inputs` may have been writing files."""
         self.workers.exchange(["build", [splits]])
 
-    def restore(self, checkpoint: manifest.Checkpoint, state: Any) -> None:
-        super().restore(checkpoint, state)
+    def restore(self, checkpoint: manifest.Checkpoint) -> None:
+        super().restore(checkpoint)
         self.workers.exchange(["restore", [checkpoint.step]])
         self.workers.exchange(None)  # Nothing may be pruned until all have read it.
 
@@ -97,7 +97,7 @@ class FollowingWorker:
 
     def _restore(self, step: int) -> None:
         checkpoint = manifest.read_checkpoint(self._directory, step)
-        self._trainer.restore(checkpoint, checkpoint.read_state()["trainer"])
+        self._trainer.restore(checkpoint)
         self._workers.exchange(None)
 
     def _tell_positions(self) -> None:

@@ -120,7 +120,7 @@ class ModelParts:
     def trainable(self) -> dict[str, bool]:
         return {key: bool(each.trainable) for key, each in self.freezable().items()}
 
-    def set_trainable(self, flags: dict[str, bool]) -> None:
+    def set_trainable(self, flags: Mapping[str, bool]) -> None:
         for key, each in self.freezable().items() if flags else ():
             if key in flags:
                 keras_private.set_trainable_alone(each, flags[key])

@@ -16,6 +16,7 @@ from controller.hooks.summary import SummaryHook
 from controller.policy.cadence import UNSET
 from controller.policy.durations import Scale
 from controller.policy.objective import Objective
+from controller.runners.listener import LoopListener
 from controller.support import checks
 
 BUILT_IN = (SummaryHook, CheckpointHook, EvalHook, EarlyStoppingHook, PlateauHook)
@@ -28,6 +29,7 @@ class HookSet(Hooks):
 
     Attributes:
       callbacks: The one hook that calls all Keras callbacks, if there are any.
+      listener: That hook again, or else a listener that takes no notice.
     """
 
     def __init__(self, listed: Iterable[Any], objective: Objective | None) -> None:
@@ -35,6 +37,7 @@ class HookSet(Hooks):
         if callbacks := [hook for hook in hooks if isinstance(hook, CALLBACKS)]:
             hooks = [*(hook for hook in hooks if hook not in callbacks), KerasCallbacks(callbacks)]
         self.callbacks = next((hook for hook in hooks if isinstance(hook, KerasCallbacks)), None)
+        self.listener = self.callbacks or LoopListener()
         for hook in hooks:
             if not isinstance(hook, Hook):
                 raise checks.reject(

@@ -12,7 +12,7 @@ from controller.hooks.base import Hook, State
 from controller.policy.cadence import Cadence
 from controller.policy.durations import Scale
 from controller.records import journal
-from controller.support import checks, extras
+from controller.support import checks, extras, threads
 from controller.support.secrets import without_credentials
 
 _log = logging.getLogger("epicycle")
@@ -67,8 +67,7 @@ class _Sender:
         self._mirror, self._is_failing, self._is_done = mirror, False, False
         self._status: str | None = None
         self._ending = threading.Event()
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
+        self._thread = threads.start("mlflow", self._work)
 
     def finish(self, status: str) -> bool:
         """Returns whether all was sent. It waits only while the tracker keeps answering."""

@@ -54,7 +54,7 @@ class OrbitController(orbit.Controller):
         )
         self._metrics: dict[str, float] = {}
         self._schedule = Schedule(self._hooks.cadences, time.monotonic)
-        self._interruption: StopToken | None = None
+        self._stop_token: StopToken | None = None
         self.stop_reason: str | None = None
         self._train_steps = 0
         self._has_started = False
@@ -89,7 +89,7 @@ class OrbitController(orbit.Controller):
         with self._session(train_steps):
             while self._step < train_steps and not self._is_stopping():
                 self.train(evaluations.next_after(self._step) or 0, checkpoint_at_completion=False)
-                if not self._interruption:
+                if not (self._stop_token and self._stop_token.is_requested()):
                     output = self.evaluate(eval_steps)
             self._maybe_save_checkpoint()
             self._sync_on_async_checkpointing()
@@ -107,11 +107,11 @@ class OrbitController(orbit.Controller):
     @contextlib.contextmanager
     def _session(self, train_steps: int | None) -> Iterator[None]:
         """The outermost call watches for signals. If it trains, it also ends the hooks."""
-        if self._interruption is not None:
+        if self._stop_token is not None:
             yield
             return
         unhandled = [each for each in STOP_SIGNALS if signal.getsignal(each) in _STOCK_HANDLERS]
-        interruption = self._interruption = StopToken(lambda: None, unhandled)
+        interruption = self._stop_token = StopToken(unhandled)
         self._train_steps, status = train_steps or self._train_steps, journal.FAILED
         try:
             with interruption.watching():
@@ -121,11 +121,11 @@ class OrbitController(orbit.Controller):
                     self._save()
                     self._sync_on_async_checkpointing()
                 status = journal.STOPPED_EARLY if self.stop_reason else journal.COMPLETE
-                if interruption:
+                if interruption.is_requested():
                     status = journal.INTERRUPTED
                     raise SystemExit(interruption.exit_code)
         finally:
-            self._interruption = None
+            self._stop_token = None
             ending = self._hooks if train_steps or status != journal.COMPLETE else ()
             if failure := end_all(ending, dataclasses.replace(self._state(), status=status)):
                 raise failure
@@ -146,12 +146,12 @@ class OrbitController(orbit.Controller):
 
     def _is_stopping(self) -> bool:
         """Agreed among workers, since one that stopped alone would block the others."""
-        assert self._interruption is not None
-        news = self._workers.exchange([self._interruption.exit_code, self.stop_reason])
+        assert self._stop_token is not None
+        news = self._workers.exchange([self._stop_token.exit_code, self.stop_reason])
         for exit_code, reason in news:
             self.stop_reason = self.stop_reason or reason
             if exit_code:
-                self._interruption.stop_on(exit_code - 128)
+                self._stop_token.stop_on(exit_code - 128)
         return any(exit_code or reason for exit_code, reason in news)
 
     def _inner_loop(self, last_step: int, saves: Cadence) -> None:

@@ -14,7 +14,6 @@ from controller.engine.training import faults
 from controller.errors import ConfigError, Diverged, RunError
 from controller.jobs.replayer import Replayer, RunHistory, replaying
 from controller.policy import spikes
-from controller.records import journal
 
 _LEAD_STEPS = 10  # Their updates are what a layer's is compared with.
 _MAX_STEPS_FOR_A_LEAD = 1000  # From the seed, where no checkpoint is early enough.
@@ -42,7 +41,7 @@ def blame(past: RunHistory, step: int | None) -> dict[str, Any]:
         with keras_compat.variables_restored(weights.values()):
             for variable, value in zip(weights.values(), before, strict=True):
                 variable.assign(value)
-            examples = trainer.examiner.rank(next(trainer.feed.suspects(step)))
+            examples = trainer.examiner.rank(next(trainer.reader.suspects(step)))
         if proof:
             replayer.advance(proof)
     if all(each.stands_out for each in examples) and len(examples) > 1:  # The weights are at fault.
@@ -59,7 +58,7 @@ def blame(past: RunHistory, step: int | None) -> dict[str, Any]:
 
 def _choose(past: RunHistory) -> tuple[int, str]:
     record = past.record
-    if record.status == journal.FAILED and str(record.reason).startswith("Training diverged"):
+    if record.has_diverged:
         return _before_divergence(past)
     losses = {at: row.metrics.get("loss", math.nan) for at, row in past.rows.items()}
     if not (sizes := [abs(each) for each in losses.values() if math.isfinite(each)]):

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from controller.errors import ConfigError, FileError
+from controller.errors import ConfigError, FileError, WriteError
 from controller.jobs.export import export_note
 from controller.support import files
 from controller.support.layout import Name
@@ -72,8 +72,8 @@ def replacing_folder(target: str, drafts_in: str) -> Iterator[str]:
 def suggesting_output(output: str | None) -> Iterator[None]:
     try:
         yield
-    except FileError as error:
-        if output is None and error.message.startswith("Cannot write"):
+    except WriteError as error:
+        if output is None:
             error.message += " Pass --output to write elsewhere."
         raise
 

@@ -78,21 +78,21 @@ class ContinuousEvaluator:
         self._tester = experiment.build_tester(self._scorer.loader)
         self._logs: dict[str, split_log.SplitLog] = {}
         self._open_logs = contextlib.ExitStack()
-        self._interruption = StopToken(halt=lambda: None)
+        self._stop = StopToken()
         self._launches_seen: int | None = None
         self._passed_over = -1
 
     def run(self) -> int:
         """Returns the exit code."""
-        with self._interruption.watching(), self._open_logs:
+        with self._stop.watching(), self._open_logs:
             self._follow()
-        return self._interruption.exit_code
+        return self._stop.exit_code
 
     def _follow(self) -> None:
         timeout = self._settings.continuous_timeout_secs or math.inf
         idle_since = time.monotonic()
         _log.info("Scoring the checkpoints of %s.", self._directory)
-        while not self._interruption:
+        while not self._stop.is_requested():
             # The journal is read first: once it says complete, the last checkpoint is listed.
             record = Journal.read(self._directory)
             self._drop_stale_scores(record)
@@ -129,9 +129,9 @@ class ContinuousEvaluator:
 
     def _score_test_splits(self, record: Journal) -> None:
         if self._tester:
-            limits = self._directory, record.objective, self._interruption.__bool__
+            limits = self._directory, record.objective, self._stop.is_requested
             scores = testing.score_the_best(self._tester, *limits)
-            _log.info("%s  %s", self._tester.loader.title, describe_metrics(scores))
+            _log.info("%s  %s", self._tester.title, describe_metrics(scores))
 
     def _report_the_end(self, record: Journal) -> None:
         scores = Scores(self._directory, record, None)
@@ -164,7 +164,7 @@ class ContinuousEvaluator:
         if checkpoint is None:
             self._passed_over = step
             return
-        limits = self._settings.eval_steps, self._interruption.__bool__
+        limits = self._settings.eval_steps, self._stop.is_requested
         evaluators = self._scorer.evaluators
         _announced(
             self._scorer, score_and_record(evaluators, self._logs, step, *limits, checkpoint.launch)
@@ -187,5 +187,5 @@ def _announced(scorer: Scorer, results: Iterable[tuple[str, Row]]) -> dict[str, 
     scores: dict[str, float] = {}
     for split, row in results:
         scores |= (named := {f"{split}/{name}": value for name, value in row.metrics.items()})
-        _log.info("%s  %s", scorer.loader.title, describe_metrics(named))
+        _log.info("%s  %s", scorer.title, describe_metrics(named))
     return scores

@@ -9,15 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from controller.cluster import devices
-from controller.compat import tf_private
 from controller.data import source as sources
 from controller.engine.evaluation.device_pool import DevicePool
 from controller.engine.evaluation.eval_progress import EvalProgress
 from controller.engine.evaluation.predictor import Predictor
 from controller.engine.inputs import bad_input, read_errors
-from controller.engine.inputs.passes import Pass
+from controller.engine.inputs.reader import PassReader
 from controller.engine.model.builder import Builder
-from controller.engine.model.loader import ModelLoader
+from controller.engine.model.loader import ScoredModel
 from controller.engine.step import merging
 from controller.errors import ConfigError
 from controller.jobs import destination, tables
@@ -27,14 +26,14 @@ from controller.support.layout import Name
 _log = logging.getLogger("epicycle")
 
 
-def predict(loader: ModelLoader, split: str, directory: str, output: str | None) -> str:
+def predict(scored: ScoredModel, split: str, directory: str, output: str | None) -> str:
     """Returns the file's path."""
-    devices.announce(loader.builder.devices)
-    with loader.building():
-        batches = loader.builder.one_pass(split, inputs := loader.builder.inputs(split))
+    devices.announce(scored.built.builder.devices)
+    with scored.built.building():
+        batches = scored.built.builder.one_pass(split, scored.built.builder.inputs(split))
         if batches.is_endless:
             raise ConfigError(f"The {split!r} data set never ends. Predict one with no repeat().")
-        if isinstance(inputs, tf.data.Dataset) and tf_private.shuffles_in(inputs):
+        if batches.is_shuffled:
             _log.warning("The %r pipeline shuffles, so the rows are in that order.", split)
         is_plain = batches.source is not None and not sources.is_mapped(batches.source)
         if split == "train" and not is_plain:
@@ -42,32 +41,36 @@ def predict(loader: ModelLoader, split: str, directory: str, output: str | None)
                 "These are the examples as training gets them, with any augmentation. For plain "
                 "ones, have build_inputs return them under another split's name."
             )
-        loader.task.build_metrics(training=False)  # A Task's own step may update them.
-        predictor = Predictor(loader.task, loader.model, batches.spec, loader.batches.spec)
-    stem = os.path.join(directory, Name.PREDICTIONS, f"{destination.name_for(split)}-{loader.name}")
+        scored.built.task.build_metrics(training=False)  # A Task's own step may update them.
+        predictor = Predictor(
+            scored.built.task, scored.model, batches.spec, scored.built.reader.spec
+        )
+    stem = os.path.join(directory, Name.PREDICTIONS, f"{destination.name_for(split)}-{scored.name}")
     varying = _varying("", predictor.function.structured_outputs)
     with (
         destination.suggesting_output(output),
         read_errors.explained(split),
         predictor.rollback.undoing(),
     ):
-        rows = _rows(predictor, batches, loader)
+        rows = _rows(predictor, batches, scored)
         if output:
             tables.write(output, rows, varying)
         path = output or tables.write_named_by_content(stem, rows, varying)
-    _log.info("The predictions of %s for %s are in %s.", loader.title, split, path)
+    _log.info("The predictions of %s for %s are in %s.", scored.title, split, path)
     return path
 
 
-def _rows(predictor: Predictor, batches: Pass, loader: ModelLoader) -> Iterator[tables.Rows]:
+def _rows(predictor: Predictor, batches: PassReader, scored: ScoredModel) -> Iterator[tables.Rows]:
     progress, first = EvalProgress(batches.split, doing="Predicting", has_limit=False), 0
     progress.start(batches.num_batches)
-    for number, (batch, result) in enumerate(_results(predictor.function, batches, loader.builder)):
+    for number, (batch, result) in enumerate(
+        _results(predictor.function, batches, scored.built.builder)
+    ):
         try:
             found = result()
         except tf.errors.OpError:
             suspect = batches.suspect(number, batch)
-            bad_input.explain(predictor.function, suspect, loader.model, batches.sample)
+            bad_input.explain(predictor.function, suspect, scored.model, batches.sample)
             raise
         count = int(steps.count_examples(batch))
         columns: dict[str, Any] = {"index": range(first, first + count)}
@@ -80,7 +83,7 @@ def _rows(predictor: Predictor, batches: Pass, loader: ModelLoader) -> Iterator[
         progress.reach(number + 1)
 
 
-def _results(function: Any, batches: Pass, builder: Builder) -> Iterator[tuple[Any, Any]]:
+def _results(function: Any, batches: PassReader, builder: Builder) -> Iterator[tuple[Any, Any]]:
     """Yields each batch, and a function that gives its result."""
     if len(builder.devices) > 1:
         whole_variable = builder.replicas.whole_variable

@@ -36,16 +36,16 @@ def describe(
     config: Config,
 ) -> Provenance:
     """Returns the provenance of a launch, before its first step."""
-    data = trainer.loader.builder.data
+    data = trainer.built.builder.data
     code = trainer.describe_code()
     for split, evaluator in evaluators.items():
         code[f"the loss or a metric of the {split!r} split"] = evaluator.code_digest
-    rates = trainer.state.optimizers.describe()["optimizer_settings"]
+    rates = trainer.state.optimizers.settings
     solver = {f"Solver.{name}": value for name, value in experiment.solver.arguments.items()}
     del solver["Solver.log_gradient_norm"]
     task = experiment.describe_task() | arguments.as_texts(_bound_for_task(experiment, config))
     length = experiment.arguments["train_steps"]
-    if initial := trainer.loader.initial_weights:
+    if initial := trainer.initial_weights:
         initial = dataclasses.replace(initial, outlying=initial_weights.of_outlying(trainer.state))
     return Provenance(
         platform=computations.describe_platform(trainer.state.parts),
@@ -72,11 +72,11 @@ def find_edits(now: Provenance, checkpoint: Checkpoint | None, trainer: TaskTrai
         earlier = recorded or _from_stored_config(checkpoint.directory)
         changes = now.changes_from(earlier)
         if recorded is None:
-            changes |= trainer.loader.builder.data.changes_of_samples(now.data)
-        if difference := trainer.loader.difference:
+            changes |= trainer.built.builder.data.changes_of_samples(now.data)
+        if difference := trainer.origin.difference:
             changes = {provenance.MODEL: f"The model has changed: {difference}.", **changes}
             changes.pop(provenance.LOSS, None)
-    acceptance = trainer.loader.builder.data.acceptance
+    acceptance = trainer.built.builder.data.acceptance
     return Edits(now, earlier, changes, acceptance, _WAYS_ON, "Experiment.train_steps")
 
 

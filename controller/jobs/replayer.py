@@ -1,13 +1,13 @@
 """Takes a run's steps again, with the settings and rates that each had, and checks them."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
@@ -17,10 +17,12 @@ from controller.checkpoints.store import CheckpointStore
 from controller.cluster import devices
 from controller.config import origins
 from controller.display import progress as display
+from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.training import op_threads
-from controller.engine.training.trainer import TaskTrainer, require_task_state
+from controller.engine.training.trainer import TaskTrainer
 from controller.errors import ConfigError, DamagedCheckpoint, RunError, Terminated
 from controller.experiment import Experiment
+from controller.loop.launch import Launch
 from controller.loop.progress import Progress
 from controller.policy.spikes import SpikeFinder
 from controller.records import replays
@@ -30,7 +32,6 @@ from controller.records.logs import curves
 from controller.records.logs.metrics import TRAIN_SPLIT, Row
 from controller.records.timeline import Rates, Start, Timeline
 from controller.support import files
-from controller.support.stopping import StopToken
 
 _log = logging.getLogger("epicycle")
 
@@ -45,13 +46,16 @@ class RunHistory:
         self.timeline = Timeline.read(directory, self.record)
         self.rows = {row.step: row for row in curves.read(directory, TRAIN_SPLIT, self.record)}
         checkpoints, _ = manifest.list_checkpoints(directory)
-        if any("fit" in require_task_state(each) for each in checkpoints[-1:]):
-            raise ConfigError(
-                "A run of controller.fit cannot be replayed, since your script made its model. "
-                "One of a controller.KerasTask can."
-            )
+        if checkpoints:
+            TrainerRecord.required_of(checkpoints[-1])
         if not self.timeline.starts:
             raise ConfigError(f"No Task has trained in {directory}. Check --model_dir.")
+        if all(each.config is None for each in self.timeline.starts):
+            raise ConfigError(
+                "This run cannot be replayed, since no config of it says how to make its model. "
+                "That is so when a script makes the model, as for controller.fit. A run of a "
+                "Task or a controller.KerasTask can be replayed."
+            )
         reached = [each.last_step for each in self.record.launches[-1:]]
         self.last_step = max([0, *reached, *self.rows, *(each.step for each in checkpoints)])
 
@@ -99,7 +103,8 @@ class Replayer:
 
     def __init__(self, past: RunHistory, scratch: str, not_after: int, end: int) -> None:
         self._past, self._scratch, self._not_after, self._end = past, scratch, not_after, end
-        self._cleanup, self._averages = contextlib.ExitStack(), dict[str, float]()
+        self._launch = Launch()
+        self._averages: dict[str, float] = {}
         self.step = 0
 
     def begin(self) -> None:
@@ -141,19 +146,24 @@ class Replayer:
             self._build()
         self._start = start
 
-    def save(self, directory: str, **more: Any) -> Checkpoint:
+    def save(self, directory: str, *, is_proven: bool = True) -> Checkpoint:
         past, progress = self._past, Progress(self.step, self._end, self._averages)
         if rates := past.timeline.rates_at(self.step):
             progress.rate_multiplier = rates.of_hooks
         if past.timeline.launch_going_on_from(self.step) is self._start:
             self._set_rates()
-        snapshot, is_pending = self.trainer.snapshot(), self.step not in (0, *past.rows)
-        state = {"trainer": snapshot.state, "hooks": {}, "summary_pending": is_pending}
-        state |= progress.save() | more
-        return CheckpointStore(directory).save(self.step, snapshot.write, state, self._start.launch)
+        snapshot = self.trainer.snapshot()
+        state = dataclasses.replace(
+            progress.as_state(),
+            trainer=snapshot.state,
+            summary_pending=self.step not in (0, *past.rows),
+            is_proven=is_proven,
+        )
+        scratch = CheckpointStore(directory)
+        return scratch.save(self.step, snapshot.write, state.as_json(), self._start.launch)
 
     def close(self) -> None:
-        self._cleanup.close()
+        self._launch.close()
 
     def _copy_origin(self) -> Checkpoint | None:
         """A copy, since a live trainer prunes."""
@@ -169,19 +179,18 @@ class Replayer:
     def _build(self) -> None:
         self.close()
         self._start = _require_config(self._past.timeline.launch_going_on_from(self.step))
-        experiment, enter = self._past.remake(self._start), self._cleanup.enter_context
-        enter(origins.of(experiment).applied())
+        experiment = self._past.remake(self._start)
+        launch = self._launch = Launch()
+        launch.enter_context(origins.of(experiment).applied())
         trainer = self.trainer = experiment.build_trainer(self._scratch)
-        enter(contextlib.closing(trainer.feed))
-        if checkpoint := trainer.built_from:
-            trainer.restore(checkpoint, checkpoint.read_state()["trainer"])
+        launch.callback(trainer.reader.close)
+        if trainer.built_from:
+            trainer.restore(trainer.built_from)
         trainer.prepare()
-        self._interruption, self._progress = (
-            StopToken(trainer.halt),
-            Progress(self.step, self._end),
-        )
-        enter(self._interruption.watching())
-        enter(display.showing(trainer, 0, self._progress))
+        self._progress = Progress(self.step, self._end)
+        launch.stop.on_request(trainer.halt)
+        launch.enter_context(launch.stop.watching())
+        launch.enter_context(display.showing(trainer, 0, self._progress))
 
     def _set_rates(self) -> None:
         rates = self._past.timeline.rates.get(self.step) or self._rates_to_begin_with()
@@ -200,8 +209,8 @@ class Replayer:
         finally:
             self.spikes.see(self.step + len(trainer.losses), trainer.losses)
             self.step = int(trainer.step)
-        if self._interruption:
-            raise Terminated(self._interruption.exit_code)
+        if self._launch.stop.is_requested():
+            raise Terminated(self._launch.stop.exit_code)
 
     def _check(self, row: Row) -> None:
         if row.digest:

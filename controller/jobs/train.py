@@ -1,11 +1,9 @@
 """Trains an Experiment, on the chief and on the other workers."""
 
-import contextlib
+import dataclasses
 import functools
 import logging
-import math
 import os
-import time
 from collections.abc import Callable
 
 from controller.checkpoints import manifest, store
@@ -13,22 +11,24 @@ from controller.cluster.heartbeat import ending_together
 from controller.config import origins
 from controller.display import progress, summary
 from controller.engine import multi_worker
-from controller.engine.training.trainer import TaskTrainer, require_task_state
+from controller.engine.model.trainer_record import TrainerRecord
+from controller.engine.training.trainer import TaskTrainer
 from controller.errors import ConfigError
 from controller.experiment import Experiment
 from controller.hooks import steering
 from controller.jobs import provenance
-from controller.loop import watchdog
 from controller.loop.edits import Edits
+from controller.loop.launch import Launch
+from controller.loop.outer_loop import Result
 from controller.records import status, stored_config
 from controller.records.acceptance import Acceptance
+from controller.records.checkpoint_state import CheckpointState
 from controller.records.config import Config
 from controller.records.fork import Fork
 from controller.records.provenance import Provenance
 from controller.records.ranking import selection
 from controller.support import locks
 from controller.support.messages import some
-from controller.support.stopping import StopToken
 
 _log = logging.getLogger("epicycle")
 
@@ -47,46 +47,38 @@ def train(
     accept_changes: bool = False,
     compare: Comparer = provenance.find_edits,
 ) -> int:
-    """Returns the exit code. With several workers, it ends the process instead."""
-    origin, replicas = origins.of(experiment), experiment.replicas
-    heartbeat = replicas.heartbeat
-    deadline = began + (experiment.max_run_secs or math.inf)
-    limits = watchdog.Limits(lambda: time.monotonic() >= deadline, experiment.stall_secs)
-    with ending_together(heartbeat), origin.applied():
-        if fork and replicas.workers.is_chief:
+    """Trains for one launch, and returns the exit code. With several workers it ends the process.
+
+    Args:
+      evaluate: False leaves evaluation to a separate evaluator.
+      is_default_dir: Whether the user left `directory` unnamed.
+      began: When the launch began, by `time.monotonic`.
+      compare: Finds the edits between this launch and its checkpoint.
+    """
+    heartbeat = experiment.replicas.heartbeat
+    workers = experiment.replicas.workers
+    launch = Launch(
+        max_run_secs=experiment.max_run_secs, stall_secs=experiment.stall_secs, began=began
+    )
+    with ending_together(heartbeat), origins.of(experiment).applied():
+        if fork and workers.is_chief:
             _make_fork(fork, directory)
-        hooks = steering.describe(experiment.hooks)
-        replicas.workers.exchange(None)  # The others wait for its files.
-        with watchdog.watching(limits, StopToken(halt=lambda: None)):
-            trainer = experiment.build_trainer(directory, Acceptance(accept_changes))
-        if heartbeat and not replicas.workers.is_chief:
-            multi_worker.FollowingWorker(trainer, directory).obey()
-        with watchdog.watching(limits, StopToken(halt=lambda: None)):
-            # A trainer that does not evaluate still prunes by best_metric, so that is checked.
-            is_scored = evaluate or experiment.objective
-            evaluators = experiment.build_evaluators(trainer) if is_scored else {}
-            controller = experiment.build_controller(
-                trainer, evaluators, directory, evaluate=evaluate
-            )
-        config = origin.config()  # Only now are the defaults that were used known.
-        if is_default_dir and manifest.committed_steps(directory):
-            _refuse_another_experiment(config, directory)
-        origin.warn_of_unused()
-        if heartbeat:
-            heartbeat.on_signal = controller.interrupt
-        per_epoch = float(experiment.epoch.if_known or 0)
-
-        def find_edits(checkpoint: manifest.Checkpoint | None) -> Edits:
-            now = provenance.describe(experiment, trainer, evaluators, hooks, config)
-            return compare(now, checkpoint, trainer)
-
-        with contextlib.closing(trainer.feed):
-            result = controller.run(
-                experiment.train_steps,
-                startup_secs=time.monotonic() - began,
-                config=config,
-                display=functools.partial(progress.showing_training, trainer, directory, per_epoch),
-                find_edits=find_edits,
+        hooks = steering.describe(experiment.hooks)  # Now, before any of them has run.
+        workers.exchange(None)  # The other workers wait for the fork's files.
+        with launch:
+            with launch.watchdog():
+                trainer = experiment.build_trainer(directory, Acceptance(accept_changes))
+            if heartbeat and not workers.is_chief:
+                multi_worker.FollowingWorker(trainer, directory).obey()
+            result = _train_as_chief(
+                launch,
+                experiment,
+                trainer,
+                directory,
+                hooks=hooks,
+                evaluate=evaluate,
+                is_default_dir=is_default_dir,
+                compare=compare,
             )
         _log.info("%s", summary.render(status.gather(directory), result.metrics))
     if heartbeat:
@@ -94,17 +86,59 @@ def train(
     return result.exit_code
 
 
+def _train_as_chief(
+    launch: Launch,
+    experiment: Experiment,
+    trainer: TaskTrainer,
+    directory: str,
+    *,
+    hooks: steering.Steering,
+    evaluate: bool,
+    is_default_dir: bool,
+    compare: Comparer,
+) -> Result:
+    """Builds the evaluators and the Controller around the trainer, and runs it."""
+    launch.callback(trainer.reader.close)
+    with launch.watchdog():
+        # A trainer that does not evaluate still prunes by best_metric, so that is checked.
+        is_scored = evaluate or experiment.objective
+        evaluators = experiment.build_evaluators(trainer) if is_scored else {}
+        controller = experiment.build_controller(trainer, evaluators, directory, evaluate=evaluate)
+    origin = origins.of(experiment)
+    config = origin.config()  # Only now are the defaults that were used known.
+    if is_default_dir and manifest.committed_steps(directory):
+        _refuse_another_experiment(config, directory)
+    origin.warn_of_unused()
+    if heartbeat := experiment.replicas.heartbeat:
+        heartbeat.on_signal = launch.stop.stop_on
+
+    def find_edits(checkpoint: manifest.Checkpoint | None) -> Edits:
+        now = provenance.describe(experiment, trainer, evaluators, hooks, config)
+        return compare(now, checkpoint, trainer)
+
+    steps_per_epoch = float(experiment.epoch.if_known or 0)
+    return controller.run_within(
+        launch,
+        experiment.train_steps,
+        config=config,
+        display=functools.partial(progress.showing_training, trainer, directory, steps_per_epoch),
+        find_edits=find_edits,
+    )
+
+
 def _make_fork(fork: Fork, directory: str) -> None:
+    """Copies the parent's checkpoint, its best ones so far and its records into `directory`."""
     checkpoint = selection.select(fork.parent, str(fork.step), None)
-    require_task_state(checkpoint)
+    TrainerRecord.required_of(checkpoint)
     with locks.training_lock(directory):
         record = fork.write(directory, checkpoint)
         bests = [selection.select(fork.parent, str(step), None) for step in fork.best_steps()]
         for each in (*bests, checkpoint):
-            store.copy(each, directory, each.read_state() | {"run": record.copy_for_checkpoint()})
+            state = dataclasses.replace(CheckpointState.of(each), run=record.copy_for_checkpoint())
+            store.copy(each, directory, state.as_json())
     _log.info("Forked from %s.", checkpoint.prefix)
     saved = manifest.list_checkpoints(fork.parent)[0][-1:]
-    lost = [name for each in saved for name in each.read_state()["hooks"]]
+    lost = [name for each in saved for name in CheckpointState.of(each).hooks]
     if lost and checkpoint.directory != fork.parent:
         _log.warning(
             "A replay holds no state of hooks, so %s start afresh, and the fork may differ from "

@@ -31,6 +31,7 @@ from controller.loop.edits import Edits
 from controller.policy.epochs import Epochs
 from controller.records import journal
 from controller.records.acceptance import Acceptance
+from controller.records.checkpoint_state import CheckpointState
 from controller.records.provenance import Changes, Provenance
 from controller.support import files, generators, locks
 
@@ -105,7 +106,7 @@ class FitCall:
             experiment = self._experiment(dataclasses.replace(like.fit, seed=seed), None)
             hooks = steering.describe(experiment.hooks)
             trainer = experiment.build_trainer(self._directory, self._acceptance)
-            with contextlib.closing(trainer.feed):
+            with contextlib.closing(trainer.reader):
                 evaluators = experiment.build_evaluators(trainer)
                 config = origins.of(experiment).config()
                 self._provenance = provenance.describe(
@@ -265,7 +266,7 @@ class FitCall:
         self.experiment = experiment = self._load(call, restores_optimizers=True)
         self._acceptance.record(self._directory, "fit")
         self._files.put_back(ending.step, has_unfinished_call=not self._calls[-1].is_finished)
-        states = ending.read_state()["hooks"]
+        states = CheckpointState.of(ending).hooks
         experiment.hooks.load_states({k: v for k, v in states.items() if k != _CALLBACKS}, ending)
         experiment.callbacks.load_finished(_callbacks_in(ending), experiment.trainer)
         _log.info(
@@ -279,8 +280,8 @@ class FitCall:
         )
         if keras_data.is_py_dataset(self._given.data["train"]):
             # A later call may take it up, as its on_epoch_end has left it.
-            feed = experiment.trainer.feed
-            feed.restore(tensors.TensorReader.of(ending), ending.step, feed.batch_size)
+            reader = experiment.trainer.reader
+            reader.restore_position(tensors.TensorReader.of(ending), ending.step, reader.batch_size)
         self._note_return(ending, call.fit)
 
     def _take_weights(self, call: Call) -> None:
@@ -301,9 +302,9 @@ class FitCall:
         else:
             experiment = self._experiment(call.fit, ending)
             experiment.build_trainer(self._directory, self._acceptance)
-        with contextlib.closing(experiment.trainer.feed):
+        with contextlib.closing(experiment.trainer.reader):
             if restores_optimizers:
-                experiment.trainer.restore_variables(ending, ending.read_state()["trainer"])
+                experiment.trainer.restore_variables(ending)
         ending.verified.clear()
         return experiment
 
@@ -343,12 +344,10 @@ class FitCall:
             self._files.keep(step)
             of_hooks, arrays = experiment.hooks.save_states()
             snapshot = trainer.snapshot(arrays)
-            state = {
-                "trainer": snapshot.state,
-                "hooks": of_hooks,
-                "provenance": self._provenance.as_json(),
-            }
-            return self._endings.save(step, snapshot.write, state)
+            state = CheckpointState(
+                trainer=snapshot.state, hooks=of_hooks, provenance=self._provenance.as_json()
+            )
+            return self._endings.save(step, snapshot.write, state.as_json())
 
     def _note_return(self, ending: Checkpoint, fit: Fit) -> None:
         call = Call(Fit.of(ending), ending)
@@ -370,7 +369,7 @@ class FitCall:
 
 
 def _callbacks_in(ending: Checkpoint) -> dict[str, Any]:
-    return dispatch.decoded(ending.read_state()["hooks"][_CALLBACKS], ending)
+    return dispatch.decoded(CheckpointState.of(ending).hooks[_CALLBACKS], ending)
 
 
 @contextlib.contextmanager

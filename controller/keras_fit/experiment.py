@@ -2,17 +2,19 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from controller.checkpoints.manifest import Checkpoint
+from controller.checkpoints.warm_start import WarmStart
 from controller.cluster.replicas import Replicas
 from controller.compat import adapted, keras_compat
 from controller.engine.evaluation.evaluator import TaskEvaluator
+from controller.engine.model import initial_weights, starting
 from controller.engine.model.builder import Builder
+from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.loader import ModelLoader
 from controller.engine.parts import ModelParts
 from controller.engine.training import reuse
@@ -21,13 +23,12 @@ from controller.errors import ConfigError
 from controller.experiment import Experiment
 from controller.hooks import steering
 from controller.hooks.evaluation import EvalHook
-from controller.keras_fit import keras_data
+from controller.keras_fit import in_place, keras_data
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.callbacks import FitCallbacks
 from controller.keras_fit.fits import Fit
 from controller.keras_fit.in_place import (
     FitTrainer,
-    InPlaceBuilder,
     InPlaceLoader,
     ReturnedWeightsLoader,
 )
@@ -140,7 +141,7 @@ class FitExperiment(Experiment):
         """Puts what the model was compiled with in the place of the Solver's unused defaults."""
         used = dict(self._compiled)
         if hasattr(self, "trainer") and not keras_data.is_arrays(self._given.data["train"]):
-            used["Experiment.batch_size"] = int(steps.count_examples(self.trainer.feed.sample))
+            used["Experiment.batch_size"] = int(steps.count_examples(self.trainer.reader.sample))
         texts = {name: repr(value) for name, value in used.items()}
         bindings = {name: text for name, text in config.bindings.items() if name not in texts}
         defaults = {k: v for k, v in config.defaults.items() if not k.startswith("Solver.")}
@@ -148,14 +149,23 @@ class FitExperiment(Experiment):
 
     def build_trainer(self, model_dir: str, acceptance: Acceptance | None = None) -> FitTrainer:
         self.callbacks.require_usable(self.task.build_model(), self.replicas.workers.count)
-        loader = InPlaceLoader(self._builder(self.replicas, acceptance), self._checkpoint)
+        built = in_place.build(self._builder(self.replicas, acceptance))
+        initial = initial_weights.describe(built.parts())
+        loader = InPlaceLoader(built)
+        if self._checkpoint:
+            origin = loader.load(self._checkpoint)
+        else:
+            origin = starting.start(built, WarmStart(), None)
         if not (self._attempt.steps_taken or self._attempt.has_loaded):
-            self._attempt.initial_weights = loader.initial_weights
+            self._attempt.initial_weights = initial
         self._attempt.has_loaded |= self._checkpoint is not None
-        loader.initial_weights = self._attempt.initial_weights
-        with loader.building():
+        with built.building():
             self.trainer = FitTrainer(
-                self.fit, loader, self.replicas, self._jit_compile, self._limits
+                fit=self.fit,
+                loader=loader,
+                origin=origin,
+                settings=self._trainer_settings,
+                initial_weights=self._attempt.initial_weights,
             )
         reuse.note_trained_in_place(self.trainer)
         return self.trainer
@@ -163,7 +173,7 @@ class FitExperiment(Experiment):
     def build_loader(self, acceptance: Acceptance | None = None) -> ModelLoader:
         builder = self._builder(Replicas.single(), acceptance)
         split = next(iter(self.eval_splits), "train")
-        return ReturnedWeightsLoader(builder, split, functools.partial(builder.one_pass, split))
+        return ReturnedWeightsLoader(BuiltModel(builder, split))
 
     @contextlib.contextmanager
     def model_restored(self) -> Iterator[None]:
@@ -187,11 +197,12 @@ class FitExperiment(Experiment):
         acceptance: Acceptance | None = None,
         scoring_devices: Sequence[str] = (),
     ) -> Builder:
-        builder = super()._builder(replicas, acceptance, scoring_devices)
-        fields = {field.name: getattr(builder, field.name) for field in dataclasses.fields(Builder)}
-        fields["first_step"] = self.fit.epochs.first_step
-        fields["model_began_at"] = self.fit.model_began_at
-        return InPlaceBuilder(**fields)
+        return dataclasses.replace(
+            super()._builder(replicas, acceptance, scoring_devices),
+            reseeds=False,  # Layers that are built late get their weights from the script's seed.
+            first_step=self.fit.epochs.first_step,
+            model_began_at=self.fit.model_began_at,
+        )
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
         if self._has_chosen_best or not self.objective:

@@ -12,6 +12,7 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.errors import ConfigError
 from controller.policy.epochs import Epochs
+from controller.records.checkpoint_state import CheckpointState
 from controller.records.journal import from_json
 from controller.records.provenance import Provenance
 from controller.support.layout import Name
@@ -55,7 +56,7 @@ class Fit:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Fit":
-        if not (content := (checkpoint.read_state().get("trainer") or {}).get("fit")):
+        if not (content := (CheckpointState.of(checkpoint).trainer or {}).get("fit")):
             raise ConfigError(
                 f"{checkpoint.directory} holds a run that fit did not make. Use another model_dir."
             )
@@ -115,5 +116,6 @@ def store_of_endings(directory: str) -> CheckpointStore:
 def is_ending(checkpoint: Checkpoint) -> bool:
     """Returns whether it holds the weights that a call returned. Only a Controller's has a run."""
     return (
-        os.path.basename(checkpoint.directory) == Name.FITS and "run" not in checkpoint.read_state()
+        os.path.basename(checkpoint.directory) == Name.FITS
+        and CheckpointState.of(checkpoint).run is None
     )

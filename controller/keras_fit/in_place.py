@@ -2,85 +2,93 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from controller.checkpoints.manifest import Checkpoint
-from controller.checkpoints.warm_start import WarmStart
+from controller.checkpoints.tensors import TensorReader
 from controller.compat import keras_compat, keras_private
-from controller.engine.model import initial_weights
 from controller.engine.model.builder import Builder
-from controller.engine.model.loader import ModelLoader
-from controller.engine.training.trainer import TaskTrainer
+from controller.engine.model.built_model import BuiltModel
+from controller.engine.model.loader import ModelLoader, ScoredModel
+from controller.engine.model.origin import ModelOrigin
+from controller.engine.training.trainer import TaskTrainer, TrainerSettings
 from controller.keras_fit import fits
 from controller.keras_fit.fits import Fit
+from controller.records.provenance import InitialWeights
 from controller.runners.base import Snapshot, Tensors
 
 
-@dataclasses.dataclass(frozen=True)
-class InPlaceBuilder(Builder):
-    def _seed_afresh(self) -> None:
-        """Layers that are built late get the weights that the script's own seed gives."""
+def build(builder: Builder) -> BuiltModel:
+    """Readies the script's model for training, with random generators that can be saved."""
+    built = BuiltModel(builder)
+    with built.building():
+        if not built.parts().blank_layers():
+            built.make_all_variables()
+        with builder.replicas.scope():
+            for number, layer in enumerate(built.parts().layers.values(), 1):
+                keras_private.give_saveable_generator(layer, (number << 32) + builder.seed)
+    return built
 
 
 class InPlaceLoader(ModelLoader):
-    """With no checkpoint the model stays as it is, and so it does if one is refused."""
+    """Refuses another model's checkpoint, and then leaves the script's model as it was."""
 
     _REMEDY = "It is another model's. Use the model that was trained there, or another model_dir."
     _REMEDY_FOR_OUTPUTS = _REMEDY
 
-    def __init__(self, builder: Builder, checkpoint: Checkpoint | None) -> None:
-        super().__init__(builder, "train", builder.feed)
-        with self.building():
-            if not self.parts().blank_layers():
-                self.make_all_variables()
-            with builder.replicas.scope():
-                for number, layer in enumerate(self.parts().layers.values(), 1):
-                    keras_private.give_saveable_generator(layer, (number << 32) + builder.seed)
-        self.initial_weights = initial_weights.describe(self.parts())
-        if checkpoint is None:
-            self.start(WarmStart(), None)
-        else:
-            self.load(checkpoint)
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        with keras_compat.variables_restored(self.parts().variables.values()) as unless_it_fits:
-            super().load(checkpoint)
-            self.require_same_model()
-            unless_it_fits.pop_all()
+    def load(self, checkpoint: Checkpoint) -> ModelOrigin:
+        with keras_compat.variables_restored(self.built.parts().variables.values()) as undoing:
+            origin = super().load(checkpoint)
+            self.require_same_model(origin)
+            undoing.pop_all()
+        return origin
 
 
 class ReturnedWeightsLoader(ModelLoader):
     """Loads the ending of a call as it is, since any moving average has been put in already."""
 
-    def load_as_scored(self, checkpoints: Sequence[Checkpoint]) -> None:
-        super().load_as_scored(checkpoints)
-        if fits.is_ending(checkpoints[-1]):
-            self.name = f"fit-{self.name}"
-            self.title = f"the weights that fit returned at step {checkpoints[-1].step:,}"
-
-    def _put_in_scored_weights(self, checkpoints: Sequence[Checkpoint]) -> None:
+    def load_as_scored(self, checkpoints: Sequence[Checkpoint]) -> ScoredModel:
+        scored = super().load_as_scored(checkpoints)
         if not fits.is_ending(checkpoints[-1]):
-            super()._put_in_scored_weights(checkpoints)
+            return scored
+        title = f"the weights that fit returned at step {checkpoints[-1].step:,}"
+        return dataclasses.replace(scored, name=f"fit-{scored.name}", title=title)
+
+    def _put_in_scored_weights(self, checkpoints: Sequence[Checkpoint], last: TensorReader) -> None:
+        if not fits.is_ending(checkpoints[-1]):
+            super()._put_in_scored_weights(checkpoints, last)
 
 
 class FitTrainer(TaskTrainer):
+    """A trainer whose checkpoints also say which call of `fit` they belong to."""
+
     can_be_replayed = False
 
-    def __init__(self, fit: Fit, *others: Any) -> None:
-        super().__init__(*others)
-        self.fit, self.begins_anew = fit, self.built_from is None
+    def __init__(
+        self,
+        *,
+        fit: Fit,
+        loader: ModelLoader,
+        origin: ModelOrigin,
+        settings: TrainerSettings,
+        initial_weights: InitialWeights | None,
+    ) -> None:
+        super().__init__(
+            loader=loader, origin=origin, settings=settings, initial_weights=initial_weights
+        )
+        self.fit = fit
+        self.begins_anew = origin.checkpoint is None
 
     def take_weights(self, checkpoint: Checkpoint) -> None:
         """Loads a checkpoint whose adapted layers are as this trainer's were traced."""
-        self.loader.load(checkpoint)
+        self.origin = self.loader.load(checkpoint)
         self.built_from = checkpoint
 
-    def restore(self, checkpoint: Checkpoint, state: Any) -> None:
-        """A later call of `fit` begins with the model as the script has left it."""
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """A later call of `fit` takes only the step, and goes on with the script's own model."""
         if self.begins_anew:
             self.step.assign(checkpoint.step)
         else:
-            super().restore(checkpoint, state)
+            super().restore(checkpoint)
 
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         snapshot = super().snapshot(extra)

@@ -134,15 +134,6 @@ class _Recording(keras.utils.PyDataset):
         return pickle.load(self._file)
 
 
-def as_given(dataset: Any) -> Any:
-    """Returns the user's own PyDataset or generator, which this one may wrap."""
-    if isinstance(dataset, Shuffled):
-        return dataset._dataset
-    if isinstance(dataset, _Recording):
-        return dataset._generator()
-    return dataset._generator if isinstance(dataset, OfGenerator) else dataset
-
-
 def recorded(generator: Iterator[Any]) -> keras.utils.PyDataset:
     if generator not in _recordings:
         _recordings[generator] = _Recording(generator)

@@ -14,9 +14,10 @@ import tensorflow as tf
 from controller.compat.keras_compat import PY_DATASETS
 from controller.data.arrays import from_arrays
 from controller.data.source import Source
+from controller.engine.inputs.py_datasets import PyDatasetInput
 from controller.errors import ConfigError
 from controller.keras_fit import keras_batches
-from controller.keras_fit.array_epochs import InEpochs
+from controller.keras_fit.array_epochs import ArrayEpochs
 from controller.support import checks
 from controller.task import InputContext
 
@@ -74,19 +75,19 @@ def prepared(name: str, given: Any, split_off: float = 0) -> list[Any]:
 
 def for_training(data: Any, context: InputContext, shuffle_key: tuple[int, ...] | None) -> Any:
     if isinstance(data, Source):
-        return InEpochs(data, context.batch_size, shuffle_key)
+        return ArrayEpochs(data, shuffle_key)
     if isinstance(data, _Rows):
         rows = data.rows.shuffle(len(data), sum(shuffle_key)) if shuffle_key else data.rows
         return rows.batch(context.batch_size)
     if is_generator(data):
-        return keras_batches.OfGenerator(data, context.seed)
+        return PyDatasetInput(keras_batches.OfGenerator(data, context.seed), original=data)
     is_shuffled = shuffle_key and is_py_dataset(data) and count_batches(data, 1)
-    return keras_batches.Shuffled(data) if is_shuffled else data
+    return PyDatasetInput(keras_batches.Shuffled(data), original=data) if is_shuffled else data
 
 
 def for_validation(data: Any, context: InputContext) -> Any:
     if is_generator(data):
-        return keras_batches.recorded(data)
+        return PyDatasetInput(keras_batches.recorded(data), original=data)
     return data.rows.batch(context.batch_size) if isinstance(data, _Rows) else data
 
 

@@ -12,8 +12,10 @@ import tf_keras
 
 from controller.compat import keras_private, tf_private
 from controller.compat.variables import MODELS
+from controller.engine.step.factory import factory_for
 from controller.errors import ConfigError
 from controller.keras_fit import keras_data
+from controller.keras_fit.step import KerasStepFactory
 from controller.support import checks
 from controller.task import InputContext, Task
 
@@ -90,6 +92,9 @@ class KerasTask(Task):
         parts = keras_data.prepared("The training data", train, self._split_off)
         parts += [] if validation is None else keras_data.prepared("validation_data", validation)
         return dict(zip(["train", *self.eval_splits], parts, strict=True))
+
+
+factory_for.register(KerasTask, KerasStepFactory)
 
 
 def require_fittable(model: Any) -> Any:

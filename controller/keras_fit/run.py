@@ -46,14 +46,14 @@ class FitRun(Run):
         from controller.jobs.export import keras_file
 
         with self._borrowing_the_model():
-            loader = self._load_standalone(checkpoint, accept_changes)
+            scored = self._load_standalone(checkpoint, accept_changes)
             try:
-                model = keras_file.copy_of(loader)
+                model = keras_file.copy_of(scored)
             except ConfigError as error:
                 raise ConfigError(
                     f"load_model returns a copy of your model. {error.message}"
                 ) from error
-        loader.builder.data.acceptance.record(self.model_dir, "load_model")
+        scored.acceptance.record(self.model_dir, "load_model")
         return model
 
     def _borrowing_the_model(self) -> contextlib.AbstractContextManager[None]:

@@ -1,25 +1,33 @@
 """A KerasTask's step: the model applies its own optimizers, and reports as it does in `fit`."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from controller.cluster.replicas import Replicas
 from controller.compat import keras_compat, keras_private, tf_private
 from controller.compat.variables import handles_of, tf_variable
 from controller.engine import microbatches
-from controller.engine.inputs.feeds import Feed
-from controller.engine.parts import ModelParts
+from controller.engine.inputs.reader import PassReader, TrainingReader
 from controller.engine.step import merging, model_metrics
+from controller.engine.step.factory import StepFactory
+from controller.engine.step.first_steps import History
 from controller.engine.step.metric_accumulator import MetricAccumulator, require_logs
-from controller.engine.step.task_step import TaskStep
+from controller.engine.step.train_step import (
+    GivenOptimizer,
+    StepOptimizers,
+    TaskFunction,
+    TrainStep,
+)
+from controller.engine.step.validation_step import ValidationStep
 from controller.errors import ConfigError
 from controller.runners.base import MAX_CELLS
 from controller.solver import steps
 from controller.solver.solver import NO_RULES
-from controller.task import Task
+from controller.types import Batch, ConcreteFunction, Logs, Metric, Model, Optimizer
 
 
 class KerasMetricAccumulator(MetricAccumulator):
@@ -116,56 +124,107 @@ def call_as_fit_does(step: Callable[[Any], Any], batch: Any, first_batch: Any, m
     )
 
 
-class KerasStep(TaskStep):
-    def __init__(self, task: Task, model: Any, feed: Feed, *others: Any) -> None:
-        self._first_batch = feed.sample
-        super().__init__(task, model, feed.spec, *others)
+class KerasStep(TrainStep):
+    """A step in which the model's own `train_step` applies its own optimizers."""
+
+    @property
+    def metrics(self) -> Sequence[Metric]:
+        return self._model.metrics
+
+    @property
+    def is_stock(self) -> bool:
+        return keras_compat.has_stock_train_step(self._model)
 
     @property
     def gives_own_loss(self) -> bool:
-        return keras_compat.has_stock_train_step(self._model)
+        """A `train_step` of the user's returns a metric's running mean."""
+        return self.is_stock
 
     def ema_decay(self) -> float | None:
-        """An optimizer's `use_ema` is left to Keras."""
+        """Returns the Solver's decay. An optimizer's `use_ema` is left to Keras."""
         return self._task.solver.ema_decay
 
-    def _call_task(self, piece: Any, *others: Any) -> tuple[Any, list[Any]]:
-        call = super()._call_task
-        return call_as_fit_does(
-            lambda each: call(each, *others)[0], piece, self._first_batch, self._model
-        ), []
+    def why_not_compiled_on_gpu(self) -> str | None:
+        return "the model was compiled without it" if self._model.jit_compile is False else None
+
+    def _task_function(self) -> TaskFunction:
+        train_step = super()._task_function()
+
+        def as_fit_does(batch: Batch, model: Model, optimizer: GivenOptimizer) -> Logs:
+            return call_as_fit_does(
+                lambda each: train_step(each, model, optimizer), batch, self._reader.sample, model
+            )
+
+        return as_fit_does
 
     def _make_accumulator(self) -> MetricAccumulator:
         return KerasMetricAccumulator(self._model, sees_one_loss=self.gives_own_loss)
 
-    def _build_optimizers(self, parts: ModelParts) -> None:
+    def _build_optimizers(self) -> StepOptimizers:
         if self._rules != NO_RULES:
             raise ConfigError(
                 "The model applies its own optimizer, so the Solver's clipping, weight decay, "
                 "backbone rate, accumulation and gradient norm cannot be used. Set the optimizer's."
             )
-        self.updaters, self.norms, self._optimizer = {}, {}, {}
-        self.optimizer, self._held = self._model.optimizer, parts.optimizers
+        optimizer = self._model.optimizer
         if self._task.solver.unfreeze_at is not None:  # It needs slots for what is frozen too.
             with self._replicas.scope():
-                keras_compat.build_optimizer(self.optimizer, self._model.trainable_variables)
+                keras_compat.build_optimizer(optimizer, self._model.trainable_variables)
+        return StepOptimizers(for_hooks=optimizer, for_task={}, updaters={}, norms={})
 
-    def _traced_without(self, *arguments: Any) -> Any:
+    def _traced_without(
+        self, frozen: Collection[str], trace: Callable[..., ConcreteFunction]
+    ) -> ConcreteFunction:
         with _trainable_as_compiled(self._model):
-            return super()._traced_without(*arguments)
+            return super()._traced_without(frozen, trace)
 
-    def _charted_optimizers(self) -> dict[str, Any]:
+    def _charted_optimizers(self) -> dict[str, Optimizer]:
         used = handles_of(tf_private.variables_used_by(self.function))
         active = {
             id(each): (f"/{path.rpartition('/')[2]}", keras_compat.parts_of(each)[0])
-            for path, each in self._held.items()
+            for path, each in self.parts.optimizers.items()
             if not used.isdisjoint(handles_of(keras_private.optimizer_variables(each)))
         }
         named = dict(active.values())
         return named if len(named) != 1 else {"": named.popitem()[1]}
 
-    def _warn_of_idle_rules(self, has_delegated: bool) -> None:
-        """There are no rules."""
+
+class KerasStepFactory(StepFactory):
+    """Makes the steps of a KerasTask."""
+
+    def train_step(
+        self,
+        *,
+        model: Model,
+        reader: TrainingReader,
+        replicas: Replicas,
+        frozen: Collection[str],
+        history: History,
+    ) -> TrainStep:
+        # It has no history, since a script that thaws a layer compiles a new optimizer.
+        return KerasStep(
+            task=self.task,
+            model=model,
+            reader=reader,
+            replicas=replicas,
+            frozen=frozen,
+            history=History(),
+        )
+
+    def validation_step(self, model: Model, reader: PassReader) -> ValidationStep:
+        first_batch = reader.sample
+
+        def score(batch: Batch) -> Logs:
+            return tf_private.with_autograph(self.task.validation_step)(batch, model)
+
+        return ValidationStep(
+            call=lambda batch: (call_as_fit_does(score, batch, first_batch, model), []),
+            accumulator=KerasMetricAccumulator(model),
+            list_metrics=lambda: model.metrics,
+            list_reset_variables=lambda: [
+                tf_variable(each) for metric in model.metrics for each in metric.variables
+            ],
+        )
 
 
 @contextlib.contextmanager

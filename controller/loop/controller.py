@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import logging
-import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import gin
 import orbit
@@ -15,30 +13,31 @@ import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
-from controller.errors import ConfigError
 from controller.hooks.base import Hook
 from controller.hooks.hook_set import HookSet
-from controller.loop import orbit_adapters, timeline_recorder, watchdog
+from controller.loop import orbit_adapters, timeline_recorder
 from controller.loop.edits import PATIENCE_SETTINGS, Edits
+from controller.loop.launch import Launch
 from controller.loop.outer_loop import OuterLoop, Result
 from controller.loop.patience import Patience
 from controller.loop.progress import Progress
-from controller.loop.watchdog import Place
+from controller.loop.watchdog import Position
 from controller.policy import durations
 from controller.policy.cadence import Clock
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
 from controller.records import directory, journal, stop, stored_config
+from controller.records.checkpoint_state import CheckpointState
 from controller.records.config import Config
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.records.provenance import HOOKS
 from controller.records.ranking.scores import Scores
 from controller.runners.base import Tester
 from controller.support import checks, files, locks
-from controller.support.stopping import StopToken
 
 _log = logging.getLogger("epicycle")
 
-Display = Callable[[Progress], contextlib.AbstractContextManager[Any]]
+Display = Callable[[Progress], contextlib.AbstractContextManager[object]]
+FindEdits = Callable[[Checkpoint | None], Edits]
 
 
 @gin.configurable(allowlist=["steps_per_loop"])
@@ -89,74 +88,94 @@ class Controller:
         self._tester = tester
         self._objective = Objective.checked(best_metric, best_mode, self._splits)
         self._hooks = HookSet(hooks, self._objective)
-        if self._hooks.callbacks and self._trainer.model is None:
-            raise ConfigError("Keras callbacks need a Task, or controller.fit.")
-        self._max_run_secs = checks.optional_positive("max_run_secs", max_run_secs) or math.inf
-        self._clock, self._stall_secs = clock, checks.optional_positive("stall_secs", stall_secs)
-        self._interruption = StopToken(self._trainer.halt)
+        self._hooks.listener.require_usable(self._trainer.model, workers=1)
+        self._max_run_secs = checks.optional_positive("max_run_secs", max_run_secs)
+        self._stall_secs = checks.optional_positive("stall_secs", stall_secs)
+        self._clock = clock
 
-    def run(
+    def run(self, train_steps: int | str) -> Result:
+        """Trains up to step `train_steps`, from the newest checkpoint if there is one."""
+        with Launch(
+            max_run_secs=self._max_run_secs, stall_secs=self._stall_secs, clock=self._clock
+        ) as launch:
+            return self.run_within(launch, train_steps)
+
+    def run_within(
         self,
+        launch: Launch,
         train_steps: int | str,
         *,
-        startup_secs: float = 0.0,
         config: Config | None = None,
         display: Display = contextlib.nullcontext,
-        find_edits: Callable[[Checkpoint | None], Edits] | None = None,
+        find_edits: FindEdits | None = None,
     ) -> Result:
-        """Trains up to step `train_steps`. `startup_secs` already spent count as run time.
+        """Like `run`, for a launch that began earlier, by building the trainer.
 
-        An Experiment gives `find_edits`, which compares this launch with the checkpoint's.
+        Args:
+          config: The gin config to store in the run.
+          display: Returns a context that shows progress.
+          find_edits: Compares this launch with the one that saved a checkpoint.
         """
+        trainer = self._trainer
         length = durations.checked_length("train_steps", train_steps)
-        scale = durations.Scale(length, lambda: self._epoch or self._trainer.steps_per_epoch())
-        train_steps, steps_per_loop = scale.steps(length), scale.steps(self._steps_per_loop)
+        scale = durations.Scale(length, lambda: self._epoch or trainer.steps_per_epoch())
+        train_steps = scale.steps(length)
+        steps_per_loop = scale.steps(self._steps_per_loop)
         self._hooks.count_steps(scale)
         self._check_plateau()
-        began, deadline = time.monotonic(), self._clock() + self._max_run_secs - startup_secs
-        trainer, path = self._trainer, self._directory
-        limits = watchdog.Limits(lambda: self._clock() >= deadline, self._stall_secs)
         self._hooks.check_states()
-        self._interruption = StopToken(trainer.halt)
-        with self._interruption.watching(), locks.for_trainer(path, bool(self._evaluators)):
-            record, store = journal.Journal.read(path), CheckpointStore(path)
-            checkpoint = store.newest_whole(
-                had_checkpoints=record.has_committed, verified=trainer.built_from
-            )
-            reread = trainer.count_batches_reread
-            settings = self._stop_settings(train_steps, config)
-            with watchdog.watching(limits, self._interruption, lambda: Place(batches=reread())):
-                progress, saved = self._resume(checkpoint, train_steps)
-                edits = find_edits and find_edits(checkpoint)
-                progress.stop_reason = self._standing_stop(record, progress, settings, edits)
-                edits = edits and self._review(edits, record, progress)
-                if not progress.is_ending:
-                    trainer.prepare()
-            if edits:
-                edits.acceptance.record(path, "train")
-            record.stop = settings.stop(progress.step, progress.stop_reason)
-            self._add_launch(record, store, progress, startup_secs + time.monotonic() - began)
-            runners: dict[str, Any] = {TRAIN_SPLIT: trainer, **self._evaluators}
-            writers = {split: each.summaries.writer for split, each in runners.items()}
-            start = timeline_recorder.start_of(trainer, record, progress, config, edits)
-            with directory.opened(
-                store, record, writers, lambda: int(trainer.step), config, start
-            ) as opened:
-                parts = trainer, self._evaluators, self._hooks, self._interruption, self._clock
-                # Beside a separate evaluator, only that one learns which checkpoint is the best.
-                tester = self._tester if self._evaluators or not self._splits else None
-                provenance = edits.provenance if edits else None
-                loop = OuterLoop(*parts, opened, progress, saved, settings, tester, provenance)
-                with (
-                    watchdog.watching(limits, self._interruption, loop.locate, opened),
-                    display(progress),
-                    trainer.summaries.recording_now(),
-                ):
-                    return loop.run(steps_per_loop, deadline)
+        stop_settings = self._stop_settings(train_steps, config)
 
-    def interrupt(self, signal_number: int) -> None:
-        """From any thread, makes `run` save and return as that signal would."""
-        self._interruption.stop_on(signal_number)
+        launch.stop.on_request(trainer.halt)
+        launch.enter_context(launch.stop.watching())
+        launch.enter_context(locks.for_trainer(self._directory, bool(self._evaluators)))
+        record = journal.Journal.read(self._directory)
+        store = CheckpointStore(self._directory)
+        checkpoint = store.newest_whole(
+            had_checkpoints=record.has_committed, verified=trainer.built_from
+        )
+        with launch.watchdog(lambda: Position(batches=trainer.count_batches_reread())):
+            progress, saved = self._resume(checkpoint, train_steps)
+            edits = find_edits(checkpoint) if find_edits else None
+            progress.stop_reason = self._standing_stop(record, progress, stop_settings, edits)
+            if edits:
+                edits = self._review(edits, record, progress)
+            if not progress.is_ending:
+                trainer.prepare()
+
+        # Nothing has been refused, so from here on the run directory may be changed.
+        if edits:
+            edits.acceptance.record(self._directory, "train")
+        record.stop = stop_settings.stop(progress.step, progress.stop_reason)
+        self._add_launch(record, store, progress, launch.elapsed_secs())
+        start = timeline_recorder.start_of(trainer, record, progress, config, edits)
+        run = launch.enter_context(
+            directory.opened(
+                store, record, self._summary_writers(), lambda: int(trainer.step), config, start
+            )
+        )
+        # Beside a separate evaluator, only that one learns which checkpoint is the best.
+        is_scored_elsewhere = self._splits and not self._evaluators
+        loop = OuterLoop(
+            launch=launch,
+            trainer=trainer,
+            evaluators=self._evaluators,
+            tester=None if is_scored_elsewhere else self._tester,
+            hooks=self._hooks,
+            run=run,
+            progress=progress,
+            saved=saved,
+            stop_settings=stop_settings,
+            provenance=edits.provenance if edits else None,
+        )
+        launch.enter_context(launch.watchdog(loop.locate, run))
+        launch.enter_context(display(progress))
+        with trainer.summaries.recording_now():
+            return loop.run(steps_per_loop)
+
+    def _summary_writers(self) -> dict[str, tf.summary.SummaryWriter]:
+        writers = {split: each.summaries.writer for split, each in self._evaluators.items()}
+        return {TRAIN_SPLIT: self._trainer.summaries.writer, **writers}
 
     def _check_plateau(self) -> None:
         rules, hooks = self._hooks.evaluation, self._hooks
@@ -169,17 +188,20 @@ class Controller:
                     "process, so the weights may differ from run to run."
                 )
 
-    def _resume(self, checkpoint: Checkpoint | None, train_steps: int) -> tuple[Progress, Any]:
-        """Changes no file, so that a checkpoint which does not fit is left as it was."""
+    def _resume(
+        self, checkpoint: Checkpoint | None, train_steps: int
+    ) -> tuple[Progress, CheckpointState | None]:
+        """Restores the trainer and the hooks. It changes no file, since a refusal may follow."""
         progress = Progress(int(self._trainer.step), train_steps)
-        if saved := checkpoint and checkpoint.read_state():
-            assert checkpoint is not None
-            self._trainer.restore(checkpoint, saved.get("trainer"))
-            progress.step = checkpoint.step
-            if not self._trainer.begins_anew:
-                self._hooks.load_states(saved["hooks"], checkpoint)
-                progress.restore(saved)
-                _log.info("Resuming from %s.", checkpoint.prefix)
+        if checkpoint is None:
+            return progress, None
+        saved = CheckpointState.of(checkpoint)
+        self._trainer.restore(checkpoint)
+        progress.step = checkpoint.step
+        if not self._trainer.begins_anew:
+            self._hooks.load_states(saved.hooks, checkpoint)
+            progress.restore(saved)
+            _log.info("Resuming from %s.", checkpoint.prefix)
         return progress, saved
 
     def _standing_stop(

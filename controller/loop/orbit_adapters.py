@@ -12,6 +12,7 @@ from controller.checkpoints import nests
 from controller.checkpoints.manifest import Checkpoint
 from controller.compat.variables import tf_variable
 from controller.errors import ConfigError
+from controller.records.checkpoint_state import CheckpointState
 from controller.runners import finite
 from controller.runners.base import Evaluator, Snapshot, Trainer, flatten_metrics
 from controller.runners.summaries import SummaryGate
@@ -90,7 +91,8 @@ class _PlainTrainer(Trainer):
         state = {"totals": nests.encode(self._totals, "averages")}
         return Snapshot(self._checkpoint.write, state, is_frozen=False)
 
-    def restore(self, checkpoint: Checkpoint, state: Any) -> None:
+    def restore(self, checkpoint: Checkpoint) -> None:
+        state = CheckpointState.of(checkpoint).trainer
         if not state or "totals" not in state:
             raise ConfigError(f"{checkpoint.prefix} was not saved from a hand-written trainer.")
         try:

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from controller.checkpoints import nests
 from controller.records import journal
+from controller.records.checkpoint_state import CheckpointState
 
 
 @dataclasses.dataclass
@@ -38,16 +38,17 @@ class Progress:
         self.step, self.averages = step, averages
         self.evaluation_due = self.evaluation_reported = False
 
-    def save(self) -> dict[str, Any]:
-        return {
-            "metrics": nests.encode(self.averages, "metrics"),
-            "evaluation_due": self.evaluation_due,
-            "evaluation_reported": self.evaluation_reported,
-            "rate_multiplier": self.rate_multiplier,
-        }
+    def as_state(self) -> CheckpointState:
+        """Returns a checkpoint's state, with only the loop's own part filled in."""
+        return CheckpointState(
+            metrics=nests.encode(self.averages, "metrics"),
+            evaluation_due=self.evaluation_due,
+            evaluation_reported=self.evaluation_reported,
+            rate_multiplier=self.rate_multiplier,
+        )
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        self.averages = nests.decode(saved["metrics"])
-        self.evaluation_due = saved["evaluation_due"]
-        self.evaluation_reported = saved["evaluation_reported"]
-        self.rate_multiplier = saved.get("rate_multiplier", 1.0)
+    def restore(self, saved: CheckpointState) -> None:
+        self.averages = nests.decode(saved.metrics)
+        self.evaluation_due = saved.evaluation_due
+        self.evaluation_reported = saved.evaluation_reported
+        self.rate_multiplier = saved.rate_multiplier

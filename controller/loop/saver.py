@@ -1,10 +1,11 @@
 """Saves a trainer's checkpoints, with at most one write in flight."""
 
 import concurrent.futures
-from collections.abc import Callable, Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Callable
 
 from controller.checkpoints.manifest import Checkpoint
+from controller.records.checkpoint_state import CheckpointState
 from controller.records.directory import RunDirectory
 from controller.runners.base import Tensors, Trainer
 
@@ -12,14 +13,29 @@ OnCommit = Callable[[Checkpoint], None]
 
 
 class Saver:
-    """Only the write runs on its thread. `saved_step` counts one that is still in flight."""
+    """Takes a snapshot on the loop's thread, and writes it on the `writer`'s.
+
+    Args:
+      background: Whether training goes on during a write.
+
+    Attributes:
+      saved_step: The step of the last save, which may still be in flight.
+    """
 
     def __init__(
-        self, trainer: Trainer, directory: RunDirectory, saved_step: int | None, background: bool
+        self,
+        *,
+        trainer: Trainer,
+        directory: RunDirectory,
+        writer: concurrent.futures.Executor,
+        saved_step: int | None,
+        background: bool,
     ) -> None:
         self.saved_step = saved_step
-        self._trainer, self._directory, self._background = trainer, directory, background
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
+        self._trainer = trainer
+        self._directory = directory
+        self._writer = writer
+        self._background = background
         self._write: tuple[concurrent.futures.Future[Checkpoint], OnCommit] | None = None
 
     @property
@@ -32,15 +48,14 @@ class Saver:
         write = self._write
         return write is not None and not write[0].done()
 
-    def save(
-        self, step: int, state: Mapping[str, Any], extra: Tensors, on_commit: OnCommit
-    ) -> None:
+    def save(self, step: int, state: CheckpointState, extra: Tensors, on_commit: OnCommit) -> None:
         """Call `wait` first. `state` goes into the manifest, beside the trainer's own."""
         directory = self._directory
         with directory.timesheet.charging("saving"):
             snapshot = self._trainer.snapshot(extra)
-            state, pruning = {"trainer": snapshot.state, **state}, directory.pruning(step)
-            future = self._thread.submit(
+            state = dataclasses.replace(state, trainer=snapshot.state)
+            pruning = directory.pruning(step)
+            future = self._writer.submit(
                 directory.commit, step, snapshot.write, state, pruning, snapshot.private
             )
             future.add_done_callback(self._halt_on_failure)
@@ -59,9 +74,6 @@ class Saver:
             with self._directory.timesheet.charging("saving"):
                 checkpoint = future.result()
             on_commit(checkpoint)
-
-    def close(self) -> None:
-        self._thread.shutdown()
 
     def _halt_on_failure(self, future: concurrent.futures.Future[Checkpoint]) -> None:
         if future.exception():

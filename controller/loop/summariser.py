@@ -1,14 +1,12 @@
-"""Runs a trainer's inner loops, and writes their averages as training curves."""
+"""Observes a trainer's inner loops, and writes their averages as training curves."""
 
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any
-
-import tensorflow as tf
 
 from controller.policy import spikes
-from controller.policy.cadence import Cadence, Clock
+from controller.policy.cadence import Cadence
+from controller.records.checkpoint_state import CheckpointState
 from controller.records.logs.metrics import Row
 from controller.records.logs.split_log import SplitLog
 from controller.runners.base import Trainer
@@ -17,7 +15,10 @@ _log = logging.getLogger("epicycle")
 
 
 class Summariser:
-    """A summary covers the steps since the last one, also across a restart.
+    """Writes summaries that each cover the steps since the last one, also across a restart.
+
+    Args:
+      saved: The state of the checkpoint that the launch resumed from, at `step`.
 
     Attributes:
       is_pending: Whether steps have been taken that are in no summary.
@@ -25,35 +26,45 @@ class Summariser:
     """
 
     def __init__(
-        self, trainer: Trainer, log: SplitLog, cadence: Cadence, clock: Clock, saved: Any, step: int
+        self,
+        *,
+        trainer: Trainer,
+        log: SplitLog,
+        cadence: Cadence,
+        saved: CheckpointState | None,
+        step: int,
     ) -> None:
-        self._trainer, self._log, self._cadence, self._clock = trainer, log, cadence, clock
+        self._trainer = trainer
+        self._log = log
+        self._cadence = cadence
         # An early stop summarises after its checkpoint, so the log has the last word.
-        is_pending = bool(saved) and saved.get("summary_pending", step > 0)
-        self.is_pending, self.is_postponed = is_pending and log.last_step < step, False
-        self._losses, spike = log.earlier_losses, self.is_pending and saved.get("spike")
-        self._spikes = spikes.SpikeFinder(
-            self._losses[-1:], spikes.Spike(*spike) if spike else None
-        )
+        self.is_pending = saved is not None and saved.summary_pending and log.last_step < step
+        self.is_postponed = False
+        self._losses = log.earlier_losses
+        spike = spikes.Spike(*saved.spike) if saved and saved.spike and self.is_pending else None
+        self._spikes = spikes.SpikeFinder(self._losses[-1:], spike)
         self._is_recording = False
-        self._steps, self._secs = 0, 0.0  # Since the last summary, within this launch.
+        # The steps since the last summary, and their time, within this launch.
+        self._steps = 0
+        self._secs = 0.0
 
-    def save(self) -> dict[str, Any]:
-        return {"summary_pending": self.is_pending, "spike": self._spikes.largest}
+    @property
+    def largest_spike(self) -> spikes.Spike | None:
+        """The largest jump of the loss since the last summary."""
+        return self._spikes.largest
 
-    def train(
-        self, step: int, length: int, *, is_last: bool, keep_averages: bool
-    ) -> Mapping[str, float]:
-        self._is_recording = self.is_postponed or is_last or self._cadence.includes(step + length)
+    def before_loop(self, end_step: int, *, is_last: bool) -> None:
+        """Lets the step's own `tf.summary` calls through, if a summary follows this loop."""
+        self._is_recording = self.is_postponed or is_last or self._cadence.includes(end_step)
         if self._is_recording:
-            self._trainer.summaries.record_at(step + length)
-        began = self._clock()
-        averages = self._trainer.train(tf.constant(length, tf.int32), keep_averages=keep_averages)
-        self._secs += self._clock() - began
-        self._steps += (taken := int(self._trainer.step) - step)
-        self.is_pending |= taken > 0
-        self._spikes.see(step + taken, self._trainer.losses)
-        return averages
+            self._trainer.summaries.record_at(end_step)
+
+    def after_loop(self, reached: int, *, steps: int, secs: float) -> None:
+        """Takes note of a loop that took `steps` steps, and ended on step `reached`."""
+        self._steps += steps
+        self._secs += secs
+        self.is_pending |= steps > 0
+        self._spikes.see(reached, self._trainer.losses)
 
     def write(self, step: int, averages: Mapping[str, float], *, is_last: bool) -> Row | None:
         # If its clock came due, the step's own tf.summary calls could not know in time.

@@ -1,13 +1,12 @@
 """Notices a run that has stopped moving: says so, and sees that a stop still ends it."""
 
-import contextlib
 import dataclasses
 import faulthandler
 import logging
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from controller.policy.stillness import Stillness
 from controller.records import journal
@@ -15,11 +14,10 @@ from controller.records.directory import RunDirectory
 from controller.support import stopping
 from controller.support.messages import describe_secs
 from controller.support.stopping import StopToken
-from controller.support.ticker import Ticker
 
 _log = logging.getLogger("epicycle")
 
-_PERIOD_SECS = 0.5
+PERIOD_SECS = 0.5
 _OVERDUE_SECS = 3.0  # Of standing still, before max_run_secs applies to a launch's first loop.
 _GRACE_SECS = 12.0  # For a stop to be obeyed in the usual way.
 _COMPUTING_SECS = 600.0  # Tracing, compiling or a hook may compute for this long unremarked.
@@ -28,102 +26,108 @@ _IN_WORDS = {"other": "between steps, where hooks run"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Limits:
-    is_overdue: Callable[[], bool]  # Whether max_run_secs is up.
-    stall_secs: float | None
+class Position:
+    """Where a launch is. The launch moves for as long as this keeps changing.
 
+    Attributes:
+      activity: What the timesheet charges its time to.
+      batches: How many it has scored, or read again. None if an evaluator does not count them.
+      is_writing: Whether a checkpoint is being written.
+    """
 
-@dataclasses.dataclass(frozen=True)
-class Place:
     step: int = 0
     activity: str = _STARTING
-    batches: int | None = 0  # Scored, or read again. None if an evaluator does not count them.
+    batches: int | None = 0
     is_writing: bool = False
 
 
-@contextlib.contextmanager
-def watching(
-    limits: Limits,
-    stop: StopToken,
-    locate: Callable[[], Place] = Place,
-    run: RunDirectory | None = None,
-) -> Iterator[None]:
-    """Without a `run` it watches start-up, when there is nothing to save or record."""
-    ticker = Ticker(_PERIOD_SECS, _Watchdog(limits, stop, locate, run).look)
-    try:
-        yield
-    finally:
-        ticker.stop()
+class Watchdog:
+    """Watches one phase of a launch. Call `look` every `PERIOD_SECS`, from another thread.
 
+    Args:
+      stop: It requests a stop on this, and ends the process if one is not obeyed.
+      locate: Returns where the launch is.
+      is_overdue: Returns whether `max_run_secs` is up.
+      stall_secs: How long the launch may stand still before it fails.
+      run: Where it records a stall. None during start-up, when there is nothing to record in.
+    """
 
-class _Watchdog:
     def __init__(
         self,
-        limits: Limits,
+        *,
         stop: StopToken,
-        locate: Callable[[], Place],
+        locate: Callable[[], Position],
+        is_overdue: Callable[[], bool],
+        stall_secs: float | None,
         run: RunDirectory | None,
     ) -> None:
-        self._limits, self._stop, self._locate, self._run = limits, stop, locate, run
-        self._first = place = locate()
-        self._still = Stillness(time.monotonic(), time.process_time(), place.step, place)
+        self._stop = stop
+        self._locate = locate
+        self._is_overdue = is_overdue
+        self._stall_secs = stall_secs or math.inf
+        self._run = run
+        self._first = position = locate()
+        self._still = Stillness(time.monotonic(), time.process_time(), position.step, position)
         self._has_reported = self._is_past_the_limit = False
         self._stop_seen_at = math.inf
 
     def look(self) -> None:
-        place, still, now = self._locate(), self._still, time.monotonic()
-        still.observe(now, time.process_time(), place.step, place)
+        position, still, now = self._locate(), self._still, time.monotonic()
+        still.observe(now, time.process_time(), position.step, position)
         if self._has_reported and not still.secs:
             self._withdraw_report()
-        is_starting = place.step == self._first.step and place.activity in (_STARTING, "training")
-        is_unseen = is_starting or (place.activity == "evaluating" and place.batches is None)
+        is_starting = position.step == self._first.step and position.activity in (
+            _STARTING,
+            "training",
+        )
+        is_unseen = is_starting or (position.activity == "evaluating" and position.batches is None)
         stuck_secs = still.idle_secs if is_unseen else still.secs
-        is_past_the_limit = stuck_secs >= (self._limits.stall_secs or math.inf)
-        is_stepping = place.activity == "training" and not is_starting
+        is_past_the_limit = stuck_secs >= self._stall_secs
+        is_stepping = position.activity == "training" and not is_starting
         unexplained_secs = still.secs if is_stepping else still.idle_secs
         is_unusual = still.stall_secs <= unexplained_secs or (
             still.secs >= max(still.stall_secs, _COMPUTING_SECS)
         )
         if (is_unusual or is_past_the_limit) and not self._has_reported:
-            self._report(place)
+            self._report(position)
         if is_past_the_limit:
             self._is_past_the_limit = True
-            self._stop.fail(f"{self._describe(place)}, which is past Experiment.stall_secs.")
-        if stuck_secs >= _OVERDUE_SECS and self._limits.is_overdue():
+            self._stop.fail(f"{self._describe(position)}, which is past Experiment.stall_secs.")
+        if stuck_secs >= _OVERDUE_SECS and self._is_overdue():
             self._stop.run_out_of_time()
-        if self._stop:
+        if self._stop.is_requested():
             self._stop_seen_at = min(self._stop_seen_at, now)
-            if self._will_not_stop(place, now - self._stop_seen_at):
+            if self._will_not_stop(position, now - self._stop_seen_at):
                 self._quit()
 
-    def _will_not_stop(self, place: Place, waited_secs: float) -> bool:
+    def _will_not_stop(self, position: Position, waited_secs: float) -> bool:
         still = self._still
-        if place.activity == _STARTING:
+        if position.activity == _STARTING:
             return waited_secs >= _GRACE_SECS or still.idle_secs >= _OVERDUE_SECS
         if min(waited_secs, still.secs) < _GRACE_SECS:
             return False
         if self._is_past_the_limit:
-            return self._has_reported or not place.is_writing
+            return self._has_reported or not position.is_writing
         # A save or a hook may be slow, and is worth waiting for.
-        if place.is_writing or place.activity not in ("training", "evaluating"):
+        if position.is_writing or position.activity not in ("training", "evaluating"):
             return False
         return self._has_reported or still.idle_secs >= max(_GRACE_SECS, 3 * still.step_secs)
 
-    def _describe(self, place: Place) -> str:
-        doing = _IN_WORDS.get(place.activity, f"while {place.activity}")
-        at = "" if place.activity == _STARTING else f" at step {place.step:,}"
+    def _describe(self, position: Position) -> str:
+        doing = _IN_WORDS.get(position.activity, f"while {position.activity}")
+        at = "" if position.activity == _STARTING else f" at step {position.step:,}"
         return f"The run has made no progress for {describe_secs(self._still.secs)}{at}, {doing}"
 
-    def _report(self, place: Place) -> None:
+    def _report(self, position: Position) -> None:
         self._has_reported = True
-        report = f"{self._describe(place)}. Its threads are here:\n{_stacks()}"
+        report = f"{self._describe(position)}. Its threads are here:\n{_stacks()}"
         _log.warning("%s", report)
         if self._run:
             self._run.record_stall(report)
 
     def _withdraw_report(self) -> None:
         self._has_reported = False
-        if not self._stop:
+        if not self._stop.is_requested():
             _log.info("The run is moving again.")
         if self._run:
             self._run.record_stall(None)

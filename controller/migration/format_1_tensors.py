@@ -6,33 +6,59 @@ the variables of helper objects in no fixed order. It has no vocabularies and no
 
 import collections
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
+from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.compat.variables import handles_of
-from controller.engine.model.training_state import TrainingState
-from controller.engine.parts import ModelParts
-from controller.engine.step.optimizer_state import HELD
 from controller.errors import ConfigError
+from controller.types import Optimizer
 
 _log = logging.getLogger("epicycle")
 
+_HELD = "optimizer/held"  # Where format 2 has the optimizers that the model or the Task holds.
 
-def set_optimizers_apart(reader: TensorReader, parts: ModelParts) -> None:
-    prefixes = tuple(f"{path}/" for path in parts.optimizers)
-    reader.rename({key: f"{HELD}/{key}" for key in reader.shapes if key.startswith(prefixes)})
+
+class KeyedOptimizers(Protocol):
+    """What this module needs of the engine's `OptimizerState`, which describes the attributes."""
+
+    roots: dict[str, Optimizer]
+    variables: dict[str, tf.Variable]
+    new_keys: dict[str, str]
+    settings: dict[str, float]
+
+
+class RenamedOptimizers(NamedTuple):
+    """The settings that format 2 would have recorded, and the keys of slots that start afresh."""
+
+    settings: dict[str, float]
+    absent: set[str]
+
+
+def applies_to(checkpoint: Checkpoint) -> bool:
+    return checkpoint.format == 1
+
+
+def set_optimizers_apart(reader: TensorReader, paths: Iterable[str]) -> None:
+    """Moves the keys of the optimizers at these paths out from among the model's."""
+    prefixes = tuple(f"{path}/" for path in paths)
+    reader.rename({key: f"{_HELD}/{key}" for key in reader.shapes if key.startswith(prefixes)})
 
 
 def rename_unnamed(
-    reader: TensorReader, state: TrainingState, on_helpers: Mapping[str, tf.Variable]
+    reader: TensorReader,
+    *,
+    on_helpers: Mapping[str, tf.Variable],
+    unnamed: Mapping[str, tf.Variable],
+    used: Iterable[tf.Variable],
 ) -> dict[str, tf.Variable]:
     """Returns the variables that were numbered. One is found if no other has its shape and type."""
-    used = handles_of(state.used)
-    numbered = {key: each for key, each in on_helpers.items() if used & handles_of([each])}
-    numbered |= state.unnamed
+    handles = handles_of(used)
+    numbered = {key: each for key, each in on_helpers.items() if handles & handles_of([each])}
+    numbered |= unnamed
     stored = [key for key in reader.shapes if key.startswith("other/")]
     fitting = {
         key: [old for old in stored if not reader.misfit(old, variable)]
@@ -44,25 +70,33 @@ def rename_unnamed(
     return numbered
 
 
-def rename_optimizers(reader: TensorReader, described: Any, state: TrainingState) -> Any:
-    """Returns what format 2 would have recorded beside the tensors."""
-    optimizers, stored, new_keys = state.optimizers, set(reader.shapes), {}
+def rename_optimizers(
+    reader: TensorReader,
+    optimizers: KeyedOptimizers,
+    *,
+    saved_settings: Mapping[str, float],
+    held: Mapping[str, Optimizer],
+    on_helpers: Collection[str],
+) -> RenamedOptimizers:
+    """Keys each slot by its variable.
+
+    Args:
+      held: The optimizers that the model or the Task holds, by path.
+      on_helpers: The keys of the variables on helper objects.
+    """
+    stored = set(reader.shapes)
+    new_keys = {}
     for key, new_key in optimizers.new_keys.items():
         prefix = max((each for each in optimizers.roots if key.startswith(f"{each}/")), key=len)
-        paths = [
-            p for p, each in state.parts.optimizers.items() if each is optimizers.roots[prefix]
-        ]
+        paths = [p for p, each in held.items() if each is optimizers.roots[prefix]]
         olds = (place + key.removeprefix(prefix) for place in (prefix, *paths))
         if old := next((each for each in olds if each in stored), None):
             new_keys[old] = new_key
-    now = optimizers.describe()
-    settings = {*described["optimizer_settings"], *now["optimizer_settings"]}
+    settings = {*saved_settings, *optimizers.settings}
     absent = set(optimizers.variables) - set(new_keys.values()) - settings
     # Those of an optimizer on the Task were numbered too, and those of helpers were never made.
     excused = {
-        key
-        for key in absent
-        if key.startswith(HELD) or key.partition("/of/")[2] in state.parts.on_helpers
+        key for key in absent if key.startswith(_HELD) or key.partition("/of/")[2] in on_helpers
     }
     left = {key for key in stored if key.startswith("optimizer/")} - set(new_keys) - settings
     if absent - excused or left:
@@ -72,13 +106,11 @@ def rename_optimizers(reader: TensorReader, described: Any, state: TrainingState
             "slots by position. Resume it with the optimizer and the frozen layers that it had. "
             "From its next checkpoint on, you can freeze and unfreeze."
         )
-    if any(key.startswith(HELD) for key in excused):
+    if any(key.startswith(_HELD) for key in excused):
         _log.warning(
             "Format 1 did not name the slots of the Task's own optimizer. They start afresh."
         )
     reader.rename(new_keys)
-    before = {
-        key: value for key, value in now["optimizer_settings"].items() if key in new_keys.values()
-    }
-    before |= described["optimizer_settings"]
-    return {**described, **now, "optimizer_settings": before, "absent": excused}
+    before = {key: value for key, value in optimizers.settings.items() if key in new_keys.values()}
+    before |= saved_settings
+    return RenamedOptimizers(before, excused)

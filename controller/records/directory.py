@@ -10,8 +10,9 @@ from typing import Any
 from controller.checkpoints import positions
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
-from controller.errors import RunError
+from controller.errors import Diverged, EpicycleError, RunError
 from controller.records import config, journal, stored_config
+from controller.records.checkpoint_state import CheckpointState
 from controller.records.logs import events, split_log
 from controller.records.logs.metrics import TRAIN_SPLIT, Row
 from controller.records.ranking import best, claim
@@ -54,7 +55,7 @@ class RunDirectory:
         self,
         step: int,
         write: Callable[[str], object],
-        state: Any,
+        state: CheckpointState,
         pruning: Pruning,
         private: Mapping[str, Any],
     ) -> Checkpoint:
@@ -66,10 +67,10 @@ class RunDirectory:
                 log.sync()  # A restart from this checkpoint will not write these rows again.
             if self._config_text not in (None, record.config):
                 _store_config(self.path, record, self._config_text, self.timesheet)
-            state = {**state, "run": record.copy_for_checkpoint()}
+            content = dataclasses.replace(state, run=record.copy_for_checkpoint()).as_json()
             if private:
                 positions.save(self.path, step, private)
-            checkpoint = self._store.save(step, write, state, self._launch.number)
+            checkpoint = self._store.save(step, write, content, self._launch.number)
             record.has_committed, record.format = True, checkpoint.format
             _note_last_rows(record, self.logs)
             self._carry_out(pruning)
@@ -129,6 +130,11 @@ class RunDirectory:
 
     def record_stall(self, message: str | None) -> None:
         self._journal.stall = message  # The heartbeat writes it.
+
+    def record_failure(self, error: BaseException) -> None:
+        self._journal.has_diverged = isinstance(error, Diverged)
+        reason = error.message if isinstance(error, EpicycleError) else repr(error)
+        self.record_ending(journal.FAILED, reason)
 
     def record_ending(self, status: str, reason: str | None) -> None:
         _note_last_rows(self._journal, self.logs)

@@ -24,7 +24,7 @@ PRUNED = "pruned by its sweep"  # A reason for stopping early.
 
 
 @dataclasses.dataclass
-class Launch:
+class LaunchRecord:
     """One trainer process."""
 
     number: int
@@ -49,6 +49,7 @@ class Journal:
       late_multipliers: By a checkpoint's step, a rate multiplier that was set just after its save.
       parent: The `model_dir` and `step` that it was forked from.
       made_in: Where the run directory was when `import_folders` were recorded.
+      has_diverged: Whether the last launch failed because training diverged.
     """
 
     format: int = manifest.FORMAT_VERSION  # An older one stays until the run saves again.
@@ -61,7 +62,7 @@ class Journal:
     objective: Objective | None = None
     retention: Retention | None = None
     stop: Stop | None = None
-    launches: list[Launch] = dataclasses.field(default_factory=list)
+    launches: list[LaunchRecord] = dataclasses.field(default_factory=list)
     earlier_objectives: list[Objective] = dataclasses.field(default_factory=list)
     config: str | None = None
     last_rows: dict[str, int] | None = None
@@ -70,6 +71,7 @@ class Journal:
     late_multipliers: dict[str, float] = dataclasses.field(default_factory=dict)
     parent: dict[str, Any] | None = None
     made_in: str | None = None
+    has_diverged: bool = False
 
     @classmethod
     def read(cls, directory: str) -> "Journal":
@@ -91,11 +93,15 @@ class Journal:
 
     @classmethod
     def _from_json(cls, content: dict[str, Any]) -> "Journal":
+        # Formats 1 and 2 say that a run diverged only in the words of its reason.
+        content.setdefault(
+            "has_diverged", str(content.get("reason")).startswith("Training diverged")
+        )
         if isinstance(period := (content["retention"] or {}).get("keep_every_steps"), str):
             content["retention"]["keep_every_steps"] = Fraction(period)
         for name, kind in (("objective", Objective), ("retention", Retention), ("stop", Stop)):
             content[name] = content[name] and from_json(kind, content[name])
-        content["launches"] = [from_json(Launch, each) for each in content["launches"]]
+        content["launches"] = [from_json(LaunchRecord, each) for each in content["launches"]]
         earlier = content.get("earlier_objectives", ())
         content["earlier_objectives"] = [from_json(Objective, each) for each in earlier]
         return from_json(cls, content)
@@ -125,8 +131,11 @@ class Journal:
         number = max([after, *(each.number for each in self.launches)]) + 1
         seconds = dict.fromkeys(("training", "saving", "evaluating", "other"), 0.0)
         started, seconds = time.time() - startup_secs, {"start-up": startup_secs, **seconds}
-        self.launches.append(Launch(number, evaluates, step, step, started, time.time(), seconds))
+        self.launches.append(
+            LaunchRecord(number, evaluates, step, step, started, time.time(), seconds)
+        )
         self.status, self.reason, self.stall = RUNNING, None, None
+        self.has_diverged = False
 
     def write(self, directory: str) -> None:
         content = self._as_json()

@@ -7,6 +7,7 @@ from typing import Any
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.fingerprints.data import DataFingerprint
+from controller.records.checkpoint_state import CheckpointState
 from controller.records.journal import from_json
 
 # The subjects of changes that have rules of their own.
@@ -95,7 +96,7 @@ class Provenance:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Provenance | None":
         """Returns None for a replay, and for a checkpoint of format 1 or 2."""
-        content = checkpoint.read_state().get("provenance")
+        content = CheckpointState.of(checkpoint).provenance
         return cls.from_json(content) if content else None
 
     @classmethod

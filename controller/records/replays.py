@@ -5,6 +5,7 @@ import os
 from controller.checkpoints import manifest
 from controller.checkpoints.manifest import Checkpoint
 from controller.errors import ConfigError
+from controller.records.checkpoint_state import CheckpointState
 from controller.records.journal import Journal
 from controller.support import files
 from controller.support.layout import Name
@@ -24,7 +25,7 @@ def standing(directory: str, record: Journal) -> dict[int, Checkpoint]:
 
 def is_proven(checkpoint: Checkpoint) -> bool:
     """Whether it is known to hold the run's own bits."""
-    return bool(checkpoint.read_state().get("is_proven", True))
+    return CheckpointState.of(checkpoint).is_proven
 
 
 def require_step(directory: str, step: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from controller.checkpoints import manifest
 from controller.errors import ConfigError
 from controller.records import journal, replays, timeline
-from controller.records.journal import Journal, Launch
+from controller.records.journal import Journal, LaunchRecord
 from controller.records.logs import curves
 from controller.records.logs.metrics import TRAIN_SPLIT, strict
 from controller.records.ranking import claim
@@ -100,7 +100,7 @@ def _test_scores(directory: str, record: Journal, step: int | None) -> dict[str,
     )
 
 
-def _time_spent(launches: Sequence[Launch]) -> dict[str, Any]:
+def _time_spent(launches: Sequence[LaunchRecord]) -> dict[str, Any]:
     seconds: dict[str, float] = collections.defaultdict(float)
     for launch in launches:
         for activity, secs in launch.seconds.items():
@@ -118,7 +118,7 @@ def _time_spent(launches: Sequence[Launch]) -> dict[str, Any]:
     return {"seconds": dict(seconds), "steps_redone": steps_redone}
 
 
-def _input_wait_share(launches: Sequence[Launch]) -> float | None:
+def _input_wait_share(launches: Sequence[LaunchRecord]) -> float | None:
     """Of the training time, in the last launch that trained: its pipeline is the one to judge."""
     for launch in reversed(launches):
         if launch.input_wait_secs is not None and launch.last_step > launch.first_step:

@@ -12,6 +12,7 @@ from typing import Any
 
 from controller.checkpoints import manifest
 from controller.records import config, stored_config
+from controller.records.checkpoint_state import CheckpointState
 from controller.records.journal import Journal, from_json
 from controller.support import files, messages
 from controller.support.layout import Name
@@ -187,7 +188,7 @@ def _configs_of(launches: int, directory: str, later: Collection[str | None]) ->
 def _conditions_in_checkpoints(directory: str) -> dict[int, dict[str, Any]]:
     """By launch."""
     checkpoints, _ = manifest.list_checkpoints(directory)
-    states = {each.launch: each.read_state().get("trainer") or {} for each in checkpoints}
+    states = {each.launch: CheckpointState.of(each).trainer or {} for each in checkpoints}
     return {launch: {"XLA": state.get("xla") or "off"} for launch, state in states.items()}
 
 

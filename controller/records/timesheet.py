@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from controller.records.journal import Journal, heartbeat_secs
-from controller.support.ticker import Ticker
+from controller.support.threads import Ticker
 
 
 class Timesheet:
@@ -24,7 +24,7 @@ class Timesheet:
         self._charging = threading.Lock()
         self._writing = threading.Lock()
         self.write()
-        self.heartbeat = Ticker(heartbeat_secs(directory), self.write)
+        self.heartbeat = Ticker("journal", heartbeat_secs(directory), self.write)
 
     @contextlib.contextmanager
     def charging(self, activity: str) -> Iterator[None]:

@@ -118,12 +118,12 @@ class Trainer(orbit.AbstractTrainer):
         """Raises rather than return non-finite weights.
 
         Args:
-          newest: The run's last checkpoint.
           extra: The arrays of Keras callbacks, which only a Task's trainer has.
         """
 
     @abc.abstractmethod
-    def restore(self, checkpoint: Checkpoint, state: Any) -> None: ...
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Takes up the state that `snapshot` gave for this checkpoint."""
 
 
 class Evaluator(orbit.AbstractEvaluator):
@@ -149,24 +149,6 @@ class Evaluator(orbit.AbstractEvaluator):
           step: For the evaluator's own `tf.summary` calls. None drops them.
           should_stop: Asked between batches.
         """
-
-
-class EvaluationWatcher:
-    """Told how an evaluation goes. This one takes no notice."""
-
-    watches_batches = False
-
-    def lets_evaluation_last(self, step: int) -> bool:
-        """Whether what it does to seeds and recurrent states carries on into training."""
-        return False
-
-    def before_evaluation(self) -> None: ...
-
-    def before_test_batch(self, number: int) -> None: ...
-
-    def after_test_batch(self, number: int, logs: Mapping[str, float]) -> None: ...
-
-    def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
 
 class Tester(Protocol):

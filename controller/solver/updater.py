@@ -118,7 +118,7 @@ class Updater:
             target = self.scale_loss(loss() if callable(loss) else loss)
         self.apply(tape.gradient(target, var_list), var_list)
 
-    def for_piece(self, share: Any) -> "Updater":
+    def for_microbatch(self, share: Any) -> "Updater":
         """A view for a piece that holds `share` of the global batch. None is all of it."""
         view = copy.copy(self)
         view._share, view._updated = share, set()

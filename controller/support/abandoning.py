@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import queue
-import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
+
+from controller.support import threads
 
 _Result = TypeVar("_Result")
 _POLL_SECS = 0.25
@@ -48,7 +50,7 @@ class Caller:
     def start(self, function: Callable[[], _Result]) -> concurrent.futures.Future[_Result]:
         if self._calls is None:
             self._calls = queue.SimpleQueue()
-            threading.Thread(target=_serve, args=(self._calls,), name="input", daemon=True).start()
+            threads.start("input", functools.partial(_serve, self._calls))
             weakref.finalize(self, self._calls.put, None)
         future: concurrent.futures.Future[_Result] = concurrent.futures.Future()
         self._calls.put((function, future))

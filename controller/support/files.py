@@ -15,7 +15,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from controller.errors import ConfigError, FileError
+from controller.errors import ConfigError, FileError, WriteError
 
 # TensorFlow finds a checkpoint's files by pattern, and no escaping gets these through.
 _PATTERN_CHARACTERS = "[*?\\"
@@ -214,21 +214,21 @@ def remove(path: str) -> None:
 
 def reading(path: str) -> contextlib.AbstractContextManager[None]:
     """Whatever fails within raises FileNotFoundError or FileError, wherever the path leads."""
-    return _explaining(f"Cannot read {path}")
+    return _explaining(FileError, f"Cannot read {path}")
 
 
 def writing(path: str) -> contextlib.AbstractContextManager[None]:
-    return _explaining(f"Cannot write to {path}")
+    return _explaining(WriteError, f"Cannot write to {path}")
 
 
 @contextlib.contextmanager
-def _explaining(failure: str) -> Iterator[None]:
+def _explaining(kind: type[FileError], failure: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, FileError):
         raise
     except OSError as error:
-        raise _file_error(f"{failure}: {error.strerror or error}.", error.errno) from error
+        raise _file_error(kind, f"{failure}: {error.strerror or error}.", error.errno) from error
     except Exception as error:
         tf = sys.modules.get("tensorflow")
         if not (tf and isinstance(error, tf.errors.OpError)):
@@ -237,11 +237,11 @@ def _explaining(failure: str) -> Iterator[None]:
         if isinstance(error, tf.errors.NotFoundError):
             raise FileNotFoundError(cause) from error
         number = errno.EACCES if isinstance(error, tf.errors.PermissionDeniedError) else None
-        raise _file_error(f"{failure}: {cause.rstrip('.')}.", number) from error
+        raise _file_error(kind, f"{failure}: {cause.rstrip('.')}.", number) from error
 
 
-def _file_error(message: str, number: int | None) -> FileError:
-    error = FileError(message)
+def _file_error(kind: type[FileError], message: str, number: int | None) -> FileError:
+    error = kind(message)
     error.errno, error.exit_code = number, 2 if number in _LASTING else 1
     return error
 

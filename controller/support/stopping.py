@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from controller.errors import RunError
+from controller.support import threads
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 EXIT_OUT_OF_TIME = 75
@@ -22,42 +23,57 @@ _mask_before_fork = threading.local()
 
 
 class StopToken:
-    """A request to stop soon and resume later. `halt` is called, from any thread, to hasten it."""
+    """A request to stop soon and resume later, which any thread may make or read.
 
-    def __init__(self, halt: Callable[[], None], signals: Sequence[int] = STOP_SIGNALS) -> None:
-        self._halt, self._signals = halt, signals
-        self._alarm: threading.Timer | None = None
+    Args:
+      signals: Those that request a stop while it is `watching`.
+
+    Attributes:
+      reason: The first request's reason, or None if there has been no request.
+      exit_code: What the process should exit with for that request.
+    """
+
+    def __init__(self, signals: Sequence[int] = STOP_SIGNALS) -> None:
         self.reason: str | None = None
         self.exit_code = 0
+        self._signals = signals
+        self._callbacks: list[Callable[[], None]] = []
+        self._alarm: threading.Timer | None = None
         self._had_ctrl_c = False
         self._caught: Sequence[int] = ()
 
-    def __bool__(self) -> bool:
+    def is_requested(self) -> bool:
         return self.reason is not None
 
     @property
     def has_failed(self) -> bool:
         return self.exit_code == RunError.exit_code
 
+    def on_request(self, callback: Callable[[], None]) -> None:
+        """Has each request call `callback`, on the thread that makes it, to hasten the stop."""
+        self._callbacks.append(callback)
+
     def fail(self, reason: str) -> None:
+        """Requests a stop after which the launch counts as failed."""
         self._note(reason, RunError.exit_code)
-        self._halt()
+        self._hasten()
 
     def run_out_of_time(self) -> None:
+        """Requests a stop because `max_run_secs` is up."""
         self._note("max_run_secs is up", EXIT_OUT_OF_TIME)
-        self._halt()
+        self._hasten()
 
     def stop_on(self, signal_number: int) -> None:
+        """Requests a stop as that signal would."""
         self._note_signal(signal_number)
-        self._halt()
+        self._hasten()
 
     def run_out_of_time_in(self, secs: float) -> None:
+        """Sets an alarm that calls `run_out_of_time`, unless one is set already."""
         if secs <= 0:
             self.run_out_of_time()
         elif self._alarm is None and secs < math.inf:
-            self._alarm = threading.Timer(min(secs, threading.TIMEOUT_MAX), self.run_out_of_time)
-            self._alarm.daemon = True
-            self._alarm.start()
+            self._alarm = threads.start_timer(secs, self.run_out_of_time)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -71,6 +87,10 @@ class StopToken:
                     previous = signal.signal(number, lambda number, _: self._note_signal(number))
                     cleanup.callback(signal.signal, number, previous or signal.SIG_DFL)
             yield
+
+    def _hasten(self) -> None:
+        for callback in self._callbacks:
+            callback()
 
     def _hear(self, number: int) -> None:
         if number == signal.SIGINT and self._had_ctrl_c:
@@ -156,8 +176,7 @@ def _listen(cleanup: contextlib.ExitStack, hear: Callable[[int], None]) -> None:
     terminals = list(filter(os.isatty, (1, 2)))
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    listener = threading.Thread(target=listen, name="signals", daemon=True)
-    listener.start()
+    listener = threads.start("signals", listen)
     cleanup.callback(os.close, reader)
     cleanup.callback(os.close, writer)
     cleanup.callback(listener.join)

@@ -6,13 +6,12 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from controller.errors import ConfigError, EpicycleError
-from controller.support import stopping
+from controller.support import stopping, threads
 
 Ask = Callable[[Any], Any]  # A child puts a question to its parent.
 
@@ -71,7 +70,7 @@ def _run(work: Callable[[Ask], Any], line: Any, log: str | None) -> None:
         line.send(question)
         return line.recv()
 
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threads.start("parent", _die_with_parent)
     if log:
         sys.stdout = sys.stderr = open(log, "a", buffering=1, errors="backslashreplace")  # noqa: SIM115
         for descriptor in (1, 2):

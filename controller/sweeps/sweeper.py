@@ -20,7 +20,7 @@ from controller.records import journal, sweep_folder
 from controller.support import files, locks, messages
 from controller.support.stopping import EXIT_OUT_OF_TIME, StopToken
 from controller.support.text import decode_text
-from controller.sweeps import comparability, rehearsal
+from controller.sweeps import comparability, rehearsal, trial_process
 from controller.sweeps.children import Child, Ending
 from controller.sweeps.settings import Sweep
 from controller.sweeps.study import FAILED, Study
@@ -55,23 +55,24 @@ class Sweeper:
         self._failed: set[int] = set()  # In this launch. The next one tries them again.
         self._failures_in_a_row = 0
         self._child: Child | None = None
-        self._interruption = StopToken(lambda: self._child.stop() if self._child else None)
+        self._stop_token = StopToken()
+        self._stop_token.on_request(lambda: self._child.stop() if self._child else None)
 
     def run(self) -> int:
         """Returns the exit code."""
         _log.info("Sweeping %d trials in %s.", self._sweep.trials, self._directory)
-        with self._interruption.watching():
-            while not (self._interruption or self._is_over()):
+        with self._stop_token.watching():
+            while not (self._stop_token.is_requested() or self._is_over()):
                 with contextlib.ExitStack() as claim:
                     if (trial := self._claim_next(claim)) is None:
                         time.sleep(_POLL_SECS)  # Their processes may yet die.
                     elif not trial.state.is_finished():  # Its holder did not just finish it.
                         self._take(trial)
                 if time.monotonic() >= self._deadline and not self._is_over():
-                    self._interruption.run_out_of_time()
-        if self._interruption:
-            _log.info("Interrupted: %s. Run the same command to resume.", self._interruption.reason)
-            return self._interruption.exit_code
+                    self._stop_token.run_out_of_time()
+        if self._stop_token.is_requested():
+            _log.info("Interrupted: %s. Run the same command to resume.", self._stop_token.reason)
+            return self._stop_token.exit_code
         self._conclude()
         return 0
 
@@ -104,33 +105,33 @@ class Sweeper:
         _log.info("%s: %s", os.path.basename(folder), ", ".join(self._study.bindings(trial)))
         for _ in range(_MAX_DEATHS):
             ending = self._train(trial, folder)
-            if not ending.has_died or self._interruption:
+            if not ending.has_died or self._stop_token.is_requested():
                 break
         if isinstance(ending.error, RunError) and not isinstance(ending.error, Diverged):
             raise RunError(f"{os.path.basename(folder)}: {ending.error.message}")  # A full disk.
         if ending.result == EXIT_OUT_OF_TIME:
-            self._interruption.run_out_of_time()
+            self._stop_token.run_out_of_time()
         elif ending.result:
-            self._interruption.stop_on(ending.result - 128)
-        elif not (ending.has_died and self._interruption):
+            self._stop_token.stop_on(ending.result - 128)
+        elif not (ending.has_died and self._stop_token):
             self._record(trial, ending, folder)
 
     def _train(self, trial: FrozenTrial, folder: str) -> Ending:
-        while locks.has_trainer(folder) and not self._interruption:  # It is dying with its parent.
+        while locks.has_trainer(folder) and not self._stop_token:  # It is dying with its parent.
             time.sleep(_POLL_SECS / 5)
-        if self._interruption:
+        if self._stop_token.is_requested():
             return Ending()
         left = None if self._deadline == math.inf else max(self._deadline - time.monotonic(), 0.01)
         values = {name: str(value) for name, value in trial.params.items()}
-        work = functools.partial(trial.run, self._recipe, values, folder, left)
+        work = functools.partial(trial_process.run, self._recipe, values, folder, left)
         self._child = Child(work, _log_path(folder))
-        if self._interruption:
+        if self._stop_token.is_requested():
             self._child.stop()
         return self._child.wait(functools.partial(self._study.should_prune, trial.number))
 
     def _record(self, trial: FrozenTrial, ending: Ending, folder: str) -> None:
         outcome, is_retry = _outcome(ending, folder), "outcome" in trial.user_attrs
-        scores = trial.scores_of(folder)
+        scores = trial_process.scores_of(folder)
         best = next((scores.history[step] for step in scores.rank(scores.history)), None)
         others = [
             self._folder(each.number)

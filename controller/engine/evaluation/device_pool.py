@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from controller.cluster.devices import short_name
 from controller.compat import tf_private
+from controller.support import threads
 
 _BATCHES_AHEAD = 2  # For each lane.
 
@@ -49,7 +50,7 @@ class DevicePool:
             pairs = zip([*weights, *self.written], [*near, *sums], strict=True)
             own = tf_private.with_variables_replaced(function, {id(a.handle): b for a, b in pairs})
             own = functools.partial(_itemised, own, sums) if itemises else own
-            self._lanes.append((concurrent.futures.ThreadPoolExecutor(1), device, own))
+            self._lanes.append((threads.executor("scoring"), device, own))
 
     def __len__(self) -> int:
         return len(self._lanes)

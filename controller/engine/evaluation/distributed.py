@@ -19,7 +19,7 @@ from controller.cluster.workers import Workers
 from controller.engine import checksums, microbatches
 from controller.engine.evaluation.device_pool import DevicePool
 from controller.engine.evaluation.eval_progress import Counts
-from controller.engine.inputs.passes import Pass
+from controller.engine.inputs.reader import PassReader
 from controller.policy.cadence import StepRate
 from controller.support.abandoning import Abandoned, Caller
 from controller.support.messages import describe_failure
@@ -56,7 +56,7 @@ class _Report(NamedTuple):
 class DistributedEvaluation:
     """`score_batch` is a concrete function, which returns its logs or None, and something else."""
 
-    def __init__(self, batches: Pass, score_batch: Any, crew: ScoringDevices) -> None:
+    def __init__(self, batches: PassReader, score_batch: Any, crew: ScoringDevices) -> None:
         self._batches, self._crew, self._workers = batches, crew, crew.replicas.workers
         logs, whole_variable = score_batch.structured_outputs[0], crew.replicas.whole_variable
         # aggregate_logs may read a metric, which must then hold the batches so far.
@@ -104,7 +104,7 @@ class DistributedEvaluation:
         workers = self._workers
         self._require_alike()
         self._lanes.start()
-        deal = functools.partial(self._batches.dealt, workers.index, workers.count, num_steps)
+        deal = functools.partial(self._batches.share, workers.index, workers.count, num_steps)
         length, taken, scored = 1, 0, 0  # The first batch is by itself, as it writes summaries.
         with contextlib.closing(self._caller.each(deal, should_stop)) as dealt:
             while True:

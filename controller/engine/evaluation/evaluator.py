@@ -10,111 +10,123 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import keras_compat, lookups, tf_private
-from controller.compat.variables import handles_of, tf_variable
-from controller.engine.evaluation import distributed
+from controller.compat import keras_compat, lookups
+from controller.compat.variables import handles_of
+from controller.engine.evaluation import distributed, multi_batch
 from controller.engine.evaluation.eval_progress import Counts, EvalProgress
-from controller.engine.evaluation.multi_batch import make_spans
 from controller.engine.inputs import bad_input, read_errors
-from controller.engine.inputs.passes import Pass
+from controller.engine.inputs.reader import PassReader
 from controller.engine.model import computations
+from controller.engine.model.builder import Builder
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
-from controller.engine.step.metric_accumulator import MetricAccumulator
 from controller.errors import ConfigError
-from controller.fingerprints.data import DataFingerprint
 from controller.fingerprints.digests import of_parts
-from controller.keras_fit.keras_task import KerasTask
-from controller.keras_fit.step import KerasMetricAccumulator, call_as_fit_does
 from controller.records.logs.metrics import Scoring
-from controller.runners.base import EvaluationWatcher, Evaluator
+from controller.runners.base import Evaluator
+from controller.runners.listener import LoopListener
 from controller.runners.summaries import SummaryGate
-from controller.solver import steps, weighted
+from controller.solver import steps
 from controller.support.abandoning import Abandoned, Caller
-from controller.task import Task, overrides
+from controller.task import overrides
+from controller.types import Batch, Logs, Model
 
 _log = logging.getLogger("epicycle")
 
-_NOBODY = EvaluationWatcher()
+_NOBODY = LoopListener()
 
 
 class TaskEvaluator(Evaluator):
-    """Traces its step once, for any batch size, so that memory stays flat."""
+    """Scores one split. It traces its step once, for any batch size, so that memory stays flat.
+
+    Args:
+      spared: The handles of variables that keep what scoring does to them. Whatever it does to any
+        other, apart from its own metrics, is undone.
+      as_scored: Returns a context within which the model has the weights to be scored.
+      devices: Those that may share the work.
+    """
 
     batches_scored: int = 0
 
     def __init__(
         self,
-        task: Task,
-        model: Any,
-        batches: Pass,
+        *,
+        builder: Builder,
+        model: Model,
+        batches: PassReader,
         summaries: SummaryGate,
         spared: Collection[int],
-        as_scored: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
-        watcher: EvaluationWatcher | None = None,
-        *,
-        may_compile: bool = False,
-        crew: distributed.ScoringDevices | None = None,
-        fingerprint: Callable[[], DataFingerprint],
-        model_began_at: int = 0,
+        as_scored: Callable[[], contextlib.AbstractContextManager[None]],
+        listener: LoopListener | None,
+        devices: distributed.ScoringDevices,
     ) -> None:
-        """Whatever scoring does to variables other than `spared` and its own metrics is undone."""
-        self._task, self._model, self._batches, self._as_scored = task, model, batches, as_scored
-        self.summaries, self._progress = summaries, EvalProgress(batches.split)
-        is_keras = isinstance(task, KerasTask)
-        self._accumulator = (
-            KerasMetricAccumulator(model)
-            if is_keras
-            else MetricAccumulator(task.build_metrics(training=False))
-        )
-        self._watcher, self._first_batch = watcher or _NOBODY, batches.sample if is_keras else None
-        self._aggregates = overrides(task, "aggregate_logs")
+        self.summaries = summaries
+        self._builder = builder
+        self._task = builder.task
+        self._model = model
+        self._batches = batches
+        self._as_scored = as_scored
+        self._listener = listener or _NOBODY
+        self._devices = devices
+        self._progress = EvalProgress(batches.split)
+        self._caller = Caller()
+        self._aggregates = overrides(self._task, "aggregate_logs")
+        self._aggregate: Any = None
+
+        self._validation_step = builder.step_factory.validation_step(model, batches)
+        self._accumulator = self._validation_step.accumulator
         with self.summaries.gating():
-            step = tf.function(self._trace_batch, autograph=False).get_concrete_function(
-                batches.spec
-            )
-        if not self._aggregates:  # Which may update them itself.
-            self._accumulator.drop_idle_metrics(step, "validation_step")
-        self._step, self._fingerprint, self._model_began_at = step, fingerprint, model_began_at
-        self._parts = ModelParts(model, task)
-        self._aggregation_digest = computations.of_aggregation(task)
-        self._score_batch = self._accumulator.around(step, model)
-        self._used = step.variables  # The function itself holds them only weakly.
+            traceable = tf.function(self._trace_batch, autograph=False)
+            self._step = traceable.get_concrete_function(batches.spec)
+        if not self._aggregates:  # `aggregate_logs` may update the metrics itself.
+            self._accumulator.drop_idle_metrics(self._step, "validation_step")
+        self._parts = ModelParts(model, self._task)
+        self._aggregation_digest = computations.of_aggregation(self._task)
+        self._score_batch = self._accumulator.around(self._step, model)
+        self._kept_alive = self._step.variables  # A function's hold on them is weak.
         self._rollback = Rollback(
-            step,
+            self._step,
             spared={*spared, *handles_of(self._accumulator.sums())},
             zeroed=keras_compat.recurrent_states(model),
-            reset=[tf_variable(v) for each in model.metrics for v in each.variables if is_keras],
+            reset=self._validation_step.list_reset_variables(),
         )
-        self._aggregate: Any = None
-        self._caller, self._spans = Caller(), None
-        if not (self._aggregates or self._watcher.watches_batches):
-            self._spans = make_spans(batches, self._score_batch, may_compile=may_compile)
-        self._crew, self._spread = crew, None
-        if crew and crew.size > 1:
-            if why_not := self._why_not_spread(step, crew):
-                _log.info("One device evaluates the %r split, since %s.", batches.split, why_not)
-            else:
-                self._spread = distributed.DistributedEvaluation(batches, self._score_batch, crew)
+        self._multi_batch = self._make_multi_batch()
+        self._distributed = self._make_distributed()
+
+    def _make_multi_batch(self) -> multi_batch.MultiBatchScorer | None:
+        needs_each_batch = self._aggregates or self._listener.watches_batches
+        if needs_each_batch or not multi_batch.suits(self._batches):
+            return None
+        return multi_batch.MultiBatchScorer(
+            self._batches, self._score_batch, may_compile=self._builder.may_compile
+        )
+
+    def _make_distributed(self) -> distributed.DistributedEvaluation | None:
+        if self._devices.size <= 1:
+            return None
+        if why_not := self._why_not_distributed(self._step, self._devices):
+            _log.info("One device evaluates the %r split, since %s.", self._batches.split, why_not)
+            return None
+        return distributed.DistributedEvaluation(self._batches, self._score_batch, self._devices)
 
     @property
-    def is_spread(self) -> bool:
-        return self._spread is not None
+    def is_distributed(self) -> bool:
+        return self._distributed is not None
 
-    def _why_not_spread(self, step: Any, crew: distributed.ScoringDevices) -> str | None:
-        if self._watcher.watches_batches:
+    def _why_not_distributed(self, step: Any, devices: distributed.ScoringDevices) -> str | None:
+        if self._listener.watches_batches:
             return "a callback follows it batch by batch"
-        if self._batches.has_cache_file and crew.replicas.workers.count > 1:
+        if self._batches.has_cache_file and devices.replicas.workers.count > 1:
             return "only one worker can fill its cache file"
-        return self._accumulator.why_unmergeable(step, crew.replicas.whole_variable)
+        return self._accumulator.why_unmergeable(step, devices.replicas.whole_variable)
 
     def take_share(self, num_steps: int | None) -> None:
         """Another worker's part in the chief's `evaluate`."""
-        if self._spread:
+        if self._distributed:
             with self._as_scored():
-                self._spread.follow(num_steps)
-        elif self._crew:
-            distributed.decline(self._crew.replicas.workers, "its step is another")
+                self._distributed.follow(num_steps)
+        else:
+            distributed.decline(self._devices.replicas.workers, "its step is another")
 
     def try_one_batch(self, eval_steps: int | None) -> dict[str, float]:
         if self._batches.is_endless and eval_steps is None:
@@ -131,20 +143,22 @@ class TaskEvaluator(Evaluator):
         return self._batches.digest + self._part_scored(eval_steps)
 
     def describe_scoring(self, eval_steps: int | None) -> Scoring:
-        fingerprint, part = self._fingerprint(), self._part_scored(eval_steps)
+        fingerprint, part = (
+            self._builder.data.fingerprint(self._batches.split),
+            self._part_scored(eval_steps),
+        )
         return Scoring(
             examples=of_parts(fingerprint.examples, fingerprint.part) + part,
             labels=of_parts(fingerprint.labels, fingerprint.part) + part,
             code=of_parts(self.code_digest, fingerprint.preparation),
             platform=self._platform_digest,
-            model_began_at=self._model_began_at,
+            model_began_at=self._builder.model_began_at,
         )
 
     @functools.cached_property
     def code_digest(self) -> str:
         """Covers the model, the loss and the metrics."""
-        is_keras = isinstance(self._task, KerasTask)
-        metrics = self._model.metrics if is_keras else self._accumulator.metrics
+        metrics = self._validation_step.list_metrics()
         traced = computations.of_evaluation(self._step, self._parts, metrics)
         return of_parts(traced, self._aggregation_digest)
 
@@ -160,19 +174,19 @@ class TaskEvaluator(Evaluator):
     def evaluate(
         self, num_steps: Any, *, step: int | None = None, should_stop: Callable[[], bool] = bool
     ) -> dict[str, float] | None:
-        watcher = _NOBODY if step is None else self._watcher
-        lasts = step is not None and watcher.lets_evaluation_last(step)
+        listener = _NOBODY if step is None else self._listener
+        lasts = step is not None and listener.lets_evaluation_last(step)
         undoing: Any = self._rollback.undoing_resets if lasts else self._rollback.undoing
         with self._as_scored(), undoing() as undo, read_errors.explained(self._batches.split):
-            watcher.before_evaluation()
+            listener.before_evaluation()
             try:
                 metrics = self._score(
-                    None if num_steps < 0 else int(num_steps), step, should_stop, watcher
+                    None if num_steps < 0 else int(num_steps), step, should_stop, listener
                 )
             except Abandoned:
                 return None
             if step is not None:
-                watcher.after_evaluation(step, metrics)
+                listener.after_evaluation(step, metrics)
                 if lasts:
                     undo.pop_all()
             return metrics
@@ -182,17 +196,17 @@ class TaskEvaluator(Evaluator):
         num_steps: int | None,
         record_at: int | None,
         should_stop: Callable[[], bool],
-        watcher: EvaluationWatcher,
+        listener: LoopListener,
     ) -> dict[str, float]:
         """Raises Abandoned."""
         score_alone = functools.partial(
-            self._score_alone, num_steps, record_at, should_stop, watcher
+            self._score_alone, num_steps, record_at, should_stop, listener
         )
-        if not self._spread or record_at is None:  # A trial at launch needs no other worker.
+        if not self._distributed or record_at is None:  # A trial at launch needs no other worker.
             score_alone()
         elif why_not := self._score_together(num_steps, record_at, should_stop):
             score_alone()  # First, since it raises any fault that is the split's own.
-            self._spread, split = None, self._batches.split
+            self._distributed, split = None, self._batches.split
             _log.warning("From now on one device evaluates the %r split, since %s.", split, why_not)
         metrics = self._accumulator.results()
         if self._aggregates:
@@ -206,10 +220,10 @@ class TaskEvaluator(Evaluator):
         self, num_steps: int | None, record_at: int | None, should_stop: Callable[[], bool]
     ) -> str | None:
         """Returns why it could not, if so."""
-        assert self._spread
+        assert self._distributed
         self._open_summaries(record_at)
         try:
-            self._follow(self._spread.lead(num_steps, should_stop, self._fold), num_steps)
+            self._follow(self._distributed.lead(num_steps, should_stop, self._fold), num_steps)
         except distributed.CannotDistribute as why:
             return str(why)
         return None
@@ -227,22 +241,22 @@ class TaskEvaluator(Evaluator):
         num_steps: int | None,
         record_at: int | None,
         should_stop: Callable[[], bool],
-        watcher: EvaluationWatcher,
+        listener: LoopListener,
     ) -> None:
         self._open_summaries(record_at)
-        one_by_one = functools.partial(self._score_each, num_steps, should_stop, watcher)
-        if not (spans := self._spans):
+        one_by_one = functools.partial(self._score_each, num_steps, should_stop, listener)
+        if not (scorer := self._multi_batch):
             self._follow(one_by_one(), num_steps)
         else:
             go_back = self._rollback.mark()
             # Only a batch by itself, and without XLA, shows what is wrong with it.
             try:
-                self._follow(spans.score(num_steps, should_stop), num_steps)
+                self._follow(scorer.score(num_steps, should_stop), num_steps)
             except tf.errors.OpError:
                 self._follow(one_by_one(), num_steps)
                 raise
             are_finite = all(map(math.isfinite, self._accumulator.means().values()))
-            if spans.is_compiled and (spans.saw_bad_id or not are_finite):
+            if scorer.is_compiled and (scorer.saw_bad_id or not are_finite):
                 go_back()
                 self._follow(one_by_one(), num_steps)
 
@@ -264,14 +278,14 @@ class TaskEvaluator(Evaluator):
         self._progress.finish()
 
     def _score_each(
-        self, num_steps: int | None, should_stop: Callable[[], bool], watcher: EvaluationWatcher
+        self, num_steps: int | None, should_stop: Callable[[], bool], listener: LoopListener
     ) -> Counts:
         batches = self._caller.each(lambda: itertools.islice(self._batches, num_steps), should_stop)
         with contextlib.closing(batches):
             for number, batch in enumerate(batches):
                 if number and should_stop():
                     raise Abandoned
-                watcher.before_test_batch(number)
+                listener.before_test_batch(number)
                 try:
                     logs, _ = self._score_batch(batch)
                 except tf.errors.OpError:
@@ -279,21 +293,15 @@ class TaskEvaluator(Evaluator):
                     raise
                 if self._aggregates:
                     self._fold(logs)
-                if watcher.watches_batches:
-                    watcher.after_test_batch(number, self._accumulator.results())
+                if listener.watches_batches:
+                    listener.after_test_batch(number, self._accumulator.results())
                 yield number + 1
 
     def _explain(self, suspect: bad_input.Suspect) -> None:
         bad_input.explain(self._score_batch, suspect, self._model, self._batches.sample)
 
-    def _trace_batch(self, inputs: Any) -> Any:
-        def step(batch: Any) -> Any:
-            return tf_private.with_autograph(self._task.validation_step)(batch, self._model)
-
-        if isinstance(self._task, KerasTask):
-            logs, ratios = call_as_fit_does(step, inputs, self._first_batch, self._model), []
-        else:
-            with weighted.collecting() as ratios:
-                logs = step(inputs)
-        self._accumulator.add(logs, ratios, steps.count_examples(inputs))
+    def _trace_batch(self, batch: Batch) -> tuple[Logs | None, tf.Tensor]:
+        """Returns a batch's logs if the Task folds them, and whether its ids were in range."""
+        logs, ratios = self._validation_step.call(batch)
+        self._accumulator.add(logs, ratios, steps.count_examples(batch))
         return logs if self._aggregates else None, lookups.ids_are_in_range()

@@ -11,13 +11,12 @@ import tensorflow as tf
 from controller.checkpoints.tensors import TensorReader
 from controller.data import source as sources
 from controller.data.holdout import Holdouts
-from controller.data.source import Source
 from controller.engine.inputs import leaks
+from controller.engine.inputs.base import Input
 from controller.errors import ConfigError
 from controller.fingerprints import inputs as fingerprints
 from controller.fingerprints.data import DataFingerprint
 from controller.fingerprints.inputs import Examples
-from controller.keras_fit import keras_batches
 from controller.records.acceptance import Acceptance
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.records.provenance import Changes, Provenance
@@ -47,20 +46,19 @@ class DataRecord:
         self._found: dict[str, dict[str, Any]] = {}
         self._saved: Mapping[str, dict[str, Any]] = {}
 
-    def note(self, split: str, inputs: Any) -> None:
+    def note(self, split: str, inputs: Input) -> None:
+        """Takes note of a split's inputs, each time that they are built."""
         self._found.pop(split, None)
-        self._examples[split] = functools.cache(functools.partial(_examine, split, inputs))
-        if isinstance(inputs, Source):
-            size, classes = len(inputs), sources.class_ids(inputs)
+        self._examples[split] = functools.cache(functools.partial(inputs.examine, split))
+        if (source := inputs.source) is not None:
             self._found[split] = {
-                "size": size,
-                "digest": sources.digest(inputs),
-                "classes": classes,
+                "size": len(source),
+                "digest": sources.digest(source),
+                "classes": sources.class_ids(source),
             }
             self._require_same_classes(split)
         else:
-            self._examples[split]()  # Now, since reading it may change what its code holds.
-        if isinstance(inputs, tf.data.Dataset):
+            # It is examined now, since reading it may change what its code holds.
             self._cuts[split] = self._examples[split]().cut
             leaks.require_fixed_split(self._cuts, self._held_out_splits)
 
@@ -187,14 +185,6 @@ class DataRecord:
                 + "\nUndo the change to the class folders, or start a new run in another "
                 "--model_dir."
             )
-
-
-def _examine(split: str, inputs: Any) -> Examples:
-    if isinstance(inputs, Source):
-        return fingerprints.of_source(inputs)
-    if isinstance(inputs, tf.data.Dataset):
-        return fingerprints.of_pipeline(inputs, is_for_training=split == TRAIN_SPLIT)
-    return fingerprints.of_python(keras_batches.as_given(inputs))
 
 
 def _renamed(old: Mapping[str, int], new: Mapping[str, int]) -> list[str]:

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from controller.cluster.workers import Workers
-from controller.data.source import Source
+from controller.engine.inputs.base import Input
 from controller.policy.durations import UnknownEpoch
 
 
@@ -42,12 +41,13 @@ class Epoch:
             raise UnknownEpoch(self._found)
         return steps
 
-    def note(self, inputs: Any, workers: Workers, *, is_dealt: bool = False) -> None:
-        """With `is_dealt`, each worker takes only its share of the batches of `inputs`."""
-        if isinstance(inputs, Source):
-            self._found = Fraction(len(inputs), self._batch_size)
+    def note(self, inputs: Input, workers: Workers, *, is_dealt: bool = False) -> None:
+        """Works out the length. With `is_dealt`, each worker takes a share of these batches."""
+        count = inputs.count_batches(self._batch_size)
+        if inputs.source is not None:  # Every worker has the whole of it.
+            self._found = Fraction(count)
             return
-        counts = workers.exchange(_count_batches(inputs))
+        counts = workers.exchange(count)
         if tf.data.INFINITE_CARDINALITY in counts:
             self._found = "the training data repeats for ever"
         elif min(counts) < 0:
@@ -57,10 +57,3 @@ class Epoch:
             self._found = (
                 Fraction(sum(counts), len(counts) * shares) or "the training data is empty"
             )
-
-
-def _count_batches(inputs: Any) -> int:
-    if isinstance(inputs, tf.data.Dataset):
-        return int(inputs.cardinality())
-    count = inputs.num_batches if isinstance(inputs, keras.utils.PyDataset) else len(inputs)
-    return int(tf.data.INFINITE_CARDINALITY if count is None else count)

@@ -1,118 +1,149 @@
-"""Reads a `keras.utils.PyDataset` or `Sequence`, in order, so that a restart can repeat it."""
+"""Reads a `keras.utils.PyDataset`, or tf_keras's `Sequence`."""
 
-import itertools
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from controller.data import columns
+from controller.checkpoints import manifest
+from controller.checkpoints.tensors import TensorReader
+from controller.cluster.workers import Workers
+from controller.data.sampling import Sampler
+from controller.engine.inputs.bad_input import Suspect
+from controller.engine.inputs.base import Input
+from controller.engine.inputs.reader import PassReader, TrainingReader
+from controller.engine.inputs.seeded_batches import SeededBatches, is_equal
 from controller.errors import ConfigError
-from controller.support import generators
+from controller.fingerprints import inputs as fingerprints
+from controller.task import InputContext
+from controller.types import Batch, PyDataset
 
 _log = logging.getLogger("epicycle")
 
-_BEGINNING, _END = -1, -2
+_TO_REPEAT_BATCHES = (
+    "To resume exactly, put Keras's random layers in the model, and draw from np.random or random, "
+    "or seed each batch by epoch and index."
+)
 
 
-class PyDatasetReader:
-    """Seeds NumPy's and Python's global generators for each call, by the epoch and the index.
+class PyDatasetInput(Input):
+    """A PyDataset.
 
-    Attributes:
-      spec: From its first two batches and its last. An axis on which they differ may vary.
+    Args:
+      original: The user's own object, if `dataset` only wraps it. That is what is fingerprinted.
     """
 
-    def __init__(self, dataset: Any, split: str, seed: int) -> None:
-        self._dataset, self._split, self._seed = dataset, split, seed
-        self.last_index = 0
-        if self.num_batches == 0:
-            raise ConfigError(f"The {split!r} data set is empty.")
-        indices = sorted({0, min(1, last := (self.num_batches or 2) - 1), last})
-        self.sample, *others = (self._read(0, index) for index in indices)
-        self.spec = tf.nest.map_structure(_common_spec, self.sample, *others)
-        if isinstance(dataset, keras.utils.PyDataset) and (
-            dataset.workers > 1 or dataset.use_multiprocessing
-        ):
+    def __init__(self, dataset: PyDataset, original: object = None) -> None:
+        self._dataset = dataset
+        self._original = dataset if original is None else original
+
+    def for_training(
+        self, context: InputContext, sampler: Sampler, first_step: int
+    ) -> TrainingReader:
+        sampler.require_default("build_inputs returns a PyDataset, not a source")
+        return _PyDatasetTrainingReader(self._dataset, context, first_step)
+
+    def one_pass(self, split: str, batch_size: int) -> PassReader:
+        return _PyDatasetPassReader(split, self._dataset, batch_size)
+
+    def examine(self, split: str) -> fingerprints.Examples:
+        return fingerprints.of_python(self._original)
+
+    def count_batches(self, batch_size: int) -> int:
+        is_keras3 = isinstance(self._dataset, keras.utils.PyDataset)
+        count = self._dataset.num_batches if is_keras3 else len(self._dataset)
+        return int(tf.data.INFINITE_CARDINALITY if count is None else count)
+
+    def dealt_out(self, workers: Workers) -> Input:
+        raise ConfigError(
+            "Every worker's PyDataset gives the same examples, so a global batch would be made of "
+            "copies. Give each its own part, by context.shard_index and context.num_shards."
+        )
+
+
+class _PyDatasetTrainingReader(TrainingReader):
+    """Reads each batch when its step needs it, so that `on_epoch_end` is called on time."""
+
+    may_read_ahead = False
+
+    def __init__(self, dataset: PyDataset, context: InputContext, first_step: int) -> None:
+        super().__init__(context.batch_size)
+        self._first_step = first_step
+        seed = context.seed + context.shard_index + first_step
+        self._dataset = SeededBatches(dataset, "train", seed)
+        self.spec = self._dataset.spec
+        self.sample = self._dataset.sample
+        if not self._dataset.repeats_itself():
+            self.inexact = "its PyDataset gives another batch each time that one is read"
             _log.warning(
-                "A PyDataset's workers and use_multiprocessing have no effect: each batch is read "
-                "when its step needs it. To read ahead, use a source or tf.data."
+                "The training PyDataset gives another batch each time that one index is read, so "
+                "after a restart the weights will differ from an unbroken run's. %s",
+                _TO_REPEAT_BATCHES,
+            )
+        self._key = f"input/worker_{context.shard_index}/last_batch"
+        self._batches = self._dataset.for_ever()
+        self._last = self.sample
+        self._failure: Exception | None = None
+
+    def read(self, iterator: tf.data.Iterator | None, position: tf.Tensor) -> Batch:
+        specs = tf.nest.flatten(self.spec)
+        leaves = tf.numpy_function(self._next_leaves, [], [spec.dtype for spec in specs])
+        pairs = zip(tf.nest.flatten(leaves), specs, strict=True)
+        shaped = [tf.ensure_shape(leaf, spec.shape) for leaf, spec in pairs]
+        return tf.nest.pack_sequence_as(self.spec, shaped)
+
+    def save_position(self, step: int) -> dict[str, tf.Tensor]:
+        """The step says where it is. A digest of the last batch shows that it got back there."""
+        return {self._key: tf.constant(self._digest_of_last())}
+
+    def restore_position(self, saved: TensorReader, step: int, batch_size: int) -> None:
+        taken = step - self._first_step
+        self._batches = self._dataset.for_ever(max(taken - 1, 0))
+        self._last = next(self._batches) if taken else self.sample
+        if self._key not in saved.shapes or saved.read(self._key) != self._digest_of_last():
+            _log.warning(
+                "The PyDataset or generator gives another batch for step %d than it did, so the "
+                "weights will differ from an unbroken run's. Keep its data as it was. %s",
+                step,
+                _TO_REPEAT_BATCHES,
             )
 
-    @property
-    def num_batches(self) -> int | None:
-        """None if it never ends."""
-        is_keras3 = isinstance(self._dataset, keras.utils.PyDataset)
-        return self._dataset.num_batches if is_keras3 else len(self._dataset)
+    def suspects(self, step: int) -> Iterator[Suspect]:
+        if self._failure:
+            raise self._failure from self._failure.__cause__
+        yield Suspect(self._last, f"batch {self._dataset.last_index} of the training PyDataset")
 
-    def repeats_itself(self) -> bool:
-        return is_equal(self._read(0, 0), self.sample)
+    def _next_leaves(self) -> list[object]:
+        try:
+            self._last = next(self._batches)
+        except Exception as error:
+            self._failure = error  # TensorFlow keeps only its text.
+            raise
+        return [leaf.numpy() for leaf in tf.nest.flatten(self._last)]
 
-    def for_ever(self, first: int = 0) -> Iterator[Any]:
-        """From batch `first` of the run on. Earlier epochs begin and end, but are not read."""
-        for epoch in itertools.count():
-            first = yield from self.epoch(epoch, first)
+    def _digest_of_last(self) -> str:
+        leaves = tf.nest.flatten(self._last)
+        return manifest.sha256(b"".join(tf.io.serialize_tensor(leaf).numpy() for leaf in leaves))
 
-    def epoch(self, epoch: int, first: int = 0) -> Any:
-        """Yields its batches from `first` on, and returns how many are still to be skipped."""
-        self._call("on_epoch_begin", epoch, _BEGINNING)
-        if (count := self.num_batches) == 0:
-            raise ConfigError(f"The {self._split!r} data set is empty in epoch {epoch}.")
-        for index in itertools.count(first) if count is None else range(first, count):
-            batch = self._checked(self._read(epoch, index))
-            if index + 1 == count:  # Now, since no step may follow.
-                self._call("on_epoch_end", epoch, _END)
-            yield batch
-        assert count is not None
-        if first >= count:
-            self._call("on_epoch_end", epoch, _END)
-        return max(first - count, 0)
 
-    def _call(self, method: str, epoch: int, index: int) -> None:
-        if hasattr(self._dataset, method):
-            with generators.seeded(self._seed, epoch, index):
-                getattr(self._dataset, method)()
+class _PyDatasetPassReader(PassReader):
+    def __init__(self, split: str, dataset: PyDataset, batch_size: int) -> None:
+        super().__init__(split, batch_size)
+        self._dataset = SeededBatches(dataset, split, seed=0)
+        self.spec = self._dataset.spec
+        self.sample = self._dataset.sample
+        self.num_batches = self._dataset.num_batches
+        self.is_endless = self.num_batches is None
+        self._has_warned = False
 
-    def _read(self, epoch: int, index: int) -> Any:
-        self.last_index = index
-        with generators.seeded(self._seed, epoch, index):
-            batch = self._dataset[index]
-        if isinstance(batch, tuple | list) and len(batch) == 3 and batch[2] is None:
-            batch = batch[:2]
-        return _to_tensors(tuple(batch) if isinstance(batch, list) else batch)
-
-    def _checked(self, batch: Any) -> Any:
-        for spec, leaf in zip(tf.nest.flatten(self.spec), tf.nest.flatten(batch), strict=True):
-            if not spec.is_compatible_with(leaf):
-                raise ConfigError(
-                    f"Batch {self.last_index} of the {self._split!r} PyDataset has "
-                    f"{leaf.dtype.name} of shape {leaf.shape}, where its first two and its last "
-                    f"have {spec.dtype.name} of shape {spec.shape}. Pad or convert it."
+    def __iter__(self) -> Iterator[Batch]:
+        for number, batch in enumerate(self._dataset.epoch(0)):
+            if number == 0 and not (self._has_warned or is_equal(batch, self.sample)):
+                self._has_warned = True
+                _log.warning(
+                    "The %r PyDataset gives other batches in each pass. Unless every pass has all "
+                    "its examples, a restart changes its scores. Do not shuffle it.",
+                    self.split,
                 )
-        return batch
-
-
-def is_equal(first: Any, second: Any) -> bool:
-    pairs = zip(tf.nest.flatten(first), tf.nest.flatten(second), strict=True)
-    return all(tf.io.serialize_tensor(a) == tf.io.serialize_tensor(b) for a, b in pairs)
-
-
-def _to_tensors(nest: Any) -> Any:
-    """Copies, since `on_epoch_end` may shuffle in place. A list of arrays is several inputs."""
-    if isinstance(nest, Mapping):
-        return {key: _to_tensors(value) for key, value in nest.items()}
-    is_list_of_arrays = isinstance(nest, list) and all(getattr(each, "ndim", 0) for each in nest)
-    if isinstance(nest, tuple) or is_list_of_arrays:
-        return tuple(map(_to_tensors, nest))
-    array = columns.to_array(nest.toarray() if hasattr(nest, "toarray") else nest, "batch")
-    with tf.device("cpu:0"):
-        return tf.constant(array.astype(np.float32 if array.dtype == np.float64 else array.dtype))
-
-
-def _common_spec(first: tf.Tensor, *others: tf.Tensor) -> tf.TensorSpec:
-    shape = first.shape
-    for other in others:
-        shape = shape.most_specific_compatible_shape(other.shape)
-    return tf.TensorSpec([None, *shape[1:]] if shape.rank else shape, first.dtype)
+            yield batch

@@ -15,12 +15,11 @@ from controller.compat import keras_compat, tf_private
 from controller.compat.variables import handles_of
 from controller.engine.model.training_state import TrainingState
 from controller.engine.parts import ModelParts
-from controller.engine.step.task_step import TaskStep
+from controller.engine.step.train_step import TrainStep
 from controller.fingerprints import attributes, graphs, python_code
 from controller.fingerprints.digests import of_parts
-from controller.keras_fit.keras_task import KerasTask
 from controller.records import provenance
-from controller.task import Task, overrides
+from controller.task import Task
 
 
 def describe_platform(parts: ModelParts) -> str:
@@ -35,19 +34,14 @@ def describe_platform(parts: ModelParts) -> str:
     )
 
 
-def of_training(step: TaskStep, state: TrainingState) -> dict[str, str]:
+def of_training(step: TrainStep, state: TrainingState) -> dict[str, str]:
     """Returns a digest of the loss, of the update, and of the metrics, by subject."""
-    task, model = state.parts.task, state.parts.model
-    if isinstance(task, KerasTask):
-        is_stock = keras_compat.has_stock_train_step(model)
-    else:
-        is_stock = not overrides(task, "train_step")
-    found = graphs.describe(step.function, state.weights, skips_gradients=is_stock)
+    found = graphs.describe(step.function, state.weights, skips_gradients=step.is_stock)
     trained = handles_of([*state.weights.values(), *state.optimizers.variables.values()])
     charted = handles_of(each.sums for each in step.norms.values())
     updates = [value for handle, value in found.writes.items() if handle in trained]
     counts = [value for handle, value in found.writes.items() if handle not in trained | charted]
-    metrics = _flattened(model.metrics if isinstance(task, KerasTask) else step.accumulator.metrics)
+    metrics = _flattened(step.metrics)
     results = sorted(map(_describe_result, metrics))
     shapes = [each.shape.as_list() for each in state.parts.model_weights().values()]
     return {

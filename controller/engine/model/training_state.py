@@ -3,8 +3,7 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
 
 import tensorflow as tf
 
@@ -12,10 +11,11 @@ from controller.checkpoints.tensors import TensorReader, write_tensors
 from controller.cluster import devices
 from controller.compat import tf_private
 from controller.compat.variables import handles_of
+from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.parts import ModelParts
 from controller.engine.step import ema
-from controller.engine.step.optimizer_state import Optimizers
-from controller.engine.step.task_step import TaskStep
+from controller.engine.step.optimizer_state import OptimizerState, OptimizerVariables
+from controller.engine.step.train_step import TrainStep
 
 _log = logging.getLogger("epicycle")
 
@@ -32,7 +32,7 @@ class TrainingState:
 
     def __init__(
         self,
-        step: TaskStep,
+        step: TrainStep,
         parts: ModelParts,
         averages: ema.MovingAverages | None = None,
         of_guard: Mapping[str, tf.Variable] | None = None,
@@ -44,7 +44,7 @@ class TrainingState:
         ours = {
             f"optimizer{suffix}": each.keras_optimizer for suffix, each in step.updaters.items()
         }
-        self.optimizers = Optimizers(ours, parts, self.used)
+        of_optimizers = OptimizerVariables(ours, parts, self.used)
         self._loss_scales: dict[str, tf.Variable] = {}
         for suffix, updater in step.updaters.items():
             self._loss_scales |= namer.name(f"loss_scale{suffix}", updater.loss_scale)
@@ -55,14 +55,14 @@ class TrainingState:
         named = self._step | self.weights | self._averages | self._loss_scales | self._norms
         self._of_guard = dict(of_guard or {})
         named |= (averages.variables if averages else {}) | self._of_guard
-        handles = handles_of([*named.values(), *self.optimizers.by_position.values()])
+        handles = handles_of([*named.values(), *of_optimizers.by_position.values()])
         rest = {id(each): each for each in self.used if handles.isdisjoint(handles_of([each]))}
         keys = {min(handles_of([each])): key for key, each in parts.of_metrics().items()}
         numbered = (f"other/{number}" for number in itertools.count())
         self.unnamed = {
             keys.get(min(handles_of([each]))) or next(numbered): each for each in rest.values()
         }
-        self.optimizers.key_slots(self.weights | self.unnamed)
+        self.optimizers = OptimizerState(of_optimizers, self.weights | self.unnamed)
         self.variables = self._step | self.weights | self.optimizers.variables | self.unnamed
         named |= self.variables
         self.saved = named
@@ -86,19 +86,18 @@ class TrainingState:
             if each.dtype.is_floating or key in self._averages or key in of_ema
         ]
 
-    def describe(self) -> dict[str, Any]:
-        return {"averaged": self._accumulator.names, **self.optimizers.describe()}
-
-    def restore(self, reader: TensorReader, described: Mapping[str, Any]) -> None:
-        """All but what the ModelLoader has loaded."""
-        self.optimizers.restore(reader, described)
+    def restore(
+        self, reader: TensorReader, record: TrainerRecord, absent: Collection[str] = ()
+    ) -> None:
+        """Loads all but what the ModelLoader has. The slots with the `absent` keys start afresh."""
+        self.optimizers.restore(reader, record, absent)
         reader.load(self._step, remedy="")
         _load_if_all_fit(reader, self._loss_scales)  # The precision may have changed.
         _load_if_all_fit(reader, self._norms)
         _load_if_all_fit(reader, self._of_guard)
         if self._ema:
             self._ema.restore(reader)
-        same_averages = described["averaged"] == self._accumulator.names
+        same_averages = record.averaged == self._accumulator.names
         if not (same_averages and _load_if_all_fit(reader, self._averages)):
             _log.info("The training metrics have changed, so their averages start afresh.")
         if "other/0" in self.unnamed and "other/0" not in reader.shapes:

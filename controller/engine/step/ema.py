@@ -11,7 +11,7 @@ from controller.checkpoints.tensors import TensorReader
 from controller.compat import graphs, keras_compat, tf_private
 from controller.compat.variables import handles_of
 from controller.engine.parts import ModelParts
-from controller.engine.step.task_step import TaskStep
+from controller.engine.step.train_step import TrainStep
 
 _log = logging.getLogger("epicycle")
 
@@ -19,7 +19,7 @@ PREFIX = "ema/"
 _COUNT = f"{PREFIX}count"
 
 
-def of_step(step: TaskStep, parts: ModelParts) -> "MovingAverages | None":
+def of_step(step: TrainStep, parts: ModelParts) -> "MovingAverages | None":
     if (decay := step.ema_decay()) is None:
         return None
     written = handles_of(tf_private.variables_used_by(step.function, written=True))

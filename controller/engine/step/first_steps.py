@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from controller.checkpoints.tensors import TensorReader
 from controller.compat.variables import handles_of
@@ -25,10 +24,8 @@ class History:
     with_slots: Collection[str] = ()
 
     @classmethod
-    def of(cls, step: int, reader: TensorReader, state: Mapping[str, Any]) -> "History":
-        return cls(
-            step, state.get("first_steps", {}), optimizer_state.owners_of_slots(reader.shapes)
-        )
+    def of(cls, step: int, saved: TensorReader, first_steps: Mapping[str, int | None]) -> "History":
+        return cls(step, first_steps, optimizer_state.owners_of_slots(saved.shapes))
 
     def going_on(
         self, parts: ModelParts, frozen: Collection[str], unfreeze_at: int | None

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from controller.cluster.workers import Line, Workers
 from controller.compat import tf_private
-from controller.engine.step.task_step import TaskStep
+from controller.engine.step.train_step import TrainStep
 from controller.engine.training.graph_loop import Update
 from controller.errors import ConfigError
 from controller.support import checks
@@ -100,7 +100,7 @@ class Guard:
         self._level.assign_add((size - self._level) / count)
 
 
-def for_step(step: TaskStep, limits: BadStepLimits, workers: Workers) -> Guard | None:
+def for_step(step: TrainStep, limits: BadStepLimits, workers: Workers) -> Guard | None:
     if limits.spike_factor and not step.gives_own_loss:
         raise ConfigError(
             "Experiment.spike_factor needs each batch's own loss, and a Keras model's train_step "

@@ -14,10 +14,10 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.engine import microbatches
-from controller.engine.inputs.feeds import Feed
-from controller.engine.step.task_step import TaskStep
+from controller.engine.inputs.reader import TrainingReader
+from controller.engine.step.train_step import TrainStep
 from controller.engine.training import recent_losses
-from controller.engine.training.graph_loop import Taken, Update
+from controller.engine.training.graph_loop import LoopResult, Update
 from controller.policy.cadence import StepRate
 
 _SECS_BETWEEN_LOOKS = 0.2
@@ -32,15 +32,20 @@ class DeviceLoop:
 
     def __init__(
         self,
+        *,
         update: Update,
-        step: TaskStep,
-        feed: Feed,
+        step: TrainStep,
+        reader: TrainingReader,
         replicas: Replicas,
         is_halted: tf.Variable,
-        *,
         may_run_ahead: bool,
     ) -> None:
-        self._step, self._feed, self._replicas, self._is_halted = step, feed, replicas, is_halted
+        self._step, self._reader, self._replicas, self._is_halted = (
+            step,
+            reader,
+            replicas,
+            is_halted,
+        )
         self._rate, self._length = StepRate(), 1
         self._step_queued, self._may_run_ahead = 0, may_run_ahead
         self._losses = recent_losses.RecentLosses(step.count)
@@ -50,7 +55,7 @@ class DeviceLoop:
         self._last = tf.Variable([0.0, 0.0], dtype=tf.float64, trainable=False)
 
         def read(iterator: Any, at: tf.Tensor) -> tuple[Any, Any]:
-            batch = feed.read_one(iterator, at)
+            batch = reader.read(iterator, at)
             return batch, microbatches.split(batch, replicas.local_count)
 
         def take_step(batch: Any) -> None:
@@ -58,12 +63,12 @@ class DeviceLoop:
             now = tf.stack([tf.cast(step.count, tf.float64), loss])
             self._last.assign(tf.where(tf.math.is_finite(self._last[1]), now, self._last))
 
-        self._read = _traced(read, feed.iterator, tf.TensorSpec([], tf.int64))
+        self._read = _traced(read, reader.iterator, tf.TensorSpec([], tf.int64))
         self._take_step = _traced(
-            take_step, microbatches.split_spec(feed.spec, replicas.local_count)
+            take_step, microbatches.split_spec(reader.spec, replicas.local_count)
         )
 
-    def __call__(self, num_steps: int) -> Taken:
+    def __call__(self, num_steps: int) -> LoopResult:
         """Raises Abandoned."""
         first = last = self._step_queued = int(self._step.count)
         end, loss, self._coming = first + num_steps, 0.0, None
@@ -75,31 +80,33 @@ class DeviceLoop:
                 last, loss, is_halted = self._look(began)
             finally:  # So that a failure is traced to its batch, and not to one read since.
                 if self._queued:
-                    self._feed.note_taken(self._queued.get(last, self._queued[self._step_queued]))
+                    self._reader.remember(self._queued.get(last, self._queued[self._step_queued]))
             if is_halted:
                 end = self._step_queued + (self._coming is not None)
         rates = {name: float(rate) for name, rate in self._step.rates_and_scales().items()}
         losses = recent_losses.between(self._losses.read(), first, last)
-        return Taken(first, last, loss, losses, rates)
+        return LoopResult(first, last, loss, losses, rates)
 
     def _queue_steps(self, end: int) -> None:
         """Up to the next look."""
-        wait, is_alone = self._feed.wait, self._replicas.workers.count == 1
+        wait, is_alone = self._reader.wait, self._replicas.workers.count == 1
         for _ in range(min(self._length, end - self._step_queued)):
             batch, parts = wait.finish_read(
                 self._coming or self._start_read(), can_be_left=is_alone
             )
             self._step_queued += 1
             self._queued[self._step_queued] = batch
-            reads_on = self._step_queued < end and self._feed.may_read_ahead and self._may_run_ahead
+            reads_on = (
+                self._step_queued < end and self._reader.may_read_ahead and self._may_run_ahead
+            )
             self._coming = self._start_read() if reads_on else None
             self._take_step(parts)
             if wait.is_hurried:
                 return
 
     def _start_read(self) -> Future[Any]:
-        read = functools.partial(self._read_and_place, self._feed.iterator, self._step_queued)
-        return self._feed.wait.start_read(read)
+        read = functools.partial(self._read_and_place, self._reader.iterator, self._step_queued)
+        return self._reader.wait.start_read(read)
 
     def _read_and_place(self, iterator: Any, step: int) -> tuple[Any, Any]:
         with tf.device("cpu:0"):

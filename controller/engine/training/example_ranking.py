@@ -15,7 +15,7 @@ from controller.engine import microbatches
 from controller.engine.inputs.bad_input import Suspect
 from controller.engine.rollback import Rollback
 from controller.engine.step import model_metrics
-from controller.engine.step.task_step import TaskStep
+from controller.engine.step.train_step import TrainStep
 from controller.policy import spikes
 from controller.solver import steps, weighted
 from controller.solver.gradients import without_repeats
@@ -44,7 +44,7 @@ class Examiner:
     Batch norm only infers, or it would take an example's own oddness out of it.
     """
 
-    def __init__(self, step: TaskStep) -> None:
+    def __init__(self, step: TrainStep) -> None:
         self._step, self._function = step, tf.function(self._trace, autograph=False)
 
     def rank(self, suspect: Suspect) -> list[Example]:

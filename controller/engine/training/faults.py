@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from controller.compat import keras_compat
 from controller.engine.inputs import bad_input
-from controller.engine.model.loader import ModelLoader
+from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.training_state import TrainingState
 from controller.engine.step.guard import Guard
 from controller.engine.training import divergence
 from controller.engine.training.example_ranking import Examiner, Example
-from controller.engine.training.graph_loop import Loop, Taken
+from controller.engine.training.graph_loop import InnerLoop, LoopResult
 from controller.errors import Diverged
 from controller.policy import spikes
 from controller.records.timeline import BadStep
@@ -26,17 +26,19 @@ BLOW_UP_STEPS = 100  # How far back the start of one is looked for.
 class Faults:
     def __init__(
         self,
-        loader: ModelLoader,
+        built: BuiltModel,
         state: TrainingState,
         examiner: Examiner,
         *,
         can_rewind: bool,
         can_blame: bool,
     ) -> None:
-        self._step, self._feed, self._model = loader.step, loader.batches, loader.model
+        self._step = built.step
+        self._reader = built.training_reader()
+        self._model = built.model
         self._state, self._examiner, self._can_blame = state, examiner, can_blame
         # A worker cannot take a step by itself, and has only a part of the batch.
-        self._is_alone = loader.builder.replicas.workers.count == 1
+        self._is_alone = built.builder.replicas.workers.count == 1
         self._weights = finite.FiniteCheck(state.weights)
         self._rewinder = divergence.Rewinder(state.saved.values())
         self._can_rewind = can_rewind and self._is_alone and self._rewinder.is_affordable
@@ -49,7 +51,7 @@ class Faults:
             self._rewinder.mark()
             self._marked_at = time.monotonic()
 
-    def require_finite(self, taken: Taken, loop: Loop | None) -> None:
+    def require_finite(self, taken: LoopResult, loop: InnerLoop | None) -> None:
         """With a `loop`, it may take the steps again to find the first that was not."""
         self._losses.extend(taken.losses[-BLOW_UP_STEPS:].tolist())
         if not (fault := self._fault(taken)):
@@ -77,27 +79,27 @@ class Faults:
                 f"Training diverged at step {step}: {bad.describe()} That is one bad step more "
                 f"than Experiment.max_bad_steps = {allowed} allows."
             )
-        self._feed.seek(step)
+        self._reader.seek(step)
         return bad
 
     def blame_input(self) -> None:
         """Raises if the step fails on an example, or one cannot be read."""
-        for suspect in self._feed.suspects(int(self._step.count)):
+        for suspect in self._reader.suspects(int(self._step.count)):
             if self._is_alone:
-                bad_input.explain(self._step.function, suspect, self._model, self._feed.sample)
+                bad_input.explain(self._step.function, suspect, self._model, self._reader.sample)
 
-    def _fault(self, taken: Taken) -> Diverged | None:
+    def _fault(self, taken: LoopResult) -> Diverged | None:
         if not math.isfinite(taken.loss):
             return finite.diverged("the loss", f"at step {taken.last}")
         weight = self._weights.first_non_finite()
         return finite.diverged(weight, finite.during(taken.first, taken.last)) if weight else None
 
-    def _bisect(self, loop: Loop, taken: Taken) -> Diverged | None:
+    def _bisect(self, loop: InnerLoop, taken: LoopResult) -> Diverged | None:
         """Leaves the rewinder's mark just before the first fault."""
         faults = []
 
         def train(num_steps: int) -> bool:
-            self._feed.seek(int(self._step.count))
+            self._reader.seek(int(self._step.count))
             faults.append(self._fault(loop(num_steps)))
             return faults[-1] is None
 
@@ -123,5 +125,5 @@ class Faults:
         return Diverged("\n".join(filter(None, [fault.message, cause, advice])))
 
     def _names(self, step: int, wanted: Callable[[Example], bool]) -> list[str]:
-        suspect = next(self._feed.suspects(step), None) if self._is_alone else None
+        suspect = next(self._reader.suspects(step), None) if self._is_alone else None
         return self._examiner.names(suspect, wanted) if suspect else []

@@ -2,85 +2,192 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from controller.cluster.workers import Line, Workers
-from controller.engine.inputs.feeds import Feed
-from controller.engine.step.multi_step import Blocks
-from controller.engine.step.task_step import TaskStep
+from controller.engine.inputs import blocks
+from controller.engine.inputs.blocks import Block
+from controller.engine.inputs.reader import TrainingReader
+from controller.engine.step import multi_step
+from controller.engine.step.multi_step import Outcome
+from controller.engine.step.train_step import TrainStep
 from controller.engine.training import recent_losses
+from controller.types import Batch
 
-Update = Callable[[Any], tf.Tensor]  # Takes a step on a batch, and returns the loss.
+# Takes a step on a batch, and returns the loss.
+Update = Callable[[Batch], tf.Tensor]
+
+# Only the first block between two looks at a stop is waited for. The rest are read ahead.
+_MAX_BLOCKS_BETWEEN_LOOKS = 16
 
 
-class Taken(NamedTuple):
-    first: int  # The step before.
-    last: int  # The step after, or that of a loss which was not finite.
-    loss: float  # The last.
-    losses: np.ndarray  # Each one's.
+class LoopResult(NamedTuple):
+    """What one call of an inner loop did.
+
+    Attributes:
+      first: The step that it began from.
+      last: The step that it reached, or the step of a loss which was not finite.
+      loss: The last step's loss.
+      losses: Each step's loss.
+      rates: The learning rates and loss scales at its end.
+    """
+
+    first: int
+    last: int
+    loss: float
+    losses: np.ndarray
     rates: dict[str, float]
 
 
-Loop = Callable[[int], Taken]  # Takes up to that many steps.
+# Takes up to that many steps. It raises Abandoned if a stop comes while its input hangs.
+InnerLoop = Callable[[int], LoopResult]
 
 
 class GraphLoop:
-    """It ends early on a loss that is not finite, or on `is_halted`."""
+    """An inner loop that is one `tf.while_loop`. It ends early on a NaN loss, or on `is_halted`.
+
+    Args:
+      in_blocks: Whether XLA takes a block of steps in each call.
+    """
 
     def __init__(
         self,
+        *,
         update: Update,
-        step: TaskStep,
-        feed: Feed,
+        step: TrainStep,
+        reader: TrainingReader,
         workers: Workers,
         is_halted: tf.Variable,
-        *,
         in_blocks: bool,
     ) -> None:
-        self._update, self._step, self._feed, self._workers = update, step, feed, workers
-        self._is_halted, self._blocks = is_halted, Blocks(is_halted) if in_blocks else None
+        self._update = update
+        self._step = step
+        self._reader = reader
+        self._workers = workers
+        self._is_halted = is_halted
+        self._pacer = multi_step.Pacer(is_halted) if in_blocks else None
         self._losses = recent_losses.RecentLosses(step.count)
         self._rate_names: list[str] = []
-        loop, length = tf.function(self._trace, autograph=False), tf.TensorSpec([], tf.int64)
-        self._traced = loop.get_concrete_function(feed.iterator, length)
+        loop = tf.function(self._trace, autograph=False)
+        self._traced = loop.get_concrete_function(reader.iterator, tf.TensorSpec([], tf.int64))
 
-    def __call__(self, num_steps: int) -> Taken:
-        """Raises Abandoned."""
-        feed = self._feed
-        loop = functools.partial(self._traced, feed.iterator, tf.constant(num_steps, tf.int64))
-        # A worker's peers would be left in the middle of a step.
-        can_be_left = self._workers.count == 1 and feed.can_hang
-        first, last, ring, rates = feed.wait.run_loop(loop) if can_be_left else loop()
-        named = dict(zip(self._rate_names, rates.numpy().tolist(), strict=True))
-        losses = recent_losses.between(ring, first := int(first), last := int(last))
-        return Taken(first, last, float(losses[-1]) if last > first else 0.0, losses, named)
+    def __call__(self, num_steps: int) -> LoopResult:
+        reader = self._reader
+        loop = functools.partial(self._traced, reader.iterator, tf.constant(num_steps, tf.int64))
+        # A worker that left its loop would leave its peers in the middle of a step.
+        can_be_left = self._workers.count == 1 and not reader.is_in_memory
+        first, last, all_losses, rates = reader.wait.run_loop(loop) if can_be_left else loop()
+        losses = recent_losses.between(all_losses, int(first), int(last))
+        return LoopResult(
+            first=int(first),
+            last=int(last),
+            loss=float(losses[-1]) if len(losses) else 0.0,
+            losses=losses,
+            rates=dict(zip(self._rate_names, rates.numpy().tolist(), strict=True)),
+        )
 
-    def _trace(self, iterator: Any, num_steps: tf.Tensor) -> list[tf.Tensor]:
+    def _trace(self, iterator: tf.data.Iterator | None, num_steps: tf.Tensor) -> list[tf.Tensor]:
         first = self._step.count.read_value()
-        span = iterator, first, first + num_steps
-        if self._blocks:
-            self._feed.compiled_loop(*span, self._take_step, self._blocks)
+        end = first + num_steps
+        if self._pacer and self._reader.is_in_memory:
+            self._loop_compiled_from_memory(self._pacer, first, end)
+        elif self._pacer:
+            self._loop_compiled_reading_ahead(self._pacer, iterator, first, end)
+        elif self._reader.is_in_memory:
+            self._loop_from_memory(first, end)
         else:
-            self._feed.loop(*span, self._take_step)
-        ring = self._losses.read()
-        # Eagerly, a schedule would take longer than a short loop does.
-        self._rate_names = list(rates := self._step.rates_and_scales())
-        return [first, self._step.count.read_value(), ring, tf.stack(list(rates.values()))]
+            self._loop_batch_by_batch(iterator, first, end)
+        losses = self._losses.read()
+        # The rates are worked out here since, eagerly, a schedule takes longer than a short loop.
+        rates = self._step.rates_and_scales()
+        self._rate_names = list(rates)
+        return [first, self._step.count.read_value(), losses, tf.stack(list(rates.values()))]
 
-    def _take_step(self, batch: Any) -> tf.Tensor:
-        loss, is_halted = self._update(batch), tf.constant(False)
-        if not self._blocks:
+    def _loop_batch_by_batch(
+        self, iterator: tf.data.Iterator | None, first: tf.Tensor, end: tf.Tensor
+    ) -> None:
+        reader = self._reader
+
+        def read_and_step(step: tf.Tensor) -> Outcome:
+            go_on = reader.wait.trace_step(
+                lambda: reader.remember(reader.read(iterator, step)), self._take_step
+            )
+            return step + 1, go_on
+
+        multi_step.while_going(first, end, read_and_step)
+
+    def _loop_from_memory(self, first: tf.Tensor, end: tf.Tensor) -> None:
+        def gather_and_step(step: tf.Tensor) -> Outcome:
+            batches = self._reader.gather(step, end - step)
+            taken, go_on = multi_step.take_steps(batches.batch_at, batches.length, self._take_step)
+            return step + taken, go_on
+
+        multi_step.while_going(first, end, gather_and_step)
+
+    def _loop_compiled_from_memory(
+        self, pacer: multi_step.Pacer, first: tf.Tensor, end: tf.Tensor
+    ) -> None:
+        reader = self._reader
+        take_steps = multi_step.compiled_steps(self._take_step)
+
+        def take_block(step: tf.Tensor, count: tf.Tensor) -> Outcome:
+            block = reader.wait.timed(lambda: reader.read_block(None, step, count, self._is_halted))
+            return take_steps(block.stacked, block.length)
+
+        pacer.loop(first, end, take_block, at_most=reader.block_size)
+
+    def _loop_compiled_reading_ahead(
+        self,
+        pacer: multi_step.Pacer,
+        iterator: tf.data.Iterator | None,
+        first: tf.Tensor,
+        end: tf.Tensor,
+    ) -> None:
+        """A batch that is not of the first one's size is taken without XLA."""
+        reader = self._reader
+        block_size = reader.block_size
+        take_steps = multi_step.compiled_steps(self._take_step)
+
+        def take_block(block: Block) -> Outcome:
+            taken, go_on = take_steps(block.stacked, block.length)
+            last = blocks.batch_in(block.stacked, tf.maximum(taken - 1, 0))
+            if not blocks.may_vary(reader.spec):
+                reader.remember(last)
+                return taken, go_on
+            # Either batch is remembered in one place, or TensorFlow would give both one shape.
+            takes_odd = go_on & block.odd.has_value()
+            last = reader.remember(tf.cond(takes_odd, block.odd.get_value, lambda: last))
+            return tf.cond(
+                takes_odd, lambda: (taken + 1, self._take_step(last)), lambda: (taken, go_on)
+            )
+
+        def take_some(step: tf.Tensor, count: tf.Tensor) -> Outcome:
+            def read(wanted: tf.Tensor) -> Block:
+                wanted = tf.minimum(wanted, block_size)
+                return reader.read_block(iterator, step, wanted, self._is_halted)
+
+            return multi_step.take_while_reading(
+                read, take_block, count, reader.wait, self._is_halted
+            )
+
+        pacer.loop(first, end, take_some, at_most=_MAX_BLOCKS_BETWEEN_LOOKS * block_size)
+
+    def _take_step(self, batch: Batch) -> tf.Tensor:
+        """Takes one step, and returns whether the loop may go on."""
+        loss = self._update(batch)
+        is_halted = tf.constant(False)  # Within a block, XLA cannot see the variable change.
+        if not self._pacer:
             loss, is_halted = self._agreed(loss)
         self._losses.note(loss)
         return tf.math.is_finite(loss) & ~is_halted
 
     def _agreed(self, loss: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """A worker that left the loop alone would leave the others waiting for its gradients."""
+        """Returns the loss of all workers, and whether any is halted, so that all stop together."""
         if self._workers.count == 1:
             return loss, self._is_halted
-        mine = tf.stack([loss, tf.cast(self._is_halted, tf.float64)])
-        loss, halts = tf.unstack(self._workers.total(mine, Line.STEP_OUTCOME))
+        own = tf.stack([loss, tf.cast(self._is_halted, tf.float64)])
+        loss, halts = tf.unstack(self._workers.total(own, Line.STEP_OUTCOME))
         return loss, halts > 0

@@ -40,7 +40,7 @@ def has_trained(parts: ModelParts) -> bool:
 
 
 def note_training(trainer: TaskTrainer, hooks: Iterable[Hook]) -> None:
-    written = handles_of(tf_private.variables_used_by(trainer.loader.step.function, written=True))
+    written = handles_of(tf_private.variables_used_by(trainer.built.step.function, written=True))
     trained = {k: v for k, v in trainer.state.weights.items() if written & handles_of([v])}
     old_hooks = [hook for hook in hooks if id(hook) in _used]
     _used.update({id(hook): hook for hook in hooks})

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.compat import graphs
-from controller.engine.inputs.feeds import Feed
+from controller.engine.inputs.reader import TrainingReader
 from controller.errors import ConfigError
 
 _HOST_OPS = {
@@ -17,8 +17,8 @@ _HOST_OPS = {
 }
 
 
-def require_runnable(step: Any, feed: Feed, devices: Sequence[str]) -> None:
-    for spec in tf.nest.flatten(feed.spec):
+def require_runnable(step: Any, reader: TrainingReader, devices: Sequence[str]) -> None:
+    for spec in tf.nest.flatten(reader.spec):
         if kind := _unfit_kind(spec):
             raise ConfigError(
                 f"A TPU takes only dense numbers, and the training batches hold {kind}. Turn them "
@@ -30,7 +30,7 @@ def require_runnable(step: Any, feed: Feed, devices: Sequence[str]) -> None:
             "build_inputs."
         )
     hosts = {(spec.job, spec.task) for spec in map(tf.DeviceSpec.from_string, devices)}
-    if len(hosts) > 1 and feed.reads_in_python:
+    if len(hosts) > 1 and reader.calls_python:
         raise ConfigError(
             "The hosts of a TPU pod cannot run Python, which a source, a PyDataset, from_generator "
             "and py_function all need. Have build_inputs return a tf.data.Dataset without them."

@@ -11,12 +11,12 @@ import tensorflow as tf
 from controller.cluster.replicas import Replicas
 from controller.compat import graphs
 from controller.engine import microbatches
-from controller.engine.inputs.feeds import Feed
-from controller.engine.step import compilation, multi_step, vectorising
+from controller.engine.inputs import blocks
+from controller.engine.inputs.reader import TrainingReader
+from controller.engine.step import compilation, vectorising
 from controller.engine.step.compilation import Mode
 from controller.engine.step.compiled_gradients import REPLICAS_MEET, CompiledGradients
-from controller.engine.step.task_step import TaskStep
-from controller.keras_fit.step import KerasStep
+from controller.engine.step.train_step import TrainStep
 from controller.task import overrides
 
 _log = logging.getLogger("epicycle")
@@ -24,14 +24,20 @@ _log = logging.getLogger("epicycle")
 
 class XlaChoice:
     def __init__(
-        self, setting: Any, step: TaskStep, feed: Feed, replicas: Replicas, *, goes_past_nan: bool
+        self,
+        setting: Any,
+        step: TrainStep,
+        reader: TrainingReader,
+        replicas: Replicas,
+        *,
+        goes_past_nan: bool,
     ) -> None:
         # A block that ends early drops the batches that were read for it.
-        self._gives_blocks = feed.gives_blocks and (feed.can_seek or not goes_past_nan)
-        self._setting, self._step, self._feed, self._replicas = setting, step, feed, replicas
-        self._mode, self._spec = Mode.OFF, feed.spec
+        self._gives_blocks = reader.gives_blocks and (reader.can_seek or not goes_past_nan)
+        self._setting, self._step, self._reader, self._replicas = setting, step, reader, replicas
+        self._mode, self._spec = Mode.OFF, reader.spec
         if replicas.kind == "GPU":
-            self._spec = microbatches.split_spec(feed.spec, replicas.local_count)
+            self._spec = microbatches.split_spec(reader.spec, replicas.local_count)
         self._traces_for_xla = step.function, step.while_frozen
 
     def choose(self, began_with: Mode | None) -> Mode:
@@ -65,7 +71,7 @@ class XlaChoice:
             usual = vectorising.with_copies_of_weights(usual, self._step.count)
 
         def take_step(batch: Any) -> tf.Tensor:
-            is_odd = self._mode is Mode.BLOCK and multi_step.may_vary(batch)
+            is_odd = self._mode is Mode.BLOCK and blocks.may_vary(batch)
             loss, is_in_range = (self._plain_traces[is_frozen] if is_odd else usual)(batch)
             return tf.where(is_in_range, loss, math.nan) if is_on_cpu else loss
 
@@ -79,21 +85,24 @@ class XlaChoice:
 
     def _fitting(self) -> tuple[Mode, str | None]:
         """The way to compile it, and why that would not help, if so."""
-        feed, function, is_replicated = self._feed, self._step.function, self._replicas.count > 1
+        reader, function, is_replicated = (
+            self._reader,
+            self._step.function,
+            self._replicas.count > 1,
+        )
         if self._replicas.kind == "GPU":
-            unsuited = compilation.why_unsuited_on_gpu(function, feed.spec)
-            if isinstance(self._step, KerasStep) and self._step.parts.model.jit_compile is False:
-                unsuited = "the model was compiled without it"
+            unsuited = compilation.why_unsuited_on_gpu(function, reader.spec)
+            unsuited = self._step.why_not_compiled_on_gpu() or unsuited
             return Mode.GRADIENTS if is_replicated else Mode.STEP, unsuited
         if is_replicated:
             return Mode.GRADIENTS, "across replicas it is chosen unasked only on GPUs"
-        unsuited = compilation.why_unsuited(function, feed.spec, feed.batch_size)
+        unsuited = compilation.why_unsuited(function, reader.spec, reader.batch_size)
         return Mode.BLOCK if self._gives_blocks and not unsuited else Mode.STEP, unsuited
 
     def _why_not_whole(self) -> str | None:
         if graphs.has_recurrence(self._step.function):
             self._traces_for_xla = self._step.traced(for_xla=True)
-        return compilation.why_uncompilable(self._traces_for_xla[0], self._feed.sample)
+        return compilation.why_uncompilable(self._traces_for_xla[0], self._reader.sample)
 
     def _why_not_in_part(self) -> str | None:
         step = self._step
@@ -108,5 +117,7 @@ class XlaChoice:
             if "merge_call" not in str(error):
                 raise
             return REPLICAS_MEET
-        piece, _ = microbatches.cut(self._feed.sample, 0, self._replicas.local_count * step.turns)
+        piece, _ = microbatches.cut(
+            self._reader.sample, 0, self._replicas.local_count * step.accumulation_steps
+        )
         return train_step.why_uncompilable(piece)

@@ -21,7 +21,8 @@ from controller.hooks.summary import SummaryHook
 from controller.policy import durations
 from controller.policy.cadence import Cadence
 from controller.policy.epochs import Epochs
-from controller.runners.base import EvaluationWatcher, Trainer
+from controller.runners.base import Trainer
+from controller.runners.listener import LoopListener
 from controller.support import generators
 
 _log = logging.getLogger("epicycle")
@@ -32,7 +33,7 @@ _REFUSED = {
 }
 
 
-class KerasCallbacks(Hook, EvaluationWatcher):
+class KerasCallbacks(Hook, LoopListener):
     """An epoch ends after its checkpoint and its evaluation, so a restart may end it again."""
 
     _has_large_arrays = True
@@ -58,6 +59,8 @@ class KerasCallbacks(Hook, EvaluationWatcher):
         return dict.fromkeys((SummaryHook, EvalHook), self._epochs.cadence())
 
     def require_usable(self, model: Any, workers: int) -> None:
+        if model is None:
+            raise ConfigError("Keras callbacks need a Task, or controller.fit.")
         if workers > 1:
             raise ConfigError("Keras callbacks need a run with one worker. Use Hooks instead.")
         for callback in self.callbacks:
@@ -101,7 +104,8 @@ class KerasCallbacks(Hook, EvaluationWatcher):
         self._call("on_train_batch_begin", self._batch(step), {}, of=self._per_step)
         self._obey_stop()
 
-    def is_mid_epoch(self, step: int) -> bool:
+    def keeps_averages(self, step: int, *, is_summary_pending: bool) -> bool:
+        """Keras's averages cover the epoch so far."""
         return self._batch(step) > 0
 
     def after_steps(self, step: int, trainer: Trainer) -> None:

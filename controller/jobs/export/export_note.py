@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 
-from controller.engine.model.loader import ModelLoader
+from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
 from controller.records.journal import Journal
 from controller.records.ranking.scores import Scores
@@ -24,9 +24,9 @@ class ExportNote:
     accepted_changes: list[str]
 
     @classmethod
-    def of(cls, loader: ModelLoader, directory: str) -> "ExportNote":
-        steps = [each.step for each in loader.scored_checkpoints]
-        changes = loader.builder.data.acceptance.changes
+    def of(cls, scored: ScoredModel, directory: str) -> "ExportNote":
+        steps = [each.step for each in scored.checkpoints]
+        changes = scored.acceptance.changes
         has_scores = bool(Scores(directory, Journal.read(directory), None).at(steps[0]))
         return cls(steps, has_scores and len(steps) == 1 and not changes, list(changes))
 

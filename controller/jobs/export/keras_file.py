@@ -13,7 +13,7 @@ import tensorflow as tf
 import tf_keras
 
 from controller.compat import keras_compat, keras_private
-from controller.engine.model.loader import ModelLoader
+from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
 from controller.jobs import destination
 from controller.jobs.export.export_note import ExportNote
@@ -26,48 +26,48 @@ _log = logging.getLogger("epicycle")
 _REMEDY = "Give each layer of your own a get_config and a build, or export a SavedModel."
 
 
-def export(loader: ModelLoader, directory: str, output: str | None) -> str:
+def export(scored: ScoredModel, directory: str, output: str | None) -> str:
     """Returns its path. `output` is a `.keras` file, or a folder for one."""
-    model, layers = loader.model, loader.parts().layers
-    if outside := [path for path in loader.parts().adaptable if path.startswith("task/")]:
+    model, layers = scored.model, scored.built.parts().layers
+    if outside := [path for path in scored.built.parts().adaptable if path.startswith("task/")]:
         _log.warning("%s is not in the model, so the file does not hold it.", outside[0])
     target = output or os.path.join(directory, Name.EXPORT)
     if not target.endswith(".keras"):
-        target = os.path.join(target, f"{loader.name}.keras")
-    note = ExportNote.of(loader, directory)
+        target = os.path.join(target, f"{scored.name}.keras")
+    note = ExportNote.of(scored, directory)
     note.require_may_replace(target)
     for state in keras_compat.recurrent_states(model):
         state.assign(tf.zeros_like(state))  # As it was scored.
-    with _saved_and_loaded(loader) as (draft, _), destination.suggesting_output(output):
+    with _saved_and_loaded(scored) as (draft, _), destination.suggesting_output(output):
         note.write_into_archive(draft)
         files.make_directory(os.path.dirname(target))
         files.replace(target, files.read(draft), writer=files.unique_name())
-    classes = _own_classes(loader)
+    classes = _own_classes(scored)
     needs = [", safe_mode=False"] * any(type(each).__name__ == "Lambda" for each in layers.values())
     needs += [f", custom_objects={{...}}, for {', '.join(sorted(classes))}"] * bool(classes)
     reader = f"{_library_of(model).__name__}.models.load_model"
-    _log.info("Exported %s to %s. Read it with %s.", loader.title, target, reader + "".join(needs))
+    _log.info("Exported %s to %s. Read it with %s.", scored.title, target, reader + "".join(needs))
     return target
 
 
-def copy_of(loader: ModelLoader) -> Any:
+def copy_of(scored: ScoredModel) -> Any:
     """Returns a copy of a compiled model, with the same loss and with new metrics."""
-    with _saved_and_loaded(loader) as (_, copied):
+    with _saved_and_loaded(scored) as (_, copied):
         if keras_compat.has_stock_compile(copied):
-            copied.compile(**keras_private.compile_arguments(loader.model))
+            copied.compile(**keras_private.compile_arguments(scored.model))
         return copied
 
 
 @contextlib.contextmanager
-def _saved_and_loaded(loader: ModelLoader) -> Iterator[tuple[str, Any]]:
+def _saved_and_loaded(scored: ScoredModel) -> Iterator[tuple[str, Any]]:
     """Yields a temporary `.keras` file, and the model in it, which gives the same outputs."""
-    model = loader.model
+    model = scored.model
     with tempfile.TemporaryDirectory() as folder:
         draft = os.path.join(folder, "model.keras")
         try:
             model.save(draft)
             loaded = _library_of(model).models.load_model(
-                draft, _own_classes(loader), compile=False, safe_mode=False
+                draft, _own_classes(scored), compile=False, safe_mode=False
             )
         except OSError:
             raise
@@ -76,7 +76,7 @@ def _saved_and_loaded(loader: ModelLoader) -> Iterator[tuple[str, Any]]:
             raise ConfigError(
                 f"Keras cannot save and load this model: {cause}\n{_REMEDY}"
             ) from error
-        _require_same(model, loaded, loader.batches.sample)
+        _require_same(model, loaded, scored.built.reader.sample)
         yield draft, loaded
 
 
@@ -84,10 +84,10 @@ def _library_of(model: Any) -> Any:
     return keras if keras_compat.is_keras3(model) else tf_keras
 
 
-def _own_classes(loader: ModelLoader) -> dict[str, type]:
-    layers = loader.parts().layers.values()
+def _own_classes(scored: ScoredModel) -> dict[str, type]:
+    layers = scored.built.parts().layers.values()
     own = {type(each) for each in layers if not keras_compat.is_stock(each)}
-    return {_library_of(loader.model).saving.get_registered_name(each): each for each in own}
+    return {_library_of(scored.model).saving.get_registered_name(each): each for each in own}
 
 
 def _require_same(model: Any, loaded: Any, batch: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.compat import keras_compat
-from controller.engine.model.loader import ModelLoader
+from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
 from controller.jobs import destination
 from controller.jobs.export import export_shapes
@@ -20,29 +20,30 @@ from controller.jobs.export.export_note import ExportNote
 from controller.solver import steps
 from controller.support import files
 from controller.support.layout import Name
-from controller.task import Task
 
 _log = logging.getLogger("epicycle")
 
 
-def export(task: Task, loader: ModelLoader, directory: str, output: str | None) -> str:
+def export(scored: ScoredModel, directory: str, output: str | None) -> str:
     """Returns its path."""
-    signatures = task.serving_signature(loader.model)
+    signatures = scored.built.task.serving_signature(scored.model)
     if signatures is None:
-        signatures = _default_signatures(loader.model, loader.batches.spec, loader.batches.sample)
+        signatures = _default_signatures(
+            scored.model, scored.built.reader.spec, scored.built.reader.sample
+        )
     if not isinstance(signatures, Mapping):
         signatures = {"serve": signatures}
-    archive = keras_compat.export_archive(loader.model)
+    archive = keras_compat.export_archive(scored.model)
     # A model that only holds others, as a GAN's does, is never called and so never built.
-    for part in [loader.model] if loader.model.built else loader.model.layers:
+    for part in [scored.model] if scored.model.built else scored.model.layers:
         if part.built:
             archive.track(part)
-    parts = loader.parts()
+    parts = scored.built.parts()
     for layer in parts.adaptable.values():  # It may be on the Task, or never marked as built.
         if table := getattr(layer, "lookup_table", None):
             archive.track(table)
     archive.add_variable_collection("epicycle_weights", list(parts.variables.values()))
-    for state in keras_compat.recurrent_states(loader.model):
+    for state in keras_compat.recurrent_states(scored.model):
         state.assign(tf.zeros_like(state))  # As it was scored.
     for name, function in signatures.items():
         if getattr(function, "input_signature", None) is None:
@@ -57,12 +58,12 @@ def export(task: Task, loader: ModelLoader, directory: str, output: str | None) 
             function.get_concrete_function()
             archive.add_endpoint(name, function)
 
-    note = ExportNote.of(loader, directory)
+    note = ExportNote.of(scored, directory)
     if output:
         destination.require_replaceable(output)
         note.require_may_replace(output)
         output = os.path.realpath(output) if files.is_local(output) else output
-    target = output or os.path.join(directory, Name.EXPORT, loader.name)
+    target = output or os.path.join(directory, Name.EXPORT, scored.name)
     with (
         destination.suggesting_output(output),
         destination.replacing_folder(target, os.path.dirname(output or "") or directory) as draft,
@@ -70,7 +71,7 @@ def export(task: Task, loader: ModelLoader, directory: str, output: str | None) 
     ):
         archive.write_out(draft)
         note.write_into_folder(draft)
-    _log.info("Exported %s to %s.", loader.title, target)
+    _log.info("Exported %s to %s.", scored.title, target)
     return target
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from controller.errors import ConfigError
 from controller.support import files
 from controller.support.layout import Name
-from controller.support.ticker import Ticker
+from controller.support.threads import Ticker
 
 RENEW_SECS = 10.0
 EXPIRY_SECS = 300.0
@@ -24,7 +24,7 @@ def holding(directory: str) -> Iterator[None]:
     renew(directory)
     try:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(Ticker(RENEW_SECS, lambda: renew(directory)).stop)
+            cleanup.callback(Ticker("claim", RENEW_SECS, lambda: renew(directory)).stop)
             yield
     except ConfigError:
         release(directory)

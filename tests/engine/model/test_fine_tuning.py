@@ -70,7 +70,7 @@ def test_a_frozen_part_costs_no_gradients_and_no_slots():
         experiment = controller.Experiment(task=toy.Toy(), train_steps=5, solver=solver)
         trainer = experiment.build_trainer("run")
         slots = [key for key in trainer.state.variables if "/of/model/blocks" in key]
-        graph = trainer.loader.step.while_frozen.graph
+        graph = trainer.built.step.while_frozen.graph
         needed = [op.name for op in graph.control_outputs]
         ops = tf.compat.v1.graph_util.extract_sub_graph(graph.as_graph_def(), needed).node
         return any(each.op == "TanhGrad" for each in ops), bool(slots)

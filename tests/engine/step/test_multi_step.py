@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import controller
 from controller.compat import lookups
+from controller.engine.inputs import blocks
 from controller.engine.step import compilation, multi_step, vectorising
 from controller.solver import sparse_updates
 from tests import toy
@@ -169,9 +170,7 @@ def test_a_pipeline_that_turns_slow_is_not_read_far_ahead():
     )
     arguments = iter(numbers), tf.constant(0, tf.int64), tf.constant(32, tf.int64), 32
     is_halted = tf.Variable(False)
-    assert (
-        tf.function(lambda: multi_step.read(*arguments, is_halted).length, autograph=False)() <= 2
-    )
+    assert tf.function(lambda: blocks.read(*arguments, is_halted).length, autograph=False)() <= 2
 
 
 @pytest.mark.parametrize("feed", ["source", "dataset"])
@@ -333,7 +332,7 @@ def test_a_stop_in_a_long_block_leaves_the_pipeline_just_after_the_last_step():
     trainer = controller.Experiment(task=Halting(), batch_size=8, train_steps=1).build_trainer("a")
     trainer.take_steps(5000)
     assert trainer._mode is compilation.Mode.BLOCK and 1400 < int(trainer.step) < 1600
-    assert next(trainer.feed.iterator)[0][0, 0] * 1024 == int(trainer.step)
+    assert next(trainer.reader.iterator)[0][0, 0] * 1024 == int(trainer.step)
 
 
 @pytest.mark.parametrize(("units", "reason"), [(32, None), (256, "the step is large")])

@@ -1,0 +1,205 @@
+"""Reads a user's `tf.data.Dataset`."""
+
+import contextlib
+import itertools
+import logging
+import weakref
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from controller.checkpoints.positions import PRIVATE
+from controller.checkpoints.tensors import TensorReader
+from controller.cluster.workers import Workers
+from controller.compat import graphs, tf_private
+from controller.data import pipelines
+from controller.data.sampling import Sampler
+from controller.engine import checksums
+from controller.engine.inputs import blocks, read_errors
+from controller.engine.inputs.bad_input import Suspect
+from controller.engine.inputs.base import Input
+from controller.engine.inputs.blocks import Block
+from controller.engine.inputs.dataset_position import DatasetPosition
+from controller.engine.inputs.reader import PassReader, TrainingReader, first_batch
+from controller.fingerprints import inputs as fingerprints
+from controller.records.logs.metrics import TRAIN_SPLIT
+from controller.support.abandoning import Abandoned, Caller
+from controller.task import InputContext
+from controller.types import Batch
+
+_log = logging.getLogger("epicycle")
+
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+# After these stages, endless input is still endless.
+_PASSING_ALL = ("Batch", "Filter", "Map", "Options", "PaddedBatch", "Prefetch", "Shuffle")
+
+
+class PipelineInput(Input):
+    """A `tf.data.Dataset` of batches."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._dataset = dataset
+
+    def for_training(
+        self, context: InputContext, sampler: Sampler, first_step: int
+    ) -> TrainingReader:
+        sampler.require_default("build_inputs returns a tf.data.Dataset, not a source")
+        return _PipelineTrainingReader(self._dataset, context, first_step)
+
+    def one_pass(self, split: str, batch_size: int) -> PassReader:
+        return PipelinePassReader(split, self._dataset, batch_size)
+
+    def examine(self, split: str) -> fingerprints.Examples:
+        return fingerprints.of_pipeline(self._dataset, is_for_training=split == TRAIN_SPLIT)
+
+    def count_batches(self, batch_size: int) -> int:
+        return int(self._dataset.cardinality())
+
+    @property
+    def calls_python(self) -> bool:
+        return bool(graphs.ops_in(*tf_private.functions_in(self._dataset)) & _PYTHON_OPS)
+
+    def dealt_out(self, workers: Workers) -> Input:
+        if workers.is_chief:
+            _log.info(
+                "The training pipeline does not shard itself, so its batches are dealt out to the "
+                "workers. Each reads them all. To save that work, shard it by context.shard_index."
+            )
+        # It is repeated first, so that no worker comes to the next epoch before the others.
+        return PipelineInput(self._dataset.repeat().shard(workers.count, workers.index))
+
+
+class _PipelineTrainingReader(TrainingReader):
+    """A restart takes up the pipeline's saved position, or reads up to there again."""
+
+    def __init__(self, dataset: tf.data.Dataset, context: InputContext, first_step: int) -> None:
+        super().__init__(context.batch_size)
+        self._position = DatasetPosition(dataset, context.shard_index, first_step)
+        self.spec = dataset.element_spec
+        self.may_read_ahead = not self._position.reads_variables  # A step may change them.
+        self.gives_blocks = self.may_read_ahead
+        self.calls_python = self._position.calls_python
+        self.sample = self._position.probe(lambda iterator: first_batch(iterator, TRAIN_SPLIT))
+        self.iterator = self._position.iterator
+        self.inexact = self._position.inexact
+        # A pipeline cannot go back to a batch that a step failed on, so the last one is kept.
+        leaves = tf.nest.flatten(self.sample, expand_composites=True)
+        self._last = [None if leaf is None else _variable_of_any_shape(leaf) for leaf in leaves]
+
+    def remember(self, batch: Batch) -> Batch:
+        pairs = zip(self._last, tf.nest.flatten(batch, expand_composites=True), strict=True)
+        kept = [last.assign(leaf, read_value=False) for last, leaf in pairs if last is not None]
+        with tf.control_dependencies(kept):
+            return tf.nest.map_structure(
+                lambda leaf: None if leaf is None else tf.identity(leaf),
+                batch,
+                expand_composites=True,
+            )
+
+    def suspects(self, step: int) -> Iterator[Suspect]:
+        leaves = [None if leaf is None else leaf.read_value() for leaf in self._last]
+        # A sparse tensor would insist on the first batch's size, and its spec does not.
+        structure = tf.nest.map_structure(
+            lambda leaf, spec: spec if isinstance(leaf, tf.SparseTensor) else leaf,
+            self.sample,
+            self.spec,
+        )
+        batch = tf.nest.pack_sequence_as(structure, leaves, expand_composites=True)
+        yield Suspect(batch, f"the training batch at about step {max(step, 1)}")
+
+    def save_position(self, step: int) -> dict[str, tf.Tensor]:
+        last_batch = (each.read_value() for each in self._last if each is not None)
+        anchor = self._position.anchor(checksums.of_tensors(last_batch))
+        if not self.wait.was_left:
+            with contextlib.suppress(Abandoned):  # A restart then reads on from an earlier one.
+                position = self.wait.ask_pipeline(lambda: self._position.save_for(step))
+                return anchor | {PRIVATE + key: each for key, each in position.items()}
+        return anchor
+
+    def restore_position(self, saved: TensorReader, step: int, batch_size: int) -> None:
+        if batch_size == self.batch_size:
+            self._position.restore(saved, step)
+        else:
+            _log.warning("The batch size has changed, so the training pipeline starts afresh.")
+            self._position.start_afresh(step)
+
+    def catch_up(self) -> None:
+        with read_errors.explained(TRAIN_SPLIT):
+            self._position.catch_up()
+        self.iterator = self._position.iterator
+
+    def count_batches_reread(self) -> int:
+        return self._position.batches_reread
+
+    def _drop_iterator(self) -> None:
+        self.iterator = None
+        self._position.close()
+
+
+class PipelinePassReader(PassReader):
+    """Each pass has the same order, so that a score does not depend on the passes before it."""
+
+    gives_blocks = True
+
+    def __init__(self, split: str, dataset: tf.data.Dataset, batch_size: int) -> None:
+        super().__init__(split, batch_size)
+        self._dataset = pipelines.on_its_own_threads(dataset)
+        self.spec = self._dataset.element_spec
+        self._shuffles = pipelines.Shuffles(dataset)
+        self.is_shuffled = bool(tf_private.shuffles_in(dataset))
+        self.has_cache_file = any(tf_private.cache_files(dataset))
+        self._left_iterators = pipelines.place_for_left_iterators(dataset)
+        if self._left_iterators.maxlen:
+            weakref.finalize(self, Caller().let_go, self._left_iterators.clear).atexit = False
+        size = int(self._dataset.cardinality())
+        self.is_endless = size == tf.data.INFINITE_CARDINALITY or _repeats_for_ever(dataset)
+        self.num_batches = size if size >= 0 else None
+
+    def __iter__(self) -> Iterator[Batch]:
+        iterator = self.start()
+        for number in itertools.count():
+            try:
+                batch = next(iterator, None) if number else first_batch(iterator, self.split)
+            except tf.errors.OpError:
+                self.suspect(number)  # A source reads it again, and names the bad example.
+                raise
+            if batch is None:
+                return
+            if number == 0:  # A second iterator, beside this one, would find a cache file locked.
+                self.sample = batch
+            yield batch
+
+    def start(self) -> tf.data.Iterator:
+        self._shuffles.rewind()
+        iterator = iter(self._dataset)
+        self._left_iterators.append(iterator)
+        return iterator
+
+    def read_block(
+        self,
+        iterator: tf.data.Iterator | None,
+        position: tf.Tensor,
+        count: tf.Tensor,
+        is_halted: tf.Variable | bool,
+    ) -> Block:
+        return blocks.read(iterator, self.sample, count, self.block_size, is_halted, may_end=True)
+
+    def close(self, iterator: tf.data.Iterator) -> None:
+        # Or it would keep its cache file locked.
+        if not self._left_iterators.maxlen:
+            tf_private.close_iterator(iterator, self._dataset)
+
+
+def _variable_of_any_shape(value: tf.Tensor) -> tf.Variable:
+    with tf.device("cpu:0"):
+        return tf.Variable(value, shape=tf.TensorShape(None), trainable=False)
+
+
+def _repeats_for_ever(dataset: tf.data.Dataset) -> bool:
+    """Finds an endless `repeat`, which a `filter` or a reader of files hides from `cardinality`."""
+    for stage in tf_private.describe_stages(dataset):  # From the last stage to the first.
+        if stage.kind == "Repeat" and stage.settings["count"] < 0:
+            return True
+        if stage.kind not in _PASSING_ALL:
+            return False
+    return False

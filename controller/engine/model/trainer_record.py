@@ -1,0 +1,53 @@
+"""What a Task's trainer keeps in a checkpoint's manifest."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from controller.checkpoints.manifest import Checkpoint
+from controller.errors import ConfigError
+from controller.records.checkpoint_state import CheckpointState
+from controller.records.journal import from_json
+from controller.types import Json
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainerRecord:
+    """The part of a Task's state that is no tensor.
+
+    Attributes:
+      batch_size: That of one worker. It is None if no Task saved the checkpoint.
+      xla: How XLA compiled the step, as the value of a `compilation.Mode`.
+      threads: How many threads an op had in the run's first launch.
+      data: An outline of each split that is a source.
+      first_steps: By key, the step after which each variable first trains, unless that is 0.
+      set_by_initialize: The `trainable` flags that `Task.initialize` changed, by key.
+      averaged: The names of the training averages.
+      optimizer_settings: The optimizers' settings as they were configured, by key.
+      slot_order: A digest of the order of the optimizers' slots.
+    """
+
+    batch_size: int | None = None
+    xla: str | None = None
+    threads: int | None = None
+    data: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+    first_steps: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
+    set_by_initialize: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+    averaged: list[str] = dataclasses.field(default_factory=list)
+    optimizer_settings: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    slot_order: str | None = None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "TrainerRecord":
+        """Reads a checkpoint's record, which is empty if no Task saved it."""
+        return from_json(cls, CheckpointState.of(checkpoint).trainer or {})
+
+    @classmethod
+    def required_of(cls, checkpoint: Checkpoint) -> "TrainerRecord":
+        """Like `of`, but it refuses a checkpoint that no Task saved."""
+        record = cls.of(checkpoint)
+        if record.batch_size is None:
+            raise ConfigError(f"{checkpoint.prefix} was not saved from a Task.")
+        return record
+
+    def as_json(self) -> dict[str, Json]:
+        return dict(vars(self))

@@ -1,0 +1,53 @@
+"""Makes a Task's steps. A kind of Task that trains in another way registers its own factory."""
+
+import dataclasses
+import functools
+from collections.abc import Collection
+
+from controller.cluster.replicas import Replicas
+from controller.engine.inputs.reader import PassReader, TrainingReader
+from controller.engine.step import validation_step
+from controller.engine.step.first_steps import History
+from controller.engine.step.task_step import TaskStep
+from controller.engine.step.train_step import TrainStep
+from controller.engine.step.validation_step import ValidationStep
+from controller.task import Task
+from controller.types import Model
+
+
+@dataclasses.dataclass(frozen=True)
+class StepFactory:
+    """Makes the steps of an ordinary Task."""
+
+    task: Task
+
+    def train_step(
+        self,
+        *,
+        model: Model,
+        reader: TrainingReader,
+        replicas: Replicas,
+        frozen: Collection[str],
+        history: History,
+    ) -> TrainStep:
+        """Returns the traced training step. `TrainStep` describes the arguments."""
+        step = TaskStep(
+            task=self.task,
+            model=model,
+            reader=reader,
+            replicas=replicas,
+            frozen=frozen,
+            history=history,
+        )
+        step.check_rules()
+        return step
+
+    def validation_step(self, model: Model, reader: PassReader) -> ValidationStep:
+        """Returns the step that scores a batch of `reader`."""
+        return validation_step.of_task(self.task, model)
+
+
+@functools.singledispatch
+def factory_for(task: Task) -> StepFactory:
+    """Returns the factory that is registered for the Task's class."""
+    return StepFactory(task)

@@ -1,0 +1,437 @@
+"""One training step: a global batch, cut into a microbatch for each replica and accumulation step.
+
+`TrainStep._trace_step` is the step. It leads to `_train_on_microbatch`, which calls the Task's own
+`train_step`. A subclass says which optimizers that is given, and how its logs are added up.
+"""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from controller.cluster.replicas import Replicas
+from controller.cluster.workers import Line
+from controller.compat import keras_compat, lookups, tf_private
+from controller.compat.variables import handles_of
+from controller.engine import microbatches
+from controller.engine.inputs.reader import TrainingReader
+from controller.engine.parts import ModelParts
+from controller.engine.rollback import Rollback
+from controller.engine.step import freezing
+from controller.engine.step.first_steps import History
+from controller.engine.step.metric_accumulator import MetricAccumulator
+from controller.engine.step.unused_settings import UnusedSettings
+from controller.errors import ConfigError
+from controller.runners.summaries import SummaryGate
+from controller.solver import late_start, weighted
+from controller.solver.gradient_norm import GradientNorm
+from controller.solver.rate_multiplier import RateMultiplier
+from controller.solver.updater import Updater, is_kernel
+from controller.task import Task
+from controller.types import Batch, BatchSpec, ConcreteFunction, Logs, Metric, Model, Optimizer
+
+_SEEDS_APART = 1_000_003
+
+# The optimizer that a Task's train_step is given: an Updater, or a dict of them.
+GivenOptimizer = Updater | Mapping[str, Updater]
+TaskFunction = Callable[[Batch, Model, GivenOptimizer], Logs]
+# Traces a function of a batch, and of further arguments with these specs.
+_Tracer = Callable[..., ConcreteFunction]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepOptimizers:
+    """The optimizers of a step.
+
+    Attributes:
+      for_hooks: The Keras optimizer, or the dict of them, that hooks see.
+      for_task: What the Task's `train_step` is given.
+      updaters: By the suffix of their keys and curves: "" for a lone optimizer, else "/<name>".
+      norms: The averages of their gradient norms, by the same suffixes, if those are logged.
+    """
+
+    for_hooks: Optimizer | Mapping[str, Optimizer]
+    for_task: GivenOptimizer
+    updaters: dict[str, Updater]
+    norms: dict[str, GradientNorm]
+
+
+class Traces(NamedTuple):
+    """The traced step, and the same for the steps before `Solver.unfreeze_at`, if that is set."""
+
+    usual: ConcreteFunction
+    while_frozen: ConcreteFunction
+
+
+class TrainStep(abc.ABC):
+    """A step that is traced when it is made, so that a broken one fails before anything is written.
+
+    Args:
+      frozen: The keys of the variables that `Solver.freeze` names.
+      history: When each variable began to train, if the run goes on from a checkpoint.
+
+    Attributes:
+      count: The number of steps taken.
+      function: Takes this worker's batch. It returns this worker's part of the mean loss, and
+        whether the batch's ids were in range, which TensorFlow works out only if it is used.
+      while_frozen: The same, for the steps before `Solver.unfreeze_at`.
+      optimizers: Every Keras optimizer, also those that the model or the Task holds.
+      first_steps: By key, the step after which each variable first trains, unless that is 0.
+      weighted_losses: How many of its losses are divided by a sum of weights.
+    """
+
+    def __init__(
+        self,
+        *,
+        task: Task,
+        model: Model,
+        reader: TrainingReader,
+        replicas: Replicas,
+        frozen: Collection[str],
+        history: History,
+    ) -> None:
+        self._task = task
+        self._model = model
+        self._reader = reader
+        self._replicas = replicas
+        self._rules = task.solver.rules
+        self._frozen = frozen
+        self._always_frozen = frozen if task.solver.unfreeze_at is None else ()
+        self.count = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.summaries = SummaryGate(self.count)
+        self.accumulator = self._make_accumulator()
+        self.accumulation_steps = self._rules.accumulation_steps
+        self.parts = ModelParts(model, task)
+        shared_seeds = filter(keras_compat.is_shared_seed, self.parts.variables.values())
+        self._shared_seeds = list(shared_seeds) if replicas.count > 1 else []
+        self.first_steps = history.going_on(self.parts, frozen, task.solver.unfreeze_at)
+
+        with freezing.frozen(self.parts, self._always_frozen):
+            built = self._build_optimizers()
+        self.optimizer = built.for_hooks
+        self.updaters = built.updaters
+        self.norms = built.norms
+        self._given_optimizer = built.for_task
+        ours = [each.keras_optimizer for each in self.updaters.values()]
+        self.optimizers = [*ours, *self.parts.optimizers.values()]
+        self.rate_multiplier = RateMultiplier(self.optimizers)
+
+        self.weighted_losses = 0  # Tracing counts them.
+        self._kept_alive: list[Sequence[tf.Variable]] = []  # A function's hold on them is weak.
+        unused = UnusedSettings(model)
+        with unused.watching():
+            self.function, self.while_frozen = self.traced()
+        self.accumulator.drop_idle_metrics(self.function, "train_step")
+        task.solver.require_settings_used(type(task).__name__)
+        unused.warn(task, self.function)
+        self.has_delegated = unused.has_delegated
+        if keras_compat.recurrent_states(model) and replicas.count * self.accumulation_steps > 1:
+            raise ConfigError(
+                "A stateful RNN keeps one state, which replicas and accumulation steps would use "
+                "for other examples. Train it on one replica, with no accumulation."
+            )
+
+    @property
+    @abc.abstractmethod
+    def metrics(self) -> Sequence[Metric]:
+        """The metrics that it reports."""
+
+    @property
+    @abc.abstractmethod
+    def is_stock(self) -> bool:
+        """Whether it is the library's own step, whose gradients follow from its loss."""
+
+    @property
+    @abc.abstractmethod
+    def gives_own_loss(self) -> bool:
+        """Whether the loss that `function` returns is that of its batch alone."""
+
+    @abc.abstractmethod
+    def ema_decay(self) -> float | None:
+        """Returns the decay of the moving average that Epicycle keeps of the weights, if any."""
+
+    @abc.abstractmethod
+    def _make_accumulator(self) -> MetricAccumulator:
+        """Returns what adds up the logs and metrics of the steps."""
+
+    @abc.abstractmethod
+    def _build_optimizers(self) -> StepOptimizers:
+        """Makes the optimizers and their slots."""
+
+    @abc.abstractmethod
+    def _charted_optimizers(self) -> dict[str, Optimizer]:
+        """Returns the optimizers whose learning rates are curves, by the curve's suffix."""
+
+    def why_not_compiled_on_gpu(self) -> str | None:
+        """Returns any reason that the user has given against XLA, other than our own setting."""
+        return None
+
+    def traced(
+        self,
+        batch_spec: BatchSpec = None,
+        *,
+        for_xla: bool = False,
+        train_step: TaskFunction | None = None,
+    ) -> Traces:
+        """Traces the step anew.
+
+        Args:
+          batch_spec: In place of the reader's.
+          for_xla: A recurrent layer traces differently for XLA.
+          train_step: In place of the Task's.
+        """
+        self._train_step = train_step or self._task_function()
+        spec = self._reader.spec if batch_spec is None else batch_spec
+        trace = functools.partial(_concrete, spec, jit_compile=for_xla or None)
+        variables = self.parts.variables
+        first_steps = {
+            handle: step
+            for key, step in self.first_steps.items()
+            if step and key in variables
+            for handle in handles_of([variables[key]])
+        }
+        with (
+            self.summaries.gating(),
+            self.rate_multiplier.scaling_schedules(),
+            late_start.counting_from(first_steps, self.optimizers, self._steps_taken),
+        ):
+            usual = while_frozen = self._traced_without(self._always_frozen, trace)
+            if self._frozen and not self._always_frozen:
+                while_frozen = self._traced_without(self._frozen, trace)
+        self._kept_alive += [usual.variables, while_frozen.variables]
+        return Traces(usual, while_frozen)
+
+    def lasting_variables(self) -> list[tf.Variable]:
+        """Returns those that the step uses and that carry over to the next, in order of use."""
+        sums = [total for each in self.updaters.values() for total in each.accumulators]
+        passing = handles_of([*sums, self.summaries.open_steps, self.rate_multiplier.variable])
+        used = tf_private.variables_used_by(self.function)
+        return [self._replicas.whole_variable(v) for v in used if id(v.handle) not in passing]
+
+    def optimizer_that_only_calls(self, function: Callable[..., None]) -> GivenOptimizer:
+        """Returns an optimizer for `train_step` that hands the gradients to `function` instead."""
+        return tf.nest.map_structure(
+            lambda updater: updater.only_calling(function), self._given_optimizer
+        )
+
+    def rates_and_scales(self) -> dict[str, tf.Tensor]:
+        """Returns the learning rates and the loss scales, by the names of their curves."""
+        settings: dict[str, tf.Tensor] = {}
+        for suffix, optimizer in self._charted_optimizers().items():
+            rate = tf.multiply(keras_compat.learning_rate(optimizer), self.rate_multiplier.variable)
+            settings.setdefault("learning_rate", rate)
+            settings[f"learning_rate{suffix}"] = rate
+        for suffix, updater in self.updaters.items():
+            if updater.loss_scale:
+                settings[f"loss_scale{suffix}"] = updater.loss_scale.scale.read_value()
+        return settings
+
+    def _task_function(self) -> TaskFunction:
+        """Returns the function that trains on one microbatch."""
+        return tf_private.with_autograph(self._task.train_step)
+
+    def _steps_taken(self, optimizer: Optimizer) -> tf.Tensor:
+        # Our own optimizers count the steps, and on each replica's device.
+        if any(optimizer is each.keras_optimizer for each in self.updaters.values()):
+            return tf.cast(tf.convert_to_tensor(keras_compat.iterations(optimizer)), tf.int64)
+        return self.count - 1
+
+    def _traced_without(self, frozen: Collection[str], trace: _Tracer) -> ConcreteFunction:
+        """Traces a step that leaves the `frozen` variables alone."""
+        variables = self.parts.variables
+        for updater in self.updaters.values():
+            updater.leave_alone(variables[key] for key in frozen)
+        with freezing.frozen(self.parts, frozen):
+            function = self._traced(trace)
+        if frozen:
+            written = tf_private.variables_used_by(function, written=True)
+            thawed = (v for key, v in variables.items() if v.trainable and key not in frozen)
+            if handles_of(written).isdisjoint(handles_of(thawed)):
+                raise ConfigError("Solver.freeze leaves nothing to train.", setting="Solver.freeze")
+        return function
+
+    def _traced(self, trace: _Tracer) -> ConcreteFunction:
+        def with_metrics(function: ConcreteFunction) -> ConcreteFunction:
+            is_replicated = self._replicas.count > 1
+            return self.accumulator.around(function, self._model, is_replicated=is_replicated)
+
+        if self.accumulation_steps == 1:
+            return with_metrics(trace(self._trace_step))
+        # A loop's body may not make variables, so the bodies are traced by themselves first.
+        index = tf.TensorSpec([], tf.int32)
+        examples = tf.TensorSpec([], tf.float64)
+        weights = tf.TensorSpec([None], tf.float32)
+        self._accumulate = with_metrics(trace(self._run_replicas, index, examples, weights))
+        if self.weighted_losses:
+            self._weigh = trace(self._weigh_microbatches, index)
+        return trace(self._trace_step)
+
+    def _trace_step(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        """Takes one step. It returns the loss, and whether the batch's ids were in range."""
+        step = self.count.assign_add(1)
+        examples = self._global_size(batch)
+        if self.accumulation_steps == 1:
+            loss = self._run_replicas(batch, 0, examples, None)
+        else:
+            weights = self._weights_of_step(batch)
+            loss = self._summed_over_accumulation(
+                lambda index: self._accumulate(batch, index, examples, weights),
+                tf.constant(0, tf.float64),
+            )
+            self._replicas.run(self._apply_accumulated, [0] * self._replicas.local_count)
+        # A step counts once, whether it skipped an optimizer's update or made two.
+        for updater in self.updaters.values():
+            keras_compat.iterations(updater.keras_optimizer).assign(step)
+        return loss, lookups.ids_are_in_range(loss)
+
+    def _run_replicas(
+        self, batch: Batch, index: tf.Tensor, examples: tf.Tensor, weights: tf.Tensor | None
+    ) -> tf.Tensor:
+        """Trains each replica on its microbatch, and returns their part of the step's loss.
+
+        Args:
+          index: Which accumulation step this is.
+          examples: The size of the global batch.
+          weights: Under accumulation, the step's sum of weights for each weighted loss.
+        """
+        cuts = self._cut(batch, index)
+        sizes = [size for _, size in cuts]
+        shares = [tf.cast(size, tf.float64) / examples for size in sizes]
+        arguments = [
+            (microbatch, share) for (microbatch, _), share in zip(cuts, shares, strict=True)
+        ]
+        ratios: list[list[weighted.Ratio]] = []  # Each replica's. They are traced in order.
+        with self.summaries.only_if(index == 0):
+            train = functools.partial(self._train_on_microbatch, weights, ratios)
+            all_logs = self._replicas.run(train, arguments)
+        self.weighted_losses = len(ratios[0])
+        may_be_empty = len(cuts) * self.accumulation_steps > 1
+        losses = []
+        for replica, logs in enumerate(all_logs):
+            opens_step = replica == 0 and self._replicas.workers.is_chief and index == 0
+            scalars = self.accumulator.add(
+                logs, ratios[replica], sizes[replica], opens_step, may_be_empty=may_be_empty
+            )
+            if "loss" not in scalars:
+                raise ConfigError(
+                    f"{type(self._task).__name__}.train_step must return a scalar 'loss', such as "
+                    f"the sum of its losses. Its scalars are {sorted(scalars)}."
+                )
+            losses.append(scalars["loss"] * shares[replica])
+        return tf.add_n(losses)
+
+    def _train_on_microbatch(
+        self,
+        weights: tf.Tensor | None,
+        all_ratios: list[list[weighted.Ratio]],
+        argument: tuple[Batch, tf.Tensor],
+    ) -> Logs:
+        """Calls the Task's `train_step` on one replica, given its microbatch and its share."""
+        microbatch, share = argument
+
+        def divisor(number: int, own_weight: tf.Tensor) -> tf.Tensor:
+            """Such that the microbatches' losses, averaged by their shares, are the step's."""
+            part = tf.cast(share, tf.float32)
+            if weights is not None:
+                return weights[number] * part
+            context = tf.distribute.get_replica_context()
+            return context.all_reduce("SUM", own_weight * tf.sign(part)) * part
+
+        is_whole = self._replicas.count * self.accumulation_steps == 1
+        optimizer = tf.nest.map_structure(
+            lambda updater: updater.for_microbatch(None if is_whole else share),
+            self._given_optimizer,
+        )
+        penalty = self._weight_penalty()
+        with self._own_seeds(), weighted.collecting(None if is_whole else divisor) as ratios:
+            logs = self._train_step(microbatch, self._model, optimizer)
+        all_ratios.append(ratios)
+        if penalty is not None and isinstance(logs, Mapping) and "loss" in logs:
+            total = tf.cast(logs["loss"], tf.float32) + penalty
+            logs = {**logs, "loss": total, "weight_decay": penalty}
+        return logs
+
+    def _apply_accumulated(self, _: int) -> None:
+        for updater in self.updaters.values():
+            updater.apply_accumulated()
+
+    def _summed_over_accumulation(
+        self, function: Callable[[tf.Tensor], tf.Tensor], zero: tf.Tensor
+    ) -> tf.Tensor:
+        _, total = tf.while_loop(
+            lambda index, _: index < self.accumulation_steps,
+            lambda index, total: (index + 1, total + function(index)),
+            (0, zero),
+            parallel_iterations=1,
+        )
+        return total
+
+    def _weights_of_step(self, batch: Batch) -> tf.Tensor:
+        """Returns the sum of the weights of each weighted loss, over the whole step.
+
+        The first microbatch needs that before the last has been run, so all are rehearsed.
+        TensorFlow skips whatever the sums do not depend on, if it has no effect.
+        """
+        zero = tf.zeros(self.weighted_losses)
+        if not self.weighted_losses:
+            return zero
+        with Rollback(self._weigh).undoing():
+            own = self._summed_over_accumulation(functools.partial(self._weigh, batch), zero)
+        return self._replicas.workers.total(own, Line.LOSS_WEIGHTS)
+
+    def _weigh_microbatches(self, batch: Batch, index: tf.Tensor) -> tf.Tensor:
+        def weigh(microbatch: Batch) -> tf.Tensor:
+            optimizer = self.optimizer_that_only_calls(lambda grads_and_vars: None)
+            with self._own_seeds(), weighted.collecting(None) as ratios:
+                self._train_step(microbatch, self._model, optimizer)
+            return tf.stack([ratio.weight for ratio in ratios])
+
+        cuts = self._cut(batch, index)
+        with tf.summary.record_if(False):
+            weights = self._replicas.run(weigh, [microbatch for microbatch, _ in cuts])
+        pairs = zip(weights, cuts, strict=True)
+        return tf.add_n([each * tf.cast(size > 0, tf.float32) for each, (_, size) in pairs])
+
+    def _global_size(self, batch: Batch) -> tf.Tensor:
+        workers = self._replicas.workers
+        size = microbatches.size_of(batch)
+        if not tf.is_tensor(size):
+            return tf.constant(size * workers.count, tf.float64)
+        return workers.total(tf.cast(size, tf.float64), Line.BATCH_SIZE)
+
+    def _cut(self, batch: Batch, index: tf.Tensor) -> list[tuple[Batch, tf.Tensor]]:
+        devices = self._replicas.devices
+        return microbatches.for_replicas(batch, devices, index, self.accumulation_steps)
+
+    def _weight_penalty(self) -> tf.Tensor | None:
+        """Returns the weight decay's loss, for the curves. The Updater adds its gradient."""
+        if not self._rules.weight_decay:
+            return None
+        kernels = filter(is_kernel, self._model.trainable_variables)
+        halves = [tf.cast(tf.nn.l2_loss(kernel), tf.float32) for kernel in kernels]
+        return self._rules.weight_decay * tf.add_n([tf.constant(0.0), *halves])
+
+    @contextlib.contextmanager
+    def _own_seeds(self) -> Iterator[None]:
+        """Gives this replica its own seeds, or Keras 3 would draw one dropout mask on them all."""
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        offsets = [tf.cast([replica * _SEEDS_APART, 0], seed.dtype) for seed in self._shared_seeds]
+        for seed, offset in zip(self._shared_seeds, offsets, strict=True):
+            seed.assign_add(offset)
+        yield
+        for seed, offset in zip(self._shared_seeds, offsets, strict=True):
+            seed.assign_sub(offset)
+
+
+def _concrete(
+    batch_spec: BatchSpec,
+    function: Callable[..., object],
+    *specs: tf.TensorSpec,
+    jit_compile: bool | None,
+) -> ConcreteFunction:
+    traceable = tf.function(function, autograph=False, jit_compile=jit_compile)
+    return traceable.get_concrete_function(batch_spec, *specs)
