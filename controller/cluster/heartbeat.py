@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from controller.cluster.workers import Line, Workers
 from controller.errors import EpicycleError
-from controller.support import threads
+from controller.support import tf_errors, threads
 from controller.support.abandoning import Abandoned, Caller
 from controller.support.stopping import StopToken, exit_now
 
@@ -128,7 +128,7 @@ def ending_together(heartbeat: Heartbeat | None) -> Iterator[None]:
         elif isinstance(error, EpicycleError):
             _log.error("%s", error.message)
             exit_code = error.exit_code
-        elif isinstance(error, tf.errors.OpError) and "ollective" in error.message:
+        elif isinstance(error, tf.errors.OpError) and tf_errors.is_of_a_collective(error):
             _log.error(
                 "Lost touch with a worker in the middle of a step: %s.", type(error).__name__
             )

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ import tensorflow as tf
 
 from controller.data import shuffling
 from controller.errors import ConfigError
+from controller.support import tf_errors
 
 if TYPE_CHECKING:
     from controller.data.sampling import Sampler
@@ -270,10 +270,7 @@ def _transform_one_by_one(
         try:
             examples.append(transform(example, seeds[row]))
         except tf.errors.InvalidArgumentError as error:
-            cause = error.message.strip().rpartition("\n\n")[2].partition("\n")[0]
-            if of_python := re.search(r"^ValueError: (.*)", error.message, re.MULTILINE):
-                cause = of_python[1]
-            cause = re.sub(r"^assertion failed: \[([^]]*)\]", r"\1", cause)
+            cause = tf_errors.cause_in_map(error)
             raise ConfigError(f"Cannot read {describe(source, index)}: {cause}") from error
         shapes = [
             [leaf.shape for leaf in tf.nest.flatten(each)] for each in (examples[0], examples[-1])

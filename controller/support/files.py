@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from controller.errors import ConfigError, FileError, WriteError
+from controller.support import tf_errors
 
 # TensorFlow finds a checkpoint's files by pattern, and no escaping gets these through.
 _PATTERN_CHARACTERS = "[*?\\"
@@ -233,11 +234,11 @@ def _explaining(kind: type[FileError], failure: str) -> Iterator[None]:
         tf = sys.modules.get("tensorflow")
         if not (tf and isinstance(error, tf.errors.OpError)):
             raise
-        cause = error.message.rpartition("}} ")[2].partition(" [Op:")[0].strip()
+        cause = tf_errors.cause(error)
         if isinstance(error, tf.errors.NotFoundError):
             raise FileNotFoundError(cause) from error
         number = errno.EACCES if isinstance(error, tf.errors.PermissionDeniedError) else None
-        raise _file_error(kind, f"{failure}: {cause.rstrip('.')}.", number) from error
+        raise _file_error(kind, f"{failure}: {cause}.", number) from error
 
 
 def _file_error(kind: type[FileError], message: str, number: int | None) -> FileError:

@@ -1,7 +1,6 @@
 """Finds out whether a step failed because of its batch, and on which example."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +12,8 @@ from controller.engine import microbatches
 from controller.engine.rollback import Rollback
 from controller.errors import ConfigError
 from controller.solver import steps
+from controller.support import tf_errors
 
-_LABEL = re.compile(r"label value of (-?\d+) which is outside the valid range of \[0, (\d+)\)")
-_INDEX = re.compile(r"indices\[[\d,]*\] = (-?\d+) is not in \[0, (\d+)\)")
-_SHAPE = re.compile(r"Matrix size-incompatible.*|Incompatible shapes.*|Input to reshape is.*")
 _OTHERS_TRIED = 8
 
 
@@ -52,32 +49,27 @@ def explain(step: Any, suspect: Suspect, model: Any, usual_batch: Any) -> None:
         return
     example = f"row {rows[0]} of {suspect.name}"
     example = suspect.name_of_row(rows[0]) if suspect.name_of_row else example
-    if label := _LABEL.search(error.message):
+    if label := tf_errors.bad_label(error):
         raise ConfigError(
-            f"The label {label[1]} of {example} is out of range: the model has {label[2]} "
-            f"outputs, for the labels 0 to {int(label[2]) - 1}."
+            f"The label {label.value} of {example} is out of range: the model has {label.limit} "
+            f"outputs, for the labels 0 to {label.limit - 1}."
         ) from error
-    if index := _INDEX.search(error.message):
+    if index := tf_errors.bad_index(error):
         raise ConfigError(
-            f"The id {index[1]} in {example} is out of range: the table that it is looked up in, "
-            f"such as an Embedding, has {index[2]} rows."
+            f"The id {index.value} in {example} is out of range: the table that it is looked up in, "
+            f"such as an Embedding, has {index.limit} rows."
         ) from error
     others = [row for row in range(size) if row != rows[0]][-_OTHERS_TRIED:]
     if not all(failure([row]) for row in others):
-        raise ConfigError(f"The step fails on {example}: {_cause(error)}") from error
-    if shape := _SHAPE.search(error.message):
+        cause = tf_errors.last_line(error)[:400]
+        raise ConfigError(f"The step fails on {example}: {cause}") from error
+    if shape := tf_errors.shape_mismatch(error):
         raise ConfigError(
             f"The model does not take {suspect.name}, of shape {steps.shapes_of(suspect.batch)}.\n"
-            f"TensorFlow says: {shape[0][:300]}"
+            f"TensorFlow says: {shape[:300]}"
         ) from error
 
 
 def _has_rows(batch: Any, size: int) -> bool:
     leaves = (leaf for leaf in tf.nest.flatten(batch) if leaf is not None)
     return all(leaf.shape.rank == 0 or leaf.shape[0] == size for leaf in leaves)
-
-
-def _cause(error: tf.errors.OpError) -> str:
-    """The message without its stack."""
-    lines = error.message.partition("\n\t [[")[0].strip().splitlines()
-    return lines[-1][:400]

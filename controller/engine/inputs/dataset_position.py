@@ -18,7 +18,7 @@ from controller.compat import graphs, tf_private
 from controller.data import pipelines
 from controller.engine import checksums
 from controller.engine.inputs.recent_position import RecentPosition
-from controller.support import files
+from controller.support import files, tf_errors
 
 _log = logging.getLogger("epicycle")
 
@@ -120,7 +120,7 @@ class DatasetPosition:
                 if _as_bytes(before) == _as_bytes(after):
                     return {self._iterator_key: position, **self._identity(), **after}
         except tf.errors.UnimplementedError as error:  # In a part that the probe did not reach.
-            self._give_up(_cause(error))
+            self._give_up(tf_errors.cause(error))
         return {}
 
     def restore(self, reader: TensorReader, step: int) -> None:
@@ -176,7 +176,7 @@ class DatasetPosition:
             tf_private.restore_iterator(self.iterator, position.read(self._iterator_key))
             self._shuffles.restore(map(position.read, self._shuffle_keys))
         except tf.errors.OpError as error:
-            raise _Unfitting(_cause(error)) from error
+            raise _Unfitting(tf_errors.cause(error)) from error
         self._read(steps_since + self._number(position, self._behind_key, 0))
 
     def _read_from_start(self, count: int, reader: TensorReader) -> None:
@@ -257,10 +257,5 @@ def _why_unsaveable(iterator: tf.data.Iterator, *, exact: bool) -> str | None:
     try:
         tf_private.serialize_iterator(iterator, exact=exact)
     except tf.errors.OpError as error:
-        return _cause(error)
+        return tf_errors.cause(error)
     return None
-
-
-def _cause(error: tf.errors.OpError) -> str:
-    """The message without TensorFlow's framing of it."""
-    return error.message.rpartition("}} ")[2].partition(" [Op:")[0].strip(" .\n")

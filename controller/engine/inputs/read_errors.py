@@ -1,20 +1,15 @@
 """Tells an I/O error that may pass, or a locked cache, from the other failures of a graph."""
 
 import contextlib
-import os
-import re
 from collections.abc import Iterator
 
 import tensorflow as tf
 
 from controller.errors import RunError
+from controller.support import tf_errors
 from controller.support.files import PASSING_ERRORS
 
 _OF_A_STORE = (tf.errors.UnavailableError, tf.errors.DeadlineExceededError)
-_SIGNS = [*map(os.strerror, PASSING_ERRORS), "ConnectionError:", "TimeoutError:", "RunError:"]
-# A stack's lines, which may quote any source, are indented.
-_LINE = re.compile(rf"^(?=\S).*({'|'.join(map(re.escape, _SIGNS))}).*", re.MULTILINE)
-_LOCKED_CACHE = re.compile(r"cache lockfile already exists \('(.*?\.lockfile)'")
 
 
 @contextlib.contextmanager
@@ -22,17 +17,16 @@ def explained(split: str) -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:
-        if lock := _LOCKED_CACHE.search(error.message):
+        if lock := tf_errors.cache_lock_file(error):
             raise RunError(
                 f"The cache file of the {split!r} data is locked. A launch that is killed while it "
                 "fills one leaves it so. Unless another process or split is filling it, delete "
-                f"{lock[1]} if it is still there, and launch again."
+                f"{lock} if it is still there, and launch again."
             ) from error
-        found = _LINE.search(error.message)
-        if "ollective" in error.message or not (found or isinstance(error, _OF_A_STORE)):
+        cause = tf_errors.passing_failure(error, PASSING_ERRORS)
+        if tf_errors.is_of_a_collective(error) or not (cause or isinstance(error, _OF_A_STORE)):
             raise
-        line = found[0] if found else error.message.partition("\n\t [[")[0].strip().splitlines()[-1]
-        cause = line.rpartition("}} ")[2].partition(" [Op:")[0].removeprefix("RunError: ")
+        cause = cause or tf_errors.cause_in_last_line(error)
         raise RunError(
-            f"Reading the {split!r} data failed: {cause.strip(' .')}. That may pass: launch again."
+            f"Reading the {split!r} data failed: {cause}. That may pass: launch again."
         ) from error

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from controller.compat import draws, graphs, lookups, tf_private
-from controller.support import checks, native_logs
+from controller.support import checks, native_logs, tf_errors
 
 # On a CPU, XLA's kernels for these are slower than TensorFlow's, or skip their checks.
 _UNSUITED_OPS = re.compile("Conv|Pool|Resize|RNN|LSTM|GRU|TopK|Unique|Assert|CheckNum")
@@ -99,11 +99,7 @@ def why_uncompilable(step: Any, sample: Any) -> str | None:
     try:
         loop.experimental_get_compiler_ir(twice, tf.constant(2))(stage="hlo_serialized")
     except (ValueError, TypeError, tf.errors.OpError) as error:
-        if unsupported := re.search(r"No registered '(\w+)' OpKernel", str(error)):
-            return f"it has no {unsupported[1]}"
-        if "compile-time constant" in str(error):
-            return "a shape in the step depends on the data"
-        return f"it cannot compile the step ({str(error).strip().splitlines()[0][:200]})"
+        return tf_errors.why_xla_refused(error)
     return None
 
 

@@ -177,7 +177,7 @@ class MetricAccumulator:
             variable.assign_add(tf.constant(values, variable.dtype))
 
     def sums(self) -> list[Any]:
-        """Those that this accumulator alone keeps. The model's own metrics have every worker's share."""
+        """Returns the sums that it alone keeps. The model's metrics have every worker's share."""
         shared = handles_of(variable for metric in self.of_model for variable in metric.variables)
         variables = (tf_variable(v) for each in self.metrics for v in each.variables)
         return [

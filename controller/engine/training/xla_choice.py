@@ -17,6 +17,7 @@ from controller.engine.step import compilation, vectorising
 from controller.engine.step.compilation import Mode
 from controller.engine.step.compiled_gradients import REPLICAS_MEET, CompiledGradients
 from controller.engine.step.train_step import TrainStep
+from controller.support import tf_errors
 from controller.task import overrides
 
 _log = logging.getLogger("epicycle")
@@ -114,7 +115,7 @@ class XlaChoice:
         try:
             self._traces_for_xla = step.traced(self._spec, train_step=train_step)
         except RuntimeError as error:
-            if "merge_call" not in str(error):
+            if not tf_errors.is_of_a_merge_call(error):
                 raise
             return REPLICAS_MEET
         piece, _ = microbatches.cut(
