@@ -5,6 +5,7 @@ the variables of helper objects in no fixed order. It has no vocabularies and no
 """
 
 import collections
+import itertools
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, Protocol
@@ -39,6 +40,7 @@ class RenamedOptimizers(NamedTuple):
 
 
 def applies_to(checkpoint: Checkpoint) -> bool:
+    """Returns whether the checkpoint's keys need the functions of this module."""
     return checkpoint.format == 1
 
 
@@ -55,18 +57,26 @@ def rename_unnamed(
     unnamed: Mapping[str, tf.Variable],
     used: Iterable[tf.Variable],
 ) -> dict[str, tf.Variable]:
-    """Returns the variables that were numbered. One is found if no other has its shape and type."""
+    """Renames the variables that format 1 numbered, and returns all that it would have numbered.
+
+    A variable is found only if no other has its shape and type.
+    """
     handles = handles_of(used)
-    numbered = {key: each for key, each in on_helpers.items() if handles & handles_of([each])}
+    numbered = {
+        key: variable for key, variable in on_helpers.items() if handles & handles_of([variable])
+    }
     numbered |= unnamed
     stored = [key for key in reader.shapes if key.startswith("other/")]
-    fitting = {
-        key: [old for old in stored if not reader.misfit(old, variable)]
+    candidates = {
+        key: [old_key for old_key in stored if not reader.misfit(old_key, variable)]
         for key, variable in numbered.items()
     }
-    claims = collections.Counter(old for olds in fitting.values() for old in olds)
-    found = {olds[0]: key for key, olds in fitting.items() if [claims[o] for o in olds] == [1]}
-    reader.rename({old: found.get(old, f"unknown/{old}") for old in stored})
+    claims = collections.Counter(itertools.chain.from_iterable(candidates.values()))
+    found = {}
+    for key, old_keys in candidates.items():
+        if len(old_keys) == 1 and claims[old_keys[0]] == 1:
+            found[old_keys[0]] = key
+    reader.rename({old_key: found.get(old_key, f"unknown/{old_key}") for old_key in stored})
     return numbered
 
 
@@ -85,24 +95,19 @@ def rename_optimizers(
       on_helpers: The keys of the variables on helper objects.
     """
     stored = set(reader.shapes)
-    new_keys = {}
-    for key, new_key in optimizers.new_keys.items():
-        prefix = max((each for each in optimizers.roots if key.startswith(f"{each}/")), key=len)
-        paths = [p for p, each in held.items() if each is optimizers.roots[prefix]]
-        olds = (place + key.removeprefix(prefix) for place in (prefix, *paths))
-        if old := next((each for each in olds if each in stored), None):
-            new_keys[old] = new_key
+    new_keys = _new_keys_of_slots(stored, optimizers, held)
     settings = {*saved_settings, *optimizers.settings}
     absent = set(optimizers.variables) - set(new_keys.values()) - settings
     # Those of an optimizer on the Task were numbered too, and those of helpers were never made.
     excused = {
         key for key in absent if key.startswith(_HELD) or key.partition("/of/")[2] in on_helpers
     }
-    left = {key for key in stored if key.startswith("optimizer/")} - set(new_keys) - settings
-    if absent - excused or left:
+    missing = absent - excused
+    surplus = {key for key in stored if key.startswith("optimizer/")} - set(new_keys) - settings
+    if missing or surplus:
         raise ConfigError(
-            f"{reader.prefix} does not fit: {min((absent - excused) | left)} is only in the "
-            f"{'optimizer' if absent - excused else 'checkpoint'}.\nIt has format 1, which keys "
+            f"{reader.prefix} does not fit: {min(missing | surplus)} is only in the "
+            f"{'optimizer' if missing else 'checkpoint'}.\nIt has format 1, which keys "
             "slots by position. Resume it with the optimizer and the frozen layers that it had. "
             "From its next checkpoint on, you can freeze and unfreeze."
         )
@@ -113,4 +118,20 @@ def rename_optimizers(
     reader.rename(new_keys)
     before = {key: value for key, value in optimizers.settings.items() if key in new_keys.values()}
     before |= saved_settings
-    return RenamedOptimizers(before, excused)
+    return RenamedOptimizers(settings=before, absent=excused)
+
+
+def _new_keys_of_slots(
+    stored: Collection[str], optimizers: KeyedOptimizers, held: Mapping[str, Optimizer]
+) -> dict[str, str]:
+    """Returns today's key for each stored one. A held optimizer may be stored under its path."""
+    new_keys = {}
+    for key, new_key in optimizers.new_keys.items():
+        root = max((root for root in optimizers.roots if key.startswith(f"{root}/")), key=len)
+        paths = [path for path, optimizer in held.items() if optimizer is optimizers.roots[root]]
+        for place in (root, *paths):
+            old_key = place + key.removeprefix(root)
+            if old_key in stored:
+                new_keys[old_key] = new_key
+                break
+    return new_keys

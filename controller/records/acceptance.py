@@ -19,7 +19,7 @@ class Acceptance:
 
     Attributes:
       is_given: Whether the user passed `--accept_changes`.
-      changes: Those that it has let through.
+      changes: The changes that it has let through.
     """
 
     is_given: bool = False
@@ -40,11 +40,10 @@ class Acceptance:
         """Notes what was let through: in the run directory, or else beside the job's `output`."""
         if not self.changes:
             return
-        path = (
-            f"{output}.{Name.ACCEPTED_CHANGES}"
-            if output
-            else os.path.join(directory, Name.ACCEPTED_CHANGES)
-        )
+        if output:
+            path = f"{output}.{Name.ACCEPTED_CHANGES}"
+        else:
+            path = os.path.join(directory, Name.ACCEPTED_CHANGES)
         entry = {"time": time.time(), "job": job, "changes": self.changes}
         files.make_directory(os.path.dirname(path))
         files.append(path, json.dumps(entry).encode() + b"\n")

@@ -3,6 +3,7 @@
 import dataclasses
 
 from controller.checkpoints.manifest import Checkpoint
+from controller.migration import checkpoint_state as migration
 from controller.types import Json
 
 
@@ -41,8 +42,7 @@ class CheckpointState:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "CheckpointState":
         """Reads the state from the checkpoint's manifest."""
-        # Format 1 does not say whether a summary was pending.
-        content = {"summary_pending": checkpoint.step > 0} | checkpoint.read_state()
+        content = migration.upgraded(checkpoint)
         known = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in content.items() if name in known})
 

@@ -5,14 +5,15 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from controller.migration.names import Respelling
 from controller.support import files
 from controller.support.layout import Name
 from controller.support.text import decode_text
 
-DEFAULTS_HEADING = "# Defaults used"
+_DEFAULTS_HEADING = "# Defaults used"
 _UNSTORABLE = "# Cannot be stored: "
 # Cadences, retention, the time limit and the length of the run.
 _SAME_EXPERIMENT = re.compile(
@@ -28,6 +29,8 @@ _CHOOSES_CHECKPOINTS = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Change:
+    """A setting with two values in gin's syntax. None means that it is unset."""
+
     setting: str
     old: str | None
     new: str | None
@@ -38,7 +41,15 @@ class Change:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Settings by name, with their values in gin's syntax. run.json keeps `import_folders`."""
+    """An experiment's settings by name, with their values in gin's syntax.
+
+    Attributes:
+      imports: The modules that define its configurables.
+      bindings: The settings that the user gave.
+      defaults: The other parameters of the configurables that were called.
+      unstorable: The names of the bindings whose values gin's syntax cannot express.
+      import_folders: Where the modules are found. run.json keeps these, and config.gin does not.
+    """
 
     imports: tuple[str, ...]
     bindings: Mapping[str, str]
@@ -48,43 +59,46 @@ class Config:
 
     @classmethod
     def parse(cls, text: str) -> "Config":
-        chosen, _, defaults = text.partition(f"\n{DEFAULTS_HEADING}")
-        lines = chosen.splitlines()
+        """Reads what the method `text` has written."""
+        chosen, _, defaults = text.partition(f"\n{_DEFAULTS_HEADING}")
         return cls(
-            tuple(line.removeprefix("import ") for line in lines if line.startswith("import ")),
-            _parse_settings(chosen),
-            _parse_settings(defaults),
-            tuple(line.removeprefix(_UNSTORABLE) for line in lines if line.startswith(_UNSTORABLE)),
+            imports=_lines_after("import ", chosen),
+            bindings=_parse_settings(chosen),
+            defaults=_parse_settings(defaults),
+            unstorable=_lines_after(_UNSTORABLE, chosen),
         )
 
+    @property
+    def settings(self) -> dict[str, str]:
+        """The bindings and the defaults together."""
+        return {**self.defaults, **self.bindings}
+
     def text(self) -> str:
+        """Returns the content of config.gin."""
         sections = [
             [f"import {module}" for module in self.imports],
-            [f"{name} = {value}" for name, value in sorted(self.bindings.items())],
+            _format_settings(self.bindings),
             [_UNSTORABLE + name for name in self.unstorable],
-            [
-                DEFAULTS_HEADING,
-                *(f"{name} = {value}" for name, value in sorted(self.defaults.items())),
-            ],
+            [_DEFAULTS_HEADING, *_format_settings(self.defaults)],
         ]
         return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
     def values(self) -> dict[str, Any]:
-        """As Python values, with macros filled in. One with a reference in it stays as text."""
-        texts = {**self.defaults, **self.bindings}
+        """Returns Python values, with macros filled in. One that holds a reference stays text."""
+        settings = self.settings
 
-        def value(text: str) -> Any:
-            if text.startswith("%") and text[1:] in texts:
-                return value(texts[text[1:]])
+        def value(text: str) -> object:
+            if text.startswith("%") and text[1:] in settings:
+                return value(settings[text[1:]])
             try:
                 return ast.literal_eval(text)
             except (SyntaxError, ValueError):
                 return text
 
-        return {name: value(text) for name, text in sorted(texts.items())}
+        return {name: value(text) for name, text in sorted(settings.items())}
 
     def keeps_the_experiment(self, setting: str) -> bool:
-        """Whether a run is the same experiment whatever this setting or macro is."""
+        """Returns whether a run is the same experiment whatever this setting or macro is."""
         if "." in setting:
             return bool(_SAME_EXPERIMENT.fullmatch(setting))
         reference = re.compile(rf"%{re.escape(setting)}\b")
@@ -92,7 +106,7 @@ class Config:
         return all(self.keeps_the_experiment(name) for name in users if name != setting)
 
     def for_weights(self) -> dict[str, Any]:
-        """The values, without those that cannot shape a weight. A schedule may use the length."""
+        """Returns the values that can shape a weight. The length can, through a schedule."""
         return {
             name: value
             for name, value in self.values().items()
@@ -100,60 +114,81 @@ class Config:
         }
 
     def changes_from(self, old: "Config") -> list[Change]:
-        """A default that only one side lists is no change: that side merely used more code."""
-        before, after = {**old.defaults, **old.bindings}, {**self.defaults, **self.bindings}
-        names = {*old.bindings, *self.bindings, *(before.keys() & after.keys())}
+        """Returns the settings that differ from those of an earlier config.
+
+        A default that only one side lists is no change: that side merely used more code. Nor is it
+        a change that a configurable has moved to another module since.
+        """
+        respelling = Respelling(self.settings)
+        before = respelling.apply(old.settings)
+        after = respelling.apply(self.settings)
+        bound = respelling.apply({**old.bindings, **self.bindings})
         return [
             Change(name, before.get(name), after.get(name))
-            for name in sorted(names)
+            for name in sorted({*bound, *(before.keys() & after.keys())})
             if comparable(before.get(name)) != comparable(after.get(name))
         ]
 
-    def choosing_as(self, other: "Config") -> "Config":
-        """With `other`'s rules for which checkpoints are best and stay, which shape no weight."""
-        ours, theirs = self.values(), other.values()
-        changes = (each.setting for each in other.changes_from(self))
-        if not all(
-            _CHOOSES_CHECKPOINTS.fullmatch(n) or other.keeps_the_experiment(n) for n in changes
-        ):
+    def with_checkpoint_rules_of(self, other: "Config") -> "Config":
+        """Takes `other`'s rules for which checkpoints are best and stay. They shape no weight."""
+        ours = self.values()
+        theirs = other.values()
+        is_same_experiment = all(
+            _CHOOSES_CHECKPOINTS.fullmatch(change.setting)
+            or other.keeps_the_experiment(change.setting)
+            for change in other.changes_from(self)
+        )
+        if not is_same_experiment:
             # The other's best_metric may need a split or a metric that this config does not give.
             theirs = {name: value for name, value in theirs.items() if ".best_" not in name}
-        changed = {
-            name: repr(theirs[name])
-            for name in filter(_CHOOSES_CHECKPOINTS.fullmatch, ours.keys() & theirs.keys())
-            if ours[name] != theirs[name]
-        }
+        rules = filter(_CHOOSES_CHECKPOINTS.fullmatch, ours.keys() & theirs.keys())
+        changed = {name: repr(theirs[name]) for name in rules if ours[name] != theirs[name]}
         defaults = {name: text for name, text in self.defaults.items() if name not in changed}
         return dataclasses.replace(self, bindings={**self.bindings, **changed}, defaults=defaults)
 
 
+def comparable(text: str | None) -> str | None:
+    """Returns a value's text in a form that makes 10000 and 1e4 equal."""
+    return None if text is None else text.removesuffix(".0")
+
+
+def config_path(directory: str) -> str:
+    return os.path.join(directory, Name.CONFIG)
+
+
 def read_text(directory: str) -> str | None:
-    """As the file has it. `stored_config` knows when that is cut short."""
+    """Returns config.gin just as the file has it. `stored_config` knows when that is cut short."""
     path = config_path(directory)
     return decode_text(files.read(path)) if files.exists(path) else None
 
 
 def write_text(directory: str, text: str) -> None:
-    """Moves a different earlier config to configs/."""
-    path, earlier = config_path(directory), read_text(directory)
+    """Writes config.gin, and keeps a different earlier one in configs/."""
+    path = config_path(directory)
+    earlier = read_text(directory)
     if earlier == text:
         return
     if earlier and not text.startswith(earlier):
         files.make_directory(os.path.join(directory, Name.EARLIER_CONFIGS))
-        places = (
-            os.path.join(directory, Name.EARLIER_CONFIGS, f"{n}.gin") for n in itertools.count(1)
-        )
-        files.replace(next(place for place in places if not files.exists(place)), files.read(path))
+        free_path = next(itertools.filterfalse(files.exists, _earlier_paths(directory)))
+        files.replace(free_path, files.read(path))
     files.replace(path, text.encode())
 
 
 def earlier_texts(directory: str) -> list[str]:
-    places = (os.path.join(directory, Name.EARLIER_CONFIGS, f"{n}.gin") for n in itertools.count(1))
-    return [decode_text(files.read(each)) for each in itertools.takewhile(files.exists, places)]
+    """Returns the configs in configs/, oldest first."""
+    paths = itertools.takewhile(files.exists, _earlier_paths(directory))
+    return [decode_text(files.read(path)) for path in paths]
 
 
-def config_path(directory: str) -> str:
-    return os.path.join(directory, Name.CONFIG)
+def _earlier_paths(directory: str) -> Iterator[str]:
+    for number in itertools.count(1):
+        yield os.path.join(directory, Name.EARLIER_CONFIGS, f"{number}.gin")
+
+
+def _lines_after(prefix: str, text: str) -> tuple[str, ...]:
+    """Returns the rest of each line that begins with `prefix`."""
+    return tuple(line.removeprefix(prefix) for line in text.splitlines() if line.startswith(prefix))
 
 
 def _parse_settings(text: str) -> dict[str, str]:
@@ -161,6 +196,5 @@ def _parse_settings(text: str) -> dict[str, str]:
     return {name: value for name, equals, value in parts if equals}
 
 
-def comparable(text: str | None) -> str | None:
-    """10000 and 1e4 are one value."""
-    return text and text.removesuffix(".0")
+def _format_settings(settings: Mapping[str, str]) -> list[str]:
+    return [f"{name} = {value}" for name, value in sorted(settings.items())]

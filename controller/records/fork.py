@@ -3,11 +3,13 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Sequence
 
 from controller.checkpoints import manifest
 from controller.checkpoints.manifest import Checkpoint
 from controller.errors import ConfigError
-from controller.records import config, replays, status
+from controller.records import replays, status
+from controller.records.config import Config, config_path
 from controller.records.journal import Journal
 from controller.records.logs import curves
 from controller.records.logs.metrics import TRAIN_SPLIT, Row, metrics_path
@@ -20,7 +22,12 @@ _log = logging.getLogger("epicycle")
 
 @dataclasses.dataclass(frozen=True)
 class Fork:
-    """`config` is the text with which the parent went on from `step`, if that is known."""
+    """A fork that has yet to be made.
+
+    Attributes:
+      parent: The run directory that it is forked from.
+      config: The text with which the parent went on from `step`, if that is known.
+    """
 
     parent: str
     step: int
@@ -29,101 +36,130 @@ class Fork:
     def best_steps(self) -> list[int]:
         """Returns the parent's checkpoints that were its best as of the fork's step."""
         record = Journal.read(self.parent)
-        scores = Scores(self.parent, record, record.objective, range(self.step + 1))
+        scores = Scores(self.parent, record, record.objective, within=range(self.step + 1))
         ranked = scores.rank(manifest.committed_steps(self.parent))
         keep_best = record.retention.keep_best if record.retention else 0
         return [step for step in ranked[:keep_best] if step != self.step]
 
     def write(self, directory: str, checkpoint: Checkpoint) -> Journal:
-        """All but the checkpoint, which commits the fork."""
+        """Writes all but the checkpoint, which commits the fork. Returns the fork's journal."""
         record = Journal.read(self.parent)
-        timeline, last_rows = Timeline.read(self.parent, record), {}
-        for split in (TRAIN_SPLIT, *record.eval_splits):
-            rows = _rows_up_to(self.parent, split, self.step)
-            files.make_directory(os.path.join(directory, split))
-            files.replace(metrics_path(directory, split), b"".join(row.line() for row in rows))
-            last_rows[split] = rows[-1].step if rows else -1
+        timeline = Timeline.read(self.parent, record)
+        splits = (TRAIN_SPLIT, *record.eval_splits)
+        last_rows = {split: self._copy_rows(split, directory) for split in splits}
         timeline.up_to(self.step).write(directory)
         if self.config:
-            files.replace(config.config_path(directory), self.config.encode())
-        at, late = str(self.step), {}  # Hooks may have set a multiplier after the save.
-        if at in record.late_multipliers:
-            late[at] = record.late_multipliers[at]
-        elif self.step in timeline.rates:
-            late[at] = timeline.rates[self.step].of_hooks
-        own = Journal(
+            files.replace(config_path(directory), self.config.encode())
+        own_record = Journal(
             format=checkpoint.format,
             has_committed=True,
             eval_splits=record.eval_splits,
-            import_folders=[os.path.join(self.parent, each) for each in record.import_folders],
+            import_folders=[os.path.join(self.parent, folder) for folder in record.import_folders],
             objective=record.objective,
             retention=record.retention,
             config=self.config,
             last_rows=last_rows,
-            late_multipliers=late,
+            late_multipliers=self._late_multipliers(record, timeline),
             parent={"model_dir": self.parent, "step": self.step},
         )
-        own.write(directory)
-        return own
+        own_record.write(directory)
+        return own_record
+
+    def _copy_rows(self, split: str, directory: str) -> int:
+        """Copies a split's rows up to the fork's step, and returns the step of the last or -1."""
+        rows = _rows_up_to(self.parent, split, self.step)
+        files.make_directory(os.path.join(directory, split))
+        files.replace(metrics_path(directory, split), b"".join(row.line() for row in rows))
+        return rows[-1].step if rows else -1
+
+    def _late_multipliers(self, record: Journal, timeline: Timeline) -> dict[str, float]:
+        """Returns the multiplier that hooks may have set after the parent saved this step."""
+        key = str(self.step)
+        if key in record.late_multipliers:
+            return {key: record.late_multipliers[key]}
+        if self.step in timeline.rates:
+            return {key: timeline.rates[self.step].of_hooks}
+        return {}
 
 
 def plan(parent: str, wanted: str | None, directory: str) -> Fork | None:
-    """None if `directory` holds that fork already. It does not start TensorFlow."""
+    """Returns the fork to make, or None if `directory` holds it already.
+
+    It does not start TensorFlow.
+
+    Args:
+      wanted: "best", "latest" or a step. None means the best if there is one, or else the latest.
+    """
     if directory == parent:
         raise ConfigError("A fork needs a --model_dir of its own.")
-    own = Journal.read(directory)
-    step, saved = (own.parent or {}).get("step"), manifest.committed_steps(directory)
+    wanted_step = None if wanted in (None, "best", "latest") else str(wanted)
+    if _is_made_already(directory, parent, wanted_step):
+        return None
+    step = _choose_step(parent, wanted)
+    timeline = Timeline.read(parent, Journal.read(parent))
+    if not timeline.starts:
+        return Fork(parent, step, config=None)
+    text = timeline.launch_going_on_from(step).config
+    last_text = timeline.starts[-1].config
+    if text and last_text:
+        settings = Config.parse(text).for_weights()
+        if settings != Config.parse(last_text).for_weights():
+            _log.info("The parent's settings changed later. These are those of step %d.", step)
+    return Fork(parent, step, config=text)
+
+
+def _is_made_already(directory: str, parent: str, wanted_step: str | None) -> bool:
+    """Returns whether `directory` holds this fork, and raises if it holds another run."""
+    record = Journal.read(directory)
+    step = record.parent.get("step") if record.parent else None
+    saved_steps = manifest.committed_steps(directory)
     # A fork is made once it has the checkpoint of its step, which is copied last.
-    if own.launches or (saved and (step is None or step in saved)):
-        is_same_step = wanted in (None, "best", "latest") or int(str(wanted)) == step
-        if is_same_step and _is_fork_of(directory, own, parent):
-            _log.info("%s is the fork of step %d, and goes on.", directory, step)
-            return None
+    has_its_checkpoint = bool(saved_steps) if step is None else step in saved_steps
+    if not (record.launches or has_its_checkpoint):
+        return False
+    is_same_step = wanted_step is None or int(wanted_step) == step
+    if not (is_same_step and _is_fork_of(directory, record, parent)):
         raise ConfigError(
             f"{directory} holds another run. Give the fork a new --model_dir, or leave out "
             "--fork_from to go on with that run."
         )
-    step, record = _step_of(parent, wanted), Journal.read(parent)
-    timeline = Timeline.read(parent, record)
-    text = timeline.launch_going_on_from(step).config if timeline.starts else None
-    if text and (last := timeline.starts[-1].config):
-        then, now = (config.Config.parse(each).for_weights() for each in (text, last))
-        if then != now:
-            _log.info("The parent's settings changed later. These are those of step %d.", step)
-    return Fork(parent, step, text)
+    _log.info("%s is the fork of step %d, and goes on.", directory, step)
+    return True
 
 
-def _is_fork_of(directory: str, own: Journal, parent: str) -> bool:
-    if own.parent is None:
+def _is_fork_of(directory: str, record: Journal, parent: str) -> bool:
+    if record.parent is None:
         return False
-    if own.parent["model_dir"] == parent:
+    if record.parent["model_dir"] == parent:
         return True
     # The project may have been moved. A fork has its parent's rows, with their times.
-    step, splits = own.parent["step"], (TRAIN_SPLIT, *own.eval_splits)
-    ours, theirs = (
-        [(row.step, row.time) for split in splits for row in _rows_up_to(run, split, step - 1)]
-        for run in (directory, parent)
-    )
-    has_same_name = os.path.basename(own.parent["model_dir"]) == os.path.basename(parent)
+    splits = (TRAIN_SPLIT, *record.eval_splits)
+    ours = _row_times(directory, splits, before=record.parent["step"])
+    theirs = _row_times(parent, splits, before=record.parent["step"])
+    has_same_name = os.path.basename(record.parent["model_dir"]) == os.path.basename(parent)
     return ours == theirs and bool(ours or has_same_name)
+
+
+def _row_times(directory: str, splits: Sequence[str], before: int) -> list[tuple[int, float]]:
+    rows = [row for split in splits for row in _rows_up_to(directory, split, before - 1)]
+    return [(row.step, row.time) for row in rows]
 
 
 def _rows_up_to(directory: str, split: str, step: int) -> list[Row]:
     record = Journal.read(directory)
-    return [
-        row
-        for row in curves.read(directory, split, record)
-        if row.step <= step
-        if split == TRAIN_SPLIT or record.still_stands(row.step, row.launch)
-    ]
+    rows = [row for row in curves.read(directory, split, record) if row.step <= step]
+    if split == TRAIN_SPLIT:
+        return rows
+    return [row for row in rows if record.still_stands(row.step, row.launch)]
 
 
-def _step_of(parent: str, wanted: str | None) -> int:
+def _choose_step(parent: str, wanted: str | None) -> int:
     if not (Journal.read(parent).launches or manifest.committed_steps(parent)):
         raise ConfigError(f"There is no run in {parent}. Check --fork_from.")
     report = status.gather(parent)
     if wanted not in (None, "best", "latest"):
-        replays.require_step(parent, step := int(str(wanted)))
+        step = int(str(wanted))
+        replays.require_step(parent, step)
         return step
     for name in ("best", "latest"):
         if wanted in (None, name) and report[f"{name}_step"] is not None:

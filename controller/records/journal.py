@@ -4,16 +4,19 @@ import dataclasses
 import json
 import os
 import time
+from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any
+from typing import TypeVar
 
 from controller.checkpoints import manifest
+from controller.migration import journal as migration
 from controller.policy.objective import Objective
 from controller.policy.retention import Retention
 from controller.records import lost_journal
-from controller.records.stop import Stop, as_json
+from controller.records.stop import Stop, period_as_json
 from controller.support import files, locks, messages
 from controller.support.layout import Name
+from controller.types import Json
 
 RUNNING = "running"
 COMPLETE = "complete"
@@ -22,10 +25,18 @@ INTERRUPTED = "interrupted"
 FAILED = "failed"
 PRUNED = "pruned by its sweep"  # A reason for stopping early.
 
+_Dataclass = TypeVar("_Dataclass")
+
 
 @dataclasses.dataclass
 class LaunchRecord:
-    """One trainer process."""
+    """The journal's entry for one trainer process.
+
+    Attributes:
+      evaluates: False if it leaves the scoring to a separate evaluator.
+      seconds: The time that it has spent on each activity.
+      input_wait_secs: How much of its training was a wait for batches, if the trainer can tell.
+    """
 
     number: int
     evaluates: bool
@@ -34,17 +45,18 @@ class LaunchRecord:
     started: float
     updated: float
     seconds: dict[str, float]
-    input_wait_secs: float | None = None  # A part of its training, if the trainer can tell.
+    input_wait_secs: float | None = None
 
 
 @dataclasses.dataclass
 class Journal:
-    """Each checkpoint holds a copy, from which a lost run.json is rebuilt.
+    """The content of run.json. Each checkpoint holds a copy, from which a lost one is rebuilt.
 
     Attributes:
-      earlier_objectives: Those of earlier launches, whose best checkpoints stay.
+      has_committed: Whether the run has ever saved a checkpoint.
+      earlier_objectives: The objectives of earlier launches, whose best checkpoints stay.
       config: The text of config.gin, to tell when that is cut short.
-      last_rows: The step of each split's last row, likewise. None in format 1.
+      last_rows: The step of each split's last row, to tell when rows are lost. None if unknown.
       stall: While the run makes no progress, what the log has said of that.
       late_multipliers: By a checkpoint's step, a rate multiplier that was set just after its save.
       parent: The `model_dir` and `step` that it was forked from.
@@ -69,72 +81,88 @@ class Journal:
     stall: str | None = None
     test_splits: list[str] = dataclasses.field(default_factory=list)
     late_multipliers: dict[str, float] = dataclasses.field(default_factory=dict)
-    parent: dict[str, Any] | None = None
+    parent: dict[str, Json] | None = None
     made_in: str | None = None
     has_diverged: bool = False
 
     @classmethod
     def read(cls, directory: str) -> "Journal":
-        """An empty journal if the directory holds no run."""
-        path, problem = journal_path(directory), "missing"
+        """Returns the run's journal, or an empty one if the directory holds no run."""
+        path = journal_path(directory)
+        problem = "missing"
         if files.exists(path):
             try:
                 content = json.loads(files.read(path))
-                if (version := int(content["format"])) <= manifest.FORMAT_VERSION:
+                version = int(content["format"])
+                if version <= manifest.FORMAT_VERSION:
                     return cls._from_json(content)
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 problem = f"unreadable ({error})"
             else:
                 raise manifest.newer_format(path, version)
-        if (rebuilt := lost_journal.rebuilt(directory)) is None:
+        rebuilt = lost_journal.rebuilt(directory)
+        if rebuilt is None:
             return cls()
         messages.warn_once(f"{path} is {problem}. It is rebuilt, without the run's timings.")
         return cls._from_json(rebuilt)
 
     @classmethod
-    def _from_json(cls, content: dict[str, Any]) -> "Journal":
-        # Formats 1 and 2 say that a run diverged only in the words of its reason.
-        content.setdefault(
-            "has_diverged", str(content.get("reason")).startswith("Training diverged")
-        )
-        if isinstance(period := (content["retention"] or {}).get("keep_every_steps"), str):
-            content["retention"]["keep_every_steps"] = Fraction(period)
+    def _from_json(cls, content: dict[str, Json]) -> "Journal":
+        content = migration.upgraded(content)
+        retention = content["retention"]
+        if retention and isinstance(retention.get("keep_every_steps"), str):
+            retention["keep_every_steps"] = Fraction(retention["keep_every_steps"])
         for name, kind in (("objective", Objective), ("retention", Retention), ("stop", Stop)):
-            content[name] = content[name] and from_json(kind, content[name])
-        content["launches"] = [from_json(LaunchRecord, each) for each in content["launches"]]
-        earlier = content.get("earlier_objectives", ())
-        content["earlier_objectives"] = [from_json(Objective, each) for each in earlier]
+            if content[name]:
+                content[name] = from_json(kind, content[name])
+        for name, item_kind in (("launches", LaunchRecord), ("earlier_objectives", Objective)):
+            content[name] = [from_json(item_kind, item) for item in content[name]]
         return from_json(cls, content)
 
-    def _as_json(self) -> dict[str, Any]:
+    def _as_json(self) -> dict[str, Json]:
         content = dataclasses.asdict(self)
         if self.retention:
-            content["retention"]["keep_every_steps"] = as_json(self.retention.keep_every_steps)
+            period = period_as_json(self.retention.keep_every_steps)
+            content["retention"]["keep_every_steps"] = period
         return content
 
-    def copy_for_checkpoint(self) -> dict[str, Any]:
+    def copy_for_checkpoint(self) -> dict[str, Json]:
+        """Returns the journal as JSON values, without the launches' timings."""
         content = dataclasses.replace(self, launches=[], stall=None)._as_json()
-        brief = [[each.number, each.evaluates, each.first_step] for each in self.launches]
+        brief = [[launch.number, launch.evaluates, launch.first_step] for launch in self.launches]
         return content | {"launches": brief}
 
     @property
     def has_ended(self) -> bool:
+        """Whether the run is finished, as it is not after an interruption or a failure."""
         return self.status in (COMPLETE, STOPPED_EARLY)
 
     def choose_by(self, objective: Objective | None) -> None:
+        """Sets the objective, and remembers the one that it replaces."""
         used = dict.fromkeys([*self.earlier_objectives, self.objective])
-        self.earlier_objectives = [each for each in used if each and each != objective]
+        self.earlier_objectives = [earlier for earlier in used if earlier and earlier != objective]
         self.objective = objective
 
     def add_launch(self, after: int, step: int, *, evaluates: bool, startup_secs: float) -> None:
-        """`after` is the last launch that a checkpoint names, in case this file was lost."""
-        number = max([after, *(each.number for each in self.launches)]) + 1
-        seconds = dict.fromkeys(("training", "saving", "evaluating", "other"), 0.0)
-        started, seconds = time.time() - startup_secs, {"start-up": startup_secs, **seconds}
-        self.launches.append(
-            LaunchRecord(number, evaluates, step, step, started, time.time(), seconds)
+        """Lists a launch that begins at `step`, and marks the run as running.
+
+        Args:
+          after: The last launch that a checkpoint names, in case run.json was lost.
+        """
+        activities = dict.fromkeys(("training", "saving", "evaluating", "other"), 0.0)
+        launch = LaunchRecord(
+            number=max([after, *(earlier.number for earlier in self.launches)]) + 1,
+            evaluates=evaluates,
+            first_step=step,
+            last_step=step,
+            started=time.time() - startup_secs,
+            updated=time.time(),
+            seconds={"start-up": startup_secs, **activities},
         )
-        self.status, self.reason, self.stall = RUNNING, None, None
+        self.launches.append(launch)
+        self.status = RUNNING
+        self.reason = None
+        self.stall = None
         self.has_diverged = False
 
     def write(self, directory: str) -> None:
@@ -142,28 +170,32 @@ class Journal:
         files.replace(journal_path(directory), json.dumps(content, indent=1).encode() + b"\n")
 
     def is_live(self, directory: str) -> bool:
+        """Returns whether a trainer is running in the directory."""
         if files.is_local(directory):
             return locks.has_trainer(directory)
-        return self.status == RUNNING and (
-            time.time() - self.launches[-1].updated < 3 * heartbeat_secs(directory)
-        )
+        # An object store has no locks, so the heartbeat has to tell.
+        if self.status != RUNNING:
+            return False
+        return time.time() - self.launches[-1].updated < 3 * heartbeat_secs(directory)
 
     def still_stands(self, step: int, launch: int | None) -> bool:
-        """Whether the weights that `launch` had at `step` are still those of the run.
+        """Returns whether the weights that `launch` had at `step` are still those of the run.
 
         They are not once a later launch has resumed from before `step`. None stands for the
         last launch that evaluated, which dropped every stale row when it started.
         """
         for later in reversed(self.launches):
-            if later.evaluates if launch is None else later.number <= launch:
+            has_reached_it = later.evaluates if launch is None else later.number <= launch
+            if has_reached_it:
                 break
             if later.first_step < step:
                 return False
         return True
 
 
-def from_json(kind: Any, content: dict[str, Any]) -> Any:
+def from_json(kind: type[_Dataclass], content: Mapping[str, Json]) -> _Dataclass:
     """Makes a dataclass, and passes over the keys that it does not know."""
+    assert dataclasses.is_dataclass(kind)
     known = {field.name for field in dataclasses.fields(kind)}
     return kind(**{name: value for name, value in content.items() if name in known})
 
@@ -173,4 +205,5 @@ def journal_path(directory: str) -> str:
 
 
 def heartbeat_secs(directory: str) -> float:
+    """Returns how often a live trainer writes the journal."""
     return 1.0 if files.is_local(directory) else 60.0

@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.fingerprints.data import DataFingerprint
 from controller.records.checkpoint_state import CheckpointState
 from controller.records.journal import from_json
+from controller.types import Json
 
 # The subjects of changes that have rules of their own.
 MODEL = "the model"
@@ -37,8 +37,8 @@ class InitialWeights:
     Attributes:
       initializers: A digest of the layers' initializers, with any seeds that they were given.
       seeds: A digest of the seeds that they drew. Without a global seed those differ each time.
-      fixed_sums: Of the weights that no seed decides, such as biases.
-      random_sums: Of all the others. They compare only where the seeds are the same.
+      fixed_sums: Sums of the weights that no seed decides, such as biases.
+      random_sums: Sums of all the others. They compare only where the seeds are the same.
       outlying: A digest of the small variables outside the model that the step reads.
     """
 
@@ -49,7 +49,8 @@ class InitialWeights:
     outlying: str = ""
 
     def matches(self, other: "InitialWeights") -> bool:
-        if (self.initializers, self.outlying) != (other.initializers, other.outlying):
+        """Returns whether the two differ by no more than rounding, or the chance of a seed."""
+        if self.initializers != other.initializers or self.outlying != other.outlying:
             return False
         if not self.has_same_fixed_part(other):
             return False
@@ -57,24 +58,26 @@ class InitialWeights:
         return is_by_chance or _are_close(self.random_sums, other.random_sums)
 
     def has_same_fixed_part(self, other: "InitialWeights") -> bool:
+        """Returns whether the weights that no seed decides are the same, to rounding."""
         return _are_close(self.fixed_sums, other.fixed_sums)
 
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """Each checkpoint holds that of the launch which saved it.
+    """The code, settings and data of a launch. Each checkpoint that it saves holds them.
 
     Attributes:
       platform: The libraries and devices. Digests of code compare only on the same platform.
       length: `train_steps` as the user wrote it, if that is in epochs.
       code: A digest of what each part of the program computes, by its subject.
-      settings: Those that always shape the result, as text.
-      arguments: Those of the Task, the Solver, the layers and the hooks that steer training. They
-        explain a change of the code, and are judged themselves only where code cannot be compared.
+      settings: The settings that always shape the result, as text.
+      arguments: The arguments of the Task, the Solver, the layers and the hooks that steer
+        training. They explain a change of the code, and are judged themselves only where code
+        cannot be compared.
       hooks: A digest of each hook or callback that can steer training, by name.
       observers: The arguments of all other hooks and callbacks, which cannot change the result.
       data: A fingerprint of the training split, and of each evaluation split.
-      ordered_splits: Those whose order is the user's choice, and shapes the result.
+      ordered_splits: The splits whose order is the user's choice, and shapes the result.
       training_keys: The keys of some training examples that are in no held-out split.
       commit: The git commit of the user's code.
     """
@@ -95,19 +98,22 @@ class Provenance:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Provenance | None":
-        """Returns None for a replay, and for a checkpoint of format 1 or 2."""
+        """Returns the checkpoint's provenance. A replay has none, nor has an earlier release's."""
         content = CheckpointState.of(checkpoint).provenance
         return cls.from_json(content) if content else None
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Provenance":
-        data = {split: from_json(DataFingerprint, each) for split, each in content["data"].items()}
-        initial = content["initial_weights"] and from_json(
-            InitialWeights, content["initial_weights"]
-        )
-        return from_json(cls, content | {"data": data, "initial_weights": initial})
+    def from_json(cls, content: dict[str, Json]) -> "Provenance":
+        data = {
+            split: from_json(DataFingerprint, fingerprint)
+            for split, fingerprint in content["data"].items()
+        }
+        initial_weights = content["initial_weights"]
+        if initial_weights:
+            initial_weights = from_json(InitialWeights, initial_weights)
+        return from_json(cls, content | {"data": data, "initial_weights": initial_weights})
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Json]:
         return dataclasses.asdict(self)
 
     def changes_from(self, earlier: "Provenance") -> Changes:
@@ -118,7 +124,8 @@ class Provenance:
         changes |= self._changes_of_hooks(earlier, is_comparable)
         if is_comparable:
             changes |= self._changes_of_code(earlier, changes)
-        ours, theirs = self.initial_weights, earlier.initial_weights
+        ours = self.initial_weights
+        theirs = earlier.initial_weights
         if ours and theirs and not ours.matches(theirs):
             changes[INITIAL_WEIGHTS] = _SENTENCES[INITIAL_WEIGHTS]
         if not is_comparable:
@@ -135,11 +142,12 @@ class Provenance:
         return lines
 
     def _changes_of_code(self, earlier: "Provenance", so_far: Changes) -> Changes:
+        """Returns the parts of the program that changed, but for those that `so_far` explains."""
         subjects = [
             name for name, digest in self.code.items() if earlier.code.get(name, digest) != digest
         ]
         if LOSS in subjects:  # The update and the metrics are computed from it.
-            subjects = [each for each in subjects if each not in (UPDATE, METRICS)]
+            subjects = [name for name in subjects if name not in (UPDATE, METRICS)]
         return {
             name: _SENTENCES.get(name, f"{name[0].upper()}{name[1:]} has changed.")
             for name in subjects
@@ -149,7 +157,9 @@ class Provenance:
     def _changes_of_data(self, earlier: "Provenance", is_comparable: bool) -> Changes:
         changes = {}
         for split in self.data.keys() & earlier.data.keys():
-            now, then, subject = self.data[split], earlier.data[split], f"the {split!r} data"
+            now = self.data[split]
+            then = earlier.data[split]
+            subject = f"the {split!r} data"
             if not now.has_same_examples(then):
                 changes[subject] = f"The {split!r} data has changed: {now.describe_change(then)}."
             elif now.has_other_typed_seed(then):
@@ -163,11 +173,11 @@ class Provenance:
     def _changes_of_hooks(self, earlier: "Provenance", is_comparable: bool) -> Changes:
         if self.hooks is None or earlier.hooks is None:
             return {}
-        # A class may have been renamed, so only what each one does counts.
-        now, then = (
-            each.values() if is_comparable else each for each in (self.hooks, earlier.hooks)
-        )
-        if sorted(now) == sorted(then):
+        if is_comparable:  # A class may have been renamed, so only what each one does counts.
+            are_same = sorted(self.hooks.values()) == sorted(earlier.hooks.values())
+        else:
+            are_same = self.hooks.keys() == earlier.hooks.keys()
+        if are_same:
             return {}
         sentences = []
         for name in sorted({*self.hooks, *earlier.hooks}):

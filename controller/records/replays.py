@@ -10,30 +10,41 @@ from controller.records.journal import Journal
 from controller.support import files
 from controller.support.layout import Name
 
+_MAX_STEPS_SHOWN = 20
+
 
 def folder(directory: str, step: int | str = "") -> str:
+    """Returns the folder of one step's replay, or with no step that of them all."""
     return os.path.join(directory, Name.REPLAYS, str(step))
 
 
 def standing(directory: str, record: Journal) -> dict[int, Checkpoint]:
-    """By step. One stops counting once a later launch has resumed from before it."""
-    names = filter(str.isdecimal, files.list_names(folder(directory)))
-    found = (one for name in names for one in manifest.list_checkpoints(folder(directory, name))[0])
-    kept = (each for each in found if record.still_stands(each.step, each.launch))
-    return {each.step: each for each in sorted(kept, key=lambda each: each.step)}
+    """Returns the replays by step, but for those that a later launch has resumed from before."""
+    found = []
+    for name in filter(str.isdecimal, files.list_names(folder(directory))):
+        checkpoints, _ = manifest.list_checkpoints(folder(directory, name))
+        found += checkpoints
+    found.sort(key=lambda replay: replay.step)
+    return {
+        replay.step: replay for replay in found if record.still_stands(replay.step, replay.launch)
+    }
 
 
 def is_proven(checkpoint: Checkpoint) -> bool:
-    """Whether it is known to hold the run's own bits."""
+    """Returns whether the checkpoint is known to hold the run's own bits."""
     return CheckpointState.of(checkpoint).is_proven
 
 
 def require_step(directory: str, step: int) -> None:
-    """That the run has a checkpoint of it, saved or rebuilt."""
+    """Raises unless the run has a checkpoint of this step, saved or rebuilt."""
     steps = manifest.committed_steps(directory)
-    if step in steps or step in standing(directory, record := Journal.read(directory)):
+    if step in steps:
         return
-    shown = ", ".join(map(str, steps[-20:])) or "none"
-    is_past = bool(record.launches) and step <= record.launches[-1].last_step
-    remedy = f" Rebuild it with --mode=replay --checkpoint={step}." * is_past
-    raise ConfigError(f"{directory} has no checkpoint at step {step}. It has {shown}.{remedy}")
+    record = Journal.read(directory)
+    if step in standing(directory, record):
+        return
+    shown = ", ".join(map(str, steps[-_MAX_STEPS_SHOWN:])) or "none"
+    message = f"{directory} has no checkpoint at step {step}. It has {shown}."
+    if record.launches and step <= record.launches[-1].last_step:
+        message += f" Rebuild it with --mode=replay --checkpoint={step}."
+    raise ConfigError(message)

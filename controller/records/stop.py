@@ -1,26 +1,19 @@
 """An early stop, which holds across launches until the user changes a setting."""
 
 import dataclasses
-import hashlib
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any
 
+from controller.migration import stop as migration
 from controller.policy.cadence import Cadence
 from controller.policy.objective import Objective
 from controller.records.config import Config
-
-# The command line had hooks of these names, so a user's was known as "ProgressHook#2".
-TAKEN_IN_FORMAT_1 = ("ConfigHook", "ProgressHook")
-
-
-def as_json(period: int | Fraction | None) -> int | str | None:
-    return str(period) if isinstance(period, Fraction) else period
+from controller.types import Json
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Those of a launch that bear on a stop. `cadences` are those of the user's hooks."""
+    """The settings of a launch that bear on a stop. `cadences` are those of the user's hooks."""
 
     train_steps: int
     patience: int | None
@@ -30,49 +23,57 @@ class Settings:
     config: Config | None
 
     def stop(self, step: int, reason: str | None) -> "Stop | None":
+        """Returns a stop under these settings, or None if there is no reason for one."""
         return None if reason is None else Stop(step, reason, self.as_json())
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Json]:
         return {
             "train_steps": self.train_steps,
             "patience": [self.patience, self.min_delta],
-            "objective": self.objective and [self.objective.metric, self.objective.mode],
-            "hooks": {
-                name: [as_json(each.every_steps), each.every_secs, list(each.at_steps)]
-                + [each.start] * bool(each.start)
-                for name, each in self.cadences.items()
-            },
-            "config": self.config and [self.config.bindings, self.config.defaults],
+            "objective": [self.objective.metric, self.objective.mode] if self.objective else None,
+            "hooks": {name: _cadence_as_json(cadence) for name, cadence in self.cadences.items()},
+            "config": _config_as_json(self.config),
         }
-
-    def format_1_digest(self, stored: Config | None) -> str:
-        """What format 1 would have recorded for these settings, beside that config.gin."""
-        goal = self.objective
-        words = goal and f"Objective(metric={goal.metric!r}, mode={goal.mode!r})"
-        parts = [repr(sorted({**stored.defaults, **stored.bindings}.items()))] if stored else []
-        parts.append(f"{self.patience} {self.min_delta} {words}")
-        parts += [
-            name
-            + "#2" * (bool(stored) and name in TAKEN_IN_FORMAT_1)
-            + f" Cadence(every_steps={each.every_steps}, every_secs={each.every_secs}, "
-            f"at_steps={each.at_steps})"
-            for name, each in self.cadences.items()
-        ]
-        return hashlib.sha256(repr([self.train_steps, *parts]).encode()).hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
 class Stop:
+    """An early stop as the journal records it. Its `settings` are from `Settings.as_json`."""
+
     step: int
     reason: str
-    settings: Any  # From `Settings.as_json`, or in format 1 a digest.
+    settings: Json
 
     def holds(self, now: Settings, stored: Config | None) -> bool:
-        """A setting that only one release knows of is no change."""
-        if isinstance(self.settings, str):
-            config, is_same = stored, self.settings == now.format_1_digest(stored)
-        else:
-            config = self.settings["config"] and Config((), *self.settings["config"])
-            current = now.as_json() | {"config": self.settings["config"]}
-            is_same = all(current.get(key, old) == old for key, old in self.settings.items())
-        return is_same and not (config and now.config and now.config.changes_from(config))
+        """Returns whether the settings are still those that the run stopped under.
+
+        A setting that only one release knows of is no change.
+
+        Args:
+          stored: The run's config.gin, if this launch has a config too.
+        """
+        current = now.as_json()
+        recorded = migration.upgraded_settings(self.settings, current, _config_as_json(stored))
+        if recorded is None:
+            return False
+        shared_keys = (recorded.keys() & current.keys()) - {"config"}
+        if any(current[key] != recorded[key] for key in shared_keys):
+            return False
+        if not (recorded["config"] and now.config):
+            return True
+        bindings, defaults = recorded["config"]
+        return not now.config.changes_from(Config(imports=(), bindings=bindings, defaults=defaults))
+
+
+def period_as_json(period: int | Fraction | None) -> int | str | None:
+    """Returns a number of steps as JSON, in which a fraction is text such as "5/2"."""
+    return str(period) if isinstance(period, Fraction) else period
+
+
+def _cadence_as_json(cadence: Cadence) -> list[Json]:
+    content = [period_as_json(cadence.every_steps), cadence.every_secs, list(cadence.at_steps)]
+    return [*content, cadence.start] if cadence.start else content
+
+
+def _config_as_json(config: Config | None) -> list[Mapping[str, str]] | None:
+    return [config.bindings, config.defaults] if config else None

@@ -3,6 +3,7 @@
 import logging
 
 from controller.errors import ConfigError
+from controller.migration import stored_config as migration
 from controller.records import config
 from controller.records.config import Config
 from controller.records.journal import Journal
@@ -12,21 +13,28 @@ _log = logging.getLogger("epicycle")
 
 
 def read(directory: str) -> Config | None:
-    """None also if it is cut short, and cannot be rebuilt."""
-    return None if (whole := whole_text(directory)) is None else Config.parse(whole)
+    """Returns the run's config, or None if it is missing or cut short and cannot be rebuilt."""
+    text = whole_text(directory)
+    return None if text is None else Config.parse(text)
 
 
 def whole_text(directory: str) -> str | None:
+    """Returns the text of the config that `read` returns."""
     record = Journal.read(directory)
-    text = _text(directory, record)
-    return None if text is None or _looks_cut_short(text, record) else text
+    text = _text_or_copy(directory, record)
+    if text is None or _is_cut_short_with_no_copy(text, record):
+        return None
+    return text
 
 
 def require_text(directory: str) -> str:
-    record, path = Journal.read(directory), config.config_path(directory)
-    if (text := _text(directory, record)) is None:
+    """Returns the text of the run's config, or raises an error that says why it has none."""
+    record = Journal.read(directory)
+    path = config.config_path(directory)
+    text = _text_or_copy(directory, record)
+    if text is None:
         raise ConfigError(f"There is no {path}. Check --model_dir, or pass --gin_file.")
-    if _looks_cut_short(text, record):
+    if _is_cut_short_with_no_copy(text, record):
         raise ConfigError(
             f"{path} is cut short, and this run has no copy of it. Pass the run's gin files with "
             "--gin_file, or this one if it is whole."
@@ -35,27 +43,27 @@ def require_text(directory: str) -> str:
 
 
 def at_launch(directory: str, record: Journal, launched_with: Config) -> str:
-    """The text to store until the launch has weights of its own to describe."""
+    """Returns the text to store until the launch has weights of its own to describe."""
     earlier = read(directory)
     if earlier and (changes := launched_with.changes_from(earlier)):
-        _log.info("The config has changed:%s", "".join(f"\n  {each}" for each in changes))
+        _log.info("The config has changed:%s", "".join(f"\n  {change}" for change in changes))
     if not (earlier and record.has_committed):
         return launched_with.text()
-    updated = earlier.choosing_as(launched_with)
+    updated = earlier.with_checkpoint_rules_of(launched_with)
     return require_text(directory) if updated == earlier else updated.text()
 
 
-def _text(directory: str, record: Journal) -> str | None:
-    text, copy = config.read_text(directory), record.config
-    if copy and copy.startswith(text or "") and copy != text:
-        if copy != f"{text}\n":
-            problem = "missing" if text is None else "cut short"
-            messages.warn_once(f"{config.config_path(directory)} is {problem}. Its copy is used.")
-        return copy
-    return text
+def _text_or_copy(directory: str, record: Journal) -> str | None:
+    """Returns config.gin, or the journal's copy if the file is missing or only a part of that."""
+    text = config.read_text(directory)
+    copy = record.config
+    if not copy or copy == text or not copy.startswith(text or ""):
+        return text
+    if copy != f"{text}\n":  # An editor may have dropped only the last newline.
+        problem = "missing" if text is None else "cut short"
+        messages.warn_once(f"{config.config_path(directory)} is {problem}. Its copy is used.")
+    return copy
 
 
-def _looks_cut_short(text: str, record: Journal) -> bool:
-    """For format 1. Losing whole lines of defaults does no harm."""
-    is_whole = config.DEFAULTS_HEADING in text and text.endswith("\n")
-    return record.has_committed and record.config is None and not is_whole
+def _is_cut_short_with_no_copy(text: str, record: Journal) -> bool:
+    return record.has_committed and record.config is None and migration.looks_cut_short(text)

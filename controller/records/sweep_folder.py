@@ -6,20 +6,24 @@ import os
 from collections.abc import Mapping
 
 from controller.errors import ConfigError
+from controller.migration.names import Respelling
 from controller.records.config import Change
 from controller.records.journal import journal_path
 from controller.support import files, locks
 
 
 def exists(directory: str) -> bool:
+    """Returns whether a sweep has begun in the directory."""
     return files.exists(_path(directory))
 
 
 def locked(directory: str) -> contextlib.AbstractContextManager[None]:
+    """Waits for the lock that the processes of one sweep share, and holds it."""
     return locks.waiting_for(directory, ".sweep.lock")
 
 
 def require_usable(directory: str) -> None:
+    """Raises unless the directory can hold a sweep."""
     if not files.is_local(directory):
         raise ConfigError("A sweep needs locks, so --model_dir cannot be in an object store.")
     if files.exists(journal_path(directory)):
@@ -27,6 +31,7 @@ def require_usable(directory: str) -> None:
 
 
 def refuse_training(directory: str) -> None:
+    """Raises if the directory holds a sweep, which a single run must not write into."""
     if exists(directory):
         raise ConfigError(
             f"{directory} holds a sweep. Add --mode=sweep, or name another directory."
@@ -34,14 +39,21 @@ def refuse_training(directory: str) -> None:
 
 
 def require_same(directory: str, settings: Mapping[str, str]) -> None:
-    """As at the first launch, or the trials could not be compared."""
+    """Records the first launch's settings, and refuses others: their trials would not compare."""
     if not exists(directory):
         files.replace(_path(directory), json.dumps(settings, indent=1).encode() + b"\n")
-    first = json.loads(files.read(_path(directory)))
-    pairs = (Change(name, first.get(name), settings.get(name)) for name in {**first, **settings})
-    if changes := "".join(f"\n  {each}" for each in pairs if each.old != each.new):
+    respelling = Respelling(settings)
+    first = respelling.apply(json.loads(files.read(_path(directory))))
+    now = respelling.apply(settings)
+    changes = [
+        Change(name, first.get(name), now.get(name))
+        for name in first | now
+        if first.get(name) != now.get(name)
+    ]
+    if changes:
+        lines = "".join(f"\n  {change}" for change in changes)
         raise ConfigError(
-            f"The sweep in {directory} began with other settings:{changes}\n"
+            f"The sweep in {directory} began with other settings:{lines}\n"
             "Undo that, or start another in a new --model_dir."
         )
 

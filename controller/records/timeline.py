@@ -4,18 +4,16 @@ It holds only what still stands: a launch drops whatever came after its checkpoi
 """
 
 import dataclasses
-import itertools
 import json
 import os
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from controller.checkpoints import manifest
+from controller.migration import timeline as migration
 from controller.records import config, stored_config
-from controller.records.checkpoint_state import CheckpointState
 from controller.records.journal import Journal, from_json
 from controller.support import files, messages
 from controller.support.layout import Name
+from controller.types import Json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Start:
     """A launch that trained on from `step`.
 
     Attributes:
-      config: Its text, or None if that is not known.
+      config: The text of its config, or None if that is not known.
       conditions: The release, the libraries and the devices.
       inexact: What a restart within this launch would have lost, if anything.
       warm_start: The very checkpoint that it took, since a run's best may change.
@@ -34,7 +32,7 @@ class Start:
     step: int
     launch: int
     config: str | None = None
-    conditions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    conditions: Mapping[str, Json] = dataclasses.field(default_factory=dict)
     inexact: str | None = None
     warm_start: str | None = None
     changes: Sequence[str] = ()
@@ -43,10 +41,10 @@ class Start:
 
 @dataclasses.dataclass(frozen=True)
 class Rates:
-    """In force from `step` on.
+    """The learning rates that are in force from `step` on.
 
     Attributes:
-      multiplier: That of hooks, `of_hooks`, times that of plateaus.
+      multiplier: The multiplier that hooks have set, `of_hooks`, times that of plateaus.
       variables: The optimizers' own rates, where they are no schedules.
     """
 
@@ -58,48 +56,65 @@ class Rates:
 
 @dataclasses.dataclass(frozen=True)
 class BadStep:
-    """One that was taken back."""
+    """A step that was taken back, with what went wrong and the odd examples in its batch."""
 
     step: int
     fault: str
     examples: Sequence[str]
 
     def describe(self) -> str:
-        examples = f" It had {messages.some(self.examples, 'odd example')}." * bool(self.examples)
-        return f"{self.fault}.{examples}"
+        """Returns the fault and the examples as sentences."""
+        if not self.examples:
+            return f"{self.fault}."
+        return f"{self.fault}. It had {messages.some(self.examples, 'odd example')}."
 
 
 Entry = Start | Rates | BadStep
-_KINDS = {"start": Start, "rates": Rates, "bad_step": BadStep}
+_KINDS: dict[str, type[Entry]] = {"start": Start, "rates": Rates, "bad_step": BadStep}
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
 class Timeline:
+    """A run's entries in order, and those of each kind."""
+
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.entries = list(entries)
-        self.starts = [each for each in entries if isinstance(each, Start)]
-        self.rates = {each.step: each for each in entries if isinstance(each, Rates)}
-        self.bad_steps = [each for each in entries if isinstance(each, BadStep)]
+        self.starts = [entry for entry in entries if isinstance(entry, Start)]
+        self.rates = {entry.step: entry for entry in entries if isinstance(entry, Rates)}
+        self.bad_steps = [entry for entry in entries if isinstance(entry, BadStep)]
 
     @classmethod
     def read(cls, directory: str, record: Journal) -> "Timeline":
-        entries = _read_entries(directory)
-        starts = [each for each in entries if isinstance(each, Start)]
-        return cls([*_unrecorded_starts(directory, record, starts), *entries])
+        """Reads the timeline, and adds what can be told of the launches from before it began."""
+        recorded = cls(_read_entries(directory))
+        unrecorded = migration.unrecorded_starts(
+            directory,
+            launches=[vars(launch) for launch in record.launches],
+            recorded=[vars(start) for start in recorded.starts],
+            read_configs=lambda: _config_texts(directory),
+            settings_of=lambda text: config.Config.parse(text).for_weights(),
+        )
+        return cls([*(from_json(Start, start) for start in unrecorded), *recorded.entries])
 
     def up_to(self, step: int) -> "Timeline":
-        """What went into the state at `step`. Starts and rates there go into the next."""
-        earlier = [each for each in self.entries if each.step < step]
-        return Timeline([*earlier, *(each for each in self.bad_steps if each.step == step)])
+        """Returns what went into the state at `step`. Starts and rates there go into the next."""
+        earlier = [entry for entry in self.entries if entry.step < step]
+        at_the_step = [bad_step for bad_step in self.bad_steps if bad_step.step == step]
+        return Timeline([*earlier, *at_the_step])
 
     def launch_going_on_from(self, step: int) -> Start:
-        return [self.starts[0], *(each for each in self.starts if each.step <= step)][-1]
+        """Returns the start of the launch that trained on from `step`, or else the first start."""
+        begun = [start for start in self.starts if start.step <= step]
+        return begun[-1] if begun else self.starts[0]
 
     def rates_at(self, step: int) -> Rates | None:
-        return self.rates.get(max((at for at in self.rates if at <= step), default=-1))
+        """Returns the rates that were in force at `step`, if any are recorded."""
+        return self.rates.get(max((since for since in self.rates if since <= step), default=-1))
 
     def write(self, directory: str) -> None:
-        lines, last_config = [], None
+        """Replaces the file. A start leaves out its config if the one before had the same."""
+        lines = []
+        last_config = None
         for entry in self.entries:
             content = _as_json(entry)
             if isinstance(entry, Start):
@@ -111,41 +126,48 @@ class Timeline:
 
 
 class TimelineLog:
-    """A launch's. It writes nothing for a trainer that has no `start` to record."""
+    """Appends one launch's entries. It writes nothing for a trainer that has no `start`."""
 
     def __init__(self, directory: str, earlier: Journal, start: Start | None) -> None:
-        self._path, self._is_synced = _path(directory), True
+        self._path = _path(directory)
+        self._is_recording = start is not None
+        self._is_synced = True
         self._rates: Rates | None = None
         if start:
             kept = Timeline.read(directory, earlier).up_to(start.step)
             Timeline([*kept.entries, start]).write(directory)
-        self._is_kept = start is not None
 
     def note_rates(self, rates: Rates) -> None:
+        """Appends the rates, unless they are in force already."""
         if self._rates is None or dataclasses.replace(self._rates, step=rates.step) != rates:
             self.append(rates)
             self._rates = rates
 
     def append(self, entry: Entry) -> None:
-        if self._is_kept:
+        if self._is_recording:
             files.append(self._path, _line(_as_json(entry)))
             self._is_synced = False
 
     def sync(self) -> None:
+        """Waits until the entries are on the disk."""
         if not self._is_synced:
             self._is_synced = True
             files.sync(self._path)
 
 
 def bad_steps(directory: str) -> list[BadStep]:
+    """Returns the steps that the run has taken back."""
     return Timeline(_read_entries(directory)).bad_steps
 
 
 def _read_entries(directory: str) -> list[Entry]:
-    path, last_config = _path(directory), None
+    path = _path(directory)
+    if not files.exists(path):
+        return []
     entries: list[Entry] = []
+    last_config = None
     # What follows the last newline is still being written, or was cut short.
-    for line in files.read(path).split(b"\n")[:-1] if files.exists(path) else ():
+    for line in files.read(path).split(b"\n")[:-1]:
         try:
             content = json.loads(line)
             if content["kind"] == "start":
@@ -157,46 +179,15 @@ def _read_entries(directory: str) -> list[Entry]:
     return entries
 
 
-def _unrecorded_starts(directory: str, record: Journal, recorded: Sequence[Start]) -> list[Start]:
-    """Format 1 has each config that it launched with, in order, but not the steps of each."""
-    until = recorded[0].launch if recorded else float("inf")
-    launches = [each for each in record.launches if each.number < until]
-    if not launches or (recorded and recorded[0].step == 0):
-        return []
-    texts = _configs_of(len(launches), directory, {each.config for each in recorded})
-    conditions = _conditions_in_checkpoints(directory)
-    starts = [
-        Start(each.first_step, each.number, text, conditions.get(each.number, {}))
-        for each, text in zip(launches, texts, strict=True)
-    ]
-    steps = [each.step for each in (*starts, *recorded[:1])]
-    return [each for n, each in enumerate(starts) if all(each.step < at for at in steps[n + 1 :])]
+def _config_texts(directory: str) -> list[str | None]:
+    return [*config.earlier_texts(directory), stored_config.whole_text(directory)]
 
 
-def _configs_of(launches: int, directory: str, later: Collection[str | None]) -> list[str | None]:
-    """One for each of the first `launches`. It is None where that cannot be told."""
-    stored = [*config.earlier_texts(directory), stored_config.whole_text(directory)]
-    texts = list(itertools.takewhile(lambda text: text not in later, stored)) or stored[:1]
-    settings = [config.Config.parse(text or "").for_weights() for text in texts]
-    if all(each == settings[0] for each in settings):
-        return texts[:1] * launches
-    if len(texts) == launches:
-        return texts
-    return [texts[0], *[None] * (launches - 2), texts[-1]][-launches:]
-
-
-def _conditions_in_checkpoints(directory: str) -> dict[int, dict[str, Any]]:
-    """By launch."""
-    checkpoints, _ = manifest.list_checkpoints(directory)
-    states = {each.launch: CheckpointState.of(each).trainer or {} for each in checkpoints}
-    return {launch: {"XLA": state.get("xla") or "off"} for launch, state in states.items()}
-
-
-def _as_json(entry: Entry) -> dict[str, Any]:
+def _as_json(entry: Entry) -> dict[str, Json]:
     return {"kind": _NAMES[type(entry)], **vars(entry)}
 
 
-def _line(content: Mapping[str, Any]) -> bytes:
+def _line(content: Mapping[str, Json]) -> bytes:
     return json.dumps(content).encode() + b"\n"
 
 

@@ -28,6 +28,7 @@ class Timesheet:
 
     @contextlib.contextmanager
     def charging(self, activity: str) -> Iterator[None]:
+        """Charges the time within the block to `activity`."""
         previous = self._switch(activity)
         try:
             yield
@@ -35,10 +36,13 @@ class Timesheet:
             self._switch(previous)
 
     def follow_input_wait(self, read_total: Callable[[], float | None]) -> None:
-        if (before := read_total()) is not None:  # A trainer may have served an earlier launch.
+        """Records from now on how long the trainer waits for batches, if it can tell."""
+        before = read_total()  # A trainer may have served an earlier launch.
+        if before is not None:
             self._read_input_wait = lambda: (read_total() or 0.0) - before
 
     def write(self) -> None:
+        """Brings the launch's entry up to date, and writes the whole journal."""
         with self._writing:
             self._launch.input_wait_secs = self._read_input_wait()
             self._switch(None)
@@ -50,8 +54,11 @@ class Timesheet:
         self.heartbeat.stop()
 
     def _switch(self, activity: str | None) -> str:
+        """Charges the time so far, and returns the activity that had it. None goes on with that."""
         with self._charging:
-            previous, now = self.activity, time.monotonic()
+            previous = self.activity
+            now = time.monotonic()
             self._launch.seconds[previous] += now - self._since
-            self.activity, self._since = activity or previous, now
+            self.activity = activity or previous
+            self._since = now
             return previous

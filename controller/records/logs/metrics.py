@@ -6,12 +6,15 @@ import math
 import os
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 from controller.policy.spikes import Spike
 from controller.support import files
+from controller.types import Json, MetricValues
 
 TRAIN_SPLIT = "train"
+
+_Item = TypeVar("_Item")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,17 +37,27 @@ class Scoring:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """One step's summary of training, or its evaluation on one split.
+
+    Attributes:
+      launch: The launch that saved the checkpoint, if a separate evaluator scored it.
+      data: For an evaluation, a digest of a sample of its source.
+      digest: For training, a checksum of the weights.
+      spike: For training, the step since the last row whose loss rose most.
+      scoring: For an evaluation, what it scored and with what code, if that is known.
+    """
+
     step: int
-    metrics: Mapping[str, float]
+    metrics: MetricValues
     time: float = dataclasses.field(default_factory=time.time)
-    # Set by a separate evaluator: the launch that saved the checkpoint which it scored.
     launch: int | None = None
-    data: str | None = None  # Of an evaluation: a digest of a sample of its source.
-    digest: str | None = None  # Of training: a checksum of the weights.
-    spike: Spike | None = None  # The step since the last row whose loss rose most.
-    scoring: Scoring | None = None  # Of an evaluation, since format 3.
+    data: str | None = None
+    digest: str | None = None
+    spike: Spike | None = None
+    scoring: Scoring | None = None
 
     def line(self) -> bytes:
+        """Returns the row's line of metrics.jsonl."""
         content = {"step": self.step, "time": self.time, "metrics": strict(self.metrics)}
         optional = {name: getattr(self, name) for name in ("launch", "data", "digest", "spike")}
         content |= {name: value for name, value in optional.items() if value is not None}
@@ -53,7 +66,8 @@ class Row:
         return json.dumps(content, allow_nan=False).encode() + b"\n"
 
 
-def strict(metrics: Mapping[str, float]) -> dict[str, float | None]:
+def strict(metrics: MetricValues) -> dict[str, float | None]:
+    """Replaces NaN and infinity with None, since strict JSON has neither."""
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
@@ -62,31 +76,45 @@ def metrics_path(directory: str, split: str) -> str:
 
 
 def read_rows(path: str, *, at_most: int | None = None) -> tuple[list[Row], bool]:
-    """The rows, or about `at_most` of them evenly spread, and whether all of it was readable."""
+    """Returns the rows, thinned to `at_most`, and whether there were some and all were readable."""
     if not files.exists(path):
         return [], False
     # What follows the last newline is still being written, or was cut short.
     *lines, rest = files.read(path).split(b"\n")
-    if at_most and lines:
-        lines = lines[:: -math.ceil(len(lines) / at_most)][::-1]
-    rows = [parse(line) for line in lines if line.strip()]
-    return [row for row in rows if row], bool(rows) and all(rows) and not rest
+    parsed = [parse(line) for line in thinned(lines, at_most) if line.strip()]
+    is_whole = bool(parsed) and all(parsed) and not rest
+    return [row for row in parsed if row], is_whole
+
+
+def thinned(items: list[_Item], at_most: int | None) -> list[_Item]:
+    """Returns no more than `at_most` of the items, at even intervals that end on the last."""
+    if not at_most or not items:
+        return items
+    stride = math.ceil(len(items) / at_most)
+    return items[::-stride][::-1]
 
 
 def parse(line: bytes | str) -> Row | None:
+    """Returns the row on a line of metrics.jsonl, or None if the line is unreadable."""
     try:
         content = json.loads(line)
         metrics = {
             name: math.nan if value is None else float(value)
             for name, value in content["metrics"].items()
         }
-        optional = [content.get(name) for name in ("launch", "data", "digest")]
-        optional.append(Spike(*content["spike"]) if "spike" in content else None)
-        optional.append(_parse_scoring(content["scoring"]) if "scoring" in content else None)
-        return Row(int(content["step"]), metrics, content["time"], *optional)
+        return Row(
+            step=int(content["step"]),
+            metrics=metrics,
+            time=content["time"],
+            launch=content.get("launch"),
+            data=content.get("data"),
+            digest=content.get("digest"),
+            spike=Spike(*content["spike"]) if "spike" in content else None,
+            scoring=_parse_scoring(content["scoring"]) if "scoring" in content else None,
+        )
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
-def _parse_scoring(content: Mapping[str, Any]) -> Scoring:
+def _parse_scoring(content: Mapping[str, Json]) -> Scoring:
     return Scoring(**{field.name: content[field.name] for field in dataclasses.fields(Scoring)})

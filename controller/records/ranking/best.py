@@ -18,12 +18,20 @@ from controller.support.layout import Name
 
 @dataclasses.dataclass(frozen=True)
 class Best:
+    """A checkpoint that is kept for its score.
+
+    Attributes:
+      launch: The launch that saved it. Another may since have saved other weights at this step.
+      data: The name that `MeasureNames` gave its evaluation.
+      score: None if it is one of several that may be the best, since their scores are lost.
+    """
+
     step: int
-    launch: int  # That saved it. Another may since have saved other weights at this step.
+    launch: int
     metric: str
     mode: str
     data: str | None
-    score: float | None  # None if it is one of several that may be the best.
+    score: float | None
 
     @property
     def measure(self) -> Measure:
@@ -31,17 +39,20 @@ class Best:
 
 
 def read(directory: str) -> list[Best]:
-    """Those whose checkpoints are still there."""
+    """Returns the entries whose checkpoints are still there, and warns of the others."""
     listed = _listed(directory)
-    gone = [each for each in listed if not _is_there(directory, each)]
+    gone = [entry for entry in listed if not _is_there(directory, entry)]
+    if not gone:
+        return listed
     # Read again, since a live trainer may have just displaced one.
-    for each in set(gone).intersection(_listed(directory)) if gone else ():
-        prefix = manifest.prefix_of(directory, each.step)
-        messages.warn_once(f"{prefix} was kept as best by {each.metric}, but is damaged or gone.")
-    return [each for each in listed if each not in gone]
+    for entry in set(gone).intersection(_listed(directory)):
+        prefix = manifest.prefix_of(directory, entry.step)
+        messages.warn_once(f"{prefix} was kept as best by {entry.metric}, but is damaged or gone.")
+    return [entry for entry in listed if entry not in gone]
 
 
 def write(directory: str, kept: Sequence[Best], *, writer: str = "") -> None:
+    """Replaces best.json. Processes that may do so at once each give a `writer` of their own."""
     content = json.dumps({"kept": list(map(dataclasses.asdict, kept))}, indent=1)
     files.replace(best_path(directory), content.encode() + b"\n", writer=writer)
 
@@ -55,7 +66,7 @@ def _listed(directory: str) -> list[Best]:
     if not files.exists(path):
         return []
     try:
-        return [from_json(Best, each) for each in json.loads(files.read(path))["kept"]]
+        return [from_json(Best, entry) for entry in json.loads(files.read(path))["kept"]]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         messages.warn_once(f"{path} is unreadable ({error}). It is rebuilt from the scores.")
         return []

@@ -24,7 +24,8 @@ def holding(directory: str) -> Iterator[None]:
     renew(directory)
     try:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(Ticker("claim", RENEW_SECS, lambda: renew(directory)).stop)
+            ticker = Ticker("claim", RENEW_SECS, lambda: renew(directory))
+            cleanup.callback(ticker.stop)
             yield
     except ConfigError:
         release(directory)
@@ -32,6 +33,7 @@ def holding(directory: str) -> Iterator[None]:
 
 
 def renew(directory: str) -> None:
+    """Makes the claim, or extends it, for `EXPIRY_SECS` from now."""
     files.replace(_path(directory), json.dumps({"expires": time.time() + EXPIRY_SECS}).encode())
 
 
@@ -40,16 +42,18 @@ def release(directory: str) -> None:
 
 
 def is_held(directory: str) -> bool:
+    """Returns whether there is a claim that has not expired."""
     try:
         return time.time() < json.loads(files.read(_path(directory)))["expires"]
     except FileNotFoundError:
         return False
     except (ValueError, KeyError, TypeError):  # It was renewed when it was last written.
-        _, changed = files.version(_path(directory)) or (0, 0)
-        return time.time() < changed / 1e9 + EXPIRY_SECS
+        _, written_ns = files.version(_path(directory)) or (0, 0)
+        return time.time() < written_ns / 1e9 + EXPIRY_SECS
 
 
 def exists(directory: str) -> bool:
+    """Returns whether there is a claim, even one that has expired."""
     return files.exists(_path(directory))
 
 

@@ -16,7 +16,9 @@ from controller.support import files
 
 
 class Scores:
-    """The current measure is `objective`, with the data and the code of its latest score.
+    """A run's scores under each measure that it has had, read from its logs and best.json.
+
+    The current measure is `objective`, with the data and the code of its latest score.
 
     Args:
       within: The steps whose scores count, if not all do.
@@ -33,43 +35,48 @@ class Scores:
         objective: Objective | None,
         within: range | None = None,
     ) -> None:
-        self.objective, self.revision, self._within = objective, 0, within
-        self._directory, self._journal = directory, journal
+        self.objective = objective
+        self.revision = 0
         self.listed = best.read(directory)
+        self._directory = directory
+        self._journal = journal
+        self._within = within
         objectives = [objective, journal.objective, *journal.earlier_objectives]
-        objectives += [each.measure.objective for each in self.listed]
-        self._objectives = [each for each in dict.fromkeys(objectives) if each]
-        self._splits = {*journal.eval_splits, *(each.split for each in self._objectives)}
-        self._versions: list[object] | None = None
+        objectives += [entry.measure.objective for entry in self.listed]
+        self._objectives = list(filter(None, dict.fromkeys(objectives)))
+        self._splits = {*journal.eval_splits, *(known.split for known in self._objectives)}
+
+        # `refresh` fills these in.
+        self._file_versions: list[object] | None = None
+        self._rows: dict[str, dict[int, Row]] = {}  # By split and step.
+        self._scores: dict[Measure, dict[int, float]] = {}  # By measure and step.
+        self._latest_data: dict[Objective, str | None] = {}
+        self._names: dict[str, MeasureNames] = {}  # By split.
         self.refresh()
 
     def refresh(self) -> None:
         """Picks up what another process has recorded."""
-        paths = (metrics_path(self._directory, split) for split in self._splits)
-        if (versions := list[object](map(files.version, paths))) == self._versions:
+        versions: list[object] = [
+            files.version(metrics_path(self._directory, split)) for split in self._splits
+        ]
+        if versions == self._file_versions:
             return
-        self._versions = versions
-        self._rows: dict[str, dict[int, Row]] = {split: {} for split in self._splits}
-        self._scores: dict[Measure, dict[int, float]] = collections.defaultdict(dict)
-        self._latest_data: dict[Objective, str | None] = {}
+        self._file_versions = versions
+        self._rows = {split: {} for split in self._splits}
+        self._scores = collections.defaultdict(dict)
+        self._latest_data = {}
         self._names = {split: MeasureNames() for split in self._splits}
         self.revision += 1
-        found: list[tuple[int, str, Row | Best]] = [
-            (row.step, split, row)
-            for split in self._splits
-            for row in curves.read(self._directory, split, self._journal)
-            if self._journal.still_stands(row.step, row.launch)
-        ]
-        found += [(each.step, "", each) for each in self.listed]
-        for step, split, each in sorted(found, key=lambda entry: entry[:2]):
-            if self._within is not None and step not in self._within:
+        for split, entry in self._read_in_order():
+            if self._within is not None and entry.step not in self._within:
                 continue
-            if isinstance(each, Row):
-                self.add(split, each)
-            elif each.score is not None:
-                self._note(each.measure, each.step, each.score)
+            if isinstance(entry, Row):
+                self.add(split, entry)
+            elif entry.score is not None:
+                self._note(entry.measure, entry.step, entry.score)
 
     def add(self, split: str, row: Row) -> None:
+        """Takes in an evaluation that has been recorded."""
         self._rows[split][row.step] = row
         self.revision += 1
         data = self._names[split].note(row.data, row.scoring)
@@ -84,8 +91,12 @@ class Scores:
         return self._scores.get(self._measure, {}) if self._measure else {}
 
     def histories(self) -> list[Mapping[int, float]]:
-        """The objective's, for each version of the evaluation data and code."""
-        return [each for by, each in self._scores.items() if by.objective == self.objective]
+        """Returns the objective's history for each version of the evaluation data and code."""
+        return [
+            scores
+            for measure, scores in self._scores.items()
+            if measure.objective == self.objective
+        ]
 
     def would_compete(self, data: str | None, scoring: Scoring | None) -> bool:
         """Returns whether such an evaluation would compete with those in `history`."""
@@ -93,7 +104,7 @@ class Scores:
             return False
         name = self._names[self.objective.split].name_for(data, scoring)
         latest = self._latest_data.get(self.objective)
-        return None in (name, latest) or name == latest
+        return name is None or latest is None or name == latest
 
     def latest_row(self) -> Row | None:
         """Returns the last evaluation of the objective's split."""
@@ -101,75 +112,109 @@ class Scores:
         return next(reversed(rows.values()), None)
 
     def at(self, step: int) -> dict[str, float]:
-        """Every metric recorded for `step`, named `<split>/<name>`."""
-        listed = {b.metric: b.score for b in self.listed if b.step == step and b.score is not None}
-        splits = dict.fromkeys([*self._journal.eval_splits, *sorted(self._splits)])
-        return listed | {
-            f"{split}/{name}": value
-            for split in splits
-            if step in self._rows[split]
-            for name, value in self._rows[split][step].metrics.items()
+        """Returns every metric recorded for `step`, named `<split>/<name>`."""
+        metrics = {
+            entry.metric: entry.score
+            for entry in self.listed
+            if entry.step == step and entry.score is not None
         }
+        for split in dict.fromkeys([*self._journal.eval_splits, *sorted(self._splits)]):
+            if row := self._rows[split].get(step):
+                metrics |= {f"{split}/{name}": value for name, value in row.metrics.items()}
+        return metrics
 
     def latest(self) -> dict[str, float]:
-        """The objective comes first, since a progress line has room for only a few."""
-        metrics = self.at(self._reached())
+        """Returns the metrics of the last step that every split has a score for.
+
+        The objective comes first, since a progress line has room for only a few.
+        """
+        metrics = self.at(self._last_scored_step())
         chosen = self.objective.metric if self.objective else None
         return dict(sorted(metrics.items(), key=lambda item: item[0] != chosen))
 
     def missing_splits(self, step: int) -> list[str]:
+        """Returns the evaluation splits that have no score for `step`."""
         return [split for split in self._journal.eval_splits if step not in self._rows[split]]
 
     def unevaluated(self, steps: Iterable[int]) -> list[int]:
-        """Those of `steps` that an evaluator, which never goes back, has yet to reach."""
-        reached = self._reached()
+        """Returns those of `steps` that an evaluator, which never goes back, has yet to reach."""
+        reached = self._last_scored_step()
         return sorted(step for step in steps if step > reached)
 
     def rank(self, steps: Iterable[int]) -> list[int]:
+        """Returns those of `steps` that have a score by the current measure, best first."""
         return self.objective.rank(steps, self.history) if self.objective else []
 
     def reasons(
         self, retention: Retention, times: Mapping[int, float], unevaluated: Iterable[int] = ()
     ) -> dict[int, list[str]]:
-        """Why each of these checkpoints stays, as `Retention.reasons` gives it."""
+        """Returns why each checkpoint stays. `times` has when each was saved, by its step."""
         once_best: dict[str, list[int]] = collections.defaultdict(list)
         for measure, scores in self._scores.items():
             if measure != self._measure:
-                why = f"best by {measure.objective.metric}"
-                if self.objective and measure.objective.metric == self.objective.metric:
-                    is_same = measure.objective == self.objective
-                    why += " before a change" if is_same else f" ({measure.objective.mode})"
-                once_best[why] += measure.objective.rank(times, scores)[: retention.keep_best]
+                ranked = measure.objective.rank(times, scores)
+                once_best[self._why_once_best(measure.objective)] += ranked[: retention.keep_best]
         if retention.keep_best:
             once_best["may be best: scores lost"] = self.maybe_best(times)
         return retention.reasons(times, self.rank(times), list(unevaluated), once_best)
 
     def maybe_best(self, steps: Iterable[int]) -> list[int]:
-        """Those that were there when every record of their scores was lost."""
-        steps, objective = sorted(steps), self._journal.objective
-        if self.listed or not objective or self._rows[objective.split]:
-            unknown = {each.step for each in self.listed if each.score is None}
-            return [step for step in steps if step in unknown and step not in self.history]
-        return steps if self._had_scores(objective.split, steps) else []
+        """Returns those of `steps` that were there when every record of their scores was lost."""
+        steps = sorted(steps)
+        objective = self._journal.objective
+        if objective and not self.listed and not self._rows[objective.split]:
+            return steps if self._had_scores(objective.split, steps) else []
+        unknown = {entry.step for entry in self.listed if entry.score is None}
+        return [step for step in steps if step in unknown and step not in self.history]
 
     def list_best(self, launches: Mapping[int, int], keep_best: int) -> list[Best]:
-        """What best.json should hold. `launches` has the one that saved each checkpoint."""
-        found = [
-            (measure, step, scores[step])
-            for measure, scores in self._scores.items()
-            for step in measure.objective.rank(launches, scores)[:keep_best]
-        ]
-        listed = [
-            Best(step, launches[step], each.objective.metric, each.objective.mode, each.data, score)
-            for each, step, score in found
-        ]
-        for step in self.maybe_best(launches) if keep_best else ():
-            goal = self._objectives[0]
-            listed.append(Best(step, launches[step], goal.metric, goal.mode, None, None))
+        """Sets `listed` to what best.json should hold, and returns that.
+
+        Args:
+          launches: The launch that saved each checkpoint, by its step.
+        """
+
+        def entry(step: int, measure: Measure, score: float | None) -> Best:
+            return Best(
+                step=step,
+                launch=launches[step],
+                metric=measure.objective.metric,
+                mode=measure.objective.mode,
+                data=measure.data,
+                score=score,
+            )
+
+        listed = []
+        for measure, scores in self._scores.items():
+            for step in measure.objective.rank(launches, scores)[:keep_best]:
+                listed.append(entry(step, measure, scores[step]))
+        if keep_best:
+            for step in self.maybe_best(launches):
+                listed.append(entry(step, Measure(self._objectives[0], None), score=None))
         self.listed = listed
         return listed
 
+    def _read_in_order(self) -> list[tuple[str, Row | Best]]:
+        """Returns the rows that stand, with their splits. At each step best.json's come first."""
+        found: list[tuple[str, Row | Best]] = [
+            (split, row)
+            for split in self._splits
+            for row in curves.read(self._directory, split, self._journal)
+            if self._journal.still_stands(row.step, row.launch)
+        ]
+        found += [("", entry) for entry in self.listed]
+        return sorted(found, key=lambda pair: (pair[1].step, pair[0]))
+
+    def _why_once_best(self, earlier: Objective) -> str:
+        reason = f"best by {earlier.metric}"
+        if earlier == self.objective:
+            return f"{reason} before a change"
+        if self.objective and earlier.metric == self.objective.metric:
+            return f"{reason} ({earlier.mode})"
+        return reason
+
     def _had_scores(self, split: str, steps: list[int]) -> bool:
+        """Returns whether there is a sign that a split which has no rows once had some."""
         record = self._journal
         if record.last_rows is not None and split in record.last_rows:
             return record.last_rows[split] >= 0
@@ -177,29 +222,30 @@ class Scores:
             return record.has_ended or not files.exists(os.path.join(self._directory, split))
         # A separate evaluator leaves no other trace than an old checkpoint that no rule explains.
         rules = record.retention
-        if (
-            not (record.has_ended and rules)
-            or rules.keep_every_secs
-            or claim.exists(self._directory)
-        ):
+        if not record.has_ended or not rules:
+            return False
+        if rules.keep_every_secs or claim.exists(self._directory):
             return False
         return not all(rules.reasons(dict.fromkeys(steps, 0.0)).values())
 
     def _note(self, measure: Measure, step: int, score: float) -> None:
-        """Format 1 does not say what data a score was on, so it counts as on the next known."""
+        """Files a score. One on unknown data counts as on the last known, or else on the next."""
         objective = measure.objective
+        on_unknown_data = Measure(objective, None)
         if measure.data is None:
             measure = Measure(objective, self._latest_data.get(objective))
-        elif (unknown := Measure(objective, None)) in self._scores:
-            self._scores[measure] = self._scores.pop(unknown)
-        self._scores[measure][step], self._latest_data[objective] = score, measure.data
+        elif on_unknown_data in self._scores:
+            self._scores[measure] = self._scores.pop(on_unknown_data)
+        self._scores[measure][step] = score
+        self._latest_data[objective] = measure.data
 
     @property
     def _measure(self) -> Measure | None:
-        goal = self.objective
-        return Measure(goal, self._latest_data.get(goal)) if goal else None
+        if not self.objective:
+            return None
+        return Measure(self.objective, self._latest_data.get(self.objective))
 
-    def _reached(self) -> int:
-        """The last step that every split has a score for."""
-        splits = self._journal.eval_splits
-        return min((next(reversed(self._rows[split]), -1) for split in splits), default=-1)
+    def _last_scored_step(self) -> int:
+        """Returns the last step that every split has a score for, or -1."""
+        last_steps = [next(reversed(self._rows[split]), -1) for split in self._journal.eval_splits]
+        return min(last_steps, default=-1)
