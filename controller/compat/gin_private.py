@@ -5,18 +5,43 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from gin import config, config_parser
 
-MACRO = "gin.macro"
+_MACRO = "gin.macro"
 
 BindingStatement = config_parser.BindingStatement
 ImportStatement = config_parser.ImportStatement
 IncludeStatement = config_parser.IncludeStatement
+# One of those three, or the head of a block of bindings. Each has a `location`.
+Statement: TypeAlias = Any
 
-Key = tuple[str, str, str]  # Scope, full selector, parameter.
-State = tuple[Any, Any, Any]  # What is bound, what has been used, and the singletons.
+_ByConfigurable = dict[tuple[str, str], dict[str, Any]]  # By scope and selector, then by parameter.
+
+
+class Key(NamedTuple):
+    """What a value is bound to. `selector` is a full one, and a macro's name is its `scope`."""
+
+    scope: str
+    selector: str
+    parameter: str
+
+    @classmethod
+    def of_macro(cls, name: str) -> "Key":
+        return cls(name, _MACRO, "value")
+
+    @property
+    def is_macro(self) -> bool:
+        return self.selector == _MACRO
+
+
+class GinState(NamedTuple):
+    """gin's global state, other than its registry of configurables."""
+
+    bound: _ByConfigurable
+    used: _ByConfigurable
+    singletons: dict[str, object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +53,21 @@ class Reference:
     def __repr__(self) -> str:
         return self.text
 
+    @property
+    def macro(self) -> str | None:
+        """The name of the macro, or None if it refers to a configurable."""
+        return self.text[1:] if self.text.startswith("%") else None
+
+    @property
+    def selector(self) -> str:
+        """The name of the configurable, without its scopes."""
+        return self.text.strip("@()").rpartition("/")[2]
+
+    def with_selector(self, selector: str) -> "Reference":
+        """Returns the same reference, with another name for the configurable."""
+        before, _, after = self.text.rpartition(self.selector)
+        return Reference(before + selector + after)
+
 
 class _KeepReferences(config_parser.ParserDelegate):
     def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> Reference:
@@ -37,37 +77,45 @@ class _KeepReferences(config_parser.ParserDelegate):
         return Reference(f"%{macro_name}")
 
 
-def statements(text: str) -> Iterator[Any]:
+def statements(text: str) -> Iterator[Statement]:
+    """Parses the text as it is iterated, and imports and binds nothing."""
     return config_parser.ConfigParser(text, _KeepReferences())
 
 
 def resolve(reference: Reference) -> Any:
+    """Returns gin's own kind of reference, which can be bound."""
     return config.parse_value(reference.text)
 
 
 def matching_selectors(name: str) -> list[str]:
+    """Returns the full selector of each configurable that `name` may mean."""
     return config._REGISTRY.matching_selectors(name)
 
 
 def registered_names() -> list[str]:
+    """Returns the name of every configurable, without its module."""
     return [configurable.name for _, configurable in config._REGISTRY.items()]
 
 
 def short_name(selector: str) -> str:
+    """Returns the shortest suffix of a full selector that is not ambiguous."""
     return config._REGISTRY.minimal_selector(selector)
 
 
 def inherits_from(selector: str, base_selector: str) -> bool:
-    kind, base = (config._REGISTRY[each].wrapped for each in (selector, base_selector))
+    """Returns whether both are classes, and the first is the second or a subclass of it."""
+    kind = config._REGISTRY[selector].wrapped
+    base = config._REGISTRY[base_selector].wrapped
     return inspect.isclass(kind) and inspect.isclass(base) and issubclass(kind, base)
 
 
 def is_constant(name: str) -> bool:
+    """Returns whether `%name` is a `gin.constant`."""
     return bool(config._CONSTANTS.matching_selectors(name))
 
 
 def parameters(selector: str) -> tuple[dict[str, Any], bool]:
-    """A configurable's parameters with their defaults, and whether it takes any other name too.
+    """Returns a configurable's parameters with their defaults, and whether it takes any other too.
 
     A class's `**kwargs` are followed to its bases, which is where a hook's cadence is.
     """
@@ -83,25 +131,27 @@ def parameters(selector: str) -> tuple[dict[str, Any], bool]:
             takes_more = takes_more or "__new__" in vars(target)
             break
         declared = inspect.signature(function).parameters.values()
-        for each in declared:
-            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) and each.name != "self":
-                found.setdefault(each.name, each.default)
-        takes_more = any(each.kind is each.VAR_KEYWORD for each in declared)
+        for parameter in declared:
+            is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if is_named and parameter.name != "self":
+                found.setdefault(parameter.name, parameter.default)
+        takes_more = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared)
         if not takes_more:
             break
     allowed = set(configurable.allowlist or found) - set(configurable.denylist or ())
     return {name: default for name, default in found.items() if name in allowed}, takes_more
 
 
-def copy_of_state() -> State:
-    """The bindings so far, with nothing used yet."""
-    return {key: dict(values) for key, values in config._CONFIG.items()}, {}, {}
+def copy_of_state() -> GinState:
+    """Returns a state with the bindings so far, in which nothing has been used yet."""
+    bindings = {key: dict(values) for key, values in config._CONFIG.items()}
+    return GinState(bound=bindings, used={}, singletons={})
 
 
 @contextlib.contextmanager
-def swapped_in(state: State) -> Iterator[None]:
+def swapped_in(state: GinState) -> Iterator[None]:
     """Makes `state` gin's global one for a while. It keeps whatever is bound or used meanwhile."""
-    before = config._CONFIG, config._OPERATIVE_CONFIG, config._SINGLETONS
+    before = GinState(config._CONFIG, config._OPERATIVE_CONFIG, config._SINGLETONS)
     config._CONFIG, config._OPERATIVE_CONFIG, config._SINGLETONS = state
     try:
         yield
@@ -110,42 +160,36 @@ def swapped_in(state: State) -> Iterator[None]:
 
 
 def bound() -> dict[Key, Any]:
+    """Returns every binding, with its references not evaluated."""
     return _flatten(config._CONFIG)
 
 
 def used() -> dict[Key, Any]:
-    """The value of each parameter, bound or default, of every configurable called so far."""
-    called = _flatten(config._OPERATIVE_CONFIG)
-    return {key: value for key, value in called.items() if key[1] in config._REGISTRY}
+    """Returns the value of each parameter, bound or default, of all that has been called so far."""
+    return _flatten(config._OPERATIVE_CONFIG)
 
 
-def give_way(selector: str) -> None:
-    """Unregisters it if another configurable has its name, which would then be ambiguous."""
-    namesakes = matching_selectors(selector.rpartition(".")[2])
-    if selector in namesakes and len(namesakes) > 1:
-        config._REGISTRY.pop(selector)
+def value_of(name: str, default: Any) -> Any:
+    """Returns one binding with its references evaluated, and leaves its neighbours' alone."""
+    selector, _, parameter = name.rpartition(".")
+    # gin evaluates a reference when it is copied.
+    return copy.deepcopy(bound().get(Key("", selector, parameter), default))
 
 
-def as_text(value: Any) -> str | None:
-    """The value in gin's syntax, if it has one."""
+def as_text(value: object) -> str | None:
+    """Returns the value in gin's syntax, or None if that cannot express it."""
     if inspect.isclass(value) or inspect.isfunction(value):
-        known = config._inverse_lookup(value)
-        return known and f"@{short_name(known.selector)}"
+        configurable = config._inverse_lookup(value)
+        return f"@{short_name(configurable.selector)}" if configurable else None
     try:
         return config._format_value(value)
     except ValueError:  # Its repr reads as an unknown reference, or it is an array.
         return None
 
 
-def _flatten(by_configurable: dict[tuple[str, str], dict[str, Any]]) -> dict[Key, Any]:
+def _flatten(by_configurable: _ByConfigurable) -> dict[Key, Any]:
     return {
-        (scope, selector, parameter): value
+        Key(scope, selector, parameter): value
         for (scope, selector), values in by_configurable.items()
         for parameter, value in values.items()
     }
-
-
-def value_of(name: str, default: Any) -> Any:
-    """One binding, with its references evaluated and those of its neighbours left alone."""
-    owner, _, parameter = name.rpartition(".")
-    return copy.deepcopy(bound().get(("", owner, parameter), default))

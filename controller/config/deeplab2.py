@@ -1,10 +1,11 @@
 """Translates a DeepLab2 config's trainer options into gin bindings."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from google.protobuf import text_format
+from google.protobuf.message import Message
 
 from controller.config import deeplab2_schema as schema
 from controller.errors import ConfigError
@@ -23,14 +24,19 @@ _RENAMED = {
 }
 _MINUS_ONE_IS_UNLIMITED = ("eval_steps", "continuous_eval_timeout")
 
-_Path = tuple[str, ...]
+_Path = tuple[str, ...]  # A field's name, after those of the sections that it is in.
+_TRAINER = ("trainer_options",)
+_SOLVER = (*_TRAINER, "solver_options")
+_LOSSES = (*_TRAINER, "loss_options")
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """A gin binding, and the line of its field or of the section whose default it is."""
+
     name: str
-    value: Any
-    line: int  # Of its field, or of the section whose default it is.
+    value: object
+    line: int
 
     def __str__(self) -> str:
         return f"{self.name} = {self.value!r}"
@@ -38,12 +44,17 @@ class Setting:
 
 @dataclasses.dataclass(frozen=True)
 class Translation:
+    """The bindings that a config gives, and the sections of it that have no counterpart here."""
+
     settings: list[Setting]
     unused: list[str]
 
 
 def translate(text: str, source: str) -> Translation:
-    """A section that is present applies whole: a field it leaves out has DeepLab2's default."""
+    """Translates the text of a config. Messages say that it is from `source`.
+
+    A section that is present applies whole: a field that it leaves out has DeepLab2's default.
+    """
     config = schema.new_config()
     try:
         text_format.Parse(text, config, allow_unknown_field=True)
@@ -51,44 +62,55 @@ def translate(text: str, source: str) -> Translation:
     except text_format.ParseError as error:
         raise ConfigError(f"{source}:{error}") from error
     unused = _unused(lines, source)
-    if ("trainer_options",) not in lines:
+    if _TRAINER not in lines:
         near = checks.did_you_mean("trainer_options", unused).replace("Did you mean", "Misspelt as")
         raise ConfigError(f"{source} has no trainer_options. {near}".strip())
 
-    def settings(path: _Path, owner: str, message: Any) -> Iterator[Setting]:
-        for field in message.DESCRIPTOR.fields:
-            if field.message_type is None:
-                value = getattr(message, field.name)
-                is_none = value == "" or (value == -1 and field.name in _MINUS_ONE_IS_UNLIMITED)
-                line = lines.get((*path, field.name)) or lines.get(path) or lines.get(path[:1], 1)
-                name = _RENAMED.get(field.name, f"{owner}.{field.name}")
-                yield Setting(name, None if is_none else value, line)
-
     trainer = config.trainer_options
-    found = [
-        *settings(("trainer_options",), "", trainer),
-        *settings(("trainer_options", "solver_options"), "Solver", trainer.solver_options),
+    settings = [
+        *_settings_of(trainer, _TRAINER, lines),
+        *_settings_of(trainer.solver_options, _SOLVER, lines, owner="Solver"),
     ]
     if config.HasField("evaluator_options"):
-        found += settings(("evaluator_options",), "", config.evaluator_options)
+        settings += _settings_of(config.evaluator_options, ("evaluator_options",), lines)
     if config.train_dataset_options.HasField("batch_size"):
-        found += settings(("train_dataset_options",), "", config.train_dataset_options)
-    losses = ("trainer_options", "loss_options")
-    for key in schema.LOSS_KEYS if losses in lines else ():
-        if trainer.loss_options.HasField(key):
-            found += settings((*losses, key), f"{key}/Loss", getattr(trainer.loss_options, key))
+        settings += _settings_of(config.train_dataset_options, ("train_dataset_options",), lines)
+    if _LOSSES in lines:
+        settings += _settings_of_losses(trainer.loss_options, lines)
+    return Translation(settings, unused)
+
+
+def _settings_of(
+    section: Message, path: _Path, lines: Mapping[_Path, int], owner: str = ""
+) -> Iterator[Setting]:
+    """Yields a section's plain fields, as parameters of `owner` unless `_RENAMED` has them."""
+    for field in section.DESCRIPTOR.fields:
+        if field.message_type is not None:
+            continue
+        value = getattr(section, field.name)
+        is_unlimited = value == -1 and field.name in _MINUS_ONE_IS_UNLIMITED
+        yield Setting(
+            name=_RENAMED.get(field.name, f"{owner}.{field.name}"),
+            value=None if value == "" or is_unlimited else value,
+            line=lines.get((*path, field.name)) or lines.get(path) or lines.get(path[:1], 1),
+        )
+
+
+def _settings_of_losses(losses: Message, lines: Mapping[_Path, int]) -> Iterator[Setting]:
+    for key in schema.LOSS_KEYS:
+        if losses.HasField(key):
+            yield from _settings_of(getattr(losses, key), (*_LOSSES, key), lines, f"{key}/Loss")
         else:  # A loss is on only when its field is present.
-            found.append(Setting(f"{key}/Loss.weight", 0, lines[losses]))
-    return Translation(found, unused)
+            yield Setting(f"{key}/Loss.weight", value=0, line=lines[_LOSSES])
 
 
-def _unused(lines: dict[_Path, int], source: str) -> list[str]:
-    """The outermost fields that we do not know. Inside trainer_options we know them all."""
+def _unused(lines: Mapping[_Path, int], source: str) -> list[str]:
+    """Returns the outermost fields that we do not know. Inside trainer_options that is an error."""
     unused = []
     for path, line in lines.items():
         known: Any = schema.CONFIG
         for name in path[:-1]:
-            known = known and known.get(name)
+            known = known.get(name) if known else None
         if known and path[-1] not in known:
             if path[0] == "trainer_options" and len(path) > 1:
                 remedy = checks.did_you_mean(path[-1], known) or f"It has {', '.join(known)}."
@@ -98,10 +120,11 @@ def _unused(lines: dict[_Path, int], source: str) -> list[str]:
 
 
 def _fields(text: str) -> Iterator[tuple[_Path, int]]:
-    """Every field's path and line, which the parser does not report for those that it skips."""
+    """Yields every field's path and line, which the parser does not report for those it skips."""
     tokens = text_format.Tokenizer(iter(text.split("\n")))
     path: list[str] = []
-    field = previous = ""
+    field = ""
+    previous = ""
     while not tokens.AtEnd():
         token = tokens.token
         if token in (":", "{", "<") and previous.isidentifier():

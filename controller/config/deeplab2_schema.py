@@ -59,6 +59,7 @@ _TYPES = {
 
 
 def new_config() -> Any:
+    """Returns an empty protobuf message with the fields of `CONFIG`."""
     file = descriptor_pb2.FileDescriptorProto(name="deeplab2.proto")
     _describe(file.message_type.add(name="Config"), CONFIG)
     pool = descriptor_pool.DescriptorPool()
@@ -66,11 +67,13 @@ def new_config() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Config"))()
 
 
-def _describe(message: Any, fields: dict[str, Any]) -> None:
+def _describe(message: descriptor_pb2.DescriptorProto, fields: dict[str, Any]) -> None:
+    """Adds the fields to a message's type, with a nested type for each dict."""
     for number, (name, default) in enumerate(fields.items(), 1):
         field = message.field.add(name=name, number=number, label=_Field.LABEL_OPTIONAL)
         if isinstance(default, dict):
-            field.type, field.type_name = _Field.TYPE_MESSAGE, name.title()
+            field.type = _Field.TYPE_MESSAGE
+            field.type_name = name.title()
             _describe(message.nested_type.add(name=name.title()), default)
         else:
             field.type = _TYPES[type(default)]

@@ -1,4 +1,4 @@
-"""Where an Experiment's settings came from: gin, or the arguments that Python gave it."""
+"""Remembers where an Experiment's settings came from: gin, or the arguments that Python gave it."""
 
 import contextlib
 import weakref
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _BINDINGS: "weakref.WeakKeyDictionary[Experiment, Bindings]" = weakref.WeakKeyDictionary()
 
 
-class Arguments:
+class PythonArguments:
     """Offers what `Bindings` does, for an Experiment that was made in Python."""
 
     def __init__(self, experiment: "Experiment") -> None:
@@ -26,30 +26,42 @@ class Arguments:
         }
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
+        """Does nothing, since there is nothing to bind."""
         return contextlib.nullcontext()
 
     def warn_of_unused(self) -> None:
-        """Python has refused any argument that is unknown."""
+        """Does nothing, since Python has refused any argument that is unknown."""
+
+    def non_defaults(self) -> dict[str, str]:
+        """Returns the arguments that differ from their parameter's default."""
+        return dict(self.config().bindings)
 
     def config(self) -> Config:
-        given: dict[str, str] = {}
-        defaults: dict[str, str] = {}
+        """Returns the arguments of the Experiment and of its Solver, as gin would have them."""
+        given = {}
+        defaults = {}
         unstorable = []
         for selector, arguments in self._arguments.items():
-            for parameter, default in gin_private.parameters(selector)[0].items():
+            parameters, _ = gin_private.parameters(selector)
+            for parameter, default in parameters.items():
                 name = f"{selector.rpartition('.')[2]}.{parameter}"
-                value = secrets.masked(name, arguments[parameter])
-                if (text := gin_private.as_text(value)) is None:
+                text = gin_private.as_text(secrets.masked(name, arguments[parameter]))
+                if text is None:
                     unstorable.append(name)
+                elif text == gin_private.as_text(default):
+                    defaults[name] = text
                 else:
-                    (defaults if text == gin_private.as_text(default) else given)[name] = text
-        return self._experiment.stored_config(Config((), given, defaults, tuple(unstorable)))
+                    given[name] = text
+        config = Config(imports=(), bindings=given, defaults=defaults, unstorable=tuple(unstorable))
+        return self._experiment.stored_config(config)
 
 
 def noted(experiment: "Experiment", bindings: Bindings) -> "Experiment":
+    """Remembers that these bindings made the Experiment, and returns it."""
     _BINDINGS[experiment] = bindings
     return experiment
 
 
-def of(experiment: "Experiment") -> Any:
-    return _BINDINGS.get(experiment) or Arguments(experiment)
+def of(experiment: "Experiment") -> Bindings | PythonArguments:
+    """Returns the bindings that made the Experiment, or else its arguments."""
+    return _BINDINGS.get(experiment) or PythonArguments(experiment)

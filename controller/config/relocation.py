@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from controller.migration import stored_config as migration
 from controller.records.journal import Journal
 from controller.support import files
 
@@ -16,27 +17,23 @@ def import_folders(directory: str, modules: Sequence[str]) -> list[str]:
     was moved by itself has none there, and uses the folders that it recorded.
     """
     record = Journal.read(directory)
-    stored = [os.path.normpath(os.path.join(directory, each)) for each in record.import_folders]
+    stored = [os.path.normpath(os.path.join(directory, folder)) for folder in record.import_folders]
     if not files.is_local(directory) or record.made_in == directory:
         return stored
-    for made_in in [record.made_in] if record.made_in else _guesses(directory, stored):
-        moved = [_beside(each, made_in, directory) for each in stored]
+    if record.made_in:
+        former_places = [record.made_in]
+    else:
+        former_places = migration.guess_where_made(directory, stored)
+    for made_in in former_places:
+        moved = [_moved_with_the_run(folder, made_in, directory) for folder in stored]
         if files.is_local(made_in) and _holds_any(set(moved) - set(stored), modules):
             pairs = zip(moved, stored, strict=True)
             return [new if os.path.isdir(new) else old for new, old in pairs]
     return stored
 
 
-def _guesses(directory: str, stored: Sequence[str]) -> list[str]:
-    """Formats 1 and 2 do not say where the run was. Most runs are within their project."""
-    if not stored or any(map(Path(directory).is_relative_to, stored)):
-        return []
-    working_directory = stored[-1]
-    ends = (os.path.relpath(directory, project) for project in Path(directory).parents)
-    return [os.path.join(working_directory, end) for end in ends]
-
-
-def _beside(folder: str, made_in: str, directory: str) -> str:
+def _moved_with_the_run(folder: str, made_in: str, directory: str) -> str:
+    """Returns where the folder is, if it has kept its place relative to the run."""
     if Path(folder).is_relative_to(directory):  # It was recorded relative to the run.
         return folder
     return os.path.normpath(os.path.join(directory, os.path.relpath(folder, made_in)))

@@ -3,11 +3,11 @@
 import dataclasses
 import os
 import re
-import tokenize
 from pathlib import Path
 from typing import Any
 
 from controller.compat import gin_private
+from controller.config import syntax
 from controller.errors import ConfigError
 from controller.support import checks, secrets
 from controller.support.text import decode_text
@@ -19,30 +19,41 @@ SHIPPED = next(
     path for path in (_PACKAGE / "shipped_gin", _PACKAGE.parent / "gin") if path.is_dir()
 )
 
-_PYTHON_SPELLINGS = {"true": "True", "false": "False", "none": "None", "null": "None"}
+# A block of bindings, or a string of several lines.
 _NEEDS_ITS_INDENTATION = re.compile(r"^\s*[\w./]+\s*:\s*(#.*)?$|'''|\"\"\"", re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True)
 class SourceLine:
+    """A line of a gin file or of a flag.
+
+    Attributes:
+      is_stored: Whether it is in a run's own config, which an earlier release may have written.
+    """
+
     source: str
     line: int
     text: str
+    is_stored: bool = False
 
     def __str__(self) -> str:
         return f"{self.source}:{self.line}"
 
     def error(self, message: str) -> ConfigError:
+        """Returns an error that quotes this line, with no secret in it."""
         name, _, value = self.text.partition("=")
-        line = self.text.strip()
-        if secrets.masked(name.strip(), value.strip(" '\"")) == secrets.MASK:  # It may not parse.
-            line = f"{name.strip()} = {secrets.MASK}"
-        message, line = map(secrets.scrubbed, (message, line))
-        return ConfigError(f"{self}: {message}".rstrip() + f"\n    {line[:200]}")
+        quoted = self.text.strip()
+        # The line may not parse, so its value is judged as text.
+        if secrets.masked(name.strip(), value.strip(" '\"")) == secrets.MASK:
+            quoted = f"{name.strip()} = {secrets.MASK}"
+        headline = f"{self}: {secrets.scrubbed(message)}".rstrip()
+        return ConfigError(f"{headline}\n    {secrets.scrubbed(quoted)[:200]}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Binding:
+    """The statement `scope/selector.parameter = value`, with its names as they were written."""
+
     scope: str
     selector: str
     parameter: str  # Empty for a macro, which `scope` and `selector` then name.
@@ -56,24 +67,27 @@ class Binding:
 
 
 class Script:
-    """The imports and bindings of any number of files and strings, in order."""
+    """The imports and bindings of any number of files and strings, in order.
+
+    Attributes:
+      folders: The folders of the user's files. Modules beside those can be imported.
+    """
 
     def __init__(self) -> None:
         self.imports: dict[str, SourceLine] = {}
         self.bindings: list[Binding] = []
-        self.folders: list[str] = []  # Of the user's files: modules beside them can be imported.
-        self._including: list[Path] = []
+        self.folders: list[str] = []
+        self._including: list[Path] = []  # The files that are being read, outermost first.
 
     def add_file(self, name: str, included_at: SourceLine | None = None) -> None:
-        beside = [self._including[-1].parent] if self._including else []
-        path = _find(name, [*beside, SHIPPED, Path()] if beside else [Path(), SHIPPED], included_at)
-        real_paths = [each.resolve() for each in self._including]
-        if included_at and path.resolve() in real_paths:
-            cycle = [*self._including[real_paths.index(path.resolve()) :], path]
-            raise included_at.error(
-                f"These files include each other: {' -> '.join(each.name for each in cycle)}. "
-                "Remove one include."
-            )
+        """Adds one of the user's files or a shipped one, and all that it includes."""
+        if self._including:
+            search_path = [self._including[-1].parent, SHIPPED, Path()]
+        else:
+            search_path = [Path(), SHIPPED]
+        path = _find(name, search_path, included_at)
+        if included_at:
+            self._refuse_cycle(path, included_at)
         folder = path.resolve().parent
         if not folder.is_relative_to(SHIPPED) and str(folder) not in self.folders:
             self.folders.append(str(folder))
@@ -81,7 +95,8 @@ class Script:
         self.add_text(read_text(path), str(path))
         self._including.pop()
 
-    def add_text(self, text: str, source: str) -> None:
+    def add_text(self, text: str, source: str, *, is_stored: bool = False) -> None:
+        """Adds the statements in `text`. Messages say that they are from `source`."""
         text = re.sub(r"\r\n?", "\n", text)
         if not _NEEDS_ITS_INDENTATION.search(text):
             text = re.sub(r"(?m)^[^\S\n]+", "", text)  # Python's tokenizer rejects ragged indents.
@@ -89,17 +104,28 @@ class Script:
 
         def place(line: int) -> SourceLine:
             line = min(line, len(lines))
-            return SourceLine(source, line, lines[line - 1])
+            return SourceLine(source, line, lines[line - 1], is_stored)
 
-        for statement in _parse(text, place):
+        def error_at(line: int, message: str) -> ConfigError:
+            return place(line).error(message)
+
+        for statement in syntax.parse(text, error_at):
             self._add(statement, place(statement.location.line_num))
 
-    def add_setting(self, name: str, value: Any, place: SourceLine) -> None:
+    def add_setting(self, name: str, value: object, place: SourceLine) -> None:
+        """Adds a binding whose value has been parsed already."""
         scope, _, rest = name.rpartition("/")
         selector, _, parameter = rest.rpartition(".")
         self.bindings.append(Binding(scope, selector, parameter, value, place))
 
-    def _add(self, statement: Any, place: SourceLine) -> None:
+    def _refuse_cycle(self, path: Path, included_at: SourceLine) -> None:
+        real_paths = [including.resolve() for including in self._including]
+        if path.resolve() in real_paths:
+            cycle = [*self._including[real_paths.index(path.resolve()) :], path]
+            names = " -> ".join(file.name for file in cycle)
+            raise included_at.error(f"These files include each other: {names}. Remove one include.")
+
+    def _add(self, statement: gin_private.Statement, place: SourceLine) -> None:
         if isinstance(statement, gin_private.IncludeStatement):
             self.add_file(statement.filename, place)
         elif isinstance(statement, gin_private.ImportStatement):
@@ -113,68 +139,29 @@ class Script:
             self.bindings.append(Binding(scope, selector, parameter, value, place))
 
 
-def _parse(text: str, place: Any) -> list[Any]:
-    parsed: list[Any] = []
-    try:
-        parsed.extend(gin_private.statements(text + "\n"))
-    except tokenize.TokenError as error:
-        done = parsed[-1].location.line_num if parsed else 0
-        rest = enumerate(text.split("\n")[done:], done + 1)
-        line = next((n for n, each in rest if re.match(r"\s*[\w./]+\s*=", each)), done + 1)
-        raise place(line).error("A bracket or a quote is not closed. Close it.") from error
-    except SyntaxError as error:
-        at = place(error.lineno or 1)
-        raise at.error(_explain(at.text, error.msg)) from error
-    except (TypeError, ValueError, RecursionError) as error:
-        line = parsed[-1].location.line_num + 1 if parsed else 1
-        raise place(line).error(f"Cannot read the statement here or next: {error}.") from error
-    return parsed
-
-
-def _explain(line: str, complaint: str) -> str:
-    name, equals, value = (part.strip() for part in line.partition("#")[0].partition("="))
-    if odd := re.search("[\u2018\u2019\u201c\u201d\u00a0\u200b\u2212\ufeff]", name + value):
-        return f"Replace {odd[0]!a} with a plain quote, space or minus sign."
-    if not equals and re.fullmatch(r"include\s+[^'\"]+", name):
-        return f"The path needs quotes: include {name.split(maxsplit=1)[1]!r}"
-    if value.lower() in _PYTHON_SPELLINGS and value not in _PYTHON_SPELLINGS.values():
-        return f"Write {_PYTHON_SPELLINGS[value.lower()]}, as in Python."
-    if value.endswith(","):
-        return "Remove the comma at the end."
-    if re.fullmatch(r"[0-9]+([, ][0-9]+)+", value):
-        return "Write a number as 10000, 10_000 or 0.5, and a list in brackets."
-    if re.match(r"[0-9][0-9._e]*\s*[-+*/]", value):
-        return "gin does no arithmetic: write the result, or quote it if it is text."
-    if re.match(r"[^\W\d]|[/~]|\.\.?/", value):
-        return f"Text needs quotes: {name} = {value!r}. A class or function needs @, a macro %."
-    if "malformed node" in complaint:
-        return "Text needs quotes. A class or function needs @, and a macro needs %."
-    if equals and not value:
-        return "The value is missing after '='."
-    return f"Syntax error: {complaint.splitlines()[0]} A binding reads Name.parameter = value."
-
-
 def _find(name: str, folders: list[Path], included_at: SourceLine | None) -> Path:
+    """Returns the first file of that name in the folders, or raises an error that lists them."""
     wanted = Path(os.path.expanduser(name))
     candidates = [folder / wanted for folder in folders]
     candidates.append(SHIPPED / name.removeprefix("gin/"))
     for candidate in candidates:
         if os.path.exists(candidate) and not os.path.isdir(candidate):
             return candidate
+    parents = [candidate.parent for candidate in candidates]
     neighbours = [
-        str(wanted.parent / each.name)
-        for candidate in candidates
-        if os.path.isdir(candidate.parent)
-        for each in candidate.parent.iterdir()
-        if each.suffix == ".gin"
+        str(wanted.parent / path.name)
+        for parent in filter(os.path.isdir, parents)
+        for path in parent.iterdir()
+        if path.suffix == ".gin"
     ]
-    looked = " and ".join(dict.fromkeys(os.path.abspath(each.parent) for each in candidates[:-1]))
+    searched = dict.fromkeys(os.path.abspath(parent) for parent in parents[:-1])
     message = f"There is no gin file {name!r}. {checks.did_you_mean(name, neighbours)}".strip()
-    message += f" Looked in {looked}."
+    message += f" Looked in {' and '.join(searched)}."
     raise included_at.error(message) if included_at else ConfigError(message)
 
 
 def read_text(path: Path) -> str:
+    """Returns a config file's text, and refuses a file that is plainly something else."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)

@@ -379,14 +379,6 @@ def test_global_seeds_go_on_from_where_they_were():
     assert draws(lambda: keras_compat.seed_everything(0)) == draws(lambda: None)
 
 
-def test_a_gin_name_gives_way_to_its_namesake():
-    for module in ("ours", "theirs"):
-        gin.external_configurable(lambda: None, "Namesake", module=f"tests.{module}")
-    for module in ("ours", "theirs"):
-        gin_private.give_way(f"tests.{module}.Namesake")
-    assert gin_private.matching_selectors("Namesake") == ["tests.theirs.Namesake"]
-
-
 @pytest.mark.parametrize("library", [keras, tf_keras, tf_keras.optimizers.legacy])
 def test_an_optimizer_takes_another_schedule_for_a_while(library):
     schedules = (keras if library is keras else tf_keras).optimizers.schedules

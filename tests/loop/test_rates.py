@@ -1,7 +1,5 @@
 """Plateaus, the rate multiplier, 'wsd' and the gradient norm."""
 
-from pathlib import Path
-
 import gin
 import keras
 import numpy as np
@@ -122,21 +120,6 @@ def test_a_multiplier_that_is_set_after_the_save_survives_a_crash(launch):
     launch(*settings, "Crash.at_steps = []")
     assert_identical(tensors(), tensors("straight"))
     assert rates() == pytest.approx([0.0025])
-
-
-def test_a_users_own_plateau_hook_keeps_its_name(spawn):
-    Path("mine.py").write_text(
-        "import gin, controller\n"
-        "@gin.configurable\n"
-        "class PlateauHook(controller.Hook):\n"
-        "    def __init__(self, word): self.word = word\n"
-        "    def on_end(self, state): print(self.word)\n"
-    )
-    process = spawn(
-        "import mine", "Experiment.hooks = [@PlateauHook()]", "PlateauHook.word = 'mine'"
-    )
-    assert process.wait(120) == 0 and "mine\n" in process.output(), process.output()
-    assert spawn(gin_file=None, mode="eval").wait(120) == 0
 
 
 def test_wsd_extended_before_its_decay_is_the_run_planned_that_long(launch):
