@@ -1,27 +1,33 @@
-"""The curve of `Solver.log_gradient_norm`."""
-
-from typing import Any
+"""Measures the norm of the gradients, for `Solver.log_gradient_norm`."""
 
 import tensorflow as tf
 
-from controller.solver.gradients import without_repeats
+from controller.solver.gradients import Gradient, without_repeats
 
 
 class GradientNorm:
-    """The mean over the updates since `reset`, without those that float16 skips."""
+    """Averages the global norm over the updates since `reset`, except those that float16 skips.
+
+    Attributes:
+      sums: The sum of the norms, and their count.
+    """
 
     def __init__(self) -> None:
         self.sums = tf.Variable([0, 0], dtype=tf.float64, trainable=False)
 
-    def add(self, gradients: list[Any]) -> None:
-        """Takes each replica's share of the gradients."""
+    def add(self, gradients: list[Gradient]) -> None:
+        """Adds one update. Each replica calls it with its share of the gradients."""
         context = tf.distribute.get_replica_context()
-        whole = map(without_repeats, context.all_reduce("SUM", gradients))
-        norms = [tf.cast(tf.linalg.global_norm([each]), tf.float64) for each in whole]
-        norm = tf.norm(tf.stack(norms))
-        self.sums.assign_add(tf.where(tf.math.is_finite(norm), tf.stack([norm, 1]), 0))
+        norms = []
+        for gradient in context.all_reduce("SUM", gradients):
+            norm = tf.linalg.global_norm([without_repeats(gradient)])
+            norms.append(tf.cast(norm, tf.float64))
+        global_norm = tf.norm(tf.stack(norms))
+        is_finite = tf.math.is_finite(global_norm)
+        self.sums.assign_add(tf.where(is_finite, tf.stack([global_norm, 1]), 0))
 
     def result(self) -> float | None:
+        """Returns the mean norm, or None if there has been no update."""
         total, count = self.sums.numpy().tolist()
         return total / count if count else None
 

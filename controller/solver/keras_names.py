@@ -11,13 +11,14 @@ import keras
 import tf_keras
 
 
-def _register(module: ModuleType, name: str, marker: str) -> None:
-    for class_name, kind in inspect.getmembers(module, inspect.isclass):
-        if hasattr(kind, marker):
-            gin.external_configurable(kind, class_name, module=name)
+def _register(module: ModuleType, gin_module: str, *, with_method: str) -> None:
+    """Registers under `gin_module` each class in `module` that has this method."""
+    for class_name, cls in inspect.getmembers(module, inspect.isclass):
+        if hasattr(cls, with_method):
+            gin.external_configurable(cls, class_name, module=gin_module)
 
 
-_register(keras.optimizers, "keras.optimizers", "apply_gradients")
-_register(tf_keras.optimizers, "tf_keras.optimizers", "apply_gradients")
+_register(keras.optimizers, "keras.optimizers", with_method="apply_gradients")
+_register(tf_keras.optimizers, "tf_keras.optimizers", with_method="apply_gradients")
 # These serve either library's optimizers.
-_register(keras.optimizers.schedules, "keras.optimizers.schedules", "get_config")
+_register(keras.optimizers.schedules, "keras.optimizers.schedules", with_method="get_config")

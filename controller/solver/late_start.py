@@ -7,45 +7,51 @@ has averages of zero when that count is high, so its first updates would be seve
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private
 from controller.compat.variables import handles_of
+from controller.types import Optimizer
 
+# An optimizer with one of these attributes corrects for bias.
 _DECAY_RATES = ("beta_2", "beta_2_decay", "adam_beta_2")
 _NADAM_TERMS = 256  # By then their product is zero in float32.
 
 
 @contextlib.contextmanager
 def counting_from(
-    first_steps: Mapping[int, int], optimizers: Iterable[Any], steps_taken: Callable[[Any], Any]
+    first_steps: Mapping[int, int],
+    optimizers: Iterable[Optimizer],
+    steps_taken: Callable[[Optimizer], tf.Tensor],
 ) -> Iterator[None]:
-    """Goes around the tracing of a step.
+    """Makes a step that is traced within it count each late variable's updates from its first.
 
     Args:
       first_steps: By the id of its handle, the step after which each late variable first trains.
       steps_taken: Takes an optimizer, and returns how many steps the run took before this one.
     """
-    parts = {id(part): part for each in optimizers for part in keras_compat.parts_of(each)}
+    parts = {
+        id(part): part for optimizer in optimizers for part in keras_compat.parts_of(optimizer)
+    }
 
-    def age_of(optimizer: Any, variable: tf.Variable) -> tf.Tensor | None:
+    def age_of(optimizer: Optimizer, variable: tf.Variable) -> tf.Tensor | None:
+        """Returns how many updates a late variable has had, or None for any other."""
         handles = handles_of([variable]) & first_steps.keys()
         if not handles:
             return None
         return tf.maximum(steps_taken(optimizer) - first_steps[handles.pop()], 0)
 
     with contextlib.ExitStack() as cleanup:
-        for optimizer in parts.values() if first_steps else ():
-            if any(hasattr(optimizer, name) for name in _DECAY_RATES):
+        for optimizer in parts.values():
+            if first_steps and any(hasattr(optimizer, name) for name in _DECAY_RATES):
                 ages = functools.partial(age_of, optimizer)
                 product = functools.partial(_nadam_product, optimizer)
                 cleanup.enter_context(keras_private.updating_by_age(optimizer, ages, product))
         yield
 
 
-def _nadam_product(optimizer: Any, age: tf.Tensor, decay: float) -> tf.Tensor:
+def _nadam_product(optimizer: Optimizer, age: tf.Tensor, decay: float) -> tf.Tensor:
     """Returns the product of the first `age` momentum rates, of which Nadam keeps only one."""
     steps = tf.range(1, _NADAM_TERMS + 1, dtype=tf.float32)
     rates = tf.cast(optimizer.beta_1, tf.float32) * (1 - 0.5 * 0.96 ** (decay * steps))

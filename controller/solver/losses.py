@@ -1,18 +1,22 @@
-"""Each named loss's options, and their weighted sum."""
+"""Reduces each named loss to a scalar by its own options, and sums them."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import gin
 import tensorflow as tf
 
 from controller.compat import gin_private
 from controller.errors import ConfigError
-from controller.solver import comparisons, weighted
+from controller.solver import comparisons, masks, weighted
 from controller.solver.comparisons import Comparison
 from controller.solver.weighted import Weighted
 from controller.support import checks
+from controller.types import Nest
+
+# One of the losses that `build_losses` returns.
+TaskLoss: TypeAlias = tf.Tensor | tf.RaggedTensor | Weighted | Comparison
 
 
 @gin.configurable
@@ -29,55 +33,84 @@ class Loss:
         self, name: str | None = None, weight: float = 1.0, top_k_percent: float = 1.0
     ) -> None:
         owner = f"{gin.current_scope_str()}/Loss".removeprefix("/")
-        self.name = (
-            name if name is None else checks.choice(f"{owner}.name", name, comparisons.NAMES)
-        )
+        if name is not None:
+            name = checks.choice(f"{owner}.name", name, comparisons.NAMES)
+        self.name = name
         self.weight = checks.number(f"{owner}.weight", weight)
         self.top_k = checks.number(
             f"{owner}.top_k_percent", top_k_percent, positive=True, at_most=1
         )
 
-    def reduce(self, key: str, loss: Any, weights: Any = None, outputs: Any = None) -> tf.Tensor:
-        """`weights` are the batch's. `outputs` are the model's, which may carry masks."""
+    def reduce(
+        self, key: str, loss: TaskLoss, weights: tf.Tensor | None = None, outputs: Nest = None
+    ) -> tf.Tensor:
+        """Returns the loss as a scalar, scaled by its `weight`.
+
+        Args:
+          key: The name of the loss.
+          weights: The batch's weights for this loss.
+          outputs: The model's outputs, which may carry masks.
+        """
         if isinstance(loss, tf.RaggedTensor):
             loss = Weighted(loss)
         if isinstance(loss, Weighted):
-            if self.top_k < 1:
-                raise ConfigError(
-                    f"{key} is Weighted, so top_k_percent cannot choose among its values. "
-                    "Return a controller.Comparison, which takes weights too.",
-                    setting=f"{key}/Loss.top_k_percent",
-                )
-            mask = weighted.mask_for(loss.losses, outputs)
-            dense = loss.padded()
-            losses = self._as_losses(key, dense.losses)
-            return weighted.mean(
-                key, losses, self.weight, own=dense.weights, batch=weights, mask=mask
-            )
-        mask = None
+            return self._reduce_weighted(key, loss, weights, outputs)
         if isinstance(loss, Comparison):
-            name = self.name or checks.choice("Comparison's name", loss.name, comparisons.NAMES)
-            self._require_pixels(key, name != "depth_loss" and loss.predictions.shape.rank != 2)
-            if loss.weights is None:
-                of_outputs = weighted.mask_for(loss.predictions, outputs)
-                if weighted.covers(of_outputs, loss.predictions.shape[:-1]):
-                    loss = dataclasses.replace(
-                        loss, weights=weighted.like(of_outputs, loss.predictions[..., 0])
-                    )
-            losses = comparisons.per_example(loss, name, self.top_k, key)
+            losses = self._compare(key, loss, outputs)
+            mask = None
         else:
-            losses = self._as_losses(key, loss)
-            mask = weighted.mask_of_plain_loss(key, losses, outputs)
-            self._require_pixels(key, losses.shape.rank != 1)
-            if self.top_k < 1:
-                losses = losses if mask is None else losses * weighted.like(mask, losses)
-                losses, mask = comparisons.hardest_mean(losses, self.top_k), None
+            losses, mask = self._plain_losses_and_mask(key, loss, outputs)
         if weights is not None or mask is not None:
-            return weighted.mean(key, losses, self.weight, batch=weights, mask=mask)
+            return weighted.mean(key, losses, scale=self.weight, batch_weights=weights, mask=mask)
         mean = tf.reduce_mean(losses)
         return mean if self.weight == 1 else mean * self.weight
 
-    def _as_losses(self, key: str, loss: Any) -> tf.Tensor:
+    def _reduce_weighted(
+        self, key: str, loss: Weighted, weights: tf.Tensor | None, outputs: Nest
+    ) -> tf.Tensor:
+        if self.top_k < 1:
+            raise ConfigError(
+                f"{key} is Weighted, so top_k_percent cannot choose among its values. "
+                "Return a controller.Comparison, which takes weights too.",
+                setting=f"{key}/Loss.top_k_percent",
+            )
+        mask = masks.mask_for(loss.losses, outputs)
+        dense = loss.padded()
+        return weighted.mean(
+            key,
+            self._checked_losses(key, dense.losses),
+            scale=self.weight,
+            own_weights=dense.weights,
+            batch_weights=weights,
+            mask=mask,
+        )
+
+    def _compare(self, key: str, comparison: Comparison, outputs: Nest) -> tf.Tensor:
+        """Returns each example's loss. Without weights, the outputs' mask weighs the pixels."""
+        name = self.name or checks.choice("Comparison's name", comparison.name, comparisons.NAMES)
+        predictions = comparison.predictions
+        self._require_pixels(key, has_pixels=name != "depth_loss" and predictions.shape.rank != 2)
+        if comparison.weights is None:
+            mask = masks.mask_for(predictions, outputs)
+            if masks.covers(mask, predictions.shape[:-1]):
+                pixel_weights = masks.align(mask, predictions[..., 0])
+                comparison = dataclasses.replace(comparison, weights=pixel_weights)
+        return comparisons.per_example(comparison, name, self.top_k, key)
+
+    def _plain_losses_and_mask(
+        self, key: str, loss: tf.Tensor, outputs: Nest
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Returns the losses that the Task computed, and any mask that has yet to be applied."""
+        losses = self._checked_losses(key, loss)
+        mask = masks.mask_of_plain_loss(key, losses, outputs)
+        self._require_pixels(key, has_pixels=losses.shape.rank != 1)
+        if self.top_k >= 1:
+            return losses, mask
+        if mask is not None:
+            losses = losses * masks.align(mask, losses)
+        return comparisons.hardest_mean(losses, self.top_k), None
+
+    def _checked_losses(self, key: str, loss: tf.Tensor | None) -> tf.Tensor:
         if self.name:
             raise ConfigError(
                 f"The Task computes {key} itself, so Loss.name cannot choose its function. "
@@ -92,7 +125,7 @@ class Loss:
             )
         return tf.cast(loss, tf.float32)
 
-    def _require_pixels(self, key: str, has_pixels: bool) -> None:
+    def _require_pixels(self, key: str, *, has_pixels: bool) -> None:
         if self.top_k < 1 and not has_pixels:
             raise ConfigError(
                 f"{key} has one value an example, so top_k_percent has no pixels to choose from.",
@@ -101,7 +134,7 @@ class Loss:
 
 
 class LossTable:
-    """Reads every loss's options at once, so that a bad one is caught before any data is."""
+    """Holds every loss's options. It reads them at once, to catch a bad one before any data."""
 
     def __init__(self) -> None:
         self._default = Loss()
@@ -112,29 +145,32 @@ class LossTable:
                     self._by_key[scope] = Loss()
         self._produced: set[str] = set()
 
-    def weigh(self, losses: Mapping[str, Any], weights: Any, outputs: Any) -> dict[str, tf.Tensor]:
+    def weigh(
+        self, losses: Mapping[str, TaskLoss], weights: Nest, outputs: Nest
+    ) -> dict[str, tf.Tensor]:
+        """Returns each loss that is switched on as a scalar, and their sum as "loss"."""
         if not losses or ("loss" in losses and len(losses) > 1):
             raise ConfigError(
                 f"build_losses returned the keys {list(losses)}. "
                 "It needs at least one, and 'loss' is the name of their sum."
             )
         self._produced.update(losses)
-        options = {key: self._by_key.get(key, self._default) for key in losses}
-        weights = weighted.by_loss(weights, list(losses))
-        weighed = {
-            key: each.reduce(key, losses[key], weights.get(key), outputs)
-            for key, each in options.items()
-            if each.weight
-        }
+        weights_by_loss = weighted.by_loss(weights, list(losses))
+        weighed = {}
+        for key, loss in losses.items():
+            options = self._by_key.get(key, self._default)
+            if options.weight:
+                weighed[key] = options.reduce(key, loss, weights_by_loss.get(key), outputs)
         if not weighed:
             raise ConfigError(f"Every loss of the Task has weight 0: {', '.join(losses)}.")
         return {**weighed, "loss": tf.add_n(list(weighed.values()))}
 
     def configured_beyond(self, keys: Collection[str]) -> list[str]:
-        """The losses that gin switches on, other than `keys`."""
-        return [key for key, each in self._by_key.items() if each.weight and key not in keys]
+        """Returns the losses that gin switches on, other than `keys`."""
+        return [key for key, options in self._by_key.items() if options.weight and key not in keys]
 
     def require_produced(self, task_name: str) -> None:
+        """Refuses options for a loss that the traced steps have not produced."""
         if missing := self.configured_beyond(self._produced):
             has = ", ".join(sorted(self._produced)) or "none that go through solver.weigh_losses"
             raise ConfigError(

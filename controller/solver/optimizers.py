@@ -1,6 +1,7 @@
-"""Optimizers from the same Keras as the model."""
+"""Builds optimizers from the same Keras library as the model."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
@@ -10,29 +11,43 @@ from controller.errors import ConfigError
 from controller.solver.fused_adam import FusedAdam
 from controller.solver.schedules import Schedule
 from controller.support import checks
+from controller.types import Model, Optimizer
+
+# A name, an optimizer, or anything that makes one from a `learning_rate`.
+OptimizerChoice: TypeAlias = str | Optimizer | Callable[..., Optimizer]
 
 _NAMES = ("adam", "adamw", "sgd")
 _MOMENTUM = 0.9
 _SETTING = "Solver.optimizer"
 
 
-def checked(choice: Any) -> Any:
-    """A name, an optimizer, or anything that makes one from a `learning_rate`."""
+def checked(choice: OptimizerChoice) -> OptimizerChoice:
+    """Returns the value of `Solver.optimizer`, and refuses one that is no `OptimizerChoice`."""
     if callable(choice) or hasattr(choice, "apply_gradients"):
         return choice
     return checks.choice(_SETTING, choice, _NAMES)
 
 
-def build(choice: Any, schedule: Schedule, model: Any) -> Any:
+def build(choice: OptimizerChoice, schedule: Schedule, model: Model) -> Optimizer:
+    """Returns an optimizer that follows `schedule`. One that is made already keeps its own rate."""
     is_keras3 = isinstance(model, keras.layers.Layer)
     rate = as_keras_schedule(schedule, is_keras3=is_keras3)
     if isinstance(choice, str):
-        # tf_keras's legacy optimizers use fused kernels. Its newer ones compile with XLA unasked.
-        library = keras.optimizers if is_keras3 else tf_keras.optimizers.legacy
-        if choice == "sgd":
-            return library.SGD(rate, momentum=_MOMENTUM)
-        # AdamW is Adam here: the decay is applied around it, in the same way for both libraries.
-        return FusedAdam(rate, name="adam") if is_keras3 else library.Adam(rate)
+        return _build_by_name(choice, rate, is_keras3=is_keras3)
+    _require_same_library(choice, is_keras3=is_keras3)
+    return choice(learning_rate=rate) if callable(choice) else choice
+
+
+def _build_by_name(name: str, rate: Schedule, *, is_keras3: bool) -> Optimizer:
+    # tf_keras's legacy optimizers use fused kernels. Its newer ones compile with XLA unasked.
+    library = keras.optimizers if is_keras3 else tf_keras.optimizers.legacy
+    if name == "sgd":
+        return library.SGD(rate, momentum=_MOMENTUM)
+    # AdamW is Adam here: the decay is applied around it, in the same way for both libraries.
+    return FusedAdam(rate, name="adam") if is_keras3 else library.Adam(rate)
+
+
+def _require_same_library(choice: OptimizerChoice, *, is_keras3: bool) -> None:
     kind = choice if callable(choice) else type(choice)
     if isinstance(kind, type) and issubclass(kind, keras.optimizers.Optimizer) != is_keras3:
         library_name = "keras" if is_keras3 else "tf_keras"
@@ -41,11 +56,11 @@ def build(choice: Any, schedule: Schedule, model: Any) -> Any:
             f"{library_name}.optimizers, not {kind.__module__}.",
             setting=_SETTING,
         )
-    return choice(learning_rate=rate) if callable(choice) else choice
 
 
-def as_keras_schedule(schedule: Schedule, *, is_keras3: bool) -> Any:
-    return (_Keras3Schedule if is_keras3 else _TfKerasSchedule)(schedule)
+def as_keras_schedule(schedule: Schedule, *, is_keras3: bool) -> Schedule:
+    """Wraps a function of the step in that library's `LearningRateSchedule`."""
+    return _Keras3Schedule(schedule) if is_keras3 else _TfKerasSchedule(schedule)
 
 
 class _Delegating:

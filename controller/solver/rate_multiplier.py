@@ -3,21 +3,29 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private
 from controller.compat.variables import tf_variable
 from controller.solver.optimizers import as_keras_schedule
+from controller.types import Batch, Optimizer
+
+_Step = Callable[[Batch], tf.Tensor]  # Trains on a batch, and returns the loss.
 
 
 class RateMultiplier:
-    """The optimizers are left as they were between steps, so no checkpoint of them holds it."""
+    """Scales the learning rates within a step only, so that no optimizer's checkpoint holds it.
 
-    def __init__(self, optimizers: Iterable[Any]) -> None:
-        self.value, self.variable = 1.0, tf.Variable(1.0, trainable=False)
-        parts = (part for each in optimizers for part in keras_compat.parts_of(each))
+    Attributes:
+      value: The multiplier.
+      variable: The same number, for traced code to read.
+    """
+
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self.value = 1.0
+        self.variable = tf.Variable(1.0, trainable=False)
+        parts = (part for optimizer in optimizers for part in keras_compat.parts_of(optimizer))
         self._optimizers = list({id(part): part for part in parts}.values())
 
     def set(self, value: float) -> None:
@@ -26,45 +34,55 @@ class RateMultiplier:
             self.variable.assign(value)
 
     def own_rates(self) -> list[float]:
-        """Those that are variables, without the multiplier."""
-        return [float(each.numpy()) for each in self._rate_variables()]
+        """Returns the learning rates that are variables, without the multiplier."""
+        return [float(variable.numpy()) for variable in self._rate_variables()]
 
     def set_own_rates(self, rates: Iterable[float]) -> None:
+        """Assigns rates that `own_rates` returned."""
         for variable, rate in zip(self._rate_variables(), rates, strict=False):
             variable.assign(rate)
 
     @contextlib.contextmanager
     def scaling_schedules(self) -> Iterator[None]:
-        """Around the tracing of a step."""
+        """Scales the rates that are schedules or functions, in a step that is traced within it."""
         with contextlib.ExitStack() as cleanup:
             for optimizer in self._optimizers:
-                if callable(rate := keras_private.configured_learning_rate(optimizer)):
-                    scaled = functools.partial(self._scaled, rate)
-                    if isinstance(rate, keras_compat.SCHEDULES):
-                        is_keras3 = keras_compat.is_keras3(optimizer)
-                        scaled = as_keras_schedule(scaled, is_keras3=is_keras3)
-                    cleanup.enter_context(keras_private.using_schedule(optimizer, scaled))
+                rate = keras_private.configured_learning_rate(optimizer)
+                if not callable(rate):
+                    continue
+                scaled: Callable[..., tf.Tensor] = functools.partial(self._scaled, rate)
+                if isinstance(rate, keras_compat.SCHEDULES):
+                    scaled = as_keras_schedule(scaled, is_keras3=keras_compat.is_keras3(optimizer))
+                cleanup.enter_context(keras_private.using_schedule(optimizer, scaled))
             yield
 
-    def scaling_variables(self, step: Callable[[Any], tf.Tensor]) -> Callable[[Any], tf.Tensor]:
-        """For the rates that are variables, some of which only a traced `step` has made."""
+    def scaling_variables(self, step: _Step) -> _Step:
+        """Wraps a step so that the rates that are variables are scaled while it runs.
+
+        `step` must have been traced, since some of those variables are only made then.
+        """
         variables = self._rate_variables()
 
-        def scaled_step(batch: Any) -> tf.Tensor:
-            before = [each.read_value() for each in variables]
-            for variable, rate in zip(variables, before, strict=True):
+        def scaled_step(batch: Batch) -> tf.Tensor:
+            own_rates = [variable.read_value() for variable in variables]
+            for variable, rate in zip(variables, own_rates, strict=True):
                 variable.assign(self._scaled(tf.identity, rate))
             loss = step(batch)
-            for variable, rate in zip(variables, before, strict=True):  # A step may set its own.
+            for variable, rate in zip(variables, own_rates, strict=True):
+                # A step may set its own rate, which stands as long as nothing is scaled.
                 variable.assign(tf.where(self.variable == 1, variable.read_value(), rate))
             return loss
 
         return scaled_step if variables else step
 
     def _rate_variables(self) -> list[tf.Variable]:
-        rates = (tf_variable(keras_private.configured_learning_rate(o)) for o in self._optimizers)
-        return list({id(rate): rate for rate in rates if isinstance(rate, tf.Variable)}.values())
+        by_id = {}  # Optimizers may share a variable.
+        for optimizer in self._optimizers:
+            rate = tf_variable(keras_private.configured_learning_rate(optimizer))
+            if isinstance(rate, tf.Variable):
+                by_id[id(rate)] = rate
+        return list(by_id.values())
 
-    def _scaled(self, rate_at: Callable[..., Any], *step: Any) -> tf.Tensor:
-        rate = tf.convert_to_tensor(rate_at(*step))
+    def _scaled(self, get_rate: Callable[..., tf.Tensor], *arguments: tf.Tensor) -> tf.Tensor:
+        rate = tf.convert_to_tensor(get_rate(*arguments))
         return rate * tf.cast(self.variable, rate.dtype)

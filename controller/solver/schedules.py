@@ -1,4 +1,4 @@
-"""Learning rate schedules: the rate for the update that follows `step` earlier ones."""
+"""Learning rate schedules. Each gives the rate for the update that follows `step` others."""
 
 import dataclasses
 import math
@@ -13,12 +13,20 @@ Schedule = Callable[[tf.Tensor], tf.Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Decay:
+    """Lowers the rate over the run, by one of the `POLICIES`.
+
+    Attributes:
+      base: The first rate.
+      power, end: The exponent and the last rate of "poly".
+      decay_steps: How many steps at the end of the run "wsd" (warm-up, stable, decay) decays over.
+    """
+
     policy: str
     base: float
     total_steps: int
     power: float
     end: float
-    decay_steps: int = 0  # Under "wsd".
+    decay_steps: int = 0
 
     def __call__(self, step: tf.Tensor) -> tf.Tensor:
         # float32 cannot tell steps apart beyond 2^24.
@@ -28,8 +36,8 @@ class Decay:
         if self.policy == "cosine":
             return self.base * (1 + tf.cos(math.pi * progress)) / 2
         if self.policy == "wsd":
-            left = tf.cast(self.total_steps - step, tf.float64)
-            return self.base * tf.clip_by_value(left / self.decay_steps, 0, 1)
+            steps_left = tf.cast(self.total_steps - step, tf.float64)
+            return self.base * tf.clip_by_value(steps_left / self.decay_steps, 0, 1)
         return tf.constant(self.base, tf.float64)
 
 

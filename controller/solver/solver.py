@@ -1,4 +1,4 @@
-"""How losses become updates."""
+"""The Solver, which holds the user's settings for how losses become updates."""
 
 import copy
 import dataclasses
@@ -15,19 +15,22 @@ from controller.errors import ConfigError
 from controller.policy import durations
 from controller.policy.durations import Scale
 from controller.solver import optimizers, schedules
-from controller.solver.losses import LossTable
+from controller.solver.losses import LossTable, TaskLoss
+from controller.solver.optimizers import OptimizerChoice
 from controller.support import checks
+from controller.types import Layer, Model, Nest, Optimizer
 
 _log = logging.getLogger("epicycle")
 
-_USUAL_OPTIMIZER = ("adam", "poly", 1e-3, 0)
-_USUAL_DECAY = "20%"
-_USUAL_BATCH_NORM = {"synchronized": True, "momentum": 0.99, "epsilon": 0.001}
+# A setting that differs from these defaults and has no effect earns a warning.
+_DEFAULT_RATE = ("poly", 1e-3, 0)  # The policy, the base rate and the warm-up.
+_DEFAULT_DECAY_STEPS = "20%"
+_DEFAULT_BATCH_NORM = {"synchronized": True, "momentum": 0.99, "epsilon": 0.001}
 
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """What happens around every optimizer's own update."""
+    """What the `Updater` does around every optimizer's own update."""
 
     weight_decay: float
     adamw_weight_decay: float
@@ -37,19 +40,31 @@ class Rules:
     logs_norm: bool = False
 
 
-NO_RULES = Rules(0.0, 0.0, None, 1.0, 1)
+NO_RULES = Rules(
+    weight_decay=0.0,
+    adamw_weight_decay=0.0,
+    clip_norm=None,
+    backbone_multiplier=1.0,
+    accumulation_steps=1,
+)
 
 
 @gin.configurable(denylist=["train_steps"])
 class Solver:
-    """Builds optimizers and batch norm, and weighs losses. docs/parameters.md has the formulas."""
+    """Builds optimizers and batch norm, and weighs losses. docs/parameters.md has the formulas.
+
+    Attributes:
+      arguments: The arguments that it was made with, by name.
+      rules: What happens around each update.
+      losses: The options of each named loss.
+    """
 
     def __init__(
         self,
         train_steps: int | None = None,
         *,
-        optimizer: Any = "adam",
-        learning_policy: Any = "poly",
+        optimizer: OptimizerChoice = "adam",
+        learning_policy: str | schedules.Schedule | type = "poly",
         base_learning_rate: float = 1e-3,
         poly_learning_power: float = 0.9,
         poly_end_learning_rate: float = 0.0,
@@ -63,7 +78,7 @@ class Solver:
         use_sync_batchnorm: bool = True,
         batchnorm_momentum: float = 0.99,
         batchnorm_epsilon: float = 0.001,
-        decay_steps: int | str = _USUAL_DECAY,
+        decay_steps: int | str = _DEFAULT_DECAY_STEPS,
         ema_decay: float | None = None,
         freeze: Sequence[str] | None = None,
         unfreeze_at: int | str | None = None,
@@ -72,37 +87,40 @@ class Solver:
         self.arguments = checks.arguments(locals())
         self._scale = Scale(train_steps)
         self._optimizer = optimizers.checked(optimizer)
+
         if isinstance(learning_policy, type):  # `@Schedule` is an easy slip for `@Schedule()`.
             learning_policy = learning_policy()
-        decay = learning_policy
-        if not callable(learning_policy):
-            decay = schedules.Decay(
-                checks.choice("Solver.learning_policy", learning_policy, schedules.POLICIES),
-                checks.number("Solver.base_learning_rate", base_learning_rate),
-                0,
-                checks.number("Solver.poly_learning_power", poly_learning_power),
-                checks.number("Solver.poly_end_learning_rate", poly_end_learning_rate),
-                0,
+        self._decay: schedules.Schedule
+        if callable(learning_policy):
+            self._decay = learning_policy
+        else:
+            self._decay = schedules.Decay(
+                policy=checks.choice("Solver.learning_policy", learning_policy, schedules.POLICIES),
+                base=checks.number("Solver.base_learning_rate", base_learning_rate),
+                total_steps=0,  # `_schedule` fills in the steps for each optimizer.
+                power=checks.number("Solver.poly_learning_power", poly_learning_power),
+                end=checks.number("Solver.poly_end_learning_rate", poly_end_learning_rate),
             )
-        self._decay = decay  # Its steps are filled in for each optimizer.
         self._decay_steps = durations.checked("Solver.decay_steps", decay_steps)
         self._warmup_steps = durations.checked("Solver.warmup_steps", warmup_steps, minimum=0)
+
         clips = checks.boolean("Solver.use_gradient_clipping", use_gradient_clipping)
         clip_norm = checks.number("Solver.clip_gradient_norm", clip_gradient_norm, positive=True)
         self.rules = Rules(
-            checks.number("Solver.weight_decay", weight_decay),
-            checks.number("Solver.adamw_weight_decay", adamw_weight_decay),
-            clip_norm if clips else None,
-            checks.number(
+            weight_decay=checks.number("Solver.weight_decay", weight_decay),
+            adamw_weight_decay=checks.number("Solver.adamw_weight_decay", adamw_weight_decay),
+            clip_norm=clip_norm if clips else None,
+            backbone_multiplier=checks.number(
                 "Solver.backbone_learning_rate_multiplier", backbone_learning_rate_multiplier
             ),
-            checks.integer("Solver.accumulation_steps", accumulation_steps),
-            checks.boolean("Solver.log_gradient_norm", log_gradient_norm),
+            accumulation_steps=checks.integer("Solver.accumulation_steps", accumulation_steps),
+            logs_norm=checks.boolean("Solver.log_gradient_norm", log_gradient_norm),
         )
+
         self.ema_decay = checks.optional_positive("Solver.ema_decay", ema_decay)
         if self.ema_decay and self.ema_decay >= 1:
             raise checks.reject("Solver.ema_decay", ema_decay, "less than 1, such as 0.999")
-        self.freeze = [checks.text("Solver.freeze", each) for each in checks.as_list(freeze)]
+        self.freeze = [checks.text("Solver.freeze", pattern) for pattern in checks.as_list(freeze)]
         self._unfreeze_at = durations.optional("Solver.unfreeze_at", unfreeze_at, minimum=0)
         if unfreeze_at is not None and not self.freeze:
             raise ConfigError(
@@ -116,40 +134,38 @@ class Solver:
                 "the loss, use Solver.weight_decay.",
                 setting="Solver.adamw_weight_decay",
             )
-        has_own_rate = hasattr(optimizer, "apply_gradients") and not callable(optimizer)
-        for is_idle, message in (
-            (clip_norm != 10 and not clips, "clip_gradient_norm without use_gradient_clipping"),
-            (
-                learning_policy != "poly"
-                and (poly_learning_power, poly_end_learning_rate) != (0.9, 0),
-                "poly_* with another learning_policy",
-            ),
-            (learning_policy != "wsd" and decay_steps != _USUAL_DECAY, "decay_steps without 'wsd'"),
-            (
-                callable(learning_policy) and base_learning_rate != 1e-3,
-                "base_learning_rate beside a bound schedule",
-            ),
-            (
-                has_own_rate
-                and (learning_policy, base_learning_rate, warmup_steps) != _USUAL_OPTIMIZER[1:],
-                "learning rate beside an optimizer that is bound with ()",
-            ),
-        ):
-            if is_idle:
-                _log.warning("The Solver's %s has no effect.", message)
+
+        is_rate_set = (learning_policy, base_learning_rate, warmup_steps) != _DEFAULT_RATE
+        self._warn_of_idle_settings(learning_policy, is_rate_set=is_rate_set)
+        self._has_unused_optimizer_settings = optimizer != "adam" or is_rate_set
+
         self._batch_norm = {
             "synchronized": checks.boolean("Solver.use_sync_batchnorm", use_sync_batchnorm),
             "momentum": checks.number("Solver.batchnorm_momentum", batchnorm_momentum, at_most=1),
             "epsilon": checks.number("Solver.batchnorm_epsilon", batchnorm_epsilon, positive=True),
         }
         self._has_made_batch_norm = False
-        self._awaits_optimizer = (
-            optimizer,
-            learning_policy,
-            base_learning_rate,
-            warmup_steps,
-        ) != _USUAL_OPTIMIZER
         self.losses = LossTable()
+
+    def _warn_of_idle_settings(self, policy: object, *, is_rate_set: bool) -> None:
+        """Warns of each setting that the user has changed, but that another one makes idle."""
+
+        def warn(setting: str) -> None:
+            _log.warning("The Solver's %s has no effect.", setting)
+
+        given = self.arguments
+        if given["clip_gradient_norm"] != 10 and not given["use_gradient_clipping"]:
+            warn("clip_gradient_norm without use_gradient_clipping")
+        is_poly_set = (given["poly_learning_power"], given["poly_end_learning_rate"]) != (0.9, 0)
+        if policy != "poly" and is_poly_set:
+            warn("poly_* with another learning_policy")
+        if policy != "wsd" and given["decay_steps"] != _DEFAULT_DECAY_STEPS:
+            warn("decay_steps without 'wsd'")
+        if callable(policy) and given["base_learning_rate"] != 1e-3:
+            warn("base_learning_rate beside a bound schedule")
+        has_own_rate = hasattr(self._optimizer, "apply_gradients") and not callable(self._optimizer)
+        if has_own_rate and is_rate_set:
+            warn("learning rate beside an optimizer that is bound with ()")
 
     @property
     def train_steps(self) -> int | None:
@@ -161,6 +177,7 @@ class Solver:
 
     @property
     def unfreeze_at(self) -> int | None:
+        """The step after which the variables that `freeze` names train too, if they ever do."""
         return None if self._unfreeze_at is None else self._scale.steps(self._unfreeze_at)
 
     def for_run(self, scale: Scale) -> "Solver":
@@ -175,46 +192,54 @@ class Solver:
         return solver
 
     def milestones(self) -> dict[str, int]:
-        """The steps after which training changes its ways."""
+        """Returns the steps at which the schedule or the set of trained variables changes."""
         steps = {"warm-up ends": self._scale.steps(self._warmup_steps) or None}
-        if isinstance(decay := self._schedule().decay, schedules.Decay) and decay.policy == "wsd":
+        decay = self._schedule().decay
+        if isinstance(decay, schedules.Decay) and decay.policy == "wsd":
             steps["decay begins"] = decay.total_steps - decay.decay_steps
         steps["unfreeze"] = self.unfreeze_at
         return {name: step for name, step in steps.items() if step is not None}
 
     def _schedule(self) -> schedules.WarmedUp:
-        if (total := self.train_steps) is None:
+        """Returns the learning rate schedule, with its durations worked out in steps."""
+        total_steps = self.train_steps
+        if total_steps is None:
             raise ConfigError("Outside an Experiment, a schedule needs Solver(train_steps).")
-        decay, warmup_steps = self._decay, self._scale.steps(self._warmup_steps)
+        warmup_steps = self._scale.steps(self._warmup_steps)
+        decay = self._decay
         if isinstance(decay, schedules.Decay):
-            last = self._scale.steps(self._decay_steps) if decay.policy == "wsd" else 0
-            if last and warmup_steps + last > total:
+            decay_steps = self._scale.steps(self._decay_steps) if decay.policy == "wsd" else 0
+            if decay_steps and warmup_steps + decay_steps > total_steps:
                 raise ConfigError(
-                    f"Solver.warmup_steps ({warmup_steps:,}) and decay_steps ({last:,}) do not fit "
-                    f"in a run of {total:,} steps. Shorten one, or write it as a percentage.",
+                    f"Solver.warmup_steps ({warmup_steps:,}) and decay_steps ({decay_steps:,}) do "
+                    f"not fit in a run of {total_steps:,} steps. Shorten one, or write it as a "
+                    "percentage.",
                     setting="Solver.decay_steps",
                 )
-            decay = dataclasses.replace(decay, total_steps=total, decay_steps=last)
+            decay = dataclasses.replace(decay, total_steps=total_steps, decay_steps=decay_steps)
         return schedules.WarmedUp(decay, warmup_steps)
 
-    def build_optimizer(self, model: Any) -> Any:
+    def build_optimizer(self, model: Model) -> Optimizer:
         """Returns a new optimizer for `model`, or for one part of a model with several."""
-        self._awaits_optimizer = False
+        self._has_unused_optimizer_settings = False
         return optimizers.build(self._optimizer, self._schedule(), model)
 
-    def batch_norm(self, library: ModuleType = keras, **options: Any) -> Any:
+    def batch_norm(self, library: ModuleType = keras, **options: Any) -> Layer:
         """Returns a new batch norm layer from `library`: `keras` or `tf_keras`."""
         self._has_made_batch_norm = True
-        # On one replica, synchronising would only give up the library's faster path.
-        is_shared = tf.distribute.get_strategy().num_replicas_in_sync > 1
-        settings = self._batch_norm if is_shared else {**self._batch_norm, "synchronized": False}
-        return library.layers.BatchNormalization(**{**settings, **options})
+        settings = dict(self._batch_norm)
+        if tf.distribute.get_strategy().num_replicas_in_sync == 1:
+            # On one replica, synchronising would only give up the library's faster path.
+            settings["synchronized"] = False
+        return library.layers.BatchNormalization(**(settings | options))
 
     @tf.autograph.experimental.do_not_convert
     def weigh_losses(
-        self, losses: Mapping[str, Any], weights: Any = None, outputs: Any = None
+        self, losses: Mapping[str, TaskLoss], weights: Nest = None, outputs: Nest = None
     ) -> dict[str, tf.Tensor]:
-        """Returns each loss as a weighted scalar, and their sum as "loss". For your own steps.
+        """Returns each loss as a weighted scalar, and their sum as "loss".
+
+        Call it from a step of your own.
 
         Args:
           losses: By name, as from `build_losses`.
@@ -224,14 +249,14 @@ class Solver:
         return self.losses.weigh(losses, weights, outputs)
 
     def require_settings_used(self, task_name: str) -> None:
-        """Call it once the training step is traced."""
+        """Refuses or warns of settings that the Task ignores. Call it once the step is traced."""
         self.losses.require_produced(task_name)
-        if self._awaits_optimizer:
+        if self._has_unused_optimizer_settings:
             _log.warning(
                 "The Solver's optimizer and learning rate have no effect, since %s builds its own.",
                 task_name,
             )
-        if self._batch_norm != _USUAL_BATCH_NORM and not self._has_made_batch_norm:
+        if self._batch_norm != _DEFAULT_BATCH_NORM and not self._has_made_batch_norm:
             _log.warning(
                 "The Solver's batch norm settings have no effect, since %s never calls "
                 "self.solver.batch_norm().",

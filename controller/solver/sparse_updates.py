@@ -1,47 +1,63 @@
 """Quicker ways to the same result, where a stock optimizer is slow on an embedding's gradient."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
 import tf_keras
 
 from controller.compat import keras_private
-from controller.solver.gradients import Pairs
+from controller.solver.gradients import Gradient, GradsAndVars
+from controller.types import Optimizer
 
 
-def apply_gradients(optimizer: Any, pairs: Pairs) -> None:
-    is_alone = tf.distribute.get_strategy().num_replicas_in_sync == 1
-    if is_alone and type(optimizer) is keras.optimizers.Adagrad:
-        update = functools.partial(_adagrad_on_rows, optimizer, optimizer.update_step)
-        vars(optimizer)["update_step"] = update
-        try:
-            optimizer.apply_gradients(pairs)
-        finally:
-            del vars(optimizer)["update_step"]
+def apply_gradients(optimizer: Optimizer, pairs: GradsAndVars) -> None:
+    """Does what `optimizer.apply_gradients(pairs)` does, by a quicker way if there is one."""
+    is_one_replica = tf.distribute.get_strategy().num_replicas_in_sync == 1
+    if is_one_replica and type(optimizer) is keras.optimizers.Adagrad:
+        _apply_adagrad(optimizer, pairs)
         return
-    if is_alone and type(optimizer) is tf_keras.optimizers.legacy.Adam and not _clips(optimizer):
+    is_legacy_adam = type(optimizer) is tf_keras.optimizers.legacy.Adam
+    if is_one_replica and is_legacy_adam and not _clips(optimizer):
         # It moves every row anyway, and has a fused kernel only for a dense gradient.
         pairs = [(tf.convert_to_tensor(gradient), variable) for gradient, variable in pairs]
     optimizer.apply_gradients(pairs)
 
 
-def _clips(legacy: Any) -> bool:
-    """Which it does before it adds up a row's repeats."""
-    limits = legacy.clipvalue, legacy.clipnorm, legacy.global_clipnorm
-    return any(limits) or bool(legacy.gradient_transformers)
+def _clips(optimizer: Optimizer) -> bool:
+    """Returns whether a legacy optimizer clips, which it does before it sums a row's repeats."""
+    limits = (optimizer.clipvalue, optimizer.clipnorm, optimizer.global_clipnorm)
+    return any(limits) or bool(optimizer.gradient_transformers)
+
+
+def _apply_adagrad(optimizer: Optimizer, pairs: GradsAndVars) -> None:
+    update = functools.partial(_adagrad_on_rows, optimizer, optimizer.update_step)
+    vars(optimizer)["update_step"] = update
+    try:
+        optimizer.apply_gradients(pairs)
+    finally:
+        del vars(optimizer)["update_step"]
 
 
 def _adagrad_on_rows(
-    optimizer: Any, usual_update: Any, gradient: Any, variable: tf.Variable, learning_rate: Any
+    optimizer: Optimizer,
+    usual_update: Callable[..., None],
+    gradient: Gradient,
+    variable: tf.Variable,
+    learning_rate: tf.Tensor,
 ) -> None:
-    """Keras takes the root of the whole table's accumulator, and then uses a few rows of it."""
+    """Updates only the rows that were looked up.
+
+    Keras takes the root of the whole table's accumulator, and then uses a few rows of it.
+    """
     if not (isinstance(gradient, tf.IndexedSlices) and optimizer.epsilon > 0):
         usual_update(gradient, variable, learning_rate)
         return
-    accumulator, rows = keras_private.adagrad_slot(optimizer, variable), gradient.indices
+    accumulator = keras_private.adagrad_slot(optimizer, variable)
+    rows = gradient.indices
     values = tf.cast(gradient.values, variable.dtype)
     accumulator.scatter_add(tf.IndexedSlices(tf.square(values), rows))
     root = tf.sqrt(tf.gather(accumulator, rows) + optimizer.epsilon)
-    variable.scatter_sub(tf.IndexedSlices(tf.cast(learning_rate, root.dtype) * values / root, rows))
+    change = tf.cast(learning_rate, root.dtype) * values / root
+    variable.scatter_sub(tf.IndexedSlices(change, rows))

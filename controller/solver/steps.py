@@ -1,57 +1,90 @@
-"""The default training and validation steps, and the loss reduction that they share."""
+"""The default training and validation steps, and how they take a batch apart."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Protocol
 
 import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private, tf_private
 from controller.errors import ConfigError
 from controller.solver import weighted
+from controller.solver.gradients import Gradient
+from controller.solver.losses import TaskLoss
+from controller.solver.solver import Solver
 from controller.support.messages import unstyled
+from controller.types import Batch, Model, Nest, Optimizer
 
 _UNBATCHED = "build_inputs must yield batches: call .batch(context.batch_size)."
+# What either Keras says of features that do not fit the model.
 _UNFIT_INPUT = re.compile(
     r"(Input \S+ .*is incompatible with the layer|Invalid input shape for input"
     r"|Layer \S+ expects \d+ input|Missing data for input|The structure of `inputs`).*"
 )
 
 
-def train_step(task: Any, inputs: Any, model: Any, optimizer: Any) -> dict[str, Any]:
+class TaskWithLosses(Protocol):
+    """What the default steps need of a `Task`."""
+
+    solver: Solver
+
+    def build_losses(self, labels: Nest, outputs: Nest) -> TaskLoss | Mapping[str, TaskLoss]: ...
+
+
+def train_step(
+    task: TaskWithLosses, inputs: Batch, model: Model, optimizer: Optimizer
+) -> dict[str, Nest]:
+    """Updates the model on one batch, and returns the logs."""
     logs, gradients = logs_and_gradients(task, inputs, model, optimizer)
     optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
     return logs
 
 
-def logs_and_gradients(task: Any, inputs: Any, model: Any, optimizer: Any) -> tuple[Any, Any]:
+def logs_and_gradients(
+    task: TaskWithLosses, inputs: Batch, model: Model, optimizer: Optimizer
+) -> tuple[dict[str, Nest], list[Gradient | None]]:
+    """Returns one batch's logs, and the scaled loss's gradient for each trainable variable."""
     if isinstance(optimizer, Mapping):
         raise ConfigError(
             f"{type(task).__name__} has several optimizers, so it needs a train_step of its own."
         )
     with tf.GradientTape() as tape:
         logs = forward(task, inputs, model, training=True)
-        scaled = optimizer.scale_loss(logs["loss"])
-    return logs, tape.gradient(scaled, model.trainable_variables)
+        scaled_loss = optimizer.scale_loss(logs["loss"])
+    return logs, tape.gradient(scaled_loss, model.trainable_variables)
 
 
-def forward(task: Any, inputs: Any, model: Any, *, training: bool) -> dict[str, Any]:
+def forward(
+    task: TaskWithLosses, inputs: Batch, model: Model, *, training: bool
+) -> dict[str, Nest]:
+    """Runs the model on one batch, and returns logs of its losses and of what the metrics need."""
     features, labels, weights = split_inputs(inputs)
     outputs = in_full_precision(call_model(model, features, training=training))
     labels = weighted.with_absent_labels_cleared(labels, weights)
     losses = tf_private.with_autograph(task.build_losses)(labels, outputs)
     if training:
         _refuse_broadcast(labels, outputs, getattr(losses, "losses", losses))
-    losses = losses if isinstance(losses, Mapping) else {"loss": losses}
+    if not isinstance(losses, Mapping):
+        losses = {"loss": losses}
+
     logs = task.solver.weigh_losses(losses, weights, outputs)
     penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in model.losses]
-    logs |= {"loss": tf.add_n([logs["loss"], *penalties]), "labels": labels, "outputs": outputs}
-    if weights is not None or any(weighted.is_masked(*each, outputs) for each in losses.items()):
+    logs["loss"] = tf.add_n([logs["loss"], *penalties])
+    logs["labels"] = labels
+    logs["outputs"] = outputs
+    if weights is not None or _is_any_masked(losses, outputs):
         weights = weighted.for_metrics(weights, outputs)
-    return logs if weights is None else {**logs, "sample_weight": weights}
+    if weights is not None:
+        logs["sample_weight"] = weights
+    return logs
 
 
-def call_model(model: Any, features: Any, *, training: bool) -> Any:
+def _is_any_masked(losses: Mapping[str, TaskLoss], outputs: Nest) -> bool:
+    return any(weighted.is_masked(key, loss, outputs) for key, loss in losses.items())
+
+
+def call_model(model: Model, features: Nest, *, training: bool) -> Nest:
+    """Returns the model's outputs. If the features do not fit the model, the error says so."""
     if states := keras_compat.recurrent_states(model):
         features = _with_batch_size(features, states[0].shape[0])
     try:
@@ -66,10 +99,10 @@ def call_model(model: Any, features: Any, *, training: bool) -> Any:
         raise
 
 
-def _with_batch_size(features: Any, size: int) -> Any:
-    """A stateful RNN would broadcast a last batch of one over all its streams."""
+def _with_batch_size(features: Nest, size: int) -> Nest:
+    """Checks the batch size, since a stateful RNN broadcasts a batch of one over its streams."""
 
-    def checked(leaf: Any) -> Any:
+    def checked(leaf: Nest) -> Nest:
         if not isinstance(leaf, tf.Tensor) or not leaf.shape.rank:
             return leaf
         if leaf.shape[0] not in (None, size):
@@ -80,6 +113,7 @@ def _with_batch_size(features: Any, size: int) -> Any:
 
 
 def wrong_batch_size(needed: int, batch: str, size: int) -> str:
+    """Returns the message for a model of a fixed batch size. `batch` names the one that differs."""
     return (
         f"The model takes batches of exactly {needed} examples, but {batch} has {size}.\n"
         f"Set Experiment.batch_size and eval_batch_size to {needed}, and leave no short last "
@@ -88,12 +122,14 @@ def wrong_batch_size(needed: int, batch: str, size: int) -> str:
 
 
 @tf.autograph.experimental.do_not_convert
-def _refuse_broadcast(*tensors: Any) -> None:
-    if not all(isinstance(each, tf.Tensor) for each in tensors):
+def _refuse_broadcast(labels: Nest, outputs: Nest, losses: Nest) -> None:
+    if not all(isinstance(value, tf.Tensor) for value in (labels, outputs, losses)):
         return
-    labels, outputs, losses = (each.shape for each in tensors)
-    is_column = outputs.rank == 2 and outputs[1] == 1
-    if is_column and labels.rank == 1 and losses.rank == 2 and losses[1] == labels[0] != 1:
+    is_column = outputs.shape.rank == 2 and outputs.shape[1] == 1
+    if not (is_column and labels.shape.rank == 1 and losses.shape.rank == 2):
+        return
+    batch_size = labels.shape[0]
+    if losses.shape[1] == batch_size and batch_size != 1:
         raise ConfigError(
             "build_losses compares every label with every output: labels of shape [batch] and "
             "outputs of [batch, 1] have broadcast to [batch, batch]. Use outputs[:, 0]. If "
@@ -101,8 +137,10 @@ def _refuse_broadcast(*tensors: Any) -> None:
         )
 
 
-def in_full_precision(outputs: Any) -> Any:
-    def widen(leaf: Any) -> Any:
+def in_full_precision(outputs: Nest) -> Nest:
+    """Casts 16-bit outputs to float32, and keeps their masks."""
+
+    def widen(leaf: Nest) -> Nest:
         if getattr(leaf, "dtype", None) not in (tf.float16, tf.bfloat16):
             return leaf
         wide = tf.cast(leaf, tf.float32)
@@ -113,8 +151,11 @@ def in_full_precision(outputs: Any) -> Any:
 
 
 @tf.autograph.experimental.do_not_convert
-def for_serving(outputs: Any) -> Any:
-    """A signature's outputs cannot be nested, so {"a": {"b": x}} becomes {"a/b": x}."""
+def for_serving(outputs: Nest) -> Nest:
+    """Returns the outputs in full precision, and with nested dicts flattened.
+
+    A signature's outputs cannot be nested, so {"a": {"b": x}} becomes {"a/b": x}.
+    """
     if not isinstance(outputs, Mapping):
         return in_full_precision(outputs)
     flat = {}
@@ -127,21 +168,24 @@ def for_serving(outputs: Any) -> Any:
     return flat
 
 
-def has_labels(inputs: Any) -> bool:
+def has_labels(inputs: Batch) -> bool:
+    """Returns whether a batch is (features, labels) or (features, labels, weights)."""
     return isinstance(inputs, tuple | list) and len(inputs) in (2, 3)
 
 
-def split_inputs(inputs: Any) -> tuple[Any, Any, Any]:
+def split_inputs(inputs: Batch) -> tuple[Nest, Nest, Nest]:
     """Returns the features, the labels, and the weights or None."""
     if not has_labels(inputs):
         raise ConfigError(
             "build_inputs must yield (features, labels) or (features, labels, weights), unless "
             f"the Task has its own train_step and validation_step. It yields {shapes_of(inputs)}."
         )
-    return inputs[0], inputs[1], inputs[2] if len(inputs) == 3 else None
+    weights = inputs[2] if len(inputs) == 3 else None
+    return inputs[0], inputs[1], weights
 
 
-def count_examples(inputs: Any) -> tf.Tensor:
+def count_examples(inputs: Batch) -> tf.Tensor:
+    """Returns the size of a batch, which is that of its first tensor that is not a scalar."""
     for leaf in tf.nest.flatten(inputs):
         if leaf is not None and leaf.shape.rank != 0:
             is_ragged = isinstance(leaf, tf.RaggedTensor)
@@ -149,11 +193,13 @@ def count_examples(inputs: Any) -> tf.Tensor:
     raise ConfigError(_UNBATCHED)
 
 
-def require_batched(features: Any, labels: Any) -> None:
+def require_batched(features: Nest, labels: Nest) -> None:
+    """Refuses features and labels that differ in their number of examples."""
     if tf.nest.flatten(labels) and count_examples(features) != count_examples(labels):
         raise ConfigError(_UNBATCHED)
 
 
-def shapes_of(nest: Any) -> str:
+def shapes_of(nest: Nest) -> str:
+    """Describes the shapes in a nest, for a message."""
     shapes = tf.nest.map_structure(lambda leaf: str(getattr(leaf, "shape", leaf)), nest)
     return str(shapes)[:400]

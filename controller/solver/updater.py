@@ -13,44 +13,65 @@ from controller.compat.variables import tf_variable
 from controller.errors import ConfigError
 from controller.solver import sparse_updates
 from controller.solver.gradient_norm import GradientNorm
-from controller.solver.gradients import Pairs, scaled, times, without_repeats
+from controller.solver.gradients import Gradient, GradsAndVars, scaled, times, without_repeats
 from controller.solver.loss_scale import LossScale
 from controller.solver.solver import Rules
+from controller.types import Model, Optimizer, Variable
 
 
 @dataclasses.dataclass
-class _Traced:
-    """What tracing has shown, shared by an Updater's views."""
+class _TraceState:
+    """What tracing has shown. An Updater shares it with all its views.
+
+    Attributes:
+      is_used: Whether the step applies gradients.
+      is_scaled: Whether the step scales its loss.
+      is_unscaled_by_step: Whether the step unscales its gradients itself.
+      frozen: The ids of the variables that the current trace leaves alone.
+      accumulated: The sum of each variable's gradients and the variable, by the variable's id.
+    """
 
     is_used: bool = False
     is_scaled: bool = False
     is_unscaled_by_step: bool = False
-    frozen: Collection[int] = ()  # By id, in the trace that is being made.
-    sums: dict[int, tuple[tf.Variable, Any]] = dataclasses.field(default_factory=dict)
+    frozen: Collection[int] = ()
+    accumulated: dict[int, tuple[tf.Variable, Variable]] = dataclasses.field(default_factory=dict)
 
 
 class Updater:
     """Stands in for a Keras optimizer, so that the Solver's rules hold for any `train_step`.
 
-    A step sees one piece of the batch, and hands in the gradients of that piece's mean loss. They
-    are averaged over the replicas and the accumulation steps, and applied once.
+    A step sees one microbatch, and hands in the gradients of that microbatch's mean loss. They are
+    averaged over the replicas and the accumulation steps, and applied once. Any attribute that is
+    not defined here is the Keras optimizer's.
+
+    Args:
+      backbone: Returns the variables that `Rules.backbone_multiplier` applies to.
+      norm: Is given each update's gradients, before they are clipped.
     """
+
+    # This is for a step that applies the factor by hand. `_update` applies the real one.
+    loss_scale_factor = 1.0
 
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: Optimizer,
         rules: Rules,
-        model: Any,
-        backbone: Callable[[], Sequence[Any]],
+        model: Model,
+        backbone: Callable[[], Sequence[Variable]],
         norm: GradientNorm | None = None,
     ) -> None:
-        self._norm = norm
         self.keras_optimizer = keras_compat.checked_optimizer(optimizer, model)
-        scales = keras_compat.computes_in_float16(model) or self.keras_optimizer is not optimizer
-        self.loss_scale = LossScale() if scales else None
-        self._rules, self._model, self._backbone = rules, model, backbone
-        self._traced = _Traced()
-        self._share: Any = None
+        was_loss_scale_optimizer = self.keras_optimizer is not optimizer
+        needs_scaling = keras_compat.computes_in_float16(model) or was_loss_scale_optimizer
+        self.loss_scale = LossScale() if needs_scaling else None
+        self._rules = rules
+        self._model = model
+        self._backbone = backbone
+        self._norm = norm
+        self._traced = _TraceState()
+        # Each view from `for_microbatch` has its own share, and its own ids of updated variables.
+        self._share: tf.Tensor | float | None = None
         self._updated: set[int] = set()
 
     def __getattr__(self, name: str) -> Any:
@@ -58,7 +79,7 @@ class Updater:
             raise AttributeError(name)
         return getattr(self.keras_optimizer, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         is_ours = name.startswith("_") or name in ("keras_optimizer", "loss_scale")
         if is_ours:
             super().__setattr__(name, value)
@@ -67,30 +88,29 @@ class Updater:
 
     @tf.autograph.experimental.do_not_convert
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        """Take the gradients of what this returns. It changes the loss only under float16."""
+        """Returns the loss to take the gradients of. It differs only under float16."""
         if self.loss_scale is None:
             return loss
         self._traced.is_scaled = True
         return tf.cast(loss, tf.float32) * self.loss_scale.scale
 
-    get_scaled_loss = scale_loss  # tf_keras's name.
+    get_scaled_loss = scale_loss  # This is tf_keras's name for it.
 
-    loss_scale_factor = 1.0  # For a step that applies it by hand. `_update` applies the real one.
-
-    def get_unscaled_gradients(self, gradients: Sequence[Any]) -> list[Any]:
-        """Only for a step that wants to look at them: `apply_gradients` unscales by itself."""
+    def get_unscaled_gradients(self, gradients: Sequence[Gradient | None]) -> list[Gradient | None]:
+        """Unscales gradients for a step to look at. `apply_gradients` does not need that."""
         if self.loss_scale is None:
             return list(gradients)
         self._traced.is_unscaled_by_step = True
         factor = 1 / self.loss_scale.scale
-        return [g if g is None else scaled(factor, g) for g in gradients]
+        return [None if gradient is None else scaled(factor, gradient) for gradient in gradients]
 
     @tf.autograph.experimental.do_not_convert
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Gradient | None, Variable]]) -> None:
+        """Applies a microbatch's gradients, or accumulates them if a step has several."""
         given = list(grads_and_vars)
-        pairs = self._thawed([pair for pair in given if pair[0] is not None])
+        pairs = self._unfrozen([pair for pair in given if pair[0] is not None])
         self._traced.is_used = True
-        if not pairs and self._traced.frozen and not self._thawed(given):
+        if not pairs and self._traced.frozen and not self._unfrozen(given):
             return  # This is one of several optimizers, and its whole part is frozen.
         if not pairs:
             raise ConfigError("The loss has no gradient for any of the trainable variables.")
@@ -98,7 +118,76 @@ class Updater:
             pairs = times(self._share, pairs)
         if self._rules.accumulation_steps == 1:
             self._update(pairs)
-            return
+        else:
+            self._accumulate(pairs)
+
+    def apply(
+        self, grads: Iterable[Gradient | None], trainable_variables: Sequence[Variable] = ()
+    ) -> None:
+        """Applies gradients, as Keras 3's method does. The variables default to the model's."""
+        variables = trainable_variables or self._model.trainable_variables
+        self.apply_gradients(zip(grads, variables, strict=True))
+
+    def minimize(
+        self,
+        loss: tf.Tensor | Callable[[], tf.Tensor],
+        var_list: Sequence[Variable],
+        tape: tf.GradientTape | None = None,
+    ) -> None:
+        """Takes the gradients of a loss and applies them, as tf_keras's method does."""
+        with tape or tf.GradientTape() as tape:
+            target = self.scale_loss(loss() if callable(loss) else loss)
+        self.apply(tape.gradient(target, var_list), var_list)
+
+    def for_microbatch(self, share: tf.Tensor | float | None) -> "Updater":
+        """Returns a view for a microbatch that is `share` of the global batch, or all if None."""
+        view = copy.copy(self)
+        view._share = share
+        view._updated = set()
+        return view
+
+    def leave_alone(self, variables: Iterable[tf.Variable]) -> None:
+        """Drops these variables' gradients from the next trace on, so they are never computed."""
+        self._traced.frozen = set(map(id, variables))
+
+    def only_calling(self, function: Callable[[GradsAndVars], None]) -> "Updater":
+        """Returns a view that hands its gradients to `function`, and scales no loss.
+
+        TensorFlow never computes the gradients that `function` drops.
+        """
+        view = copy.copy(self)
+        view.loss_scale = None
+        vars(view)["apply_gradients"] = function
+        return view
+
+    def apply_accumulated(self) -> None:
+        """Applies the gradients that a step's microbatches have added up, and zeroes the sums."""
+        accumulated = self._traced.accumulated.values()
+        pairs = self._unfrozen([(total.read_value(), variable) for total, variable in accumulated])
+        if pairs:
+            self._update(pairs)
+        for total in self.accumulators:
+            total.assign(tf.zeros(total.shape, total.dtype))
+
+    @property
+    def accumulators(self) -> list[tf.Variable]:
+        """The sums of the gradients. They are zero between steps, so no checkpoint needs them."""
+        return [total for total, _ in self._traced.accumulated.values()]
+
+    @property
+    def is_used(self) -> bool:
+        """Whether a traced step has applied gradients through it."""
+        return self._traced.is_used
+
+    @property
+    def lacks_scaling(self) -> bool:
+        """Whether the loss needs scaling, but the traced step never called `scale_loss`."""
+        return self.loss_scale is not None and not self._traced.is_scaled
+
+    def _unfrozen(self, pairs: GradsAndVars) -> GradsAndVars:
+        return [pair for pair in pairs if id(tf_variable(pair[1])) not in self._traced.frozen]
+
+    def _accumulate(self, pairs: GradsAndVars) -> None:
         for gradient, variable in pairs:
             if id(variable) in self._updated:
                 raise ConfigError(
@@ -107,62 +196,11 @@ class Updater:
                     setting="Solver.accumulation_steps",
                 )
             self._updated.add(id(variable))
-            self._sum_for(variable).assign_add(tf.convert_to_tensor(gradient))
+            self._accumulator_for(variable).assign_add(tf.convert_to_tensor(gradient))
 
-    def apply(self, grads: Iterable[Any], trainable_variables: Sequence[Any] = ()) -> None:
-        variables = trainable_variables or self._model.trainable_variables
-        self.apply_gradients(zip(grads, variables, strict=True))
-
-    def minimize(self, loss: Any, var_list: Sequence[Any], tape: Any = None) -> None:
-        with tape or tf.GradientTape() as tape:
-            target = self.scale_loss(loss() if callable(loss) else loss)
-        self.apply(tape.gradient(target, var_list), var_list)
-
-    def for_microbatch(self, share: Any) -> "Updater":
-        """A view for a piece that holds `share` of the global batch. None is all of it."""
-        view = copy.copy(self)
-        view._share, view._updated = share, set()
-        return view
-
-    def leave_alone(self, variables: Iterable[tf.Variable]) -> None:
-        """From the next trace on it drops their gradients, which then are never computed."""
-        self._traced.frozen = set(map(id, variables))
-
-    def only_calling(self, function: Callable[[Any], None]) -> "Updater":
-        """A view that hands its gradients to `function`, and scales no loss.
-
-        TensorFlow never computes those that it drops.
-        """
-        view = copy.copy(self)
-        view.loss_scale = None
-        vars(view)["apply_gradients"] = function
-        return view
-
-    def apply_accumulated(self) -> None:
-        pairs = [(total.read_value(), variable) for total, variable in self._traced.sums.values()]
-        if pairs := self._thawed(pairs):
-            self._update(pairs)
-        for total in self.accumulators:
-            total.assign(tf.zeros(total.shape, total.dtype))
-
-    @property
-    def accumulators(self) -> list[tf.Variable]:
-        """They are zero between steps, so no checkpoint needs them."""
-        return [total for total, _ in self._traced.sums.values()]
-
-    @property
-    def is_used(self) -> bool:
-        return self._traced.is_used
-
-    @property
-    def lacks_scaling(self) -> bool:
-        return self.loss_scale is not None and not self._traced.is_scaled
-
-    def _thawed(self, pairs: Pairs) -> Pairs:
-        return [pair for pair in pairs if id(tf_variable(pair[1])) not in self._traced.frozen]
-
-    def _sum_for(self, variable: Any) -> tf.Variable:
-        if id(variable) not in self._traced.sums:
+    def _accumulator_for(self, variable: Variable) -> tf.Variable:
+        accumulated = self._traced.accumulated
+        if id(variable) not in accumulated:
             with tf.init_scope():
                 total = tf.Variable(
                     lambda: tf.zeros(variable.shape, variable.dtype),
@@ -171,60 +209,81 @@ class Updater:
                     synchronization=tf.VariableSynchronization.ON_READ,
                     aggregation=tf.VariableAggregation.SUM,
                 )
-            self._traced.sums[id(variable)] = (total, variable)
-        return self._traced.sums[id(variable)][0]
+            accumulated[id(variable)] = (total, variable)
+        return accumulated[id(variable)][0]
 
-    def _update(self, pairs: Pairs) -> None:
-        """Takes gradients whose sum over the replicas is the whole batch's."""
-        rules, context = self._rules, tf.distribute.get_replica_context()
-        replicas = context.num_replicas_in_sync
+    def _update(self, pairs: GradsAndVars) -> None:
+        """Makes one update, from gradients whose sum over the replicas is the whole batch's."""
         if self.loss_scale and self._traced.is_scaled and not self._traced.is_unscaled_by_step:
             pairs = times(1 / self.loss_scale.scale, pairs)
-        if decay := rules.weight_decay / replicas:
-            pairs = [(g + decay * v if is_kernel(v) else g, v) for g, v in pairs]
+        pairs = self._with_weight_decay(pairs)
         if self._norm:
             self._norm.add([gradient for gradient, _ in pairs])
-        if rules.clip_norm or (
-            replicas > 1 and keras_compat.clips_each_replica(self.keras_optimizer)
-        ):
-            gradients = context.all_reduce("SUM", [gradient for gradient, _ in pairs])
-            if rules.clip_norm:
-                gradients = list(map(without_repeats, gradients))
-                gradients, _ = tf.clip_by_global_norm(gradients, rules.clip_norm)
-            pairs = [(g, v) for g, (_, v) in zip(gradients, pairs, strict=True)]
-            if replicas > 1:  # The Keras optimizer clips each replica's, and sums them again.
-                pairs = times(tf.equal(context.replica_id_in_sync_group, 0), pairs)
+        pairs = self._clipped(pairs)
         if factor := getattr(self.keras_optimizer, "loss_scale_factor", None):
-            pairs = times(factor, pairs)  # It divides by this, whether or not the loss was scaled.
-        gradients, variables = (list(each) for each in zip(*pairs, strict=True))
+            pairs = times(factor, pairs)  # Keras divides by it, whether or not the loss was scaled.
+
+        gradients = [gradient for gradient, _ in pairs]
+        variables = [variable for _, variable in pairs]
         keras_compat.build_optimizer(self.keras_optimizer, variables)
+        rules = self._rules
         if self.loss_scale or rules.adamw_weight_decay or rules.backbone_multiplier != 1:
             norm = tf.linalg.global_norm(gradients) if self.loss_scale else None
-            context.merge_call(
-                lambda strategy, *rest: self._update_all_replicas(strategy, variables, *rest),
+            tf.distribute.get_replica_context().merge_call(
+                lambda strategy, *merged: self._update_all_replicas(strategy, variables, *merged),
                 args=(gradients, norm),
             )
         else:
             sparse_updates.apply_gradients(self.keras_optimizer, pairs)
 
+    def _with_weight_decay(self, pairs: GradsAndVars) -> GradsAndVars:
+        """Adds this replica's share of the gradient of the L2 penalty on the kernels."""
+        decay = self._rules.weight_decay / tf.distribute.get_replica_context().num_replicas_in_sync
+        if not decay:
+            return pairs
+        return [
+            (gradient + decay * variable if is_kernel(variable) else gradient, variable)
+            for gradient, variable in pairs
+        ]
+
+    def _clipped(self, pairs: GradsAndVars) -> GradsAndVars:
+        """Sees that any clipping, ours or Keras's, acts on the gradients of the whole batch."""
+        context = tf.distribute.get_replica_context()
+        is_distributed = context.num_replicas_in_sync > 1
+        clips_each_replica = is_distributed and keras_compat.clips_each_replica(
+            self.keras_optimizer
+        )
+        clip_norm = self._rules.clip_norm
+        if not (clip_norm or clips_each_replica):
+            return pairs
+        gradients = context.all_reduce("SUM", [gradient for gradient, _ in pairs])
+        if clip_norm:
+            gradients = [without_repeats(gradient) for gradient in gradients]
+            gradients, _ = tf.clip_by_global_norm(gradients, clip_norm)
+        variables = [variable for _, variable in pairs]
+        pairs = list(zip(gradients, variables, strict=True))
+        if is_distributed:
+            # Keras clips each replica's gradients and sums them again, so only the first has any.
+            pairs = times(tf.equal(context.replica_id_in_sync_group, 0), pairs)
+        return pairs
+
     def _update_all_replicas(
-        self, strategy: tf.distribute.Strategy, variables: list[Any], gradients: Any, norm: Any
+        self,
+        strategy: tf.distribute.Strategy,
+        variables: list[Variable],
+        gradients: list[Gradient],
+        norm: tf.Tensor | None,
     ) -> None:
-        update, multiplier = strategy.extended.update, self._rules.backbone_multiplier
+        """Makes the update from the cross-replica context, unless float16 has overflowed."""
 
         def apply() -> None:
+            extended = strategy.extended
             backbone = self._backbone_among(variables)
-            before = [update(each, lambda copy: copy.read_value()) for each in backbone]
-            if decay := self._rules.adamw_weight_decay:
-                shrink = decay * keras_compat.learning_rate(self.keras_optimizer)
-                for kernel in map(tf_variable, filter(is_kernel, variables)):
-                    update(kernel, lambda copy: copy.assign_sub(copy * tf.cast(shrink, copy.dtype)))
-            strategy.extended.call_for_each_replica(self._apply_on_replica, (gradients, variables))
-            # Scaling the finished update scales the rate, for any optimizer, with no second one.
-            for variable, old in zip(backbone, before, strict=True):
-                update(
-                    variable, lambda new, old: new.assign(old + multiplier * (new - old)), (old,)
-                )
+            old_values = [extended.update(variable, _read_value) for variable in backbone]
+            self._shrink_kernels(strategy, variables)
+            extended.call_for_each_replica(self._apply_on_replica, (gradients, variables))
+            for variable, old_value in zip(backbone, old_values, strict=True):
+                extended.update(variable, self._scale_backbone_update, (old_value,))
 
         if self.loss_scale is None:
             apply()
@@ -232,11 +291,29 @@ class Updater:
             is_finite = tf.math.is_finite(strategy.reduce("SUM", norm, axis=None))
             tf.cond(self.loss_scale.adapt(is_finite), apply, lambda: None)
 
-    def _apply_on_replica(self, gradients: list[Any], variables: list[Any]) -> None:
+    def _shrink_kernels(self, strategy: tf.distribute.Strategy, variables: list[Variable]) -> None:
+        """Applies AdamW's decoupled weight decay."""
+        decay = self._rules.adamw_weight_decay
+        if not decay:
+            return
+        fraction = decay * keras_compat.learning_rate(self.keras_optimizer)
+
+        def shrink(kernel: tf.Variable) -> tf.Variable:
+            return kernel.assign_sub(kernel * tf.cast(fraction, kernel.dtype))
+
+        for variable in filter(is_kernel, variables):
+            strategy.extended.update(tf_variable(variable), shrink)
+
+    def _scale_backbone_update(self, variable: tf.Variable, old_value: tf.Tensor) -> tf.Variable:
+        """Scales a finished update, which scales any optimizer's rate without a second one."""
+        return variable.assign(old_value + self._rules.backbone_multiplier * (variable - old_value))
+
+    def _apply_on_replica(self, gradients: list[Gradient], variables: list[Variable]) -> None:
         pairs = list(zip(gradients, variables, strict=True))
         sparse_updates.apply_gradients(self.keras_optimizer, pairs)
 
-    def _backbone_among(self, variables: list[Any]) -> list[tf.Variable]:
+    def _backbone_among(self, variables: list[Variable]) -> list[tf.Variable]:
+        """Returns those of the variables whose updates are to be scaled."""
         if self._rules.backbone_multiplier == 1:
             return []
         backbone = {id(tf_variable(variable)) for variable in self._backbone()}
@@ -246,8 +323,13 @@ class Updater:
                 "backbone_variables(model) returns the backbone's variables.",
                 setting="Solver.backbone_learning_rate_multiplier",
             )
-        return [each for each in map(tf_variable, variables) if id(each) in backbone]
+        return [variable for variable in map(tf_variable, variables) if id(variable) in backbone]
 
 
-def is_kernel(variable: Any) -> bool:
+def _read_value(variable: tf.Variable) -> tf.Tensor:
+    return variable.read_value()
+
+
+def is_kernel(variable: Variable) -> bool:
+    """Returns whether weight decay applies to a variable, which goes by its name."""
     return "kernel" in variable.name.rpartition("/")[2]

@@ -1,18 +1,17 @@
-"""Weights and masks, by one rule: weight 0 is absent, and weight 2 is twice."""
+"""Applies weights and masks by one rule: weight 0 means absent, and weight 2 means twice."""
 
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import graphs, keras_private
+from controller.compat import graphs
 from controller.errors import ConfigError
-from controller.solver import positions
+from controller.solver import masks
+from controller.types import Nest
 
 _log = logging.getLogger("epicycle")
 
@@ -28,43 +27,52 @@ class Weighted:
       weights: Of the same shape, or of its first axes. No gradient flows through them.
     """
 
-    losses: Any
-    weights: Any = None
+    losses: tf.Tensor | tf.RaggedTensor
+    weights: tf.Tensor | tf.RaggedTensor | None = None
 
     def padded(self) -> "Weighted":
-        """The same, with dense tensors in place of ragged ones."""
+        """Returns the same loss with dense tensors in place of ragged ones."""
         if not isinstance(self.losses, tf.RaggedTensor):
             return self
         weights = tf.ones_like(self.losses).to_tensor()
         if self.weights is not None:
-            weights *= _aligned(_dense(self.weights), weights)
+            weights *= masks.align(masks.as_dense(self.weights), weights)
         return Weighted(self.losses.to_tensor(), weights)
 
 
 @dataclasses.dataclass(frozen=True)
 class Ratio:
-    """A weighted loss of one piece of a batch: `value`, and the two sums behind it."""
+    """A weighted loss of one microbatch, with the two sums behind it.
+
+    Attributes:
+      value: The loss as the step sees it.
+      total: Σ w·l.
+      weight: Σ w.
+    """
 
     value: tf.Tensor
     total: tf.Tensor
     weight: tf.Tensor
 
 
-# Takes a weighted loss's number and Σ w in this piece, and returns what to divide Σ w·l by.
+# Takes a weighted loss's index and its Σ w in this microbatch, and returns what to divide Σ w·l by.
 Divisor = Callable[[int, tf.Tensor], tf.Tensor]
 
-_piece: contextvars.ContextVar[tuple[list[Ratio], Divisor | None]] = contextvars.ContextVar("piece")
+# The weighted losses so far, and the divisor, of the microbatch that is being traced.
+_microbatch: contextvars.ContextVar[tuple[list[Ratio], Divisor | None]] = contextvars.ContextVar(
+    "microbatch"
+)
 
 
 @contextlib.contextmanager
 def collecting(divisor: Divisor | None = None) -> Iterator[list[Ratio]]:
-    """Around a step that is being traced. Yields a list that gains each of its weighted losses."""
+    """Yields a list that gains each weighted loss of the step that is traced within it."""
     ratios: list[Ratio] = []
-    token = _piece.set((ratios, divisor))
+    token = _microbatch.set((ratios, divisor))
     try:
         yield ratios
     finally:
-        _piece.reset(token)
+        _microbatch.reset(token)
     if any(not graphs.is_being_traced(ratio.value) for ratio in ratios):
         raise ConfigError(
             "A loss with weights or a mask is computed inside a tf.function or a branch of the "
@@ -74,32 +82,51 @@ def collecting(divisor: Divisor | None = None) -> Iterator[list[Ratio]]:
 
 
 def mean(
-    key: str, losses: tf.Tensor, scale: float, *, own: Any = None, batch: Any, mask: Any
+    key: str,
+    losses: tf.Tensor,
+    *,
+    scale: float,
+    own_weights: tf.Tensor | None = None,
+    batch_weights: tf.Tensor | None,
+    mask: tf.Tensor | None,
 ) -> tf.Tensor:
+    """Returns `scale` times the weighted mean of `losses`, and reports it to `collecting`."""
     weights = tf.ones_like(losses)
-    for name, given in (("its own weights", own), ("the batch's weights", batch)):
-        if given is not None:
-            if (aligned := _aligned(given := _dense(given), losses)) is None:
-                raise ConfigError(
-                    f"{key!r} has shape {losses.shape}, which {name} of shape {given.shape} do not "
-                    "fit. They need the same shape, or that of its first axes."
-                )
-            weights *= aligned
-    if mask is not None and (aligned := _aligned(mask, losses)) is not None:
-        weights *= aligned
-    elif mask is not None and own is None and losses.shape.rank >= mask.shape.rank:
-        raise _shifted(key, mask, losses)
+    if own_weights is not None:
+        weights *= _fitted(key, own_weights, losses, "its own weights")
+    if batch_weights is not None:
+        weights *= _fitted(key, batch_weights, losses, "the batch's weights")
+    if mask is not None:
+        aligned_mask = masks.align(mask, losses)
+        if aligned_mask is not None:
+            weights *= aligned_mask
+        elif own_weights is None and losses.shape.rank >= mask.shape.rank:
+            raise masks.mismatch_error(key, mask, losses)
     weights = tf.stop_gradient(weights)
+
     total = tf.reduce_sum(tf.math.multiply_no_nan(losses, weights)) * scale
     weight = tf.reduce_sum(weights)
-    ratios, divisor = _piece.get(([], None))
-    value = tf.math.divide_no_nan(total, divisor(len(ratios), weight) if divisor else weight)
-    ratios.append(Ratio(value, total, weight))
+    ratios, divisor = _microbatch.get(([], None))
+    denominator = divisor(len(ratios), weight) if divisor else weight
+    value = tf.math.divide_no_nan(total, denominator)
+    ratios.append(Ratio(value=value, total=total, weight=weight))
     return value
 
 
-def by_loss(weights: Any, keys: Sequence[str]) -> Mapping[str, Any]:
-    """A batch's weights are for every loss, unless they are a dict or tuple of them."""
+def _fitted(key: str, weights: tf.Tensor, losses: tf.Tensor, description: str) -> tf.Tensor:
+    """Returns the weights aligned with `losses`, and refuses those that do not fit."""
+    weights = masks.as_dense(weights)
+    aligned = masks.align(weights, losses)
+    if aligned is None:
+        raise ConfigError(
+            f"{key!r} has shape {losses.shape}, which {description} of shape {weights.shape} do "
+            "not fit. They need the same shape, or that of its first axes."
+        )
+    return aligned
+
+
+def by_loss(weights: Nest, keys: Sequence[str]) -> Mapping[str, Nest]:
+    """Returns a batch's weights by the name of the loss. A single tensor serves every loss."""
     if not tf.nest.is_nested(weights):
         return dict.fromkeys(keys, weights)
     if isinstance(weights, Mapping) and set(weights) <= set(keys):
@@ -113,125 +140,74 @@ def by_loss(weights: Any, keys: Sequence[str]) -> Mapping[str, Any]:
     )
 
 
-def mask_for(losses: Any, outputs: Any) -> tf.Tensor | None:
-    """True where every masked output that went into `losses` is real."""
-    leaves = [leaf for leaf in tf.nest.flatten(outputs) if leaf is not None]
-    if len(leaves) > 1 and any(keras_private.mask_of(leaf) is not None for leaf in leaves):
-        leaves = [leaves[place] for place in graphs.sources_of(losses, leaves)]
-    masks = [mask for mask in map(keras_private.mask_of, leaves) if mask is not None]
-    fitting = [mask for mask in masks if masks[0].shape.is_compatible_with(mask.shape)]
-    return functools.reduce(tf.logical_and, fitting) if masks else None
-
-
-def mask_of_plain_loss(key: str, losses: tf.Tensor, outputs: Any) -> tf.Tensor | None:
-    """Returns the outputs' mask, unless the Task has already reduced the loss over its axes."""
-    if (mask := mask_for(losses, outputs)) is None:
-        return None
-    masked = [each for each in tf.nest.flatten(outputs) if keras_private.mask_of(each) is not None]
-    fate = positions.fate(losses, masked)
-    if fate is positions.Fate.SLICED and losses.shape.rank > 1:
-        raise _shifted(key, mask, losses)
-    return mask if fate is positions.Fate.KEPT and covers(mask, losses.shape) else None
-
-
-def covers(mask: tf.Tensor | None, shape: tf.TensorShape) -> bool:
-    """Returns whether a mask has an entry for each position of a tensor of this shape."""
-    if not isinstance(mask, tf.Tensor) or (mask.shape.rank or 0) > (shape.rank or 0):
-        return False
-    return all(size in (own, None) for own, size in zip(mask.shape[1:], shape[1:], strict=False))
-
-
-def like(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """Returns a mask that covers `values` as weights of their rank."""
-    return _aligned(mask, values)
-
-
-def _shifted(key: str, mask: tf.Tensor, losses: tf.Tensor) -> ConfigError:
-    """For a loss on a slice such as `outputs[:, :-1]`, where the labels say what is padding."""
-    return ConfigError(
-        f"The outputs' mask, of shape {mask.shape}, does not fit {key!r}, of shape "
-        f"{losses.shape}, so padding would count. Return controller.Weighted(losses, weights)."
-    )
-
-
-def for_metrics(weights: Any, outputs: Any) -> Any:
-    """The batch's weights, and the mask that all the outputs have."""
-    mask = _shared_mask(outputs)
-    if tf.nest.is_nested(weights) or (weights is None and mask is None):
+def for_metrics(weights: Nest, outputs: Nest) -> Nest:
+    """Returns the metrics' sample weights: the batch's, times the mask that all outputs share."""
+    mask = masks.shared_mask(outputs)
+    if tf.nest.is_nested(weights):
         return weights
-    if weights is None or mask is None:
-        return _dense(mask if weights is None else weights)
-    mask, weights = _dense(mask), _dense(weights)
-    aligned = _aligned(weights, mask)
+    if mask is None:
+        return None if weights is None else masks.as_dense(weights)
+    mask = masks.as_dense(mask)
+    if weights is None:
+        return mask
+    weights = masks.as_dense(weights)
+    aligned = masks.align(weights, mask)
     return weights if aligned is None else mask * aligned
 
 
-def warn_of_unshared_mask(outputs: Any) -> None:
-    masks = map(keras_private.mask_of, tf.nest.flatten(outputs))
-    if any(mask is not None for mask in masks) and _shared_mask(outputs) is None:
+def warn_of_unshared_mask(outputs: Nest) -> None:
+    """Warns if some outputs are masked, but there is no one mask to give the metrics."""
+    is_any_masked = any(map(masks.has_mask, tf.nest.flatten(outputs)))
+    if is_any_masked and masks.shared_mask(outputs) is None:
         _log.warning(
             "The model's outputs do not all have one mask, so the metrics are given none. In a "
             "metric over positions, leave the padding out yourself."
         )
 
 
-def _shared_mask(outputs: Any) -> tf.Tensor | None:
-    masks = [keras_private.mask_of(leaf) for leaf in tf.nest.flatten(outputs)]
-    sources = {id(graphs.without_identities(mask)) for mask in masks}
-    return masks[0] if len(sources) == 1 else None
-
-
-def is_masked(key: str, loss: Any, outputs: Any) -> bool:
+def is_masked(key: str, loss: object, outputs: Nest) -> bool:
     """Returns whether `build_losses` has returned a loss that the outputs' mask applies to."""
     if isinstance(loss, Weighted):
         return True
-    return isinstance(loss, tf.Tensor) and mask_of_plain_loss(key, loss, outputs) is not None
+    return isinstance(loss, tf.Tensor) and masks.mask_of_plain_loss(key, loss, outputs) is not None
 
 
-def with_absent_labels_cleared(labels: Any, weights: Any, *, of_one_loss: bool = False) -> Any:
-    """Where the weight is 0, a label such as -1 or NaN must upset no loss, gradient or metric."""
+def with_absent_labels_cleared(labels: Nest, weights: Nest, *, of_one_loss: bool = False) -> Nest:
+    """Returns the labels with zeros in place of those of weight 0.
+
+    A placeholder there, such as -1 or NaN, must upset no loss, gradient or metric. Finite floats
+    do no harm, and stay.
+
+    Args:
+      of_one_loss: Whether the weights are those of one loss among several. Another loss may then
+        read the labels, so only negative integers are cleared.
+    """
+    if isinstance(weights, Mapping) and isinstance(labels, Mapping):
+        return {
+            key: with_absent_labels_cleared(label, weights.get(key), of_one_loss=True)
+            for key, label in labels.items()
+        }
     if not isinstance(weights, tf.Tensor):
-        if isinstance(weights, Mapping) and isinstance(labels, Mapping):
-            clear = functools.partial(with_absent_labels_cleared, of_one_loss=True)
-            return {key: clear(each, weights.get(key)) for key, each in labels.items()}
         return labels
 
-    def cleared(leaf: Any) -> Any:
+    def cleared(leaf: Nest) -> Nest:
         if not isinstance(leaf, tf.Tensor) or not (leaf.dtype.is_floating or leaf.dtype.is_integer):
             return leaf
-        aligned = _aligned(weights, leaf)
+        aligned = masks.align(weights, leaf)
         if aligned is None or not _surely_broadcasts(aligned, leaf):
             return leaf
         is_kept = aligned != 0
         if leaf.dtype.is_floating:
             is_kept |= tf.math.is_finite(leaf)
-        elif of_one_loss:  # Another loss may read it.
+        elif of_one_loss:
             is_kept |= leaf >= 0
         return tf.where(is_kept, leaf, tf.zeros_like(leaf))
 
     return tf.nest.map_structure(cleared, labels)
 
 
-def _dense(weights: Any) -> tf.Tensor:
-    is_ragged = isinstance(weights, tf.RaggedTensor)
-    return tf.cast(weights.to_tensor() if is_ragged else weights, tf.float32)
-
-
-def _aligned(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor | None:
-    """`weights` with the rank of `values`, matched from the first axis. None if they do not fit."""
-    weights, rank = tf.cast(weights, tf.float32), values.shape.rank
-    if rank is None or weights.shape.rank is None:
-        while_running = tf.ones([tf.rank(values) - tf.rank(weights)], tf.int32)
-        return tf.reshape(weights, tf.concat([tf.shape(weights), while_running], axis=0))
-    while weights.shape.rank > rank and weights.shape[-1] == 1:
-        weights = weights[..., 0]
-    sizes = zip(weights.shape, values.shape, strict=False)
-    if weights.shape.rank > rank or any(a not in (1, None, b) and b for a, b in sizes):
-        return None
-    return weights[(..., *[None] * (rank - weights.shape.rank))]
-
-
 def _surely_broadcasts(weights: tf.Tensor, values: tf.Tensor) -> bool:
     if weights.shape.rank is None or values.shape.rank is None:
         return False
-    return all(a in (1, b) for a, b in zip(weights.shape[1:], values.shape[1:], strict=True))
+    sizes = zip(weights.shape[1:], values.shape[1:], strict=True)
+    return all(weights_size in (1, size) for weights_size, size in sizes)
