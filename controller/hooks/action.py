@@ -1,6 +1,6 @@
 """Runs an Orbit action as a hook."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import gin
@@ -8,8 +8,9 @@ import gin
 from controller.errors import ConfigError
 from controller.hooks.base import Hook, State
 from controller.records.logs.metrics import TRAIN_SPLIT
+from controller.types import MetricValues
 
-Action = Callable[[Mapping[str, float]], Any]
+Action = Callable[[MetricValues], object]
 
 
 @gin.configurable
@@ -18,7 +19,7 @@ class ActionHook(Hook):
 
     Args:
       action: Takes a dict of metrics, named without their split.
-      build_action: Or this makes the action from the first `State`, which has the model.
+      build_action: In place of `action`, makes it from the first `State`, which has the model.
       split: Whose metrics to pass.
     """
 
@@ -35,9 +36,13 @@ class ActionHook(Hook):
             raise ConfigError(
                 f"ActionHook follows each evaluation of {split!r}. A cadence needs split = 'train'."
             )
-        super().__init__(**(cadence if split == TRAIN_SPLIT else {"at_steps": []}))
-        self._action: Any = action
-        self._build_action, self._split = build_action, split
+        if split == TRAIN_SPLIT:
+            super().__init__(**cadence)
+        else:
+            super().__init__(at_steps=[])  # It is never due, since it follows the evaluations.
+        self._action: Any = action  # With `build_action`, it is None until `on_start`.
+        self._build_action = build_action
+        self._split = split
 
     def on_start(self, state: State) -> None:
         if self._build_action:
@@ -50,11 +55,15 @@ class ActionHook(Hook):
         if self._split == TRAIN_SPLIT:
             return
         prefix = f"{self._split}/"
-        own = {k.removeprefix(prefix): v for k, v in state.metrics.items() if k.startswith(prefix)}
-        if not own:
+        of_split = {
+            name.removeprefix(prefix): value
+            for name, value in state.metrics.items()
+            if name.startswith(prefix)
+        }
+        if not of_split:
             raise ConfigError(
                 f"ActionHook.split is {self._split!r}, but the metrics are "
                 f"{', '.join(state.metrics)}.",
                 setting="ActionHook.split",
             )
-        self._action(own)
+        self._action(of_split)

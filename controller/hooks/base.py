@@ -9,6 +9,7 @@ import gin
 from controller.policy.cadence import UNSET, Cadence, CadenceSettings
 from controller.policy.durations import Scale
 from controller.runners.base import refuse_multiplier
+from controller.types import MetricValues, Model, Optimizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,13 +32,13 @@ class State:
 
     step: int
     train_steps: int
-    model: Any
-    metrics: Mapping[str, float]
+    model: Model
+    metrics: MetricValues
     model_dir: str
     status: str
     checkpoint: str | None = None
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    optimizer: Any = None
+    optimizer: Optimizer = None
     request_stop: Callable[[str], None]
     set_rate_multiplier: Callable[[float], None] = refuse_multiplier
 
@@ -51,11 +52,13 @@ class Hook:
       at_steps: Call it on these steps. With none of the three, it is called every 1000 steps.
     """
 
-    # For subclasses whose __init__ does not call ours.
+    # These two defaults serve subclasses whose __init__ does not call ours.
     _cadence = UNSET
-    _scope = ""
-    _is_a_setting = True  # Then a run that has stopped early goes on once it is added or removed.
-    _has_large_arrays = False  # Then they go among the tensors, and not into the manifest.
+    _scope = ""  # The gin scope that it was made in, which is part of its name.
+    # Whether adding or removing the hook lets a run go on that has stopped early.
+    _is_a_setting = True
+    # Whether the arrays of its state go among a checkpoint's tensors, and not into the manifest.
+    _has_large_arrays = False
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class Hook:
         self._scope = gin.current_scope_str()
 
     def _count_steps(self, scale: Scale) -> Cadence:
-        """Called before all else in a launch, once its durations can be worked out."""
+        """Returns the cadence in steps. A launch calls this before any other method."""
         return self._cadence.in_steps(scale)
 
     def __call__(self, state: State) -> None:
@@ -92,7 +95,7 @@ class Hook:
         """Called once a launch, however it ends."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What to keep in each checkpoint: a small nest of dicts, lists, arrays and scalars."""
+        """Returns what each checkpoint keeps: a small nest of dicts, lists, arrays and scalars."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from controller.policy.durations import Scale
 from controller.policy.retention import Retention
 from controller.support import checks
 
-DEFAULT_EVERY_SECS = 600.0  # So that slow steps cannot put hours of work at risk.
+DEFAULT_EVERY_SECS = 600.0  # Otherwise slow steps could put hours of work at risk.
 
 
 @gin.configurable
@@ -46,13 +46,18 @@ class CheckpointHook(Hook):
         super().__init__(every_steps=every_steps, every_secs=every_secs, at_steps=at_steps)
         self._keep_every = durations.optional("CheckpointHook.keep_every_steps", keep_every_steps)
         self.retention = Retention(
-            checks.optional_integer(
+            max_to_keep=checks.optional_integer(
                 "CheckpointHook.max_to_keep", max_to_keep, hint="To keep all, write None."
             ),
-            checks.integer("CheckpointHook.keep_best", keep_best, minimum=0),
-            self._keep_every if isinstance(self._keep_every, int) else None,
-            checks.optional_positive("CheckpointHook.keep_every_secs", keep_every_secs),
-            checks.integer("CheckpointHook.keep_unevaluated", keep_unevaluated, minimum=0),
+            keep_best=checks.integer("CheckpointHook.keep_best", keep_best, minimum=0),
+            # A period in epochs or percent is filled in by `_count_steps`.
+            keep_every_steps=self._keep_every if isinstance(self._keep_every, int) else None,
+            keep_every_secs=checks.optional_positive(
+                "CheckpointHook.keep_every_secs", keep_every_secs
+            ),
+            keep_unevaluated=checks.integer(
+                "CheckpointHook.keep_unevaluated", keep_unevaluated, minimum=0
+            ),
         )
         self.background = checks.boolean("CheckpointHook.background", background)
 

@@ -8,7 +8,9 @@ from controller.support import checks
 
 @gin.configurable
 class EarlyStoppingHook(Hook):
-    """Judges from the recorded evaluations, so patience survives a restart.
+    """Stops the run once `Experiment.best_metric` no longer improves.
+
+    It judges from the recorded evaluations, so patience survives a restart.
 
     Args:
       patience: Stop after this many evaluations in a row without a gain. None never stops.

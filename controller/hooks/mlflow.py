@@ -17,9 +17,11 @@ from controller.support.secrets import without_credentials
 
 _log = logging.getLogger("epicycle")
 
-_PERIOD_SECS, _RETRY_SECS = 1.0, 5.0
-_LAST_WAIT_SECS, _HURRIED_WAIT_SECS = 10.0, 2.0
-_UNLESS_SET = {
+_PERIOD_SECS = 1.0
+_RETRY_SECS = 5.0
+_LAST_WAIT_SECS = 10.0  # How long the end of a launch waits for each answer of the tracker.
+_HURRIED_WAIT_SECS = 2.0  # How long an interrupted launch waits in all.
+_ENVIRONMENT_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # It would show a password.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # Its own take minutes, and would hide an outage.
@@ -36,18 +38,22 @@ class MLflowHook(Hook):
       experiment: The MLflow experiment's name. It is made if need be.
     """
 
+    _sender: "_Sender"  # `on_start` makes it.
+
     def __init__(self, tracking_uri: str | None = None, experiment: str = "Default") -> None:
         if tracking_uri is not None and not (isinstance(tracking_uri, str) and tracking_uri):
             shown = without_credentials(repr(tracking_uri))
             raise checks.reject("MLflowHook.tracking_uri", shown, "a URL in quotes")
-        self._uri, self._experiment = tracking_uri, checks.text("MLflowHook.experiment", experiment)
+        self._uri = tracking_uri
+        self._experiment = checks.text("MLflowHook.experiment", experiment)
 
     def _count_steps(self, scale: Scale) -> Cadence:
-        extras.require("mlflow", "mlflow", "MLflowHook")  # Here, so that an export does without.
+        # This is checked here, and not in __init__, so that an export does without MLflow.
+        extras.require("mlflow", "mlflow", "MLflowHook")
         return super()._count_steps(scale)
 
     def on_start(self, state: State) -> None:
-        for name, value in _UNLESS_SET.items():
+        for name, value in _ENVIRONMENT_DEFAULTS.items():
             os.environ.setdefault(name, value)
         importlib.import_module("mlflow")
         id_ = mlflow_mirror.identify(state.model_dir, state.config, state.step)
@@ -63,14 +69,18 @@ class MLflowHook(Hook):
 
 
 class _Sender:
+    """Keeps the mirror up to date from a thread, and retries whatever fails."""
+
     def __init__(self, mirror: mlflow_mirror.Mirror) -> None:
-        self._mirror, self._is_failing, self._is_done = mirror, False, False
+        self._mirror = mirror
+        self._is_failing = False
+        self._is_done = False
         self._status: str | None = None
         self._ending = threading.Event()
         self._thread = threads.start("mlflow", self._work)
 
     def finish(self, status: str) -> bool:
-        """Returns whether all was sent. It waits only while the tracker keeps answering."""
+        """Sends the rest for as long as the tracker answers, and returns whether all was sent."""
         self._status = status
         self._ending.set()
         if status == journal.INTERRUPTED:
@@ -84,7 +94,8 @@ class _Sender:
 
     def _work(self) -> None:
         while not self._ending.is_set():
-            self._ending.wait(_PERIOD_SECS if self._try_sending(None) else _RETRY_SECS)
+            was_sent = self._try_sending(None)
+            self._ending.wait(_PERIOD_SECS if was_sent else _RETRY_SECS)
         self._is_done = self._try_sending(self._status)
 
     def _try_sending(self, status: str | None) -> bool:

@@ -4,8 +4,8 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from controller.records.journal import Journal
 from controller.records.logs import metrics
@@ -13,48 +13,86 @@ from controller.records.logs.metrics import TRAIN_SPLIT, Row
 from controller.support import files
 from controller.support.layout import Name
 
-_MAX_METRICS, _MAX_PARAMS, _MAX_CHARACTERS = 900, 50, 5000  # In a request, and in a value.
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_MAX_METRICS = 900  # In one request.
+_MAX_PARAMS = 50  # In one request.
+_MAX_CHARACTERS = 5000  # In one value.
 _STATUSES = {"interrupted": "KILLED", "failed": "FAILED"}
 
 
-def identify(directory: str, config: Mapping[str, Any], step: int) -> str:
-    """What MLflow knows the run by. A copy is another run, and so is a start with new settings."""
-    known, settings = _identity(directory), repr(sorted(config.items()))
-    original = known.get("model_dir", directory)
-    is_copy = original != directory and _identity(original).get("id") == known["id"]
-    if not known or is_copy or (step == 0 and known["settings"] != settings):
-        known = {"id": uuid.uuid4().hex, "settings": settings}
-    content = json.dumps(known | {"model_dir": directory}).encode()
+class _CurvePoint(NamedTuple):
+    """The arguments of MLflow's `Metric`."""
+
+    key: str
+    value: float
+    timestamp_ms: int
+    step: int
+
+
+def identify(directory: str, config: Mapping[str, object], step: int) -> str:
+    """Returns the id that MLflow knows the run by, and records it in the run directory.
+
+    A copy of a run is another run, and so is a start from step 0 with new settings.
+    """
+    identity = _read_identity(directory)
+    settings = repr(sorted(config.items()))
+    original = identity.get("model_dir", directory)
+    is_copy = original != directory and _read_identity(original).get("id") == identity["id"]
+    if not identity or is_copy or (step == 0 and identity["settings"] != settings):
+        identity = {"id": uuid.uuid4().hex, "settings": settings}
+    content = json.dumps(identity | {"model_dir": directory}).encode()
     files.replace(os.path.join(directory, Name.MLFLOW), content)
-    return known["id"]
+    return identity["id"]
 
 
-def _identity(directory: str) -> dict[str, str]:
+def _read_identity(directory: str) -> dict[str, str]:
     path = os.path.join(directory, Name.MLFLOW)
     return json.loads(files.read(path)) if files.exists(path) else {}
 
 
 class Mirror:
-    """Any call may fail. The next one asks the tracker how far it had come."""
+    """Sends MLflow what it does not yet have of a run.
+
+    Any call may fail. The next one then connects again, and asks the tracker how far it had come.
+
+    Attributes:
+      requests_done: How many batches the tracker has accepted, which shows that it answers.
+    """
+
+    _client: "MlflowClient"  # `_connect` makes it.
 
     def __init__(
-        self, uri: str | None, experiment: str, directory: str, id_: str, config: Mapping[str, Any]
+        self,
+        uri: str | None,
+        experiment: str,
+        directory: str,
+        id_: str,
+        config: Mapping[str, object],
     ) -> None:
-        self._uri, self._experiment, self._directory, self._id = uri, experiment, directory, id_
-        self._config = {_name(k): str(v)[:_MAX_CHARACTERS] for k, v in config.items()}
-        self._run_id: str | None = None
         self.requests_done = 0
+        self._uri = uri
+        self._experiment = experiment
+        self._directory = directory
+        self._id = id_
+        self._config = {
+            _valid_name(name): str(value)[:_MAX_CHARACTERS] for name, value in config.items()
+        }
+        self._run_id: str | None = None  # MLflow's own id, while it is connected.
+        self._tags: dict[str, str] = {}
+        self._offsets: dict[str, int] = {}  # How much of each split's metrics file has been read.
 
     def send(self, status: str | None = None) -> None:
-        """All that is new. With a `status`, the launch has ended."""
+        """Sends all that is new. A `status` means that the launch has ended."""
         try:
-            run_id, record = self._run_id or self._connect(), Journal.read(self._directory)
+            run_id = self._run_id or self._connect()
+            record = Journal.read(self._directory)
             for split in (TRAIN_SPLIT, *record.eval_splits, *record.test_splits):
                 self._send_rows(run_id, split)
             if status:
-                self._log(
-                    run_id, tags={"epicycle.status": status, "epicycle.reason": record.reason or ""}
-                )
+                outcome = {"epicycle.status": status, "epicycle.reason": record.reason or ""}
+                self._log_batch(run_id, tags=outcome)
                 self._client.set_terminated(run_id, _STATUSES.get(status, "FINISHED"))
             self._run_id = run_id
         except BaseException:
@@ -62,70 +100,101 @@ class Mirror:
             raise
 
     def _connect(self) -> str:
+        """Finds or creates the MLflow run, sends it the config, and returns its id."""
         import mlflow
 
-        client = self._client = mlflow.MlflowClient(self._uri)
+        client = mlflow.MlflowClient(self._uri)
+        self._client = client
         found = client.get_experiment_by_name(self._experiment)
         experiment = found.experiment_id if found else client.create_experiment(self._experiment)
-        tags = {"epicycle.id": self._id, "epicycle.model_dir": self._directory}
         runs = client.search_runs([experiment], f"tags.`epicycle.id` = '{uuid.UUID(self._id).hex}'")
-        name = os.path.basename(self._directory)
-        run = runs[0] if runs else client.create_run(experiment, tags=tags, run_name=name)
-        run_id, params = run.info.run_id, run.data.params
+        if runs:
+            run = runs[0]
+        else:
+            tags = {"epicycle.id": self._id, "epicycle.model_dir": self._directory}
+            name = os.path.basename(self._directory)
+            run = client.create_run(experiment, tags=tags, run_name=name)
+        run_id = run.info.run_id
         client.update_run(run_id, status="RUNNING")
-        self._tags, self._offsets = dict(run.data.tags), dict[str, int]()
-        settings = list(self._config.items())
-        for first in range(0, len(settings), _MAX_PARAMS):
-            part = settings[first : first + _MAX_PARAMS]
-            # MLflow refuses another value for a parameter.
-            changed = {f"changed.{k}": v for k, v in part if params.get(k, v) != v}
-            self._log(run_id, params={k: v for k, v in part if k not in params}, tags=changed)
+        self._tags = dict(run.data.tags)
+        self._offsets = {}
+        self._send_config(run_id, logged=run.data.params)
         return run_id
 
+    def _send_config(self, run_id: str, logged: Mapping[str, str]) -> None:
+        settings = list(self._config.items())
+        for first in range(0, len(settings), _MAX_PARAMS):
+            new = {}
+            changed = {}
+            for name, value in settings[first : first + _MAX_PARAMS]:
+                if name not in logged:
+                    new[name] = value
+                elif logged[name] != value:
+                    # MLflow refuses another value for a parameter, so that becomes a tag.
+                    changed[f"changed.{name}"] = value
+            self._log_batch(run_id, params=new, tags=changed)
+
     def _send_rows(self, run_id: str, split: str) -> None:
-        mark, points = _name(f"epicycle.last_step.{split}"), list[tuple[Any, ...]]()
+        """Sends a split's new rows. A tag records the last step that has been sent whole."""
+        tag = _valid_name(f"epicycle.last_step.{split}")
+        last_step = int(self._tags.get(tag, -1))
+        points: list[_CurvePoint] = []
 
         def flush(tags: Mapping[str, int]) -> None:
-            self._log(run_id, points[:_MAX_METRICS], tags=tags)
+            self._log_batch(run_id, points=points[:_MAX_METRICS], tags=tags)
             del points[:_MAX_METRICS]
 
-        last = int(self._tags.get(mark, -1))
-        for row in (each for each in self._new_rows(split) if each.step > last):
+        for row in self._new_rows(split):
+            if row.step <= last_step:
+                continue
             if points and len(points) + len(row.metrics) > _MAX_METRICS:
-                flush({mark: last})
-            named = ((_name(f"{split}/{name}"), value) for name, value in row.metrics.items())
-            points += [(name, value, int(row.time * 1000), row.step) for name, value in named]
-            while len(points) > _MAX_METRICS:
+                flush({tag: last_step})
+            for name, value in row.metrics.items():
+                key = _valid_name(f"{split}/{name}")
+                points.append(_CurvePoint(key, value, int(row.time * 1000), row.step))
+            while len(points) > _MAX_METRICS:  # This one row needs several requests.
                 flush({})
-            last = row.step
+            last_step = row.step
         if points:
-            flush({mark: last})
-        self._tags[mark] = str(last)
+            flush({tag: last_step})
+        self._tags[tag] = str(last_step)
 
     def _new_rows(self, split: str) -> Iterator[Row]:
-        if not files.exists(path := metrics.metrics_path(self._directory, split)):
+        """Returns the whole lines that a split's metrics file has gained since the last call."""
+        path = metrics.metrics_path(self._directory, split)
+        if not files.exists(path):
             return iter(())
         offset = self._offsets.get(split, 0)
         with files.open_for_reading(path) as file:
-            file.seek(offset := 0 if offset > files.size(path) else offset)
-            whole, newline, _ = file.read().rpartition(b"\n")
-        self._offsets[split] = offset + len(whole + newline)
-        return filter(None, map(metrics.parse, whole.split(b"\n")))
+            if offset > files.size(path):  # The file has been cut back since.
+                offset = 0
+            file.seek(offset)
+            lines, newline, _ = file.read().rpartition(b"\n")
+        self._offsets[split] = offset + len(lines + newline)
+        return filter(None, map(metrics.parse, lines.split(b"\n")))
 
-    def _log(self, run_id: str, points: Any = (), params: Any = None, tags: Any = None) -> None:
+    def _log_batch(
+        self,
+        run_id: str,
+        *,
+        points: Sequence[_CurvePoint] = (),
+        params: Mapping[str, str] | None = None,
+        tags: Mapping[str, object],
+    ) -> None:
         from mlflow import entities
 
         self._client.log_batch(
             run_id,
-            [entities.Metric(*each) for each in points],
-            [entities.Param(*each) for each in (params or {}).items()],
-            [entities.RunTag(k, str(v)[:_MAX_CHARACTERS]) for k, v in (tags or {}).items()],
+            [entities.Metric(*point) for point in points],
+            [entities.Param(name, value) for name, value in (params or {}).items()],
+            [entities.RunTag(name, str(value)[:_MAX_CHARACTERS]) for name, value in tags.items()],
             synchronous=True,
         )
         self.requests_done += 1
 
 
-def _name(text: str) -> str:
-    """MLflow takes only what could be a plain relative path."""
-    parts = re.sub(r"[^\w./ -]", lambda odd: f"_{ord(odd[0]):x}_", text).split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts)[:240]
+def _valid_name(text: str) -> str:
+    """Escapes a name for MLflow, which takes only what could be a plain relative path."""
+    escaped = re.sub(r"[^\w./ -]", lambda match: f"_{ord(match[0]):x}_", text)
+    parts = [part if part.strip(".") else "_" for part in escaped.split("/")]
+    return "/".join(parts)[:240]

@@ -11,7 +11,9 @@ from controller.support import checks
 
 @gin.configurable
 class PlateauHook(Hook):
-    """Judges from the recorded evaluations, so a restart changes nothing.
+    """Lowers the learning rate each time that `Experiment.best_metric` stops improving.
+
+    It judges from the recorded evaluations, so a restart changes nothing.
 
     Args:
       patience: Lower the rate after this many evaluations in a row without a gain. None never does.
@@ -38,10 +40,14 @@ class PlateauHook(Hook):
         self.min_multiplier = checks.number("PlateauHook.min_multiplier", min_multiplier, at_most=1)
 
     def multiplier(self, objective: Objective, *histories: Iterable[float]) -> float:
-        """Scores on other data do not compete, but the plateaus that they showed still count."""
+        """Returns what the learning rate is multiplied by after all the plateaus so far.
+
+        Each history holds the scores on one set of data. Scores on other data do not compete, but
+        the plateaus that they showed still count.
+        """
         if self.patience is None:
             return 1.0
         plateaus = sum(
-            objective.count_plateaus(each, self.patience, self.min_delta) for each in histories
+            objective.count_plateaus(scores, self.patience, self.min_delta) for scores in histories
         )
         return max(self.factor**plateaus, self.min_multiplier)

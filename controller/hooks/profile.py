@@ -20,6 +20,10 @@ _log = logging.getLogger("epicycle")
 class ProfileHook(Hook):
     """Traces the steps after `start_step`, up to and including `stop_step`."""
 
+    # `_count_steps` works these out from `_range`.
+    _start: int
+    _stop: int
+
     def __init__(self, start_step: int | str = 10, stop_step: int | str = 20) -> None:
         self._range = [
             durations.checked("ProfileHook.start_step", start_step, minimum=0),
@@ -27,8 +31,8 @@ class ProfileHook(Hook):
         ]
         self._is_tracing = False
         super().__init__(at_steps=[start_step, stop_step])
-        if all(isinstance(each, int) for each in self._range):
-            self._count_steps(Scale(None))
+        if all(isinstance(bound, int) for bound in self._range):
+            self._count_steps(Scale(None))  # Plain steps can be checked at once.
 
     def _count_steps(self, scale: Scale) -> Cadence:
         self._start, stop = map(scale.steps, self._range)
@@ -45,6 +49,7 @@ class ProfileHook(Hook):
         self._trace(state, False)
 
     def _trace(self, state: State, wanted: bool) -> None:
+        """Starts or stops the profiler, unless it is already as wanted."""
         folder = os.path.join(state.model_dir, TRAIN_SPLIT)
         if wanted and not self._is_tracing:
             tf.profiler.experimental.start(folder)

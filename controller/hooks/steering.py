@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 from controller.compat import keras_compat
 from controller.fingerprints import arguments, digests, python_code
@@ -11,6 +10,7 @@ from controller.hooks import dispatch
 from controller.hooks.base import Hook
 from controller.hooks.hook_set import HookSet
 from controller.hooks.keras_callbacks import callback_states
+from controller.types import Callback
 
 _HOOK_METHODS = ("__call__", "on_start", "on_summary", "on_checkpoint", "on_evaluation", "on_end")
 _CALLBACK_METHODS = tuple(
@@ -20,9 +20,18 @@ _CALLBACK_METHODS = tuple(
 )
 _STEERING_CALLS = frozenset(
     {
-        *("request_stop", "set_rate_multiplier", "apply_gradients", "train_on_batch"),
-        *("assign", "assign_add", "assign_sub", "set_value", "set_weights", "load_weights"),
-        *("reset_state", "reset_states"),
+        "apply_gradients",
+        "assign",
+        "assign_add",
+        "assign_sub",
+        "load_weights",
+        "request_stop",
+        "reset_state",
+        "reset_states",
+        "set_rate_multiplier",
+        "set_value",
+        "set_weights",
+        "train_on_batch",
     }
 )
 _STEERING_ASSIGNMENTS = frozenset({"stop_training", "learning_rate", "lr"})
@@ -45,56 +54,67 @@ class Steering:
 
 
 def describe(hooks: HookSet) -> Steering:
-    """Call it before the hooks have run, since they keep their state beside their arguments."""
-    found = Steering()
-    for name, each in _users(hooks):
-        given = arguments.of(name, each)
-        digest = _digest_of_hook(each) if isinstance(each, Hook) else digest_of_callback(each)
+    """Returns what a launch records of the user's hooks and callbacks.
+
+    Call it before they have run, since they keep their state beside their arguments.
+    """
+    steering = Steering()
+    for name, hook in _users_hooks_and_callbacks(hooks):
+        given = arguments.of(name, hook)
+        digest = _digest_of_hook(hook) if isinstance(hook, Hook) else digest_of_callback(hook)
         if digest:
-            found.digests[name] = digest
-        (found.arguments if digest else found.observers).update(given)
-    return found
+            steering.digests[name] = digest
+            steering.arguments.update(given)
+        else:
+            steering.observers.update(given)
+    return steering
 
 
-def _users(hooks: HookSet) -> Iterator[tuple[str, Any]]:
+def _users_hooks_and_callbacks(hooks: HookSet) -> Iterator[tuple[str, Hook | Callback]]:
+    """Yields each one with its name."""
     for name in hooks.other_names:
         hook = hooks.by_name[name]
         if hook is not hooks.callbacks and hook._is_a_setting:
             yield name, hook
+    if not hooks.callbacks:
+        return
     seen: collections.Counter[str] = collections.Counter()
-    for callback in hooks.callbacks.callbacks if hooks.callbacks else ():
-        name = type(callback).__name__
-        seen[name] += 1
-        yield name if seen[name] == 1 else f"{name}#{seen[name]}", callback
+    for callback in hooks.callbacks.callbacks:
+        class_name = type(callback).__name__
+        seen[class_name] += 1
+        name = class_name if seen[class_name] == 1 else f"{class_name}#{seen[class_name]}"
+        yield name, callback
 
 
 def _digest_of_hook(hook: Hook) -> str | None:
+    """Returns a digest of what a hook does and when, or None if it only watches."""
     methods = [name for name in _HOOK_METHODS if dispatch.overrides(hook, name)]
     reading = python_code.read_methods(hook, methods, except_of=[Hook])
     if not _steers(reading):
         return None
-    return digests.of_parts(reading.digest(), hook._cadence if "__call__" in methods else None)
+    cadence = hook._cadence if "__call__" in methods else None
+    return digests.of_parts(reading.digest(), cadence)
 
 
-def digest_of_callback(callback: Any) -> str | None:
-    """Returns None for one that only watches."""
-    stock = [each for each in type(callback).__mro__ if keras_compat.is_stock_class(each)]
-    reading = python_code.read_methods(callback, _CALLBACK_METHODS, except_of=stock)
-    kind = next(
-        (name for name in _STEERING_CALLBACKS if callback_states.is_a(callback, name)), None
-    )
+def digest_of_callback(callback: Callback) -> str | None:
+    """Returns a digest of what a Keras callback does, or None if it only watches."""
+    stock_bases = [base for base in type(callback).__mro__ if keras_compat.is_stock_class(base)]
+    reading = python_code.read_methods(callback, _CALLBACK_METHODS, except_of=stock_bases)
     if callback_states.is_a(callback, "ModelCheckpoint") and callback.save_best_only:
-        # The script may go on with the file that it chooses.
+        # It counts as steering, since the script may go on with the file that it chooses.
         mode = getattr(callback, "mode", None) or callback.monitor_op.__name__
         return digests.of_parts(reading.digest(), callback.monitor, mode)
-    if kind is None:
-        return reading.digest() if _steers(reading) else None
-    settings = arguments.values_of(callback, stock[0])
-    settings.pop("verbose", None)
-    return digests.of_parts(reading.digest(), kind, python_code.read(settings).digest())
+    for kind in _STEERING_CALLBACKS:
+        if callback_states.is_a(callback, kind):
+            settings = arguments.values_of(callback, stock_bases[0])
+            settings.pop("verbose", None)
+            return digests.of_parts(reading.digest(), kind, python_code.read(settings).digest())
+    return reading.digest() if _steers(reading) else None
 
 
 def _steers(reading: python_code.Reading) -> bool:
-    """What a callback puts in `logs` reaches the history, and the callbacks after it."""
+    """Returns whether some code can change the course of training."""
     acts = reading.called & _STEERING_CALLS or reading.assigned & _STEERING_ASSIGNMENTS
-    return bool(acts or reading.changes_batches or "logs" in reading.mutated)
+    # What a callback puts in `logs` reaches the history, and the callbacks after it.
+    changes_logs = "logs" in reading.mutated
+    return bool(acts or reading.changes_batches or changes_logs)

@@ -7,4 +7,4 @@ from controller.hooks.base import Hook
 
 @gin.configurable
 class SummaryHook(Hook):
-    """When the averages since the last summary go to TensorBoard and `train/metrics.jsonl`."""
+    """Sets when the averages since the last summary go to TensorBoard and `train/metrics.jsonl`."""

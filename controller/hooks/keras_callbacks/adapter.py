@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -24,9 +24,13 @@ from controller.policy.epochs import Epochs
 from controller.runners.base import Trainer
 from controller.runners.listener import LoopListener
 from controller.support import generators
+from controller.types import Callback, MetricValues, Model
 
 _log = logging.getLogger("epicycle")
 
+KerasLogs = dict[str, float | np.ndarray]
+
+_CELL_NAME = re.compile(r"(.+?)((?:/[0-9]+)+)")  # A metric's name and indices, as in `f1/0`.
 _REFUSED = {
     "BackupAndRestore": "The run directory does that already: leave it out.",
     "SwapEMAWeights": "The checkpoints would not hold what was scored. Use Solver's ema_decay.",
@@ -34,40 +38,51 @@ _REFUSED = {
 
 
 class KerasCallbacks(Hook, LoopListener):
-    """An epoch ends after its checkpoint and its evaluation, so a restart may end it again."""
+    """The one hook that calls all of a run's Keras callbacks.
+
+    An epoch ends after its checkpoint and its evaluation, so a restart may end it again.
+    """
 
     _has_large_arrays = True
 
-    def __init__(self, callbacks: Sequence[Any]) -> None:
+    # A launch sets these: the first in `_count_steps`, and the others in `on_start`.
+    _epochs: Epochs
+    _model: Model
+    _optimizer: StandInOptimizer
+    _request_stop: Callable[[str], None]
+    _step: int
+    _seed: int
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
         self.callbacks = list(callbacks)
         for callback in callbacks:
             _require_supported(callback)
-        self._per_step = [
-            c for c in callbacks if states.needs_batches(c, states.TRAIN_BATCH_METHODS)
-        ]
-        self._per_test_batch = [
-            each for each in callbacks if states.needs_batches(each, states.TEST_BATCH_METHODS)
-        ]
+        self._per_step = _needing_batches(callbacks, states.TRAIN_BATCH_METHODS)
+        self._per_test_batch = _needing_batches(callbacks, states.TEST_BATCH_METHODS)
         self.watches_batches = bool(self._per_test_batch)
-        self._saved: dict[str, Any] = {}
-        self._open_epoch: int | None = None
+        self._saved: dict[str, Any] = {}  # A checkpoint's state, until training begins.
+        self._unsaved: list[states.UnsavedAttributes] = []
+        self._open_epoch: int | None = None  # The epoch that has begun and not ended.
         self._evaluated_at: int | None = None
-        self._last_logs: dict[str, Any] = {}
+        self._last_logs: KerasLogs = {}
+        self._stopped_by = ""  # The name of the first callback to set `stop_training`.
 
     def usual_cadences(self) -> dict[type[Hook], Cadence]:
-        """For the built-in hooks that the user has given none."""
+        """Returns cadences for the built-in hooks, to be used where the user has given none."""
         return dict.fromkeys((SummaryHook, EvalHook), self._epochs.cadence())
 
-    def require_usable(self, model: Any, workers: int) -> None:
+    def require_usable(self, model: Model | None, workers: int) -> None:
         if model is None:
             raise ConfigError("Keras callbacks need a Task, or controller.fit.")
         if workers > 1:
             raise ConfigError("Keras callbacks need a run with one worker. Use Hooks instead.")
         for callback in self.callbacks:
-            if isinstance(callback, keras.callbacks.Callback) != keras_compat.is_keras3(model):
+            is_keras3 = keras_compat.is_keras3(model)
+            if isinstance(callback, keras.callbacks.Callback) != is_keras3:
+                library = "keras" if is_keras3 else "tf_keras"
                 raise ConfigError(
                     f"The callback {type(callback).__name__} is from another Keras than the model. "
-                    f"Take it from {'' if keras_compat.is_keras3(model) else 'tf_'}keras.callbacks."
+                    f"Take it from {library}.callbacks."
                 )
 
     def _count_steps(self, scale: durations.Scale) -> Cadence:
@@ -77,43 +92,47 @@ class KerasCallbacks(Hook, LoopListener):
 
     def on_start(self, state: State) -> None:
         saved = self._saved
-        self._request_stop, self._step = state.request_stop, state.step
+        self._request_stop = state.request_stop
+        self._step = state.step
         self._seed = state.config.get("Experiment.seed", 0)
         self._optimizer = StandInOptimizer(state, saved.get("multiplier", 1.0))
-        self._open_epoch, self._evaluated_at = saved.get("open_epoch"), saved.get("evaluated_at")
+        self._open_epoch = saved.get("open_epoch")
+        self._evaluated_at = saved.get("evaluated_at")
         self._attach(state.model, state.train_steps)
 
     def begin_training(self, trainer: Trainer) -> None:
-        saved, self._saved = self._saved, {}
+        saved = self._saved
+        self._saved = {}
         if saved:
             self._begin_again(saved["callbacks"], trainer)
         else:
             self._call("on_train_begin", None)
-        self._unsaved = [states.UnsavedAttributes(each) for each in self.callbacks]
+        self._unsaved = [states.UnsavedAttributes(callback) for callback in self.callbacks]
         if self._per_step:
             _log.info(
                 "Each step returns to Python for the batch methods of %s, which slows a small "
                 "model.",
-                ", ".join(type(each).__name__ for each in self._per_step),
+                ", ".join(type(callback).__name__ for callback in self._per_step),
             )
 
     def before_steps(self, step: int) -> None:
         if self._open_epoch is None:
             self._open_epoch = self._epochs.after(step)
             self._call("on_epoch_begin", self._open_epoch, {})
-        self._call("on_train_batch_begin", self._batch(step), {}, of=self._per_step)
+        self._call("on_train_batch_begin", self._batch_in_epoch(step), {}, on=self._per_step)
         self._obey_stop()
 
     def keeps_averages(self, step: int, *, is_summary_pending: bool) -> bool:
-        """Keras's averages cover the epoch so far."""
-        return self._batch(step) > 0
+        """Returns True within an epoch, since Keras's averages cover the epoch so far."""
+        return self._batch_in_epoch(step) > 0
 
     def after_steps(self, step: int, trainer: Trainer) -> None:
         self._step = step
         if self._per_step:
             keras_private.set_batch_count(self._model, step - self._epochs.first_step)
             logs = _as_keras_logs(trainer.logs())
-            self._call("on_train_batch_end", self._batch(step - 1), logs, of=self._per_step)
+            batch = self._batch_in_epoch(step - 1)
+            self._call("on_train_batch_end", batch, logs, on=self._per_step)
             self._obey_stop()
 
     def is_epoch_over(self, step: int, *, is_ending: bool) -> bool:
@@ -124,38 +143,35 @@ class KerasCallbacks(Hook, LoopListener):
     def has_seen_evaluation(self, step: int) -> bool:
         return self._evaluated_at == step
 
-    def end_epoch(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
-        """`scores` are this step's, as `<split>/<name>`. Only one split can be `val_`."""
+    def end_epoch(self, trainer: Trainer, scores: MetricValues) -> None:
+        """Calls `on_epoch_end`. `scores` are this step's, named `<split>/<name>`."""
         assert self._open_epoch is not None
-        splits = [key.partition("/")[0] for key in scores]
-        prefix = min(splits, key=lambda split: split != "validation", default="") + "/"
-        of_split = {
-            f"val_{k.removeprefix(prefix)}": scores[k] for k in scores if k.startswith(prefix)
-        }
-        logs = _as_keras_logs(trainer.logs()) | _as_keras_logs(of_split)
-        logs = dict(sorted(logs.items())) if keras_compat.is_keras3(self._model) else logs
+        logs = _as_keras_logs(trainer.logs()) | _as_keras_logs(_as_val_metrics(scores))
+        if keras_compat.is_keras3(self._model):
+            logs = dict(sorted(logs.items()))
         with trainer.as_scored():
             self._call("on_epoch_end", self._open_epoch, logs)
         self._note_epoch(self._open_epoch, logs)
-        self._open_epoch, self._last_logs = None, logs
-        for each in self._unsaved:
-            each.check()
+        self._open_epoch = None
+        self._last_logs = logs
+        for attributes in self._unsaved:
+            attributes.check()
         self._obey_stop()
 
     def end_training(self, trainer: Trainer) -> None:
-        """Not called after an interruption, since training will go on."""
+        """Calls `on_train_end`. An interrupted launch never does, since training will go on."""
         self._call("on_train_end", self._last_logs)
 
     def before_evaluation(self) -> None:
         self._call("on_test_begin", {})
 
     def before_test_batch(self, number: int) -> None:
-        self._call("on_test_batch_begin", number, {}, of=self._per_test_batch)
+        self._call("on_test_batch_begin", number, {}, on=self._per_test_batch)
 
-    def after_test_batch(self, number: int, logs: Mapping[str, float]) -> None:
-        self._call("on_test_batch_end", number, _as_keras_logs(logs), of=self._per_test_batch)
+    def after_test_batch(self, number: int, logs: MetricValues) -> None:
+        self._call("on_test_batch_end", number, _as_keras_logs(logs), on=self._per_test_batch)
 
-    def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+    def after_evaluation(self, step: int, metrics: MetricValues) -> None:
         self._evaluated_at = step
         self._call("on_test_end", _as_keras_logs(metrics))
 
@@ -164,21 +180,29 @@ class KerasCallbacks(Hook, LoopListener):
             "open_epoch": self._open_epoch,
             "evaluated_at": self._evaluated_at,
             "multiplier": self._optimizer.multiplier,
-            "callbacks": {name: states.save(each) for name, each in self._by_name().items()},
+            "callbacks": {
+                name: states.save(callback) for name, callback in self._by_name().items()
+            },
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved = state  # Until `on_train_begin` has reset the callbacks.
+        self._saved = state  # It has to wait until `on_train_begin` has reset the callbacks.
 
-    def _attach(self, model: Any, train_steps: int) -> None:
-        self._model, self._stopped_by = model, ""
+    def _attach(self, model: Model, train_steps: int) -> None:
+        """Gives each callback its model and its `params`."""
+        self._model = model
+        self._stopped_by = ""
         model.stop_training = False
         for callback in self.callbacks:
             callback.set_model(model)
             callback.set_params(self._params(train_steps))
 
     def _begin_again(self, saved: Mapping[str, Any], trainer: Trainer) -> None:
-        """Callbacks make their attributes when they begin. The checkpoint has all other effects."""
+        """Begins each callback after a restart, and then restores its state.
+
+        Callbacks make their attributes when they begin. All other effects of that are undone, since
+        the checkpoint has them already.
+        """
         with trainer.variables_restored(), self._optimizer.in_the_model(keeps_rate=True):
             for name, callback in self._by_name().items():
                 with generators.preserved():
@@ -188,30 +212,36 @@ class KerasCallbacks(Hook, LoopListener):
                 if name in saved:
                     states.load(callback, saved[name])
 
-    def _params(self, train_steps: int) -> dict[str, Any]:
+    def _params(self, train_steps: int) -> dict[str, int]:
         epochs = self._epochs.begun_by(train_steps)
         return {"verbose": 0, "epochs": epochs, "steps": math.ceil(self._epochs.steps)}
 
-    def _note_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
-        """Once the callbacks have added to `logs`."""
+    def _note_epoch(self, epoch: int, logs: KerasLogs) -> None:
+        """Lets a subclass record an epoch, once the callbacks have added to its `logs`."""
 
-    def _batch(self, step: int) -> int:
+    def _batch_in_epoch(self, step: int) -> int:
+        """Returns the index within its epoch of the batch that follows `step`."""
         return step - self._epochs.start_of(self._epochs.after(step))
 
-    def _by_name(self) -> dict[str, Any]:
+    def _by_name(self) -> dict[str, Callback]:
+        """Returns the callbacks by the names that key their state, such as "EarlyStopping#1"."""
         seen: collections.Counter[str] = collections.Counter()
         named = {}
         for callback in self.callbacks:
-            seen[name := type(callback).__name__] += 1
+            name = type(callback).__name__
+            seen[name] += 1
             named[f"{name}#{seen[name]}"] = callback
         return named
 
-    def _call(self, method: str, *arguments: Any, of: Sequence[Any] | None = None) -> None:
-        callbacks = self.callbacks if of is None else of
+    def _call(self, method: str, *arguments: object, on: Sequence[Callback] | None = None) -> None:
+        """Calls a method on these callbacks, or by default on all."""
+        callbacks = self.callbacks if on is None else on
         if not callbacks:
             return
-        # So that what they draw from np.random, random or tf.random is the same after a restart.
-        key = zlib.crc32(repr([method, *(n for n in arguments if isinstance(n, int))]).encode())
+        # Each call is seeded, so that what callbacks draw from np.random, random or tf.random is
+        # the same after a restart.
+        numbers = [argument for argument in arguments if isinstance(argument, int)]
+        key = zlib.crc32(repr([method, *numbers]).encode())
         with (
             self._optimizer.in_the_model(),
             generators.seeded(self._seed, self._step, key // 2),
@@ -227,7 +257,11 @@ class KerasCallbacks(Hook, LoopListener):
             self._request_stop(f"{self._stopped_by or 'a hook'} set stop_training")
 
 
-def _require_supported(callback: Any) -> None:
+def _needing_batches(callbacks: Sequence[Callback], methods: tuple[str, ...]) -> list[Callback]:
+    return [callback for callback in callbacks if states.needs_batches(callback, methods)]
+
+
+def _require_supported(callback: Callback) -> None:
     name = type(callback).__name__
     for kind, why in _REFUSED.items():
         if states.is_a(callback, kind):
@@ -236,19 +270,34 @@ def _require_supported(callback: Any) -> None:
         raise ConfigError(f"{name} has state_dict, so it needs load_state_dict(self, state) too.")
 
 
-def _as_keras_logs(metrics: Mapping[str, float]) -> dict[str, Any]:
-    """Puts the cells `f1/0` and `f1/1` together again."""
-    logs: dict[str, Any] = {}
-    cells = collections.defaultdict(list)
+def _as_val_metrics(scores: MetricValues) -> dict[str, float]:
+    """Returns one split's scores as `val_<name>`: those of "validation", or else of the first."""
+    splits = [key.partition("/")[0] for key in scores]
+    split = "validation" if "validation" in splits else next(iter(splits), "")
+    prefix = f"{split}/"
+    return {
+        f"val_{key.removeprefix(prefix)}": value
+        for key, value in scores.items()
+        if key.startswith(prefix)
+    }
+
+
+def _as_keras_logs(metrics: MetricValues) -> KerasLogs:
+    """Returns the metrics with cells such as `f1/0` and `f1/1` put together again as arrays."""
+    logs: KerasLogs = {}
+    cells_by_name = collections.defaultdict(list)
     for key, value in metrics.items():
-        if match := re.fullmatch(r"(.+?)((?:/[0-9]+)+)", key):
-            cells[match[1]].append((tuple(map(int, match[2].split("/")[1:])), key, value))
+        if match := _CELL_NAME.fullmatch(key):
+            index = tuple(map(int, match[2].split("/")[1:]))
+            cells_by_name[match[1]].append((index, key, value))
         else:
             logs[key] = value
-    for name, found in cells.items():
-        places, keys, values = zip(*sorted(found), strict=True)
-        if list(places) == list(np.ndindex(shape := tuple(n + 1 for n in places[-1]))):
+    for name, cells in cells_by_name.items():
+        indices, keys, values = zip(*sorted(cells), strict=True)
+        shape = tuple(last + 1 for last in indices[-1])
+        is_whole_array = list(indices) == list(np.ndindex(shape))
+        if is_whole_array:
             logs[name] = np.reshape(values, shape).astype(np.float32)
         else:
-            logs |= dict(zip(keys, values, strict=True))
+            logs.update(zip(keys, values, strict=True))
     return logs

@@ -12,6 +12,7 @@ import tf_keras
 
 from controller.compat import keras_compat, keras_private
 from controller.support import files
+from controller.types import Callback
 
 _log = logging.getLogger("epicycle")
 
@@ -23,35 +24,37 @@ _CALLBACK_LISTS = (keras.callbacks.CallbackList, tf_keras.callbacks.CallbackList
 _GIVEN_BY_FIT = ("model", "params", "validation_data")
 
 
-def is_a(callback: Any, name: str) -> bool:
-    """Whether it is the stock callback of that name, from either library, or a subclass."""
+def is_a(callback: object, name: str) -> bool:
+    """Returns whether it is either library's stock callback of that name, or a subclass."""
     kinds = (getattr(library.callbacks, name, None) for library in (keras, tf_keras))
     return isinstance(callback, tuple(filter(None, kinds)))
 
 
-def flattened(listed: Iterable[Any]) -> list[Any]:
-    """Returns the callbacks in nested lists and in each `CallbackList`, which holds no state."""
+def flattened(listed: Iterable[object]) -> list[Any]:
+    """Returns the items of nested lists and of each `CallbackList`, which holds no state."""
     found = []
-    for each in listed:
-        if isinstance(each, list | tuple):
-            found += flattened(each)
-        elif isinstance(each, _CALLBACK_LISTS):
+    for item in listed:
+        if isinstance(item, list | tuple):
+            found += flattened(item)
+        elif isinstance(item, _CALLBACK_LISTS):
             # Epicycle shows progress itself, and a list only adds a bar for `fit`'s sake.
-            found += flattened(c for c in each.callbacks if not is_a(c, "ProgbarLogger"))
+            found += flattened(
+                inner for inner in item.callbacks if not is_a(inner, "ProgbarLogger")
+            )
         else:
-            found.append(each)
+            found.append(item)
     return found
 
 
-def needs_batches(callback: Any, methods: tuple[str, ...]) -> bool:
-    """Several stock callbacks have batch methods that do nothing at their usual settings."""
-    owners = {
-        getattr(getattr(callback, name), "__qualname__", "").partition(".")[0]
-        for name in methods
-        if _is_of_keras(getattr(callback, name))
-    }
-    if not all(_is_of_keras(getattr(callback, name)) for name in methods):
+def needs_batches(callback: Callback, method_names: tuple[str, ...]) -> bool:
+    """Returns whether any of these batch methods does something.
+
+    Several stock callbacks have batch methods that do nothing at their usual settings.
+    """
+    methods = [getattr(callback, name) for name in method_names]
+    if not all(map(_is_of_keras, methods)):
         return True
+    owners = {getattr(method, "__qualname__", "").partition(".")[0] for method in methods}
     if "ModelCheckpoint" in owners:
         return bool(callback.save_freq != "epoch")
     if "TensorBoard" in owners:
@@ -59,11 +62,14 @@ def needs_batches(callback: Any, methods: tuple[str, ...]) -> bool:
     return bool(owners - {"Callback", "TerminateOnNaN"})  # The trainer looks for NaN itself.
 
 
-def save(callback: Any) -> dict[str, Any]:
-    found = vars(callback)
-    attributes = {name: found[name] for name in _stock_attributes(callback) if name in found}
+def save(callback: Callback) -> dict[str, Any]:
+    """Returns a callback's state: its stock "attributes", any CSV "file", and its "own" state."""
+    present = vars(callback)
+    attributes = {name: present[name] for name in _stock_attributes(callback) if name in present}
     if weights := attributes.get("best_weights"):  # tf_keras lists vocabularies among them.
-        attributes["best_weights"] = [tf.constant(w) if _is_text(w) else w for w in weights]
+        attributes["best_weights"] = [
+            tf.constant(weight) if _is_text(weight) else weight for weight in weights
+        ]
     state: dict[str, Any] = {"attributes": attributes}
     if is_a(callback, "CSVLogger") and files.exists(callback.filename):
         state["file"] = files.read(callback.filename)
@@ -72,14 +78,16 @@ def save(callback: Any) -> dict[str, Any]:
     return state
 
 
-def begin_again(callback: Any, state: Mapping[str, Any]) -> None:
-    """Calls `on_train_begin` after a restart, which in a CSVLogger would empty the file."""
+def begin_again(callback: Callback, state: Mapping[str, Any]) -> None:
+    """Calls `on_train_begin` after a restart, without letting a CSVLogger empty its file."""
     if "file" not in state:
         callback.on_train_begin(None)
         return
-    path, appends = callback.filename, callback.append
-    if not (appends and files.exists(path)) or files.read(path).startswith(state["file"]):
-        files.write(path, state["file"])  # Later epochs will come again.
+    path = callback.filename
+    appends = callback.append
+    adds_to_a_file = appends and files.exists(path)
+    if not adds_to_a_file or files.read(path).startswith(state["file"]):
+        files.write(path, state["file"])  # This drops later epochs, which will come again.
     callback.append = True
     try:
         callback.on_train_begin(None)
@@ -87,34 +95,40 @@ def begin_again(callback: Any, state: Mapping[str, Any]) -> None:
         callback.append = appends
 
 
-def load(callback: Any, state: Mapping[str, Any]) -> None:
+def load(callback: Callback, state: Mapping[str, Any]) -> None:
+    """Gives a callback the state that `save` returned."""
     attributes = dict(state["attributes"])
     if weights := attributes.get("best_weights"):
-        attributes["best_weights"] = [w.numpy() if tf.is_tensor(w) else w for w in weights]
+        attributes["best_weights"] = [
+            weight.numpy() if tf.is_tensor(weight) else weight for weight in weights
+        ]
     vars(callback).update(attributes)
     if "own" in state and hasattr(callback, "load_state_dict"):
         callback.load_state_dict(state["own"])
 
 
 class UnsavedAttributes:
-    """Names those of a user's callback. Make it once `on_train_begin` has been called."""
+    """Warns of the attributes of a user's callback that a restart would lose.
 
-    def __init__(self, callback: Any) -> None:
+    Make it once `on_train_begin` has been called. It warns at once of those that are no settings.
+    """
+
+    def __init__(self, callback: Callback) -> None:
         self._callback = callback
-        self._is_covered = hasattr(callback, "state_dict") or keras_compat.is_stock(callback)
-        self._seen = self._marks()
-        inits = filter(None, (vars(kind).get("__init__") for kind in type(callback).__mro__))
-        settings = {name for init in inits for name in inspect.signature(init).parameters}
-        self._named: set[str] = set()
-        self._warn({name for name in self._seen if name.lstrip("_") not in settings})
+        self._is_saved = hasattr(callback, "state_dict") or keras_compat.is_stock(callback)
+        self._first_marks = self._marks()
+        self._warned_of: set[str] = set()
+        settings = _init_parameters(type(callback))
+        self._warn({name for name in self._first_marks if name.lstrip("_") not in settings})
 
     def check(self) -> None:
-        """For those that passed for settings, or were made later."""
+        """Warns of attributes that passed for settings but have changed, or that are new."""
         marks = self._marks()
-        self._warn({name for name, mark in marks.items() if self._seen.get(name) != mark})
+        self._warn({name for name, mark in marks.items() if self._first_marks.get(name) != mark})
 
-    def _marks(self) -> dict[str, Any]:
-        if self._is_covered:
+    def _marks(self) -> dict[str, object]:
+        """Returns a mark of each attribute that is the user's, if no checkpoint holds them."""
+        if self._is_saved:
             return {}
         of_keras = keras_private.attributes_set_by_keras(type(self._callback))
         return {
@@ -124,8 +138,9 @@ class UnsavedAttributes:
         }
 
     def _warn(self, names: set[str]) -> None:
-        if names := names - self._named:
-            self._named |= names
+        names = names - self._warned_of
+        if names:
+            self._warned_of |= names
             _log.warning(
                 "No checkpoint holds the %s of %s, so a restart loses what training has put there. "
                 "To save them, give it state_dict(self), which returns a dict, and "
@@ -135,20 +150,28 @@ class UnsavedAttributes:
             )
 
 
-def _mark(value: Any) -> Any:
+def _init_parameters(kind: type) -> set[str]:
+    """Returns the names of the parameters of a class's `__init__`, and of its bases'."""
+    inits = filter(None, (vars(base).get("__init__") for base in kind.__mro__))
+    return {name for init in inits for name in inspect.signature(init).parameters}
+
+
+def _mark(value: object) -> object:
+    """Returns something cheap that differs once the value has been replaced or has grown."""
     if isinstance(value, int | float | str | np.generic):
         return repr(value)
-    return id(value), len(value) if isinstance(value, list | dict | set) else None
+    length = len(value) if isinstance(value, list | dict | set) else None
+    return id(value), length
 
 
-def _stock_attributes(callback: Any) -> list[str]:
+def _stock_attributes(callback: Callback) -> list[str]:
     kept = keras_private.CALLBACK_STATE.items()
     return [name for kind, names in kept if is_a(callback, kind) for name in names]
 
 
-def _is_of_keras(method: Any) -> bool:
+def _is_of_keras(method: object) -> bool:
     return str(getattr(method, "__module__", "")).startswith(("keras.", "tf_keras."))
 
 
-def _is_text(array: Any) -> bool:
+def _is_text(array: object) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.hasobject
