@@ -17,27 +17,43 @@ from controller.policy.durations import UnknownEpoch
 from controller.records.logs.metrics import Scoring
 from controller.records.timeline import BadStep
 from controller.runners.summaries import SummaryGate
+from controller.types import Json, Model, Nest, Optimizer, ShouldStop
 
-MAX_CELLS = 128 * 128  # Each is a curve.
+MAX_CELLS = 128 * 128  # The largest matrix that counts as a metric. Each cell becomes a curve.
 
 Tensors = Mapping[str, tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    write: Callable[[str], object]  # Writes a TensorFlow checkpoint at a prefix.
-    state: dict[str, Any]  # JSON values that go into the manifest.
-    is_frozen: bool  # Whether training may go on before `write` has run.
-    private: Tensors = dataclasses.field(default_factory=dict)  # Those that hold examples.
+    """A trainer's state at one step, ready to be saved.
+
+    Attributes:
+      write: Writes a TensorFlow checkpoint at a prefix.
+      state: The values that go into the manifest.
+      is_frozen: Whether training may go on before `write` has run.
+      private: The tensors that hold examples.
+    """
+
+    write: Callable[[str], object]
+    state: dict[str, Json]
+    is_frozen: bool
+    private: Tensors = dataclasses.field(default_factory=dict)
 
 
 class Trainer(orbit.AbstractTrainer):
     """Orbit's trainer, which can also be halted, and saved while it trains on.
 
+    A subclass must write `train`, `snapshot` and `restore`. The other methods have defaults for a
+    trainer that can tell or do no more.
+
     Attributes:
-      step: Safe to read from any thread, also during a loop.
+      step: The number of steps taken. It is safe to read from any thread, also during a loop.
+      summaries: Lets the steps' own `tf.summary` calls through.
       built_from: A checkpoint that was verified already, when its model was loaded.
-      losses, bad_steps: Of the last call of `train`: each step's, and the steps that it took back.
+      unfreeze_at: The step after which its frozen variables train too.
+      losses: The loss of each step in the last call of `train`.
+      bad_steps: The steps that the last call of `train` took back.
       inexact: What a restart would lose, if anything.
       warm_start: The prefix of the checkpoint that its first weights came from.
       begins_anew: Whether it has weights of its own, and takes only the checkpoint's step.
@@ -46,8 +62,8 @@ class Trainer(orbit.AbstractTrainer):
 
     step: tf.Variable
     summaries: SummaryGate
-    model: Any = None
-    optimizer: Any = None
+    model: Model = None
+    optimizer: Optimizer = None
     built_from: Checkpoint | None = None
     unfreeze_at: int | None = None
     losses: Sequence[float] = ()
@@ -60,62 +76,67 @@ class Trainer(orbit.AbstractTrainer):
 
     @abc.abstractmethod
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
-        """Returns this call's averages, or with `keep_averages` those of earlier calls too."""
+        """Trains, and returns the averages over this call. `keep_averages` adds earlier calls."""
 
     def logs(self) -> dict[str, float]:
-        """The averages of what the steps themselves report, also right after `restore`."""
+        """Returns the averages of what the steps themselves report, also right after `restore`."""
         return {}
 
     def prepare(self) -> None:
-        """Called after any `restore`, for slow work that belongs to start-up."""
+        """Does the slow work that belongs to start-up. It is called after any `restore`."""
 
     def count_batches_reread(self) -> int:
-        """From any thread: those that `restore` has read, which shows that it moves."""
+        """Returns how many batches `restore` has read, as a sign of life. Any thread may ask."""
         return 0
 
     def input_wait_secs(self) -> float | None:
-        """From any thread: how long its steps have waited for batches, if it can tell."""
+        """Returns how long its steps have waited for batches, if known. Any thread may ask."""
         return None
 
     def steps_per_epoch(self) -> Fraction:
+        """Returns the length of an epoch, or raises `UnknownEpoch`."""
         raise UnknownEpoch("the trainer is your own, so pass the Controller steps_per_epoch")
 
     def set_rate_multiplier(self, multiplier: float) -> None:
+        """Scales the learning rate from the next step on."""
         refuse_multiplier(multiplier)
 
     def rates(self) -> tuple[float, list[float]]:
-        """The multiplier, and those of the optimizers' rates that a hook could assign to."""
+        """Returns the multiplier, and those of the optimizers' rates that a hook could assign."""
         return 1.0, []
 
     def digest(self) -> str | None:
-        """A checksum of the weights."""
+        """Returns a checksum of the weights, if it can make one."""
         return None
 
-    def conditions(self) -> dict[str, Any]:
-        """What its last bits depend on. A trainer that names nothing keeps no timeline."""
+    def conditions(self) -> dict[str, Json]:
+        """Returns what its last bits depend on. A trainer that names nothing keeps no timeline."""
         return {}
 
     def as_scored(self) -> contextlib.AbstractContextManager[None]:
-        """Within it the model has the weights that evaluation uses."""
+        """Returns a context in which the model has the weights that evaluation uses."""
         return contextlib.nullcontext()
 
-    def variables_restored(self) -> contextlib.AbstractContextManager[Any]:
-        """Whatever is assigned to the step's variables within it is undone."""
+    def variables_restored(self) -> contextlib.AbstractContextManager[object]:
+        """Returns a context that undoes whatever is assigned to the step's variables in it."""
         return contextlib.nullcontext()
 
     def become_as_scored(self) -> None:
-        """For good, once training is over."""
+        """Gives the model the weights that evaluation uses for good, once training is over."""
 
     def halt(self) -> None:
         """Asks, from any thread, that `train` return after as few steps as it can."""
 
     def peek(self) -> tuple[dict[str, float], float | None]:
-        """From any thread: those averages that are safe to read, and the examples a step."""
+        """Returns the averages that are safe to read, and the examples in a step.
+
+        Any thread may ask.
+        """
         return {}, None
 
     @abc.abstractmethod
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
-        """Raises rather than return non-finite weights.
+        """Returns the state to be saved. It raises if a weight is not finite.
 
         Args:
           extra: The arrays of Keras callbacks, which only a Task's trainer has.
@@ -127,8 +148,15 @@ class Trainer(orbit.AbstractTrainer):
 
 
 class Evaluator(orbit.AbstractEvaluator):
+    """Orbit's evaluator, which can also be stopped part way, and say what it scores.
+
+    Attributes:
+      summaries: Lets the steps' own `tf.summary` calls through.
+      batches_scored: How many it has scored in all, if it counts them. The watchdog reads it.
+    """
+
     summaries: SummaryGate
-    batches_scored: int | None = None  # In all, if it counts them. The watchdog reads it.
+    batches_scored: int | None = None
 
     def describe_data(self, eval_steps: int | None) -> str | None:
         """Returns a digest of a sample of its examples, as format 2 recorded it too."""
@@ -140,39 +168,47 @@ class Evaluator(orbit.AbstractEvaluator):
 
     @abc.abstractmethod
     def evaluate(
-        self, num_steps: Any, *, step: int | None = None, should_stop: Callable[[], bool] = bool
+        self, num_steps: int | tf.Tensor, *, step: int | None = None, should_stop: ShouldStop = bool
     ) -> dict[str, float] | None:
         """Returns the metrics, or None if it stopped part way.
 
         Args:
           num_steps: How many batches to score. -1 scores all.
-          step: For the evaluator's own `tf.summary` calls. None drops them.
-          should_stop: Asked between batches.
+          step: The step of the evaluator's own `tf.summary` calls. None drops them.
+          should_stop: Asked between batches. The default never stops, since `bool()` is False.
         """
 
 
 class Tester(Protocol):
-    """Scores the test splits. `writers` are their summary writers, by split."""
+    """Scores the test splits.
 
-    writers: dict[str, Any]
+    Attributes:
+      writers: The summary writer of each split.
+      evaluators: The `Evaluator` of each split, once they have been built.
+    """
+
+    writers: dict[str, tf.summary.SummaryWriter]
     evaluators: dict[str, Any]
 
     def holding(
         self, checkpoint: Checkpoint
-    ) -> contextlib.AbstractContextManager[Mapping[str, Evaluator]]: ...
+    ) -> contextlib.AbstractContextManager[Mapping[str, Evaluator]]:
+        """Returns a context that yields evaluators, by split, of the checkpoint's weights."""
 
 
 def refuse_multiplier(multiplier: float) -> None:
+    """Stands in for `set_rate_multiplier` where the learning rate is not ours to scale."""
     if multiplier != 1:
         raise ConfigError(
             "PlateauHook and set_rate_multiplier need a Task. Your own trainer sets its own rate."
         )
 
 
-def flatten_metrics(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str, float]:
-    """Nested dicts become `outer/inner`, a vector `name/0`, and a matrix `name/0/0`.
+def flatten_metrics(metrics: Mapping[str, Nest] | None, prefix: str = "") -> dict[str, float]:
+    """Returns the metrics as one flat dict of floats.
 
-    Text, and a matrix of more than MAX_CELLS, are no metrics.
+    Nested dicts become `outer/inner`, a vector `name/0`, and a matrix `name/0/0`. Text, and a
+    matrix of more than MAX_CELLS, are left out.
     """
     flat = {}
     for key, value in (metrics or {}).items():
@@ -181,7 +217,7 @@ def flatten_metrics(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict
             flat.update(flatten_metrics(value, f"{name}/"))
             continue
         array = np.asarray(value)
-        is_numeric = array.dtype.kind in "biufV"  # V: bfloat16
+        is_numeric = array.dtype.kind in "biufV"  # The kind of bfloat16 is "V".
         if is_numeric and (array.ndim < 2 or array.size <= MAX_CELLS):
             for index, cell in np.ndenumerate(array):
                 flat["/".join(map(str, [name, *index]))] = float(cell)

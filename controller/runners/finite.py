@@ -23,15 +23,18 @@ class FiniteCheck:
         self._read = tf_private.reader_of(self.watched.values())
 
     def first_non_finite(self) -> str | None:
+        """Returns the name of the first watched variable that is not finite, if any."""
         values = zip(self.watched, self._read(), strict=True)
         return next((name for name, value in values if not _is_finite(value)), None)
 
     def require(self, when: str) -> None:
+        """Raises `Diverged` if a watched variable is not finite."""
         if name := self.first_non_finite():
             raise diverged(name, when)
 
 
 def diverged(what: str, when: str) -> Diverged:
+    """Returns the error that says what became non-finite, and when."""
     return Diverged(
         f"Training diverged: {what} became non-finite {when}. That state was not saved. "
         "Check the data, or lower the learning rate, and launch again."
@@ -39,7 +42,7 @@ def diverged(what: str, when: str) -> Diverged:
 
 
 def during(first_step: int, last_step: int) -> str:
-    """Says when, for a loop that went from `first_step` to `last_step`."""
+    """Returns the `when` of `diverged`, for a loop that went from one step to the other."""
     if last_step - first_step <= 1:
         return f"at step {last_step}"
     return f"between steps {first_step + 1} and {last_step}"
