@@ -14,8 +14,9 @@ import tf_keras
 from controller.errors import ConfigError
 from controller.interop import garden_config
 from controller.solver import steps
-from controller.solver.gradients import times
+from controller.solver.gradients import Gradient, times
 from controller.task import InputContext, Task
+from controller.types import Batch, Metric, Model, Nest, Optimizer, Variable
 
 _log = logging.getLogger("epicycle")
 
@@ -47,19 +48,21 @@ class GardenTask(Task):
         validation_files: str | None = "val*",
     ) -> None:
         self.config = garden_config.default_config(experiment)
-        annotations = self.config.task.get("annotation_file")
+        default_annotations = self.config.task.get("annotation_file")
         garden_config.override(self.config, "GardenTask.defaults", defaults)
-        self._untouched = self._settings_that_are_ours()
+        # The Experiment overrules these two, which earns a warning if the user goes on to set them.
+        self._default_batch_size = self.config.task.train_data.global_batch_size
+        self._default_train_steps = self.config.trainer.train_steps
         garden_config.override_from_files(self.config, config_files)
         garden_config.override(self.config, "GardenTask.params_override", params_override)
         garden_config.validate(self.config)
         self._data_dir = data_dir
         self._patterns = {"train": train_files, "validation": validation_files or ""}
         self.eval_splits = ("validation",) if validation_files else ()
-        self._metrics: dict[bool, Sequence[Any]] = {}
+        self._metrics: dict[bool, Sequence[Metric]] = {}  # By whether they are for training.
         if data_dir is not None:
             garden_config.point_at(self.config, data_dir, self._patterns)
-            if annotations and annotations == self.config.task.annotation_file:
+            if default_annotations and default_annotations == self.config.task.annotation_file:
                 garden_config.find_annotations(self.config, data_dir)
 
         from official.core import task_factory
@@ -68,13 +71,14 @@ class GardenTask(Task):
         self._scratch = tempfile.TemporaryDirectory(prefix="epicycle-garden-")
         self._task = task_factory.get_task(self.config.task, logging_dir=self._scratch.name)
 
-    def build_model(self) -> Any:
-        model, wanted = self._task.build_model(), self.config.runtime.mixed_precision_dtype
-        if wanted and wanted != model.compute_dtype:
+    def build_model(self) -> Model:
+        model = self._task.build_model()
+        wanted_dtype = self.config.runtime.mixed_precision_dtype
+        if wanted_dtype and wanted_dtype != model.compute_dtype:
             _log.warning(_OVERRULED, "mixed_precision_dtype", "precision")
         return model
 
-    def initialize(self, model: Any) -> None:
+    def initialize(self, model: Model) -> None:
         try:
             self._task.initialize(model)
         except (tf.errors.NotFoundError, AssertionError, ValueError) as error:
@@ -88,14 +92,16 @@ class GardenTask(Task):
         data = self.config.task.get(f"{split}_data")
         batch_size = context.batch_size * context.num_shards
         if context.training:
-            self._warn_of_overruled([batch_size, self.solver.train_steps])
-        changes: dict[str, Any] = {"global_batch_size": batch_size}
+            self._warn_of_overruled(batch_size)
+        changes = {"global_batch_size": batch_size}
         if self._data_dir is not None:
             garden_config.require_files(self._data_dir, self._patterns[split])
         if context.training and data.seed is None and context.seed:
             changes["seed"] = context.seed
         shard = tf.distribute.InputContext(
-            context.num_shards, context.shard_index, context.num_shards
+            num_input_pipelines=context.num_shards,
+            input_pipeline_id=context.shard_index,
+            num_replicas_in_sync=context.num_shards,
         )
         try:
             return self._task.build_inputs(data.replace(**changes), shard)
@@ -105,14 +111,18 @@ class GardenTask(Task):
                 f"GardenTask.data_dir, or override task.{split}_data.input_path."
             ) from error
 
-    def build_metrics(self, training: bool) -> Sequence[Any]:
-        held = self._held_metrics()
+    def build_metrics(self, training: bool) -> Sequence[Metric]:
+        earlier_metrics = self._held_metrics()
         self._metrics[training] = self._task.build_metrics(training=training)
-        if training:  # Garden counts on building these first, and sets the others to None.
-            vars(self._task).update({k: v for k, v in held.items() if vars(self._task)[k] is None})
+        if training:
+            # Garden counts on building these first, so it has set those of validation to None.
+            attributes = vars(self._task)
+            for name, metric in earlier_metrics.items():
+                if attributes[name] is None:
+                    attributes[name] = metric
         return self._metrics[training]
 
-    def build_optimizer(self, model: Any) -> Any:
+    def build_optimizer(self, model: Model) -> Optimizer:
         privacy = self.config.task.get("differential_privacy_config")
         config = self.config.trainer.optimizer_config
         if ema := config.ema:
@@ -121,30 +131,38 @@ class GardenTask(Task):
                 _log.warning("Of the Garden config's ema, only average_decay is used.")
         return self._task.create_optimizer(config.replace(ema=None), None, privacy)
 
-    def backbone_variables(self, model: Any) -> Sequence[Any]:
+    def backbone_variables(self, model: Model) -> Sequence[Variable]:
         return model.backbone.variables if hasattr(model, "backbone") else []
 
-    def train_step(self, inputs: Any, model: Any, optimizer: Any) -> dict[str, Any]:
+    def train_step(self, inputs: Batch, model: Model, optimizer: Optimizer) -> dict[str, Nest]:
         return self._task.train_step(inputs, model, _Undivided(optimizer), self._metrics[True])
 
-    def validation_step(self, inputs: Any, model: Any) -> dict[str, Any]:
+    def validation_step(self, inputs: Batch, model: Model) -> dict[str, Nest]:
         logs = self._task.validation_step(inputs, model, self._metrics[False])
-        # Running results, which the metrics replace. They would tie each batch to those before.
+        # Garden logs the metrics' running results, which would tie each batch to those before.
+        # They are dropped, and the metrics themselves take their place.
         running = {metric.name for metric in self._metrics[False] or ()} - {"loss"}
         return {name: value for name, value in logs.items() if name not in running}
 
-    def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> Any:
-        of_each_replica = tf.nest.map_structure(lambda value: (value,), step_logs)
+    def aggregate_logs(self, state: Any, step_logs: dict[str, Nest]) -> Any:
+        # Garden expects a tuple with each replica's value.
+        per_replica_logs = tf.nest.map_structure(lambda value: (value,), step_logs)
         # Its first call resets a metric that the step has just given the first batch.
-        held = self._held_metrics().values() if state is None else ()
-        sums = [(each, each.read_value()) for metric in held for each in metric.variables]
-        state = self._task.aggregate_logs(state, of_each_replica)
-        for variable, value in sums:
+        values_before = []
+        if state is None:
+            for metric in self._held_metrics().values():
+                values_before += [
+                    (variable, variable.read_value()) for variable in metric.variables
+                ]
+        state = self._task.aggregate_logs(state, per_replica_logs)
+        for variable, value in values_before:
             if not variable.numpy().any():
                 variable.assign(value)
         return state
 
-    def reduce_aggregated_logs(self, aggregated_logs: Any, global_step: int | None = None) -> Any:
+    def reduce_aggregated_logs(
+        self, aggregated_logs: Any, global_step: int | None = None
+    ) -> dict[str, Nest]:
         if not aggregated_logs:
             return {}
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints what it returns.
@@ -156,48 +174,53 @@ class GardenTask(Task):
         # Each pixel of its pictures would become a curve.
         return {name: value for name, value in scores.items() if not name.startswith("image/")}
 
-    def serving_signature(self, model: Any) -> Any:
-        """The model on what its input pipeline yields: normalised images, or token ids."""
+    def serving_signature(self, model: Model) -> tf.types.experimental.PolymorphicFunction:
+        """Serves the model on what its input pipeline yields: normalised images, or token ids."""
         if size := self.config.task.model.get("input_size"):
             specs = tf.TensorSpec([None, *size])
         else:
-            specs = {each.name: tf.TensorSpec(each.shape, each.dtype) for each in model.inputs}
+            specs = {
+                tensor.name: tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in model.inputs
+            }
         return tf.function(
             lambda inputs: steps.for_serving(self._task.inference_step(inputs, model)),
             input_signature=[specs],
         )
 
-    def _held_metrics(self) -> dict[str, Any]:
-        attributes = vars(self._task).items()
+    def _held_metrics(self) -> dict[str, Metric]:
+        """Returns the metrics that Garden's task keeps as attributes, by their names."""
         return {
-            name: each for name, each in attributes if isinstance(each, tf_keras.metrics.Metric)
+            name: value
+            for name, value in vars(self._task).items()
+            if isinstance(value, tf_keras.metrics.Metric)
         }
 
-    def _settings_that_are_ours(self) -> dict[tuple[str, str], Any]:
-        config = self.config
-        return {
-            ("global_batch_size", "batch_size"): config.task.train_data.global_batch_size,
-            ("train_steps", "train_steps"): config.trainer.train_steps,
-        }
-
-    def _warn_of_overruled(self, in_force: Sequence[Any]) -> None:
-        settings = self._settings_that_are_ours().items()
-        for (names, value), ours in zip(settings, in_force, strict=True):
-            if value not in (self._untouched[names], ours):
-                _log.warning(_OVERRULED, *names)
+    def _warn_of_overruled(self, batch_size: int) -> None:
+        """Warns where the user has set the Garden config to other values than the Experiment's."""
+        train_steps = self.solver.train_steps
+        garden_batch_size = self.config.task.train_data.global_batch_size
+        if garden_batch_size not in (self._default_batch_size, batch_size):
+            _log.warning(_OVERRULED, "global_batch_size", "batch_size")
+        if self.config.trainer.train_steps not in (self._default_train_steps, train_steps):
+            _log.warning(_OVERRULED, "train_steps", "train_steps")
 
 
 class _Undivided:
-    """Garden's steps divide their loss by the number of replicas, which our optimizer does too."""
+    """Wraps our optimizer to undo Garden's division of the loss by the number of replicas.
 
-    def __init__(self, optimizer: Any) -> None:
+    Our optimizer divides by that number too.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._optimizer, name)
 
     @tf.autograph.experimental.do_not_convert
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> None:
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Gradient | None, Variable]]) -> None:
         replicas = tf.distribute.get_strategy().num_replicas_in_sync
         pairs = [pair for pair in grads_and_vars if pair[0] is not None]
-        self._optimizer.apply_gradients(times(replicas, pairs) if replicas > 1 else pairs)
+        if replicas > 1:
+            pairs = times(replicas, pairs)
+        self._optimizer.apply_gradients(pairs)

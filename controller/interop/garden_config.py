@@ -5,7 +5,7 @@ import importlib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 import yaml
@@ -14,11 +14,16 @@ from controller.errors import ConfigError
 from controller.support import checks, files
 from controller.support.text import decode_text
 
+# Garden's `ExperimentConfig`, whose fields differ from one experiment to the next.
+GardenConfig: TypeAlias = Any
+
 _REMOTE = ("gs://", "http://", "https://")
+# These are the errors that Garden raises for a config that it cannot use.
 _COMPLAINTS = (KeyError, ValueError, TypeError, AttributeError, yaml.YAMLError, tf.errors.OpError)
 
 
-def default_config(experiment: str) -> Any:
+def default_config(experiment: str) -> GardenConfig:
+    """Returns a registered experiment's config, without its remote data and TPU settings."""
     # These take several seconds to import, and register every experiment.
     importlib.import_module("official.common.registry_imports")
     from official.core import exp_factory
@@ -39,8 +44,8 @@ def default_config(experiment: str) -> Any:
     return config
 
 
-def override(config: Any, setting: str, changes: Mapping[str, Any] | str | None) -> None:
-    """Takes a nested dict, or text as Garden's --params_override does: 'a.b=1,c.d=2' or YAML."""
+def override(config: GardenConfig, setting: str, changes: Mapping[str, Any] | str | None) -> None:
+    """Applies a nested dict, or text as for Garden's --params_override: 'a.b=1,c.d=2' or YAML."""
     from official.modeling import hyperparams
 
     try:
@@ -49,14 +54,16 @@ def override(config: Any, setting: str, changes: Mapping[str, Any] | str | None)
         raise ConfigError(f"Cannot apply {setting}: {error}", setting=setting) from error
 
 
-def validate(config: Any) -> None:
+def validate(config: GardenConfig) -> None:
+    """Runs Garden's own checks, and raises a `ConfigError` if they fail."""
     try:
         config.validate()
     except _COMPLAINTS as error:
         raise ConfigError(f"Model Garden rejects the config: {error}") from error
 
 
-def override_from_files(config: Any, paths: Sequence[str]) -> None:
+def override_from_files(config: GardenConfig, paths: Sequence[str]) -> None:
+    """Applies YAML files in order, as Garden's --config_file does."""
     for path in checks.as_list(paths):
         found = files.resolve(checks.text("GardenTask.config_files", path))
         if not files.exists(found):
@@ -69,23 +76,31 @@ def override_from_files(config: Any, paths: Sequence[str]) -> None:
         override(config, "GardenTask.config_files", changes)
 
 
-def point_at(config: Any, data_dir: str, patterns: Mapping[str, str]) -> None:
-    """Some tasks read these paths from the config. A split may be absent until it is read."""
+def point_at(config: GardenConfig, data_dir: str, patterns: Mapping[str, str]) -> None:
+    """Sets each split's input path to the files in `data_dir` that match its pattern.
+
+    Some tasks read these paths from the config. A split may be absent until it is read.
+    """
     for split, pattern in patterns.items():
         paths = _matching(data_dir, pattern)
-        path = paths if len(paths) > 1 else "".join(paths)
+        path = paths if len(paths) > 1 else "".join(paths)  # One path, or none, is plain text.
         changes = {"input_path": path, "tfds_name": "", "tfds_split": ""}
         config.task.get(f"{split}_data").override(changes, is_strict=False)
 
 
-def find_annotations(config: Any, data_dir: str) -> None:
-    """For an experiment's default file. Without one, Garden takes the truth from the records."""
-    if not files.exists(default := config.task.annotation_file):
+def find_annotations(config: GardenConfig, data_dir: str) -> None:
+    """Looks in `data_dir` for the experiment's default annotation file, if that is missing.
+
+    Without one, Garden takes the truth from the records.
+    """
+    default = config.task.annotation_file
+    if not files.exists(default):
         beside = os.path.join(files.resolve(data_dir), os.path.basename(default))
         config.task.annotation_file = beside if files.exists(beside) else ""
 
 
 def require_files(data_dir: str, pattern: str) -> None:
+    """Refuses a folder in which no file matches the pattern."""
     if not _matching(data_dir, pattern):
         message = f"There is no file {pattern} in {files.resolve(data_dir)}."
         raise ConfigError(message, setting="GardenTask.data_dir")
@@ -114,11 +129,12 @@ _Loader.add_implicit_resolver(
 
 
 def _without_others_data(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Overrides that clear remote paths, and data sets that TensorFlow Datasets would look up."""
+    """Returns overrides that clear remote paths, and names for TensorFlow Datasets to look up."""
     cleared: dict[str, Any] = {}
     for key, value in config.items():
-        if isinstance(value, Mapping) and (inner := _without_others_data(value)):
-            cleared[key] = inner
+        if isinstance(value, Mapping):
+            if inner := _without_others_data(value):
+                cleared[key] = inner
         elif value and isinstance(value, str) and (value.startswith(_REMOTE) or "tfds_" in key):
             cleared[key] = ""
     return cleared

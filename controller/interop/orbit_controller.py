@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import signal
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import orbit
@@ -20,14 +20,16 @@ from controller.policy.schedule import Schedule
 from controller.records import journal
 from controller.runners.base import flatten_metrics
 from controller.support.stopping import STOP_SIGNALS, StopToken
+from controller.types import Logs
 
 _STOCK_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
 
 
 class OrbitController(orbit.Controller):
-    """Takes Orbit's arguments, and `hooks`. Intervals fall on their exact multiples.
+    """Orbit's controller with hooks, whose intervals fall on their exact multiples.
 
-    A stop signal takes effect between loops: it saves, then raises `SystemExit(128 + n)`.
+    It takes Orbit's arguments, and `hooks`. A stop signal takes effect between loops: it saves,
+    then raises `SystemExit(128 + n)`.
 
     Attributes:
       stop_reason: Set once a hook asks to stop. From then on, `train` returns at once.
@@ -36,11 +38,15 @@ class OrbitController(orbit.Controller):
     def __init__(
         self, *, hooks: Iterable[Hook] = (), summary_interval: int | None = None, **arguments: Any
     ) -> None:
-        # Orbit insists on a multiple of steps_per_loop, since it cannot cut a loop.
+        # Orbit insists on a multiple of steps_per_loop, since it cannot cut a loop. So it is only
+        # shown an interval that is invalid anyway, for it to refuse.
         is_valid = summary_interval is not None and summary_interval > 0
         super().__init__(summary_interval=None if is_valid else summary_interval, **arguments)
         self.summary_interval = summary_interval
-        self.train_actions: tuple[Any, ...] = (*self.train_actions, self._note_training_output)
+        self.train_actions: tuple[Callable[[Logs], object], ...] = (
+            *self.train_actions,
+            self._note_training_output,
+        )
         self._hooks = Hooks(hooks)
         if any(isinstance(hook, BUILT_IN) for hook in self._hooks):
             raise ConfigError(
@@ -54,7 +60,7 @@ class OrbitController(orbit.Controller):
         )
         self._metrics: dict[str, float] = {}
         self._schedule = Schedule(self._hooks.cadences, time.monotonic)
-        self._stop_token: StopToken | None = None
+        self._stop_token: StopToken | None = None  # There is one during a `_session`.
         self.stop_reason: str | None = None
         self._train_steps = 0
         self._has_started = False
@@ -72,7 +78,7 @@ class OrbitController(orbit.Controller):
                 self._maybe_save_checkpoint()
             self._sync_on_async_checkpointing()
 
-    def evaluate(self, steps: int = -1) -> Any:
+    def evaluate(self, steps: int = -1) -> Logs | None:
         with self._session(None):
             output = super().evaluate(steps)
             self._metrics |= flatten_metrics(output, "validation/")
@@ -82,10 +88,11 @@ class OrbitController(orbit.Controller):
 
     def train_and_evaluate(
         self, train_steps: int, eval_steps: int = -1, eval_interval: int | None = None
-    ) -> Any:
+    ) -> Logs | None:
         self._require("trainer", for_method="train_and_evaluate")
         self._require("evaluator", for_method="train_and_evaluate")
-        evaluations, output = Cadence(eval_interval, at_steps=(train_steps,)), None
+        evaluations = Cadence(eval_interval, at_steps=(train_steps,))
+        output = None
         with self._session(train_steps):
             while self._step < train_steps and not self._is_stopping():
                 self.train(evaluations.next_after(self._step) or 0, checkpoint_at_completion=False)
@@ -96,7 +103,7 @@ class OrbitController(orbit.Controller):
         return output
 
     def save_checkpoint(self) -> None:
-        """Unlike Orbit's, saves also when the manager has no interval."""
+        """Saves a checkpoint. Unlike Orbit's method, it does so also without an interval."""
         self._require("checkpoint_manager", for_method="save_checkpoint")
         self._save()
 
@@ -106,28 +113,40 @@ class OrbitController(orbit.Controller):
 
     @contextlib.contextmanager
     def _session(self, train_steps: int | None) -> Iterator[None]:
-        """The outermost call watches for signals. If it trains, it also ends the hooks."""
+        """Surrounds each public method, which may call the others.
+
+        Only the outermost session acts. It starts the hooks and watches for signals. If it trains,
+        or does not complete, it also ends the hooks.
+
+        Args:
+          train_steps: The step to train to, or None for an evaluation.
+        """
         if self._stop_token is not None:
             yield
             return
-        unhandled = [each for each in STOP_SIGNALS if signal.getsignal(each) in _STOCK_HANDLERS]
-        interruption = self._stop_token = StopToken(unhandled)
-        self._train_steps, status = train_steps or self._train_steps, journal.FAILED
+        unhandled = [
+            number for number in STOP_SIGNALS if signal.getsignal(number) in _STOCK_HANDLERS
+        ]
+        stop_token = StopToken(unhandled)
+        self._stop_token = stop_token
+        self._train_steps = train_steps or self._train_steps
+        status = journal.FAILED
         try:
-            with interruption.watching():
+            with stop_token.watching():
                 self._start_hooks()
                 yield
                 if self._is_stopping() and self.trainer and self.checkpoint_manager:
                     self._save()
                     self._sync_on_async_checkpointing()
                 status = journal.STOPPED_EARLY if self.stop_reason else journal.COMPLETE
-                if interruption.is_requested():
+                if stop_token.is_requested():
                     status = journal.INTERRUPTED
-                    raise SystemExit(interruption.exit_code)
+                    raise SystemExit(stop_token.exit_code)
         finally:
             self._stop_token = None
             ending = self._hooks if train_steps or status != journal.COMPLETE else ()
-            if failure := end_all(ending, dataclasses.replace(self._state(), status=status)):
+            last_state = dataclasses.replace(self._state(), status=status)
+            if failure := end_all(ending, last_state):
                 raise failure
 
     def _start_hooks(self) -> None:
@@ -141,23 +160,31 @@ class OrbitController(orbit.Controller):
             self._call_due_hooks()
 
     def _call_due_hooks(self) -> None:
+        # Each worker has its own clock, so the first one decides what is due.
         due = self._workers.exchange(sorted(self._schedule.due(self._step)))[0]
         self._hooks.call(due, self._schedule, self._state)
 
     def _is_stopping(self) -> bool:
-        """Agreed among workers, since one that stopped alone would block the others."""
+        """Returns whether any worker is to stop. One that stopped alone would block the others."""
         assert self._stop_token is not None
-        news = self._workers.exchange([self._stop_token.exit_code, self.stop_reason])
-        for exit_code, reason in news:
+        requests = self._workers.exchange([self._stop_token.exit_code, self.stop_reason])
+        for exit_code, reason in requests:
             self.stop_reason = self.stop_reason or reason
             if exit_code:
                 self._stop_token.stop_on(exit_code - 128)
-        return any(exit_code or reason for exit_code, reason in news)
+        return any(exit_code or reason for exit_code, reason in requests)
 
     def _inner_loop(self, last_step: int, saves: Cadence) -> None:
-        step, summaries = self._step, Cadence(self.summary_interval)
-        ends = [last_step, step + self.steps_per_loop, saves.next_after(step)]
-        at_most = min(filter(None, [*ends, summaries.next_after(step)])) - step
+        """Trains up to the next step at which anything is due."""
+        step = self._step
+        summaries = Cadence(self.summary_interval)
+        ends = [
+            last_step,
+            step + self.steps_per_loop,
+            saves.next_after(step),
+            summaries.next_after(step),
+        ]
+        at_most = min(filter(None, ends)) - step
         length = self._workers.exchange(self._schedule.loop_length(step, int(at_most)))[0]
         began = time.monotonic()
         self._train_n_steps(length)
@@ -167,10 +194,13 @@ class OrbitController(orbit.Controller):
                 hook.on_summary(self._state())
 
     def _maybe_save_checkpoint(self, check_interval: bool = True) -> bool:
-        """As in Orbit, a manager with no interval is only for restoring."""
-        return bool(getattr(self.checkpoint_manager, "checkpoint_interval", None)) and self._save()
+        """Saves, unless the manager has no interval. As in Orbit, that one only restores."""
+        if not getattr(self.checkpoint_manager, "checkpoint_interval", None):
+            return False
+        return self._save()
 
     def _save(self) -> bool:
+        """Saves this step and tells the hooks. Returns whether a checkpoint was written."""
         path = self.checkpoint_manager.save(
             self._step, check_interval=False, options=self._checkpoint_options
         )
@@ -182,7 +212,7 @@ class OrbitController(orbit.Controller):
                 hook.on_checkpoint(dataclasses.replace(self._state(), checkpoint=path))
         return True
 
-    def _note_training_output(self, output: Any) -> None:
+    def _note_training_output(self, output: Logs) -> None:
         self._metrics |= flatten_metrics(output)
 
     def _request_stop(self, reason: str) -> None:
