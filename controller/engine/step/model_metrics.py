@@ -1,7 +1,6 @@
 """The metrics that a model keeps and updates itself, which Keras's `fit` would report."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
@@ -9,35 +8,39 @@ import tf_keras
 
 from controller.compat import tf_private
 from controller.compat.variables import handles_of, tf_variable
+from controller.types import ConcreteFunction, Metric, Model, Nest
 
 _MEANS = (keras.metrics.Mean, tf_keras.metrics.Mean)
 
 
-def updated_by(function: Any, model: Any) -> list[Any]:
+def updated_by(function: ConcreteFunction, model: Model) -> list[Metric]:
+    """Returns the model's metrics that `function` writes to, each once."""
     distinct = {id(metric): metric for metric in model.metrics}.values()
-    written = handles_of(tf_private.variables_used_by(function, written=True)) if distinct else ()
+    if not distinct:
+        return []
+    written = handles_of(tf_private.variables_used_by(function, written=True))
     return [metric for metric in distinct if not handles_of(metric.variables).isdisjoint(written)]
 
 
-def sums_of(metrics: Sequence[Any], *, is_replicated: bool = False) -> list[tf.Variable]:
-    """Those of their variables that are known to be sums."""
-    kept = (each for each in metrics if is_replicated or isinstance(each, _MEANS))
+def sums_of(metrics: Sequence[Metric], *, is_replicated: bool = False) -> list[tf.Variable]:
+    """Returns those of the metrics' variables that are known to be sums."""
+    kept = (metric for metric in metrics if is_replicated or isinstance(metric, _MEANS))
     return [tf_variable(variable) for metric in kept for variable in metric.variables]
 
 
 def seeing_one_batch(
-    function: Any, metrics: Sequence[Any], *, is_replicated: bool = False
-) -> Callable[..., Any]:
+    function: ConcreteFunction, metrics: Sequence[Metric], *, is_replicated: bool = False
+) -> ConcreteFunction:
     """Hides earlier batches from `function`, whose logs would otherwise be running means.
 
     That needs a metric whose variables are sums. On replicas, Keras takes every metric for one.
     """
     sums = sums_of(metrics, is_replicated=is_replicated)
-    copies = [copy for each in sums for copy in tf_private.copies_of(each)]
+    copies = [copy for variable in sums for copy in tf_private.copies_of(variable)]
     if not copies:
         return function
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Nest) -> Nest:
         earlier = [copy.read_value() for copy in copies]
         for copy, value in zip(copies, earlier, strict=True):
             copy.assign(tf.zeros_like(value))
@@ -46,5 +49,5 @@ def seeing_one_batch(
             copy.assign_add(value)
         return result
 
-    (specs, _) = function.structured_input_signature
+    specs, _ = function.structured_input_signature
     return tf.function(call, autograph=False).get_concrete_function(*specs)

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -14,11 +14,20 @@ from controller.compat.variables import handles_of
 from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.parts import ModelParts
 from controller.support.messages import some
+from controller.types import Optimizer
 
 _log = logging.getLogger("epicycle")
 
-HELD = "optimizer/held"  # For those that the model or the Task keeps and applies itself.
+# The prefix for the optimizers that the model or the Task keeps and applies itself.
+HELD = "optimizer/held"
 _SLOT = re.compile(r"(optimizer/.+?)/of/((?:model|task|other)/.+)")
+
+
+class _SlotKey(NamedTuple):
+    """The two halves of a slot's key, such as `optimizer/momentums` and `model/dense/kernel`."""
+
+    kind: str
+    owner: str
 
 
 class OptimizerVariables:
@@ -33,12 +42,14 @@ class OptimizerVariables:
       by_position: Their variables, with slots keyed as in `optimizer/momentums/0`.
     """
 
-    def __init__(self, ours: Mapping[str, Any], parts: ModelParts, used: Sequence[Any]) -> None:
+    def __init__(
+        self, ours: Mapping[str, Optimizer], parts: ModelParts, used: Sequence[tf.Variable]
+    ) -> None:
         self.namer = parts.namer
         self.roots = dict(ours)
         handles = handles_of(used)
         for path, held in parts.optimizers.items():
-            is_new = not any(held is each for each in self.roots.values())
+            is_new = not any(held is root for root in self.roots.values())
             is_used = not handles.isdisjoint(handles_of(keras_private.optimizer_variables(held)))
             if is_new and is_used:
                 self.roots[f"{HELD}/{path}"] = held
@@ -65,19 +76,17 @@ class OptimizerState:
 
     def __init__(self, found: OptimizerVariables, trained: Mapping[str, tf.Variable]) -> None:
         self.roots = found.roots
-        places: dict[str, str] = {}
+        new_paths: dict[str, str] = {}
         orders = []
         for path, optimizer in found.namer.optimizers.items():
             if path.startswith("optimizer"):
-                orders.append(order := keras_private.slot_order(optimizer, trained))
-                for name, slots in variables.attributes(optimizer).items():
-                    if _has_one_for_each(slots, order):
-                        kind = f"{path}/{name.strip('_/')}"
-                        places |= {
-                            f"{kind}/{n}": f"{kind}/of/{k}" for n, k in enumerate(order) if k
-                        }
-        self.new_keys = {key: _rekeyed(key, places) for key in found.by_position}
-        self.variables = {self.new_keys[key]: each for key, each in found.by_position.items()}
+                order = keras_private.slot_order(optimizer, trained)
+                orders.append(order)
+                new_paths |= _paths_by_owner(path, optimizer, order)
+        self.new_keys = {key: _rekeyed(key, new_paths) for key in found.by_position}
+        self.variables = {
+            self.new_keys[key]: variable for key, variable in found.by_position.items()
+        }
         self.slot_order = manifest.sha256(repr(orders).encode())
         self.settings = {
             key: float(variable.read_value())
@@ -89,29 +98,12 @@ class OptimizerState:
         self, reader: TensorReader, record: TrainerRecord, absent: Collection[str] = ()
     ) -> None:
         """Loads the optimizers. The variables with the `absent` keys start afresh."""
-        # A rate that a hook has changed comes back, unless the user has configured a new one.
-        before = record.optimizer_settings
-        for key in before.keys() & self.settings.keys():
-            if self.settings[key] != before[key] and self.settings[key] == float(reader.read(key)):
-                self.settings[key] = before[key]  # The optimizer is still that of the last launch.
-        fresh = {
-            key for key in {*before, *self.settings} if before.get(key) != self.settings.get(key)
-        }
-        saved = [key for key in reader.shapes if key.startswith("optimizer/")]
-        slots, saved_slots = _slots(self.variables), _slots(saved)
-        owners, saved_owners = (
-            {owner for _, owner in each.values()} for each in (slots, saved_slots)
-        )
-        if {kind for kind, _ in slots.values()} == {kind for kind, _ in saved_slots.values()}:
-            changed = owners ^ saved_owners
-            fresh |= {key for key, (_, owner) in (slots | saved_slots).items() if owner in changed}
+        saved_keys = [key for key in reader.shapes if key.startswith("optimizer/")]
+        fresh = set(absent)
+        fresh |= self._reconcile_settings(reader, record.optimizer_settings)
+        fresh |= _slots_of_changed_owners(self.variables, saved_keys)
         if record.slot_order != self.slot_order:  # What is keyed by position would change hands.
-            shapes = {key: reader.shapes[key] for key in saved}
-            shapes |= {key: variable.shape for key, variable in self.variables.items()}
-            fresh |= {
-                key for key, shape in shapes.items() if len(shape) and not _SLOT.fullmatch(key)
-            }
-        fresh |= set(absent)
+            fresh |= self._arrays_keyed_by_position(reader, saved_keys)
         reader.load(
             {key: variable for key, variable in self.variables.items() if key not in fresh},
             all_of=("optimizer/",),
@@ -119,30 +111,77 @@ class OptimizerState:
             remedy="Undo the change to the optimizer, or start a new run in another --model_dir. "
             "WarmStart can carry over the weights.",
         )
+        owners = owners_of_slots(self.variables)
+        saved_owners = owners_of_slots(saved_keys)
         if thawed := sorted(owners - saved_owners):
             _log.info("Newly trainable, with optimizer slots that start fresh: %s.", some(thawed))
         if frozen := sorted(saved_owners - owners):
             _log.info("Newly frozen, with their optimizer slots dropped: %s.", some(frozen))
 
+    def _reconcile_settings(self, reader: TensorReader, before: Mapping[str, float]) -> set[str]:
+        """Corrects `settings`, and returns the keys of those that the user has configured anew.
+
+        A rate that a hook has changed comes back, unless the user has configured a new one.
+        """
+        for key in before.keys() & self.settings.keys():
+            if self.settings[key] != before[key] and self.settings[key] == float(reader.read(key)):
+                self.settings[key] = before[key]  # The optimizer is still that of the last launch.
+        keys = {*before, *self.settings}
+        return {key for key in keys if before.get(key) != self.settings.get(key)}
+
+    def _arrays_keyed_by_position(self, reader: TensorReader, saved_keys: list[str]) -> set[str]:
+        """Returns the keys, here or in the checkpoint, of the arrays that name no owner."""
+        shapes = {key: reader.shapes[key] for key in saved_keys}
+        shapes |= {key: variable.shape for key, variable in self.variables.items()}
+        return {key for key, shape in shapes.items() if len(shape) and not _SLOT.fullmatch(key)}
+
 
 def owners_of_slots(keys: Iterable[str]) -> set[str]:
     """Returns the keys of the variables that have a slot among a checkpoint's `keys`."""
-    return {owner for _, owner in _slots(keys).values()}
+    return {slot.owner for slot in _slots_among(keys).values()}
 
 
-def _has_one_for_each(slots: Any, order: Sequence[Any]) -> bool:
-    is_aligned = isinstance(slots, list | tuple) and len(slots) == len(order)
-    return is_aligned and not any(isinstance(each, variables.OPTIMIZERS) for each in slots)
+def _slots_among(keys: Iterable[str]) -> dict[str, _SlotKey]:
+    slots = {}
+    for key in keys:
+        if match := _SLOT.fullmatch(key):
+            slots[key] = _SlotKey(kind=match[1], owner=match[2])
+    return slots
 
 
-def _rekeyed(key: str, places: Mapping[str, str]) -> str:
-    """A variable's place in a list may hold several slots."""
-    place = key
-    while place and place not in places:
-        place = place.rpartition("/")[0]
-    return places[place] + key.removeprefix(place) if place else key
+def _slots_of_changed_owners(keys: Collection[str], saved_keys: Collection[str]) -> set[str]:
+    """Returns the keys of the slots of the variables that were frozen or thawed since the save."""
+    slots = _slots_among(keys)
+    saved_slots = _slots_among(saved_keys)
+    if {slot.kind for slot in slots.values()} != {slot.kind for slot in saved_slots.values()}:
+        return set()  # The optimizer itself has changed, which is for the load to report.
+    changed = owners_of_slots(keys) ^ owners_of_slots(saved_keys)
+    return {key for key, slot in (slots | saved_slots).items() if slot.owner in changed}
 
 
-def _slots(keys: Iterable[str]) -> dict[str, tuple[str, str]]:
-    """The kind of each slot among `keys`, and the key of its variable."""
-    return {key: (match[1], match[2]) for key in keys if (match := _SLOT.fullmatch(key))}
+def _paths_by_owner(path: str, optimizer: Optimizer, order: Sequence[str | None]) -> dict[str, str]:
+    """Maps each position in an optimizer's lists of slots to a path that names its variable."""
+    new_paths = {}
+    for name, slots in variables.attributes(optimizer).items():
+        if not _has_one_for_each(slots, order):
+            continue
+        kind = f"{path}/{name.strip('_/')}"
+        for index, owner in enumerate(order):
+            if owner:
+                new_paths[f"{kind}/{index}"] = f"{kind}/of/{owner}"
+    return new_paths
+
+
+def _has_one_for_each(slots: object, order: Sequence[str | None]) -> bool:
+    """Returns whether an optimizer's attribute lists an entry for each of its variables."""
+    if not isinstance(slots, list | tuple) or len(slots) != len(order):
+        return False
+    return not any(isinstance(entry, variables.OPTIMIZERS) for entry in slots)
+
+
+def _rekeyed(key: str, new_paths: Mapping[str, str]) -> str:
+    """Replaces the path that a key begins with, since one position may hold several slots."""
+    path = key
+    while path and path not in new_paths:
+        path = path.rpartition("/")[0]
+    return new_paths[path] + key.removeprefix(path) if path else key

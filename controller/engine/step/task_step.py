@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from controller.compat import keras_compat
 from controller.engine.step.metric_accumulator import MetricAccumulator
-from controller.engine.step.train_step import StepOptimizers, TrainStep
+from controller.engine.step.train_step import GivenOptimizer, StepOptimizers, TrainStep
 from controller.errors import ConfigError
 from controller.solver.gradient_norm import GradientNorm
 from controller.solver.solver import NO_RULES
@@ -35,8 +35,8 @@ class TaskStep(TrainStep):
 
     def ema_decay(self) -> float | None:
         """Returns the Solver's decay, or else that of an optimizer with `use_ema`."""
-        optimizers = (part for each in self.optimizers for part in keras_compat.parts_of(each))
-        asked = (each.ema_momentum for each in optimizers if getattr(each, "use_ema", False))
+        parts = (part for optimizer in self.optimizers for part in keras_compat.parts_of(optimizer))
+        asked = (part.ema_momentum for part in parts if getattr(part, "use_ema", False))
         return self._task.solver.ema_decay or next(asked, None)
 
     def check_rules(self) -> None:
@@ -74,7 +74,10 @@ class TaskStep(TrainStep):
         with self._replicas.scope():
             optimizer = self._task.build_optimizer(self._model)
         is_several = isinstance(optimizer, Mapping)
-        by_suffix = {f"/{k}": v for k, v in optimizer.items()} if is_several else {"": optimizer}
+        if is_several:
+            by_suffix = {f"/{name}": named for name, named in optimizer.items()}
+        else:
+            by_suffix = {"": optimizer}
         norms = {suffix: GradientNorm() for suffix in by_suffix if self._rules.logs_norm}
         backbone = functools.partial(self._task.backbone_variables, self._model)
         with self._replicas.scope():
@@ -84,13 +87,13 @@ class TaskStep(TrainStep):
             }
             if not is_several and self._model.built:
                 self._make_slots(updaters[""].keras_optimizer)
+        for_task: GivenOptimizer
+        if is_several:
+            for_task = dict(zip(optimizer, updaters.values(), strict=True))
+        else:
+            for_task = updaters[""]
         return StepOptimizers(
-            for_hooks=optimizer,
-            for_task=dict(zip(optimizer, updaters.values(), strict=True))
-            if is_several
-            else updaters[""],
-            updaters=updaters,
-            norms=norms,
+            for_hooks=optimizer, for_task=for_task, updaters=updaters, norms=norms
         )
 
     def _make_slots(self, optimizer: Optimizer) -> None:
@@ -103,4 +106,4 @@ class TaskStep(TrainStep):
         keras_compat.build_optimizer(optimizer, [*self._model.trainable_variables, *outside])
 
     def _charted_optimizers(self) -> dict[str, Optimizer]:
-        return {suffix: each.keras_optimizer for suffix, each in self.updaters.items()}
+        return {suffix: updater.keras_optimizer for suffix, updater in self.updaters.items()}

@@ -39,6 +39,8 @@ _SEEDS_APART = 1_000_003
 # The optimizer that a Task's train_step is given: an Updater, or a dict of them.
 GivenOptimizer = Updater | Mapping[str, Updater]
 TaskFunction = Callable[[Batch, Model, GivenOptimizer], Logs]
+# Takes a step on a batch, and returns the loss.
+Update = Callable[[Batch], tf.Tensor]
 # Traces a function of a batch, and of further arguments with these specs.
 _Tracer = Callable[..., ConcreteFunction]
 
@@ -65,6 +67,9 @@ class Traces(NamedTuple):
 
     usual: ConcreteFunction
     while_frozen: ConcreteFunction
+
+    def pick(self, *, is_frozen: bool) -> ConcreteFunction:
+        return self.while_frozen if is_frozen else self.usual
 
 
 class TrainStep(abc.ABC):
@@ -116,7 +121,7 @@ class TrainStep(abc.ABC):
         self.updaters = built.updaters
         self.norms = built.norms
         self._given_optimizer = built.for_task
-        ours = [each.keras_optimizer for each in self.updaters.values()]
+        ours = [updater.keras_optimizer for updater in self.updaters.values()]
         self.optimizers = [*ours, *self.parts.optimizers.values()]
         self.rate_multiplier = RateMultiplier(self.optimizers)
 
@@ -207,7 +212,7 @@ class TrainStep(abc.ABC):
 
     def lasting_variables(self) -> list[tf.Variable]:
         """Returns those that the step uses and that carry over to the next, in order of use."""
-        sums = [total for each in self.updaters.values() for total in each.accumulators]
+        sums = [total for updater in self.updaters.values() for total in updater.accumulators]
         passing = handles_of([*sums, self.summaries.open_steps, self.rate_multiplier.variable])
         used = tf_private.variables_used_by(self.function)
         return [self._replicas.whole_variable(v) for v in used if id(v.handle) not in passing]
@@ -236,7 +241,7 @@ class TrainStep(abc.ABC):
 
     def _steps_taken(self, optimizer: Optimizer) -> tf.Tensor:
         # Our own optimizers count the steps, and on each replica's device.
-        if any(optimizer is each.keras_optimizer for each in self.updaters.values()):
+        if any(optimizer is updater.keras_optimizer for updater in self.updaters.values()):
             return tf.cast(tf.convert_to_tensor(keras_compat.iterations(optimizer)), tf.int64)
         return self.count - 1
 
@@ -334,7 +339,7 @@ class TrainStep(abc.ABC):
         microbatch, share = argument
 
         def divisor(number: int, own_weight: tf.Tensor) -> tf.Tensor:
-            """Such that the microbatches' losses, averaged by their shares, are the step's."""
+            """Returns what makes the microbatches' losses, averaged by share, the step's loss."""
             part = tf.cast(share, tf.float32)
             if weights is not None:
                 return weights[number] * part
@@ -384,6 +389,8 @@ class TrainStep(abc.ABC):
         return self._replicas.workers.total(own, Line.LOSS_WEIGHTS)
 
     def _weigh_microbatches(self, batch: Batch, index: tf.Tensor) -> tf.Tensor:
+        """Returns the sum of the weights of each weighted loss, in accumulation step `index`."""
+
         def weigh(microbatch: Batch) -> tf.Tensor:
             optimizer = self.optimizer_that_only_calls(lambda grads_and_vars: None)
             with self._own_seeds(), weighted.collecting(None) as ratios:
@@ -394,7 +401,7 @@ class TrainStep(abc.ABC):
         with tf.summary.record_if(False):
             weights = self._replicas.run(weigh, [microbatch for microbatch, _ in cuts])
         pairs = zip(weights, cuts, strict=True)
-        return tf.add_n([each * tf.cast(size > 0, tf.float32) for each, (_, size) in pairs])
+        return tf.add_n([sums * tf.cast(size > 0, tf.float32) for sums, (_, size) in pairs])
 
     def _global_size(self, batch: Batch) -> tf.Tensor:
         workers = self._replicas.workers

@@ -5,27 +5,47 @@ root and division that costs three times what the copy does.
 """
 
 import re
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from controller.compat import graphs
+from controller.types import Batch, ConcreteFunction
 
 _ROOT_OPS = re.compile("Sqrt|Rsqrt|ResourceApply(Ada|.*RMSProp)")
 _SIZES = range(1 << 11, 1 << 20)  # A smaller weight does not repay a copy. A larger takes room.
 
 
-def with_copies_of_weights(step: Any, count: tf.Variable) -> Any:
-    """`step` is a concrete function, whose first result is the loss. `count` is never negative."""
-    roots = (op for op in step.graph.get_operations() if _ROOT_OPS.match(op.type))
-    shapes = {tuple(each.shape) for op in roots for each in op.inputs if each.shape.rank}
-    whole, _ = graphs.variables_updated(step)
-    weights = [v for v in whole if graphs.count_elements(v) in _SIZES and tuple(v.shape) in shapes]
+def with_copies_of_weights(
+    step: ConcreteFunction, count: tf.Variable
+) -> Callable[[Batch], tuple[tf.Tensor, ...]]:
+    """Returns a step with the same results, for which XLA copies the weights that repay it.
 
-    def take_step(batch: Any) -> tuple[tf.Tensor, ...]:
+    Args:
+      step: Its first result is the loss.
+      count: Any variable that is never negative.
+    """
+    weights = _worth_copying(step)
+    if not weights:
+        return step
+
+    def take_step(batch: Batch) -> tuple[tf.Tensor, ...]:
         # A use that need not come before the update keeps the old value beside the new.
-        of_old = sum(tf.cast(tf.reshape(each, [-1])[0], tf.float64) for each in weights)
+        of_old = sum(tf.cast(tf.reshape(weight, [-1])[0], tf.float64) for weight in weights)
         loss, *others = step(batch)
-        return tf.where(count >= 0, loss, of_old), *others  # Always the loss, but XLA cannot tell.
+        loss = tf.where(count >= 0, loss, of_old)  # This is always the loss, but XLA cannot tell.
+        return loss, *others
 
-    return take_step if weights else step
+    return take_step
+
+
+def _worth_copying(step: ConcreteFunction) -> list[tf.Variable]:
+    """Returns the updated variables of a middling size, if the step takes a root of their shape."""
+    roots = (op for op in step.graph.get_operations() if _ROOT_OPS.match(op.type))
+    shapes = {tuple(tensor.shape) for op in roots for tensor in op.inputs if tensor.shape.rank}
+    updated_whole, _ = graphs.variables_updated(step)
+    return [
+        variable
+        for variable in updated_whole
+        if graphs.count_elements(variable) in _SIZES and tuple(variable.shape) in shapes
+    ]

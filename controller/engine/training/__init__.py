@@ -1,0 +1,12 @@
+"""The Orbit trainer for a Task, which runs a traced step in an inner loop.
+
+Begin with `trainer`. Its `TaskTrainer` asks `xla_choice` how to run the step, and traces a loop
+over that: `graph_loop` on a CPU or a TPU, and `device_loop` on GPUs. Either loop keeps each step's
+loss in `recent_losses`.
+
+- When a loop goes wrong, `faults` says why. It finds the step with `divergence`, and the examples
+  with `example_ranking`.
+- `conditions` and `op_threads` record what else the last bits of a run depend on.
+- `tpu` refuses what a TPU cannot run. `traced_constants` warns of changes that come too late for
+  the traced step, and `reuse` of state that carries over from an earlier run in the process.
+"""

@@ -1,7 +1,6 @@
 """What a launch's last bits depend on, beyond its config and its data."""
 
 import platform
-from typing import Any
 
 import keras
 import numpy as np
@@ -10,9 +9,11 @@ import tensorflow as tf
 import controller
 from controller.cluster.replicas import Replicas
 from controller.engine.training import op_threads
+from controller.types import Json
 
 
-def describe(replicas: Replicas, xla: str | None) -> dict[str, Any]:
+def describe(replicas: Replicas, xla: str | None) -> dict[str, Json]:
+    """Returns this launch's versions, hardware and XLA mode, by the names that reports show."""
     extensions = np.show_config("dicts")["SIMD Extensions"].get("found", [])
     return {
         "Epicycle": controller.__version__,

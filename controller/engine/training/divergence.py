@@ -10,34 +10,47 @@ _MAX_BYTES = 32 << 20  # A mark costs a copy of the state.
 
 
 class Rewinder:
-    """Can put the training state back to where it was marked, if that state is small."""
+    """Puts the training state back to where it was marked.
+
+    Attributes:
+      is_affordable: Whether the state is small enough to be marked before every loop.
+    """
 
     def __init__(self, variables: Collection[tf.Variable]) -> None:
-        size = sum((each.shape.num_elements() or 0) * each.dtype.size for each in variables)
+        size = sum(
+            (variable.shape.num_elements() or 0) * variable.dtype.size for variable in variables
+        )
         self.is_affordable = size <= _MAX_BYTES
-        self._variables, self._read = variables, tf_private.reader_of(variables)
+        self._variables = variables
+        self._read = tf_private.reader_of(variables)
         self._marked: list[tf.Tensor] = []
 
     def mark(self) -> None:
+        """Keeps the variables' current values."""
         self._marked = self._read()
 
     def rewind(self) -> None:
+        """Gives the variables the values that were last marked."""
         for variable, value in zip(self._variables, self._marked, strict=True):
             variable.assign(value)
 
 
 def replay_to_first_bad_step(
-    rewinder: Rewinder, good: int, bad: int, train: Callable[[int], bool]
+    rewinder: Rewinder, *, good: int, bad: int, train: Callable[[int], bool]
 ) -> bool:
-    """Bisects from the mark, at step `good`. Returns False if the fault does not come again.
+    """Bisects until it has just taken the first bad step. Returns False if no fault comes again.
 
-    `train(n)` takes n steps, and returns whether the loss and the weights stayed finite.
+    Args:
+      good: The step at which the rewinder was marked.
+      bad: A step by which the fault had come.
+      train: Takes that many steps, and returns whether the loss and the weights stayed finite.
     """
     while True:
         rewinder.rewind()
         if bad - good == 1:
             return not train(1)
-        if train((middle := (good + bad) // 2) - good):
+        middle = (good + bad) // 2
+        if train(middle - good):
             rewinder.mark()
             good = middle
         else:
@@ -45,7 +58,11 @@ def replay_to_first_bad_step(
 
 
 def replace_non_finite(weights: Mapping[str, tf.Variable]) -> None:
-    """With values that keep a layer's outputs moderate. A broken example is broken under any."""
-    for each in weights.values():
-        value, fan_in = each.read_value(), each.shape[:-1].num_elements() or 1
-        each.assign(tf.where(tf.math.is_finite(value), value, tf.cast(1 / fan_in, each.dtype)))
+    """Replaces NaN and infinity with values that keep a layer's outputs moderate.
+
+    Any such values will do, since a broken example is broken under all of them.
+    """
+    for weight in weights.values():
+        value = weight.read_value()
+        fan_in = weight.shape[:-1].num_elements() or 1
+        weight.assign(tf.where(tf.math.is_finite(value), value, tf.cast(1 / fan_in, weight.dtype)))

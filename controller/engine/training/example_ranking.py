@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -20,17 +20,27 @@ from controller.policy import spikes
 from controller.solver import steps, weighted
 from controller.solver.gradients import without_repeats
 from controller.support.messages import describe_failure
+from controller.types import Batch, Optimizer, Variable
 
 _log = logging.getLogger("epicycle")
 
 _COPIES = 2  # A step may squeeze a batch of one.
 
+_Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
+
 
 @dataclasses.dataclass(frozen=True)
 class Example:
+    """What the step gives for one example by itself.
+
+    Attributes:
+      gradient: The norm of its gradient.
+      stands_out: Whether its loss or its gradient is far beyond those of the rest of its batch.
+    """
+
     name: str
     loss: float
-    gradient: float  # Its norm.
+    gradient: float
     stands_out: bool
 
     @property
@@ -45,57 +55,73 @@ class Examiner:
     """
 
     def __init__(self, step: TrainStep) -> None:
-        self._step, self._function = step, tf.function(self._trace, autograph=False)
+        self._step = step
+        self._function = tf.function(self._trace, autograph=False)
 
     def rank(self, suspect: Suspect) -> list[Example]:
+        """Returns the batch's examples, the worst first."""
         size = int(steps.count_examples(suspect.batch))
         try:
-            losses, gradients = self._measure(suspect.batch, size, _COPIES)
+            losses, gradients = self._measure(suspect.batch, size, copies=_COPIES)
         except (ValueError, tf.errors.InvalidArgumentError):  # It takes one size of batch only.
-            losses, gradients = self._measure(suspect.batch, size, size)
-        name = suspect.name_of_row or "row {} of the batch".format
-        odd = spikes.standing_out(losses) | spikes.standing_out(gradients)
+            losses, gradients = self._measure(suspect.batch, size, copies=size)
+        name_of = suspect.name_of_row or "row {} of the batch".format
+        outliers = spikes.standing_out(losses) | spikes.standing_out(gradients)
         shares = np.maximum(_shares(losses), _shares(gradients))
+        worst_first = sorted(range(size), key=lambda row: (row not in outliers, -shares[row]))
         return [
-            Example(name(row), losses[row], gradients[row], row in odd)
-            for row in sorted(range(size), key=lambda row: (row not in odd, -shares[row]))
+            Example(
+                name=name_of(row),
+                loss=losses[row],
+                gradient=gradients[row],
+                stands_out=row in outliers,
+            )
+            for row in worst_first
         ]
 
     def names(self, suspect: Suspect, wanted: Callable[[Example], bool]) -> list[str]:
-        """For a message, which a failure here must not replace. It names none if all are alike."""
+        """Returns the names of the `wanted` examples, or none if all of several are wanted.
+
+        They are for an error's message, so a failure here is logged and does not replace that.
+        """
         try:
             ranked = self.rank(suspect)
         except Exception as error:
             _log.warning("Cannot try the examples one by one: %s", describe_failure(error))
             return []
-        found = [each.name for each in ranked if wanted(each)]
-        return list(dict.fromkeys(found)) if len(found) < max(len(ranked), 2) else []
+        names = [example.name for example in ranked if wanted(example)]
+        are_all_alike = len(names) == len(ranked) > 1
+        return [] if are_all_alike else list(dict.fromkeys(names))
 
-    def _measure(self, batch: Any, size: int, copies: int) -> tuple[list[float], list[float]]:
-        step = self._step
-        function = self._function.get_concrete_function(
-            microbatches.spec_of(microbatches.take(batch, [0] * copies))
-        )
-        rollback, found = (
-            Rollback(function, zeroed=model_metrics.sums_of(step.accumulator.of_model)),
-            [],
-        )
+    def _measure(self, batch: Batch, size: int, copies: int) -> tuple[list[float], list[float]]:
+        """Returns each example's loss, and the norm of each example's gradient."""
+        spec = microbatches.spec_of(microbatches.take(batch, [0] * copies))
+        function = self._function.get_concrete_function(spec)
+        rollback = Rollback(function, zeroed=model_metrics.sums_of(self._step.accumulator.of_model))
+        measured = []
         for row in range(size):
             with rollback.undoing():
-                found.append(function(microbatches.take(batch, [row] * copies)).numpy())
-        losses, gradients = np.transpose(found).tolist()
+                measured.append(function(microbatches.take(batch, [row] * copies)).numpy())
+        losses, gradients = np.transpose(measured).tolist()
         return losses, gradients
 
-    def _trace(self, batch: Any) -> tf.Tensor:
-        step, parts, squares = self._step, self._step.parts, [tf.constant(0, tf.float64)]
+    def _trace(self, batch: Batch) -> tf.Tensor:
+        """Returns a vector of the batch's loss and the norm of its gradient."""
+        step = self._step
+        parts = step.parts
+        squares = [tf.constant(0, tf.float64)]
 
-        def measure(pairs: Iterable[tuple[Any, Any]], *_: Any, **__: Any) -> None:
-            for gradient in (without_repeats(each) for each, _ in pairs if each is not None):
-                values = getattr(gradient, "values", gradient)
-                squares.append(tf.reduce_sum(tf.cast(values, tf.float64) ** 2))
+        def measure(pairs: Iterable[tuple[_Gradient, Variable]], *_: object, **__: object) -> None:
+            for gradient, _variable in pairs:
+                if gradient is not None:
+                    squares.append(_squared_norm(gradient))
 
         trainable = parts.trainable()
-        norms = [k for k, v in parts.layers.items() if isinstance(v, keras_compat.BATCH_NORMS)]
+        norms = [
+            path
+            for path, layer in parts.layers.items()
+            if isinstance(layer, keras_compat.BATCH_NORMS)
+        ]
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(parts.set_trainable, trainable)
             parts.set_trainable(dict.fromkeys(norms, False))
@@ -110,25 +136,34 @@ class Examiner:
 
 
 @contextlib.contextmanager
-def _only_measuring(optimizers: Sequence[Any], measure: Callable[..., None]) -> Iterator[None]:
-    """For those that a model applies itself."""
+def _only_measuring(
+    optimizers: Sequence[Optimizer], measure: Callable[..., None]
+) -> Iterator[None]:
+    """Has the optimizers hand their gradients to `measure`, in case the model applies them."""
     stand_ins = {
         "apply_gradients": measure,
-        "apply": lambda gradients, *_, **__: measure((each, None) for each in gradients),
+        "apply": lambda gradients, *_, **__: measure((gradient, None) for gradient in gradients),
         "scale_loss": lambda loss: loss,
     }
-    distinct = {id(each): each for each in optimizers}.values()
-    for each in distinct:
-        vars(each).update(stand_ins)
+    distinct = {id(optimizer): optimizer for optimizer in optimizers}.values()
+    for optimizer in distinct:
+        vars(optimizer).update(stand_ins)
     try:
         yield
     finally:
-        for each in distinct:
+        for optimizer in distinct:
             for name in stand_ins:
-                del vars(each)[name]
+                del vars(optimizer)[name]
+
+
+def _squared_norm(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+    gradient = without_repeats(gradient)
+    values = getattr(gradient, "values", gradient)
+    return tf.reduce_sum(tf.cast(values, tf.float64) ** 2)
 
 
 def _shares(values: Sequence[float]) -> np.ndarray:
+    """Returns each value's share of the finite total, or infinity for one that is not finite."""
     is_finite = np.isfinite(values)
     total = np.abs(values).sum(where=is_finite)
     return np.where(is_finite, np.divide(values, total or 1), np.inf)

@@ -13,12 +13,9 @@ from controller.engine.inputs.blocks import Block
 from controller.engine.inputs.reader import TrainingReader
 from controller.engine.step import multi_step
 from controller.engine.step.multi_step import Outcome
-from controller.engine.step.train_step import TrainStep
+from controller.engine.step.train_step import TrainStep, Update
 from controller.engine.training import recent_losses
 from controller.types import Batch
-
-# Takes a step on a batch, and returns the loss.
-Update = Callable[[Batch], tf.Tensor]
 
 # Only the first block between two looks at a stop is waited for. The rest are read ahead.
 _MAX_BLOCKS_BETWEEN_LOOKS = 16
@@ -146,7 +143,7 @@ class GraphLoop:
         first: tf.Tensor,
         end: tf.Tensor,
     ) -> None:
-        """A batch that is not of the first one's size is taken without XLA."""
+        """Traces a loop over blocks. A batch not of the first one's size is taken without XLA."""
         reader = self._reader
         block_size = reader.block_size
         take_steps = multi_step.compiled_steps(self._take_step)

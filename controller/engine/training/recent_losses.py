@@ -1,24 +1,27 @@
-"""Each step's loss, kept where the steps run, for one op a step."""
+"""Keeps each step's loss where the steps run, at the cost of one op a step."""
 
 import numpy as np
 import tensorflow as tf
 
-CAPACITY = 4096  # So no loop may be longer.
+CAPACITY = 4096  # No loop may take more steps, or it would overwrite its own losses.
 
 
 class RecentLosses:
+    """A ring buffer of the last `CAPACITY` losses, indexed by step."""
+
     def __init__(self, step: tf.Variable) -> None:
         self._step = step
         self._ring = tf.Variable(tf.zeros(CAPACITY, tf.float64), trainable=False)
 
     def note(self, loss: tf.Tensor) -> None:
-        """While tracing, once the step has been counted."""
+        """Stores a step's loss. Call it while tracing, once the step has been counted."""
         self._ring.scatter_update(tf.IndexedSlices(loss, self._step % CAPACITY))
 
     def read(self) -> tf.Tensor:
+        """Returns the whole ring, from which `between` picks."""
         return self._ring.read_value()
 
 
 def between(ring: tf.Tensor, first: int, last: int) -> np.ndarray:
-    """Of the steps after `first`, up to `last`. `ring` is what `read` gave."""
+    """Returns the losses of the steps after `first`, up to `last`."""
     return ring.numpy()[np.arange(first + 1, last + 1) % CAPACITY]

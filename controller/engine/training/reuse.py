@@ -2,8 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
@@ -19,15 +18,19 @@ from controller.task import Task
 _log = logging.getLogger("epicycle")
 
 # By id, the variables and hooks that training or a load has changed.
-_used: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_used: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
 def require_no_lone_variables(task: Task) -> None:
+    """Raises if the Task already holds variables that are not mirrored across the replicas."""
     namer = VariableNamer()
-    early = (namer.name_task(task) | namer.name_helpers()).items()
-    if lone := [
-        key for key, each in early if not isinstance(each, tf.distribute.DistributedValues)
-    ]:
+    variables = namer.name_task(task) | namer.name_helpers()
+    lone = [
+        key
+        for key, variable in variables.items()
+        if not isinstance(variable, tf.distribute.DistributedValues)
+    ]
+    if lone:
         raise ConfigError(
             f"The Task made {some(lone)} before the strategy started, so the replicas cannot each "
             "have a copy. Make them in build_model."
@@ -36,44 +39,54 @@ def require_no_lone_variables(task: Task) -> None:
 
 def has_trained(parts: ModelParts) -> bool:
     """Returns whether this process has trained or loaded any of these variables before."""
-    return any(id(each) in _used for each in parts.variables.values())
+    return any(id(variable) in _used for variable in parts.variables.values())
 
 
 def note_training(trainer: TaskTrainer, hooks: Iterable[Hook]) -> None:
+    """Notes what a run is about to change, and warns if a new run inherits any of it."""
     written = handles_of(tf_private.variables_used_by(trainer.built.step.function, written=True))
-    trained = {k: v for k, v in trainer.state.weights.items() if written & handles_of([v])}
     old_hooks = [hook for hook in hooks if id(hook) in _used]
     _used.update({id(hook): hook for hook in hooks})
-    old = _mark(trained)
-    if trainer.built_from is None:
-        carried = [some(old)] * bool(old)
-        carried += [f"{type(hook).__name__}'s state" for hook in old_hooks if hook.state_dict()]
-        if carried:
-            _log.warning(
-                "This run inherits %s from an earlier one. Make the Task and the hooks afresh for "
-                "each run, and the model in build_model.",
-                " and ".join(carried),
-            )
+    old_weights = _mark(_among(trainer.state.weights, written))
+    if trainer.built_from is not None:
+        return
+    inherited = [some(old_weights)] if old_weights else []
+    inherited += [f"{type(hook).__name__}'s state" for hook in old_hooks if hook.state_dict()]
+    if inherited:
+        _log.warning(
+            "This run inherits %s from an earlier one. Make the Task and the hooks afresh for "
+            "each run, and the model in build_model.",
+            " and ".join(inherited),
+        )
 
 
 def note_trained_in_place(trainer: TaskTrainer) -> None:
-    """With no warning, since `fit` is meant to go on with the weights that the model has."""
+    """Notes the weights with no warning, since `fit` is meant to go on with those it is given."""
     _mark(trainer.state.weights)
 
 
 def note_loading(parts: ModelParts) -> None:
+    """Notes the weights that a load changes, and warns of those that were already in use."""
     layers = [layer for layer in parts.layers.values() if layer.built]
-    trainable = handles_of(each for layer in layers for each in layer.trainable_weights)
-    if old := _mark({k: v for k, v in parts.variables.items() if trainable & handles_of([v])}):
+    trainable = handles_of(weight for layer in layers for weight in layer.trainable_weights)
+    old_weights = _mark(_among(parts.variables, trainable))
+    if old_weights:
         _log.warning(
             "The Task did not make %s afresh, so loading also changes them wherever else they "
             "are in use.",
-            some(old),
+            some(old_weights),
         )
 
 
-def _mark(variables: dict[str, tf.Variable]) -> list[str]:
-    """Returns the keys of those that were marked before."""
-    old = [key for key, each in variables.items() if id(each) in _used]
-    _used.update({id(each): each for each in variables.values()})
+def _among(variables: Mapping[str, tf.Variable], handles: set[int]) -> dict[str, tf.Variable]:
+    """Returns those of the variables that have one of the handles."""
+    return {
+        key: variable for key, variable in variables.items() if handles & handles_of([variable])
+    }
+
+
+def _mark(variables: Mapping[str, tf.Variable]) -> list[str]:
+    """Marks the variables as used, and returns the keys of those that were marked before."""
+    old = [key for key, variable in variables.items() if id(variable) in _used]
+    _used.update({id(variable): variable for variable in variables.values()})
     return old

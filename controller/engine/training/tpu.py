@@ -1,13 +1,13 @@
 """Refuses at launch what a TPU cannot run. TensorFlow would say so late, and not by name."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from controller.compat import graphs
 from controller.engine.inputs.reader import TrainingReader
 from controller.errors import ConfigError
+from controller.types import ConcreteFunction
 
 _HOST_OPS = {
     "PyFunc": "tf.numpy_function",
@@ -17,7 +17,10 @@ _HOST_OPS = {
 }
 
 
-def require_runnable(step: Any, reader: TrainingReader, devices: Sequence[str]) -> None:
+def require_runnable(
+    step: ConcreteFunction, reader: TrainingReader, devices: Sequence[str]
+) -> None:
+    """Raises if a TPU cannot take the batches or run the step, or a pod cannot read them."""
     for spec in tf.nest.flatten(reader.spec):
         if kind := _unfit_kind(spec):
             raise ConfigError(
@@ -37,7 +40,8 @@ def require_runnable(step: Any, reader: TrainingReader, devices: Sequence[str]) 
         )
 
 
-def _unfit_kind(spec: Any) -> str | None:
+def _unfit_kind(spec: tf.TypeSpec | None) -> str | None:
+    """Returns what the spec describes, unless that is dense numbers."""
     if isinstance(spec, tf.RaggedTensorSpec):
         return "a ragged tensor"
     if isinstance(spec, tf.SparseTensorSpec):

@@ -10,20 +10,29 @@ _log = logging.getLogger("epicycle")
 
 
 class TracedConstants:
-    """`tensors` are the adapted layers' states, which go into every checkpoint."""
+    """Remembers the `trainable` flags and the adapted layers' states as they were traced.
+
+    Attributes:
+      tensors: The adapted layers' states, which go into every checkpoint.
+    """
 
     def __init__(self, parts: ModelParts) -> None:
         self.tensors = parts.adapted_tensors()
-        self._parts, self._freezable = parts, parts.freezable()
-        self._trainable = [each.trainable for each in self._freezable.values()]
-        self._adapted = {
-            path: (adapted.constant_of(layer), adapted.digest(adapted.state_of(layer)))
-            for path, layer in parts.adaptable.items()
-        }
+        self._parts = parts
+        self._freezable = parts.freezable()
+        self._trainable = [part.trainable for part in self._freezable.values()]
+        layers = parts.adaptable.items()
+        # Adapting replaces a layer's constant, which is far quicker to check than its digest.
+        self._constants = {path: adapted.constant_of(layer) for path, layer in layers}
+        self._digests = {path: adapted.digest(adapted.state_of(layer)) for path, layer in layers}
 
     def warn_of_changes(self) -> None:
-        """Cheap enough for every loop."""
-        trainable = [each.trainable for each in self._freezable.values()]
+        """Warns once of each change that the step ignores. It is cheap enough for every loop."""
+        self._warn_of_freezing()
+        self._warn_of_adapting()
+
+    def _warn_of_freezing(self) -> None:
+        trainable = [part.trainable for part in self._freezable.values()]
         if trainable != self._trainable:
             flags = zip(self._freezable, trainable, self._trainable, strict=True)
             changed = [key for key, now, before in flags if now != before]
@@ -33,13 +42,16 @@ class TracedConstants:
                 "traced. Freeze in build_model or initialize.",
                 some(changed, "part", limit=3),
             )
-        for path, (constant, digest) in self._adapted.items():
-            layer = self._parts.adaptable[path]
-            if adapted.constant_of(layer) is not constant:
-                self._adapted[path] = adapted.constant_of(layer), digest
-                if adapted.digest(adapted.state_of(layer)) != digest:
-                    _log.warning(
-                        "Adapting %s again has no effect on training or on checkpoints, since the "
-                        "step is already traced. Adapt it once, to the training data.",
-                        self._parts.describe(path),
-                    )
+
+    def _warn_of_adapting(self) -> None:
+        for path, layer in self._parts.adaptable.items():
+            constant = adapted.constant_of(layer)
+            if constant is self._constants[path]:
+                continue
+            self._constants[path] = constant
+            if adapted.digest(adapted.state_of(layer)) != self._digests[path]:
+                _log.warning(
+                    "Adapting %s again has no effect on training or on checkpoints, since the "
+                    "step is already traced. Adapt it once, to the training data.",
+                    self._parts.describe(path),
+                )

@@ -119,9 +119,9 @@ class TaskTrainer(Trainer):
         self._probe = built.probe
         self._probe.offer(self.reader.sample)
         self._faults = Faults(
-            built,
-            self.state,
-            self.examiner,
+            built=built,
+            state=self.state,
+            examiner=self.examiner,
             can_rewind=self.reader.can_seek and not self._guard,
             can_blame=self.can_be_replayed,
         )
@@ -130,10 +130,10 @@ class TaskTrainer(Trainer):
         with tf.device("cpu:0"):
             self._is_halted = tf.Variable(False, trainable=False)
         self._xla = XlaChoice(
-            settings.jit_compile,
-            step,
-            self.reader,
-            self._replicas,
+            setting=settings.jit_compile,
+            step=step,
+            reader=self.reader,
+            replicas=self._replicas,
             goes_past_nan=bool(settings.bad_steps),
         )
         self._mode: Mode | None = None
@@ -161,8 +161,9 @@ class TaskTrainer(Trainer):
                 norm.reset()
         self.take_steps(int(num_steps))
         self._logs = self.accumulator.results()
-        means = {f"gradient_norm{suffix}": each.result() for suffix, each in norms.items()}
-        return self._logs | self._rates | {k: v for k, v in means.items() if v is not None}
+        means = {f"gradient_norm{suffix}": norm.result() for suffix, norm in norms.items()}
+        measured = {name: mean for name, mean in means.items() if mean is not None}
+        return self._logs | self._rates | measured
 
     def take_steps(self, num_steps: int) -> None:
         """Runs the inner loop for `num_steps` steps, or until it is halted."""
@@ -176,7 +177,8 @@ class TaskTrainer(Trainer):
                     result = loop(count)
                 self._check(loop, result)
             except Abandoned:
-                self._rates = {name: float(x) for name, x in self._step.rates_and_scales().items()}
+                rates = self._step.rates_and_scales()
+                self._rates = {name: float(rate) for name, rate in rates.items()}
                 return
             num_steps -= len(result.losses)
             # A loop also ends early on a bad step, and then the next one goes on past it.
@@ -314,8 +316,11 @@ class TaskTrainer(Trainer):
 
     def _trained_weights(self) -> list[tf.Variable]:
         """Returns the weights that a step changes, and their moving averages."""
-        trained = [v for v in self.state.weights.values() if self._written & handles_of([v])]
-        return [*trained, *(self._ema.variables.values() if self._ema else ())]
+        weights = self.state.weights.values()
+        trained = [weight for weight in weights if self._written & handles_of([weight])]
+        if self._ema:
+            trained += self._ema.variables.values()
+        return trained
 
     def _ready_probe(self) -> Probe:
         if self._probe.has_choice_to_make:
@@ -352,14 +357,15 @@ class TaskTrainer(Trainer):
 
     def _trace_loop(self, *, is_frozen: bool) -> InnerLoop:
         """Wraps the traced step in what goes around each step, and traces a loop over that."""
-        update = self._xla.loss_function(is_frozen=is_frozen)
+        update = self._xla.update(is_frozen=is_frozen)
         update = self.rate_multiplier.scaling_variables(update)
         if self._ema:
             update = self._ema.updating_after(update)
         if self._guard:
             undone = self.state.undone_by_a_bad_step(self._written)
             watched = set(map(id, self._state_check.watched.values()))
-            update = self._guard.around(update, undone, [v for v in undone if id(v) in watched])
+            must_be_finite = [variable for variable in undone if id(variable) in watched]
+            update = self._guard.around(update, undone=undone, finite=must_be_finite)
         if self._mode is Mode.STEP:
             update = compilation.compiled(update)
         if self._replicas.kind == "GPU":
