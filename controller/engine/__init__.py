@@ -1,1 +1,12 @@
-"""Runs a Task: its model, step, trainer, evaluator, state and inputs."""
+"""Runs a Task on TensorFlow. `controller.loop` decides when to train, save and evaluate.
+
+- `inputs` turns whatever `build_inputs` returns into a reader of batches.
+- `model` builds the model, starts or restores it, and says what a checkpoint holds.
+- `step` traces the Task's `train_step` or `validation_step` for one batch.
+- `training` has the Orbit trainer, whose inner loop runs that step on a reader's batches.
+- `evaluation` has the Orbit evaluator, which does so for a pass over a split, and the predictor.
+
+They share the modules beside this one. `parts` gives each variable and layer its key,
+`microbatches` cuts a batch, `rollback` undoes what a traced function writes, and `checksums`
+compares values. `multi_worker` stands above them all, and keeps several workers in step.
+"""

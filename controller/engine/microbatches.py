@@ -1,123 +1,158 @@
-"""Cuts a worker's batch into a piece for each replica and accumulation step."""
+"""Cuts a worker's batch into a microbatch for each replica and accumulation step."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from controller.solver import steps
+from controller.types import Batch, BatchSpec
+
+# A size or an index. It is an int if it is known while tracing.
+Integer: TypeAlias = int | tf.Tensor
+_Leaf: TypeAlias = tf.Tensor | tf.SparseTensor | tf.RaggedTensor | None
 
 
 class ReplicaBatches(NamedTuple):
-    """A batch cut ahead of its step, so that each part can wait on its replica's device."""
+    """A batch that is cut ahead of its step, so that each part can wait on its replica's device.
 
-    parts: tuple[Any, ...]
-    sizes: tuple[Any, ...] | None  # As `cut` gives them. None if they are all alike.
+    Attributes:
+      sizes: How many examples each part stands for, as in `cut`. None if they are all alike.
+    """
+
+    parts: tuple[Batch, ...]
+    sizes: tuple[tf.Tensor, ...] | None
 
 
-def split(batch: Any, count: int) -> Any:
+def split(batch: Batch, count: int) -> Batch | ReplicaBatches:
+    """Returns a part for each of `count` replicas, or the batch itself for a lone replica."""
     if count == 1:
         return batch
-    parts, sizes = zip(*(cut(batch, index, count) for index in range(count)), strict=True)
+    cuts = [cut(batch, index, count) for index in range(count)]
+    parts, sizes = zip(*cuts, strict=True)
     return ReplicaBatches(parts, sizes if tf.is_tensor(sizes[0]) else None)
 
 
-def split_spec(batch_spec: Any, count: int) -> Any:
+def split_spec(batch_spec: BatchSpec, count: int) -> BatchSpec:
+    """Returns the spec of what `split` makes of such a batch."""
     if count == 1:
         return batch_spec
     traceable = tf.function(lambda batch: split(batch, count), autograph=False)
     return spec_of(traceable.get_concrete_function(batch_spec).structured_outputs)
 
 
-def placed(batch: Any, devices: Sequence[str]) -> Any:
-    """Copies what `split` gave to the devices."""
-
-    def on(device: str, part: Any) -> Any:
-        with tf.device(device):
-            return tf.nest.map_structure(
-                lambda leaf: leaf if leaf is None else tf.identity(leaf), part
-            )
-
+def placed(batch: Batch | ReplicaBatches, devices: Sequence[str]) -> Batch | ReplicaBatches:
+    """Copies each part of what `split` returned to its replica's device."""
     if not isinstance(batch, ReplicaBatches):
-        return on(devices[0], batch)
-    return ReplicaBatches(tuple(map(on, devices, batch.parts)), batch.sizes)
+        return _copied_to(devices[0], batch)
+    return ReplicaBatches(tuple(map(_copied_to, devices, batch.parts)), batch.sizes)
 
 
-def spec_of(batch: Any) -> Any:
-    return tf.nest.map_structure(lambda x: x if x is None else tf.type_spec_from_value(x), batch)
+def spec_of(batch: Batch) -> BatchSpec:
+    """Returns the spec of each tensor in a nest. A None stays None."""
+    return tf.nest.map_structure(
+        lambda leaf: None if leaf is None else tf.type_spec_from_value(leaf), batch
+    )
 
 
-def size_of(batch: Any) -> Any:
-    """An int if it is known while tracing."""
+def size_of(batch: Batch | ReplicaBatches) -> Integer:
+    """Returns the number of examples in a batch, whether it is split or not."""
     if isinstance(batch, ReplicaBatches):
         return sum(batch.sizes or map(size_of, batch.parts))
     return static_size(batch) or steps.count_examples(batch)
 
 
-def for_replicas(batch: Any, devices: Sequence[str], turn: Any, turns: int) -> list[Any]:
-    """Each replica's piece for one accumulation step, as `cut` gives it."""
+def static_size(batch: Batch | BatchSpec) -> int | None:
+    """Returns the number of examples in a batch, if that is known while tracing."""
+    for leaf in tf.nest.flatten(batch):
+        if leaf is not None and leaf.shape.rank:
+            return leaf.shape[0]
+    return None
+
+
+def for_replicas(
+    batch: Batch | ReplicaBatches, devices: Sequence[str], index: Integer, accumulation_steps: int
+) -> list[tuple[Batch, Integer]]:
+    """Returns each replica's microbatch for accumulation step `index`, as `cut` gives it."""
     if not isinstance(batch, ReplicaBatches):
-        return [cut(batch, n * turns + turn, len(devices) * turns) for n in range(len(devices))]
+        count = len(devices) * accumulation_steps
+        return [
+            cut(batch, replica * accumulation_steps + index, count)
+            for replica in range(len(devices))
+        ]
     cuts = []
     for replica, device in enumerate(devices):
         with tf.device(device):
-            piece, size = cut(batch.parts[replica], turn, turns)
-        cuts.append((piece, tf.minimum(size, batch.sizes[replica]) if batch.sizes else size))
+            microbatch, size = cut(batch.parts[replica], index, accumulation_steps)
+        if batch.sizes:  # The replica's part may itself be a borrowed example.
+            size = tf.minimum(size, batch.sizes[replica])
+        cuts.append((microbatch, size))
     return cuts
 
 
-def static_size(batch: Any) -> int | None:
-    leaves = (leaf for leaf in tf.nest.flatten(batch) if leaf is not None)
-    return next((leaf.shape[0] for leaf in leaves if leaf.shape.rank), None)
+def cut(batch: Batch, index: Integer, count: int) -> tuple[Batch, Integer]:
+    """Returns microbatch `index` of `count`, and how many of the batch's examples it stands for.
 
-
-def cut(batch: Any, index: Any, count: int) -> tuple[Any, Any]:
-    """Returns piece `index` of `count`, and how many of the batch's examples it stands for.
-
-    A short last batch may have none left for a piece. That piece borrows one, and stands for 0.
+    A short last batch may have none left for a microbatch. That borrows one, and stands for 0.
     """
-    known = static_size(batch)
-    size = known or steps.count_examples(batch)
+    known_size = static_size(batch)
+    batch_size = known_size or steps.count_examples(batch)
     if count == 1:
-        return batch, size
-    if known and known % count == 0:
-        size = known // count
+        return batch, batch_size
+    if known_size and known_size % count == 0:
+        size = known_size // count
         return rows(batch, index * size, size), size
-    size = tf.cast(size, tf.int32)
-    start, stop = index * size // count, (index + 1) * size // count
+    batch_size = tf.cast(batch_size, tf.int32)
+    start = index * batch_size // count
+    stop = (index + 1) * batch_size // count
     return rows(batch, start, tf.maximum(stop - start, 1)), stop - start
 
 
-def take(batch: Any, chosen: Sequence[int]) -> Any:
-    """These examples of an eager batch, which may repeat."""
+def take(batch: Batch, chosen: Sequence[int]) -> Batch:
+    """Returns the `chosen` examples of an eager batch. An example may be chosen more than once."""
 
-    def of(leaf: Any) -> Any:
+    def take_from(leaf: _Leaf) -> _Leaf:
         if isinstance(leaf, tf.SparseTensor):
             return tf.sparse.concat(0, [rows(leaf, row, 1) for row in chosen])
-        return leaf if leaf is None or leaf.shape.rank == 0 else tf.gather(leaf, list(chosen))
+        if leaf is None or leaf.shape.rank == 0:
+            return leaf
+        return tf.gather(leaf, list(chosen))
 
-    return tf.nest.map_structure(of, batch)
+    return tf.nest.map_structure(take_from, batch)
 
 
-def rows(batch: Any, start: Any, size: Any) -> Any:
-    known = tf.get_static_value(size)
+def rows(batch: Batch, start: Integer, size: Integer) -> Batch:
+    """Returns `size` consecutive examples of a batch, from `start` on."""
+    known_size = tf.get_static_value(size)
 
-    def of(leaf: Any) -> Any:
+    def rows_of(leaf: _Leaf) -> _Leaf:
         if leaf is None or leaf.shape.rank == 0:
             return leaf
         if isinstance(leaf, tf.SparseTensor):
-            corner = tf.one_hot(0, leaf.shape.rank, tf.cast(start, tf.int64))
-            extent = tf.concat([[tf.cast(size, tf.int64)], leaf.dense_shape[1:]], axis=0)
-            part = tf.sparse.slice(leaf, corner, extent)
-            part.set_shape([None, *leaf.shape[1:]])
-            return part
+            return _sparse_rows(leaf, start, size)
         # XLA refuses a gather of an unknown size. It would pad a slice, and `tf.roll` see that.
-        if known is None or not (isinstance(leaf, tf.Tensor) and leaf.shape.rank):
+        if known_size is None or not (isinstance(leaf, tf.Tensor) and leaf.shape.rank):
             return tf.gather(leaf, start + tf.range(size))
         # Unlike that of leaf[a:b], this size is known to XLA. A gather would count as a look-up.
         corner = tf.one_hot(0, leaf.shape.rank, tf.cast(start, tf.int32))
-        part = tf.slice(leaf, corner, tf.concat([[size], tf.shape(leaf)[1:]], axis=0))
-        part.set_shape([known, *leaf.shape[1:]])
+        extent = tf.concat([[size], tf.shape(leaf)[1:]], axis=0)
+        part = tf.slice(leaf, corner, extent)
+        part.set_shape([known_size, *leaf.shape[1:]])
         return part
 
-    return tf.nest.map_structure(of, batch)
+    return tf.nest.map_structure(rows_of, batch)
+
+
+def _sparse_rows(tensor: tf.SparseTensor, start: Integer, size: Integer) -> tf.SparseTensor:
+    corner = tf.one_hot(0, tensor.shape.rank, tf.cast(start, tf.int64))
+    extent = tf.concat([[tf.cast(size, tf.int64)], tensor.dense_shape[1:]], axis=0)
+    part = tf.sparse.slice(tensor, corner, extent)
+    part.set_shape([None, *tensor.shape[1:]])
+    return part
+
+
+def _copied_to(device: str, batch: Batch) -> Batch:
+    with tf.device(device):
+        return tf.nest.map_structure(
+            lambda leaf: None if leaf is None else tf.identity(leaf), batch
+        )

@@ -1,13 +1,14 @@
-"""The chief runs the Controller and its hooks. The other workers do as it says.
+"""Trains on several workers: the chief runs the Controller and its hooks, and the rest follow it.
 
 So all that depends on a clock, a signal or a score is decided once, and only the chief writes.
+The chief sends each command as [name, arguments], which `FollowingWorker.obey` carries out.
 """
 
 import contextlib
 import logging
 import math
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
 import tensorflow as tf
 
@@ -26,6 +27,8 @@ _SAME_WITHIN = 1e-3  # Workers on different processors may differ in their last 
 
 
 class ChiefTrainer(TaskTrainer):
+    """The chief's trainer, which has the other workers take part in all that it does."""
+
     def prepare(self) -> None:
         super().prepare()
         for method in _NEED_EVERY_WORKER:
@@ -34,8 +37,8 @@ class ChiefTrainer(TaskTrainer):
     def take_steps(self, num_steps: int) -> None:
         self.workers.exchange(["train", [num_steps, self.rate_multiplier.value]])
         super().take_steps(num_steps)
-        for part in self.workers.exchange(None)[1:]:
-            self.accumulator.merge(part)
+        for their_sums in self.workers.exchange(None)[1:]:
+            self.accumulator.merge(their_sums)
 
     def halt(self) -> None:
         super().halt()
@@ -43,7 +46,7 @@ class ChiefTrainer(TaskTrainer):
         self._replicas.heartbeat.is_stopping = True
 
     def share_evaluation(self, splits: Sequence[str]) -> None:
-        """Only now, since the chief's `build_inputs` may have been writing files."""
+        # The others build their inputs only now, since the chief's may have been writing files.
         self.workers.exchange(["build", [splits]])
 
     def restore(self, checkpoint: manifest.Checkpoint) -> None:
@@ -52,18 +55,14 @@ class ChiefTrainer(TaskTrainer):
         self.workers.exchange(None)  # Nothing may be pruned until all have read it.
 
     def input_positions(self) -> dict[str, tf.Tensor]:
+        """Returns every worker's position, once it has checked that all hold the same weights."""
         self.workers.exchange(["positions", []])
         positions = super().input_positions()
-        sizes, reports = _weight_sizes(self), self.workers.exchange(None)[1:]
+        our_sizes = _weight_sizes(self)
+        reports = self.workers.exchange(None)[1:]
         tensors = self.workers.exchange_tensors([])[1:]
         for (their_sizes, keys), values in zip(reports, tensors, strict=True):
-            for name, size in sizes.items():
-                if not math.isclose(size, their_sizes.get(name, math.nan), rel_tol=_SAME_WITHIN):
-                    raise RunError(
-                        f"The workers hold different values of {name}, so nothing was saved. All "
-                        "need the same config, and a hook, which runs on the chief alone, may not "
-                        "change the model."
-                    )
+            _require_same_weights(our_sizes, their_sizes)
             positions.update(zip(keys, values, strict=True))
         return positions
 
@@ -72,13 +71,15 @@ class FollowingWorker:
     """A worker other than the chief. If it cannot evaluate, the chief does so alone."""
 
     def __init__(self, trainer: TaskTrainer, directory: str) -> None:
-        self._trainer, self._workers, self._directory = trainer, trainer.workers, directory
+        self._trainer = trainer
+        self._workers = trainer.workers
+        self._directory = directory
         self._scorers: dict[str, Scorer] = {}
-        self._failures: dict[str, str] = {}
+        self._failures: dict[str, str] = {}  # By split, why it cannot be evaluated here.
 
     def obey(self) -> NoReturn:
-        """Until the heartbeat ends the process."""
-        commands: dict[str, Any] = {
+        """Carries out the chief's commands, until the heartbeat ends the process."""
+        commands: dict[str, Callable[..., None]] = {
             "train": self._train,
             "restore": self._restore,
             "positions": self._tell_positions,
@@ -107,7 +108,8 @@ class FollowingWorker:
 
     def _build_evaluators(self, splits: Sequence[str]) -> None:
         for split in splits:
-            scorer = self._scorers[split] = Scorer(self._trainer.loader, [split], None, None)
+            scorer = Scorer(self._trainer.loader, [split], None, None)
+            self._scorers[split] = scorer
             try:
                 scorer.evaluators = scorer.build(self._trainer)
             except Exception as error:
@@ -115,6 +117,7 @@ class FollowingWorker:
                 _log.warning("This worker cannot evaluate %r: %s", split, self._failures[split])
 
     def _evaluate(self, split: str, num_steps: int | None, held_step: int | None) -> None:
+        """Scores this worker's share of a split, with the checkpoint of any `held_step`."""
         if split in self._failures or split not in self._scorers:
             distributed.decline(self._workers, self._failures.get(split, "it has no such split"))
             return
@@ -131,15 +134,26 @@ class FollowingWorker:
 
 
 def _weight_sizes(trainer: TaskTrainer) -> dict[str, float]:
+    """Returns a number for each trainable weight and one for the adapted layers, to compare."""
     digest = adapted.digest(trainer.constants.tensors)
-    return {"the adapted layers": int(digest[:4], 16) + 1.0} | {
-        name: float(tf.reduce_sum(tf.abs(weight)))
-        for name, weight in trainer.state.weights.items()
-        if weight.trainable
-    }
+    sizes = {"the adapted layers": int(digest[:4], 16) + 1.0}
+    for name, weight in trainer.state.weights.items():
+        if weight.trainable:
+            sizes[name] = float(tf.reduce_sum(tf.abs(weight)))
+    return sizes
 
 
-def _refuse_to_wait_for_ever(*_: Any, **__: Any) -> NoReturn:
+def _require_same_weights(ours: Mapping[str, float], theirs: Mapping[str, float]) -> None:
+    for name, size in ours.items():
+        if not math.isclose(size, theirs.get(name, math.nan), rel_tol=_SAME_WITHIN):
+            raise RunError(
+                f"The workers hold different values of {name}, so nothing was saved. All "
+                "need the same config, and a hook, which runs on the chief alone, may not "
+                "change the model."
+            )
+
+
+def _refuse_to_wait_for_ever(*_: object, **__: object) -> NoReturn:
     raise ConfigError(
         "With several workers, Keras's predict, evaluate and fit would wait for ever, since hooks "
         "run on the chief alone. Call the model instead: state.model(x, training=False)."

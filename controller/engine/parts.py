@@ -1,4 +1,4 @@
-"""All that a model and its Task compute with, by the keys that it has in a checkpoint."""
+"""Finds all that a model and its Task compute with, by the keys that it has in a checkpoint."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,23 +9,29 @@ import tensorflow as tf
 from controller.compat import adapted, keras_compat, keras_private
 from controller.compat.variables import MODELS, VariableNamer, tf_variable
 from controller.task import Task
+from controller.types import Layer, Model
 
 _PENALTIES = ("regularizer", "constraint")
 
 
 class ModelParts:
-    """As they are now: a layer that is built later has no variables here.
+    """The variables, layers and optimizers of a model and its Task, by key.
+
+    It shows them as they were when it was made: a layer that is built later has no variables here.
 
     Attributes:
-      variables: Those that evaluation and export depend on.
+      variables: The variables that evaluation and export depend on.
       on_helpers: The keys of those among them that are on plain objects or in closures.
       layers: Every layer, the model too.
+      optimizers: The optimizers that the model or the Task holds.
       adaptable: The layers that have an `adapted.State`.
-      namer: For naming further variables, which then are none of these.
+      namer: Names further variables, and leaves out those that are named here.
     """
 
-    def __init__(self, model: Any, task: Task) -> None:
-        self.model, self.task, self.namer = model, task, VariableNamer()
+    def __init__(self, model: Model, task: Task) -> None:
+        self.model = model
+        self.task = task
+        self.namer = VariableNamer()
         named = self.namer.name_model(model) | self.namer.name_task(task)
         on_helpers = self.namer.name_helpers()
         self.on_helpers = set(on_helpers)
@@ -35,14 +41,17 @@ class ModelParts:
             path: layer for path, layer in self.layers.items() if isinstance(layer, adapted.KINDS)
         }
         # A lookup's variables are replaced when it is adapted, and are part of its State.
-        lookups = {path for path, each in self.layers.items() if isinstance(each, adapted.LOOKUPS)}
+        lookups = {
+            path for path, layer in self.layers.items() if isinstance(layer, adapted.LOOKUPS)
+        }
         self.variables: dict[str, tf.Variable] = {
             key: variable
             for key, variable in (named | on_helpers).items()
-            if key.rpartition("/")[0] not in lookups
+            if _owner_of(key) not in lookups
         }
 
     def adapted_tensors(self) -> dict[str, tf.Tensor]:
+        """Returns the states of the adaptable layers, such as vocabularies, by key."""
         return {
             f"{path}/{name}": value
             for path, layer in self.adaptable.items()
@@ -50,93 +59,130 @@ class ModelParts:
         }
 
     def model_weights(self) -> dict[str, tf.Variable]:
-        """The model's variables without its random state, or that of its stateful RNNs."""
-        carried = set(map(id, keras_compat.recurrent_states(self.model)))
+        """Returns the model's variables, but for its random state and that of stateful RNNs."""
+        recurrent_states = set(map(id, keras_compat.recurrent_states(self.model)))
+
+        def is_state(key: str, variable: tf.Variable) -> bool:
+            is_random_state = key.endswith("/state") and variable.dtype.is_integer
+            return is_random_state or id(variable) in recurrent_states
+
         return {
             key: variable
             for key, variable in self.variables.items()
-            if key.startswith("model/") and id(variable) not in carried
-            if not (key.endswith("/state") and variable.dtype.is_integer)
+            if key.startswith("model/") and not is_state(key, variable)
         }
 
     def of_metrics(self) -> dict[str, tf.Variable]:
-        """The variables of the metrics that the Task keeps."""
+        """Returns the variables of the metrics that the Task keeps."""
         return {
-            f"metrics/{path}/{place}": tf_variable(variable)
+            f"metrics/{path}/{index}": tf_variable(variable)
             for path, metric in self.namer.metrics.items()
             if path.startswith("task/")
-            for place, variable in enumerate(metric.variables)
+            for index, variable in enumerate(metric.variables)
         }
 
     def settings(self) -> dict[str, Any]:
-        """What training depends on and no checkpoint holds, as far as attributes show it."""
-        found = {f"task/{name}": value for name, value in vars(self.task).items()}
-        for key, each in self.freezable().items():
-            if isinstance(each, keras.Variable):
-                found |= {f"{key}/{name}": getattr(each, name) for name in _PENALTIES}
-            elif not isinstance(each, (*MODELS, *adapted.KINDS)):
-                found |= {
-                    f"{key}/{name}": value
-                    for name, value in vars(each).items()
-                    if name.endswith(_PENALTIES) or (name[0] != "_" and isinstance(value, float))
-                }
-        return found
+        """Returns the attributes that training depends on and that no checkpoint holds."""
+        settings = {f"task/{name}": value for name, value in vars(self.task).items()}
+        for key, part in self.freezable().items():
+            settings |= {f"{key}/{name}": value for name, value in _settings_of(part).items()}
+        return settings
 
     def unknown_keys(self, saved: Iterable[str]) -> set[str]:
-        """Those of a checkpoint's keys for the model and the Task that have no place here."""
-        return {
-            key
-            for key in saved
-            if key.startswith(("model/", "task/")) and key not in self.variables
-            if key.rpartition("/")[0] not in self.adaptable
-            if not key.endswith("/steps_per_execution")  # Format 1 has this counter of tf_keras's.
-        }
+        """Returns a checkpoint's keys for the model and the Task that have no place here."""
+
+        def is_known(key: str) -> bool:
+            is_counter = key.endswith("/steps_per_execution")  # Format 1 has tf_keras's.
+            return key in self.variables or _owner_of(key) in self.adaptable or is_counter
+
+        return {key for key in saved if key.startswith(("model/", "task/")) and not is_known(key)}
 
     def with_layer_names(
         self, keys: Iterable[str], names: Mapping[str, str]
     ) -> dict[str, list[str]]:
-        """For each key, its other spellings: from each layer above it down, by `names`."""
-        spellings = {}
-        for key in keys:
-            parts = key.split("/")
-            above = [n for n in range(2, len(parts) + 1) if "/".join(parts[:n]) in self.layers]
-            by_name = [names["/".join(parts[:n])] for n in above]
-            rest = parts[above[-1] :] if above else []
-            spellings[key] = ["/".join([*by_name[n:], *rest]) for n in range(len(by_name))]
-        return spellings
+        """Returns the other spellings of each key, which use the layers' `names` for their paths.
+
+        There is one spelling that begins at each of the layers above the key.
+        """
+        return {key: self._spellings(key, names) for key in keys}
 
     def blank_layers(self) -> list[str]:
+        """Returns the paths of the layers that have yet to be adapted."""
         return [path for path, layer in self.layers.items() if adapted.is_blank(layer)]
 
-    def freezable(self) -> dict[str, Any]:
-        """The layers, and the Keras 3 variables, which can be frozen one by one."""
+    def freezable(self) -> dict[str, Layer | keras.Variable]:
+        """Returns the layers, and the Keras 3 variables, which can be frozen one by one."""
         keys = {id(variable): key for key, variable in self.variables.items()}
-        roots = (each for each in self.layers.values() if isinstance(each, keras.layers.Layer))
-        own = (v for layer in roots for v in vars(layer).values() if isinstance(v, keras.Variable))
-        of_model = self.model.variables if isinstance(self.model, keras.layers.Layer) else ()
-        variables = {keys.get(id(tf_variable(each))): each for each in (*own, *of_model)}
-        return {**self.layers, **{key: each for key, each in variables.items() if key}}
+        freezable = dict(self.layers)
+        for variable in self._keras3_variables():
+            if key := keys.get(id(tf_variable(variable))):
+                freezable[key] = variable
+        return freezable
 
     def trainable(self) -> dict[str, bool]:
-        return {key: bool(each.trainable) for key, each in self.freezable().items()}
+        """Returns the `trainable` flag of all that is `freezable`."""
+        return {key: bool(part.trainable) for key, part in self.freezable().items()}
 
     def set_trainable(self, flags: Mapping[str, bool]) -> None:
-        for key, each in self.freezable().items() if flags else ():
+        """Sets these `trainable` flags, and leaves alone those of what is inside each layer."""
+        if not flags:
+            return
+        for key, part in self.freezable().items():
             if key in flags:
-                keras_private.set_trainable_alone(each, flags[key])
+                keras_private.set_trainable_alone(part, flags[key])
 
-    def constants(self) -> tuple[Any, ...]:
-        """Equal for as long as a trace of the model stays right."""
+    def constants(self) -> tuple[object, ...]:
+        """Returns a value that stays equal for as long as a trace of the model stays right."""
         copied = {
-            f"{path}/{place}": tf.convert_to_tensor(variable)
+            f"{path}/{index}": tf.convert_to_tensor(variable)
             for path, layer in self.layers.items()
             if adapted.copies_its_variables(layer)
-            for place, variable in enumerate(layer.non_trainable_weights)
+            for index, variable in enumerate(layer.non_trainable_weights)
             if tf.is_tensor(variable)
         }
         return id(self.model), self.trainable(), adapted.digest(self.adapted_tensors() | copied)
 
     def describe(self, path: str) -> str:
-        """A layer as users know it: for the lookup inside a TextVectorization, the latter."""
+        """Names a layer as users know it: for the lookup inside a TextVectorization, the latter."""
         outer = path.removesuffix("/lookup_layer")
-        return f"{outer} ({self.layers.get(outer, self.layers[path]).name})"
+        layer = self.layers.get(outer, self.layers[path])
+        return f"{outer} ({layer.name})"
+
+    def _spellings(self, key: str, names: Mapping[str, str]) -> list[str]:
+        segments = key.split("/")
+        paths = ["/".join(segments[:length]) for length in range(2, len(segments) + 1)]
+        layers_above = [path for path in paths if path in self.layers]
+        if not layers_above:
+            return []
+        layer_names = [names[path] for path in layers_above]
+        rest = key.removeprefix(layers_above[-1])
+        return ["/".join(layer_names[start:]) + rest for start in range(len(layer_names))]
+
+    def _keras3_variables(self) -> list[keras.Variable]:
+        """Returns those in the layers' attributes, and then the model's. They may repeat."""
+        variables = []
+        for layer in self.layers.values():
+            if isinstance(layer, keras.layers.Layer):
+                attributes = vars(layer).values()
+                variables += [value for value in attributes if isinstance(value, keras.Variable)]
+        if isinstance(self.model, keras.layers.Layer):
+            variables += self.model.variables
+        return variables
+
+
+def _owner_of(key: str) -> str:
+    """Returns the path of what holds the variable with this key."""
+    return key.rpartition("/")[0]
+
+
+def _settings_of(part: Layer | keras.Variable) -> dict[str, object]:
+    """Returns its regularizers and constraints, and a layer's public floats, such as a rate."""
+    if isinstance(part, keras.Variable):
+        return {name: getattr(part, name) for name in _PENALTIES}
+    if isinstance(part, (*MODELS, *adapted.KINDS)):
+        return {}
+    return {
+        name: value
+        for name, value in vars(part).items()
+        if name.endswith(_PENALTIES) or (not name.startswith("_") and isinstance(value, float))
+    }
