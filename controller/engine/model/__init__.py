@@ -1,0 +1,11 @@
+"""Builds a Task's model, and gives it its values: those of step 0, or a checkpoint's.
+
+`builder` calls the Task's build methods, and `built_model` holds what they made. Then either
+`starting` initializes and warm-starts it, or `loader` loads a checkpoint. Both return an `origin`.
+
+- `training_state` names every tensor of a checkpoint, and `trainer_record` holds the rest.
+- `scored_weights` puts moving averages, or a mean of checkpoints, in place of the weights.
+- `adaptation` makes a checkpoint's vocabularies and statistics win over freshly adapted ones.
+- `probe` records the model's outputs for inputs from `made_up`, and checks them at each load.
+- `computations` and `initial_weights` give the digests by which a later launch notices an edit.
+"""

@@ -4,8 +4,7 @@ import collections
 import contextlib
 import itertools
 import logging
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -13,16 +12,19 @@ from controller.checkpoints.tensors import TensorReader
 from controller.compat import adapted
 from controller.engine.parts import ModelParts
 from controller.errors import ConfigError
+from controller.types import Layer
 
 _log = logging.getLogger("epicycle")
 
 _ROUNDING = 1e-4
 
+_StatesByPath = Mapping[str, adapted.State]
+
 
 def differing_states(
     parts: ModelParts, reader: TensorReader, paths: Collection[str]
 ) -> dict[str, adapted.State]:
-    """What the checkpoint has for those of these layers that now have something else."""
+    """Returns the checkpoint's state for each of these layers that now has another, by path."""
     differing = {}
     for path in paths:
         keys = {name: f"{path}/{name}" for name in adapted.PARTS}
@@ -48,54 +50,56 @@ def take_if_only_rounded(parts: ModelParts, reader: TensorReader) -> None:
     for path, layer in parts.adaptable.items():
         own = adapted.state_of(layer)
         keys = {name: f"{path}/{name}" for name in ("mean", "variance")}
-        if "mean" not in own or not set(keys.values()) <= reader.shapes.keys():
+        is_saved = all(key in reader.shapes for key in keys.values())
+        if "mean" not in own or not is_saved:
             continue
         saved = {name: reader.read(key) for name, key in keys.items()}
-        if not adapted.can_take(layer, saved):
-            continue
-        scale = np.sqrt(saved["variance"]) + np.abs(saved["mean"])
-        is_near = np.abs(own["mean"] - saved["mean"]) <= _ROUNDING * scale
-        if is_near.all() and np.allclose(own["variance"], saved["variance"], _ROUNDING, 0):
+        if adapted.can_take(layer, saved) and _differ_only_by_rounding(own, saved):
             adapted.set_state(layer, saved)
 
 
 def warn_of_vocabularies_left_out(parts: ModelParts, reader: TensorReader) -> None:
+    """Warns of each layer that a warm start has left with another vocabulary than it recorded."""
     for path, layer in parts.adaptable.items():
-        if (key := f"{path}/vocabulary") in reader.shapes:
-            own = adapted.state_of(layer).get("vocabulary", [])
-            if not np.array_equal(own, reader.read(key)):
-                _log.warning(
-                    "%s keeps its own vocabulary, which is not the checkpoint's. Any weights "
-                    "that WarmStart loads after it were trained on other ids.",
-                    parts.describe(path),
-                )
-
-
-def _describe(state: adapted.State) -> str:
-    if "vocabulary" in state:
-        return f"vocabulary of {len(state['vocabulary']):,} tokens"
-    return "bin boundaries" if "bin_boundaries" in state else "mean and variance"
+        key = f"{path}/vocabulary"
+        if key not in reader.shapes:
+            continue
+        own = adapted.state_of(layer).get("vocabulary", [])
+        if not np.array_equal(own, reader.read(key)):
+            _log.warning(
+                "%s keeps its own vocabulary, which is not the checkpoint's. Any weights "
+                "that WarmStart loads after it were trained on other ids.",
+                parts.describe(path),
+            )
 
 
 class Adaptations:
     """Sees layers being adapted in the user's code, and can overrule the result on the spot.
 
     A layer that is still being wired into a model has no key. But building again gives the same
-    fresh state again, so that is what it is known by.
+    fresh state again, so the layer is known by the digest of that state.
+
+    Attributes:
+      explanation: Says what was overruled, for the error about a checkpoint that then does not fit.
     """
 
     def __init__(self) -> None:
+        self.explanation = ""
+        # For each event of `adapted.watching`, the layers that it happened to, by id and in order.
+        # A layer that has been either "adapted" or "given" its state is also "settled".
+        self._events: dict[str, dict[int, Layer]] = collections.defaultdict(dict)
+        # By the digest of a fresh state, what the layers that come out with it get, one by one.
         self._replacements: dict[str, Iterator[adapted.State]] = {}
-        self._is_busy = False
-        self._outside_model: set[str] = set()
-        self.explanation = ""  # For a checkpoint that then does not fit.
-        self.forget_events()
-
-    def forget_events(self) -> None:
-        self._events: dict[str, dict[int, Any]] = collections.defaultdict(dict)
+        self._replaced_on_task: set[str] = set()
+        self._is_ignoring_events = False
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context within which it sees each layer that is adapted or called."""
         return adapted.watching(self._note)
+
+    def forget_events(self) -> None:
+        """Forgets the layers that it has seen, before the model is built again."""
+        self._events = collections.defaultdict(dict)
 
     def overrule(self, parts: ModelParts, reader: TensorReader, paths: Collection[str]) -> bool:
         """Gives these layers the checkpoint's state, and any that later comes out as they did.
@@ -105,14 +109,9 @@ class Adaptations:
         saved = differing_states(parts, reader, paths)
         fresh = {path: adapted.state_of(layer) for path, layer in parts.adaptable.items()}
         replaced = [path for path in saved if adapted.is_learnt(fresh[path])]
-        self._outside_model = {path for path in replaced if path.startswith("task/")}
+        self._replaced_on_task = {path for path in replaced if path.startswith("task/")}
         if replaced:
-            turns = {identity: turn for turn, identity in enumerate(self._events["settled"])}
-            alike = collections.defaultdict(list)
-            for path in sorted(fresh, key=lambda path: turns.get(id(parts.adaptable[path]), -1)):
-                if id(parts.adaptable[path]) in turns and adapted.is_learnt(fresh[path]):
-                    alike[adapted.digest(fresh[path])].append(saved.get(path, fresh[path]))
-            self._replacements = {digest: itertools.cycle(each) for digest, each in alike.items()}
+            self._replacements = self._plan_replacements(parts, fresh=fresh, saved=saved)
             lines = [
                 f"{parts.describe(path)} takes the checkpoint's {_describe(saved[path])}, in "
                 f"place of the {_describe(fresh[path])} that it was given just now."
@@ -124,58 +123,101 @@ class Adaptations:
         return bool(replaced) or any(path.startswith("task/") for path in saved)
 
     def take(self, parts: ModelParts, reader: TensorReader, paths: Collection[str]) -> None:
+        """Gives these layers the checkpoint's state."""
         differing = differing_states(parts, reader, paths)
-        with self._looking_away():
+        with self._ignoring_events():
             for path, state in differing.items():
                 adapted.set_state(parts.adaptable[path], state)
-        for layer in parts.layers.values() if differing else ():
-            adapted.expect_no_adapt(layer)
+        if differing:
+            for layer in parts.layers.values():
+                adapted.expect_no_adapt(layer)
         self.refresh(parts)
 
     def refresh(self, parts: ModelParts) -> None:
-        with self._looking_away():
+        """Updates the constants that layers copy from their variables."""
+        with self._ignoring_events():
             for layer in parts.layers.values():
                 adapted.refresh(layer)
 
     def require_inputs_to_follow(self, parts: ModelParts, reader: TensorReader) -> None:
-        """Call it after building again. Data that was encoded once, earlier, has the fresh ids."""
-        paths = self._outside_model & set(parts.adaptable)
+        """Refuses inputs that were built again, but not with the checkpoint's state.
+
+        Data that was encoded once, earlier, still has the fresh ids.
+        """
+        paths = self._replaced_on_task & set(parts.adaptable)
         missed = differing_states(parts, reader, paths)
         for path in sorted(paths):
             layer = parts.adaptable[path]
-            is_used = any(id(layer) in layers for layers in self._events.values())
-            if path in missed or not (is_used or getattr(layer, "invert", False)):
+            was_seen = any(id(layer) in layers for layers in self._events.values())
+            only_decodes = getattr(layer, "invert", False)
+            if path in missed or not (was_seen or only_decodes):
                 raise ConfigError(
                     f"{parts.describe(path)} was adapted to other data than in {reader.prefix}, "
                     "and the inputs cannot be made again with the checkpoint's. Apply it in "
                     "build_inputs, with nothing cached, or bring back the data."
                 )
 
-    @contextlib.contextmanager
-    def _looking_away(self) -> Iterator[None]:
-        was_busy, self._is_busy = self._is_busy, True
-        try:
-            yield
-        finally:
-            self._is_busy = was_busy
-
     def warn_of_unkept(self, parts: ModelParts) -> None:
-        kept = set(map(id, parts.adaptable.values()))
-        for identity, layer in self._events["adapted"].items():
-            if identity not in kept and identity in self._events["called"]:
+        """Warns of each layer that was adapted and called, but that no checkpoint will hold."""
+        kept = {id(layer) for layer in parts.adaptable.values()}
+        for layer_id, layer in self._events["adapted"].items():
+            if layer_id not in kept and layer_id in self._events["called"]:
                 _log.warning(
                     "No checkpoint holds what the layer %r was adapted to, so if the data changes, "
                     "the model's inputs will too. Keep it in the model, or on the Task.",
                     layer.name,
                 )
 
-    def _note(self, event: str, layer: Any) -> None:
-        if self._is_busy:
+    def _plan_replacements(
+        self, parts: ModelParts, *, fresh: _StatesByPath, saved: _StatesByPath
+    ) -> dict[str, Iterator[adapted.State]]:
+        """Returns the states that the next build gives its layers, by their fresh state's digest.
+
+        Layers that have the same fresh state are told apart by the order in which they settled.
+        """
+        order = {layer_id: place for place, layer_id in enumerate(self._events["settled"])}
+        settled = [path for path in fresh if id(parts.adaptable[path]) in order]
+        settled.sort(key=lambda path: order[id(parts.adaptable[path])])
+        by_digest = collections.defaultdict(list)
+        for path in settled:
+            if adapted.is_learnt(fresh[path]):
+                by_digest[adapted.digest(fresh[path])].append(saved.get(path, fresh[path]))
+        return {digest: itertools.cycle(states) for digest, states in by_digest.items()}
+
+    def _note(self, event: str, layer: Layer) -> None:
+        """Records an event, and overrules the state that the layer has just got, if it is to."""
+        if self._is_ignoring_events:
             return
         self._events[event][id(layer)] = layer
-        if event != "called":
-            self._events["settled"][id(layer)] = layer
-            fresh = self._replacements and adapted.digest(adapted.state_of(layer))
-            if fresh and fresh in self._replacements:
-                with self._looking_away():
-                    adapted.set_state(layer, next(self._replacements[fresh]))
+        if event == "called":
+            return
+        self._events["settled"][id(layer)] = layer
+        if not self._replacements:
+            return
+        digest = adapted.digest(adapted.state_of(layer))
+        if digest in self._replacements:
+            with self._ignoring_events():
+                adapted.set_state(layer, next(self._replacements[digest]))
+
+    @contextlib.contextmanager
+    def _ignoring_events(self) -> Iterator[None]:
+        was_ignoring = self._is_ignoring_events
+        self._is_ignoring_events = True
+        try:
+            yield
+        finally:
+            self._is_ignoring_events = was_ignoring
+
+
+def _differ_only_by_rounding(own: adapted.State, saved: adapted.State) -> bool:
+    scale = np.sqrt(saved["variance"]) + np.abs(saved["mean"])
+    means_are_near = (np.abs(own["mean"] - saved["mean"]) <= _ROUNDING * scale).all()
+    if not means_are_near:
+        return False
+    return np.allclose(own["variance"], saved["variance"], rtol=_ROUNDING, atol=0)
+
+
+def _describe(state: adapted.State) -> str:
+    if "vocabulary" in state:
+        return f"vocabulary of {len(state['vocabulary']):,} tokens"
+    return "bin boundaries" if "bin_boundaries" in state else "mean and variance"

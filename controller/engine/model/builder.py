@@ -76,9 +76,11 @@ class Builder:
         return self._for_this_worker(inputs, context) if split == TRAIN_SPLIT else inputs
 
     def training_reader(self, inputs: Input) -> TrainingReader:
+        """Returns an endless reader of the training inputs, which begins after `first_step`."""
         return inputs.for_training(self._context(TRAIN_SPLIT), self.sampler, self.first_step)
 
     def one_pass(self, split: str, inputs: Input) -> PassReader:
+        """Returns a reader of one pass over a split, for evaluation or prediction."""
         return inputs.one_pass(split, self._context(split).batch_size)
 
     def model(self) -> Model:

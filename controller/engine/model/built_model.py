@@ -148,7 +148,8 @@ class BuiltModel:
     def make_variables(self) -> None:
         """Makes the variables that can be made without the Task's own `train_step`."""
         parts = self.parts()
-        if blank := [path for path in parts.blank_layers() if path.startswith("model")]:
+        blank = [path for path in parts.blank_layers() if path.startswith("model")]
+        if blank:
             raise ConfigError(
                 f"{parts.describe(blank[0])} has not been adapted. Call its adapt, or give it its "
                 "vocabulary or boundaries, in build_model or initialize."
@@ -157,7 +158,7 @@ class BuiltModel:
             self.builder.call_once(self.model, self.reader.sample)
 
     def make_all_variables(self) -> None:
-        """Like `make_variables`, but it traces a `train_step` of the Task's if it has to."""
+        """Makes every variable, by tracing the Task's own `train_step` if it has to."""
         self.make_variables()
         roots = (layer for path, layer in self.parts().layers.items() if path.count("/") < 2)
         has_unbuilt = not _is_built(self.model) or not all(layer.built for layer in roots)
@@ -223,8 +224,9 @@ class BuiltModel:
         """Returns what is held out, and the weights of layers that `build_inputs` ran."""
         layers = (layer for layer in self._called_by_inputs.values() if layer.built)
         weights = (tf_variable(weight) for layer in layers for weight in layer.weights)
-        variables = (each for each in weights if isinstance(each, tf.Variable))
-        sums = [float(tf.reduce_sum(each)) for each in variables if each.dtype.is_floating]
+        variables = (weight for weight in weights if isinstance(weight, tf.Variable))
+        floats = (variable for variable in variables if variable.dtype.is_floating)
+        sums = [float(tf.reduce_sum(variable)) for variable in floats]
         return self.builder.data.holdouts.revision, repr(sums)
 
 

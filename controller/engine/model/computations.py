@@ -4,7 +4,6 @@ import enum
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -20,12 +19,14 @@ from controller.fingerprints import attributes, graphs, python_code
 from controller.fingerprints.digests import of_parts
 from controller.records import provenance
 from controller.task import Task
+from controller.types import ConcreteFunction, Metric
 
 
 def describe_platform(parts: ModelParts) -> str:
     """Returns all that makes one program trace to another graph."""
     library = keras if keras_compat.is_keras3(parts.model) else tf_keras
-    replicas = max((len(tf_private.copies_of(v)) for v in parts.variables.values()), default=1)
+    copies = (tf_private.copies_of(variable) for variable in parts.variables.values())
+    replicas = max(map(len, copies), default=1)
     device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
     python = ".".join(map(str, sys.version_info[:2]))
     return (
@@ -36,19 +37,22 @@ def describe_platform(parts: ModelParts) -> str:
 
 def of_training(step: TrainStep, state: TrainingState) -> dict[str, str]:
     """Returns a digest of the loss, of the update, and of the metrics, by subject."""
-    found = graphs.describe(step.function, state.weights, skips_gradients=step.is_stock)
+    computation = graphs.describe(step.function, state.weights, skips_gradients=step.is_stock)
     trained = handles_of([*state.weights.values(), *state.optimizers.variables.values()])
-    charted = handles_of(each.sums for each in step.norms.values())
-    updates = [value for handle, value in found.writes.items() if handle in trained]
-    counts = [value for handle, value in found.writes.items() if handle not in trained | charted]
+    not_of_metrics = trained | handles_of(norm.sums for norm in step.norms.values())
+    writes = computation.writes.items()
+    updates = sorted(value for handle, value in writes if handle in trained)
+    metric_updates = sorted(value for handle, value in writes if handle not in not_of_metrics)
+
     metrics = _flattened(step.metrics)
     results = sorted(map(_describe_result, metrics))
-    shapes = [each.shape.as_list() for each in state.parts.model_weights().values()]
+    names = sorted(map(_plain_name, metrics))
+    shapes = sorted(weight.shape.as_list() for weight in state.parts.model_weights().values())
     return {
-        provenance.LOSS: found.outputs[0],
-        provenance.UPDATE: of_parts(sorted(updates)),
-        provenance.METRICS: of_parts(sorted(counts), results, sorted(map(_plain_name, metrics))),
-        "the shape of one of the model's weights": of_parts(sorted(shapes)),
+        provenance.LOSS: computation.outputs[0],
+        provenance.UPDATE: of_parts(updates),
+        provenance.METRICS: of_parts(metric_updates, results, names),
+        "the shape of one of the model's weights": of_parts(shapes),
     }
 
 
@@ -58,44 +62,52 @@ def of_aggregation(task: Task) -> str:
     return python_code.read_methods(task, methods, except_of=[Task]).digest()
 
 
-def of_evaluation(step: Any, parts: ModelParts, metrics: Iterable[Any]) -> str:
+def of_evaluation(step: ConcreteFunction, parts: ModelParts, metrics: Iterable[Metric]) -> str:
     """Returns a digest of a traced evaluation step, and of its metrics."""
     results = sorted(map(_describe_result, _flattened(metrics)))
     return of_parts(graphs.describe(step, parts.variables).whole, results)
 
 
-def _flattened(metrics: Iterable[Any]) -> list[Any]:
-    """Keras 3 wraps the metrics that `compile` was given in one."""
-    return [inner for each in metrics for inner in getattr(each, "metrics", None) or [each]]
+def _flattened(metrics: Iterable[Metric]) -> list[Metric]:
+    """Returns the single metrics, since Keras 3 wraps those that `compile` was given in one."""
+    flat: list[Metric] = []
+    for metric in metrics:
+        flat.extend(getattr(metric, "metrics", None) or [metric])
+    return flat
 
 
-def _plain_name(metric: Any) -> str:
-    """Keras numbers the names that it makes up, and a notebook's numbers go on rising."""
+def _plain_name(metric: Metric) -> str:
+    """Returns its name without Keras's numbering, which goes on rising in a notebook."""
     return re.sub(r"_\d+", "", metric.name)
 
 
-def _is_a_setting(value: Any) -> bool:
+def _describe_result(metric: Metric) -> str:
+    """Returns a digest of what `result` computes. A graph shows only how a metric is updated."""
+    stock_classes = [cls for cls in type(metric).__mro__ if keras_compat.is_stock_class(cls)]
+    stock_name = stock_classes[0].__name__ if stock_classes else ""
+    settings = sorted(map(_as_text, _settings_of(metric)))
+    own_code = python_code.read_methods(metric, ["result"], except_of=stock_classes)
+    return of_parts(stock_name, settings, own_code.text)
+
+
+def _settings_of(metric: Metric) -> list[object]:
+    """Returns the values of the public attributes that configure a metric."""
+    parameters = attributes.parameters_of(type(metric))
+    settings = []
+    for name, value in vars(metric).items():
+        if name.startswith("_") or name == "name" or not _is_plain_value(value):
+            continue
+        if name in parameters or isinstance(value, float | str):  # Any other may be a count.
+            settings.append(value)
+    return settings
+
+
+def _is_plain_value(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return bool(value) and all(map(_is_a_setting, value))
+        return bool(value) and all(map(_is_plain_value, value))
     return isinstance(value, int | float | str | enum.Enum) and not isinstance(value, bool)
 
 
-def _describe_result(metric: Any) -> str:
-    """A graph shows how a metric is updated, but not what `result` makes of that."""
-    stock = [each for each in type(metric).__mro__ if keras_compat.is_stock_class(each)]
-    parameters = attributes.parameters_of(type(metric))
-    settings = {
-        name: value
-        for name, value in vars(metric).items()
-        if name[0] != "_" and name != "name" and _is_a_setting(value)
-        if name in parameters or isinstance(value, float | str)  # Any other may be a count.
-    }
-    own = python_code.read_methods(metric, ["result"], except_of=stock)
-    return of_parts(
-        stock[0].__name__ if stock else "", sorted(map(_as_text, settings.values())), own.text
-    )
-
-
-def _as_text(value: Any) -> str:
-    """Keras wraps a list in a class of its own."""
+def _as_text(value: object) -> str:
+    """Returns a `repr` that does not show the class in which Keras wraps a list."""
     return repr(list(value) if isinstance(value, list | tuple) else value)

@@ -4,6 +4,8 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 
+import tensorflow as tf
+
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.engine.model import initial_weights, probe, scored_weights
@@ -86,7 +88,7 @@ class ModelLoader:
             self.require_same_model(origin)
         self._put_in_scored_weights(checkpoints, saved)
 
-        numbers = [str(each.step) for each in checkpoints]
+        numbers = [str(checkpoint.step) for checkpoint in checkpoints]
         name = numbers[0]
         title = ", ".join(f"ckpt-{number}" for number in numbers)
         if len(numbers) > 1:
@@ -156,9 +158,14 @@ class ModelLoader:
 
     def _load_weights(self, parts: ModelParts, saved: TensorReader) -> None:
         unknown = parts.unknown_keys(saved.shapes)
+        variables = {
+            key: variable
+            for key, variable in parts.variables.items()
+            if key not in parts.on_helpers
+        }
         with self.built.inputs_following():
             saved.load(
-                {key: each for key, each in parts.variables.items() if key not in parts.on_helpers},
+                variables,
                 all_of=("model/",),
                 except_for=saved.shapes.keys() - unknown,
                 remedy=self.built.adaptations.explanation + self._REMEDY,
@@ -173,32 +180,39 @@ class ModelLoader:
 
     def _load_outlying(self, checkpoint: Checkpoint, saved: TensorReader) -> None:
         """Loads the variables on helper objects, and those that only the traced step leads to."""
+        variables = self._find_outlying(checkpoint, saved)
+        initial_weights.note_first_values(variables.values())
+        misfits = [key for key, variable in variables.items() if saved.misfit(key, variable)]
+        fitting = {key: variable for key, variable in variables.items() if key not in misfits}
+        saved.load(fitting, remedy="")
+        if misfits:
+            _log.warning(
+                "%s has no value for %s. They start afresh.", saved.prefix, messages.some(misfits)
+            )
+
+    def _find_outlying(self, checkpoint: Checkpoint, saved: TensorReader) -> dict[str, tf.Variable]:
+        """Returns the variables for `_load_outlying`, by their keys in this checkpoint."""
         built = self.built
         parts = built.parts()
         variables = {key: parts.variables[key] for key in sorted(parts.on_helpers)}
         has_unnamed = any(key.startswith("other/") for key in saved.shapes)
         has_training_data = built.split == TRAIN_SPLIT
         if format_1_tensors.applies_to(checkpoint):
-            if has_unnamed and (variables or has_training_data):
-                state = TrainingState(built.step, parts)
-                variables = format_1_tensors.rename_unnamed(
-                    saved, on_helpers=variables, unnamed=state.unnamed, used=state.used
-                )
-            else:
-                variables = {}
-        else:
-            of_metrics = {key for key in saved.shapes if key.startswith("metrics/")}
-            variables |= {key: v for key, v in parts.of_metrics().items() if key in of_metrics}
-            # Tracing the step needs the training data, which an export may not have at hand.
-            if has_unnamed or (has_training_data and of_metrics - variables.keys()):
-                variables |= TrainingState(built.step, parts).unnamed
-        initial_weights.note_first_values(variables.values())
-        misfits = [key for key, variable in variables.items() if saved.misfit(key, variable)]
-        saved.load({key: each for key, each in variables.items() if key not in misfits}, remedy="")
-        if misfits:
-            _log.warning(
-                "%s has no value for %s. They start afresh.", saved.prefix, messages.some(misfits)
+            if not (has_unnamed and (variables or has_training_data)):
+                return {}
+            state = TrainingState(built.step, parts)
+            return format_1_tensors.rename_unnamed(
+                saved, on_helpers=variables, unnamed=state.unnamed, used=state.used
             )
+
+        of_metrics = {key for key in saved.shapes if key.startswith("metrics/")}
+        for key, variable in parts.of_metrics().items():
+            if key in of_metrics:
+                variables[key] = variable
+        # Tracing the step needs the training data, which an export may not have at hand.
+        if has_unnamed or (has_training_data and of_metrics - variables.keys()):
+            variables |= TrainingState(built.step, parts).unnamed
+        return variables
 
     def _compare_outputs(self, saved: TensorReader) -> tuple[str | None, dict[str, str]]:
         """Returns how the outputs differ from those on record, and the features that are renamed.

@@ -6,8 +6,8 @@ That catches whatever else the outputs depend on: state that is not saved, and e
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -25,36 +25,69 @@ from controller.fingerprints import graphs as graph_digests
 from controller.solver import steps
 from controller.support import generators
 from controller.support.messages import describe_failure
+from controller.types import Batch, BatchSpec, ConcreteFunction, Layer, Nest
 
 _log = logging.getLogger("epicycle")
 
-_MAX_EXAMPLES, _MAX_INPUT_BYTES, _MAX_VALUES = 8, 32 << 10, 512
-# As shares of the largest output. TF32 on a GPU moves a deep network's outputs by about 3e-3. Where
-# the graph is known to have changed, only the rounding of another formula is allowed for.
-_ROUNDING, _ROUNDING_OF_A_REWRITE, _ROUNDING_IN_HALF_PRECISION = 2e-2, 1e-4, 0.1
-_GRAPH = "probe/graph"
+_MAX_EXAMPLES = 8
+_MAX_INPUT_BYTES = 32 << 10
+_MAX_VALUES = 512  # Of each output.
+
+# These tolerances are shares of the largest output.
+_ROUNDING = 2e-2  # TF32 on a GPU moves a deep network's outputs by about 3e-3.
+# Where the graph is known to have changed, only the rounding of another formula is allowed for.
+_ROUNDING_OF_A_REWRITE = 1e-4
+_ROUNDING_IN_HALF_PRECISION = 0.1
+
+_SPECS_KEY = "probe/specs"
+_GRAPH_KEY = "probe/graph"
+_IS_HALF_KEY = "probe/is_half"
 _PLAIN_CALLS = (keras.Model.call, tf_keras.Model.call)
 
-Inputs = Mapping[str, Any]  # By the path of the layer to call: "model", or one of its parts.
+Inputs = Mapping[str, Nest]  # By the path of the layer to call: "model", or one of its parts.
+
+
+class _TracedCall(NamedTuple):
+    """A call of the model on inputs of one spec, and what undoes its side effects."""
+
+    function: ConcreteFunction
+    rollback: Rollback
+
+
+class _CallDigests(NamedTuple):
+    """Digests of a call's whole graph and of its limits, which compare on one platform only."""
+
+    platform: str
+    whole: str
+    limits: str
 
 
 class Probe:
+    """Records a model's outputs in a checkpoint, and compares them with a checkpoint's.
+
+    To record, call `offer` and then `choose_inputs` once, and `record` for each checkpoint.
+    """
+
     def __init__(self, parts: ModelParts) -> None:
         self._parts = parts
-        self._states = keras_compat.recurrent_states(parts.model)
-        self._is_half = any("16" in str(each.compute_dtype) for each in parts.layers.values())
-        self._traced: dict[bytes, tuple[Any, Rollback]] = {}
-        self._descriptions: dict[int, list[str]] = {}  # By the id of a traced function.
+        self._recurrent_states = keras_compat.recurrent_states(parts.model)
+        self._is_half = any("16" in str(layer.compute_dtype) for layer in parts.layers.values())
+        self._traced: dict[bytes, _TracedCall] = {}  # By the serialized specs of the inputs.
+        self._digests: dict[int, _CallDigests] = {}  # By the id of a traced function.
         self._offered: Iterator[Inputs] | None = None  # Until one is chosen.
         self._inputs: Inputs = {}
-        self._stored: dict[str, tf.Tensor] = {}
+        self._stored: dict[str, tf.Tensor] = {}  # What is the same in every checkpoint.
 
     @property
     def has_choice_to_make(self) -> bool:
+        """Whether `offer` has been called, and `choose_inputs` not yet."""
         return self._offered is not None
 
-    def offer(self, sample: Any) -> None:
-        """Only traces. A launch goes on to seed TensorFlow, which drops what it has made ready."""
+    def offer(self, sample: Batch) -> None:
+        """Makes up candidate inputs from a batch, and traces the model for the likeliest.
+
+        It only traces. A launch goes on to seed TensorFlow, which drops what it has made ready.
+        """
         candidates = self._candidates(sample)
         likeliest = list(itertools.islice(candidates, 1))
         self._offered = itertools.chain(likeliest, candidates)
@@ -63,35 +96,30 @@ class Probe:
                 self._trace(microbatches.spec_of(inputs))
 
     def choose_inputs(self) -> None:
-        """Takes the first that the model will run on. A Task's own step may call it in any way."""
-        offered, self._offered = self._offered or (), None
-        why = "it has no call that takes the features, and no part with an Input"
+        """Takes the first candidate that the model runs on, since a Task may call it in any way."""
+        offered = self._offered or ()
+        self._offered = None
+        why_not = "it has no call that takes the features, and no part with an Input"
         for inputs in offered:
             try:
                 self._outputs(inputs)
             except Exception as error:
-                why = describe_failure(error)
-                if tf_private.serialize_specs(microbatches.spec_of(inputs)) in self._traced:
-                    self._stored = self._describe_call(inputs)  # As for encoded images.
+                why_not = describe_failure(error)
+                if self._is_traced(inputs):  # It traces but does not run, as for encoded images.
+                    self._stored = self._describe_call(inputs)
                 continue
-            if (
-                graphs.ops_in(self._trace(microbatches.spec_of(inputs))[0])
-                & graphs.STATEFUL_RANDOM_OPS
-            ):
-                why = "its outputs are random"
+            if self._has_random_outputs(inputs):
+                why_not = "its outputs are random"
                 self._stored = self._describe_call(inputs)
                 break
-            leaves = tf.nest.flatten(inputs, expand_composites=True)
-            self._inputs = inputs
-            self._stored = {f"probe/inputs/{place}": leaf for place, leaf in enumerate(leaves)}
-            self._stored |= self._describe_call(inputs)
-            self._stored["probe/is_half"] = tf.constant(self._is_half)
+            self._keep(inputs)
             return
-        _log.info("Loading a checkpoint will not check the model's outputs: %s.", why)
+        _log.info("Loading a checkpoint will not check the model's outputs: %s.", why_not)
 
     def record(self) -> dict[str, tf.Tensor]:
+        """Returns the tensors for a checkpoint, with the outputs that the model gives now."""
         outputs = self._outputs(self._inputs) if self._inputs else []
-        return self._stored | {f"probe/outputs/{n}": each for n, each in enumerate(outputs)}
+        return self._stored | _numbered("outputs", outputs)
 
     def difference_from(
         self,
@@ -106,82 +134,114 @@ class Probe:
           renamed: Today's name of each feature that has another.
           is_warm_start: It may bring the weights to inputs of another shape, and leaves the seeds.
         """
-        if "probe/specs" not in reader.shapes:
+        if _SPECS_KEY not in reader.shapes:
             return None
-        specs = tf_private.parse_specs(reader.read("probe/specs").numpy())
+        specs = _read_specs(reader)
         inputs = None
-        if leaves := _read_all(reader, "inputs"):
+        if leaves := _read_numbered(reader, "inputs"):
             inputs = tf.nest.pack_sequence_as(specs, leaves, expand_composites=True)
         try:
             specs = _with_names(specs, renamed)
-            rollback = self._trace(specs)[1]
-            found = [] if inputs is None else self._outputs(_with_names(inputs, renamed))
+            rollback = self._trace(specs).rollback
+            outputs = [] if inputs is None else self._outputs(_with_names(inputs, renamed))
         except Exception as error:
             why = describe_failure(error)
             return None if is_warm_start else f"it no longer runs on the recorded inputs ({why})"
         if is_warm_start and (rollback.advances_seeds or inputs is None):
             return None
+
         is_rewritten, has_other_limits = self._compare_graph(reader, specs)
         if inputs is None:
             return "it computes its outputs in another way" if is_rewritten else None
         rounding = _ROUNDING_OF_A_REWRITE if is_rewritten else _ROUNDING
-        if self._is_half or reader.read("probe/is_half"):
+        if self._is_half or reader.read(_IS_HALF_KEY):
             rounding = _ROUNDING_IN_HALF_PRECISION
-        difference = _compare_outputs(found, _read_all(reader, "outputs"), rounding)
+        difference = _compare_outputs(outputs, _read_numbered(reader, "outputs"), rounding)
         if has_other_limits and not difference:  # The few inputs need not reach a limit.
             return "it clips or compares its values at other limits"
         return difference
 
-    def _describe_call(self, inputs: Inputs) -> dict[str, tf.Tensor]:
-        specs = microbatches.spec_of(inputs)
-        return {
-            "probe/specs": tf.constant(tf_private.serialize_specs(specs)),
-            _GRAPH: tf.constant(self._describe_graph(specs)),
-        }
-
-    def _describe_graph(self, specs: Any) -> list[str]:
-        """Returns the platform, a digest of the graph, and one of its limits."""
-        function = self._trace(specs)[0]
-        if id(function) not in self._descriptions:
-            found = graph_digests.describe(function, self._parts.variables)
-            platform = computations.describe_platform(self._parts)
-            self._descriptions[id(function)] = [platform, found.whole, found.limits]
-        return self._descriptions[id(function)]
-
-    def _compare_graph(self, reader: TensorReader, specs: Any) -> tuple[bool, bool]:
-        """Returns whether the graph is known to have changed, and whether its limits have."""
-        if _GRAPH not in reader.shapes:
-            return False, False
-        platform, whole, limits = (each.decode() for each in reader.read(_GRAPH).numpy())
-        now = self._describe_graph(specs)
-        return (whole != now[1], limits != now[2]) if platform == now[0] else (False, False)
-
-    def _candidates(self, sample: Any) -> Iterator[Inputs]:
-        model, layers = self._parts.model, self._parts.layers
+    def _candidates(self, sample: Batch) -> Iterator[Inputs]:
+        """Yields inputs for the whole model, and then for those of its parts that have an Input."""
+        model = self._parts.model
         if model.built and type(model).call not in _PLAIN_CALLS:
             features = sample[0] if steps.has_labels(sample) else sample
-            leaves = tf.nest.flatten(features, expand_composites=True)
-            size = sum(np.asarray(leaf).nbytes for leaf in leaves if leaf is not None)
-            count = int(steps.count_examples(features))
-            rows = max(min(count, _MAX_EXAMPLES, count * _MAX_INPUT_BYTES // max(size, 1)), 1)
-            states = map(adapted.state_of, self._parts.adaptable.values())
-            tokens = [each["vocabulary"].numpy() for each in states if "vocabulary" in each]
-            for part in [microbatches.take(features, range(rows))] * (rows < count) + [features]:
-                yield {"model": made_up.like(features, part, tokens)}
-        wired = {
-            path: _made_up(layer.inputs)
-            for path, layer in layers.items()
-            if path.count("/") == 1 and _is_wired(layer)
+            yield from self._candidates_like(features)
+        for_parts = {
+            path: _values_for(layer.inputs)
+            for path, layer in self._parts.layers.items()
+            if path.count("/") == 1 and _has_symbolic_inputs(layer)
         }
-        if wired:
-            yield wired
+        if for_parts:
+            yield for_parts
+
+    def _candidates_like(self, features: Batch) -> Iterator[Inputs]:
+        """Yields a few made-up examples, and then a whole batch, for a model that needs one."""
+        leaves = tf.nest.flatten(features, expand_composites=True)
+        num_bytes = sum(np.asarray(leaf).nbytes for leaf in leaves if leaf is not None)
+        batch_size = int(steps.count_examples(features))
+        rows_that_fit = batch_size * _MAX_INPUT_BYTES // max(num_bytes, 1)
+        rows = max(min(batch_size, _MAX_EXAMPLES, rows_that_fit), 1)
+
+        states = map(adapted.state_of, self._parts.adaptable.values())
+        vocabularies = [state["vocabulary"].numpy() for state in states if "vocabulary" in state]
+        if rows < batch_size:
+            first_rows = microbatches.take(features, range(rows))
+            yield {"model": made_up.like(features, first_rows, vocabularies)}
+        yield {"model": made_up.like(features, features, vocabularies)}
+
+    def _is_traced(self, inputs: Inputs) -> bool:
+        return tf_private.serialize_specs(microbatches.spec_of(inputs)) in self._traced
+
+    def _has_random_outputs(self, inputs: Inputs) -> bool:
+        function = self._trace(microbatches.spec_of(inputs)).function
+        return bool(graphs.ops_in(function) & graphs.STATEFUL_RANDOM_OPS)
+
+    def _keep(self, inputs: Inputs) -> None:
+        """Makes these the inputs that every checkpoint records."""
+        self._inputs = inputs
+        self._stored = _numbered("inputs", tf.nest.flatten(inputs, expand_composites=True))
+        self._stored |= self._describe_call(inputs)
+        self._stored[_IS_HALF_KEY] = tf.constant(self._is_half)
+
+    def _describe_call(self, inputs: Inputs) -> dict[str, tf.Tensor]:
+        """Returns the tensors that record the inputs' specs and the graph for them."""
+        specs = microbatches.spec_of(inputs)
+        return {
+            _SPECS_KEY: tf.constant(tf_private.serialize_specs(specs)),
+            _GRAPH_KEY: tf.constant(list(self._digest_graph(specs))),
+        }
+
+    def _digest_graph(self, specs: BatchSpec) -> _CallDigests:
+        function = self._trace(specs).function
+        if id(function) not in self._digests:
+            computation = graph_digests.describe(function, self._parts.variables)
+            self._digests[id(function)] = _CallDigests(
+                platform=computations.describe_platform(self._parts),
+                whole=computation.whole,
+                limits=computation.limits,
+            )
+        return self._digests[id(function)]
+
+    def _compare_graph(self, reader: TensorReader, specs: BatchSpec) -> tuple[bool, bool]:
+        """Returns whether the graph is known to have changed, and whether its limits have."""
+        if _GRAPH_KEY not in reader.shapes:
+            return False, False
+        then = _CallDigests._make(text.decode() for text in reader.read(_GRAPH_KEY).numpy())
+        now = self._digest_graph(specs)
+        if then.platform != now.platform:
+            return False, False
+        return then.whole != now.whole, then.limits != now.limits
 
     def _outputs(self, inputs: Inputs) -> list[tf.Tensor]:
+        """Runs the model, and leaves its variables as they were."""
         function, rollback = self._trace(microbatches.spec_of(inputs))
         with rollback.undoing(), tf_private.unoptimized():
             return function(inputs)
 
-    def _trace(self, specs: Any) -> tuple[Any, Rollback]:
+    def _trace(self, specs: BatchSpec) -> _TracedCall:
+        """Returns the model's call for inputs of these specs, which is traced only once."""
+
         def call(inputs: Inputs) -> list[tf.Tensor]:
             outputs = [
                 steps.call_model(self._parts.layers[path], inputs[path], training=False)
@@ -190,80 +250,109 @@ class Probe:
             leaves = tf.nest.flatten(steps.in_full_precision(outputs), expand_composites=True)
             return [_thinned(leaf) for leaf in leaves if tf.is_tensor(leaf)]
 
-        if (key := tf_private.serialize_specs(specs)) not in self._traced:
-            # So that a layer which draws on Keras's global seed draws the same in every process.
+        key = tf_private.serialize_specs(specs)
+        if key not in self._traced:
+            # A layer that draws on Keras's global seed must draw the same in every process.
             with (
                 generators.preserved(),
                 keras_compat.seeded(0),
-                tf.variable_creator_scope(_only_seeds),
+                tf.variable_creator_scope(_create_only_seeds),
             ):
                 function = tf.function(call, autograph=False).get_concrete_function(specs)
-                self._traced[key] = function, Rollback(function, zeroed=self._states)
+                rollback = Rollback(function, zeroed=self._recurrent_states)
+                self._traced[key] = _TracedCall(function, rollback)
         return self._traced[key]
 
 
 def recorded_feature_names(reader: TensorReader) -> set[str]:
     """Returns the keys of the features that a checkpoint's probe has, if they are a dict."""
-    if "probe/specs" not in reader.shapes:
+    if _SPECS_KEY not in reader.shapes:
         return set()
-    features = tf_private.parse_specs(reader.read("probe/specs").numpy()).get("model")
+    features = _read_specs(reader).get("model")
     return set(features) if isinstance(features, Mapping) else set()
 
 
 def _with_names(inputs: Inputs, renamed: Mapping[str, str] | None) -> Inputs:
+    """Returns the inputs, or their specs, with today's names for the features."""
     if not renamed:
         return inputs
-    return {"model": {renamed.get(name, name): each for name, each in inputs["model"].items()}}
+    return {"model": {renamed.get(name, name): value for name, value in inputs["model"].items()}}
 
 
 def _compare_outputs(
     found: Sequence[tf.Tensor], expected: Sequence[tf.Tensor], rounding: float
 ) -> str | None:
-    if [each.shape for each in found] != [each.shape for each in expected]:
+    """Returns how the outputs differ by more than `rounding`, if they do."""
+    if [output.shape for output in found] != [output.shape for output in expected]:
         return "its outputs have other shapes"
     # Rounding can tip a choice between two classes, and the floats behind it then tell.
-    may_tip = rounding == _ROUNDING and any(each.dtype.is_floating for each in expected)
-    may_tip |= rounding == _ROUNDING_IN_HALF_PRECISION
+    has_floats = any(output.dtype.is_floating for output in expected)
+    may_tip = rounding == _ROUNDING_IN_HALF_PRECISION or (rounding == _ROUNDING and has_floats)
     for now, then in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
-        if now.dtype.kind != "f" or then.dtype.kind != "f":
-            if not (may_tip or np.array_equal(now, then)):
-                return "its outputs for the same inputs differ"
-            continue
-        allowed = rounding * np.abs(then[np.isfinite(then)]).max(initial=0) + 1e-7
-        if not (is_close := np.isclose(now, then, rtol=0, atol=allowed, equal_nan=True)).all():
-            worst = np.where(is_close, 0, np.abs(now - then)).argmax()
-            return f"an output that was {then[worst]:.4g} is now {now[worst]:.4g}"
+        if now.dtype.kind == then.dtype.kind == "f":
+            if difference := _compare_floats(now, then, rounding):
+                return difference
+        elif not (may_tip or np.array_equal(now, then)):
+            return "its outputs for the same inputs differ"
     return None
 
 
-def _only_seeds(create: Any, **options: Any) -> tf.Variable:
+def _compare_floats(now: np.ndarray, then: np.ndarray, rounding: float) -> str | None:
+    largest = np.abs(then[np.isfinite(then)]).max(initial=0)
+    is_close = np.isclose(now, then, rtol=0, atol=rounding * largest + 1e-7, equal_nan=True)
+    if is_close.all():
+        return None
+    worst = np.where(is_close, 0, np.abs(now - then)).argmax()
+    return f"an output that was {then[worst]:.4g} is now {now[worst]:.4g}"
+
+
+def _create_only_seeds(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+    """Creates a variable if it is a seed generator's state, and refuses any other."""
     if "seed_generator_state" not in (options.get("name") or ""):
         raise ValueError("calling it would build layers that training does not use")
     return create(**options)
 
 
-def _is_wired(layer: Any) -> bool:
-    """A subclassed model may have `inputs` of its own, which are no tensors."""
+def _has_symbolic_inputs(layer: Layer) -> bool:
+    """Returns whether the layer is a model that was made from an Input."""
     inputs = getattr(layer, "inputs", None) if isinstance(layer, MODELS) else None
-    return isinstance(inputs, list) and bool(inputs) and all(hasattr(x, "shape") for x in inputs)
+    if not (isinstance(inputs, list) and inputs):
+        return False
+    # A subclassed model may have `inputs` of its own, which are no tensors.
+    return all(hasattr(tensor, "shape") for tensor in inputs)
 
 
-def _made_up(inputs: list[Any]) -> Any:
-    def value(each: Any) -> tf.Tensor:
-        shape = [size or (16 if axis else 2) for axis, size in enumerate(each.shape)]
-        if not tf.as_dtype(each.dtype).is_floating:
-            return tf.zeros(shape, each.dtype)
-        return tf.cast(np.sin(np.arange(np.prod(shape))).reshape(shape), each.dtype)
+def _values_for(inputs: list[keras.KerasTensor]) -> Nest:
+    """Returns made-up values for a model's symbolic inputs."""
 
-    return value(inputs[0]) if len(inputs) == 1 else list(map(value, inputs))
+    def value_for(symbolic: keras.KerasTensor) -> tf.Tensor:
+        # Where a size is unknown, there are 2 examples, and 16 along any other axis.
+        shape = [size or (16 if axis else 2) for axis, size in enumerate(symbolic.shape)]
+        if not tf.as_dtype(symbolic.dtype).is_floating:
+            return tf.zeros(shape, symbolic.dtype)
+        return tf.cast(np.sin(np.arange(np.prod(shape))).reshape(shape), symbolic.dtype)
+
+    values = [value_for(symbolic) for symbolic in inputs]
+    return values[0] if len(values) == 1 else values
 
 
 def _thinned(output: tf.Tensor) -> tf.Tensor:
-    """At most _MAX_VALUES. The stride is odd, so that it does not stay on a few channels."""
+    """Returns at most `_MAX_VALUES` of an output's values, evenly spaced."""
     values = tf.reshape(output, [-1])
-    return values[:: tf.size(values) // _MAX_VALUES + 1 | 1]
+    # The stride is odd, so that it does not stay on a few channels.
+    stride = (tf.size(values) // _MAX_VALUES + 1) | 1
+    return values[::stride]
 
 
-def _read_all(reader: TensorReader, kind: str) -> list[tf.Tensor]:
+def _numbered(kind: str, tensors: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Returns the "inputs" or the "outputs" by their keys in a checkpoint."""
+    return {f"probe/{kind}/{place}": tensor for place, tensor in enumerate(tensors)}
+
+
+def _read_numbered(reader: TensorReader, kind: str) -> list[tf.Tensor]:
     count = sum(key.startswith(f"probe/{kind}/") for key in reader.shapes)
     return [reader.read(f"probe/{kind}/{place}") for place in range(count)]
+
+
+def _read_specs(reader: TensorReader) -> BatchSpec:
+    return tf_private.parse_specs(reader.read(_SPECS_KEY).numpy())

@@ -1,4 +1,4 @@
-"""The weights that a checkpoint was scored with, or the mean of several checkpoints'."""
+"""Loads the weights that a checkpoint was scored with, or the mean of several checkpoints'."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,23 +10,44 @@ from controller.errors import ConfigError
 
 
 def put_in(variables: Mapping[str, tf.Variable], readers: Sequence[TensorReader]) -> None:
-    """`variables` hold the last checkpoint's own weights already. Any that is no float stays."""
+    """Assigns the scored weights to variables that already hold the last checkpoint's own.
+
+    A variable that is no float stays as it is.
+    """
     last = readers[-1]
-    floats = {k: v for k, v in variables.items() if v.dtype.is_floating and k in last.shapes}
+    floats = {
+        key: variable
+        for key, variable in variables.items()
+        if variable.dtype.is_floating and key in last.shapes
+    }
     if len(readers) == 1:
-        last.load({_key(last, k): v for k, v in floats.items() if _key(last, k) != k}, remedy="")
-        return
-    sums = dict.fromkeys(floats, tf.constant(0, tf.float64))
+        _load_moving_averages(floats, last)
+    else:
+        _load_mean(floats, readers)
+
+
+def _load_moving_averages(variables: Mapping[str, tf.Variable], reader: TensorReader) -> None:
+    averaged = {
+        ema.PREFIX + key: variable
+        for key, variable in variables.items()
+        if ema.PREFIX + key in reader.shapes
+    }
+    reader.load(averaged, remedy="")
+
+
+def _load_mean(variables: Mapping[str, tf.Variable], readers: Sequence[TensorReader]) -> None:
+    sums = dict.fromkeys(variables, tf.constant(0, tf.float64))
     for reader in readers:
-        keys = {_key(reader, key): key for key in floats}
-        for stored, key in keys.items():
-            if problem := reader.misfit(stored, floats[key]):
+        keys = {_scored_key(reader, key): key for key in variables}
+        for scored_key, key in keys.items():
+            if problem := reader.misfit(scored_key, variables[key]):
                 raise ConfigError(f"{reader.prefix} cannot be averaged with the rest: {problem}.")
-        for stored, value in reader.read_many(keys):
-            sums[keys[stored]] += tf.cast(value, tf.float64)
-    for key, variable in floats.items():
+        for scored_key, value in reader.read_many(keys):
+            sums[keys[scored_key]] += tf.cast(value, tf.float64)
+    for key, variable in variables.items():
         variable.assign(tf.cast(sums[key] / len(readers), variable.dtype))
 
 
-def _key(reader: TensorReader, key: str) -> str:
+def _scored_key(reader: TensorReader, key: str) -> str:
+    """Returns the key of a weight's moving average if the checkpoint has one, or else its own."""
     return ema.PREFIX + key if ema.PREFIX + key in reader.shapes else key

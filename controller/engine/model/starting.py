@@ -93,7 +93,13 @@ def _take_weights(built: BuiltModel, warm_start: WarmStart, saved: TensorReader)
     adaptation.warn_of_vocabularies_left_out(parts, saved)
 
     has_same_weights = chosen == set(keys) and not parts.unknown_keys(saved.shapes)
-    difference = has_same_weights and Probe(parts).difference_from(saved, is_warm_start=True)
+    if has_same_weights:
+        _warn_of_other_outputs(parts, saved)
+    scored_weights.put_in(chosen_weights, [saved])
+
+
+def _warn_of_other_outputs(parts: ModelParts, saved: TensorReader) -> None:
+    difference = Probe(parts).difference_from(saved, is_warm_start=True)
     if difference:
         _log.warning(
             "The model is not the one that %s recorded: %s. It begins with those weights all "
@@ -101,4 +107,3 @@ def _take_weights(built: BuiltModel, warm_start: WarmStart, saved: TensorReader)
             saved.prefix,
             difference,
         )
-    scored_weights.put_in(chosen_weights, [saved])

@@ -43,7 +43,7 @@ class TrainerRecord:
 
     @classmethod
     def required_of(cls, checkpoint: Checkpoint) -> "TrainerRecord":
-        """Like `of`, but it refuses a checkpoint that no Task saved."""
+        """Reads a checkpoint's record, and refuses a checkpoint that no Task saved."""
         record = cls.of(checkpoint)
         if record.batch_size is None:
             raise ConfigError(f"{checkpoint.prefix} was not saved from a Task.")

@@ -1,9 +1,9 @@
-"""Everything in a Task's checkpoint, by key: taking a snapshot of it, and restoring it."""
+"""Names every variable in a Task's checkpoint, takes snapshots of them, and restores them."""
 
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import tensorflow as tf
 
@@ -21,12 +21,17 @@ _log = logging.getLogger("epicycle")
 
 
 class TrainingState:
-    """Made from a traced step.
+    """All the variables that a traced training step depends on, by their keys in a checkpoint.
+
+    Args:
+      averages: The moving averages of the weights, if the run keeps any.
+      of_guard: The variables of the guard against bad steps.
 
     Attributes:
-      saved: All that a checkpoint holds, by key.
-      used: The variables that the step uses.
+      saved: All that a checkpoint holds.
+      variables: The step count, the weights, the optimizers' variables and `unnamed`.
       weights: The variables that evaluation and export depend on.
+      used: The variables that the step uses, in a list.
       unnamed: Those that the step uses, and that belong to the Task's metrics or to no attribute.
     """
 
@@ -38,73 +43,110 @@ class TrainingState:
         of_guard: Mapping[str, tf.Variable] | None = None,
     ) -> None:
         namer = parts.namer
-        self.parts, self.weights = parts, parts.variables
-        self._step = namer.name("step", step.count)
+        self.parts = parts
+        self.weights = parts.variables
+        self._step_count = namer.name("step", step.count)
         self.used = step.lasting_variables()
-        ours = {
-            f"optimizer{suffix}": each.keras_optimizer for suffix, each in step.updaters.items()
+        optimizers = {
+            f"optimizer{suffix}": updater.keras_optimizer
+            for suffix, updater in step.updaters.items()
         }
-        of_optimizers = OptimizerVariables(ours, parts, self.used)
+        of_optimizers = OptimizerVariables(optimizers, parts, self.used)
         self._loss_scales: dict[str, tf.Variable] = {}
         for suffix, updater in step.updaters.items():
             self._loss_scales |= namer.name(f"loss_scale{suffix}", updater.loss_scale)
         self._accumulator = step.accumulator
-        self._averages = self._accumulator.variables(namer)
-        self._norms = {f"averages/gradient_norm{k}": each.sums for k, each in step.norms.items()}
-        self._ema = averages
-        named = self._step | self.weights | self._averages | self._loss_scales | self._norms
-        self._of_guard = dict(of_guard or {})
-        named |= (averages.variables if averages else {}) | self._of_guard
-        handles = handles_of([*named.values(), *of_optimizers.by_position.values()])
-        rest = {id(each): each for each in self.used if handles.isdisjoint(handles_of([each]))}
-        keys = {min(handles_of([each])): key for key, each in parts.of_metrics().items()}
-        numbered = (f"other/{number}" for number in itertools.count())
-        self.unnamed = {
-            keys.get(min(handles_of([each]))) or next(numbered): each for each in rest.values()
+        self._metric_sums = self._accumulator.variables(namer)
+        self._norms = {
+            f"averages/gradient_norm{suffix}": norm.sums for suffix, norm in step.norms.items()
         }
+        self._ema = averages
+        self._of_ema = averages.variables if averages else {}
+        self._of_guard = dict(of_guard or {})
+
+        named = (
+            self._step_count
+            | self.weights
+            | self._metric_sums
+            | self._loss_scales
+            | self._norms
+            | self._of_ema
+            | self._of_guard
+        )
+        known = handles_of([*named.values(), *of_optimizers.by_position.values()])
+        self.unnamed = _key_the_rest(self.used, known, parts)
         self.optimizers = OptimizerState(of_optimizers, self.weights | self.unnamed)
-        self.variables = self._step | self.weights | self.optimizers.variables | self.unnamed
-        named |= self.variables
-        self.saved = named
-        self._on_host = [key for key, each in named.items() if devices.is_host(each.device)]
-        self._read = tf_private.reader_of(named[key] for key in self._on_host)
+        self.variables = self._step_count | self.weights | self.optimizers.variables | self.unnamed
+        self.saved = named | self.variables
+
+        self._keys_on_host = [
+            key for key, variable in self.saved.items() if devices.is_host(variable.device)
+        ]
+        self._read_on_host = tf_private.reader_of(self.saved[key] for key in self._keys_on_host)
 
     def freeze(self, extra: Mapping[str, tf.Tensor]) -> Callable[[str], None]:
         """Returns a function that writes the state as it is now, whenever it is called."""
-        frozen = dict(zip(self._on_host, self._read(), strict=True))
+        frozen = dict(zip(self._keys_on_host, self._read_on_host(), strict=True))
         # A value that stayed on a GPU would take its room there twice, from the next step on.
-        frozen |= {k: tf_private.read_to_host(v) for k, v in self.saved.items() if k not in frozen}
+        for key, variable in self.saved.items():
+            if key not in frozen:
+                frozen[key] = tf_private.read_to_host(variable)
         return functools.partial(_write_and_release, frozen | dict(extra))
 
     def undone_by_a_bad_step(self, written: set[int]) -> list[tf.Variable]:
-        """Counts of steps and random seeds move on."""
-        of_ema = self._ema.variables if self._ema else {}
-        return [
-            each
-            for key, each in self.saved.items()
-            if key in of_ema or not written.isdisjoint(handles_of([each]))
-            if each.dtype.is_floating or key in self._averages or key in of_ema
-        ]
+        """Returns the variables that go back when a step is skipped.
+
+        Counts of steps and random seeds are not among them, so they move on.
+
+        Args:
+          written: The handles of the variables that the step writes.
+        """
+
+        def is_undone(key: str, variable: tf.Variable) -> bool:
+            if key in self._of_ema:
+                return True
+            is_written = not written.isdisjoint(handles_of([variable]))
+            return is_written and (variable.dtype.is_floating or key in self._metric_sums)
+
+        return [variable for key, variable in self.saved.items() if is_undone(key, variable)]
 
     def restore(
         self, reader: TensorReader, record: TrainerRecord, absent: Collection[str] = ()
     ) -> None:
         """Loads all but what the ModelLoader has. The slots with the `absent` keys start afresh."""
         self.optimizers.restore(reader, record, absent)
-        reader.load(self._step, remedy="")
+        reader.load(self._step_count, remedy="")
         _load_if_all_fit(reader, self._loss_scales)  # The precision may have changed.
         _load_if_all_fit(reader, self._norms)
         _load_if_all_fit(reader, self._of_guard)
         if self._ema:
             self._ema.restore(reader)
-        same_averages = record.averaged == self._accumulator.names
-        if not (same_averages and _load_if_all_fit(reader, self._averages)):
+        has_same_metrics = record.averaged == self._accumulator.names
+        if not (has_same_metrics and _load_if_all_fit(reader, self._metric_sums)):
             _log.info("The training metrics have changed, so their averages start afresh.")
         if "other/0" in self.unnamed and "other/0" not in reader.shapes:
             _log.warning("The step uses new variables outside the model and the Task.")
 
 
+def _key_the_rest(
+    used: Iterable[tf.Variable], known: set[int], parts: ModelParts
+) -> dict[str, tf.Variable]:
+    """Gives keys to the variables that the step uses, and whose handles are not `known`.
+
+    One of a metric on the Task has that metric's key. Any other is numbered, in the step's order.
+    """
+    rest = {id(variable): variable for variable in used if known.isdisjoint(handles_of([variable]))}
+    metric_keys = {min(handles_of([variable])): key for key, variable in parts.of_metrics().items()}
+    numbered_keys = (f"other/{number}" for number in itertools.count())
+    keyed = {}
+    for variable in rest.values():
+        key = metric_keys.get(min(handles_of([variable]))) or next(numbered_keys)
+        keyed[key] = variable
+    return keyed
+
+
 def _load_if_all_fit(reader: TensorReader, variables: Mapping[str, tf.Variable]) -> bool:
+    """Loads all of the variables or none, and returns whether it did."""
     if any(reader.misfit(key, variable) for key, variable in variables.items()):
         return False
     reader.load(variables, remedy="")
