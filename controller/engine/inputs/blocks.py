@@ -1,6 +1,6 @@
 """Stacks batches into blocks, so that XLA can take many steps in one call."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -33,7 +33,22 @@ class Block(NamedTuple):
         return self.length + tf.cast(self.odd.has_value(), tf.int64)
 
 
+class _PartialBlock(NamedTuple):
+    """The state of the loop that reads a block.
+
+    Attributes:
+      arrays: One for each tensor of a batch.
+      may_grow: False once the data has ended, or a batch of another size has come.
+    """
+
+    length: tf.Tensor
+    arrays: list[tf.TensorArray]
+    odd: tf.experimental.Optional
+    may_grow: tf.Tensor | bool
+
+
 def batch_in(stacked: Nest, index: tf.Tensor) -> Batch:
+    """Returns one of the stacked batches."""
     return tf.nest.map_structure(lambda batches: batches[index], stacked)
 
 
@@ -54,52 +69,80 @@ def may_vary(batch: Batch | BatchSpec) -> bool:
 
 
 def read(
-    iterator: Any, usual: Any, count: tf.Tensor, size: int, is_halted: Any, *, may_end: bool = False
+    iterator: tf.data.Iterator,
+    usual: Batch,
+    count: tf.Tensor,
+    size: int,
+    is_halted: tf.Variable | bool,
+    *,
+    may_end: bool = False,
 ) -> Block:
-    """Reads up to `count` batches with the shapes of `usual`, into a block of `size`."""
-    leaves, no_batch = tf.nest.flatten(usual), tf.experimental.Optional.empty(iterator.element_spec)
+    """Reads up to `count` batches with the shapes of `usual`, into a block of `size`.
 
-    def put(batch: Any, place: tf.Tensor, arrays: list[Any]) -> tuple[Any, ...]:
-        pairs = list(zip(tf.nest.flatten(batch), leaves, strict=True))
+    Args:
+      is_halted: Once it is true, the block ends with the batches that it has.
+      may_end: Whether the iterator may run out, which then ends the block too.
+    """
+    usual_leaves = tf.nest.flatten(usual)
+    no_batch = tf.experimental.Optional.empty(iterator.element_spec)
+    deadline = timestamp() + _READ_SECS
 
-        def kept() -> tuple[Any, ...]:
-            shaped = (_shaped_like(like, leaf) for leaf, like in pairs)
-            at = tf.cast(place, tf.int32)
-            written = [array.write(at, leaf) for array, leaf in zip(arrays, shaped, strict=True)]
-            return place + 1, written, no_batch, True
+    def ended(block: _PartialBlock, odd: tf.experimental.Optional) -> _PartialBlock:
+        return block._replace(odd=odd, may_grow=False)
 
+    def appended(block: _PartialBlock, leaves: list[tf.Tensor]) -> _PartialBlock:
+        index = tf.cast(block.length, tf.int32)
+        arrays = [
+            array.write(index, _shaped_like(like, leaf))
+            for array, leaf, like in zip(block.arrays, leaves, usual_leaves, strict=True)
+        ]
+        return _PartialBlock(length=block.length + 1, arrays=arrays, odd=no_batch, may_grow=True)
+
+    def with_batch(block: _PartialBlock, batch: Batch) -> _PartialBlock:
+        leaves = tf.nest.flatten(batch)
         if not may_vary(iterator.element_spec):
-            return kept()
+            return appended(block, leaves)
+        pairs = zip(leaves, usual_leaves, strict=True)
         is_usual = tf.reduce_all([tf.size(leaf) == tf.size(like) for leaf, like in pairs])
-        as_odd = tf.experimental.Optional.from_value
-        return tf.cond(is_usual, kept, lambda: (place, arrays, as_odd(batch), False))
+        return tf.cond(
+            is_usual,
+            lambda: appended(block, leaves),
+            lambda: ended(block, tf.experimental.Optional.from_value(batch)),
+        )
 
-    def read_one(place: tf.Tensor, arrays: list[Any], *_: Any) -> tuple[Any, ...]:
+    def with_next_batch(block: _PartialBlock) -> _PartialBlock:
         if not may_end:
-            return put(next(iterator), place, arrays)
+            return with_batch(block, next(iterator))
         coming = iterator.get_next_as_optional()
         return tf.cond(
             coming.has_value(),
-            lambda: put(coming.get_value(), place, arrays),
-            lambda: (place, arrays, no_batch, False),
+            lambda: with_batch(block, coming.get_value()),
+            lambda: ended(block, no_batch),
         )
 
-    def reads_on(place: tf.Tensor, _: Any, __: Any, was_usual: tf.Tensor) -> tf.Tensor:
+    def reads_on(block: _PartialBlock) -> tf.Tensor:
         # A pipeline that turns slow must not keep the batches that it has given from their steps.
         has_time = tf.logical_not(is_halted) & (timestamp() < deadline)
-        return (place < count) & was_usual & ((place == 0) | has_time)
+        return (block.length < count) & block.may_grow & ((block.length == 0) | has_time)
 
-    deadline = timestamp() + _READ_SECS
-    empty = [tf.TensorArray(leaf.dtype, size, element_shape=leaf.shape) for leaf in leaves]
-    start = tf.constant(0, tf.int64), empty, no_batch, True
-    length, arrays, odd, _ = tf.while_loop(reads_on, read_one, start, parallel_iterations=1)
-    block = [
+    arrays = [tf.TensorArray(leaf.dtype, size, element_shape=leaf.shape) for leaf in usual_leaves]
+    empty = _PartialBlock(
+        length=tf.constant(0, tf.int64), arrays=arrays, odd=no_batch, may_grow=True
+    )
+    [full] = tf.while_loop(
+        reads_on, lambda block: [with_next_batch(block)], [empty], parallel_iterations=1
+    )
+    stacked = [
         tf.ensure_shape(array.stack(), [size, *leaf.shape])
-        for array, leaf in zip(arrays, leaves, strict=True)
+        for array, leaf in zip(full.arrays, usual_leaves, strict=True)
     ]
-    return Block(tf.nest.pack_sequence_as(usual, block), length, odd)
+    return Block(tf.nest.pack_sequence_as(usual, stacked), full.length, full.odd)
 
 
 def _shaped_like(like: tf.Tensor, leaf: tf.Tensor) -> tf.Tensor:
-    """After a reshape, even in one branch, TensorFlow would take every batch to have that shape."""
+    """Returns `leaf` with the static shape of `like`.
+
+    It slices. After a reshape, even in one branch, TensorFlow would take every batch to have that
+    shape.
+    """
     return leaf if leaf.shape.is_fully_defined() else tf.slice(leaf, [0] * like.ndim, like.shape)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TypedDict
 
 import tensorflow as tf
 
@@ -27,35 +27,49 @@ _log = logging.getLogger("epicycle")
 _HELD_OUT = "held_out/"
 
 
+class SourceOutline(TypedDict):
+    """What a manifest holds of a source, which is all that format 2 recorded of the data.
+
+    Attributes:
+      digest: Of a sample of its examples.
+      classes: The id of each class that has a name.
+    """
+
+    size: int
+    digest: str
+    classes: Mapping[str, int]
+
+
 class DataRecord:
     """Compares the splits that a job builds with those of the checkpoint that it loads.
 
-    Every split has a `DataFingerprint`. A source also has an outline, which is all that format 2
-    recorded: its size, a digest of a sample, and the id of each class that has a name.
+    Every split has a `DataFingerprint`. A source also has a `SourceOutline`.
 
     Args:
       held_out_splits: Those that the run must not have trained on.
     """
 
     def __init__(self, held_out_splits: Iterable[str], acceptance: Acceptance) -> None:
-        self.holdouts, self.acceptance = Holdouts(), acceptance
+        self.holdouts = Holdouts()
+        self.acceptance = acceptance
         self._held_out_splits = set(held_out_splits)
+        # These are what this job has built, by split. A split is examined at most once.
         self._examples: dict[str, Callable[[], Examples]] = {}
-        self._recorded = Provenance()
         self._cuts: dict[str, fingerprints.Cut | None] = {}
-        self._found: dict[str, dict[str, Any]] = {}
-        self._saved: Mapping[str, dict[str, Any]] = {}
+        self._outlines: dict[str, SourceOutline] = {}
+        # These are what the checkpoint recorded.
+        self._recorded = Provenance()
+        self._saved_outlines: Mapping[str, SourceOutline] = {}
 
     def note(self, split: str, inputs: Input) -> None:
         """Takes note of a split's inputs, each time that they are built."""
-        self._found.pop(split, None)
+        self._outlines.pop(split, None)
         self._examples[split] = functools.cache(functools.partial(inputs.examine, split))
-        if (source := inputs.source) is not None:
-            self._found[split] = {
-                "size": len(source),
-                "digest": sources.digest(source),
-                "classes": sources.class_ids(source),
-            }
+        source = inputs.source
+        if source is not None:
+            self._outlines[split] = SourceOutline(
+                size=len(source), digest=sources.digest(source), classes=sources.class_ids(source)
+            )
             self._require_same_classes(split)
         else:
             # It is examined now, since reading it may change what its code holds.
@@ -63,58 +77,78 @@ class DataRecord:
             leaks.require_fixed_split(self._cuts, self._held_out_splits)
 
     def fingerprint(self, split: str) -> DataFingerprint:
-        """Keeps the recorded digests of examples that have only been rounded another way."""
-        found, recorded = self._examples[split]().fingerprint, self._recorded.data.get(split)
+        """Returns a split's fingerprint.
+
+        It keeps the recorded digests, if the examples have only been rounded another way.
+        """
+        found = self._examples[split]().fingerprint
+        recorded = self._recorded.data.get(split)
         if recorded and found.has_same_examples(recorded):
             return dataclasses.replace(found, examples=recorded.examples, labels=recorded.labels)
         return found
 
     def training_keys(self) -> list[str]:
+        """Returns keys of some training examples, by which a later launch can find a leak."""
         splits = self._held_out_splits & self._examples.keys()
         held_out = [self._examples[split]() for split in splits]
         return leaks.training_keys(self._examples[TRAIN_SPLIT](), held_out)
 
     def renamed_features(self, split: str) -> dict[str, str]:
+        """Returns today's name of each column that had another in the checkpoint."""
         recorded = self._recorded.data.get(split)
         if not (recorded and recorded.columns):
             return {}
         return self.fingerprint(split).renamed_columns(recorded)
 
-    def outlines(self) -> dict[str, Any]:
-        return {**self._saved, **self._found}
+    def outlines(self) -> dict[str, SourceOutline]:
+        """Returns the outlines for a checkpoint. A split that was not built keeps its last one."""
+        return {**self._saved_outlines, **self._outlines}
 
     def tensors(self) -> dict[str, tf.Tensor]:
-        return {_HELD_OUT + key: tf.constant(each) for key, each in self.holdouts.arrays().items()}
+        """Returns the tensors by which a checkpoint records which examples are held out."""
+        arrays = self.holdouts.arrays()
+        return {_HELD_OUT + key: tf.constant(array) for key, array in arrays.items()}
 
     def adopt(
-        self, reader: TensorReader, outlines: Mapping[str, Any], recorded: Provenance | None
+        self,
+        reader: TensorReader,
+        outlines: Mapping[str, SourceOutline],
+        recorded: Provenance | None,
     ) -> None:
-        """If `holdouts.revision` changes, the inputs must be built again."""
-        self._saved, revision = outlines, self.holdouts.revision
+        """Takes what a checkpoint recorded of the data, and holds out the same examples as it did.
+
+        If that changes `holdouts.revision`, the inputs must be built again.
+        """
+        self._saved_outlines = outlines
         self._recorded = recorded or Provenance()
+        revision = self.holdouts.revision
         saved = reader.read_many(key for key in reader.shapes if key.startswith(_HELD_OUT))
-        self.holdouts.adopt({key.removeprefix(_HELD_OUT): each.numpy() for key, each in saved})
-        for split in self._found if self.holdouts.revision == revision else ():
-            self._require_same_classes(split)
+        self.holdouts.adopt({key.removeprefix(_HELD_OUT): value.numpy() for key, value in saved})
+        if self.holdouts.revision == revision:  # Otherwise `note` checks the new inputs.
+            for split in self._outlines:
+                self._require_same_classes(split)
 
     def check_for_training(self) -> None:
+        """Refuses data that the checkpoint cannot soundly go on training with."""
         self.holdouts.require_followed()
         self._require_no_leak(self._examples)
         self._require_same_draw()
         self._require_same_columns(self._examples)
         self._warn_of_renamed_classes(self._examples)
-        if self.holdouts.is_used and not self._saved:
+        if self.holdouts.is_used and not self._saved_outlines:
             _log.info(
                 "The checkpoint does not say which examples were held out. If any have been added "
                 "or removed since, validation now has some that were trained on."
             )
 
     def check_for_scoring(self, splits: Iterable[str]) -> None:
+        """Refuses splits on which a score would mislead, and tells of any that have changed."""
         self._require_no_leak(splits)
         self._require_same_columns(splits)
         self._warn_of_renamed_classes(splits)
         for split in splits:
-            recorded, found = self._recorded.data.get(split), self.fingerprint(split)
+            recorded = self._recorded.data.get(split)
+            found = self.fingerprint(split)
             change = self.changes_of_samples([split]).get(f"the {split!r} data")
             if recorded and not found.has_same_examples(recorded):
                 change = f"The {split!r} data has changed: {found.describe_change(recorded)}."
@@ -123,25 +157,32 @@ class DataRecord:
 
     def changes_of_samples(self, splits: Iterable[str]) -> Changes:
         """Returns the changes that the outlines show, for a checkpoint with no fingerprints."""
+        if self._recorded.data:
+            return {}
         changes = {}
-        for split in filter(self._is_comparable, () if self._recorded.data else splits):
-            then, now = self._saved[split], self._found[split]
-            if then["digest"] != now["digest"]:
+        for split in filter(self._has_both_outlines, splits):
+            then = self._saved_outlines[split]
+            now = self._outlines[split]
+            if then["digest"] == now["digest"]:
+                continue
+            if then["size"] == now["size"]:
+                change = "its examples have changed"
+            else:
                 change = f"it had {then['size']:,} examples, and now has {now['size']:,}"
-                if then["size"] == now["size"]:
-                    change = "its examples have changed"
-                changes[f"the {split!r} data"] = f"The {split!r} data has changed: {change}."
+            changes[f"the {split!r} data"] = f"The {split!r} data has changed: {change}."
         return changes
 
     def _require_no_leak(self, splits: Iterable[str]) -> None:
         for split in sorted(self._held_out_splits.intersection(splits)):
-            known = {split, TRAIN_SPLIT} & self._examples.keys()
-            today = {name: self._examples[name]() for name in known}
+            built = {split, TRAIN_SPLIT} & self._examples.keys()
+            today = {name: self._examples[name]() for name in built}
             if leak := leaks.find(split, today, self._recorded):
                 self.acceptance.require(leak, leaks.REMEDY)
 
     def _require_same_draw(self) -> None:
-        if self._held_out_splits or self.holdouts.is_used or len(self._recorded.data) != 1:
+        """Refuses training data that was drawn anew, in a run that has no other split."""
+        holds_out = self._held_out_splits or self.holdouts.is_used
+        if holds_out or len(self._recorded.data) != 1:
             return
         if leak := leaks.find_without_split(self._examples[TRAIN_SPLIT](), self._recorded):
             self.acceptance.require(leak, leaks.REMEDY)
@@ -149,7 +190,8 @@ class DataRecord:
     def _require_same_columns(self, splits: Iterable[str]) -> None:
         for split in self._recorded.data.keys() & set(splits):
             moved = self.fingerprint(split).moved_columns(self._recorded.data[split])
-            if moves := [f"column {old} is now column {new}" for old, new in moved.items()]:
+            moves = [f"column {old} is now column {new}" for old, new in moved.items()]
+            if moves:
                 self.acceptance.require(
                     f"The {split!r} data has its columns in another order: {some(moves, 'move')}.",
                     "The weights would go to other columns than they were trained on. Put the "
@@ -157,37 +199,58 @@ class DataRecord:
                 )
 
     def _warn_of_renamed_classes(self, splits: Iterable[str]) -> None:
-        for split in filter(self._is_comparable, splits):
-            if renamed := _renamed(self._saved[split]["classes"], self._found[split]["classes"]):
+        for split in filter(self._has_both_outlines, splits):
+            renamed = _renamed_classes(self._saved_outlines[split], self._outlines[split])
+            if renamed:
                 warn_once(f"In the {split!r} data, {some(renamed, 'name')} changed, and no id did.")
 
-    def _is_comparable(self, split: str) -> bool:
-        return split in self._saved and split in self._found
-
     def _require_same_classes(self, split: str) -> None:
-        if not self._is_comparable(split):
+        if not self._has_both_outlines(split):
             return
-        then, now = (each[split] for each in (self._saved, self._found))
-        old, new = then["classes"], now["classes"]
-        moved = [f"{n!r} from {old[n]} to {new[n]}" for n in old if new.get(n, old[n]) != old[n]]
+        then = self._saved_outlines[split]
+        now = self._outlines[split]
         # With the same examples under each id, a class has only been renamed.
-        if moved or (then["digest"] != now["digest"] and _renamed(old, new)):
-            lines = {
-                "Gone": [repr(name) for name in old if name not in new],
-                "New": [repr(name) for name in new if name not in old],
-                "Moved": moved,
-            }
+        has_other_examples = then["digest"] != now["digest"]
+        if _moved_classes(then, now) or (has_other_examples and _renamed_classes(then, now)):
             raise ConfigError(
                 f"The class ids of the {split!r} data are not those that the model was trained on."
-                + "".join(
-                    f"\n  {what}: {some(each, 'name')}" for what, each in lines.items() if each
-                )
-                + "\nUndo the change to the class folders, or start a new run in another "
-                "--model_dir."
+                f"{_list_class_changes(then, now)}\n"
+                "Undo the change to the class folders, or start a new run in another --model_dir."
             )
 
+    def _has_both_outlines(self, split: str) -> bool:
+        return split in self._saved_outlines and split in self._outlines
 
-def _renamed(old: Mapping[str, int], new: Mapping[str, int]) -> list[str]:
-    arrivals = {id_: name for name, id_ in new.items() if name not in old}
-    gone = ((name, id_) for name, id_ in old.items() if name not in new)
-    return [f"{name!r} to {arrivals[id_]!r}" for name, id_ in gone if id_ in arrivals]
+
+def _moved_classes(then: SourceOutline, now: SourceOutline) -> list[str]:
+    """Describes each class that has kept its name, and has another id."""
+    new = now["classes"]
+    return [
+        f"{name!r} from {old_id} to {new[name]}"
+        for name, old_id in then["classes"].items()
+        if name in new and new[name] != old_id
+    ]
+
+
+def _renamed_classes(then: SourceOutline, now: SourceOutline) -> list[str]:
+    """Describes each class that is gone, and whose id a new name has taken."""
+    old = then["classes"]
+    new = now["classes"]
+    new_names = {class_id: name for name, class_id in new.items() if name not in old}
+    return [
+        f"{name!r} to {new_names[class_id]!r}"
+        for name, class_id in old.items()
+        if name not in new and class_id in new_names
+    ]
+
+
+def _list_class_changes(then: SourceOutline, now: SourceOutline) -> str:
+    """Returns an indented line for each kind of change, each after a line break."""
+    old = then["classes"]
+    new = now["classes"]
+    changes = {
+        "Gone": [repr(name) for name in old if name not in new],
+        "New": [repr(name) for name in new if name not in old],
+        "Moved": _moved_classes(then, now),
+    }
+    return "".join(f"\n  {kind}: {some(names, 'name')}" for kind, names in changes.items() if names)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
 import tensorflow as tf
 
@@ -12,7 +11,7 @@ from controller.policy.durations import UnknownEpoch
 
 
 class Epoch:
-    """Told of the training inputs each time that they are built.
+    """Works out the length of an epoch, each time that the training inputs are built.
 
     Args:
       given: `Experiment.steps_per_epoch`, which wins.
@@ -20,24 +19,32 @@ class Epoch:
     """
 
     def __init__(
-        self, given: Fraction | None, batch_size: int, build_inputs: Callable[[], Any]
+        self, given: Fraction | None, batch_size: int, build_inputs: Callable[[], object]
     ) -> None:
-        self._given, self._batch_size, self._build_inputs = given, batch_size, build_inputs
+        self._given = given
+        self._batch_size = batch_size
+        self._build_inputs = build_inputs
         self._found: Fraction | str | None = None  # Text says why there is no length.
 
     @property
     def if_known(self) -> Fraction | None:
-        return self._given or (self._found if isinstance(self._found, Fraction) else None)
+        """The steps in an epoch, or None. It builds no inputs to find out."""
+        if self._given:
+            return self._given
+        return self._found if isinstance(self._found, Fraction) else None
 
     def steps(self) -> Fraction:
+        """Returns the steps in an epoch, or raises UnknownEpoch with the reason."""
         if self._given is None and self._found is None:
+            # This is the reason that `build_inputs` gets, if it asks for the length itself.
             self._found = "build_inputs needs it, and comes first"
             try:
                 self._build_inputs()
             except BaseException:
                 self._found = None
                 raise
-        if (steps := self.if_known) is None:
+        steps = self.if_known
+        if steps is None:
             raise UnknownEpoch(self._found)
         return steps
 
@@ -54,6 +61,5 @@ class Epoch:
             self._found = "tf.data cannot tell the training pipeline's cardinality"
         else:
             shares = workers.count if is_dealt else 1
-            self._found = (
-                Fraction(sum(counts), len(counts) * shares) or "the training data is empty"
-            )
+            length = Fraction(sum(counts), len(counts) * shares)
+            self._found = length or "the training data is empty"

@@ -5,57 +5,70 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tensorflow as tf
 
 from controller.compat.tf_private import timestamp
 from controller.support import abandoning
 from controller.support.abandoning import Abandoned, Caller
+from controller.types import Batch
 
 _log = logging.getLogger("epicycle")
 
 _Result = TypeVar("_Result")
-GiveUp = Callable[[], bool]
+GiveUp = Callable[[], bool]  # It is asked a few times a second during a wait.
 
 
 class InputWait:
-    """A loop that was left stays stuck on its thread, and fails if its batch does come.
+    """Runs whatever waits for batches on another thread, so that a stop can leave it behind.
+
+    A loop that was left stays stuck on its thread, and fails if its batch does come.
 
     Attributes:
-      secs: In all, so far.
-      was_left: Then TensorFlow's threads may all be stuck, and only eager ops are sure to run.
+      secs: The time spent waiting for batches so far.
+      was_left: Whether a wait was left. TensorFlow's threads may then all be stuck, and only eager
+        ops are sure to run.
     """
 
     def __init__(self) -> None:
         self.was_left = False
-        self._caller, self._hurried_at = Caller(), math.inf
+        self._caller = Caller()
+        self._hurried_at = math.inf
         with tf.device("cpu:0"):
             self.secs = tf.Variable(0.0, dtype=tf.float64, trainable=False)
             self._is_waiting = tf.Variable(False, trainable=False)
             self._may_step = tf.Variable(True, trainable=False)
 
     def hurry(self) -> None:
+        """Notes that a stop is wanted, so that a wait is left if it lasts some seconds more."""
         self._hurried_at = min(self._hurried_at, time.monotonic())
 
     @property
     def is_hurried(self) -> bool:
+        """Whether `hurry` has been called since the last `relax`."""
         return self._hurried_at < math.inf
 
     def relax(self) -> None:
+        """Undoes `hurry`, and lets the loop take steps again."""
         self._hurried_at = math.inf
         self._may_step.assign(True)
 
     def timed(self, read: Callable[[], _Result]) -> _Result:
-        """Call it while tracing."""
-        with tf.control_dependencies([began := timestamp()]):
+        """Traces a read, and ops that add its duration to `secs`."""
+        began = timestamp()
+        with tf.control_dependencies([began]):
             batch = read()
         with tf.control_dependencies(_leaves(batch)):
             self.secs.assign_add(timestamp() - began, read_value=False)
         return batch
 
-    def trace_step(self, read: Callable[[], Any], take_step: Callable[[Any], _Result]) -> _Result:
-        with tf.control_dependencies([self._is_waiting.assign(True, read_value=False)]):
+    def trace_step(
+        self, read: Callable[[], Batch], take_step: Callable[[Batch], _Result]
+    ) -> _Result:
+        """Traces a read and then a step, which does not begin if the read was left."""
+        now_waiting = self._is_waiting.assign(True, read_value=False)
+        with tf.control_dependencies([now_waiting]):
             batch = self.timed(read)
         with tf.control_dependencies(_leaves(batch)):
             has_come = self._is_waiting.assign(False, read_value=False)
@@ -65,11 +78,15 @@ class InputWait:
             return take_step(batch)
 
     def run_loop(self, loop: Callable[[], _Result], give_up: GiveUp | None = None) -> _Result:
-        """Raises Abandoned. By default it gives up some seconds after `hurry`."""
+        """Calls a loop that was traced with `trace_step`, and returns its result.
+
+        Raises:
+          Abandoned: If `give_up` says so while the loop waits for a batch. By default it does so
+            some seconds after `hurry`.
+        """
+        wants_to_leave = give_up or self._is_overdue
         try:
-            return self._caller.call(
-                loop, lambda: (give_up or self._is_overdue)() and self._leave()
-            )
+            return self._caller.call(loop, lambda: wants_to_leave() and self._try_to_leave())
         except tf.errors.InvalidArgumentError as error:
             if self._may_step:
                 raise
@@ -77,10 +94,15 @@ class InputWait:
             raise Abandoned from error
 
     def start_read(self, read: Callable[[], _Result]) -> Future[_Result]:
+        """Begins an eager read on the input thread."""
         return self._caller.start(read)
 
     def finish_read(self, read: Future[_Result], *, can_be_left: bool) -> _Result:
-        """Raises Abandoned."""
+        """Waits for a read from `start_read`, and adds the wait to `secs`.
+
+        Raises:
+          Abandoned: If it `can_be_left`, and has not ended some seconds after `hurry`.
+        """
         if read.done():
             return read.result()
         began = time.monotonic()
@@ -93,17 +115,24 @@ class InputWait:
             self.secs.assign_add(time.monotonic() - began)
 
     def ask_pipeline(self, ask: Callable[[], _Result], give_up: GiveUp | None = None) -> _Result:
-        """Raises Abandoned. A pipeline does not answer while its read ahead hangs."""
+        """Calls `ask` on the input thread, since a pipeline is silent while its read ahead hangs.
+
+        Raises:
+          Abandoned: If `give_up` says so. By default it does so some seconds after both `hurry`
+            and this call.
+        """
         began = time.monotonic()
         return self._caller.call(ask, give_up or (lambda: self._is_overdue(since=began)))
 
     def let_go(self, drop_pipeline: Callable[[], None], give_up: GiveUp = bool) -> None:
+        """Drops a pipeline on the input thread, and waits for that only for some seconds."""
         self._caller.let_go(drop_pipeline, give_up)
 
     def _is_overdue(self, since: float = -math.inf) -> bool:
         return time.monotonic() - max(since, self._hurried_at) > abandoning.PATIENCE_SECS
 
-    def _leave(self) -> bool:
+    def _try_to_leave(self) -> bool:
+        """Forbids the loop's next step if it is waiting for a batch, and returns whether it is."""
         if not self._is_waiting:
             return False
         # The loop says that its batch has come, and then reads this: one sees the other's write.
@@ -120,5 +149,5 @@ class InputWait:
         self.was_left = True
 
 
-def _leaves(batch: Any) -> list[tf.Tensor]:
+def _leaves(batch: Batch) -> list[tf.Tensor]:
     return [leaf for leaf in tf.nest.flatten(batch, expand_composites=True) if leaf is not None]

@@ -24,4 +24,7 @@ def as_input(value: object) -> Input | None:
     """Returns the Input for what `build_inputs` gave, or None if it is of no known kind."""
     if isinstance(value, Input):
         return value
-    return next((kind(value) for types, kind in KINDS.items() if isinstance(value, types)), None)
+    for types, make_input in KINDS.items():
+        if isinstance(value, types):
+            return make_input(value)
+    return None

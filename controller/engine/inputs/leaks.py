@@ -21,29 +21,36 @@ _KEYS_KEPT = 256
 
 def training_keys(training: Examples, held_out: Iterable[Examples]) -> list[str]:
     """Returns the smallest keys among the examples that only training has, in the data's order."""
-    keys, places = (each[: 4 * _KEYS_KEPT] for each in np.unique(training.keys, return_index=True))
-    for each in held_out:
-        is_own = ~np.isin(keys, each.keys)
-        keys, places = keys[is_own], places[is_own]
+    keys, places = np.unique(training.keys, return_index=True)
+    keys = keys[: 4 * _KEYS_KEPT]  # There are some to spare, since the held-out ones are dropped.
+    places = places[: 4 * _KEYS_KEPT]
+    for examples in held_out:
+        is_own = ~np.isin(keys, examples.keys)
+        keys = keys[is_own]
+        places = places[is_own]
     return inputs.as_text(training.keys[np.sort(places[:_KEYS_KEPT])])
 
 
 def find(split: str, today: Mapping[str, Examples], earlier: Provenance) -> str | None:
     """Returns why a held-out split can no longer be trusted, if so. Training may be unknown."""
-    held_out, training = today[split], today.get(TRAIN_SPLIT)
+    held_out = today[split]
+    training = today.get(TRAIN_SPLIT)
     moved = np.intersect1d(inputs.from_text(earlier.training_keys), held_out.keys)
     if training:  # A new example may only happen to have the features of an old one.
         moved = np.setdiff1d(moved, training.keys)
     if len(moved):
         return f"The {split!r} data now has examples that this run has trained on."
-    then = earlier.data.get(split), earlier.data.get(TRAIN_SPLIT)
-    if training is None or then[0] is None or then[1] is None:
+
+    held_out_then = earlier.data.get(split)
+    training_then = earlier.data.get(TRAIN_SPLIT)
+    if training is None or held_out_then is None or training_then is None:
         return None
-    if _is_cut_anew(held_out.fingerprint, training.fingerprint, then[0]):
+    if _is_cut_anew(held_out.fingerprint, training.fingerprint, held_out_then):
         return f"The pipeline cuts the {split!r} data from examples that are in another order now."
-    sizes = [each.fingerprint.size or 0 for each in (held_out, training)]
-    has_same_total = sum(sizes) == (then[0].size or 0) + (then[1].size or 0)
-    if has_same_total and _is_replaced(held_out, then[0]) and _is_replaced(training, then[1]):
+    total_now = _total_size(held_out.fingerprint, training.fingerprint)
+    if total_now != _total_size(held_out_then, training_then):
+        return None
+    if _is_replaced(held_out, held_out_then) and _is_replaced(training, training_then):
         return (
             f"The training data and the {split!r} data have as many examples as they had, and none "
             "of the same. They may have been split anew and then scaled."
@@ -58,7 +65,9 @@ def require_fixed_split(cuts: Mapping[str, inputs.Cut | None], held_out: Iterabl
         other = cuts.get(split)
         if not (training and other and training.pool == other.pool):
             continue
-        if (training.skips or other.skips) and (training.is_dealt_anew or other.is_dealt_anew):
+        is_a_split = training.skips or other.skips
+        is_dealt_anew = training.is_dealt_anew or other.is_dealt_anew
+        if is_a_split and is_dealt_anew:
             raise ConfigError(
                 f"The training data and the {split!r} data are cut by take and skip from a shuffle "
                 "that deals the examples anew in each epoch, so training would see them all. Give "
@@ -75,10 +84,12 @@ def find_without_split(training: Examples, earlier: Provenance) -> str | None:
     then = inputs.from_text(earlier.training_keys)
     now = inputs.from_text(training_keys(training, []))
     kept = then[np.isin(then, now)]
-    if len(kept) < 2 or np.array_equal(kept, now[np.isin(now, kept)]):
+    kept_in_todays_order = now[np.isin(now, kept)]
+    if len(kept) < 2 or np.array_equal(kept, kept_in_todays_order):
         return None
     limit = min(then.max(), now.max())  # Each lists all of its keys up to here.
-    has_lost, has_gained = (np.sum(each <= limit) > len(kept) for each in (then, now))
+    has_lost = np.sum(then <= limit) > len(kept)
+    has_gained = np.sum(now <= limit) > len(kept)
     if has_lost and has_gained:
         return (
             "The training data has lost some examples and gained others, and is in another order."
@@ -86,16 +97,20 @@ def find_without_split(training: Examples, earlier: Provenance) -> str | None:
     return None
 
 
+def _total_size(*fingerprints: DataFingerprint) -> int:
+    return sum(fingerprint.size or 0 for fingerprint in fingerprints)
+
+
 def _is_cut_anew(now: DataFingerprint, training: DataFingerprint, then: DataFingerprint) -> bool:
     """Returns whether `take` and `skip` part the same examples in another place."""
     is_one_pool = now.size and now.features == training.features == then.features
-    return bool(is_one_pool and now.cut and training.cut) and (
-        now.cut != then.cut or now.cut == inputs.UNSEEDED
-    )
+    if not (is_one_pool and now.cut and training.cut):
+        return False
+    return now.cut != then.cut or now.cut == inputs.UNSEEDED
 
 
 def _is_replaced(now: Examples, then: DataFingerprint) -> bool:
     """Returns whether it has other examples, and not the same ones with their columns edited."""
-    has_any = np.isin(inputs.from_text(then.sample), now.keys).any()
+    has_old_example = np.isin(inputs.from_text(then.sample), now.keys).any()
     is_other = bool(then.sample) and not now.fingerprint.has_same_examples(then)
-    return is_other and not has_any and not now.fingerprint.has_same_order(then)
+    return is_other and not has_old_example and not now.fingerprint.has_same_order(then)

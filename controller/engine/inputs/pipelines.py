@@ -19,7 +19,7 @@ from controller.engine.inputs import blocks, read_errors
 from controller.engine.inputs.bad_input import Suspect
 from controller.engine.inputs.base import Input
 from controller.engine.inputs.blocks import Block
-from controller.engine.inputs.dataset_position import DatasetPosition
+from controller.engine.inputs.dataset_position import PYTHON_OPS, DatasetPosition
 from controller.engine.inputs.reader import PassReader, TrainingReader, first_batch
 from controller.fingerprints import inputs as fingerprints
 from controller.records.logs.metrics import TRAIN_SPLIT
@@ -29,7 +29,6 @@ from controller.types import Batch
 
 _log = logging.getLogger("epicycle")
 
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 # After these stages, endless input is still endless.
 _PASSING_ALL = ("Batch", "Filter", "Map", "Options", "PaddedBatch", "Prefetch", "Shuffle")
 
@@ -57,7 +56,7 @@ class PipelineInput(Input):
 
     @property
     def calls_python(self) -> bool:
-        return bool(graphs.ops_in(*tf_private.functions_in(self._dataset)) & _PYTHON_OPS)
+        return bool(graphs.ops_in(*tf_private.functions_in(self._dataset)) & PYTHON_OPS)
 
     def dealt_out(self, workers: Workers) -> Input:
         if workers.is_chief:
@@ -108,12 +107,12 @@ class _PipelineTrainingReader(TrainingReader):
         yield Suspect(batch, f"the training batch at about step {max(step, 1)}")
 
     def save_position(self, step: int) -> dict[str, tf.Tensor]:
-        last_batch = (each.read_value() for each in self._last if each is not None)
+        last_batch = (last.read_value() for last in self._last if last is not None)
         anchor = self._position.anchor(checksums.of_tensors(last_batch))
         if not self.wait.was_left:
             with contextlib.suppress(Abandoned):  # A restart then reads on from an earlier one.
                 position = self.wait.ask_pipeline(lambda: self._position.save_for(step))
-                return anchor | {PRIVATE + key: each for key, each in position.items()}
+                return anchor | {PRIVATE + key: value for key, value in position.items()}
         return anchor
 
     def restore_position(self, saved: TensorReader, step: int, batch_size: int) -> None:

@@ -94,7 +94,7 @@ class _PyDatasetTrainingReader(TrainingReader):
         return tf.nest.pack_sequence_as(self.spec, shaped)
 
     def save_position(self, step: int) -> dict[str, tf.Tensor]:
-        """The step says where it is. A digest of the last batch shows that it got back there."""
+        """Returns a digest of the last batch, to check a restart by. The step is its position."""
         return {self._key: tf.constant(self._digest_of_last())}
 
     def restore_position(self, saved: TensorReader, step: int, batch_size: int) -> None:

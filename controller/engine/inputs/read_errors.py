@@ -14,6 +14,7 @@ _OF_A_STORE = (tf.errors.UnavailableError, tf.errors.DeadlineExceededError)
 
 @contextlib.contextmanager
 def explained(split: str) -> Iterator[None]:
+    """Turns a locked cache, or a read error that may pass, into a RunError with a remedy."""
     try:
         yield
     except tf.errors.OpError as error:
@@ -24,7 +25,8 @@ def explained(split: str) -> Iterator[None]:
                 f"{lock} if it is still there, and launch again."
             ) from error
         cause = tf_errors.passing_failure(error, PASSING_ERRORS)
-        if tf_errors.is_of_a_collective(error) or not (cause or isinstance(error, _OF_A_STORE)):
+        may_pass = bool(cause) or isinstance(error, _OF_A_STORE)
+        if tf_errors.is_of_a_collective(error) or not may_pass:
             raise
         cause = cause or tf_errors.cause_in_last_line(error)
         raise RunError(

@@ -203,4 +203,4 @@ def first_batch(iterator: tf.data.Iterator, split: str) -> Batch:
 
 def _checksum(batches: list[Batch]) -> int:
     leaves = tf.nest.flatten(batches, expand_composites=True)
-    return checksums.of_tensors(each for each in leaves if each is not None)
+    return checksums.of_tensors(leaf for leaf in leaves if leaf is not None)

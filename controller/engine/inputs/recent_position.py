@@ -14,31 +14,47 @@ _TIMES_ITS_COST = 10  # It serves for this long, which also bounds what a restar
 
 
 class RecentPosition:
-    """For a pipeline that gives the same batches when it is read again."""
+    """Keeps a position that was slow to take, and gives it out again for a while.
+
+    It is only for a pipeline that gives the same batches when it is read again.
+    """
 
     def __init__(self, clock: Clock = time.monotonic) -> None:
         self._clock = clock
         self._kept: Position = {}
-        self._kept_at = self._serves_until = self._last_step = 0
+        self._kept_at_step = 0
+        self._serves_until_step = 0
+        self._last_step = 0
         self._last_time = clock()
 
     def start_at(self, step: int) -> None:
+        """Notes that training goes on from `step`. A jump makes the kept position useless."""
         if step != self._last_step:
             self._kept = {}
-        self._last_step, self._last_time = step, self._clock()
+        self._note(step, self._clock())
 
     def for_step(self, step: int, take: Callable[[], Position]) -> tuple[Position, int]:
         """Returns a position, and by how many batches it is behind `step`."""
-        steps, began = step - self._last_step, self._clock()
-        if self._kept and step < self._serves_until:
-            self._last_step, self._last_time = step, began
-            return self._kept, step - self._kept_at
+        began = self._clock()
+        if self._kept and step < self._serves_until_step:
+            self._note(step, began)
+            return self._kept, step - self._kept_at_step
+
         self._kept = {}
         position = take()
-        cost, trained_secs = self._clock() - began, began - self._last_time
+        cost = self._clock() - began
+        trained_steps = step - self._last_step
+        trained_secs = began - self._last_time
         # Between rare saves it would only hold memory.
-        if cost > _SLOW_SECS and 0 < trained_secs < _TIMES_ITS_COST * cost:
-            self._kept, self._kept_at = position, step
-            self._serves_until = step + int(steps * _TIMES_ITS_COST * cost / trained_secs)
-        self._last_step, self._last_time = step, self._clock()
+        saves_often = 0 < trained_secs < _TIMES_ITS_COST * cost
+        if cost > _SLOW_SECS and saves_often:
+            steps_served = int(trained_steps * _TIMES_ITS_COST * cost / trained_secs)
+            self._kept = position
+            self._kept_at_step = step
+            self._serves_until_step = step + steps_served
+        self._note(step, self._clock())
         return position, 0
+
+    def _note(self, step: int, now: float) -> None:
+        self._last_step = step
+        self._last_time = now

@@ -28,4 +28,6 @@ def is_same_everywhere(
     may_shard_unseen = inputs.calls_python and context.was_asked
     own = dataclasses.asdict(fingerprint) | {"magnitudes": None, "column_sums": None}
     reports = workers.exchange([may_shard_unseen, own])
-    return all(each == reports[0] and not each[0] for each in reports)
+    if any(may_shard for may_shard, _ in reports):
+        return False
+    return all(report == reports[0] for report in reports)
