@@ -1,4 +1,4 @@
-"""Spreads an evaluation over every device and worker, a whole batch at a time.
+"""Distributes an evaluation over every device and worker, a whole batch at a time.
 
 Batch n goes to worker n modulo their number. They score in rounds, and report after each. The
 chief adds up their sums at the end, and is handed each batch's logs in the split's order.
@@ -10,7 +10,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -23,6 +23,7 @@ from controller.engine.inputs.reader import PassReader
 from controller.policy.cadence import StepRate
 from controller.support.abandoning import Abandoned, Caller
 from controller.support.messages import describe_failure
+from controller.types import Batch, ConcreteFunction, Logs, Nest, ShouldStop
 
 _ROUND_SECS = 0.5  # A stop waits for the round that the other workers are in.
 _MAX_LOG_BYTES = 64 << 20  # Of all workers, in a round.
@@ -34,7 +35,12 @@ class CannotDistribute(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class ScoringDevices:
-    """Who there is to score. `held_step` gives that of a checkpoint that the chief has loaded."""
+    """The devices and workers that may share an evaluation.
+
+    Attributes:
+      devices: This process's devices.
+      held_step: Returns the step of the checkpoint that the chief has loaded, if it has.
+    """
 
     devices: Sequence[str]
     replicas: Replicas
@@ -42,177 +48,242 @@ class ScoringDevices:
 
     @property
     def size(self) -> int:
+        """The number of devices on all workers together."""
         return len(self.devices) * self.replicas.workers.count
 
 
 class _Report(NamedTuple):
+    """What a worker tells the others after a round.
+
+    Attributes:
+      batches: How many it scored.
+      checksum: Of all workers' batches, where each reads them all.
+      next_length: The batches that it proposes for each worker's next round. The chief's counts.
+    """
+
     batches: int = 0
-    checksum: int = 0  # Of all workers' batches, where each reads them all.
-    next_length: int = 0  # The chief's counts.
+    checksum: int = 0
+    next_length: int = 0
     failure: str | None = None
     is_stopped: bool = False
 
 
-class DistributedEvaluation:
-    """`score_batch` is a concrete function, which returns its logs or None, and something else."""
+class _BatchResult(NamedTuple):
+    """A batch's logs, and what it added to each of the metrics' sums."""
 
-    def __init__(self, batches: PassReader, score_batch: Any, crew: ScoringDevices) -> None:
-        self._batches, self._crew, self._workers = batches, crew, crew.replicas.workers
-        logs, whole_variable = score_batch.structured_outputs[0], crew.replicas.whole_variable
-        # aggregate_logs may read a metric, which must then hold the batches so far.
+    logs: Logs
+    amounts: list[tf.Tensor]
+
+
+class DistributedEvaluation:
+    """Scores a split on all devices. The chief calls `lead`, and every other worker `follow`.
+
+    Args:
+      score_batch: Returns a pair, of which the first is a batch's logs or None.
+    """
+
+    def __init__(
+        self, batches: PassReader, score_batch: ConcreteFunction, devices: ScoringDevices
+    ) -> None:
+        self._batches = batches
+        self._devices = devices
+        self._workers = devices.replicas.workers
+        logs = score_batch.structured_outputs[0]
         self._has_logs = logs is not None
-        self._lanes = DevicePool(score_batch, crew.devices, whole_variable, itemises=self._has_logs)
-        self._logs_like = logs, self._lanes.sums()
-        self._caller, self._rate = Caller(), StepRate()
+        self._pool = DevicePool(
+            score_batch,
+            devices.devices,
+            devices.replicas.whole_variable,
+            # aggregate_logs may read a metric, which must then hold the batches so far.
+            itemises=self._has_logs,
+        )
+        self._result_template = _BatchResult(logs, self._pool.sums())
+        self._caller = Caller()
+        self._rate = StepRate()
 
     def lead(
-        self, num_steps: int | None, should_stop: Callable[[], bool], fold: Callable[[Any], None]
+        self, num_steps: int | None, should_stop: ShouldStop, fold: Callable[[Logs], None]
     ) -> Counts:
-        """Raises Abandoned and CannotDistribute."""
-        self._workers.exchange(
-            ["evaluate", [self._batches.split, num_steps, self._crew.held_step()]]
-        )
-        before = [each.read_value() for each in self._lanes.written]
+        """Scores the split with the other workers, and yields the count of batches so far.
+
+        Args:
+          fold: Is given each batch's logs, in the split's order.
+
+        Raises:
+          Abandoned: If any worker was stopped.
+          CannotDistribute: If a worker failed, or the workers differ.
+        """
+        request = [self._batches.split, num_steps, self._devices.held_step()]
+        self._workers.exchange(["evaluate", request])
+        before = [variable.read_value() for variable in self._pool.written]
         try:
-            for count, all_logs in self._rounds(num_steps, should_stop):
-                for logs, amounts in all_logs:
+            for count, results in self._rounds(num_steps, should_stop):
+                for logs, amounts in results:
                     self._add(amounts)
                     fold(logs)
                 yield count
         except CannotDistribute:
-            for variable, value in zip(self._lanes.written, before, strict=True):
+            for variable, value in zip(self._pool.written, before, strict=True):
                 variable.assign(value)
             raise
-        for amounts in self._workers.exchange_tensors(self._lanes.sums()):
+        for amounts in self._workers.exchange_tensors(self._pool.sums()):
             self._add(amounts)
 
-    def _add(self, amounts: Sequence[tf.Tensor]) -> None:
-        for variable, amount in zip(self._lanes.written, amounts, strict=True):
-            variable.assign_add(amount)
-
     def follow(self, num_steps: int | None) -> None:
-        heartbeat = self._crew.replicas.heartbeat
+        """Scores this worker's share of the split, and sends its sums to the chief."""
+        heartbeat = self._devices.replicas.heartbeat
         assert heartbeat
         with contextlib.suppress(Abandoned, CannotDistribute):  # The chief has raised them too.
             for _ in self._rounds(num_steps, should_stop=lambda: heartbeat.is_stopping):
                 pass
-            self._workers.exchange_tensors(self._lanes.sums())
+            self._workers.exchange_tensors(self._pool.sums())
+
+    def _add(self, amounts: Sequence[tf.Tensor]) -> None:
+        for variable, amount in zip(self._pool.written, amounts, strict=True):
+            variable.assign_add(amount)
 
     def _rounds(
-        self, num_steps: int | None, should_stop: Callable[[], bool]
-    ) -> Iterator[tuple[int, list[Any]]]:
+        self, num_steps: int | None, should_stop: ShouldStop
+    ) -> Iterator[tuple[int, list[_BatchResult]]]:
+        """Yields after each round the count of all workers' batches so far, and its results."""
         workers = self._workers
         self._require_alike()
-        self._lanes.start()
-        deal = functools.partial(self._batches.share, workers.index, workers.count, num_steps)
-        length, taken, scored = 1, 0, 0  # The first batch is by itself, as it writes summaries.
-        with contextlib.closing(self._caller.each(deal, should_stop)) as dealt:
+        self._pool.start()
+        open_share = functools.partial(self._batches.share, workers.index, workers.count, num_steps)
+        length = 1  # The first batch is by itself, as it writes summaries.
+        taken = 0  # By this worker.
+        scored = 0  # By all of them.
+        with contextlib.closing(self._caller.each(open_share, should_stop)) as share:
             while True:
-                report, logs = self._take_round(dealt, taken, length, should_stop)
-                reports = [_Report(*each) for each in workers.exchange(report)]
+                own_report, results = self._take_round(
+                    share, first=taken, length=length, should_stop=should_stop
+                )
+                reports = [_Report(*fields) for fields in workers.exchange(own_report)]
                 _require_sound(reports)
-                taken, scored = taken + length, scored + sum(each.batches for each in reports)
-                yield scored, self._in_order(logs)
-                if any(each.batches < length for each in reports):
+                taken += length
+                scored += sum(report.batches for report in reports)
+                yield scored, self._gather_in_order(results)
+                has_ended = any(report.batches < length for report in reports)
+                if has_ended:
                     return
                 length = reports[0].next_length
 
     def _take_round(
-        self, dealt: Iterator[Any], first: int, length: int, should_stop: Callable[[], bool]
-    ) -> tuple[_Report, list[Any]]:
-        checksums, logs, began = [], [], time.monotonic()
+        self,
+        share: Iterator[tuple[Batch, int]],
+        *,
+        first: int,
+        length: int,
+        should_stop: ShouldStop,
+    ) -> tuple[_Report, list[_BatchResult]]:
+        """Scores this worker's next `length` batches. There are results only if there are logs."""
+        batch_checksums = []
+        began = time.monotonic()
 
-        def read() -> Iterator[Any]:
+        def read() -> Iterator[Batch]:
             for _ in range(length):
                 if first and should_stop():
                     raise Abandoned
-                batch, checksum = next(dealt, (None, 0))
-                checksums.append(checksum)
+                batch, checksum = next(share, (None, 0))
+                batch_checksums.append(checksum)
                 if batch is None:
                     return
                 yield batch
 
+        count = 0
+        results = []
         try:
-            with contextlib.closing(self._lanes.map(read(), first)) as results:
-                logs = [self._logs_in(future.result()) for _, future in results]
+            with contextlib.closing(self._pool.map(read(), first)) as submitted:
+                for _, future in submitted:
+                    outputs = future.result()
+                    count += 1
+                    if self._has_logs:
+                        (logs, _), amounts = outputs
+                        results.append(_BatchResult(logs, amounts))
         except Abandoned:
             return _Report(is_stopped=True), []
         except Exception as error:  # The chief meets it again by itself, if it is the split's.
             return _Report(failure=describe_failure(error)), []
         self._rate.measure(length, time.monotonic() - began)
-        checksum = hash(tuple(filter(None, checksums)))
-        return _Report(len(logs), checksum, self._next_length(logs)), logs
+        report = _Report(
+            batches=count,
+            checksum=hash(tuple(filter(None, batch_checksums))),
+            next_length=self._next_length(results),
+        )
+        return report, results
 
-    def _logs_in(self, result: Any) -> Any:
-        """With what their batch added to the sums."""
-        return (result[0][0], result[1]) if self._has_logs else None
+    def _next_length(self, results: list[_BatchResult]) -> int:
+        """Returns how many batches suit a round's time and memory, as many for each device."""
+        bytes_each = sum(int(tf.size(leaf)) * leaf.dtype.size for leaf in _leaves(results[:1]))
+        fitting = _MAX_LOG_BYTES // max(bytes_each * self._workers.count, 1)
+        wanted = min(self._rate.steps_in(_ROUND_SECS), fitting)
+        num_devices = len(self._pool)
+        return max(wanted // num_devices, 1) * num_devices
 
-    def _next_length(self, logs: list[Any]) -> int:
-        size = sum(int(tf.size(each)) * each.dtype.size for each in _leaves(logs[:1]))
-        fitting = _MAX_LOG_BYTES // max(size * self._workers.count, 1)
-        lanes = len(self._lanes)
-        return max(min(self._rate.steps_in(_ROUND_SECS), fitting) // lanes, 1) * lanes
-
-    def _in_order(self, own: list[Any]) -> list[Any]:
-        """Every worker's logs, for the chief."""
+    def _gather_in_order(self, own: list[_BatchResult]) -> list[_BatchResult]:
+        """Returns every worker's results on the chief, in the split's order, and none elsewhere."""
         if not self._has_logs:
             return []
         if self._workers.count == 1:
             return own
-        is_chief = self._workers.is_chief
-        every = self._workers.exchange_tensors([] if is_chief else _leaves(own))
-        by_worker = [own, *(self._unpacked(each) for each in every[1:])] if is_chief else []
+        if not self._workers.is_chief:
+            self._workers.exchange_tensors(_leaves(own))
+            return []
+        of_others = self._workers.exchange_tensors([])[1:]
+        by_worker = [own, *map(self._unpack, of_others)]
         rows = itertools.zip_longest(*by_worker)
-        return [logs for row in rows for logs in row if logs is not None]
+        return [result for row in rows for result in row if result is not None]
 
-    def _unpacked(self, leaves: list[tf.Tensor]) -> list[Any]:
-        specs = microbatches.spec_of(self._logs_like)
-        places, coming = tf.nest.flatten(self._logs_like, expand_composites=True), iter(leaves)
-        return [
-            tf.nest.pack_sequence_as(
-                specs,
-                [each if each is None else next(coming) for each in places],
-                expand_composites=True,
-            )
-            for _ in range(len(leaves) // max(len(_leaves(self._logs_like)), 1))
-        ]
+    def _unpack(self, leaves: list[tf.Tensor]) -> list[_BatchResult]:
+        """Rebuilds the results that another worker sent as one flat list of tensors."""
+        specs = microbatches.spec_of(self._result_template)
+        template = tf.nest.flatten(self._result_template, expand_composites=True)
+        leaves_each = max(len(_leaves(self._result_template)), 1)
+        remaining = iter(leaves)
+        results = []
+        for _ in range(len(leaves) // leaves_each):
+            flat = [None if leaf is None else next(remaining) for leaf in template]
+            results.append(tf.nest.pack_sequence_as(specs, flat, expand_composites=True))
+        return results
 
     @functools.cached_property
-    def _digest(self) -> checksums.Checksum:
-        return checksums.Checksum(self._lanes.read)
+    def _checksum_of_variables(self) -> checksums.Checksum:
+        return checksums.Checksum(self._pool.read)
 
     def _require_alike(self) -> None:
+        """Raises CannotDistribute unless all workers have the same data, metrics and weights."""
         if self._workers.count == 1:
             return
-        lanes = self._lanes
         own = {
             "examples": [self._batches.digest, self._batches.batch_size],
-            "metrics": [tf.shape(each).numpy().tolist() for each in lanes.written],
-            "variables": self._digest(),
+            "metrics": [tf.shape(variable).numpy().tolist() for variable in self._pool.written],
+            "variables": self._checksum_of_variables(),
         }
-        for number, theirs in enumerate(every := self._workers.exchange(own)):
+        by_worker = self._workers.exchange(own)
+        for number, theirs in enumerate(by_worker):
             if "failure" in theirs:
                 raise CannotDistribute(f"worker {number} failed ({theirs['failure']})")
-            for name, chiefs in every[0].items():
+            for name, chiefs in by_worker[0].items():
                 if chiefs != theirs[name]:
                     raise CannotDistribute(f"worker {number} has other {name} than the chief")
 
 
 def decline(workers: Workers, failure: str) -> None:
-    """For a worker that cannot `follow`."""
+    """Tells the chief why this worker cannot `follow`, in place of doing so."""
     workers.exchange({"failure": failure})
 
 
 def _require_sound(reports: Sequence[_Report]) -> None:
-    if any(each.is_stopped for each in reports):
+    """Raises if any worker stopped, failed or saw other batches in a round."""
+    if any(report.is_stopped for report in reports):
         raise Abandoned
     for number, report in enumerate(reports):
         if report.failure:
             who = f"worker {number}" if len(reports) > 1 else "a device"
             raise CannotDistribute(f"{who} failed ({report.failure})")
-    if len({each.checksum for each in reports}) > 1:
+    if len({report.checksum for report in reports}) > 1:
         raise CannotDistribute("its pipeline gives each worker other batches")
 
 
-def _leaves(logs: Any) -> list[tf.Tensor]:
-    return [each for each in tf.nest.flatten(logs, expand_composites=True) if each is not None]
+def _leaves(nest: Nest) -> list[tf.Tensor]:
+    return [leaf for leaf in tf.nest.flatten(nest, expand_composites=True) if leaf is not None]

@@ -29,7 +29,7 @@ from controller.runners.summaries import SummaryGate
 from controller.solver import steps
 from controller.support.abandoning import Abandoned, Caller
 from controller.task import overrides
-from controller.types import Batch, Logs, Model
+from controller.types import Batch, Logs, Model, Nest, ShouldStop
 
 _log = logging.getLogger("epicycle")
 
@@ -71,7 +71,7 @@ class TaskEvaluator(Evaluator):
         self._progress = EvalProgress(batches.split)
         self._caller = Caller()
         self._aggregates = overrides(self._task, "aggregate_logs")
-        self._aggregate: Any = None
+        self._aggregate: Any = None  # Whatever `aggregate_logs` last returned.
 
         self._validation_step = builder.step_factory.validation_step(model, batches)
         self._accumulator = self._validation_step.accumulator
@@ -104,24 +104,26 @@ class TaskEvaluator(Evaluator):
     def _make_distributed(self) -> distributed.DistributedEvaluation | None:
         if self._devices.size <= 1:
             return None
-        if why_not := self._why_not_distributed(self._step, self._devices):
+        if why_not := self._why_not_distributed():
             _log.info("One device evaluates the %r split, since %s.", self._batches.split, why_not)
             return None
         return distributed.DistributedEvaluation(self._batches, self._score_batch, self._devices)
 
-    @property
-    def is_distributed(self) -> bool:
-        return self._distributed is not None
-
-    def _why_not_distributed(self, step: Any, devices: distributed.ScoringDevices) -> str | None:
+    def _why_not_distributed(self) -> str | None:
+        replicas = self._devices.replicas
         if self._listener.watches_batches:
             return "a callback follows it batch by batch"
-        if self._batches.has_cache_file and devices.replicas.workers.count > 1:
+        if self._batches.has_cache_file and replicas.workers.count > 1:
             return "only one worker can fill its cache file"
-        return self._accumulator.why_unmergeable(step, devices.replicas.whole_variable)
+        return self._accumulator.why_unmergeable(self._step, replicas.whole_variable)
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether several devices or workers share its passes."""
+        return self._distributed is not None
 
     def take_share(self, num_steps: int | None) -> None:
-        """Another worker's part in the chief's `evaluate`."""
+        """Does this worker's part while the chief is in `evaluate`."""
         if self._distributed:
             with self._as_scored():
                 self._distributed.follow(num_steps)
@@ -129,6 +131,7 @@ class TaskEvaluator(Evaluator):
             distributed.decline(self._devices.replicas.workers, "its step is another")
 
     def try_one_batch(self, eval_steps: int | None) -> dict[str, float]:
+        """Returns the first batch's metrics, so that a mistake shows before any training."""
         if self._batches.is_endless and eval_steps is None:
             raise ConfigError(
                 f"The {self._batches.split!r} data set never ends. Remove its repeat(), "
@@ -136,17 +139,16 @@ class TaskEvaluator(Evaluator):
             )
         batches = self._batches
         if eval_steps is None and batches.source and keras_compat.fixed_batch_size(self._model):
-            self._explain(batches.suspect((len(batches.source) - 1) // batches.batch_size))
+            last = (len(batches.source) - 1) // batches.batch_size  # It may be too short.
+            self._explain(batches.suspect(last))
         return self.evaluate(1) or {}
 
     def describe_data(self, eval_steps: int | None) -> str | None:
         return self._batches.digest + self._part_scored(eval_steps)
 
     def describe_scoring(self, eval_steps: int | None) -> Scoring:
-        fingerprint, part = (
-            self._builder.data.fingerprint(self._batches.split),
-            self._part_scored(eval_steps),
-        )
+        fingerprint = self._builder.data.fingerprint(self._batches.split)
+        part = self._part_scored(eval_steps)
         return Scoring(
             examples=of_parts(fingerprint.examples, fingerprint.part) + part,
             labels=of_parts(fingerprint.labels, fingerprint.part) + part,
@@ -157,7 +159,7 @@ class TaskEvaluator(Evaluator):
 
     @functools.cached_property
     def code_digest(self) -> str:
-        """Covers the model, the loss and the metrics."""
+        """A digest of what the model, the loss and the metrics compute."""
         metrics = self._validation_step.list_metrics()
         traced = computations.of_evaluation(self._step, self._parts, metrics)
         return of_parts(traced, self._aggregation_digest)
@@ -167,27 +169,31 @@ class TaskEvaluator(Evaluator):
         return of_parts(computations.describe_platform(self._parts))
 
     def _part_scored(self, eval_steps: int | None) -> str:
-        batches = self._batches
-        is_cut = eval_steps and eval_steps < (batches.num_batches or math.inf)
-        return f", first {eval_steps * batches.batch_size}" if eval_steps and is_cut else ""
+        """Returns a suffix for a digest, if `eval_steps` may leave out a part of the split."""
+        if eval_steps and eval_steps < (self._batches.num_batches or math.inf):
+            return f", first {eval_steps * self._batches.batch_size}"
+        return ""
 
     def evaluate(
-        self, num_steps: Any, *, step: int | None = None, should_stop: Callable[[], bool] = bool
+        self,
+        num_steps: int | tf.Tensor,
+        *,
+        step: int | None = None,
+        should_stop: ShouldStop = bool,
     ) -> dict[str, float] | None:
         listener = _NOBODY if step is None else self._listener
-        lasts = step is not None and listener.lets_evaluation_last(step)
-        undoing: Any = self._rollback.undoing_resets if lasts else self._rollback.undoing
+        keeps_changes = step is not None and listener.lets_evaluation_last(step)
+        undoing: Any = self._rollback.undoing_resets if keeps_changes else self._rollback.undoing
         with self._as_scored(), undoing() as undo, read_errors.explained(self._batches.split):
             listener.before_evaluation()
+            limit = None if num_steps < 0 else int(num_steps)
             try:
-                metrics = self._score(
-                    None if num_steps < 0 else int(num_steps), step, should_stop, listener
-                )
+                metrics = self._score(limit, step, should_stop, listener)
             except Abandoned:
                 return None
             if step is not None:
                 listener.after_evaluation(step, metrics)
-                if lasts:
+                if keeps_changes:
                     undo.pop_all()
             return metrics
 
@@ -195,91 +201,95 @@ class TaskEvaluator(Evaluator):
         self,
         num_steps: int | None,
         record_at: int | None,
-        should_stop: Callable[[], bool],
+        should_stop: ShouldStop,
         listener: LoopListener,
     ) -> dict[str, float]:
-        """Raises Abandoned."""
+        """Makes one pass and returns its metrics, or raises Abandoned on a stop.
+
+        Args:
+          record_at: The step of the summaries. It is None for a trial, which writes none.
+        """
         score_alone = functools.partial(
             self._score_alone, num_steps, record_at, should_stop, listener
         )
         if not self._distributed or record_at is None:  # A trial at launch needs no other worker.
             score_alone()
-        elif why_not := self._score_together(num_steps, record_at, should_stop):
-            score_alone()  # First, since it raises any fault that is the split's own.
-            self._distributed, split = None, self._batches.split
+        elif why_not := self._score_distributed(num_steps, record_at, should_stop):
+            score_alone()  # This comes first, since it raises any fault that is the split's own.
+            self._distributed = None
+            split = self._batches.split
             _log.warning("From now on one device evaluates the %r split, since %s.", split, why_not)
         metrics = self._accumulator.results()
         if self._aggregates:
-            aggregate, self._aggregate = self._aggregate, None
-            metrics |= self._accumulator.flattened(
-                self._task.reduce_aggregated_logs(aggregate, record_at)
-            )
+            aggregate = self._aggregate
+            self._aggregate = None
+            reduced = self._task.reduce_aggregated_logs(aggregate, record_at)
+            metrics |= self._accumulator.flattened(reduced)
         return metrics
 
-    def _score_together(
-        self, num_steps: int | None, record_at: int | None, should_stop: Callable[[], bool]
+    def _score_distributed(
+        self, num_steps: int | None, record_at: int | None, should_stop: ShouldStop
     ) -> str | None:
-        """Returns why it could not, if so."""
+        """Makes a pass on all devices. If it cannot, it returns the reason."""
         assert self._distributed
         self._open_summaries(record_at)
         try:
-            self._follow(self._distributed.lead(num_steps, should_stop, self._fold), num_steps)
+            self._run_pass(self._distributed.lead(num_steps, should_stop, self._fold), num_steps)
         except distributed.CannotDistribute as why:
             return str(why)
         return None
-
-    def _open_summaries(self, record_at: int | None) -> None:
-        if record_at is not None:
-            self.summaries.step.assign(record_at)
-            self.summaries.record_at(record_at)
-
-    def _fold(self, logs: Any) -> None:
-        self._aggregate = self._task.aggregate_logs(self._aggregate, logs)
 
     def _score_alone(
         self,
         num_steps: int | None,
         record_at: int | None,
-        should_stop: Callable[[], bool],
+        should_stop: ShouldStop,
         listener: LoopListener,
     ) -> None:
-        self._open_summaries(record_at)
-        one_by_one = functools.partial(self._score_each, num_steps, should_stop, listener)
-        if not (scorer := self._multi_batch):
-            self._follow(one_by_one(), num_steps)
-        else:
-            go_back = self._rollback.mark()
-            # Only a batch by itself, and without XLA, shows what is wrong with it.
-            try:
-                self._follow(scorer.score(num_steps, should_stop), num_steps)
-            except tf.errors.OpError:
-                self._follow(one_by_one(), num_steps)
-                raise
-            are_finite = all(map(math.isfinite, self._accumulator.means().values()))
-            if scorer.is_compiled and (scorer.saw_bad_id or not are_finite):
-                go_back()
-                self._follow(one_by_one(), num_steps)
+        """Makes a pass on one device, with many batches in a call if it can."""
 
-    def _follow(self, counts: Counts, num_steps: int | None) -> None:
+        def score_one_by_one() -> None:
+            self._run_pass(self._score_each(num_steps, should_stop, listener), num_steps)
+
+        self._open_summaries(record_at)
+        scorer = self._multi_batch
+        if scorer is None:
+            score_one_by_one()
+            return
+        go_back = self._rollback.mark()
+        # Only a batch by itself, and without XLA, shows what is wrong with it.
+        try:
+            self._run_pass(scorer.score(num_steps, should_stop), num_steps)
+        except tf.errors.OpError:
+            score_one_by_one()
+            raise
+        are_finite = all(map(math.isfinite, self._accumulator.means().values()))
+        if scorer.is_compiled and (scorer.saw_bad_id or not are_finite):
+            go_back()
+            score_one_by_one()
+
+    def _run_pass(self, counts: Counts, num_steps: int | None) -> None:
+        """Resets the metrics, and then runs a generator that scores, reporting its progress."""
         self._accumulator.reset()
         self._aggregate = None
-        known = [count for count in (num_steps, self._batches.num_batches) if count]
-        self._progress.start(min(known, default=None))
-        before = self.batches_scored
+        limits = [limit for limit in (num_steps, self._batches.num_batches) if limit]
+        self._progress.start(min(limits, default=None))
+        scored_before = self.batches_scored
         try:
             for number, count in enumerate(counts):
                 if number == 0:  # Only the first batch writes summaries.
                     self.summaries.close()
                 self._progress.reach(count)
-                self.batches_scored = before + count
+                self.batches_scored = scored_before + count
         finally:
-            counts.close()  # Now, since at exit there is no thread left to drop its pipeline on.
+            counts.close()  # At exit there would be no thread left to drop its pipeline on.
             self.summaries.close()
         self._progress.finish()
 
     def _score_each(
-        self, num_steps: int | None, should_stop: Callable[[], bool], listener: LoopListener
+        self, num_steps: int | None, should_stop: ShouldStop, listener: LoopListener
     ) -> Counts:
+        """Scores one batch a call, and yields the count so far."""
         batches = self._caller.each(lambda: itertools.islice(self._batches, num_steps), should_stop)
         with contextlib.closing(batches):
             for number, batch in enumerate(batches):
@@ -296,6 +306,14 @@ class TaskEvaluator(Evaluator):
                 if listener.watches_batches:
                     listener.after_test_batch(number, self._accumulator.results())
                 yield number + 1
+
+    def _open_summaries(self, record_at: int | None) -> None:
+        if record_at is not None:
+            self.summaries.step.assign(record_at)
+            self.summaries.record_at(record_at)
+
+    def _fold(self, logs: Nest) -> None:
+        self._aggregate = self._task.aggregate_logs(self._aggregate, logs)
 
     def _explain(self, suspect: bad_input.Suspect) -> None:
         bad_input.explain(self._score_batch, suspect, self._model, self._batches.sample)

@@ -158,7 +158,7 @@ class MultiBatchScorer:
         position: tf.Tensor,
         stop: tf.Tensor,
     ) -> Outcome:
-        """Like `_score_one`, for a block. A batch of another size is scored without XLA."""
+        """Scores a block as `_score_one` does a batch. One of another size does without XLA."""
         count = tf.minimum(stop - position, block_size)
 
         def read() -> Block:

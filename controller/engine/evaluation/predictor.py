@@ -1,8 +1,7 @@
-"""A model's outputs for each example of a split, and that example's own loss."""
+"""Computes a model's outputs for each example of a split, and that example's own loss."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
@@ -15,44 +14,49 @@ from controller.errors import ConfigError
 from controller.solver import steps, weighted
 from controller.support.messages import describe_failure
 from controller.task import Task, overrides
+from controller.types import Batch, BatchSpec, Logs, Model, Nest
 
 _log = logging.getLogger("epicycle")
 
 
 class Predictor:
-    """`function` takes a batch, and returns a dict of "outputs" and, with labels, "loss".
+    """Traces the function that predicts for a batch.
 
     Args:
+      spec: That of the batches to predict for.
       usual_spec: That of a labelled split, to tell labels from a second feature.
+
+    Attributes:
+      function: Takes a batch, and returns a dict of "outputs" and, with labels, "loss".
+      rollback: Undoes what `function` writes.
     """
 
-    def __init__(self, task: Task, model: Any, spec: Any, usual_spec: Any) -> None:
-        self._task, self._model = task, model
+    def __init__(self, task: Task, model: Model, spec: BatchSpec, usual_spec: BatchSpec) -> None:
+        self._task = task
+        self._model = model
         self._has_labels = steps.has_labels(spec) and not _is_features_alone(spec, usual_spec)
-        self._is_whole = not steps.has_labels(usual_spec) and _is_alike(spec, usual_spec)
+        needs_no_labels = not steps.has_labels(usual_spec) and _is_alike(spec, usual_spec)
         self._has_own_step = overrides(task, "validation_step")
+        self._runs_own_step = self._has_own_step and (self._has_labels or needs_no_labels)
         with tf.summary.record_if(False):
             self.function = tf.function(self._trace, autograph=False).get_concrete_function(spec)
         self.rollback = Rollback(self.function, zeroed=keras_compat.recurrent_states(model))
 
-    def _trace(self, batch: Any) -> dict[str, Any]:
-        logs: Mapping[str, Any] = {}
-        runs_own_step = self._has_own_step and (self._has_labels or self._is_whole)
-        if runs_own_step:
-            logs = self._own_step(batch)
+    def _trace(self, batch: Batch) -> dict[str, Nest]:
+        logs = self._own_step(batch) if self._runs_own_step else {}
         outputs = logs["outputs"] if "outputs" in logs else self._call_model(batch)
-        found = {"outputs": steps.for_serving(outputs)}
-        if runs_own_step and "loss" in logs:
-            found |= self._own_losses(batch)
+        results = {"outputs": steps.for_serving(outputs)}
+        if "loss" in logs:
+            results |= self._losses_from_own_step(batch)
         elif self._has_labels and not self._has_own_step:
-            found["loss"] = self._losses(batch, outputs)
-        return found
+            results["loss"] = self._losses_from_outputs(batch, outputs)
+        return results
 
-    def _own_step(self, batch: Any) -> Mapping[str, Any]:
+    def _own_step(self, batch: Batch) -> Logs:
         return tf_private.with_autograph(self._task.validation_step)(batch, self._model)
 
-    def _own_losses(self, batch: Any) -> dict[str, tf.Tensor]:
-        """Empty, with a warning, if the step cannot take one example."""
+    def _losses_from_own_step(self, batch: Batch) -> dict[str, tf.Tensor]:
+        """Returns each example's "loss". If the step cannot take one example, it only warns."""
         if keras_compat.recurrent_states(self._model):
             return _no_loss("a stateful RNN cannot take an example apart from its batch")
         if size := keras_compat.fixed_batch_size(self._model):
@@ -68,17 +72,17 @@ class Predictor:
         except Exception as error:
             return _no_loss(f"the step fails on a batch of one: {describe_failure(error)}")
         # Keras's test_step, and any written like it, returns a metric's mean of the losses so far.
-        sums = [tf_variable(each) for metric in self._model.metrics for each in metric.variables]
+        sums = [tf_variable(total) for metric in self._model.metrics for total in metric.variables]
         sums += ModelParts(self._model, self._task).of_metrics().values()
         rollback = Rollback(step, zeroed=sums)
 
-        def afresh(one: Any) -> tf.Tensor:
+        def loss_from_zeroed_sums(example: Batch) -> tf.Tensor:
             with rollback.undoing():
-                return step(one)
+                return step(example)
 
-        return {"loss": _for_each_example(batch, afresh)}
+        return {"loss": _for_each_example(batch, loss_from_zeroed_sums)}
 
-    def _call_model(self, batch: Any) -> Any:
+    def _call_model(self, batch: Batch) -> Nest:
         name = type(self._task).__name__
         if self._has_own_step:
             _log.warning(
@@ -87,30 +91,28 @@ class Predictor:
                 name,
             )
         is_wrapped = self._has_labels or (isinstance(batch, tuple) and len(batch) == 1)
+        features = batch[0] if is_wrapped else batch
         try:
-            outputs = steps.call_model(
-                self._model, batch[0] if is_wrapped else batch, training=False
-            )
+            outputs = steps.call_model(self._model, features, training=False)
         except NotImplementedError as error:
             raise ConfigError(
                 f"The model has no call. To predict, return 'outputs' from {name}.validation_step."
             ) from error
         return steps.in_full_precision(outputs)
 
-    def _losses(self, batch: Any, outputs: Any) -> tf.Tensor:
-        """Without the model's penalties, and without a weight that is the whole example's."""
+    def _losses_from_outputs(self, batch: Batch, outputs: Nest) -> tf.Tensor:
+        """Returns each example's loss, without the model's penalties or the example's weight."""
         _, labels, weights = steps.split_inputs(batch)
         labels = weighted.with_absent_labels_cleared(labels, weights)
-        weights = tf.nest.map_structure(
-            lambda each: each if each is None or each.shape.rank != 1 else tf.sign(each), weights
-        )
+        weights = tf.nest.map_structure(_without_example_weight, weights)
 
-        def loss_of(example: Any) -> tf.Tensor:
+        def loss_of(example: Batch) -> tf.Tensor:
             labels, outputs, weights, masks = example
             for output, mask in zip(tf.nest.flatten(outputs), masks, strict=True):
                 keras_private.set_mask(output, mask)
             losses = tf_private.with_autograph(self._task.build_losses)(labels, outputs)
-            losses = losses if isinstance(losses, Mapping) else {"loss": losses}
+            if not isinstance(losses, Mapping):
+                losses = {"loss": losses}
             return self._task.solver.weigh_losses(losses, weights, outputs)["loss"]
 
         masks = list(map(keras_private.mask_of, tf.nest.flatten(outputs)))
@@ -122,8 +124,15 @@ def _no_loss(why: str) -> dict[str, tf.Tensor]:
     return {}
 
 
-def _for_each_example(batch: Any, loss_of: Any) -> tf.Tensor:
-    """A batch of one at a time, so that any reduction of the Task's gives that example's loss."""
+def _without_example_weight(weights: tf.Tensor | None) -> tf.Tensor | None:
+    """Keeps only the sign of a weight that is a whole example's. Finer weights stay as they are."""
+    if weights is None or weights.shape.rank != 1:
+        return weights
+    return tf.sign(weights)
+
+
+def _for_each_example(batch: Batch, loss_of: Callable[[Batch], tf.Tensor]) -> tf.Tensor:
+    """Calls `loss_of` on batches of one, so that any reduction gives that example's loss."""
     return tf.map_fn(
         lambda row: tf.cast(loss_of(microbatches.rows(batch, row, 1)), tf.float32),
         tf.range(steps.count_examples(batch)),
@@ -132,9 +141,11 @@ def _for_each_example(batch: Any, loss_of: Any) -> tf.Tensor:
     )
 
 
-def _is_features_alone(spec: Any, usual_spec: Any) -> bool:
+def _is_features_alone(spec: BatchSpec, usual_spec: BatchSpec) -> bool:
+    """Returns whether a batch that seems to have labels is only several features."""
     return steps.has_labels(usual_spec) and _is_alike(spec, usual_spec[0])
 
 
-def _is_alike(first: Any, second: Any) -> bool:
+def _is_alike(first: BatchSpec, second: BatchSpec) -> bool:
+    """Returns whether two specs have as many tensors."""
     return len(tf.nest.flatten(first)) == len(tf.nest.flatten(second))

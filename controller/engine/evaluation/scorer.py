@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -20,10 +19,21 @@ from controller.policy.objective import Objective
 from controller.runners.listener import LoopListener
 from controller.runners.summaries import SummaryGate
 from controller.solver import steps
+from controller.types import BatchSpec
 
 
 class Scorer:
-    """`writers` outlast `evaluators`, which are traced again if a load changes their constants."""
+    """Builds an evaluator for each of some splits, and loads the checkpoints that they score.
+
+    Args:
+      objective: It must be among the metrics that they report.
+
+    Attributes:
+      evaluators: By split. They are traced again if a load changes their constants.
+      writers: The summary writers, by split. They outlast the evaluators.
+      reported: The names of the evaluators' metrics.
+      title: Names the checkpoints that it last loaded, in a message.
+    """
 
     def __init__(
         self,
@@ -35,16 +45,19 @@ class Scorer:
         self.loader = loader
         self._built = loader.built
         self._builder = loader.built.builder
-        self._eval_steps, self._objective = eval_steps, objective
+        self._eval_steps = eval_steps
+        self._objective = objective
         self._gates = {split: SummaryGate() for split in splits}
         self.writers = {split: gate.writer for split, gate in self._gates.items()}
         self.evaluators: dict[str, TaskEvaluator] = {}
-        self.reported: list[str] = []  # The names of their metrics.
-        self.title = ""  # Names the checkpoints that it last loaded, in a message.
-        self._traced_with: Any = None
+        self.reported: list[str] = []
+        self.title = ""
+        self._traced_with: object = None  # The model's constants when `evaluators` were traced.
         self._held_step: int | None = None
         self._devices = ScoringDevices(
-            self._builder.devices, self._builder.replicas, lambda: self._held_step
+            devices=self._builder.devices,
+            replicas=self._builder.replicas,
+            held_step=lambda: self._held_step,
         )
 
     def try_out(self) -> None:
@@ -52,11 +65,14 @@ class Scorer:
         if not self._built.parts().blank_layers():
             with self._built.building():
                 self._built.make_all_variables()
-            self._traced_with, self.evaluators = self._built.constants(), self.build()
+            self._trace_evaluators(self._built.constants())
 
     @contextlib.contextmanager
     def holding(self, checkpoint: Checkpoint) -> Iterator[dict[str, TaskEvaluator]]:
-        """Afterwards the model has its own weights again, for a hook's `on_end`."""
+        """Yields the evaluators, with a checkpoint's scored weights in the model.
+
+        Afterwards the model has its own weights again, for a hook's `on_end`.
+        """
         with keras_compat.variables_restored(self._built.parts().variables.values()):
             self.load([checkpoint])
             self._held_step = checkpoint.step
@@ -65,61 +81,80 @@ class Scorer:
     def load(self, checkpoints: Sequence[Checkpoint]) -> None:
         """Puts a checkpoint's scored weights, or the mean of several, in the model."""
         self.title = self.loader.load_as_scored(checkpoints).title
-        if (constants := self._built.constants()) != self._traced_with:
-            self._traced_with, self.evaluators = constants, self.build()
+        constants = self._built.constants()
+        if constants != self._traced_with:
+            self._trace_evaluators(constants)
         self._builder.data.check_for_scoring(self._gates)
 
     def build(
         self, trainer: TaskTrainer | None = None, listener: LoopListener | None = None
     ) -> dict[str, TaskEvaluator]:
         """Traces each split's step, and tries it on a batch."""
-        evaluators, self.reported, training = {}, [], trainer.state if trainer else None
+        evaluators = {}
+        self.reported = []
         with self._built.building():
-            for split, summaries in self._gates.items():
-                batches = self._builder.one_pass(split, self._builder.inputs(split))
-                try:
-                    evaluators[split] = TaskEvaluator(
-                        builder=self._builder,
-                        model=self._built.model,
-                        batches=batches,
-                        summaries=summaries,
-                        spared=self._spared(training),
-                        as_scored=trainer.as_scored if trainer else contextlib.nullcontext,
-                        listener=listener,
-                        devices=self._devices,
-                    )
-                except ValueError as error:
-                    if training and not isinstance(error, ConfigError):
-                        _require_alike(batches, self._built.reader.spec, error)
-                    raise
+            for split in self._gates:
+                evaluators[split] = self._build_evaluator(split, trainer, listener)
                 if self._builder.replicas.workers.is_chief:
                     metrics = evaluators[split].try_one_batch(self._eval_steps)
                     self.reported += [f"{split}/{name}" for name in metrics]
         if self._objective:
             self._objective.require_among(self.reported)
         if trainer:
-            trainer.share_evaluation(
-                [name for name, each in evaluators.items() if each.is_distributed]
-            )
+            shared = [split for split, evaluator in evaluators.items() if evaluator.is_distributed]
+            trainer.share_evaluation(shared)
         return evaluators
 
+    def _trace_evaluators(self, constants: object) -> None:
+        self.evaluators = self.build()
+        self._traced_with = constants
+
+    def _build_evaluator(
+        self, split: str, trainer: TaskTrainer | None, listener: LoopListener | None
+    ) -> TaskEvaluator:
+        training = trainer.state if trainer else None
+        batches = self._builder.one_pass(split, self._builder.inputs(split))
+        try:
+            return TaskEvaluator(
+                builder=self._builder,
+                model=self._built.model,
+                batches=batches,
+                summaries=self._gates[split],
+                spared=self._spared(training),
+                as_scored=trainer.as_scored if trainer else contextlib.nullcontext,
+                listener=listener,
+                devices=self._devices,
+            )
+        except ValueError as error:
+            if training and not isinstance(error, ConfigError):
+                _explain_other_shapes(batches, self._built.reader.spec, error)
+            raise
+
     def _spared(self, training: TrainingState | None) -> set[int]:
-        """A metric on the Task keeps its result, for a hook to read, unless training uses it."""
-        metrics = self._built.parts().namer.metrics
-        of_task = [
-            v for key, each in metrics.items() if key.startswith("task/") for v in each.variables
-        ]
-        of_model = [v for each in self._built.model.metrics for v in each.variables]
-        return handles_of(of_task) - handles_of([*of_model, *(training.used if training else ())])
+        """Returns the handles of the variables that keep what an evaluation does to them.
+
+        A metric on the Task keeps its result, for a hook to read, unless training uses it.
+        """
+        of_task = []
+        for path, metric in self._built.parts().namer.metrics.items():
+            if path.startswith("task/"):
+                of_task.extend(metric.variables)
+        in_use = [variable for metric in self._built.model.metrics for variable in metric.variables]
+        if training:
+            in_use.extend(training.used)
+        return handles_of(of_task) - handles_of(in_use)
 
 
-def _require_alike(batches: PassReader, training_spec: Any, error: ValueError) -> None:
+def _explain_other_shapes(batches: PassReader, training_spec: BatchSpec, error: ValueError) -> None:
+    """Raises a ConfigError if a split's features have other shapes than those of training."""
     if not (steps.has_labels(training_spec) and steps.has_labels(batches.spec)):
         return
-    theirs, ours = tf.nest.flatten(training_spec[0]), tf.nest.flatten(batches.spec[0])
-    if len(ours) == len(theirs) and any(
-        not a.shape[1:].is_compatible_with(b.shape[1:]) for a, b in zip(ours, theirs, strict=True)
-    ):
+    in_training = tf.nest.flatten(training_spec[0])
+    in_split = tf.nest.flatten(batches.spec[0])
+    if len(in_split) != len(in_training):
+        return
+    pairs = zip(in_split, in_training, strict=True)
+    if not all(own.shape[1:].is_compatible_with(usual.shape[1:]) for own, usual in pairs):
         raise ConfigError(
             f"The model does not take the features of the {batches.split!r} split. They have "
             f"shape {steps.shapes_of(batches.spec[0])}, and those of training have "

@@ -181,7 +181,7 @@ def test_the_modes_that_read_checkpoints_use_every_device(launch):
     assert Path("four.jsonl").read_text() == Path("one.jsonl").read_text()
 
 
-def test_each_lane_runs_on_its_own_device():
+def test_each_member_of_a_pool_runs_on_its_own_device():
     weight, total = tf.Variable(2.0), tf.Variable(0.0)
 
     @tf.function(autograph=False)
@@ -190,10 +190,10 @@ def test_each_lane_runs_on_its_own_device():
         return product
 
     devices = ["/cpu:0", "/cpu:1", "/cpu:2"]
-    lanes = DevicePool(score.get_concrete_function(tf.TensorSpec([])), devices, lambda each: each)
+    pool = DevicePool(score.get_concrete_function(tf.TensorSpec([])), devices, lambda each: each)
     weight.assign(3.0)
-    lanes.start()
-    results = [future.result() for _, future in lanes.map(map(tf.constant, map(float, range(7))))]
+    pool.start()
+    results = [future.result() for _, future in pool.map(map(tf.constant, map(float, range(7))))]
     assert [each.backing_device[-1] for each in results] == list("0120120")
     assert list(map(float, results)) == [3 * n for n in range(7)]
-    assert float(total) == 0 and float(lanes.sums()[0]) == 63
+    assert float(total) == 0 and float(pool.sums()[0]) == 63
