@@ -1,4 +1,4 @@
-"""Where messages go."""
+"""Prints Epicycle's messages: information to stdout, and warnings and errors to stderr."""
 
 import contextlib
 import logging
@@ -15,7 +15,10 @@ _log = logging.getLogger("epicycle")
 
 
 class _Printer(logging.Handler):
-    """Looks the stream up for each message: a progress bar swaps it to print above itself."""
+    """Prints log records, and drops the repeats of those that are marked `once`.
+
+    It looks the stream up for each message, since a progress bar swaps it to print above itself.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,11 +38,13 @@ class _Printer(logging.Handler):
 
 @contextlib.contextmanager
 def printing_messages() -> Iterator[None]:
-    """Unless the program has given the "epicycle" logger a handler of its own."""
+    """Prints the "epicycle" logger's messages, unless it already has a handler."""
     if _log.handlers:
         yield
         return
-    printer, level, propagate = _Printer(), _log.level, _log.propagate
+    printer = _Printer()
+    level = _log.level
+    propagate = _log.propagate
     _log.addHandler(printer)
     _log.setLevel(logging.INFO)
     _log.propagate = False
@@ -52,6 +57,7 @@ def printing_messages() -> Iterator[None]:
 
 
 def show(text: str, stream: TextIO) -> None:
+    """Prints `text` without any secrets, and without what a terminal could not safely show."""
     try:
         print(printable(secrets.scrubbed(text)), file=stream, flush=True)
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.

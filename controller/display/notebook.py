@@ -4,20 +4,26 @@ import contextlib
 import html
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 from controller.display import summary
+from controller.types import Json
 
-_WIDTH, _HEIGHT, _MARGIN = 320, 150, 20
+# The size of a curve, in pixels.
+_WIDTH = 320
+_HEIGHT = 150
+_MARGIN = 20
 
 
 def is_running() -> bool:
-    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
-    return hasattr(shell, "kernel")
+    """Returns whether this process is a notebook's kernel."""
+    if "IPython" not in sys.modules:
+        return False
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 @contextlib.contextmanager
 def bar() -> Iterator[Callable[[int, int, str, str], None]]:
+    """Yields a function that draws the progress bar, which is cleared at the end."""
     from IPython import display
 
     def draw(step: int, last: int, headline: str, metrics: str) -> None:
@@ -31,21 +37,25 @@ def bar() -> Iterator[Callable[[int, int, str, str], None]]:
         handle.update(display.HTML(""))
 
 
-def render(report: Mapping[str, Any]) -> str:
+def render(report: Mapping[str, Json]) -> str:
+    """Returns a status report as HTML: its summary, and a plot of each curve."""
     curves = (_curve(name, points) for name, points in report["curves"].items() if points)
     return f"<pre>{html.escape(summary.render(report, {}))}</pre>{''.join(curves)}"
 
 
 def _curve(name: str, points: Sequence[Sequence[float]]) -> str:
-    (first, _), (last, _) = points[0], points[-1]
-    low, high = min(value for _, value in points), max(value for _, value in points)
+    """Returns an SVG plot of `points`, which are pairs of a step and a value."""
+    first, last = points[0][0], points[-1][0]
+    values = [value for _, value in points]
+    low, high = min(values), max(values)
 
     def place(step: float, value: float) -> str:
         x = _MARGIN + (step - first) / (last - first or 1) * (_WIDTH - 2 * _MARGIN)
         y = _MARGIN + (high - value) / (high - low or 1) * (_HEIGHT - 2 * _MARGIN)
         return f"{x:.1f},{y:.1f}"
 
-    line = " ".join(place(*each) for each in [points[0], *points])  # A lone point is a dot.
+    # The first point comes twice, so that a lone point is drawn as a dot.
+    line = " ".join(place(step, value) for step, value in [points[0], *points])
     return (
         f'<svg width="{_WIDTH}" height="{_HEIGHT}" font-size="11" fill="currentColor">'
         f'<text x="{_MARGIN}" y="12">{html.escape(name)}: {low:.4g} to {high:.4g}</text>'

@@ -1,4 +1,8 @@
-"""The Controller: checks its settings, resumes, opens the run directory, and starts the loop."""
+"""The Controller, which takes a launch from its newest checkpoint into the outer loop.
+
+`Controller.run_within` is the whole way: check the settings, take the lock, resume, open the run
+directory, and run `OuterLoop`.
+"""
 
 import contextlib
 import dataclasses
@@ -84,7 +88,7 @@ class Controller:
         self._splits = list(evaluators or {})
         self._evaluators = orbit_adapters.managed_evaluators(evaluators or {})
         self._steps_per_loop = durations.checked("Controller.steps_per_loop", steps_per_loop)
-        self._epoch = durations.checked_epoch("steps_per_epoch", steps_per_epoch)
+        self._steps_per_epoch = durations.checked_epoch("steps_per_epoch", steps_per_epoch)
         self._tester = tester
         self._objective = Objective.checked(best_metric, best_mode, self._splits)
         self._hooks = HookSet(hooks, self._objective)
@@ -109,7 +113,7 @@ class Controller:
         display: Display = contextlib.nullcontext,
         find_edits: FindEdits | None = None,
     ) -> Result:
-        """Like `run`, for a launch that began earlier, by building the trainer.
+        """Trains as `run` does, within a launch that began before the trainer was built.
 
         Args:
           config: The gin config to store in the run.
@@ -117,11 +121,7 @@ class Controller:
           find_edits: Compares this launch with the one that saved a checkpoint.
         """
         trainer = self._trainer
-        length = durations.checked_length("train_steps", train_steps)
-        scale = durations.Scale(length, lambda: self._epoch or trainer.steps_per_epoch())
-        train_steps = scale.steps(length)
-        steps_per_loop = scale.steps(self._steps_per_loop)
-        self._hooks.count_steps(scale)
+        train_steps, steps_per_loop = self._count_steps(train_steps)
         self._check_plateau()
         self._hooks.check_states()
         stop_settings = self._stop_settings(train_steps, config)
@@ -134,12 +134,13 @@ class Controller:
         checkpoint = store.newest_whole(
             had_checkpoints=record.has_committed, verified=trainer.built_from
         )
+
         with launch.watchdog(lambda: Position(batches=trainer.count_batches_reread())):
             progress, saved = self._resume(checkpoint, train_steps)
             edits = find_edits(checkpoint) if find_edits else None
             progress.stop_reason = self._standing_stop(record, progress, stop_settings, edits)
             if edits:
-                edits = self._review(edits, record, progress)
+                edits = self._review_edits(edits, record, progress)
             if not progress.is_ending:
                 trainer.prepare()
 
@@ -147,13 +148,18 @@ class Controller:
         if edits:
             edits.acceptance.record(self._directory, "train")
         record.stop = stop_settings.stop(progress.step, progress.stop_reason)
-        self._add_launch(record, store, progress, launch.elapsed_secs())
+        self._add_launch(record, store, progress, startup_secs=launch.elapsed_secs())
         start = timeline_recorder.start_of(trainer, record, progress, config, edits)
-        run = launch.enter_context(
-            directory.opened(
-                store, record, self._summary_writers(), lambda: int(trainer.step), config, start
-            )
+        opening = directory.opened(
+            store,
+            record,
+            writers=self._summary_writers(),
+            read_step=lambda: int(trainer.step),
+            launched_with=config,
+            start=start,
         )
+        run = launch.enter_context(opening)
+
         # Beside a separate evaluator, only that one learns which checkpoint is the best.
         is_scored_elsewhere = self._splits and not self._evaluators
         loop = OuterLoop(
@@ -173,20 +179,54 @@ class Controller:
         with trainer.summaries.recording_now():
             return loop.run(steps_per_loop)
 
-    def _summary_writers(self) -> dict[str, tf.summary.SummaryWriter]:
-        writers = {split: each.summaries.writer for split, each in self._evaluators.items()}
-        return {TRAIN_SPLIT: self._trainer.summaries.writer, **writers}
+    def _count_steps(self, train_steps: int | str) -> tuple[int, int]:
+        """Turns durations such as '2 epochs' into steps, those of the hooks too.
+
+        Returns:
+          `train_steps` and `steps_per_loop`, in steps.
+        """
+        length = durations.checked_length("train_steps", train_steps)
+        scale = durations.Scale(
+            length, lambda: self._steps_per_epoch or self._trainer.steps_per_epoch()
+        )
+        train_steps = scale.steps(length)
+        steps_per_loop = scale.steps(self._steps_per_loop)
+        self._hooks.count_steps(scale)
+        return train_steps, steps_per_loop
 
     def _check_plateau(self) -> None:
-        rules, hooks = self._hooks.evaluation, self._hooks
-        if hooks.plateau.patience:
-            self._trainer.set_rate_multiplier(hooks.plateau.factor)  # Which a trainer may refuse.
-            by_clock = rules.throttle_secs or rules.max_time_share
-            if by_clock or hooks.cadences[hooks.evaluation_name].every_secs or not self._evaluators:
-                _log.warning(
-                    "PlateauHook follows evaluations that depend on the clock or on another "
-                    "process, so the weights may differ from run to run."
-                )
+        """Checks that the trainer can obey a PlateauHook, and warns if chance would steer it."""
+        hooks = self._hooks
+        if not hooks.plateau.patience:
+            return
+        self._trainer.set_rate_multiplier(hooks.plateau.factor)  # A trainer that cannot, raises.
+        depends_on_clock = (
+            hooks.evaluation.throttle_secs
+            or hooks.evaluation.max_time_share
+            or hooks.cadences[hooks.evaluation_name].every_secs
+        )
+        if depends_on_clock or not self._evaluators:
+            _log.warning(
+                "PlateauHook follows evaluations that depend on the clock or on another "
+                "process, so the weights may differ from run to run."
+            )
+
+    def _stop_settings(self, train_steps: int, config: Config | None) -> stop.Settings:
+        """Returns the settings that an early stop is recorded with. Changing one can lift it."""
+        hooks = self._hooks
+        cadences = {
+            name: hooks.cadences[name]
+            for name in hooks.other_names
+            if hooks.by_name[name]._is_a_setting
+        }
+        return stop.Settings(
+            train_steps=train_steps,
+            patience=hooks.stopping.patience,
+            min_delta=hooks.stopping.min_delta,
+            objective=self._objective,
+            cadences=cadences,
+            config=config,
+        )
 
     def _resume(
         self, checkpoint: Checkpoint | None, train_steps: int
@@ -222,14 +262,20 @@ class Controller:
             settings = dataclasses.replace(settings, config=None)
         return record.stop.reason if record.stop.holds(settings, stored) else None
 
-    def _review(self, edits: Edits, record: journal.Journal, progress: Progress) -> Edits:
-        """Refuses edits that no step would follow, since the old result would pass for theirs."""
+    def _review_edits(self, edits: Edits, record: journal.Journal, progress: Progress) -> Edits:
+        """Announces the edits that the run goes on under, and returns them.
+
+        It refuses edits that no step would follow, since the old result would pass for theirs.
+        """
         edits = edits.with_length(record, progress)
         if not edits.changes:
             return edits
-        hooks, scores = self._hooks, Scores(self._directory, record, self._objective)
+        scores = Scores(self._directory, record, self._objective)
         patience = Patience(
-            hooks.stopping, self._trainer, self._evaluators, hooks.evaluation.eval_steps
+            rule=self._hooks.stopping,
+            trainer=self._trainer,
+            evaluators=self._evaluators,
+            eval_steps=self._hooks.evaluation.eval_steps,
         )
         is_out_of_patience = bool(patience.why_stop(scores))
         # The last evaluation may have failed, and the user has mended it.
@@ -240,36 +286,51 @@ class Controller:
         is_complete = (
             record.status == journal.COMPLETE and length and length == edits.earlier.length
         )
-        if is_mended or not (progress.is_ending or is_out_of_patience or is_complete):
+        has_finished = progress.is_ending or is_out_of_patience or is_complete
+        if is_mended or not has_finished:
             edits = edits.going_on()
             edits.announce()
             return edits
-        if not (record.has_ended and patience.would_have_stopped_sooner(scores)):
+        does_patience_matter = record.has_ended and patience.would_have_stopped_sooner(scores)
+        if not does_patience_matter:
             edits = edits.without(PATIENCE_SETTINGS)
         edits.refuse_as_finished(self._directory, is_out_of_patience=is_out_of_patience)
         return edits
 
-    def _stop_settings(self, train_steps: int, config: Config | None) -> stop.Settings:
-        hooks = self._hooks
-        cadences = {
-            name: hooks.cadences[name]
-            for name in hooks.other_names
-            if hooks.by_name[name]._is_a_setting
-        }
-        patience = hooks.stopping.patience, hooks.stopping.min_delta
-        return stop.Settings(train_steps, *patience, self._objective, cadences, config)
-
     def _add_launch(
-        self, record: journal.Journal, store: CheckpointStore, progress: Progress, secs: float
+        self,
+        record: journal.Journal,
+        store: CheckpointStore,
+        progress: Progress,
+        startup_secs: float,
     ) -> None:
-        last = max((each.launch for each in store.checkpoints.values()), default=0)
-        record.add_launch(last, progress.step, evaluates=bool(self._evaluators), startup_secs=secs)
+        """Adds this launch and its settings to the journal, which is written when the run opens."""
+        last_launch = max((saved.launch for saved in store.checkpoints.values()), default=0)
+        record.add_launch(
+            last_launch, progress.step, evaluates=bool(self._evaluators), startup_secs=startup_secs
+        )
         record.has_committed = bool(store.checkpoints)
-        record.train_steps, record.eval_splits = progress.train_steps, self._splits
+        record.train_steps = progress.train_steps
+        record.eval_splits = self._splits
         record.test_splits = list(self._tester.writers) if self._tester else []
+        self._restore_late_multiplier(record, progress)
+        record.retention = self._hooks.checkpoint.retention
+        record.choose_by(self._objective)
+
+    def _restore_late_multiplier(self, record: journal.Journal, progress: Progress) -> None:
+        """Takes up a rate multiplier that a hook set after this step's checkpoint was saved.
+
+        Those of later steps are dropped, since those steps will be taken again.
+        """
         late = record.late_multipliers
         if not self._trainer.begins_anew:
             progress.rate_multiplier = late.get(str(progress.step), progress.rate_multiplier)
-        record.late_multipliers = {at: x for at, x in late.items() if int(at) <= progress.step}
-        record.retention = self._hooks.checkpoint.retention
-        record.choose_by(self._objective)
+        record.late_multipliers = {
+            step: multiplier for step, multiplier in late.items() if int(step) <= progress.step
+        }
+
+    def _summary_writers(self) -> dict[str, tf.summary.SummaryWriter]:
+        writers = {TRAIN_SPLIT: self._trainer.summaries.writer}
+        for split, evaluator in self._evaluators.items():
+            writers[split] = evaluator.summaries.writer
+        return writers

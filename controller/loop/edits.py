@@ -21,8 +21,10 @@ class Edits:
     """How a launch differs from the one that saved its checkpoint.
 
     Attributes:
-      provenance: This launch's, for its own checkpoints.
-      earlier: The checkpoint's.
+      provenance: This launch's provenance, which goes into its own checkpoints.
+      earlier: The checkpoint's provenance.
+      changes: A sentence for each subject in which the two differ.
+      acceptance: Whether the user has passed `--accept_changes`, and what that has let through.
       ways_on: What a user can do, other than train a finished run further.
       length_setting: What a user raises to train it further.
     """
@@ -40,9 +42,9 @@ class Edits:
 
     def concern_only_scoring(self, splits: Collection[str]) -> bool:
         """Returns whether the changes leave the weights as they would have been."""
-        of_scoring = (subjects.METRICS, "EvalHook.eval_steps", "validation_steps")
+        scoring_subjects = (subjects.METRICS, "EvalHook.eval_steps", "validation_steps")
         return all(
-            subject in of_scoring or any(repr(split) in subject for split in splits)
+            subject in scoring_subjects or any(repr(split) in subject for split in splits)
             for subject in self.changes
         )
 
@@ -68,6 +70,7 @@ class Edits:
         return self.without([subjects.UPDATE] if is_cut_short else [])
 
     def describe(self) -> list[str]:
+        """Returns the lines that explain the changes to the user."""
         return self.provenance.explain(self.changes, self.earlier) if self.changes else []
 
     def announce(self) -> None:
@@ -79,7 +82,9 @@ class Edits:
         """Raises unless nothing has changed, or the user accepts the old result."""
         if not self.changes:
             return
-        setting = self.length_setting + " and EarlyStoppingHook.patience" * is_out_of_patience
+        setting = self.length_setting
+        if is_out_of_patience:
+            setting += " and EarlyStoppingHook.patience"
         change = (
             f"The run in {directory} has finished, and this launch would have given another "
             f"result:{_as_list(self.describe())}"

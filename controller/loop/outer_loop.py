@@ -18,7 +18,7 @@ from controller.loop import testing, timeline_recorder
 from controller.loop.launch import Launch
 from controller.loop.patience import Patience
 from controller.loop.progress import Progress
-from controller.loop.rate import Rate
+from controller.loop.rate import RateAdjuster
 from controller.loop.saver import Saver
 from controller.loop.scoring import Evaluations
 from controller.loop.summariser import Summariser
@@ -112,10 +112,19 @@ class OuterLoop:
         )
         rules = hooks.evaluation
         throttle = Throttle(rules.throttle_secs, rules.max_time_share, launch.clock())
-        self._evaluations = Evaluations(evaluators, run, rules.eval_steps, throttle, launch.clock)
-        self._patience = Patience(hooks.stopping, trainer, evaluators, rules.eval_steps)
-        after_plateaus = hooks.plateau.multiplier if hooks.plateau.patience else None
-        self._rate = Rate(trainer, run, progress, self._saver, after_plateaus)
+        self._evaluations = Evaluations(
+            evaluators=evaluators,
+            run=run,
+            eval_steps=rules.eval_steps,
+            throttle=throttle,
+            clock=launch.clock,
+        )
+        self._patience = Patience(
+            rule=hooks.stopping, trainer=trainer, evaluators=evaluators, eval_steps=rules.eval_steps
+        )
+        self._rate = RateAdjuster(
+            trainer=trainer, run=run, progress=progress, saver=self._saver, plateau=hooks.plateau
+        )
         run.timesheet.follow_input_wait(trainer.input_wait_secs)
 
     def run(self, steps_per_loop: int) -> Result:

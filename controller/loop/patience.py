@@ -31,6 +31,7 @@ class Patience:
         )
 
     def would_have_stopped_sooner(self, scores: Scores) -> bool:
+        """Returns whether this rule would have ended the run before its last evaluation."""
         if self.rule.patience is None or scores.objective is None:
             return False
         earlier = self._history(scores)[:-1]
@@ -39,10 +40,12 @@ class Patience:
         )
 
     def _history(self, scores: Scores) -> list[float]:
+        """Returns the scores that count. It is empty if this launch scores in another way."""
         assert scores.objective
         if evaluator := self.evaluators.get(scores.objective.split):
             data = evaluator.describe_data(self.eval_steps)
-            if not scores.would_compete(data, evaluator.describe_scoring(self.eval_steps)):
+            scoring = evaluator.describe_scoring(self.eval_steps)
+            if not scores.would_compete(data, scoring):
                 return []
         # A head that has stopped improving is how a frozen phase is meant to end.
         thawed_at = self.trainer.unfreeze_at or 0

@@ -1,29 +1,31 @@
 """How far a launch has come."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from controller.checkpoints import nests
 from controller.records import journal
 from controller.records.checkpoint_state import CheckpointState
+from controller.types import MetricValues
 
 
 @dataclasses.dataclass
 class Progress:
-    """Only the loop changes it, and replaces each value whole, so any thread may read it.
+    """The step that a launch has reached, and what is known at that step.
+
+    Only the loop changes it, and replaces each value whole, so any thread may read it.
 
     Attributes:
-      averages: Of training, over the steps that the next or latest summary covers.
-      scores: The latest evaluation's, as `<split>/<name>`.
+      averages: The training metrics, over the steps that the next or latest summary covers.
+      scores: The latest evaluation's scores, as `<split>/<name>`.
       evaluation_due: Whether an evaluation fell due on this step.
       evaluation_reported: Whether hooks have been told of this step's evaluation.
-      rate_multiplier: The one that hooks have set.
+      rate_multiplier: The factor on the learning rate that hooks have set.
     """
 
     step: int
     train_steps: int
-    averages: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    averages: MetricValues = dataclasses.field(default_factory=dict)
+    scores: MetricValues = dataclasses.field(default_factory=dict)
     evaluation_due: bool = False
     evaluation_reported: bool = False
     status: str = journal.RUNNING
@@ -34,9 +36,12 @@ class Progress:
     def is_ending(self) -> bool:
         return self.step >= self.train_steps or self.stop_reason is not None
 
-    def advance(self, step: int, averages: Mapping[str, float]) -> None:
-        self.step, self.averages = step, averages
-        self.evaluation_due = self.evaluation_reported = False
+    def advance(self, step: int, averages: MetricValues) -> None:
+        """Moves on to the step at which an inner loop has ended."""
+        self.step = step
+        self.averages = averages
+        self.evaluation_due = False
+        self.evaluation_reported = False
 
     def as_state(self) -> CheckpointState:
         """Returns a checkpoint's state, with only the loop's own part filled in."""
@@ -48,6 +53,7 @@ class Progress:
         )
 
     def restore(self, saved: CheckpointState) -> None:
+        """Takes up what `as_state` saved."""
         self.averages = nests.decode(saved.metrics)
         self.evaluation_due = saved.evaluation_due
         self.evaluation_reported = saved.evaluation_reported

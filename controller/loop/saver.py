@@ -12,6 +12,12 @@ from controller.runners.base import Tensors, Trainer
 OnCommit = Callable[[Checkpoint], None]
 
 
+@dataclasses.dataclass(frozen=True)
+class _PendingWrite:
+    future: concurrent.futures.Future[Checkpoint]
+    on_commit: OnCommit
+
+
 class Saver:
     """Takes a snapshot on the loop's thread, and writes it on the `writer`'s.
 
@@ -36,20 +42,27 @@ class Saver:
         self._directory = directory
         self._writer = writer
         self._background = background
-        self._write: tuple[concurrent.futures.Future[Checkpoint], OnCommit] | None = None
+        self._write: _PendingWrite | None = None
 
     @property
     def is_busy(self) -> bool:
+        """Whether a save has begun that has not been waited for."""
         return self._write is not None
 
     @property
     def is_writing(self) -> bool:
-        """From any thread."""
+        """Whether a checkpoint is being written. Any thread may ask."""
         write = self._write
-        return write is not None and not write[0].done()
+        return write is not None and not write.future.done()
 
     def save(self, step: int, state: CheckpointState, extra: Tensors, on_commit: OnCommit) -> None:
-        """Call `wait` first. `state` goes into the manifest, beside the trainer's own."""
+        """Takes a snapshot of the trainer, and begins to write it. Call `wait` first.
+
+        Args:
+          state: What goes into the manifest, beside the trainer's own state.
+          extra: The hooks' tensors, to save with the trainer's.
+          on_commit: Called by `poll` or `wait`, once the checkpoint is committed.
+        """
         directory = self._directory
         with directory.timesheet.charging("saving"):
             snapshot = self._trainer.snapshot(extra)
@@ -59,21 +72,25 @@ class Saver:
                 directory.commit, step, snapshot.write, state, pruning, snapshot.private
             )
             future.add_done_callback(self._halt_on_failure)
-            self.saved_step, self._write = step, (future, on_commit)
+            self.saved_step = step
+            self._write = _PendingWrite(future, on_commit)
         if not (self._background and snapshot.is_frozen):
             self.wait()
 
     def poll(self) -> None:
-        if self._write and self._write[0].done():
+        """Concludes a write that has ended, without waiting for one that has not."""
+        if self._write and self._write.future.done():
             self.wait()
 
     def wait(self) -> None:
         """Returns once nothing is in flight. Raises what made the write fail."""
-        if self._write:
-            (future, on_commit), self._write = self._write, None
-            with self._directory.timesheet.charging("saving"):
-                checkpoint = future.result()
-            on_commit(checkpoint)
+        write = self._write
+        if write is None:
+            return
+        self._write = None
+        with self._directory.timesheet.charging("saving"):
+            checkpoint = write.future.result()
+        write.on_commit(checkpoint)
 
     def _halt_on_failure(self, future: concurrent.futures.Future[Checkpoint]) -> None:
         if future.exception():

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Mapping
 
 from controller.policy import spikes
 from controller.policy.cadence import Cadence
@@ -10,6 +9,7 @@ from controller.records.checkpoint_state import CheckpointState
 from controller.records.logs.metrics import Row
 from controller.records.logs.split_log import SplitLog
 from controller.runners.base import Trainer
+from controller.types import MetricValues
 
 _log = logging.getLogger("epicycle")
 
@@ -66,34 +66,43 @@ class Summariser:
         self.is_pending |= steps > 0
         self._spikes.see(reached, self._trainer.losses)
 
-    def write(self, step: int, averages: Mapping[str, float], *, is_last: bool) -> Row | None:
-        # If its clock came due, the step's own tf.summary calls could not know in time.
+    def write(self, step: int, averages: MetricValues, *, is_last: bool) -> Row | None:
+        """Writes a summary and returns its row, unless it has no steps or must be postponed."""
+        # If a summary fell due by the clock, the step's own tf.summary calls could not know in
+        # time. It then waits for one more step, in which they are recorded.
         has_missed = self._trainer.summaries.is_used and not self._is_recording
         self.is_postponed = self.is_pending and has_missed and not is_last
         if self.is_postponed or not self.is_pending:
             return None
-        metrics, digest = {**averages, **self._rates()}, self._trainer.digest()
-        self._log.append(
-            row := Row(step, metrics, digest=digest, spike=self._spikes.take_largest())
-        )
+        metrics = {**averages, **self._rates()}
+        row = Row(step, metrics, digest=self._trainer.digest(), spike=self._spikes.take_largest())
+        self._log.append(row)
         self._warn_if_far_above(row)
-        self.is_pending, self._steps, self._secs = False, 0, 0.0
+        self.is_pending = False
+        self._steps = 0
+        self._secs = 0.0
         return row
 
     def _warn_if_far_above(self, row: Row) -> None:
+        """Warns if the summary's loss is far above the earlier ones, and adds it to them."""
         loss = row.metrics.get("loss", math.nan)
         if level := spikes.level_far_below(loss, self._losses, row.spike):
+            advice = " --mode=blame finds the step and its examples."
             _log.warning(
                 "The loss up to step %s is %.4g, far above the %.4g before.%s",
-                *(f"{row.step:,}", loss, level),
-                " --mode=blame finds the step and its examples." * self._trainer.can_be_replayed,
+                f"{row.step:,}",
+                loss,
+                level,
+                advice if self._trainer.can_be_replayed else "",
             )
         self._losses.append(loss)
 
     def _rates(self) -> dict[str, float]:
+        """Returns the speed of training since the last summary."""
         if self._secs <= 0:
             return {}
         rates = {"steps_per_second": self._steps / self._secs}
-        if examples := self._trainer.peek()[1]:
-            rates["examples_per_second"] = rates["steps_per_second"] * examples
+        _, examples_per_step = self._trainer.peek()
+        if examples_per_step:
+            rates["examples_per_second"] = rates["steps_per_second"] * examples_per_step
         return rates

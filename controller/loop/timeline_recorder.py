@@ -21,13 +21,16 @@ def start_of(
     config: Config | None,
     edits: Edits | None,
 ) -> Start | None:
-    if progress.is_ending or not (conditions := trainer.conditions()):
+    """Returns the timeline's entry for this launch, or None if there will be nothing to replay."""
+    if progress.is_ending:
+        return None
+    conditions = trainer.conditions()
+    if not conditions:
         return None
     text = config.text() if config and trainer.can_be_replayed else None
-    launch = record.launches[-1].number
     return Start(
         step=progress.step,
-        launch=launch,
+        launch=record.launches[-1].number,
         config=text,
         conditions=conditions,
         inexact=trainer.inexact,
@@ -39,6 +42,7 @@ def start_of(
 
 @contextlib.contextmanager
 def recording_loop(trainer: Trainer, timeline: TimelineLog, progress: Progress) -> Iterator[None]:
+    """Records the rates that an inner loop begins with, and afterwards its bad steps."""
     multiplier, variables = trainer.rates()
     timeline.note_rates(Rates(progress.step, multiplier, progress.rate_multiplier, variables))
     try:

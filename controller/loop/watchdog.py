@@ -18,8 +18,9 @@ from controller.support.stopping import StopToken
 _log = logging.getLogger("epicycle")
 
 PERIOD_SECS = 0.5
-_OVERDUE_SECS = 3.0  # Of standing still, before max_run_secs applies to a launch's first loop.
-_GRACE_SECS = 12.0  # For a stop to be obeyed in the usual way.
+# A launch must stand still for this long before max_run_secs applies to its first loop.
+_OVERDUE_SECS = 3.0
+_GRACE_SECS = 12.0  # A stop has this long to be obeyed in the usual way.
 _COMPUTING_SECS = 600.0  # Tracing, compiling or a hook may compute for this long unremarked.
 _STARTING = "starting"
 _IN_WORDS = {"other": "between steps, where hooks run"}
@@ -66,41 +67,59 @@ class Watchdog:
         self._is_overdue = is_overdue
         self._stall_secs = stall_secs or math.inf
         self._run = run
-        self._first = position = locate()
+        position = locate()
+        self._first_step = position.step
         self._still = Stillness(time.monotonic(), time.process_time(), position.step, position)
-        self._has_reported = self._is_past_the_limit = False
+        self._has_reported = False
+        self._is_past_the_limit = False
         self._stop_seen_at = math.inf
 
     def look(self) -> None:
-        position, still, now = self._locate(), self._still, time.monotonic()
-        still.observe(now, time.process_time(), position.step, position)
-        if self._has_reported and not still.secs:
+        """Reports a stall, enforces the time limits, and ends a process that will not stop."""
+        position = self._locate()
+        now = time.monotonic()
+        self._still.observe(now, time.process_time(), position.step, position)
+        if self._has_reported and not self._still.secs:
             self._withdraw_report()
-        is_starting = position.step == self._first.step and position.activity in (
-            _STARTING,
-            "training",
-        )
-        is_unseen = is_starting or (position.activity == "evaluating" and position.batches is None)
-        stuck_secs = still.idle_secs if is_unseen else still.secs
+
+        stuck_secs = self._stuck_secs(position)
         is_past_the_limit = stuck_secs >= self._stall_secs
-        is_stepping = position.activity == "training" and not is_starting
-        unexplained_secs = still.secs if is_stepping else still.idle_secs
-        is_unusual = still.stall_secs <= unexplained_secs or (
-            still.secs >= max(still.stall_secs, _COMPUTING_SECS)
-        )
-        if (is_unusual or is_past_the_limit) and not self._has_reported:
+        if (self._is_unusually_still(position) or is_past_the_limit) and not self._has_reported:
             self._report(position)
         if is_past_the_limit:
             self._is_past_the_limit = True
             self._stop.fail(f"{self._describe(position)}, which is past Experiment.stall_secs.")
         if stuck_secs >= _OVERDUE_SECS and self._is_overdue():
             self._stop.run_out_of_time()
+
         if self._stop.is_requested():
             self._stop_seen_at = min(self._stop_seen_at, now)
-            if self._will_not_stop(position, now - self._stop_seen_at):
+            if self._will_not_stop(position, waited_secs=now - self._stop_seen_at):
                 self._quit()
 
+    def _is_starting(self, position: Position) -> bool:
+        """Returns whether the launch is starting up, or has yet to finish its first step."""
+        return position.step == self._first_step and position.activity in (_STARTING, "training")
+
+    def _stuck_secs(self, position: Position) -> float:
+        """Returns how long the launch has been stuck.
+
+        Where progress cannot be seen, only the time in which the process was idle counts.
+        """
+        is_uncounted = position.activity == "evaluating" and position.batches is None
+        is_unseen = self._is_starting(position) or is_uncounted
+        return self._still.idle_secs if is_unseen else self._still.secs
+
+    def _is_unusually_still(self, position: Position) -> bool:
+        """Returns whether the launch has stood still for long enough to tell the user."""
+        still = self._still
+        is_stepping = position.activity == "training" and not self._is_starting(position)
+        unexplained_secs = still.secs if is_stepping else still.idle_secs
+        has_computed_too_long = still.secs >= max(still.stall_secs, _COMPUTING_SECS)
+        return unexplained_secs >= still.stall_secs or has_computed_too_long
+
     def _will_not_stop(self, position: Position, waited_secs: float) -> bool:
+        """Returns whether to give up on a stop that was requested `waited_secs` ago."""
         still = self._still
         if position.activity == _STARTING:
             return waited_secs >= _GRACE_SECS or still.idle_secs >= _OVERDUE_SECS
@@ -133,9 +152,11 @@ class Watchdog:
             self._run.record_stall(None)
 
     def _quit(self) -> None:
+        """Records how the launch ended, and ends the process unless it is an interactive one."""
         if stopping.is_interactive():
             return
-        stop, run = self._stop, self._run
+        stop = self._stop
+        run = self._run
         try:
             if stop.has_failed:
                 _log.error("%s", stop.reason)
@@ -151,7 +172,10 @@ class Watchdog:
 
 
 def _stacks() -> str:
-    """TensorFlow's own threads show only while they run Python, as in a py_function."""
+    """Returns the stack of each thread.
+
+    TensorFlow's own threads show only while they run Python, as in a py_function.
+    """
     with tempfile.TemporaryFile("w+") as file:
         faulthandler.dump_traceback(file, all_threads=True)
         file.seek(0)
