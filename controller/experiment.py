@@ -1,4 +1,8 @@
-"""The one place that wires a Task into runners, hooks and a Controller."""
+"""The settings of a run, and the one place that wires a Task to the engine and the loop.
+
+To train, `jobs.train` calls `build_trainer`, `build_evaluators` and `build_controller`, in that
+order. The modes that only read checkpoints call `build_scorer` or `build_loader`.
+"""
 
 import functools
 import math
@@ -7,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gin
+import tensorflow as tf
 
 from controller.checkpoints.store import CheckpointStore
 from controller.checkpoints.warm_start import WarmStart
@@ -30,6 +35,7 @@ from controller.engine.training import reuse
 from controller.engine.training.trainer import TaskTrainer, TrainerSettings
 from controller.errors import ConfigError
 from controller.fingerprints import arguments
+from controller.hooks.base import Hook
 from controller.hooks.hook_set import HookSet
 from controller.loop import orbit_adapters
 from controller.loop.controller import Controller
@@ -41,16 +47,19 @@ from controller.records.ranking import selection
 from controller.solver.solver import Solver
 from controller.support import checks
 from controller.task import Task, overrides
+from controller.types import Callback
 
 _WORKER_TIMEOUT_SECS = 15.0
 
 
 @gin.configurable
 class Experiment:
-    """Checks its settings when it is made. Reads no data until something is built from it.
+    """Holds a Task and the settings to train it with, and builds what trains and scores it.
+
+    It checks its settings when it is made, and reads no data until something is built from it.
 
     Args:
-      strategy: A name or a `tf.distribute.Strategy`. Evaluation is spread over its devices too.
+      strategy: A name or a `tf.distribute.Strategy`. Evaluation uses its devices too.
       task: The Task to train.
       train_steps: The step at which the run completes, or such as '20 epochs'.
       batch_size: The number of examples in one step.
@@ -75,14 +84,14 @@ class Experiment:
 
     def __init__(
         self,
-        strategy: Any = "auto",
+        strategy: str | tf.distribute.Strategy | Replicas = "auto",
         *,
         task: Task = gin.REQUIRED,
         train_steps: int | str = gin.REQUIRED,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
         seed: int = 0,
-        hooks: Sequence[Any] = (),
+        hooks: Sequence[Hook | Callback] = (),
         best_metric: str | None = DEFAULT_BEST_METRIC,
         best_mode: str | None = None,
         max_run_secs: float | None = None,
@@ -99,12 +108,8 @@ class Experiment:
     ) -> None:
         self.arguments = checks.arguments(locals())
         length = durations.checked_length("Experiment.train_steps", train_steps)
-        self._batch_size = checks.integer("Experiment.batch_size", batch_size)
-        if self._batch_size >= 2**31:
-            raise checks.reject("Experiment.batch_size", batch_size, "less than 2^31")
-        self._seed = checks.integer("Experiment.seed", seed, minimum=0)
-        if self._seed >= 2**32:
-            raise checks.reject("Experiment.seed", seed, "less than 2^32")
+        self._batch_size = _checked_integer("Experiment.batch_size", batch_size, minimum=1, bits=31)
+        self._seed = _checked_integer("Experiment.seed", seed, minimum=0, bits=32)
         self.max_run_secs = checks.optional_positive("Experiment.max_run_secs", max_run_secs)
         self.stall_secs = checks.optional_positive("Experiment.stall_secs", stall_secs)
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
@@ -113,21 +118,25 @@ class Experiment:
             jit_compile=compilation.checked(jit_compile),
             bad_steps=guard.BadStepLimits.checked(max_bad_steps, spike_factor),
         )
+
         if not isinstance(strategy, Replicas):
             strategies.check(strategy, num_virtual_cpus, worker_timeout_secs)
-        self._strategy = strategy, num_virtual_cpus, worker_timeout_secs
+        self._strategy = strategy
+        self._num_virtual_cpus = num_virtual_cpus
+        self._worker_timeout_secs = worker_timeout_secs
+
         self.task = _checked_task(task)
-        solver = solver() if isinstance(solver, type) else solver or Solver()
-        if not isinstance(solver, Solver):
-            raise checks.reject("Experiment.solver", solver, "a controller.Solver")
+        solver = _checked_solver(solver)
         self.epoch = Epoch(
             durations.checked_epoch("Experiment.steps_per_epoch", steps_per_epoch),
             self._batch_size,
             lambda: self._builder(Replicas.single()).inputs("train"),
         )
         self.scale = durations.Scale(length, self.epoch.steps)
-        self.solver = self.task.solver = solver.for_run(self.scale)
-        self._require_even_pieces(strategy.count if isinstance(strategy, Replicas) else 1)
+        self.solver = solver.for_run(self.scale)
+        self.task.solver = self.solver
+        self._require_even_microbatches(strategy.count if isinstance(strategy, Replicas) else 1)
+
         self.eval_splits = list(dict.fromkeys(checks.as_list(self.task.eval_splits)))
         self.test_splits = list(dict.fromkeys(checks.as_list(self.task.test_splits)))
         self.objective = Objective.checked(best_metric, best_mode, self.eval_splits)
@@ -136,33 +145,32 @@ class Experiment:
             checks.optional_integer("Experiment.eval_batch_size", eval_batch_size)
             or self._default_eval_batch_size()
         )
-        self._sampler, self._warm_start = Sampler(), WarmStart()
-
-    def _default_eval_batch_size(self) -> int:
-        """Under accumulation a whole batch may not fit. But `eval_steps` counts whole ones."""
-        if self.hooks.evaluation.eval_steps:
-            return self._batch_size
-        return self._batch_size // self.solver.rules.accumulation_steps
+        self._sampler = Sampler()
+        self._warm_start = WarmStart()
 
     @property
     def train_steps(self) -> int:
-        """If it is given in epochs, this may read the training data."""
+        """The step at which the run completes. If it is in epochs, this may read the data."""
         return self.scale.train_steps or 0
 
     @functools.cached_property
     def replicas(self) -> Replicas:
-        """Those that train. Asking for them starts the strategy, unless that came first."""
-        if isinstance(self._strategy[0], Replicas):
-            return self._strategy[0]
-        replicas = strategies.start(*self._strategy, _deadline(time.monotonic(), self.max_run_secs))
-        self._require_even_pieces(replicas.count)
+        """The replicas that train. Asking for them starts the strategy, unless that came first."""
+        if isinstance(self._strategy, Replicas):
+            return self._strategy
+        deadline = _deadline(time.monotonic(), self.max_run_secs)
+        replicas = strategies.start(
+            self._strategy, self._num_virtual_cpus, self._worker_timeout_secs, deadline
+        )
+        self._require_even_microbatches(replicas.count)
         if replicas.count > 1:
             reuse.require_no_lone_variables(self.task)
         return replicas
 
     def shaping_settings(self) -> dict[str, Any]:
         """Returns the settings that shape the result, and that no traced step shows."""
-        hooks, solver = self.hooks, self.solver
+        hooks = self.hooks
+        solver = self.solver
         settings = {
             "Experiment.seed": self._seed,
             "Experiment.batch_size": self._batch_size,
@@ -179,8 +187,9 @@ class Experiment:
             **self._warm_start.describe(),
         }
         if hooks.plateau.patience:
-            for name in ("factor", "min_delta", "min_multiplier"):
-                settings[f"PlateauHook.{name}"] = getattr(hooks.plateau, name)
+            settings["PlateauHook.factor"] = hooks.plateau.factor
+            settings["PlateauHook.min_delta"] = hooks.plateau.min_delta
+            settings["PlateauHook.min_multiplier"] = hooks.plateau.min_multiplier
         return settings
 
     def ordered_splits(self) -> list[str]:
@@ -196,25 +205,29 @@ class Experiment:
         return config
 
     def build_trainer(self, model_dir: str, acceptance: Acceptance | None = None) -> TaskTrainer:
-        """Builds the model around the run's newest checkpoint, if any. Writes nothing."""
+        """Builds the model and its trainer, from the newest checkpoint if any. Writes nothing."""
         builder = self._builder(self.replicas, acceptance)
         checkpoint = CheckpointStore(model_dir).newest_whole()
         if checkpoint:
-            TrainerRecord.required_of(checkpoint)
+            TrainerRecord.required_of(checkpoint)  # Raises unless a Task's trainer saved it.
+
         built = BuiltModel(builder)
         parts = built.parts()
         initial = None if reuse.has_trained(parts) else initial_weights.describe(parts)
         workers = self.replicas.workers
         self.hooks.listener.require_usable(built.model, workers.count)
+
         loader = ModelLoader(built)
         if checkpoint:
             origin = loader.load(checkpoint)
         else:
-            warm_start = self._warm_start
-            origin = starting.start(built, warm_start, warm_start.find(selection.at_path))
-        kind = ChiefTrainer if workers.count > 1 and workers.is_chief else TaskTrainer
+            warm_checkpoint = self._warm_start.find(selection.at_path)
+            origin = starting.start(built, self._warm_start, warm_checkpoint)
+
+        leads_other_workers = workers.count > 1 and workers.is_chief
+        trainer_class = ChiefTrainer if leads_other_workers else TaskTrainer
         with built.building():
-            trainer = kind(
+            trainer = trainer_class(
                 loader=loader,
                 origin=origin,
                 settings=self._trainer_settings,
@@ -225,7 +238,7 @@ class Experiment:
         return trainer
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
-        """Traces each split's step, and tries it on a batch."""
+        """Returns an evaluator for each split, whose step has been traced and tried on a batch."""
         return self._scorer(trainer.loader).build(trainer, self.hooks.listener)
 
     def build_controller(
@@ -236,9 +249,14 @@ class Experiment:
         *,
         evaluate: bool,
     ) -> Controller:
+        """Returns the Controller that runs the trainer, the evaluators and the hooks.
+
+        Args:
+          evaluate: False leaves the evaluation splits to another process.
+        """
         tester = self.build_tester(trainer.loader)
         if tester:
-            tester.build(trainer)  # So that a mistake does not wait for the end.
+            tester.build(trainer)  # It is built now, so that a mistake does not wait for the end.
         return Controller(
             trainer=trainer,
             model_dir=model_dir,
@@ -254,21 +272,26 @@ class Experiment:
     def build_scorer(
         self, split: str | None = None, acceptance: Acceptance | None = None
     ) -> Scorer:
-        """For the evaluation splits, or for the whole of `split`."""
+        """Returns a Scorer for the evaluation splits, or for the whole of `split`."""
         if split is not None:
             checks.text("--split", split)
         elif not self.eval_splits:
             raise ConfigError(f"{type(self.task).__name__} has no eval_splits to evaluate on.")
         loader = self.build_loader(acceptance)
         devices.announce(loader.built.builder.devices)
-        return self._scorer(loader) if split is None else Scorer(loader, [split], None, None)
+        if split is None:
+            return self._scorer(loader)
+        return Scorer(loader, [split], eval_steps=None, objective=None)
 
     def build_tester(self, loader: ModelLoader) -> Scorer | None:
-        return Scorer(loader, self.test_splits, None, None) if self.test_splits else None
+        """Returns a Scorer for the whole of each test split, or None if the Task has none."""
+        if not self.test_splits:
+            return None
+        return Scorer(loader, self.test_splits, eval_steps=None, objective=None)
 
     def build_loader(self, acceptance: Acceptance | None = None) -> ModelLoader:
-        """For the modes that only read checkpoints."""
-        scoring_devices = strategies.for_scoring(*self._strategy[:2])
+        """Builds the model for a mode that only reads checkpoints, and returns its loader."""
+        scoring_devices = strategies.for_scoring(self._strategy, self._num_virtual_cpus)
         builder = self._builder(Replicas.single(), acceptance, scoring_devices)
         split = next(iter(self.eval_splits), "train")  # There may be no training data at hand.
         built = BuiltModel(builder, split)
@@ -281,6 +304,7 @@ class Experiment:
         acceptance: Acceptance | None = None,
         scoring_devices: Sequence[str] = (),
     ) -> Builder:
+        """Returns all that the engine needs in order to build the model and its inputs."""
         self.task.solver = self.solver  # Another Experiment may share the Task.
         determinism.set_to(self._deterministic)
         scoring_devices = scoring_devices or replicas.scoring_devices
@@ -303,58 +327,95 @@ class Experiment:
     def _scorer(self, loader: ModelLoader) -> Scorer:
         return Scorer(loader, self.eval_splits, self.hooks.evaluation.eval_steps, self.objective)
 
-    def _require_even_pieces(self, replicas: int) -> None:
-        turns = self.solver.rules.accumulation_steps
-        if self._batch_size % (replicas * turns):
-            among = [f"{replicas} replicas"] * (replicas > 1)
-            among += [f"{turns} Solver.accumulation_steps"] * (turns > 1)
-            raise ConfigError(
-                f"Experiment.batch_size is {self._batch_size}, which does not divide among "
-                f"{' times '.join(among)}. Make it a multiple of {replicas * turns}.",
-                setting="Experiment.batch_size",
-            )
+    def _default_eval_batch_size(self) -> int:
+        """Returns the size of a microbatch, since under accumulation a whole batch may not fit."""
+        if self.hooks.evaluation.eval_steps:  # That setting counts whole batches.
+            return self._batch_size
+        return self._batch_size // self.solver.rules.accumulation_steps
+
+    def _require_even_microbatches(self, num_replicas: int) -> None:
+        accumulation_steps = self.solver.rules.accumulation_steps
+        num_microbatches = num_replicas * accumulation_steps
+        if self._batch_size % num_microbatches == 0:
+            return
+        among = []
+        if num_replicas > 1:
+            among.append(f"{num_replicas} replicas")
+        if accumulation_steps > 1:
+            among.append(f"{accumulation_steps} Solver.accumulation_steps")
+        raise ConfigError(
+            f"Experiment.batch_size is {self._batch_size}, which does not divide among "
+            f"{' times '.join(among)}. Make it a multiple of {num_microbatches}.",
+            setting="Experiment.batch_size",
+        )
 
 
 def start_bound_replicas(began: float) -> Replicas:
-    """Reads gin's settings ahead of the Experiment, whose Task may make variables.
+    """Starts the strategy that gin names, ahead of the Experiment, whose Task may make variables.
 
     Make the Experiment in the replicas' scope, and give them to it as `strategy`.
+
+    Args:
+      began: When the launch began, by `time.monotonic`.
     """
-    defaults = {
-        "strategy": "auto",
-        "num_virtual_cpus": None,
-        "worker_timeout_secs": _WORKER_TIMEOUT_SECS,
-        "max_run_secs": None,
-    }
-    owner = f"{__name__}.Experiment"
-    choice, num_virtual_cpus, timeout_secs, max_run_secs = (
-        gin_private.value_of(f"{owner}.{name}", default) for name, default in defaults.items()
-    )
+
+    def bound(name: str, default: object) -> Any:
+        return gin_private.value_of(f"{__name__}.Experiment.{name}", default)
+
+    choice = bound("strategy", "auto")
+    num_virtual_cpus = bound("num_virtual_cpus", None)
+    timeout_secs = bound("worker_timeout_secs", _WORKER_TIMEOUT_SECS)
+    max_run_secs = bound("max_run_secs", None)
     return strategies.start(choice, num_virtual_cpus, timeout_secs, _deadline(began, max_run_secs))
 
 
-def _deadline(began: float, max_run_secs: Any) -> float:
+def _deadline(began: float, max_run_secs: float | None) -> float:
+    """Returns the time at which to give up waiting for other workers."""
     return began + (checks.optional_positive("Experiment.max_run_secs", max_run_secs) or math.inf)
 
 
-def _checked_task(task: Any) -> Task:
+def _checked_integer(setting: str, value: object, *, minimum: int, bits: int) -> int:
+    checked = checks.integer(setting, value, minimum=minimum)
+    if checked >= 2**bits:
+        raise checks.reject(setting, value, f"less than 2^{bits}")
+    return checked
+
+
+def _checked_solver(solver: object) -> Solver:
+    """Returns the Solver, given one, its class, or None for the one that gin configures."""
+    if isinstance(solver, type):
+        solver = solver()
+    elif not solver:
+        solver = Solver()
+    if not isinstance(solver, Solver):
+        raise checks.reject("Experiment.solver", solver, "a controller.Solver")
+    return solver
+
+
+def _checked_task(task: object) -> Task:
+    """Returns the Task, given one or its class, if its splits and methods are in order."""
     if isinstance(task, type) and issubclass(task, Task):
         task = task()
     if not isinstance(task, Task):
         raise checks.reject("Experiment.task", task, "a controller.Task, written @MyTask()")
-    evaluated, tested = checks.as_list(task.eval_splits), checks.as_list(task.test_splits)
+    evaluated = checks.as_list(task.eval_splits)
+    tested = checks.as_list(task.test_splits)
     splits = [*evaluated, *tested]
     if both := [split for split in tested if split in evaluated]:
         raise ConfigError(f"{both[0]!r} is in both eval_splits and test_splits. Leave it in one.")
     for split in splits:
         orbit_adapters.check_split_name(split)
+    _require_methods(task, is_scored=bool(splits))
+    return task
+
+
+def _require_methods(task: Task, *, is_scored: bool) -> None:
     required = {"build_model": "(self)", "build_inputs": "(self, split, context)"}
-    if not overrides(task, "train_step") or (splits and not overrides(task, "validation_step")):
-        required["build_losses"] = "(self, labels, outputs)"
+    if not overrides(task, "train_step") or (is_scored and not overrides(task, "validation_step")):
+        required["build_losses"] = "(self, labels, outputs)"  # The default steps call it.
     for method, parameters in required.items():
         if not overrides(task, method):
             raise ConfigError(
                 f"{type(task).__name__} needs a method {method}{parameters}.",
                 setting="Experiment.task",
             )
-    return task

@@ -1,4 +1,13 @@
-"""What Python programs call, and the command line too. It imports TensorFlow only when needed."""
+"""What Python programs call, and the command line too.
+
+- `training` has `load_experiment` and `train`, which returns a `Run`.
+- `run` has the `Run`, which reads a run directory, and evaluates, exports or replays it.
+- `jobs` has the modes that only the command line offers.
+- `arguments` checks what the caller passed to any of these.
+
+Each call checks what it can, and only then imports its module of `controller.jobs`. That is why
+some imports are inside functions: they load TensorFlow, which takes seconds.
+"""
 
 from controller.api.jobs import evaluate_continuously, plan, sweep
 from controller.api.run import Run

@@ -5,6 +5,7 @@ import logging
 import math
 import re
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from controller.checkpoints import manifest
@@ -15,27 +16,31 @@ from controller.records import stored_config
 from controller.records.config import config_path
 from controller.records.ranking import claim
 from controller.support import checks, extras, files, locks
+from controller.types import Json
 
 _log = logging.getLogger("epicycle")
 
 
-def plan(recipe: ConfigSource, directory: str) -> dict[str, Any]:
-    origin = origins.of(experiment := recipe.load())
-    from controller.jobs.plan import plan
+def plan(source: ConfigSource, directory: str) -> dict[str, Json]:
+    """Returns a report of what training in `directory` would do."""
+    experiment = source.load()
+    origin = origins.of(experiment)
+    from controller.jobs import plan as plan_job
 
     with origin.applied():
-        return plan(experiment, directory) | {"settings": origin.non_defaults()}
+        return plan_job.plan(experiment, directory) | {"settings": origin.non_defaults()}
 
 
-def evaluate_continuously(recipe: ConfigSource, directory: str) -> int:
-    """Returns the exit code."""
+def evaluate_continuously(source: ConfigSource, directory: str) -> int:
+    """Scores checkpoints as a trainer writes them, and returns the exit code."""
     # The claim comes before the slow start, or the first checkpoints could be gone by then.
     with locks.evaluation_lock(directory), claim.holding(directory):
-        if not recipe.gin_files:
+        if not source.gin_files:
             name = "EvalHook.continuous_timeout_secs"
-            _wait_for_a_config(directory, checks.optional_positive(name, recipe.given(name)))
-        with origins.of(experiment := recipe.load()).applied():
-            from controller.jobs.evaluate import ContinuousEvaluator
+            _wait_for_a_config(directory, checks.optional_positive(name, source.given(name)))
+        experiment = source.load()
+        with origins.of(experiment).applied():
+            from controller.jobs.continuous_eval import ContinuousEvaluator
 
             exit_code = ContinuousEvaluator(experiment, directory).run()
     if exit_code == 0:  # After a signal the claim stays, for the restart that may follow.
@@ -43,30 +48,40 @@ def evaluate_continuously(recipe: ConfigSource, directory: str) -> int:
     return exit_code
 
 
-def sweep(recipe: ConfigSource, directory: str) -> int:
-    """Returns the exit code."""
-    if not recipe.gin_files:
+def sweep(source: ConfigSource, directory: str) -> int:
+    """Runs or resumes the sweep that the config describes, and returns the exit code."""
+    if not source.gin_files:
         raise ConfigError("--mode=sweep needs --gin_file, also to resume.")
-    values = recipe.all_values()
-    named = ((re.fullmatch(r"(?:[\w.]+\.)?Sweep\.(\w+)", name), values[name]) for name in values)
-    given = {match[1]: value for match, value in named if match}
+    values = source.all_values()
+    given = _sweep_arguments(values)
     extras.require("optuna", "sweep", "--mode=sweep")
     from controller.sweeps.settings import Sweep
 
     for name in given:
         checks.choice("A setting of Sweep", name, inspect.signature(Sweep).parameters)
+    space = given.pop("space", None)
     try:
-        settings = Sweep(given.pop("space", None), **given)
+        settings = Sweep(space, **given)
     except ConfigError as error:
-        raise recipe.located(error) from None
+        raise source.located(error) from None
     seed = checks.integer("Experiment.seed", values.get("Experiment.seed", 0), minimum=0)
-    imports.import_tensorflow(show_logs=recipe.show_tf_logs)
+    imports.import_tensorflow(show_logs=source.show_tf_logs)
     from controller.sweeps.sweeper import Sweeper
 
-    return Sweeper(recipe, settings, seed, directory).run()
+    return Sweeper(source, settings, seed, directory).run()
+
+
+def _sweep_arguments(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the gin values that are bound to `Sweep`, by the name of the parameter."""
+    arguments = {}
+    for name, value in values.items():
+        if match := re.fullmatch(r"(?:[\w.]+\.)?Sweep\.(\w+)", name):
+            arguments[match[1]] = value
+    return arguments
 
 
 def _wait_for_a_config(directory: str, timeout_secs: float | None) -> None:
+    """Waits until a trainer has stored its config, for an evaluator that started before it."""
     deadline = time.monotonic() + (timeout_secs or math.inf)
     if stored_config.read(directory) or manifest.committed_steps(directory):
         return

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import os
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from controller.api import arguments
+from controller.api.arguments import Choice, Path
 from controller.checkpoints import manifest
 from controller.config import imports, origins, remaking
 from controller.config.config_source import ConfigSource
@@ -22,6 +22,7 @@ from controller.records.journal import Journal
 from controller.records.logs import curves
 from controller.records.logs.metrics import TRAIN_SPLIT, metrics_path
 from controller.support import checks, files, generators
+from controller.types import Json, Model
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,15 +30,13 @@ if TYPE_CHECKING:
     from controller.engine.model.loader import ScoredModel
     from controller.experiment import Experiment
     from controller.jobs.replay import Replay
-    from controller.jobs.replayer import RunHistory
-
-
-Choice = str | int | None
-Place = str | os.PathLike[str] | None
+    from controller.jobs.run_history import RunHistory
 
 
 class Run:
-    """Reads `model_dir` afresh each time, so it also follows a run that is still training.
+    """Reads a run directory, and evaluates, exports or replays its checkpoints.
+
+    It reads `model_dir` afresh each time, so it also follows a run that is still training.
 
     A `checkpoint` is "best", "latest", a step, or "best:3" or "latest:3" for the mean of three.
     None is the best, or else the latest. An `output` is where to write in place of the run
@@ -46,40 +45,45 @@ class Run:
 
     Args:
       experiment: For a Task that was made in Python. Otherwise the stored config makes it.
-    """
 
-    is_out_of_time = False  # True if `train` returned it because `max_run_secs` was up.
+    Attributes:
+      is_out_of_time: Whether `train` returned it because `max_run_secs` was up.
+    """
 
     def __init__(
         self,
-        model_dir: str | os.PathLike[str],
+        model_dir: Path,
         experiment: "Experiment | ConfigSource | None" = None,
     ) -> None:
         self.model_dir = files.checkpoint_directory(model_dir)
+        self.is_out_of_time = False
         self._experiment = experiment
-        self._steps: range | None = None  # Those that its methods choose among, if not all.
+        self._steps: range | None = None  # The steps to choose checkpoints among, if not all.
 
     @property
     def status(self) -> str:
-        """One of "running", "complete", "stopped early", "interrupted" and "failed"."""
+        """The state: "running", "complete", "stopped early", "interrupted" or "failed"."""
         return status.gather(self.model_dir)["state"]
 
     @property
     def step(self) -> int:
+        """The step that the last launch has reached."""
         return status.gather(self.model_dir)["step"]
 
     @property
     def best_step(self) -> int | None:
+        """The step of the best checkpoint, or None if none has a score."""
         return status.gather(self.model_dir)["best_step"]
 
     @property
     def checkpoints(self) -> list[int]:
+        """The steps of the checkpoints that can be used."""
         listed = status.gather(self.model_dir)["checkpoints"]
-        return [each["step"] for each in listed if not each["problem"]]
+        return [checkpoint["step"] for checkpoint in listed if not checkpoint["problem"]]
 
     @property
     def test_scores(self) -> dict[str, float]:
-        """The best checkpoint's, as `<split>/<name>`. Empty until the run has ended."""
+        """The best checkpoint's test scores, as `<split>/<name>`, once the run has ended."""
         return status.gather(self.model_dir)["test_scores"]
 
     @property
@@ -87,28 +91,27 @@ class Run:
         """Each setting's value, by its name in gin."""
         if config := stored_config.read(self.model_dir):
             return config.values()
-        status.gather(self.model_dir)  # Raises, unless it is a run without a Task.
+        self._require_run()  # A run without a Task has no config, which is no error.
         if files.exists(config_path(self.model_dir)):
             stored_config.require_text(self.model_dir)
         return {}
 
     def history(self, split: str = TRAIN_SPLIT) -> "pd.DataFrame":
-        """A column for each metric, indexed by step."""
+        """Returns a split's curves, with a column for each metric and a row for each step."""
         import pandas as pd
 
-        status.gather(self.model_dir)
-        record, path = Journal.read(self.model_dir), metrics_path(self.model_dir, str(split))
-        if not files.exists(path):
-            checks.choice(
-                "The split", split, [TRAIN_SPLIT, *record.eval_splits, *record.test_splits]
-            )
+        self._require_run()
+        record = Journal.read(self.model_dir)
+        if not files.exists(metrics_path(self.model_dir, str(split))):
+            known_splits = [TRAIN_SPLIT, *record.eval_splits, *record.test_splits]
+            checks.choice("The split", split, known_splits)
         rows = curves.read(self.model_dir, str(split), record)
         if split != TRAIN_SPLIT:
             rows = [row for row in rows if record.still_stands(row.step, row.launch)]
         steps = pd.Index([row.step for row in rows], dtype="int64", name="step")
         return pd.DataFrame([row.metrics for row in rows], steps)
 
-    def load_model(self, checkpoint: Choice = None, *, accept_changes: bool = False) -> Any:
+    def load_model(self, checkpoint: Choice = None, *, accept_changes: bool = False) -> Model:
         """Returns a new Keras model, as it was scored."""
         scored = self._load_standalone(checkpoint, accept_changes)
         scored.acceptance.record(self.model_dir, "load_model")
@@ -117,13 +120,19 @@ class Run:
     def evaluate(
         self,
         checkpoint: Choice = None,
-        output: Place = None,
+        output: Path | None = None,
         split: str | None = None,
         *,
         accept_changes: bool = False,
     ) -> dict[Any, Any]:
-        """Returns `{"validation/loss": ...}`, or for "all" one such dict for each step."""
-        wanted, output = _checked_step_or_mean(checkpoint, "all"), _resolved(output)
+        """Scores a checkpoint on the evaluation splits, or on the whole of `split`.
+
+        Returns:
+          A dict such as `{"validation/loss": 0.3}`. For the checkpoint "all", one such dict for
+          each step.
+        """
+        wanted = arguments.checked_step_or_mean(checkpoint, "all")
+        output = arguments.resolved_output(output)
         acceptance = Acceptance(accept_changes)
         with self._borrowing_the_model(), self._configured() as experiment:
             from controller.jobs.evaluate import evaluate_once
@@ -140,18 +149,22 @@ class Run:
                 acceptance=acceptance,
             )
         acceptance.record(self.model_dir, "eval", output)
-        return by_step if wanted == "all" else by_step.popitem()[1]
+        if wanted == "all":
+            return by_step
+        _, scores = by_step.popitem()
+        return scores
 
     def predict(
         self,
         split: str,
         checkpoint: Choice = None,
-        output: Place = None,
+        output: Path | None = None,
         *,
         accept_changes: bool = False,
     ) -> str:
         """Writes a row for each example to a .jsonl, .csv or .parquet file. Returns its path."""
-        split, output = checks.text("--split", split), _resolved(output, is_file=True)
+        split = checks.text("--split", split)
+        output = arguments.resolved_output(output, is_file=True)
         if output:
             tables.require_writable(output)
         with self._borrowing_the_model(), self._loaded(checkpoint, accept_changes) as scored:
@@ -165,42 +178,43 @@ class Run:
         self,
         checkpoint: Choice = None,
         format: str = formats.DEFAULT,
-        output: Place = None,
+        output: Path | None = None,
         *,
         accept_changes: bool = False,
     ) -> str:
         """Writes a SavedModel, or with "keras" a `.keras` file. Returns its path."""
-        chosen = formats.named(format)
-        output = _resolved(output, is_file=chosen.is_one_file)
-        with self._borrowing_the_model(), contextlib.ExitStack() as within:
-            if chosen.outlives_bindings:
+        export_format = formats.named(format)
+        output = arguments.resolved_output(output, is_file=export_format.is_one_file)
+        with self._borrowing_the_model(), contextlib.ExitStack() as stack:
+            if export_format.outlives_bindings:
                 scored = self._load_standalone(checkpoint, accept_changes)
-                within.enter_context(printing_messages())
-                within.enter_context(generators.preserved())
+                stack.enter_context(printing_messages())
+                stack.enter_context(generators.preserved())
             else:
-                scored = within.enter_context(self._loaded(checkpoint, accept_changes))
-            path = chosen.export(scored, self.model_dir, output)
-        if not output:  # The export's own note has them in any case.
+                scored = stack.enter_context(self._loaded(checkpoint, accept_changes))
+            path = export_format.export(scored, self.model_dir, output)
+        if not output:  # The export's own note lists accepted changes in any case.
             scored.acceptance.record(self.model_dir, "export")
         return path
 
     def replay(self, checkpoint: str | int) -> "Replay":
         """Rebuilds a step, or the "best" ever scored. The other methods then take that step."""
-        if (wanted := checked_step(checkpoint, "best")) is None:
+        wanted = arguments.checked_step(checkpoint, "best")
+        if wanted is None:
             raise ConfigError("--mode=replay needs --checkpoint: the step to rebuild, or best.")
-        with self._past() as past:
+        with self._run_history() as history:
             from controller.jobs.replay import replay
 
-            return replay(past, wanted)
+            return replay(history, wanted)
 
-    def blame(self, checkpoint: Choice = None) -> dict[str, Any]:
+    def blame(self, checkpoint: Choice = None) -> dict[str, Json]:
         """Ranks the `examples` and `layers` of a step: by default, where the run went wrong."""
-        wanted = checked_step(checkpoint)
+        wanted = arguments.checked_step(checkpoint)
         step = None if wanted is None else checks.integer("--checkpoint", int(wanted))
-        with self._past() as past:
+        with self._run_history() as history:
             from controller.jobs.blame import blame
 
-            return blame(past, step)
+            return blame(history, step)
 
     def __repr__(self) -> str:
         return f"Run({self.model_dir!r})"
@@ -211,98 +225,86 @@ class Run:
     def _repr_html_(self) -> str:
         return notebook.render(status.gather(self.model_dir))
 
+    def _require_run(self) -> None:
+        """Raises a ConfigError if there is no run in the directory."""
+        status.gather(self.model_dir)
+
     def _borrowing_the_model(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds each use of a checkpoint. A Task builds a model for it, and borrows none."""
+        """Returns the context around each use of a checkpoint, for a subclass to override.
+
+        A Task builds a new model for each use, so here there is nothing to give back.
+        """
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _past(self) -> Iterator["RunHistory"]:
-        status.gather(self.model_dir)
+    def _run_history(self) -> Iterator["RunHistory"]:
+        """Yields what a replay needs to know of the run."""
+        self._require_run()
         source = self._experiment
         with printing_messages(), generators.preserved():
-            imports.import_tensorflow(
-                show_logs=isinstance(source, ConfigSource) and source.show_tf_logs
-            )
-            from controller.jobs.replayer import RunHistory
+            show_logs = isinstance(source, ConfigSource) and source.show_tf_logs
+            imports.import_tensorflow(show_logs=show_logs)
+            from controller.jobs.run_history import RunHistory
 
-            yield RunHistory(
-                self.model_dir, functools.partial(remaking.remake, self.model_dir, source)
-            )
+            remake = functools.partial(remaking.remake, self.model_dir, source)
+            yield RunHistory(self.model_dir, remake)
 
     @contextlib.contextmanager
     def _configured(self) -> Iterator["Experiment"]:
+        """Yields the run's Experiment, with its gin bindings in force."""
         has_replays = files.exists(replays.folder(self.model_dir))
         if not (manifest.committed_steps(self.model_dir) or has_replays):
             raise ConfigError(f"{self.model_dir} has no checkpoint. Check --model_dir.")
         with printing_messages(), generators.preserved():
             source = self._experiment or ConfigSource(stored_in=self.model_dir)
-            experiment = (
-                source.load() if isinstance(source, ConfigSource) else require_experiment(source)
-            )
+            if isinstance(source, ConfigSource):
+                experiment = source.load()
+            else:
+                experiment = arguments.require_experiment(source)
             with origins.of(experiment).applied():
                 yield experiment
 
     @contextlib.contextmanager
     def _loaded(self, checkpoint: Choice, accept_changes: bool) -> Iterator["ScoredModel"]:
-        wanted = _checked_step_or_mean(checkpoint)
+        """Yields a checkpoint's model, with the experiment's gin bindings in force."""
+        wanted = arguments.checked_step_or_mean(checkpoint)
         with self._configured() as experiment:
             loader = experiment.build_loader(Acceptance(accept_changes))
-            # Chosen only now, after the slow part, since a live trainer prunes.
+            # The checkpoint is chosen only now, after the slow part, since a live trainer prunes.
             yield loader.load_as_scored(self._choose(experiment, wanted))
 
     def _choose(self, experiment: "Experiment", wanted: str | None) -> list[manifest.Checkpoint]:
-        """As status does, unless settings are given. The stored ones may be an earlier launch's."""
+        """Returns the checkpoints that `wanted` names. There are several if it names a mean.
+
+        They are ranked as `--mode=status` ranks them, unless the caller has given settings. The
+        stored config may be an earlier launch's, so the journal's objective wins over it.
+        """
         from controller.records.ranking import selection
 
-        source, record = self._experiment, Journal.read(self.model_dir)
-        is_stored = source is None or (
-            isinstance(source, ConfigSource)
-            and not source.gin_files
-            and not any(source.given(f"Experiment.best_{name}") for name in ("metric", "mode"))
+        record = Journal.read(self.model_dir)
+        is_outdated = (
+            self._uses_stored_objective() and experiment.objective in record.earlier_objectives
         )
-        is_outdated = is_stored and experiment.objective in record.earlier_objectives
         objective = record.objective if is_outdated else experiment.objective
         return selection.select_all(self.model_dir, wanted, objective)
 
+    def _uses_stored_objective(self) -> bool:
+        """Returns whether `best_metric` and `best_mode` come from the run's stored config."""
+        source = self._experiment
+        if source is None:
+            return True
+        if not isinstance(source, ConfigSource) or source.gin_files:
+            return False
+        return not (source.given("Experiment.best_metric") or source.given("Experiment.best_mode"))
+
     def _load_standalone(self, checkpoint: Choice, accept_changes: bool) -> "ScoredModel":
-        """For a model that is called after the experiment's bindings have gone."""
+        """Returns a model that has been seen to work the same without the gin bindings."""
         with self._loaded(checkpoint, accept_changes) as scored:
             with_bindings = scored.probe_afresh()
-        if (without := scored.probe_afresh()) != with_bindings:
+        without = scored.probe_afresh()
+        if without != with_bindings:
             raise ConfigError(
                 f"The model reads a gin binding each time it is called, and without it {without}. "
                 "Read the setting when the layer is made, or export a SavedModel."
             )
         return scored
-
-
-def require_experiment(experiment: Any) -> "Experiment":
-    from controller.experiment import Experiment
-
-    if not isinstance(experiment, Experiment):
-        raise checks.reject("The experiment", experiment, "a controller.Experiment")
-    return experiment
-
-
-def _resolved(output: Place, *, is_file: bool = False) -> str | None:
-    if output is None:
-        return None
-    if not os.fspath(output):
-        raise ConfigError("--output is empty. Is a shell variable unset?")
-    return (files.resolve if is_file else files.checkpoint_directory)(output)
-
-
-def _checked_step_or_mean(checkpoint: Choice, *other_names: str) -> str | None:
-    if re.fullmatch("(best|latest):[1-9][0-9]*", str(checkpoint)):
-        return str(checkpoint)
-    hint = "best:3 or latest:3 is the mean of three."
-    return checked_step(checkpoint, "best", "latest", *other_names, hint=hint)
-
-
-def checked_step(checkpoint: Choice, *names: str, hint: str = "") -> str | None:
-    if checkpoint is None:
-        return None
-    if checkpoint not in names and not re.fullmatch("(ckpt-)?[0-9]+", str(checkpoint)):
-        allowed = f"{', '.join(names)} or a step" if names else "a step"
-        raise checks.reject("--checkpoint", checkpoint, allowed, hint)
-    return str(checkpoint).removeprefix("ckpt-")

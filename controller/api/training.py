@@ -6,7 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from controller.api.run import Choice, Run, checked_step, require_experiment
+from controller.api.arguments import Choice, Path, checked_step, require_experiment
+from controller.api.run import Run
 from controller.config.config_source import ConfigSource
 from controller.display.console import printing_messages
 from controller.errors import ConfigError, Terminated
@@ -17,18 +18,23 @@ from controller.support import checks, files, generators, locks
 if TYPE_CHECKING:
     from controller.experiment import Experiment
 
-Path = str | os.PathLike[str]
+_SIGNAL_EXIT_BASE = 128  # A launch that signal n has stopped exits with 128 + n.
 
 
 def load_experiment(
     gin_files: Path | Sequence[Path] = (), bindings: str | Sequence[str] = ()
 ) -> "Experiment":
-    """Takes what `--gin_file` and `--gin_bindings` take. Each experiment keeps its own bindings."""
+    """Returns the Experiment that gin files and bindings describe.
+
+    The arguments are those of `--gin_file` and `--gin_bindings`. Each experiment keeps its own
+    bindings.
+    """
     with printing_messages():
-        recipe = ConfigSource(
-            list(map(os.fspath, checks.as_list(gin_files))), checks.as_list(bindings)
+        source = ConfigSource(
+            gin_files=[os.fspath(path) for path in checks.as_list(gin_files)],
+            bindings=checks.as_list(bindings),
         )
-        return recipe.load(for_training=True)
+        return source.load(for_training=True)
 
 
 def train(
@@ -53,26 +59,23 @@ def train(
 
     Raises:
       KeyboardInterrupt: After Ctrl-C, once the run is saved.
-      SystemExit: Likewise, after SIGTERM, SIGUSR1 or SIGHUP.
+      SystemExit: After SIGTERM, SIGUSR1 or SIGHUP, once the run is saved.
     """
-    directory, began, is_default_dir = (
-        files.checkpoint_directory(model_dir),
-        time.monotonic(),
-        False,
-    )
+    directory = files.checkpoint_directory(model_dir)
+    began = time.monotonic()
+    is_default_dir = False
     locks.refuse_second_trainer(directory)
     sweep_folder.refuse_training(directory)
     with printing_messages(), generators.preserved():
         fork = _plan_fork(fork_from, checkpoint, directory)
-        if isinstance(recipe := experiment, ConfigSource):
-            began, is_default_dir = recipe.began, recipe.stored_in is None
-            if fork:
-                recipe.stored_in, recipe.stored_text = fork.parent, fork.config
-            experiment = recipe.load(for_training=True)
-        from controller.jobs import train as mode
+        if isinstance(experiment, ConfigSource):  # The command line passes one of these.
+            began = experiment.began
+            is_default_dir = experiment.stored_in is None
+            experiment = _load_for_training(experiment, fork)
+        from controller.jobs import train as train_job
 
         experiment = require_experiment(experiment)
-        exit_code = mode.train(
+        exit_code = train_job.train(
             experiment,
             directory,
             evaluate=evaluate,
@@ -81,25 +84,37 @@ def train(
             fork=fork,
             accept_changes=checks.boolean("accept_changes", accept_changes),
         )
-    if exit_code > 128:
+    if exit_code > _SIGNAL_EXIT_BASE:
         raise stop_for(exit_code)
     run = Run(directory, experiment)
     run.is_out_of_time = bool(exit_code)
     return run
 
 
+def _load_for_training(source: ConfigSource, fork: forks.Fork | None) -> "Experiment":
+    if fork:  # With no gin files of its own, a fork has its parent's config.
+        source.stored_in = fork.parent
+        source.stored_text = fork.config
+    return source.load(for_training=True)
+
+
 def _plan_fork(
     parent: "Run | Path | None", checkpoint: Choice, directory: str
 ) -> forks.Fork | None:
+    """Returns the fork to make before training, if any. It writes nothing."""
     if parent is None:
         if checkpoint is not None:
             raise ConfigError("Training takes a checkpoint only with --fork_from.")
         return None
-    if not (path := parent.model_dir if isinstance(parent, Run) else os.fspath(parent)):
+    path = parent.model_dir if isinstance(parent, Run) else os.fspath(parent)
+    if not path:
         raise ConfigError("--fork_from is empty. Is a shell variable unset?")
     wanted = checked_step(checkpoint, "best", "latest")
     return forks.plan(files.checkpoint_directory(path), wanted, directory)
 
 
 def stop_for(exit_code: int) -> BaseException:
-    return KeyboardInterrupt() if exit_code == 128 + signal.SIGINT else Terminated(exit_code)
+    """Returns the exception that tells the caller which signal stopped the launch."""
+    if exit_code == _SIGNAL_EXIT_BASE + signal.SIGINT:
+        return KeyboardInterrupt()
+    return Terminated(exit_code)

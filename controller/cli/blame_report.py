@@ -1,27 +1,39 @@
-"""What blame has found, as text."""
+"""Renders the report of `--mode=blame` as text."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+
+from controller.types import Json
 
 _MAX_ROWS = 5
 
 
-def render(report: Mapping[str, Any]) -> str:
-    examples, layers = report["examples"], report["layers"]
-    count = sum(each["stands_out"] for each in examples)
+def render(report: Mapping[str, Json]) -> str:
+    """Lists the step's worst examples. If none stands out, it lists the layers too."""
+    examples = report["examples"]
+    num_outliers = sum(example["stands_out"] for example in examples)
     lines = ["", f"Step {report['step']:,}, {report['why']}. Its loss was {report['loss']:.4g}."]
     if not report["is_proven"]:
         lines.append("The run has no digest from there on, so the replay is not proven exact.")
-    verdict = {0: "No example stands", 1: "One example stands"}.get(
-        count, f"{count} examples stand"
-    )
-    lines += ["", f"{verdict} out among its {len(examples)}.", f"  {'loss':>10} {'gradient':>10}"]
-    for each in examples[: max(count + 1, _MAX_ROWS)]:
-        mark = "*" if each["stands_out"] else " "
-        lines.append(f"{mark} {each['loss']:>10.4g} {each['gradient']:>10.4g}  {each['name']}")
-    if not count:
-        lines += ["", "The layers whose updates grew most:", f"  {'update':>10} {'growth':>10}"]
-        for each in layers[:_MAX_ROWS]:
-            growth = "" if each["growth"] is None else f"{each['growth']:.3g}x"
-            lines.append(f"  {each['update']:>10.4g} {growth:>10}  {each['name']}")
+    lines += ["", *_example_lines(examples, num_outliers)]
+    if not num_outliers:
+        lines += ["", *_layer_lines(report["layers"])]
     return "\n".join(lines)
+
+
+def _example_lines(examples: Sequence[Json], num_outliers: int) -> list[str]:
+    in_words = {0: "No example stands", 1: "One example stands"}
+    verdict = in_words.get(num_outliers, f"{num_outliers} examples stand")
+    lines = [f"{verdict} out among its {len(examples)}.", f"  {'loss':>10} {'gradient':>10}"]
+    for example in examples[: max(num_outliers + 1, _MAX_ROWS)]:
+        mark = "*" if example["stands_out"] else " "
+        sizes = f"{example['loss']:>10.4g} {example['gradient']:>10.4g}"
+        lines.append(f"{mark} {sizes}  {example['name']}")
+    return lines
+
+
+def _layer_lines(layers: Sequence[Json]) -> list[str]:
+    lines = ["The layers whose updates grew most:", f"  {'update':>10} {'growth':>10}"]
+    for layer in layers[:_MAX_ROWS]:
+        growth = "" if layer["growth"] is None else f"{layer['growth']:.3g}x"
+        lines.append(f"  {layer['update']:>10.4g} {growth:>10}  {layer['name']}")
+    return lines

@@ -1,4 +1,4 @@
-"""The command line's flags."""
+"""Defines the command line's flags, and checks that those given go together."""
 
 import os
 from collections.abc import Sequence
@@ -23,7 +23,8 @@ MODES = (
     "sweep",
     "compare",
 )
-_ONLY_WITH = {
+# The flags that only some modes take.
+_MODES_BY_FLAG = {
     "json": ["plan", "status", "blame", "compare"],
     "checkpoint": ["eval", "export", "predict", "replay", "blame"],
     "fork_from": list(TRAINING_MODES),
@@ -47,7 +48,8 @@ Exit codes: 0 done, 1 failed, 2 bad configuration or input, 75 out of time and r
 
 
 def help_text(program: str) -> str:
-    described = _define().get_help(include_special_flags=False).split("\n", 2)[2]
+    listing = _define().get_help(include_special_flags=False)
+    described = listing.split("\n", 2)[2]  # The first two lines are absl's heading.
     return _USAGE.format(program=program) + described + _EXIT_CODES
 
 
@@ -56,6 +58,7 @@ def wants_help(arguments: Sequence[str]) -> bool:
 
 
 def parse(arguments: Sequence[str]) -> flags.FlagValues:
+    """Returns the flags' values, or raises a ConfigError that says what is wrong."""
     values = _define()
     try:
         stray = values(["epicycle", *arguments])[1:]
@@ -66,6 +69,11 @@ def parse(arguments: Sequence[str]) -> flags.FlagValues:
             f"Unexpected argument {stray[0]!r}. Write --gin_file=FILE for each file, and put "
             "each binding in quotes: --gin_bindings='Experiment.seed = 1'."
         )
+    _check(values)
+    return values
+
+
+def _check(values: flags.FlagValues) -> None:
     mode = checks.choice("--mode", values.mode, MODES)
     if values.model_dir == "":
         raise ConfigError("--model_dir is empty. Is a shell variable unset?")
@@ -75,18 +83,19 @@ def parse(arguments: Sequence[str]) -> flags.FlagValues:
         )
     if values.fork_from is not None and values.model_dir is None:
         raise ConfigError("--fork_from needs --model_dir, a new directory for the fork.")
-    for name, modes in _ONLY_WITH.items():
+    for name, modes in _MODES_BY_FLAG.items():
         if name == "checkpoint" and values.fork_from is not None:
             continue
-        if values[name].value != values[name].default and mode not in modes:
+        is_given = values[name].value != values[name].default
+        if is_given and mode not in modes:
             raise ConfigError(f"--{name} goes with --mode={' or --mode='.join(modes)}.")
     if mode == "predict" and not values.split:
         raise ConfigError("--mode=predict needs --split, the name to give to build_inputs.")
     checks.choice("--export_format", values.export_format, EXPORT_FORMATS)
-    return values
 
 
 def model_dir(values: flags.FlagValues) -> str:
+    """Returns the run directory, which by default is named for the first gin file."""
     if values.model_dir is not None:
         return files.checkpoint_directory(values.model_dir)
     stem, _ = os.path.splitext(os.path.basename(values.gin_file[0]))
@@ -96,7 +105,10 @@ def model_dir(values: flags.FlagValues) -> str:
 
 
 def _define() -> flags.FlagValues:
-    """Our own set: Model Garden and users' modules define the same names in absl's global one."""
+    """Returns a new set of flags.
+
+    It is not absl's global set, where Model Garden and users' modules define the same names.
+    """
     values = flags.FlagValues()
     values.set_gnu_getopt()
     own = {"flag_values": values, "module_name": "flags"}

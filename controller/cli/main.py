@@ -9,7 +9,8 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+
+from absl.flags import FlagValues
 
 import controller
 from controller import api
@@ -17,12 +18,14 @@ from controller.cli import blame_report, compare_report, flags, plan_report, sta
 from controller.display import console
 from controller.errors import EpicycleError, Terminated
 from controller.support import files, stopping
+from controller.types import Json
 
 _log = logging.getLogger("epicycle")
 _DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, *files.PASSING_ERRORS)
 
 
 def main() -> None:
+    """Runs the command line, and ends the process with its exit code."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -31,7 +34,11 @@ def main() -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Returns the exit code. An exception from the user's own code keeps its traceback."""
+    """Does what the `arguments` ask, and returns the exit code.
+
+    Epicycle's own errors and trouble with the disk become a message. An exception from the user's
+    own code keeps its traceback.
+    """
     if flags.wants_help(arguments):
         print(flags.help_text(os.path.basename(sys.argv[0])))
         return 0
@@ -40,7 +47,7 @@ def run(arguments: Sequence[str]) -> int:
         return 0
     with console.printing_messages():
         try:
-            return _run(flags.parse(arguments))
+            return _run_mode(flags.parse(arguments))
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
         except Terminated as stop:
@@ -55,58 +62,89 @@ def run(arguments: Sequence[str]) -> int:
             return 1
 
 
-def _run(options: Any) -> int:
-    mode, directory = options.mode, flags.model_dir(options)
+def _run_mode(options: FlagValues) -> int:
+    """Calls the API for `--mode`, and returns the exit code."""
+    mode = options.mode
+    directory = flags.model_dir(options)
     if mode == "status":
-        return _show(api.status(directory), status_report.render, options)
+        return _print_report(api.status(directory), status_report.render, options)
     if mode == "compare":
-        return _show(api.compare(directory), compare_report.render, options)
-    recipe = api.ConfigSource(
-        options.gin_file,
-        options.gin_bindings,
-        options.deeplab2_config,
-        stored_in=options.model_dir and directory,
+        return _print_report(api.compare(directory), compare_report.render, options)
+
+    source = api.ConfigSource(
+        gin_files=options.gin_file,
+        bindings=options.gin_bindings,
+        deeplab2_config=options.deeplab2_config,
+        stored_in=directory if options.model_dir else None,
         show_tf_logs=options.show_tf_logs,
     )
     if mode in flags.TRAINING_MODES:
-        trained = api.train(
-            recipe,
-            directory,
-            evaluate=mode == "train_and_eval",
-            fork_from=options.fork_from,
-            checkpoint=options.checkpoint,
-            accept_changes=options.accept_changes,
-        )
-        return stopping.EXIT_OUT_OF_TIME if trained.is_out_of_time else 0
+        return _train(source, directory, options)
     if mode == "sweep":
-        return api.sweep(recipe, directory)
+        return api.sweep(source, directory)
     if mode == "continuous_eval":
-        return api.evaluate_continuously(recipe, directory)
-    # Whatever the user's code prints must stay out of JSON.
-    apart = contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout)
+        return api.evaluate_continuously(source, directory)
     if mode == "plan":
-        with apart:
-            report = api.plan(recipe, directory)
-        return _show(report, plan_report.render, options)
+        with _keeping_json_clean(options):
+            report = api.plan(source, directory)
+        return _print_report(report, plan_report.render, options)
     if mode == "blame":
-        with apart:
-            report = api.Run(directory, recipe).blame(options.checkpoint)
-        return _show(report, blame_report.render, options)
-    run, accept = api.Run(directory, recipe), {"accept_changes": options.accept_changes}
-    if mode == "replay":
-        run.replay(options.checkpoint)
-    elif mode == "eval":
-        run.evaluate(options.checkpoint, options.output, options.split, **accept)
-    elif mode == "predict":
-        run.predict(options.split, options.checkpoint, options.output, **accept)
-    else:
-        run.export(options.checkpoint, options.export_format, options.output, **accept)
+        with _keeping_json_clean(options):
+            report = api.Run(directory, source).blame(options.checkpoint)
+        return _print_report(report, blame_report.render, options)
+    _use_checkpoint(api.Run(directory, source), options)
     return 0
 
 
-def _show(report: Any, render: Callable[[Any], str], options: Any) -> int:
+def _train(source: api.ConfigSource, directory: str, options: FlagValues) -> int:
+    trained = api.train(
+        source,
+        directory,
+        evaluate=options.mode == "train_and_eval",
+        fork_from=options.fork_from,
+        checkpoint=options.checkpoint,
+        accept_changes=options.accept_changes,
+    )
+    return stopping.EXIT_OUT_OF_TIME if trained.is_out_of_time else 0
+
+
+def _use_checkpoint(trained: api.Run, options: FlagValues) -> None:
+    """Replays, evaluates, predicts with or exports the checkpoint that `--checkpoint` names."""
+    if options.mode == "replay":
+        trained.replay(options.checkpoint)
+    elif options.mode == "eval":
+        trained.evaluate(
+            options.checkpoint,
+            output=options.output,
+            split=options.split,
+            accept_changes=options.accept_changes,
+        )
+    elif options.mode == "predict":
+        trained.predict(
+            options.split,
+            checkpoint=options.checkpoint,
+            output=options.output,
+            accept_changes=options.accept_changes,
+        )
+    else:
+        trained.export(
+            options.checkpoint,
+            format=options.export_format,
+            output=options.output,
+            accept_changes=options.accept_changes,
+        )
+
+
+def _keeping_json_clean(options: FlagValues) -> contextlib.AbstractContextManager[object]:
+    """Returns a context that, under `--json`, sends whatever the user's code prints to stderr."""
+    return contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout)
+
+
+def _print_report(report: Json, render: Callable[[Json], str], options: FlagValues) -> int:
+    """Prints a report as JSON or as text, and returns the exit code of success."""
     if options.json:
-        strict = json.loads(json.dumps(report), parse_constant=lambda _: None)  # NaN is no JSON.
+        # JSON has no NaN or infinity, so they become null.
+        strict = json.loads(json.dumps(report), parse_constant=lambda _: None)
         console.show(json.dumps(strict, indent=2), sys.stdout)
     else:
         console.show(render(report), sys.stdout)

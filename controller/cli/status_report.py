@@ -1,62 +1,84 @@
-"""A run's status as text."""
+"""Renders the report of `--mode=status` as text."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from controller.display.summary import headline, test_lines
 from controller.support.messages import describe_metrics, describe_secs, some
+from controller.types import Json
 
-_PLOT_WIDTH, _PLOT_HEIGHT = 60, 5
+_PLOT_WIDTH = 60
+_PLOT_HEIGHT = 5
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _MAX_CHECKPOINTS_SHOWN = 20
 
+_Curve = Sequence[Sequence[float]]  # Pairs of a step and a value.
 
-def render(report: Mapping[str, Any]) -> str:
+
+def render(report: Mapping[str, Json]) -> str:
     lines = [f"{report['model_dir']}", headline(report), *test_lines(report)]
     if parent := report["parent"]:
         lines.append(f"Forked from {parent['model_dir']} at step {parent['step']:,}.")
-    if bad_steps := [str(each["step"]) for each in report["bad_steps"]]:
+    if bad_steps := [str(bad["step"]) for bad in report["bad_steps"]]:
         lines.append(f"Taken back: {some(bad_steps, 'bad step')}.")
-    lines += ["", "Checkpoints"]
-    checkpoints = report["checkpoints"]
-    recent = checkpoints[-_MAX_CHECKPOINTS_SHOWN:]
-    shown = [each for each in checkpoints if each in recent or each["step"] == report["best_step"]]
-    if len(shown) < len(checkpoints):
-        lines.append(f"  {len(checkpoints) - len(shown):,} earlier ones are listed by --json")
-    for each in shown:
-        why = each["problem"] or ", ".join(each["kept_for"]) or "to be pruned"
-        scores = describe_metrics(each["scores"], limit=4)
-        lines.append(f"  {'ckpt-' + str(each['step']):<12} {why:<28} {scores}".rstrip())
-    lines += [f"  {f'ckpt-{step}':<12} replayed" for step in report["replays"]]
-    if not (shown or report["replays"]):
-        lines.append("  none yet")
+    lines += ["", "Checkpoints", *_checkpoint_lines(report)]
     for name, points in report["curves"].items():
         if len(points) > 1:
             lines += ["", name, *_plot(points)]
-    total = sum(report["seconds"].values())
-    if total:
-        launches = f"{report['launches']} launch{'es' * (report['launches'] > 1)}"
-        lines += ["", f"Wall time: {describe_secs(total)} in {launches}"]
-        for activity, secs in report["seconds"].items():
-            steps = f"  ({report['steps_redone']:,} steps)" * (activity == "steps redone")
-            lines.append(f"  {activity:<13}{describe_secs(secs):>9} {secs / total:>5.0%}{steps}")
-    if (share := report["input_wait_share"]) is not None:
-        lines.append(f"Training spent {share:.0%} of its time waiting for input.")
+    lines += _time_lines(report)
+    input_wait_share = report["input_wait_share"]
+    if input_wait_share is not None:
+        lines.append(f"Training spent {input_wait_share:.0%} of its time waiting for input.")
     return "\n".join(lines)
 
 
-def _plot(points: Sequence[Sequence[float]]) -> list[str]:
-    """A column for each stretch of steps, as high as the first value at or after its start."""
+def _checkpoint_lines(report: Mapping[str, Json]) -> list[str]:
+    """Lists the most recent checkpoints, the best one, and those that a replay has rebuilt."""
+    checkpoints = report["checkpoints"]
+    recent = checkpoints[-_MAX_CHECKPOINTS_SHOWN:]
+    shown = [each for each in checkpoints if each in recent or each["step"] == report["best_step"]]
+    lines = []
+    if len(shown) < len(checkpoints):
+        lines.append(f"  {len(checkpoints) - len(shown):,} earlier ones are listed by --json")
+    for checkpoint in shown:
+        name = f"ckpt-{checkpoint['step']}"
+        why = checkpoint["problem"] or ", ".join(checkpoint["kept_for"]) or "to be pruned"
+        scores = describe_metrics(checkpoint["scores"], limit=4)
+        lines.append(f"  {name:<12} {why:<28} {scores}".rstrip())
+    lines += [f"  {f'ckpt-{step}':<12} replayed" for step in report["replays"]]
+    return lines or ["  none yet"]
+
+
+def _time_lines(report: Mapping[str, Json]) -> list[str]:
+    """Says how the wall time was shared among the activities."""
+    total = sum(report["seconds"].values())
+    if not total:
+        return []
+    launches = "launches" if report["launches"] > 1 else "launch"
+    lines = ["", f"Wall time: {describe_secs(total)} in {report['launches']} {launches}"]
+    for activity, secs in report["seconds"].items():
+        line = f"  {activity:<13}{describe_secs(secs):>9} {secs / total:>5.0%}"
+        if activity == "steps redone":
+            line += f"  ({report['steps_redone']:,} steps)"
+        lines.append(line)
+    return lines
+
+
+def _plot(points: _Curve) -> list[str]:
+    """Draws a column for each stretch of steps, as high as the first value from its start on."""
     first, last = points[0][0], points[-1][0]
     starts = (first + (last - first) * column / (_PLOT_WIDTH - 1) for column in range(_PLOT_WIDTH))
-    values = [next((v for step, v in points if step >= start), points[-1][1]) for start in starts]
+    values = [_first_value_from(start, points) for start in starts]
     low, high = min(values), max(values)
-    heights = [1 + round((v - low) / (high - low or 1) * (8 * _PLOT_HEIGHT - 1)) for v in values]
+    shares = [(value - low) / (high - low or 1) for value in values]
+    heights = [1 + round(share * (8 * _PLOT_HEIGHT - 1)) for share in shares]  # In eighths.
     labels = {_PLOT_HEIGHT - 1: f"{high:.4g}", 0: f"{low:.4g}"}
-    rows = [
-        f"{labels.get(row, ''):>10} "
-        + "".join(_EIGHTHS[min(max(h - 8 * row, 0), 8)] for h in heights)
-        for row in reversed(range(_PLOT_HEIGHT))
-    ]
-    axis = f"{'step':>10} {first:<{_PLOT_WIDTH // 2},}{last:>{_PLOT_WIDTH // 2},}"
-    return [*map(str.rstrip, rows), axis]
+    lines = []
+    for row in reversed(range(_PLOT_HEIGHT)):
+        bars = "".join(_EIGHTHS[min(max(height - 8 * row, 0), 8)] for height in heights)
+        lines.append(f"{labels.get(row, ''):>10} {bars}".rstrip())
+    lines.append(f"{'step':>10} {first:<{_PLOT_WIDTH // 2},}{last:>{_PLOT_WIDTH // 2},}")
+    return lines
+
+
+def _first_value_from(start: float, points: _Curve) -> float:
+    return next((value for step, value in points if step >= start), points[-1][1])

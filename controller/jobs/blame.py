@@ -2,95 +2,124 @@
 
 import collections
 import dataclasses
-import functools
 import math
 import statistics
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from controller.compat import keras_compat, tf_private
 from controller.engine.training import faults
 from controller.errors import ConfigError, Diverged, RunError
-from controller.jobs.replayer import Replayer, RunHistory, replaying
+from controller.jobs.replayer import Replayer, replaying
+from controller.jobs.run_history import RunHistory
 from controller.policy import spikes
+from controller.types import Json
 
-_LEAD_STEPS = 10  # Their updates are what a layer's is compared with.
-_MAX_STEPS_FOR_A_LEAD = 1000  # From the seed, where no checkpoint is early enough.
+# A layer's update is compared with its updates in this many steps before.
+_LEAD_STEPS = 10
+# Up to this step, a lead is worth replaying from the seed if no checkpoint is early enough.
+_MAX_STEPS_FOR_A_LEAD = 1000
+
+_Updates = dict[str, float]  # The norm of one step's change to the weights, by layer.
 
 
-def blame(past: RunHistory, step: int | None) -> dict[str, Any]:
+def blame(history: RunHistory, step: int | None) -> dict[str, Json]:
+    """Replays `step`, by default where the run went wrong, and ranks its examples and layers."""
     why = "as asked"
     if step is None:
-        step, why = _choose(past)
-    past.require_reached(step)
-    proof, updates = past.proof_of(step), []
-    lead = step - _LEAD_STEPS - 1
-    has_lead = step <= _MAX_STEPS_FOR_A_LEAD or any(past.origins(lead))
-    with replaying(past, lead if has_lead else step - 1, proof or step) as replayer:
-        replayer.advance(max(lead, replayer.step))
+        step, why = _choose_step(history)
+    history.require_reached(step)
+    proof_step = history.next_digest_step(step)
+    lead_start = step - _LEAD_STEPS - 1
+    has_lead = step <= _MAX_STEPS_FOR_A_LEAD or any(history.starting_points(lead_start))
+    not_after = lead_start if has_lead else step - 1
+
+    with replaying(history, not_after, end=proof_step or step) as replayer:
+        replayer.advance(max(lead_start, replayer.step))
+        updates = []
         has_diverged = False
         # A weight may have broken a step before the loss showed it.
         while replayer.step < step and not has_diverged:
             replayer.follow_launches()
-            trainer, weights = replayer.trainer, replayer.trainer.state.weights
+            weights = replayer.trainer.state.weights
             before = tf_private.reader_of(weights.values())()
-            has_diverged = bool(_divergence(replayer, replayer.step + 1))
+            has_diverged = _advance_or_diverge(replayer, replayer.step + 1) is not None
             updates.append(_updates_by_layer(weights, before))
-        step, loss = replayer.step, float(trainer.losses[-1])
+        step = replayer.step
+        trainer = replayer.trainer
+        loss = float(trainer.losses[-1])
+        # The examples are ranked with the weights that their step began with.
         with keras_compat.variables_restored(weights.values()):
             for variable, value in zip(weights.values(), before, strict=True):
                 variable.assign(value)
             examples = trainer.examiner.rank(next(trainer.reader.suspects(step)))
-        if proof:
-            replayer.advance(proof)
-    if all(each.stands_out for each in examples) and len(examples) > 1:  # The weights are at fault.
-        examples = [dataclasses.replace(each, stands_out=False) for each in examples]
+        if proof_step:
+            replayer.advance(proof_step)
+
+    are_weights_at_fault = len(examples) > 1 and all(example.stands_out for example in examples)
+    if are_weights_at_fault:
+        examples = [dataclasses.replace(example, stands_out=False) for example in examples]
     return {
         "step": step,
         "why": why,
         "loss": loss,
-        "is_proven": proof is not None,
-        "examples": list(map(dataclasses.asdict, examples)),
-        "layers": _growth(updates),
+        "is_proven": proof_step is not None,
+        "examples": [dataclasses.asdict(example) for example in examples],
+        "layers": _rank_layers(updates),
     }
 
 
-def _choose(past: RunHistory) -> tuple[int, str]:
-    record = past.record
-    if record.has_diverged:
-        return _before_divergence(past)
-    losses = {at: row.metrics.get("loss", math.nan) for at, row in past.rows.items()}
-    if not (sizes := [abs(each) for each in losses.values() if math.isfinite(each)]):
-        raise ConfigError("The run has no summary yet. Name a step with --checkpoint.")
-    usual = statistics.median(sizes)
-    found = [row.spike for row in past.rows.values() if row.spike]
-    if not any(row.digest for row in past.rows.values()):  # An earlier release wrote them.
-        found = _spikes_in_the_worst_summary(past, losses)
-    spike = functools.reduce(functools.partial(spikes.worse, floor=usual), found, None)
-    if past.timeline.bad_steps and not (spike and spike.ratio > spikes.FAR_ABOVE):
-        return past.timeline.bad_steps[0].step, "the first that was taken back"
+def _choose_step(history: RunHistory) -> tuple[int, str]:
+    """Returns the step at which the run went wrong, and why it is that one."""
+    if history.record.has_diverged:
+        return _start_of_divergence(history)
+    spike = _worst_spike(history)
+    is_far_above = spike and spike.ratio > spikes.FAR_ABOVE
+    if history.timeline.bad_steps and not is_far_above:
+        return history.timeline.bad_steps[0].step, "the first that was taken back"
     if spike is None:
         raise ConfigError("The loss has never risen. Name a step with --checkpoint.")
     return spike.step, f"the largest spike, at {spike.ratio:.3g} times the losses before it"
 
 
-def _spikes_in_the_worst_summary(past: RunHistory, losses: dict[int, float]) -> list[spikes.Spike]:
-    finder, steps = spikes.SpikeFinder(), [0, *losses]
-    for at, loss in losses.items():
-        finder.see(at, [loss])
-    last = finder.largest.step if finder.largest else steps[1]
-    with replaying(past, first := steps[steps.index(last) - 1], last) as replayer:
+def _worst_spike(history: RunHistory) -> spikes.Spike | None:
+    rows = history.rows
+    losses = {step: row.metrics.get("loss", math.nan) for step, row in rows.items()}
+    sizes = [abs(loss) for loss in losses.values() if math.isfinite(loss)]
+    if not sizes:
+        raise ConfigError("The run has no summary yet. Name a step with --checkpoint.")
+    if not any(row.digest for row in rows.values()):  # An earlier release recorded no spikes.
+        return _replay_worst_summary(history, losses)
+    usual_size = statistics.median(sizes)
+    worst = None
+    for row in rows.values():
+        if row.spike:
+            worst = spikes.worse(worst, row.spike, floor=usual_size)
+    return worst
+
+
+def _replay_worst_summary(history: RunHistory, losses: Mapping[int, float]) -> spikes.Spike | None:
+    """Replays the steps of the summary whose loss rose most, and returns their largest spike."""
+    finder = spikes.SpikeFinder()
+    for step, loss in losses.items():
+        finder.see(step, [loss])
+    boundaries = [0, *losses]
+    last = finder.largest.step if finder.largest else boundaries[1]
+    first = boundaries[boundaries.index(last) - 1]
+    with replaying(history, not_after=first, end=last) as replayer:
         replayer.advance(first)
-        replayer.spikes.take_largest()
+        replayer.spikes.take_largest()  # This forgets any spike before that summary's steps.
         replayer.advance(last)
-    return [spike] if (spike := replayer.spikes.take_largest()) else []
+    return replayer.spikes.take_largest()
 
 
-def _before_divergence(past: RunHistory) -> tuple[int, str]:
-    last = past.last_step
-    with replaying(past, last - faults.BLOW_UP_STEPS, last) as replayer:
-        if not (error := _divergence(replayer, last)):
+def _start_of_divergence(history: RunHistory) -> tuple[int, str]:
+    """Replays the end of a run that diverged, and returns the step to blame, with the reason."""
+    last = history.last_step
+    with replaying(history, not_after=last - faults.BLOW_UP_STEPS, end=last) as replayer:
+        error = _advance_or_diverge(replayer, last)
+        if error is None:
             raise RunError(
                 f"The run diverged by step {last:,}, and the replay does not.\n"
                 f"{replayer.explain_difference()}"
@@ -101,7 +130,8 @@ def _before_divergence(past: RunHistory) -> tuple[int, str]:
     return replayer.step, "where the run diverged"
 
 
-def _divergence(replayer: Replayer, end: int) -> Diverged | None:
+def _advance_or_diverge(replayer: Replayer, end: int) -> Diverged | None:
+    """Advances to step `end`, and returns the error if training diverges on the way."""
     try:
         replayer.advance(end)
     except Diverged as error:
@@ -109,25 +139,26 @@ def _divergence(replayer: Replayer, end: int) -> Diverged | None:
     return None
 
 
-def _updates_by_layer(weights: dict[str, tf.Variable], before: list[Any]) -> dict[str, float]:
+def _updates_by_layer(weights: Mapping[str, tf.Variable], before: Sequence[tf.Tensor]) -> _Updates:
     squares: dict[str, float] = collections.defaultdict(float)
-    for (key, variable), old in zip(weights.items(), before, strict=True):
+    for (path, variable), old in zip(weights.items(), before, strict=True):
         if variable.trainable and variable.dtype.is_floating:
             change = tf.cast(variable.read_value(), tf.float64) - tf.cast(old, tf.float64)
-            squares[key.rpartition("/")[0]] += float(tf.reduce_sum(change**2))
+            layer, _, _ = path.rpartition("/")
+            squares[layer] += float(tf.reduce_sum(change**2))
     return {layer: math.sqrt(total) for layer, total in squares.items()}
 
 
-def _growth(updates: list[dict[str, float]]) -> list[dict[str, Any]]:
-    """Each layer's last update, and its ratio to the usual one before, where there was any."""
+def _rank_layers(updates: Sequence[_Updates]) -> list[dict[str, Json]]:
+    """Returns each layer's last update, and its ratio to the usual one before, if there was any."""
     *earlier, last = updates
     layers = []
     for name, size in last.items():
-        usual = statistics.median([each.get(name, 0) for each in earlier] or [0])
+        usual = statistics.median([update.get(name, 0) for update in earlier] or [0])
         layers.append({"name": name, "update": size, "growth": size / usual if usual else None})
 
-    def order(layer: dict[str, Any]) -> tuple[float, ...]:
+    def largest_first(layer: dict[str, Json]) -> tuple[float, ...]:
         sizes = (layer["growth"] or 0, layer["update"])
-        return tuple(-math.inf if math.isnan(each) else -each for each in sizes)
+        return tuple(-math.inf if math.isnan(size) else -size for size in sizes)
 
-    return sorted(layers, key=order)
+    return sorted(layers, key=largest_first)

@@ -1,4 +1,4 @@
-"""Where an export or a folder of scores goes, and putting it there whole."""
+"""Chooses where a job's output goes, and puts it there whole."""
 
 import contextlib
 import errno
@@ -16,14 +16,15 @@ _MODEL_FILE = "saved_model.pb"
 
 
 def for_scores(directory: str, output: str | None) -> str:
-    """Makes a folder that no other evaluation has."""
+    """Makes a folder for scores that no other evaluation has, and returns its path."""
     if output:
         require_empty(output)
         files.make_directory(output)
         return output
     with suggesting_output(output):
-        folders = (os.path.join(directory, Name.EVALUATIONS, str(n)) for n in itertools.count(1))
-        return next(filter(files.make_new_directory, folders))
+        parent = os.path.join(directory, Name.EVALUATIONS)
+        folders = (os.path.join(parent, str(number)) for number in itertools.count(1))
+        return next(folder for folder in folders if files.make_new_directory(folder))
 
 
 def require_empty(output: str) -> None:
@@ -32,44 +33,49 @@ def require_empty(output: str) -> None:
 
 
 def require_replaceable(output: str) -> None:
-    """An earlier SavedModel may go, and nothing else."""
+    """Refuses an `output` that holds anything but an earlier SavedModel."""
     parts = {_MODEL_FILE, "fingerprint.pb", "variables", "assets", export_note.FOLDER}
     names = set(files.list_names(output)) if files.is_directory(output) else set()
-    if not (_MODEL_FILE in names and names <= parts and export_note.is_only_a_note(output)):
+    is_saved_model = _MODEL_FILE in names and names <= parts
+    if not (is_saved_model and export_note.is_only_a_note(output)):
         require_empty(output)
 
 
 @contextlib.contextmanager
 def replacing_folder(target: str, drafts_in: str) -> Iterator[str]:
-    """Yields a draft to fill. A model server never sees half a model, nor one export another's."""
+    """Yields a draft folder to fill, which then takes the place of `target`.
+
+    So a model server never sees half a model, and two exports never mix their files.
+
+    Args:
+      drafts_in: The folder to make the draft in, on the same disk as `target`.
+    """
     if not files.is_local(target):  # An object store cannot rename a folder.
         files.remove(target)
         with files.writing(target):
             yield target
         return
-    is_fixed = os.path.isdir(target) and (
+    is_immovable = os.path.isdir(target) and (
         os.path.ismount(target) or not os.access(drafts_in, os.W_OK)
     )
-    drafts_in = target if is_fixed else drafts_in
-    draft, old = (os.path.join(drafts_in, f".export{files.unique_name()}.draft") for _ in range(2))
+    if is_immovable:
+        drafts_in = target
+    draft = _draft_path(drafts_in)
     try:
         files.make_directory(draft)
         with files.writing(target):
             yield draft
-        if is_fixed:
+        if is_immovable:
             _move_contents(draft, target)
-            return
-        files.make_directory(os.path.dirname(target))
-        while not _rename_if_free(draft, target):
-            with contextlib.suppress(FileNotFoundError):  # Another export has moved it away.
-                files.rename(target, old)
-            files.remove(old)
+        else:
+            _rename_over(draft, target, aside=_draft_path(drafts_in))
     finally:
         files.remove(draft)
 
 
 @contextlib.contextmanager
 def suggesting_output(output: str | None) -> Iterator[None]:
+    """Adds advice on `--output` to a failure to write into the run directory."""
     try:
         yield
     except WriteError as error:
@@ -78,8 +84,27 @@ def suggesting_output(output: str | None) -> Iterator[None]:
         raise
 
 
+def name_for(split: str) -> str:
+    """Returns a name for a split's file or folder. The split itself may be a path."""
+    name = re.sub(r"[^\w.+-]", "_", os.path.basename(split))
+    return name[:100].lstrip(".") or "split"
+
+
+def _draft_path(folder: str) -> str:
+    return os.path.join(folder, f".export{files.unique_name()}.draft")
+
+
+def _rename_over(source: str, target: str, aside: str) -> None:
+    """Renames a folder to `target`. Any folder that is there is moved `aside`, and deleted."""
+    files.make_directory(os.path.dirname(target))
+    while not _rename_if_free(source, target):
+        with contextlib.suppress(FileNotFoundError):  # Another export has moved it away.
+            files.rename(target, aside)
+        files.remove(aside)
+
+
 def _move_contents(source: str, target: str) -> None:
-    """For a folder that cannot be replaced. It is no SavedModel until the last move."""
+    """Fills a folder that cannot be replaced. It is no SavedModel until the last move."""
     files.remove(os.path.join(target, _MODEL_FILE))
     for name in sorted(files.list_names(source), key=lambda name: name == _MODEL_FILE):
         files.remove(os.path.join(target, name))
@@ -94,8 +119,3 @@ def _rename_if_free(source: str, target: str) -> bool:
             raise
         return False
     return True
-
-
-def name_for(split: str) -> str:
-    """For a file or a folder. A split may be a path."""
-    return re.sub(r"[^\w.+-]", "_", os.path.basename(split))[:100].lstrip(".") or "split"

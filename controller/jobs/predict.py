@@ -3,8 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -22,31 +21,22 @@ from controller.errors import ConfigError
 from controller.jobs import destination, tables
 from controller.solver import steps
 from controller.support.layout import Name
+from controller.types import Batch, ConcreteFunction, Json, Nest
 
 _log = logging.getLogger("epicycle")
 
 
 def predict(scored: ScoredModel, split: str, directory: str, output: str | None) -> str:
-    """Returns the file's path."""
-    devices.announce(scored.built.builder.devices)
-    with scored.built.building():
-        batches = scored.built.builder.one_pass(split, scored.built.builder.inputs(split))
-        if batches.is_endless:
-            raise ConfigError(f"The {split!r} data set never ends. Predict one with no repeat().")
-        if batches.is_shuffled:
-            _log.warning("The %r pipeline shuffles, so the rows are in that order.", split)
-        is_plain = batches.source is not None and not sources.is_mapped(batches.source)
-        if split == "train" and not is_plain:
-            _log.warning(
-                "These are the examples as training gets them, with any augmentation. For plain "
-                "ones, have build_inputs return them under another split's name."
-            )
-        scored.built.task.build_metrics(training=False)  # A Task's own step may update them.
-        predictor = Predictor(
-            scored.built.task, scored.model, batches.spec, scored.built.reader.spec
-        )
+    """Writes the predictions to `output`, or else into the run's `directory`. Returns the path."""
+    built = scored.built
+    devices.announce(built.builder.devices)
+    with built.building():
+        batches = built.builder.one_pass(split, built.builder.inputs(split))
+        _check_inputs(split, batches)
+        built.task.build_metrics(training=False)  # A Task's own step may update them.
+        predictor = Predictor(built.task, scored.model, batches.spec, built.reader.spec)
     stem = os.path.join(directory, Name.PREDICTIONS, f"{destination.name_for(split)}-{scored.name}")
-    varying = _varying("", predictor.function.structured_outputs)
+    varying = _varying_columns("", predictor.function.structured_outputs)
     with (
         destination.suggesting_output(output),
         read_errors.explained(split),
@@ -55,53 +45,80 @@ def predict(scored: ScoredModel, split: str, directory: str, output: str | None)
         rows = _rows(predictor, batches, scored)
         if output:
             tables.write(output, rows, varying)
-        path = output or tables.write_named_by_content(stem, rows, varying)
+            path = output
+        else:
+            path = tables.write_named_by_content(stem, rows, varying)
     _log.info("The predictions of %s for %s are in %s.", scored.title, split, path)
     return path
 
 
+def _check_inputs(split: str, batches: PassReader) -> None:
+    """Refuses endless data, and warns if the rows may not be what the user expects."""
+    if batches.is_endless:
+        raise ConfigError(f"The {split!r} data set never ends. Predict one with no repeat().")
+    if batches.is_shuffled:
+        _log.warning("The %r pipeline shuffles, so the rows are in that order.", split)
+    is_plain = batches.source is not None and not sources.is_mapped(batches.source)
+    if split == "train" and not is_plain:
+        _log.warning(
+            "These are the examples as training gets them, with any augmentation. For plain "
+            "ones, have build_inputs return them under another split's name."
+        )
+
+
 def _rows(predictor: Predictor, batches: PassReader, scored: ScoredModel) -> Iterator[tables.Rows]:
-    progress, first = EvalProgress(batches.split, doing="Predicting", has_limit=False), 0
+    """Runs the model on each batch, and yields that batch's rows."""
+    progress = EvalProgress(batches.split, doing="Predicting", has_limit=False)
     progress.start(batches.num_batches)
-    for number, (batch, result) in enumerate(
-        _results(predictor.function, batches, scored.built.builder)
-    ):
+    builder = scored.built.builder
+    first = 0
+    for number, (batch, get_result) in enumerate(_results(predictor.function, batches, builder)):
         try:
-            found = result()
+            result = get_result()
         except tf.errors.OpError:
             suspect = batches.suspect(number, batch)
             bad_input.explain(predictor.function, suspect, scored.model, batches.sample)
             raise
         count = int(steps.count_examples(batch))
-        columns: dict[str, Any] = {"index": range(first, first + count)}
-        if (source := batches.source) is not None and sources.has_locations(source):
-            columns["source"] = [sources.describe(source, index) for index in columns["index"]]
-        for name in ("outputs", "loss"):
-            columns |= {name: _by_example(found[name], count)} if name in found else {}
-        yield _transposed(columns)
+        yield _rows_of_batch(result, range(first, first + count), batches)
         first += count
         progress.reach(number + 1)
 
 
-def _results(function: Any, batches: PassReader, builder: Builder) -> Iterator[tuple[Any, Any]]:
-    """Yields each batch, and a function that gives its result."""
+def _rows_of_batch(result: Mapping[str, Nest], indices: range, batches: PassReader) -> tables.Rows:
+    columns: dict[str, Sequence[Json]] = {"index": indices}
+    source = batches.source
+    if source is not None and sources.has_locations(source):
+        columns["source"] = [sources.describe(source, index) for index in indices]
+    for name in ("outputs", "loss"):
+        if name in result:
+            columns[name] = _by_example(result[name], len(indices))
+    return _transposed(columns)
+
+
+def _results(
+    function: ConcreteFunction, batches: PassReader, builder: Builder
+) -> Iterator[tuple[Batch, Callable[[], Mapping[str, Nest]]]]:
+    """Yields each batch, and a function that gives its result. It uses every device if it can."""
     if len(builder.devices) > 1:
         whole_variable = builder.replicas.whole_variable
-        if not (why_not := merging.why_unmergeable(function, whole_variable)):
-            lanes = DevicePool(function, builder.devices, whole_variable)
-            return ((batch, future.result) for batch, future in lanes.map(batches))
+        why_not = merging.why_unmergeable(function, whole_variable)
+        if not why_not:
+            pool = DevicePool(function, builder.devices, whole_variable)
+            return ((batch, future.result) for batch, future in pool.map(batches))
         _log.info("One device predicts, since %s.", why_not)
     return ((batch, functools.partial(function, batch)) for batch in batches)
 
 
-def _by_example(outputs: Any, count: int) -> list[Any]:
-    """Plain Python values. Several outputs that have no names are known by their places."""
+def _by_example(outputs: Nest, count: int) -> list[Json]:
+    """Returns the outputs of each of the `count` examples, as plain Python values."""
     if tf.nest.is_nested(outputs):
-        return _transposed({key: _by_example(each, count) for key, each in _named(outputs).items()})
+        return _transposed({key: _by_example(part, count) for key, part in _named(outputs).items()})
     if isinstance(outputs, tf.SparseTensor):
         outputs = tf.sparse.to_dense(outputs)
     values = outputs.to_list() if isinstance(outputs, tf.RaggedTensor) else outputs.numpy()
-    values = values if isinstance(values, list) else values.tolist()
+    if not isinstance(values, list):
+        values = values.tolist()
     if outputs.dtype == tf.string:
         values = tf.nest.map_structure(lambda text: text.decode(errors="backslashreplace"), values)
     if not outputs.shape.rank:
@@ -114,17 +131,21 @@ def _by_example(outputs: Any, count: int) -> list[Any]:
     return values
 
 
-def _varying(name: str, outputs: Any) -> list[str]:
+def _varying_columns(name: str, outputs: Nest) -> list[str]:
+    """Returns the names of the outputs whose shape may differ from one example to the next."""
     if not tf.nest.is_nested(outputs):
         return [] if outputs.shape[1:].is_fully_defined() else [name]
-    parts = _named(outputs).items()
-    return [n for key, each in parts for n in _varying(f"{name}/{key}" if name else key, each)]
+    names = []
+    for key, part in _named(outputs).items():
+        names += _varying_columns(f"{name}/{key}" if name else key, part)
+    return names
 
 
-def _named(nest: Any) -> dict[str, Any]:
+def _named(nest: Nest) -> dict[str, Nest]:
+    """Returns a nest's parts by name. Those of a list or a tuple are known by their positions."""
     items = nest.items() if isinstance(nest, Mapping) else enumerate(nest)
-    return {str(key): each for key, each in items if each is not None}
+    return {str(key): part for key, part in items if part is not None}
 
 
-def _transposed(columns: Mapping[str, Any]) -> tables.Rows:
+def _transposed(columns: Mapping[str, Sequence[Json]]) -> tables.Rows:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

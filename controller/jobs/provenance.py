@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.engine.evaluation.evaluator import TaskEvaluator
@@ -45,7 +44,8 @@ def describe(
     del solver["Solver.log_gradient_norm"]
     task = experiment.describe_task() | arguments.as_texts(_bound_for_task(experiment, config))
     length = experiment.arguments["train_steps"]
-    if initial := trainer.initial_weights:
+    initial = trainer.initial_weights
+    if initial:
         initial = dataclasses.replace(initial, outlying=initial_weights.of_outlying(trainer.state))
     return Provenance(
         platform=computations.describe_platform(trainer.state.parts),
@@ -60,13 +60,14 @@ def describe(
         ordered_splits=experiment.ordered_splits(),
         training_keys=data.training_keys(),
         initial_weights=initial,
-        commit=_git_commit(experiment, config),
+        commit=_git_commit(_folder_of_users_code(experiment, config)),
     )
 
 
 def find_edits(now: Provenance, checkpoint: Checkpoint | None, trainer: TaskTrainer) -> Edits:
     """Compares a launch with its checkpoint, which the trainer has restored."""
-    earlier, changes = now, {}
+    earlier = now
+    changes: provenance.Changes = {}
     if checkpoint:
         recorded = Provenance.of(checkpoint)
         earlier = recorded or _from_stored_config(checkpoint.directory)
@@ -76,41 +77,62 @@ def find_edits(now: Provenance, checkpoint: Checkpoint | None, trainer: TaskTrai
         if difference := trainer.origin.difference:
             changes = {provenance.MODEL: f"The model has changed: {difference}.", **changes}
             changes.pop(provenance.LOSS, None)
-    acceptance = trainer.built.builder.data.acceptance
-    return Edits(now, earlier, changes, acceptance, _WAYS_ON, "Experiment.train_steps")
+    return Edits(
+        provenance=now,
+        earlier=earlier,
+        changes=changes,
+        acceptance=trainer.built.builder.data.acceptance,
+        ways_on=_WAYS_ON,
+        length_setting="Experiment.train_steps",
+    )
 
 
 def _from_stored_config(directory: str) -> Provenance:
     """Returns what is known of a checkpoint that has no provenance of its own."""
     config = stored_config.read(directory)
     values = config.values() if config else {}
-    texts = arguments.as_texts({k: v for k, v in values.items() if "@" not in str(v)})
+    literals = {name: value for name, value in values.items() if not _has_reference(value)}
+    texts = arguments.as_texts(literals)
     texts.pop("WarmStart.checkpoint", None)
     return Provenance(settings=texts, arguments=texts)
 
 
-def _bound_for_task(experiment: Experiment, config: Config) -> dict[str, Any]:
+def _bound_for_task(experiment: Experiment, config: Config) -> dict[str, object]:
     """Returns the gin settings of the Task and of whatever it uses."""
     others = {*_NOT_THE_TASKS, *(type(hook).__name__ for hook in experiment.hooks)}
-    owners = {name: name.rpartition("/")[2].split(".")[-2:-1] for name in config.values()}
-    return {
-        name: value
-        for name, value in config.values().items()
-        if owners[name] and owners[name][0] not in others and "@" not in str(value)
-    }
+    settings = {}
+    for name, value in config.values().items():
+        owner = _owner_of(name)
+        if owner is not None and owner not in others and not _has_reference(value):
+            settings[name] = value
+    return settings
 
 
-def _git_commit(experiment: Experiment, config: Config) -> str | None:
-    """Returns the commit that is checked out where the Task, the gin files or the script are."""
+def _owner_of(setting: str) -> str | None:
+    """Returns "Owner" for a name such as "scope/module.Owner.parameter", or None for a macro."""
+    parts = setting.rpartition("/")[2].split(".")
+    return parts[-2] if len(parts) > 1 else None
+
+
+def _has_reference(value: object) -> bool:
+    """Returns whether a gin value names a configurable, as `@MyTask()` does."""
+    return "@" in str(value)
+
+
+def _folder_of_users_code(experiment: Experiment, config: Config) -> str:
+    """Returns the folder of the user's own Task, or else of the gin files, or of the script."""
     task_module = inspect.getmodule(type(experiment.task))
     task_file = getattr(task_module, "__file__", None)
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
     if task_file and not any(map(Path(task_file).is_relative_to, _OUR_FOLDERS)):
-        folder = os.path.dirname(task_file)
-    elif config.import_folders:
-        folder = config.import_folders[0]
-    else:  # A notebook's __main__ has no file.
-        folder = os.path.dirname(script or "")
+        return os.path.dirname(task_file)
+    if config.import_folders:
+        return config.import_folders[0]
+    script = getattr(sys.modules.get("__main__"), "__file__", None)  # A notebook has none.
+    return os.path.dirname(script or "")
+
+
+def _git_commit(folder: str) -> str | None:
+    """Returns the commit that is checked out in `folder`, if it is in a repository."""
     command = ["git", "-C", folder or os.curdir, "rev-parse", "--verify", "--quiet", "HEAD"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=False)

@@ -7,8 +7,10 @@ import tempfile
 from controller.checkpoints import manifest, store
 from controller.errors import ConfigError
 from controller.jobs import destination
-from controller.jobs.replayer import RunHistory, replaying
+from controller.jobs.replayer import replaying
+from controller.jobs.run_history import RunHistory
 from controller.records import replays
+from controller.records.logs.metrics import Row
 from controller.records.ranking.scores import Scores
 
 _log = logging.getLogger("epicycle")
@@ -16,41 +18,54 @@ _log = logging.getLogger("epicycle")
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
+    """A checkpoint that a replay has rebuilt.
+
+    Attributes:
+      checkpoint: Its prefix.
+      is_proven: Whether a digest shows that it has the run's own bits.
+    """
+
     step: int
-    checkpoint: str  # Its prefix.
-    is_proven: bool  # Whether a digest shows that it has the run's own bits.
+    checkpoint: str
+    is_proven: bool
 
 
-def replay(past: RunHistory, wanted: str) -> Replay:
-    """`wanted` is a step, or "best" for the best that was ever scored."""
-    step = _best_step(past) if wanted == "best" else int(wanted)
-    past.require_reached(step)
+def replay(history: RunHistory, wanted: str) -> Replay:
+    """Rebuilds the `wanted` step, which may be "best" for the best that was ever scored."""
+    step = _best_step(history) if wanted == "best" else int(wanted)
+    history.require_reached(step)
     # Hooks run after a summary, so only a later digest shows what they did at this step.
-    proof = past.proof_of(step + 1) or past.proof_of(step)
-    folder = replays.folder(past.directory, step)
+    proof_step = history.next_digest_step(step + 1) or history.next_digest_step(step)
+    folder = replays.folder(history.directory, step)
     with (
-        destination.replacing_folder(folder, past.directory) as draft,
+        destination.replacing_folder(folder, history.directory) as draft,
         tempfile.TemporaryDirectory(prefix="epicycle-replay-") as unchecked,
-        replaying(past, step - 1, proof or step) as replayer,
+        replaying(history, not_after=step - 1, end=proof_step or step) as replayer,
     ):
         replayer.advance(step)
-        checkpoint = replayer.save(unchecked, is_proven=proof is not None)
-        replayer.advance(proof or step)
+        checkpoint = replayer.save(unchecked, is_proven=proof_step is not None)
+        replayer.advance(proof_step or step)  # This raises if the replay differs from the run.
         store.copy(checkpoint, draft, checkpoint.read_state())
-    if proof is not None:
-        verdict = f"proven exact: the weights have the recorded digest at step {proof:,}"
-    elif (row := replayer.checked) and not row.digest:
-        verdict = f"not proven exact: it has no digests. Its losses agree up to step {row.step:,}"
-    else:
-        verdict = "not proven exact: the run has no digest at that step or later"
+    verdict = _verdict(proof_step, replayer.checked)
     prefix = manifest.prefix_of(folder, step)
     _log.info("Rebuilt step %s as %s.\nIt is %s.", f"{step:,}", prefix, verdict)
     _log.info("Pass --checkpoint=%d to eval, export, predict or --fork_from.", step)
-    return Replay(step, prefix, proof is not None)
+    return Replay(step, checkpoint=prefix, is_proven=proof_step is not None)
 
 
-def _best_step(past: RunHistory) -> int:
-    scores = Scores(past.directory, past.record, past.record.objective)
-    if not (ranked := scores.rank(scores.history)):
-        raise ConfigError(f"{past.directory} has no scores, so no step is best.")
+def _best_step(history: RunHistory) -> int:
+    scores = Scores(history.directory, history.record, history.record.objective)
+    ranked = scores.rank(scores.history)
+    if not ranked:
+        raise ConfigError(f"{history.directory} has no scores, so no step is best.")
     return ranked[0]
+
+
+def _verdict(proof_step: int | None, last_checked: Row | None) -> str:
+    """Says whether the replay is proven exact, in words that follow "It is"."""
+    if proof_step is not None:
+        return f"proven exact: the weights have the recorded digest at step {proof_step:,}"
+    if last_checked and not last_checked.digest:
+        agreed = f"Its losses agree up to step {last_checked.step:,}"
+        return f"not proven exact: it has no digests. {agreed}"
+    return "not proven exact: the run has no digest at that step or later"

@@ -3,28 +3,35 @@
 import contextlib
 import csv
 import hashlib
+import itertools
 import json
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from controller.errors import ConfigError
 from controller.support import files
+from controller.types import Json
 
-Rows = list[dict[str, Any]]
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Rows = list[dict[str, Json]]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _PLAIN_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
+# How a file of predictions begins: with the names of its columns, or with a row of JSON.
 _START_OF_PREDICTIONS = re.compile(
     rb'index,(source,)?"?outputs([/,\r]|$)|\{"index": 0, ("source": ".*", )?"outputs": '
 )
-_MAX_CSV_COLUMNS, _VALUES_IN_A_ROW_GROUP = 16_384, 1 << 18
+_MAX_CSV_COLUMNS = 16_384
+_VALUES_IN_A_ROW_GROUP = 1 << 18
 
 
 def require_writable(path: str) -> None:
-    """It may replace earlier predictions, and nothing else: it could be the user's data."""
+    """Refuses an unknown format, and a file other than earlier predictions, as it could be data."""
     if _extension(path) not in _WRITERS:
         raise ConfigError(f"--output must end in {' or '.join(_WRITERS)}, unlike {path}.")
     if files.exists(path) and (files.is_directory(path) or not _holds_predictions(path)):
@@ -32,7 +39,11 @@ def require_writable(path: str) -> None:
 
 
 def write(path: str, batches: Iterable[Rows], varying: Iterable[str]) -> None:
-    """The file appears only when it is whole. `varying` are the columns of no fixed shape."""
+    """Writes rows in the format that the extension names. The file appears only when it is whole.
+
+    Args:
+      varying: The names of the columns that have no fixed shape.
+    """
     with files.drafting(path) as draft:
         _WRITERS[_extension(path)](draft, batches, set(varying))
 
@@ -44,8 +55,8 @@ def write_named_by_content(stem: str, batches: Iterable[Rows], varying: Iterable
     write(unnamed, batches, varying)
     digest = hashlib.sha256()
     with files.reading(unnamed), files.open_for_reading(unnamed) as file:
-        while piece := file.read(1 << 20):
-            digest.update(piece)
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
     path = f"{stem}-{digest.hexdigest()[:10]}.jsonl"
     files.rename(unnamed, path)
     return path
@@ -58,48 +69,65 @@ def _write_json_lines(path: str, batches: Iterable[Rows], varying: set[str]) -> 
 
 
 def _write_csv(path: str, batches: Iterable[Rows], varying: set[str]) -> None:
-    """A cell for each value, or one of JSON for an output whose shape varies."""
-
-    def cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if name in varying:
-            yield name, _as_json(value)
-        elif isinstance(value, Mapping | list):
-            for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from cells(f"{name}/{key}" if name else str(key), inner)
-        else:
-            yield name, value
-
     with open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer, header = csv.writer(file), None
-        for row in (dict(cells("", row)) for rows in batches for row in rows):
-            if header is None:
-                if len(header := list(row)) > _MAX_CSV_COLUMNS:
-                    raise ConfigError(
-                        f"An example has {len(header):,} values, and a CSV file may have "
-                        f"{_MAX_CSV_COLUMNS:,} columns. Write .parquet or .jsonl."
-                    )
-                writer.writerow(header)
-            writer.writerow(map(_as_plain_cell, row.values()))
+        writer = csv.writer(file)
+        has_header = False
+        for row in itertools.chain.from_iterable(batches):
+            cells = dict(_cells("", row, varying))
+            if not has_header:
+                _require_few_columns(len(cells))
+                writer.writerow(list(cells))
+                has_header = True
+            writer.writerow(map(_as_plain_cell, cells.values()))
+
+
+def _cells(name: str, value: Json, varying: set[str]) -> Iterator[tuple[str, Json]]:
+    """Yields a named cell for each value, or one cell of JSON for an output whose shape varies."""
+    if name in varying:
+        yield name, _as_json(value)
+    elif isinstance(value, Mapping | list):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, inner in items:
+            yield from _cells(f"{name}/{key}" if name else str(key), inner, varying)
+    else:
+        yield name, value
+
+
+def _require_few_columns(count: int) -> None:
+    if count > _MAX_CSV_COLUMNS:
+        raise ConfigError(
+            f"An example has {count:,} values, and a CSV file may have "
+            f"{_MAX_CSV_COLUMNS:,} columns. Write .parquet or .jsonl."
+        )
 
 
 def _write_parquet(path: str, batches: Iterable[Rows], varying: set[str]) -> None:
-    import pyarrow as pa
     from pyarrow import parquet
-
-    def groups() -> Iterator[Any]:
-        pending, size = [], 0
-        for rows in batches:
-            pending.append(table := pa.Table.from_pylist(rows))
-            if (size := size + table.nbytes // 8) >= _VALUES_IN_A_ROW_GROUP:
-                yield pa.concat_tables(pending, promote_options="permissive")
-                pending, size = [], 0
-        yield from [pa.concat_tables(pending, promote_options="permissive")] if pending else ()
 
     with contextlib.ExitStack() as cleanup:
         writer = None
-        for table in groups():
-            writer = writer or cleanup.enter_context(parquet.ParquetWriter(path, table.schema))
+        for table in _row_groups(batches):
+            if writer is None:  # The first row group decides the schema.
+                writer = cleanup.enter_context(parquet.ParquetWriter(path, table.schema))
             writer.write_table(table.cast(writer.schema))
+
+
+def _row_groups(batches: Iterable[Rows]) -> Iterator["pa.Table"]:
+    """Joins the batches into tables that are large enough to be Parquet's row groups."""
+    import pyarrow as pa
+
+    pending = []
+    num_values = 0
+    for rows in batches:
+        table = pa.Table.from_pylist(rows)
+        pending.append(table)
+        num_values += table.nbytes // 8
+        if num_values >= _VALUES_IN_A_ROW_GROUP:
+            yield pa.concat_tables(pending, promote_options="permissive")
+            pending = []
+            num_values = 0
+    if pending:
+        yield pa.concat_tables(pending, promote_options="permissive")
 
 
 _WRITERS = {".jsonl": _write_json_lines, ".csv": _write_csv, ".parquet": _write_parquet}
@@ -110,6 +138,7 @@ def _extension(path: str) -> str:
 
 
 def _holds_predictions(path: str) -> bool:
+    """Returns whether the file begins as predictions do, or is empty."""
     with files.reading(path), files.open_for_reading(path) as file:
         start = file.read(1 << 13)
         if start.startswith(b"PAR1"):
@@ -119,14 +148,14 @@ def _holds_predictions(path: str) -> bool:
     return not start or bool(_START_OF_PREDICTIONS.match(start))
 
 
-def _as_json(value: Any) -> str:
+def _as_json(value: Json) -> str:
     try:
         return json.dumps(value, allow_nan=False, ensure_ascii=False)
-    except ValueError:
+    except ValueError:  # JSON has no NaN or infinity.
         return json.dumps(_with_nulls(value), ensure_ascii=False)
 
 
-def _with_nulls(value: Any) -> Any:
+def _with_nulls(value: Json) -> Json:
     if isinstance(value, Mapping):
         return {key: _with_nulls(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -134,7 +163,7 @@ def _with_nulls(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _as_plain_cell(value: Any) -> Any:
-    """A spreadsheet would run such text as a formula."""
+def _as_plain_cell(value: Json) -> Json:
+    """Puts a quote before text that a spreadsheet would run as a formula."""
     is_risky = isinstance(value, str) and value.lstrip(" \n").startswith(_FORMULA_STARTS)
     return f"'{value}" if is_risky and not _PLAIN_NUMBER.fullmatch(value) else value

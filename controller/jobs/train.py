@@ -1,4 +1,8 @@
-"""Trains an Experiment, on the chief and on the other workers."""
+"""Trains an Experiment for one launch.
+
+Every worker builds a trainer. The chief, which is the only worker in most runs, then builds the
+evaluators and the Controller, and runs it. The other workers take their orders from the chief.
+"""
 
 import dataclasses
 import functools
@@ -32,7 +36,7 @@ from controller.support.messages import some
 
 _log = logging.getLogger("epicycle")
 
-
+# Compares a launch's provenance with that of its checkpoint, if it has one.
 Comparer = Callable[[Provenance, manifest.Checkpoint | None, TaskTrainer], Edits]
 
 
@@ -53,6 +57,8 @@ def train(
       evaluate: False leaves evaluation to a separate evaluator.
       is_default_dir: Whether the user left `directory` unnamed.
       began: When the launch began, by `time.monotonic`.
+      fork: Another run's checkpoint, to copy into `directory` and go on from.
+      accept_changes: Whether to go on although the data or the result has changed.
       compare: Finds the edits between this launch and its checkpoint.
     """
     heartbeat = experiment.replicas.heartbeat
@@ -63,19 +69,20 @@ def train(
     with ending_together(heartbeat), origins.of(experiment).applied():
         if fork and workers.is_chief:
             _make_fork(fork, directory)
-        hooks = steering.describe(experiment.hooks)  # Now, before any of them has run.
+        # The hooks are described now, before any of them has run and changed its own state.
+        hook_steering = steering.describe(experiment.hooks)
         workers.exchange(None)  # The other workers wait for the fork's files.
         with launch:
             with launch.watchdog():
                 trainer = experiment.build_trainer(directory, Acceptance(accept_changes))
             if heartbeat and not workers.is_chief:
-                multi_worker.FollowingWorker(trainer, directory).obey()
+                multi_worker.FollowingWorker(trainer, directory).obey()  # It ends the process.
             result = _train_as_chief(
                 launch,
                 experiment,
                 trainer,
                 directory,
-                hooks=hooks,
+                hook_steering=hook_steering,
                 evaluate=evaluate,
                 is_default_dir=is_default_dir,
                 compare=compare,
@@ -92,7 +99,7 @@ def _train_as_chief(
     trainer: TaskTrainer,
     directory: str,
     *,
-    hooks: steering.Steering,
+    hook_steering: steering.Steering,
     evaluate: bool,
     is_default_dir: bool,
     compare: Comparer,
@@ -104,6 +111,7 @@ def _train_as_chief(
         is_scored = evaluate or experiment.objective
         evaluators = experiment.build_evaluators(trainer) if is_scored else {}
         controller = experiment.build_controller(trainer, evaluators, directory, evaluate=evaluate)
+
     origin = origins.of(experiment)
     config = origin.config()  # Only now are the defaults that were used known.
     if is_default_dir and manifest.committed_steps(directory):
@@ -113,15 +121,16 @@ def _train_as_chief(
         heartbeat.on_signal = launch.stop.stop_on
 
     def find_edits(checkpoint: manifest.Checkpoint | None) -> Edits:
-        now = provenance.describe(experiment, trainer, evaluators, hooks, config)
-        return compare(now, checkpoint, trainer)
+        current = provenance.describe(experiment, trainer, evaluators, hook_steering, config)
+        return compare(current, checkpoint, trainer)
 
     steps_per_epoch = float(experiment.epoch.if_known or 0)
+    display = functools.partial(progress.showing_training, trainer, directory, steps_per_epoch)
     return controller.run_within(
         launch,
         experiment.train_steps,
         config=config,
-        display=functools.partial(progress.showing_training, trainer, directory, steps_per_epoch),
+        display=display,
         find_edits=find_edits,
     )
 
@@ -129,17 +138,24 @@ def _train_as_chief(
 def _make_fork(fork: Fork, directory: str) -> None:
     """Copies the parent's checkpoint, its best ones so far and its records into `directory`."""
     checkpoint = selection.select(fork.parent, str(fork.step), None)
-    TrainerRecord.required_of(checkpoint)
+    TrainerRecord.required_of(checkpoint)  # Raises unless a Task's trainer saved it.
     with locks.training_lock(directory):
         record = fork.write(directory, checkpoint)
         bests = [selection.select(fork.parent, str(step), None) for step in fork.best_steps()]
-        for each in (*bests, checkpoint):
-            state = dataclasses.replace(CheckpointState.of(each), run=record.copy_for_checkpoint())
-            store.copy(each, directory, state.as_json())
+        for original in (*bests, checkpoint):
+            state = CheckpointState.of(original)
+            state = dataclasses.replace(state, run=record.copy_for_checkpoint())
+            store.copy(original, directory, state.as_json())
     _log.info("Forked from %s.", checkpoint.prefix)
-    saved = manifest.list_checkpoints(fork.parent)[0][-1:]
-    lost = [name for each in saved for name in CheckpointState.of(each).hooks]
-    if lost and checkpoint.directory != fork.parent:
+    _warn_of_lost_hook_state(fork, checkpoint)
+
+
+def _warn_of_lost_hook_state(fork: Fork, checkpoint: manifest.Checkpoint) -> None:
+    """Warns if the fork begins at a replayed checkpoint, and the parent has hooks with state."""
+    saved, _ = manifest.list_checkpoints(fork.parent)
+    lost = list(CheckpointState.of(saved[-1]).hooks) if saved else []
+    is_replayed = checkpoint.directory != fork.parent
+    if lost and is_replayed:
         _log.warning(
             "A replay holds no state of hooks, so %s start afresh, and the fork may differ from "
             "its parent.",
@@ -151,10 +167,11 @@ def _refuse_another_experiment(config: Config, directory: str) -> None:
     """Keeps two experiments from merging in a directory that the user did not name."""
     earlier = stored_config.read(directory)
     changes = config.changes_from(earlier) if earlier else []
-    if others := [each for each in changes if not config.keeps_the_experiment(each.setting)]:
+    conflicts = [change for change in changes if not config.keeps_the_experiment(change.setting)]
+    if conflicts:
         raise ConfigError(
             f"{directory} holds a run with other settings:"
-            + "".join(f"\n  {each}" for each in others)
+            + "".join(f"\n  {change}" for change in conflicts)
             + "\nPass --model_dir=<a new directory> to start another run, or "
             f"--model_dir={os.path.relpath(directory)} to go on with this one."
         )

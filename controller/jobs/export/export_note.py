@@ -17,7 +17,13 @@ _NAME = "epicycle.json"
 
 @dataclasses.dataclass(frozen=True)
 class ExportNote:
-    """What an export was made from."""
+    """What an export was made from.
+
+    Attributes:
+      steps: The step of its checkpoint, or those of the several that it is the mean of.
+      is_scored: Whether the run has scores of exactly this model.
+      accepted_changes: What `--accept_changes` let through when the model was loaded.
+    """
 
     steps: list[int]
     is_scored: bool
@@ -25,10 +31,12 @@ class ExportNote:
 
     @classmethod
     def of(cls, scored: ScoredModel, directory: str) -> "ExportNote":
-        steps = [each.step for each in scored.checkpoints]
+        """Returns the note for a model that was loaded from the run in `directory`."""
+        steps = [checkpoint.step for checkpoint in scored.checkpoints]
         changes = scored.acceptance.changes
         has_scores = bool(Scores(directory, Journal.read(directory), None).at(steps[0]))
-        return cls(steps, has_scores and len(steps) == 1 and not changes, list(changes))
+        is_scored = has_scores and len(steps) == 1 and not changes
+        return cls(steps=steps, is_scored=is_scored, accepted_changes=list(changes))
 
     def require_may_replace(self, target: str) -> None:
         """Refuses to put a model that was never scored in the place of one that was."""
@@ -60,7 +68,7 @@ def is_only_a_note(saved_model: str) -> bool:
 
 
 def _was_scored(target: str) -> bool | None:
-    """Returns None for an export that has no note, as those of earlier releases have none."""
+    """Returns what an export's note says, or None if it has none, as in earlier releases."""
     if files.is_directory(target):
         if not files.list_names(target):
             return False

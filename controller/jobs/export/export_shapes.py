@@ -1,7 +1,6 @@
 """Finds the input sizes that a model takes, which may be more than its data had."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,12 +9,16 @@ from controller.compat import keras_compat
 from controller.compat.variables import tf_variable
 from controller.engine import microbatches
 from controller.solver import steps
+from controller.types import Model, Nest
 
+# Of the inputs that share a size, only this many are tried one at a time.
 _MAX_TRIED_ALONE = 8
 
 
-def widest_specs(model: Any, specs: Any, sample: Any) -> Any:
+def widest_specs(model: Model, specs: Nest, sample: Nest) -> Nest:
     """Returns `specs`, with None for each size that the model leaves open.
+
+    A size is open if the model's `Input` says so, or if the model takes twice that size.
 
     Args:
       sample: A batch of features that fits them.
@@ -23,42 +26,50 @@ def widest_specs(model: Any, specs: Any, sample: Any) -> Any:
     declared = getattr(model, "inputs", None)
     if isinstance(declared, list) and declared and all(hasattr(x, "shape") for x in declared):
         specs = _as_declared(specs, declared)
-    if not (keras_compat.recurrent_states(model) or keras_compat.fixed_batch_size(model)):
-        sample = microbatches.take(sample, [0, 0])
-    for axis, places in _candidates(tf.nest.flatten(specs)):
-        leaves, values = tf.nest.flatten(specs), tf.nest.flatten(sample)
-        for place in places:
-            sizes = leaves[place].shape.as_list()
+    has_fixed_batch = keras_compat.recurrent_states(model) or keras_compat.fixed_batch_size(model)
+    if not has_fixed_batch:
+        sample = microbatches.take(sample, [0, 0])  # Two examples are enough to try it on.
+    for axis, indices in _candidates(tf.nest.flatten(specs)):
+        leaves = tf.nest.flatten(specs)
+        values = tf.nest.flatten(sample)
+        for index in indices:
+            sizes = leaves[index].shape.as_list()
             sizes[axis] = None
-            leaves[place] = tf.TensorSpec(sizes, leaves[place].dtype)
-            values[place] = tf.concat([values[place]] * 2, axis)
+            leaves[index] = tf.TensorSpec(sizes, leaves[index].dtype)
+            values[index] = tf.concat([values[index]] * 2, axis)
         opened = tf.nest.pack_sequence_as(specs, leaves)
         if opened != specs and _takes(model, opened, tf.nest.pack_sequence_as(sample, values)):
             specs = opened
     return specs
 
 
-def _candidates(specs: list[Any]) -> Iterator[tuple[int, list[int]]]:
+def _candidates(specs: list[tf.TypeSpec]) -> Iterator[tuple[int, list[int]]]:
     """Yields an axis and the inputs to widen on it: each alone, then all of a size together."""
-    dense = {n: each.shape for n, each in enumerate(specs) if isinstance(each, tf.TensorSpec)}
-    for axis in range(1, max((shape.rank or 0 for shape in dense.values()), default=0)):
-        sizes = {n: shape[axis] for n, shape in dense.items() if (shape.rank or 0) > axis}
+    shapes = {
+        index: spec.shape for index, spec in enumerate(specs) if isinstance(spec, tf.TensorSpec)
+    }
+    max_rank = max((shape.rank or 0 for shape in shapes.values()), default=0)
+    for axis in range(1, max_rank):
+        sizes = {index: shape[axis] for index, shape in shapes.items() if (shape.rank or 0) > axis}
         for size in sorted(set(sizes.values()) - {None, 1}):
-            places = [place for place in sizes if sizes[place] == size]
-            yield from ((axis, [place]) for place in places[:_MAX_TRIED_ALONE])
-            if len(places) > 1:
-                yield axis, places
+            indices = [index for index in sizes if sizes[index] == size]
+            for index in indices[:_MAX_TRIED_ALONE]:
+                yield axis, [index]
+            if len(indices) > 1:
+                yield axis, indices
 
 
-def _as_declared(specs: Any, inputs: list[Any]) -> Any:
+def _as_declared(specs: Nest, inputs: list[Nest]) -> Nest:
+    """Returns `specs`, with None for each size that the model's `inputs` declare as None."""
     leaves = tf.nest.flatten(specs)
-    by_name = {each.name: each for each in inputs}
-    if isinstance(specs, Mapping) and len(specs) == len(leaves) and by_name.keys() <= specs.keys():
-        inputs = [by_name.get(name) for name in sorted(specs)]
+    by_name = {declared.name: declared for declared in inputs}
+    is_flat_dict = isinstance(specs, Mapping) and len(specs) == len(leaves)
+    if is_flat_dict and by_name.keys() <= specs.keys():
+        inputs = [by_name.get(name) for name in sorted(specs)]  # The order of `leaves`.
     if len(inputs) != len(leaves):
         return specs
 
-    def opened(spec: Any, declared: Any) -> Any:
+    def opened(spec: tf.TypeSpec, declared: Nest) -> tf.TypeSpec:
         is_dense = isinstance(spec, tf.TensorSpec) and declared is not None
         if not is_dense or spec.shape.rank != len(declared.shape):
             return spec
@@ -68,14 +79,14 @@ def _as_declared(specs: Any, inputs: list[Any]) -> Any:
     return tf.nest.pack_sequence_as(specs, list(map(opened, leaves, inputs)))
 
 
-def _takes(model: Any, specs: Any, wider: Any) -> bool:
+def _takes(model: Model, specs: Nest, wider: Nest) -> bool:
     """Returns whether the model takes these wider features, and as well when traced for `specs`."""
 
-    def call(features: Any) -> list[Any]:
+    def call(features: Nest) -> list[tf.Tensor]:
         outputs = steps.in_full_precision(model(features, training=False))
         return tf.nest.flatten(outputs, expand_composites=True)
 
-    state = [tf_variable(each) for each in model.non_trainable_variables]
+    state = [tf_variable(variable) for variable in model.non_trainable_variables]
     try:
         with keras_compat.variables_restored(state):
             expected = call(wider)
@@ -83,8 +94,14 @@ def _takes(model: Any, specs: Any, wider: Any) -> bool:
             found = tf.function(call).get_concrete_function(specs)(wider)
     except Exception:  # It needs the size that it had, which is the answer.
         return False
-    pairs = [(a, b) for a, b in zip(found, expected, strict=True) if tf.is_tensor(a)]
-    return all(
-        a.shape == b.shape and (not a.dtype.is_floating or np.allclose(a, b, 1e-2, 1e-3, True))
-        for a, b in pairs
-    )
+    pairs = list(zip(found, expected, strict=True))
+    return all(_agree(traced, eager) for traced, eager in pairs if tf.is_tensor(traced))
+
+
+def _agree(traced: tf.Tensor, eager: tf.Tensor) -> bool:
+    """Returns whether two outputs have the same shape, and about the same values if floats."""
+    if traced.shape != eager.shape:
+        return False
+    if not traced.dtype.is_floating:
+        return True
+    return np.allclose(traced, eager, rtol=1e-2, atol=1e-3, equal_nan=True)

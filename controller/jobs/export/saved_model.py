@@ -7,7 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import tensorflow as tf
 
@@ -20,31 +20,72 @@ from controller.jobs.export.export_note import ExportNote
 from controller.solver import steps
 from controller.support import files
 from controller.support.layout import Name
+from controller.types import Batch, BatchSpec, Model, Nest
+
+if TYPE_CHECKING:
+    import keras
+    import tf_keras
+
+    _Archive: TypeAlias = keras.export.ExportArchive | tf_keras.export.ExportArchive
 
 _log = logging.getLogger("epicycle")
 
+_Signatures = Mapping[str, tf.types.experimental.PolymorphicFunction]
+
 
 def export(scored: ScoredModel, directory: str, output: str | None) -> str:
-    """Returns its path."""
+    """Writes the model to `output`, or else into the run's `directory`. Returns its path."""
+    signatures = _signatures(scored)
+    archive = keras_compat.export_archive(scored.model)
+    _track_state(archive, scored)
+    for state in keras_compat.recurrent_states(scored.model):
+        state.assign(tf.zeros_like(state))  # It was scored from a state of zeros.
+    _add_endpoints(archive, signatures)
+
+    note = ExportNote.of(scored, directory)
+    if output:
+        destination.require_replaceable(output)
+        note.require_may_replace(output)
+        target = os.path.realpath(output) if files.is_local(output) else output
+        drafts_in = os.path.dirname(target) or directory
+    else:
+        target = os.path.join(directory, Name.EXPORT, scored.name)
+        drafts_in = directory
+    with (
+        destination.suggesting_output(output),
+        destination.replacing_folder(target, drafts_in) as draft,
+        contextlib.redirect_stdout(io.StringIO()),  # Keras lists every captured variable.
+    ):
+        archive.write_out(draft)
+        note.write_into_folder(draft)
+    _log.info("Exported %s to %s.", scored.title, target)
+    return target
+
+
+def _signatures(scored: ScoredModel) -> _Signatures:
+    """Returns the Task's own serving signatures, or else the default ones, by name."""
     signatures = scored.built.task.serving_signature(scored.model)
     if signatures is None:
-        signatures = _default_signatures(
-            scored.model, scored.built.reader.spec, scored.built.reader.sample
-        )
-    if not isinstance(signatures, Mapping):
-        signatures = {"serve": signatures}
-    archive = keras_compat.export_archive(scored.model)
+        reader = scored.built.reader
+        return _default_signatures(scored.model, reader.spec, reader.sample)
+    return signatures if isinstance(signatures, Mapping) else {"serve": signatures}
+
+
+def _track_state(archive: "_Archive", scored: ScoredModel) -> None:
+    """Has the archive save every variable and lookup table of the model and the Task."""
     # A model that only holds others, as a GAN's does, is never called and so never built.
-    for part in [scored.model] if scored.model.built else scored.model.layers:
-        if part.built:
-            archive.track(part)
+    roots = [scored.model] if scored.model.built else scored.model.layers
+    for root in roots:
+        if root.built:
+            archive.track(root)
     parts = scored.built.parts()
     for layer in parts.adaptable.values():  # It may be on the Task, or never marked as built.
         if table := getattr(layer, "lookup_table", None):
             archive.track(table)
     archive.add_variable_collection("epicycle_weights", list(parts.variables.values()))
-    for state in keras_compat.recurrent_states(scored.model):
-        state.assign(tf.zeros_like(state))  # As it was scored.
+
+
+def _add_endpoints(archive: "_Archive", signatures: _Signatures) -> None:
     for name, function in signatures.items():
         if getattr(function, "input_signature", None) is None:
             raise ConfigError(
@@ -58,35 +99,21 @@ def export(scored: ScoredModel, directory: str, output: str | None) -> str:
             function.get_concrete_function()
             archive.add_endpoint(name, function)
 
-    note = ExportNote.of(scored, directory)
-    if output:
-        destination.require_replaceable(output)
-        note.require_may_replace(output)
-        output = os.path.realpath(output) if files.is_local(output) else output
-    target = output or os.path.join(directory, Name.EXPORT, scored.name)
-    with (
-        destination.suggesting_output(output),
-        destination.replacing_folder(target, os.path.dirname(output or "") or directory) as draft,
-        contextlib.redirect_stdout(io.StringIO()),  # Keras lists every captured variable.
-    ):
-        archive.write_out(draft)
-        note.write_into_folder(draft)
-    _log.info("Exported %s to %s.", scored.title, target)
-    return target
 
-
-def _default_signatures(model: Any, batch_spec: Any, sample: Any) -> dict[str, Any]:
+def _default_signatures(model: Model, batch_spec: BatchSpec, sample: Batch) -> _Signatures:
+    """Returns "serve", which calls the model, and for a dict of features "by_name" too."""
     if not steps.has_labels(batch_spec):
         raise ConfigError(
             "The Task's inputs are not (features, labels) pairs, so exporting it needs a method "
             "serving_signature(self, model)."
         )
-    size = next((state.shape[0] for state in keras_compat.recurrent_states(model)), None)
+    # The batch size is left open, unless the model keeps a state for each example of a batch.
+    batch_size = next((state.shape[0] for state in keras_compat.recurrent_states(model)), None)
     features = export_shapes.widest_specs(model, batch_spec[0], sample[0])
     # The first is also `serving_default`, whose inputs are known to clients by their numbers.
-    specs = {"serve": _resized(features, size)}
+    specs = {"serve": _resized(features, batch_size)}
     if isinstance(features, Mapping):
-        named = _named(features, size)
+        named = _named(features, batch_size)
         names = [spec.name for spec in tf.nest.flatten(named)]
         if len({name.lower() for name in names}) == len(names):
             specs["by_name"] = named
@@ -94,24 +121,26 @@ def _default_signatures(model: Any, batch_spec: Any, sample: Any) -> dict[str, A
         else:
             _log.warning("There is no signature 'by_name': %s are too alike.", ", ".join(names))
 
-    def serve(features: Any) -> Any:
+    def serve(features: Nest) -> Nest:
         return steps.for_serving(model(features, training=False))
 
     return {name: tf.function(serve, input_signature=[spec]) for name, spec in specs.items()}
 
 
-def _named(specs: Any, size: int | None, *keys: str) -> Any:
+def _named(specs: Nest, batch_size: int | None, *keys: str) -> Nest:
     """Names each input for the keys that lead to it, as far as a Python argument's name can."""
     if isinstance(specs, Mapping):
-        return {key: _named(inner, size, *keys, str(key)) for key, inner in specs.items()}
+        return {key: _named(inner, batch_size, *keys, str(key)) for key, inner in specs.items()}
     name = re.sub(r"\W", "_", "_".join(keys), flags=re.ASCII)
     is_usable = name[:1].isalpha() and not keyword.iskeyword(name) and name != "self"
-    return _resized(specs, size, name if is_usable else f"input_{name}")
+    return _resized(specs, batch_size, name if is_usable else f"input_{name}")
 
 
-def _resized(specs: Any, size: int | None, name: str | None = None) -> Any:
-    def resized(spec: Any) -> Any:
-        shape = [size, *spec.shape[1:]]
+def _resized(specs: Nest, batch_size: int | None, name: str | None = None) -> Nest:
+    """Returns `specs` for a batch of `batch_size` examples. The dense ones get the `name`."""
+
+    def resized(spec: tf.TypeSpec) -> tf.TypeSpec:
+        shape = [batch_size, *spec.shape[1:]]
         if isinstance(spec, tf.RaggedTensorSpec):
             return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
         if isinstance(spec, tf.SparseTensorSpec):

@@ -1,0 +1,64 @@
+"""Reads what a run has on record, for a replay to follow and to be checked against."""
+
+from collections.abc import Callable, Iterator
+
+from controller.checkpoints import manifest
+from controller.checkpoints.manifest import Checkpoint
+from controller.engine.model.trainer_record import TrainerRecord
+from controller.errors import ConfigError
+from controller.experiment import Experiment
+from controller.records import replays
+from controller.records.journal import Journal
+from controller.records.logs import curves
+from controller.records.logs.metrics import TRAIN_SPLIT
+from controller.records.timeline import Start, Timeline
+
+
+class RunHistory:
+    """The records of a run that can be replayed. Making one refuses any other run.
+
+    Attributes:
+      remake: Returns the Experiment that a launch had.
+      rows: The training summaries, by step.
+      last_step: The furthest step that the run has reached.
+    """
+
+    def __init__(self, directory: str, remake: Callable[[Start], Experiment]) -> None:
+        self.directory = directory
+        self.remake = remake
+        self.record = Journal.read(directory)
+        self.timeline = Timeline.read(directory, self.record)
+        self.rows = {row.step: row for row in curves.read(directory, TRAIN_SPLIT, self.record)}
+        checkpoints, _ = manifest.list_checkpoints(directory)
+        if checkpoints:
+            TrainerRecord.required_of(checkpoints[-1])  # Raises unless a Task's trainer saved it.
+        if not self.timeline.starts:
+            raise ConfigError(f"No Task has trained in {directory}. Check --model_dir.")
+        if all(start.config is None for start in self.timeline.starts):
+            raise ConfigError(
+                "This run cannot be replayed, since no config of it says how to make its model. "
+                "That is so when a script makes the model, as for controller.fit. A run of a "
+                "Task or a controller.KerasTask can be replayed."
+            )
+        reached = [launch.last_step for launch in self.record.launches[-1:]]
+        saved = [checkpoint.step for checkpoint in checkpoints]
+        self.last_step = max([0, *reached, *self.rows, *saved])
+
+    def require_reached(self, step: int) -> None:
+        if step > self.last_step:
+            raise ConfigError(f"{self.directory} has only reached step {self.last_step:,}.")
+
+    def next_digest_step(self, step: int) -> int | None:
+        """Returns the first step from `step` on with a digest, which can prove a replay exact."""
+        return next((at for at, row in self.rows.items() if at >= step and row.digest), None)
+
+    def starting_points(self, not_after: int) -> Iterator[Checkpoint]:
+        """Yields the checkpoints that a replay can begin from, the nearest first."""
+        rebuilt = filter(replays.is_proven, replays.standing(self.directory, self.record).values())
+        saved, _ = manifest.list_checkpoints(self.directory)
+        for checkpoint in sorted([*saved, *rebuilt], key=lambda checkpoint: -checkpoint.step):
+            start = self.timeline.launch_going_on_from(checkpoint.step)
+            # A launch that would lose something in a restart can be followed only from its start.
+            loses_nothing = not start.inexact or start.step == checkpoint.step
+            if checkpoint.step <= not_after and loses_nothing:
+                yield checkpoint
