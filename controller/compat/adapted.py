@@ -1,6 +1,7 @@
-"""What preprocessing layers learn in `adapt`, and then compute with as constants.
+"""Reads and writes what preprocessing layers learn in `adapt`.
 
-It is in no variable, or only copied from one, so a trace keeps whatever it was at the time.
+A layer computes with that state as a constant. It is in no variable, or only copied from one, so
+a trace keeps whatever it was at the time.
 """
 
 import contextlib
@@ -9,8 +10,6 @@ import hashlib
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
-from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -18,139 +17,175 @@ import tensorflow as tf
 import tf_keras
 
 from controller.compat import keras_private
+from controller.compat.keras_private import Method
 from controller.compat.variables import tf_variable
+from controller.types import Layer, Nest
 
 LOOKUPS = keras_private.LOOKUPS
-_BUCKETS = (keras.layers.Discretization, tf_keras.layers.Discretization)
-_SCALERS = (keras.layers.Normalization, tf_keras.layers.Normalization)
+_DISCRETIZATIONS = (keras.layers.Discretization, tf_keras.layers.Discretization)
+_NORMALIZATIONS = (keras.layers.Normalization, tf_keras.layers.Normalization)
 _FEATURE_SPACES = (keras.utils.FeatureSpace, tf_keras.utils.FeatureSpace)
-_TEXT = tf_keras.layers.TextVectorization
-KINDS = (*LOOKUPS, *_BUCKETS, *_SCALERS)
+KINDS = (*LOOKUPS, *_DISCRETIZATIONS, *_NORMALIZATIONS)
 
-# By the last part of its key in a checkpoint. It is empty until the layer has been adapted.
+# A layer's tensors, by the last part of their keys in a checkpoint. It is empty before `adapt`.
 State = dict[str, tf.Tensor]
 PARTS = ("vocabulary", "idf_weights", "bin_boundaries", "mean", "variance")
 
-_overwritten_lookups: weakref.WeakSet[Any] = weakref.WeakSet()
+_overwritten_lookups: weakref.WeakSet[Layer] = weakref.WeakSet()
 
 
-def state_of(layer: Any) -> State:
+def state_of(layer: Layer) -> State:
+    """Returns what a layer of one of the `KINDS` has learnt or been given."""
     if isinstance(layer, LOOKUPS):
-        tokens, weights = keras_private.lookup_tokens(layer), keras_private.idf_weights(layer)
-        idf = {} if weights is None else {"idf_weights": weights}
-        return {"vocabulary": tokens, **idf} if len(tokens) else {}
-    if isinstance(layer, _BUCKETS):
-        edges = [] if layer.bin_boundaries is None else list(layer.bin_boundaries)
-        return {"bin_boundaries": tf.constant(np.array(edges, np.float64))} if edges else {}
+        return _lookup_state(layer)
+    if isinstance(layer, _DISCRETIZATIONS):
+        return _discretization_state(layer)
+    return _normalization_state(layer)
+
+
+def _lookup_state(layer: Layer) -> State:
+    tokens = keras_private.lookup_tokens(layer)
+    if len(tokens) == 0:
+        return {}
+    idf_weights = keras_private.idf_weights(layer)
+    if idf_weights is None:
+        return {"vocabulary": tokens}
+    return {"vocabulary": tokens, "idf_weights": idf_weights}
+
+
+def _discretization_state(layer: Layer) -> State:
+    boundaries = [] if layer.bin_boundaries is None else list(layer.bin_boundaries)
+    if not boundaries:
+        return {}
+    return {"bin_boundaries": tf.constant(np.array(boundaries, np.float64))}
+
+
+def _normalization_state(layer: Layer) -> State:
     if layer.input_mean is not None:
-        moments = layer.input_mean, layer.input_variance
+        mean = layer.input_mean
+        variance = layer.input_variance
     elif layer.built:
-        moments = layer.adapt_mean.numpy(), layer.adapt_variance.numpy()
+        mean = layer.adapt_mean.numpy()
+        variance = layer.adapt_variance.numpy()
     else:
         return {}
-    return {
-        "mean": tf.constant(np.float64(moments[0])),
-        "variance": tf.constant(np.float64(moments[1])),
-    }
+    return {"mean": tf.constant(np.float64(mean)), "variance": tf.constant(np.float64(variance))}
 
 
 def is_learnt(state: State) -> bool:
-    """A Normalization starts out with a state, which changes nothing."""
-    return bool(state) and not (
-        "mean" in state and not np.any(state["mean"]) and np.all(state["variance"] == 1)
-    )
+    """Returns whether `state` differs from the one that a layer starts out with."""
+    if "mean" not in state:
+        return bool(state)
+    # A Normalization starts out with a state, which changes nothing.
+    is_identity = not np.any(state["mean"]) and np.all(state["variance"] == 1)
+    return not is_identity
 
 
-def can_take(layer: Any, state: State) -> bool:
+def can_take(layer: Layer, state: State) -> bool:
+    """Returns whether `state` has the parts, the type and the shape that `layer` needs."""
     if isinstance(layer, LOOKUPS):
         tokens = state.get("vocabulary")
-        return (
-            tokens is not None
-            and tokens.dtype == tf.as_dtype(layer.vocabulary_dtype)
-            and ("idf_weights" in state) == (layer.output_mode == "tf_idf")
-        )
-    if isinstance(layer, _BUCKETS):
+        if tokens is None or tokens.dtype != tf.as_dtype(layer.vocabulary_dtype):
+            return False
+        needs_idf_weights = layer.output_mode == "tf_idf"
+        return ("idf_weights" in state) == needs_idf_weights
+    if isinstance(layer, _DISCRETIZATIONS):
         return "bin_boundaries" in state
-    own = state_of(layer)
-    return "mean" in state and (not own or own["mean"].shape == state["mean"].shape)
+    current = state_of(layer)
+    return "mean" in state and (not current or current["mean"].shape == state["mean"].shape)
 
 
-def set_state(layer: Any, state: State) -> None:
-    """A Normalization that is not yet built has nowhere to keep it, and is left as it is."""
+def set_state(layer: Layer, state: State) -> None:
+    """Gives `state` to a layer, in place of what it has learnt.
+
+    A Normalization that is not yet built has nowhere to keep it, and is left as it is.
+    """
     if isinstance(layer, LOOKUPS):
         keras_private.set_lookup_tokens(layer, state["vocabulary"], state.get("idf_weights"))
         _overwritten_lookups.add(layer)
-    elif isinstance(layer, _BUCKETS):
+    elif isinstance(layer, _DISCRETIZATIONS):
         layer.bin_boundaries = state["bin_boundaries"].numpy().tolist()
     elif layer.input_mean is not None:
-        layer.input_mean, layer.input_variance = state["mean"].numpy(), state["variance"].numpy()
+        layer.input_mean = state["mean"].numpy()
+        layer.input_variance = state["variance"].numpy()
         if layer.built:
             layer.build(layer.get_build_config()["input_shape"])
     elif layer.built:
         for variable, name in ((layer.adapt_mean, "mean"), (layer.adapt_variance, "variance")):
-            target = tf_variable(variable)  # The state of a single column is a scalar.
+            target = tf_variable(variable)
+            # It is reshaped because the state of a single column is a scalar.
             target.assign(tf.reshape(tf.cast(state[name], target.dtype), target.shape))
         refresh(layer)
 
 
-def copies_its_variables(layer: Any) -> bool:
-    """tf_keras lets any layer do so, in `finalize_state`."""
-    is_custom = (
+def copies_its_variables(layer: Layer) -> bool:
+    """Returns whether a layer computes with constants that it copies from its variables.
+
+    A Normalization does, and tf_keras lets any layer do so in `finalize_state`.
+    """
+    has_custom_finalize_state = (
         isinstance(layer, tf_keras.layers.Layer)
-        and not isinstance(layer, (*KINDS, _TEXT))
+        and not isinstance(layer, (*KINDS, tf_keras.layers.TextVectorization))
         and type(layer).finalize_state is not tf_keras.layers.Layer.finalize_state
     )
-    return layer.built and (is_custom or isinstance(layer, _SCALERS))
+    return layer.built and (has_custom_finalize_state or isinstance(layer, _NORMALIZATIONS))
 
 
-def refresh(layer: Any) -> None:
-    """Call it on every layer once variables have been assigned."""
+def refresh(layer: Layer) -> None:
+    """Has a layer copy its variables again. Call it on every layer after assigning variables."""
     if copies_its_variables(layer):
         layer.finalize_state()
 
 
-def expect_no_adapt(layer: Any) -> None:
-    """A FeatureSpace refuses to run unless `adapt` was called, whatever its layers hold."""
+def expect_no_adapt(layer: Layer) -> None:
+    """Lets a FeatureSpace run without `adapt`, which it otherwise demands whatever it holds."""
     if isinstance(layer, _FEATURE_SPACES):
         keras_private.mark_adapted(layer)
 
 
-def is_blank(layer: Any) -> bool:
-    """Whether calling it must wait for `adapt`."""
+def is_blank(layer: Layer) -> bool:
+    """Returns whether a layer cannot be called until it has been adapted."""
     if isinstance(layer, _FEATURE_SPACES):
         return keras_private.awaits_adapt(layer)
     if isinstance(layer, LOOKUPS):
         return bool(layer.lookup_table.size() == 0) and layer.input_vocabulary is None
-    return isinstance(layer, _BUCKETS) and bool(layer.num_bins) and not state_of(layer)
+    return isinstance(layer, _DISCRETIZATIONS) and bool(layer.num_bins) and not state_of(layer)
 
 
-def constant_of(layer: Any) -> Any:
-    """An object that is replaced whenever the layer is adapted."""
-    name = "bin_boundaries" if isinstance(layer, _BUCKETS) else "mean"
-    return getattr(layer, "lookup_table" if isinstance(layer, LOOKUPS) else name, None)
+def constant_of(layer: Layer) -> object:
+    """Returns an object that is replaced whenever the layer is adapted."""
+    if isinstance(layer, LOOKUPS):
+        return getattr(layer, "lookup_table", None)
+    if isinstance(layer, _DISCRETIZATIONS):
+        return getattr(layer, "bin_boundaries", None)
+    return getattr(layer, "mean", None)
 
 
 def digest(state: Mapping[str, tf.Tensor]) -> str:
-    parts = [(name, tf.io.serialize_tensor(value).numpy()) for name, value in sorted(state.items())]
-    return hashlib.sha256(b"".join(name.encode() + part for name, part in parts)).hexdigest()
+    """Returns a hash of the tensors' names and values."""
+    hasher = hashlib.sha256()
+    for name, tensor in sorted(state.items()):
+        hasher.update(name.encode())
+        hasher.update(tf.io.serialize_tensor(tensor).numpy())
+    return hasher.hexdigest()
 
 
 @contextlib.contextmanager
-def watching(on_event: Callable[[str, Any], None]) -> Iterator[None]:
-    """Tells when any such layer has been "adapted", "given" its state, or "called".
+def watching(on_event: Callable[[str, Layer], None]) -> Iterator[None]:
+    """Reports when a layer of the `KINDS` has been "adapted", "given" its state, or "called".
 
     Nothing else can reach a layer in the middle of `build_model`, before it sizes the next one.
     """
 
-    def watched(method: Callable[..., Any], event: str) -> Callable[..., Any]:
+    def watched(method: Method, event: str) -> Method:
         @tf.autograph.experimental.do_not_convert
         @functools.wraps(method)
-        def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(layer: Layer, *args: object, **kwargs: object) -> Nest:
             if event != "called" and layer in _overwritten_lookups:
                 keras_private.allow_another_size(layer)
             # Keras 3 may build a Normalization in a trace, whose tensors it would then keep.
-            is_lifted = event == "adapted" and isinstance(layer, keras.layers.Normalization)
-            with tf.init_scope() if is_lifted else contextlib.nullcontext():
+            leaves_trace = event == "adapted" and isinstance(layer, keras.layers.Normalization)
+            with tf.init_scope() if leaves_trace else contextlib.nullcontext():
                 result = method(layer, *args, **kwargs)
             if event == "called" or tf.executing_eagerly():
                 on_event(event, layer)
@@ -159,23 +194,8 @@ def watching(on_event: Callable[[str, Any], None]) -> Iterator[None]:
         call.__signature__ = inspect.signature(method)  # Keras passes what `call` asks for.
         return call
 
-    with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(patch.object(keras.layers.Normalization, "__call__", _built_first))
-        for kind in KINDS:
-            giver = "set_vocabulary" if kind in LOOKUPS else "__init__"
-            for name, event in (
-                ("finalize_state", "adapted"),
-                (giver, "given"),
-                ("call", "called"),
-            ):
-                cleanup.enter_context(patch.object(kind, name, watched(vars(kind)[name], event)))
+    with (
+        keras_private.building_normalizations_eagerly(),
+        keras_private.wrapping_preprocessing_methods(KINDS, watched),
+    ):
         yield
-
-
-@tf.autograph.experimental.do_not_convert
-def _built_first(layer: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Built within a `Dataset.map`, Keras 3's Normalization gets variables that hold nothing."""
-    if not layer.built and tf.is_symbolic_tensor(inputs):
-        with tf.init_scope():
-            layer.build(tuple(inputs.shape))
-    return super(keras.layers.Normalization, layer).__call__(inputs, *args, **kwargs)

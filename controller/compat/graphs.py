@@ -3,10 +3,12 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
+
+from controller.types import ConcreteFunction, Nest
 
 STATEFUL_RANDOM_OPS = frozenset(
     {
@@ -24,112 +26,153 @@ READING_OPS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 _ROW_WRITING_OPS = ("ResourceScatter", "ResourceSparseApply")
 _ADDING_OPS = ("Add", "AddN", "AddV2", "Cast", "Identity")
 
-Nodes = dict[str, Any]  # The NodeDefs of one function, by name.
+Node: TypeAlias = tf.compat.v1.NodeDef
+Nodes: TypeAlias = dict[str, Node]  # The nodes of one function, by name.
 
-_known_ops: MutableMapping[tf.Graph, tuple[set[str], set[str]]] = weakref.WeakKeyDictionary()
+
+class OpTypes(NamedTuple):
+    """The types of op in a function's own graph, and in the functions that it calls."""
+
+    own: set[str]
+    called: set[str]
 
 
-def traced_when_called(function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
-    """A plain tf.function would warn of retracing, once several experiments have each made one."""
+_op_types_by_graph: MutableMapping[tf.Graph, OpTypes] = weakref.WeakKeyDictionary()
+
+
+def traced_when_called(function: Callable[..., Nest], *specs: Nest) -> Callable[..., Nest]:
+    """Returns `function` as one that is traced for `specs` on its first call.
+
+    A plain tf.function would warn of retracing, once several experiments have each made one.
+    """
     trace = tf.function(function, autograph=False).get_concrete_function
-    concrete = functools.cache(lambda: trace(*specs))
-    return lambda *arguments: concrete()(*arguments)
+    get_concrete = functools.cache(lambda: trace(*specs))
+    return lambda *arguments: get_concrete()(*arguments)
 
 
-def ops_in(*concrete_functions: Any) -> set[str]:
-    """The types of op that the functions run, including in the functions that they call."""
-    return set().union(*(ops for each in concrete_functions for ops in own_and_called_ops(each)))
+def ops_in(*concrete_functions: ConcreteFunction) -> set[str]:
+    """Returns the types of op that the functions run, also in the functions that they call."""
+    ops: set[str] = set()
+    for function in concrete_functions:
+        own, called = own_and_called_ops(function)
+        ops.update(own, called)
+    return ops
 
 
-def own_and_called_ops(function: Any) -> tuple[set[str], set[str]]:
-    if function.graph not in _known_ops:
+def own_and_called_ops(function: ConcreteFunction) -> OpTypes:
+    """Returns the types of op that a function runs. Each graph is read only once."""
+    if function.graph not in _op_types_by_graph:
         graph = function.graph.as_graph_def()
-        called = {node.op for each in graph.library.function for node in each.node_def}
-        _known_ops[function.graph] = {node.op for node in graph.node}, called
-    return _known_ops[function.graph]
+        _op_types_by_graph[function.graph] = OpTypes(
+            own={node.op for node in graph.node},
+            called={node.op for callee in graph.library.function for node in callee.node_def},
+        )
+    return _op_types_by_graph[function.graph]
 
 
-def nodes_by_function(function: Any) -> list[Nodes]:
-    """Its own, and then those of each function that it calls."""
+def nodes_by_function(function: ConcreteFunction) -> list[Nodes]:
+    """Returns a function's own nodes, and then those of each function that it calls."""
     graph = function.graph.as_graph_def()
-    bodies = [graph.node, *(each.node_def for each in graph.library.function)]
+    bodies = [graph.node, *(callee.node_def for callee in graph.library.function)]
     return [{node.name: node for node in body} for body in bodies]
 
 
-def source_of(node: Any, place: int) -> str:
-    """The name of the node or argument that gives an input. That of a control input names none."""
-    return str(node.input[place]).partition(":")[0]
+def source_of(node: Node, index: int) -> str:
+    """Returns the name of the node or argument that gives a node's input number `index`.
+
+    For a control input, the result is the name of nothing.
+    """
+    return str(node.input[index]).partition(":")[0]
 
 
-def has_recurrence(function: Any) -> bool:
-    """Whether it keeps values from each turn of a loop, as a gradient through that loop does."""
+def has_recurrence(function: ConcreteFunction) -> bool:
+    """Returns whether it keeps values from each iteration of a loop, as a loop's gradient does."""
     return any(op.startswith("TensorList") for op in ops_in(function))
 
 
-def sources_of(tensor: Any, candidates: Sequence[Any]) -> list[int]:
-    """The places of those `candidates` that a symbolic `tensor` is computed from."""
-    places = {id(each): place for place, each in enumerate(candidates)}
-    found, seen, pending = [], set(), tf.nest.flatten(tensor, expand_composites=True)
+def sources_of(tensor: Nest, candidates: Sequence[tf.Tensor]) -> list[int]:
+    """Returns the indices of those `candidates` that a symbolic `tensor` is computed from."""
+    index_by_id = {id(candidate): index for index, candidate in enumerate(candidates)}
+    found = []
+    seen = set()
+    pending = tf.nest.flatten(tensor, expand_composites=True)
     while pending:
-        if id(each := pending.pop()) not in seen:
-            seen.add(id(each))
-            if id(each) in places:
-                found.append(places[id(each)])
-            elif tf.is_symbolic_tensor(each):
-                pending += each.op.inputs
+        ancestor = pending.pop()
+        if id(ancestor) in seen:
+            continue
+        seen.add(id(ancestor))
+        if id(ancestor) in index_by_id:
+            found.append(index_by_id[id(ancestor)])
+        elif tf.is_symbolic_tensor(ancestor):
+            pending.extend(ancestor.op.inputs)
     return found
 
 
-def without_identities(tensor: Any) -> Any:
+def without_identities(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns the tensor that `tensor` is a copy of, through any number of Identity ops."""
     while tf.is_symbolic_tensor(tensor) and tensor.op.type == "Identity":
         tensor = tensor.op.inputs[0]
     return tensor
 
 
-def terms_of(tensor: Any) -> list[Any]:
-    """`tensor`, and all that went into it by addition alone."""
-    is_sum = tf.is_symbolic_tensor(tensor) and tensor.op.type in _ADDING_OPS
-    parts = tensor.op.inputs if is_sum else ()
-    return [tensor, *(term for part in parts for term in terms_of(part))]
+def terms_of(tensor: tf.Tensor) -> list[tf.Tensor]:
+    """Returns `tensor`, and all that went into it by addition alone."""
+    terms = [tensor]
+    if tf.is_symbolic_tensor(tensor) and tensor.op.type in _ADDING_OPS:
+        for operand in tensor.op.inputs:
+            terms.extend(terms_of(operand))
+    return terms
 
 
-def multiplications_in(function: Any, batch_size: int) -> tuple[float, float]:
-    """Roughly, for its own matrix products, and for a pass through each function that it calls."""
+def multiplications_in(function: ConcreteFunction, batch_size: int) -> tuple[float, float]:
+    """Estimates the multiplications in a function's matrix products.
+
+    Returns:
+      Those of its own graph, and those of one pass through each function that it calls.
+    """
     graph = function.graph.as_graph_def(add_shapes=True)
     own = _multiplications(graph.node, {}, batch_size)
     called = 0.0
-    for each in graph.library.function:
-        names = [argument.name for argument in each.signature.input_arg]
-        arguments = {names[place]: held for place, held in each.arg_attr.items()}
-        called += _multiplications(each.node_def, arguments, batch_size)
+    for callee in graph.library.function:
+        names = [argument.name for argument in callee.signature.input_arg]
+        arguments = {names[index]: attributes for index, attributes in callee.arg_attr.items()}
+        called += _multiplications(callee.node_def, arguments, batch_size)
     return own, called
 
 
-def _multiplications(body: Any, arguments: Nodes, batch_size: int) -> float:
-    """An unknown dimension is taken for the batch."""
-    nodes, total = arguments | {node.name: node for node in body}, 0.0
-
-    def size_of(tensor: str) -> int:
-        name, _, rest = tensor.partition(":")
-        shapes = nodes[name].attr["_output_shapes"].list.shape if name in nodes else ()
-        dimensions = shapes[int(rest.rpartition(":")[2] or 0)].dim if shapes else ()
-        return math.prod(each.size if each.size > 0 else batch_size for each in dimensions)
-
+def _multiplications(body: Iterable[Node], arguments: Nodes, batch_size: int) -> float:
+    nodes = arguments | {node.name: node for node in body}
+    total = 0.0
     for node in body:
         if "MatMul" in node.op or node.op == "Einsum":
+            sizes = [_size_of(tensor, nodes, batch_size) for tensor in (*node.input, node.name)]
             # The three sizes of an m x k by k x n product multiply to (m k n) squared.
-            total += math.sqrt(math.prod(map(size_of, [*node.input, node.name])))
+            total += math.sqrt(math.prod(sizes))
     return total
 
 
-def variables_updated(function: Any) -> tuple[list[tf.Variable], list[tf.Variable]]:
-    """Of its trainable variables: those that it writes whole, and those that it writes by row."""
-    trainable = {id(getattr(each, "handle", None)): each for each in function.trainable_variables}
-    whole, by_row = [], []
+def _size_of(tensor_name: str, nodes: Nodes, batch_size: int) -> int:
+    """Returns a tensor's number of elements. An unknown dimension is taken for the batch."""
+    node_name, _, output = tensor_name.partition(":")
+    shapes = nodes[node_name].attr["_output_shapes"].list.shape if node_name in nodes else ()
+    if not shapes:
+        return 1
+    output_index = int(output.rpartition(":")[2] or 0)
+    return math.prod(dim.size if dim.size > 0 else batch_size for dim in shapes[output_index].dim)
+
+
+def variables_updated(function: ConcreteFunction) -> tuple[list[tf.Variable], list[tf.Variable]]:
+    """Returns the trainable variables that a function writes whole, and those it writes by row."""
+    trainable = {
+        id(getattr(variable, "handle", None)): variable for variable in function.trainable_variables
+    }
+    whole = []
+    by_row = []
     for handle, placeholder in function.graph.captures:
-        uses = [op.type for op in placeholder.consumers()] if id(handle) in trainable else []
-        writes = [use for use in uses if not use.startswith(READING_OPS)]
-        if any(not use.startswith(_ROW_WRITING_OPS) for use in writes):
+        if id(handle) not in trainable:
+            continue
+        writes = [op.type for op in placeholder.consumers() if not op.type.startswith(READING_OPS)]
+        if any(not write.startswith(_ROW_WRITING_OPS) for write in writes):
             whole.append(trainable[id(handle)])
         elif writes:
             by_row.append(trainable[id(handle)])
@@ -137,9 +180,10 @@ def variables_updated(function: Any) -> tuple[list[tf.Variable], list[tf.Variabl
 
 
 def count_elements(*variables: tf.Variable) -> int:
-    return sum(each.shape.num_elements() or 0 for each in variables)
+    """Returns the variables' total size. One whose shape is not fixed counts as empty."""
+    return sum(variable.shape.num_elements() or 0 for variable in variables)
 
 
 def is_being_traced(tensor: tf.Tensor) -> bool:
-    """Whether it belongs to the function now being traced, and not to one that this calls."""
+    """Returns whether it belongs to the function now being traced, not to one that this calls."""
     return tensor.graph is tf.compat.v1.get_default_graph()

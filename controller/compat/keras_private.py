@@ -1,10 +1,12 @@
-"""Every use of either Keras's private API. tests/compat guards them."""
+"""Holds every use of either Keras's private API, and every patch. tests/compat guards them."""
 
 import contextlib
+import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -15,117 +17,29 @@ from tf_keras.src import backend as tf_keras_backend
 from tf_keras.src.layers.preprocessing.index_lookup import IndexLookup as TfKerasIndexLookup
 from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
 
-# What StringLookup, IntegerLookup and the layer inside TextVectorization all are.
+from controller.types import Callback, Layer, Metric, Model, Nest, Optimizer, Variable
+
+Method: TypeAlias = Callable[..., Any]
+_AgeOf: TypeAlias = Callable[[tf.Variable], tf.Tensor | None]
+_NadamProduct: TypeAlias = Callable[[tf.Tensor, float], tf.Tensor]
+
+# The base class of StringLookup, IntegerLookup and the layer inside TextVectorization.
 LOOKUPS = (IndexLookup, TfKerasIndexLookup)
 
-
-def lookup_tokens(layer: Any) -> tf.Tensor:
-    """In order, without mask and unknown tokens. `get_vocabulary` loses bytes that are no UTF-8."""
-    dtype = tf.as_dtype(layer.vocabulary_dtype)
-    if layer.lookup_table.size() == 0:
-        return tf.zeros([0], dtype)
-    tokens, ids = layer.lookup_table.export()[:: -1 if layer.invert else 1]
-    return tf.cast(tf.gather(tokens, tf.argsort(ids)), dtype)
-
-
-def set_lookup_tokens(layer: Any, tokens: tf.Tensor, idf_weights: tf.Tensor | None) -> None:
-    """Unlike `set_vocabulary`, takes any size, and IDF weights that are already padded."""
-    layer.lookup_table = layer._lookup_table_from_tokens(tokens)
-    layer._frozen_vocab_size = layer.vocabulary_size()
-    layer.input_vocabulary = layer.input_idf_weights = None  # Or a saved config would keep them.
-    if idf_weights is not None:
-        layer.idf_weights = tf.Variable(idf_weights, shape=[None], trainable=False)
-        layer.idf_weights_const = idf_weights
-
-
-def idf_weights(layer: Any) -> tf.Tensor | None:
-    return getattr(layer, "idf_weights_const", None)
-
-
-def allow_another_size(layer: Any) -> None:
-    layer._frozen_vocab_size = None
-
-
-def awaits_adapt(feature_space: Any) -> bool:
-    return not feature_space._is_adapted and bool(feature_space._list_adaptable_preprocessors())
-
-
-def mark_adapted(feature_space: Any) -> None:
-    feature_space._is_adapted = True
-
-
-def set_trainable_alone(layer_or_variable: Any, is_trainable: bool) -> None:
-    """The public setter also changes all that a layer holds."""
-    layer_or_variable._trainable = is_trainable
-
-
-def mask_of(tensor: Any) -> tf.Tensor | None:
-    return getattr(tensor, "_keras_mask", None)
-
-
-def copy_mask(source: Any, target: Any) -> None:
-    set_mask(target, mask_of(source))
-
-
-def set_mask(tensor: Any, mask: tf.Tensor | None) -> None:
-    if mask is not None:
-        tensor._keras_mask = mask
-
-
-def tf_keras_generator(layer: Any) -> tf.random.Generator | None:
-    """The generator behind a tf_keras layer's randomness, which `layer.variables` leaves out."""
-    return getattr(vars(layer).get("_random_generator"), "_generator", None)
-
-
-def seed_of_initializer(initializer: Any) -> int | None:
-    """Returns the seed that it was given, or that it drew for itself."""
-    seed = getattr(getattr(initializer, "_random_generator", None), "_seed", None)
-    seed = seed or getattr(initializer, "seed", None)
-    return seed if isinstance(seed, int) else None
-
-
-def without_autocast(variable: Any) -> Any:
-    """Under mixed precision, tf_keras wraps each variable in one that casts as it is read."""
-    return variable._variable if isinstance(variable, AutoCastVariable) else variable
-
-
-def is_compiled(model: Any) -> bool:
-    return bool(vars(model).get("compiled") is True or vars(model).get("_is_compiled"))
-
-
-def has_compiled_metrics(model: Any) -> bool:
-    if isinstance(model, keras.Model):
-        return model._compile_metrics is not None
-    compiled = model.compiled_metrics
-    return bool(compiled._user_metrics or compiled._user_weighted_metrics)
-
-
-def compile_arguments(model: Any) -> dict[str, Any]:
-    """Returns what compiles another model like this one, with no state in common."""
-
-    def afresh(each: Any) -> Any:
-        return type(each).from_config(each.get_config()) if hasattr(each, "variables") else each
-
-    if isinstance(model, keras.Model):
-        metrics = model._compile_metrics
-        loss_weights = getattr(model._compile_loss, "_user_loss_weights", None)
-    else:
-        metrics, loss_weights = model.compiled_metrics, model.compiled_loss._user_loss_weights
-    return {
-        "optimizer": afresh(model.optimizer),
-        "loss": model.loss,
-        "loss_weights": loss_weights,
-        **{
-            name: keras.tree.map_structure(afresh, getattr(metrics, f"_user_{name}", None))
-            for name in ("metrics", "weighted_metrics")
-        },
-    }
-
-
-def is_bookkeeping(attribute: str) -> bool:
-    """Whether Keras itself keeps this attribute on a layer, a metric or an optimizer."""
-    return attribute.startswith("_self_") or attribute in _BOOKKEEPING
-
+# What the stock callbacks carry from one epoch or batch to the next, in either library.
+CALLBACK_STATE = {
+    "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
+    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
+    "ModelCheckpoint": (
+        "best",
+        "epochs_since_last_save",
+        "_batches_seen_since_last_saving",
+        "_last_batch_seen",
+    ),
+    "CSVLogger": ("keys",),
+    "TensorBoard": ("_global_train_batch", "_global_test_batch"),
+    "History": ("epoch", "history"),
+}
 
 _BOOKKEEPING = frozenset(
     {
@@ -149,208 +63,436 @@ _BOOKKEEPING = frozenset(
         "_variables",
     }
 )
+_OPTIMIZER_SETTINGS = ("learning_rate", "beta_1", "beta_2", "decay", "momentum", "rho")
 
 
-def build_legacy_optimizer(optimizer: Any, variables: Sequence[tf.Variable]) -> None:
+# Preprocessing layers.
+
+
+def lookup_tokens(layer: Layer) -> tf.Tensor:
+    """Returns a lookup's tokens in order, without the mask and unknown tokens.
+
+    `get_vocabulary` would lose bytes that are not UTF-8.
+    """
+    dtype = tf.as_dtype(layer.vocabulary_dtype)
+    if layer.lookup_table.size() == 0:
+        return tf.zeros([0], dtype)
+    keys, values = layer.lookup_table.export()
+    tokens, ids = (values, keys) if layer.invert else (keys, values)
+    return tf.cast(tf.gather(tokens, tf.argsort(ids)), dtype)
+
+
+def set_lookup_tokens(layer: Layer, tokens: tf.Tensor, idf_weights: tf.Tensor | None) -> None:
+    """Replaces a lookup's vocabulary.
+
+    Unlike `set_vocabulary`, it takes any size, and IDF weights that are already padded.
+    """
+    layer.lookup_table = layer._lookup_table_from_tokens(tokens)
+    layer._frozen_vocab_size = layer.vocabulary_size()
+    # A saved config would otherwise keep the old ones.
+    layer.input_vocabulary = None
+    layer.input_idf_weights = None
+    if idf_weights is not None:
+        layer.idf_weights = tf.Variable(idf_weights, shape=[None], trainable=False)
+        layer.idf_weights_const = idf_weights
+
+
+def idf_weights(layer: Layer) -> tf.Tensor | None:
+    """Returns the IDF weights that a lookup computes with, if it has any."""
+    return getattr(layer, "idf_weights_const", None)
+
+
+def allow_another_size(layer: Layer) -> None:
+    """Lets a lookup's next vocabulary differ in size from the one that it has."""
+    layer._frozen_vocab_size = None
+
+
+def awaits_adapt(feature_space: Layer) -> bool:
+    """Returns whether a FeatureSpace would refuse to run, since `adapt` has not been called."""
+    return not feature_space._is_adapted and bool(feature_space._list_adaptable_preprocessors())
+
+
+def mark_adapted(feature_space: Layer) -> None:
+    """Makes a FeatureSpace behave as if `adapt` had been called."""
+    feature_space._is_adapted = True
+
+
+@contextlib.contextmanager
+def wrapping_preprocessing_methods(
+    kinds: Iterable[type], wrap: Callable[[Method, str], Method]
+) -> Iterator[None]:
+    """Patches the methods in which preprocessing layers get their state and use it.
+
+    Args:
+      kinds: The classes to patch.
+      wrap: Takes a method and its event ("adapted", "given" or "called"), and returns the method
+        to use in the block.
+    """
+    with contextlib.ExitStack() as patches:
+        for kind in kinds:
+            setter = "set_vocabulary" if kind in LOOKUPS else "__init__"
+            events = {"finalize_state": "adapted", setter: "given", "call": "called"}
+            for name, event in events.items():
+                wrapped = wrap(vars(kind)[name], event)
+                patches.enter_context(mock.patch.object(kind, name, wrapped))
+        yield
+
+
+def building_normalizations_eagerly() -> contextlib.AbstractContextManager[object]:
+    """Patches Keras 3's Normalization so that it is built outside any trace that calls it.
+
+    Built within a `Dataset.map`, it would get variables that hold nothing.
+    """
+    return mock.patch.object(keras.layers.Normalization, "__call__", _build_eagerly_and_call)
+
+
+@tf.autograph.experimental.do_not_convert
+def _build_eagerly_and_call(layer: Layer, inputs: Nest, *args: object, **kwargs: object) -> Nest:
+    if not layer.built and tf.is_symbolic_tensor(inputs):
+        with tf.init_scope():
+            layer.build(tuple(inputs.shape))
+    return super(keras.layers.Normalization, layer).__call__(inputs, *args, **kwargs)
+
+
+# Layers, variables and masks.
+
+
+@contextlib.contextmanager
+def reporting_layer_calls(
+    kinds: Iterable[type], on_call: Callable[[Layer], None]
+) -> Iterator[None]:
+    """Patches classes of layer so that each call in the block is first reported to `on_call`."""
+
+    def reporting(method: Method) -> Method:
+        @functools.wraps(method)
+        def call(layer: Layer, *args: object, **kwargs: object) -> Nest:
+            on_call(layer)
+            return method(layer, *args, **kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as patches:
+        for kind in kinds:
+            patches.enter_context(mock.patch.object(kind, "__call__", reporting(kind.__call__)))
+        yield
+
+
+def set_trainable_alone(layer_or_variable: Layer | Variable, is_trainable: bool) -> None:
+    """Sets `trainable` on one object. The public setter also changes all that a layer holds."""
+    layer_or_variable._trainable = is_trainable
+
+
+def without_autocast(variable: Variable) -> Variable:
+    """Returns a variable without the wrapper that casts it under tf_keras's mixed precision."""
+    return variable._variable if isinstance(variable, AutoCastVariable) else variable
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Returns whether Keras itself keeps this attribute on a layer, a metric or an optimizer."""
+    return attribute.startswith("_self_") or attribute in _BOOKKEEPING
+
+
+def attributes_set_by_keras(kind: type) -> set[str]:
+    """Returns a superset of the attributes that Keras sets on an object of this class.
+
+    It has every name that the methods of the class's stock bases mention.
+    """
+    names: set[str] = set()
+    for base in kind.__mro__:
+        if base.__module__.startswith(("keras.", "tf_keras.")):
+            members = (inspect.unwrap(member) for member in vars(base).values())
+            for method in filter(inspect.isfunction, members):
+                names.update(method.__code__.co_names)
+    return names
+
+
+def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
+    """Returns the mask that Keras has attached to a tensor, if any."""
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
+    """Attaches a mask to a tensor, as Keras would. None leaves the tensor as it is."""
+    if mask is not None:
+        tensor._keras_mask = mask
+
+
+def copy_mask(source: tf.Tensor, target: tf.Tensor) -> None:
+    set_mask(target, mask_of(source))
+
+
+# Random state.
+
+
+def tf_keras_generator(layer: Layer) -> tf.random.Generator | None:
+    """Returns a tf_keras layer's random generator, which `layer.variables` leaves out."""
+    return getattr(vars(layer).get("_random_generator"), "_generator", None)
+
+
+def give_saveable_generator(layer: Layer, seed: int) -> None:
+    """Gives a generator to a tf_keras layer that would keep its random state inside an op."""
+    source = vars(layer).get("_random_generator")
+    if getattr(source, "_rng_type", None) == "legacy_stateful":
+        source._generator = tf.random.Generator.from_seed(source._seed or seed)
+        source._rng_type = "stateful"
+        source._built = True
+
+
+def seed_of_initializer(initializer: object) -> int | None:
+    """Returns the seed that an initializer was given, or that it drew for itself."""
+    generator = getattr(initializer, "_random_generator", None)
+    seed = getattr(generator, "_seed", None) or getattr(initializer, "seed", None)
+    return seed if isinstance(seed, int) else None
+
+
+@contextlib.contextmanager
+def global_seeds_preserved() -> Iterator[None]:
+    """Restores what either library's `set_random_seed` replaces, and tf_keras's generator type."""
+    names = ("global_random_seed", "global_seed_generator")
+    keras_globals = {name: global_state.get_global_attribute(name) for name in names}
+    tf_keras_seeds = getattr(tf_keras_backend._SEED_GENERATOR, "generator", None)
+    uses_generators = tf_keras_backend._USE_GENERATOR_FOR_RNG
+    try:
+        yield
+    finally:
+        for name, value in keras_globals.items():
+            global_state.set_global_attribute(name, value)
+        tf_keras_backend._SEED_GENERATOR.generator = tf_keras_seeds
+        tf_keras_backend._USE_GENERATOR_FOR_RNG = uses_generators
+
+
+# Compiled models, metrics and callbacks.
+
+
+def is_compiled(model: Model) -> bool:
+    attributes = vars(model)
+    return bool(attributes.get("compiled") is True or attributes.get("_is_compiled"))
+
+
+def has_compiled_metrics(model: Model) -> bool:
+    """Returns whether `compile` was given any metrics."""
+    if isinstance(model, keras.Model):
+        return model._compile_metrics is not None
+    compiled = model.compiled_metrics
+    return bool(compiled._user_metrics or compiled._user_weighted_metrics)
+
+
+def compile_arguments(model: Model) -> dict[str, Any]:
+    """Returns the arguments that compile another model like this one, with no state in common."""
+    if isinstance(model, keras.Model):
+        compiled = model._compile_metrics
+        loss_weights = getattr(model._compile_loss, "_user_loss_weights", None)
+    else:
+        compiled = model.compiled_metrics
+        loss_weights = model.compiled_loss._user_loss_weights
+    metrics = getattr(compiled, "_user_metrics", None)
+    weighted_metrics = getattr(compiled, "_user_weighted_metrics", None)
+    return {
+        "optimizer": _without_state(model.optimizer),
+        "loss": model.loss,
+        "loss_weights": loss_weights,
+        "metrics": keras.tree.map_structure(_without_state, metrics),
+        "weighted_metrics": keras.tree.map_structure(_without_state, weighted_metrics),
+    }
+
+
+def _without_state(argument: Optimizer | Metric) -> Optimizer | Metric:
+    """Makes a new object from the config of one with variables. A name or a function has none."""
+    if hasattr(argument, "variables"):
+        return type(argument).from_config(argument.get_config())
+    return argument
+
+
+def trainable_as_compiled(model: Model) -> list[tuple[Layer, bool]]:
+    """Returns each layer with what its `trainable` was at `compile`, which tf_keras's `fit` obeys.
+
+    Keras 3's `fit` does not, so for its models the list is empty.
+    """
+    if isinstance(model, tf_keras.Model):
+        return list(model._compiled_trainable_state.items())
+    return []
+
+
+def function_wrapped_by(metric: Metric) -> Callable[..., tf.Tensor] | None:
+    """Returns the function of a MeanMetricWrapper, and None for any other metric."""
+    return metric._fn if type(metric).__name__ == "MeanMetricWrapper" else None
+
+
+def profiles_batches(tensorboard: Callback) -> bool:
+    """Returns whether a TensorBoard callback has been asked to profile any batches."""
+    return bool(tensorboard._should_trace)
+
+
+def set_batch_count(model: Model, count: int) -> None:
+    """Sets the counter that tf_keras's TensorBoard callback plots each batch against."""
+    if isinstance(model, tf_keras.Model):
+        model._train_counter.assign(count)
+
+
+# Optimizers.
+
+
+def build_legacy_optimizer(optimizer: Optimizer, variables: Sequence[tf.Variable]) -> None:
+    """Creates the variables of a `tf_keras.optimizers.legacy` optimizer, which has no `build`."""
     optimizer._create_all_weights(variables)
 
 
-def legacy_optimizer_state(optimizer: Any) -> dict[str, Any]:
-    """The slots and hyperparameters of a `tf_keras.optimizers.legacy` optimizer, by name."""
+def legacy_optimizer_state(optimizer: Optimizer) -> dict[str, Nest]:
+    """Returns the slots and hyperparameters of a legacy tf_keras optimizer, by name."""
     slots = {
-        name: [of_variable.get(name) for of_variable in optimizer._slots.values()]
+        name: [slots_of_variable.get(name) for slots_of_variable in optimizer._slots.values()]
         for name in optimizer.get_slot_names()
     }
     return {"iterations": optimizer.iterations, **optimizer._hyper, **slots}
 
 
-def slot_order(optimizer: Any, variables: Mapping[str, tf.Variable]) -> list[str | None]:
-    """The key of the variable that each place in an optimizer's lists of slots belongs to."""
-    keys = {variable._unique_id: key for key, variable in variables.items()}
-    if isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
-        return [keys.get(identity) for identity in optimizer._slots]
-    is_keras3 = isinstance(optimizer, keras.optimizers.Optimizer)
-    places = getattr(optimizer, "_trainable_variables_indices" if is_keras3 else "_index_dict", {})
-    by_place = {place: keys.get(identity) for identity, place in places.items()}
-    return [by_place.get(place) for place in range(max(by_place, default=-1) + 1)]
-
-
-def adam_slots(optimizer: Any, variable: tf.Variable) -> tuple[tf.Variable, tf.Variable]:
-    """The momentum and the velocity that Keras 3's Adam keeps for a variable."""
-    index = optimizer._get_variable_index(variable)
-    return optimizer._momentums[index].value, optimizer._velocities[index].value
-
-
-def adagrad_slot(optimizer: Any, variable: tf.Variable) -> tf.Variable:
-    return optimizer._accumulators[optimizer._get_variable_index(variable)].value
-
-
-def configured_learning_rate(optimizer: Any) -> Any:
-    """A variable, a schedule or a function. tf_keras's public property lags a step behind."""
-    hyperparameters = getattr(optimizer, "_hyper", None)
-    return hyperparameters["learning_rate"] if hyperparameters else optimizer._learning_rate
-
-
-@contextlib.contextmanager
-def using_schedule(optimizer: Any, schedule: Any) -> Iterator[None]:
-    """In place of the one that it has. Keras 3's public setter would not take the old one back."""
-    hyperparameters = getattr(optimizer, "_hyper", None)
-    place, key = (
-        (hyperparameters, "learning_rate")
-        if hyperparameters
-        else (vars(optimizer), "_learning_rate")
-    )
-    before, place[key] = place[key], schedule
-    try:
-        yield
-    finally:
-        place[key] = before
-
-
-def optimizer_variables(optimizer: Any) -> list[Any]:
+def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
+    """Returns an optimizer's `variables`, whether that is a property or a method."""
     variables = optimizer.variables
     return list(variables if isinstance(variables, list | tuple) else variables())
 
 
 def is_optimizer_setting(key: str, variable: tf.Variable) -> bool:
-    """Whether an optimizer keeps a constructor argument in this variable."""
+    """Returns whether an optimizer keeps a constructor argument in this variable."""
     return variable.shape.rank == 0 and key.rpartition("/")[2] in _OPTIMIZER_SETTINGS
 
 
-_OPTIMIZER_SETTINGS = ("learning_rate", "beta_1", "beta_2", "decay", "momentum", "rho")
+def slot_order(optimizer: Optimizer, variables: Mapping[str, tf.Variable]) -> list[str | None]:
+    """Returns the key of the variable that each index in an optimizer's lists of slots is for."""
+    key_by_id = {variable._unique_id: key for key, variable in variables.items()}
+    if isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
+        return [key_by_id.get(unique_id) for unique_id in optimizer._slots]
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        index_by_id = getattr(optimizer, "_trainable_variables_indices", {})
+    else:
+        index_by_id = getattr(optimizer, "_index_dict", {})
+    key_by_index = {index: key_by_id.get(unique_id) for unique_id, index in index_by_id.items()}
+    count = max(key_by_index, default=-1) + 1
+    return [key_by_index.get(index) for index in range(count)]
 
 
-# What the stock callbacks carry from one epoch or batch to the next, in either library.
-CALLBACK_STATE = {
-    "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
-    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
-    "ModelCheckpoint": (
-        "best",
-        "epochs_since_last_save",
-        "_batches_seen_since_last_saving",
-        "_last_batch_seen",
-    ),
-    "CSVLogger": ("keys",),
-    "TensorBoard": ("_global_train_batch", "_global_test_batch"),
-    "History": ("epoch", "history"),
-}
+def adam_slots(optimizer: Optimizer, variable: tf.Variable) -> tuple[tf.Variable, tf.Variable]:
+    """Returns the momentum and the velocity that Keras 3's Adam keeps for a variable."""
+    index = optimizer._get_variable_index(variable)
+    return optimizer._momentums[index].value, optimizer._velocities[index].value
 
 
-def profiles_batches(tensorboard: Any) -> bool:
-    return bool(tensorboard._should_trace)
+def adagrad_slot(optimizer: Optimizer, variable: tf.Variable) -> tf.Variable:
+    """Returns the accumulator that Keras 3's Adagrad keeps for a variable."""
+    index = optimizer._get_variable_index(variable)
+    return optimizer._accumulators[index].value
 
 
-def attributes_set_by_keras(kind: type) -> set[str]:
-    """A superset: every name that the methods of its stock base classes mention."""
-    bases = (each for each in kind.__mro__ if each.__module__.startswith(("keras.", "tf_keras.")))
-    methods = (inspect.unwrap(each) for base in bases for each in vars(base).values())
-    return {name for each in filter(inspect.isfunction, methods) for name in each.__code__.co_names}
+def configured_learning_rate(optimizer: Optimizer) -> Any:
+    """Returns the variable, the schedule or the function that gives an optimizer its rate.
 
-
-def set_batch_count(model: Any, count: int) -> None:
-    """tf_keras's TensorBoard callback plots each batch against this."""
-    if isinstance(model, tf_keras.Model):
-        model._train_counter.assign(count)
-
-
-def trainable_as_compiled(model: Any) -> list[tuple[Any, bool]]:
-    """tf_keras's `fit` goes by each layer's `trainable` at `compile`, and Keras 3's does not."""
-    return (
-        list(model._compiled_trainable_state.items()) if isinstance(model, tf_keras.Model) else []
-    )
-
-
-def give_saveable_generator(layer: Any, seed: int) -> None:
-    """To a tf_keras layer that would keep its random state inside an op."""
-    source = vars(layer).get("_random_generator")
-    if getattr(source, "_rng_type", None) == "legacy_stateful":
-        source._generator = tf.random.Generator.from_seed(source._seed or seed)
-        source._rng_type, source._built = "stateful", True
+    tf_keras's public property lags a step behind.
+    """
+    hyperparameters = getattr(optimizer, "_hyper", None)
+    return hyperparameters["learning_rate"] if hyperparameters else optimizer._learning_rate
 
 
 @contextlib.contextmanager
-def global_seeds_preserved() -> Iterator[None]:
-    """What `set_random_seed` replaces in either library, and tf_keras's kind of generator."""
-    names = "global_random_seed", "global_seed_generator"
-    of_keras = {name: global_state.get_global_attribute(name) for name in names}
-    of_tf_keras = getattr(tf_keras_backend._SEED_GENERATOR, "generator", None)
-    uses_generators = tf_keras_backend._USE_GENERATOR_FOR_RNG
+def using_schedule(optimizer: Optimizer, schedule: object) -> Iterator[None]:
+    """Replaces an optimizer's schedule for a block.
+
+    Keras 3's public setter would not take the old one back.
+    """
+    hyperparameters = getattr(optimizer, "_hyper", None)
+    holder = hyperparameters or vars(optimizer)
+    key = "learning_rate" if hyperparameters else "_learning_rate"
+    previous = holder[key]
+    holder[key] = schedule
     try:
         yield
     finally:
-        for name, value in of_keras.items():
-            global_state.set_global_attribute(name, value)
-        tf_keras_backend._SEED_GENERATOR.generator = of_tf_keras
-        tf_keras_backend._USE_GENERATOR_FOR_RNG = uses_generators
+        holder[key] = previous
 
 
 @contextlib.contextmanager
 def updating_by_age(
-    optimizer: Any,
-    age_of: Callable[[tf.Variable], tf.Tensor | None],
-    nadam_product: Callable[[tf.Tensor, float], tf.Tensor],
+    optimizer: Optimizer, age_of: _AgeOf, nadam_product: _NadamProduct
 ) -> Iterator[None]:
-    """While a step is traced, a variable's update takes its age for the optimizer's iterations.
+    """Makes each update traced in the block take its variable's age for the optimizer's iterations.
 
     Args:
       age_of: Returns how many updates a variable has had, or None if it has had them all.
       nadam_product: Returns the product of so many of Nadam's momentum rates, given their decay.
     """
-
-    def update_step(gradient: Any, variable: Any, *rate: Any) -> Any:
-        age = age_of(variable)
-        if age is None and "_u_product_counter" in vars(optimizer):
-            age = optimizer.iterations  # That counter counts traces, and a thaw takes two.
-        if age is None:
-            return usual_step(gradient, variable, *rate)
-        own: dict[str, Any] = {"_iterations": age}
-        if "_u_product_counter" in vars(optimizer):  # tf_keras's Nadam takes the next rate in here.
-            own |= {"_u_product": nadam_product(age, 1), "_u_product_counter": -1}
-            own["_u_product"].assign = lambda value: None
-        elif "_u_product" in vars(optimizer):
-            own["_u_product"] = nadam_product(age + 1, 1)
-        with _with_attributes(optimizer, own):
-            return usual_step(gradient, variable, *rate)
-
-    def legacy(usual: Callable[..., Any]) -> Callable[..., Any]:
-        def apply(gradient: Any, variable: Any, *indices: Any, apply_state: Any = None) -> Any:
-            if (age := age_of(variable)) is not None:
-                kind = variable.device, variable.dtype.base_dtype
-                rate = optimizer._decayed_lr(kind[1])
-                own = {"_iterations": age, "_decayed_lr": lambda dtype: rate}
-                if "_m_cache" in vars(optimizer):
-                    own["_m_cache"] = types.SimpleNamespace(dtype=None)  # So it is not assigned to.
-                    own["_m_cache_read"] = nadam_product(age, optimizer._initial_decay)
-                apply_state = {kind: {}}
-                with _with_attributes(optimizer, own):
-                    optimizer._prepare_local(*kind, apply_state)
-            return usual(gradient, variable, *indices, apply_state=apply_state)
-
-        return apply
-
     if hasattr(optimizer, "update_step"):
-        usual_step, methods = optimizer.update_step, {"update_step": update_step}
+        methods = {"update_step": _update_step_by_age(optimizer, age_of, nadam_product)}
     else:
-        names = "_resource_apply_dense", "_resource_apply_sparse"
-        methods = {name: legacy(getattr(optimizer, name)) for name in names}
+        methods = {
+            name: _legacy_apply_by_age(optimizer, name, age_of, nadam_product)
+            for name in ("_resource_apply_dense", "_resource_apply_sparse")
+        }
     with _with_attributes(optimizer, methods):
         yield
 
 
+def _update_step_by_age(
+    optimizer: Optimizer, age_of: _AgeOf, nadam_product: _NadamProduct
+) -> Method:
+    """Returns a replacement for an optimizer's `update_step`."""
+    usual_step = optimizer.update_step
+
+    def update_step(gradient: tf.Tensor, variable: Variable, *rate: tf.Tensor) -> object:
+        is_tf_keras_nadam = "_u_product_counter" in vars(optimizer)
+        age = age_of(variable)
+        if age is None and is_tf_keras_nadam:
+            age = optimizer.iterations  # Its own counter counts traces, and unfreezing takes two.
+        if age is None:
+            return usual_step(gradient, variable, *rate)
+        overrides = {"_iterations": age}
+        if is_tf_keras_nadam:  # It multiplies by the next rate itself, within `update_step`.
+            product = nadam_product(age, 1)
+            product.assign = lambda value: None
+            overrides["_u_product"] = product
+            overrides["_u_product_counter"] = -1
+        elif "_u_product" in vars(optimizer):
+            overrides["_u_product"] = nadam_product(age + 1, 1)
+        with _with_attributes(optimizer, overrides):
+            return usual_step(gradient, variable, *rate)
+
+    return update_step
+
+
+def _legacy_apply_by_age(
+    optimizer: Optimizer, method_name: str, age_of: _AgeOf, nadam_product: _NadamProduct
+) -> Method:
+    """Returns a replacement for a method in which a legacy optimizer updates one variable."""
+    usual_apply = getattr(optimizer, method_name)
+
+    def apply(
+        gradient: tf.Tensor, variable: tf.Variable, *indices: tf.Tensor, apply_state: object = None
+    ) -> object:
+        age = age_of(variable)
+        if age is not None:
+            device = variable.device
+            dtype = variable.dtype.base_dtype
+            rate = optimizer._decayed_lr(dtype)
+            overrides = {"_iterations": age, "_decayed_lr": lambda dtype: rate}
+            if "_m_cache" in vars(optimizer):
+                # Nadam does not assign to a cache of another dtype.
+                overrides["_m_cache"] = types.SimpleNamespace(dtype=None)
+                overrides["_m_cache_read"] = nadam_product(age, optimizer._initial_decay)
+            apply_state = {(device, dtype): {}}
+            with _with_attributes(optimizer, overrides):
+                optimizer._prepare_local(device, dtype, apply_state)
+        return usual_apply(gradient, variable, *indices, apply_state=apply_state)
+
+    return apply
+
+
 @contextlib.contextmanager
-def _with_attributes(owner: Any, values: Mapping[str, Any]) -> Iterator[None]:
-    """Goes past Keras's tracking of what is assigned."""
+def _with_attributes(owner: object, values: Mapping[str, object]) -> Iterator[None]:
+    """Sets attributes for a block, without Keras's tracking of what is assigned."""
     attributes = vars(owner)
-    before = {name: attributes[name] for name in values if name in attributes}
+    previous = {name: attributes[name] for name in values if name in attributes}
     attributes.update(values)
     try:
         yield
     finally:
         for name in values:
             del attributes[name]
-        attributes.update(before)
-
-
-def function_wrapped_by(metric: Any) -> Any:
-    """Returns the function of a MeanMetricWrapper, and None for any other metric."""
-    return metric._fn if type(metric).__name__ == "MeanMetricWrapper" else None
+        attributes.update(previous)

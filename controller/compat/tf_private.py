@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private API. tests/compat guards them."""
+"""Holds every use of TensorFlow's private API. tests/compat guards them."""
 
 import collections
 import contextlib
@@ -9,7 +9,7 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -26,13 +26,27 @@ from tensorflow.python.framework import auto_control_deps_utils, config
 from tensorflow.python.ops import resource_variable_ops, script_ops
 from tensorflow.python.saved_model import nested_structure_coder
 
-_FAIL_ON_EXTERNAL_STATE, _IGNORE_EXTERNAL_STATE = 2, 1
+from controller.types import ConcreteFunction, Json, Nest
+
+_IGNORE_EXTERNAL_STATE = 1
+_FAIL_ON_EXTERNAL_STATE = 2
 _STAGE_SETTINGS = (
-    *("batch_size", "drop_remainder", "count", "num_shards", "index", "block_length"),
-    *("start", "stop", "step", "size", "shift", "stride"),
+    "batch_size",
+    "drop_remainder",
+    "count",
+    "num_shards",
+    "index",
+    "block_length",
+    "start",
+    "stop",
+    "step",
+    "size",
+    "shift",
+    "stride",
 )
 _SHUFFLE_SETTINGS = ("buffer_size", "reshuffle_each_iteration")
-_MAX_READ = 64  # To make a kernel takes time by the square of its inputs. One serves all like it.
+# The time to make a kernel grows with the square of its inputs, and one serves all reads like it.
+_MAX_VARIABLES_PER_READ = 64
 
 
 class DeferredSummaryWriter(tf.summary.SummaryWriter):
@@ -44,6 +58,7 @@ class DeferredSummaryWriter(tf.summary.SummaryWriter):
         self._is_open = False
 
     def open(self, directory: str) -> None:
+        """Creates an event file in `directory`, to which all summaries then go."""
         tf.raw_ops.CreateSummaryFileWriter(
             writer=self._resource,
             logdir=directory,
@@ -54,6 +69,7 @@ class DeferredSummaryWriter(tf.summary.SummaryWriter):
         self._is_open = True
 
     def write_event(self, serialized: bytes) -> None:
+        """Writes a serialized `Event` proto as it is."""
         tf.raw_ops.ImportEvent(writer=self._resource, event=serialized)
 
     def flush(self) -> None:
@@ -66,15 +82,19 @@ class DeferredSummaryWriter(tf.summary.SummaryWriter):
             tf.raw_ops.CloseSummaryWriter(writer=self._resource)
 
 
+# The runtime.
+
+
 def has_started() -> bool:
-    """Then its devices and its cluster are fixed."""
+    """Returns whether TensorFlow has started, after which its devices and cluster are fixed."""
     return eager_context.context()._context_handle is not None
 
 
 def multi_worker_strategy_that_does_not_wait() -> tf.distribute.Strategy:
-    """Without the coordination service, which takes over SIGTERM, and holds the GIL as it waits.
+    """Returns a MultiWorkerMirroredStrategy without the coordination service or health checks.
 
-    The health checks that would replace it wait too, with no limit.
+    The service takes over SIGTERM, and holds the GIL as it waits. The health checks that would
+    replace it wait too, with no limit.
     """
     eager_context.context().configure_coordination_service(service_type="")
     collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
@@ -82,9 +102,13 @@ def multi_worker_strategy_that_does_not_wait() -> tf.distribute.Strategy:
 
 
 def expand_slurm_lists(nodes: str, tasks: str) -> tuple[list[str], list[int]]:
-    """Such as "n[08-10]" and "2(x2),1". The public resolver mistakes the order of such nodes."""
-    slurm = slurm_cluster_resolver
-    return slurm.expand_hostlist(nodes), slurm.expand_tasks_per_node(tasks)
+    """Returns the hosts in a list such as "n[08-10]", and the counts in one such as "2(x2),1".
+
+    The public resolver mistakes the order of such nodes.
+    """
+    hosts = slurm_cluster_resolver.expand_hostlist(nodes)
+    task_counts = slurm_cluster_resolver.expand_tasks_per_node(tasks)
+    return hosts, task_counts
 
 
 def is_deterministic() -> bool:
@@ -96,20 +120,26 @@ def disable_determinism() -> None:
 
 
 def timestamp() -> tf.Tensor:
-    """`tf.timestamp` fails after `enable_op_determinism`. No result of ours depends on the time."""
+    """Returns the time, also after `enable_op_determinism`, which makes `tf.timestamp` fail.
+
+    That is safe because no result of ours depends on the time.
+    """
     if is_deterministic():
         return tf.ensure_shape(tf.numpy_function(time.time, [], tf.float64), [])
     return tf.timestamp()
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Converts the user's code within a function of ours, whose conversion would waste a second."""
+    """Returns the user's function with AutoGraph on, to be called from a trace that has it off.
+
+    To convert our own function around it would waste a second.
+    """
     if isinstance(function, tf.types.experimental.PolymorphicFunction):  # Ours is one already.
         function = function.python_function
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
     converted = autograph.convert(True, user_requested=False, conversion_ctx=enabled)(function)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         try:
             return converted(*args, **kwargs)
         except Exception as error:
@@ -123,20 +153,31 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def unoptimized() -> Iterator[None]:
-    """For a function that runs seldom. Grappler's time on a graph grows faster than its size."""
-    current = eager_context.context()
-    usual, settings = current.function_call_options, current.config
+    """Turns Grappler off for the functions that are called in the block.
+
+    It suits a function that runs seldom, as Grappler's time on a graph grows faster than its size.
+    """
+    context = eager_context.context()
+    usual_options = context.function_call_options
+    settings = context.config
     settings.allow_soft_placement = True
     settings.graph_options.rewrite_options.disable_meta_optimizer = True
-    current.function_call_options = eager_context.FunctionCallOptions(config_proto=settings)
+    context.function_call_options = eager_context.FunctionCallOptions(config_proto=settings)
     try:
         yield
     finally:
-        current.function_call_options = usual
+        context.function_call_options = usual_options
+
+
+# Input pipelines.
 
 
 def serialize_iterator(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
-    """If `exact`, fails on state that the result would not hold, such as a random op's."""
+    """Returns an iterator's position as a tensor.
+
+    Args:
+      exact: Whether to fail on state that the result would not hold, such as a random op's.
+    """
     return tf.raw_ops.SerializeIterator(
         resource_handle=iterator._iterator_resource,
         external_state_policy=_FAIL_ON_EXTERNAL_STATE if exact else _IGNORE_EXTERNAL_STATE,
@@ -144,54 +185,65 @@ def serialize_iterator(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
 
 
 def restore_iterator(iterator: tf.data.Iterator, serialized: tf.Tensor) -> None:
+    """Moves an iterator to a position from `serialize_iterator`."""
     tf.raw_ops.DeserializeIterator(
         resource_handle=iterator._iterator_resource, serialized=serialized
     )
 
 
 def close_iterator(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
-    """As dropping it would, whoever still holds it. Afterwards it is at its end."""
+    """Releases an iterator as dropping it would, whoever still holds it. It is then at its end."""
     with tf.device("cpu:0"):
-        nothing = dataset.take(0)._variant_tensor
-        tf.raw_ops.MakeIterator(dataset=nothing, iterator=iterator._iterator_resource)
+        empty = dataset.take(0)._variant_tensor
+        tf.raw_ops.MakeIterator(dataset=empty, iterator=iterator._iterator_resource)
 
 
 def shuffles_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Returns a pipeline's `shuffle` stages."""
     return [stage for stage in _stages(dataset) if type(stage).__name__ == "_ShuffleDataset"]
 
 
 def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
-    """One made with no seed and no global seed, which draws its own in each process."""
-    return any(not (int(each._seed) or int(each._seed2)) for each in shuffles_in(dataset))
+    """Returns whether a shuffle was made with no seed and no global seed.
+
+    Such a shuffle draws a seed of its own in each process.
+    """
+    return any(_seeds_of(shuffle) == (0, 0) for shuffle in shuffles_in(dataset))
 
 
-def functions_in(dataset: tf.data.Dataset) -> list[Any]:
-    """The concrete functions of a pipeline's `map`, `flat_map` and the like."""
+def functions_in(dataset: tf.data.Dataset) -> list[ConcreteFunction]:
+    """Returns the functions of a pipeline's `map`, `flat_map` and the like."""
     return [wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()]
 
 
 def cache_files(dataset: tf.data.Dataset) -> list[str]:
-    """An empty name is a cache in memory."""
+    """Returns the file name of each of a pipeline's caches. An empty name is a cache in memory."""
     caches = (stage for stage in _stages(dataset) if type(stage).__name__ == "CacheDataset")
     return [cache._filename.numpy().decode() for cache in caches]
 
 
 def outline(dataset: tf.data.Dataset) -> str:
-    """What must stay the same for a saved position to fit."""
+    """Describes the parts of a pipeline that must stay the same for a saved position to fit."""
     kinds = [type(stage).__name__ for stage in _stages(dataset)]
-    buffers = [int(shuffle._buffer_size) for shuffle in shuffles_in(dataset)]
+    buffer_sizes = [int(shuffle._buffer_size) for shuffle in shuffles_in(dataset)]
     specs = [f"{spec.dtype.name}{spec.shape}" for spec in tf.nest.flatten(dataset.element_spec)]
-    return repr([kinds, buffers, specs, int(dataset.cardinality())])
+    return repr([kinds, buffer_sizes, specs, int(dataset.cardinality())])
 
 
 def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    stages, pending = {}, [dataset]
+    """Returns `dataset` and every stage that it reads from, each once."""
+    stage_by_id = {}
+    pending = [dataset]
     while pending:
         stage = pending.pop()
-        if id(stage) not in stages:
-            stages[id(stage)] = stage
-            pending += stage._inputs()
-    return list(stages.values())
+        if id(stage) not in stage_by_id:
+            stage_by_id[id(stage)] = stage
+            pending.extend(stage._inputs())
+    return list(stage_by_id.values())
+
+
+def _seeds_of(shuffle: tf.data.Dataset) -> tuple[int, int]:
+    return int(shuffle._seed), int(shuffle._seed2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,19 +251,19 @@ class Stage:
     """One stage of a pipeline.
 
     Attributes:
-      kind: Such as "Map", for a parallel one too.
+      kind: Its name, such as "Map", which a parallel map has too.
       settings: The numbers that decide what it yields, by name.
-      functions: Its concrete functions.
+      functions: The functions that it calls.
       slices: What `from_tensor_slices` was given.
       constants: Other tensors that it was given, such as a CSV reader's file names.
       path: The folder of a data set that was saved.
-      seeds: Those of a shuffle. Both are 0 if it has none.
+      seeds: The seeds of a shuffle. Both are 0 if it has none.
     """
 
     kind: str
-    settings: dict[str, Any]
-    functions: list[Any]
-    slices: Any
+    settings: dict[str, Json]
+    functions: list[ConcreteFunction]
+    slices: Nest
     constants: list[tf.Tensor]
     path: str | None
     seeds: tuple[int, int] | None
@@ -219,165 +271,234 @@ class Stage:
 
 def describe_stages(dataset: tf.data.Dataset) -> list[Stage]:
     """Returns a pipeline's stages, each before those that it reads from."""
-    own = vars(dataset)
-    if isinstance(own.get("_impl"), tf.data.Dataset):  # A reader of files wraps a pipeline.
-        return describe_stages(own["_impl"])
+    wrapped = vars(dataset).get("_impl")
+    if isinstance(wrapped, tf.data.Dataset):  # A reader of files wraps a pipeline.
+        return describe_stages(wrapped)
+    stages = [_describe_stage(dataset)]
+    for source in dataset._inputs():
+        stages.extend(describe_stages(source))
+    return stages
+
+
+def _describe_stage(dataset: tf.data.Dataset) -> Stage:
+    attributes = vars(dataset)
     kind = type(dataset).__name__.strip("_").removeprefix("Parallel").partition("Dataset")[0]
-    names = [*_STAGE_SETTINGS, *(_SHUFFLE_SETTINGS if kind == "Shuffle" else ())]
-    numbers = {name: tf.get_static_value(own[f"_{name}"]) for name in names if f"_{name}" in own}
-    slices, constants = None, [own.get(name) for name in ("_filenames", "_padding_values")]
+    names = _STAGE_SETTINGS + _SHUFFLE_SETTINGS if kind == "Shuffle" else _STAGE_SETTINGS
+    settings = {
+        name: np.asarray(tf.get_static_value(attributes[f"_{name}"])).tolist()
+        for name in names
+        if f"_{name}" in attributes
+    }
+    given = [attributes.get("_filenames"), attributes.get("_padding_values")]
+    slices = None
     if kind == "TensorSlice":
         specs = data_nest.map_structure(lambda spec: spec._batch(None), dataset.element_spec)
-        slices = structure.from_compatible_tensor_list(specs, own["_tensors"])
+        slices = structure.from_compatible_tensor_list(specs, attributes["_tensors"])
     else:
-        constants.append(own.get("_tensors"))
-    stage = Stage(
+        given.append(attributes.get("_tensors"))
+    return Stage(
         kind=kind,
-        settings={name: np.asarray(value).tolist() for name, value in numbers.items()},
+        settings=settings,
         functions=[wrapper.function for wrapper in dataset._functions()],
         slices=slices,
-        constants=[each for each in tf.nest.flatten(constants) if isinstance(each, tf.Tensor)],
-        path=own.get("_path") if kind == "Load" else None,
-        seeds=(int(own["_seed"]), int(own["_seed2"])) if kind == "Shuffle" else None,
+        constants=[value for value in tf.nest.flatten(given) if isinstance(value, tf.Tensor)],
+        path=attributes.get("_path") if kind == "Load" else None,
+        seeds=_seeds_of(dataset) if kind == "Shuffle" else None,
     )
-    return [stage, *(each for source in dataset._inputs() for each in describe_stages(source))]
 
 
-def python_function(token: str) -> Any:
+def serialize_specs(specs: Nest) -> bytes:
+    """Serializes any nest of specs, ragged and sparse ones too."""
+    return nested_structure_coder.encode_structure(specs).SerializeToString(deterministic=True)
+
+
+def parse_specs(serialized: bytes) -> Nest:
+    """Returns the nest of specs that `serialize_specs` was given."""
+    return nested_structure_coder.decode_proto(struct_pb2.StructuredValue.FromString(serialized))
+
+
+# What a traced function calls and holds.
+
+
+def python_function(token: str) -> object:
     """Returns the function that a `py_function` or `numpy_function` op calls."""
     return script_ops._py_funcs.get(token)
 
 
-def functions_wrapped_by(wrapper: Any) -> list[Any]:
+def functions_wrapped_by(wrapper: Any) -> list[object]:
     """Returns what one of TensorFlow's wrappers calls. For any other value it returns nothing."""
     if isinstance(wrapper, script_ops.EagerFunc):
         return [wrapper._func]
-    if type(wrapper).__name__ == "_GeneratorState":
+    if _is_generator_state(wrapper):
         return [wrapper._generator]
     if isinstance(wrapper, tf.types.experimental.PolymorphicFunction):
         return [wrapper.python_function]
-    if not (inspect.isfunction(wrapper) and str(wrapper.__module__).startswith("tensorflow.")):
+    is_from_tf = inspect.isfunction(wrapper) and str(wrapper.__module__).startswith("tensorflow.")
+    if not is_from_tf or not wrapper.__closure__:
         return []
-    held = inspect.getclosurevars(wrapper).nonlocals.values() if wrapper.__closure__ else ()
-    return [each for each in held if callable(each) or type(each).__name__ == "_GeneratorState"]
+    held = inspect.getclosurevars(wrapper).nonlocals.values()
+    return [value for value in held if callable(value) or _is_generator_state(value)]
+
+
+def _is_generator_state(value: object) -> bool:
+    """Returns whether it is the object in which `Dataset.from_generator` keeps its generator."""
+    return type(value).__name__ == "_GeneratorState"
 
 
 def table_entries(handle: tf.Tensor, keys: tf.DType, values: tf.DType) -> list[tf.Tensor]:
+    """Returns the keys and the values of the lookup table behind a handle."""
     return list(tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values))
+
+
+# Variables.
 
 
 def is_variable(handle: tf.Tensor) -> bool:
     """Returns whether a resource is a variable, and not a table or a summary writer."""
-    return _content_of(handle) is not None
+    return _shape_and_type(handle) is not None
 
 
-def global_seed() -> int | None:
-    """Returns what `tf.random.set_seed` was last given, which Keras's `set_random_seed` calls."""
-    return eager_context.global_seed()
-
-
-def variables_used_by(function: Any, *, written: bool = False) -> list[tf.Variable]:
-    """A concrete function's variables in order of first use, each replica's copy by itself.
+def variables_used_by(function: ConcreteFunction, *, written: bool = False) -> list[tf.Variable]:
+    """Returns a function's variables in order of first use, each replica's copy by itself.
 
     Its own `variables` come in no fixed order, and leave out a `tf.random.Generator`'s state.
+
+    Args:
+      written: Whether to leave out those that it only reads.
     """
     graph = function.graph
-    known = {id(one.handle): one for each in graph.variables for one in copies_of(each)}
+    known = {id(part.handle): part for variable in graph.variables for part in copies_of(variable)}
     read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
     skipped = {id(graph.inputs[index]) for index in read_only} if written else set()
-    found = (
-        known[id(handle)] if id(handle) in known else _variable_behind(handle)
-        for handle, placeholder in graph.captures
-        if handle.dtype == tf.resource and id(placeholder) not in skipped
-    )
-    return [variable for variable in found if variable is not None]
+    used = []
+    for handle, placeholder in graph.captures:
+        if handle.dtype == tf.resource and id(placeholder) not in skipped:
+            variable = known[id(handle)] if id(handle) in known else _variable_behind(handle)
+            if variable is not None:
+                used.append(variable)
+    return used
+
+
+class _GroupedRead(NamedTuple):
+    """Variables of one device and dtype that one op reads, and their indices in a longer list."""
+
+    device: str
+    dtype: tf.DType
+    indices: list[int]
+    handles: list[tf.Tensor]
+
+    def run(self) -> list[tf.Tensor]:
+        count = len(self.handles)
+        attrs = ("N", count, "dtypes", [self.dtype.as_datatype_enum] * count)
+        with tf.device(self.device):
+            context = eager_context.context()
+            return execute.execute(b"_ReadVariablesOp", count, self.handles, attrs, context)
 
 
 def reader_of(variables: Iterable[tf.Variable]) -> Callable[[], list[tf.Tensor]]:
-    """Reads them eagerly, many to an op. Each value shares its buffer until the next write."""
-    listed, alike = list(variables), collections.defaultdict(list)
-    for place, variable in enumerate(listed):
-        if type(variable) is resource_variable_ops.ResourceVariable:
-            alike[variable.device, variable.dtype].append(place)
-    calls = [
-        (device, dtype, places, [listed[n].handle for n in places])
-        for (device, dtype), every in alike.items()
-        for places in (every[n : n + _MAX_READ] for n in range(0, len(every), _MAX_READ))
-    ]
+    """Returns a function that reads the variables eagerly, many to an op.
+
+    Each value shares its variable's buffer until the next write.
+    """
+    listed = list(variables)
+    groups = _group_reads(listed)
 
     def read() -> list[tf.Tensor]:
         values: dict[int, tf.Tensor] = {}
-        for device, dtype, places, handles in calls:
-            attrs = ("N", len(places), "dtypes", [dtype.as_datatype_enum] * len(places))
-            with tf.device(device):
-                found = execute.execute(
-                    b"_ReadVariablesOp", len(places), handles, attrs, eager_context.context()
-                )
-            values.update(zip(places, found, strict=True))
-        return [values[n] if n in values else each.read_value() for n, each in enumerate(listed)]
+        for group in groups:
+            values.update(zip(group.indices, group.run(), strict=True))
+        return [
+            values[index] if index in values else variable.read_value()
+            for index, variable in enumerate(listed)
+        ]
 
     return read
 
 
+def _group_reads(variables: Sequence[tf.Variable]) -> list[_GroupedRead]:
+    """Groups the plain variables. Any other kind has to be read by itself."""
+    indices_by_kind = collections.defaultdict(list)
+    for index, variable in enumerate(variables):
+        if type(variable) is resource_variable_ops.ResourceVariable:
+            indices_by_kind[variable.device, variable.dtype].append(index)
+    groups = []
+    for (device, dtype), alike in indices_by_kind.items():
+        for start in range(0, len(alike), _MAX_VARIABLES_PER_READ):
+            indices = alike[start : start + _MAX_VARIABLES_PER_READ]
+            handles = [variables[index].handle for index in indices]
+            groups.append(_GroupedRead(device, dtype, indices, handles))
+    return groups
+
+
 def read_to_host(variable: tf.Variable) -> tf.Tensor:
-    """Makes no second copy on its device, as a plain read of one that is updated by row would."""
+    """Reads a variable into the host's memory.
+
+    It makes no second copy on the device, as a plain read of one that is updated by row would.
+    """
     with tf.device("cpu:0"):
         return copies_of(variable)[0].read_value_no_copy()
 
 
-def with_variables_replaced(function: Any, replacements: Mapping[int, tf.Variable]) -> Any:
-    """The concrete function, on other variables. `replacements` are by the id of each's handle."""
-    other = copy.copy(function)
-    other.set_external_captures(
-        [
-            replacements[id(each)].handle if id(each) in replacements else each
-            for each in function._captured_inputs
-        ]
-    )
-    return other
+def with_variables_replaced(
+    function: ConcreteFunction, replacements: Mapping[int, tf.Variable]
+) -> ConcreteFunction:
+    """Returns a copy of a function that runs on other variables.
+
+    Args:
+      replacements: The new variables, each under the id of the handle of the one that it replaces.
+    """
+    captures = [
+        replacements[id(captured)].handle if id(captured) in replacements else captured
+        for captured in function._captured_inputs
+    ]
+    replaced = copy.copy(function)
+    replaced.set_external_captures(captures)
+    return replaced
 
 
 @contextlib.contextmanager
 def updated_apart(variables: Sequence[tf.Variable]) -> Iterator[None]:
-    """A replica that is traced within it writes its own copy, and waits for no other."""
-    aggregations = [each.aggregation for each in variables]
-    for each in variables:
-        each._aggregation = tf.VariableAggregation.NONE
+    """Makes each replica that is traced in the block write its own copy, and wait for no other."""
+    aggregations = [variable.aggregation for variable in variables]
+    for variable in variables:
+        variable._aggregation = tf.VariableAggregation.NONE
     try:
         yield
     finally:
-        for each, aggregation in zip(variables, aggregations, strict=True):
-            each._aggregation = aggregation
+        for variable, aggregation in zip(variables, aggregations, strict=True):
+            variable._aggregation = aggregation
 
 
 def copies_of(variable: tf.Variable) -> Sequence[tf.Variable]:
+    """Returns each replica's copy of a distributed variable, or else the variable itself."""
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
 
 
 def _variable_behind(handle: tf.Tensor) -> tf.Variable | None:
-    """None for another kind of resource, such as a table."""
-    if (content := _content_of(handle)) is None:
+    """Returns a variable for a handle, or None for another kind of resource, such as a table."""
+    content = _shape_and_type(handle)
+    if content is None:
         return None
-    if content.dtype == tf.float32 and not content.shape.dim:  # The token that orders collectives.
-        return None
+    if content.dtype == tf.float32 and not content.shape.dim:
+        return None  # It is the token that orders collectives.
     return resource_variable_ops.BaseResourceVariable(
         trainable=False, shape=content.shape, dtype=content.dtype, handle=handle
     )
 
 
-def _content_of(handle: tf.Tensor) -> Any:
+def _shape_and_type(handle: tf.Tensor) -> Any:
+    """Returns the proto that describes a resource's tensor, or None unless it holds exactly one."""
     contents = resource_variable_ops.get_eager_safe_handle_data(handle)
     is_one_tensor = contents is not None and len(contents.shape_and_type) == 1
     return contents.shape_and_type[0] if is_one_tensor else None
 
 
-def serialize_specs(specs: Any) -> bytes:
-    """Takes any nest of specs, ragged and sparse ones too."""
-    return nested_structure_coder.encode_structure(specs).SerializeToString(deterministic=True)
+# Random state.
 
 
-def parse_specs(serialized: bytes) -> Any:
-    return nested_structure_coder.decode_proto(struct_pb2.StructuredValue.FromString(serialized))
+def global_seed() -> int | None:
+    """Returns what `tf.random.set_seed` was last given, which Keras's `set_random_seed` calls."""
+    return eager_context.global_seed()
 
 
 @contextlib.contextmanager
@@ -390,10 +511,15 @@ def eager_draws_seeded(seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def global_seed_preserved() -> Iterator[None]:
-    """`tf.random.set_seed` could put back the seed, but not how far its draws had come."""
-    current = eager_context.context()
-    seed, draws = current._seed, getattr(current, "_rng", None)
+    """Puts back TensorFlow's global seed after the block, and how far its draws had come.
+
+    `tf.random.set_seed` could put back only the seed.
+    """
+    context = eager_context.context()
+    seed = context._seed
+    generator = getattr(context, "_rng", None)
     try:
         yield
     finally:
-        current._seed, current._rng = seed, draws
+        context._seed = seed
+        context._rng = generator
