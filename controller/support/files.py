@@ -1,4 +1,4 @@
-"""File operations that work on a disk and on an object store.
+"""Reads and writes files, alike on a disk and on an object store.
 
 A path with a scheme goes through `tf.io.gfile`. A local one goes to the operating system, which
 can sync and append, and spares `--mode=status` the import of TensorFlow.
@@ -13,18 +13,28 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import IO, BinaryIO
 
-from controller.errors import ConfigError, FileError, WriteError
+from controller.errors import ConfigError, FileError, RunError, WriteError
 from controller.support import tf_errors
 
 # TensorFlow finds a checkpoint's files by pattern, and no escaping gets these through.
 _PATTERN_CHARACTERS = "[*?\\"
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+# After one of these errors, another try would fail likewise.
 _LASTING = (*_ABSENT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENAMETOOLONG)
+# After one of these, another try may succeed.
 PASSING_ERRORS = (
-    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET),
-    *(errno.ECONNABORTED, errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH),
+    errno.EIO,
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+    errno.ENOTCONN,
+    errno.ECONNRESET,
+    errno.ECONNABORTED,
+    errno.ECONNREFUSED,
+    errno.ENETUNREACH,
+    errno.EHOSTUNREACH,
 )
 
 
@@ -33,6 +43,7 @@ def is_local(path: str) -> bool:
 
 
 def resolve(path: str | os.PathLike[str]) -> str:
+    """Returns a local path as an absolute one, and a URL without any slash at its end."""
     path = os.fspath(path).removeprefix("file://")
     return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path.rstrip("/")
 
@@ -67,15 +78,18 @@ def exists(path: str) -> bool:
 
 def is_directory(path: str) -> bool:
     with reading(path):
-        return stat.S_ISDIR(_local_mode(path) or 0) if is_local(path) else _gfile(path).isdir(path)
+        if is_local(path):
+            return stat.S_ISDIR(_local_mode(path) or 0)
+        return _gfile(path).isdir(path)
 
 
 def list_names(directory: str) -> list[str]:
-    """The sorted names in `directory`; none if it does not exist."""
+    """Returns the sorted names in `directory`, or none if it does not exist."""
     if not exists(directory):
         return []
     with reading(directory):
-        names = (os if is_local(directory) else _gfile(directory)).listdir(directory)
+        file_system = os if is_local(directory) else _gfile(directory)
+        names = file_system.listdir(directory)
     return sorted(name.rstrip("/") for name in names)
 
 
@@ -85,7 +99,7 @@ def size(path: str) -> int:
 
 
 def version(path: str) -> tuple[int, int] | None:
-    """The size, and the time of the last change in nanoseconds. None if there is no such file."""
+    """Returns a file's size and the time of its last change in nanoseconds, or None if absent."""
     if not exists(path):
         return None
     with reading(path):
@@ -97,23 +111,23 @@ def version(path: str) -> tuple[int, int] | None:
 
 
 def read(path: str) -> bytes:
-    with reading(path), (open if is_local(path) else _gfile(path).GFile)(path, "rb") as file:
+    with reading(path), _open(path, "rb") as file:
         return file.read()
 
 
-def open_for_reading(path: str) -> Any:
-    """Unbuffered, for reads at scattered offsets."""
+def open_for_reading(path: str) -> BinaryIO:
+    """Opens a file without a buffer, for reads at scattered offsets."""
     return open(path, "rb", buffering=0) if is_local(path) else _gfile(path).GFile(path, "rb")
 
 
 def write(path: str, content: bytes) -> None:
-    """Writes in place: a crash can leave part of `content`."""
-    with writing(path), (open if is_local(path) else _gfile(path).GFile)(path, "wb") as file:
+    """Writes a file in place, so a crash can leave part of `content`."""
+    with writing(path), _open(path, "wb") as file:
         file.write(content)
 
 
 def replace(path: str, content: bytes, *, writer: str = "") -> None:
-    """Writes durably and atomically: a crash leaves the old content or the new.
+    """Writes a file durably and atomically, so a crash leaves the old content or the new.
 
     Processes that may replace one file at once each give a `writer` of their own.
     """
@@ -151,15 +165,18 @@ def drafting(path: str) -> Iterator[str]:
 
 
 def unique_name() -> str:
+    """Returns a dot and some random characters, to make a file's name unique."""
     return f".{uuid.uuid4().hex[:12]}"
 
 
 def append(path: str, content: bytes) -> None:
+    """Adds to the end of a file. On an object store, that rewrites the whole file."""
     if is_local(path):
         with writing(path), open(path, "ab") as file:
             file.write(content)
     else:
-        replace(path, (read(path) if exists(path) else b"") + content)
+        earlier = read(path) if exists(path) else b""
+        replace(path, earlier + content)
 
 
 def sync(path: str) -> None:
@@ -174,6 +191,7 @@ def sync(path: str) -> None:
 
 
 def rename(source: str, target: str) -> None:
+    """Renames `source`, and replaces any file at `target`."""
     with writing(target):
         if is_local(source):
             os.replace(source, target)
@@ -182,6 +200,7 @@ def rename(source: str, target: str) -> None:
 
 
 def make_directory(path: str) -> None:
+    """Makes a directory and its parents, unless they exist."""
     with writing(path):
         if is_local(path):
             os.makedirs(path, exist_ok=True)
@@ -190,13 +209,19 @@ def make_directory(path: str) -> None:
 
 
 def make_new_directory(path: str) -> bool:
-    """False if it is there already. On a disk, only one of several processes gets True."""
+    """Makes a directory, and returns False if it was there already.
+
+    On a disk, only one of several processes gets True.
+    """
     if exists(path):
         return False
     make_directory(os.path.dirname(path))
     with writing(path):
         try:
-            os.mkdir(path) if is_local(path) else make_directory(path)
+            if is_local(path):
+                os.mkdir(path)
+            else:
+                make_directory(path)
         except FileExistsError:
             return False
     return True
@@ -208,17 +233,20 @@ def remove(path: str) -> None:
         return
     with writing(path):
         if is_directory(path):
-            (shutil if is_local(path) else _gfile(path)).rmtree(path)
+            remove_tree = shutil.rmtree if is_local(path) else _gfile(path).rmtree
+            remove_tree(path)
         else:
-            (os if is_local(path) else _gfile(path)).remove(path)
+            remove_file = os.remove if is_local(path) else _gfile(path).remove
+            remove_file(path)
 
 
 def reading(path: str) -> contextlib.AbstractContextManager[None]:
-    """Whatever fails within raises FileNotFoundError or FileError, wherever the path leads."""
+    """Turns any file system's error in the block into a FileNotFoundError or a FileError."""
     return _explaining(FileError, f"Cannot read {path}")
 
 
 def writing(path: str) -> contextlib.AbstractContextManager[None]:
+    """Turns any file system's error in the block into a FileNotFoundError or a WriteError."""
     return _explaining(WriteError, f"Cannot write to {path}")
 
 
@@ -231,7 +259,7 @@ def _explaining(kind: type[FileError], failure: str) -> Iterator[None]:
     except OSError as error:
         raise _file_error(kind, f"{failure}: {error.strerror or error}.", error.errno) from error
     except Exception as error:
-        tf = sys.modules.get("tensorflow")
+        tf = sys.modules.get("tensorflow")  # If it is not loaded, the error cannot be its own.
         if not (tf and isinstance(error, tf.errors.OpError)):
             raise
         cause = tf_errors.cause(error)
@@ -243,12 +271,16 @@ def _explaining(kind: type[FileError], failure: str) -> Iterator[None]:
 
 def _file_error(kind: type[FileError], message: str, number: int | None) -> FileError:
     error = kind(message)
-    error.errno, error.exit_code = number, 2 if number in _LASTING else 1
+    error.errno = number
+    error.exit_code = ConfigError.exit_code if number in _LASTING else RunError.exit_code
     return error
 
 
 def _local_mode(path: str) -> int | None:
-    """Unlike `os.path.exists`, it does not take a failing disk for a missing file."""
+    """Returns a file's mode, or None if it is absent.
+
+    Unlike `os.path.exists`, it does not take a failing disk for a missing file.
+    """
     try:
         return os.stat(path).st_mode
     except OSError as error:
@@ -257,12 +289,18 @@ def _local_mode(path: str) -> int | None:
         raise
 
 
-def _gfile(path: str) -> Any:
+def _open(path: str, mode: str) -> IO[bytes]:
+    return open(path, mode) if is_local(path) else _gfile(path).GFile(path, mode)
+
+
+def _gfile(path: str) -> ModuleType:
+    """Returns `tf.io.gfile`, and refuses a path whose scheme it does not know."""
     import tensorflow as tf
 
-    scheme, known = path.partition("://")[0], tf.io.gfile.get_registered_schemes()
+    scheme = path.partition("://")[0]
+    known = tf.io.gfile.get_registered_schemes()
     if scheme not in known:
-        listed = ", ".join(f"{each}://" for each in sorted(known) if each)
+        listed = ", ".join(f"{name}://" for name in sorted(known) if name)
         raise ConfigError(
             f"TensorFlow has no file system for {path}. It has {listed}. Mount the store as a "
             f"folder, or import a plugin that registers {scheme}://."

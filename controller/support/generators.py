@@ -1,4 +1,4 @@
-"""Python's and NumPy's global random generators."""
+"""Seeds and restores Python's and NumPy's global random generators."""
 
 import contextlib
 import random
@@ -7,20 +7,21 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Afterwards they go on as if nothing had been seeded or drawn in here."""
-    import numpy as np  # Only now, so that --mode=status never waits for it.
+    """Restores the generators after the block, as if nothing had been seeded or drawn in it."""
+    import numpy as np  # It is imported only now, so that --mode=status never waits for it.
 
-    of_numpy, of_python = np.random.get_state(), random.getstate()
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     try:
         yield
     finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 @contextlib.contextmanager
 def seeded(seed: int, epoch: int, index: int) -> Iterator[None]:
-    """For the user's code that makes one batch. `index` is at least -2."""
+    """Seeds the generators while the user's code makes one batch. `index` is at least -2."""
     import numpy as np
 
     with preserved():

@@ -1,9 +1,11 @@
-"""The names of a run's own files and folders. No split may take one for its folder."""
+"""Names a run's own files and folders. No split may take one of these names for its folder."""
 
 import enum
 
 
 class Name(enum.StrEnum):
+    """A file or a folder at the top of a run directory."""
+
     ACCEPTED_CHANGES = "accepted_changes.jsonl"
     BEST = "best.json"
     CONFIG = "config.gin"
@@ -24,5 +26,7 @@ class Name(enum.StrEnum):
 
 
 def is_taken(name: str) -> bool:
-    """Ignores case, as some file systems do. Hidden files are the run's locks and drafts."""
-    return name.lower() in set(Name) or name.lower().startswith(("ckpt-", "."))
+    """Returns whether a run needs this name for itself. It ignores case, as some disks do."""
+    lowered = name.lower()
+    # Hidden files are the run's locks and drafts.
+    return lowered in set(Name) or lowered.startswith(("ckpt-", "."))

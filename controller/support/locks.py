@@ -1,4 +1,4 @@
-"""One trainer for a directory, and one writer for its evaluations.
+"""Keeps a run directory to one trainer, and to one writer of its evaluations.
 
 The kernel drops a lock when its holder dies, so none is ever stale. Object stores have no locks.
 """
@@ -14,25 +14,31 @@ from collections.abc import Iterator
 from controller.errors import ConfigError, FileError
 from controller.support import files
 
-_TRAINING, _EVALUATION = ".training.lock", ".evaluation.lock"
+_TRAINING = ".training.lock"
+_EVALUATION = ".evaluation.lock"
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_RETRY_SECS = 0.02
+_MAX_TRIES = 10
 
 _log = logging.getLogger("epicycle")
-_held: set[int] = set()
+_held: set[int] = set()  # The descriptors of the lock files that this process has open.
 
 
 def training_lock(directory: str) -> contextlib.AbstractContextManager[None]:
+    """Holds the right to train in `directory`, or raises a ConfigError if another process does."""
     return _lock(directory, _TRAINING, _second_trainer(directory))
 
 
 @contextlib.contextmanager
 def for_trainer(directory: str, evaluates: bool) -> Iterator[None]:
-    of_scores = evaluation_lock(directory) if evaluates else contextlib.nullcontext()
-    with training_lock(directory), of_scores:
+    """Holds the training lock, and also the evaluation lock for a trainer that `evaluates`."""
+    scores_lock = evaluation_lock(directory) if evaluates else contextlib.nullcontext()
+    with training_lock(directory), scores_lock:
         yield
 
 
 def evaluation_lock(directory: str) -> contextlib.AbstractContextManager[None]:
+    """Holds the right to record evaluations, or raises a ConfigError if another process does."""
     refusal = ConfigError(
         f"Another process is recording evaluations in {directory}. Only one may: run the trainer "
         "with --mode=train, beside a single --mode=continuous_eval."
@@ -42,21 +48,22 @@ def evaluation_lock(directory: str) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def if_free(directory: str, name: str) -> Iterator[bool]:
-    """Yields whether it has the lock."""
+    """Takes the lock called `name` if it is free, and yields whether it did."""
     with _opened(directory, name) as descriptor:
         yield _try_lock(descriptor, fcntl.LOCK_EX)
 
 
 @contextlib.contextmanager
 def waiting_for(directory: str, name: str) -> Iterator[None]:
+    """Holds the lock called `name`, after waiting for as long as another process has it."""
     with _opened(directory, name) as descriptor:
         while not _try_lock(descriptor, fcntl.LOCK_EX):
-            time.sleep(0.02)
+            time.sleep(_RETRY_SECS)
         yield
 
 
 def has_trainer(directory: str) -> bool:
-    """Writes nothing, so that it can be asked of any directory."""
+    """Returns whether a trainer is running. It writes nothing, so any directory can be asked."""
     path = os.path.join(directory, _TRAINING)
     if not files.is_local(path) or not os.path.exists(path):
         return False
@@ -65,6 +72,7 @@ def has_trainer(directory: str) -> bool:
 
 
 def refuse_second_trainer(directory: str) -> None:
+    """Raises a ConfigError if a trainer is running in `directory`."""
     if has_trainer(directory):
         raise _second_trainer(directory)
 
@@ -83,10 +91,10 @@ def _lock(directory: str, name: str, refusal: ConfigError) -> Iterator[None]:
         return
     with _opened(directory, name) as descriptor:
         # `has_trainer` holds the lock for an instant, which must not turn a trainer away.
-        for _ in range(10):
+        for _ in range(_MAX_TRIES):
             if _try_lock(descriptor, fcntl.LOCK_EX):
                 break
-            time.sleep(0.02)
+            time.sleep(_RETRY_SECS)
         else:
             raise refusal
         yield
@@ -94,6 +102,7 @@ def _lock(directory: str, name: str, refusal: ConfigError) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _opened(directory: str, name: str) -> Iterator[int]:
+    """Yields the descriptor of a lock file, which it creates if need be."""
     try:
         with files.writing(directory):
             os.makedirs(directory, exist_ok=True)
@@ -113,6 +122,7 @@ def _opened(directory: str, name: str) -> Iterator[int]:
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:
+    """Returns whether it got the lock, without waiting. Where there are no locks, it says yes."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -125,7 +135,7 @@ def _try_lock(descriptor: int, kind: int) -> bool:
 
 
 def _drop_inherited_locks() -> None:
-    """A forked data loader that outlives a killed trainer must not keep its lock."""
+    """Closes a forked child's locks, since a data loader may outlive a trainer that is killed."""
     while _held:
         os.close(_held.pop())
 

@@ -7,18 +7,22 @@ import tempfile
 from collections.abc import Iterator
 
 LEVEL_VARIABLE = "TF_CPP_MIN_LOG_LEVEL"
+_STDERR = 2
 
 
 @contextlib.contextmanager
 def held_back() -> Iterator[None]:
-    """If the block fails, what was held becomes a note on its exception."""
+    """Hides all that is written to stderr in the block, unless TensorFlow's logs are wanted.
+
+    If the block fails, what was held back becomes a note on its exception.
+    """
     if os.environ.get(LEVEL_VARIABLE, "0") == "0":
         yield
         return
     with tempfile.TemporaryFile() as held:
         sys.stderr.flush()
-        original = os.dup(2)
-        os.dup2(held.fileno(), 2)
+        original = os.dup(_STDERR)
+        os.dup2(held.fileno(), _STDERR)
         try:
             yield
         except Exception as error:
@@ -27,5 +31,5 @@ def held_back() -> Iterator[None]:
             raise
         finally:
             sys.stderr.flush()
-            os.dup2(original, 2)
+            os.dup2(original, _STDERR)
             os.close(original)

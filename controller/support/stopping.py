@@ -18,6 +18,8 @@ EXIT_OUT_OF_TIME = 75
 
 _log = logging.getLogger("epicycle")
 _SHOW_CURSOR = b"\x1b[?25h"
+_STDOUT = 1
+_STDERR = 2
 _listeners: list[threading.Thread] = []
 _mask_before_fork = threading.local()
 
@@ -26,7 +28,7 @@ class StopToken:
     """A request to stop soon and resume later, which any thread may make or read.
 
     Args:
-      signals: Those that request a stop while it is `watching`.
+      signals: The signals that request a stop while it is `watching`.
 
     Attributes:
       reason: The first request's reason, or None if there has been no request.
@@ -47,6 +49,7 @@ class StopToken:
 
     @property
     def has_failed(self) -> bool:
+        """Whether the first request came from `fail`."""
         return self.exit_code == RunError.exit_code
 
     def on_request(self, callback: Callable[[], None]) -> None:
@@ -77,11 +80,12 @@ class StopToken:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Turns signals into requests for a block, and cancels any alarm at its end."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._cancel_alarm)
             # Python lets only the main thread handle signals.
             if threading.current_thread() is threading.main_thread():
-                _listen(cleanup, self._hear)
+                _listen(cleanup, self._on_signal)
                 self._caught = _without_a_claimed_hangup(self._signals)
                 for number in self._caught:
                     previous = signal.signal(number, lambda number, _: self._note_signal(number))
@@ -92,11 +96,13 @@ class StopToken:
         for callback in self._callbacks:
             callback()
 
-    def _hear(self, number: int) -> None:
+    def _on_signal(self, number: int) -> None:
+        """Acts on a signal as soon as it comes, on the listener's thread."""
         if number == signal.SIGINT and self._had_ctrl_c:
             quit_at_once(number)
         if number in self._caught:
-            self._had_ctrl_c |= number == signal.SIGINT and not is_interactive()
+            if number == signal.SIGINT and not is_interactive():
+                self._had_ctrl_c = True
             self.stop_on(number)
             hint = " Press Ctrl-C again to quit at once." if self._had_ctrl_c else ""
             _log.info("Stopping on %s.%s", signal.Signals(number).name, hint)
@@ -106,7 +112,9 @@ class StopToken:
 
     def _note(self, reason: str, exit_code: int) -> None:
         if self.reason is None:
-            self.exit_code, self.reason = exit_code, reason
+            # The code is set first, since another thread reads it once it sees a reason.
+            self.exit_code = exit_code
+            self.reason = reason
 
     def _cancel_alarm(self) -> None:
         if self._alarm:
@@ -116,31 +124,34 @@ class StopToken:
 
 @contextlib.contextmanager
 def quitting_on_signals() -> Iterator[None]:
-    """For when there is nothing to save. A container's first process would ignore SIGTERM."""
+    """Makes a stop signal end the process at once, for when there is nothing to save.
 
-    def hear(number: int) -> None:
+    The default action would not do, since a container's first process ignores SIGTERM.
+    """
+
+    def on_signal(number: int) -> None:
         if signal.getsignal(number) is quit_at_once:
             quit_at_once(number)
 
     for number in _without_a_claimed_hangup(STOP_SIGNALS):
         signal.signal(number, quit_at_once)
     with contextlib.ExitStack() as cleanup:
-        _listen(cleanup, hear)
+        _listen(cleanup, on_signal)
         yield
 
 
 def is_interactive() -> bool:
-    """Then quitting would take a notebook's kernel, or a prompt, with it."""
+    """Returns whether this is a notebook's kernel or a prompt, which quitting would end too."""
     return hasattr(sys, "ps1")
 
 
 def quit_at_once(signal_number: int, _frame: object = None) -> NoReturn:
-    """Safe at any moment, for the same reason that SIGKILL is: every commit is atomic."""
+    """Ends the process. Like SIGKILL, that is safe at any moment, since every commit is atomic."""
     _exit(128 + signal_number)
 
 
 def exit_now(code: int) -> NoReturn:
-    """For when an orderly exit would wait for a thread that is stuck."""
+    """Flushes output and ends the process, where an orderly exit would wait for a stuck thread."""
     try:
         sys.stderr.flush()
         sys.stdout.flush()
@@ -150,40 +161,49 @@ def exit_now(code: int) -> NoReturn:
 
 def _exit(code: int) -> NoReturn:
     try:
-        if os.isatty(1):
-            os.write(1, _SHOW_CURSOR + b"\n")
+        if os.isatty(_STDOUT):
+            os.write(_STDOUT, _SHOW_CURSOR + b"\n")
     finally:
         os._exit(code)
 
 
 def _without_a_claimed_hangup(signals: Sequence[int]) -> list[int]:
-    """nohup ignores SIGHUP, and some programs give it a meaning of their own."""
+    """Leaves out SIGHUP if it is ignored, as under nohup, or the program has a use for it."""
     is_free = signal.getsignal(signal.SIGHUP) in (signal.SIG_DFL, quit_at_once)
     return [number for number in signals if is_free or number != signal.SIGHUP]
 
 
-def _listen(cleanup: contextlib.ExitStack, hear: Callable[[int], None]) -> None:
-    """A Python handler waits until a tf.function returns; the wakeup pipe is written at once."""
+def _listen(cleanup: contextlib.ExitStack, on_signal: Callable[[int], None]) -> None:
+    """Starts a thread that calls `on_signal` with each signal's number, until `cleanup` closes.
 
-    def listen() -> None:
-        while number := os.read(reader, 1)[0]:
-            # Every write to a terminal that has closed fails, a hook's `print` too.
-            for descriptor in (each for each in terminals if not os.isatty(each)):
-                with open(os.devnull, "wb") as nowhere:
-                    os.dup2(nowhere.fileno(), descriptor)
-            hear(number)
-
-    terminals = list(filter(os.isatty, (1, 2)))
+    A Python handler waits until a tf.function returns, but the wakeup pipe is written at once.
+    """
+    terminals = [descriptor for descriptor in (_STDOUT, _STDERR) if os.isatty(descriptor)]
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
+
+    def listen() -> None:
+        while number := os.read(reader, 1)[0]:  # A zero ends the thread.
+            _silence_closed(terminals)
+            on_signal(number)
+
     listener = threads.start("signals", listen)
     cleanup.callback(os.close, reader)
     cleanup.callback(os.close, writer)
     cleanup.callback(listener.join)
     cleanup.callback(os.write, writer, b"\0")
-    cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+    previous_wakeup_fd = signal.set_wakeup_fd(writer)
+    cleanup.callback(signal.set_wakeup_fd, previous_wakeup_fd)
     cleanup.callback(_listeners.remove, listener)
     _listeners.append(listener)
+
+
+def _silence_closed(terminals: Sequence[int]) -> None:
+    """Discards output to any terminal that has closed. A write would fail, a hook's `print` too."""
+    for descriptor in terminals:
+        if not os.isatty(descriptor):
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 def _block_signals() -> None:
@@ -195,7 +215,7 @@ def _unblock_signals() -> None:
 
 
 def _let_child_die_alone() -> None:
-    """A pool ends its forked workers with SIGTERM, which must not reach our wakeup pipe."""
+    """Keeps a forked child's signals from our wakeup pipe. A pool ends its workers with SIGTERM."""
     if _listeners:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGTERM, signal.SIGUSR1):

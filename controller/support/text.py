@@ -1,11 +1,14 @@
-"""Text files as editors save them."""
+"""Decodes text files as editors save them."""
 
 import codecs
 import re
 
 
 def decode_text(content: bytes) -> str:
-    """UTF-8, or UTF-16 with its mark. A stray byte becomes U+FFFD, harmless in a comment."""
+    """Decodes UTF-8, or UTF-16 with its byte order mark, and ends each line with a line feed.
+
+    A stray byte becomes U+FFFD, which is harmless in a comment.
+    """
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
     return re.sub(r"\r\n?", "\n", text)

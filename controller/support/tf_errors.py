@@ -37,8 +37,11 @@ def last_line(error: Exception) -> str:
 def cause_in_map(error: Exception) -> str:
     """Returns the text of the ValueError or the assertion that a map of examples failed on."""
     text = _text(error)
-    of_python = re.search(r"^ValueError: (.*)", text, re.MULTILINE)
-    line = of_python[1] if of_python else text.strip().rpartition("\n\n")[2].partition("\n")[0]
+    if value_error := re.search(r"^ValueError: (.*)", text, re.MULTILINE):
+        line = value_error[1]
+    else:
+        last_paragraph = text.strip().rpartition("\n\n")[2]
+        line = last_paragraph.partition("\n")[0]
     return re.sub(r"^assertion failed: \[([^]]*)\]", r"\1", line)
 
 
@@ -68,14 +71,15 @@ def cache_lock_file(error: Exception) -> str | None:
 
 def passing_failure(error: Exception, errnos: Iterable[int]) -> str | None:
     """Returns the cause, if it was one of these system errors or a lost connection."""
-    signs = "|".join(map(re.escape, [*map(os.strerror, errnos), *_PASSING_IN_PYTHON]))
+    phrases = [*map(os.strerror, errnos), *_PASSING_IN_PYTHON]
+    any_phrase = "|".join(map(re.escape, phrases))
     # A stack's lines, which may quote any source code, are indented.
-    match = re.search(rf"^(?=\S).*({signs}).*", _text(error), re.MULTILINE)
+    match = re.search(rf"^(?=\S).*({any_phrase}).*", _text(error), re.MULTILINE)
     return _unframed(match[0]).removeprefix("RunError: ") if match else None
 
 
 def cause_in_last_line(error: Exception) -> str:
-    """Like `cause`, for a message that begins with a stack."""
+    """Returns what `cause` does, for a message that begins with a stack."""
     return _unframed(last_line(error))
 
 
@@ -85,7 +89,7 @@ def is_of_a_collective(error: Exception) -> bool:
 
 
 def is_of_a_merge_call(error: Exception) -> bool:
-    """Returns whether replicas tried to meet within a function that is compiled for each."""
+    """Returns whether replicas tried to synchronise within a function that is compiled for each."""
     return "merge_call" in str(error)
 
 
