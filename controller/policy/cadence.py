@@ -1,11 +1,10 @@
-"""When something is due. Plain values: no TensorFlow, and time is passed in."""
+"""Decides when something is due, by the step or by the time that the caller passes in."""
 
 import bisect
 import dataclasses
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
 from controller.policy import durations
 from controller.policy.durations import Duration, Scale, Steps
@@ -26,38 +25,44 @@ class CadenceSettings:
 
     @classmethod
     def checked(
-        cls, owner: str, every_steps: Any, every_secs: Any, at_steps: Any
+        cls, owner: str, every_steps: object, every_secs: object, at_steps: object
     ) -> "CadenceSettings":
-        """Takes the settings of the hook named `owner`."""
+        """Checks the settings of the hook named `owner`. If it has none, returns UNSET."""
         if every_steps is None and every_secs is None and at_steps is None:
             return UNSET
         named = checks.as_list(at_steps)
+        hint = "For never, write at_steps = []."
         return cls(
-            durations.optional(
-                f"{owner}.every_steps", every_steps, hint="For never, write at_steps = []."
-            ),
-            checks.optional_positive(f"{owner}.every_secs", every_secs),
-            tuple(durations.checked(f"{owner}.at_steps", each, minimum=0) for each in named),
+            every_steps=durations.optional(f"{owner}.every_steps", every_steps, hint=hint),
+            every_secs=checks.optional_positive(f"{owner}.every_secs", every_secs),
+            at_steps=tuple(durations.checked(f"{owner}.at_steps", at, minimum=0) for at in named),
         )
 
     def in_steps(self, scale: Scale) -> "Cadence":
+        """Returns the cadence with its epochs and percentages turned into steps."""
         every = self.every_steps
         return Cadence(
-            None if every is None else scale.period(every),
-            self.every_secs,
-            tuple(sorted(set(map(scale.steps, self.at_steps)))),
-            every.text if isinstance(every, Duration) else None,
+            every_steps=None if every is None else scale.period(every),
+            every_secs=self.every_secs,
+            at_steps=tuple(sorted({scale.steps(count) for count in self.at_steps})),
+            period_as_written=every.text if isinstance(every, Duration) else None,
         )
 
 
-UNSET = CadenceSettings(DEFAULT_EVERY_STEPS)  # Known by its identity.
+# The default. Compare with `is`, since a user may write an equal cadence.
+UNSET = CadenceSettings(every_steps=DEFAULT_EVERY_STEPS)
 
 
 @dataclasses.dataclass(frozen=True)
 class Cadence:
-    """Due on multiples of `every_steps`, rounded up, on `at_steps`, and after `every_secs`.
+    """Says when something is due, in steps and seconds.
 
-    The multiples count from step `start`.
+    Attributes:
+      every_steps: It is due on each multiple of this, rounded up.
+      every_secs: It is due this long after it was last done.
+      at_steps: It is due on these steps, which are sorted.
+      period_as_written: The user's words for `every_steps`, such as "2 epochs".
+      start: The step that the multiples count from.
     """
 
     every_steps: int | Fraction | None = None
@@ -67,15 +72,16 @@ class Cadence:
     start: int = 0
 
     def includes(self, step: int) -> bool:
-        """Step 0 is included only by name."""
+        """Returns whether it is due at `step`. Step 0 is included only if `at_steps` names it."""
         return self.next_after(step - 1) == step
 
     def next_after(self, step: int) -> int | None:
+        """Returns the first step after `step` at which it is due, if there is one."""
         position = bisect.bisect_right(self.at_steps, step)
         candidates = list(self.at_steps[position : position + 1])
         if self.every_steps:
-            passed = max(step - self.start, 0) // self.every_steps
-            candidates.append(self.start + math.ceil((passed + 1) * self.every_steps))
+            periods_passed = max(step - self.start, 0) // self.every_steps
+            candidates.append(self.start + math.ceil((periods_passed + 1) * self.every_steps))
         return min(candidates, default=None)
 
     def __str__(self) -> str:
@@ -102,11 +108,12 @@ class StepRate:
         self._trusted_steps = 1
 
     def measure(self, steps: int, secs: float) -> None:
+        """Notes that a loop of `steps` took `secs`."""
         self._secs_per_step = secs / steps
         self._trusted_steps = max(self._trusted_steps, steps * self._GROWTH)
 
     def steps_in(self, secs: float) -> int:
-        """The fewest steps that take `secs`, as far as the measurement can be trusted."""
+        """Returns the fewest steps that take `secs`, as far as the measurement can be trusted."""
         if secs <= 0:
             return 1
         if secs >= self._trusted_steps * self._secs_per_step:
@@ -126,12 +133,13 @@ class Throttle:
         self._total_secs = 0.0
 
     def record(self, start: float, end: float) -> None:
+        """Notes when an evaluation started and ended."""
         self._last_start = start
         self._last_secs = end - start
         self._total_secs += end - start
 
     def why_not_now(self, now: float) -> str | None:
-        """None if an evaluation may start."""
+        """Returns why an evaluation must wait, or None if it may start."""
         if self._last_start is None:
             return None
         waited = now - self._last_start

@@ -1,4 +1,4 @@
-"""Counts of steps that are written '3 epochs' or '10%'."""
+"""Reads counts of steps that are written '3 epochs' or '10%', and turns them into steps."""
 
 import dataclasses
 import math
@@ -18,6 +18,13 @@ _HINT = "It also takes '3 epochs' or '10%'."
 
 @dataclasses.dataclass(frozen=True)
 class Duration:
+    """A number of epochs, or a percentage of the run.
+
+    Attributes:
+      text: What the user wrote, for messages.
+      setting: The name of the setting that it was written for.
+    """
+
     amount: Fraction
     is_percentage: bool
     text: str = dataclasses.field(compare=False)
@@ -27,24 +34,29 @@ class Duration:
 Steps = int | Duration
 
 
-def checked(setting: str, value: Any, *, minimum: int = 1, hint: str = "") -> Steps:
+def checked(setting: str, value: object, *, minimum: int = 1, hint: str = "") -> Steps:
+    """Checks a setting that is a number of steps, a number of epochs or a percentage."""
     if not isinstance(value, str):
         return checks.integer(setting, value, minimum=minimum, hint=hint)
-    if not (match := _WRITTEN.fullmatch(value)):
+    match = _WRITTEN.fullmatch(value)
+    if not match:
         raise checks.reject(setting, value, f"a whole number of at least {minimum}", _HINT)
-    amount, is_percentage = Fraction(match[1].replace("_", "")), match[2] == "%"
+    amount = Fraction(match[1].replace("_", ""))
+    is_percentage = match[2] == "%"
     if minimum and not amount:
         raise checks.reject(setting, value, "more than 0", hint)
     if is_percentage and amount > 100:
         raise checks.reject(setting, value, "at most 100% of the run")
-    return Duration(amount, is_percentage, value.strip(), setting)
+    return Duration(amount=amount, is_percentage=is_percentage, text=value.strip(), setting=setting)
 
 
-def optional(setting: str, value: Any, *, minimum: int = 1, hint: str = "") -> Steps | None:
+def optional(setting: str, value: object, *, minimum: int = 1, hint: str = "") -> Steps | None:
+    """Checks a setting as `checked` does, but also takes None."""
     return None if value is None else checked(setting, value, minimum=minimum, hint=hint)
 
 
-def checked_length(setting: str, value: Any) -> Steps:
+def checked_length(setting: str, value: object) -> Steps:
+    """Checks the length of a run, which cannot be a percentage."""
     length = checked(setting, value)
     if isinstance(length, Duration) and length.is_percentage:
         raise checks.reject(setting, value, "steps or epochs", "A percentage is of this length.")
@@ -52,17 +64,22 @@ def checked_length(setting: str, value: Any) -> Steps:
 
 
 def checked_epoch(setting: str, value: Any) -> Fraction | None:
-    """It need not be whole: 50 examples in batches of 8 are 6.25 steps."""
+    """Checks the length of an epoch, in steps.
+
+    It need not be whole: 50 examples in batches of 8 are 6.25 steps.
+    """
     if checks.optional_positive(setting, value) is None:
         return None
     return Fraction(value).limit_denominator(10**6)
 
 
 class UnknownEpoch(Exception):
-    """Its message says why."""
+    """The length of an epoch is not known. The message says why."""
 
 
 def unknown_epoch(why: str) -> Callable[[], Fraction]:
+    """Returns a `steps_per_epoch` for a Scale, which raises UnknownEpoch."""
+
     def refuse() -> Fraction:
         raise UnknownEpoch(why)
 
@@ -74,7 +91,12 @@ _WITHOUT_DATA = unknown_epoch("there is no Experiment")
 
 @dataclasses.dataclass(frozen=True)
 class Scale:
-    """Turns durations into steps. `steps_per_epoch` may read data, so it is called only at need."""
+    """Turns durations into steps.
+
+    Attributes:
+      length: The run's length, if it is known.
+      steps_per_epoch: It may read data, so it is called only when it is needed.
+    """
 
     length: Steps | None
     steps_per_epoch: Callable[[], Fraction] = _WITHOUT_DATA
@@ -84,20 +106,21 @@ class Scale:
         return None if self.length is None else self.steps(self.length)
 
     def steps(self, count: Steps) -> int:
-        """Rounds up, so epoch k ends on the step that takes its last example."""
+        """Returns whole steps, rounded up, so an epoch ends on the step with its last example."""
         if not isinstance(count, Duration):
             return count
         return checks.integer(count.setting, math.ceil(self._exact(count)), minimum=0)
 
     def period(self, count: Steps | Fraction) -> int | Fraction:
-        """Not rounded, so that its multiples do not drift."""
+        """Returns a period in steps. It is not rounded, so that its multiples do not drift."""
         exact = max(self._exact(count), Fraction(1)) if isinstance(count, Duration) else count
         return exact.numerator if exact.denominator == 1 else exact
 
     def _exact(self, count: Duration) -> Fraction:
         named = f"{count.setting} is {count.text!r}"
         if count.is_percentage:
-            if (total := self.train_steps) is None:
+            total = self.train_steps
+            if total is None:
                 raise ConfigError(f"{named}, but the run's length is not known. Give it in steps.")
             return count.amount * total / 100
         try:

@@ -1,4 +1,4 @@
-"""On which steps Keras's epochs begin."""
+"""Maps Keras's epochs to steps."""
 
 import dataclasses
 import math
@@ -9,26 +9,38 @@ from controller.policy.cadence import Cadence
 
 @dataclasses.dataclass(frozen=True)
 class Epochs:
-    """They count from 0. Epoch `first` begins after `first_step` steps, and each takes `steps`."""
+    """A series of epochs of one length, which count from 0.
+
+    Attributes:
+      steps: The length of each epoch.
+      first_step: The number of steps after which the series begins.
+      first: The number of its first epoch.
+    """
 
     steps: int | Fraction
     first_step: int = 0
     first: int = 0
 
     def after(self, step: int) -> int:
-        """The epoch that the next step belongs to."""
+        """Returns the epoch that the step after `step` belongs to."""
         return self.first + (step - self.first_step) // self.steps
 
     def begun_by(self, step: int) -> int:
+        """Returns how many epochs have had a step, once `step` steps have been taken."""
         return self.after(step - 1) + 1
 
     def start_of(self, epoch: int) -> int:
+        """Returns the number of steps after which `epoch` begins."""
         return self.first_step + math.ceil((epoch - self.first) * self.steps)
 
     def cadence(self, every: int | list[int] = 1) -> Cadence:
-        """At the ends of these epochs, counted from 1, as `validation_freq` names them."""
+        """Returns a cadence that is due as epochs end.
+
+        Args:
+          every: A period in epochs, or a list of epochs counted from 1, as in `validation_freq`.
+        """
         if isinstance(every, list):
-            return Cadence(
-                at_steps=tuple(self.start_of(n) for n in sorted(every) if n > self.first)
-            )
-        return Cadence(self.steps * every, start=self.start_of(self.first - self.first % every))
+            ends = (self.start_of(epoch) for epoch in sorted(every) if epoch > self.first)
+            return Cadence(at_steps=tuple(ends))
+        last_multiple = self.first - self.first % every
+        return Cadence(every_steps=self.steps * every, start=self.start_of(last_multiple))

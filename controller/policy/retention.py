@@ -1,4 +1,4 @@
-"""Which checkpoints stay, and why. A pure policy: no files and no TensorFlow."""
+"""Decides which checkpoints stay, and why."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,6 +7,16 @@ from fractions import Fraction
 
 @dataclasses.dataclass(frozen=True)
 class Retention:
+    """The rules for keeping checkpoints. One stays if any rule keeps it, as does the latest.
+
+    Attributes:
+      max_to_keep: How many of the latest to keep. None keeps all.
+      keep_best: How many of the best to keep.
+      keep_every_steps: Keeps one checkpoint for each multiple of this many steps.
+      keep_every_secs: Keeps checkpoints that were saved at least this long apart.
+      keep_unevaluated: How many to keep for an attached evaluator that has yet to score them.
+    """
+
     max_to_keep: int | None
     keep_best: int
     keep_every_steps: int | Fraction | None
@@ -29,15 +39,16 @@ class Retention:
           once_best: The steps that are best by other measures, under the reason to give.
         """
         steps = sorted(times)
+        num_recent = self.max_to_keep or len(steps)
         kept_by = {
             "latest": steps[-1:],
             "best": ranked[: min(1, self.keep_best)],
             "keep_best": ranked[1 : self.keep_best],
             **(once_best or {}),
-            "max_to_keep": steps[-(self.max_to_keep or len(steps)) : -1],
+            "max_to_keep": steps[-num_recent:-1],
             "keep_every_steps": self._step_milestones(steps),
             "keep_every_secs": self._time_milestones(steps, times),
-            # The oldest, so that the one being scored is still there if it turns out best.
+            # The oldest stay, so that the one being scored is still there if it turns out best.
             "keep_unevaluated": unevaluated[: self.keep_unevaluated],
         }
         reasons: dict[int, list[str]] = {step: [] for step in steps}
@@ -47,7 +58,7 @@ class Retention:
         return reasons
 
     def _step_milestones(self, steps: Sequence[int]) -> Iterator[int]:
-        """The first checkpoint at or after each multiple, as saves may never land on one."""
+        """Yields the first checkpoint at or after each multiple, as saves may never land on one."""
         if self.keep_every_steps:
             reached = 0
             for step in steps:
@@ -56,6 +67,7 @@ class Retention:
                     yield step
 
     def _time_milestones(self, steps: Sequence[int], times: Mapping[int, float]) -> Iterator[int]:
+        """Yields the first checkpoint, and each saved `keep_every_secs` after the last one kept."""
         if self.keep_every_secs:
             last_kept = None
             for step in steps:

@@ -1,4 +1,4 @@
-"""What a sweep may try. Values are in gin's syntax, so a choice can be anything that gin binds."""
+"""Describes what a sweep may try. Values are in gin's syntax, so a choice can be any gin value."""
 
 import dataclasses
 import itertools
@@ -7,7 +7,6 @@ import numbers
 import random
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from controller.errors import ConfigError
 from controller.support import checks, secrets
@@ -19,9 +18,12 @@ _MAX_GRID = 1_000_000
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
+    """A list of values to choose from."""
+
     texts: tuple[str, ...]
 
     def examples(self) -> list[str]:
+        """Returns every choice."""
         return list(self.texts)
 
     def __str__(self) -> str:
@@ -30,7 +32,7 @@ class Choices:
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """Both ends are included. It is of whole numbers if both are."""
+    """A range of numbers that includes both ends. If both are whole, so is every value."""
 
     low: float
     high: float
@@ -44,23 +46,28 @@ class Range:
         return isinstance(self.low, int) and isinstance(self.high, int)
 
     def examples(self) -> list[str]:
-        """The ends, and a value that is not round, as most will be."""
+        """Returns the ends, and a value between them that is not round, as most will not be."""
         inner = self.low + (self.high - self.low) / math.pi
-        values = self.rounded(self.low), self.rounded(self.high)
-        return list(map(repr, (*values, round(inner) if self.is_whole else inner)))
+        if self.is_whole:
+            inner = round(inner)
+        return [repr(self.rounded(self.low)), repr(self.rounded(self.high)), repr(inner)]
 
     def rounded(self, value: float) -> float:
-        """To what is pleasant to read, and to type again."""
+        """Rounds a value within the range, to one that is pleasant to read and to type again."""
         if self.is_whole:
             return round(value)
-        digits = 4 + max(int(math.log10(max(abs(value) / (self.high - self.low), 1))), 0)
-        return float(min(max(float(f"{value:.{digits}g}"), self.low), self.high))
+        # A range that is narrow for the size of its values needs more digits.
+        narrowness = max(abs(value) / (self.high - self.low), 1)
+        digits = 4 + int(math.log10(narrowness))
+        short = float(f"{value:.{digits}g}")
+        return float(min(max(short, self.low), self.high))
 
 
 Space = Mapping[str, Choices | Range]
 
 
-def checked(space: Any) -> Space:
+def checked(space: object) -> Space:
+    """Checks the user's `Sweep.space`, and returns its dimensions, sorted by name."""
     if not isinstance(space, Mapping) or not space:
         raise checks.reject(SETTING, space, f"a dict from gin names to {_SHAPES}")
     for name in space:
@@ -77,41 +84,45 @@ def checked(space: Any) -> Space:
 
 
 def grid(space: Space, seed: int) -> list[dict[str, str]]:
-    """Shuffled, so that a part of it is a fair sample."""
-    choices = {}
-    for name, each in space.items():
-        if isinstance(each, Range):
+    """Returns every combination of choices, shuffled so that a part of them is a fair sample."""
+    choices = []
+    for name, dimension in space.items():
+        if isinstance(dimension, Range):
             raise _bad(name, "is a range, and the sampler 'grid' takes only lists")
-        choices[name] = each.texts
-    if math.prod(map(len, choices.values())) > _MAX_GRID:
+        choices.append(dimension.texts)
+    if math.prod(map(len, choices)) > _MAX_GRID:
         raise ConfigError(f"The grid has over {_MAX_GRID:,} points. Use 'random'.", setting=SETTING)
-    points = [dict(zip(space, each, strict=True)) for each in itertools.product(*choices.values())]
+    points = [dict(zip(space, values, strict=True)) for values in itertools.product(*choices)]
     random.Random(seed).shuffle(points)
     return points
 
 
-def _dimension(name: str, given: Any) -> Choices | Range:
+def _dimension(name: str, given: object) -> Choices | Range:
     if isinstance(given, list | tuple):
         if not given:
             raise _bad(name, "has no choices")
-        return Choices(tuple(dict.fromkeys(map(repr, given))))
-    if not isinstance(given, Mapping) or {*given} - {"log"} != {"low", "high"}:
+        distinct = dict.fromkeys(map(repr, given))
+        return Choices(tuple(distinct))
+    if not isinstance(given, Mapping) or set(given) - {"log"} != {"low", "high"}:
         raise _bad(name, f"must be {_SHAPES}, not {given!r}")
-    low, high, log = given["low"], given["high"], given.get("log", False)
+    low = given["low"]
+    high = given["high"]
+    log = given.get("log", False)
     if not (_is_number(low) and _is_number(high) and isinstance(log, bool)):
         raise _bad(name, f"needs numbers for low and high, and True or False for log: {given!r}")
     if low >= high:
         raise _bad(name, f"is an empty range: its low, {low}, is not below its high, {high}")
     if log and low <= 0:
         raise _bad(name, "is a log range, so its low must be above 0")
-    if (found := Range(low, high, log)).is_whole and high - low == 1:
+    dimension = Range(low, high, log)
+    if dimension.is_whole and high - low == 1:
         raise _bad(name, f"has only two whole numbers. Write {low}.0 for a range, or list them")
-    return found
+    return dimension
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _bad(name: Any, problem: str) -> ConfigError:
+def _bad(name: object, problem: str) -> ConfigError:
     return ConfigError(f"In {SETTING}, {name!r} {problem}.", setting=SETTING)
