@@ -1,1 +1,12 @@
-"""Training on several devices and processes."""
+"""Sets up training on several devices and processes.
+
+`strategies` is the way in: it turns `Experiment.strategy` into `Replicas`, which run a function on
+each of this process's `devices`. For a multi-worker run it takes these steps:
+
+1. `cluster_spec` reads the workers' addresses from TF_CONFIG or Slurm.
+2. `rendezvous` waits until every worker is there, before TensorFlow starts.
+3. `workers` then lets the processes exchange messages, over TensorFlow's collectives.
+4. `heartbeat` passes on signals and the exit code, and ends the process if a worker is lost.
+
+`determinism` switches TensorFlow's deterministic kernels on and off.
+"""

@@ -1,4 +1,4 @@
-"""TensorFlow's switch for kernels that give the same bits each time. It is one for the process."""
+"""Switches TensorFlow to kernels that give the same bits each time, for the whole process."""
 
 import logging
 
@@ -12,6 +12,7 @@ _is_ours = False  # Whether an Experiment turned it on, and not the program.
 
 
 def set_to(is_wanted: bool) -> None:
+    """Turns determinism on or off, but leaves it on if the user's program turned it on."""
     global _is_ours
     if is_wanted and not tf_private.is_deterministic():
         tf.config.experimental.enable_op_determinism()
@@ -22,6 +23,7 @@ def set_to(is_wanted: bool) -> None:
 
 
 def warn_if_off() -> None:
+    """Warns that a GPU's results will vary, unless determinism is on."""
     if not tf_private.is_deterministic():
         _log.warning(
             "A GPU's kernels vary in their last bits, so the weights will differ from run to run, "

@@ -1,4 +1,4 @@
-"""This process's devices: which there are, and what a launch says about them."""
+"""Lists this process's devices, and logs which of them a launch uses."""
 
 import logging
 import os
@@ -10,20 +10,23 @@ import tensorflow as tf
 _log = logging.getLogger("epicycle")
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
-_NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CONTROLLER_CLASS = "0x03"
 
 
 def gpus() -> list[str]:
-    """Without starting TensorFlow."""
-    cards = tf.config.get_visible_devices("GPU")
-    count = sum(len(tf.config.get_logical_device_configuration(each) or [each]) for each in cards)
+    """Returns the names of the logical GPUs, without starting TensorFlow."""
+    count = sum(_count_logical_devices(card) for card in tf.config.get_visible_devices("GPU"))
     return [f"/gpu:{number}" for number in range(count)]
 
 
 def split_cpu(count: int) -> bool:
-    """Returns whether there are that many CPU devices. Once TensorFlow has started, they stay."""
-    (cpu, *_) = tf.config.list_physical_devices("CPU")
-    if len(tf.config.get_logical_device_configuration(cpu) or [cpu]) >= count:
+    """Splits the CPU into `count` devices if it has fewer, and returns whether there are enough.
+
+    Once TensorFlow has started, its devices stay as they are.
+    """
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if _count_logical_devices(cpu) >= count:
         return True
     try:
         parts = [tf.config.LogicalDeviceConfiguration()] * count
@@ -34,15 +37,17 @@ def split_cpu(count: int) -> bool:
 
 
 def virtual_cpus(count: int) -> list[str]:
+    """Returns the names of the first `count` CPU devices."""
     return [f"/cpu:{number}" for number in range(count)]
 
 
 def kind_of(device: str) -> str:
-    """Such as "GPU"."""
+    """Returns a device's type, such as "GPU"."""
     return tf.DeviceSpec.from_string(device).device_type
 
 
 def short_name(device: str) -> str:
+    """Returns a device's name without its job and task, such as "GPU:0"."""
     spec = tf.DeviceSpec.from_string(device)
     return f"{spec.device_type}:{spec.device_index}"
 
@@ -52,13 +57,12 @@ def is_host(device: str) -> bool:
 
 
 def announce(devices: Sequence[str], doing: str = "Using") -> None:
-    cards = tf.config.get_visible_devices("GPU") if kind_of(devices[0]) == "GPU" else []
-    models = {tf.config.experimental.get_device_details(each).get("device_name") for each in cards}
-    known = f" ({', '.join(names)})" if (names := sorted(filter(None, models))) else ""
-    _log.info("%s %s%s.", doing, ", ".join(map(short_name, devices)), known)
+    """Logs the devices after the words `doing`, and warns of a GPU that TensorFlow cannot use."""
+    models = _gpu_models() if kind_of(devices[0]) == "GPU" else []
+    in_brackets = f" ({', '.join(models)})" if models else ""
+    _log.info("%s %s%s.", doing, ", ".join(map(short_name, devices)), in_brackets)
     # TensorFlow's own warning is among the many lines that a launch hides.
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if not (is_hidden or tf.config.list_physical_devices("GPU")) and _has_nvidia_card():
+    if _has_unusable_gpu():
         _log.warning(
             "This machine has an NVIDIA GPU that TensorFlow cannot use, so the CPU does the work. "
             "Install CUDA's libraries with Epicycle's `gpu` extra, check that nvidia-smi shows the "
@@ -67,9 +71,23 @@ def announce(devices: Sequence[str], doing: str = "Using") -> None:
         )
 
 
-def _has_nvidia_card() -> bool:
+def _count_logical_devices(device: tf.config.PhysicalDevice) -> int:
+    parts = tf.config.get_logical_device_configuration(device)
+    return len(parts) if parts else 1
+
+
+def _gpu_models() -> list[str]:
+    cards = tf.config.get_visible_devices("GPU")
+    models = {tf.config.experimental.get_device_details(card).get("device_name") for card in cards}
+    return sorted(model for model in models if model)
+
+
+def _has_unusable_gpu() -> bool:
+    is_hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden_on_purpose or tf.config.list_physical_devices("GPU"):
+        return False
     return any(
-        vendor.read_text().startswith(_NVIDIA)
-        and vendor.with_name("class").read_text().startswith(_DISPLAY_CONTROLLER)
+        vendor.read_text().startswith(_NVIDIA_VENDOR)
+        and vendor.with_name("class").read_text().startswith(_DISPLAY_CONTROLLER_CLASS)
         for vendor in PCI_DEVICES.glob("*/vendor")
     )

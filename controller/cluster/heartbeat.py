@@ -18,16 +18,17 @@ from controller.support.stopping import StopToken, exit_now
 _log = logging.getLogger("epicycle")
 
 _PERIOD_SECS = 0.2
-_GRACE_SECS = 8.0  # For the chief to finish a save and record the failure.
-_LINGER_SECS = 0.5  # For the last beat to reach every peer.
-_FIRST_BEAT_SECS = 30.0  # Workers that have met may still be starting their devices.
-_RUNNING = -1
+_GRACE_SECS = 8.0  # The chief has this long to finish a save and record the failure.
+_LINGER_SECS = 0.5  # The last beat has this long to reach every peer.
+_FIRST_BEAT_SECS = 30.0  # After the rendezvous, workers may still be starting their devices.
+_RUNNING = -1  # It stands for the exit code until there is one.
 
 
 class Heartbeat:
     """Carries signals to the chief, and its exit code back. Ends the process if a worker is lost.
 
-    TensorFlow alone would leave an idle survivor alive for ever.
+    In each beat, a thread on every worker exchanges its state with the others. TensorFlow alone
+    would leave an idle survivor alive for ever.
 
     Attributes:
       on_signal: The chief's answer to any worker's signal. Until it has a run to save, it ends all.
@@ -36,29 +37,40 @@ class Heartbeat:
 
     def __init__(self, workers: Workers, timeout_secs: float) -> None:
         self.on_signal: Callable[[int], None] = self._end_on_signal
-        self._workers, self._timeout_secs = workers, timeout_secs
-        self._exit_code, self._heard, self.is_stopping = _RUNNING, 0, False
-        self._stop, self._for_good = StopToken(), contextlib.ExitStack()
-        self._for_good.enter_context(self._stop.watching())
+        self.is_stopping = False
+        self._workers = workers
+        self._timeout_secs = timeout_secs
+        self._exit_code = _RUNNING
+        self._any_workers_signal = 0
+        self._stop = StopToken()
+        self._never_closed = contextlib.ExitStack()  # Signals are watched until the process ends.
+        self._never_closed.enter_context(self._stop.watching())
         self._thread = threads.start("heartbeat", self._work)
 
     def end(self, exit_code: int) -> NoReturn:
-        """The chief ends all. A failed worker waits, as the chief may be failing likewise."""
-        if self._workers.is_chief and self._exit_code == _RUNNING:
-            self._exit_code = exit_code
+        """Ends this process, and on the chief every other worker too.
+
+        A worker that has failed waits a while first, as the chief may be failing likewise.
+        """
+        self._set_exit_code(exit_code)
         self._thread.join(None if self._workers.is_chief else _GRACE_SECS / 2)
         exit_now(exit_code)
 
     @property
-    def _signal(self) -> int:
-        """The one that this worker has had."""
+    def _own_signal(self) -> int:
+        """The number of the signal that this worker has had, or 0."""
         return self._stop.exit_code - 128 if self._stop.is_requested() else 0
 
     def _end_on_signal(self, number: int) -> None:
+        self._set_exit_code(128 + number)
+
+    def _set_exit_code(self, exit_code: int) -> None:
+        """Sets the code that the next beat ends the run with. Only the chief's first counts."""
         if self._workers.is_chief and self._exit_code == _RUNNING:
-            self._exit_code = 128 + number
+            self._exit_code = exit_code
 
     def _work(self) -> NoReturn:
+        """Beats until the chief has an exit code or a worker is lost, and then ends the process."""
         try:
             exit_code = self._first_beat()
             while exit_code == _RUNNING:
@@ -75,35 +87,40 @@ class Heartbeat:
         exit_now(exit_code)
 
     def _first_beat(self) -> int:
-        """A dead worker cannot yet be told from a slow one, so a signal ends the wait."""
-        secs = max(self._timeout_secs, _FIRST_BEAT_SECS)
-        deaf_until = time.monotonic() + _GRACE_SECS / 4
+        """Beats once, with a longer timeout.
 
-        def is_unwanted() -> bool:
-            return bool(self._signal) and time.monotonic() > deaf_until
+        A dead worker cannot yet be told from a slow one, so a signal ends the wait.
+        """
+        timeout_secs = max(self._timeout_secs, _FIRST_BEAT_SECS)
+        earliest_give_up = time.monotonic() + _GRACE_SECS / 4
+
+        def give_up() -> bool:
+            return bool(self._own_signal) and time.monotonic() > earliest_give_up
 
         try:
-            return Caller().call(lambda: self._beat(secs), give_up=is_unwanted)
+            return Caller().call(lambda: self._beat(timeout_secs), give_up=give_up)
         except Abandoned:
-            exit_now(128 + self._signal)
+            exit_now(128 + self._own_signal)
 
     def _beat(self, timeout_secs: float) -> int:
-        own = tf.constant([self._signal, self._exit_code, int(self.is_stopping)], tf.int64)
-        news = self._workers.gather(own, Line.HEARTBEAT, timeout_secs)
-        signals, exit_codes, stops = news.numpy().T
+        """Exchanges state with every worker, and returns the chief's exit code or _RUNNING."""
+        state = tf.constant([self._own_signal, self._exit_code, int(self.is_stopping)], tf.int64)
+        states = self._workers.gather(state, Line.HEARTBEAT, timeout_secs)
+        signals, exit_codes, stops = states.numpy().T
         if stops.any():
             self.is_stopping = True
         if signals.any():
-            self._heard = int(signals.max())
-            self.on_signal(self._heard)
+            self._any_workers_signal = int(signals.max())
+            self.on_signal(self._any_workers_signal)
         return int(exit_codes[0])
 
     def _after_losing_touch(self, error: tf.errors.OpError) -> int:
-        """Returns the exit code."""
+        """Reports a lost worker, gives the chief time to end its run, and returns the exit code."""
         if self._exit_code != _RUNNING:  # The chief is done, whatever has become of the rest.
             return self._exit_code
-        is_silent = isinstance(error, tf.errors.DeadlineExceededError)
-        hint = " If it was only busy, raise Experiment.worker_timeout_secs." * is_silent
+        hint = ""
+        if isinstance(error, tf.errors.DeadlineExceededError):
+            hint = " If it was only busy, raise Experiment.worker_timeout_secs."
         _log.error("Lost touch with a worker. Launch all of them again to resume.%s", hint)
         has_run = self._workers.is_chief and self.on_signal != self._end_on_signal
         deadline = time.monotonic() + _GRACE_SECS
@@ -111,12 +128,16 @@ class Heartbeat:
             time.sleep(_PERIOD_SECS)
         if self._exit_code > 1:
             return self._exit_code
-        return 128 + number if (number := self._signal or self._heard) else 1
+        signal_number = self._own_signal or self._any_workers_signal
+        return 128 + signal_number if signal_number else 1
 
 
 @contextlib.contextmanager
 def ending_together(heartbeat: Heartbeat | None) -> Iterator[None]:
-    """Reports a worker's failure here, since its process cannot unwind in the usual way."""
+    """Reports a failure in the block and ends the worker through its heartbeat, if it has one.
+
+    A worker's process cannot unwind in the usual way.
+    """
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -12,8 +12,8 @@ import selectors
 import socket
 import time
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 from controller.cluster.cluster_spec import ClusterSpec, host_and_port
 from controller.errors import RunError, Terminated
@@ -23,108 +23,134 @@ from controller.support.stopping import EXIT_OUT_OF_TIME
 _log = logging.getLogger("epicycle")
 
 MAX_WAIT_SECS = 600.0
-_POLL_SECS, _SILENCE_SECS = 0.1, 5.0
-_FIRST_LINE_SECS, _LINE_SECS = 2.0, 30.0
+_POLL_SECS = 0.1
+_SILENCE_SECS = 5.0  # A worker connects again if the chief says nothing for this long.
+_FIRST_LOG_SECS = 2.0
+_LOG_EVERY_SECS = 30.0
 _MAX_NAMED = 16
 
 
-def meet(roster: ClusterSpec, deadline: float) -> None:
-    """`deadline` is when max_run_secs is up."""
-    patience = _Deadline(deadline)
-    if roster.index == 0:
-        _receive(roster.addresses, patience)
+def wait_for_all(cluster: ClusterSpec, deadline: float) -> None:
+    """Returns once every worker of the cluster has called this.
+
+    Args:
+      deadline: When max_run_secs is up, by `time.monotonic`.
+    """
+    timer = _WaitTimer(deadline)
+    if cluster.index == 0:
+        _wait_as_chief(cluster.addresses, timer)
     else:
-        while not _visit(roster, patience):
-            patience.wait_for(roster.addresses[:1])
+        while not _wait_as_worker(cluster, timer):
+            timer.check(missing=cluster.addresses[:1])
             time.sleep(_POLL_SECS)
 
 
-class _Deadline:
-    def __init__(self, deadline: float) -> None:
-        self._began, self._deadline = time.monotonic(), deadline
-        self._next_line = self._began + _FIRST_LINE_SECS
+class _WaitTimer:
+    """Limits the wait for other workers, and logs who is missing now and then."""
 
-    def wait_for(self, missing: Sequence[str]) -> None:
-        now, names = time.monotonic(), ", ".join(missing[:_MAX_NAMED])
+    def __init__(self, deadline: float) -> None:
+        self._began = time.monotonic()
+        self._deadline = deadline
+        self._next_log_at = self._began + _FIRST_LOG_SECS
+
+    def check(self, missing: Sequence[str]) -> None:
+        """Raises an error that names the `missing`, if the wait for them has to end."""
+        now = time.monotonic()
+        names = ", ".join(missing[:_MAX_NAMED])
         if len(missing) > _MAX_NAMED:
             names += f" and {len(missing) - _MAX_NAMED} more"
         if now >= self._deadline:
             _log.warning("max_run_secs is up, while still waiting for %s.", names)
             raise Terminated(EXIT_OUT_OF_TIME)
-        if (left := self._began + MAX_WAIT_SECS - now) <= 0:
+        secs_left = self._began + MAX_WAIT_SECS - now
+        if secs_left <= 0:
             raise RunError(
                 f"Gave up waiting for {names} after {describe_secs(MAX_WAIT_SECS)}. Check that "
                 "every worker was launched, and that the others can reach the chief's port."
             )
-        if now >= self._next_line:
-            self._next_line = now + _LINE_SECS
-            _log.info("Waiting for %s, for up to %s more.", names, describe_secs(left))
+        if now >= self._next_log_at:
+            self._next_log_at = now + _LOG_EVERY_SECS
+            _log.info("Waiting for %s, for up to %s more.", names, describe_secs(secs_left))
 
 
-def _receive(addresses: Sequence[str], patience: _Deadline) -> None:
-    known = {_greeting(ClusterSpec(tuple(addresses), n)): each for n, each in enumerate(addresses)}
-    guests: dict[Any, str] = {}
+def _wait_as_chief(addresses: Sequence[str], timer: _WaitTimer) -> None:
+    """Accepts connections until every other worker has one open, and then tells them so."""
+    address_by_greeting = {
+        _greeting(addresses, index): address for index, address in enumerate(addresses)
+    }
+    arrived: dict[socket.socket, str] = {}
+
+    def find_missing() -> list[str]:
+        return [address for address in addresses[1:] if address not in arrived.values()]
+
     with contextlib.ExitStack() as connections, selectors.DefaultSelector() as selector:
-        with _listening(addresses[0], patience) as door:
-            selector.register(door, selectors.EVENT_READ)
-            while missing := [each for each in addresses[1:] if each not in guests.values()]:
-                patience.wait_for(missing)
-                _tell(guests, missing)
+        with _listen(addresses[0], timer) as server:
+            selector.register(server, selectors.EVENT_READ)
+            while missing := find_missing():
+                timer.check(missing)
+                _send_missing(arrived, missing)
                 for key, _ in selector.select(_POLL_SECS):
-                    ready: Any = key.fileobj
-                    if ready is door:
-                        newcomer = connections.enter_context(door.accept()[0])
-                        selector.register(newcomer, selectors.EVENT_READ)
-                    elif address := known.get(_read(ready)):
-                        guests[ready] = address
+                    ready = cast(socket.socket, key.fileobj)
+                    if ready is server:
+                        connection = connections.enter_context(server.accept()[0])
+                        selector.register(connection, selectors.EVENT_READ)
+                    elif address := address_by_greeting.get(_read(ready)):
+                        arrived[ready] = address
                     else:  # It has gone, or it is no worker of this launch.
                         selector.unregister(ready)
-                        guests.pop(ready, None)
+                        arrived.pop(ready, None)
                         ready.close()
-        _tell(guests, [])
+        _send_missing(arrived, [])
 
 
-def _visit(roster: ClusterSpec, patience: _Deadline) -> bool:
-    """Returns whether the chief said that all are there."""
+def _wait_as_worker(cluster: ClusterSpec, timer: _WaitTimer) -> bool:
+    """Connects to the chief once, and returns whether it said that all are there."""
     # The chief's name may not resolve yet, or its port may be closed or another program's.
     with (
         contextlib.suppress(OSError, ValueError),
-        socket.create_connection(host_and_port(roster.addresses[0]), _SILENCE_SECS) as chief,
-        chief.makefile("rb") as news,
+        socket.create_connection(host_and_port(cluster.addresses[0]), _SILENCE_SECS) as chief,
+        chief.makefile("rb") as replies,
     ):
-        chief.sendall(_greeting(roster))
-        while missing := json.loads(news.readline())["missing"]:
-            patience.wait_for(missing)
+        chief.sendall(_greeting(cluster.addresses, cluster.index))
+        while missing := json.loads(replies.readline())["missing"]:
+            timer.check(missing)
         return True
     return False
 
 
-def _listening(address: str, patience: _Deadline) -> socket.socket:
+def _listen(address: str, timer: _WaitTimer) -> socket.socket:
+    """Returns a server socket on the address's port, as soon as that is free."""
     is_dual = socket.has_dualstack_ipv6()
-    family, port = socket.AF_INET6 if is_dual else socket.AF_INET, host_and_port(address)[1]
+    family = socket.AF_INET6 if is_dual else socket.AF_INET
+    _, port = host_and_port(address)
     while True:
         try:
             return socket.create_server(("", port), family=family, dualstack_ipv6=is_dual)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise RunError(f"The chief cannot listen at {address}: {error}") from error
-        patience.wait_for([f"another program to let go of port {port}"])
+        timer.check(missing=[f"another program to let go of port {port}"])
         time.sleep(_POLL_SECS)
 
 
-def _greeting(roster: ClusterSpec) -> bytes:
-    """Without hosts, which each worker may spell in its own way."""
-    ports = [host_and_port(each)[1] for each in roster.addresses]
-    return f"epicycle {roster.index} {zlib.crc32(repr(ports).encode())}\n".encode()
+def _greeting(addresses: Sequence[str], index: int) -> bytes:
+    """Returns the line by which the chief knows worker `index` of this cluster.
+
+    It leaves out the hosts, which each worker may spell in its own way.
+    """
+    ports = [host_and_port(address)[1] for address in addresses]
+    checksum = zlib.crc32(repr(ports).encode())
+    return f"epicycle {index} {checksum}\n".encode()
 
 
-def _tell(guests: dict[Any, str], missing: Sequence[str]) -> None:
-    for guest in guests:
+def _send_missing(connections: Iterable[socket.socket], missing: Sequence[str]) -> None:
+    line = json.dumps({"missing": missing}).encode() + b"\n"
+    for connection in connections:
         with contextlib.suppress(ConnectionError):  # The next read shows that it has gone.
-            guest.sendall(json.dumps({"missing": missing}).encode() + b"\n")
+            connection.sendall(line)
 
 
-def _read(connection: Any) -> bytes:
+def _read(connection: socket.socket) -> bytes:
     try:
         return connection.recv(1024)
     except ConnectionError:

@@ -9,22 +9,28 @@ import tensorflow as tf
 from controller.cluster import devices
 from controller.cluster.heartbeat import Heartbeat
 from controller.cluster.workers import Workers
+from controller.types import Nest
 
 UNSHARED = "unshared"  # The name of a variable that each replica keeps to itself within a step.
 
 
 class Replicas:
-    """Between steps every replica holds the same state, so any one copy can be saved or scored.
+    """The copies of the model that a distribution strategy trains.
+
+    Between steps every replica holds the same state, so any one copy can be saved or scored.
 
     Attributes:
-      devices: One for each of this process's replicas.
-      kind: Theirs: "CPU", "GPU" or "TPU".
+      count: The number of replicas on all workers.
+      local_count: The number in this process.
+      devices: The device of each of this process's replicas.
+      kind: The type of those devices: "CPU", "GPU" or "TPU".
     """
 
     def __init__(
         self, strategy: tf.distribute.Strategy, workers: Workers, heartbeat: Heartbeat | None = None
     ) -> None:
-        self.workers, self.heartbeat = workers, heartbeat
+        self.workers = workers
+        self.heartbeat = heartbeat
         self.count: int = strategy.num_replicas_in_sync
         self.local_count = self.count // workers.count
         self._strategy = strategy
@@ -35,30 +41,34 @@ class Replicas:
             self.devices = devices.gpus()[:1] or devices.virtual_cpus(1)
         else:
             self.devices = list(strategy.extended.worker_devices)
-        # As tf_keras tells, which has rules of its own for a TPU.
-        is_tpu = any(each.__name__.startswith("TPUStrategy") for each in type(strategy).__mro__)
+        # This is the test that tf_keras makes, which has rules of its own for a TPU.
+        is_tpu = any(base.__name__.startswith("TPUStrategy") for base in type(strategy).__mro__)
         self.kind = "TPU" if is_tpu else devices.kind_of(self.devices[0])
 
     @property
     def scoring_devices(self) -> list[str]:
-        """A TPU runs only what its strategy has compiled, so there the host scores."""
+        """The devices that evaluate.
+
+        A TPU runs only what its strategy has compiled, so there the host evaluates.
+        """
         return devices.virtual_cpus(1) if self.kind == "TPU" else self.devices
 
     @classmethod
     def single(cls) -> "Replicas":
+        """Returns the replicas of one worker under the current strategy, by default just one."""
         return cls(tf.distribute.get_strategy(), Workers())
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Variables made in here have a copy on each replica."""
+        """Gives each variable that is made in the block a copy on each replica."""
         if self._is_default:
             yield
         else:
             with self._strategy.scope(), tf.variable_creator_scope(_keep_copies_equal):
                 yield
 
-    def run(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> Sequence[Any]:
-        """Takes an argument for each local replica, and returns their results."""
+    def run(self, function: Callable[[Nest], Nest], arguments: Sequence[Nest]) -> Sequence[Nest]:
+        """Calls `function` on each local replica with its own argument, and returns the results."""
         if self._is_default:
             return [function(arguments[0])]
         with self.scope():
@@ -69,11 +79,15 @@ class Replicas:
         return self._strategy.experimental_local_results(results)
 
     def whole_variable(self, copy: tf.Variable) -> tf.Variable:
+        """Returns the distributed variable that one replica's copy belongs to."""
         return self._strategy.extended.value_container(copy)
 
 
 def _keep_copies_equal(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
-    """Pools statistics as they are written. Pooling them when read would need every worker."""
+    """Creates a variable whose copies are pooled as they are written.
+
+    To pool statistics when they are read would need every worker.
+    """
     name = options.get("name") or ""
     if options.get("synchronization") == tf.VariableSynchronization.ON_READ and name != UNSHARED:
         options["synchronization"] = tf.VariableSynchronization.ON_WRITE

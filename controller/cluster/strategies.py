@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-from typing import Any
 
 import tensorflow as tf
 
@@ -18,14 +17,16 @@ from controller.support import checks, native_logs
 _log = logging.getLogger("epicycle")
 
 _NAMES = ("auto", "default", "mirrored", "multi_worker", "slurm", "tpu")
-_STRATEGY, _VIRTUAL_CPUS = "Experiment.strategy", "Experiment.num_virtual_cpus"
+_STRATEGY = "Experiment.strategy"
+_VIRTUAL_CPUS = "Experiment.num_virtual_cpus"
 _TOO_LATE = (
     "TensorFlow has already started, so it cannot be set up for {}. Do not make tensors or "
     "variables before training, as when a module is imported: make them in the Task."
 )
 
 
-def check(strategy: Any, num_virtual_cpus: Any, timeout_secs: Any) -> None:
+def check(strategy: object, num_virtual_cpus: object, timeout_secs: object) -> None:
+    """Checks an Experiment's settings for its strategy, without starting anything."""
     checks.number("Experiment.worker_timeout_secs", timeout_secs, positive=True)
     checks.optional_integer(_VIRTUAL_CPUS, num_virtual_cpus)
     if not isinstance(strategy, tf.distribute.Strategy):
@@ -33,48 +34,69 @@ def check(strategy: Any, num_virtual_cpus: Any, timeout_secs: Any) -> None:
 
 
 def start(
-    choice: Any, num_virtual_cpus: Any, timeout_secs: Any, deadline: float = math.inf
+    choice: str | tf.distribute.Strategy,
+    num_virtual_cpus: int | None,
+    timeout_secs: float,
+    deadline: float = math.inf,
 ) -> Replicas:
-    """A wait for other workers ends at `deadline`."""
+    """Sets up the devices, joins any other workers, and returns the replicas to train on.
+
+    Args:
+      choice: A strategy, or the name of one.
+      timeout_secs: A worker that is silent for this long counts as lost.
+      deadline: When a wait for other workers to start has to end, by `time.monotonic`.
+    """
     check(choice, num_virtual_cpus, timeout_secs)
     virtual_cpus = devices.virtual_cpus(int(num_virtual_cpus or 0))
     if not devices.split_cpu(len(virtual_cpus)):
         raise ConfigError(_TOO_LATE.format("virtual CPUs"), setting=_VIRTUAL_CPUS)
     if choice == "slurm":
-        os.environ["TF_CONFIG"], choice = cluster_spec.tf_config_from_slurm(), "auto"
+        os.environ["TF_CONFIG"] = cluster_spec.tf_config_from_slurm()
+        choice = "auto"
     if choice == "auto":
-        choice = _fitting(virtual_cpus)
+        choice = _choose_automatically(virtual_cpus)
     if len(virtual_cpus) > 1 and isinstance(choice, str) and choice != "mirrored":
         raise ConfigError(
             f"{_VIRTUAL_CPUS} needs the strategy 'mirrored', not {choice!r}.", setting=_VIRTUAL_CPUS
         )
-    strategy = _named(choice, virtual_cpus, deadline) if isinstance(choice, str) else choice
+    strategy = _create(choice, virtual_cpus, deadline) if isinstance(choice, str) else choice
     workers = Workers.of(strategy)
     heartbeat = Heartbeat(workers, timeout_secs) if workers.count > 1 else None
     replicas = Replicas(strategy, workers, heartbeat)
-    among = f", as worker {workers.index} of {workers.count}" if workers.count > 1 else ""
-    doing = f"Training on {replicas.count} replicas{among}, with" if replicas.count > 1 else "Using"
-    devices.announce(replicas.devices, doing)
+    _announce(replicas)
     return replicas
 
 
-def for_scoring(choice: Any, num_virtual_cpus: Any) -> list[str]:
-    """The devices of the modes that read checkpoints, which start no strategy."""
+def for_scoring(
+    choice: str | tf.distribute.Strategy | Replicas, num_virtual_cpus: int | None
+) -> list[str]:
+    """Returns the devices for the modes that read checkpoints, which start no strategy."""
     if isinstance(choice, Replicas):
         return choice.scoring_devices
     count = int(num_virtual_cpus or 0)
     if count > 1 and devices.split_cpu(count):
         return devices.virtual_cpus(count)
-    return devices.gpus()[: 1 if choice == "default" else None] or devices.virtual_cpus(1)
+    gpus = devices.gpus()
+    if choice == "default":
+        gpus = gpus[:1]
+    return gpus or devices.virtual_cpus(1)
 
 
-def _fitting(virtual_cpus: list[str]) -> str:
+def _announce(replicas: Replicas) -> None:
+    workers = replicas.workers
+    among = f", as worker {workers.index} of {workers.count}" if workers.count > 1 else ""
+    doing = f"Training on {replicas.count} replicas{among}, with" if replicas.count > 1 else "Using"
+    devices.announce(replicas.devices, doing)
+
+
+def _choose_automatically(virtual_cpus: list[str]) -> str:
+    """Returns the name of the strategy that uses every worker and device there is."""
     if "TF_CONFIG" in os.environ and len(cluster_spec.from_tf_config().addresses) > 1:
         return "multi_worker"
     return "mirrored" if len(virtual_cpus or devices.gpus()) > 1 else "default"
 
 
-def _named(name: str, virtual_cpus: list[str], deadline: float) -> tf.distribute.Strategy:
+def _create(name: str, virtual_cpus: list[str], deadline: float) -> tf.distribute.Strategy:
     if name == "default":
         return tf.distribute.get_strategy()
     if name == "mirrored":
@@ -86,15 +108,16 @@ def _named(name: str, virtual_cpus: list[str], deadline: float) -> tf.distribute
         tf.config.experimental_connect_to_cluster(resolver)
         tf.tpu.experimental.initialize_tpu_system(resolver)
         return tf.distribute.TPUStrategy(resolver)
-    return _across_workers(cluster_spec.from_tf_config(), deadline)
+    return _join_cluster(cluster_spec.from_tf_config(), deadline)
 
 
-def _across_workers(cluster: cluster_spec.ClusterSpec, deadline: float) -> tf.distribute.Strategy:
+def _join_cluster(cluster: cluster_spec.ClusterSpec, deadline: float) -> tf.distribute.Strategy:
+    """Waits for the other workers, and returns a multi-worker strategy."""
     if len(cluster.addresses) > 1:
         if tf_private.has_started():
             raise ConfigError(_TOO_LATE.format("workers"), setting=_STRATEGY)
         _log.info("Waiting for all %d workers.", len(cluster.addresses))
-        rendezvous.meet(cluster, deadline)
+        rendezvous.wait_for_all(cluster, deadline)
     try:
         with native_logs.held_back():
             return tf_private.multi_worker_strategy_that_does_not_wait()
