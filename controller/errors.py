@@ -1,8 +1,8 @@
-"""Errors whose message is the whole story, so the command line shows no traceback."""
+"""Defines the errors whose message says all, so that the command line shows no traceback."""
 
 import re
 
-# All but the tab and the new line, and also those that reverse the direction of text.
+# Every control code but the tab and the new line, and the codes that reverse the direction of text.
 _CONTROL_CODES = re.compile("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\u202a-\\u202e\\u2066-\\u2069]")
 
 
@@ -12,14 +12,21 @@ def printable(text: str) -> str:
 
 
 class EpicycleError(Exception):
+    """The base of the errors that Epicycle explains to the user.
+
+    Attributes:
+      exit_code: What the command line exits with.
+      message: The message as it was given. gin appends to `str(error)`.
+      setting: The gin parameter at fault, so that its file and line can be shown.
+    """
+
     exit_code: int
-    # Stops AutoGraph from wrapping the error when it is raised inside a traced step.
+    # This stops AutoGraph from wrapping the error when it is raised inside a traced step.
     ag_pass_through = True
 
     def __init__(self, message: str, *, setting: str | None = None) -> None:
-        """`setting` is the gin parameter at fault, so that its file and line can be shown."""
         super().__init__(printable(message))
-        self.message = message  # gin appends to str(error).
+        self.message = message
         self.setting = setting
 
 
