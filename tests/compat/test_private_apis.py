@@ -517,3 +517,40 @@ def test_an_update_takes_a_variables_age_for_the_iterations(kind):
 @pytest.mark.parametrize("library", [keras, tf_keras])
 def test_the_function_of_a_wrapped_metric_is_found(library):
     assert keras_private.function_wrapped_by(library.metrics.MeanMetricWrapper(max)) is max
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES.values(), ids=toy.LIBRARIES)
+def test_a_layers_calls_are_reported_within_the_block(library):
+    layer = library.layers.ReLU()
+    called = []
+    with keras_private.reporting_layer_calls([library.layers.Layer], called.append):
+        layer(tf.ones([1, 1]))
+    layer(tf.ones([1, 1]))
+    assert called == [layer]
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES.values(), ids=toy.LIBRARIES)
+def test_a_preprocessing_layers_methods_are_wrapped(library):
+    kind = library.layers.Discretization
+    events = []
+
+    def wrap(method, event):
+        def call(*args, **kwargs):
+            events.append(event)
+            return method(*args, **kwargs)
+
+        call.__signature__ = inspect.signature(method)  # Keras 3 reads it.
+        return call
+
+    with keras_private.wrapping_preprocessing_methods([kind], wrap):
+        layer = kind(num_bins=2)
+        layer.adapt(tf.constant([1.0, 2, 3]).numpy())
+        layer.call(tf.constant([1.0]))
+    assert list(dict.fromkeys(events)) == ["given", "adapted", "called"]
+
+
+def test_a_normalization_that_a_map_builds_has_variables_with_values():
+    layer = keras.layers.Normalization()
+    with keras_private.building_normalizations_eagerly():
+        tf.data.Dataset.from_tensors(tf.ones([1, 2])).map(layer)
+    assert layer.adapt_variance.numpy().tolist() == [1, 1]
