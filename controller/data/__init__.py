@@ -1,4 +1,15 @@
-"""Seekable input: the batch at a step depends only on the seed and the step."""
+"""Seekable input: the batch at a step depends only on the seed and the step.
+
+A `Source` (in `source`) is a data set that is read by index, and `maps` applies its functions.
+
+- `arrays`, `image_folder`, `tfrecords` and `meta_dataset` each make a source, with a `Storage` of
+  their own. They read through `columns`, `images`, `record_index` and `file_pool`.
+- `mixing` and `episodic` make a source out of other sources.
+- `sampling` chooses the order of training, from the `classes` and the permutations of `shuffling`.
+- `pipelines` turns a source and an order into the batches that the engine reads.
+- `holdout` keeps a run's validation examples the same while its data changes. It recognises them
+  with `edited_rows`, which builds on the hashes of `rows`.
+"""
 
 from controller.data.arrays import from_arrays
 from controller.data.episodic import episodes

@@ -7,7 +7,15 @@ from controller.errors import ConfigError
 
 
 class Classes:
-    """The classes that have examples, in order of id."""
+    """The classes that have examples, numbered from 0 in order of id.
+
+    Args:
+      needed_by, setting: What to blame if the source has no classes.
+
+    Attributes:
+      ids: The id of each class, as the source's labels have it.
+      sizes: The number of examples in each class.
+    """
 
     def __init__(self, source: Source, needed_by: str, setting: str | None = None) -> None:
         if source.labels is None:
@@ -26,13 +34,16 @@ class Classes:
         return len(self.ids)
 
     def member(self, classes: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-        """The source's index of each class's example number `rank`."""
+        """Returns the source's index of example number `ranks[i]` of each class `classes[i]`."""
         return self._members[self._starts[classes] + ranks]
 
     def name(self, number: int) -> str | int:
-        names, id_ = self._source.class_names, int(self.ids[number])
+        """Returns a class's name, or its id if classes have no names."""
+        names = self._source.class_names
+        id_ = int(self.ids[number])
         return names[id_] if names else id_
 
     def describe(self, number: int) -> str:
+        """Names a class and its first example, as the subject of a sentence."""
         first = describe(self._source, self._members[self._starts[number]])
         return f"class {self.name(number)!r}, which starts with {first},"

@@ -9,20 +9,26 @@ from controller.data import rows
 
 NOWHERE = -1
 
-_GROUPS = 4  # Of a row's features. An edit within one leaves the others to know the row by.
+# A row's features are dealt into groups. An edit within one leaves the others to know the row by.
+_GROUPS = 4
 
 
 def describe(features: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> np.ndarray:
-    """Returns keys for each row: of all of it, of its features, and of those without each group."""
+    """Returns a matrix with several keys for each row.
+
+    The first key covers the whole row, and the second its features. Each of the rest covers the
+    features without one of their groups. All but the first are the row's partial keys.
+    """
     groups: list[list[np.ndarray]] = [[] for _ in range(_GROUPS)]
     count = 0
     for column in features:
         cells = column.reshape(len(column), -1)
-        for part in np.array_split(cells, max(min(cells.shape[1], _GROUPS), 1), axis=1):
+        part_count = max(min(cells.shape[1], _GROUPS), 1)
+        for part in np.array_split(cells, part_count, axis=1):
             groups[count % _GROUPS].append(rows.keys_of(part))
             count += 1
     nothing = np.zeros(len(features[0]), np.uint64)
-    keys = [rows.combined([nothing, *each]) for each in groups]
+    keys = [rows.combined([nothing, *group]) for group in groups]
     whole = rows.combined([*keys, *map(rows.keys_of, labels)])
     partial = [rows.combined(keys[:left_out] + keys[left_out + 1 :]) for left_out in range(_GROUPS)]
     return np.stack([whole, rows.combined(keys), *partial], axis=1).view(np.int64)
@@ -44,50 +50,62 @@ def find(
       old_keys: Its first key for every row that there was, in order.
       described: What it gives for today's rows.
     """
-    keys, partial_keys = described[:, 0], described[:, 1:]
+    keys = described[:, 0]
+    partial_keys = described[:, 1:]
     is_free = ~np.isin(keys, old_keys)
     found = np.full(len(old_places), NOWHERE)
 
     def take(number: int, place: int) -> None:
         if found[number] == NOWHERE and place != NOWHERE and is_free[place]:
-            found[number], is_free[place] = place, False
+            found[number] = place
+            is_free[place] = False
 
+    # First, a row is known by a partial key that only one of today's rows has.
     for old, new in zip(old_partial_keys.T, partial_keys.T, strict=True):
         places = _places_of_unique(new)
         for number, key in enumerate(old.tolist()):
             take(number, places.get(key, NOWHERE))
 
-    old_by_key, new_by_key = _places_of_unique(old_keys), _places_of_unique(keys)
-    anchors = {old_by_key[key]: new_by_key[key] for key in old_by_key.keys() & new_by_key.keys()}
+    # Next, it is known by its neighbours. An anchor is a row whose old and new places are known.
+    anchors = _moves_of_unchanged(old_keys, keys)
     is_anchor = (found != NOWHERE) & (old_places != NOWHERE)
     anchors.update(zip(old_places[is_anchor].tolist(), found[is_anchor].tolist(), strict=True))
     if anchors or not is_free.all():
-        anchors |= {-1: -1, len(old_keys): len(keys)}
+        anchors |= {-1: -1, len(old_keys): len(keys)}  # The two ends of the table are anchors too.
         for number, place in enumerate(_between_anchors(old_places, anchors)):
             take(number, place)
 
-    # Rows with equal features can stand in for each other.
-    alike = collections.defaultdict(list)
+    # Last, rows with equal features can stand in for each other.
+    free_by_features = collections.defaultdict(list)
     for place in np.flatnonzero(is_free).tolist():
-        alike[int(partial_keys[place, 0])].append(place)
+        free_by_features[int(partial_keys[place, 0])].append(place)
     for number in np.flatnonzero(found == NOWHERE).tolist():
-        if candidates := alike[int(old_partial_keys[number, 0])]:
+        if candidates := free_by_features[int(old_partial_keys[number, 0])]:
             take(number, candidates.pop())
     return found
 
 
+def _moves_of_unchanged(old_keys: np.ndarray, keys: np.ndarray) -> dict[int, int]:
+    """Returns today's place of each row that is unique and unchanged, by its old place."""
+    old_places = _places_of_unique(old_keys)
+    places = _places_of_unique(keys)
+    return {old_places[key]: places[key] for key in old_places.keys() & places.keys()}
+
+
 def _places_of_unique(keys: np.ndarray) -> dict[int, int]:
+    """Returns the place of each key that occurs only once."""
     distinct, places, counts = np.unique(keys, return_index=True, return_counts=True)
     return dict(zip(distinct[counts == 1].tolist(), places[counts == 1].tolist(), strict=True))
 
 
 def _between_anchors(old_places: np.ndarray, anchors: dict[int, int]) -> list[int]:
     """Returns today's place of each row whose known neighbours are as far apart as they were."""
-    olds = np.array(sorted(anchors))
-    shifts = np.array([anchors[each] for each in olds.tolist()]) - olds
-    following = np.maximum(np.searchsorted(olds, old_places), 1)
-    before, after = shifts[following - 1], shifts[following]
+    anchor_places = np.array(sorted(anchors))
+    shifts = np.array([anchors[place] for place in anchor_places.tolist()]) - anchor_places
+    following = np.maximum(np.searchsorted(anchor_places, old_places), 1)
+    shift_before = shifts[following - 1]
+    shift_after = shifts[following]
     # Rows may have been added at the end.
-    is_last = (following == len(olds) - 1) & (after > before)
-    is_sure = ((before == after) | is_last) & (old_places != NOWHERE)
-    return np.where(is_sure, old_places + before, NOWHERE).tolist()
+    is_last = (following == len(anchor_places) - 1) & (shift_after > shift_before)
+    is_sure = ((shift_before == shift_after) | is_last) & (old_places != NOWHERE)
+    return np.where(is_sure, old_places + shift_before, NOWHERE).tolist()

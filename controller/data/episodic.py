@@ -1,8 +1,6 @@
-"""Few-shot episodes."""
+"""A source whose examples are few-shot episodes, drawn from the classes of another source."""
 
-import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +12,7 @@ from controller.data.sampling import Sampler
 from controller.data.source import Order, Source, Storage
 from controller.errors import ConfigError
 from controller.support import checks
+from controller.types import Batch, Nest
 
 Count = int | tuple[int, int]
 
@@ -37,94 +36,113 @@ def episodes(source: Source, ways: Count, shots: Count, queries: Count, count: i
     """
     storage = _Episodes(
         source,
-        Classes(source, "episodes"),
-        _range("ways", ways),
-        _range("shots", shots),
-        _range("queries", queries),
+        classes=Classes(source, needed_by="episodes"),
+        ways=_checked_range("ways", ways),
+        shots=_checked_range("shots", shots),
+        queries=_checked_range("queries", queries),
     )
     return Source(storage, checks.integer("count", count))
 
 
-@dataclasses.dataclass(eq=False)
 class _Episodes(Storage):
-    source: Source
-    classes: Classes
-    ways: range
-    shots: range
-    queries: range
+    """Draws each episode from its seed, as a grid with a row of slots for each way.
 
-    def __post_init__(self) -> None:
-        self._shape = ways, per_class = self.ways[-1], self.shots[-1] + self.queries[-1]
-        if len(self.classes) < ways:
-            raise ConfigError(
-                f"An episode has {ways} ways, but there are only {len(self.classes)} classes."
-            )
-        smallest = int(self.classes.sizes.argmin())
-        if (size := self.classes.sizes[smallest]) < per_class:
-            raise ConfigError(
-                f"An episode needs {self.shots[-1]} shots and {self.queries[-1]} queries of each "
-                f"class, but {self.classes.describe(smallest)} has only {size} examples."
-            )
+    A row has the slots for the most shots, and then those for the most queries.
+    """
 
-    def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Any:
-        ways, per_class = self._shape
-        indices = sources.in_python(self._draw, [seeds], tf.int64, [ids.shape[0], *self._shape])
-        slots = seeds[:, 1:] * ways * per_class + tf.range(ways * per_class, dtype=tf.int64)
-        own_seeds = tf.stack([tf.zeros_like(slots) + seeds[:, :1] + _SEED_OFFSET, slots], axis=-1)
+    def __init__(
+        self, source: Source, *, classes: Classes, ways: range, shots: range, queries: range
+    ) -> None:
+        self._source = source
+        self._classes = classes
+        self._ranges = (ways, shots, queries)
+        self._max_ways = ways[-1]
+        self._max_shots = shots[-1]
+        self._max_queries = queries[-1]
+        self._slots_per_way = self._max_shots + self._max_queries
+        self._require_enough_examples()
+
+    def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Batch:
+        ways = self._max_ways
+        grid_shape = [ids.shape[0], ways, self._slots_per_way]
+        indices = sources.in_python(self._draw, [seeds], tf.int64, grid_shape)
+        example_seeds = self._example_seeds(seeds)
         is_real = tf.reshape(indices, [-1]) != _PADDING
         features, _ = sources.read(
-            self.source,
-            tf.reshape(indices, [-1])[is_real],
-            tf.reshape(own_seeds, [-1, 2])[is_real],
+            self._source,
+            indices=tf.reshape(indices, [-1])[is_real],
+            seeds=tf.reshape(example_seeds, [-1, 2])[is_real],
         )
-        # Row 0 is the padding, and the examples follow it.
-        rows = tf.reshape(
-            tf.where(is_real, tf.cumsum(tf.cast(is_real, tf.int64)), 0), tf.shape(indices)
-        )
+        # Row 0 of `padded` is the padding, and the examples follow it.
+        flat_rows = tf.where(is_real, tf.cumsum(tf.cast(is_real, tf.int64)), 0)
+        rows = tf.reshape(flat_rows, tf.shape(indices))
         labels = tf.where(indices == _PADDING, indices, tf.range(ways, dtype=tf.int64)[:, None])
         padded = tf.nest.map_structure(lambda x: tf.concat([tf.zeros_like(x[:1]), x], 0), features)
 
-        def part(start: int, size: int) -> tuple[Any, tf.Tensor]:
-            chosen, own_labels = (
-                tf.reshape(grid[:, :, start : start + size], [-1, ways * size])
-                for grid in (rows, labels)
-            )
-            return tf.nest.map_structure(lambda x: tf.gather(x, chosen), padded), own_labels
+        def take_slots(start: int, size: int) -> tuple[Nest, tf.Tensor]:
+            own_rows = tf.reshape(rows[:, :, start : start + size], [-1, ways * size])
+            own_labels = tf.reshape(labels[:, :, start : start + size], [-1, ways * size])
+            return tf.nest.map_structure(lambda x: tf.gather(x, own_rows), padded), own_labels
 
-        support, support_labels = part(0, self.shots[-1])
-        query, query_labels = part(self.shots[-1], self.queries[-1])
+        support, support_labels = take_slots(0, self._max_shots)
+        query, query_labels = take_slots(self._max_shots, self._max_queries)
         return {"support": support, "support_labels": support_labels, "query": query}, query_labels
 
     def describe(self, id_: int) -> str:
         return f"episode {id_}"
 
     def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
-        sizes = self.ways, self.shots, self.queries
-        return [ids.tobytes(), f"{sources.digest(self.source)} {sizes}".encode()]
+        return [ids.tobytes(), f"{sources.digest(self._source)} {self._ranges}".encode()]
 
     def inner_sources(self) -> list[Source]:
-        return [self.source]
+        return [self._source]
 
     def order(self, source: Source, sampler: Sampler) -> Order:
         sampler.require_default("episodes choose their classes themselves")
         return lambda positions, seed: positions % len(source)  # The seeds make each one new.
 
+    def _require_enough_examples(self) -> None:
+        classes = self._classes
+        if len(classes) < self._max_ways:
+            raise ConfigError(
+                f"An episode has {self._max_ways} ways, but there are only {len(classes)} classes."
+            )
+        smallest = int(classes.sizes.argmin())
+        size = classes.sizes[smallest]
+        if size < self._slots_per_way:
+            raise ConfigError(
+                f"An episode needs {self._max_shots} shots and {self._max_queries} queries of each "
+                f"class, but {classes.describe(smallest)} has only {size} examples."
+            )
+
+    def _example_seeds(self, seeds: tf.Tensor) -> tf.Tensor:
+        """Returns a seed for each slot of each episode: [episodes, slots, 2]."""
+        first_slots = seeds[:, 1:] * self._max_ways * self._slots_per_way
+        slots = first_slots + tf.range(self._max_ways * self._slots_per_way, dtype=tf.int64)
+        return tf.stack([tf.zeros_like(slots) + seeds[:, :1] + _SEED_OFFSET, slots], axis=-1)
+
     def _draw(self, seeds: np.ndarray) -> np.ndarray:
-        """The source's indices, as [episodes, ways, shots then queries]."""
+        """Returns the source's index for each slot, or _PADDING: [episodes, ways, slots]."""
+        classes = self._classes
         keys = shuffling.hashed(seeds[:, 0], seeds[:, 1])[:, None, None]
-        way, slot = np.arange(self._shape[0])[:, None], np.arange(self._shape[1])
-        chosen = shuffling.permute(way, len(self.classes), keys)
-        ranks = shuffling.permute(slot, self.classes.sizes[chosen], shuffling.hashed(keys, way))
+        way = np.arange(self._max_ways)[:, None]
+        slot = np.arange(self._slots_per_way)
+        chosen = shuffling.permute(way, len(classes), keys)
+        ranks = shuffling.permute(slot, classes.sizes[chosen], shuffling.hashed(keys, way))
         ways, shots, queries = (
-            span.start + (shuffling.uniform(keys, salt, salt) * len(span)).astype(np.int64)
-            for salt, span in enumerate((self.ways, self.shots, self.queries))
+            _draw_from(options, keys, salt) for salt, options in enumerate(self._ranges)
         )
-        is_query = slot >= self.shots[-1]
-        is_real = (way < ways) & np.where(is_query, slot - self.shots[-1] < queries, slot < shots)
-        return np.where(is_real, self.classes.member(chosen, ranks), _PADDING)
+        is_query = slot >= self._max_shots
+        is_slot_used = np.where(is_query, slot - self._max_shots < queries, slot < shots)
+        return np.where((way < ways) & is_slot_used, classes.member(chosen, ranks), _PADDING)
 
 
-def _range(name: str, value: Any) -> range:
+def _draw_from(options: range, keys: np.ndarray, salt: int) -> np.ndarray:
+    """Returns one of the options for each key, all with the same chance."""
+    return options.start + (shuffling.uniform(keys, salt, salt) * len(options)).astype(np.int64)
+
+
+def _checked_range(name: str, value: Count) -> range:
     ends = [checks.integer(name, end) for end in checks.as_list(value)]
     if len(ends) not in (1, 2) or ends[0] > ends[-1]:
         raise checks.reject(name, value, "a number, or a range (lowest, highest)")

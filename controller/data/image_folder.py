@@ -6,24 +6,36 @@ import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from controller.data import file_pool, images
-from controller.data.source import Cells, Source, Storage, in_python, spread
+from controller.data.source import Cells, Source, Storage, evenly_spaced, in_python
 from controller.errors import ConfigError
 from controller.support import file_digests, files
+from controller.types import Batch, Nest
 
 _log = logging.getLogger("epicycle")
 
 _DECODABLE = (
-    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
-    *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpe",
+    ".jpeg",
+    ".jpg",
+    ".pbm",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
 )
 _UNDECODABLE = (".heic", ".heif")
-_FILES_READ = 8
+_FILES_DIGESTED = 8
 _MAX_BYTES_KEPT = 256 << 20  # A folder whose resized images fit in this is decoded only once.
 _CLUTTER = ("__macosx", "@eadir", "desktop.ini", "thumbs.db")
 
@@ -46,50 +58,34 @@ def from_image_folder(
     folder = files.resolve(folder)
     if not files.is_directory(folder):
         raise ConfigError(f"There is no folder {folder}.")
-    entries = {name: os.path.join(folder, raw) for name, raw in _visible(folder)}
-    classes = {name: path for name, path in entries.items() if files.is_directory(path)}
-    # A link to the folder itself, or to one around it, is no class.
-    around = set(map(_real, _with_ancestors(folder)))
-    classes = {name: path for name, path in classes.items() if _real(path) not in around}
-    if not classes:
-        raise ConfigError(f"{folder} has no class folders. Put each class's images in a folder.")
-    ids = {name: number for number, name in enumerate(class_names or classes)}
-    paths, labels = [], []
-    others = [path for name, path in entries.items() if name not in classes]
-    # A link to one of these would bring in other classes' images, or the same ones again.
-    seen = around | set(map(_real, classes.values()))
-    for name, class_folder in classes.items():
-        if name not in ids:
-            raise ConfigError(f"{class_folder} is not among the {len(ids)} known classes.")
-        own = _images_in(class_folder, others, seen)
-        paths += own
-        labels += [ids[name]] * len(own)
-    if others:
-        rest = f" and {len(others) - 1:,} more" * (len(others) > 1)
-        _log.warning("Left out what is no class's image: %s%s.", others[0], rest)
+    paths, labels, names = _list_images(folder, class_names)
     storage = _ImageFiles(folder, paths, np.array(labels), decoder)
-    source = Source(storage, len(paths), np.array(labels), list(ids))
+    source = Source(storage, len(paths), labels=np.array(labels), class_names=names)
     # A map's seed depends on its place. Without this one, a saved run's draws would change.
     return source.map(lambda resized, label, _seed: (decoder.scaled(resized), label))
 
 
 class _ImageFiles(Storage):
+    """Decodes and resizes image files as they are fetched, and keeps them if they all fit."""
+
     def __init__(
         self, folder: str, paths: list[str], labels: np.ndarray, decoder: images.Decoder
     ) -> None:
-        self._folder, self._decoder = folder, decoder
-        self._paths, self._labels = paths, tf.constant(labels, tf.int64)
-        self._version = object()
+        self._folder = folder
+        self._decoder = decoder
+        self._paths = paths
+        self._labels = tf.constant(labels, tf.int64)
+        self._version = object()  # No file that was opened for another source is read again.
         size = len(paths) * math.prod(decoder.size) * 3 * np.float32().nbytes
         self._kept: dict[int, np.ndarray] | None = {} if size <= _MAX_BYTES_KEPT else None
 
-    def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Any:
-        """With a call for each image, the threads would spend half their time on Python's lock."""
+    def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Batch:
+        # With a call for each image, the threads would spend half their time on Python's lock.
         resized = in_python(
             lambda ids: self._resized(ids.tolist()),
-            [ids],
-            tf.float32,
-            [*ids.shape, *self._decoder.size, 3],
+            inputs=[ids],
+            dtype=tf.float32,
+            shape=[*ids.shape, *self._decoder.size, 3],
         )
         return resized, tf.gather(self._labels, ids)
 
@@ -97,34 +93,39 @@ class _ImageFiles(Storage):
         return self._paths[id_]
 
     def identities(self, ids: np.ndarray) -> Iterator[bytes]:
-        """Without the class folder's name, which may change while its id stays."""
+        """Yields `<class id>/<path in the class's folder>`, as that folder may be renamed."""
         for id_, label in zip(ids.tolist(), self._labels.numpy()[ids].tolist(), strict=True):
-            name = unicodedata.normalize("NFC", self._paths[id_].removeprefix(self._folder))
-            yield os.fsencode(f"{label}/{name.lstrip('/').partition('/')[2]}")
+            path = unicodedata.normalize("NFC", self._paths[id_].removeprefix(self._folder))
+            _, _, path_in_class = path.lstrip("/").partition("/")
+            yield os.fsencode(f"{label}/{path_in_class}")
 
     def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
         names = b"/".join(self.identities(ids))
-        return [names, *map(self._read, spread(ids, _FILES_READ).tolist())]
+        return [names, *map(self._read, evenly_spaced(ids, _FILES_DIGESTED).tolist())]
 
     def choose_compared(self, ids: np.ndarray) -> Iterable[np.ndarray]:
         return [ids] if files.is_local(self._folder) else []
 
-    def contents(self, ids: np.ndarray) -> Any:
-        names = [name.partition(b"/")[2] for name in self.identities(ids)]
-        described = file_digests.describe([self._paths[id_] for id_ in ids.tolist()])
-        images = [name + each.encode() for name, each in zip(names, described, strict=True)]
-        return np.array(images, object), self._labels.numpy()[ids]
+    def contents(self, ids: np.ndarray) -> Nest:
+        names = self._paths_in_classes(ids)
+        digests = file_digests.describe([self._paths[id_] for id_ in ids.tolist()])
+        stand_ins = [name + digest.encode() for name, digest in zip(names, digests, strict=True)]
+        return np.array(stand_ins, object), self._labels.numpy()[ids]
 
     def editable_cells(self, ids: np.ndarray) -> Iterable[Cells]:
-        """An image's label is edited by moving it to another class's folder."""
-        names = [name.partition(b"/")[2] for name in self.identities(ids)]
-        return [([np.array(names, object)], [self._labels.numpy()[ids]])]
+        """Returns names and labels, since moving an image to another class edits its label."""
+        names = np.array(self._paths_in_classes(ids), object)
+        return [([names], [self._labels.numpy()[ids]])]
+
+    def _paths_in_classes(self, ids: np.ndarray) -> list[bytes]:
+        return [identity.partition(b"/")[2] for identity in self.identities(ids)]
 
     def _resized(self, ids: list[int]) -> np.ndarray:
         if self._kept is None or not ids:
             return self._decoder.resize_all(map(self._decode, ids))
-        new = list({id_: None for id_ in ids if id_ not in self._kept})
-        self._kept.update(zip(new, self._decoder.resize_all(map(self._decode, new)), strict=True))
+        new_ids = list(dict.fromkeys(id_ for id_ in ids if id_ not in self._kept))
+        new_images = self._decoder.resize_all(map(self._decode, new_ids))
+        self._kept.update(zip(new_ids, new_images, strict=True))
         return np.stack([self._kept[id_] for id_ in ids])
 
     def _decode(self, id_: int) -> np.ndarray:
@@ -140,39 +141,85 @@ class _ImageFiles(Storage):
             return bytes(file.read())
 
 
-def _images_in(class_folder: str, others: list[str], seen: set[str]) -> list[str]:
-    found: list[str] = []
+def _list_images(
+    folder: str, class_names: Sequence[str] | None
+) -> tuple[list[str], list[int], list[str]]:
+    """Returns the path of each image, the class id of each, and the names of the classes."""
+    entries = {name: os.path.join(folder, stored) for name, stored in _visible_names(folder)}
+    # A link to the folder itself, or to one around it, is no class.
+    enclosing = set(map(_real_path, _with_ancestors(folder)))
+    class_folders = {
+        name: path
+        for name, path in entries.items()
+        if files.is_directory(path) and _real_path(path) not in enclosing
+    }
+    if not class_folders:
+        raise ConfigError(f"{folder} has no class folders. Put each class's images in a folder.")
+    ids = {name: id_ for id_, name in enumerate(class_names or class_folders)}
+    left_out = [path for name, path in entries.items() if name not in class_folders]
+    # A link to one of these would bring in other classes' images, or the same ones again.
+    seen = enclosing | set(map(_real_path, class_folders.values()))
+    paths = []
+    labels = []
+    for name, class_folder in class_folders.items():
+        if name not in ids:
+            raise ConfigError(f"{class_folder} is not among the {len(ids)} known classes.")
+        image_paths, other_paths = _files_of_class(class_folder, seen)
+        paths += image_paths
+        labels += [ids[name]] * len(image_paths)
+        left_out += other_paths
+    if left_out:
+        rest = f" and {len(left_out) - 1:,} more" if len(left_out) > 1 else ""
+        _log.warning("Left out what is no class's image: %s%s.", left_out[0], rest)
+    return paths, labels, list(ids)
+
+
+def _files_of_class(class_folder: str, seen: set[str]) -> tuple[list[str], list[str]]:
+    """Returns the paths of a class's images, and those of its other files."""
+    image_paths = []
+    other_paths = []
     for path in _walk(class_folder, seen):
         if path.lower().endswith(_UNDECODABLE):
             raise ConfigError(f"Pillow cannot decode {path}. Convert it to PNG or JPEG.")
-        (found if path.lower().endswith(_DECODABLE) else others).append(path)
-    if not found:
+        if path.lower().endswith(_DECODABLE):
+            image_paths.append(path)
+        else:
+            other_paths.append(path)
+    if not image_paths:
         raise ConfigError(f"The class {class_folder} has no images. Fill it, or remove it.")
-    return found
+    return image_paths, other_paths
 
 
 def _walk(folder: str, seen: set[str]) -> Iterator[str]:
-    for _, name in _visible(folder):
+    """Yields the files at any depth. It enters no folder in `seen`, and adds those it enters."""
+    for _, name in _visible_names(folder):
         path = os.path.join(folder, name)
         if name.lower().endswith(_DECODABLE) or not files.is_directory(path):
             yield path
-        elif (real := _real(path)) in seen:
+            continue
+        real_path = _real_path(path)
+        if real_path in seen:
             _log.warning("Left out %s, which leads to a folder that is read already.", path)
         else:
-            seen.add(real)
+            seen.add(real_path)
             yield from _walk(path, seen)
 
 
-def _real(path: str) -> str:
+def _real_path(path: str) -> str:
     return os.path.realpath(path) if files.is_local(path) else path
 
 
 def _with_ancestors(folder: str) -> list[str]:
-    return [folder, *map(str, Path(_real(folder)).parents)] if files.is_local(folder) else []
+    if not files.is_local(folder):
+        return []
+    return [folder, *map(str, Path(_real_path(folder)).parents)]
 
 
-def _visible(folder: str) -> list[tuple[str, str]]:
-    """Each name, composed and as stored. macOS decomposes accents, which would reorder classes."""
+def _visible_names(folder: str) -> list[tuple[str, str]]:
+    """Returns each name in a folder twice, with its accents composed and as it is stored.
+
+    They are sorted by the first, because macOS decomposes accents, which would reorder classes.
+    """
     names = files.list_names(folder)
     kept = (name for name in names if not name.startswith(".") and name.lower() not in _CLUTTER)
     return sorted((unicodedata.normalize("NFC", name), name) for name in kept)

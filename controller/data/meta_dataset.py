@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +15,7 @@ from controller.data.source import Source
 from controller.data.tfrecords import Records
 from controller.errors import ConfigError
 from controller.support import checks, files
+from controller.types import Batch, Json
 
 _SPLITS = {"train": "TRAIN", "validation": "VALID", "test": "TEST"}
 
@@ -35,20 +35,16 @@ def from_meta_dataset(
     split = checks.choice("split", split, _SPLITS)
     folder = files.resolve(folder)
     spec_path, spec = _read_spec(folder)
-    with _understanding(spec_path):
+    with _blaming_spec(spec_path):
         ids = _class_ids(spec, split)
         pattern = spec.get("file_pattern", "{}.tfrecords")
         names = [str(spec.get("class_names", {}).get(str(id_), id_)) for id_ in ids]
-        counts = spec.get("images_per_class", {})
-        if "split_subgraphs" in spec:
-            expected = [counts.get(_SPLITS[split], {}).get(name) for name in names]
-        else:
-            expected = [counts.get(str(id_)) for id_ in ids]
+        expected_counts = _expected_counts(spec, split, ids, names)
     if not ids:
         raise ConfigError(f"{spec_path} gives {_SPLITS[split]} no classes.")
     paths = [os.path.join(folder, pattern.replace("{}", str(id_))) for id_ in ids]
     index = RecordIndex.of(paths)
-    for path, found, wanted in zip(paths, index.counts, expected, strict=True):
+    for path, found, wanted in zip(paths, index.counts, expected_counts, strict=True):
         if not found or wanted not in (None, found):
             promise = f", but {spec_path} says {wanted}" if wanted else ""
             raise ConfigError(f"The class file {path} has {found} records{promise}.")
@@ -58,35 +54,40 @@ def from_meta_dataset(
         features = {"image": tf.io.FixedLenFeature([], tf.string)}
         return decode(tf.io.parse_single_example(record, features)["image"]), label
 
-    return Source(_LabelledRecords(index, labels), len(labels), labels, names).map(parse)
+    storage = _LabelledRecords(index, labels)
+    return Source(storage, len(labels), labels=labels, class_names=names).map(parse)
 
 
 def meta_dataset_splits(folder: str | os.PathLike[str]) -> tuple[str, ...]:
-    """Those that have classes."""
+    """Returns the names of the splits that have classes."""
     spec_path, spec = _read_spec(files.resolve(folder))
-    with _understanding(spec_path):
+    with _blaming_spec(spec_path):
         return tuple(split for split in _SPLITS if _class_ids(spec, split))
 
 
 class _LabelledRecords(Records):
+    """Fetches each serialized record together with its class id."""
+
     def __init__(self, index: RecordIndex, labels: np.ndarray) -> None:
         super().__init__(index)
         self._labels = tf.constant(labels, tf.int64)
 
-    def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Any:
+    def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Batch:
         return super().fetch(ids, seeds), tf.gather(self._labels, ids)
 
 
-def _read_spec(folder: str) -> tuple[str, Any]:
+def _read_spec(folder: str) -> tuple[str, Json]:
+    """Returns the path of the folder's dataset_spec.json, and its content."""
     path = os.path.join(folder, "dataset_spec.json")
     if not files.exists(path):
         raise ConfigError(f"There is no {path}.")
-    with _understanding(path):
+    with _blaming_spec(path):
         return path, json.loads(files.read(path))
 
 
 @contextlib.contextmanager
-def _understanding(spec_path: str) -> Iterator[None]:
+def _blaming_spec(spec_path: str) -> Iterator[None]:
+    """Turns the errors that a malformed spec causes into a ConfigError."""
     try:
         yield
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -96,16 +97,29 @@ def _understanding(spec_path: str) -> Iterator[None]:
         ) from error
 
 
-def _class_ids(spec: dict[str, Any], split: str) -> range:
-    """Splits take consecutive ids, in the order TRAIN, VALID, TEST."""
-    names = list(_SPLITS.values())
-    if "split_subgraphs" in spec:  # ImageNet's, whose classes are the leaves of WordNet.
-        graphs = (spec["split_subgraphs"][name] for name in names)
-        counts = [sum(not node["children_ids"] for node in graph) for graph in graphs]
-    elif "superclasses_per_split" in spec:  # Omniglot's, which splits by alphabet.
-        sizes = (spec["classes_per_superclass"][str(number)] for number in itertools.count())
-        counts = [sum(itertools.islice(sizes, spec["superclasses_per_split"][n])) for n in names]
-    else:
-        counts = [spec["classes_per_split"][name] for name in names]
+def _class_ids(spec: Json, split: str) -> range:
+    """Returns a split's class ids. Splits take consecutive ids, in the order TRAIN, VALID, TEST."""
+    counts = _count_classes(spec)
     position = list(_SPLITS).index(split)
     return range(sum(counts[:position]), sum(counts[: position + 1]))
+
+
+def _count_classes(spec: Json) -> list[int]:
+    """Returns the number of classes in each split."""
+    splits = _SPLITS.values()
+    if "split_subgraphs" in spec:  # ImageNet's classes are the leaves of WordNet.
+        graphs = (spec["split_subgraphs"][split] for split in splits)
+        return [sum(not node["children_ids"] for node in graph) for graph in graphs]
+    if "superclasses_per_split" in spec:  # Omniglot splits by alphabet.
+        sizes = (spec["classes_per_superclass"][str(number)] for number in itertools.count())
+        superclass_counts = (spec["superclasses_per_split"][split] for split in splits)
+        return [sum(itertools.islice(sizes, count)) for count in superclass_counts]
+    return [spec["classes_per_split"][split] for split in splits]
+
+
+def _expected_counts(spec: Json, split: str, ids: range, names: list[str]) -> list[int | None]:
+    """Returns the number of images that the spec gives each class, or None where it gives none."""
+    counts = spec.get("images_per_class", {})
+    if "split_subgraphs" in spec:
+        return [counts.get(_SPLITS[split], {}).get(name) for name in names]
+    return [counts.get(str(id_)) for id_ in ids]

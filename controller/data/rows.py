@@ -3,20 +3,23 @@
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from controller.support import file_digests
 
-MAX_BYTES_READ = 256 << 20  # Of data that is on a disk.
+# A column has a row for each example, and each row may have any shape.
+Column: TypeAlias = np.ndarray | tf.RaggedTensor | tf.SparseTensor
+
+MAX_BYTES_READ = 256 << 20  # No more than this is read of data that is on a disk.
 _BYTES_AT_ONCE = 16 << 20
 _ROWS_RANKED = 64
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def keys_of(column: Any) -> np.ndarray:
+def keys_of(column: Column) -> np.ndarray:
     """Returns a uint64 for each row of an array, or of a ragged or sparse tensor."""
     if isinstance(column, tf.RaggedTensor):
         column = column.to_sparse()
@@ -29,9 +32,9 @@ def keys_of(column: Any) -> np.ndarray:
     if not column.size:
         return np.zeros(len(column), np.uint64)
     if is_paths(column):
-        column = _standing_for_files([os.fsdecode(each) for each in column])
+        column = _stand_ins_for_files([os.fsdecode(path) for path in column])
     with tf.device("cpu:0"):
-        hashed = [tf.fingerprint(_comparable(each)).numpy() for each in _chunks(column)]
+        hashed = [tf.fingerprint(_comparable(chunk)).numpy() for chunk in _chunks(column)]
     return np.concatenate(hashed).view(np.uint64).ravel()
 
 
@@ -51,21 +54,23 @@ def digest_of_keys(keys: np.ndarray) -> str:
 
 
 def digest_in_order(keys: np.ndarray) -> str:
+    """Returns a digest that changes with the order of the keys."""
     return digest_of_keys(combined([keys, np.arange(len(keys), dtype=np.uint64)]))
 
 
 def digest_in_any_order(columns: Sequence[np.ndarray]) -> str:
-    return digest_of_keys(combined([keys_of(each) for each in within_budget(columns)]))
+    """Returns a digest of a table that is the same for any order of its rows."""
+    return digest_of_keys(combined([keys_of(column) for column in within_budget(columns)]))
 
 
-def within_budget(columns: Sequence[Any]) -> list[Any]:
-    """Returns the columns, or evenly spread rows of them if they map large files."""
-    mapped = sum(each.nbytes for each in columns if isinstance(each, np.memmap))
-    stride = -(-mapped // MAX_BYTES_READ)
-    return [each[::stride] if stride > 1 else each for each in columns]
+def within_budget(columns: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Returns the columns, or evenly spaced rows of them if they map large files."""
+    mapped_bytes = sum(column.nbytes for column in columns if isinstance(column, np.memmap))
+    stride = -(-mapped_bytes // MAX_BYTES_READ)  # The division rounds up.
+    return [column[::stride] if stride > 1 else column for column in columns]
 
 
-def magnitudes(column: Any) -> list[float]:
+def magnitudes(column: Column) -> list[float]:
     """Returns two sums over a column of floats, which rounding barely moves. Others have none."""
     if not isinstance(column, np.ndarray) or column.dtype.kind != "f" or not column.size:
         return []
@@ -80,16 +85,18 @@ def magnitudes(column: Any) -> list[float]:
     return [float(whole), float(positive)]
 
 
-def order_of(column: Any) -> str | None:
+def order_of(column: Column) -> str | None:
     """Returns a digest of how the first rows rank, which scaling a column does not change.
 
     It is None if their values do not tell one order of the rows from another.
     """
     if not isinstance(column, np.ndarray) or column.dtype.kind not in "biufSU" or not column.size:
         return None
-    cells = column[:_ROWS_RANKED].reshape(len(column[:_ROWS_RANKED]), -1)
+    first_rows = column[:_ROWS_RANKED]
+    cells = first_rows.reshape(len(first_rows), -1)
     candidates = cells.T[:: max(cells.shape[1] // 16, 1)]
-    ranks = max((np.unique(each, return_inverse=True)[1] for each in candidates), key=np.max)
+    rankings = (np.unique(values, return_inverse=True)[1] for values in candidates)
+    ranks = max(rankings, key=np.max)  # The most distinct values tell the most.
     return digest_in_order(ranks.astype(np.uint64)) if ranks.any() else None
 
 
@@ -105,18 +112,23 @@ def is_selection(array: np.ndarray, size: int) -> bool:
     return 0 <= array.min() <= array.max() < size and len(np.unique(array)) == len(array)
 
 
-def is_paths(column: Any) -> bool:
+def is_paths(column: object) -> bool:
+    """Returns whether it is a vector of paths to files, to judge by its first and last cells."""
     if not isinstance(column, np.ndarray) or column.ndim != 1 or not len(column):
         return False
-    ends = column[0], column[-1]
-    return all(
-        isinstance(each, str | bytes | os.PathLike) and os.path.isfile(each) for each in ends
-    )
+    return _is_file(column[0]) and _is_file(column[-1])
 
 
-def _standing_for_files(paths: Sequence[str]) -> np.ndarray:
-    """A name within the files' common folder may give a label, and the folder's place cannot."""
-    paths = [os.path.abspath(each) for each in paths]
+def _is_file(cell: object) -> bool:
+    return isinstance(cell, str | bytes | os.PathLike) and os.path.isfile(cell)
+
+
+def _stand_ins_for_files(paths: Sequence[str]) -> np.ndarray:
+    """Returns each file's name within their common folder, with a digest of its contents.
+
+    Such a name may give a label, and the place of the folder cannot.
+    """
+    paths = [os.path.abspath(path) for path in paths]
     common = len(os.path.commonpath(paths))
     contents = file_digests.describe(paths)
     names = [path[common:] for path in paths]
@@ -138,11 +150,12 @@ def _comparable(rows: np.ndarray) -> np.ndarray:
     if kind in "biumM":
         is_wide = rows[0].size > 16 and rows.dtype.isnative and kind in "biu"
         return rows if is_wide else rows.astype(np.int64)
-    cells = rows.reshape(len(rows), -1) if kind != "V" else rows[:, None]
+    cells = rows[:, None] if kind == "V" else rows.reshape(len(rows), -1)
     return np.array([b"\0".join(map(_as_bytes, row)) for row in cells], object)
 
 
-def _as_bytes(cell: Any) -> bytes:
+def _as_bytes(cell: object) -> bytes:
+    """Returns the bytes that stand for a cell. An object of an unknown kind gives only its type."""
     if isinstance(cell, tf.Tensor) and not tf.is_symbolic_tensor(cell):
         cell = cell.numpy()
     if isinstance(cell, bytes):

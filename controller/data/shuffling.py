@@ -19,12 +19,12 @@ def hashed(*parts: ArrayLike) -> np.ndarray:
 
 
 def uniform(*parts: ArrayLike) -> np.ndarray:
-    """Floats in [0, 1), determined by `parts`."""
+    """Returns floats in [0, 1) that are determined by `parts`."""
     return (hashed(*parts) >> np.uint64(11)) / 2.0**53
 
 
 def shuffled(positions: np.ndarray, size: ArrayLike, key: ArrayLike) -> np.ndarray:
-    """The index at each position of endless epochs over `size` items, each in a new order."""
+    """Returns the index at each position of endless epochs over `size` items, each reshuffled."""
     epoch, offset = np.divmod(positions, size)
     return permute(offset, size, hashed(key, epoch))
 
@@ -37,7 +37,7 @@ def permute(indices: np.ndarray, size: ArrayLike, key: ArrayLike) -> np.ndarray:
     TensorFlow's `index_shuffle` is not a permutation at sizes such as 65,537.
     """
     values, sizes, keys = (
-        np.array(each, np.uint64).ravel() for each in np.broadcast_arrays(indices, size, key)
+        np.array(array, np.uint64).ravel() for array in np.broadcast_arrays(indices, size, key)
     )
     # A smaller grid reaches too few of the permutations.
     sides = np.maximum(np.sqrt(sizes).astype(np.uint64) + np.uint64(1), np.uint64(4))
@@ -52,34 +52,39 @@ def permute(indices: np.ndarray, size: ArrayLike, key: ArrayLike) -> np.ndarray:
 def interleave(
     positions: np.ndarray, weights: np.ndarray, key: ArrayLike
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For neighbouring positions in a weighted merge of streams: the stream, and its own position.
+    """Returns the stream at each position of a weighted merge, and the position in that stream.
 
-    A stream's k-th turn comes at a random time in [k, k + 1) / its share, and turns are taken in
-    order of time. So every stream is always within a turn or two of its share, and the turns near
-    a position can be listed without those before it.
+    A stream's k-th draw comes at a random time in [k, k + 1) / its share, and draws are taken in
+    order of time. So every stream is always within a draw or two of its share, and the draws near
+    a position can be listed without those before it. The positions should be near each other.
     """
     streams = np.flatnonzero(weights)
     shares = weights[streams] / weights.sum()
-    margin = len(streams) + 2  # The count of turns before a time is that close to the time.
-    first_turns = (max(positions.min() - margin, 0) * shares).astype(np.int64)
-    counts = ((positions.max() + margin) * shares).astype(np.int64) + 1 - first_turns
+    margin = len(streams) + 2  # The count of draws before a time is that close to the time.
+
+    # These are all the draws that may fall among the positions, stream by stream.
+    first_draws = (max(positions.min() - margin, 0) * shares).astype(np.int64)
+    counts = ((positions.max() + margin) * shares).astype(np.int64) + 1 - first_draws
     owners = np.repeat(np.arange(len(streams)), counts)
-    turns = np.arange(counts.sum()) + (first_turns - np.cumsum(counts) + counts)[owners]
-    times = (turns + uniform(key, streams[owners], turns)) / shares[owners]
-    chosen = np.argsort(times, kind="stable")[positions - first_turns.sum()]
-    return streams[owners[chosen]], turns[chosen]
+    draws = np.arange(counts.sum()) + (first_draws - np.cumsum(counts) + counts)[owners]
+
+    times = (draws + uniform(key, streams[owners], draws)) / shares[owners]
+    chosen = np.argsort(times, kind="stable")[positions - first_draws.sum()]
+    return streams[owners[chosen]], draws[chosen]
 
 
 def _feistel(values: np.ndarray, sides: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Permutes the cells of square grids, which have these `sides`."""
     left, right = np.divmod(values, sides)
     for round_number in range(1, _ROUNDS + 1):
         salt = np.uint64(round_number * _GOLDEN_RATIO % 2**64)
-        left, right = right, (left + (_scramble(right + keys + salt) >> np.uint64(1))) % sides
+        shift = _scramble(right + keys + salt) >> np.uint64(1)
+        left, right = right, (left + shift) % sides
     return left * sides + right
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:
-    """The SplitMix64 finaliser."""
+    """Applies the finaliser of SplitMix64."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
