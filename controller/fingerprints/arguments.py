@@ -1,4 +1,4 @@
-"""The arguments that an object was made with, as short text."""
+"""Spells the arguments that an object was made with as short text."""
 
 import inspect
 import numbers
@@ -12,23 +12,25 @@ from controller.fingerprints import attributes, digests
 from controller.support import secrets
 
 _MAX_LENGTH = 80
+_MAX_DEPTH = 4
+_MAX_ITEMS = 1000
 
 
-def of(name: str, owner: Any) -> dict[str, str]:
+def of(name: str, owner: object) -> dict[str, str]:
     """Returns the text of each argument, under `<name>.<parameter>`."""
     values = values_of(owner, type(owner))
     return as_texts({f"{name}.{parameter}": value for parameter, value in values.items()})
 
 
-def values_of(owner: Any, kind: type) -> dict[str, Any]:
+def values_of(owner: object, kind: type) -> dict[str, Any]:
     """Returns the attributes that are named for a parameter of `kind.__init__`."""
     parameters = attributes.parameters_of(kind)
     found = {name.lstrip("_"): value for name, value in attributes.of(owner).items()}
     return {name: value for name, value in found.items() if name in parameters}
 
 
-def as_texts(values: Mapping[str, Any]) -> dict[str, str]:
-    """Masks secrets, and leaves out paths, which change when a folder is moved."""
+def as_texts(values: Mapping[str, object]) -> dict[str, str]:
+    """Returns the text of each value, without secrets or paths, which change as a folder moves."""
     return {
         name: as_text(secrets.masked(name, value))
         for name, value in values.items()
@@ -36,26 +38,29 @@ def as_texts(values: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def as_text(value: Any) -> str:
-    text = secrets.scrubbed(_spelt(value, 0))
+def as_text(value: object) -> str:
+    """Returns a value as text. Long text is cut short, and ends in a digest of all of it."""
+    text = secrets.scrubbed(_spell(value, depth=0))
     return text if len(text) <= _MAX_LENGTH else f"{text[:40]}... ({digests.of_parts(text)})"
 
 
-def _spelt(value: Any, depth: int) -> str:
+def _spell(value: object, depth: int) -> str:
+    """Spells out plain values and containers. Anything else gives only its name, or its type's."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool | numbers.Integral):
         return format(value, ".7g")
     if value is None or isinstance(value, str | bool | numbers.Integral):
         return repr(value.item() if isinstance(value, np.generic) else value)
-    if isinstance(value, Mapping) and depth < 4:
-        items = (f"{key!r}: {_spelt(each, depth + 1)}" for key, each in value.items())
+    if isinstance(value, Mapping) and depth < _MAX_DEPTH:
+        items = (f"{key!r}: {_spell(item, depth + 1)}" for key, item in value.items())
         return "{" + ", ".join(sorted(items)) + "}"
-    if isinstance(value, list | tuple) and depth < 4 and len(value) <= 1000:
-        return "[" + ", ".join(_spelt(each, depth + 1) for each in value) + "]"
-    is_named = inspect.isroutine(value) or inspect.isclass(value)
-    return value.__name__ if is_named else type(value).__name__
+    if isinstance(value, list | tuple) and depth < _MAX_DEPTH and len(value) <= _MAX_ITEMS:
+        return "[" + ", ".join(_spell(item, depth + 1) for item in value) + "]"
+    if inspect.isroutine(value) or inspect.isclass(value):
+        return value.__name__
+    return type(value).__name__
 
 
-def _is_path(value: Any) -> bool:
+def _is_path(value: object) -> bool:
     if isinstance(value, os.PathLike):
         return True
     return isinstance(value, str) and (os.path.isabs(value) or os.path.exists(value))

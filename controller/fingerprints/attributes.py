@@ -1,4 +1,4 @@
-"""The attributes that an object was set up with, apart from the state that it gathers."""
+"""Finds the attributes that an object was set up with, apart from the state that it gathers."""
 
 import argparse
 import copy
@@ -14,19 +14,23 @@ import tensorflow as tf
 
 from controller.compat.variables import LAYERS, METRICS, OPTIMIZERS
 from controller.fingerprints import bytecode
+from controller.types import Layer
 
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 _CLOCKS = frozenset(
     {"monotonic", "now", "perf_counter", "strftime", "time", "time_ns", "uuid4", "mkdtemp"}
 )
-_SECS_UNTIL_2020, _SECS_UNTIL_2100 = 1.6e9, 4.1e9
+_SECS_UNTIL_2020 = 1.6e9
+_SECS_UNTIL_2100 = 4.1e9
 _HOLDERS_OF_VARIABLES = (*LAYERS, *METRICS, *OPTIMIZERS, tf.Module, tf.Variable)
+_PACKAGES_OF_DATA = ("builtins", "numpy", "pandas", "tensorflow", "random", "logging")
 
-_first_seen: dict[int, dict[str, Any]] = {}  # By the id of each object that is still alive.
+# The state that each object had when it was first seen, by its id, for as long as it is alive.
+_first_seen: dict[int, dict[str, Any]] = {}
 
 
-def of(owner: Any) -> dict[str, Any]:
+def of(owner: object) -> dict[str, Any]:
     """Returns the attributes by name. Those that use changes are as they were when first seen.
 
     So a hook that has counted its calls in one launch is the same hook in the next.
@@ -35,59 +39,65 @@ def of(owner: Any) -> dict[str, Any]:
     if isinstance(owner, NAMESPACES):
         return dict(current)
     kind: type = type(owner)
-    habits = _habits(kind)
-    changing = habits.changing
-    first = _as_first_seen(owner, changing)
+    use = _attribute_use(kind)
+    first = _as_first_seen(owner, use.changing)
+    buffers = use.empty & use.filled
     found = {}
     for name, value in current.items():
-        if name in habits.from_clock or name in habits.empty & habits.filled:
+        if name in use.from_clock or name in buffers:
             continue
         if isinstance(value, np.ndarray) and first.get(name) is np.ndarray:
             found[name] = value  # It may have been shuffled since, which no fingerprint minds.
-        elif not _is_state(name, value, changing):
+        elif not _is_state(name, value, use.changing):
             found[name] = value
         elif name in first:
             found[name] = first[name]
     return found
 
 
-def settings_of_layer(layer: Any) -> list[Any]:
+def settings_of_layer(layer: Layer) -> list[object]:
     """Returns a preprocessing layer's kind and its plain settings, with those of its own layers."""
-    settings = {
-        name: value
-        for name, value in vars(layer).items()
-        if name[0] != "_" and name not in ("name", "seed", "built")
-        if isinstance(value, int | float | str | tuple)
-    }
-    return [type(layer).__name__, settings, *map(settings_of_layer, getattr(layer, "layers", ()))]
+    settings = {name: value for name, value in vars(layer).items() if _is_setting(name, value)}
+    inner_layers = getattr(layer, "layers", ())
+    return [type(layer).__name__, settings, *map(settings_of_layer, inner_layers)]
 
 
 def parameters_of(kind: type) -> set[str]:
     """Returns the names of the parameters of a class's `__init__`, and of its bases'."""
-    inits = (vars(base).get("__init__") for base in kind.__mro__)
-    signatures = (inspect.signature(each) for each in inits if inspect.isfunction(each))
-    return {name for each in signatures for name in each.parameters}
+    names: set[str] = set()
+    for base in kind.__mro__:
+        init = vars(base).get("__init__")
+        if inspect.isfunction(init):
+            names.update(inspect.signature(init).parameters)
+    return names
 
 
-def is_plain_object(value: Any) -> bool:
+def is_plain_object(value: object) -> bool:
     """Returns whether it is an instance whose attributes are worth reading."""
     if isinstance(value, (*_HOLDERS_OF_VARIABLES, type, types.ModuleType)):
         return False
     package = str(type(value).__module__).partition(".")[0]
-    is_of_data = package in ("builtins", "numpy", "pandas", "tensorflow", "random", "logging")
-    return hasattr(value, "__dict__") and not is_of_data
+    return hasattr(value, "__dict__") and package not in _PACKAGES_OF_DATA
 
 
-def is_a_time(number: Any) -> bool:
+def is_a_time(number: object) -> bool:
     """Returns whether it looks like a reading of `time.time()`."""
     return isinstance(number, float) and _SECS_UNTIL_2020 < number < _SECS_UNTIL_2100
 
 
-def _is_state(name: str, value: Any, changing: set[str]) -> bool:
+def _is_setting(name: str, value: object) -> bool:
+    if name[0] == "_" or name in ("name", "seed", "built"):
+        return False
+    return isinstance(value, int | float | str | tuple)
+
+
+def _is_state(name: str, value: object, changing: set[str]) -> bool:
+    """Returns whether an attribute may change with use: it is reassigned, or is a container."""
     return name in changing or isinstance(value, list | dict | set)
 
 
-def _as_first_seen(owner: Any, changing: set[str]) -> dict[str, Any]:
+def _as_first_seen(owner: object, changing: set[str]) -> dict[str, Any]:
+    """Returns the state that the object first had. For an array, it has only the type."""
     if id(owner) in _first_seen:
         return _first_seen[id(owner)]
     first = {
@@ -95,27 +105,29 @@ def _as_first_seen(owner: Any, changing: set[str]) -> dict[str, Any]:
         for name, value in vars(owner).items()
         if _is_state(name, value, changing)
     }
-    if type(owner).__weakrefoffset__:
+    if type(owner).__weakrefoffset__:  # Otherwise nothing could tell when its id is free again.
         _first_seen[id(owner)] = first
         weakref.finalize(owner, _first_seen.pop, id(owner))
     return first
 
 
-def _detached(value: Any, depth: int = 0) -> Any:
+def _detached(value: object, depth: int = 0) -> object:
     """Copies containers. It keeps no model, which may lead back to the owner and keep it alive."""
     if isinstance(value, list | dict) and (depth > 3 or len(value) > 10_000):
         return copy.copy(value)
     if isinstance(value, dict):
-        return {key: _detached(each, depth + 1) for key, each in value.items()}
+        return {key: _detached(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
-        return [_detached(each, depth + 1) for each in value]
+        return [_detached(item, depth + 1) for item in value]
     if isinstance(value, set):
         return set(value)
-    return None if isinstance(value, _HOLDERS_OF_VARIABLES) or inspect.ismethod(value) else value
+    if isinstance(value, _HOLDERS_OF_VARIABLES) or inspect.ismethod(value):
+        return None
+    return value
 
 
 @dataclasses.dataclass
-class _Habits:
+class _AttributeUse:
     """What a class's methods do with its attributes.
 
     Attributes:
@@ -132,19 +144,20 @@ class _Habits:
 
 
 @functools.lru_cache(maxsize=64)
-def _habits(kind: type) -> _Habits:
-    habits = _Habits()
+def _attribute_use(kind: type) -> _AttributeUse:
+    """Reads the bytecode of every method of a class and of its bases."""
+    use = _AttributeUse()
     for base in kind.__mro__:
         for name, member in vars(base).items():
             if isinstance(member, functools.cached_property):
-                habits.changing.add(name)
+                use.changing.add(name)
             if not (inspect.isfunction(member) and inspect.isfunction(inspect.unwrap(member))):
                 continue
-            steps = bytecode.steps_of(inspect.unwrap(member).__code__, {})
+            instructions = bytecode.instructions_of(inspect.unwrap(member).__code__, {})
             if name in ("__init__", "__post_init__"):
-                habits.from_clock |= bytecode.made_from(_CLOCKS, steps)
-                habits.empty |= bytecode.made_from({"empty", "empty_like"}, steps)
+                use.from_clock |= bytecode.made_from(_CLOCKS, instructions)
+                use.empty |= bytecode.made_from({"empty", "empty_like"}, instructions)
             else:
-                habits.changing |= {each.argument for each in steps if each.op == "STORE_ATTR"}
-                habits.filled |= bytecode.filled_attributes(steps)
-    return habits
+                use.changing |= {each.argument for each in instructions if each.op == "STORE_ATTR"}
+                use.filled |= bytecode.filled_attributes(instructions)
+    return use

@@ -1,4 +1,4 @@
-"""A function's instructions, without those that cannot change what it computes."""
+"""Reads a function's instructions, without those that cannot change what it computes."""
 
 import dataclasses
 import dis
@@ -12,11 +12,11 @@ _MUTATORS = frozenset(
     {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 )
 _UNCONDITIONAL_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD")
-_END = "END"  # Stands for `return None`.
+_END = "END"  # This op of our own stands for `return None`.
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Instruction:
     """One instruction. A jump's argument is the place of its target, or None for the end."""
 
     op: str
@@ -25,117 +25,131 @@ class Step:
 
     @property
     def is_lookup(self) -> bool:
+        """Whether it looks up an attribute or a method."""
         return self.op in ("LOAD_ATTR", "LOAD_METHOD")
 
     @property
     def is_global(self) -> bool:
+        """Whether it loads, stores or deletes a global or a builtin."""
         return self.op.endswith(("_GLOBAL", "_NAME")) and self.op != "IMPORT_NAME"
 
     @property
     def is_variable(self) -> bool:
+        """Whether it loads, stores or deletes a variable of any scope."""
         return self.is_global or self.op.endswith(("_FAST", "_DEREF", "_CLOSURE"))
 
 
-def steps_of(code: types.CodeType, globals_: Mapping[str, Any]) -> list[Step]:
+def instructions_of(code: types.CodeType, globals_: Mapping[str, object]) -> list[Instruction]:
     """Returns the instructions, without calls of `print` and of loggers."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in _IDLE_OPS]
-    instructions = _with_one_end(_without_printing(instructions, globals_))
+    kept = [raw for raw in dis.get_instructions(code) if raw.opname not in _IDLE_OPS]
+    kept = _with_one_end(_without_printing(kept, globals_))
 
-    def place_of(offset: int) -> int | None:
-        places = (n for n, each in enumerate(instructions) if each.offset >= offset)
-        place = next(places, None)
-        return None if place is None or instructions[place].opname == _END else place
-
-    steps = []
-    for each in instructions:
-        if each.opname == "KW_NAMES":
-            steps.append(Step(each.opname, code.co_consts[each.arg or 0]))
-        elif each.opcode in dis.hasjrel:
-            target = place_of(each.argval)
-            is_end = target is None and each.opname in _UNCONDITIONAL_JUMPS
-            steps.append(Step(_END) if is_end else Step(each.opname, target))
+    instructions = []
+    for raw in kept:
+        if raw.opname == "KW_NAMES":
+            instructions.append(Instruction(raw.opname, code.co_consts[raw.arg or 0]))
+        elif raw.opcode in dis.hasjrel:
+            target = _place_of(raw.argval, kept)
+            is_end = target is None and raw.opname in _UNCONDITIONAL_JUMPS
+            instructions.append(Instruction(_END) if is_end else Instruction(raw.opname, target))
         else:
-            effect = 0 if each.opname == _END else dis.stack_effect(each.opcode, each.arg)
-            steps.append(Step(each.opname, each.argval, effect))
-    while steps and steps[-1].op == _END:
-        steps.pop()
-    return steps
+            effect = 0 if raw.opname == _END else dis.stack_effect(raw.opcode, raw.arg)
+            instructions.append(Instruction(raw.opname, raw.argval, effect))
+    while instructions and instructions[-1].op == _END:
+        instructions.pop()
+    return instructions
 
 
-def mutated_names(steps: Sequence[Step]) -> set[str]:
+def mutated_names(instructions: Sequence[Instruction]) -> set[str]:
     """Returns the variables whose contents the code changes, as in `name["key"].append(x)`."""
     return {
-        step.argument
-        for place, step in enumerate(steps)
-        if step.is_variable and _is_mutation(steps[place + 1 : place + 12])
+        instruction.argument
+        for place, instruction in enumerate(instructions)
+        if instruction.is_variable and _is_mutation(instructions[place + 1 : place + 12])
     }
 
 
-def filled_attributes(steps: Sequence[Step]) -> set[str]:
+def filled_attributes(instructions: Sequence[Instruction]) -> set[str]:
     """Returns the attributes whose items the code assigns to, as in `self.name[:] = x`."""
     names = set()
-    name, values_above = None, 0  # The last attribute that was loaded, and its depth in the stack.
-    for step in steps:
-        if step.op == "LOAD_ATTR":
-            name, values_above = step.argument, 0
-        elif step.op in ("LOAD_CONST", "LOAD_FAST"):
+    last_loaded = None
+    values_above = 0  # This is how deep in the stack that attribute is.
+    for instruction in instructions:
+        if instruction.op == "LOAD_ATTR":
+            last_loaded = instruction.argument
+            values_above = 0
+        elif instruction.op in ("LOAD_CONST", "LOAD_FAST"):
             values_above += 1
-        elif step.op in ("BUILD_SLICE", "BUILD_TUPLE"):
-            values_above += 1 - step.argument
+        elif instruction.op in ("BUILD_SLICE", "BUILD_TUPLE"):
+            values_above += 1 - instruction.argument
         else:
-            if step.op == "STORE_SUBSCR" and name and values_above == 1:
-                names.add(name)
-            name = None
+            if instruction.op == "STORE_SUBSCR" and last_loaded and values_above == 1:
+                names.add(last_loaded)
+            last_loaded = None
     return names
 
 
-def made_from(functions: Set[str], steps: Sequence[Step]) -> set[str]:
+def made_from(functions: Set[str], instructions: Sequence[Instruction]) -> set[str]:
     """Returns the variables and attributes whose values come from one of these functions."""
     names: set[str] = set()
-    stack = [False] * len(steps) * 2  # Whether each value does. Branches may pop more than it has.
-    for step in steps:
-        is_named = step.is_variable or step.is_lookup
-        is_from_one = is_named and (step.argument in functions or step.argument in names)
-        if step.op == "SWAP":
-            stack[-1], stack[-step.argument] = stack[-step.argument], stack[-1]
-        elif step.op.startswith("STORE_") or step.op == "POP_TOP":
-            popped = [stack.pop() for _ in range(-step.stack_effect)]
-            if popped[-1] and step.argument:
-                names.add(step.argument)
-        elif step.stack_effect > 0 and not step.is_lookup:
-            stack += [is_from_one] * step.stack_effect
+    # This mirrors Python's stack, with whether each value comes from one of the functions. It
+    # starts out padded, because the branches together may pop more than was pushed.
+    stack = [False] * (2 * len(instructions))
+    for instruction in instructions:
+        argument = instruction.argument
+        effect = instruction.stack_effect
+        is_named = instruction.is_variable or instruction.is_lookup
+        is_from_one = is_named and (argument in functions or argument in names)
+        if instruction.op == "SWAP":
+            stack[-1], stack[-argument] = stack[-argument], stack[-1]
+        elif instruction.op.startswith("STORE_") or instruction.op == "POP_TOP":
+            popped = [stack.pop() for _ in range(-effect)]
+            if popped[-1] and argument:
+                names.add(argument)
+        elif effect > 0 and not instruction.is_lookup:
+            stack += [is_from_one] * effect
         else:  # It makes one value of its operands.
-            operands = [stack.pop() for _ in range(1 - min(step.stack_effect, 0))]
-            stack += [is_from_one or any(operands)] * (1 + max(step.stack_effect, 0))
+            operands = [stack.pop() for _ in range(1 - min(effect, 0))]
+            stack += [is_from_one or any(operands)] * (1 + max(effect, 0))
     return names
 
 
-def _is_mutation(steps: Sequence[Step]) -> bool:
-    """Returns whether these steps change the contents of the value that was just loaded."""
-    if len(steps) < 2:
+def _place_of(offset: int, kept: Sequence[dis.Instruction]) -> int | None:
+    """Returns where among `kept` a jump to a byte's offset lands, or None if it is at the end."""
+    for place, raw in enumerate(kept):
+        if raw.offset >= offset:
+            return None if raw.opname == _END else place
+    return None
+
+
+def _is_mutation(following: Sequence[Instruction]) -> bool:
+    """Returns whether these instructions change the contents of the value that was just loaded."""
+    if len(following) < 2:
         return False
-    if steps[0].is_lookup:
-        return steps[0].argument in _MUTATORS
-    if not steps[0].op.startswith("LOAD_"):
+    first, second = following[:2]
+    if first.is_lookup:
+        return first.argument in _MUTATORS
+    if not first.op.startswith("LOAD_"):
         return False
-    if steps[1].op == "BINARY_SUBSCR":
-        return _is_mutation(steps[2:])
-    return steps[1].op in ("STORE_SUBSCR", "COPY")
+    if second.op == "BINARY_SUBSCR":
+        return _is_mutation(following[2:])
+    return second.op in ("STORE_SUBSCR", "COPY")
 
 
 def _without_printing(
-    instructions: Sequence[dis.Instruction], globals_: Mapping[str, Any]
+    instructions: Sequence[dis.Instruction], globals_: Mapping[str, object]
 ) -> list[dis.Instruction]:
+    """Drops all from the load of `print` or of a logger to the end of that statement."""
     kept: list[dis.Instruction] = []
     is_printing = False
-    for each in instructions:
-        if each.opname == "LOAD_GLOBAL":
-            value = globals_.get(each.argval)
+    for raw in instructions:
+        if raw.opname == "LOAD_GLOBAL":
+            value = globals_.get(raw.argval)
             is_logger = value is logging or isinstance(value, logging.Logger)
-            is_printing |= each.argval == "print" or is_logger
-        if not is_printing or each.opname == "RETURN_VALUE":
-            kept.append(each)
-        if each.opname in ("POP_TOP", "RETURN_VALUE"):
+            is_printing |= raw.argval == "print" or is_logger
+        if not is_printing or raw.opname == "RETURN_VALUE":
+            kept.append(raw)
+        if raw.opname in ("POP_TOP", "RETURN_VALUE"):
             is_printing = False
     return kept
 
@@ -147,11 +161,13 @@ def _with_one_end(instructions: Sequence[dis.Instruction]) -> list[dis.Instructi
     as a `print` stands between. So a jump to any of them must count as the same.
     """
     merged: list[dis.Instruction] = []
-    for each in instructions:
-        last = merged[-1] if merged else None
-        returns_none = last and last.opname == "LOAD_CONST" and last.argval is None
-        if last and returns_none and each.opname == "RETURN_VALUE":
-            merged[-1] = dis.Instruction(_END, *last[1:])
+    for raw in instructions:
+        if raw.opname == "RETURN_VALUE" and merged and _loads_none(merged[-1]):
+            merged[-1] = merged[-1]._replace(opname=_END)
         else:
-            merged.append(each)
+            merged.append(raw)
     return merged
+
+
+def _loads_none(raw: dis.Instruction) -> bool:
+    return raw.opname == "LOAD_CONST" and raw.argval is None

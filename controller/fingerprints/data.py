@@ -47,28 +47,33 @@ class DataFingerprint:
     cut: str | None = None
 
     def has_same_examples(self, other: "DataFingerprint") -> bool:
+        """Returns whether the examples are the same, in any order and apart from rounding."""
         return self.examples == other.examples or self._differs_by_rounding(other)
 
     def has_same_order(self, other: "DataFingerprint") -> bool:
         """Returns whether the rows may stand as they did, however their columns were edited."""
-        return not (self.orders and other.orders) or bool(set(self.orders) & set(other.orders))
+        if not (self.orders and other.orders):
+            return True
+        return not set(self.orders).isdisjoint(other.orders)
 
     def has_other_typed_seed(self, other: "DataFingerprint") -> bool:
+        """Returns whether a shuffle has another seed, where a person chose both of them."""
         pairs = zip(self.shuffle_seeds, other.shuffle_seeds, strict=False)
         return any(0 <= min(pair) < max(pair) < _MAX_TYPED_SEED for pair in pairs)
 
     def moved_columns(self, earlier: "DataFingerprint") -> dict[int, int]:
         """Returns the new place of each column of a matrix that has the same ones as before."""
-        now, then = self.column_sums, earlier.column_sums
+        now = self.column_sums
+        then = earlier.column_sums
         if len(now) != len(then):
             return {}
-        places = [sorted(range(len(sums)), key=sums.__getitem__) for sums in (then, now)]
-        pairs = dict(zip(*places, strict=True))
-        if not all(_is_close(then[old], now[new]) for old, new in pairs.items()):
+        moves = dict(zip(_argsort(then), _argsort(now), strict=True))
+        if not all(_is_close(then[old], now[new]) for old, new in moves.items()):
             return {}
-        return {old: pairs[old] for old in sorted(pairs) if not _is_close(then[old], now[old])}
+        return {old: moves[old] for old in sorted(moves) if not _is_close(then[old], now[old])}
 
     def describe_change(self, earlier: "DataFingerprint") -> str:
+        """Returns a clause that says how the examples differ, given that they do."""
         if self.size and earlier.size and self.size != earlier.size:
             return f"it had {earlier.size:,} examples, and now has {self.size:,}"
         if self.features == earlier.features:
@@ -92,12 +97,20 @@ class DataFingerprint:
         }
 
     def _differs_by_rounding(self, other: "DataFingerprint") -> bool:
-        """Rounding moves most rows a little. An edit too small for the sums leaves most alone."""
+        """Returns whether the only difference is that floats were rounded another way.
+
+        Rounding moves most rows a little. An edit too small for the sums leaves most rows alone.
+        """
         if self.exact_parts != other.exact_parts or len(self.magnitudes) != len(other.magnitudes):
             return False
-        if not self.sample or 2 * len(set(self.sample) & set(other.sample)) > len(self.sample):
+        unchanged_count = len(set(self.sample) & set(other.sample))
+        if not self.sample or 2 * unchanged_count > len(self.sample):
             return False
         return all(map(_is_close, self.magnitudes, other.magnitudes))
+
+
+def _argsort(values: Sequence[float]) -> list[int]:
+    return sorted(range(len(values)), key=values.__getitem__)
 
 
 def _is_close(first: float, second: float) -> bool:

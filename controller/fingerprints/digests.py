@@ -24,9 +24,10 @@ def of_constant(array: np.ndarray) -> str:
         return of_parts(array.shape, f"{values[0]:.5g}")
     is_finite = np.isfinite(values)
     finite = np.where(is_finite, values, 0)
-    weights = 1.5 + np.sin(np.arange(values.size))
+    weights = 1.5 + np.sin(np.arange(values.size))  # They make the order of the values count.
     sums = [np.maximum(sign * finite, 0) @ weights for sign in (1, -1)]
-    # Each is rounded at the scale of both, since one of them may be rounding alone.
+    # The positive and the negative values each have a sum. Each sum is rounded at the scale of
+    # both, since one of them may be rounding alone.
     total = sum(sums)
     share = sums[0] / total if total else 0.0
     return of_parts(array.shape, f"{total:.4g}", f"{share:.4f}", int(is_finite.sum()))

@@ -8,8 +8,8 @@ output and no variable (a print, a summary, an assertion) make no difference.
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +18,9 @@ from controller.compat import graphs, tf_private
 from controller.data import rows
 from controller.fingerprints import digests, held_data, python_code
 from controller.fingerprints.digests import of_parts
+from controller.types import ConcreteFunction
+
+_Node: TypeAlias = tf.compat.v1.NodeDef
 
 _PASSING_ON = frozenset({"Identity", "IdentityN", "EnsureShape", "CheckNumerics", "Snapshot"})
 _CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
@@ -40,9 +43,9 @@ class Computation:
       outputs: One for each of its outputs.
       writes: The new value of each variable that it writes, by the id of the variable's handle.
       limits: The constants that it clips or compares values to, which few inputs may reach.
-      readings: Of its Python functions.
-      captured_arrays: Those that it holds as tensors.
-      folders: Those that it, or a Python function of it, names.
+      readings: What was found in each Python function that it calls.
+      captured_arrays: The arrays that it holds as tensors.
+      folders: The folders that it, or a Python function of it, names.
     """
 
     outputs: list[str]
@@ -54,11 +57,15 @@ class Computation:
 
     @property
     def whole(self) -> str:
+        """One digest of the outputs and the writes."""
         return of_parts(self.outputs, sorted(self.writes.values()))
 
 
 def describe(
-    function: Any, variables: Mapping[str, tf.Variable], *, skips_gradients: bool = False
+    function: ConcreteFunction,
+    variables: Mapping[str, tf.Variable],
+    *,
+    skips_gradients: bool = False,
 ) -> Computation:
     """Digests a concrete function.
 
@@ -74,27 +81,26 @@ def describe(
         for key, variable in variables.items()
         for copy in tf_private.copies_of(variable)
     }
-    values = {each.op.name: f"input {place}" for place, each in enumerate(graph.inputs)}
+    arguments = {tensor.op.name: f"input {place}" for place, tensor in enumerate(graph.inputs)}
     for captured, placeholder in graph.captures:
-        values[placeholder.op.name] = interpreter.capture(captured, keys.get(id(captured)))
+        arguments[placeholder.op.name] = interpreter.capture(captured, keys.get(id(captured)))
     before = dict(interpreter.state)
-    outputs = interpreter.run(interpreter.nodes, values, [each.name for each in graph.outputs])
+    output_names = [tensor.name for tensor in graph.outputs]
+    outputs = interpreter.run(interpreter.nodes, arguments, output_names)
     has_gradient_penalty = bool(outputs) and outputs[0].startswith(_GRADIENT)
     if skips_gradients and (has_gradient_penalty or interpreter.has_custom_gradient):
         return describe(function, variables)
     writes = {
-        id(interpreter.resources[handle]): value
-        for handle, value in interpreter.state.items()
-        if value != before[handle] and tf_private.is_variable(interpreter.resources[handle])
+        id(interpreter.resources[handle]): interpreter.state[handle]
+        for handle in interpreter.variables_changed_since(before)
     }
-    limits = of_parts(sorted(interpreter.limits))
     return Computation(
-        outputs,
-        writes,
-        limits,
-        interpreter.readings,
-        interpreter.captured_arrays,
-        interpreter.folders,
+        outputs=outputs,
+        writes=writes,
+        limits=of_parts(sorted(interpreter.limits)),
+        readings=interpreter.readings,
+        captured_arrays=interpreter.captured_arrays,
+        folders=interpreter.folders,
     )
 
 
@@ -117,14 +123,17 @@ class _Interpreter:
         self.captured_arrays: list[np.ndarray] = []
         self.has_custom_gradient = False
         self._graph = graph
-        self._functions = {each.signature.name: each for each in definition.library.function}
+        self._functions = {
+            function.signature.name: function for function in definition.library.function
+        }
         self._skips_gradients = skips_gradients
         self._scalars: dict[str, float] = {}  # The values of the digests that are constants.
         self._nearly_zero: set[str] = set()
         self._differences: dict[str, Sequence[str]] = {}  # The operands of each Sub.
-        self._tables: dict[str, str] = {}
+        self._tables: dict[str, str] = {}  # The digest of each lookup table's entries, by handle.
 
-    def capture(self, tensor: Any, key: str | None) -> str:
+    def capture(self, tensor: tf.Tensor, key: str | None) -> str:
+        """Returns what stands for a captured tensor: a handle for a resource, or else a digest."""
         if tensor.dtype == tf.resource:
             handle = f"resource {len(self.resources)}"
             self.resources[handle] = tensor
@@ -138,14 +147,15 @@ class _Interpreter:
         return self._constant(array)
 
     def run(
-        self, nodes: Sequence[Any], arguments: Mapping[str, str], outputs: Sequence[str]
+        self, nodes: Sequence[_Node], arguments: Mapping[str, str], outputs: Sequence[str]
     ) -> list[str]:
         """Returns the digests of `outputs`. The nodes are in the order in which they were made."""
         results: dict[str, str | list[str]] = dict(arguments)
         by_name = {node.name: node for node in nodes}
 
-        def compute(node: Any) -> None:
-            operands = [value_of(each) for each in node.input if each[0] != "^"]
+        def compute(node: _Node) -> None:
+            # An input that starts with "^" is a control dependency, which carries no value.
+            operands = [value_of(reference) for reference in node.input if reference[0] != "^"]
             results[node.name] = self._result_of(node, operands)
 
         def value_of(reference: str) -> str:
@@ -163,21 +173,30 @@ class _Interpreter:
         for node in nodes:
             if node.name not in results:
                 compute(node)
-        return [value_of(each) for each in outputs]
+        return [value_of(reference) for reference in outputs]
+
+    def variables_changed_since(self, before: Mapping[str, str]) -> list[str]:
+        """Returns the handles of the variables that have been written since that `state`."""
+        changed = [handle for handle in before if self.state[handle] != before[handle]]
+        return [handle for handle in changed if tf_private.is_variable(self.resources[handle])]
 
     def _place_of(self, op: str, output: str) -> int:
-        """A graph writes an op's second output as "1", and a function as "<its name>:0"."""
+        """Returns which of an op's outputs is meant.
+
+        A graph writes an op's second output as "1", and a function as "<its name>:0".
+        """
         name, _, index = output.rpartition(":")
         if not name:
             return int(index or 0)
-        names = [each.name for each in self._graph.op_def_for_type(op).output_arg]
+        names = [argument.name for argument in self._graph.op_def_for_type(op).output_arg]
         return names.index(name) + int(index)
 
-    def _result_of(self, node: Any, operands: list[str]) -> str | list[str]:
+    def _result_of(self, node: _Node, operands: list[str]) -> str | list[str]:
+        """Returns one digest for all of a node's outputs, or a list with one for each."""
         op = node.op
         if op == "IdentityN" and "_gradient_op_type" in node.attr:
             # An optimizer's sum over the replicas has one too, but nothing differentiates that.
-            self.has_custom_gradient |= not any(each.startswith(_GRADIENT) for each in operands)
+            self.has_custom_gradient |= not _any_from_gradient(operands)
         if op in _PASSING_ON:
             return operands
         if op in _CALLS:
@@ -190,96 +209,117 @@ class _Interpreter:
             return self.state.get(operands[0], operands[0])
         if op == "Cast" and node.attr["SrcT"] == node.attr["DstT"]:
             return operands
+
         self._note_limit(op, operands)
         op, operands = self._in_usual_form(op, operands)
-        values = [self.state.get(each, each) for each in operands]
+        # A resource counts for what it holds now.
+        values = [self.state.get(operand, operand) for operand in operands]
         if op == "LookupTableFindV2":
             values[0] = self._table(operands[0], node)
-        if any(each.HasField("func") or each.list.func for each in node.attr.values()):
+        if _has_functions(node):
             return self._control_flow(node, operands, values)
-        result = _marked(of_parts(op, self._attributes(node), values), values)
+
+        result = of_parts(op, self._attributes(node), values)
+        if _any_from_gradient(values):
+            result = f"{_GRADIENT}, {result}"
         if op == "Sub":
             self._differences[result] = operands
         if not op.startswith(_READING):
-            for place, operand in enumerate(operands):
-                if operand in self.state:
-                    self.state[operand] = f"{result} to {place}"
+            self._write(result, operands, handles=self.state)
         return result
+
+    def _write(self, result: str, operands: Sequence[str], *, handles: Container[str]) -> None:
+        """Records that the op with this `result` has changed those operands that are `handles`."""
+        for place, operand in enumerate(operands):
+            if operand in handles:
+                self.state[operand] = f"{result} to {place}"
 
     def _in_usual_form(self, op: str, operands: list[str]) -> tuple[str, list[str]]:
         """Gives one form to the common ways of writing a square, a distance and a division."""
-        if (op == "Pow" and self._scalars.get(operands[1]) == 2) or (
-            op == "Mul" and operands[0] == operands[1]
-        ):
-            op, operands = "Square", operands[:1]
+        is_second_power = op == "Pow" and self._scalars.get(operands[1]) == 2
+        is_times_itself = op == "Mul" and operands[0] == operands[1]
+        if is_second_power or is_times_itself:
+            op = "Square"
+            operands = operands[:1]
         elif op == "RealDiv" and self._scalars.get(operands[1]):
             reciprocal = np.asarray(1 / self._scalars[operands[1]])
-            op, operands = "Mul", [operands[0], self._constant(reciprocal)]
+            op = "Mul"
+            operands = [operands[0], self._constant(reciprocal)]
         elif op == "Sub" and operands[1] in self._nearly_zero:
             operands = [operands[0], "nearly zero"]  # The mean of centred data is only rounding.
         if op in ("Square", "Abs") and operands[0] in self._differences:
             op = "SquaredDifference" if op == "Square" else "AbsoluteDifference"
             return op, sorted(self._differences[operands[0]])
-        return op, sorted(operands) if op in _COMMUTATIVE else operands
+        if op in _COMMUTATIVE:
+            operands = sorted(operands)
+        return op, operands
 
     def _call(self, name: str, operands: Sequence[str]) -> list[str]:
+        """Runs a function of the graph's library, and returns the digests of its outputs."""
         function = self._functions[name]
-        names = [each.name for each in function.signature.input_arg]
+        names = [argument.name for argument in function.signature.input_arg]
         arguments = {name: f"argument {place}" for place, name in enumerate(names)}
         # What a function captures comes last, both among its arguments and among the operands.
         arguments.update(zip(reversed(names), reversed(operands), strict=False))
-        outputs = [function.ret[each.name] for each in function.signature.output_arg]
+        outputs = [function.ret[output.name] for output in function.signature.output_arg]
         return self.run(function.node_def, arguments, outputs)
 
-    def _control_flow(self, node: Any, operands: list[str], values: list[str]) -> str | list[str]:
+    def _control_flow(self, node: _Node, operands: list[str], values: list[str]) -> str | list[str]:
         """Digests a condition, a loop or a data set's stage by one pass through each function."""
         before = dict(self.state)
-        passes, written = [], set()
-        for _, attribute in sorted(node.attr.items()):
-            for function in [attribute.func] if attribute.func.name else attribute.list.func:
-                outputs = self._call(function.name, operands)
-                changed = [each for each in before if self.state[each] != before[each]]
-                changed = [each for each in changed if tf_private.is_variable(self.resources[each])]
-                results = [before.get(each, each) for each in outputs]
-                passes.append((results, [self.state[each] for each in changed]))
-                written.update(changed)
-                self.state.update(before)
+        passes = []
+        written = set()
+        for name in _function_names(node):
+            outputs = self._call(name, operands)
+            changed = self.variables_changed_since(before)
+            results = [before.get(output, output) for output in outputs]
+            passes.append((results, [self.state[handle] for handle in changed]))
+            written.update(changed)
+            self.state.update(before)  # Each function starts from the same state.
         result = of_parts(node.op.removeprefix("Stateless"), values, passes)
-        for place, operand in enumerate(operands):
-            if operand in written:
-                self.state[operand] = f"{result} to {place}"
-        if node.op.endswith("While"):  # It hands each resource back.
-            return [each if each in before else f"{result}:{n}" for n, each in enumerate(operands)]
-        return result
+        self._write(result, operands, handles=written)
+        if not node.op.endswith("While"):
+            return result
+        # A loop hands each resource back.
+        return [
+            operand if operand in before else f"{result}:{place}"
+            for place, operand in enumerate(operands)
+        ]
 
     def _constant(self, array: np.ndarray) -> str:
+        """Returns a constant's digest, and notes what later ops need to know of its value."""
         if array.dtype.kind in "OS" and not array.ndim:
             text = os.fsdecode(array.item())
             if held_data.is_folder(text):
                 self.folders.append(text)
             return of_parts(held_data.describe_path(text))
         digest = digests.of_constant(array)
-        if array.dtype.kind == "f" and np.abs(array).max(initial=0) < _NEARLY_ZERO:
-            self._nearly_zero.add(digest)
-        if array.dtype.kind == "f" and not array.ndim:
-            self._scalars[digest] = float(array)
+        if array.dtype.kind == "f":
+            if np.abs(array).max(initial=0) < _NEARLY_ZERO:
+                self._nearly_zero.add(digest)
+            if not array.ndim:
+                self._scalars[digest] = float(array)
         return digest
 
     def _note_limit(self, op: str, operands: Sequence[str]) -> None:
-        constants = [each for each in operands if self._scalars.get(each)]
+        """Notes an op that clips or compares values to a constant other than 0."""
+        constants = [operand for operand in operands if self._scalars.get(operand)]
         if (constants or op == "Relu6") and _LIMITING.fullmatch(op):
             self.limits.add((op, *constants))
 
-    def _table(self, handle: str, node: Any) -> str:
+    def _table(self, handle: str, node: _Node) -> str:
+        """Returns a digest of the entries of the table that `node` looks values up in."""
         if handle not in self.resources:
             return handle
         if handle not in self._tables:
-            dtypes = tf.as_dtype(node.attr["Tin"].type), tf.as_dtype(node.attr["Tout"].type)
-            entries = tf_private.table_entries(self.resources[handle], *dtypes)
-            self._tables[handle] = rows.digest_in_any_order([each.numpy() for each in entries])
+            key_dtype = tf.as_dtype(node.attr["Tin"].type)
+            value_dtype = tf.as_dtype(node.attr["Tout"].type)
+            entries = tf_private.table_entries(self.resources[handle], key_dtype, value_dtype)
+            self._tables[handle] = rows.digest_in_any_order([column.numpy() for column in entries])
         return self._tables[handle]
 
-    def _attributes(self, node: Any) -> list[tuple[str, str | bytes]]:
+    def _attributes(self, node: _Node) -> list[tuple[str, str | bytes]]:
+        """Returns those of a node's attributes that bear on its result."""
         found: list[tuple[str, str | bytes]] = []
         for name in sorted(node.attr):
             if name == "token":  # It stands for a Python function.
@@ -293,12 +333,24 @@ class _Interpreter:
         return found
 
 
-def _marked(result: str, operands: Sequence[str]) -> str:
-    """Starts the digest of whatever is computed from a skipped gradient with that one's."""
-    is_from_gradient = any(each.startswith(_GRADIENT) for each in operands)
-    return f"{_GRADIENT}, {result}" if is_from_gradient else result
+def _has_functions(node: _Node) -> bool:
+    return any(value.HasField("func") or value.list.func for value in node.attr.values())
 
 
-def _is_gradient(node: Any, operands: Sequence[str]) -> bool:
+def _function_names(node: _Node) -> list[str]:
+    """Returns the functions that a node's attributes name, such as a condition's branches."""
+    names = []
+    for _, attribute in sorted(node.attr.items()):
+        functions = [attribute.func] if attribute.func.name else attribute.list.func
+        names += [function.name for function in functions]
+    return names
+
+
+def _any_from_gradient(operands: Sequence[str]) -> bool:
+    """Returns whether any comes from a skipped gradient, as the start of its digest shows."""
+    return any(operand.startswith(_GRADIENT) for operand in operands)
+
+
+def _is_gradient(node: _Node, operands: Sequence[str]) -> bool:
     is_sum_of_gradients = node.op == "AddN" and set(operands) == {_GRADIENT}
     return is_sum_of_gradients or "gradient_tape/" in node.name

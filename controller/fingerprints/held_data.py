@@ -53,10 +53,11 @@ def describe_folder(folder: str) -> str:
 
 
 def is_folder(text: str) -> bool:
+    """Returns whether a string names a folder. A lone separator does not count."""
     return _may_be_path(text) and text != os.sep and os.path.isdir(text)
 
 
-def describe_named_files(folders: Iterable[str], columns: Sequence[Any]) -> list[str]:
+def describe_named_files(folders: Iterable[str], columns: Sequence[rows.Column]) -> list[str]:
     """Returns a digest for each column whose cells name files in one of the folders.
 
     That covers code such as `np.load(folder + name + ".npy")`.
@@ -69,7 +70,8 @@ def describe_named_files(folders: Iterable[str], columns: Sequence[Any]) -> list
     return sorted(found)
 
 
-def _stacked(values: Sequence[Any]) -> np.ndarray:
+def _stacked(values: Sequence[object]) -> np.ndarray:
+    """Returns the values as the rows of one array, or else as a vector of objects."""
     is_large = isinstance(values[0], np.ndarray) and values[0].size > _FEWEST_ROWS
     if not is_large:  # Stacking large rows would copy the data set.
         with contextlib.suppress(ValueError):  # Rows of different lengths are objects, below.
@@ -81,20 +83,29 @@ def _may_be_path(text: str) -> bool:
     return "\0" not in text and len(text) < 4096
 
 
-def _may_be_names(column: Any) -> bool:
-    is_flat = isinstance(column, np.ndarray) and column.ndim == 1 and len(column)
-    return bool(is_flat) and isinstance(column[0], str | bytes | int | np.integer)
+def _may_be_names(column: object) -> bool:
+    if not isinstance(column, np.ndarray) or column.ndim != 1 or not len(column):
+        return False
+    return isinstance(column[0], str | bytes | int | np.integer)
 
 
 def _paths_in(folder: str, column: np.ndarray) -> list[str]:
-    def name_of(cell: Any) -> str:
+    """Returns the file in `folder` that each cell names, with or without an ending, if they do.
+
+    Only the first cell and the last are checked.
+    """
+
+    def name_of(cell: object) -> str:
         return os.fsdecode(cell) if isinstance(cell, bytes) else str(cell)
+
+    def paths_of(cells: np.ndarray, ending: str) -> list[str]:
+        return [os.path.join(folder, name_of(cell) + ending) for cell in cells]
 
     first = name_of(column[0])
     with_ending = (name for name in sorted(os.listdir(folder)) if name.startswith(f"{first}."))
-    for name in (first, next(with_ending, first)):
-        ending = name.removeprefix(first)
-        ends = [os.path.join(folder, name_of(cell) + ending) for cell in column[[0, -1]]]
-        if all(_may_be_path(path) and os.path.isfile(path) for path in ends):
-            return [os.path.join(folder, name_of(cell) + ending) for cell in column]
+    likely_ending = next(with_ending, first).removeprefix(first)
+    for ending in ("", likely_ending):
+        first_and_last = paths_of(column[[0, -1]], ending)
+        if all(_may_be_path(path) and os.path.isfile(path) for path in first_and_last):
+            return paths_of(column, ending)
     return []

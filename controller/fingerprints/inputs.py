@@ -23,6 +23,7 @@ from controller.fingerprints import graphs, held_data, python_code
 from controller.fingerprints.data import DataFingerprint
 from controller.fingerprints.digests import of_parts
 from controller.support import generators
+from controller.types import Nest, PyDataset
 
 UNSEEDED = "a shuffle with no seed"
 
@@ -33,7 +34,7 @@ _IDLE_STAGES = ("AssertCardinality", "Name", "Options", "Prefetch")
 _CUTTING_STAGES = ("Shard", "Skip", "Take")
 _FILTERING_STAGES = ("Filter", "TakeWhile")
 
-_of_generators: "weakref.WeakKeyDictionary[Any, Examples]" = weakref.WeakKeyDictionary()
+_of_generators: "weakref.WeakKeyDictionary[object, Examples]" = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,44 +67,69 @@ class Examples:
 
 @dataclasses.dataclass
 class _Table:
-    """The keys of each column's rows. A column is a feature, or else a label or a weight."""
+    """Gathers the keys of each column's rows. A column is a feature, or else a label or a weight.
+
+    Attributes:
+      features, labels: The keys of each such column, by its name or its place.
+      magnitudes, orders: What `rows.magnitudes` and `rows.order_of` give for each column.
+      column_sums: For features that are one matrix, the sum of the magnitudes in each column.
+      has_names: Whether the features are a flat dict.
+    """
 
     features: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     labels: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     magnitudes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     orders: dict[str, str | None] = dataclasses.field(default_factory=dict)
-    column_sums: Any = None
+    column_sums: np.ndarray | None = None
     has_names: bool = False
 
-    def add_rows(self, example: Any) -> None:
-        """Takes (features, labels, ...), or features alone."""
+    def add_rows(self, example: Nest) -> None:
+        """Adds the rows of (features, labels, ...), or of features alone."""
         features, *labels = example if isinstance(example, tuple) else (example,)
-        self.has_names = isinstance(features, Mapping) and not any(
-            map(tf.nest.is_nested, features.values())
-        )
-        names = sorted(features) if self.has_names else range(len(tf.nest.flatten(features)))
-        for name, column in zip(names, tf.nest.flatten(features), strict=True):
-            self._add(self.features, str(name), column)
+        columns = tf.nest.flatten(features)
+        self.has_names = _is_flat_dict(features)
+        names = sorted(features) if self.has_names else range(len(columns))
+        for name, column in zip(names, columns, strict=True):
+            self._add_column(self.features, str(name), column)
         for place, column in enumerate(tf.nest.flatten(labels)):
-            self._add(self.labels, f"label {place}", column)
+            self._add_column(self.labels, f"label {place}", column)
         if _is_narrow_matrix(features):
-            sums = np.nansum(np.abs(features), axis=0, dtype=np.float64)
+            sums = np.asarray(np.nansum(np.abs(features), axis=0, dtype=np.float64))
             self.column_sums = sums if self.column_sums is None else self.column_sums + sums
 
-    def _add(self, keys: dict[str, np.ndarray], name: str, column: Any) -> None:
-        if column is None:
-            return
-        keys[name] = np.concatenate([keys.get(name, np.zeros(0, np.uint64)), rows.keys_of(column)])
-        if name not in self.orders:
-            self.orders[name] = rows.order_of(column)
-        if sums := rows.magnitudes(column):
-            self.magnitudes[name] = np.add(self.magnitudes.get(name, 0), sums).tolist()
+    def add_loose_arrays(self, found: Sequence[np.ndarray]) -> tuple[int | None, list[str]]:
+        """Adds the longest of some arrays that code holds, which are taken for the examples.
+
+        Returns the number of examples, and digests of the other arrays.
+        """
+        arrays = [array for array in found if not rows.is_permutation(array)]
+        if not arrays:
+            return None, []
+        size = max(map(len, arrays))
+        columns = [array for array in arrays if len(array) == size]
+        others = [array for array in arrays if len(array) != size]
+        rest = [rows.digest_in_any_order([array]) for array in others]
+        is_small = sum(column.nbytes for column in columns) <= rows.MAX_BYTES_READ
+        if len(others) == 1 and rows.is_selection(others[0], size) and is_small:
+            # Every split holds all the rows, and each has the indices of its own.
+            indices = others[0]
+            columns = [column[indices] for column in columns]
+            size = len(indices)
+            rest = []
+        columns.sort(key=lambda column: -column[:1].size)  # The widest are the features.
+        self.add_rows(tuple(rows.within_budget(columns)))
+        return size, rest
 
     def count_rows(self) -> int:
         return len(next(iter(self.features.values()), ()))
 
-    def finish(self, size: int | None, rest: Any, preparation: Any) -> Examples:
-        """`rest` covers whatever data is in no column."""
+    def finish(self, *, size: int | None, rest: list[str], preparation: object) -> Examples:
+        """Returns the fingerprint of the rows that were added.
+
+        Args:
+          rest: Digests of whatever data is in no column.
+          preparation: Stands for the code between the examples and the model, by its `repr`.
+        """
         nothing = [np.zeros(0, np.uint64)]
         features = rows.combined(list(self.features.values()) or nothing)
         labels = rows.combined(list(self.labels.values()) or nothing)
@@ -117,91 +143,182 @@ class _Table:
             labels=_digest([labels], None if self.labels else size),
             orders=sorted(filter(None, self.orders.values()))[:_SAMPLE_SIZE],
             exact_parts=_digest(exact or nothing, (size, rest)),
-            magnitudes=[each for sums in self.magnitudes.values() for each in sums],
+            magnitudes=list(itertools.chain.from_iterable(self.magnitudes.values())),
             sample=as_text(np.sort(features)[:_SAMPLE_SIZE]),
             columns={name: rows.digest_in_order(keys) for name, keys in named.items()},
             column_sums=[] if self.column_sums is None else self.column_sums.tolist(),
             preparation=of_parts(preparation),
         )
-        return Examples(fingerprint, features)
+        return Examples(fingerprint, keys=features)
+
+    def _add_column(
+        self, keys: dict[str, np.ndarray], name: str, column: rows.Column | None
+    ) -> None:
+        if column is None:
+            return
+        earlier = keys.get(name, np.zeros(0, np.uint64))
+        keys[name] = np.concatenate([earlier, rows.keys_of(column)])
+        if name not in self.orders:
+            self.orders[name] = rows.order_of(column)
+        if sums := rows.magnitudes(column):
+            self.magnitudes[name] = np.add(self.magnitudes.get(name, 0), sums).tolist()
 
 
 def as_text(keys: np.ndarray) -> list[str]:
+    """Returns the keys of some examples in hexadecimal, for JSON."""
     return [f"{key:016x}" for key in keys.tolist()]
 
 
 def from_text(keys: Sequence[str]) -> np.ndarray:
+    """Returns the keys that `as_text` was given."""
     return np.array([int(key, 16) for key in keys], np.uint64)
 
 
 def of_source(source: Source) -> Examples:
-    table, rest = _Table(), []
+    """Fingerprints a source, with its maps and the sources that it draws from."""
+    table = _Table()
     storage = sources.storage_of(source)
     for ids in storage.choose_compared(sources.all_ids(source)):
         table.add_rows(storage.contents(ids))
-    if table.count_rows() < len(source):
-        rest.append(sources.digest(source))
-    parts = [of_source(each).fingerprint for each in storage.inner_sources()]
-    rest += [each.examples for each in parts]
-    preparation = [each.preparation for each in parts]
+    rest = [sources.digest(source)] if table.count_rows() < len(source) else []
+    parts = [of_source(inner).fingerprint for inner in storage.inner_sources()]
+    rest += [part.examples for part in parts]
+    preparation = [part.preparation for part in parts]
     if sources.is_mapped(source):
         maps = sources.trace_maps(source)
-        shapes = [each.shape.as_list() for each in maps.inputs if each.shape.rank]
+        shapes = [tensor.shape.as_list() for tensor in maps.inputs if tensor.shape.rank]
         preparation += [repr(shapes), graphs.describe(maps, {}).whole]
-    return table.finish(len(source), rest, preparation)
+    return table.finish(size=len(source), rest=rest, preparation=preparation)
 
 
 def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
+    """Fingerprints a tf.data pipeline from its stages.
+
+    Args:
+      is_for_training: If not, the batch size counts only where it decides which examples are
+        dropped.
+    """
     stages = _without_idle(tf_private.describe_stages(dataset))
-    functions = [[graphs.describe(each, {}) for each in stage.functions] for stage in stages]
-    computations = list(itertools.chain(*functions))
-    sliced = [_as_arrays(each.slices) for each in stages if each.slices is not None]
-    size = max(map(_count_rows, sliced), default=None)
-    longest = [each for each in sliced if _count_rows(each) == size]
-    others = [each for each in sliced if _count_rows(each) != size]
-    others += [_as_arrays(each.constants) for each in stages]
-    columns = [each for each in tf.nest.flatten(others) if each is not None]
-    rest = [rows.digest_of_keys(rows.keys_of(each)) for each in columns]
-    rest += [held_data.describe_folder(each.path) for each in stages if each.path]
-    readings = [reading for each in computations for reading in each.readings]
-    arrays = [array for each in readings for array in each.arrays]
-    folders = [folder for each in computations for folder in each.folders]
-    rest += held_data.describe_named_files(folders, [*tf.nest.flatten(sliced), *arrays])
-    rest += _describe_pipelines(readings)
+    computations = [
+        [graphs.describe(function, {}) for function in stage.functions] for stage in stages
+    ]
     table = _Table()
-    if longest:  # Those that are zipped are one table.
-        table.add_rows(longest[0] if len(longest) == 1 else tuple(longest))
-        rest += [rows.digest_in_any_order([each]) for each in arrays]
-    else:  # A generator yields the examples, or a map looks them up by their indices.
-        arrays = arrays or [array for each in computations for array in each.captured_arrays]
-        size, of_others = _add_loose_arrays(table, arrays)
-        rest += of_others
-    preparation, filters = [], []
-    for stage, own in zip(stages, functions, strict=True):
-        settings = dict(stage.settings)
-        if not is_for_training and not settings.get("drop_remainder"):
-            settings.pop("batch_size", None)
-        preparation.append((stage.kind, settings, [each.whole for each in own]))
-        if stage.kind in _FILTERING_STAGES:
-            filters.append(preparation[-1])
-    examples = table.finish(size, rest, preparation)
-    cuts = [(each.kind, each.settings) for each in stages if each.kind in _CUTTING_STAGES]
+    size, rest = _add_data_of_stages(table, stages, list(itertools.chain(*computations)))
+    preparation = [
+        _describe_stage(stage, own, is_for_training=is_for_training)
+        for stage, own in zip(stages, computations, strict=True)
+    ]
+    examples = table.finish(size=size, rest=rest, preparation=preparation)
+
+    cuts = [(stage.kind, stage.settings) for stage in stages if stage.kind in _CUTTING_STAGES]
+    filters = [
+        description
+        for stage, description in zip(stages, preparation, strict=True)
+        if stage.kind in _FILTERING_STAGES
+    ]
     fingerprint = dataclasses.replace(
         examples.fingerprint,
-        shuffle_seeds=[each.seeds[1] if any(each.seeds) else -1 for each in stages if each.seeds],
+        shuffle_seeds=_shuffle_seeds(stages),
         part=of_parts(cuts, filters) if cuts or filters else None,
-        cut=_describe_cut(stages, examples) if cuts else None,
+        cut=_describe_order_at_cut(stages, examples) if cuts else None,
     )
-    pool = of_parts(fingerprint.examples, preparation[-1])
-    skips = any(each.kind == "Skip" for each in stages)
-    cut = Cut(pool, skips, _reshuffles_before_cut(stages)) if cuts else None
+    if not cuts:
+        return Examples(fingerprint, examples.keys)
+    cut = Cut(
+        pool=of_parts(fingerprint.examples, preparation[-1]),
+        skips=any(stage.kind == "Skip" for stage in stages),
+        is_dealt_anew=_reshuffles_before_cut(stages),
+    )
     return Examples(fingerprint, examples.keys, cut)
 
 
+def of_python(dataset: Any) -> Examples:
+    """Fingerprints a PyDataset, a Sequence or a generator, from its code and the data it holds."""
+    if inspect.isgenerator(dataset):
+        if dataset not in _of_generators:  # It cannot be looked at again once it has run.
+            _of_generators[dataset] = _of_reading(python_code.read(dataset, reads_files=True))
+        return _of_generators[dataset]
+    # Another kind of iterator, such as `zip`, takes no weak reference, and so is read every time.
+    reading = python_code.read(dataset, reads_files=True)
+    if hasattr(dataset, "__getitem__") and not reading.arrays:
+        return _of_reading(reading, first_batch=_first_batch_if_repeatable(dataset))
+    return _of_reading(reading)
+
+
+def _without_idle(stages: Sequence[tf_private.Stage]) -> list[tf_private.Stage]:
+    """Leaves out the stages that change only the speed. A cache also freezes random draws."""
+    kept = []
+    for place, stage in enumerate(stages):
+        is_idle_cache = stage.kind == "Cache" and not any(map(_is_random, stages[place + 1 :]))
+        if stage.kind not in _IDLE_STAGES and not is_idle_cache:
+            kept.append(stage)
+    return kept
+
+
+def _is_random(stage: tf_private.Stage) -> bool:
+    ops = set().union(*map(graph_ops.ops_in, stage.functions))
+    return bool(stage.seeds or ops & graph_ops.STATEFUL_RANDOM_OPS)
+
+
+def _add_data_of_stages(
+    table: _Table, stages: Sequence[tf_private.Stage], computations: Sequence[graphs.Computation]
+) -> tuple[int | None, list[str]]:
+    """Adds a pipeline's examples to `table`. Returns their number, and digests of other data."""
+    sliced = [_as_arrays(stage.slices) for stage in stages if stage.slices is not None]
+    size = max(map(_count_rows, sliced), default=None)
+    longest = [nest for nest in sliced if _count_rows(nest) == size]
+    others = [nest for nest in sliced if _count_rows(nest) != size]
+    others += [_as_arrays(stage.constants) for stage in stages]
+    readings = [reading for computation in computations for reading in computation.readings]
+    folders = [folder for computation in computations for folder in computation.folders]
+    arrays = [array for reading in readings for array in reading.arrays]
+
+    other_columns = [column for column in tf.nest.flatten(others) if column is not None]
+    rest = [rows.digest_of_keys(rows.keys_of(column)) for column in other_columns]
+    rest += [held_data.describe_folder(stage.path) for stage in stages if stage.path]
+    rest += held_data.describe_named_files(folders, [*tf.nest.flatten(sliced), *arrays])
+    rest += _describe_inner_pipelines(readings)
+
+    if longest:  # Those that are zipped are one table.
+        table.add_rows(longest[0] if len(longest) == 1 else tuple(longest))
+        return size, rest + [rows.digest_in_any_order([array]) for array in arrays]
+    # A generator yields the examples, or a map looks them up by their indices.
+    if not arrays:
+        arrays = [array for computation in computations for array in computation.captured_arrays]
+    size, of_other_arrays = table.add_loose_arrays(arrays)
+    return size, rest + of_other_arrays
+
+
+def _describe_stage(
+    stage: tf_private.Stage, computations: Sequence[graphs.Computation], *, is_for_training: bool
+) -> tuple[str, dict[str, object], list[str]]:
+    """Returns a stage's kind, its settings, and a digest of each of its functions."""
+    settings = dict(stage.settings)
+    if not is_for_training and not settings.get("drop_remainder"):
+        settings.pop("batch_size", None)
+    return stage.kind, settings, [computation.whole for computation in computations]
+
+
+def _shuffle_seeds(stages: Sequence[tf_private.Stage]) -> list[int]:
+    """Returns each shuffle's own seed, or -1 for one that has none."""
+    return [stage.seeds[1] if any(stage.seeds) else -1 for stage in stages if stage.seeds]
+
+
+def _describe_order_at_cut(stages: Sequence[tf_private.Stage], examples: Examples) -> str:
+    """Returns a digest of the order from which a pipeline takes its part, or UNSEEDED."""
+    # The stages come in order from the last, so a shuffle after a cut in the list is before it.
+    last_cut = next(place for place, stage in enumerate(stages) if stage.kind in _CUTTING_STAGES)
+    seeds = [stage.seeds for stage in stages[last_cut:] if stage.seeds]
+    if (0, 0) in seeds:
+        return UNSEEDED
+    return of_parts(rows.digest_in_order(examples.keys), seeds)
+
+
 def _reshuffles_before_cut(stages: Sequence[tf_private.Stage]) -> bool:
+    """Returns whether a `take` or a `skip` meets a new order in each pass."""
     is_cut = False
-    for stage in stages:  # From the last.
-        if stage.kind == "Cache":
+    for stage in stages:  # They come in order from the last.
+        if stage.kind == "Cache":  # It freezes the order of any shuffle before it.
             is_cut = False
         is_cut |= stage.kind in ("Take", "Skip")
         if is_cut and stage.settings.get("reshuffle_each_iteration"):
@@ -209,109 +326,70 @@ def _reshuffles_before_cut(stages: Sequence[tf_private.Stage]) -> bool:
     return False
 
 
-def of_python(dataset: Any) -> Examples:
-    """Takes a PyDataset, a Sequence or a generator."""
-    if hasattr(dataset, "__getitem__"):
-        reading = python_code.read(dataset, reads_files=True)
-        return _of_reading(reading, [] if reading.arrays else _first_batch_if_repeatable(dataset))
-    if not inspect.isgenerator(dataset):  # Such as `zip`, which takes no weak reference.
-        return _of_reading(python_code.read(dataset, reads_files=True), [])
-    if dataset not in _of_generators:  # It cannot be looked at again once it has run.
-        _of_generators[dataset] = _of_reading(python_code.read(dataset, reads_files=True), [])
-    return _of_generators[dataset]
-
-
-def _of_reading(reading: python_code.Reading, rest: list[str]) -> Examples:
+def _of_reading(reading: python_code.Reading, first_batch: str | None = None) -> Examples:
+    """Fingerprints what Python code holds. `first_batch` is a digest, for code that holds none."""
     table = _Table()
-    size, of_others = _add_loose_arrays(table, reading.arrays)
-    of_files = held_data.describe_named_files(reading.folders, reading.arrays)
-    rest = [*rest, *of_others, *of_files, *_describe_pipelines([reading])]
-    return table.finish(size, rest, reading.text)
+    size, of_other_arrays = table.add_loose_arrays(reading.arrays)
+    rest = [] if first_batch is None else [first_batch]
+    rest += of_other_arrays
+    rest += held_data.describe_named_files(reading.folders, reading.arrays)
+    rest += _describe_inner_pipelines([reading])
+    return table.finish(size=size, rest=rest, preparation=reading.text)
 
 
-def _describe_pipelines(readings: Sequence[python_code.Reading]) -> list[str]:
+def _describe_inner_pipelines(readings: Sequence[python_code.Reading]) -> list[str]:
     """Returns a digest of each pipeline that Python code reads from."""
-    pipelines = [pipeline for each in readings for pipeline in each.pipelines]
-    found = [of_pipeline(each, is_for_training=True).fingerprint for each in pipelines]
-    return [of_parts(each.examples, each.preparation) for each in found]
+    pipelines = [pipeline for reading in readings for pipeline in reading.pipelines]
+    found = [of_pipeline(pipeline, is_for_training=True).fingerprint for pipeline in pipelines]
+    return [of_parts(fingerprint.examples, fingerprint.preparation) for fingerprint in found]
 
 
-def _without_idle(stages: Sequence[tf_private.Stage]) -> list[tf_private.Stage]:
-    """Leaves out the stages that change only the speed. A cache also freezes random draws."""
+def _first_batch_if_repeatable(dataset: PyDataset) -> str | None:
+    """Returns a digest of the first batch, if reading it twice gives the same one.
 
-    def is_random(stage: tf_private.Stage) -> bool:
-        ops = set().union(*map(graph_ops.ops_in, stage.functions))
-        return bool(stage.seeds or ops & graph_ops.STATEFUL_RANDOM_OPS)
+    It is all that shows of data in a database, or in files whose names the code makes up.
+    """
+    if getattr(dataset, "num_batches", None) == 0:
+        return None
 
-    return [
-        stage
-        for place, stage in enumerate(stages)
-        if stage.kind not in _IDLE_STAGES
-        if stage.kind != "Cache" or any(map(is_random, stages[place + 1 :]))
-    ]
+    def digest_first_batch() -> str:
+        with generators.seeded(0, 0, 0):
+            return python_code.read(dataset[0]).digest()
+
+    digest = digest_first_batch()
+    return digest if digest_first_batch() == digest else None
 
 
-def _is_narrow_matrix(features: Any) -> bool:
+def _is_flat_dict(features: Nest) -> bool:
+    return isinstance(features, Mapping) and not any(map(tf.nest.is_nested, features.values()))
+
+
+def _is_narrow_matrix(features: Nest) -> bool:
     is_matrix = isinstance(features, np.ndarray) and features.ndim == 2
     return is_matrix and features.dtype.kind in "iuf" and features.shape[1] <= _MAX_SUMMED_COLUMNS
 
 
-def _add_loose_arrays(table: _Table, found: Sequence[np.ndarray]) -> tuple[int | None, list[str]]:
-    """Takes the longest arrays for the examples. Returns their count, and digests of the others."""
-    arrays = [each for each in found if not rows.is_permutation(each)]
-    if not arrays:
-        return None, []
-    size = max(map(len, arrays))
-    columns = [each for each in arrays if len(each) == size]
-    others = [each for each in arrays if len(each) != size]
-    rest = [rows.digest_in_any_order([each]) for each in others]
-    is_small = sum(each.nbytes for each in columns) <= rows.MAX_BYTES_READ
-    if len(others) == 1 and rows.is_selection(others[0], size) and is_small:
-        # Every split holds all the rows, and each has the indices of its own.
-        columns, size, rest = [each[others[0]] for each in columns], len(others[0]), []
-    columns.sort(key=lambda each: -each[:1].size)  # The widest are the features.
-    table.add_rows(tuple(rows.within_budget(columns)))
-    return size, rest
-
-
-def _first_batch_if_repeatable(dataset: Any) -> list[str]:
-    """It is all that shows of data in a database, or in files whose names the code makes up."""
-    if getattr(dataset, "num_batches", None) == 0:
-        return []
-    readings = []
-    for _ in range(2):
-        with generators.seeded(0, 0, 0):
-            readings.append(python_code.read(dataset[0]).digest())
-    return readings[:1] if readings[0] == readings[1] else []
-
-
-def _describe_cut(stages: Sequence[tf_private.Stage], examples: Examples) -> str:
-    """The stages come in order from the last, so a shuffle after a cut in the list is before it."""
-    first_cut = next(n for n, each in enumerate(stages) if each.kind in _CUTTING_STAGES)
-    seeds = [each.seeds for each in stages[first_cut:] if each.seeds]
-    if (0, 0) in seeds:
-        return UNSEEDED
-    return of_parts(rows.digest_in_order(examples.keys), seeds)
-
-
-def _digest(columns: Sequence[np.ndarray], rest: Any) -> str:
+def _digest(columns: Sequence[np.ndarray], rest: object) -> str:
+    """Returns a digest of these columns of keys, in any order of their rows, and of `rest`."""
     return of_parts(rows.digest_of_keys(rows.combined(columns)), rest)
 
 
-def _count_rows(nest: Any) -> int:
-    first = next(each for each in tf.nest.flatten(nest) if each is not None)
+def _count_rows(nest: Nest) -> int:
+    first = next(leaf for leaf in tf.nest.flatten(nest) if leaf is not None)
     if isinstance(first, tf.SparseTensor):
         return int(first.dense_shape[0])
     return int(first.nrows()) if isinstance(first, tf.RaggedTensor) else len(first)
 
 
-def _as_arrays(nest: Any) -> Any:
-    def as_array(leaf: Any) -> Any:
+def _as_arrays(nest: Nest) -> Nest:
+    """Returns the nest with an array for each dense tensor, and None for each opaque one."""
+
+    def as_array(leaf: object) -> object:
         if not isinstance(leaf, tf.Tensor):
             return leaf
         if leaf.dtype in (tf.variant, tf.resource):
             return None
-        # A view of the tensor's memory, where `numpy()` would copy the data set.
+        # This makes a view of the tensor's memory, where `numpy()` would copy the data set.
         is_plain = leaf.dtype not in (tf.string, tf.bfloat16)
         return np.atleast_1d(np.asarray(memoryview(leaf) if is_plain else leaf.numpy()))
 

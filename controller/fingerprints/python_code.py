@@ -14,7 +14,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,16 +25,19 @@ from controller.compat import keras_compat, tf_private
 from controller.compat.variables import LAYERS, METRICS
 from controller.data import rows
 from controller.fingerprints import attributes, bytecode, digests, held_data
-from controller.fingerprints.bytecode import Step
+from controller.fingerprints.bytecode import Instruction
 
 _LIBRARIES = {"controller", "gin", "keras", "orbit", "tensorflow", "tf_keras"}
 _BATCH_METHODS = (
-    *("__getitem__", "__len__", "on_epoch_begin", "on_epoch_end"),
-    "_get_batches_of_transformed_samples",  # Of what an ImageDataGenerator returns.
+    "__getitem__",
+    "__len__",
+    "on_epoch_begin",
+    "on_epoch_end",
+    "_get_batches_of_transformed_samples",  # What an ImageDataGenerator returns has this one.
 )
 _NAME_OF_A_LOG = re.compile(r"\.[a-z]\w{1,4}$|\d{6}")  # It has a file's ending, or a time stamp.
 _MAX_DEPTH = 8
-_UNKNOWN = object()
+_UNKNOWN = object()  # It stands for a value that only running the code would show.
 
 
 @dataclasses.dataclass
@@ -60,39 +63,53 @@ class Reading:
     changes_batches: bool = False
 
     def digest(self) -> str:
-        arrays = [each for each in self.arrays if not rows.is_permutation(each)]
-        return digests.of_parts(self.text, [rows.digest_in_any_order([each]) for each in arrays])
+        """Returns one digest of the text and of the arrays, whose rows may be in any order."""
+        arrays = [array for array in self.arrays if not rows.is_permutation(array)]
+        return digests.of_parts(self.text, [rows.digest_in_any_order([array]) for array in arrays])
 
 
-def read(value: Any, *, reads_files: bool = False) -> Reading:
+def read(value: object, *, reads_files: bool = False) -> Reading:
     """Reads a function, a generator, a PyDataset or any other value.
 
     Args:
       reads_files: Whether a file that it names is an input, whose contents then count.
     """
-    reader = _Reader(reads_files)
-    reader.found.text = reader.describe(value, 0)
+    reader = _CodeReader(reads_files)
+    reader.found.text = reader.describe(value, depth=0)
     return reader.found
 
 
-def read_methods(owner: Any, names: Iterable[str], *, except_of: Collection[type] = ()) -> Reading:
+def read_methods(
+    owner: object, names: Iterable[str], *, except_of: Collection[type] = ()
+) -> Reading:
     """Reads those of an object's methods that it has, even if its class is a library's.
 
     Args:
       except_of: The base classes whose versions of the methods are left out.
     """
-    reader = _Reader(reads_files=False, subject=owner)
-    reader.found.text = reader.describe_methods(owner, names, except_of, 0)
+    reader = _CodeReader(reads_files=False, subject=owner)
+    reader.found.text = reader.describe_methods(owner, names, except_of=except_of, depth=0)
     return reader.found
 
 
-class _Reader:
-    def __init__(self, reads_files: bool, subject: Any = None) -> None:
-        self.found = Reading()
-        self._reads_files, self._subject = reads_files, subject
-        self._seen: dict[tuple[int, int], Any] = {}  # It holds each, so that no id is used again.
+class _CodeReader:
+    """Turns values into text, following code to the values that it uses, and fills a `Reading`.
 
-    def describe(self, value: Any, depth: int) -> str:
+    Each method takes the `depth` at which the value was met, and gives up below `_MAX_DEPTH`.
+
+    Args:
+      subject: The object whose methods are read. What they assign to it is not `assigned`.
+    """
+
+    def __init__(self, reads_files: bool, subject: object = None) -> None:
+        self.found = Reading()
+        self._reads_files = reads_files
+        self._subject = subject
+        # It holds each value that has been seen, so that no id is used again.
+        self._seen: dict[tuple[int, int], object] = {}
+
+    def describe(self, value: object, depth: int) -> str:
+        """Returns text that stands for any value. It never raises."""
         try:
             return self._describe_value(value, depth)
         except Exception as error:
@@ -101,24 +118,27 @@ class _Reader:
             return f"a value that raises {type(error).__name__}"
 
     def describe_methods(
-        self, owner: Any, names: Iterable[str], except_of: Collection[type], depth: int
+        self, owner: object, names: Iterable[str], *, except_of: Collection[type], depth: int
     ) -> str:
+        """Returns text that stands for every version of these methods of `owner`."""
         texts = []
         for name in names:
             if name in vars(owner):  # A LambdaCallback keeps its functions there.
                 texts.append((name, self.describe(vars(owner)[name], depth)))
             for method in _definitions(type(owner), name, except_of):
-                texts.append((name, self.describe_function(method, owner, depth)))
+                texts.append((name, self._describe_function(method, owner, depth)))
         return repr(texts)
 
-    def _describe_value(self, value: Any, depth: int) -> str:
+    def _describe_value(self, value: object, depth: int) -> str:
+        """Describes plain values, data and containers, and passes other objects on."""
         if isinstance(value, str | os.PathLike):
             return self._describe_text(os.fsdecode(value))
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             return "a time" if attributes.is_a_time(value) else f"{float(value):.12g}"
         if value is None or isinstance(value, bool | bytes | range | slice):
             return repr(value)
-        if (columns := held_data.as_arrays(value)) is not None:
+        columns = held_data.as_arrays(value)
+        if columns is not None:
             return self._describe_data(value, columns)
         if depth > _MAX_DEPTH:
             return "too deep"
@@ -136,7 +156,8 @@ class _Reader:
             self.found.folders.append(text)
         return held_data.describe_path(text)
 
-    def _describe_data(self, value: Any, columns: list[np.ndarray]) -> str:
+    def _describe_data(self, value: object, columns: list[np.ndarray]) -> str:
+        """Returns a placeholder for data, and puts its columns among the `arrays` found."""
         is_floats = len(columns) == 1 and columns[0].ndim == 1 and columns[0].dtype.kind == "f"
         if is_floats and not self._reads_files:  # A table of rates, say, whose order matters.
             return digests.of_constant(columns[0])
@@ -145,18 +166,24 @@ class _Reader:
         return f"a table of {list(value)}" if isinstance(value, pd.DataFrame) else "an array"
 
     def _describe_object(self, value: Any, depth: int) -> str:
+        """Describes an object by the code that it runs, or else by its contents, once."""
         if isinstance(value, functools.partial):
             return self.describe((value.func, value.args, value.keywords), depth)
         if inspect.isgenerator(value):
             return self._describe_generator(value, depth)
         if inspect.ismethod(value) and _is_users(value.__func__):
-            return self.describe_function(value.__func__, value.__self__, depth)
+            return self._describe_function(value.__func__, value.__self__, depth)
         if inspect.isfunction(value) and _is_users(value):
-            return self.describe_function(value, _UNKNOWN, depth)
+            return self._describe_function(value, _UNKNOWN, depth)
         if isinstance(value, keras_compat.PY_DATASETS) and self._is_new(value, _BATCH_METHODS):
-            return self.describe_methods(value, _BATCH_METHODS, (), depth - 1)
+            return self.describe_methods(value, _BATCH_METHODS, except_of=(), depth=depth - 1)
         if not self._is_new(value):
             return "as above"
+        text = self._describe_known_kind(value, depth)
+        return self._describe_other_kind(value, depth) if text is None else text
+
+    def _describe_known_kind(self, value: Any, depth: int) -> str | None:
+        """Describes a library's object whose insides matter, and returns None for any other."""
         if isinstance(value, tf.data.Dataset):
             self.found.pipelines.append(value)
             return "a pipeline"
@@ -165,161 +192,214 @@ class _Reader:
         if isinstance(value, LAYERS) and self._reads_files:
             return self.describe(attributes.settings_of_layer(value), depth)
         if wrapped := tf_private.functions_wrapped_by(value):
-            return repr([self.describe(each, depth - 1) for each in wrapped])
+            return repr([self.describe(function, depth - 1) for function in wrapped])
         if isinstance(value, keras_compat.SCHEDULES) and keras_compat.is_stock(value):
             return type(value).__name__ + self.describe(value.get_config(), depth)
         if inspect.ismethod(value) and type(value.__self__).__name__ == "ImageDataGenerator":
             return self.describe(attributes.of(value.__self__), depth)
         if isinstance(value, attributes.NAMESPACES):
             return self.describe(vars(value), depth)
+        return None
+
+    def _describe_other_kind(self, value: Any, depth: int) -> str:
+        """Describes the user's objects and classes by their members, and a library's by name."""
         if attributes.is_plain_object(value) and _is_users(type(value)):
-            calls = _definitions(type(value), "__call__")
-            if calls:
-                return repr([self.describe_function(each, value, depth) for each in calls])
+            if calls := _definitions(type(value), "__call__"):
+                return repr([self._describe_function(call, value, depth) for call in calls])
             held = attributes.of(value).values()
-            return repr(sorted(self.describe(each, depth) for each in held))
+            return repr(sorted(self.describe(attribute, depth) for attribute in held))
         if inspect.isclass(value) and _is_users(value):
             methods = filter(inspect.isfunction, vars(value).values())
-            return repr([self.describe_function(each, _UNKNOWN, depth) for each in methods])
+            return repr([self._describe_function(method, _UNKNOWN, depth) for method in methods])
         if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
             return value.__name__
         return "an object" if _is_users(type(value)) else type(value).__name__
 
-    def describe_function(self, function: Any, owner: Any, depth: int) -> str:
+    def _describe_function(self, function: Callable[..., object], owner: object, depth: int) -> str:
+        """Describes a function's defaults and code. `owner` is its `self`, or _UNKNOWN."""
         function = inspect.unwrap(function)
         if not inspect.isfunction(function) or not self._is_new(function, owner):
             return "as above"
         code = function.__code__
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        known = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+        empty_cell = types.CellType()
+        known = {name: cell.cell_contents for name, cell in cells if cell != empty_cell}
         if owner is not _UNKNOWN and code.co_argcount:
             known[code.co_varnames[0]] = owner
         defaults = self.describe((function.__defaults__, function.__kwdefaults__), depth)
         return defaults + self._describe_code(code, known, function.__globals__, depth)
 
-    def _describe_generator(self, generator: Any, depth: int) -> str:
-        code, frame = generator.gi_code, generator.gi_frame
+    def _describe_generator(
+        self, generator: "types.GeneratorType[Any, Any, Any]", depth: int
+    ) -> str:
+        """Describes a generator's code, with the values of its arguments and its closure."""
+        code = generator.gi_code
+        frame = generator.gi_frame
         if frame is None:
             return "a generator that has ended"
-        given = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars}
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        given = {*parameters, *code.co_freevars}
         known = {name: value for name, value in frame.f_locals.items() if name in given}
         return self._describe_code(code, known, frame.f_globals, depth)
 
     def _describe_code(
         self,
         code: types.CodeType,
-        known: Mapping[str, Any],
-        globals_: Mapping[str, Any],
+        known: Mapping[str, object],
+        globals_: Mapping[str, object],
         depth: int,
     ) -> str:
-        steps = bytecode.steps_of(code, globals_)
-        mutated = bytecode.mutated_names(steps)
-        stored = {each.argument for each in steps if each.op in ("STORE_GLOBAL", "STORE_DEREF")}
-        state = mutated | stored
+        """Returns a digest of the instructions, with each known variable replaced by its value.
+
+        Args:
+          known: The values of those local and closure variables that can be seen from outside.
+        """
+        instructions = bytecode.instructions_of(code, globals_)
+        mutated = bytecode.mutated_names(instructions)
         self.found.mutated |= mutated
+        # The value of a variable that the code changes is state, and so does not count.
+        state = mutated | {
+            instruction.argument
+            for instruction in instructions
+            if instruction.op in ("STORE_GLOBAL", "STORE_DEREF")
+        }
         numbers_of_locals: dict[str, int] = {}
         tokens = []
         place = 0
-        while place < len(steps):
-            step = steps[place]
+        while place < len(instructions):
+            instruction = instructions[place]
             place += 1
-            if step.is_variable:
-                name = step.argument
-                value = (globals_ if step.is_global else known).get(name, _UNKNOWN)
-                if value is not _UNKNOWN and name not in state:
-                    token, place = self._describe_use(value, steps, place, depth)
-                    tokens.append(token)
-                elif step.is_global and name not in state:
-                    tokens.append(name)  # A builtin.
-                else:
-                    number = numbers_of_locals.setdefault(name, len(numbers_of_locals))
-                    tokens.append(f"{step.op} {number}")
-            elif isinstance(inner := step.argument, types.CodeType):
-                free = {each: known[each] for each in inner.co_freevars if each in known}
-                tokens.append(self._describe_code(inner, free, globals_, depth))
-            elif step.op == "LOAD_CONST":
-                tokens.append(self.describe(step.argument, depth))
+            if not instruction.is_variable:
+                tokens.append(self._describe_instruction(instruction, known, globals_, depth))
+                continue
+            name = instruction.argument
+            scope = globals_ if instruction.is_global else known
+            value = scope.get(name, _UNKNOWN)
+            if value is not _UNKNOWN and name not in state:
+                token, place = self._describe_use(value, instructions, place, depth)
+            elif instruction.is_global and name not in state:
+                token = name  # It is a builtin.
             else:
-                tokens.append(f"{step.op} {step.argument}")
-                if step.is_lookup:
-                    self.found.called.add(step.argument)
-                elif step.op == "STORE_ATTR":
-                    self.found.assigned.add(step.argument)
+                number = numbers_of_locals.setdefault(name, len(numbers_of_locals))
+                token = f"{instruction.op} {number}"
+            tokens.append(token)
         return digests.of_parts(tokens)
 
+    def _describe_instruction(
+        self,
+        instruction: Instruction,
+        known: Mapping[str, object],
+        globals_: Mapping[str, object],
+        depth: int,
+    ) -> str:
+        """Describes an instruction that names no variable."""
+        argument = instruction.argument
+        if isinstance(argument, types.CodeType):  # It is an inner function or a comprehension.
+            closure = {name: known[name] for name in argument.co_freevars if name in known}
+            return self._describe_code(argument, closure, globals_, depth)
+        if instruction.op == "LOAD_CONST":
+            return self.describe(argument, depth)
+        if instruction.is_lookup:
+            self.found.called.add(argument)
+        elif instruction.op == "STORE_ATTR":
+            self.found.assigned.add(argument)
+        return f"{instruction.op} {argument}"
+
     def _describe_use(
-        self, value: Any, steps: Sequence[Step], start: int, depth: int
+        self, value: object, instructions: Sequence[Instruction], start: int, depth: int
     ) -> tuple[str, int]:
         """Describes what the code does with a value that it has loaded. Returns where that ends."""
-        value, place = _follow(value, steps, start)
-        self.found.called |= {each.argument for each in steps[start:place] if each.is_lookup}
-        ops = [each.op for each in steps[place : place + 2]]
+        value, place = _follow(value, instructions, start)
+        followed = instructions[start:place]
+        self.found.called |= {lookup.argument for lookup in followed if lookup.is_lookup}
+
+        ops = _next_two_ops(instructions, place)
         is_updated = ops == ["COPY", "LOAD_ATTR"]  # As in `value.name += 1`.
-        if is_updated or ops[:1] == ["STORE_ATTR"]:
+        is_assigned = ops[:1] == ["STORE_ATTR"]
+        if is_updated or is_assigned:
             self.found.changes_batches |= isinstance(value, keras_compat.PY_DATASETS)
-            if is_updated:
-                attribute = _attribute(value, steps[place + 1].argument)
-                return self.describe(attribute, depth + 1), place + 2
+        if is_updated:
+            attribute = _attribute(value, instructions[place + 1].argument)
+            return self.describe(attribute, depth + 1), place + 2
+        if is_assigned:
             if value is not self._subject:
-                self.found.assigned.add(steps[place].argument)
+                self.found.assigned.add(instructions[place].argument)
             return "an assignment", place + 1
-        if isinstance(value, METRICS) and ops and steps[place].is_lookup:
-            return f"{type(value).__name__}.{steps[place].argument}", place + 1
+        if isinstance(value, METRICS) and ops and instructions[place].is_lookup:
+            return f"{type(value).__name__}.{instructions[place].argument}", place + 1
         return self.describe(value, depth + 1), place
 
-    def _is_new(self, value: Any, owner: Any = None) -> bool:
-        key = id(value), id(owner)
+    def _is_new(self, value: object, owner: object = None) -> bool:
+        """Returns whether this is the first time that it is asked about this pair."""
+        key = (id(value), id(owner))
         is_new = key not in self._seen
-        self._seen[key] = value, owner
+        self._seen[key] = (value, owner)
         return is_new
 
 
-def _follow(value: Any, steps: Sequence[Step], place: int) -> tuple[Any, int]:
-    """Looks up `.name` and `["key"]` for as long as the code does, so only what it uses counts."""
-    while place < len(steps):
-        step = steps[place]
-        is_item = [each.op for each in steps[place : place + 2]] == ["LOAD_CONST", "BINARY_SUBSCR"]
-        if is_item and isinstance(value, dict) and step.argument in value:
-            value, place = value[step.argument], place + 2
-        elif step.is_lookup and (found := _attribute(value, step.argument)) is not _UNKNOWN:
-            value, place = found, place + 1
-        else:
+def _next_two_ops(instructions: Sequence[Instruction], place: int) -> list[str]:
+    return [instruction.op for instruction in instructions[place : place + 2]]
+
+
+def _follow(value: object, instructions: Sequence[Instruction], place: int) -> tuple[object, int]:
+    """Looks up `.name` and `["key"]` for as long as the code does, so only what it uses counts.
+
+    Returns the value that it reaches, and the place of the next instruction.
+    """
+    while place < len(instructions):
+        instruction = instructions[place]
+        is_item = _next_two_ops(instructions, place) == ["LOAD_CONST", "BINARY_SUBSCR"]
+        if is_item and isinstance(value, dict) and instruction.argument in value:
+            value = value[instruction.argument]
+            place += 2
+            continue
+        found = _attribute(value, instruction.argument) if instruction.is_lookup else _UNKNOWN
+        if found is _UNKNOWN:
             break
+        value = found
+        place += 1
     return value, place
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def _attribute(owner: object, name: str) -> object:
     """Returns an attribute's value or a bound method. It runs none of the owner's properties."""
     if inspect.ismodule(owner):
         return vars(owner).get(name, _UNKNOWN) if _is_users(owner) else _UNKNOWN
     if inspect.isclass(owner):
         return inspect.getattr_static(owner, name, _UNKNOWN) if _is_users(owner) else _UNKNOWN
-    found = inspect.getattr_static(type(owner), name, None)  # None: it is set later, as state.
-    if inspect.ismemberdescriptor(found) and _is_users(type(owner)):  # It is one of its slots.
+    # An attribute that is found nowhere is set later, as state, and so counts as None.
+    member = inspect.getattr_static(type(owner), name, None)
+    if inspect.ismemberdescriptor(member) and _is_users(type(owner)):  # It is one of its slots.
         return getattr(owner, name, None)
     if not attributes.is_plain_object(owner):
         return _UNKNOWN
-    if name in (own := attributes.of(owner)):
+    own = attributes.of(owner)
+    if name in own:
         return own[name]
-    if found is None and name not in vars(owner) and hasattr(type(owner), "__getattr__"):
+    if member is None and name not in vars(owner) and hasattr(type(owner), "__getattr__"):
         return getattr(owner, name, None)  # Flags and configs keep their values so.
-    if isinstance(found, staticmethod | classmethod):
-        return found.__func__
-    if isinstance(found, property | functools.cached_property):
-        found = found.fget if isinstance(found, property) else found.func
-    return types.MethodType(found, owner) if inspect.isfunction(found) else found
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, functools.cached_property):
+        member = member.func
+    return types.MethodType(member, owner) if inspect.isfunction(member) else member
 
 
-def _definitions(kind: type, name: str, except_of: Collection[type] = ()) -> list[Any]:
+def _definitions(
+    kind: type, name: str, except_of: Collection[type] = ()
+) -> list[types.FunctionType]:
     """Returns each class's version of a method, since one may call the next through `super`."""
-    found = (vars(base).get(name) for base in kind.__mro__ if base not in except_of)
-    return [each for each in found if inspect.isfunction(each)]
+    members = (vars(base).get(name) for base in kind.__mro__ if base not in except_of)
+    return [member for member in members if inspect.isfunction(member)]
 
 
-def _is_users(thing: Any) -> bool:
+def _is_users(thing: object) -> bool:
     """Returns whether a module, class or function is neither Python's nor an installed one."""
     name = thing.__name__ if inspect.ismodule(thing) else str(thing.__module__)
     package = name.partition(".")[0]
     if package in _LIBRARIES or package in sys.stdlib_module_names:
         return False
-    return "-packages" not in (getattr(sys.modules.get(name), "__file__", None) or "")
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    return "-packages" not in path
