@@ -1,1 +1,12 @@
-"""Writing, finding, keeping and reading checkpoints."""
+"""Writes, finds, keeps and reads checkpoints.
+
+A checkpoint is TensorFlow's own files of `tensors`, and a JSON `manifest` that commits them.
+
+- `store` saves and deletes the checkpoints of one directory, so that a crash leaves it usable.
+- `nests` encodes Python values and arrays as JSON, for the state that a manifest holds.
+- `positions` keeps the positions of tf.data pipelines apart, in private stores of their own.
+- `warm_start` chooses which weights a new run takes from another run's checkpoint.
+- `standalone` offers the store to users who write their own loop.
+
+Of these modules, only `manifest` can be imported without TensorFlow.
+"""

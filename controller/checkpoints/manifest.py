@@ -1,14 +1,18 @@
-"""The JSON file that commits a checkpoint. Readable without TensorFlow."""
+"""The JSON file that commits a checkpoint. Reading it does not load TensorFlow."""
 
 import dataclasses
 import hashlib
 import json
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from controller.errors import ConfigError, DamagedCheckpoint
 from controller.support import files
+from controller.types import Json
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 FORMAT_VERSION = 3
 
@@ -18,7 +22,16 @@ _MANIFEST_NAME = re.compile(r"ckpt-(0|[1-9][0-9]*)\.json")
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """A committed checkpoint."""
+    """A committed checkpoint, as its manifest describes it.
+
+    Attributes:
+      time: When it was written, in seconds since the epoch.
+      launch: The number of the launch that wrote it.
+      sizes: The size in bytes of each of its files, by name.
+      index_sha256: The digest of the `.index` file, which holds the checksums of the data.
+      verified: A small checkpoint's tensors, from when `tensors.verify` has read them until they
+        are loaded.
+    """
 
     directory: str
     step: int
@@ -27,15 +40,17 @@ class Checkpoint:
     sizes: dict[str, int]
     index_sha256: str
     format: int = FORMAT_VERSION
-    # A small checkpoint's tensors, from when `tensors.verify` has read them until they are loaded.
-    verified: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    verified: dict[str, "tf.Tensor"] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     @property
     def prefix(self) -> str:
+        """The path that TensorFlow knows it by, which is that of its files without an ending."""
         return prefix_of(self.directory, self.step)
 
-    def manifest(self, state: Any) -> bytes:
-        """`state` is whatever else must come back with the tensors, as JSON values."""
+    def manifest(self, state: Json) -> bytes:
+        """Returns its manifest. `state` is whatever else must come back with the tensors."""
         content = {
             "format": self.format,
             "step": self.step,
@@ -48,15 +63,20 @@ class Checkpoint:
         }
         return json.dumps(content, allow_nan=False).encode() + b"\n"
 
-    def read_state(self) -> Any:
-        return _read(self.directory, self.step)[1]
+    def read_state(self) -> Json:
+        """Returns the `state` that was committed with it."""
+        _, state = _read(self.directory, self.step)
+        return state
 
     def require_sizes(self) -> None:
+        """Raises DamagedCheckpoint if one of its files is missing, or has another size."""
         for name, size in self.sizes.items():
-            found, _ = files.version(os.path.join(self.directory, name)) or (None, None)
+            version = files.version(os.path.join(self.directory, name))
+            if version is None:
+                raise DamagedCheckpoint(f"{name} is missing")
+            found, _ = version
             if found != size:
-                problem = "is missing" if found is None else f"has {found:,} bytes, not {size:,}"
-                raise DamagedCheckpoint(f"{name} {problem}")
+                raise DamagedCheckpoint(f"{name} has {found:,} bytes, not {size:,}")
 
 
 def prefix_of(directory: str, step: int) -> str:
@@ -64,17 +84,21 @@ def prefix_of(directory: str, step: int) -> str:
 
 
 def committed_steps(directory: str) -> list[int]:
+    """Returns the steps that have a manifest, in order."""
     matches = map(_MANIFEST_NAME.fullmatch, files.list_names(directory))
     return sorted(int(match[1]) for match in matches if match)
 
 
 def read_checkpoint(directory: str, step: int) -> Checkpoint:
-    return _read(directory, step)[0]
+    """Reads a step's manifest, and raises DamagedCheckpoint if it is not as it was committed."""
+    checkpoint, _ = _read(directory, step)
+    return checkpoint
 
 
 def list_checkpoints(directory: str) -> tuple[list[Checkpoint], dict[int, str]]:
-    """The checkpoints, oldest first, and what is wrong with those that are plainly damaged."""
-    checkpoints, problems = [], {}
+    """Returns the checkpoints, oldest first, and what is wrong with each plainly damaged step."""
+    checkpoints = []
+    problems = {}
     for step in committed_steps(directory):
         try:
             checkpoint = read_checkpoint(directory, step)
@@ -89,7 +113,10 @@ def list_checkpoints(directory: str) -> tuple[list[Checkpoint], dict[int, str]]:
 
 
 def without_manifest(directory: str) -> dict[int, str]:
-    """The steps whose tensors are there with no manifest, and no marker of a save or a deletion."""
+    """Returns a message for each step whose tensors have lost their manifest.
+
+    A step that has the marker of a save or of a deletion does not count.
+    """
     names = set(files.list_names(directory))
     steps = (int(match[1]) for match in map(_INDEX_NAME.fullmatch, names) if match)
     return {
@@ -100,6 +127,7 @@ def without_manifest(directory: str) -> dict[int, str]:
 
 
 def newer_format(path: str, version: int) -> ConfigError:
+    """Returns the error for a file that a later Epicycle has written."""
     return ConfigError(
         f"{path} has format version {version}, and this Epicycle reads up to version "
         f"{FORMAT_VERSION}. Upgrade Epicycle."
@@ -110,24 +138,25 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _digest_of_state(state: Any) -> str:
+def _digest_of_state(state: Json) -> str:
     return sha256(json.dumps(state, sort_keys=True).encode())
 
 
-def _read(directory: str, step: int) -> tuple[Checkpoint, Any]:
+def _read(directory: str, step: int) -> tuple[Checkpoint, Json]:
+    """Returns the checkpoint and the state in a step's manifest, once it has checked them."""
     path = prefix_of(directory, step) + ".json"
     try:
         content = json.loads(files.read(path))
         if content["format"] > FORMAT_VERSION:
             raise newer_format(path, content["format"])
         checkpoint = Checkpoint(
-            directory,
-            content["step"],
-            float(content["time"]),
-            int(content["launch"]),
-            dict(content["files"]),
-            content["index_sha256"],
-            content["format"],
+            directory=directory,
+            step=content["step"],
+            time=float(content["time"]),
+            launch=int(content["launch"]),
+            sizes=dict(content["files"]),
+            index_sha256=content["index_sha256"],
+            format=content["format"],
         )
         is_whole = content["state_sha256"] == _digest_of_state(content["state"])
     except ConfigError:

@@ -1,4 +1,8 @@
-"""Nests of Python values and arrays as JSON, so that nothing needs pickle."""
+"""Encodes nests of Python values and arrays as JSON, so that nothing needs pickle.
+
+What JSON lacks becomes a dict with a "kind". Arrays and bytes become tensors, which the caller
+may store elsewhere. By default they are in the JSON too, as base64.
+"""
 
 import base64
 import collections
@@ -11,30 +15,39 @@ import numpy as np
 import tensorflow as tf
 
 from controller.errors import ConfigError
+from controller.types import Json, Nest
 
 
 def inline(_path: str, tensor: tf.Tensor) -> str:
+    """Returns a tensor as text, so that the JSON itself can hold it."""
     return base64.b64encode(tf.io.serialize_tensor(tensor).numpy()).decode()
 
 
 def from_inline(text: str, dtype: tf.DType) -> tf.Tensor:
+    """Returns the tensor that `inline` was given."""
     return tf.io.parse_tensor(base64.b64decode(text), dtype)
 
 
-def encode(value: Any, path: str, put: Callable[[str, tf.Tensor], str] = inline) -> Any:
-    """Returns JSON values. `put` stores a tensor, and returns the text that finds it again."""
+def encode(value: Nest, path: str, put: Callable[[str, tf.Tensor], str] = inline) -> Json:
+    """Returns a nest as JSON values.
 
-    def child(name: object, item: Any) -> Any:
+    Args:
+      path: Names the nest in errors, and begins the path of each tensor in it.
+      put: Takes a path and a tensor, stores the tensor, and returns the text that finds it again.
+    """
+
+    def child(name: object, item: Nest) -> Json:
         return encode(item, f"{path}/{name}", put)
 
-    def stored(kind: str, array: Any) -> dict[str, str]:
+    def stored(kind: str, array: object) -> dict[str, str]:
         tensor = tf.convert_to_tensor(array)
         return {"kind": kind, "dtype": tensor.dtype.name, "tensor": put(path, tensor)}
 
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        if value.dtype.isnative and (value.dtype.kind in "biufc" or value.dtype.name == "bfloat16"):
-            return stored(kind, np.array(value))  # A copy, as tensors may share an array's memory.
+        is_numeric = value.dtype.kind in "biufc" or value.dtype.name == "bfloat16"
+        if is_numeric and value.dtype.isnative:
+            return stored(kind, np.array(value))  # It copies, as a tensor may share the memory.
         npy = io.BytesIO()  # TensorFlow has no type for dates, records or fixed-width text.
         np.save(npy, value, allow_pickle=False)
         return stored(f"npy_{kind}", npy.getvalue())
@@ -64,24 +77,29 @@ def encode(value: Any, path: str, put: Callable[[str, tf.Tensor], str] = inline)
     )
 
 
-def decode(node: Any, get: Callable[[str, tf.DType], tf.Tensor] = from_inline) -> Any:
+def decode(node: Json, get: Callable[[str, tf.DType], tf.Tensor] = from_inline) -> Nest:
+    """Returns the nest that `encode` was given. `get` finds a tensor by the text from `put`."""
     if isinstance(node, list):
         return [decode(item, get) for item in node]
     if not isinstance(node, dict):
         return node
+    kind = node["kind"]
     if "tensor" in node:
-        return _FROM_TENSOR[node["kind"]](get(node["tensor"], tf.as_dtype(node["dtype"])))
-    if node["kind"] == "namedtuple":
-        factory: Any = collections.namedtuple
-        return factory(node["name"], node["fields"], rename=True)(*decode(node["items"], get))
-    return _TYPES[node["kind"]](node["text"] if "text" in node else decode(node["items"], get))
+        tensor = get(node["tensor"], tf.as_dtype(node["dtype"]))
+        return _FROM_TENSOR[kind](tensor)
+    if kind == "namedtuple":
+        make_type: Any = collections.namedtuple  # A type checker refuses names that are computed.
+        tuple_type = make_type(node["name"], node["fields"], rename=True)
+        return tuple_type(*decode(node["items"], get))
+    content = node["text"] if "text" in node else decode(node["items"], get)
+    return _TYPES[kind](content)
 
 
 def _from_npy(tensor: tf.Tensor) -> np.ndarray:
     return np.load(io.BytesIO(tensor.numpy()), allow_pickle=False)
 
 
-_FROM_TENSOR: dict[str, Callable[[tf.Tensor], Any]] = {
+_FROM_TENSOR: dict[str, Callable[[tf.Tensor], object]] = {
     "tensor": lambda tensor: tensor,
     "array": lambda tensor: np.asarray(tensor.numpy()),
     "scalar": lambda tensor: tensor.numpy(),
@@ -89,7 +107,7 @@ _FROM_TENSOR: dict[str, Callable[[tf.Tensor], Any]] = {
     "npy_array": _from_npy,
     "npy_scalar": lambda tensor: _from_npy(tensor)[()],
 }
-_TYPES: dict[str, Callable[[Any], Any]] = {
+_TYPES: dict[str, type] = {
     "float": float,
     "complex": complex,
     "tuple": tuple,

@@ -25,18 +25,17 @@ _KEPT = 2  # The older one serves if the newest checkpoint is damaged.
 
 
 def save(directory: str, step: int, position: Mapping[str, tf.Tensor]) -> None:
-    """Call it before the checkpoint of that step is committed."""
+    """Saves a step's position, and drops old ones. Call it before that step is committed."""
     root = os.path.join(directory, Name.POSITIONS)
-    folder = os.path.join(root, str(step))
+    folder = _folder_of(directory, step)
     files.make_directory(root)
     _restrict(root, stat.S_IRWXU)
-    for old in _steps(directory)[:-_KEPT]:
-        files.remove(os.path.join(root, str(old)))
+    for old_step in _steps(directory)[:-_KEPT]:
+        files.remove(_folder_of(directory, old_step))
     files.remove(folder)
     files.make_directory(folder)
-    CheckpointStore(folder).save(
-        step, functools.partial(tensors.write_tensors, tensors=position), {}
-    )
+    write = functools.partial(tensors.write_tensors, tensors=position)
+    CheckpointStore(folder).save(step, write, state={})
     for name in files.list_names(folder):
         _restrict(os.path.join(folder, name), stat.S_IRUSR | stat.S_IWUSR)
 
@@ -44,11 +43,12 @@ def save(directory: str, step: int, position: Mapping[str, tf.Tensor]) -> None:
 def up_to(directory: str, last_step: int) -> Iterator[tuple[int, tensors.TensorReader]]:
     """Yields each whole position with its step, from the newest."""
     for step in reversed(_steps(directory)):
-        folder = os.path.join(directory, Name.POSITIONS, str(step))
+        folder = _folder_of(directory, step)
         if step > last_step or step not in manifest.committed_steps(folder):
             continue
         try:
-            tensors.verify(position := manifest.read_checkpoint(folder, step))
+            position = manifest.read_checkpoint(folder, step)
+            tensors.verify(position)
         except DamagedCheckpoint as damage:
             _log.warning("Passing over the position in %s: %s.", folder, damage.message)
         else:
@@ -56,14 +56,18 @@ def up_to(directory: str, last_step: int) -> Iterator[tuple[int, tensors.TensorR
 
 
 def remove_after(directory: str, last_step: int) -> None:
-    """Removes those that a crash has left without a checkpoint."""
+    """Removes the positions of later steps, which a crash has left without a checkpoint."""
     for step in _steps(directory):
         if step > last_step:
-            files.remove(os.path.join(directory, Name.POSITIONS, str(step)))
+            files.remove(_folder_of(directory, step))
 
 
 def remove_all(directory: str) -> None:
     files.remove(os.path.join(directory, Name.POSITIONS))
+
+
+def _folder_of(directory: str, step: int) -> str:
+    return os.path.join(directory, Name.POSITIONS, str(step))
 
 
 def _steps(directory: str) -> list[int]:

@@ -1,7 +1,6 @@
 """The checkpoint store, for loops that have no Task and no Controller."""
 
 import os
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,10 +10,11 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.errors import ConfigError
 from controller.support import checks, files, locks
+from controller.types import Json, Nest
 
 
 def save_checkpoint(
-    root_dir: str | os.PathLike[str], state: Any, step: int, keep: int | None = 1
+    root_dir: str | os.PathLike[str], state: Nest, step: int, keep: int | None = 1
 ) -> str:
     """Commits `state` as `ckpt-<step>`, then prunes. Returns the checkpoint's prefix.
 
@@ -27,12 +27,12 @@ def save_checkpoint(
     directory = files.checkpoint_directory(root_dir)
     step = checks.integer("step", np.asarray(step).tolist(), minimum=0)  # It may be a tensor.
     keep = checks.optional_integer("keep", keep, hint="None keeps all.")
-    named = {"step": tf.constant(step, tf.int64)}
+    named_tensors = {"step": tf.constant(step, tf.int64)}
 
     def put(path: str, tensor: tf.Tensor) -> str:
-        while path in named:  # Keys such as 1 and "1" read alike.
+        while path in named_tensors:  # Keys such as 1 and "1" read alike.
             path += "'"
-        named[path] = tensor
+        named_tensors[path] = tensor
         return path
 
     nest = nests.encode(state, "state", put)
@@ -40,7 +40,7 @@ def save_checkpoint(
         store = CheckpointStore(directory)
         newest = store.newest_whole()
         if newest:
-            _read_nest(newest)  # Never prune a Controller's run.
+            _read_nest(newest)  # This refuses a Controller's run, which must never be pruned.
             if step <= newest.step:
                 raise ConfigError(
                     f"Cannot save step {step}: {newest.prefix} is already committed. "
@@ -48,13 +48,16 @@ def save_checkpoint(
                 )
         store.recover()
         saved = store.save(
-            step, lambda prefix: tensors.write_tensors(prefix, named), {"nest": nest}
+            step,
+            write=lambda prefix: tensors.write_tensors(prefix, named_tensors),
+            state={"nest": nest},
         )
-        store.delete(sorted(store.checkpoints)[:-keep] if keep else [])
+        if keep:
+            store.delete(sorted(store.checkpoints)[:-keep])
     return saved.prefix
 
 
-def load_latest_checkpoint(root_dir: str | os.PathLike[str]) -> tuple[Any, int] | None:
+def load_latest_checkpoint(root_dir: str | os.PathLike[str]) -> tuple[Nest, int] | None:
     """Returns `(state, step)` from the newest whole checkpoint, or None if none was ever saved."""
     store = CheckpointStore(files.checkpoint_directory(root_dir))
     newest = store.newest_whole()
@@ -62,10 +65,11 @@ def load_latest_checkpoint(root_dir: str | os.PathLike[str]) -> tuple[Any, int] 
         return None
     store.warn_of_damage()
     reader = tensors.TensorReader.of(newest)
-    return nests.decode(_read_nest(newest), lambda key, _dtype: reader.read(key)), newest.step
+    state = nests.decode(_read_nest(newest), get=lambda key, _dtype: reader.read(key))
+    return state, newest.step
 
 
-def _read_nest(checkpoint: Checkpoint) -> Any:
+def _read_nest(checkpoint: Checkpoint) -> Json:
     state = checkpoint.read_state()
     if "nest" not in state:
         raise ConfigError(

@@ -13,7 +13,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection
-from typing import Any
 
 import tensorflow as tf
 
@@ -22,6 +21,7 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.errors import DamagedCheckpoint, RunError
 from controller.support import files
 from controller.support.layout import Name
+from controller.types import Json
 
 _log = logging.getLogger("epicycle")
 
@@ -32,7 +32,13 @@ _CHECKPOINT_FILE = re.compile(
 
 
 class CheckpointStore:
-    """Its one writer holds the directory's lock, and calls `newest_whole` and `recover` first."""
+    """Saves, finds and deletes the checkpoints of one directory.
+
+    Its one writer holds the directory's lock, and calls `newest_whole` and `recover` first.
+
+    Attributes:
+      checkpoints: Those that are not known to be damaged, by step.
+    """
 
     def __init__(self, directory: str) -> None:
         self.directory = directory
@@ -43,25 +49,19 @@ class CheckpointStore:
     def newest_whole(
         self, *, had_checkpoints: bool = False, verified: Checkpoint | None = None
     ) -> Checkpoint | None:
-        """Reads, and changes nothing. None means that nothing was ever committed here."""
-        newest = None
-        for step in sorted(self.checkpoints, reverse=True):
-            try:
-                # A copy, so that what it reads is not held for as long as the store is.
-                checkpoint = dataclasses.replace(self.checkpoints[step], verified={})
-                if verified and checkpoint == verified:
-                    checkpoint = verified
-                else:
-                    tensors.verify(checkpoint)
-            except DamagedCheckpoint as damage:
-                self._problems[step] = damage.message
-                del self.checkpoints[step]
-            else:
-                newest = checkpoint
-                break
+        """Returns the newest undamaged checkpoint, or None if none was ever committed here.
+
+        It changes no file. It raises a RunError if there have been checkpoints, but none is usable.
+
+        Args:
+          had_checkpoints: Whether the caller knows that there have been some.
+          verified: A checkpoint whose bytes have been checked, and need not be read again.
+        """
+        newest = self._verify_from_newest(verified)
         for step, names in self._files_by_step().items():
             # An older stray is in nobody's way, and may be the user's own.
-            if (not newest or step > newest.step) and not _has_marker(names):
+            is_newer = not newest or step > newest.step
+            if is_newer and not any(map(_is_marker, names)):
                 self._problems.setdefault(step, f"ckpt-{step}.json is missing")
         if not newest and (self._problems or had_checkpoints or files.exists(self._state_file)):
             problems = [self._problems[step] for step in sorted(self._problems)][-5:]
@@ -73,7 +73,7 @@ class CheckpointStore:
         return newest
 
     def warn_of_damage(self) -> None:
-        """For readers, which leave the setting aside to the next writer."""
+        """Logs each damaged checkpoint. A reader leaves setting them aside to the next writer."""
         for step, problem in self._problems.items():
             _log.warning("Passing over ckpt-%d in %s: %s.", step, self.directory, problem)
 
@@ -82,7 +82,7 @@ class CheckpointStore:
         for step, names in self._files_by_step().items():
             if f"ckpt-{step}.json" in names and step not in self._problems:
                 # A rename that copies, as on an object store, can leave both names.
-                self._remove([name for name in names if _has_marker([name])])
+                self._remove([name for name in names if _is_marker(name)])
             elif f"ckpt-{step}.deleting" in names:
                 self._remove(names)
             elif f"ckpt-{step}.saving" in names:
@@ -93,7 +93,7 @@ class CheckpointStore:
         self._write_state_file()
 
     def save(
-        self, step: int, write: Callable[[str], object], state: Any, launch: int = 0
+        self, step: int, write: Callable[[str], object], state: Json, launch: int = 0
     ) -> Checkpoint:
         """Has `write` put a TensorFlow checkpoint at the prefix it is given, and commits that."""
         prefix = manifest.prefix_of(self.directory, step)
@@ -120,6 +120,7 @@ class CheckpointStore:
         return checkpoint
 
     def delete(self, steps: Collection[int]) -> None:
+        """Deletes the checkpoints of these steps, each one's manifest first."""
         if not steps:
             return
         deleted = [self.checkpoints.pop(step) for step in steps]
@@ -130,19 +131,47 @@ class CheckpointStore:
                 files.rename(checkpoint.prefix + ".json", self._path(marker))
             self._remove([*checkpoint.sizes, marker])
 
+    def _verify_from_newest(self, verified: Checkpoint | None) -> Checkpoint | None:
+        """Returns the newest checkpoint that is whole, and notes the damage to any newer ones."""
+        for step in sorted(self.checkpoints, reverse=True):
+            # This is a copy, so that the tensors read are not held for as long as the store is.
+            checkpoint = dataclasses.replace(self.checkpoints[step], verified={})
+            if verified and checkpoint == verified:
+                return verified
+            try:
+                tensors.verify(checkpoint)
+            except DamagedCheckpoint as damage:
+                self._problems[step] = damage.message
+                del self.checkpoints[step]
+            else:
+                return checkpoint
+        return None
+
     def _sync_and_describe(self, step: int, launch: int) -> Checkpoint:
+        """Flushes a step's new files to the disk, and returns what its manifest will say."""
         index = f"ckpt-{step}.index"
-        names = [index, f"ckpt-{step}.data-00000-of-00001"]
-        if not files.exists(self._path(names[1])):  # Listing is slow among many checkpoints.
-            names = [index, *(name for name in self._files_by_step()[step] if ".data-" in name)]
+        shards = [f"ckpt-{step}.data-00000-of-00001"]
+        if not files.exists(self._path(shards[0])):  # Listing is slow among many checkpoints.
+            shards = [name for name in self._files_by_step()[step] if ".data-" in name]
+        names = [index, *shards]
         for name in names:
             files.sync(self._path(name))
         sizes = {name: files.size(self._path(name)) for name in names}
-        digest = manifest.sha256(files.read(self._path(index)))
-        return Checkpoint(self.directory, step, time.time(), launch, sizes, digest)
+        index_sha256 = manifest.sha256(files.read(self._path(index)))
+        return Checkpoint(
+            directory=self.directory,
+            step=step,
+            time=time.time(),
+            launch=launch,
+            sizes=sizes,
+            index_sha256=index_sha256,
+        )
 
     def _write_state_file(self) -> None:
-        """Serves `tf.train.latest_checkpoint`. Names are relative, so the directory can move."""
+        """Writes the file that `tf.train.latest_checkpoint` reads.
+
+        The names in it are relative, so that the directory can move.
+        """
         if self.checkpoints:
             steps = sorted(self.checkpoints)
             lines = [f'model_checkpoint_path: "ckpt-{steps[-1]}"\n']
@@ -150,6 +179,7 @@ class CheckpointStore:
             files.replace(self._state_file, "".join(lines).encode())
 
     def _set_aside(self, step: int, names: list[str], problem: str) -> None:
+        """Moves a step's files into a new folder among the damaged checkpoints."""
         folders = (
             self._path(f"{Name.DAMAGED}/ckpt-{step}.{number}") for number in itertools.count(1)
         )
@@ -164,6 +194,7 @@ class CheckpointStore:
             files.remove(self._path(name))
 
     def _files_by_step(self) -> dict[int, list[str]]:
+        """Returns the names of each step's files, with its markers and temporary files."""
         by_step = collections.defaultdict(list)
         for name in files.list_names(self.directory):
             if match := _CHECKPOINT_FILE.fullmatch(name):
@@ -174,11 +205,12 @@ class CheckpointStore:
         return os.path.join(self.directory, name)
 
 
-def copy(checkpoint: Checkpoint, directory: str, state: Any) -> Checkpoint:
-    """Commits it in another directory, with `state`, once every byte has been checked there."""
+def copy(checkpoint: Checkpoint, directory: str, state: Json) -> Checkpoint:
+    """Copies a checkpoint to `directory`, checks every byte there, and commits it with `state`."""
     copied = dataclasses.replace(checkpoint, directory=directory, verified={})
     for name in checkpoint.sizes:
-        source, target = (os.path.join(each.directory, name) for each in (checkpoint, copied))
+        source = os.path.join(checkpoint.directory, name)
+        target = os.path.join(directory, name)
         with files.writing(target):
             tf.io.gfile.copy(source, target, overwrite=True)
         files.sync(target)
@@ -187,9 +219,10 @@ def copy(checkpoint: Checkpoint, directory: str, state: Any) -> Checkpoint:
     return copied
 
 
-def _has_marker(names: list[str]) -> bool:
-    return any(name.endswith((".saving", ".deleting")) for name in names)
+def _is_marker(name: str) -> bool:
+    return name.endswith((".saving", ".deleting"))
 
 
 def _markers_last(names: list[str]) -> list[str]:
-    return sorted(names, key=lambda name: _has_marker([name]))
+    """Orders files so that a crash while they are cleared away leaves the rest with a marker."""
+    return sorted(names, key=_is_marker)

@@ -1,4 +1,4 @@
-"""Named tensors in TensorFlow's own checkpoint files."""
+"""Writes, reads and verifies named tensors in TensorFlow's own checkpoint files."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -13,9 +13,11 @@ from controller.support import files
 _SIGNS_OF_DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.NotFoundError)
 # Each read opens the checkpoint again, so tensors are read together, up to this size.
 _BYTES_AT_ONCE = 64 << 20
+_PROBLEMS_SHOWN = 5
 
 
 def write_tensors(prefix: str, tensors: Mapping[str, tf.Tensor]) -> None:
+    """Writes the tensors, each under its key, as a TensorFlow checkpoint at `prefix`."""
     with tf.device("cpu:0"):
         tf.raw_ops.SaveV2(
             prefix=prefix,
@@ -26,22 +28,29 @@ def write_tensors(prefix: str, tensors: Mapping[str, tf.Tensor]) -> None:
 
 
 class TensorReader:
+    """Reads a checkpoint's tensors by key, and loads them into variables.
+
+    Attributes:
+      dtypes, shapes: Those of every tensor in the checkpoint, by key.
+    """
+
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         reader = tf.compat.v1.train.NewCheckpointReader(prefix)
         self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
         self.shapes: dict[str, list[int]] = reader.get_variable_to_shape_map()
-        self._stored_as: dict[str, str] = {}
+        self._stored_as: dict[str, str] = {}  # It has the key in the file of each renamed tensor.
         self._at_hand: Mapping[str, tf.Tensor] = {}
 
     @classmethod
     def of(cls, checkpoint: manifest.Checkpoint) -> "TensorReader":
+        """Returns a reader that reuses any tensors which `verify` has read already."""
         reader = cls(checkpoint.prefix)
         reader._at_hand = checkpoint.verified
         return reader
 
     def rename(self, new_keys: Mapping[str, str]) -> None:
-        """From now on, reads each of these stored tensors under its new key."""
+        """Makes each of these stored tensors go by its new key from now on."""
         self.dtypes = {new_keys.get(key, key): dtype for key, dtype in self.dtypes.items()}
         self.shapes = {new_keys.get(key, key): shape for key, shape in self.shapes.items()}
         self._stored_as |= {new: old for old, new in new_keys.items()}
@@ -50,17 +59,22 @@ class TensorReader:
         return dict(self.read_many([key]))[key]
 
     def read_many(self, keys: Iterable[str]) -> Iterator[tuple[str, tf.Tensor]]:
-        group, size = [], 0
+        """Yields each key with its tensor, not always in the order given."""
+        group = []
+        group_bytes = 0
         for key in keys:
-            if (stored_as := self._stored_as.get(key, key)) in self._at_hand:
+            stored_as = self._stored_as.get(key, key)
+            if stored_as in self._at_hand:
                 yield key, self._at_hand[stored_as]
                 continue
             group.append(key)
-            size += math.prod(self.shapes[key]) * self.dtypes[key].size
-            if size >= _BYTES_AT_ONCE:
+            group_bytes += math.prod(self.shapes[key]) * self.dtypes[key].size
+            if group_bytes >= _BYTES_AT_ONCE:
                 yield from self._restore(group)
-                group, size = [], 0
-        yield from self._restore(group) if group else ()
+                group = []
+                group_bytes = 0
+        if group:
+            yield from self._restore(group)
 
     def _restore(self, keys: list[str]) -> Iterator[tuple[str, tf.Tensor]]:
         with tf.device("cpu:0"):
@@ -73,7 +87,7 @@ class TensorReader:
         return zip(keys, tensors, strict=True)
 
     def misfit(self, key: str, variable: tf.Variable) -> str | None:
-        """Why `key` cannot be loaded into `variable`, if it cannot."""
+        """Returns why `key` cannot be loaded into `variable`, or None if it can."""
         if key not in self.shapes:
             return f"{key} is not in the checkpoint"
         if not variable.shape.is_compatible_with(self.shapes[key]):
@@ -91,16 +105,25 @@ class TensorReader:
         except_for: Collection[str] = (),
         remedy: str,
     ) -> None:
-        """Assigns all of `variables` or none. Keys under `all_of` may not be left unused."""
-        problems = [p for key, variable in variables.items() if (p := self.misfit(key, variable))]
+        """Assigns all of `variables`, or raises a ConfigError and assigns none.
+
+        Args:
+          all_of: Prefixes of keys. Every tensor under one of them must have a variable.
+          except_for: Keys under those prefixes that may go unused.
+          remedy: The last line of the error, which says what the user can do.
+        """
+        misfits = (self.misfit(key, variable) for key, variable in variables.items())
+        problems = [misfit for misfit in misfits if misfit]
         problems += [
             f"{key} is in the checkpoint, but no longer exists"
             for key in sorted(self.shapes)
             if key.startswith(all_of) and key not in variables and key not in except_for
         ]
         if problems:
-            shown = problems[:5] + [f"and {len(problems) - 5} more"] * (len(problems) > 5)
-            raise ConfigError("\n  ".join([f"{self.prefix} does not fit:", *shown]) + f"\n{remedy}")
+            lines = [f"{self.prefix} does not fit:", *problems[:_PROBLEMS_SHOWN]]
+            if len(problems) > _PROBLEMS_SHOWN:
+                lines.append(f"and {len(problems) - _PROBLEMS_SHOWN} more")
+            raise ConfigError("\n  ".join(lines) + f"\n{remedy}")
         for key, tensor in self.read_many(variables):
             variables[key].assign(tensor)
 
@@ -114,7 +137,8 @@ def verify(checkpoint: manifest.Checkpoint) -> None:
     try:
         reader = TensorReader(checkpoint.prefix)
         is_small = sum(checkpoint.sizes.values()) <= _BYTES_AT_ONCE
-        read = {key: tensor for key, tensor in reader.read_many(reader.dtypes) if is_small}
+        # Reading a tensor is what checks it, so all are read, even where none is kept.
+        kept = {key: tensor for key, tensor in reader.read_many(reader.dtypes) if is_small}
     except _SIGNS_OF_DAMAGE as error:
         raise DamagedCheckpoint(f"the data of ckpt-{checkpoint.step} fails its checksum") from error
-    checkpoint.verified.update(read)
+    checkpoint.verified.update(kept)

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 import gin
 
@@ -13,12 +12,14 @@ from controller.checkpoints.tensors import TensorReader
 from controller.errors import ConfigError
 from controller.support import checks, files
 from controller.support.messages import some
+from controller.types import Json
 
 _log = logging.getLogger("epicycle")
 
 _CHECKPOINT_PATH = re.compile(r"ckpt-([0-9]+)(\.index|\.json)?")
 
-Spellings = Mapping[str, Sequence[str]]  # Each key, and how it reads by the names of its layers.
+# This maps each variable's key to the ways that it reads by the names of its layers.
+Spellings = Mapping[str, Sequence[str]]
 
 
 @gin.configurable
@@ -41,7 +42,8 @@ class WarmStart:
     ) -> None:
         self._include = _checked_patterns("WarmStart.include", include)
         self._exclude = _checked_patterns("WarmStart.exclude", exclude)
-        self.checkpoint, self.takes_all = None, not (self._include or self._exclude)
+        self.takes_all = not (self._include or self._exclude)
+        self.checkpoint: str | None = None
         if checkpoint is not None:
             self.checkpoint = checks.text("WarmStart.checkpoint", checkpoint)
         elif not self.takes_all:
@@ -50,46 +52,45 @@ class WarmStart:
                 setting="WarmStart.include" if self._include else "WarmStart.exclude",
             )
 
-    def describe(self) -> dict[str, Any]:
-        """Returns its settings. Of the path it keeps the end, which a moved folder keeps too."""
-        source = None
-        if self.checkpoint:
-            folder, name = os.path.split(files.resolve(self.checkpoint))
-            match = _CHECKPOINT_PATH.fullmatch(name)
-            source = f"the run {name}"
-            if match:
-                source = f"step {match[1]} of the run {os.path.basename(folder)}"
+    def describe(self) -> dict[str, Json]:
+        """Returns its settings, by their gin names."""
         return {
-            "WarmStart.checkpoint": source,
+            "WarmStart.checkpoint": _describe_path(self.checkpoint) if self.checkpoint else None,
             "WarmStart.include": self._include or None,
             "WarmStart.exclude": self._exclude or None,
         }
 
     def find(self, select: Callable[[str, str | None], Checkpoint]) -> Checkpoint | None:
-        """`select` takes a run directory, and a step or None."""
+        """Returns the checkpoint to start from, or None if none was set.
+
+        Args:
+          select: Takes a run directory and a step, or None for no step, and returns a checkpoint.
+        """
         if self.checkpoint is None:
             return None
-        directory, step = files.resolve(self.checkpoint), None
+        directory = files.resolve(self.checkpoint)
+        step = None
         match = _CHECKPOINT_PATH.fullmatch(os.path.basename(directory))
         if match and not files.is_directory(directory):
-            directory, step = os.path.dirname(directory), match[1]
+            directory = os.path.dirname(directory)
+            step = match[1]
         try:
             return select(directory, step)
         except ConfigError as error:
             raise ConfigError(error.message, setting="WarmStart.checkpoint") from error
 
     def wanted(self, keys: Spellings) -> set[str]:
-        def matching(patterns: Sequence[str]) -> set[str]:
-            return {key for pattern in patterns for key in _matching(pattern, keys)}
-
-        return (matching(self._include) if self._include else set(keys)) - matching(self._exclude)
+        """Returns the keys that are included and not excluded."""
+        included = _matching_any(self._include, keys) if self._include else set(keys)
+        return included - _matching_any(self._exclude, keys)
 
     def choose(self, reader: TensorReader, keys: Spellings) -> set[str]:
-        """Like `wanted`, among those that the checkpoint has. Each pattern must match."""
+        """Returns the `wanted` keys that the checkpoint has. Each pattern must match some."""
         shared = {key: names for key, names in keys.items() if key in reader.shapes}
         require_matches("WarmStart.include", self._include, shared)
         require_matches("WarmStart.exclude", self._exclude, keys)
-        if not (chosen := self.wanted(keys) & set(shared)):
+        chosen = self.wanted(keys) & set(shared)
+        if not chosen:
             saved = [key for key in sorted(reader.shapes) if key.startswith("model/")]
             raise ConfigError(
                 f"WarmStart would load nothing from {reader.prefix}.\n"
@@ -99,6 +100,7 @@ class WarmStart:
         return chosen
 
     def report(self, reader: TensorReader, keys: Sequence[str], chosen: Collection[str]) -> None:
+        """Logs which variables were loaded, and which were not."""
         loaded = [key for key in keys if key in chosen]
         _log.info("Warm start from %s loaded %s.", reader.prefix, some(loaded))
         if fresh := [key for key in keys if key not in chosen]:
@@ -107,21 +109,36 @@ class WarmStart:
 
 def require_matches(setting: str, patterns: Sequence[str], keys: Spellings) -> set[str]:
     """Returns the keys that any pattern matches. Each pattern must match some."""
-    if unmatched := [each for each in patterns if not _matching(each, keys)]:
+    if unmatched := [pattern for pattern in patterns if not _matching(pattern, keys)]:
         layers = dict.fromkeys(name.partition("/")[0] for names in keys.values() for name in names)
         raise ConfigError(
             f"{unmatched[0]!r} in {setting} matches none of {some(keys)}, and none of "
             f"{some(layers, 'layer')}.",
             setting=setting,
         )
-    return {key for pattern in patterns for key in _matching(pattern, keys)}
+    return _matching_any(patterns, keys)
 
 
-def _checked_patterns(setting: str, patterns: Any) -> list[str]:
+def _describe_path(checkpoint: str) -> str:
+    """Names a run or a checkpoint by the end of its path, which a moved folder keeps."""
+    folder, name = os.path.split(files.resolve(checkpoint))
+    if match := _CHECKPOINT_PATH.fullmatch(name):
+        return f"step {match[1]} of the run {os.path.basename(folder)}"
+    return f"the run {name}"
+
+
+def _checked_patterns(setting: str, patterns: object) -> list[str]:
     return [checks.text(setting, pattern) for pattern in checks.as_list(patterns)]
 
 
+def _matching_any(patterns: Sequence[str], keys: Spellings) -> set[str]:
+    return {key for pattern in patterns for key in _matching(pattern, keys)}
+
+
 def _matching(pattern: str, keys: Spellings) -> list[str]:
+    """Returns the keys that a pattern matches, or if there are none, those whose layers it does."""
     body = ".*".join(map(re.escape, pattern.rstrip("/").split("*")))
     matches = re.compile(f"(model/)?{body}(/.*)?").fullmatch
-    return list(filter(matches, keys)) or [key for key in keys if any(map(matches, keys[key]))]
+    if by_key := [key for key in keys if matches(key)]:
+        return by_key
+    return [key for key, spellings in keys.items() if any(map(matches, spellings))]
