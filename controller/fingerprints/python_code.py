@@ -95,7 +95,7 @@ def read_methods(
 class _CodeReader:
     """Turns values into text, following code to the values that it uses, and fills a `Reading`.
 
-    Each method takes the `depth` at which the value was met, and gives up below `_MAX_DEPTH`.
+    Each method takes the `depth` at which the value was met, and gives up past `_MAX_DEPTH`.
 
     Args:
       subject: The object whose methods are read. What they assign to it is not `assigned`.
