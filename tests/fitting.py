@@ -9,7 +9,7 @@ import pytest
 import tf_keras
 
 import controller
-from controller.keras_fit import memory
+from controller.keras_fit import script_calls
 
 SIZE = 22  # In batches of 8 the last is short.
 
@@ -59,7 +59,7 @@ def assert_as_in_keras(program):
 
 
 def forget_this_process():
-    memory.scripts.clear()
+    script_calls.by_directory.clear()
 
 
 class Crash(Exception):

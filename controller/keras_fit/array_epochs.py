@@ -25,7 +25,7 @@ class ArrayEpochs(SourceInput):
     """A source with no `map`, whose training batches never span two epochs.
 
     Args:
-      shuffle_key: Picks each epoch's order. None leaves the examples in their own.
+      shuffle_key: Picks each epoch's order. None leaves the examples in their own order.
     """
 
     def __init__(self, source: Source, shuffle_key: tuple[int, ...] | None) -> None:
@@ -43,7 +43,7 @@ class ArrayEpochs(SourceInput):
 
 
 class _EpochsReader(TrainingReader):
-    """Its position is the step, so there is nothing to save."""
+    """Works out each batch from its step alone, so it has no position to save."""
 
     is_in_memory = True
     can_seek = True
@@ -56,6 +56,7 @@ class _EpochsReader(TrainingReader):
         self._shuffle_key = shuffle_key
         self._first_step = first_step
         self._batches_per_epoch = math.ceil(len(source) / batch_size)
+        # Where an epoch ends in a short batch, the traced step cannot know a batch's size.
         self._static_size = None if len(source) % batch_size else batch_size
         self.sample = self.read(None, first_step)
         self.spec = tf.nest.map_structure(
@@ -64,7 +65,7 @@ class _EpochsReader(TrainingReader):
         )
 
     def read(self, iterator: tf.data.Iterator | None, position: tf.Tensor) -> Batch:
-        return self._rows(self._indices(position, 1))
+        return self._rows(self._indices(position, count=1))
 
     def gather(self, position: tf.Tensor, at_most: tf.Tensor) -> Gathered:
         done_in_epoch = (position - self._first_step) % self._batches_per_epoch
@@ -80,8 +81,8 @@ class _EpochsReader(TrainingReader):
 
     def suspects(self, step: int) -> Iterator[Suspect]:
         for taken in range(max(step - 1, self._first_step), step + 1):
-            indices = self._indices(taken, 1)
-            name_of_row = functools.partial(self._describe, indices)
+            indices = self._indices(taken, count=1)
+            name_of_row = functools.partial(self._describe_row, indices)
             yield Suspect(self._rows(indices), f"the batch of step {taken + 1}", name_of_row)
 
     def _indices(self, step: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
@@ -106,5 +107,5 @@ class _EpochsReader(TrainingReader):
         with tf.device("cpu:0"):
             return sources.gather(self._source, sources.ids_of(self._source, indices))
 
-    def _describe(self, indices: tf.Tensor, row: int) -> str:
+    def _describe_row(self, indices: tf.Tensor, row: int) -> str:
         return sources.describe(self._source, int(indices[row]))

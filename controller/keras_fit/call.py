@@ -21,12 +21,14 @@ from controller.errors import ConfigError, DamagedCheckpoint, Diverged, RunError
 from controller.hooks import dispatch, steering
 from controller.hooks.keras_callbacks import callback_states
 from controller.jobs import provenance, train
-from controller.keras_fit import fits, keras_batches, keras_data, memory
+from controller.keras_fit import call_records, inputs, py_datasets, script_calls
 from controller.keras_fit.arguments import FitArguments
+from controller.keras_fit.attempts import Attempt
+from controller.keras_fit.call_records import CallRecord, SavedCall
 from controller.keras_fit.callback_files import CallbackFiles
 from controller.keras_fit.experiment import FitExperiment, require_known
-from controller.keras_fit.fits import Call, Fit
 from controller.keras_fit.matching import Action, Match, Matcher
+from controller.keras_fit.script_calls import GivenObjects
 from controller.loop.edits import Edits
 from controller.policy.epochs import Epochs
 from controller.records import journal
@@ -37,184 +39,258 @@ from controller.support import files, generators, locks
 
 _log = logging.getLogger("epicycle")
 
-_CALLBACKS = "FitCallbacks"
+_CALLBACKS_HOOK = "FitCallbacks"  # A checkpoint keeps that hook's state under this name.
 _SEED_HINT = "If the script draws or splits its data at random, set a seed before it does. "
 
 
 class FitCall:
-    """Makes one call.
+    """Matches a call against the run's records, and then loads its result or trains for it.
 
     Attributes:
-      experiment: Once `run` has returned, that of the call. It has none if it had no epochs.
-      ending: Likewise, the checkpoint of the weights that it returns. It has none after a NaN.
+      experiment: The call's Experiment, once `run` has returned. A call with no epochs has none.
+      ending: The checkpoint of the weights that the call returns, once `run` has returned. A call
+        that ended on a NaN has none.
     """
 
     def __init__(
-        self, given: FitArguments, directory: str, attempt: memory.Attempt, accepts: bool
+        self, given: FitArguments, directory: str, attempt: Attempt, *, accept_changes: bool
     ) -> None:
         require_known(given.settings)
         self.experiment: FitExperiment | None = None
         self.ending: Checkpoint | None = None
-        self._given, self._directory, self._began = given, directory, time.monotonic()
-        self._attempt, self._acceptance = attempt, Acceptance(accepts)
-        self._settings = given.describe()
-        self._endings = fits.store_of_endings(directory)
-        self._files = CallbackFiles(directory, given.callbacks)
+        self._given = given
+        self._directory = directory
+        self._began = time.monotonic()
+        self._attempt = attempt
+        self._acceptance = Acceptance(accept_changes)
+        self._description = given.describe()
+        self._endings = call_records.store_of_endings(directory)
+        self._callback_files = CallbackFiles(directory, given.callbacks)
         self._newest = CheckpointStore(directory).newest_whole()
-        self._calls = fits.read_calls(self._endings, self._newest)
-        self._script = memory.scripts[directory]
+        self._calls = call_records.read_calls(self._endings, self._newest)
+        self._script = script_calls.by_directory[directory]
         self._script.keep_only(self._calls)
         # The call as it was handed in, if it had to be traced before it could be matched.
         self._inspected: FitExperiment | None = None
         self._provenance: Provenance | None = None
 
     def run(self) -> int:
-        """Returns the exit code, which is 0 unless the run was interrupted."""
+        """Makes the call, and returns an exit code, which is 0 unless the run was interrupted."""
+        given = self._given
         self._endings.warn_of_damage()
         self._recognise_loaded_weights()
-        match = Matcher(self._given, self._calls, self._script, self._inspect).match()
+        matcher = Matcher(
+            given=given, calls=self._calls, script=self._script, describe=self._inspect
+        )
+        match = matcher.match()
         if match.call and match.action in (Action.PASS_THROUGH, Action.REFUSE):
             self._pass_through(match.call, match.changes)
             return 0
-        if self._given.epochs == self._given.initial_epoch and match.action is not Action.RESUME:
+        has_no_epochs = given.epochs == given.initial_epoch
+        if has_no_epochs and match.action is not Action.RESUME:
             return 0
         self.experiment = self._plan(match)
         self._attempt.rewind_shuffles()  # Counting the batches has moved them on.
         return self._train(self.experiment)
 
+    # Recognising the call.
+
     def _recognise_loaded_weights(self) -> None:
-        """A script that loads what it saved last time goes on from that call, as in Keras."""
-        finished = [each for each in self._calls if each.is_finished]
+        """Lets a script that loads what it saved last time go on from that call, as in Keras."""
+        finished = [call for call in self._calls if call.is_finished]
         if self._script.returned or not finished:
             return
-        weights = ModelParts(self._given.model, self._given.task).model_weights()
-        reader = self._reader_of(finished[-1].checkpoint)
-        is_same = (
-            key in reader.shapes and np.array_equal(reader.read(key), variable)
+        weights = self._model_parts().model_weights()
+        saved = _verified_reader(finished[-1].checkpoint)
+        has_saved_weights = all(
+            key in saved.shapes and np.array_equal(saved.read(key), variable)
             for key, variable in weights.items()
         )
-        if weights and all(is_same):
+        if weights and has_saved_weights:
             self._script.note_return(finished[-1], self._given)
 
-    def _inspect(self, like: Call) -> Provenance:
-        """Returns the provenance of the call as it is handed in. It traces the model once."""
-        if self._provenance is None:
-            parts = ModelParts(self._given.model, self._given.task)
-            if parts.adaptable:
-                adaptation.take_if_only_rounded(parts, self._reader_of(like.checkpoint))
-            seed = self._given.settings.get("seed", like.fit.seed)
-            experiment = self._experiment(dataclasses.replace(like.fit, seed=seed), None)
-            hooks = steering.describe(experiment.hooks)
-            trainer = experiment.build_trainer(self._directory, self._acceptance)
-            with contextlib.closing(trainer.reader):
-                evaluators = experiment.build_evaluators(trainer)
-                config = origins.of(experiment).config()
-                self._provenance = provenance.describe(
-                    experiment, trainer, evaluators, hooks, config
-                )
-            self._inspected = experiment
+    def _inspect(self, like: SavedCall) -> Provenance:
+        """Returns the provenance of the call as it is handed in. It traces the model only once."""
+        if self._provenance is not None:
+            return self._provenance
+        parts = self._model_parts()
+        if parts.adaptable:
+            adaptation.take_if_only_rounded(parts, _verified_reader(like.checkpoint))
+        seed = self._given.settings.get("seed", like.record.seed)
+        experiment = self._make_experiment(dataclasses.replace(like.record, seed=seed))
+        hooks = steering.describe(experiment.hooks)
+        trainer = experiment.build_trainer(self._directory, self._acceptance)
+        with contextlib.closing(trainer.reader):
+            evaluators = experiment.build_evaluators(trainer)
+            config = origins.of(experiment).config()
+            self._provenance = provenance.describe(experiment, trainer, evaluators, hooks, config)
+        self._inspected = experiment
         return self._provenance
 
-    def _experiment(self, fit: Fit, checkpoint: Checkpoint | None) -> FitExperiment:
-        return FitExperiment(self._given, fit, checkpoint, self._settings, self._attempt)
+    def _is_adapted_otherwise(self, checkpoint: Checkpoint) -> bool:
+        """Returns whether a layer's vocabulary or statistics differ from the checkpoint's."""
+        parts = self._model_parts()
+        if not parts.adaptable:
+            return False
+        saved = _verified_reader(checkpoint)
+        return bool(adaptation.differing_states(parts, saved, parts.adaptable))
+
+    def _has_other_optimizers(self, call: SavedCall) -> bool:
+        """Returns whether an optimizer's class or settings differ from those on record."""
+        paths = self._given.optimizers()
+        return any(
+            call.record.settings.get(name, text) != text
+            for name, text in self._description.items()
+            if name.partition(".")[0] in paths
+        )
+
+    def _model_parts(self) -> ModelParts:
+        return ModelParts(self._given.model, self._given.task)
+
+    # Planning what to train.
 
     def _plan(self, match: Match) -> FitExperiment:
-        given, call = self._given, match.call
+        """Returns the Experiment that trains as `match` says."""
+        call = match.call
         if call is None or match.action is Action.BEGIN:
             if call:
                 _log.info("This call cannot go on from where it ended, so it is trained anew.")
-            return self._begun(self._new_fit())
+            return self._plan_beginning(self._new_record())
         if match.action is Action.TAKE_OVER:
             self._take_weights(call)
-            return self._begun(self._new_fit())
+            return self._plan_beginning(self._new_record())
         if match.action is Action.RESUME:
-            self._files.take_up()
-        else:
-            self._files.put_back(call.checkpoint.step, has_unfinished_call=False)
-        is_as_planned = given.initial_epoch == call.fit.initial_epoch or not (
-            call.fit.has_stopped_early or self._has_other_optimizers(call)
-        )
-        if match.action is Action.RESUME or (is_as_planned and self._is_newest(call)):
-            assert self._newest
-            return self._resumed(Call(call.fit, self._newest))
-        self._take_weights(call)
-        assert self._newest
-        epochs = Epochs(given.count_steps_per_epoch(), self._newest.step, call.epochs_begun)
-        experiment = self._begun(dataclasses.replace(self._as_now(call.fit), epochs=epochs))
-        experiment.callbacks.rows = _callbacks_in(call.checkpoint)["rows"]
-        return experiment
+            self._callback_files.restore_displaced()
+            return self._plan_resumption(call.record)
+        self._callback_files.put_back(call.checkpoint.step, has_unfinished_call=False)
+        return self._plan_extension(call)
 
-    def _is_newest(self, call: Call) -> bool:
-        return self._newest is not None and self._newest.step == call.checkpoint.step
-
-    def _new_fit(self) -> Fit:
-        given, turn = self._given, self._script.turn_of(self._given.model)
-        step = self._newest.step if self._newest else 0
-        earlier = self._script.returned[-1].call if self._script.returned else None
-        earlier = earlier or (self._calls[-1] if self._calls else None)
-        with generators.preserved():  # So the script's seed decides, if it has set one.
-            seed = earlier.fit.seed if earlier else random.getrandbits(32)
-        goes_on = turn.has_same_model or given.initial_epoch
-        return Fit(
-            epochs=Epochs(given.count_steps_per_epoch(), step, given.initial_epoch),
-            last_epoch=given.epochs,
-            seed=given.settings.get("seed", seed),
-            settings=self._settings,
-            initial_epoch=given.initial_epoch,
-            began_at=step,
-            model_began_at=earlier.fit.model_began_at if earlier and goes_on else step,
-            turn=turn,
-        )
-
-    def _as_now(self, fit: Fit) -> Fit:
-        """Returns a recorded call with the arguments that it has now."""
-        return dataclasses.replace(
-            fit,
-            last_epoch=self._given.epochs,
-            seed=self._given.settings.get("seed", fit.seed),
-            settings=self._settings,
-            has_stopped_early=False,
-        )
-
-    def _begun(self, fit: Fit) -> FitExperiment:
+    def _plan_beginning(self, record: CallRecord) -> FitExperiment:
+        """Returns an Experiment that trains from the weights which the model has now."""
         if self._attempt.steps_taken and not self._script.given_up:
             _log.warning(
                 "The model has had %d steps that no checkpoint holds, and goes on from them. For "
                 "the weights of an unbroken run, make it again.",
                 self._attempt.steps_taken,
             )
-        return self._experiment(fit, None)
+        return self._make_experiment(record)
 
-    def _resumed(self, call: Call) -> FitExperiment:
-        given, done = self._given, call.epochs_done
+    def _plan_extension(self, call: SavedCall) -> FitExperiment:
+        """Returns an Experiment that trains a finished call for more epochs.
+
+        Where it can, it resumes the run as if that had been the plan all along. Otherwise it begins
+        from the weights that the call returned.
+        """
+        given = self._given
+        is_as_planned = given.initial_epoch == call.record.initial_epoch or not (
+            call.record.has_stopped_early or self._has_other_optimizers(call)
+        )
+        is_newest = self._newest is not None and self._newest.step == call.checkpoint.step
+        if is_as_planned and is_newest:
+            return self._plan_resumption(call.record)
+        self._take_weights(call)
+        assert self._newest
+        epochs = Epochs(
+            given.count_steps_per_epoch(), first_step=self._newest.step, first=call.epochs_begun
+        )
+        record = dataclasses.replace(self._updated(call.record), epochs=epochs)
+        experiment = self._plan_beginning(record)
+        experiment.callbacks.rows = _callbacks_state_in(call.checkpoint)["rows"]
+        return experiment
+
+    def _plan_resumption(self, record: CallRecord) -> FitExperiment:
+        """Returns an Experiment that goes on with a call from the run's newest checkpoint."""
+        assert self._newest
+        call = SavedCall(record, self._newest)
+        self._require_resumable(call)
+        record = self._updated(record)
+        steps = self._given.count_steps_per_epoch()
+        if steps != record.epochs.steps:
+            _log.warning(
+                "An epoch had %s steps, and now has %s. Epoch %d begins here.",
+                f"{record.epochs.steps:,}",
+                f"{steps:,}",
+                call.epochs_done + 1,
+            )
+            epochs = Epochs(steps, first_step=call.checkpoint.step, first=call.epochs_done)
+            record = dataclasses.replace(record, epochs=epochs)
+        if self._given.verbose == 0:
+            _log.info("Resuming from %s.", call.checkpoint.prefix)
+        if self._is_adapted_otherwise(call.checkpoint):
+            self._inspect(call)  # The script's next launch must find what it hands in on record.
+        return self._make_experiment(record, call.checkpoint)
+
+    def _require_resumable(self, call: SavedCall) -> None:
+        """Refuses `epochs` or an `initial_epoch` that contradicts what the call has done so far."""
+        given = self._given
         if given.epochs < call.epochs_begun:
             raise ConfigError(
                 f"The unfinished call in {self._directory} has begun {call.epochs_begun} epochs, "
                 f"and this one has epochs={given.epochs}. Raise that, or use another model_dir."
             )
-        first = call.fit.initial_epoch
-        is_known = call.fit.turn.position is not None or bool(self._script.returned)
-        if given.initial_epoch > done or (is_known and given.initial_epoch < first):
+        first = call.record.initial_epoch
+        done = call.epochs_done
+        is_first_known = call.record.turn.is_known or bool(self._script.returned)
+        if given.initial_epoch > done or (is_first_known and given.initial_epoch < first):
             raise ConfigError(
                 f"The unfinished call in {self._directory} began at epoch {first} and has finished "
                 f"{done}, but this one has initial_epoch={given.initial_epoch}. To resume it, pass "
                 f"initial_epoch={first}. Or use another model_dir."
             )
-        fit, steps = self._as_now(call.fit), given.count_steps_per_epoch()
-        if steps != fit.epochs.steps:
-            _log.warning(
-                "An epoch had %s steps, and now has %s. Epoch %d begins here.",
-                *(f"{fit.epochs.steps:,}", f"{steps:,}", done + 1),
-            )
-            fit = dataclasses.replace(fit, epochs=Epochs(steps, call.checkpoint.step, done))
-        if given.verbose == 0:
-            _log.info("Resuming from %s.", call.checkpoint.prefix)
-        if self._is_adapted_otherwise(call.checkpoint):
-            self._inspect(call)  # The script's next launch must find what it hands in on record.
-        return self._experiment(fit, call.checkpoint)
+
+    def _new_record(self) -> CallRecord:
+        """Returns the record of a call that begins at the run's newest step."""
+        given = self._given
+        place = self._script.next_place(given.model)
+        step = self._newest.step if self._newest else 0
+        previous = self._previous_record()
+        with generators.preserved():  # The script's seed decides, if it has set one.
+            seed = previous.seed if previous else random.getrandbits(32)
+        continues_model = place.has_same_model or given.initial_epoch
+        steps = given.count_steps_per_epoch()
+        return CallRecord(
+            epochs=Epochs(steps, first_step=step, first=given.initial_epoch),
+            last_epoch=given.epochs,
+            seed=given.settings.get("seed", seed),
+            settings=self._description,
+            initial_epoch=given.initial_epoch,
+            began_at=step,
+            model_began_at=previous.model_began_at if previous and continues_model else step,
+            turn=place,
+        )
+
+    def _previous_record(self) -> CallRecord | None:
+        """Returns the last call that returned in this process, or else the run's last call."""
+        if self._script.returned:
+            return self._script.returned[-1].call.record
+        return self._calls[-1].record if self._calls else None
+
+    def _updated(self, record: CallRecord) -> CallRecord:
+        """Returns a call's record with the arguments that the call has now."""
+        return dataclasses.replace(
+            record,
+            last_epoch=self._given.epochs,
+            seed=self._given.settings.get("seed", record.seed),
+            settings=self._description,
+            has_stopped_early=False,
+        )
+
+    def _make_experiment(
+        self, record: CallRecord, checkpoint: Checkpoint | None = None
+    ) -> FitExperiment:
+        return FitExperiment(
+            given=self._given,
+            call_record=record,
+            checkpoint=checkpoint,
+            description=self._description,
+            attempt=self._attempt,
+        )
+
+    # Training.
 
     def _train(self, experiment: FitExperiment) -> int:
-        self._script.cut_short = memory.Objects.of(self._given)
+        """Trains, saves the call's ending if it gets that far, and returns the exit code."""
+        self._script.cut_short = GivenObjects.of(self._given)  # It stays so unless the call ends.
         self._script.has_diverged = False
         try:
             with _quiet(self._given.verbose == 0):
@@ -232,75 +308,143 @@ class FitCall:
             self._end_diverged(experiment, error)
             return 0
         finally:
-            if trainer := getattr(experiment, "trainer", None):
-                taken = int(trainer.step) - trainer.fit.epochs.first_step
-                self._attempt.steps_taken += max(taken, 0)
+            self._attempt.steps_taken += experiment.count_steps_taken()
         if not exit_code:
-            self._note_return(self._save_ending(experiment), experiment.fit)
+            self._note_return(self._save_ending(experiment), experiment.call_record)
         return exit_code
 
     def _compare(
         self, now: Provenance, checkpoint: Checkpoint | None, trainer: TaskTrainer
     ) -> Edits:
+        """Compares the call, as it was handed in, with the checkpoint that it resumes from."""
         if self._provenance:
             now = dataclasses.replace(self._provenance, train_steps=now.train_steps)
         self._provenance = now
         if checkpoint is None or trainer.begins_anew:
-            return self._edits(now, now, {})
-        earlier = fits.provenance_of(checkpoint)
+            return self._edits(now, earlier=now, changes={})
+        earlier = call_records.provenance_of(checkpoint)
         return self._edits(now, earlier, now.changes_from(earlier))
 
     def _edits(self, now: Provenance, earlier: Provenance, changes: Changes) -> Edits:
+        """Returns the changes with the advice that suits a caller of `fit`."""
+        advice = ""
+        if self._script.returned:
+            advice += f"This is the script's call number {len(self._script.returned) + 1}. "
         splits = now.data.keys() & earlier.data.keys()
-        has_other_data = not all(now.data[n].has_same_examples(earlier.data[n]) for n in splits)
-        number = len(self._script.returned) + 1
-        which = f"This is the script's call number {number}. " if number > 1 else ""
-        ways_on = which + _SEED_HINT * has_other_data + "Use another model_dir"
-        length = "epochs, if the layers are the same,"
-        return Edits(now, earlier, changes, self._acceptance, ways_on, length)
+        if not all(now.data[split].has_same_examples(earlier.data[split]) for split in splits):
+            advice += _SEED_HINT
+        return Edits(
+            provenance=now,
+            earlier=earlier,
+            changes=changes,
+            acceptance=self._acceptance,
+            ways_on=f"{advice}Use another model_dir",
+            length_setting="epochs, if the layers are the same,",
+        )
 
-    def _pass_through(self, call: Call, changes: Changes) -> None:
+    def _save_ending(self, experiment: FitExperiment) -> Checkpoint:
+        """Saves the model as the call returns it, and returns that checkpoint."""
+        trainer = experiment.trainer
+        assert self._provenance
+        with locks.for_trainer(self._directory, evaluates=False):
+            status = journal.Journal.read(self._directory).status
+            trainer.call_record = dataclasses.replace(
+                trainer.call_record, has_stopped_early=status == journal.STOPPED_EARLY
+            )
+            step = int(trainer.step)
+            if step in self._endings.checkpoints:  # A callback stopped it before its first step.
+                return self._endings.checkpoints[step]
+            files.make_directory(self._endings.directory)
+            self._endings.recover()
+            self._callback_files.keep(step)
+            hook_states, hook_tensors = experiment.hooks.save_states()
+            snapshot = trainer.snapshot(hook_tensors)
+            state = CheckpointState(
+                trainer=snapshot.state, hooks=hook_states, provenance=self._provenance.as_json()
+            )
+            return self._endings.save(step, snapshot.write, state.as_json())
+
+    def _note_return(self, ending: Checkpoint, record: CallRecord) -> None:
+        """Remembers, for the later calls of this process, that the call has returned."""
+        call = SavedCall.of(ending)
+        if call.record.began_at != record.began_at:  # It took no step, so that ending is another's.
+            self._script.give_up()
+            return
+        self.ending = ending
+        self._script.note_return(call, self._given)
+        data = self._given.data["train"]
+        if inputs.is_generator(data):
+            batches = ending.step - record.epochs.first_step
+            py_datasets.count_as_used(data, call=ending.prefix, batches=batches)
+
+    def _end_diverged(self, experiment: FitExperiment, error: Diverged) -> None:
+        """Ends the call without an error if a TerminateOnNaN asks for that, and else raises."""
+        catchers = [
+            callback
+            for callback in self._given.callbacks
+            if callback_states.is_a(callback, "TerminateOnNaN")
+        ]
+        if not catchers or any(getattr(catcher, "raise_error", False) for catcher in catchers):
+            raise error
+        _log.warning("%s", error.message)
+        experiment.callbacks.end_diverged()
+        self._script.give_up()
+
+    # Loading a finished call.
+
+    def _pass_through(self, call: SavedCall, changes: Changes) -> None:
+        """Leaves all as the finished call left it. Raises if there are unaccepted `changes`."""
         edits = self._edits(self._inspect(call), call.provenance(), changes)
         edits.refuse_as_finished(self._directory)
         ending = call.checkpoint
-        self.experiment = experiment = self._load(call, restores_optimizers=True)
+        experiment = self._load(call, restores_optimizers=True)
+        self.experiment = experiment
         self._acceptance.record(self._directory, "fit")
-        self._files.put_back(ending.step, has_unfinished_call=not self._calls[-1].is_finished)
-        states = CheckpointState.of(ending).hooks
-        experiment.hooks.load_states({k: v for k, v in states.items() if k != _CALLBACKS}, ending)
-        experiment.callbacks.load_finished(_callbacks_in(ending), experiment.trainer)
+        has_unfinished_call = not self._calls[-1].is_finished
+        self._callback_files.put_back(ending.step, has_unfinished_call=has_unfinished_call)
+
+        hook_states = dict(CheckpointState.of(ending).hooks)
+        hook_states.pop(_CALLBACKS_HOOK, None)
+        experiment.hooks.load_states(hook_states, ending)
+        experiment.callbacks.load_finished(_callbacks_state_in(ending), experiment.trainer)
+        self._announce_finished(call)
+        if inputs.is_py_dataset(self._given.data["train"]):
+            # A later call may take it up, as its on_epoch_end has left it.
+            reader = experiment.trainer.reader
+            reader.restore_position(tensors.TensorReader.of(ending), ending.step, reader.batch_size)
+        self._note_return(ending, call.record)
+
+    def _announce_finished(self, call: SavedCall) -> None:
+        if call.record.has_stopped_early:
+            advice = "It stopped early, as it would with more epochs."
+        else:
+            advice = "Raise epochs to go on, or change model_dir to start again."
         _log.info(
             "This fit has already finished, after %d epochs in %s, so nothing was trained. The "
             "model has its weights. %s",
             call.epochs_begun,
             self._directory,
-            "It stopped early, as it would with more epochs."
-            if call.fit.has_stopped_early
-            else "Raise epochs to go on, or change model_dir to start again.",
-        )
-        if keras_data.is_py_dataset(self._given.data["train"]):
-            # A later call may take it up, as its on_epoch_end has left it.
-            reader = experiment.trainer.reader
-            reader.restore_position(tensors.TensorReader.of(ending), ending.step, reader.batch_size)
-        self._note_return(ending, call.fit)
-
-    def _take_weights(self, call: Call) -> None:
-        """An optimizer that the script has configured anew stays as it is."""
-        has_others = self._has_other_optimizers(call)
-        self._load(call, restores_optimizers=not has_others)
-        _log.info(
-            "The model has the weights that the run ended with.%s",
-            " Its optimizer is not that of the run, and starts afresh." * has_others,
+            advice,
         )
 
-    def _load(self, call: Call, *, restores_optimizers: bool) -> FitExperiment:
-        ending, experiment = call.checkpoint, self._inspected
-        with _explaining_damage(ending):
-            tensors.verify(ending)
-        if experiment and experiment.fit == call.fit and not self._is_adapted_otherwise(ending):
-            experiment.trainer.take_weights(ending)  # Its traces are still right.
+    def _take_weights(self, call: SavedCall) -> None:
+        """Loads a finished call's weights. An optimizer with new settings stays as it is."""
+        has_other_optimizers = self._has_other_optimizers(call)
+        self._load(call, restores_optimizers=not has_other_optimizers)
+        message = "The model has the weights that the run ended with."
+        if has_other_optimizers:
+            message += " Its optimizer is not that of the run, and starts afresh."
+        _log.info("%s", message)
+
+    def _load(self, call: SavedCall, *, restores_optimizers: bool) -> FitExperiment:
+        """Loads a call's ending into the script's model, and returns the Experiment that did."""
+        ending = call.checkpoint
+        _verify(ending)
+        experiment = self._inspected
+        if experiment and self._has_valid_traces(experiment, call):
+            experiment.trainer.take_weights(ending)
         else:
-            experiment = self._experiment(call.fit, ending)
+            experiment = self._make_experiment(call.record, ending)
             experiment.build_trainer(self._directory, self._acceptance)
         with contextlib.closing(experiment.trainer.reader):
             if restores_optimizers:
@@ -308,74 +452,25 @@ class FitCall:
         ending.verified.clear()
         return experiment
 
-    def _is_adapted_otherwise(self, checkpoint: Checkpoint) -> bool:
-        parts = ModelParts(self._given.model, self._given.task)
-        if not parts.adaptable:
-            return False
-        return bool(
-            adaptation.differing_states(parts, self._reader_of(checkpoint), parts.adaptable)
-        )
-
-    @staticmethod
-    def _reader_of(checkpoint: Checkpoint) -> tensors.TensorReader:
-        if not checkpoint.verified:
-            with _explaining_damage(checkpoint):
-                tensors.verify(checkpoint)
-        return tensors.TensorReader.of(checkpoint)
-
-    def _has_other_optimizers(self, call: Call) -> bool:
-        return any(
-            call.fit.settings.get(name, text) != text
-            for name, text in self._settings.items()
-            if name.partition(".")[0] in self._given.optimizers()
-        )
-
-    def _save_ending(self, experiment: FitExperiment) -> Checkpoint:
-        trainer, directory = experiment.trainer, self._directory
-        assert self._provenance
-        with locks.for_trainer(directory, False):
-            has_stopped = journal.Journal.read(directory).status == journal.STOPPED_EARLY
-            trainer.fit = dataclasses.replace(trainer.fit, has_stopped_early=has_stopped)
-            step = int(trainer.step)
-            if step in self._endings.checkpoints:  # A callback stopped it before its first step.
-                return self._endings.checkpoints[step]
-            files.make_directory(self._endings.directory)
-            self._endings.recover()
-            self._files.keep(step)
-            of_hooks, arrays = experiment.hooks.save_states()
-            snapshot = trainer.snapshot(arrays)
-            state = CheckpointState(
-                trainer=snapshot.state, hooks=of_hooks, provenance=self._provenance.as_json()
-            )
-            return self._endings.save(step, snapshot.write, state.as_json())
-
-    def _note_return(self, ending: Checkpoint, fit: Fit) -> None:
-        call = Call(Fit.of(ending), ending)
-        if call.fit.began_at != fit.began_at:  # It took no step, so that ending is another's.
-            self._script.give_up()
-            return
-        self.ending = ending
-        self._script.note_return(call, self._given)
-        if keras_data.is_generator(data := self._given.data["train"]):
-            keras_batches.count_as_used(data, ending.prefix, ending.step - fit.epochs.first_step)
-
-    def _end_diverged(self, experiment: FitExperiment, error: Diverged) -> None:
-        catchers = [c for c in self._given.callbacks if callback_states.is_a(c, "TerminateOnNaN")]
-        if not catchers or any(getattr(each, "raise_error", False) for each in catchers):
-            raise error
-        _log.warning("%s", error.message)
-        experiment.callbacks.end_diverged()
-        self._script.give_up()
+    def _has_valid_traces(self, experiment: FitExperiment, call: SavedCall) -> bool:
+        """Returns whether what `experiment` has traced is still right with the call's weights."""
+        is_same_call = experiment.call_record == call.record
+        return is_same_call and not self._is_adapted_otherwise(call.checkpoint)
 
 
-def _callbacks_in(ending: Checkpoint) -> dict[str, Any]:
-    return dispatch.decoded(CheckpointState.of(ending).hooks[_CALLBACKS], ending)
+def _callbacks_state_in(ending: Checkpoint) -> dict[str, Any]:
+    return dispatch.decoded(CheckpointState.of(ending).hooks[_CALLBACKS_HOOK], ending)
 
 
-@contextlib.contextmanager
-def _explaining_damage(checkpoint: Checkpoint) -> Iterator[None]:
+def _verified_reader(checkpoint: Checkpoint) -> tensors.TensorReader:
+    if not checkpoint.verified:
+        _verify(checkpoint)
+    return tensors.TensorReader.of(checkpoint)
+
+
+def _verify(checkpoint: Checkpoint) -> None:
     try:
-        yield
+        tensors.verify(checkpoint)
     except DamagedCheckpoint as damage:
         raise RunError(
             f"In {checkpoint.directory}, {damage.message}. Restore it, or remove it."
@@ -384,6 +479,7 @@ def _explaining_damage(checkpoint: Checkpoint) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet(is_quiet: bool) -> Iterator[None]:
+    """Holds back Epicycle's messages below a warning, if `is_quiet`."""
     level = _log.level
     _log.setLevel(max(level, logging.WARNING) if is_quiet else level)
     try:

@@ -8,50 +8,59 @@ import filecmp
 import os
 import shutil
 from collections.abc import Iterable
-from typing import Any
 
 from controller.fingerprints import digests
 from controller.hooks.keras_callbacks import callback_states
 from controller.support import files
 from controller.support.layout import Name
+from controller.types import Callback
 
 
 class CallbackFiles:
-    """Those of one call. A path with fields such as `{epoch}` names no one file, and is left."""
+    """The files of one call's ModelCheckpoints, and the run's copies of them."""
 
-    def __init__(self, directory: str, callbacks: Iterable[Any]) -> None:
-        savers = (each for each in callbacks if callback_states.is_a(each, "ModelCheckpoint"))
-        paths = [os.fspath(each.filepath) for each in savers]
-        self._paths = [each for each in paths if "{" not in each and files.is_local(directory)]
+    def __init__(self, directory: str, callbacks: Iterable[Callback]) -> None:
+        paths = [
+            os.fspath(callback.filepath)
+            for callback in callbacks
+            if callback_states.is_a(callback, "ModelCheckpoint")
+        ]
+        # A path with fields such as `{epoch}` names no one file, so it is left alone.
+        self._paths = [path for path in paths if "{" not in path and files.is_local(directory)]
         self._root = os.path.join(directory, Name.FITS, "files")
 
     def keep(self, step: int) -> None:
-        """Copies them as the call that ends at `step` has left them."""
+        """Copies the files as the call that ends at `step` has left them."""
         for number, path in enumerate(self._paths):
             if os.path.isfile(path):
-                _copy(path, self._copy_of(step, number))
+                _copy(path, self._kept_path(step, number))
 
     def put_back(self, step: int, *, has_unfinished_call: bool) -> None:
-        """Makes them what they were when the call ended at `step`."""
+        """Makes the files what they were when the call ended at `step`."""
         for number, path in enumerate(self._paths):
-            kept, is_there = self._copy_of(step, number), os.path.isfile(path)
-            if not os.path.isfile(kept) or (is_there and filecmp.cmp(kept, path, shallow=False)):
+            kept = self._kept_path(step, number)
+            if not os.path.isfile(kept):
                 continue
-            if has_unfinished_call and is_there and not os.path.exists(self._displaced(path)):
-                _copy(path, self._displaced(path))  # It may be that call's best so far.
+            if os.path.isfile(path):
+                if filecmp.cmp(kept, path, shallow=False):
+                    continue
+                displaced = self._displaced_path(path)
+                if has_unfinished_call and not os.path.exists(displaced):
+                    _copy(path, displaced)  # It may be that call's best so far.
             _copy(kept, path)
 
-    def take_up(self) -> None:
+    def restore_displaced(self) -> None:
         """Gives an unfinished call the files that `put_back` has displaced."""
         for path in self._paths:
-            if os.path.isfile(self._displaced(path)):
-                _copy(self._displaced(path), path)
+            displaced = self._displaced_path(path)
+            if os.path.isfile(displaced):
+                _copy(displaced, path)
         files.remove(os.path.join(self._root, "displaced"))
 
-    def _copy_of(self, step: int, number: int) -> str:
+    def _kept_path(self, step: int, number: int) -> str:
         return os.path.join(self._root, f"{step}-{number}")
 
-    def _displaced(self, path: str) -> str:
+    def _displaced_path(self, path: str) -> str:
         return os.path.join(self._root, "displaced", digests.of_parts(os.path.normpath(path)))
 
 

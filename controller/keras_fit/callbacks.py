@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -21,13 +21,15 @@ from controller.policy.epochs import Epochs
 from controller.runners.base import Trainer
 from controller.support import generators
 from controller.support.messages import describe_metrics
+from controller.types import Callback, Model
 
 _log = logging.getLogger("epicycle")
 
 
-def empty_history(model: Any) -> Any:
+def empty_history(model: Model) -> Callback:
     """Returns a new History, which is also the model's."""
-    history = (keras if keras_compat.is_keras3(model) else tf_keras).callbacks.History()
+    library = keras if keras_compat.is_keras3(model) else tf_keras
+    history = library.callbacks.History()
     history.set_model(model)
     history.on_train_begin()
     vars(model)["history"] = history
@@ -35,15 +37,22 @@ def empty_history(model: Any) -> Any:
 
 
 class FitCallbacks(KerasCallbacks):
-    """`rows` are the number and the logs of each epoch of the call, over all launches.
+    """Calls the callbacks in the epochs of one call, and keeps its History over all launches.
+
+    Checkpoints hold this hook's state under the name of its class.
 
     Args:
-      validation_freq: None if an EvalHook's own cadence takes its place.
+      last_epoch: The call's argument `epochs`.
+      validation_freq: The call's argument, or None if an EvalHook's own cadence takes its place.
+
+    Attributes:
+      rows: The number and the logs of each epoch of the call.
     """
 
     def __init__(
         self,
-        callbacks: Sequence[Any],
+        callbacks: Sequence[Callback],
+        *,
         epochs: Epochs,
         last_epoch: int,
         validation_freq: int | list[int] | None,
@@ -51,8 +60,11 @@ class FitCallbacks(KerasCallbacks):
     ) -> None:
         super().__init__(callbacks)
         self.rows: list[tuple[int, dict[str, Any]]] = []
-        self._epochs, self._last_epoch, self._verbose = epochs, last_epoch, verbose
+        self._epochs = epochs
+        self._last_epoch = last_epoch
+        self._verbose = verbose
         self._validation = epochs.cadence(validation_freq) if validation_freq else None
+        self._history: Callback = None  # `on_start` makes it, since it needs the model.
 
     def usual_cadences(self) -> dict[type[Hook], Cadence]:
         each_epoch = self._epochs.cadence()
@@ -60,7 +72,8 @@ class FitCallbacks(KerasCallbacks):
         evaluations = self._validation or each_epoch
         return {SummaryHook: each_epoch, CheckpointHook: saves, EvalHook: evaluations}
 
-    def history(self, model: Any, first_epoch: int = 0) -> Any:
+    def history(self, model: Model, first_epoch: int = 0) -> Callback:
+        """Returns a History of the epochs from `first_epoch` on, and makes it the model's."""
         history = empty_history(model)
         history.set_params(self._params(self._epochs.start_of(self._last_epoch)))
         for epoch, logs in self.rows:
@@ -69,10 +82,11 @@ class FitCallbacks(KerasCallbacks):
         return history
 
     def load_finished(self, saved: dict[str, Any], trainer: Trainer) -> None:
-        """Only callbacks with a state of their own begin: others could empty their files."""
+        """Gives the callbacks the state in which a finished call left them."""
         self.rows = saved["rows"]
         self._attach(trainer.model, self._epochs.start_of(self._last_epoch))
         for name, callback in self._by_name().items():
+            # Only callbacks with a state of their own begin, since others could empty their files.
             if hasattr(callback, "state_dict") and not states.is_a(callback, "CSVLogger"):
                 with trainer.variables_restored(), generators.preserved():
                     callback.on_train_begin(None)
@@ -87,23 +101,24 @@ class FitCallbacks(KerasCallbacks):
     def lets_evaluation_last(self, step: int) -> bool:
         return self._is_validated_in(self._epochs.after(step - 1))
 
-    def end_epoch(self, trainer: Trainer, scores: Any) -> None:
-        """The run's last step is always scored, but Keras reports only by `validation_freq`."""
+    def end_epoch(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
         assert self._open_epoch is not None
+        # The run's last step is always scored, but Keras reports only by `validation_freq`.
         is_reported = not self._validation or self._is_validated_in(self._open_epoch)
         super().end_epoch(trainer, scores if is_reported else {})
 
     def end_training(self, trainer: Trainer) -> None:
         optimizer = self._model.optimizer
-        if any(getattr(each, "use_ema", False) for each in keras_compat.parts_of(optimizer)):
+        if any(getattr(part, "use_ema", False) for part in keras_compat.parts_of(optimizer)):
             optimizer.finalize_variable_values(self._model.trainable_variables)
         trainer.become_as_scored()
         super().end_training(trainer)
 
     def end_diverged(self) -> None:
-        """As Keras ends under TerminateOnNaN, except that no callback saves these weights."""
-        last = self.rows[-1][1] if self.rows else {"loss": None}
-        logs = {name: math.nan for name in last if "learning_rate" not in name and name != "lr"}
+        """Ends as Keras does under TerminateOnNaN, except that no callback saves these weights."""
+        last_logs = self.rows[-1][1] if self.rows else {"loss": None}
+        names = [name for name in last_logs if "learning_rate" not in name and name != "lr"]
+        logs = dict.fromkeys(names, math.nan)
         self._note_epoch(self._next_epoch(), logs)
         self._call("on_train_end", logs)
 
@@ -127,9 +142,10 @@ class FitCallbacks(KerasCallbacks):
         _log.info("Epoch %d/%d  %s", epoch + 1, self._last_epoch, describe_metrics(numbers))
 
     def _is_validated_in(self, epoch: int) -> bool:
-        return bool(
-            self._validation and self._validation.includes(self._epochs.start_of(epoch + 1))
-        )
+        if not self._validation:
+            return False
+        return self._validation.includes(self._epochs.start_of(epoch + 1))
 
     def _next_epoch(self) -> int:
-        return max(self.rows[-1][0] + 1 if self.rows else 0, self._epochs.first)
+        after_last_row = self.rows[-1][0] + 1 if self.rows else 0
+        return max(after_last_row, self._epochs.first)

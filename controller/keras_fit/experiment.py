@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from controller.checkpoints.manifest import Checkpoint
@@ -23,16 +23,17 @@ from controller.errors import ConfigError
 from controller.experiment import Experiment
 from controller.hooks import steering
 from controller.hooks.evaluation import EvalHook
-from controller.keras_fit import in_place, keras_data
+from controller.keras_fit import descriptions, inputs
 from controller.keras_fit.arguments import FitArguments
+from controller.keras_fit.attempts import Attempt
+from controller.keras_fit.call_records import CallRecord
 from controller.keras_fit.callbacks import FitCallbacks
-from controller.keras_fit.fits import Fit
-from controller.keras_fit.in_place import (
+from controller.keras_fit.trainer import (
     FitTrainer,
     InPlaceLoader,
     ReturnedWeightsLoader,
+    build_in_place,
 )
-from controller.keras_fit.memory import Attempt
 from controller.policy.cadence import UNSET
 from controller.policy.objective import DEFAULT_BEST_METRIC
 from controller.records.acceptance import Acceptance
@@ -53,66 +54,80 @@ _DECIDED = {
 }
 
 
-def require_known(settings: dict[str, Any]) -> None:
+def require_known(settings: Mapping[str, object]) -> None:
+    """Refuses a keyword argument of `fit` that is not a setting which it can pass on."""
     known = inspect.signature(Experiment).parameters.keys() | _DECIDED
     for name in settings:
         if name in _DECIDED:
             raise ConfigError(f"fit does not take {name}. That comes from {_DECIDED[name]}.")
         if name not in known:
-            near = checks.did_you_mean(name, {*known, *FitArguments.__annotations__})
-            raise ConfigError(f"fit has no argument {name!r}. {near}".strip())
+            hint = checks.did_you_mean(name, {*known, *inspect.signature(FitArguments).parameters})
+            raise ConfigError(f"fit has no argument {name!r}. {hint}".strip())
 
 
 class FitExperiment(Experiment):
-    """Its trainer begins with the model as it is, or else as `checkpoint` has it.
+    """An Experiment that trains the script's own model, with the arguments of one call.
 
     Args:
-      described: What the call was given, as text.
+      checkpoint: What its trainer loads into the model. With None, the model stays as it is.
+      description: What the call was given, as text.
     """
 
     def __init__(
         self,
+        *,
         given: FitArguments,
-        fit: Fit,
+        call_record: CallRecord,
         checkpoint: Checkpoint | None,
-        described: dict[str, str],
+        description: dict[str, str],
         attempt: Attempt,
     ) -> None:
-        self.fit, self._checkpoint = fit, checkpoint
-        self._given, self._described, self._attempt = given, described, attempt
-        own = next((each for each in given.hooks if isinstance(each, EvalHook)), None)
-        evaluation = own or EvalHook()
+        self.call_record = call_record
+        self._checkpoint = checkpoint
+        self._given = given
+        self._description = description
+        self._attempt = attempt
+        self._fit_trainer: FitTrainer | None = None
+
+        hooks = list(given.hooks)
+        evaluation = next((hook for hook in hooks if isinstance(hook, EvalHook)), None)
+        if evaluation is None:
+            evaluation = EvalHook()
+            hooks.append(evaluation)
         evaluation.eval_steps = given.validation_steps or evaluation.eval_steps
-        by_clock = evaluation.throttle_secs or evaluation.max_time_share
-        often = given.validation_freq if evaluation._cadence is UNSET and not by_clock else None
-        if often is None and given.validation_freq != 1:
-            raise ConfigError(
-                "validation_freq cannot be honoured beside an EvalHook's own cadence."
-            )
         self.callbacks = FitCallbacks(
-            given.callbacks, fit.epochs, fit.last_epoch, often, given.verbose
+            given.callbacks,
+            epochs=call_record.epochs,
+            last_epoch=call_record.last_epoch,
+            validation_freq=_validation_freq(given, evaluation),
+            verbose=given.verbose,
         )
-        settings = {
-            "jit_compile": bool(given.model.jit_compile)
-            and not given.settings.get("deterministic"),
-            **given.settings,
-            "seed": fit.seed,
-        }
-        if str(metric := settings.get("best_metric")).startswith("val_"):
-            settings["best_metric"] = f"validation/{str(metric).removeprefix('val_')}"
-        given.task.order = fit.epochs.first_step
+        settings = _experiment_settings(given, call_record.seed)
+        given.task.order = call_record.epochs.first_step
         super().__init__(
             given.model.distribute_strategy,
             task=given.task,
-            train_steps=fit.train_steps,
+            train_steps=call_record.train_steps,
             batch_size=given.batch_size,
             eval_batch_size=given.validation_batch_size,
-            steps_per_epoch=int(fit.epochs.steps),
-            hooks=[*given.hooks, *[evaluation] * (own is None), self.callbacks],
+            steps_per_epoch=int(call_record.epochs.steps),
+            hooks=[*hooks, self.callbacks],
             **settings,
         )
         self._has_chosen_best = "best_metric" in settings
-        self._compiled = given.describe_compiled()
+        self._compiled = descriptions.describe_compiled(given.model)
+
+    @property
+    def trainer(self) -> FitTrainer:
+        """Returns the trainer that `build_trainer` made last."""
+        assert self._fit_trainer
+        return self._fit_trainer
+
+    def count_steps_taken(self) -> int:
+        """Returns how far the trainer has come since the call's first epoch, or 0 without one."""
+        if self._fit_trainer is None:
+            return 0
+        return max(int(self.trainer.step) - self.call_record.epochs.first_step, 0)
 
     def shaping_settings(self) -> dict[str, Any]:
         given = self._given
@@ -129,27 +144,29 @@ class FitExperiment(Experiment):
         return settings
 
     def ordered_splits(self) -> list[str]:
-        """A script with no seed may have shuffled its arrays itself."""
         given = self._given
-        is_in_order = keras_data.is_arrays(given.data["train"]) and not given.shuffle
+        is_in_order = inputs.is_arrays(given.data["train"]) and not given.shuffle
+        # A script with no seed may have shuffled its arrays itself.
         return ["train"] if is_in_order and given.global_seed is not None else []
 
     def describe_task(self) -> dict[str, str]:
-        return self._described
+        return self._description
 
     def stored_config(self, config: Config) -> Config:
         """Puts what the model was compiled with in the place of the Solver's unused defaults."""
         used = dict(self._compiled)
-        if hasattr(self, "trainer") and not keras_data.is_arrays(self._given.data["train"]):
+        if self._fit_trainer and not inputs.is_arrays(self._given.data["train"]):
             used["Experiment.batch_size"] = int(steps.count_examples(self.trainer.reader.sample))
         texts = {name: repr(value) for name, value in used.items()}
         bindings = {name: text for name, text in config.bindings.items() if name not in texts}
-        defaults = {k: v for k, v in config.defaults.items() if not k.startswith("Solver.")}
+        defaults = {
+            name: text for name, text in config.defaults.items() if not name.startswith("Solver.")
+        }
         return dataclasses.replace(config, bindings=bindings, defaults=defaults | texts)
 
     def build_trainer(self, model_dir: str, acceptance: Acceptance | None = None) -> FitTrainer:
         self.callbacks.require_usable(self.task.build_model(), self.replicas.workers.count)
-        built = in_place.build(self._builder(self.replicas, acceptance))
+        built = build_in_place(self._builder(self.replicas, acceptance))
         initial = initial_weights.describe(built.parts())
         loader = InPlaceLoader(built)
         if self._checkpoint:
@@ -160,8 +177,8 @@ class FitExperiment(Experiment):
             self._attempt.initial_weights = initial
         self._attempt.has_loaded |= self._checkpoint is not None
         with built.building():
-            self.trainer = FitTrainer(
-                fit=self.fit,
+            self._fit_trainer = FitTrainer(
+                call_record=self.call_record,
                 loader=loader,
                 origin=origin,
                 settings=self._trainer_settings,
@@ -200,15 +217,18 @@ class FitExperiment(Experiment):
         return dataclasses.replace(
             super()._builder(replicas, acceptance, scoring_devices),
             reseeds=False,  # Layers that are built late get their weights from the script's seed.
-            first_step=self.fit.epochs.first_step,
-            model_began_at=self.fit.model_began_at,
+            first_step=self.call_record.epochs.first_step,
+            model_began_at=self.call_record.model_began_at,
         )
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
+        """Builds the evaluators, and drops the default objective if they do not report it."""
         if self._has_chosen_best or not self.objective:
             return super().build_evaluators(trainer)
-        objective, self.objective = self.objective, None
-        evaluators = (scorer := self._scorer(trainer.loader)).build(trainer, self.callbacks)
+        objective = self.objective
+        self.objective = None  # Otherwise the scorer would insist on its metric.
+        scorer = self._scorer(trainer.loader)
+        evaluators = scorer.build(trainer, self.callbacks)
         if DEFAULT_BEST_METRIC in scorer.reported:
             self.objective = objective
         else:
@@ -218,3 +238,23 @@ class FitExperiment(Experiment):
                 ", ".join(scorer.reported),
             )
         return evaluators
+
+
+def _validation_freq(given: FitArguments, evaluation: EvalHook) -> int | list[int] | None:
+    """Returns the call's `validation_freq`, or None if the EvalHook decides when to evaluate."""
+    goes_by_clock = evaluation.throttle_secs or evaluation.max_time_share
+    if evaluation._cadence is UNSET and not goes_by_clock:
+        return given.validation_freq
+    if given.validation_freq != 1:
+        raise ConfigError("validation_freq cannot be honoured beside an EvalHook's own cadence.")
+    return None
+
+
+def _experiment_settings(given: FitArguments, seed: int) -> dict[str, Any]:
+    """Returns the call's settings as Experiment takes them."""
+    jit_compile = bool(given.model.jit_compile) and not given.settings.get("deterministic")
+    settings = {"jit_compile": jit_compile, **given.settings, "seed": seed}
+    best_metric = str(settings.get("best_metric"))
+    if best_metric.startswith("val_"):
+        settings["best_metric"] = f"validation/{best_metric.removeprefix('val_')}"
+    return settings

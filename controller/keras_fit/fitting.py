@@ -1,6 +1,7 @@
 """Keras's `Model.fit`, on a run directory."""
 
 import os
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from controller.api.run import Run
@@ -8,31 +9,32 @@ from controller.api.training import stop_for
 from controller.display.console import printing_messages
 from controller.errors import ConfigError
 from controller.support import checks, files, locks
+from controller.types import Callback, Model, Nest
 
 
 def fit(
-    model: Any,
-    x: Any = None,
-    y: Any = None,
+    model: Model,
+    x: Nest = None,
+    y: Nest = None,
     batch_size: int | None = None,
     epochs: int = 1,
     verbose: int | str = "auto",
-    callbacks: Any = None,
+    callbacks: object = None,
     validation_split: float = 0.0,
-    validation_data: Any = None,
+    validation_data: Nest = None,
     shuffle: bool = True,
-    class_weight: Any = None,
-    sample_weight: Any = None,
+    class_weight: Mapping[int, float] | None = None,
+    sample_weight: Nest = None,
     initial_epoch: int = 0,
     steps_per_epoch: int | None = None,
     validation_steps: int | None = None,
     validation_batch_size: int | None = None,
-    validation_freq: Any = 1,
+    validation_freq: int | Collection[int] = 1,
     *,
     model_dir: str | os.PathLike[str],
     accept_changes: bool = False,
     **settings: Any,
-) -> Any:
+) -> Callback:
     """Trains as `model.fit` would, and resumes from `model_dir` when the script is run again.
 
     Args:
@@ -45,22 +47,24 @@ def fit(
 
     Raises:
       KeyboardInterrupt: After Ctrl-C, once the run is saved.
-      SystemExit: Likewise, after SIGTERM, SIGUSR1, SIGHUP or `max_run_secs`.
+      SystemExit: After SIGTERM, SIGUSR1, SIGHUP or `max_run_secs`, once the run is saved.
     """
     arguments = checks.arguments(locals())
     directory = files.checkpoint_directory(arguments.pop("model_dir"))
-    accepts = checks.boolean("accept_changes", arguments.pop("accept_changes"))
+    accept_changes = checks.boolean("accept_changes", arguments.pop("accept_changes"))
     _require_tensorflow_backend()
     locks.refuse_second_trainer(directory)
     with printing_messages():
-        from controller.keras_fit import memory
+        # These load TensorFlow, which importing this module must not.
+        from controller.keras_fit import attempts
         from controller.keras_fit.arguments import FitArguments
         from controller.keras_fit.call import FitCall
         from controller.keras_fit.callbacks import empty_history
         from controller.keras_fit.run import FitRun
 
-        with memory.attempting(given := FitArguments(**arguments)) as attempt:
-            call = FitCall(given, directory, attempt, accepts)
+        given = FitArguments(**arguments)
+        with attempts.attempting(given) as attempt:
+            call = FitCall(given, directory, attempt, accept_changes=accept_changes)
             if exit_code := call.run():
                 raise stop_for(exit_code)
     if call.experiment is None:  # It had no epochs to train.
@@ -75,7 +79,8 @@ def fit(
 def _require_tensorflow_backend() -> None:
     import keras
 
-    if (backend := keras.backend.backend()) != "tensorflow":
+    backend = keras.backend.backend()
+    if backend != "tensorflow":
         raise ConfigError(
             f"Keras is on its {backend} backend, and Epicycle trains with TensorFlow. Set "
             "KERAS_BACKEND=tensorflow before Keras is imported."

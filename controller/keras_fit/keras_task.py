@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gin
@@ -14,10 +14,12 @@ from controller.compat import keras_private, tf_private
 from controller.compat.variables import MODELS
 from controller.engine.step.factory import factory_for
 from controller.errors import ConfigError
-from controller.keras_fit import keras_data
+from controller.keras_fit import inputs as keras_inputs
+from controller.keras_fit.inputs import GivenData, SplitData
 from controller.keras_fit.step import KerasStepFactory
 from controller.support import checks
 from controller.task import InputContext, Task
+from controller.types import Batch, Model, Optimizer
 
 _log = logging.getLogger("epicycle")
 
@@ -30,74 +32,88 @@ class KerasTask(Task):
       model: A function that returns a compiled model, or the model.
       train_data: (x, y), (x, y, sample_weight), a batched `tf.data.Dataset`, a `PyDataset` or a
         generator, or a function that returns one of these.
-      validation_data: Likewise.
+      validation_data: The data to score, in any of the same forms.
       validation_split: The share of the last rows to validate on instead.
       class_weight: Weighs each training example by its class.
       shuffle: Whether each epoch has the rows, or a PyDataset's batches, in a new order.
+
+    Attributes:
+      data: Returns each split's data, which it prepares on the first call.
+      order: A number that, with the seed, picks the shuffles. Each call of `fit` has its own.
     """
 
     def __init__(
         self,
-        model: Any = gin.REQUIRED,
-        train_data: Any = gin.REQUIRED,
-        validation_data: Any = None,
+        model: Model | Callable[[], Model] = gin.REQUIRED,
+        train_data: GivenData = gin.REQUIRED,
+        validation_data: GivenData = None,
         *,
         validation_split: float = 0.0,
         class_weight: Mapping[int, float] | None = None,
         shuffle: bool = True,
     ) -> None:
-        # In a closure of Epicycle's, where no checkpoint looks for variables.
+        # They are kept in a closure of Epicycle's, where no checkpoint looks for variables.
         self._given = lambda: (model, train_data, validation_data)
-        self._split_off = checks.number("validation_split", validation_split or 0, at_most=1)
-        if validation_data is not None and self._split_off:
+        self._validation_split = checks.number("validation_split", validation_split or 0, at_most=1)
+        if validation_data is not None and self._validation_split:
             _log.warning("validation_split has no effect beside validation_data, as in Keras.")
-            self._split_off = 0
-        self.eval_splits = ["validation"] * (validation_data is not None or bool(self._split_off))
+            self._validation_split = 0
+        validates = validation_data is not None or self._validation_split
+        self.eval_splits = ["validation"] if validates else []
         self._class_weights = None if class_weight is None else _checked_weights(class_weight)
         self._shuffle = checks.boolean("shuffle", shuffle)
         self.data = functools.cache(self._prepare)
-        self.order = 0  # Each value gives other shuffles.
+        self.order = 0
 
-    def build_model(self) -> Any:
-        model = self._given()[0]
-        model = require_fittable(
-            model if isinstance(model, MODELS) or not callable(model) else model()
-        )
-        require_stock(model, *["evaluate", "make_test_function"] * bool(self.eval_splits))
+    def build_model(self) -> Model:
+        model, _, _ = self._given()
+        if callable(model) and not isinstance(model, MODELS):
+            model = model()
+        require_fittable(model)
+        if self.eval_splits:
+            _require_stock(model, "evaluate", "make_test_function")
         return model
 
     def build_inputs(self, split: str, context: InputContext) -> Any:
         if context.num_shards > 1:
             raise ConfigError("A KerasTask runs on one worker. For several, write a Task.")
-        data = self.data()[checks.choice("The split", split, self.data())]
+        by_split = self.data()
+        data = by_split[checks.choice("The split", split, by_split)]
         if split != "train":
-            return keras_data.for_validation(data, context)
-        key = (context.seed, self.order) if self._shuffle else None
-        return keras_data.for_training(data, context, key)
+            return keras_inputs.for_validation(data, context)
+        shuffle_key = (context.seed, self.order) if self._shuffle else None
+        return keras_inputs.for_training(data, context, shuffle_key)
 
     @tf.autograph.experimental.do_not_convert
-    def train_step(self, inputs: Any, model: Any, optimizer: Any) -> dict[str, Any]:
+    def train_step(self, inputs: Batch, model: Model, optimizer: Optimizer) -> dict[str, Any]:
         if self._class_weights:
             inputs = _weighted_by_class(inputs, self._class_weights)
         return tf_private.with_autograph(model.train_step)(inputs)
 
     @tf.autograph.experimental.do_not_convert
-    def validation_step(self, inputs: Any, model: Any) -> dict[str, Any]:
-        step, strategy = tf_private.with_autograph(model.test_step), model.distribute_strategy
+    def validation_step(self, inputs: Batch, model: Model) -> dict[str, Any]:
+        step = tf_private.with_autograph(model.test_step)
+        strategy = model.distribute_strategy
         # Metrics that the user has made in a strategy's scope can be updated only on its replica.
         return strategy.run(step, (inputs,)) if strategy.num_replicas_in_sync == 1 else step(inputs)
 
-    def _prepare(self) -> dict[str, Any]:
-        train, validation = (each() if callable(each) else each for each in self._given()[1:])
-        parts = keras_data.prepared("The training data", train, self._split_off)
-        parts += [] if validation is None else keras_data.prepared("validation_data", validation)
+    def _prepare(self) -> dict[str, SplitData]:
+        _, train, validation = self._given()
+        if callable(train):
+            train = train()
+        if callable(validation):
+            validation = validation()
+        parts = keras_inputs.prepare("The training data", train, self._validation_split)
+        if validation is not None:
+            parts += keras_inputs.prepare("validation_data", validation)
         return dict(zip(["train", *self.eval_splits], parts, strict=True))
 
 
 factory_for.register(KerasTask, KerasStepFactory)
 
 
-def require_fittable(model: Any) -> Any:
+def require_fittable(model: Model) -> Model:
+    """Returns the model, or raises if Epicycle could not train it as its own `fit` would."""
     if not isinstance(model, MODELS):
         raise checks.reject("The model", model, "a compiled Keras 3 or tf_keras Model")
     if not keras_private.is_compiled(model):
@@ -106,11 +122,12 @@ def require_fittable(model: Any) -> Any:
         raise ConfigError(
             "run_eagerly cannot be honoured, since steps run in a graph. Turn it off."
         )
-    require_stock(model, "fit", "make_train_function")
+    _require_stock(model, "fit", "make_train_function")
     return model
 
 
-def require_stock(model: Any, *methods: str) -> None:
+def _require_stock(model: Model, *methods: str) -> None:
+    """Refuses a model that overrides one of these methods."""
     base = keras.Model if isinstance(model, keras.Model) else tf_keras.Model
     for method in methods:
         if getattr(type(model), method) is not getattr(base, method):
@@ -120,7 +137,7 @@ def require_stock(model: Any, *methods: str) -> None:
             )
 
 
-def _checked_weights(class_weight: Any) -> dict[int, float]:
+def _checked_weights(class_weight: Mapping[int, float]) -> dict[int, float]:
     try:
         return {int(label): float(weight) for label, weight in class_weight.items()}
     except (AttributeError, TypeError, ValueError) as error:
@@ -129,21 +146,23 @@ def _checked_weights(class_weight: Any) -> dict[int, float]:
         ) from error
 
 
-def _weighted_by_class(inputs: Any, by_class: Mapping[int, float]) -> tuple[Any, Any, tf.Tensor]:
-    x, y, given = keras.utils.unpack_x_y_sample_weight(inputs)
+def _weighted_by_class(inputs: Batch, by_class: Mapping[int, float]) -> Batch:
+    """Returns the batch with each example's weight multiplied by that of its class, or by 1."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(inputs)
     if not isinstance(y, tf.Tensor) or y.dtype == tf.string:
         raise ConfigError("class_weight needs one array of labels. Use sample_weight instead.")
     labels = tf.cast(y, tf.float32)
     if y.shape.rank > 1:
-        labels = labels[..., 0] if y.shape[-1] == 1 else tf.cast(tf.argmax(labels, -1), tf.float32)
+        is_column = y.shape[-1] == 1  # Otherwise the labels are one-hot.
+        labels = labels[..., 0] if is_column else tf.cast(tf.argmax(labels, -1), tf.float32)
     floatx = keras.config.floatx()
     is_of_class = tf.equal(tf.round(labels)[..., None], list(map(float, by_class)))
     weights = tf.reduce_sum(tf.cast(is_of_class, floatx) * list(by_class.values()), axis=-1)
     weights = tf.where(tf.reduce_any(is_of_class, axis=-1), weights, 1.0)
-    if given is not None:
-        while given.shape.rank > weights.shape.rank:
-            given = tf.squeeze(given, -1)
-        while given.shape.rank < weights.shape.rank:
-            given = given[..., None]
-        weights *= tf.cast(given, floatx)
+    if sample_weight is not None:
+        while sample_weight.shape.rank > weights.shape.rank:
+            sample_weight = tf.squeeze(sample_weight, -1)
+        while sample_weight.shape.rank < weights.shape.rank:
+            sample_weight = sample_weight[..., None]
+        weights *= tf.cast(sample_weight, floatx)
     return x, y, weights

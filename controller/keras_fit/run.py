@@ -10,6 +10,7 @@ from controller.config import origins
 from controller.errors import ConfigError
 from controller.records.journal import Journal
 from controller.records.ranking.scores import Scores
+from controller.types import Model
 
 if TYPE_CHECKING:
     from controller.experiment import Experiment
@@ -17,18 +18,20 @@ if TYPE_CHECKING:
 
 
 class FitRun(Run):
-    """By default it uses the weights that the call returned. It leaves the caller's model as it is.
+    """A Run that by default uses the weights which the call returned.
 
-    "best" and "latest" choose among the checkpoints of this call's model, up to the call's end.
+    It leaves the caller's model as it is. "best" and "latest" choose among the checkpoints of this
+    call's model, up to the call's end.
     """
 
     def __init__(
         self, model_dir: str, experiment: "FitExperiment", ending: Checkpoint | None
     ) -> None:
         super().__init__(model_dir, experiment)
-        self._fit_experiment, self._ending = experiment, ending
-        last = ending.step if ending else int(experiment.trainer.step)
-        self._steps = range(experiment.fit.model_began_at + 1, last + 1)
+        self._fit_experiment = experiment
+        self._ending = ending
+        last_step = ending.step if ending else int(experiment.trainer.step)
+        self._steps = range(experiment.call_record.model_began_at + 1, last_step + 1)
 
     @property
     def best_step(self) -> int | None:
@@ -38,10 +41,10 @@ class FitRun(Run):
 
     @property
     def config(self) -> dict[str, Any]:
-        """Each setting's value in this call, by its name in gin."""
+        """Returns each setting's value in this call, by its name in gin."""
         return origins.of(self._fit_experiment).config().values()
 
-    def load_model(self, checkpoint: Choice = None, *, accept_changes: bool = False) -> Any:
+    def load_model(self, checkpoint: Choice = None, *, accept_changes: bool = False) -> Model:
         """Returns a copy of the caller's model, with the checkpoint's weights."""
         from controller.jobs.export import keras_file
 
@@ -65,9 +68,8 @@ class FitRun(Run):
         if self._ending and wanted is None:
             tensors.verify(self._ending)
             return [self._ending]
-        steps = self._steps
         if wanted == "latest" and self._ending:  # Later calls may have had its last one pruned.
             is_pruned = self._ending.step not in manifest.committed_steps(self.model_dir)
             if is_pruned:
                 return self._choose(experiment, None)
-        return selection.select_all(self.model_dir, wanted, experiment.objective, steps)
+        return selection.select_all(self.model_dir, wanted, experiment.objective, self._steps)

@@ -27,55 +27,69 @@ from controller.errors import ConfigError
 from controller.runners.base import MAX_CELLS
 from controller.solver import steps
 from controller.solver.solver import NO_RULES
-from controller.types import Batch, ConcreteFunction, Logs, Metric, Model, Optimizer
+from controller.solver.weighted import Ratio
+from controller.types import Batch, ConcreteFunction, Logs, Metric, Model, Nest, Optimizer
 
 
 class KerasMetricAccumulator(MetricAccumulator):
     """Reports the model's metrics if the step's logs are those, and else the last step's logs.
 
     Its totals are the steps, the examples, and the last value of each of `names`.
+
+    Args:
+      sees_one_loss: Whether the step is to return one batch's loss, and not the running mean.
     """
 
-    def __init__(self, model: Any, *, sees_one_loss: bool = False) -> None:
+    def __init__(self, model: Model, *, sees_one_loss: bool = False) -> None:
         super().__init__([])
-        self._model, self._are_metrics, self._sees_one_loss = model, False, sees_one_loss
-        self._hidden: list[Any] = []
+        self._model = model
+        self._sees_one_loss = sees_one_loss
+        self._logs_are_metrics = False
+        self._hidden_metrics: list[Metric] = []  # The step sees only one batch's share of these.
 
     def add(
-        self, logs: Any, ratios: Sequence[Any], examples: Any, opens_step: Any = True, **_: Any
+        self,
+        logs: Logs,
+        ratios: Sequence[Ratio],
+        examples: tf.Tensor,
+        opens_step: tf.Tensor | bool = True,
+        **_: object,
     ) -> dict[str, tf.Tensor]:
-        """Returns as "loss" the sum of all losses, which the trainer checks for NaN."""
+        """Keeps a step's logs, and returns as "loss" all its losses, which are checked for NaN."""
         require_logs(logs)
-        self._are_metrics = set(logs) == set(self._model.get_metrics_result())
-        values = {k: v for k, v in _numbers_in(logs) if "loss" in k or not self._are_metrics}
-        self.names = [
-            "/".join(map(str, [name, *index]))
-            for name, value in values.items()
-            for index in np.ndindex(*value.shape)
-        ]
+        self._logs_are_metrics = set(logs) == set(self._model.get_metrics_result())
+        values = {
+            name: value
+            for name, value in _numbers_in(logs)
+            if "loss" in name or not self._logs_are_metrics
+        }
+        self.names = [cell for name, value in values.items() for cell in _cell_names(name, value)]
         if not self._is_sized:
             self._is_sized = True
             with tf.init_scope():
                 self._totals.assign(tf.zeros(2 + len(self.names), tf.float64))
-        counts = self._totals[:2] + [tf.cast(each, tf.float64) for each in (opens_step, examples)]
-        self._totals.assign(tf.concat([counts, *(tf.reshape(v, [-1]) for v in values.values())], 0))
-        losses = [
-            v for k, v in values.items() if k == "loss" or ("loss" in k and "loss" not in values)
-        ]
+        counts = self._totals[:2]
+        counts += [tf.cast(opens_step, tf.float64), tf.cast(examples, tf.float64)]
+        cells = [tf.reshape(value, [-1]) for value in values.values()]
+        self._totals.assign(tf.concat([counts, *cells], 0))
+
+        if "loss" in values:
+            losses = [values["loss"]]
+        else:
+            losses = [value for name, value in values.items() if "loss" in name]
         return {"loss": tf.add_n([tf.constant(0, tf.float64), *map(tf.reduce_sum, losses)])}
 
-    def around(self, step: Any, model: Any, *, is_replicated: bool = False) -> Any:
+    def around(self, step: ConcreteFunction, model: Model, *, is_replicated: bool = False) -> Any:
         if is_replicated:  # Keras 3 would add each replica's copy of the total to the others.
             return super().around(step, model, is_replicated=True)
         self.of_model = model_metrics.updated_by(step, model)
-        # Keras's own step only adds to its running loss, so that may be hidden from it.
-        self._hidden = [
-            each for each in self.of_model if each.name == "loss" and self._sees_one_loss
-        ]
-        return model_metrics.seeing_one_batch(step, self._hidden)
+        if self._sees_one_loss:
+            # Keras's own step only adds to its running loss, so that may be hidden from it.
+            self._hidden_metrics = [metric for metric in self.of_model if metric.name == "loss"]
+        return model_metrics.seeing_one_batch(step, self._hidden_metrics)
 
-    def why_unmergeable(self, step: Any, whole_variable: Any) -> str | None:
-        if not self._are_metrics:
+    def why_unmergeable(self, step: ConcreteFunction, whole_variable: Any) -> str | None:
+        if not self._logs_are_metrics:
             return "test_step's logs are not the model's metrics, so they are the last batch's"
         return merging.why_unmergeable(step, whole_variable, unread=[self._totals])
 
@@ -84,31 +98,35 @@ class KerasMetricAccumulator(MetricAccumulator):
         self._model.reset_metrics()
 
     def means(self) -> dict[str, float]:
-        _, examples, *last = self._totals.numpy().tolist()
-        means = dict(zip(self.names, last, strict=True)) if examples else {}
-        return means | {each.name: float(each.result()) for each in self._hidden if examples}
+        _, examples, *last_values = self._totals.numpy().tolist()
+        if not examples:
+            return {}
+        means = dict(zip(self.names, last_values, strict=True))
+        return means | {metric.name: float(metric.result()) for metric in self._hidden_metrics}
 
     def results(self) -> dict[str, float]:
-        return (
-            self.flattened(self._model.get_metrics_result()) if self._are_metrics else self.means()
-        )
+        if self._logs_are_metrics:
+            return self.flattened(self._model.get_metrics_result())
+        return self.means()
 
 
-def call_as_fit_does(step: Callable[[Any], Any], batch: Any, first_batch: Any, model: Any) -> Any:
-    """Keras 3 traces a step for the first batch's size, and again for any size.
+def _call_as_fit_does(
+    step: Callable[[Batch], Logs], batch: Batch, first_batch: Batch, model: Model
+) -> Logs:
+    """Calls `step` so that it knows a batch's size whenever it would in Keras's `fit`.
 
-    It weighs the loss of each of several outputs by the size that the trace knows, or else by 1.
+    Keras 3 traces a step for the first batch's size, and again for any size. It weighs the loss of
+    each of several outputs by the size that the trace knows, or else by 1.
     """
-    has_several = steps.has_labels(batch) and len(tf.nest.flatten(batch[1])) > 1
-    is_alone = tf.distribute.get_strategy().num_replicas_in_sync == 1
-    if microbatches.static_size(batch) or not (
-        has_several and is_alone and keras_compat.is_keras3(model)
-    ):
+    has_several_outputs = steps.has_labels(batch) and len(tf.nest.flatten(batch[1])) > 1
+    is_one_replica = tf.distribute.get_strategy().num_replicas_in_sync == 1
+    size_matters = has_several_outputs and is_one_replica and keras_compat.is_keras3(model)
+    if microbatches.static_size(batch) or not size_matters:
         return step(batch)
     with tf.init_scope():
         size = int(steps.count_examples(first_batch))
 
-    def sized(leaf: Any) -> Any:
+    def with_static_size(leaf: Nest) -> Nest:
         if not isinstance(leaf, tf.Tensor | tf.SparseTensor) or not leaf.shape.rank:
             return leaf
         if isinstance(leaf, tf.Tensor):
@@ -119,7 +137,7 @@ def call_as_fit_does(step: Callable[[Any], Any], batch: Any, first_batch: Any, m
 
     return tf.cond(
         tf.equal(steps.count_examples(batch), size),
-        lambda: step(tf.nest.map_structure(sized, batch)),
+        lambda: step(tf.nest.map_structure(with_static_size, batch)),
         lambda: step(batch),
     )
 
@@ -137,7 +155,7 @@ class KerasStep(TrainStep):
 
     @property
     def gives_own_loss(self) -> bool:
-        """A `train_step` of the user's returns a metric's running mean."""
+        """Returns False for a `train_step` of the user's, which gives a metric's running mean."""
         return self.is_stock
 
     def ema_decay(self) -> float | None:
@@ -151,8 +169,11 @@ class KerasStep(TrainStep):
         train_step = super()._task_function()
 
         def as_fit_does(batch: Batch, model: Model, optimizer: GivenOptimizer) -> Logs:
-            return call_as_fit_does(
-                lambda each: train_step(each, model, optimizer), batch, self._reader.sample, model
+            return _call_as_fit_does(
+                step=lambda inputs: train_step(inputs, model, optimizer),
+                batch=batch,
+                first_batch=self._reader.sample,
+                model=model,
             )
 
         return as_fit_does
@@ -180,13 +201,16 @@ class KerasStep(TrainStep):
 
     def _charted_optimizers(self) -> dict[str, Optimizer]:
         used = handles_of(tf_private.variables_used_by(self.function))
-        active = {
-            id(each): (f"/{path.rpartition('/')[2]}", keras_compat.parts_of(each)[0])
-            for path, each in self.parts.optimizers.items()
-            if not used.isdisjoint(handles_of(keras_private.optimizer_variables(each)))
-        }
-        named = dict(active.values())
-        return named if len(named) != 1 else {"": named.popitem()[1]}
+        # An optimizer that the model holds under several names is charted once, under the last.
+        by_id = {}
+        for path, optimizer in self.parts.optimizers.items():
+            if not used.isdisjoint(handles_of(keras_private.optimizer_variables(optimizer))):
+                suffix = "/" + path.rpartition("/")[2]
+                by_id[id(optimizer)] = (suffix, keras_compat.parts_of(optimizer)[0])
+        by_suffix = dict(by_id.values())
+        if len(by_suffix) == 1:  # A lone optimizer's charts need no suffix.
+            return {"": next(iter(by_suffix.values()))}
+        return by_suffix
 
 
 class KerasStepFactory(StepFactory):
@@ -218,17 +242,18 @@ class KerasStepFactory(StepFactory):
             return tf_private.with_autograph(self.task.validation_step)(batch, model)
 
         return ValidationStep(
-            call=lambda batch: (call_as_fit_does(score, batch, first_batch, model), []),
+            call=lambda batch: (_call_as_fit_does(score, batch, first_batch, model), []),
             accumulator=KerasMetricAccumulator(model),
             list_metrics=lambda: model.metrics,
             list_reset_variables=lambda: [
-                tf_variable(each) for metric in model.metrics for each in metric.variables
+                tf_variable(variable) for metric in model.metrics for variable in metric.variables
             ],
         )
 
 
 @contextlib.contextmanager
-def _trainable_as_compiled(model: Any) -> Iterator[None]:
+def _trainable_as_compiled(model: Model) -> Iterator[None]:
+    """Makes each layer as trainable as it was when the model was compiled, for a while."""
     with contextlib.ExitStack() as cleanup:
         for layer, was_trainable in keras_private.trainable_as_compiled(model):
             cleanup.callback(keras_private.set_trainable_alone, layer, layer.trainable)
@@ -236,11 +261,18 @@ def _trainable_as_compiled(model: Any) -> Iterator[None]:
         yield
 
 
-def _numbers_in(logs: Mapping[str, Any]) -> Iterator[tuple[str, tf.Tensor]]:
+def _cell_names(name: str, value: tf.Tensor) -> list[str]:
+    """Returns a name for each number in a tensor, such as "confusion/0/1"."""
+    return ["/".join(map(str, [name, *index])) for index in np.ndindex(*value.shape)]
+
+
+def _numbers_in(logs: Logs) -> Iterator[tuple[str, tf.Tensor]]:
+    """Yields by name, as float64, the numeric logs that are small enough to record."""
     for name, value in sorted(logs.items()):
         if isinstance(value, Mapping):
             yield from _numbers_in(value)
             continue
         tensor = tf.convert_to_tensor("" if value is None else tf_variable(value))
-        if tensor.dtype != tf.string and 0 < (tensor.shape.num_elements() or 0) <= MAX_CELLS:
+        cells = tensor.shape.num_elements() or 0
+        if tensor.dtype != tf.string and 0 < cells <= MAX_CELLS:
             yield name, tf.cast(tensor, tf.float64)

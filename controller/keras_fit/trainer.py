@@ -1,4 +1,4 @@
-"""The engine around a model that a script has made, and goes on using after `controller.fit`."""
+"""Builds, loads and trains a model that a script has made, and goes on using after `fit`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.loader import ModelLoader, ScoredModel
 from controller.engine.model.origin import ModelOrigin
 from controller.engine.training.trainer import TaskTrainer, TrainerSettings
-from controller.keras_fit import fits
-from controller.keras_fit.fits import Fit
+from controller.keras_fit import call_records
+from controller.keras_fit.call_records import CallRecord
 from controller.records.provenance import InitialWeights
 from controller.runners.base import Snapshot, Tensors
 
 
-def build(builder: Builder) -> BuiltModel:
+def build_in_place(builder: Builder) -> BuiltModel:
     """Readies the script's model for training, with random generators that can be saved."""
     built = BuiltModel(builder)
     with built.building():
@@ -39,7 +39,7 @@ class InPlaceLoader(ModelLoader):
         with keras_compat.variables_restored(self.built.parts().variables.values()) as undoing:
             origin = super().load(checkpoint)
             self.require_same_model(origin)
-            undoing.pop_all()
+            undoing.pop_all()  # It is this model's, so the loaded weights stay.
         return origin
 
 
@@ -48,13 +48,13 @@ class ReturnedWeightsLoader(ModelLoader):
 
     def load_as_scored(self, checkpoints: Sequence[Checkpoint]) -> ScoredModel:
         scored = super().load_as_scored(checkpoints)
-        if not fits.is_ending(checkpoints[-1]):
+        if not call_records.is_ending(checkpoints[-1]):
             return scored
         title = f"the weights that fit returned at step {checkpoints[-1].step:,}"
         return dataclasses.replace(scored, name=f"fit-{scored.name}", title=title)
 
     def _put_in_scored_weights(self, checkpoints: Sequence[Checkpoint], last: TensorReader) -> None:
-        if not fits.is_ending(checkpoints[-1]):
+        if not call_records.is_ending(checkpoints[-1]):
             super()._put_in_scored_weights(checkpoints, last)
 
 
@@ -66,7 +66,7 @@ class FitTrainer(TaskTrainer):
     def __init__(
         self,
         *,
-        fit: Fit,
+        call_record: CallRecord,
         loader: ModelLoader,
         origin: ModelOrigin,
         settings: TrainerSettings,
@@ -75,7 +75,7 @@ class FitTrainer(TaskTrainer):
         super().__init__(
             loader=loader, origin=origin, settings=settings, initial_weights=initial_weights
         )
-        self.fit = fit
+        self.call_record = call_record
         self.begins_anew = origin.checkpoint is None
 
     def take_weights(self, checkpoint: Checkpoint) -> None:
@@ -84,7 +84,7 @@ class FitTrainer(TaskTrainer):
         self.built_from = checkpoint
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """A later call of `fit` takes only the step, and goes on with the script's own model."""
+        """Restores a checkpoint. A new call takes only its step, and keeps the script's model."""
         if self.begins_anew:
             self.step.assign(checkpoint.step)
         else:
@@ -92,4 +92,5 @@ class FitTrainer(TaskTrainer):
 
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         snapshot = super().snapshot(extra)
-        return dataclasses.replace(snapshot, state=snapshot.state | {"fit": self.fit.as_json()})
+        state = snapshot.state | {"fit": self.call_record.as_json()}
+        return dataclasses.replace(snapshot, state=state)

@@ -1,0 +1,173 @@
+"""Turns what `Model.fit` takes as data into inputs that a restart can take up."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from controller.compat.keras_compat import PY_DATASETS
+from controller.data.arrays import from_arrays
+from controller.data.source import Source
+from controller.engine.inputs.py_datasets import PyDatasetInput
+from controller.errors import ConfigError
+from controller.keras_fit import py_datasets
+from controller.keras_fit.array_epochs import ArrayEpochs
+from controller.support import checks
+from controller.task import InputContext
+from controller.types import Nest
+
+# What a script hands to `fit`: any nest of arrays or tables, a dataset or an iterator.
+GivenData: TypeAlias = Any
+# What `prepare` makes of it: a Source, `_Rows`, a batched dataset, a PyDataset or a generator.
+SplitData: TypeAlias = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    """Arrays that a source cannot hold: ragged, sparse, or for a `floatx` other than float32."""
+
+    rows: tf.data.Dataset
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+def is_arrays(data: SplitData) -> bool:
+    return isinstance(data, Source | _Rows)
+
+
+def is_py_dataset(data: SplitData) -> bool:
+    return isinstance(data, PY_DATASETS)
+
+
+def is_generator(data: SplitData) -> bool:
+    # What `ImageDataGenerator.flow` returns is both an iterator and a PyDataset.
+    return isinstance(data, Iterator) and not is_py_dataset(data)
+
+
+def prepare(name: str, given: GivenData, validation_split: float = 0) -> list[SplitData]:
+    """Checks the data, and returns it, followed by the part that `validation_split` takes, if any.
+
+    Args:
+      name: What messages call the data.
+      given: x, (x, y) or (x, y, sample_weight).
+    """
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(given)
+    if isinstance(x, (tf.data.Dataset, *PY_DATASETS, Iterator)):
+        for argument, value in {"y": y, "sample_weight": weights}.items():
+            if value is not None:
+                raise ConfigError(f"{name} yields whole batches, so leave out {argument}.")
+        if validation_split:
+            raise ConfigError("validation_split needs arrays. Pass validation_data instead.")
+        return [py_datasets.as_generator(x) if is_generator(x) else x]
+    if not (isinstance(x, Mapping | list | tuple) or hasattr(x, "shape")):
+        raise checks.reject(name, x, "arrays, a tf.data.Dataset, a PyDataset or a generator")
+
+    arrays = _pack(x, y, weights)
+    size = _count_rows(name, arrays)
+    if not validation_split:
+        return [_rows_between(arrays, 0, size)]
+    cut = math.floor(size * (1 - validation_split))
+    if cut in (0, size):
+        raise ConfigError(
+            f"validation_split={validation_split} leaves one part of {size} rows empty."
+        )
+    return [_rows_between(arrays, 0, cut), _rows_between(arrays, cut, size)]
+
+
+def for_training(
+    data: SplitData, context: InputContext, shuffle_key: tuple[int, ...] | None
+) -> object:
+    """Returns what `build_inputs` gives for training. With no `shuffle_key`, the order is kept."""
+    if isinstance(data, Source):
+        return ArrayEpochs(data, shuffle_key)
+    if isinstance(data, _Rows):
+        rows = data.rows.shuffle(len(data), seed=sum(shuffle_key)) if shuffle_key else data.rows
+        return rows.batch(context.batch_size)
+    if is_generator(data):
+        return PyDatasetInput(py_datasets.GeneratorBatches(data, context.seed), original=data)
+    if shuffle_key and is_py_dataset(data) and count_batches(data, 1):
+        return PyDatasetInput(py_datasets.ShuffledBatches(data), original=data)
+    return data
+
+
+def for_validation(data: SplitData, context: InputContext) -> object:
+    """Returns what `build_inputs` gives for validation."""
+    if is_generator(data):
+        return PyDatasetInput(py_datasets.recorded(data), original=data)
+    return data.rows.batch(context.batch_size) if isinstance(data, _Rows) else data
+
+
+def count_batches(data: SplitData, batch_size: int) -> int | None:
+    """Returns the number of batches, or None if it is endless or only reading it would tell."""
+    if is_arrays(data):
+        return math.ceil(len(data) / batch_size)
+    if isinstance(data, tf.data.Dataset):
+        count = int(data.cardinality())
+        return count if count >= 0 else None
+    if isinstance(data, keras.utils.PyDataset):
+        return data.num_batches
+    return None if is_generator(data) else len(data)
+
+
+def _pack(x: GivenData, y: GivenData, weights: GivenData) -> Nest:
+    """Returns one nest of arrays. A lone array of weights is repeated for each output."""
+    x, y, weights = (None if part is None else _as_arrays(part) for part in (x, y, weights))
+    if tf.nest.is_nested(y) and weights is not None and not tf.nest.is_nested(weights):
+        weights = tf.nest.map_structure(lambda _: weights, y)
+    return keras.utils.pack_x_y_sample_weight(x, y, weights)
+
+
+def _count_rows(name: str, arrays: Nest) -> int:
+    """Returns how many rows each array has, and raises unless they agree and have some."""
+    leaves = tf.nest.flatten(arrays)
+    sizes = {leaf.shape[0] if len(leaf.shape) else None for leaf in leaves}
+    size = sizes.pop() if len(sizes) == 1 else None
+    if not size:
+        shapes = ", ".join(str(tuple(leaf.shape)) for leaf in leaves)
+        raise ConfigError(f"{name} needs arrays with equally many rows, and not {shapes}.")
+    return size
+
+
+def _as_arrays(given: GivenData) -> Nest:
+    """Converts each leaf to an array. A list of arrays is several inputs, and any other is one."""
+    if isinstance(given, Mapping):
+        return {key: _as_arrays(item) for key, item in given.items()}
+    if isinstance(given, list | tuple) and all(map(_is_whole_input, given)):
+        return tuple(map(_as_arrays, given))
+    if hasattr(given, "tocoo"):  # It is one of SciPy's sparse matrices.
+        cells = given.tocoo()
+        indices = np.stack([cells.row, cells.col], axis=1).astype(np.int64)
+        given = tf.sparse.reorder(tf.SparseTensor(indices, cells.data, cells.shape))
+    if isinstance(given, tf.RaggedTensor | tf.SparseTensor):
+        return tf.cast(given, keras.config.floatx()) if given.dtype.is_floating else given
+    if isinstance(given, pd.DataFrame):
+        return given
+    array = np.asarray(given)
+    if array.dtype == np.float16:
+        array = array.astype(keras.config.floatx())
+    return array[:, None] if isinstance(given, pd.Series) else array
+
+
+def _is_whole_input(item: object) -> bool:
+    """Returns whether an item of a list is an input by itself, as opposed to one row."""
+    return isinstance(item, Mapping) or len(getattr(item, "shape", ())) > 0
+
+
+def _rows_between(arrays: Nest, start: int, stop: int) -> Source | _Rows:
+    floatx = keras.config.floatx()
+    if floatx == "float32" and not any(map(tf.is_tensor, tf.nest.flatten(arrays))):
+        sliced = tf.nest.map_structure(lambda leaf: leaf[start:stop], arrays)
+        return from_arrays(sliced, allow_nan=True)
+
+    def as_tensor(leaf: Nest) -> Nest:
+        tensor = leaf if tf.is_tensor(leaf) else tf.constant(np.asarray(leaf))
+        return tf.cast(tensor, floatx) if tensor.dtype.is_floating else tensor
+
+    rows = tf.data.Dataset.from_tensor_slices(tf.nest.map_structure(as_tensor, arrays))
+    return _Rows(rows.take(stop).skip(start))
