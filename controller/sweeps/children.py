@@ -8,16 +8,22 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 from controller.errors import ConfigError, EpicycleError
 from controller.support import stopping, threads
 
-Ask = Callable[[Any], Any]  # A child puts a question to its parent.
+# Puts a child's question to its parent, and returns the answer. Both must be picklable.
+Ask = Callable[[Any], Any]
+
+_POLL_SECS = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
-class Ending:
+class ChildOutcome:
+    """What a child's work returned or raised. It has neither if the process died."""
+
     result: Any = None
     error: Exception | None = None
 
@@ -27,33 +33,39 @@ class Ending:
 
 
 class Child:
-    """It dies with its parent, which is as safe as any crash. `log` takes all that it prints."""
+    """A forked process, which starts at once. It dies with its parent, as safely as in any crash.
 
-    def __init__(self, work: Callable[[Ask], Any], log: str | None = None) -> None:
-        forks = multiprocessing.get_context("fork")
-        self._line, theirs = forks.Pipe()
-        self._process = forks.Process(target=_run, args=(work, theirs, log))
+    Args:
+      work: What the process does. It must not return None.
+      log_path: A file that takes all that the process prints.
+    """
+
+    def __init__(self, work: Callable[[Ask], object], log_path: str | None = None) -> None:
+        context = multiprocessing.get_context("fork")
+        self._pipe, childs_end = context.Pipe()
+        self._process = context.Process(target=_run, args=(work, childs_end, log_path))
         self._process.start()
-        theirs.close()
+        childs_end.close()
 
     @property
     def exit_code(self) -> int | None:
         return self._process.exitcode
 
     def stop(self) -> None:
+        """Sends the process SIGTERM."""
         self._process.terminate()
 
-    def wait(self, answer: Ask = lambda _: None) -> Ending:
-        ending = Ending()
+    def wait(self, answer: Ask = lambda _: None) -> ChildOutcome:
+        """Answers the child's questions until it has ended, and returns how it did."""
         try:
-            # Its own children may hold the line open after it has gone.
-            while self._process.is_alive() or self._line.poll():
-                if not self._line.poll(0.2):
+            # Its own children may hold the pipe open after it has gone.
+            while self._process.is_alive() or self._pipe.poll():
+                if not self._pipe.poll(_POLL_SECS):
                     continue
-                if isinstance(message := self._line.recv(), Ending):
-                    ending = message
-                    break
-                self._line.send(answer(message))
+                message = self._pipe.recv()
+                if isinstance(message, ChildOutcome):
+                    return message
+                self._pipe.send(answer(message))
         except (EOFError, ConnectionError):
             pass  # It has died, which its exit code shows.
         except BaseException:
@@ -61,31 +73,40 @@ class Child:
             raise
         finally:
             self._process.join()
-            self._line.close()
-        return ending
+            self._pipe.close()
+        return ChildOutcome()
 
 
-def _run(work: Callable[[Ask], Any], line: Any, log: str | None) -> None:
-    def ask(question: Any) -> Any:
-        line.send(question)
-        return line.recv()
+def _run(work: Callable[[Ask], object], pipe: Connection, log_path: str | None) -> None:
+    """Does the work in the child, sends the outcome to the parent, and exits."""
+
+    def ask(question: object) -> object:
+        pipe.send(question)
+        return pipe.recv()
 
     threads.start("parent", _die_with_parent)
-    if log:
-        sys.stdout = sys.stderr = open(log, "a", buffering=1, errors="backslashreplace")  # noqa: SIM115
-        for descriptor in (1, 2):
-            os.dup2(sys.stdout.fileno(), descriptor)
+    if log_path:
+        _redirect_output(log_path)
     try:
-        ending = Ending(work(ask))
+        outcome = ChildOutcome(result=work(ask))
     except EpicycleError as error:
         kind = ConfigError if error.exit_code == ConfigError.exit_code else type(error)
-        ending = Ending(error=kind(error.message))
+        outcome = ChildOutcome(error=kind(error.message))
     except Exception as error:
         traceback.print_exc()
-        ending = Ending(error=Exception(f"{type(error).__name__}: {error}".partition("\n")[0]))
+        first_line = f"{type(error).__name__}: {error}".partition("\n")[0]
+        outcome = ChildOutcome(error=Exception(first_line))
     with contextlib.suppress(ConnectionError):
-        line.send(ending)
+        pipe.send(outcome)
     stopping.exit_now(0)  # TensorFlow takes longer to tear down than a small trial to train.
+
+
+def _redirect_output(path: str) -> None:
+    """Appends to a file all that the process prints, from Python or from C."""
+    log = open(path, "a", buffering=1, errors="backslashreplace")  # noqa: SIM115
+    sys.stdout = sys.stderr = log
+    for descriptor in (1, 2):
+        os.dup2(log.fileno(), descriptor)
 
 
 def _die_with_parent() -> None:

@@ -18,7 +18,7 @@ def require_same_program(directory: str, now: Provenance) -> None:
     """Compares the code and the data with those that the sweep began with.
 
     Args:
-      now: That of a trial with the first value of each setting in the space.
+      now: The provenance of a trial with the first value of each setting in the space.
     """
     path = os.path.join(directory, "provenance.json")
     if not files.exists(path):
@@ -37,11 +37,12 @@ def require_same_examples(folder: str, others: Iterable[str], recheck: Callable[
     The space may vary how the features are prepared, but not the labels.
 
     Args:
+      folder: The trial's folder.
+      others: The folders of the trials that have a score.
       recheck: Raises if the data itself has changed since the sweep began.
     """
     ours = _last_evaluation(folder)
-    rows = ((other, _last_evaluation(other)) for other in others)
-    other, theirs = next((each for each in rows if each[1]), ("", None))
+    other, theirs = _first_evaluated(others)
     if ours is None or theirs is None:
         return
     if ours.scoring and theirs.scoring:
@@ -57,6 +58,14 @@ def require_same_examples(folder: str, others: Iterable[str], recheck: Callable[
         "they cannot be ranked. If the data has changed, put it back and delete "
         f"{folder}. If Sweep.space changes the evaluation data, sweep each version by itself."
     )
+
+
+def _first_evaluated(folders: Iterable[str]) -> tuple[str, Row | None]:
+    """Returns the first of these trials that has an evaluation, and its last one."""
+    for folder in folders:
+        if row := _last_evaluation(folder):
+            return folder, row
+    return "", None
 
 
 def _last_evaluation(folder: str) -> Row | None:

@@ -1,13 +1,11 @@
 """The settings of --mode=sweep. Every other mode passes over them."""
 
-from typing import Any
-
 import gin
 
 from controller.policy import space as spaces
 from controller.support import checks
 
-_USUAL_TRIALS = 20
+_DEFAULT_TRIALS = 20
 
 
 @gin.configurable
@@ -24,7 +22,7 @@ class Sweep:
 
     def __init__(
         self,
-        space: Any = gin.REQUIRED,
+        space: object = gin.REQUIRED,
         trials: int | None = None,
         sampler: str = "tpe",
         prune: bool = False,
@@ -34,6 +32,6 @@ class Sweep:
         self.sampler = checks.choice("Sweep.sampler", sampler, ("tpe", "random", "grid"))
         self.prune = checks.boolean("Sweep.prune", prune)
         self.storage = None if storage is None else checks.text("Sweep.storage", storage)
-        size = len(spaces.grid(self.space, 0)) if sampler == "grid" else None
-        trials = checks.optional_integer("Sweep.trials", trials) or size or _USUAL_TRIALS
-        self.trials = min(trials, size or trials)
+        grid_size = len(spaces.grid(self.space, 0)) if sampler == "grid" else None
+        trials = checks.optional_integer("Sweep.trials", trials) or grid_size or _DEFAULT_TRIALS
+        self.trials = min(trials, grid_size) if grid_size else trials

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
@@ -24,24 +25,35 @@ from controller.support import files, locks
 from controller.support.secrets import without_credentials
 from controller.sweeps.settings import Sweep
 
+# How a trial may end, as its attribute "outcome" records it.
+COMPLETE = "complete"
+PRUNED = "pruned"
+DIVERGED = "diverged"
 FAILED = "failed"
+
 _TRIALS_BEFORE_PRUNING = 3
-_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+_STATES = {COMPLETE: TrialState.COMPLETE, PRUNED: TrialState.PRUNED}
+_SAMPLERS = {"tpe": optuna.samplers.TPESampler, "random": optuna.samplers.RandomSampler}
 
 
 class Study:
-    """Make it, and call `add_trial`, only while holding the sweep's lock."""
+    """Proposes trials, and records their scores and outcomes.
+
+    Make it, and call `add_trial`, only while holding the sweep's lock.
+    """
 
     def __init__(self, directory: str, sweep: Sweep, objective: Objective, seed: int) -> None:
         optuna.logging.set_verbosity(logging.ERROR)
-        self._directory, self._sweep, self._objective, self._seed = (
-            directory,
-            sweep,
-            objective,
-            seed,
+        self._directory = directory
+        self._sweep = sweep
+        self._objective = objective
+        self._seed = seed
+        self._distributions = {
+            name: _distribution(dimension) for name, dimension in sweep.space.items()
+        }
+        self._storage = (
+            _open_database(sweep.storage) if sweep.storage else _open_journal_file(directory)
         )
-        self._distributions = {name: _distribution(each) for name, each in sweep.space.items()}
-        self._storage = _open_storage(directory, sweep.storage)
         self._study = optuna.create_study(
             storage=self._storage,
             study_name=os.path.basename(directory) if sweep.storage else "sweep",
@@ -55,9 +67,11 @@ class Study:
         return self._study.get_trials(deepcopy=False)
 
     def bindings(self, trial: FrozenTrial) -> list[str]:
+        """Returns a trial's values as lines of gin."""
         return [f"{name} = {value}" for name, value in sorted(trial.params.items())]
 
     def add_trial(self) -> FrozenTrial:
+        """Adds a running trial with the sampler's next values, and returns it."""
         proposal = self._propose(self.trials())
         self._study.add_trial(
             optuna.trial.create_trial(
@@ -67,7 +81,7 @@ class Study:
         return self.trials()[-1]
 
     def should_prune(self, number: int, scores: Mapping[int, float]) -> bool:
-        """`scores` are all that the trial has had, by step."""
+        """Records all of a trial's scores so far, by step, and returns whether it should stop."""
         known = self.trials()[number].intermediate_values
         for step in sorted(scores.keys() - known.keys()):
             self._storage.set_trial_intermediate_value(self._id_of(number), step, scores[step])
@@ -76,7 +90,10 @@ class Study:
         return self._sweep.prune and self._study.pruner.prune(self._study, as_now)
 
     def record(self, number: int, outcome: str, score: float | None) -> None:
-        """A trial that failed stays open, since Optuna could not open it again for another try."""
+        """Records how a trial has ended, and its best score.
+
+        A trial that failed stays open, since Optuna could not open it again for another try.
+        """
         trial_id = self._id_of(number)
         self._storage.set_trial_user_attr(trial_id, "score", score)
         self._storage.set_trial_user_attr(trial_id, "outcome", outcome)
@@ -86,29 +103,34 @@ class Study:
             self._storage.set_trial_state_values(trial_id, TrialState.FAIL)
 
     def outcomes(self) -> collections.Counter[str]:
-        return collections.Counter(each.user_attrs["outcome"] for each in self.trials())
+        return collections.Counter(trial.user_attrs["outcome"] for trial in self.trials())
 
     def best(self) -> tuple[FrozenTrial, float] | None:
-        """With its score, which counts also if the trial later diverged."""
+        """Returns the best trial and its score, which counts also if the trial later diverged."""
         trials = self.trials()
-        recorded = ((each.number, each.user_attrs.get("score")) for each in trials)
-        scores = {number: score for number, score in recorded if score is not None}
-        return next(((trials[n], scores[n]) for n in self._objective.rank(scores, scores)), None)
+        scores = {trial.number: trial.user_attrs["score"] for trial in trials if has_score(trial)}
+        ranked = self._objective.rank(scores, scores)
+        if not ranked:
+            return None
+        return trials[ranked[0]], scores[ranked[0]]
 
     def _propose(self, earlier: list[FrozenTrial]) -> dict[str, Any]:
-        space, number = self._sweep.space, len(earlier)
+        """Returns the next trial's values, which depend only on the seed and `earlier`."""
+        space = self._sweep.space
+        number = len(earlier)
         if self._sweep.sampler == "grid":
             return spaces.grid(space, self._seed)[number]
-        samplers = {"tpe": optuna.samplers.TPESampler, "random": optuna.samplers.RandomSampler}
-        sampler = samplers[self._sweep.sampler](seed=hash((self._seed, number)) % 2**32)
-        copy = optuna.create_study(sampler=sampler, direction=self._study.direction)
-        copy.add_trials(map(self._with_failure_as_worst, earlier))
-        proposal = copy.ask(self._distributions).params
-        ranges = {name: each for name, each in space.items() if isinstance(each, spaces.Range)}
-        return proposal | {name: each.rounded(proposal[name]) for name, each in ranges.items()}
+        sampler = _SAMPLERS[self._sweep.sampler](seed=hash((self._seed, number)) % 2**32)
+        scratch_study = optuna.create_study(sampler=sampler, direction=self._study.direction)
+        scratch_study.add_trials(map(self._with_failure_as_worst, earlier))
+        proposal = dict(scratch_study.ask(self._distributions).params)
+        for name, dimension in space.items():
+            if isinstance(dimension, spaces.Range):
+                proposal[name] = dimension.rounded(proposal[name])
+        return proposal
 
     def _with_failure_as_worst(self, trial: FrozenTrial) -> FrozenTrial:
-        """A sampler passes over a failure, and would try its settings again."""
+        """Gives a failed trial the worst score, or a sampler would try its settings again."""
         has_failed = trial.state is TrialState.RUNNING and trial.user_attrs.get("outcome") == FAILED
         if not (has_failed or trial.state is TrialState.FAIL):
             return trial
@@ -122,8 +144,12 @@ class Study:
         return self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
 
     def _require_this_folder(self) -> None:
-        """Claims and checkpoints are in the folder, so all who share the study must share it."""
-        if not files.exists(path := os.path.join(self._directory, "sweep_id")):
+        """Refuses a study that belongs to another folder.
+
+        Claims and checkpoints are in the folder, so all who share the study must share it.
+        """
+        path = os.path.join(self._directory, "sweep_id")
+        if not files.exists(path):
             files.replace(path, uuid.uuid4().hex.encode())
         ours = files.read(path).decode()
         if "folder" not in self._study.user_attrs:
@@ -140,7 +166,11 @@ class Study:
             )
 
 
-def _distribution(dimension: spaces.Choices | spaces.Range) -> Any:
+def has_score(trial: FrozenTrial) -> bool:
+    return trial.user_attrs.get("score") is not None
+
+
+def _distribution(dimension: spaces.Choices | spaces.Range) -> BaseDistribution:
     kinds = optuna.distributions
     if isinstance(dimension, spaces.Choices):
         return kinds.CategoricalDistribution(dimension.texts)
@@ -148,31 +178,42 @@ def _distribution(dimension: spaces.Choices | spaces.Range) -> Any:
     return kind(dimension.low, dimension.high, log=dimension.log)
 
 
-def _open_storage(directory: str, url: str | None) -> optuna.storages.BaseStorage:
-    if url:
-        try:
-            return optuna.storages.RDBStorage(url)
-        except Exception as error:
-            is_down = type(error).__name__ == "OperationalError"
-            cause = without_credentials(f"{error} {error.__cause__ or ''}").strip()
-            kind = RunError if is_down else ConfigError
-            raise kind(f"Cannot open Sweep.storage: {cause}") from None
+def _open_database(url: str) -> optuna.storages.BaseStorage:
+    try:
+        return optuna.storages.RDBStorage(url)
+    except Exception as error:
+        is_down = type(error).__name__ == "OperationalError"
+        cause = without_credentials(f"{error} {error.__cause__ or ''}").strip()
+        kind = RunError if is_down else ConfigError
+        raise kind(f"Cannot open Sweep.storage: {cause}") from None
+
+
+def _open_journal_file(directory: str) -> optuna.storages.BaseStorage:
     path = os.path.join(directory, "optuna.journal")
     lock: Any = _JournalLock(directory)
     lock.acquire()
-    try:  # Optuna cannot read past a line that a power cut has torn.
-        if files.exists(path) and not (content := files.read(path)).endswith(b"\n"):
-            os.truncate(path, content.rfind(b"\n") + 1)
+    try:
+        _drop_torn_line(path)
     finally:
         lock.release()
     return optuna.storages.JournalStorage(JournalFileBackend(path, lock))
 
 
+def _drop_torn_line(path: str) -> None:
+    """Removes a last line that a power cut has torn, since Optuna cannot read past one."""
+    if not files.exists(path):
+        return
+    content = files.read(path)
+    if not content.endswith(b"\n"):
+        os.truncate(path, content.rfind(b"\n") + 1)
+
+
 class _JournalLock:
-    """Optuna's own outlives a process that is killed, by half a minute."""
+    """A lock that dies with its process. Optuna's own outlives a kill by half a minute."""
 
     def __init__(self, directory: str) -> None:
-        self._directory, self._held = directory, contextlib.ExitStack()
+        self._directory = directory
+        self._held = contextlib.ExitStack()
 
     def acquire(self) -> bool:
         self._held.enter_context(locks.waiting_for(self._directory, ".journal.lock"))

@@ -19,32 +19,35 @@ _log = logging.getLogger("epicycle")
 
 
 class SweepHook(Hook):
+    """Sends the sweeper the scores after each evaluation, and stops the trial if it is pruned."""
+
     _is_a_setting = False
 
     def __init__(self, should_prune: Ask) -> None:
         self._should_prune = should_prune
 
     def on_evaluation(self, state: State) -> None:
-        if self._should_prune(dict(scores_of(state.model_dir).history)):
+        scores_by_step = dict(scores_of(state.model_dir).history)
+        if self._should_prune(scores_by_step):
             state.request_stop(PRUNED)
 
     def state_dict(self) -> dict[str, Any]:
-        """Only a hook with state hears again of an evaluation that a kill came just after."""
+        # Only a hook with state hears again of an evaluation that a kill came just after.
         return {"reports": True}
 
 
 def run(
-    recipe: ConfigSource,
+    config_source: ConfigSource,
     values: Mapping[str, str],
     directory: str,
     secs_left: float | None,
     ask: Ask,
 ) -> int:
-    """Returns the exit code."""
+    """Trains with these values of the swept settings, and returns the exit code."""
     began = time.monotonic()
     try:
-        recipe.override(values, SETTING)
-        experiment = recipe.load(for_training=True)
+        config_source.override(values, SETTING)
+        experiment = config_source.load(for_training=True)
         experiment.hooks = HookSet([*experiment.hooks, SweepHook(ask)], experiment.objective)
         experiment.max_run_secs = secs_left
         return train.train(experiment, directory, evaluate=True, is_default_dir=False, began=began)
@@ -54,5 +57,6 @@ def run(
 
 
 def scores_of(directory: str) -> Scores:
+    """Reads the scores in a trial's folder."""
     record = Journal.read(directory)
     return Scores(directory, record, record.objective)
