@@ -1,4 +1,12 @@
-"""Models built on Epicycle's public API."""
+"""Example Tasks, built only on Epicycle's public API. Copy one to begin your own.
+
+- `classification` is the smallest: an image classifier.
+- `tabular` predicts a column of a CSV file.
+- `language_model` predicts the next byte of a text, with weighted losses and a Hook.
+- `few_shot` trains on episodes, and has a validation step of its own.
+- `panoptic` segments images and video, with several losses.
+- `datasets` holds the labelled images that `classification` and `few_shot` share.
+"""
 
 import pkgutil
 

@@ -10,6 +10,7 @@ import keras
 def mlp(
     num_classes: int, hidden_units: Sequence[int] = (128,), dropout: float = 0.0
 ) -> keras.Model:
+    """Returns a model with one dense layer for each of `hidden_units`."""
     layers = [keras.layers.Flatten()]
     for units in hidden_units:
         layers += [keras.layers.Dense(units, activation="relu"), *_dropout(dropout)]
@@ -23,7 +24,7 @@ def cnn(
     hidden_units: int = 128,
     dropout: float = 0.0,
 ) -> keras.Model:
-    """One 3x3 convolution and one 2x2 max pool for each of `filters`, then a dense layer."""
+    """Returns a 3x3 convolution and a 2x2 max pool for each of `filters`, then a dense layer."""
     layers = []
     for count in filters:
         layers += [

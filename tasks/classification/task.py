@@ -1,7 +1,6 @@
 """The classification Task."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import gin
 import keras
@@ -21,12 +20,13 @@ class ClassificationTask(controller.Task):
     """
 
     def __init__(
-        self, dataset: Images = gin.REQUIRED, model: Callable[[int], Any] = gin.REQUIRED
+        self, dataset: Images = gin.REQUIRED, model: Callable[[int], keras.Model] = gin.REQUIRED
     ) -> None:
-        self._dataset, self._make_model = dataset, model
+        self._dataset = dataset
+        self._make_model = model
         self.eval_splits = dataset.eval_splits(by_class=False)
 
-    def build_model(self) -> Any:
+    def build_model(self) -> keras.Model:
         return self._make_model(self._dataset.num_classes())
 
     def build_inputs(self, split: str, context: controller.InputContext) -> controller.data.Source:
@@ -35,5 +35,5 @@ class ClassificationTask(controller.Task):
     def build_losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, tf.cast(outputs, tf.float32))
 
-    def build_metrics(self, training: bool) -> Sequence[Any]:
+    def build_metrics(self, training: bool) -> Sequence[keras.Metric]:
         return [keras.metrics.SparseCategoricalAccuracy(name="accuracy")]

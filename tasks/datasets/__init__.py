@@ -1,4 +1,10 @@
-"""Labelled images for the shipped tasks. Nothing is read until a split is asked for."""
+"""Labelled images for the shipped tasks. Nothing is read until a split is asked for.
+
+`Images` (`base`) is what a task sees. It hands out splits that share their classes, for
+classification, or that part them, for few-shot learning. Its subclasses only read: `Digits`,
+`FashionMnist`, and in `folders`, `ImageFolder` and `MetaDataset`. `images_in` picks the one that
+suits a folder.
+"""
 
 import os
 

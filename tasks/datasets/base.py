@@ -13,12 +13,14 @@ _HELD_OUT_CLASS_SHARE = 0.2
 
 
 class Images(abc.ABC):
-    """Sources of (image, class id). An image is [height, width, channels], in [0, 1].
+    """A data set, whose splits are sources of (image, class id).
 
     Attributes:
+      shape: An image's height, width and channels. Its values are in [0, 1].
       own_splits: The splits that the data comes in.
       splits_share_classes: Whether they divide the examples, as opposed to the classes.
       splits_may_part_classes: Whether few-shot learning can take them as they are.
+      validation_share: How much of each class is held out, if there is no validation split.
     """
 
     shape: tuple[int, int, int]
@@ -29,21 +31,27 @@ class Images(abc.ABC):
 
     @abc.abstractmethod
     def read(self, split: str, *, with_training_ids: bool) -> controller.data.Source:
-        """One of `own_splits`."""
+        """Reads one of `own_splits`.
+
+        Args:
+          with_training_ids: Whether its classes must be numbered as the training split's are.
+        """
 
     @functools.cached_property
     def training_part(self) -> controller.data.Source:
+        """Returns the data's own training split, before anything is held out of it."""
         return self.read("train", with_training_ids=False)
 
     def num_classes(self) -> int:
         return int(labels_of(self.training_part).max()) + 1
 
     def eval_splits(self, *, by_class: bool) -> tuple[str, ...]:
+        """Returns the splits other than "train" that `by_class`, or else `by_example`, has."""
         has_test = "test" in self._usable_splits(by_class=by_class)
         return ("validation", "test") if has_test else ("validation",)
 
     def by_example(self, split: str) -> controller.data.Source:
-        """Splits with the same classes. Validation is carved from training if need be."""
+        """Returns a split that has all the classes. Validation comes out of training if need be."""
         own = self._usable_splits(by_class=False)
         if split != "train" and split in own:
             return self.read(split, with_training_ids=True)
@@ -54,7 +62,10 @@ class Images(abc.ABC):
         return self.training_part.subset(is_held_out if split == "validation" else ~is_held_out)
 
     def by_class(self, split: str, at_least: int) -> controller.data.Source:
-        """Splits with different classes. Validation gets `at_least` classes if it is carved."""
+        """Returns a split that shares no class with the others.
+
+        If validation has to come out of training, it gets `at_least` classes.
+        """
         own = self._usable_splits(by_class=True)
         if split != "train" and split in own:
             return self.read(split, with_training_ids=False)
@@ -68,10 +79,10 @@ class Images(abc.ABC):
                 f"The data has {len(classes)} classes: too few to train on some and hold out "
                 f"{count} others. Use fewer ways."
             )
-        kept = controller.data.held_out(
-            self.training_part, np.isin(labels, classes[:count]), "class"
-        )
-        is_held_out = np.isin(labels, labels[kept])  # With whatever was added to those classes.
+        is_chosen = np.isin(labels, classes[:count])
+        is_on_record = controller.data.held_out(self.training_part, is_chosen, "class")
+        # Examples that were added to those classes since the run began are held out too.
+        is_held_out = np.isin(labels, labels[is_on_record])
         return self.training_part.subset(is_held_out if split == "validation" else ~is_held_out)
 
     def _usable_splits(self, *, by_class: bool) -> tuple[str, ...]:

@@ -14,12 +14,15 @@ import controller
 from tasks.datasets.base import Images
 
 DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
-_UNSIGNED_BYTES = b"\0\0\x08"
+_UNSIGNED_BYTES = b"\0\0\x08"  # An IDX file of bytes begins so, and then gives its rank.
+_GZIP_SIGNATURE = b"\x1f\x8b"
 
 
 @gin.configurable
 class FashionMnist(Images):
-    """Validation is 5% of the training file, so that the test set chooses nothing.
+    """Greyscale images of ten kinds of clothing.
+
+    Validation is 5% of the training file, so that the test set chooses nothing.
 
     Args:
       data_dir: The folder of the four IDX files, gzipped or not.
@@ -39,6 +42,7 @@ class FashionMnist(Images):
         return controller.data.from_arrays(images[..., None] / np.float32(255), labels)
 
     def load(self, part: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the images, as bytes, and the labels of "train" or "t10k"."""
         images = self._read(f"{part}-images-idx3-ubyte", rank=3)
         labels = self._read(f"{part}-labels-idx1-ubyte", rank=1)
         if len(images) != len(labels):
@@ -59,12 +63,14 @@ class FashionMnist(Images):
         content = path.read_bytes()
         try:
             # Browsers unzip downloads without always renaming them.
-            content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+            if content.startswith(_GZIP_SIGNATURE):
+                content = gzip.decompress(content)
             shape = struct.unpack_from(f">{rank}I", content, 4)
         except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
             raise _bad_data(f"{path} is damaged ({error}). Download it again.") from error
         pixels = content[4 + 4 * rank :]
-        if content[:4] != _UNSIGNED_BYTES + bytes([rank]) or len(pixels) != math.prod(shape):
+        has_header = content[:4] == _UNSIGNED_BYTES + bytes([rank])
+        if not has_header or len(pixels) != math.prod(shape):
             raise _bad_data(f"{path} is not a whole IDX file of bytes. Download it again.")
         return np.frombuffer(pixels, np.uint8).reshape(shape)
 

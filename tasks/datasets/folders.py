@@ -14,7 +14,7 @@ _SPLIT_FOLDERS = {
 
 
 class ImageFolder(Images):
-    """Class folders, either directly inside or under train/, validation/ and test/."""
+    """One folder of images a class, directly inside or under train/, validation/ and test/."""
 
     splits_may_part_classes = True
 
@@ -41,6 +41,8 @@ class ImageFolder(Images):
 
 
 class MetaDataset(Images):
+    """A data set in Meta-Dataset's records, whose splits have different classes."""
+
     splits_share_classes = False
     splits_may_part_classes = True
 
@@ -50,11 +52,13 @@ class MetaDataset(Images):
         self.own_splits = controller.data.meta_dataset_splits(folder)
 
     def read(self, split: str, *, with_training_ids: bool) -> controller.data.Source:
-        return controller.data.from_meta_dataset(self._folder, split, self.shape[0], self.shape[2])
+        image_size, _, channels = self.shape
+        return controller.data.from_meta_dataset(self._folder, split, image_size, channels)
 
 
 def _folders_in(folder: str) -> list[str]:
     try:
-        return [each.name for each in os.scandir(folder) if each.is_dir() and each.name[0] != "."]
+        names = [entry.name for entry in os.scandir(folder) if entry.is_dir()]
     except PermissionError as error:
         raise controller.ConfigError(f"Cannot read {folder}: {error.strerror}.") from error
+    return [name for name in names if not name.startswith(".")]

@@ -1,14 +1,17 @@
-"""Classifies an episode's queries from its support. Everything has a leading axis of episodes."""
+"""Classifies an episode's queries from its support.
+
+Every tensor has a leading axis of episodes. A negative label marks padding.
+"""
 
 import tensorflow as tf
 
-_NO_SUCH_WAY = -1e9
+_NO_SUCH_WAY = -1e9  # The logit of a way that an episode lacks.
 
 
 def centroid_logits(
     support: tf.Tensor, labels: tf.Tensor, query: tf.Tensor, ways: int
 ) -> tf.Tensor:
-    """Minus the squared distance to each way's mean, up to a constant for each query."""
+    """Returns minus the squared distance to each way's mean, up to a constant for each query."""
     weights, biases = _centroid_head(support, tf.one_hot(labels, ways))
     return query @ weights + biases
 
@@ -34,15 +37,19 @@ def finetuned_logits(
 
 
 def episode_losses(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """Returns each episode's mean cross-entropy."""
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(labels, 0), logits)
     return _mean_over_queries(losses, labels)
 
 
 def episode_accuracies(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    return _mean_over_queries(tf.cast(tf.argmax(logits, -1) == labels, tf.float32), labels)
+    """Returns the share of each episode's queries that are classified correctly."""
+    is_correct = tf.argmax(logits, -1) == labels
+    return _mean_over_queries(tf.cast(is_correct, tf.float32), labels)
 
 
 def _centroid_head(support: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the weights and biases of the linear head that picks the nearest centroid."""
     counts = tf.reduce_sum(targets, axis=1, keepdims=True)
     centroids = tf.matmul(support, targets, transpose_a=True) / tf.maximum(counts, 1)
     biases = -tf.reduce_sum(centroids**2, axis=1, keepdims=True)

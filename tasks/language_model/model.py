@@ -8,6 +8,8 @@ import tensorflow as tf
 import controller
 from tasks.language_model.text import VOCABULARY_SIZE
 
+_MASKED = -1e4  # Added to an attention score, it makes the weight 0.
+
 
 @gin.configurable(denylist=["context"])
 class Transformer(keras.Model):
@@ -17,14 +19,7 @@ class Transformer(keras.Model):
         self, context: int, width: int = 96, depth: int = 3, heads: int = 4, dropout: float = 0.0
     ) -> None:
         super().__init__()
-        sizes = {"width": width, "depth": depth, "heads": heads}
-        for name, size in sizes.items():
-            if not isinstance(size, int) or size < 1 or (name == "heads" and width % (2 * size)):
-                raise controller.ConfigError(
-                    "The Transformer's sizes must be whole numbers of at least 1, and its width a "
-                    "multiple of twice its heads.",
-                    setting=f"Transformer.{name}",
-                )
+        _require_sizes(width=width, depth=depth, heads=heads)
         self.context = context
         self.embedding = keras.layers.Embedding(VOCABULARY_SIZE, width)
         self.blocks = [Block(width, heads, dropout) for _ in range(depth)]
@@ -39,11 +34,15 @@ class Transformer(keras.Model):
 
 
 class Block(keras.layers.Layer):
+    """Causal self-attention and then an MLP, each of which adds to the states."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         layers = keras.layers
-        self._width, self._heads = width, heads
-        self.attention_norm, self.mlp_norm = layers.RMSNormalization(), layers.RMSNormalization()
+        self._width = width
+        self._heads = heads
+        self.attention_norm = layers.RMSNormalization()
+        self.mlp_norm = layers.RMSNormalization()
         self.projections = [layers.Dense(width, use_bias=False) for _ in range(3)]
         self.mix = layers.Dense(width, use_bias=False, kernel_initializer="zeros")
         self.widen = layers.Dense(3 * width, "relu")
@@ -51,29 +50,49 @@ class Block(keras.layers.Layer):
         self.dropout = layers.Dropout(dropout)
 
     def call(self, states: tf.Tensor, training: bool = False) -> tf.Tensor:
-        states += self.dropout(self._attend(self.attention_norm(states)), training=training)
-        return states + self.dropout(
-            self.narrow(self.widen(self.mlp_norm(states))), training=training
-        )
+        attended = self._attend(self.attention_norm(states))
+        states += self.dropout(attended, training=training)
+        transformed = self.narrow(self.widen(self.mlp_norm(states)))
+        return states + self.dropout(transformed, training=training)
 
     def _attend(self, states: tf.Tensor) -> tf.Tensor:
-        length, size = tf.shape(states)[1], self._width // self._heads
-        queries, keys, values = (
-            tf.transpose(tf.reshape(each(states), [-1, length, self._heads, size]), [0, 2, 1, 3])
-            for each in self.projections
-        )
-        scores = tf.matmul(_rotated(queries) * size**-0.5, _rotated(keys), transpose_b=True)
-        is_past = tf.range(length)[:, None] >= tf.range(length)
-        weights = tf.nn.softmax(scores + tf.cast(tf.where(is_past, 0.0, -1e4), scores.dtype))
+        length = tf.shape(states)[1]
+        head_size = self._width // self._heads
+
+        def split_heads(vectors: tf.Tensor) -> tf.Tensor:
+            """Turns [batch, length, width] into [batch, heads, length, head_size]."""
+            by_head = tf.reshape(vectors, [-1, length, self._heads, head_size])
+            return tf.transpose(by_head, [0, 2, 1, 3])
+
+        queries, keys, values = (split_heads(project(states)) for project in self.projections)
+        scores = tf.matmul(_rotated(queries) * head_size**-0.5, _rotated(keys), transpose_b=True)
+        is_visible = tf.range(length)[:, None] >= tf.range(length)
+        mask = tf.cast(tf.where(is_visible, 0.0, _MASKED), scores.dtype)
+        weights = tf.nn.softmax(scores + mask)
         mixed = tf.transpose(tf.matmul(weights, values), [0, 2, 1, 3])
         return self.mix(tf.reshape(mixed, [-1, length, self._width]))
 
 
 def _rotated(vectors: tf.Tensor) -> tf.Tensor:
-    """Rotary position embedding: a product of two then depends on how far apart they are."""
+    """Applies rotary position embedding, so that a product of two depends on their distance."""
     half = vectors.shape[-1] // 2
     positions = tf.range(tf.shape(vectors)[-2], dtype=tf.float32)[:, None]
-    angles = positions * (1000.0 ** -np.linspace(0, 1, half)).astype(np.float32)
-    cosines, sines = (tf.cast(each(angles), vectors.dtype) for each in (tf.cos, tf.sin))
+    frequencies = (1000.0 ** -np.linspace(0, 1, half)).astype(np.float32)
+    angles = positions * frequencies
+    cosines = tf.cast(tf.cos(angles), vectors.dtype)
+    sines = tf.cast(tf.sin(angles), vectors.dtype)
     first, second = tf.split(vectors, 2, axis=-1)
     return tf.concat([first * cosines - second * sines, first * sines + second * cosines], axis=-1)
+
+
+def _require_sizes(*, width: int, depth: int, heads: int) -> None:
+    for name, size in {"width": width, "depth": depth, "heads": heads}.items():
+        is_valid = isinstance(size, int) and size >= 1
+        if is_valid and name == "heads":
+            is_valid = width % (2 * heads) == 0  # Each head's vector is rotated in pairs.
+        if not is_valid:
+            raise controller.ConfigError(
+                "The Transformer's sizes must be whole numbers of at least 1, and its width a "
+                "multiple of twice its heads.",
+                setting=f"Transformer.{name}",
+            )

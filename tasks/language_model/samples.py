@@ -16,20 +16,25 @@ class TextSamples(controller.Hook):
 
     def __init__(self, prompt: str = "", length: int = 200, temperature: float = 0.8) -> None:
         super().__init__()
-        self._prompt, self._length, self._temperature = str(prompt), int(length), float(temperature)
+        self._prompt = str(prompt)
+        self._length = int(length)
+        self._temperature = float(temperature)
 
     def on_start(self, state: controller.State) -> None:
-        self._next_logits = tf.function(
-            lambda tokens: tf.cast(state.model(tokens[None])[0, -1], tf.float32), autograph=False
-        ).get_concrete_function(tf.TensorSpec([None], tf.int32))
+        def next_logits(tokens: tf.Tensor) -> tf.Tensor:
+            return tf.cast(state.model(tokens[None])[0, -1], tf.float32)
+
+        function = tf.function(next_logits, autograph=False)
+        self._next_logits = function.get_concrete_function(tf.TensorSpec([None], tf.int32))
 
     def on_evaluation(self, state: controller.State) -> None:
-        draws, tokens = np.random.default_rng(state.step), [START, *self._prompt.encode()]
+        generator = np.random.default_rng(state.step)
+        tokens = [START, *self._prompt.encode()]
         for _ in range(self._length):
             logits = self._next_logits(tf.constant(tokens[-state.model.context :])).numpy()
-            tokens.append(
-                int(np.argmax(logits + self._temperature * draws.gumbel(size=len(logits))))
-            )
+            # The largest logit after Gumbel noise is a draw from the softmax.
+            noise = self._temperature * generator.gumbel(size=len(logits))
+            tokens.append(int(np.argmax(logits + noise)))
         sample = bytes(tokens[1:]).decode(errors="replace")
-        # As a block of code, since TensorBoard reads Markdown.
+        # It is indented as a block of code, since TensorBoard reads Markdown.
         tf.summary.text("sample", textwrap.indent(sample, "    ", lambda line: True))

@@ -1,8 +1,7 @@
 """The language model's Task."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import gin
 import keras
@@ -31,26 +30,29 @@ class LanguageModelTask(controller.Task):
         if not isinstance(context, int) or context < 1:
             message = "LanguageModelTask.context must be a whole number of at least 1."
             raise controller.ConfigError(message, setting="LanguageModelTask.context")
-        self._path, self._context = data_file and str(data_file), context
+        self._path = str(data_file) if data_file else data_file
+        self._context = context
 
-    def build_model(self) -> Any:
+    def build_model(self) -> Transformer:
         return Transformer(self._context)
 
     def build_inputs(self, split: str, context: controller.InputContext) -> controller.data.Source:
-        """`split` may also be the path of another text."""
+        """Returns a split's windows. `split` may also be the path of another text."""
         tokens = text.part_of(self._tokens, split) if split in text.SPLITS else text.read(split)
         if not len(tokens):
             raise controller.ConfigError(f"{split} is empty.")
-        return (text.for_training if context.training else text.for_scoring)(tokens, self._context)
+        if context.training:
+            return text.for_training(tokens, self._context)
+        return text.for_scoring(tokens, self._context)
 
     def build_losses(self, labels: tf.Tensor, outputs: tf.Tensor) -> controller.Weighted:
         return controller.Weighted(_cross_entropies(labels, outputs))
 
-    def build_metrics(self, training: bool) -> Sequence[Any]:
+    def build_metrics(self, training: bool) -> Sequence[keras.Metric]:
         return [] if training else [Perplexity(name="perplexity")]
 
-    def serving_signature(self, model: Any) -> Any:
-        """Takes any number of bytes, as int32."""
+    def serving_signature(self, model: Transformer) -> Callable[[tf.Tensor], tf.Tensor]:
+        """Returns a function that takes any number of bytes, as int32."""
         spec = tf.TensorSpec([None, None], tf.int32, "tokens")
         return tf.function(
             lambda tokens: tf.cast(model(tokens), tf.float32), input_signature=[spec]
@@ -59,7 +61,8 @@ class LanguageModelTask(controller.Task):
     @functools.cached_property
     def _tokens(self) -> np.ndarray:
         tokens = text.read(self._path)
-        if len(tokens) < (needed := 2 * self._context + _FEWEST_TOKENS):
+        needed = 2 * self._context + _FEWEST_TOKENS
+        if len(tokens) < needed:
             raise controller.ConfigError(
                 f"{self._path} has {len(tokens)} bytes, and needs at least {needed}.",
                 setting="LanguageModelTask.data_file",
@@ -68,7 +71,11 @@ class LanguageModelTask(controller.Task):
 
 
 class Perplexity(keras.metrics.Mean):
-    def update_state(self, labels: Any, outputs: Any, sample_weight: Any = None) -> None:
+    """The exponential of the mean cross-entropy over all tokens."""
+
+    def update_state(
+        self, labels: tf.Tensor, outputs: tf.Tensor, sample_weight: tf.Tensor | None = None
+    ) -> None:
         weights = None if sample_weight is None else tf.reshape(sample_weight, [-1])
         super().update_state(tf.reshape(_cross_entropies(labels, outputs), [-1]), weights)
 

@@ -24,7 +24,9 @@ class TrueMasks:
 
     @classmethod
     def of(cls, semantic: tf.Tensor, instance: tf.Tensor, classes: int, slots: int) -> "TrueMasks":
-        batch, is_void = tf.shape(semantic)[0], semantic == VOID
+        """Numbers each image's segments from 0, with the stuff first."""
+        batch = tf.shape(semantic)[0]
+        is_void = semantic == VOID
         count = classes + tf.reduce_max(instance) + 1
         segments = tf.where(instance > 0, classes + instance, tf.maximum(semantic, 0))
         is_present = sum_by_segment(tf.cast(~is_void, tf.int32), segments, count) > 0
@@ -37,10 +39,10 @@ class TrueMasks:
         elected = tf.argmax(votes, axis=-1, output_type=tf.int32)
         of_pixel = tf.reshape(of_pixel, [batch, -1])
         return cls(
-            of_pixel,
-            tf.one_hot(of_pixel, slots),
-            tf.where(tf.reduce_sum(votes, axis=-1) > 0, elected, VOID),
-            tf.reshape((instance > 0) & ~is_void, [batch, -1]),
+            of_pixel=of_pixel,
+            masks=tf.one_hot(of_pixel, slots),
+            classes=tf.where(tf.reduce_sum(votes, axis=-1) > 0, elected, VOID),
+            is_thing=tf.reshape((instance > 0) & ~is_void, [batch, -1]),
         )
 
 
@@ -58,13 +60,14 @@ def set_losses(
     dice = overlap / (sizes / 2 + _FLOOR)
     true_classes = tf.one_hot(truth.classes, class_logits.shape[-1])
     confidence = tf.matmul(true_classes, tf.nn.softmax(class_logits), transpose_b=True)
-    matches = (
-        _best_matching(confidence * dice) * tf.cast(truth.classes != VOID, tf.float32)[..., None]
-    )
+    matches = _best_matching(confidence * dice)
+    matches *= tf.cast(truth.classes != VOID, tf.float32)[..., None]  # Padding matches nothing.
 
+    # The mask term asks each matched slot to cover its mask, weighted by its class's confidence.
     misses = _as_weight(confidence) * (1 - (2 * overlap + 1) / (sizes + 1))
     mask_term = _MATCHED_WEIGHT * tf.reduce_mean(tf.reduce_sum(matches * misses, axis=1), axis=1)
 
+    # The class term asks a matched slot for its mask's class, and any other for "no object".
     is_matched = tf.reduce_sum(matches, axis=1) > 0
     whole_areas = tf.reduce_sum(everywhere, axis=1)
     weights = tf.where(
@@ -76,13 +79,14 @@ def set_losses(
     targets = tf.where(is_matched, matched_classes, class_logits.shape[-1] - 1)
     entropies = tf.nn.sparse_softmax_cross_entropy_with_logits(targets, class_logits)
 
+    # The mask-id loss asks each pixel to choose the slot that its true mask is matched to.
     slots = tf.gather(tf.argmax(matches, axis=-1), tf.maximum(truth.of_pixel, 0), batch_dims=1)
     mask_id = controller.Comparison("softmax_cross_entropy", slots, mask_logits, is_labelled)
     return mask_term, tf.reduce_mean(weights * entropies, axis=1), mask_id
 
 
 def instance_discrimination(truth: TrueMasks, features: tf.Tensor) -> controller.Comparison:
-    """Each thing pixel must resemble its own mask's mean more than any other's."""
+    """Returns a loss for thing pixels that resemble another mask's mean more than their own."""
     features = tf.math.l2_normalize(features, axis=-1)
     means = tf.math.l2_normalize(tf.matmul(truth.masks, features, transpose_a=True), axis=-1)
     logits = tf.matmul(features, means / _TEMPERATURE, transpose_b=True)
@@ -91,6 +95,7 @@ def instance_discrimination(truth: TrueMasks, features: tf.Tensor) -> controller
 
 
 def _best_matching(gains: tf.Tensor) -> tf.Tensor:
+    """Returns a matrix of 0 and 1 that pairs rows with columns for the largest total gain."""
     from official.projects.detr.ops import matchers
 
     # The matcher would never return from a NaN. The loss still shows it.

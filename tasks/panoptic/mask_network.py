@@ -11,6 +11,8 @@ _SHARPNESS = 4.0  # A pixel's features have length 1, which alone would make for
 
 
 class MaskTransformer(keras.Model):
+    """Predicts a mask and a class for each slot, and a class and features for each pixel."""
+
     def __init__(
         self, trunk: EncoderDecoder, classes: int, slots: int, width: int, layers: int
     ) -> None:
@@ -30,7 +32,8 @@ class MaskTransformer(keras.Model):
 
     def call(self, images: tf.Tensor, training: bool = False) -> dict[str, tf.Tensor]:
         levels = self.trunk(images, training=training)
-        fine, coarse = levels[0], levels[min(2, len(levels) - 1)]
+        fine = levels[0]
+        coarse = levels[min(2, len(levels) - 1)]
         tokens = self.tokens(flat_pixels(coarse))
         slots = tf.repeat(tf.cast(self.slots, tokens.dtype)[None], tf.shape(images)[0], axis=0)
         for block in self.blocks:
@@ -52,7 +55,8 @@ class ClusterBlock(keras.layers.Layer):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.query, self.value = keras.layers.Dense(width), keras.layers.Dense(width)
+        self.query = keras.layers.Dense(width)
+        self.value = keras.layers.Dense(width)
         self.attention = keras.layers.MultiHeadAttention(_HEADS, width // _HEADS)
         self.mlp = keras.Sequential(
             [keras.layers.Dense(2 * width, "relu"), keras.layers.Dense(width)]
@@ -67,7 +71,8 @@ class ClusterBlock(keras.layers.Layer):
 
 
 def _cluster_means(logits: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Returns each slot's mean of `values`, which the slots share out by a softmax of `logits`."""
     shares = tf.cast(tf.nn.softmax(logits), values.dtype)
-    return tf.matmul(shares, values, transpose_a=True) / (
-        tf.reduce_sum(shares, axis=1)[..., None] + 1
-    )
+    sums = tf.matmul(shares, values, transpose_a=True)
+    sizes = tf.reduce_sum(shares, axis=1)[..., None]
+    return sums / (sizes + 1)

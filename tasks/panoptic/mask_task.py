@@ -1,14 +1,12 @@
 """Panoptic segmentation as a set of masks, each with a class."""
 
-from typing import Any
-
 import gin
 import tensorflow as tf
 
 from tasks.panoptic import mask_losses, settings
-from tasks.panoptic.labels import VOID, flat_pixels
+from tasks.panoptic.labels import VOID, Maps, flat_pixels
 from tasks.panoptic.mask_network import MaskTransformer
-from tasks.panoptic.task import Maps, SegmentationTask
+from tasks.panoptic.task import Losses, SegmentationTask
 
 _MIN_CLASS_CONFIDENCE = 0.4
 _MIN_AREA_SHARE = 0.005  # A smaller segment is a stray.
@@ -16,7 +14,7 @@ _MIN_AREA_SHARE = 0.005  # A smaller segment is a stray.
 
 @gin.configurable
 class MaskTransformerTask(SegmentationTask):
-    """Class logits run over the data's class ids, then "no object".
+    """Trains a mask transformer, whose class logits are the data's classes and then "no object".
 
     Args:
       slots: The most masks in an image.
@@ -38,12 +36,20 @@ class MaskTransformerTask(SegmentationTask):
         self._layers = settings.positive("MaskTransformerTask.layers", layers)
 
     def build_model(self) -> MaskTransformer:
-        sizes = (self.data.num_classes, self._slots, self._width, self._layers)
-        return MaskTransformer(self.build_trunk(), *sizes)
+        return MaskTransformer(
+            self.build_trunk(),
+            classes=self.data.num_classes,
+            slots=self._slots,
+            width=self._width,
+            layers=self._layers,
+        )
 
-    def build_losses(self, labels: Maps, outputs: Maps) -> dict[str, Any]:
+    def build_losses(self, labels: Maps, outputs: Maps) -> Losses:
         truth = mask_losses.TrueMasks.of(
-            self.data.without_crowds(labels), labels["instance"], self.data.num_classes, self._slots
+            semantic=self.data.without_crowds(labels),
+            instance=labels["instance"],
+            classes=self.data.num_classes,
+            slots=self._slots,
         )
         mask_term, class_term, mask_id = mask_losses.set_losses(
             truth, flat_pixels(outputs["mask_logits"]), outputs["class_logits"]
@@ -59,8 +65,9 @@ class MaskTransformerTask(SegmentationTask):
     def merge(self, outputs: Maps) -> tuple[tf.Tensor, tf.Tensor]:
         probabilities = tf.nn.softmax(outputs["class_logits"])[..., :-1]
         slot = tf.argmax(outputs["mask_logits"], axis=-1, output_type=tf.int32)
-        is_kept = tf.reduce_max(probabilities, axis=-1) > _MIN_CLASS_CONFIDENCE
-        is_kept &= tf.reduce_mean(tf.one_hot(slot, self._slots), axis=[1, 2]) > _MIN_AREA_SHARE
+        is_confident = tf.reduce_max(probabilities, axis=-1) > _MIN_CLASS_CONFIDENCE
+        area_shares = tf.reduce_mean(tf.one_hot(slot, self._slots), axis=[1, 2])
+        is_kept = is_confident & (area_shares > _MIN_AREA_SHARE)
         classes = tf.where(is_kept, tf.argmax(probabilities, axis=-1, output_type=tf.int32), VOID)
         semantic = tf.gather(classes, slot, batch_dims=1)
         return semantic, tf.where(self.data.is_thing(semantic), slot + 1, 0)

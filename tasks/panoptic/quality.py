@@ -10,6 +10,8 @@ Maps = tuple[np.ndarray, np.ndarray]  # Classes and instances.
 
 
 class PanopticQuality:
+    """Accumulates matched segments over images, and reports PQ for all, things and stuff."""
+
     def __init__(self, data: PanopticData) -> None:
         # This import takes seconds, which --mode=plan should not wait for.
         from official.vision.evaluation import panoptic_quality
@@ -25,24 +27,26 @@ class PanopticQuality:
         )
 
     def add(self, truth: Maps, prediction: Maps) -> None:
-        """Takes one image."""
+        """Matches the segments of one image."""
         self._counts.compare_and_accumulate(
             _for_garden(truth, self._true_void), _for_garden(prediction, self._predicted_void)
         )
 
     def results(self) -> dict[str, float]:
-        """Means over the classes that were present or predicted."""
+        """Returns means over the classes that were present or predicted."""
         counts, classes = self._counts, slice(len(self._is_thing))
-        halves = (counts.tp_per_class + (counts.fp_per_class + counts.fn_per_class) / 2)[classes]
-        by_class = counts.iou_per_class[classes] / np.maximum(halves, 0.5)
-        groups = {"pq": halves > 0}
+        denominators = (counts.tp_per_class + (counts.fp_per_class + counts.fn_per_class) / 2)[
+            classes
+        ]
+        by_class = counts.iou_per_class[classes] / np.maximum(denominators, 0.5)
+        groups = {"pq": denominators > 0}
         groups |= {
             "pq_things": groups["pq"] & self._is_thing,
             "pq_stuff": groups["pq"] & ~self._is_thing,
         }
         return {
-            name: float(by_class[each].mean()) if each.any() else 0.0
-            for name, each in groups.items()
+            name: float(by_class[members].mean()) if members.any() else 0.0
+            for name, members in groups.items()
         }
 
 

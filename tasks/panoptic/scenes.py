@@ -11,18 +11,22 @@ import tensorflow as tf
 import controller
 from tasks.datasets.digits import load_digits
 from tasks.panoptic import settings
-from tasks.panoptic.labels import VOID, PanopticData, as_example
+from tasks.panoptic.labels import VOID, Example, PanopticData, as_example
 
-_DIGITS, _TEXTURES = 10, 3
+_DIGITS = 10
+_TEXTURES = 3
 _INK = 0.35  # A pixel belongs to a digit from this darkness on.
 _HELD_OUT_EVERY = 5
 
+# Takes low, high and then the shape, and draws with another seed each time.
 Uniform = Callable[..., tf.Tensor]
 
 
 @gin.configurable
 class Scenes(PanopticData):
-    """Training never sees a scene twice. Validation's are made of digit images of their own.
+    """Composes scenes as they are read.
+
+    Training never sees a scene twice. Validation's are made of digit images of their own.
 
     Args:
       size: The side of a scene, in pixels.
@@ -44,7 +48,8 @@ class Scenes(PanopticData):
 
     def source(self, split: str, frames: int) -> controller.data.Source:
         images, classes = load_digits()
-        chosen = (np.arange(len(classes)) % _HELD_OUT_EVERY == 0) == (split != "train")
+        is_held_out = np.arange(len(classes)) % _HELD_OUT_EVERY == 0
+        chosen = ~is_held_out if split == "train" else is_held_out
         compose = functools.partial(
             self._compose, images[chosen], classes[chosen].astype(np.int32), frames
         )
@@ -53,7 +58,8 @@ class Scenes(PanopticData):
 
     def _compose(
         self, digits: np.ndarray, classes: np.ndarray, frames: int, _: tf.Tensor, seed: tf.Tensor
-    ) -> tuple:
+    ) -> Example:
+        """Draws the scene that `seed` picks: digits on a background, with one void patch."""
         seeds = iter(tf.unstack(tf.random.split(seed, 16)))
 
         def uniform(low: float, high: float, *shape: int) -> tf.Tensor:
@@ -75,7 +81,8 @@ class Scenes(PanopticData):
 
     def _place(self, digits: tf.Tensor, frames: int, uniform: Uniform) -> tf.Tensor:
         """Returns each frame's instance map. A later digit covers an earlier one."""
-        size, count = self._size, self._max_things
+        size = self._size
+        count = self._max_things
         sides = uniform(0.4, 0.55, count, 1) * size
         corners = uniform(0, 1, count, 2) * (size - sides * [0.9, 0.6]) - sides * [0.05, 0.2]
         moves = uniform(-self._max_motion, self._max_motion, count, 2)
@@ -94,13 +101,14 @@ class Scenes(PanopticData):
         return tf.reduce_max(tf.where(is_inked, shown[:, None, None], 0), axis=1)
 
     def _background(self, uniform: Uniform) -> tuple[tf.Tensor, tf.Tensor]:
-        """Two of plain, stripes and checks, on either side of a straight line."""
+        """Returns an image and its classes: two textures, on either side of a straight line.
+
+        The textures are plain, stripes and checks.
+        """
         angle = uniform(0, 2 * math.pi)
-        from_line = (self._grid - uniform(0.3, 0.7, 2) * self._size) * [
-            tf.sin(angle),
-            tf.cos(angle),
-        ]
-        side = tf.cast(tf.reduce_sum(from_line, axis=-1) > 0, tf.int32)
+        from_point = self._grid - uniform(0.3, 0.7, 2) * self._size
+        normal = [tf.sin(angle), tf.cos(angle)]
+        side = tf.cast(tf.reduce_sum(from_point * normal, axis=-1) > 0, tf.int32)
         texture = (tf.cast(uniform(0, _TEXTURES), tf.int32) + side) % _TEXTURES
         rows, columns = np.moveaxis(self._grid // 2, -1, 0)
         patterns = np.stack([np.ones_like(rows), rows % 2, (rows + columns) % 2], axis=-1)
@@ -109,4 +117,5 @@ class Scenes(PanopticData):
 
     @functools.cached_property
     def _grid(self) -> np.ndarray:
+        """Returns each pixel's (row, column)."""
         return np.moveaxis(np.indices((self._size, self._size), np.float32), 0, -1)

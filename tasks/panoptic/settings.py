@@ -6,6 +6,7 @@ import controller
 
 
 def positive(setting: str, value: Any, *, whole: bool = True) -> Any:
+    """Returns the value, or raises unless it is a number above 0."""
     kinds = (int,) if whole else (int, float)
     if not isinstance(value, kinds) or isinstance(value, bool) or value <= 0:
         wanted = "a whole number" if whole else "a number"
@@ -16,6 +17,7 @@ def positive(setting: str, value: Any, *, whole: bool = True) -> Any:
 
 
 def pair(setting: str, value: Any, *, whole: bool = True) -> tuple[Any, Any]:
-    """One number stands for both."""
-    first, second = value if isinstance(value, list | tuple) and len(value) == 2 else (value, value)
+    """Returns two numbers above 0. One number stands for both."""
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    first, second = value if is_pair else (value, value)
     return positive(setting, first, whole=whole), positive(setting, second, whole=whole)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gin
@@ -12,13 +12,15 @@ import tensorflow as tf
 
 import controller
 from tasks.panoptic import settings
-from tasks.panoptic.labels import VOID, PanopticData
+from tasks.panoptic.labels import VOID, Maps, PanopticData
 from tasks.panoptic.networks import EncoderDecoder
 from tasks.panoptic.quality import PanopticQuality
 from tasks.panoptic.records import DeepLab2Records
 from tasks.panoptic.scenes import Scenes
 
-Maps = dict[str, tf.Tensor]
+Losses = dict[str, tf.Tensor | controller.Comparison]
+# What an evaluation has gathered so far: the matched segments, and each ratio's [sum, count].
+Totals = tuple[PanopticQuality, dict[str, np.ndarray]]
 
 _SHOWN_IMAGES = 6
 _HUE_STEP = 0.382  # The golden angle keeps the hues of neighbouring classes apart.
@@ -50,7 +52,13 @@ class PanopticSetup:
 
 
 class SegmentationTask(controller.Task, abc.ABC):
-    """Its model has a `trunk`, and "semantic" logits among its outputs."""
+    """Trains the semantic head, and scores by mean IoU and panoptic quality.
+
+    A subclass's model must have a `trunk`, and "semantic" logits among its outputs.
+
+    Attributes:
+      frames: How many frames of video each example has.
+    """
 
     frames = 1
 
@@ -66,13 +74,13 @@ class SegmentationTask(controller.Task, abc.ABC):
     def build_trunk(self) -> EncoderDecoder:
         return EncoderDecoder(self.setup.width, self.setup.depth, self.solver.batch_norm)
 
-    def backbone_variables(self, model: Any) -> Sequence[Any]:
+    def backbone_variables(self, model: keras.Model) -> Sequence[keras.Variable]:
         return [variable for stage in model.trunk.backbone for variable in stage.variables]
 
     def build_inputs(self, split: str, context: controller.InputContext) -> controller.data.Source:
         return self.data.source(split, self.frames)
 
-    def build_losses(self, labels: Maps, outputs: Maps) -> dict[str, Any]:
+    def build_losses(self, labels: Maps, outputs: Maps) -> Losses:
         semantic = labels["semantic"]
         return {
             "semantic_loss": controller.Comparison(
@@ -80,13 +88,14 @@ class SegmentationTask(controller.Task, abc.ABC):
             )
         }
 
-    def build_metrics(self, training: bool) -> Sequence[Any]:
+    def build_metrics(self, training: bool) -> Sequence[keras.Metric]:
         classes = self.data.num_classes
         return [] if training else [keras.metrics.MeanIoU(classes, "miou", ignore_class=VOID)]
 
-    def validation_step(self, inputs: Any, model: Any) -> dict[str, Any]:
+    def validation_step(self, inputs: tuple[tf.Tensor, Maps], model: keras.Model) -> dict[str, Any]:
         logs = super().validation_step(inputs, model)
-        (images, labels), outputs = inputs, logs["outputs"]
+        images, labels = inputs
+        outputs = logs["outputs"]
         truth = self.data.without_crowds(labels), labels["instance"]
         prediction = self.merge(outputs)
         pictures = {"prediction": _paint(*prediction)}
@@ -104,35 +113,39 @@ class SegmentationTask(controller.Task, abc.ABC):
         }
 
     def ratios(self, labels: Maps, outputs: Maps) -> dict[str, tf.Tensor]:
-        """Further metrics, each as a batch's [sum, count]."""
+        """Returns further metrics, each as a batch's [sum, count]."""
         return {}
 
-    def aggregate_logs(self, state: Any, step_logs: dict[str, Any]) -> Any:
+    def aggregate_logs(self, state: Totals | None, step_logs: dict[str, Any]) -> Totals:
         quality, ratios = state or (PanopticQuality(self.data), {})
-        maps = (each.numpy() for each in (*step_logs["truth"], *step_logs["prediction"]))
+        maps = (batch.numpy() for batch in (*step_logs["truth"], *step_logs["prediction"]))
         for semantic, instance, *prediction in zip(*maps, strict=True):
             quality.add((semantic, instance), (prediction[0], prediction[1]))
         for name, pair in step_logs["ratios"].items():
             ratios[name] = ratios.get(name, 0) + pair.numpy().astype(np.float64)
         return quality, ratios
 
-    def reduce_aggregated_logs(self, aggregated_logs: Any, global_step: int | None = None) -> Any:
+    def reduce_aggregated_logs(
+        self, aggregated_logs: Totals, global_step: int | None = None
+    ) -> dict[str, float]:
         quality, ratios = aggregated_logs
-        return quality.results() | {name: sum_ / max(n, 1) for name, (sum_, n) in ratios.items()}
+        return quality.results() | {
+            name: total / max(count, 1) for name, (total, count) in ratios.items()
+        }
 
-    def serving_signature(self, model: Any) -> Any:
+    def serving_signature(self, model: keras.Model) -> Callable[[tf.Tensor], Maps]:
         def segment(images: tf.Tensor) -> Maps:
-            outputs = tf.nest.map_structure(
-                lambda each: tf.cast(each, tf.float32), model(images, training=False)
-            )
-            return dict(zip(("semantic", "instance"), self.merge(outputs), strict=True))
+            outputs = model(images, training=False)
+            outputs = tf.nest.map_structure(lambda output: tf.cast(output, tf.float32), outputs)
+            semantic, instance = self.merge(outputs)
+            return {"semantic": semantic, "instance": instance}
 
         images = tf.TensorSpec([None, None, None, 3 * self.frames], name="images")
         return tf.function(segment, input_signature=[images])
 
 
 def _paint(semantic: tf.Tensor, instance: tf.Tensor) -> tf.Tensor:
-    """A colour for each class, a shade of it for each instance, and black for void."""
+    """Paints each class in a colour, each instance in a shade of it, and void in black."""
     shade = tf.where(semantic == VOID, 0.0, 1 - 0.15 * tf.cast(instance % 4, tf.float32))
     hue = tf.cast(semantic, tf.float32) * _HUE_STEP % 1
     saturation = 1 - 0.3 * tf.cast(semantic // 5 % 3, tf.float32)

@@ -15,7 +15,7 @@ _NAMES_A_PERSON = re.compile(
     r"|(account|author|client|contact|customer|doctor|driver|employee|member|nurse|owner|patient"
     r"|person|student|teacher|user)(.?(id|name|no|number))?"
 )
-# A column with at least this many values, in fewer than this many rows each, names rows.
+# A column names rows if it has at least so many values, in fewer than so many rows each.
 _RARE_VALUES = ((10, 3), (100, 10))
 _FEWEST_PEOPLE = 10
 _MOST_COPIES = 20  # Or one row in fifty. A row that is commoner than that is just a common row.
@@ -25,13 +25,16 @@ def identifies_rows(name: str, column: np.ndarray) -> bool:
     """Returns whether a column of text names people or rows, and so is no category."""
     cells = pd.Series(column)[column != ""]
     distinct = cells.nunique()
-    if any(distinct >= count and len(cells) < rows * distinct for count, rows in _RARE_VALUES):
+    has_rare_values = any(
+        distinct >= values and len(cells) < rows_each * distinct
+        for values, rows_each in _RARE_VALUES
+    )
+    if has_rare_values:
         return True
     has_full_names = cells.str.fullmatch(_FULL_NAME).mean() > 0.9
-    is_of_people = distinct >= _FEWEST_PEOPLE and (
-        has_full_names or _NAMES_A_PERSON.fullmatch(name)
-    )
-    return bool(is_of_people or cells.str.fullmatch(_E_MAIL).mean() > 0.5)
+    if distinct >= _FEWEST_PEOPLE and (has_full_names or _NAMES_A_PERSON.fullmatch(name)):
+        return True
+    return bool(cells.str.fullmatch(_E_MAIL).mean() > 0.5)
 
 
 def groups_of_copies(features: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -42,8 +45,10 @@ def groups_of_copies(features: Mapping[str, np.ndarray]) -> np.ndarray:
     """
     table = pd.DataFrame(features)
     groups = table.groupby(list(table), sort=False, dropna=False).ngroup().to_numpy()
-    possible = math.prod(table.nunique(dropna=False).tolist())
+    possible_rows = math.prod(table.nunique(dropna=False).tolist())
     has_fractions = (table.select_dtypes("number") % 1 > 0).any(axis=None)
+    has_few_possible_rows = possible_rows <= len(table) and not has_fractions
     is_common = np.bincount(groups)[groups] > max(_MOST_COPIES, len(table) // 50)
-    is_natural = is_common | (possible <= len(table) and not has_fractions)
-    return pd.factorize(np.where(is_natural, -1 - np.arange(len(table)), groups))[0]
+    own_numbers = -1 - np.arange(len(table))
+    groups = np.where(is_common | has_few_possible_rows, own_numbers, groups)
+    return pd.factorize(groups)[0]

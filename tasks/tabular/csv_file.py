@@ -1,6 +1,7 @@
 """Reads a CSV file's cells as text, and turns a column into numbers."""
 
 import os
+from typing import TextIO
 
 import numpy as np
 import pandas as pd
@@ -13,17 +14,34 @@ _LOOKS_LIKE_A_NUMBER = r"[-+(\u2212$€£\s]*[.,]?\d[\d.,'\u2019\s]*[%$€£)\s]
 
 
 def read_cells(path: str, encoding: str) -> pd.DataFrame:
-    """Without outer spaces or empty rows. The index is the row as a spreadsheet numbers it."""
+    """Returns the cells below the header, without outer spaces or empty rows.
+
+    The index is the row as a spreadsheet numbers it.
+    """
+    cells = _read_rows(path, encoding)
+    cells = cells.fillna("").apply(lambda column: column.str.strip())
+    cells = cells[(cells != "").any(axis="columns")]
+    if len(cells) < 2:
+        raise controller.ConfigError(f"{path} has no rows below a header.")
+    header = cells.iloc[0]
+    is_named = header != ""  # The index that pandas writes has no name, for example.
+    repeated = header[is_named & header.duplicated()]
+    if repeated.size:
+        raise controller.ConfigError(f"{path} has two columns named {repeated.iloc[0]!r}.")
+    return cells.loc[:, is_named].iloc[1:].set_axis(list(header[is_named]), axis="columns")
+
+
+def _read_rows(path: str, encoding: str) -> pd.DataFrame:
+    """Returns the header and all rows below it, as text."""
     try:
         with open(os.path.expanduser(path), encoding=encoding, newline="") as file:
-            lines = iter(file.readline, "")
-            blank, header = next(((n, s) for n, s in enumerate(lines) if s.strip()), (0, ""))
+            blank_lines, header = _find_header(file)
             file.seek(0)
-            cells = pd.read_csv(
+            rows = pd.read_csv(
                 file,
                 sep=max(_SEPARATORS, key=header.count),
                 header=None,
-                skiprows=blank,
+                skiprows=blank_lines,
                 dtype=str,
                 keep_default_na=False,
                 skip_blank_lines=False,
@@ -40,29 +58,31 @@ def read_cells(path: str, encoding: str) -> pd.DataFrame:
         raise controller.ConfigError(
             f"{path} is no table with a header on its first line: {str(error).strip()}."
         ) from error
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    cells.index += blank + 1
-    cells = cells[(cells != "").any(axis="columns")]
-    if len(cells) < 2:
-        raise controller.ConfigError(f"{path} has no rows below a header.")
-    names = cells.iloc[0]
-    cells = cells.loc[:, names != ""]  # Such as the index that pandas writes.
-    if (repeated := names[(names != "") & names.duplicated()]).size:
-        raise controller.ConfigError(f"{path} has two columns named {repeated.iloc[0]!r}.")
-    return cells.iloc[1:].set_axis(list(names[names != ""]), axis="columns")
+    rows.index += blank_lines + 1
+    return rows
+
+
+def _find_header(file: TextIO) -> tuple[int, str]:
+    """Returns how many blank lines a file begins with, and the first line that is not blank."""
+    for number, line in enumerate(iter(file.readline, "")):
+        if line.strip():
+            return number, line
+    return 0, ""
 
 
 def holds_numbers(present: pd.Series) -> bool:
-    """Whether most of these cells are meant as numbers, even if they cannot be read as such."""
+    """Returns whether most of these cells are meant as numbers, even if they cannot be read so."""
     is_number = pd.to_numeric(present, errors="coerce").notna()
     return bool((is_number | present.str.fullmatch(_LOOKS_LIKE_A_NUMBER)).mean() > 0.5)
 
 
 def as_numbers(cells: pd.Series, is_missing: pd.Series, decimal: str, path: str) -> np.ndarray:
-    """NaN where a value is missing."""
+    """Returns a column as numbers, with NaN where one is missing, and refuses any other text."""
     swapped = cells.str.translate(str.maketrans(f"{decimal}.", f".{decimal}"))
     numbers = pd.to_numeric(swapped.mask(is_missing), errors="coerce").astype(float)
-    if (bad := cells[~is_missing & ~(numbers.abs() < np.finfo(np.float32).max)]).size:
+    fits_float32 = numbers.abs() < np.finfo(np.float32).max  # NaN does not.
+    bad = cells[~is_missing & ~fits_float32]
+    if bad.size:
         raise controller.ConfigError(
             f"Row {bad.index[0]} of {path} has {bad.iloc[0]!r} in {cells.name!r}, a column of "
             "numbers. Write a plain number there, or set Table.decimal = ',', or list the value in "

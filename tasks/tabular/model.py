@@ -1,19 +1,22 @@
 """An MLP that takes raw columns, beside a linear model of the same."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-_MAX_WORDS, _EMBEDDING_WIDTH = 10_000, 8
-_MAX_DEVIATIONS = 5.0
+_MAX_WORDS = 10_000
+_EMBEDDING_WIDTH = 8
+_MAX_DEVIATIONS = 5.0  # A number that is further from its column's mean is clipped.
 
 
 class Scale(keras.layers.Layer):
-    """Each column's mean and deviation. As weights, they are a checkpoint's once it is loaded."""
+    """Standardises each column by its mean and deviation.
+
+    Those are weights, so a checkpoint that is loaded brings its own.
+    """
 
     def __init__(self, columns: np.ndarray) -> None:
         super().__init__(dtype="float32")
@@ -25,7 +28,7 @@ class Scale(keras.layers.Layer):
     def call(self, numbers: tf.Tensor) -> tf.Tensor:
         return (numbers - self.mean) / self.deviation
 
-    def _constant(self, values: pd.Series) -> Any:
+    def _constant(self, values: pd.Series) -> keras.Variable:
         start = keras.initializers.Constant(values.to_numpy(np.float32))
         return self.add_weight(shape=(len(values),), initializer=start, trainable=False)
 
@@ -36,7 +39,8 @@ class Words(keras.layers.Layer):
     def __init__(self, column: np.ndarray) -> None:
         super().__init__()
         counts = pd.Series(column).value_counts()
-        known = sorted(counts.index[counts > 1][:_MAX_WORDS].difference(["[UNK]"])) or [""]
+        commonest = counts.index[counts > 1][:_MAX_WORDS]
+        known = sorted(commonest.difference(["[UNK]"])) or [""]
         self.lookup = keras.layers.StringLookup()
         self.lookup.adapt(tf.constant(known))
         self.embedding = keras.layers.Embedding(self.lookup.vocabulary_size(), _EMBEDDING_WIDTH)
@@ -46,7 +50,7 @@ class Words(keras.layers.Layer):
 
 
 class TabularModel(keras.Model):
-    """Returns a dict: "prediction", and for classes also "probabilities" and "logits".
+    """Takes raw columns, and returns "prediction", and for classes "probabilities" and "logits".
 
     Args:
       features, labels: The training rows, for their statistics and vocabularies.
@@ -61,7 +65,7 @@ class TabularModel(keras.Model):
         dropout: float,
     ) -> None:
         super().__init__(autocast=False)
-        self._strings = tuple(name for name, each in features.items() if each.dtype == object)
+        self._strings = tuple(name for name, column in features.items() if column.dtype == object)
         self._numbers = tuple(name for name in features if name not in self._strings)
         self._class_names = tuple(class_names or ())
         if self._numbers:
@@ -69,16 +73,16 @@ class TabularModel(keras.Model):
         if not class_names:
             self.target_scale = Scale(labels[:, None])
         self.words = [Words(features[name]) for name in self._strings]
-        width, layers = len(self._class_names) or 1, keras.layers
-        hidden = [
-            each
-            for n in hidden_units
-            for each in (layers.Dense(n, "gelu"), layers.Dropout(dropout))
-        ]
-        self.hidden = keras.Sequential([*hidden, layers.Dense(width)])
-        self.linear = layers.Dense(width, kernel_initializer="zeros")
+        num_outputs = len(self._class_names) or 1
+        layers = []
+        for units in hidden_units:
+            layers += [keras.layers.Dense(units, "gelu"), keras.layers.Dropout(dropout)]
+        self.hidden = keras.Sequential([*layers, keras.layers.Dense(num_outputs)])
+        self.linear = keras.layers.Dense(num_outputs, kernel_initializer="zeros")
 
-    def call(self, columns: Mapping[str, tf.Tensor], training: bool = False) -> dict[str, Any]:
+    def call(
+        self, columns: Mapping[str, tf.Tensor], training: bool = False
+    ) -> dict[str, tf.Tensor]:
         parts = [
             embed(columns[name]) for embed, name in zip(self.words, self._strings, strict=True)
         ]
