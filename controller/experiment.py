@@ -132,7 +132,7 @@ class Experiment:
             self._batch_size,
             lambda: self._builder(Replicas.single()).inputs("train"),
         )
-        self.scale = durations.Scale(length, self.epoch.steps)
+        self.scale = durations.StepConverter(length, self.epoch.steps)
         self.solver = solver.for_run(self.scale)
         self.task.solver = self.solver
         self._require_even_microbatches(strategy.count if isinstance(strategy, Replicas) else 1)
@@ -207,7 +207,7 @@ class Experiment:
     def build_trainer(self, model_dir: str, acceptance: Acceptance | None = None) -> TaskTrainer:
         """Builds the model and its trainer, from the newest checkpoint if any. Writes nothing."""
         builder = self._builder(self.replicas, acceptance)
-        checkpoint = CheckpointStore(model_dir).newest_whole()
+        checkpoint = CheckpointStore(model_dir).newest_intact()
         if checkpoint:
             TrainerRecord.required_of(checkpoint)  # Raises unless a Task's trainer saved it.
 

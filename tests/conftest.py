@@ -62,10 +62,12 @@ def isolated(tmp_path, monkeypatch):
     gc.freeze()
 
 
-@pytest.fixture(params=["by batch", "in spans"])
+@pytest.fixture(params=["by batch", "many at once"])
 def each_way_of_scoring(request, monkeypatch):
     """The tests' splits are so short that they would all be scored batch by batch."""
-    monkeypatch.setattr(multi_batch, "_MIN_BATCHES", 1 if request.param == "in spans" else math.inf)
+    monkeypatch.setattr(
+        multi_batch, "_MIN_BATCHES", 1 if request.param == "many at once" else math.inf
+    )
 
 
 @pytest.fixture

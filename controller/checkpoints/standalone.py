@@ -38,7 +38,7 @@ def save_checkpoint(
     nest = nests.encode(state, "state", put)
     with locks.training_lock(directory):
         store = CheckpointStore(directory)
-        newest = store.newest_whole()
+        newest = store.newest_intact()
         if newest:
             _read_nest(newest)  # This refuses a Controller's run, which must never be pruned.
             if step <= newest.step:
@@ -60,7 +60,7 @@ def save_checkpoint(
 def load_latest_checkpoint(root_dir: str | os.PathLike[str]) -> tuple[Nest, int] | None:
     """Returns `(state, step)` from the newest whole checkpoint, or None if none was ever saved."""
     store = CheckpointStore(files.checkpoint_directory(root_dir))
-    newest = store.newest_whole()
+    newest = store.newest_intact()
     if newest is None:
         return None
     store.warn_of_damage()

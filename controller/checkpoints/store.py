@@ -34,7 +34,7 @@ _CHECKPOINT_FILE = re.compile(
 class CheckpointStore:
     """Saves, finds and deletes the checkpoints of one directory.
 
-    Its one writer holds the directory's lock, and calls `newest_whole` and `recover` first.
+    Its one writer holds the directory's lock, and calls `newest_intact` and `recover` first.
 
     Attributes:
       checkpoints: Those that are not known to be damaged, by step.
@@ -46,7 +46,7 @@ class CheckpointStore:
         checkpoints, self._problems = manifest.list_checkpoints(directory)
         self.checkpoints = {checkpoint.step: checkpoint for checkpoint in checkpoints}
 
-    def newest_whole(
+    def newest_intact(
         self, *, had_checkpoints: bool = False, verified: Checkpoint | None = None
     ) -> Checkpoint | None:
         """Returns the newest undamaged checkpoint, or None if none was ever committed here.
@@ -78,7 +78,7 @@ class CheckpointStore:
             _log.warning("Passing over ckpt-%d in %s: %s.", step, self.directory, problem)
 
     def recover(self) -> None:
-        """Clears away what a crash left, and what `newest_whole` found damaged."""
+        """Clears away what a crash left, and what `newest_intact` found damaged."""
         for step, names in self._files_by_step().items():
             if f"ckpt-{step}.json" in names and step not in self._problems:
                 # A rename that copies, as on an object store, can leave both names.

@@ -21,7 +21,7 @@ from controller.support import files, stopping
 from controller.types import Json
 
 _log = logging.getLogger("epicycle")
-_DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, *files.PASSING_ERRORS)
+_DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, *files.TRANSIENT_ERRORS)
 
 
 def main() -> None:

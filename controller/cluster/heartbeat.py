@@ -9,10 +9,10 @@ from typing import NoReturn
 
 import tensorflow as tf
 
-from controller.cluster.workers import Line, Workers
+from controller.cluster.workers import Channel, Workers
 from controller.errors import EpicycleError
 from controller.support import tf_errors, threads
-from controller.support.abandoning import Abandoned, Caller
+from controller.support.abandoning import AbandonableCaller, Abandoned
 from controller.support.stopping import StopToken, exit_now
 
 _log = logging.getLogger("epicycle")
@@ -98,14 +98,14 @@ class Heartbeat:
             return bool(self._own_signal) and time.monotonic() > earliest_give_up
 
         try:
-            return Caller().call(lambda: self._beat(timeout_secs), give_up=give_up)
+            return AbandonableCaller().call(lambda: self._beat(timeout_secs), give_up=give_up)
         except Abandoned:
             exit_now(128 + self._own_signal)
 
     def _beat(self, timeout_secs: float) -> int:
         """Exchanges state with every worker, and returns the chief's exit code or _RUNNING."""
         state = tf.constant([self._own_signal, self._exit_code, int(self.is_stopping)], tf.int64)
-        states = self._workers.gather(state, Line.HEARTBEAT, timeout_secs)
+        states = self._workers.gather(state, Channel.HEARTBEAT, timeout_secs)
         signals, exit_codes, stops = states.numpy().T
         if stops.any():
             self.is_stopping = True

@@ -15,7 +15,7 @@ _MIN_MESSAGE_BITS = 10  # A message is padded to a power of two, of at least thi
 _DTYPE_DIGITS = 3  # An encoded tensor begins with the number of its dtype.
 
 
-class Line(enum.IntEnum):
+class Channel(enum.IntEnum):
     """A channel between the workers, which is a collective's instance key.
 
     Exchanges on different lines may overlap. On one line, all workers make them in the same order.
@@ -73,7 +73,7 @@ class Workers:
             )
         return tf.ensure_shape(gathered, [self.count, *values.shape])
 
-    def total(self, values: tf.Tensor, line: Line) -> tf.Tensor:
+    def total(self, values: tf.Tensor, line: Channel) -> tf.Tensor:
         """Returns the sum of every worker's `values`."""
         return values if self.count == 1 else tf.reduce_sum(self.gather(values, line), axis=0)
 
@@ -95,11 +95,11 @@ class Workers:
     def _exchange_bytes(self, message: bytes) -> list[bytes]:
         """Exchanges the messages' sizes, and then the messages, padded to one size."""
         own_size = tf.constant([len(message)], tf.int64)
-        sizes = self.gather(own_size, Line.MESSAGE_SIZES).numpy()[:, 0]
+        sizes = self.gather(own_size, Channel.MESSAGE_SIZES).numpy()[:, 0]
         bits = max(int(sizes.max()).bit_length(), _MIN_MESSAGE_BITS)
         with tf.device("cpu:0"):
             padded = tf.constant(np.frombuffer(message.ljust(1 << bits), np.int64))
-        rows = self.gather(padded, Line.MESSAGES + bits).numpy()
+        rows = self.gather(padded, Channel.MESSAGES + bits).numpy()
         return [row.view(np.uint8)[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
 
 

@@ -120,7 +120,7 @@ class Shuffles:
         self.restore(self._marked)
 
 
-def place_for_left_iterators(dataset: tf.data.Dataset) -> collections.deque[tf.data.Iterator]:
+def queue_for_unfinished_iterators(dataset: tf.data.Dataset) -> collections.deque[tf.data.Iterator]:
     """Returns a queue that keeps the last few unfinished iterators until they stop reading ahead.
 
     A `prefetch` that is dropped in mid-read reports the end of the data. A `cache()` after it then

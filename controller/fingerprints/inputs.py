@@ -44,12 +44,12 @@ class Cut:
     Attributes:
       pool: A digest of the pool.
       skips: Whether it has a `skip`, as one side of a split has.
-      is_dealt_anew: Whether a shuffle gives it other examples in each pass.
+      is_reshuffled: Whether a shuffle gives it other examples in each pass.
     """
 
     pool: str
     skips: bool
-    is_dealt_anew: bool
+    is_reshuffled: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,7 +227,7 @@ def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
     cut = Cut(
         pool=of_parts(fingerprint.examples, preparation[-1]),
         skips=any(stage.kind == "Skip" for stage in stages),
-        is_dealt_anew=_reshuffles_before_cut(stages),
+        is_reshuffled=_reshuffles_before_cut(stages),
     )
     return Examples(fingerprint, examples.keys, cut)
 

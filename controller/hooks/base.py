@@ -7,7 +7,7 @@ from typing import Any
 import gin
 
 from controller.policy.cadence import UNSET, Cadence, CadenceSettings
-from controller.policy.durations import Scale
+from controller.policy.durations import StepConverter
 from controller.runners.base import refuse_multiplier
 from controller.types import MetricValues, Model, Optimizer
 
@@ -72,7 +72,7 @@ class Hook:
         )
         self._scope = gin.current_scope_str()
 
-    def _count_steps(self, scale: Scale) -> Cadence:
+    def _count_steps(self, scale: StepConverter) -> Cadence:
         """Returns the cadence in steps. A launch calls this before any other method."""
         return self._cadence.in_steps(scale)
 

@@ -8,7 +8,7 @@ import gin
 from controller.hooks.base import Hook
 from controller.policy import durations
 from controller.policy.cadence import UNSET, Cadence
-from controller.policy.durations import Scale
+from controller.policy.durations import StepConverter
 from controller.policy.retention import Retention
 from controller.support import checks
 
@@ -61,7 +61,7 @@ class CheckpointHook(Hook):
         )
         self.background = checks.boolean("CheckpointHook.background", background)
 
-    def _count_steps(self, scale: Scale) -> Cadence:
+    def _count_steps(self, scale: StepConverter) -> Cadence:
         if isinstance(self._keep_every, durations.Duration):
             period = scale.period(self._keep_every)
             self.retention = dataclasses.replace(self.retention, keep_every_steps=period)

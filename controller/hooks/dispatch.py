@@ -12,7 +12,7 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.hooks.base import Hook, State
 from controller.policy.cadence import Cadence
-from controller.policy.durations import Scale
+from controller.policy.durations import StepConverter
 from controller.policy.schedule import Schedule
 from controller.types import Json, Nest
 
@@ -47,7 +47,7 @@ class Hooks:
     def __iter__(self) -> Iterator[Hook]:
         return iter(self.by_name.values())
 
-    def count_steps(self, scale: Scale) -> None:
+    def count_steps(self, scale: StepConverter) -> None:
         """Works out `cadences` in steps, since a user may give them in epochs or as a share."""
         counted = {name: hook._count_steps(scale) for name, hook in self.by_name.items()}
         self.cadences = {

@@ -14,7 +14,7 @@ from controller.hooks.keras_callbacks.callback_states import CALLBACKS, flattene
 from controller.hooks.plateau import PlateauHook
 from controller.hooks.summary import SummaryHook
 from controller.policy.cadence import UNSET
-from controller.policy.durations import Scale
+from controller.policy.durations import StepConverter
 from controller.policy.objective import Objective
 from controller.runners.listener import LoopListener
 from controller.support import checks
@@ -62,7 +62,7 @@ class HookSet(Hooks):
             _refuse_patience("EarlyStoppingHook", self.stopping.patience)
             _refuse_patience("PlateauHook", self.plateau.patience)
 
-    def count_steps(self, scale: Scale) -> None:
+    def count_steps(self, scale: StepConverter) -> None:
         """Works out the cadences. Beside Keras callbacks, those left unset follow the epochs."""
         super().count_steps(scale)
         if not self.callbacks:

@@ -10,7 +10,7 @@ import gin
 from controller.hooks import mlflow_mirror
 from controller.hooks.base import Hook, State
 from controller.policy.cadence import Cadence
-from controller.policy.durations import Scale
+from controller.policy.durations import StepConverter
 from controller.records import journal
 from controller.support import checks, extras, threads
 from controller.support.secrets import without_credentials
@@ -47,7 +47,7 @@ class MLflowHook(Hook):
         self._uri = tracking_uri
         self._experiment = checks.text("MLflowHook.experiment", experiment)
 
-    def _count_steps(self, scale: Scale) -> Cadence:
+    def _count_steps(self, scale: StepConverter) -> Cadence:
         # This is checked here, and not in __init__, so that an export does without MLflow.
         extras.require("mlflow", "mlflow", "MLflowHook")
         return super()._count_steps(scale)

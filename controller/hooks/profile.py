@@ -9,7 +9,7 @@ import tensorflow as tf
 from controller.hooks.base import Hook, State
 from controller.policy import durations
 from controller.policy.cadence import Cadence
-from controller.policy.durations import Scale
+from controller.policy.durations import StepConverter
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.support import checks
 
@@ -32,9 +32,9 @@ class ProfileHook(Hook):
         self._is_tracing = False
         super().__init__(at_steps=[start_step, stop_step])
         if all(isinstance(bound, int) for bound in self._range):
-            self._count_steps(Scale(None))  # Plain steps can be checked at once.
+            self._count_steps(StepConverter(None))  # Plain steps can be checked at once.
 
-    def _count_steps(self, scale: Scale) -> Cadence:
+    def _count_steps(self, scale: StepConverter) -> Cadence:
         self._start, stop = map(scale.steps, self._range)
         self._stop = checks.integer("ProfileHook.stop_step", stop, minimum=self._start + 1)
         return super()._count_steps(scale)

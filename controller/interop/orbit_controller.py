@@ -15,7 +15,7 @@ from controller.hooks.base import Hook, State
 from controller.hooks.dispatch import Hooks, end_all, overrides
 from controller.hooks.hook_set import BUILT_IN
 from controller.policy.cadence import Cadence
-from controller.policy.durations import Scale, unknown_epoch
+from controller.policy.durations import StepConverter, unknown_epoch
 from controller.policy.schedule import Schedule
 from controller.records import journal
 from controller.runners.base import flatten_metrics
@@ -53,7 +53,9 @@ class OrbitController(orbit.Controller):
                 "OrbitController saves, summarises and evaluates by Orbit's own arguments, so it "
                 "takes none of the built-in hooks."
             )
-        self._hooks.count_steps(Scale(None, unknown_epoch("OrbitController does not see the data")))
+        self._hooks.count_steps(
+            StepConverter(None, unknown_epoch("OrbitController does not see the data"))
+        )
         self._workers = Workers.of(self.strategy)
         self._directory = getattr(
             self.checkpoint_manager, "directory", arguments.get("summary_dir")

@@ -53,7 +53,7 @@ def blame(history: RunHistory, step: int | None) -> dict[str, Json]:
         with keras_compat.variables_restored(weights.values()):
             for variable, value in zip(weights.values(), before, strict=True):
                 variable.assign(value)
-            examples = trainer.examiner.rank(next(trainer.reader.suspects(step)))
+            examples = trainer.example_ranker.rank(next(trainer.reader.suspects(step)))
         if proof_step:
             replayer.advance(proof_step)
 

@@ -66,7 +66,7 @@ class FitCall:
         self._description = given.describe()
         self._endings = call_records.store_of_endings(directory)
         self._callback_files = CallbackFiles(directory, given.callbacks)
-        self._newest = CheckpointStore(directory).newest_whole()
+        self._newest = CheckpointStore(directory).newest_intact()
         self._calls = call_records.read_calls(self._endings, self._newest)
         self._script = script_calls.by_directory[directory]
         self._script.keep_only(self._calls)

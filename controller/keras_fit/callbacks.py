@@ -16,7 +16,7 @@ from controller.hooks.keras_callbacks import callback_states as states
 from controller.hooks.keras_callbacks.adapter import KerasCallbacks
 from controller.hooks.summary import SummaryHook
 from controller.policy.cadence import Cadence
-from controller.policy.durations import Scale
+from controller.policy.durations import StepConverter
 from controller.policy.epochs import Epochs
 from controller.runners.base import Trainer
 from controller.support import generators
@@ -129,8 +129,8 @@ class FitCallbacks(KerasCallbacks):
         super().load_state_dict(state)
         self.rows = state["rows"]
 
-    def _count_steps(self, scale: Scale) -> Cadence:
-        return Cadence(1) if self._per_step else self._epochs.cadence()
+    def _count_steps(self, scale: StepConverter) -> Cadence:
+        return Cadence(1) if self._per_train_batch else self._epochs.cadence()
 
     def _params(self, train_steps: int) -> dict[str, Any]:
         return super()._params(train_steps) | {"verbose": self._verbose}

@@ -14,7 +14,7 @@ from controller.engine import microbatches
 from controller.engine.inputs.reader import PassReader, TrainingReader
 from controller.engine.step import merging, model_metrics
 from controller.engine.step.factory import StepFactory
-from controller.engine.step.first_steps import History
+from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.metric_accumulator import MetricAccumulator, require_logs
 from controller.engine.step.train_step import (
     GivenOptimizer,
@@ -223,7 +223,7 @@ class KerasStepFactory(StepFactory):
         reader: TrainingReader,
         replicas: Replicas,
         frozen: Collection[str],
-        history: History,
+        history: FreezeHistory,
     ) -> TrainStep:
         # It has no history, since a script that thaws a layer compiles a new optimizer.
         return KerasStep(
@@ -232,7 +232,7 @@ class KerasStepFactory(StepFactory):
             reader=reader,
             replicas=replicas,
             frozen=frozen,
-            history=History(),
+            history=FreezeHistory(),
         )
 
     def validation_step(self, model: Model, reader: PassReader) -> ValidationStep:

@@ -131,7 +131,7 @@ class Controller:
         launch.enter_context(locks.for_trainer(self._directory, bool(self._evaluators)))
         record = journal.Journal.read(self._directory)
         store = CheckpointStore(self._directory)
-        checkpoint = store.newest_whole(
+        checkpoint = store.newest_intact(
             had_checkpoints=record.has_committed, verified=trainer.built_from
         )
 
@@ -186,7 +186,7 @@ class Controller:
           `train_steps` and `steps_per_loop`, in steps.
         """
         length = durations.checked_length("train_steps", train_steps)
-        scale = durations.Scale(
+        scale = durations.StepConverter(
             length, lambda: self._steps_per_epoch or self._trainer.steps_per_epoch()
         )
         train_steps = scale.steps(length)
@@ -211,7 +211,7 @@ class Controller:
                 "process, so the weights may differ from run to run."
             )
 
-    def _stop_settings(self, train_steps: int, config: Config | None) -> stop.Settings:
+    def _stop_settings(self, train_steps: int, config: Config | None) -> stop.StopSettings:
         """Returns the settings that an early stop is recorded with. Changing one can lift it."""
         hooks = self._hooks
         cadences = {
@@ -219,7 +219,7 @@ class Controller:
             for name in hooks.other_names
             if hooks.by_name[name]._is_a_setting
         }
-        return stop.Settings(
+        return stop.StopSettings(
             train_steps=train_steps,
             patience=hooks.stopping.patience,
             min_delta=hooks.stopping.min_delta,
@@ -248,7 +248,7 @@ class Controller:
         self,
         record: journal.Journal,
         progress: Progress,
-        settings: stop.Settings,
+        settings: stop.StopSettings,
         edits: Edits | None,
     ) -> str | None:
         """Returns why the run stopped early at this step, unless the user has lifted that stop."""
@@ -315,7 +315,7 @@ class Controller:
         record.test_splits = list(self._tester.writers) if self._tester else []
         self._restore_late_multiplier(record, progress)
         record.retention = self._hooks.checkpoint.retention
-        record.choose_by(self._objective)
+        record.set_objective(self._objective)
 
     def _restore_late_multiplier(self, record: journal.Journal, progress: Progress) -> None:
         """Takes up a rate multiplier that a hook set after this step's checkpoint was saved.

@@ -73,7 +73,7 @@ class OuterLoop:
         run: RunDirectory,
         progress: Progress,
         saved: CheckpointState | None,
-        stop_settings: stop.Settings,
+        stop_settings: stop.StopSettings,
         provenance: Provenance | None,
     ) -> None:
         self._launch = launch

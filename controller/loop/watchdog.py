@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 
-from controller.policy.stillness import Stillness
+from controller.policy.stillness import StallTimer
 from controller.records import journal
 from controller.records.directory import RunDirectory
 from controller.support import stopping
@@ -69,7 +69,7 @@ class Watchdog:
         self._run = run
         position = locate()
         self._first_step = position.step
-        self._still = Stillness(time.monotonic(), time.process_time(), position.step, position)
+        self._still = StallTimer(time.monotonic(), time.process_time(), position.step, position)
         self._has_reported = False
         self._is_past_the_limit = False
         self._stop_seen_at = math.inf

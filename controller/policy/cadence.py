@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from controller.policy import durations
-from controller.policy.durations import Duration, Scale, Steps
+from controller.policy.durations import Duration, StepConverter, Steps
 from controller.support import checks
 
 Clock = Callable[[], float]
@@ -38,7 +38,7 @@ class CadenceSettings:
             at_steps=tuple(durations.checked(f"{owner}.at_steps", at, minimum=0) for at in named),
         )
 
-    def in_steps(self, scale: Scale) -> "Cadence":
+    def in_steps(self, scale: StepConverter) -> "Cadence":
         """Returns the cadence with its epochs and percentages turned into steps."""
         every = self.every_steps
         return Cadence(

@@ -78,7 +78,7 @@ class UnknownEpoch(Exception):
 
 
 def unknown_epoch(why: str) -> Callable[[], Fraction]:
-    """Returns a `steps_per_epoch` for a Scale, which raises UnknownEpoch."""
+    """Returns a `steps_per_epoch` for a StepConverter, which raises UnknownEpoch."""
 
     def refuse() -> Fraction:
         raise UnknownEpoch(why)
@@ -90,7 +90,7 @@ _WITHOUT_DATA = unknown_epoch("there is no Experiment")
 
 
 @dataclasses.dataclass(frozen=True)
-class Scale:
+class StepConverter:
     """Turns durations into steps.
 
     Attributes:

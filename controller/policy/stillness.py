@@ -13,7 +13,7 @@ _TIMES_A_STEP = 10
 _TIMES_THE_LONGEST = 2
 
 
-class Stillness:
+class StallTimer:
     """Times a run's pauses, from observations of where it is that come a few times a second.
 
     Attributes:

@@ -137,7 +137,7 @@ class Journal:
         """Whether the run is finished, as it is not after an interruption or a failure."""
         return self.status in (COMPLETE, STOPPED_EARLY)
 
-    def choose_by(self, objective: Objective | None) -> None:
+    def set_objective(self, objective: Objective | None) -> None:
         """Sets the objective, and remembers the one that it replaces."""
         used = dict.fromkeys([*self.earlier_objectives, self.objective])
         self.earlier_objectives = [earlier for earlier in used if earlier and earlier != objective]

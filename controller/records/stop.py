@@ -12,7 +12,7 @@ from controller.types import Json
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class StopSettings:
     """The settings of a launch that bear on a stop. `cadences` are those of the user's hooks."""
 
     train_steps: int
@@ -38,13 +38,13 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True)
 class Stop:
-    """An early stop as the journal records it. Its `settings` are from `Settings.as_json`."""
+    """An early stop as the journal records it. Its `settings` are from `StopSettings.as_json`."""
 
     step: int
     reason: str
     settings: Json
 
-    def holds(self, now: Settings, stored: Config | None) -> bool:
+    def holds(self, now: StopSettings, stored: Config | None) -> bool:
         """Returns whether the settings are still those that the run stopped under.
 
         A setting that only one release knows of is no change.

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from controller.errors import ConfigError
 from controller.policy import durations
-from controller.policy.durations import Scale
+from controller.policy.durations import StepConverter
 from controller.solver import optimizers, schedules
 from controller.solver.losses import LossTable, TaskLoss
 from controller.solver.optimizers import OptimizerChoice
@@ -29,7 +29,7 @@ _DEFAULT_BATCH_NORM = {"synchronized": True, "momentum": 0.99, "epsilon": 0.001}
 
 
 @dataclasses.dataclass(frozen=True)
-class Rules:
+class UpdateRules:
     """What the `Updater` does around every optimizer's own update."""
 
     weight_decay: float
@@ -40,7 +40,7 @@ class Rules:
     logs_norm: bool = False
 
 
-NO_RULES = Rules(
+NO_RULES = UpdateRules(
     weight_decay=0.0,
     adamw_weight_decay=0.0,
     clip_norm=None,
@@ -85,7 +85,7 @@ class Solver:
         log_gradient_norm: bool = False,
     ) -> None:
         self.arguments = checks.arguments(locals())
-        self._scale = Scale(train_steps)
+        self._scale = StepConverter(train_steps)
         self._optimizer = optimizers.checked(optimizer)
 
         if isinstance(learning_policy, type):  # `@Schedule` is an easy slip for `@Schedule()`.
@@ -106,7 +106,7 @@ class Solver:
 
         clips = checks.boolean("Solver.use_gradient_clipping", use_gradient_clipping)
         clip_norm = checks.number("Solver.clip_gradient_norm", clip_gradient_norm, positive=True)
-        self.rules = Rules(
+        self.rules = UpdateRules(
             weight_decay=checks.number("Solver.weight_decay", weight_decay),
             adamw_weight_decay=checks.number("Solver.adamw_weight_decay", adamw_weight_decay),
             clip_norm=clip_norm if clips else None,
@@ -180,7 +180,7 @@ class Solver:
         """The step after which the variables that `freeze` names train too, if they ever do."""
         return None if self._unfreeze_at is None else self._scale.steps(self._unfreeze_at)
 
-    def for_run(self, scale: Scale) -> "Solver":
+    def for_run(self, scale: StepConverter) -> "Solver":
         """Returns a copy whose schedule spans the run, so that experiments can share a Solver."""
         if self._scale.length not in (None, scale.length):
             raise ConfigError(

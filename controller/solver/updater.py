@@ -15,7 +15,7 @@ from controller.solver import sparse_updates
 from controller.solver.gradient_norm import GradientNorm
 from controller.solver.gradients import Gradient, GradsAndVars, scaled, times, without_repeats
 from controller.solver.loss_scale import LossScale
-from controller.solver.solver import Rules
+from controller.solver.solver import UpdateRules
 from controller.types import Model, Optimizer, Variable
 
 
@@ -46,7 +46,7 @@ class Updater:
     not defined here is the Keras optimizer's.
 
     Args:
-      backbone: Returns the variables that `Rules.backbone_multiplier` applies to.
+      backbone: Returns the variables that `UpdateRules.backbone_multiplier` applies to.
       norm: Is given each update's gradients, before they are clipped.
     """
 
@@ -56,7 +56,7 @@ class Updater:
     def __init__(
         self,
         optimizer: Optimizer,
-        rules: Rules,
+        rules: UpdateRules,
         model: Model,
         backbone: Callable[[], Sequence[Variable]],
         norm: GradientNorm | None = None,
@@ -146,11 +146,11 @@ class Updater:
         view._updated = set()
         return view
 
-    def leave_alone(self, variables: Iterable[tf.Variable]) -> None:
+    def freeze_variables(self, variables: Iterable[tf.Variable]) -> None:
         """Drops these variables' gradients from the next trace on, so they are never computed."""
         self._traced.frozen = set(map(id, variables))
 
-    def only_calling(self, function: Callable[[GradsAndVars], None]) -> "Updater":
+    def with_gradients_sent_to(self, function: Callable[[GradsAndVars], None]) -> "Updater":
         """Returns a view that hands its gradients to `function`, and scales no loss.
 
         TensorFlow never computes the gradients that `function` drops.

@@ -25,7 +25,7 @@ class Abandoned(Exception):
     """The call is still running, and whatever comes of it is dropped."""
 
 
-class Caller:
+class AbandonableCaller:
     """Calls functions on a thread of its own, so that whoever waits for one can give up.
 
     While a method waits, it asks `give_up` a few times a second, and raises Abandoned if that
@@ -94,4 +94,8 @@ def _serve(calls: _CallQueue) -> None:
             future.set_result(function())
         except BaseException as error:
             future.set_exception(error)
-        del call, function, future  # Otherwise an idle thread would keep its Caller alive.
+        del (
+            call,
+            function,
+            future,
+        )  # Otherwise an idle thread would keep its AbandonableCaller alive.

@@ -25,7 +25,7 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 # After one of these errors, another try would fail likewise.
 _LASTING = (*_ABSENT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENAMETOOLONG)
 # After one of these, another try may succeed.
-PASSING_ERRORS = (
+TRANSIENT_ERRORS = (
     errno.EIO,
     errno.ESTALE,
     errno.ETIMEDOUT,

@@ -14,7 +14,7 @@ _SHAPE = re.compile(r"Matrix size-incompatible.*|Incompatible shapes.*|Input to 
 _LOCKED_CACHE = re.compile(r"cache lockfile already exists \('(.*?\.lockfile)'")
 _MISSING_KERNEL = re.compile(r"No registered '(\w+)' OpKernel")
 # The errors of Python code within a graph, after which another try may succeed.
-_PASSING_IN_PYTHON = ("ConnectionError:", "TimeoutError:", "RunError:")
+_TRANSIENT_IN_PYTHON = ("ConnectionError:", "TimeoutError:", "RunError:")
 
 
 class OutOfRange(NamedTuple):
@@ -69,9 +69,9 @@ def cache_lock_file(error: Exception) -> str | None:
     return match[1] if match else None
 
 
-def passing_failure(error: Exception, errnos: Iterable[int]) -> str | None:
+def transient_failure(error: Exception, errnos: Iterable[int]) -> str | None:
     """Returns the cause, if it was one of these system errors or a lost connection."""
-    phrases = [*map(os.strerror, errnos), *_PASSING_IN_PYTHON]
+    phrases = [*map(os.strerror, errnos), *_TRANSIENT_IN_PYTHON]
     any_phrase = "|".join(map(re.escape, phrases))
     # A stack's lines, which may quote any source code, are indented.
     match = re.search(rf"^(?=\S).*({any_phrase}).*", _text(error), re.MULTILINE)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from controller.policy.stillness import Stillness
+from controller.policy.stillness import StallTimer
 from tests import hanging
 from tests.helpers import assert_identical, history, saved, steps, tensors, wait_until
 
@@ -171,7 +171,7 @@ def test_stall_secs_ends_a_hook_that_hangs(hung):
 
 
 def test_slow_steps_and_long_pauses_raise_the_bar():
-    still = Stillness(0, 0, step=0, place="training")
+    still = StallTimer(0, 0, step=0, place="training")
     for now in range(1, 21):
         still.observe(now, cpu_secs=min(now, 15), step=0, place="training")
     assert (still.secs, still.idle_secs, still.stall_secs) == (20, 5, 30)

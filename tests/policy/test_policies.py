@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from controller.errors import ConfigError
 from controller.policy.cadence import Cadence, CadenceSettings, StepRate, Throttle
-from controller.policy.durations import Scale
+from controller.policy.durations import StepConverter
 from controller.policy.firings import Firings
 from controller.policy.objective import Objective
 from controller.policy.schedule import Schedule
@@ -17,7 +17,7 @@ from controller.policy.schedule import Schedule
 
 def cadence(every, named):
     """In a run of 70 steps, of 50 examples in batches of 8."""
-    scale = Scale(70, lambda: Fraction(50, 8))
+    scale = StepConverter(70, lambda: Fraction(50, 8))
     return CadenceSettings.checked("Hook", every, None, named).in_steps(scale)
 
 

@@ -21,7 +21,7 @@ from controller.engine.evaluation.device_pool import DevicePool
 from controller.engine.evaluation.eval_progress import Counts
 from controller.engine.inputs.reader import PassReader
 from controller.policy.cadence import StepRate
-from controller.support.abandoning import Abandoned, Caller
+from controller.support.abandoning import AbandonableCaller, Abandoned
 from controller.support.messages import describe_failure
 from controller.types import Batch, ConcreteFunction, Logs, Nest, ShouldStop
 
@@ -98,7 +98,7 @@ class DistributedEvaluation:
             itemises=self._has_logs,
         )
         self._result_template = _BatchResult(logs, self._pool.sums())
-        self._caller = Caller()
+        self._caller = AbandonableCaller()
         self._rate = StepRate()
 
     def lead(

@@ -27,7 +27,7 @@ from controller.runners.base import Evaluator
 from controller.runners.listener import LoopListener
 from controller.runners.summaries import SummaryGate
 from controller.solver import steps
-from controller.support.abandoning import Abandoned, Caller
+from controller.support.abandoning import AbandonableCaller, Abandoned
 from controller.task import overrides
 from controller.types import Batch, Logs, Model, Nest, ShouldStop
 
@@ -69,7 +69,7 @@ class TaskEvaluator(Evaluator):
         self._listener = listener or _NOBODY
         self._devices = devices
         self._progress = EvalProgress(batches.split)
-        self._caller = Caller()
+        self._caller = AbandonableCaller()
         self._aggregates = overrides(self._task, "aggregate_logs")
         self._aggregate: Any = None  # Whatever `aggregate_logs` last returned.
 

@@ -83,7 +83,7 @@ class DatasetPosition:
         self._shuffles_at_start = self._shuffles.save()  # Making an iterator moves them on.
         self.iterator = iter(self._dataset)
         self._shuffles.mark()
-        self._left_iterators = pipelines.place_for_left_iterators(dataset)
+        self._left_iterators = pipelines.queue_for_unfinished_iterators(dataset)
 
         self.inexact: str | None = None
         self.batches_reread = 0

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from controller.compat.tf_private import timestamp
 from controller.support import abandoning
-from controller.support.abandoning import Abandoned, Caller
+from controller.support.abandoning import AbandonableCaller, Abandoned
 from controller.types import Batch
 
 _log = logging.getLogger("epicycle")
@@ -33,7 +33,7 @@ class InputWait:
 
     def __init__(self) -> None:
         self.was_left = False
-        self._caller = Caller()
+        self._caller = AbandonableCaller()
         self._hurried_at = math.inf
         with tf.device("cpu:0"):
             self.secs = tf.Variable(0.0, dtype=tf.float64, trainable=False)

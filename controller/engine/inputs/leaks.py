@@ -66,8 +66,8 @@ def require_fixed_split(cuts: Mapping[str, inputs.Cut | None], held_out: Iterabl
         if not (training and other and training.pool == other.pool):
             continue
         is_a_split = training.skips or other.skips
-        is_dealt_anew = training.is_dealt_anew or other.is_dealt_anew
-        if is_a_split and is_dealt_anew:
+        is_reshuffled = training.is_reshuffled or other.is_reshuffled
+        if is_a_split and is_reshuffled:
             raise ConfigError(
                 f"The training data and the {split!r} data are cut by take and skip from a shuffle "
                 "that deals the examples anew in each epoch, so training would see them all. Give "

@@ -23,7 +23,7 @@ from controller.engine.inputs.dataset_position import PYTHON_OPS, DatasetPositio
 from controller.engine.inputs.reader import PassReader, TrainingReader, first_batch
 from controller.fingerprints import inputs as fingerprints
 from controller.records.logs.metrics import TRAIN_SPLIT
-from controller.support.abandoning import Abandoned, Caller
+from controller.support.abandoning import AbandonableCaller, Abandoned
 from controller.task import InputContext
 from controller.types import Batch
 
@@ -147,9 +147,11 @@ class PipelinePassReader(PassReader):
         self._shuffles = pipelines.Shuffles(dataset)
         self.is_shuffled = bool(tf_private.shuffles_in(dataset))
         self.has_cache_file = any(tf_private.cache_files(dataset))
-        self._left_iterators = pipelines.place_for_left_iterators(dataset)
+        self._left_iterators = pipelines.queue_for_unfinished_iterators(dataset)
         if self._left_iterators.maxlen:
-            weakref.finalize(self, Caller().let_go, self._left_iterators.clear).atexit = False
+            weakref.finalize(
+                self, AbandonableCaller().let_go, self._left_iterators.clear
+            ).atexit = False
         size = int(self._dataset.cardinality())
         self.is_endless = size == tf.data.INFINITE_CARDINALITY or _repeats_for_ever(dataset)
         self.num_batches = size if size >= 0 else None

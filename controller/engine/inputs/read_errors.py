@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from controller.errors import RunError
 from controller.support import tf_errors
-from controller.support.files import PASSING_ERRORS
+from controller.support.files import TRANSIENT_ERRORS
 
 _OF_A_STORE = (tf.errors.UnavailableError, tf.errors.DeadlineExceededError)
 
@@ -24,7 +24,7 @@ def explained(split: str) -> Iterator[None]:
                 "fills one leaves it so. Unless another process or split is filling it, delete "
                 f"{lock} if it is still there, and launch again."
             ) from error
-        cause = tf_errors.passing_failure(error, PASSING_ERRORS)
+        cause = tf_errors.transient_failure(error, TRANSIENT_ERRORS)
         may_pass = bool(cause) or isinstance(error, _OF_A_STORE)
         if tf_errors.is_of_a_collective(error) or not may_pass:
             raise

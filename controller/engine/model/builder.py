@@ -16,7 +16,7 @@ from controller.engine.inputs.data_record import DataRecord
 from controller.engine.inputs.epoch import Epoch
 from controller.engine.inputs.reader import PassReader, TrainingReader
 from controller.engine.step.factory import StepFactory
-from controller.engine.step.first_steps import History
+from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.train_step import TrainStep
 from controller.errors import ConfigError
 from controller.records.logs.metrics import TRAIN_SPLIT
@@ -106,7 +106,7 @@ class Builder:
                 metric.reset_state()
 
     def train_step(
-        self, model: Model, reader: TrainingReader, frozen: Collection[str], history: History
+        self, model: Model, reader: TrainingReader, frozen: Collection[str], history: FreezeHistory
     ) -> TrainStep:
         """Traces the training step."""
         with keras_compat.computing_in(self.precision):

@@ -20,7 +20,7 @@ from controller.engine.model import adaptation
 from controller.engine.model.builder import Builder
 from controller.engine.model.probe import Probe
 from controller.engine.parts import ModelParts
-from controller.engine.step.first_steps import History
+from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.train_step import TrainStep
 from controller.errors import ConfigError
 from controller.fingerprints import python_code
@@ -58,7 +58,7 @@ class BuiltModel:
         self.task = builder.task
         self.split = split or TRAIN_SPLIT
         self.adaptations = adaptation.Adaptations()
-        self.history = History()
+        self.history = FreezeHistory()
         self._is_for_training = split is None
         self._repeats = messages.RepeatFilter()
         self._first_names: dict[str, str] = {}  # Building again renumbers Keras's default names.

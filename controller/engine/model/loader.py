@@ -15,7 +15,7 @@ from controller.engine.model.probe import Probe
 from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.model.training_state import TrainingState
 from controller.engine.parts import ModelParts
-from controller.engine.step.first_steps import History
+from controller.engine.step.first_steps import FreezeHistory
 from controller.errors import ConfigError
 from controller.migration import format_1_tensors
 from controller.records.acceptance import Acceptance
@@ -123,7 +123,7 @@ class ModelLoader:
         built = self.built
         record = TrainerRecord.of(checkpoint)
         with built.building():
-            built.history = History.of(checkpoint.step, saved, record.first_steps)
+            built.history = FreezeHistory.of(checkpoint.step, saved, record.first_steps)
             with built.inputs_following():
                 built.builder.data.adopt(saved, record.data, Provenance.of(checkpoint))
             built.adopt_adapted(saved, lambda parts: parts.adaptable)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from controller.cluster.replicas import Replicas
 from controller.engine.inputs.reader import PassReader, TrainingReader
 from controller.engine.step import validation_step
-from controller.engine.step.first_steps import History
+from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.task_step import TaskStep
 from controller.engine.step.train_step import TrainStep
 from controller.engine.step.validation_step import ValidationStep
@@ -28,7 +28,7 @@ class StepFactory:
         reader: TrainingReader,
         replicas: Replicas,
         frozen: Collection[str],
-        history: History,
+        history: FreezeHistory,
     ) -> TrainStep:
         """Returns the traced training step. `TrainStep` describes the arguments."""
         step = TaskStep(

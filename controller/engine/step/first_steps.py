@@ -10,7 +10,7 @@ from controller.engine.step import optimizer_state
 
 
 @dataclasses.dataclass(frozen=True)
-class History:
+class FreezeHistory:
     """What a checkpoint shows of when its variables began to train.
 
     Attributes:
@@ -25,7 +25,9 @@ class History:
     with_slots: Collection[str] = ()
 
     @classmethod
-    def of(cls, step: int, saved: TensorReader, first_steps: Mapping[str, int | None]) -> "History":
+    def of(
+        cls, step: int, saved: TensorReader, first_steps: Mapping[str, int | None]
+    ) -> "FreezeHistory":
         """Returns the history of a checkpoint, given its tensors and what its record says."""
         return cls(step, first_steps, optimizer_state.owners_of_slots(saved.shapes))
 

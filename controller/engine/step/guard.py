@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from controller.cluster.workers import Line, Workers
+from controller.cluster.workers import Channel, Workers
 from controller.compat import tf_private
 from controller.engine.step.train_step import TrainStep, Update
 from controller.errors import ConfigError
@@ -75,7 +75,7 @@ class BadStepGuard:
         def guarded(batch: Batch) -> tf.Tensor:
             before = [copy.read_value() for copy in copies]
             own_loss = update(batch)
-            loss = self._workers.total(own_loss, Line.GUARDED_LOSS)
+            loss = self._workers.total(own_loss, Channel.GUARDED_LOSS)
             self._loss.assign(loss)
             is_good = self._is_good(loss, finite)
 

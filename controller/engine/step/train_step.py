@@ -14,7 +14,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
-from controller.cluster.workers import Line
+from controller.cluster.workers import Channel
 from controller.compat import keras_compat, lookups, tf_private
 from controller.compat.variables import handles_of
 from controller.engine import microbatches
@@ -22,7 +22,7 @@ from controller.engine.inputs.reader import TrainingReader
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.engine.step import freezing
-from controller.engine.step.first_steps import History
+from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.metric_accumulator import MetricAccumulator
 from controller.engine.step.unused_settings import UnusedSettings
 from controller.errors import ConfigError
@@ -97,7 +97,7 @@ class TrainStep(abc.ABC):
         reader: TrainingReader,
         replicas: Replicas,
         frozen: Collection[str],
-        history: History,
+        history: FreezeHistory,
     ) -> None:
         self._task = task
         self._model = model
@@ -220,7 +220,7 @@ class TrainStep(abc.ABC):
     def optimizer_that_only_calls(self, function: Callable[..., None]) -> GivenOptimizer:
         """Returns an optimizer for `train_step` that hands the gradients to `function` instead."""
         return tf.nest.map_structure(
-            lambda updater: updater.only_calling(function), self._given_optimizer
+            lambda updater: updater.with_gradients_sent_to(function), self._given_optimizer
         )
 
     def rates_and_scales(self) -> dict[str, tf.Tensor]:
@@ -249,7 +249,7 @@ class TrainStep(abc.ABC):
         """Traces a step that leaves the `frozen` variables alone."""
         variables = self.parts.variables
         for updater in self.updaters.values():
-            updater.leave_alone(variables[key] for key in frozen)
+            updater.freeze_variables(variables[key] for key in frozen)
         with freezing.frozen(self.parts, frozen):
             function = self._traced(trace)
         if frozen:
@@ -386,7 +386,7 @@ class TrainStep(abc.ABC):
             return zero
         with Rollback(self._weigh).undoing():
             own = self._summed_over_accumulation(functools.partial(self._weigh, batch), zero)
-        return self._replicas.workers.total(own, Line.LOSS_WEIGHTS)
+        return self._replicas.workers.total(own, Channel.LOSS_WEIGHTS)
 
     def _weigh_microbatches(self, batch: Batch, index: tf.Tensor) -> tf.Tensor:
         """Returns the sum of the weights of each weighted loss, in accumulation step `index`."""
@@ -408,7 +408,7 @@ class TrainStep(abc.ABC):
         size = microbatches.size_of(batch)
         if not tf.is_tensor(size):
             return tf.constant(size * workers.count, tf.float64)
-        return workers.total(tf.cast(size, tf.float64), Line.BATCH_SIZE)
+        return workers.total(tf.cast(size, tf.float64), Channel.BATCH_SIZE)
 
     def _cut(self, batch: Batch, index: tf.Tensor) -> list[tuple[Batch, tf.Tensor]]:
         devices = self._replicas.devices

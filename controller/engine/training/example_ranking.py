@@ -48,7 +48,7 @@ class Example:
         return math.isfinite(self.loss) and math.isfinite(self.gradient)
 
 
-class Examiner:
+class ExampleRanker:
     """Runs the Task's own step on copies of one example, and changes nothing.
 
     Batch norm only infers, or it would take an example's own oddness out of it.

@@ -11,7 +11,7 @@ from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.training_state import TrainingState
 from controller.engine.step.guard import BadStepGuard
 from controller.engine.training import divergence
-from controller.engine.training.example_ranking import Examiner, Example
+from controller.engine.training.example_ranking import Example, ExampleRanker
 from controller.engine.training.graph_loop import InnerLoop, LoopResult
 from controller.errors import Diverged
 from controller.policy import spikes
@@ -36,7 +36,7 @@ class Faults:
         *,
         built: BuiltModel,
         state: TrainingState,
-        examiner: Examiner,
+        example_ranker: ExampleRanker,
         can_rewind: bool,
         can_blame: bool,
     ) -> None:
@@ -44,7 +44,7 @@ class Faults:
         self._reader = built.training_reader()
         self._model = built.model
         self._state = state
-        self._examiner = examiner
+        self._example_ranker = example_ranker
         self._can_blame = can_blame
         # One of several workers cannot take a step by itself, and has only a part of the batch.
         self._is_alone = built.builder.replicas.workers.count == 1
@@ -144,7 +144,7 @@ class Faults:
 
     def _name_examples(self, step: int, wanted: Callable[[Example], bool]) -> list[str]:
         suspect = next(self._reader.suspects(step), None) if self._is_alone else None
-        return self._examiner.names(suspect, wanted) if suspect else []
+        return self._example_ranker.names(suspect, wanted) if suspect else []
 
     def _with_advice(self, fault: Diverged, cause: str, *, settings: str) -> Diverged:
         advice = f"Experiment.{settings} can get past a bad example."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from controller.cluster.workers import Line, Workers
+from controller.cluster.workers import Channel, Workers
 from controller.engine.inputs import blocks
 from controller.engine.inputs.blocks import Block
 from controller.engine.inputs.reader import TrainingReader
@@ -186,5 +186,5 @@ class GraphLoop:
         if self._workers.count == 1:
             return loss, self._is_halted
         own = tf.stack([loss, tf.cast(self._is_halted, tf.float64)])
-        loss, halts = tf.unstack(self._workers.total(own, Line.STEP_OUTCOME))
+        loss, halts = tf.unstack(self._workers.total(own, Channel.STEP_OUTCOME))
         return loss, halts > 0

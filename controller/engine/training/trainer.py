@@ -27,7 +27,7 @@ from controller.engine.step import compilation, ema, guard
 from controller.engine.step.compilation import Mode
 from controller.engine.training import conditions, op_threads, recent_losses, tpu
 from controller.engine.training.device_loop import DeviceLoop
-from controller.engine.training.example_ranking import Examiner
+from controller.engine.training.example_ranking import ExampleRanker
 from controller.engine.training.faults import Faults
 from controller.engine.training.graph_loop import GraphLoop, InnerLoop, LoopResult
 from controller.engine.training.traced_constants import TracedConstants
@@ -64,7 +64,7 @@ class TaskTrainer(Trainer):
       reader: Gives the training batches.
       state: All the variables that a checkpoint holds.
       constants: The values that were traced into the step, such as vocabularies.
-      examiner: Ranks the examples of a batch by their losses.
+      example_ranker: Ranks the examples of a batch by their losses.
     """
 
     can_be_replayed = True
@@ -112,7 +112,7 @@ class TaskTrainer(Trainer):
             step, parts, self._ema, self._guard.variables if self._guard else {}
         )
         self.constants = TracedConstants(parts)
-        self.examiner = Examiner(step)
+        self.example_ranker = ExampleRanker(step)
         self._written = handles_of(tf_private.variables_used_by(step.function, written=True))
         self._checksum = checksums.Checksum(self._trained_weights())
         self._state_check = finite.FiniteCheck(self.state.weights | self.state.optimizers.variables)
@@ -121,7 +121,7 @@ class TaskTrainer(Trainer):
         self._faults = Faults(
             built=built,
             state=self.state,
-            examiner=self.examiner,
+            example_ranker=self.example_ranker,
             can_rewind=self.reader.can_seek and not self._guard,
             can_blame=self.can_be_replayed,
         )

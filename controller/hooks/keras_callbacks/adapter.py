@@ -57,7 +57,7 @@ class KerasCallbacks(Hook, LoopListener):
         self.callbacks = list(callbacks)
         for callback in callbacks:
             _require_supported(callback)
-        self._per_step = _needing_batches(callbacks, states.TRAIN_BATCH_METHODS)
+        self._per_train_batch = _needing_batches(callbacks, states.TRAIN_BATCH_METHODS)
         self._per_test_batch = _needing_batches(callbacks, states.TEST_BATCH_METHODS)
         self.watches_batches = bool(self._per_test_batch)
         self._saved: dict[str, Any] = {}  # A checkpoint's state, until training begins.
@@ -85,10 +85,10 @@ class KerasCallbacks(Hook, LoopListener):
                     f"Take it from {library}.callbacks."
                 )
 
-    def _count_steps(self, scale: durations.Scale) -> Cadence:
+    def _count_steps(self, scale: durations.StepConverter) -> Cadence:
         epoch = durations.checked("The cadence of a Keras callback", "1 epoch")
         self._epochs = Epochs(scale.period(epoch))
-        return Cadence(1) if self._per_step else self._epochs.cadence()
+        return Cadence(1) if self._per_train_batch else self._epochs.cadence()
 
     def on_start(self, state: State) -> None:
         saved = self._saved
@@ -108,18 +108,18 @@ class KerasCallbacks(Hook, LoopListener):
         else:
             self._call("on_train_begin", None)
         self._unsaved = [states.UnsavedAttributes(callback) for callback in self.callbacks]
-        if self._per_step:
+        if self._per_train_batch:
             _log.info(
                 "Each step returns to Python for the batch methods of %s, which slows a small "
                 "model.",
-                ", ".join(type(callback).__name__ for callback in self._per_step),
+                ", ".join(type(callback).__name__ for callback in self._per_train_batch),
             )
 
     def before_steps(self, step: int) -> None:
         if self._open_epoch is None:
             self._open_epoch = self._epochs.after(step)
             self._call("on_epoch_begin", self._open_epoch, {})
-        self._call("on_train_batch_begin", self._batch_in_epoch(step), {}, on=self._per_step)
+        self._call("on_train_batch_begin", self._batch_in_epoch(step), {}, on=self._per_train_batch)
         self._obey_stop()
 
     def keeps_averages(self, step: int, *, is_summary_pending: bool) -> bool:
@@ -128,11 +128,11 @@ class KerasCallbacks(Hook, LoopListener):
 
     def after_steps(self, step: int, trainer: Trainer) -> None:
         self._step = step
-        if self._per_step:
+        if self._per_train_batch:
             keras_private.set_batch_count(self._model, step - self._epochs.first_step)
             logs = _as_keras_logs(trainer.logs())
             batch = self._batch_in_epoch(step - 1)
-            self._call("on_train_batch_end", batch, logs, on=self._per_step)
+            self._call("on_train_batch_end", batch, logs, on=self._per_train_batch)
             self._obey_stop()
 
     def is_epoch_over(self, step: int, *, is_ending: bool) -> bool:

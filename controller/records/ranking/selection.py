@@ -145,7 +145,7 @@ def _latest_first(directory: str, latest: int, within: range | None, count: int)
 
 def _newest_whole(directory: str) -> Checkpoint:
     store = CheckpointStore(directory)
-    newest = store.newest_whole()
+    newest = store.newest_intact()
     if not newest:
         raise ConfigError(f"{directory} has no checkpoint.")
     store.warn_of_damage()

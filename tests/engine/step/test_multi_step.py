@@ -250,7 +250,7 @@ def test_a_compiled_evaluation_scores_as_keras_does(feed):
     for num_steps, size in ((-1, len(x)), (35, 8 * 35)):
         expected = trainer.model.evaluate(x[:size], y[:size], 1000, verbose=0, return_dict=True)
         assert evaluator.evaluate(num_steps) == pytest.approx(expected, abs=1e-5)
-    assert evaluator._spans.is_compiled
+    assert evaluator._multi_batch.is_compiled
 
 
 @pytest.mark.parametrize("feed", ["source", "dataset"])
@@ -272,7 +272,7 @@ def test_a_compiled_evaluation_names_a_bad_example(feed, fault, message):
     where = "example 301" if feed == "source" else "row 5 of batch 37"
     with pytest.raises(controller.ConfigError, match=f"{message} {where}"):
         evaluator.evaluate(-1)
-    assert evaluator._spans.is_compiled
+    assert evaluator._multi_batch.is_compiled
 
 
 def test_a_split_that_is_scored_again_starts_from_the_same_state():
@@ -285,7 +285,7 @@ def test_a_split_that_is_scored_again_starts_from_the_same_state():
 
     experiment = controller.Experiment(task=Counting(eval_size=8 * 41), batch_size=8, train_steps=1)
     evaluator = experiment.build_evaluators(experiment.build_trainer("run"))["validation"]
-    assert evaluator.evaluate(-1)["seen"] == 21 and evaluator._spans.is_compiled
+    assert evaluator.evaluate(-1)["seen"] == 21 and evaluator._multi_batch.is_compiled
 
 
 @pytest.mark.parametrize("stage", ["filter", "ignore_errors", "uneven"])
@@ -313,7 +313,7 @@ def test_a_compiled_evaluation_scores_each_example_once_whatever_the_length_seem
     evaluator = experiment.build_evaluators(experiment.build_trainer("run"))["validation"]
     scores = [evaluator.evaluate(-1) for _ in range(3)]  # Each is cut into other spans.
     assert scores[0]["n"] == pytest.approx(601) and scores[0] == scores[1] == scores[2]
-    assert evaluator._spans.is_compiled
+    assert evaluator._multi_batch.is_compiled
 
 
 def test_a_stop_in_a_long_block_leaves_the_pipeline_just_after_the_last_step():
