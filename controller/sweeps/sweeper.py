@@ -146,13 +146,13 @@ class Sweeper:
             self._stop_token.run_out_of_time()
         elif exit_code:
             self._stop_token.stop_on(signal_number=exit_code - 128)
-        elif not (ending.has_died and self._stop_token):
+        elif not (ending.has_died and self._stop_token.is_requested()):
             self._record(trial, ending, folder)
 
     def _train(self, trial: FrozenTrial, folder: str) -> ChildOutcome:
         """Launches a trial in a child process, and waits for it."""
         # The trial's last process may still be dying with its parent.
-        while locks.has_trainer(folder) and not self._stop_token:
+        while locks.has_trainer(folder) and not self._stop_token.is_requested():
             time.sleep(_POLL_SECS / 5)
         if self._stop_token.is_requested():
             return ChildOutcome()
