@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from controller.checkpoints import store
+from controller.checkpoints import positions, store
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.cluster import devices
@@ -124,6 +124,8 @@ class Replayer:
             summary_pending=self.step != 0 and self.step not in self._history.rows,
             is_proven=is_proven,
         )
+        if snapshot.private and directory == self._scratch:  # The run's restart had its position.
+            positions.save(directory, self.step, snapshot.private)
         checkpoints = CheckpointStore(directory)
         return checkpoints.save(self.step, snapshot.write, state.as_json(), self._start.launch)
 
@@ -258,9 +260,7 @@ def _prepare_devices(starts: list[Start]) -> None:
 
 def _goes_on_alike(earlier: Start, later: Start) -> bool:
     """Returns whether the restart between two launches changed nothing."""
-    earlier_settings = Config.parse(earlier.config or "").for_weights()
-    later_settings = Config.parse(later.config or "").for_weights()
+    earlier_config = Config.parse(earlier.config or "")
+    has_same_settings = Config.parse(later.config or "").trains_like(earlier_config)
     is_exact = not (earlier.inexact or later.inexact)
-    return (
-        is_exact and earlier_settings == later_settings and earlier.conditions == later.conditions
-    )
+    return is_exact and has_same_settings and earlier.conditions == later.conditions

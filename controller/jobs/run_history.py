@@ -30,16 +30,13 @@ class RunHistory:
         self.timeline = Timeline.read(directory, self.record)
         self.rows = {row.step: row for row in curves.read(directory, TRAIN_SPLIT, self.record)}
         checkpoints, _ = manifest.list_checkpoints(directory)
-        if checkpoints:
-            TrainerRecord.required_of(checkpoints[-1])  # Raises unless a Task's trainer saved it.
+        if checkpoints and not TrainerRecord.required_of(checkpoints[-1]).can_be_replayed:
+            raise ConfigError(
+                "A run of controller.fit cannot be replayed, since your script made its model. "
+                "One of a controller.KerasTask can."
+            )
         if not self.timeline.starts:
             raise ConfigError(f"No Task has trained in {directory}. Check --model_dir.")
-        if all(start.config is None for start in self.timeline.starts):
-            raise ConfigError(
-                "This run cannot be replayed, since no config of it says how to make its model. "
-                "That is so when a script makes the model, as for controller.fit. A run of a "
-                "Task or a controller.KerasTask can be replayed."
-            )
         reached = [launch.last_step for launch in self.record.launches[-1:]]
         saved = [checkpoint.step for checkpoint in checkpoints]
         self.last_step = max([0, *reached, *self.rows, *saved])

@@ -73,7 +73,7 @@ def train(
         hook_steering = steering.describe(experiment.hooks)
         workers.exchange(None)  # The other workers wait for the fork's files.
         with launch:
-            with launch.watchdog():
+            with launch.building():
                 trainer = experiment.build_trainer(directory, Acceptance(accept_changes))
             if heartbeat and not workers.is_chief:
                 multi_worker.FollowingWorker(trainer, directory).obey()  # It ends the process.
@@ -106,7 +106,7 @@ def _train_as_chief(
 ) -> Result:
     """Builds the evaluators and the Controller around the trainer, and runs it."""
     launch.callback(trainer.reader.close)
-    with launch.watchdog():
+    with launch.building():
         # A trainer that does not evaluate still prunes by best_metric, so that is checked.
         is_scored = evaluate or experiment.objective
         evaluators = experiment.build_evaluators(trainer) if is_scored else {}

@@ -25,7 +25,7 @@ from controller.engine.step.train_step import (
 from controller.engine.step.validation_step import ValidationStep
 from controller.errors import ConfigError
 from controller.runners.base import MAX_CELLS
-from controller.solver import steps
+from controller.solver import steps, weighted
 from controller.solver.solver import NO_RULES
 from controller.solver.weighted import Ratio
 from controller.types import Batch, ConcreteFunction, Logs, Metric, Model, Nest, Optimizer
@@ -169,8 +169,13 @@ class KerasStep(TrainStep):
         train_step = super()._task_function()
 
         def as_fit_does(batch: Batch, model: Model, optimizer: GivenOptimizer) -> Logs:
+            def step(inputs: Batch) -> Logs:
+                # Keras reports the losses itself, so any weighted ones are kept within the branch.
+                with weighted.collecting():
+                    return train_step(inputs, model, optimizer)
+
             return _call_as_fit_does(
-                step=lambda inputs: train_step(inputs, model, optimizer),
+                step=step,
                 batch=batch,
                 first_batch=self._reader.sample,
                 model=model,

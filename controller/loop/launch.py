@@ -50,24 +50,36 @@ class Launch(contextlib.ExitStack):
     def secs_left(self) -> float:
         return self._deadline - self.clock()
 
+    def building(self) -> threads.Ticker:
+        """Returns a context that ends the process if building the model or its inputs hangs.
+
+        There is nothing to stop and save yet. So a stall that passes is forgotten.
+        """
+        return self._watching(StopToken(), Position, run=None)
+
     def watchdog(
-        self, locate: Callable[[], Position] = Position, run: RunDirectory | None = None
+        self, locate: Callable[[], Position], run: RunDirectory | None = None
     ) -> threads.Ticker:
         """Returns a context within which a thread watches for stalls, and for stops that hang.
 
         Args:
-          locate: Returns where the launch is. By default it is starting up.
+          locate: Returns where the launch is.
           run: Where to record a stall, once the run directory is open.
         """
+        return self._watching(self.stop, locate, run)
+
+    def executor(self, name: str) -> concurrent.futures.Executor:
+        """Returns a thread to hand work to. The launch waits for that work before it ends."""
+        return self.enter_context(threads.executor(name))
+
+    def _watching(
+        self, stop: StopToken, locate: Callable[[], Position], run: RunDirectory | None
+    ) -> threads.Ticker:
         dog = Watchdog(
-            stop=self.stop,
+            stop=stop,
             locate=locate,
             is_overdue=lambda: self.secs_left() <= 0,
             stall_secs=self._stall_secs,
             run=run,
         )
         return threads.Ticker("watchdog", watchdog.PERIOD_SECS, dog.look)
-
-    def executor(self, name: str) -> concurrent.futures.Executor:
-        """Returns a thread to hand work to. The launch waits for that work before it ends."""
-        return self.enter_context(threads.executor(name))

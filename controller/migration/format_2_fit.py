@@ -14,3 +14,8 @@ def completed(record: Mapping[str, Json], epochs: Epochs) -> dict[str, Json]:
     """
     defaults = {"initial_epoch": epochs.first, "began_at": epochs.first_step, "turn": {}}
     return {**defaults, **record}
+
+
+def upgraded_trainer_state(content: dict[str, Json]) -> dict[str, Json]:
+    """Adds whether the run can be replayed, which format 2 shows only by a record of its call."""
+    return {"can_be_replayed": "fit" not in content} | content

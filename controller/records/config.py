@@ -113,6 +113,19 @@ class Config:
             if name.endswith("train_steps") or not _SAME_EXPERIMENT.fullmatch(name)
         }
 
+    def trains_like(self, old: "Config") -> bool:
+        """Returns whether an earlier config has the same values, of those that shape a weight."""
+        respelling = Respelling(self.settings)
+
+        def respelled(config: Config) -> Config:
+            return dataclasses.replace(
+                config,
+                bindings=respelling.apply(config.bindings),
+                defaults=respelling.apply(config.defaults),
+            )
+
+        return respelled(self).for_weights() == respelled(old).for_weights()
+
     def changes_from(self, old: "Config") -> list[Change]:
         """Returns the settings that differ from those of an earlier config.
 

@@ -101,10 +101,8 @@ def plan(parent: str, wanted: str | None, directory: str) -> Fork | None:
         return Fork(parent, step, config=None)
     text = timeline.launch_going_on_from(step).config
     last_text = timeline.starts[-1].config
-    if text and last_text:
-        settings = Config.parse(text).for_weights()
-        if settings != Config.parse(last_text).for_weights():
-            _log.info("The parent's settings changed later. These are those of step %d.", step)
+    if text and last_text and not Config.parse(last_text).trains_like(Config.parse(text)):
+        _log.info("The parent's settings changed later. These are those of step %d.", step)
     return Fork(parent, step, config=text)
 
 

@@ -416,7 +416,8 @@ def defined_names(tree):
 
 def test_every_private_use_is_in_a_private_module_and_named_in_this_file():
     trees = {path: ast.parse(path.read_text()) for path in (ROOT / "controller").rglob("*.py")}
-    ours = {"_exit"}.union(*map(defined_names, trees.values()))  # os._exit is public.
+    public = {"_exit", "_replace"}  # Of os, and of a NamedTuple.
+    ours = public.union(*map(defined_names, trees.values()))
     for path, tree in trees.items():
         if path.stem.endswith("_private"):
             for node in tree.body:

@@ -110,6 +110,12 @@ def test_trials_that_diverge_or_fail_are_recorded(sweep):
     assert sorted(state for _, state, _ in trials()) == ["COMPLETE", "COMPLETE", "FAIL", "FAIL"]
 
 
+def test_a_trial_whose_process_keeps_dying_is_recorded_as_failed(sweep):
+    dying = toy.stop_at(1, number=int(signal.SIGKILL))
+    process = sweep("Sweep.space = {'Toy.width': [2]}", "Sweep.sampler = 'grid'", *dying)
+    assert "Failed. Its process died." in ended(process, code=1)
+
+
 def test_the_budget_may_grow_and_nothing_else_may_change(sweep, launch):
     ended(sweep(SPACE, "N = 1", "controller.sweep.Sweep.trials = %N"))
     assert "holds a sweep" in launch(expect=2).err

@@ -29,6 +29,7 @@ from controller.types import Batch
 
 _log = logging.getLogger("epicycle")
 
+_SEED_KEY = "input/seed"
 # After these stages, endless input is still endless.
 _PASSING_ALL = ("Batch", "Filter", "Map", "Options", "PaddedBatch", "Prefetch", "Shuffle")
 
@@ -74,6 +75,8 @@ class _PipelineTrainingReader(TrainingReader):
     def __init__(self, dataset: tf.data.Dataset, context: InputContext, first_step: int) -> None:
         super().__init__(context.batch_size)
         self._position = DatasetPosition(dataset, context.shard_index, first_step)
+        # Without a shuffle, the seed has no bearing on the position.
+        self._seed = context.seed if tf_private.shuffles_in(dataset) else None
         self.spec = dataset.element_spec
         self.may_read_ahead = not self._position.reads_variables  # A step may change them.
         self.gives_blocks = self.may_read_ahead
@@ -109,6 +112,8 @@ class _PipelineTrainingReader(TrainingReader):
     def save_position(self, step: int) -> dict[str, tf.Tensor]:
         last_batch = (last.read_value() for last in self._last if last is not None)
         anchor = self._position.anchor(checksums.of_tensors(last_batch))
+        if self._seed is not None:
+            anchor[_SEED_KEY] = tf.constant(self._seed, tf.int64)
         if not self.wait.was_left:
             with contextlib.suppress(Abandoned):  # A restart then reads on from an earlier one.
                 position = self.wait.ask_pipeline(lambda: self._position.save_for(step))
@@ -116,11 +121,20 @@ class _PipelineTrainingReader(TrainingReader):
         return anchor
 
     def restore_position(self, saved: TensorReader, step: int, batch_size: int) -> None:
-        if batch_size == self.batch_size:
-            self._position.restore(saved, step)
-        else:
+        if batch_size != self.batch_size:
             _log.warning("The batch size has changed, so the training pipeline starts afresh.")
             self._position.start_afresh(step)
+        elif self._has_another_seed(saved):
+            # The saved position would go on in the old order, which the new seed cannot repeat.
+            _log.info("The seed has changed, so the training pipeline starts afresh.")
+            self._position.start_afresh(step)
+        else:
+            self._position.restore(saved, step)
+
+    def _has_another_seed(self, saved: TensorReader) -> bool:
+        if self._seed is None or _SEED_KEY not in saved.dtypes:
+            return False
+        return int(saved.read(_SEED_KEY)) != self._seed
 
     def catch_up(self) -> None:
         with read_errors.explained(TRAIN_SPLIT):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.errors import ConfigError
+from controller.migration import format_2_fit
 from controller.records.checkpoint_state import CheckpointState
 from controller.records.journal import from_json
 from controller.types import Json
@@ -24,6 +25,7 @@ class TrainerRecord:
       averaged: The names of the training averages.
       optimizer_settings: The optimizers' settings as they were configured, by key.
       slot_order: A digest of the order of the optimizers' slots.
+      can_be_replayed: False if a script made the model, so that no config can make it again.
     """
 
     batch_size: int | None = None
@@ -35,11 +37,13 @@ class TrainerRecord:
     averaged: list[str] = dataclasses.field(default_factory=list)
     optimizer_settings: Mapping[str, float] = dataclasses.field(default_factory=dict)
     slot_order: str | None = None
+    can_be_replayed: bool = True
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "TrainerRecord":
         """Reads a checkpoint's record, which is empty if no Task saved it."""
-        return from_json(cls, CheckpointState.of(checkpoint).trainer or {})
+        content = CheckpointState.of(checkpoint).trainer or {}
+        return from_json(cls, format_2_fit.upgraded_trainer_state(content))
 
     @classmethod
     def required_of(cls, checkpoint: Checkpoint) -> "TrainerRecord":

@@ -214,6 +214,7 @@ class TaskTrainer(Trainer):
             averaged=self.accumulator.names,
             optimizer_settings=self.state.optimizers.settings,
             slot_order=self.state.optimizers.slot_order,
+            can_be_replayed=self.can_be_replayed,
         )
         write = self.state.freeze(tensors)
         return Snapshot(write, record.as_json(), is_frozen=True, private=private)
