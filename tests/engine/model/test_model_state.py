@@ -470,7 +470,7 @@ def test_labels_from_a_teacher_are_those_of_its_loaded_weights(launch, library):
     assert [row["metrics"]["loss"] for row in found] == pytest.approx([expected] * 5)
 
 
-def test_settings_that_initialize_changes_are_named_in_a_warning(launch):
+def test_settings_that_initialize_changes_are_refused_by_name(launch):
     @gin.configurable
     class Tuning(toy.Toy):
         def initialize(self, model):
@@ -478,7 +478,5 @@ def test_settings_that_initialize_changes_are_named_in_a_warning(launch):
             model.blocks[0].kernel.regularizer = self.library.regularizers.L2()
             model.blocks[2].rate = 0.0
 
-    warning = launch("Experiment.task = @Tuning()", "Experiment.train_steps = 1").err
-    assert (
-        "3 settings (task/class_weights, model/blocks/2/rate, model/blocks/0/kernel/regu" in warning
-    )
+    error = launch("Experiment.task = @Tuning()", "Experiment.train_steps = 1", expect=2).err
+    assert "3 settings (task/class_weights, model/blocks/2/rate, model/blocks/0/kernel/re" in error
