@@ -10,8 +10,12 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
 
+# A process keeps some megabytes for each model that it has traced, so the tests run in two halves.
+FIRST_HALF := tests/engine tests/keras_fit
+
 test: lint
-	$(BIN)/pytest $(ON_EACH_CORE) --dist=worksteal
+	$(BIN)/pytest $(ON_EACH_CORE) --dist=worksteal $(FIRST_HALF)
+	$(BIN)/pytest $(ON_EACH_CORE) --dist=worksteal $(addprefix --ignore=,$(FIRST_HALF))
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest tests/slurm_job.py

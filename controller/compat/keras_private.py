@@ -233,7 +233,9 @@ def give_saveable_generator(layer: Layer, seed: int) -> None:
     """Gives a generator to a tf_keras layer that would keep its random state inside an op."""
     source = vars(layer).get("_random_generator")
     if getattr(source, "_rng_type", None) == "legacy_stateful":
-        source._generator = tf.random.Generator.from_seed(source._seed or seed)
+        # With tf_keras's own algorithm, the layer traces alike whichever of us gave it a generator.
+        algorithm = tf.random.Algorithm.AUTO_SELECT
+        source._generator = tf.random.Generator.from_seed(source._seed or seed, alg=algorithm)
         source._rng_type = "stateful"
         source._built = True
 

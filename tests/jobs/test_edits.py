@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tf_keras
 
 import controller
 from tests.fitting import Crash, CrashAfter, forget_this_process
@@ -234,3 +235,16 @@ def test_an_unfinished_run_ends_on_the_same_bits_after_what_is_no_edit(edit, way
     way.train(way.load(".", edit), "run")
     assert_identical(weights("run"), weights(runs_of(way) / "finished"))
     assert not changes_on_the_timeline() and not capsys.readouterr().err
+
+
+def test_a_task_trained_between_two_calls_of_fit_is_no_edit(capsys):
+    """A Task switches on tf_keras's generators for the process, which a fresh script has off."""
+    way = Way("train_with_fit", "tf_keras")
+    tf_keras.backend.experimental.disable_tf_random_generator()
+    way.train(way.load("."), "run")
+    before = weights("run")
+    Way("train_as_task", "tf_keras").train(way.load("."), "task")
+    capsys.readouterr()
+    assert way.train(way.load("."), "run").status == "complete"
+    assert_identical(weights("run"), before)
+    assert not capsys.readouterr().err

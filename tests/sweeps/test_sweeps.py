@@ -117,7 +117,7 @@ def test_a_trial_whose_process_keeps_dying_is_recorded_as_failed(sweep):
 
 
 def test_the_budget_may_grow_and_nothing_else_may_change(sweep, launch):
-    ended(sweep(SPACE, "N = 1", "controller.sweep.Sweep.trials = %N"))
+    ended(sweep(SPACE, "N = 1", "controller.sweeps.settings.Sweep.trials = %N"))
     assert "holds a sweep" in launch(expect=2).err
     before = contents("run/trial-000")
     ended(sweep(SPACE, "Sweep.trials = 3", "Experiment.max_run_secs = 0.01"), 75)
