@@ -416,13 +416,13 @@ def defined_names(tree):
 
 def test_every_private_use_is_in_a_private_module_and_named_in_this_file():
     trees = {path: ast.parse(path.read_text()) for path in (ROOT / "controller").rglob("*.py")}
-    public = {"_exit", "_replace"}  # Of os, and of a NamedTuple.
+    public = {"_exit", "_asdict", "_fields", "_make", "_replace"}  # Of os, and of a NamedTuple.
     ours = public.union(*map(defined_names, trees.values()))
     for path, tree in trees.items():
         if path.stem.endswith("_private"):
             for node in tree.body:
                 if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name[0] != "_":
-                    is_class_of_ours = node.name == "Reference"
+                    is_class_of_ours = node.name in ("GinState", "Key", "Reference")
                     assert is_class_of_ours or f"{path.stem}.{node.name}(" in THIS_FILE, node.name
         else:
             assert private_names(tree, on_self=False) <= ours, path
