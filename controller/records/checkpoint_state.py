@@ -4,6 +4,7 @@ import dataclasses
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.migration import checkpoint_state as migration
+from controller.records.journal import from_json
 from controller.types import Json
 
 
@@ -42,9 +43,7 @@ class CheckpointState:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "CheckpointState":
         """Reads the state from the checkpoint's manifest."""
-        content = migration.upgraded(checkpoint)
-        known = {field.name for field in dataclasses.fields(cls)}
-        return cls(**{name: value for name, value in content.items() if name in known})
+        return from_json(cls, migration.upgraded(checkpoint))
 
     def as_json(self) -> dict[str, Json]:
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 
-import keras
 import tensorflow as tf
 
 from controller.checkpoints import manifest
@@ -13,7 +12,7 @@ from controller.data.sampling import Sampler
 from controller.engine.inputs.bad_input import Suspect
 from controller.engine.inputs.base import Input
 from controller.engine.inputs.reader import PassReader, TrainingReader
-from controller.engine.inputs.seeded_batches import SeededBatches, is_equal
+from controller.engine.inputs.seeded_batches import SeededBatches, is_equal, length_of
 from controller.errors import ConfigError
 from controller.fingerprints import inputs as fingerprints
 from controller.task import InputContext
@@ -51,8 +50,7 @@ class PyDatasetInput(Input):
         return fingerprints.of_python(self._original)
 
     def count_batches(self, batch_size: int) -> int:
-        is_keras3 = isinstance(self._dataset, keras.utils.PyDataset)
-        count = self._dataset.num_batches if is_keras3 else len(self._dataset)
+        count = length_of(self._dataset)
         return int(tf.data.INFINITE_CARDINALITY if count is None else count)
 
     def dealt_out(self, workers: Workers) -> Input:

@@ -50,8 +50,7 @@ class SeededBatches:
     @property
     def num_batches(self) -> int | None:
         """The batches in an epoch, or None if it never ends."""
-        is_keras3 = isinstance(self._dataset, keras.utils.PyDataset)
-        return self._dataset.num_batches if is_keras3 else len(self._dataset)
+        return length_of(self._dataset)
 
     def repeats_itself(self) -> bool:
         """Returns whether reading the first batch again gives the same values."""
@@ -101,6 +100,12 @@ class SeededBatches:
                     f"have {spec.dtype.name} of shape {spec.shape}. Pad or convert it."
                 )
         return batch
+
+
+def length_of(dataset: PyDataset) -> int | None:
+    """Returns the batches in an epoch, or None if it never ends."""
+    is_keras3 = isinstance(dataset, keras.utils.PyDataset)
+    return dataset.num_batches if is_keras3 else len(dataset)
 
 
 def is_equal(first: Batch, second: Batch) -> bool:
