@@ -34,7 +34,8 @@ _OURS = {*MOVED.values(), *NEW_IN_FORMAT_2}
 
 _CLASS_NAMES = "|".join(sorted(selector.rpartition(".")[2] for selector in _OURS))
 _NAME = rf"(?P<scopes>(?:[\w.]+/)*)(?P<name>(?:\w+\.)*(?:{_CLASS_NAMES}))"
-_IN_A_SETTING = re.compile(rf"^{_NAME}(?=\.\w+$)")
+# A setting stands alone, or in a sweep's "Sweep.space['...']".
+_IN_A_SETTING = re.compile(rf"(?:^|(?<=\[')){_NAME}(?=\.\w+(?:'\])?$)")
 _IN_A_VALUE = re.compile(rf"(?<=@){_NAME}(?![\w./])")
 
 

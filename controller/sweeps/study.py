@@ -4,6 +4,7 @@ Each change is one write, and each proposal depends only on the seed and the tri
 a kill at any moment changes nothing.
 """
 
+import ast
 import collections
 import contextlib
 import logging
@@ -19,6 +20,7 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
 from controller.errors import ConfigError, RunError
+from controller.migration.names import Respelling
 from controller.policy import space as spaces
 from controller.policy.objective import Objective
 from controller.support import files, locks
@@ -51,6 +53,7 @@ class Study:
         self._distributions = {
             name: _distribution(dimension) for name, dimension in sweep.space.items()
         }
+        self._respelling = Respelling({name: str(each) for name, each in sweep.space.items()})
         self._storage = (
             _open_database(sweep.storage) if sweep.storage else _open_journal_file(directory)
         )
@@ -66,9 +69,13 @@ class Study:
     def trials(self) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False)
 
+    def values(self, trial: FrozenTrial) -> dict[str, str]:
+        """Returns a trial's values in gin's syntax, under the names that the space has today."""
+        return self._respelling.apply({name: str(value) for name, value in trial.params.items()})
+
     def bindings(self, trial: FrozenTrial) -> list[str]:
         """Returns a trial's values as lines of gin."""
-        return [f"{name} = {value}" for name, value in sorted(trial.params.items())]
+        return [f"{name} = {value}" for name, value in sorted(self.values(trial).items())]
 
     def add_trial(self) -> FrozenTrial:
         """Adds a running trial with the sampler's next values, and returns it."""
@@ -122,21 +129,34 @@ class Study:
             return spaces.grid(space, self._seed)[number]
         sampler = _SAMPLERS[self._sweep.sampler](seed=hash((self._seed, number)) % 2**32)
         scratch_study = optuna.create_study(sampler=sampler, direction=self._study.direction)
-        scratch_study.add_trials(map(self._with_failure_as_worst, earlier))
+        scratch_study.add_trials(map(self._for_the_sampler, earlier))
         proposal = dict(scratch_study.ask(self._distributions).params)
         for name, dimension in space.items():
             if isinstance(dimension, spaces.Range):
                 proposal[name] = dimension.rounded(proposal[name])
         return proposal
 
-    def _with_failure_as_worst(self, trial: FrozenTrial) -> FrozenTrial:
-        """Gives a failed trial the worst score, or a sampler would try its settings again."""
-        has_failed = trial.state is TrialState.RUNNING and trial.user_attrs.get("outcome") == FAILED
-        if not (has_failed or trial.state is TrialState.FAIL):
-            return trial
-        worst = math.inf if self._objective.mode == "min" else -math.inf
+    def _for_the_sampler(self, trial: FrozenTrial) -> FrozenTrial:
+        """Returns a copy of a trial under today's names.
+
+        A trial that failed gets the worst score, or the sampler would try its settings again.
+        """
+        params = {}
+        for name, text in self.values(trial).items():
+            is_choice = isinstance(self._sweep.space[name], spaces.Choices)
+            params[name] = text if is_choice else ast.literal_eval(text)
+        state = trial.state
+        score = trial.value
+        is_open = state is TrialState.RUNNING
+        if state is TrialState.FAIL or (is_open and trial.user_attrs.get("outcome") == FAILED):
+            state = TrialState.COMPLETE
+            score = math.inf if self._objective.mode == "min" else -math.inf
         return optuna.trial.create_trial(
-            value=worst, params=trial.params, distributions=trial.distributions
+            state=state,
+            value=score,
+            params=params,
+            distributions=self._distributions,
+            intermediate_values=trial.intermediate_values,
         )
 
     def _id_of(self, number: int) -> int:

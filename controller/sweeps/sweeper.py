@@ -156,7 +156,7 @@ class Sweeper:
             time.sleep(_POLL_SECS / 5)
         if self._stop_token.is_requested():
             return ChildOutcome()
-        values = {name: str(value) for name, value in trial.params.items()}
+        values = self._study.values(trial)
         work = functools.partial(
             trial_process.run, self._config_source, values, folder, self._secs_left()
         )

@@ -10,8 +10,11 @@ import pytest
 from controller.compat import gin_private
 from controller.errors import ConfigError
 from controller.migration import names, stored_config
+from controller.policy.objective import Objective
 from controller.records import sweep_folder
 from controller.records.config import Config
+from controller.sweeps.settings import Sweep
+from controller.sweeps.study import Study
 from tests.helpers import ROOT
 
 CONTROLLER = "controller.loop.controller.Controller"
@@ -82,6 +85,26 @@ def test_a_real_change_shows_under_todays_name():
     )
     assert str(change) == "Controller.steps_per_loop: 3 -> 4"
     assert config("A.b = @mine.KerasTask()").changes_from(config(f"A.b = @{KERAS_TASK}()"))
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "grid"])
+def test_a_sweep_over_a_users_own_plateau_hook_goes_on_under_its_longer_name(sampler):
+    def open_study(hook):
+        space = {f"{hook}.word": ["a", "b", "c"], "Toy.width": [2, 3]}
+        settings = {f"Sweep.space[{name!r}]": str(values) for name, values in space.items()}
+        sweep_folder.require_same("sweep", settings)
+        return Study("sweep", Sweep(space, sampler=sampler), Objective("validation/loss", "min"), 0)
+
+    Path("sweep").mkdir()
+    released = open_study("PlateauHook")
+    released.record(released.add_trial().number, "complete", 1.0)
+    unfinished = released.add_trial()
+    today = open_study("mine.PlateauHook")
+    assert today.bindings(today.trials()[1]) == [
+        f"Toy.width = {unfinished.params['Toy.width']}",
+        f"mine.PlateauHook.word = {unfinished.params['PlateauHook.word']}",
+    ]
+    assert set(today.add_trial().params) == {"mine.PlateauHook.word", "Toy.width"}
 
 
 def test_a_sweep_goes_on_after_a_move():
