@@ -22,7 +22,7 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute
-from tensorflow.python.framework import auto_control_deps_utils, config
+from tensorflow.python.framework import auto_control_deps_utils, config, ops
 from tensorflow.python.ops import resource_variable_ops, script_ops
 from tensorflow.python.saved_model import nested_structure_coder
 
@@ -167,6 +167,17 @@ def unoptimized() -> Iterator[None]:
         yield
     finally:
         context.function_call_options = usual_options
+
+
+def forget_custom_gradients(function: ConcreteFunction) -> None:
+    """Lets a function that nobody will differentiate be freed, with the variables that it uses.
+
+    `tf.custom_gradient` registers each use for the life of the process, and the entry holds the
+    whole graph. A Keras 3 optimizer has one such use in every update.
+    """
+    for op in function.graph.get_operations():
+        if op.type == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
+            ops.gradient_registry._registry.pop(op.get_attr("_gradient_op_type").decode(), None)
 
 
 # Input pipelines.

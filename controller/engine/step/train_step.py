@@ -441,4 +441,6 @@ def _concrete(
     jit_compile: bool | None,
 ) -> ConcreteFunction:
     traceable = tf.function(function, autograph=False, jit_compile=jit_compile)
-    return traceable.get_concrete_function(batch_spec, *specs)
+    concrete = traceable.get_concrete_function(batch_spec, *specs)
+    tf_private.forget_custom_gradients(concrete)
+    return concrete
