@@ -15,6 +15,8 @@ from controller.types import Batch, Nest
 TakeStep = Callable[[Batch], tf.Tensor]
 # A position or a count of steps, and whether the loop may go on.
 Outcome = tuple[tf.Tensor, tf.Tensor]
+# The body of a `tf.while_loop`, from one outcome to the next.
+LoopBody = Callable[[tf.Tensor, tf.Tensor], Outcome]
 
 _SECS = 0.2  # A stop waits for the steps that are being taken.
 _GROWTH = 4
@@ -31,21 +33,17 @@ class Pacer:
         with tf.device("cpu:0"):
             self._length = tf.Variable(1, dtype=tf.int64, trainable=False)
 
-    def loop(
-        self,
-        step: tf.Tensor,
-        end: tf.Tensor,
-        take_some: Callable[[tf.Tensor, tf.Tensor], Outcome],
-        at_most: int,
-    ) -> None:
-        """Traces a loop from `step` to `end`.
+    def paced(
+        self, take_some: Callable[[tf.Tensor, tf.Tensor], Outcome], end: tf.Tensor, at_most: int
+    ) -> LoopBody:
+        """Returns the body of a loop up to step `end`, which takes a fraction of a second.
 
         Args:
           take_some: Given a first step and a count, it takes up to that many, and says how many.
           at_most: The largest count that it may be given.
         """
 
-        def take_timed(first: tf.Tensor) -> Outcome:
+        def take_timed(first: tf.Tensor, _: tf.Tensor) -> Outcome:
             length = tf.minimum(self._length, at_most)
             began = timestamp()
             with tf.control_dependencies([began]):
@@ -57,7 +55,7 @@ class Pacer:
             self._length.assign(tf.clip_by_value(tf.cast(fitting, tf.int64), 1, length * _GROWTH))
             return first + taken, go_on
 
-        while_going(step, end, take_timed)
+        return take_timed
 
 
 def while_going(start: tf.Tensor, end: tf.Tensor, body: Callable[[tf.Tensor], Outcome]) -> Outcome:
@@ -70,19 +68,14 @@ def while_going(start: tf.Tensor, end: tf.Tensor, body: Callable[[tf.Tensor], Ou
     )
 
 
-def take_steps(
-    batch_at: Callable[[tf.Tensor], Batch], count: tf.Tensor, take_step: TakeStep
-) -> Outcome:
-    """Takes a step on each of `count` batches, and returns how many it took."""
-    start = tf.constant(0, tf.int64)
-    return while_going(start, count, lambda index: (index + 1, take_step(batch_at(index))))
-
-
 def compiled_steps(take_step: TakeStep) -> Callable[[Nest, tf.Tensor], Outcome]:
     """Returns one XLA program that takes a step on each real batch of a block."""
 
     def take_all(stacked: Nest, length: tf.Tensor) -> Outcome:
-        return take_steps(lambda index: blocks.batch_in(stacked, index), length, take_step)
+        def step_on_batch(index: tf.Tensor) -> Outcome:
+            return index + 1, take_step(blocks.batch_in(stacked, index))
+
+        return while_going(tf.constant(0, tf.int64), length, step_on_batch)
 
     return compilation.compiled(take_all)
 

@@ -12,7 +12,7 @@ from controller.engine.inputs import blocks
 from controller.engine.inputs.blocks import Block
 from controller.engine.inputs.reader import TrainingReader
 from controller.engine.step import multi_step
-from controller.engine.step.multi_step import Outcome
+from controller.engine.step.multi_step import LoopBody, Outcome
 from controller.engine.step.train_step import TrainStep, Update
 from controller.engine.training import recent_losses
 from controller.types import Batch
@@ -44,9 +44,13 @@ InnerLoop = Callable[[int], LoopResult]
 
 
 class GraphLoop:
-    """An inner loop that is one `tf.while_loop`. It ends early on a NaN loss, or on `is_halted`.
+    """An inner loop that is one graph. It ends early on a NaN loss, or on `is_halted`.
+
+    The graph is a `tf.while_loop` whose body takes one step or several. Which body that is depends
+    on where the batches are, and on whether XLA takes the steps.
 
     Args:
+      update: Takes one step on a batch, and returns the loss.
       in_blocks: Whether XLA takes a block of steps in each call.
     """
 
@@ -68,7 +72,7 @@ class GraphLoop:
         self._pacer = multi_step.Pacer(is_halted) if in_blocks else None
         self._losses = recent_losses.RecentLosses(step.count)
         self._rate_names: list[str] = []
-        loop = tf.function(self._trace, autograph=False)
+        loop = tf.function(self._loop, autograph=False)
         self._traced = loop.get_concrete_function(reader.iterator, tf.TensorSpec([], tf.int64))
 
     def __call__(self, num_steps: int) -> LoopResult:
@@ -86,66 +90,75 @@ class GraphLoop:
             rates=dict(zip(self._rate_names, rates.numpy().tolist(), strict=True)),
         )
 
-    def _trace(self, iterator: tf.data.Iterator | None, num_steps: tf.Tensor) -> list[tf.Tensor]:
+    def _loop(self, iterator: tf.data.Iterator | None, num_steps: tf.Tensor) -> list[tf.Tensor]:
+        """Takes up to `num_steps` steps. It runs in Python only once, to be traced."""
         first = self._step.count.read_value()
         end = first + num_steps
-        if self._pacer and self._reader.is_in_memory:
-            self._loop_compiled_from_memory(self._pacer, first, end)
-        elif self._pacer:
-            self._loop_compiled_reading_ahead(self._pacer, iterator, first, end)
-        elif self._reader.is_in_memory:
-            self._loop_from_memory(first, end)
-        else:
-            self._loop_batch_by_batch(iterator, first, end)
+        tf.while_loop(
+            lambda step, go_on: (step < end) & go_on,
+            self._choose_body(iterator, end),
+            (first, tf.constant(True)),
+            parallel_iterations=1,
+        )
         losses = self._losses.read()
         # The rates are worked out here since, eagerly, a schedule takes longer than a short loop.
         rates = self._step.rates_and_scales()
         self._rate_names = list(rates)
         return [first, self._step.count.read_value(), losses, tf.stack(list(rates.values()))]
 
-    def _loop_batch_by_batch(
-        self, iterator: tf.data.Iterator | None, first: tf.Tensor, end: tf.Tensor
-    ) -> None:
+    def _choose_body(self, iterator: tf.data.Iterator | None, end: tf.Tensor) -> LoopBody:
         reader = self._reader
+        if self._pacer is None and reader.is_in_memory:
+            return functools.partial(self._steps_from_memory, end)
+        if self._pacer is None:
+            return functools.partial(self._step_on_next_batch, iterator)
+        if reader.is_in_memory:
+            return self._pacer.paced(self._block_from_memory, end, at_most=reader.block_size)
+        take_blocks = functools.partial(self._blocks_read_ahead, iterator)
+        at_most = _MAX_BLOCKS_BETWEEN_LOOKS * reader.block_size
+        return self._pacer.paced(take_blocks, end, at_most=at_most)
 
-        def read_and_step(step: tf.Tensor) -> Outcome:
-            go_on = reader.wait.trace_step(
-                lambda: reader.remember(reader.read(iterator, step)), self._take_step
-            )
-            return step + 1, go_on
+    def _steps_from_memory(self, end: tf.Tensor, step: tf.Tensor, _: tf.Tensor) -> Outcome:
+        """Gathers many batches at once, which is quicker than one by one, and steps on each."""
+        batches = self._reader.gather(step, end - step)
 
-        multi_step.while_going(first, end, read_and_step)
+        def step_on_batch(index: tf.Tensor, _: tf.Tensor) -> Outcome:
+            loss = self._update(batches.batch_at(index))
+            return index + 1, self._note_loss(loss)
 
-    def _loop_from_memory(self, first: tf.Tensor, end: tf.Tensor) -> None:
-        def gather_and_step(step: tf.Tensor) -> Outcome:
-            batches = self._reader.gather(step, end - step)
-            taken, go_on = multi_step.take_steps(batches.batch_at, batches.length, self._take_step)
-            return step + taken, go_on
+        taken, go_on = tf.while_loop(
+            lambda index, go_on: (index < batches.length) & go_on,
+            step_on_batch,
+            (tf.constant(0, tf.int64), tf.constant(True)),
+            parallel_iterations=1,
+        )
+        return step + taken, go_on
 
-        multi_step.while_going(first, end, gather_and_step)
-
-    def _loop_compiled_from_memory(
-        self, pacer: multi_step.Pacer, first: tf.Tensor, end: tf.Tensor
-    ) -> None:
+    def _step_on_next_batch(
+        self, iterator: tf.data.Iterator | None, step: tf.Tensor, _: tf.Tensor
+    ) -> Outcome:
+        """Waits for the reader's next batch, and takes a step on it."""
         reader = self._reader
+        go_on = reader.wait.trace_step(
+            lambda: reader.remember(reader.read(iterator, step)), self._take_step
+        )
+        return step + 1, go_on
+
+    def _block_from_memory(self, step: tf.Tensor, count: tf.Tensor) -> Outcome:
+        """Has XLA take `count` steps in one call, and returns how many it took."""
+        reader = self._reader
+        block = reader.wait.timed(lambda: reader.read_block(None, step, count, self._is_halted))
         take_steps = multi_step.compiled_steps(self._take_step)
+        return take_steps(block.stacked, block.length)
 
-        def take_block(step: tf.Tensor, count: tf.Tensor) -> Outcome:
-            block = reader.wait.timed(lambda: reader.read_block(None, step, count, self._is_halted))
-            return take_steps(block.stacked, block.length)
+    def _blocks_read_ahead(
+        self, iterator: tf.data.Iterator | None, step: tf.Tensor, count: tf.Tensor
+    ) -> Outcome:
+        """Has XLA take up to `count` steps, block by block, and returns how many it took.
 
-        pacer.loop(first, end, take_block, at_most=reader.block_size)
-
-    def _loop_compiled_reading_ahead(
-        self,
-        pacer: multi_step.Pacer,
-        iterator: tf.data.Iterator | None,
-        first: tf.Tensor,
-        end: tf.Tensor,
-    ) -> None:
-        """Traces a loop over blocks. A batch not of the first one's size is taken without XLA."""
+        A batch that is not of the first one's size is taken without XLA.
+        """
         reader = self._reader
-        block_size = reader.block_size
         take_steps = multi_step.compiled_steps(self._take_step)
 
         def take_block(block: Block) -> Outcome:
@@ -161,20 +174,18 @@ class GraphLoop:
                 takes_odd, lambda: (taken + 1, self._take_step(last)), lambda: (taken, go_on)
             )
 
-        def take_some(step: tf.Tensor, count: tf.Tensor) -> Outcome:
-            def read(wanted: tf.Tensor) -> Block:
-                wanted = tf.minimum(wanted, block_size)
-                return reader.read_block(iterator, step, wanted, self._is_halted)
+        def read(wanted: tf.Tensor) -> Block:
+            wanted = tf.minimum(wanted, reader.block_size)
+            return reader.read_block(iterator, step, wanted, self._is_halted)
 
-            return multi_step.take_while_reading(
-                read, take_block, count, reader.wait, self._is_halted
-            )
-
-        pacer.loop(first, end, take_some, at_most=_MAX_BLOCKS_BETWEEN_LOOKS * block_size)
+        return multi_step.take_while_reading(read, take_block, count, reader.wait, self._is_halted)
 
     def _take_step(self, batch: Batch) -> tf.Tensor:
         """Takes one step, and returns whether the loop may go on."""
-        loss = self._update(batch)
+        return self._note_loss(self._update(batch))
+
+    def _note_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        """Records a step's loss, and returns whether the loop may go on."""
         is_halted = tf.constant(False)  # Within a block, XLA cannot see the variable change.
         if not self._pacer:
             loss, is_halted = self._agreed(loss)
