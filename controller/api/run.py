@@ -244,10 +244,12 @@ class Run:
         with printing_messages(), generators.preserved():
             show_logs = isinstance(source, ConfigSource) and source.show_tf_logs
             imports.import_tensorflow(show_logs=show_logs)
+            from controller.compat import keras_compat
             from controller.jobs.run_history import RunHistory
 
             remake = functools.partial(remaking.remake, self.model_dir, source)
-            yield RunHistory(self.model_dir, remake)
+            with keras_compat.generator_setting_preserved():
+                yield RunHistory(self.model_dir, remake)
 
     @contextlib.contextmanager
     def _configured(self) -> Iterator["Experiment"]:
@@ -261,7 +263,9 @@ class Run:
                 experiment = source.load()
             else:
                 experiment = arguments.require_experiment(source)
-            with origins.of(experiment).applied():
+            from controller.compat import keras_compat
+
+            with origins.of(experiment).applied(), keras_compat.generator_setting_preserved():
                 yield experiment
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Gives one interface to what differs between Keras 3 and tf_keras."""
 
 import contextlib
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 
 import keras
@@ -27,6 +28,10 @@ _LOSS_SCALERS = (
 )
 _CLIP_SETTINGS = ("clipnorm", "global_clipnorm", "clipvalue")
 
+_JOBS_LOCK = threading.Lock()
+# For each job that is under way, whether tf_keras's generators were on before the first began.
+_generators_before_jobs: list[bool] = []
+
 
 def is_keras3(model_or_optimizer: object) -> bool:
     return isinstance(model_or_optimizer, keras.layers.Layer | keras.optimizers.Optimizer)
@@ -46,6 +51,26 @@ def seed_everything(seed: int) -> None:
     tf_keras.backend.experimental.enable_tf_random_generator()
     tf_keras.utils.set_random_seed(seed)
     keras.utils.set_random_seed(seed)
+
+
+@contextlib.contextmanager
+def generator_setting_preserved() -> Iterator[None]:
+    """Switches tf_keras's generators off after a job, if only `seed_everything` had them on.
+
+    They stay on for the whole job, since a layer reads the setting whenever it is made. Of jobs on
+    several threads, the last to end switches them off.
+    """
+    backend = tf_keras.backend.experimental
+    with _JOBS_LOCK:
+        is_on = backend.is_tf_random_generator_enabled()
+        _generators_before_jobs.append(next(iter(_generators_before_jobs), is_on))
+    try:
+        yield
+    finally:
+        with _JOBS_LOCK:
+            was_on = _generators_before_jobs.pop()
+            if not (was_on or _generators_before_jobs):
+                backend.disable_tf_random_generator()
 
 
 @contextlib.contextmanager

@@ -74,9 +74,7 @@ def find_edits(now: Provenance, checkpoint: Checkpoint | None, trainer: TaskTrai
         changes = now.changes_from(earlier)
         if recorded is None:
             changes |= trainer.built.builder.data.changes_of_samples(now.data)
-        if difference := trainer.origin.difference:
-            changes = {provenance.MODEL: f"The model has changed: {difference}.", **changes}
-            changes.pop(provenance.LOSS, None)
+        changes = with_change_of_model(changes, trainer)
     return Edits(
         provenance=now,
         earlier=earlier,
@@ -85,6 +83,15 @@ def find_edits(now: Provenance, checkpoint: Checkpoint | None, trainer: TaskTrai
         ways_on=_WAYS_ON,
         length_setting="Experiment.train_steps",
     )
+
+
+def with_change_of_model(changes: provenance.Changes, trainer: TaskTrainer) -> provenance.Changes:
+    """Adds that the model no longer gives its checkpoint's outputs, if that is so."""
+    difference = trainer.origin.difference
+    if not difference:
+        return changes
+    others = {subject: text for subject, text in changes.items() if subject != provenance.LOSS}
+    return {provenance.MODEL: f"The model has changed: {difference}.", **others}
 
 
 def _from_stored_config(directory: str) -> Provenance:

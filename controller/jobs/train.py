@@ -4,6 +4,7 @@ Every worker builds a trainer. The chief, which is the only worker in most runs,
 evaluators and the Controller, and runs it. The other workers take their orders from the chief.
 """
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -12,6 +13,7 @@ from collections.abc import Callable
 
 from controller.checkpoints import manifest, store
 from controller.cluster.heartbeat import ending_together
+from controller.compat import keras_compat
 from controller.config import origins
 from controller.display import progress, summary
 from controller.engine import multi_worker
@@ -28,7 +30,7 @@ from controller.records import status, stored_config
 from controller.records.acceptance import Acceptance
 from controller.records.checkpoint_state import CheckpointState
 from controller.records.config import Config
-from controller.records.fork import Fork
+from controller.records.fork import Fork, removed_if_refused
 from controller.records.provenance import Provenance
 from controller.records.ranking import selection
 from controller.support import locks
@@ -66,8 +68,14 @@ def train(
     launch = Launch(
         max_run_secs=experiment.max_run_secs, stall_secs=experiment.stall_secs, began=began
     )
-    with ending_together(heartbeat), origins.of(experiment).applied():
+    with (
+        ending_together(heartbeat),
+        origins.of(experiment).applied(),
+        keras_compat.generator_setting_preserved(),
+        contextlib.ExitStack() as cleanup,
+    ):
         if fork and workers.is_chief:
+            cleanup.enter_context(removed_if_refused(directory))
             _make_fork(fork, directory)
         # The hooks are described now, before any of them has run and changed its own state.
         hook_steering = steering.describe(experiment.hooks)

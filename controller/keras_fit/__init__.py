@@ -6,9 +6,10 @@ that Keras takes (`inputs`, `array_epochs`, `py_datasets`). It also works in an 
 `fitting.fit` checks its `arguments` and hands them to a `FitCall` (`call`). A script may call `fit`
 several times, and may be run again, so `matching` first decides whether this call is a new one, an
 unfinished one or a finished one. It goes by the `call_records` in the run's checkpoints, and by
-what this process remembers (`script_calls`, `attempts`). The call then loads or trains through a
-`FitExperiment` (`experiment`), whose `trainer` works on the script's own model and whose
-`callbacks` keep the History. `fit` returns that History, with a `FitRun` (`run`).
+what this process remembers (`script_calls`, `attempts`). Then `planning` decides what is left to
+train, and from which weights. The call loads or trains through a `FitExperiment` (`experiment`),
+whose `trainer` works on the script's own model and whose `callbacks` keep the History. `fit`
+returns that History, with a `FitRun` (`run`).
 
 Importing this package or `fitting` does not load TensorFlow.
 """

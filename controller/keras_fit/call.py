@@ -1,14 +1,11 @@
-"""One call of `controller.fit`: it begins a call on a run, resumes or extends one, or loads one."""
+"""Carries out one call of `controller.fit`: it trains as planned, or loads a finished call."""
 
 import contextlib
 import dataclasses
 import logging
-import random
 import time
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from controller.checkpoints import tensors
 from controller.checkpoints.manifest import Checkpoint
@@ -17,7 +14,7 @@ from controller.config import origins
 from controller.engine.model import adaptation
 from controller.engine.parts import ModelParts
 from controller.engine.training.trainer import TaskTrainer
-from controller.errors import ConfigError, DamagedCheckpoint, Diverged, RunError
+from controller.errors import Diverged
 from controller.hooks import dispatch, steering
 from controller.hooks.keras_callbacks import callback_states
 from controller.jobs import provenance, train
@@ -27,15 +24,16 @@ from controller.keras_fit.attempts import Attempt
 from controller.keras_fit.call_records import CallRecord, SavedCall
 from controller.keras_fit.callback_files import CallbackFiles
 from controller.keras_fit.experiment import FitExperiment, require_known
-from controller.keras_fit.matching import Action, Match, Matcher
+from controller.keras_fit.matching import Action, Matcher
+from controller.keras_fit.planning import Plan, Planner
 from controller.keras_fit.script_calls import GivenObjects
 from controller.loop.edits import Edits
-from controller.policy.epochs import Epochs
+from controller.records import directory as run_directory
 from controller.records import journal
 from controller.records.acceptance import Acceptance
 from controller.records.checkpoint_state import CheckpointState
-from controller.records.provenance import Changes, Provenance
-from controller.support import files, generators, locks
+from controller.records.provenance import MODEL, Changes, Provenance
+from controller.support import files, locks
 
 _log = logging.getLogger("epicycle")
 
@@ -78,7 +76,6 @@ class FitCall:
         """Makes the call, and returns an exit code, which is 0 unless the run was interrupted."""
         given = self._given
         self._endings.warn_of_damage()
-        self._recognise_loaded_weights()
         matcher = Matcher(
             given=given, calls=self._calls, script=self._script, describe=self._inspect
         )
@@ -89,25 +86,24 @@ class FitCall:
         has_no_epochs = given.epochs == given.initial_epoch
         if has_no_epochs and match.action is not Action.RESUME:
             return 0
-        self.experiment = self._plan(match)
+        planner = Planner(
+            given=given,
+            description=self._description,
+            directory=self._directory,
+            newest=self._newest,
+            calls=self._calls,
+            script=self._script,
+        )
+        plan = planner.plan(match)
+        if match.action is Action.RESUME:
+            self._callback_files.restore_displaced()
+        elif match.call and match.action is Action.EXTEND:
+            self._callback_files.put_back(match.call.checkpoint.step, has_unfinished_call=False)
+        self.experiment = self._prepare(plan)
         self._attempt.rewind_shuffles()  # Counting the batches has moved them on.
         return self._train(self.experiment)
 
-    # Recognising the call.
-
-    def _recognise_loaded_weights(self) -> None:
-        """Lets a script that loads what it saved last time go on from that call, as in Keras."""
-        finished = [call for call in self._calls if call.is_finished]
-        if self._script.returned or not finished:
-            return
-        weights = self._model_parts().model_weights()
-        saved = _verified_reader(finished[-1].checkpoint)
-        has_saved_weights = all(
-            key in saved.shapes and np.array_equal(saved.read(key), variable)
-            for key, variable in weights.items()
-        )
-        if weights and has_saved_weights:
-            self._script.note_return(finished[-1], self._given)
+    # Looking at the call as it is handed in.
 
     def _inspect(self, like: SavedCall) -> Provenance:
         """Returns the provenance of the call as it is handed in. It traces the model only once."""
@@ -115,7 +111,7 @@ class FitCall:
             return self._provenance
         parts = self._model_parts()
         if parts.adaptable:
-            adaptation.take_if_only_rounded(parts, _verified_reader(like.checkpoint))
+            adaptation.take_if_only_rounded(parts, like.verified_reader())
         seed = self._given.settings.get("seed", like.record.seed)
         experiment = self._make_experiment(dataclasses.replace(like.record, seed=seed))
         hooks = steering.describe(experiment.hooks)
@@ -127,153 +123,41 @@ class FitCall:
         self._inspected = experiment
         return self._provenance
 
-    def _is_adapted_otherwise(self, checkpoint: Checkpoint) -> bool:
-        """Returns whether a layer's vocabulary or statistics differ from the checkpoint's."""
+    def _is_adapted_otherwise(self, call: SavedCall) -> bool:
+        """Returns whether a layer's vocabulary or statistics differ from those on record."""
         parts = self._model_parts()
         if not parts.adaptable:
             return False
-        saved = _verified_reader(checkpoint)
+        saved = call.verified_reader()
         return bool(adaptation.differing_states(parts, saved, parts.adaptable))
-
-    def _has_other_optimizers(self, call: SavedCall) -> bool:
-        """Returns whether an optimizer's class or settings differ from those on record."""
-        paths = self._given.optimizers()
-        return any(
-            call.record.settings.get(name, text) != text
-            for name, text in self._description.items()
-            if name.partition(".")[0] in paths
-        )
 
     def _model_parts(self) -> ModelParts:
         return ModelParts(self._given.model, self._given.task)
 
-    # Planning what to train.
+    # Training.
 
-    def _plan(self, match: Match) -> FitExperiment:
-        """Returns the Experiment that trains as `match` says."""
-        call = match.call
-        if call is None or match.action is Action.BEGIN:
-            if call:
-                _log.info("This call cannot go on from where it ended, so it is trained anew.")
-            return self._plan_beginning(self._new_record())
-        if match.action is Action.TAKE_OVER:
-            self._take_weights(call)
-            return self._plan_beginning(self._new_record())
-        if match.action is Action.RESUME:
-            self._callback_files.restore_displaced()
-            return self._plan_resumption(call.record)
-        self._callback_files.put_back(call.checkpoint.step, has_unfinished_call=False)
-        return self._plan_extension(call)
-
-    def _plan_beginning(self, record: CallRecord) -> FitExperiment:
-        """Returns an Experiment that trains from the weights which the model has now."""
+    def _prepare(self, plan: Plan) -> FitExperiment:
+        """Readies the model as the plan says, and returns the Experiment that trains it."""
+        if call := plan.resumes:
+            if self._given.verbose == 0:
+                _log.info("Resuming from %s.", call.checkpoint.prefix)
+            if self._is_adapted_otherwise(call):
+                self._inspect(
+                    call
+                )  # The script's next launch must find what it hands in on record.
+            return self._make_experiment(plan.record, call.checkpoint)
+        if call := plan.weights_of:
+            self._take_weights(call, keeps_optimizers=plan.keeps_optimizers)
         if self._attempt.steps_taken and not self._script.given_up:
             _log.warning(
                 "The model has had %d steps that no checkpoint holds, and goes on from them. For "
                 "the weights of an unbroken run, make it again.",
                 self._attempt.steps_taken,
             )
-        return self._make_experiment(record)
-
-    def _plan_extension(self, call: SavedCall) -> FitExperiment:
-        """Returns an Experiment that trains a finished call for more epochs.
-
-        Where it can, it resumes the run as if that had been the plan all along. Otherwise it begins
-        from the weights that the call returned.
-        """
-        given = self._given
-        is_as_planned = given.initial_epoch == call.record.initial_epoch or not (
-            call.record.has_stopped_early or self._has_other_optimizers(call)
-        )
-        is_newest = self._newest is not None and self._newest.step == call.checkpoint.step
-        if is_as_planned and is_newest:
-            return self._plan_resumption(call.record)
-        self._take_weights(call)
-        assert self._newest
-        epochs = Epochs(
-            given.count_steps_per_epoch(), first_step=self._newest.step, first=call.epochs_begun
-        )
-        record = dataclasses.replace(self._updated(call.record), epochs=epochs)
-        experiment = self._plan_beginning(record)
-        experiment.callbacks.rows = _callbacks_state_in(call.checkpoint)["rows"]
+        experiment = self._make_experiment(plan.record)
+        if call and call.record.began_at == plan.record.began_at:  # It extends that call.
+            experiment.callbacks.rows = _callbacks_state_in(call.checkpoint)["rows"]
         return experiment
-
-    def _plan_resumption(self, record: CallRecord) -> FitExperiment:
-        """Returns an Experiment that goes on with a call from the run's newest checkpoint."""
-        assert self._newest
-        call = SavedCall(record, self._newest)
-        self._require_resumable(call)
-        record = self._updated(record)
-        steps = self._given.count_steps_per_epoch()
-        if steps != record.epochs.steps:
-            _log.warning(
-                "An epoch had %s steps, and now has %s. Epoch %d begins here.",
-                f"{record.epochs.steps:,}",
-                f"{steps:,}",
-                call.epochs_done + 1,
-            )
-            epochs = Epochs(steps, first_step=call.checkpoint.step, first=call.epochs_done)
-            record = dataclasses.replace(record, epochs=epochs)
-        if self._given.verbose == 0:
-            _log.info("Resuming from %s.", call.checkpoint.prefix)
-        if self._is_adapted_otherwise(call.checkpoint):
-            self._inspect(call)  # The script's next launch must find what it hands in on record.
-        return self._make_experiment(record, call.checkpoint)
-
-    def _require_resumable(self, call: SavedCall) -> None:
-        """Refuses `epochs` or an `initial_epoch` that contradicts what the call has done so far."""
-        given = self._given
-        if given.epochs < call.epochs_begun:
-            raise ConfigError(
-                f"The unfinished call in {self._directory} has begun {call.epochs_begun} epochs, "
-                f"and this one has epochs={given.epochs}. Raise that, or use another model_dir."
-            )
-        first = call.record.initial_epoch
-        done = call.epochs_done
-        is_first_known = call.record.turn.is_known or bool(self._script.returned)
-        if given.initial_epoch > done or (is_first_known and given.initial_epoch < first):
-            raise ConfigError(
-                f"The unfinished call in {self._directory} began at epoch {first} and has finished "
-                f"{done}, but this one has initial_epoch={given.initial_epoch}. To resume it, pass "
-                f"initial_epoch={first}. Or use another model_dir."
-            )
-
-    def _new_record(self) -> CallRecord:
-        """Returns the record of a call that begins at the run's newest step."""
-        given = self._given
-        place = self._script.next_place(given.model)
-        step = self._newest.step if self._newest else 0
-        previous = self._previous_record()
-        with generators.preserved():  # The script's seed decides, if it has set one.
-            seed = previous.seed if previous else random.getrandbits(32)
-        continues_model = place.has_same_model or given.initial_epoch
-        steps = given.count_steps_per_epoch()
-        return CallRecord(
-            epochs=Epochs(steps, first_step=step, first=given.initial_epoch),
-            last_epoch=given.epochs,
-            seed=given.settings.get("seed", seed),
-            settings=self._description,
-            initial_epoch=given.initial_epoch,
-            began_at=step,
-            model_began_at=previous.model_began_at if previous and continues_model else step,
-            turn=place,
-        )
-
-    def _previous_record(self) -> CallRecord | None:
-        """Returns the last call that returned in this process, or else the run's last call."""
-        if self._script.returned:
-            return self._script.returned[-1].call.record
-        return self._calls[-1].record if self._calls else None
-
-    def _updated(self, record: CallRecord) -> CallRecord:
-        """Returns a call's record with the arguments that the call has now."""
-        return dataclasses.replace(
-            record,
-            last_epoch=self._given.epochs,
-            seed=self._given.settings.get("seed", record.seed),
-            settings=self._description,
-            has_stopped_early=False,
-        )
 
     def _make_experiment(
         self, record: CallRecord, checkpoint: Checkpoint | None = None
@@ -285,8 +169,6 @@ class FitCall:
             description=self._description,
             attempt=self._attempt,
         )
-
-    # Training.
 
     def _train(self, experiment: FitExperiment) -> int:
         """Trains, saves the call's ending if it gets that far, and returns the exit code."""
@@ -323,7 +205,11 @@ class FitCall:
         if checkpoint is None or trainer.begins_anew:
             return self._edits(now, earlier=now, changes={})
         earlier = call_records.provenance_of(checkpoint)
-        return self._edits(now, earlier, now.changes_from(earlier))
+        changes = provenance.with_change_of_model(now.changes_from(earlier), trainer)
+        if MODEL in changes:
+            assert self.experiment
+            self.experiment.callbacks.forget_scores(up_to=checkpoint.step)
+        return self._edits(now, earlier, changes)
 
     def _edits(self, now: Provenance, earlier: Provenance, changes: Changes) -> Edits:
         """Returns the changes with the advice that suits a caller of `fit`."""
@@ -339,7 +225,7 @@ class FitCall:
             changes=changes,
             acceptance=self._acceptance,
             ways_on=f"{advice}Use another model_dir",
-            length_setting="epochs, if the layers are the same,",
+            length_setting="epochs, if the weights have the same shapes,",
         )
 
     def _save_ending(self, experiment: FitExperiment) -> Checkpoint:
@@ -400,6 +286,10 @@ class FitCall:
         experiment = self._load(call, restores_optimizers=True)
         self.experiment = experiment
         self._acceptance.record(self._directory, "fit")
+        if call == self._calls[-1]:
+            assert self._inspected
+            config = origins.of(experiment).config()
+            run_directory.change_objective(self._directory, self._inspected.objective, config)
         has_unfinished_call = not self._calls[-1].is_finished
         self._callback_files.put_back(ending.step, has_unfinished_call=has_unfinished_call)
 
@@ -427,19 +317,18 @@ class FitCall:
             advice,
         )
 
-    def _take_weights(self, call: SavedCall) -> None:
-        """Loads a finished call's weights. An optimizer with new settings stays as it is."""
-        has_other_optimizers = self._has_other_optimizers(call)
-        self._load(call, restores_optimizers=not has_other_optimizers)
+    def _take_weights(self, call: SavedCall, *, keeps_optimizers: bool) -> None:
+        """Loads a finished call's weights, for a call that begins with them."""
+        self._load(call, restores_optimizers=keeps_optimizers)
         message = "The model has the weights that the run ended with."
-        if has_other_optimizers:
+        if not keeps_optimizers:
             message += " Its optimizer is not that of the run, and starts afresh."
         _log.info("%s", message)
 
     def _load(self, call: SavedCall, *, restores_optimizers: bool) -> FitExperiment:
         """Loads a call's ending into the script's model, and returns the Experiment that did."""
         ending = call.checkpoint
-        _verify(ending)
+        call.verify()
         experiment = self._inspected
         if experiment and self._has_valid_traces(experiment, call):
             experiment.trainer.take_weights(ending)
@@ -455,26 +344,11 @@ class FitCall:
     def _has_valid_traces(self, experiment: FitExperiment, call: SavedCall) -> bool:
         """Returns whether what `experiment` has traced is still right with the call's weights."""
         is_same_call = experiment.call_record == call.record
-        return is_same_call and not self._is_adapted_otherwise(call.checkpoint)
+        return is_same_call and not self._is_adapted_otherwise(call)
 
 
 def _callbacks_state_in(ending: Checkpoint) -> dict[str, Any]:
     return dispatch.decoded(CheckpointState.of(ending).hooks[_CALLBACKS_HOOK], ending)
-
-
-def _verified_reader(checkpoint: Checkpoint) -> tensors.TensorReader:
-    if not checkpoint.verified:
-        _verify(checkpoint)
-    return tensors.TensorReader.of(checkpoint)
-
-
-def _verify(checkpoint: Checkpoint) -> None:
-    try:
-        tensors.verify(checkpoint)
-    except DamagedCheckpoint as damage:
-        raise RunError(
-            f"In {checkpoint.directory}, {damage.message}. Restore it, or remove it."
-        ) from damage
 
 
 @contextlib.contextmanager

@@ -8,9 +8,10 @@ finished calls. The fields of `CallRecord` and `PlaceInScript` are keys in the s
 import dataclasses
 import os
 
+from controller.checkpoints import tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
-from controller.errors import ConfigError
+from controller.errors import ConfigError, DamagedCheckpoint, RunError
 from controller.migration import format_2_fit
 from controller.policy.epochs import Epochs
 from controller.records.checkpoint_state import CheckpointState
@@ -113,6 +114,20 @@ class SavedCall:
 
     def provenance(self) -> Provenance:
         return provenance_of(self.checkpoint)
+
+    def verify(self) -> None:
+        """Raises a RunError if the checkpoint is damaged."""
+        try:
+            tensors.verify(self.checkpoint)
+        except DamagedCheckpoint as damage:
+            raise RunError(
+                f"In {self.checkpoint.directory}, {damage.message}. Restore it, or remove it."
+            ) from damage
+
+    def verified_reader(self) -> tensors.TensorReader:
+        if not self.checkpoint.verified:
+            self.verify()
+        return tensors.TensorReader.of(self.checkpoint)
 
 
 def read_calls(endings: CheckpointStore, newest: Checkpoint | None) -> list[SavedCall]:

@@ -25,6 +25,8 @@ from controller.types import Callback, Model
 
 _log = logging.getLogger("epicycle")
 
+_KEEPERS_OF_A_BEST = ("EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau")
+
 
 def empty_history(model: Model) -> Callback:
     """Returns a new History, which is also the model's."""
@@ -65,6 +67,7 @@ class FitCallbacks(KerasCallbacks):
         self._verbose = verbose
         self._validation = epochs.cadence(validation_freq) if validation_freq else None
         self._history: Callback = None  # `on_start` makes it, since it needs the model.
+        self._scores_void_up_to = -1
 
     def usual_cadences(self) -> dict[type[Hook], Cadence]:
         each_epoch = self._epochs.cadence()
@@ -92,11 +95,23 @@ class FitCallbacks(KerasCallbacks):
                     callback.on_train_begin(None)
             if name in saved["callbacks"]:
                 states.load(callback, saved["callbacks"][name])
+                states.put_back_file(callback, saved["callbacks"][name])
             states.UnsavedAttributes(callback)
 
     def on_start(self, state: State) -> None:
         self._history = self.history(state.model)
         super().on_start(state)
+
+    def forget_scores(self, up_to: int) -> None:
+        """Has the stock callbacks drop their best score and weights, which are another model's.
+
+        Call it between `load_state_dict` and `begin_training`, with the checkpoint's step.
+        """
+        self._scores_void_up_to = up_to
+        saved = self._saved["callbacks"]
+        for name, callback in self._by_name().items():
+            if name in saved and _keeps_a_best(callback):
+                saved[name]["attributes"] = {}
 
     def lets_evaluation_last(self, step: int) -> bool:
         return self._is_validated_in(self._epochs.after(step - 1))
@@ -105,7 +120,13 @@ class FitCallbacks(KerasCallbacks):
         assert self._open_epoch is not None
         # The run's last step is always scored, but Keras reports only by `validation_freq`.
         is_reported = not self._validation or self._is_validated_in(self._open_epoch)
+        # An epoch that ends at the checkpoint still has the scores of the model before its edit.
+        is_void = self._step <= self._scores_void_up_to
+        unaffected = filter(_keeps_a_best, self.callbacks) if is_void else ()
+        before = [(callback, dict(vars(callback))) for callback in unaffected]
         super().end_epoch(trainer, scores if is_reported else {})
+        for callback, attributes in before:
+            vars(callback).update(attributes)
 
     def end_training(self, trainer: Trainer) -> None:
         optimizer = self._model.optimizer
@@ -149,3 +170,7 @@ class FitCallbacks(KerasCallbacks):
     def _next_epoch(self) -> int:
         after_last_row = self.rows[-1][0] + 1 if self.rows else 0
         return max(after_last_row, self._epochs.first)
+
+
+def _keeps_a_best(callback: Callback) -> bool:
+    return any(states.is_a(callback, kind) for kind in _KEEPERS_OF_A_BEST)

@@ -26,7 +26,7 @@ from controller.hooks.evaluation import EvalHook
 from controller.keras_fit import descriptions, inputs
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.attempts import Attempt
-from controller.keras_fit.call_records import CallRecord
+from controller.keras_fit.call_records import CallRecord, is_ending
 from controller.keras_fit.callbacks import FitCallbacks
 from controller.keras_fit.trainer import (
     FitTrainer,
@@ -168,7 +168,7 @@ class FitExperiment(Experiment):
         self.callbacks.require_usable(self.task.build_model(), self.replicas.workers.count)
         built = build_in_place(self._builder(self.replicas, acceptance))
         initial = initial_weights.describe(built.parts())
-        loader = InPlaceLoader(built)
+        loader = InPlaceLoader(built, trains_on=self._trains_on_from_checkpoint())
         if self._checkpoint:
             origin = loader.load(self._checkpoint)
         else:
@@ -186,6 +186,12 @@ class FitExperiment(Experiment):
             )
         reuse.note_trained_in_place(self.trainer)
         return self.trainer
+
+    def _trains_on_from_checkpoint(self) -> bool:
+        checkpoint = self._checkpoint
+        if checkpoint is None or is_ending(checkpoint):
+            return False
+        return checkpoint.step < self.call_record.train_steps
 
     def build_loader(self, acceptance: Acceptance | None = None) -> ModelLoader:
         builder = self._builder(Replicas.single(), acceptance)

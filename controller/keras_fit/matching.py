@@ -8,6 +8,9 @@ import dataclasses
 import enum
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from controller.engine.parts import ModelParts
 from controller.hooks.keras_callbacks import callback_states
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.call_records import PlaceInScript, SavedCall
@@ -55,6 +58,7 @@ class Matcher:
 
     def match(self) -> Match:
         """Returns what the call is to do."""
+        self._recognise_loaded_weights()
         self._settle_last_try()
         if repeated := self._find_repeated_call():
             self.script.go_back_to(repeated)
@@ -67,7 +71,9 @@ class Matcher:
 
     def _match_among(self, ahead: Sequence[SavedCall], place: PlaceInScript) -> Match:
         """Matches the call against the records that the script has yet to pass."""
-        expected = self._latest_record_of(ahead[0])
+        # A call that was trained anew takes the place of the one before it.
+        made_here = [call for call in ahead if call.record.turn == place]
+        expected = self._latest_record_of(made_here[-1] if made_here else ahead[0])
         comes_later = expected.record.turn.is_later_than(place)
         if len(ahead) == 1 and not expected.is_finished and not comes_later:
             return Match(Action.RESUME, expected)
@@ -84,7 +90,30 @@ class Matcher:
         changes = self._changes(now, expected, place)
         if self._has_only_more_patience(expected, now, changes):
             return Match(Action.EXTEND, expected)
-        return self._match_with_changes(expected, changes)
+        match = self._match_with_changes(expected, changes)
+        if match.action is Action.REFUSE and self._was_made_later(now, ahead, place, changes):
+            return Match(Action.BEGIN, expected)
+        return match
+
+    def _was_made_later(
+        self, now: Provenance, ahead: Sequence[SavedCall], place: PlaceInScript, changes: Changes
+    ) -> bool:
+        """Returns whether this call is on record after calls that the script now leaves out.
+
+        So it is when a notebook's cell was tuned and run again, and the kernel was then restarted.
+        That record began from other weights, so its result is not this call's.
+
+        Args:
+          changes: How the call differs from the record that was expected in its place.
+        """
+        if changes.keys() == {INITIAL_WEIGHTS} and any(call.record.turn == place for call in ahead):
+            return False  # The script has only been given other weights to begin with.
+        return any(
+            call.record.turn.is_later_than(place)
+            and self._has_same_length(call)
+            and self._changes(now, call, place).keys() <= {INITIAL_WEIGHTS}
+            for call in ahead
+        )
 
     def _match_with_changes(self, call: SavedCall, changes: Changes) -> Match:
         """Matches a call that differs from its record, if only in its length."""
@@ -141,6 +170,20 @@ class Matcher:
         if differing != {_PATIENCE}:
             return False
         return float(now.arguments[_PATIENCE]) > float(then.arguments[_PATIENCE])
+
+    def _recognise_loaded_weights(self) -> None:
+        """Lets a script that loads what it saved last time go on from that call, as in Keras."""
+        finished = [call for call in self.calls if call.is_finished]
+        if self.script.returned or not finished:
+            return
+        weights = ModelParts(self.given.model, self.given.task).model_weights()
+        saved = finished[-1].verified_reader()
+        has_saved_weights = all(
+            key in saved.shapes and np.array_equal(saved.read(key), variable)
+            for key, variable in weights.items()
+        )
+        if weights and has_saved_weights:
+            self.script.note_return(finished[-1], self.given)
 
     def _settle_last_try(self) -> None:
         """Gives up the call that raised, unless this one could be another try of it."""

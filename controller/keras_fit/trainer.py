@@ -13,6 +13,7 @@ from controller.engine.model.origin import ModelOrigin
 from controller.engine.training.trainer import TaskTrainer, TrainerSettings
 from controller.keras_fit import call_records
 from controller.keras_fit.call_records import CallRecord
+from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.records.provenance import InitialWeights
 from controller.runners.base import Snapshot, Tensors
 
@@ -30,17 +31,35 @@ def build_in_place(builder: Builder) -> BuiltModel:
 
 
 class InPlaceLoader(ModelLoader):
-    """Refuses another model's checkpoint, and then leaves the script's model as it was."""
+    """Refuses another model's checkpoint, and then leaves the script's model as it was.
+
+    Args:
+      trains_on: Whether the checkpoint's own call goes on from it, with steps left to take.
+    """
 
     _REMEDY = "It is another model's. Use the model that was trained there, or another model_dir."
-    _REMEDY_FOR_OUTPUTS = _REMEDY
+    _REMEDY_FOR_OUTPUTS = (
+        "An edited model goes on only within its own call, with the same training examples and "
+        "with epochs left. Undo the change, or use another model_dir."
+    )
+
+    def __init__(self, built: BuiltModel, *, trains_on: bool) -> None:
+        super().__init__(built)
+        self._trains_on = trains_on
 
     def load(self, checkpoint: Checkpoint) -> ModelOrigin:
         with keras_compat.variables_restored(self.built.parts().variables.values()) as undoing:
             origin = super().load(checkpoint)
-            self.require_same_model(origin)
+            if not (self._trains_on and self._has_same_training_examples(checkpoint)):
+                self.require_same_model(origin)
             undoing.pop_all()  # It is this model's, so the loaded weights stay.
         return origin
+
+    def _has_same_training_examples(self, checkpoint: Checkpoint) -> bool:
+        """Tells an edited model from another fold's. A checkpoint that is too old cannot."""
+        recorded = call_records.provenance_of(checkpoint).data.get(TRAIN_SPLIT)
+        found = self.built.builder.data.fingerprint(TRAIN_SPLIT)
+        return recorded is not None and found.has_same_examples(recorded)
 
 
 class ReturnedWeightsLoader(ModelLoader):

@@ -142,8 +142,12 @@ class Config:
             if comparable(before.get(name)) != comparable(after.get(name))
         ]
 
-    def with_checkpoint_rules_of(self, other: "Config") -> "Config":
-        """Takes `other`'s rules for which checkpoints are best and stay. They shape no weight."""
+    def with_checkpoint_rules_of(self, other: "Config", *, gives_its_metric: bool) -> "Config":
+        """Takes `other`'s rules for which checkpoints are best and stay. They shape no weight.
+
+        Args:
+          gives_its_metric: Whether this config is known to report the other's `best_metric`.
+        """
         ours = self.values()
         theirs = other.values()
         is_same_experiment = all(
@@ -151,7 +155,7 @@ class Config:
             or other.keeps_the_experiment(change.setting)
             for change in other.changes_from(self)
         )
-        if not is_same_experiment:
+        if not (is_same_experiment or gives_its_metric):
             # The other's best_metric may need a split or a metric that this config does not give.
             theirs = {name: value for name, value in theirs.items() if ".best_" not in name}
         rules = filter(_CHOOSES_CHECKPOINTS.fullmatch, ours.keys() & theirs.keys())

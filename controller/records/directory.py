@@ -10,6 +10,7 @@ from controller.checkpoints import positions
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.errors import Diverged, EpicycleError, RunError
+from controller.policy.objective import Objective
 from controller.records import config, journal, stored_config
 from controller.records.checkpoint_state import CheckpointState
 from controller.records.journal import Journal
@@ -21,7 +22,7 @@ from controller.records.ranking.scores import Scores
 from controller.records.stop import Stop
 from controller.records.timeline import Start, TimelineLog
 from controller.records.timesheet import Timesheet
-from controller.support import files, secrets
+from controller.support import files, locks, secrets
 from controller.types import Nest
 
 
@@ -218,6 +219,21 @@ def opened(
                 timeline=timeline,
                 config_text=launched_with.text() if launched_with else None,
             )
+
+
+def change_objective(
+    directory: str, objective: Objective | None, launched_with: config.Config
+) -> None:
+    """Stores another `best_metric` for a finished run, without a launch of the loop."""
+    if Journal.read(directory).objective == objective:
+        return
+    with locks.training_lock(directory):
+        record = Journal.read(directory)
+        record.set_objective(objective)
+        record.config = stored_config.at_launch(directory, record, launched_with)
+        config.write_text(directory, record.config)
+        record.write(directory)
+        _list_best(CheckpointStore(directory), record)
 
 
 @contextlib.contextmanager

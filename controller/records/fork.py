@@ -1,9 +1,10 @@
 """Starts a run directory from a step of another. It reads the parent, and never writes there."""
 
+import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from controller.checkpoints import manifest
 from controller.checkpoints.manifest import Checkpoint
@@ -15,7 +16,7 @@ from controller.records.logs import curves
 from controller.records.logs.metrics import TRAIN_SPLIT, Row, metrics_path
 from controller.records.ranking.scores import Scores
 from controller.records.timeline import Timeline
-from controller.support import files
+from controller.support import files, locks
 
 _log = logging.getLogger("epicycle")
 
@@ -104,6 +105,22 @@ def plan(parent: str, wanted: str | None, directory: str) -> Fork | None:
     if text and last_text and not Config.parse(last_text).trains_like(Config.parse(text)):
         _log.info("The parent's settings changed later. These are those of step %d.", step)
     return Fork(parent, step, config=text)
+
+
+@contextlib.contextmanager
+def removed_if_refused(directory: str) -> Iterator[None]:
+    """Removes what the block has put in `directory`, if it raises before a launch is on record."""
+    was_there = files.exists(directory)
+    names_before = set(files.list_names(directory))
+    try:
+        yield
+    except Exception:
+        if not (locks.has_trainer(directory) or Journal.read(directory).launches):
+            for name in set(files.list_names(directory)) - names_before:
+                files.remove(os.path.join(directory, name))
+            if not was_there:
+                files.remove(directory)
+        raise
 
 
 def _is_made_already(directory: str, parent: str, wanted_step: str | None) -> bool:

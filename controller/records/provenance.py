@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.fingerprints.data import DataFingerprint
 from controller.records.checkpoint_state import CheckpointState
 from controller.records.journal import from_json
+from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.types import Json
 
 # The subjects of changes that have rules of their own.
@@ -24,6 +25,10 @@ _SENTENCES = {
     UPDATE: "The training step has changed: its optimizer, its learning rate or what it trains.",
     METRICS: "The metrics have changed, or what else the step keeps count of has.",
 }
+_REORDERED = (
+    f"The {TRAIN_SPLIT!r} data is in another order. The values that the model begins with have "
+    "changed too, as they do if they are computed from that data."
+)
 _MAX_ARGUMENTS_SHOWN = 8
 _ROUNDING = 1e-6
 
@@ -127,7 +132,9 @@ class Provenance:
         ours = self.initial_weights
         theirs = earlier.initial_weights
         if ours and theirs and not ours.matches(theirs):
-            changes[INITIAL_WEIGHTS] = _SENTENCES[INITIAL_WEIGHTS]
+            may_follow_data = ours.initializers == theirs.initializers
+            is_reordered = may_follow_data and self._is_reordered(earlier)
+            changes[INITIAL_WEIGHTS] = _REORDERED if is_reordered else _SENTENCES[INITIAL_WEIGHTS]
         if not is_comparable:
             changes |= _differing(earlier.arguments, self.arguments)
         return changes
@@ -135,11 +142,19 @@ class Provenance:
     def explain(self, changes: Changes, earlier: "Provenance") -> list[str]:
         """Returns the changes, with the arguments and the commit that may be behind them."""
         arguments = _differing(earlier.arguments, self.arguments)
-        causes = [text for name, text in arguments.items() if name not in changes]
-        lines = [*changes.values(), *causes[:_MAX_ARGUMENTS_SHOWN]]
+        causes = [item for item in arguments.items() if item[0] not in changes]
+        shown = changes | dict(causes[:_MAX_ARGUMENTS_SHOWN])
+        named = arguments.keys() & shown.keys()
+        lines = [text for subject, text in shown.items() if not _repeats(subject, named)]
         if earlier.commit and self.commit not in (None, earlier.commit):
             lines.append(f"The run was made at the git commit {earlier.commit[:12]}.")
         return lines
+
+    def _is_reordered(self, earlier: "Provenance") -> bool:
+        """Returns whether the training data has the same examples in another order."""
+        now = self.data.get(TRAIN_SPLIT)
+        then = earlier.data.get(TRAIN_SPLIT)
+        return bool(now and then and now.has_same_examples(then) and not now.has_same_order(then))
 
     def _changes_of_code(self, earlier: "Provenance", so_far: Changes) -> Changes:
         """Returns the parts of the program that changed, but for those that `so_far` explains."""
@@ -188,6 +203,13 @@ class Provenance:
             elif self.hooks[name] != earlier.hooks[name]:
                 sentences.append(f"{name} has changed.")
         return {HOOKS: " ".join(sentences)}
+
+
+def _repeats(subject: str, arguments: Collection[str]) -> bool:
+    """Returns whether it is an optimizer's variable, and one of the arguments gave its value."""
+    setting = subject.rpartition("/")[2]
+    is_a_variable = subject.startswith("optimizer/") and subject not in arguments
+    return is_a_variable and any(name.endswith(setting) for name in arguments)
 
 
 def _are_close(first: Sequence[float], second: Sequence[float]) -> bool:

@@ -2,11 +2,13 @@
 
 import logging
 
+from controller.checkpoints import manifest
 from controller.errors import ConfigError
 from controller.migration import stored_config as migration
 from controller.records import config
 from controller.records.config import Config
 from controller.records.journal import Journal
+from controller.records.ranking.scores import Scores
 from controller.support import messages
 
 _log = logging.getLogger("epicycle")
@@ -49,7 +51,10 @@ def at_launch(directory: str, record: Journal, launched_with: Config) -> str:
         _log.info("The config has changed:%s", "".join(f"\n  {change}" for change in changes))
     if not (earlier and record.has_committed):
         return launched_with.text()
-    updated = earlier.with_checkpoint_rules_of(launched_with)
+    newest = max(manifest.committed_steps(directory), default=-1)
+    scores = Scores(directory, record, record.objective).at(newest)
+    gives_its_metric = record.objective is None or record.objective.metric in scores
+    updated = earlier.with_checkpoint_rules_of(launched_with, gives_its_metric=gives_its_metric)
     return require_text(directory) if updated == earlier else updated.text()
 
 

@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tf_keras
 
@@ -58,9 +59,7 @@ EDITS = {
         trains_otherwise=False,
         scores_otherwise=True,
     ),
-    "an activation": Edit(
-        '"tanh"', '"relu"', "model", scores_otherwise=True, refused_by=("train_with_fit",)
-    ),
+    "an activation": Edit('"tanh"', '"relu"', "model", scores_otherwise=True),
     "a width": Edit("Dense(6", "Dense(7", "shape", refused_by=("train_with_fit", "train_as_task")),
     "a dropout rate": Edit("Dropout(0.1)", "Dropout(0.5)", "computes in training"),
     "an initializer": Edit("glorot_uniform", "he_normal", "begins with", trains_otherwise=False),
@@ -176,6 +175,7 @@ def assert_refused(edit, way):
     with pytest.raises(controller.ConfigError) as refusal:
         way.train(way.load(".", edit), "run")
     assert edit.named in refusal.value.message
+    assert refusal.value.message.count("learning_rate was") <= 1
     assert "model_dir" in refusal.value.message or "directory" in refusal.value.message
     assert contents() == before
 
@@ -237,14 +237,51 @@ def test_an_unfinished_run_ends_on_the_same_bits_after_what_is_no_edit(edit, way
     assert not changes_on_the_timeline() and not capsys.readouterr().err
 
 
-def test_a_task_trained_between_two_calls_of_fit_is_no_edit(capsys):
-    """A Task switches on tf_keras's generators for the process, which a fresh script has off."""
+def test_tf_keras_generators_are_left_as_they_were_and_are_no_edit(capsys):
+    backend = tf_keras.backend.experimental
     way = Way("train_with_fit", "tf_keras")
-    tf_keras.backend.experimental.disable_tf_random_generator()
+    backend.disable_tf_random_generator()
+    Way("train_as_task", "tf_keras").train(way.load("."), "task").evaluate()
+    assert not backend.is_tf_random_generator_enabled()
     way.train(way.load("."), "run")
     before = weights("run")
-    Way("train_as_task", "tf_keras").train(way.load("."), "task")
+    backend.enable_tf_random_generator()
     capsys.readouterr()
     assert way.train(way.load("."), "run").status == "complete"
+    assert backend.is_tf_random_generator_enabled()
+    backend.disable_tf_random_generator()
     assert_identical(weights("run"), before)
     assert not capsys.readouterr().err
+
+
+def test_eval_says_that_the_preparation_of_the_data_was_edited(runs_of, capsys):
+    way = Way("train_as_task", "keras")
+    shutil.copytree(runs_of(way) / "finished", "run")
+
+    def evaluate(edit):
+        task = way.load(".", edit)["Regression"]()
+        experiment = controller.Experiment(task=task, train_steps=16, batch_size=8, seed=1)
+        capsys.readouterr()
+        controller.Run("run", experiment).evaluate()
+        return capsys.readouterr().out
+
+    ranked = contents("run/validation"), Path("run/best.json").read_text()
+    assert "code that prepares" not in evaluate(NO_EDITS["a renamed function"])
+    assert "code that prepares the 'validation' data" in evaluate(EDITS["a pipeline's map"])
+    assert (contents("run/validation"), Path("run/best.json").read_text()) == ranked
+
+
+def test_a_table_that_was_sorted_is_refused_for_its_order(launch):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=list("aby"))
+    bindings = ("DATA_FILE = 'table.csv'", "TARGET = 'y'", "Experiment.train_steps = 1")
+    gin_file = str(ROOT / "gin/tabular.gin")
+    table.to_csv("table.csv", index=False)
+    launch(*bindings, gin_file=gin_file)
+    table.sort_values("a").to_csv("table.csv", index=False)
+    assert "'train' data is in another order" in launch(*bindings, gin_file=gin_file, expect=2).err
+
+
+def test_a_best_metric_that_is_changed_back_beside_another_setting_is_stored(launch):
+    launch("Experiment.best_metric = 'validation/accuracy'", "Experiment.best_mode = 'max'")
+    launch("Experiment.eval_batch_size = 3")
+    assert controller.Run("run").config["Experiment.best_metric"] == "validation/loss"

@@ -370,6 +370,8 @@ def test_a_fork_of_format_1_and_one_from_python(launch):
         ([], {"checkpoint": "best:2"}, "best, latest or a step"),
         ([], {"mode": "eval"}, "goes with --mode=train"),
         (["Solver.base_learning_rat = 1"], {}, "Did you mean"),
+        (["Toy.width = 7"], {}, "shape"),
+        (["Experiment.seed = 7"], {}, "has finished"),
     ],
 )
 def test_bad_forks_write_nothing(launch, bindings, flags, words):

@@ -390,3 +390,71 @@ def test_each_fold_finds_its_own_best_in_a_file_that_they_share():
     for _ in range(2):
         assert list(scores(by_us)) == pytest.approx(expected, abs=1e-5)
         Path("best.keras").unlink()
+
+
+@pytest.mark.parametrize(("rate", "epochs"), [(0.01, 2), (0.5, 1)])
+def test_a_notebook_whose_second_cell_was_tuned_is_run_from_the_top(rate, epochs):
+    options = {"validation_data": HELD_OUT, **IN_ORDER}
+
+    def notebook(fit, second_cells=((rate, epochs),)):
+        forget_this_process()
+        model = network()
+        fit(model, X, Y, epochs=1, **options)
+        for cell_rate, cell_epochs in second_cells:
+            model.compile(keras.optimizers.SGD(cell_rate), model.loss)
+            history = fit(model, X, Y, epochs=cell_epochs, **options)
+        return model, history
+
+    notebook(by_us, [(0.5, 2), (rate, epochs)])
+    left_behind = controller.Run("run").step
+    retrained = assert_as_in_keras(notebook)
+    _, history = again = notebook(by_us)
+    assert_same(outcome(lambda _: again, None), retrained)
+    assert history.run.step == left_behind + 3 * epochs
+    assert history.run.best_step > left_behind
+
+
+def test_an_edited_model_goes_on_without_the_old_best_but_not_on_other_examples():
+    def train(activation, rows=slice(None), hooks=()):
+        forget_this_process()
+        model = network(activation=activation)
+        stop = keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True)
+        options = {"validation_data": HELD_OUT, "callbacks": [stop, *hooks], **IN_ORDER}
+        return model, by_us(model, X[rows], Y[rows], epochs=4, **options).history["val_loss"]
+
+    with pytest.raises(Crash):
+        train("tanh", hooks=[CrashAfter(at_steps=[7])])
+    with pytest.raises(controller.ConfigError, match="same training examples"):
+        train("exponential", rows=slice(2, None))
+    model, losses = train("exponential")
+    assert min(losses[:2]) < min(losses[2:])
+    assert model.evaluate(*HELD_OUT, verbose=0)[0] == pytest.approx(min(losses[2:]), abs=1e-6)
+    assert train("exponential")[1] == losses
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_a_csv_logger_has_the_rows_that_it_would_after_each_call(appends):
+    def rows(fit):
+        forget_this_process()
+        Path("log.csv").unlink(missing_ok=True)
+        model = network()
+        logger = keras.callbacks.CSVLogger("log.csv", append=appends)
+        for epochs in (1, 3, 2):
+            fit(model, X, Y, epochs=epochs, callbacks=[logger], **IN_ORDER)
+            yield [line.partition(",")[0] for line in Path("log.csv").read_text().splitlines()]
+
+    expected = list(rows(by_keras))
+    with pytest.raises(Crash):
+        list(rows(functools.partial(by_us, hooks=[CrashAfter(at_steps=[10])])))
+    for _ in range(2):
+        assert list(rows(by_us)) == expected
+
+
+def test_a_finished_call_stores_another_best_metric():
+    by_accuracy = {"best_metric": "val_accuracy", "best_mode": "max"}
+    for settings, name in (({}, "loss"), (by_accuracy, "accuracy"), ({}, "loss")):
+        forget_this_process()
+        history = by_us(network(rate=0.3), X, Y, 8, 3, validation_data=HELD_OUT, **settings)
+        run = controller.Run("run")
+        assert run.config["Experiment.best_metric"] == f"validation/{name}"
+        assert run.best_step == history.run.best_step

@@ -11,6 +11,7 @@ from controller.compat.variables import handles_of
 from controller.engine.evaluation.distributed import ScoringDevices
 from controller.engine.evaluation.evaluator import TaskEvaluator
 from controller.engine.inputs.reader import PassReader
+from controller.engine.model import computations
 from controller.engine.model.loader import ModelLoader
 from controller.engine.model.training_state import TrainingState
 from controller.engine.training.trainer import TaskTrainer
@@ -84,7 +85,8 @@ class Scorer:
         constants = self._built.constants()
         if constants != self._traced_with:
             self._trace_evaluators(constants)
-        self._builder.data.check_for_scoring(self._gates)
+        platform = computations.describe_platform(self._built.parts())
+        self._builder.data.check_for_scoring(self._gates, platform)
 
     def build(
         self, trainer: TaskTrainer | None = None, listener: LoopListener | None = None

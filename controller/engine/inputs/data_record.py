@@ -141,8 +141,13 @@ class DataRecord:
                 "or removed since, validation now has some that were trained on."
             )
 
-    def check_for_scoring(self, splits: Iterable[str]) -> None:
-        """Refuses splits on which a score would mislead, and tells of any that have changed."""
+    def check_for_scoring(self, splits: Iterable[str], platform: str) -> None:
+        """Refuses splits on which a score would mislead, and tells of any that have changed.
+
+        Args:
+          platform: This job's. Digests of code compare only on the same one.
+        """
+        is_comparable = platform == self._recorded.platform
         self._require_no_leak(splits)
         self._require_same_columns(splits)
         self._warn_of_renamed_classes(splits)
@@ -152,6 +157,11 @@ class DataRecord:
             change = self.changes_of_samples([split]).get(f"the {split!r} data")
             if recorded and not found.has_same_examples(recorded):
                 change = f"The {split!r} data has changed: {found.describe_change(recorded)}."
+            elif recorded and is_comparable and found.preparation != recorded.preparation:
+                change = (
+                    f"The code that prepares the {split!r} data is not what the checkpoint was "
+                    "trained and scored with."
+                )
             if change:
                 _log.info("%s Scores on it do not compete with earlier ones.", change)
 

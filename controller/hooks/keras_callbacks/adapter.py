@@ -106,6 +106,8 @@ class KerasCallbacks(Hook, LoopListener):
         if saved:
             self._begin_again(saved["callbacks"], trainer)
         else:
+            for callback in self.callbacks:
+                states.reset_header(callback)
             self._call("on_train_begin", None)
         self._unsaved = [states.UnsavedAttributes(callback) for callback in self.callbacks]
         if self._per_train_batch:

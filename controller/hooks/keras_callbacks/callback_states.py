@@ -78,16 +78,33 @@ def save(callback: Callback) -> dict[str, Any]:
     return state
 
 
+def put_back_file(callback: Callback, state: Mapping[str, Any]) -> None:
+    """Gives a CSVLogger's file the rows in `state`, unless it appends to one that has others."""
+    if "file" not in state:
+        return
+    path = callback.filename
+    found = files.read(path) if files.exists(path) else b""
+    has_only_its_rows = state["file"].startswith(found)
+    if found != state["file"] and (has_only_its_rows or not callback.append):
+        files.write(path, state["file"])
+
+
+def reset_header(callback: Callback) -> None:
+    """Has a CSVLogger write its header again, as it does not once `begin_again` had it append."""
+    if is_a(callback, "CSVLogger"):
+        callback.append_header = True
+
+
 def begin_again(callback: Callback, state: Mapping[str, Any]) -> None:
     """Calls `on_train_begin` after a restart, without letting a CSVLogger empty its file."""
     if "file" not in state:
         callback.on_train_begin(None)
         return
+    put_back_file(callback, state)
     path = callback.filename
-    appends = callback.append
-    adds_to_a_file = appends and files.exists(path)
-    if not adds_to_a_file or files.read(path).startswith(state["file"]):
+    if files.exists(path) and files.read(path).startswith(state["file"]):
         files.write(path, state["file"])  # This drops later epochs, which will come again.
+    appends = callback.append
     callback.append = True
     try:
         callback.on_train_begin(None)
