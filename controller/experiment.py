@@ -233,8 +233,7 @@ class Experiment:
                 settings=self._trainer_settings,
                 initial_weights=initial,
             )
-            built.adaptations.warn_of_unkept(built.parts())
-        reuse.note_training(trainer, self.hooks)
+        reuse.note_training(trainer, self.hooks, builder.data.acceptance)
         return trainer
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:

@@ -20,6 +20,7 @@ _CALLBACK_METHODS = tuple(
 )
 _STEERING_CALLS = frozenset(
     {
+        "adapt",
         "apply_gradients",
         "assign",
         "assign_add",
@@ -30,11 +31,12 @@ _STEERING_CALLS = frozenset(
         "reset_states",
         "set_rate_multiplier",
         "set_value",
+        "set_vocabulary",
         "set_weights",
         "train_on_batch",
     }
 )
-_STEERING_ASSIGNMENTS = frozenset({"stop_training", "learning_rate", "lr"})
+_STEERING_ASSIGNMENTS = frozenset({"stop_training", "learning_rate", "lr", "trainable"})
 _STEERING_CALLBACKS = ("EarlyStopping", "LearningRateScheduler", "ReduceLROnPlateau")
 
 

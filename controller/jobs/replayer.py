@@ -23,6 +23,7 @@ from controller.jobs.run_history import RunHistory
 from controller.loop.launch import Launch
 from controller.loop.progress import Progress
 from controller.policy.spikes import SpikeFinder
+from controller.records.acceptance import Acceptance
 from controller.records.config import Config
 from controller.records.logs.metrics import Row
 from controller.records.timeline import Start
@@ -152,7 +153,8 @@ class Replayer:
         launch = Launch()
         try:
             launch.enter_context(origins.of(experiment).applied())
-            trainer = experiment.build_trainer(self._scratch)
+            # The run went on past whatever it was asked to accept, and the digests check the rest.
+            trainer = experiment.build_trainer(self._scratch, Acceptance(is_given=True))
             launch.callback(trainer.reader.close)
             if trainer.built_from:
                 trainer.restore(trainer.built_from)

@@ -20,6 +20,7 @@ from controller.engine.training.trainer import TaskTrainer
 from controller.errors import ConfigError
 from controller.experiment import Experiment
 from controller.hooks import steering
+from controller.hooks.hook_set import HookSet
 from controller.jobs import provenance
 from controller.loop.edits import Edits
 from controller.loop.launch import Launch
@@ -67,14 +68,15 @@ def train(
         max_run_secs=experiment.max_run_secs, stall_secs=experiment.stall_secs, began=began
     )
     with ending_together(heartbeat), origins.of(experiment).applied():
-        if fork and workers.is_chief:
-            _make_fork(fork, directory)
         # The hooks are described now, before any of them has run and changed its own state.
         hook_steering = steering.describe(experiment.hooks)
+        acceptance = Acceptance(accept_changes)
+        if fork and workers.is_chief:
+            _make_fork(fork, directory, experiment.hooks, acceptance)
         workers.exchange(None)  # The other workers wait for the fork's files.
         with launch:
             with launch.building():
-                trainer = experiment.build_trainer(directory, Acceptance(accept_changes))
+                trainer = experiment.build_trainer(directory, acceptance)
             if heartbeat and not workers.is_chief:
                 multi_worker.FollowingWorker(trainer, directory).obey()  # It ends the process.
             result = _train_as_chief(
@@ -122,7 +124,10 @@ def _train_as_chief(
 
     def find_edits(checkpoint: manifest.Checkpoint | None) -> Edits:
         current = provenance.describe(experiment, trainer, evaluators, hook_steering, config)
-        return compare(current, checkpoint, trainer)
+        edits = compare(current, checkpoint, trainer)
+        if checkpoint and checkpoint.step < experiment.train_steps and not trainer.begins_anew:
+            _require_hooks_to_go_on(checkpoint, experiment.hooks, edits)
+        return edits
 
     steps_per_epoch = float(experiment.epoch.if_known or 0)
     display = functools.partial(progress.showing_training, trainer, directory, steps_per_epoch)
@@ -135,10 +140,27 @@ def _train_as_chief(
     )
 
 
-def _make_fork(fork: Fork, directory: str) -> None:
+def _require_hooks_to_go_on(checkpoint: manifest.Checkpoint, hooks: HookSet, edits: Edits) -> None:
+    """Refuses to resume without something that a hook or a callback had done by the checkpoint."""
+    why_outdated = TrainerRecord.of(checkpoint).why_outdated
+    if why_outdated and not edits.changes:  # The hook may not be due again.
+        edits.acceptance.require(f"The run stopped at step {checkpoint.step:,}.", why_outdated)
+    for callback, names in hooks.callbacks.lost_attributes() if hooks.callbacks else ():
+        if steering.digest_of_callback(callback):
+            edits.acceptance.require(
+                f"{checkpoint.prefix} does not hold the {', '.join(names)} of "
+                f"{type(callback).__name__}, which steers training.",
+                "Give it state_dict(self) and load_state_dict(self, state), and train in another "
+                "directory.",
+            )
+
+
+def _make_fork(fork: Fork, directory: str, hooks: HookSet, acceptance: Acceptance) -> None:
     """Copies the parent's checkpoint, its best ones so far and its records into `directory`."""
     checkpoint = selection.select(fork.parent, str(fork.step), None)
     TrainerRecord.required_of(checkpoint)  # Raises unless a Task's trainer saved it.
+    if checkpoint.directory != fork.parent:
+        _require_no_lost_hook_state(fork, hooks, acceptance)
     with locks.training_lock(directory):
         record = fork.write(directory, checkpoint)
         bests = [selection.select(fork.parent, str(step), None) for step in fork.best_steps()]
@@ -147,20 +169,25 @@ def _make_fork(fork: Fork, directory: str) -> None:
             state = dataclasses.replace(state, run=record.copy_for_checkpoint())
             store.copy(original, directory, state.as_json())
     _log.info("Forked from %s.", checkpoint.prefix)
-    _warn_of_lost_hook_state(fork, checkpoint)
 
 
-def _warn_of_lost_hook_state(fork: Fork, checkpoint: manifest.Checkpoint) -> None:
-    """Warns if the fork begins at a replayed checkpoint, and the parent has hooks with state."""
+def _require_no_lost_hook_state(fork: Fork, hooks: HookSet, acceptance: Acceptance) -> None:
+    """Refuses to fork from a replay, which holds no state of hooks, if one that steers has any."""
     saved, _ = manifest.list_checkpoints(fork.parent)
-    lost = list(CheckpointState.of(saved[-1]).hooks) if saved else []
-    is_replayed = checkpoint.directory != fork.parent
-    if lost and is_replayed:
-        _log.warning(
-            "A replay holds no state of hooks, so %s start afresh, and the fork may differ from "
-            "its parent.",
-            some(lost, "hook"),
+    with_state = CheckpointState.of(saved[-1]).hooks if saved else {}
+    lost = [name for name in hooks.by_name if name in with_state]
+    steers = steering.describe(hooks).digests
+    needed = [name for name in lost if name in steers]
+    if any(hooks.by_name[name] is hooks.callbacks for name in lost):
+        needed += [name for name in steers if name not in hooks.by_name]
+    if needed:
+        acceptance.require(
+            f"A replay holds no state of hooks, so {some(needed, 'hook')} would start afresh, and "
+            "steer the fork otherwise than its parent.",
+            "Fork from a checkpoint that the run saved.",
         )
+    elif lost:
+        _log.warning("A replay holds no state of hooks, so %s start afresh.", some(lost, "hook"))
 
 
 def _refuse_another_experiment(config: Config, directory: str) -> None:

@@ -92,7 +92,6 @@ class FitCallbacks(KerasCallbacks):
                     callback.on_train_begin(None)
             if name in saved["callbacks"]:
                 states.load(callback, saved["callbacks"][name])
-            states.UnsavedAttributes(callback)
 
     def on_start(self, state: State) -> None:
         self._history = self.history(state.model)

@@ -1,6 +1,7 @@
 """Builds, loads and trains a model that a script has made, and goes on using after `fit`."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
 from controller.checkpoints.manifest import Checkpoint
@@ -15,6 +16,8 @@ from controller.keras_fit import call_records
 from controller.keras_fit.call_records import CallRecord
 from controller.records.provenance import InitialWeights
 from controller.runners.base import Snapshot, Tensors
+
+_log = logging.getLogger("epicycle")
 
 
 def build_in_place(builder: Builder) -> BuiltModel:
@@ -61,6 +64,8 @@ class ReturnedWeightsLoader(ModelLoader):
 class FitTrainer(TaskTrainer):
     """A trainer whose checkpoints also say which call of `fit` they belong to."""
 
+    _TO_FREEZE = "Set it before you compile, and make a call of fit for each phase."
+
     can_be_replayed = False
 
     def __init__(
@@ -77,6 +82,19 @@ class FitTrainer(TaskTrainer):
         )
         self.call_record = call_record
         self.begins_anew = origin.checkpoint is None
+        self._train_function = self.model.train_function
+        self._has_warned_of_freezing = False
+
+    def why_outdated(self) -> str | None:
+        """Lets `trainable` change where Keras ignores that too: once it has traced its step."""
+        has_taken_a_step = int(self.step) > self.call_record.epochs.first_step
+        is_traced_in_keras = has_taken_a_step and self.model.train_function is self._train_function
+        if not is_traced_in_keras or self.constants.describe_adapting():
+            return super().why_outdated()
+        if not self._has_warned_of_freezing and (change := self.constants.describe_freezing()):
+            self._has_warned_of_freezing = True
+            _log.warning("%s, which has no effect, as in Keras. %s", change, self._TO_FREEZE)
+        return None
 
     def take_weights(self, checkpoint: Checkpoint) -> None:
         """Loads a checkpoint whose adapted layers are as this trainer's were traced."""

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
-from controller.errors import RunError
+from controller.errors import ConfigError, RunError
 from controller.hooks import dispatch
 from controller.hooks.base import Hook, State
 from controller.hooks.hook_set import HookSet
@@ -175,6 +175,10 @@ class OuterLoop:
         self._listener.before_steps(step)
         if progress.is_ending:
             return False
+        if why := self._trainer.why_outdated():
+            if step > self._first_step:
+                self._save()
+            raise ConfigError(why)
         steps_left = progress.train_steps - step
         at_most = 1 if self._summariser.is_postponed else min(steps_left, steps_per_loop)
         length = self._schedule.loop_length(step, at_most, self._launch.secs_left())

@@ -85,6 +85,10 @@ class Trainer(orbit.AbstractTrainer):
     def prepare(self) -> None:
         """Does the slow work that belongs to start-up. It is called after any `restore`."""
 
+    def why_outdated(self) -> str | None:
+        """Returns what a hook has changed that further steps would ignore, and the remedy."""
+        return None
+
     def count_batches_reread(self) -> int:
         """Returns how many batches `restore` has read, as a sign of life. Any thread may ask."""
         return 0

@@ -132,16 +132,22 @@ def test_experiments_can_share_a_task_and_a_solver():
     assert rates == pytest.approx([0.005, 0.0075])
 
 
-def test_state_that_a_second_run_inherits_gets_a_warning(capsys):
-    same = experiment(toy.Gan(), train_steps=1, hooks=[toy.Diary()])
+def test_a_second_run_that_would_inherit_state_is_refused(capsys):
+    class Cooling(toy.Diary):
+        def __call__(self, state):
+            super().__call__(state)
+            state.set_rate_multiplier(1 / len(self._kept["calls"]))
+
+    same = experiment(toy.Gan(), train_steps=1, hooks=[Cooling(every_steps=1)])
+    same.build_trainer("unused")  # It takes no step, so it leaves nothing to inherit.
     controller.train(same, "first")
     controller.train(same, "first")
     assert not capsys.readouterr().err
-    controller.train(same, "second")
-    assert "inherits 1 variable (task/noise/state) and Diary's state" in capsys.readouterr().err
+    with pytest.raises(controller.ConfigError, match=r"\(task/noise/state\) and Cooling's state"):
+        controller.train(same, "second")
 
 
-def test_a_model_that_was_made_elsewhere_gets_a_warning_when_it_is_used_again(capsys):
+def test_a_model_that_was_made_elsewhere_is_trained_again_only_if_that_is_accepted(capsys):
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
 
     class Borrowing(toy.Toy):
@@ -150,8 +156,9 @@ def test_a_model_that_was_made_elsewhere_gets_a_warning_when_it_is_used_again(ca
 
     run = controller.train(experiment(Borrowing(), train_steps=1), "first")
     assert not capsys.readouterr().err
-    controller.train(experiment(Borrowing(), train_steps=1), "second")
-    assert "inherits 2 variables" in capsys.readouterr().err
+    with pytest.raises(controller.ConfigError, match="would inherit 2 variables"):
+        controller.train(experiment(Borrowing(), train_steps=1), "second")
+    controller.train(experiment(Borrowing(), train_steps=1), "second", accept_changes=True)
     run.load_model()
     assert "did not make 2 variables" in capsys.readouterr().err
 

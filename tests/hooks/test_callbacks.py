@@ -1,5 +1,6 @@
 """Keras callbacks do what they do in `Model.fit`, also across restarts and in an Experiment."""
 
+import collections
 import functools
 import json
 from pathlib import Path
@@ -19,6 +20,7 @@ from tests.fitting import (
     assert_same,
     by_keras,
     by_us,
+    forget_this_process,
     network,
     outcome,
 )
@@ -152,20 +154,67 @@ def test_a_callback_that_acts_on_each_batch_and_saves_its_own_state(k, capsys):
     assert "warning:" not in capsys.readouterr().err
 
 
-def test_a_users_callback_is_told_what_is_not_saved(capsys):
-    class Forgetful(keras.callbacks.EarlyStopping):
-        def __init__(self, every, total):
-            super().__init__(patience=9)
-            self.every, self.total, self.losses = every, total, []
+def test_a_users_callback_keeps_its_numbers_and_weights_unasked(capsys):
+    made = []
+
+    class Cooling(keras.callbacks.Callback):
+        def __init__(self, losses):
+            super().__init__()
+            self.losses, self.count = losses, 0
+
+        def on_train_begin(self, logs=None):
+            self.first_rate = float(self.model.optimizer.learning_rate)
 
         def on_epoch_end(self, epoch, logs=None):
-            super().on_epoch_end(epoch, logs)
-            self.total += 1
+            self.count += 1
+            self.losses["loss"].append(logs["loss"])
+            self.model.optimizer.learning_rate.assign(self.first_rate / (1 + self.count))
+            if epoch == 1:
+                self.kept = self.model.get_weights()
 
-    with_callbacks(keras, lambda: [Forgetful(1, 0)])(by_us)
-    first, second = (line for line in capsys.readouterr().err.splitlines() if "warning" in line)
-    assert "the losses of Forgetful" in first and "state_dict(self)" in first
-    assert "the total of Forgetful" in second
+        def on_train_end(self, logs=None):
+            self.model.set_weights(list(map(np.add, self.kept, self.model.get_weights())))
+
+    def callbacks():
+        made.append(collections.defaultdict(list))
+        return [Cooling(made[-1])]
+
+    program = with_callbacks(keras, callbacks, 4)
+    assert_resumes(program, 9, unbroken=assert_as_in_keras(program))
+    assert made[-1]["loss"] == pytest.approx(made[0]["loss"], abs=1e-5)
+    assert "warning:" not in capsys.readouterr().err
+
+
+def test_a_callback_that_steers_by_what_is_not_saved_does_not_resume(capsys):
+    class Mining(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.hardest = X[epoch]
+            self.model.stop_training = bool(self.hardest.sum() > 99)
+
+    with_callbacks(keras, lambda: [Mining()], 2)(by_us)
+    assert "the hardest of Mining" in capsys.readouterr().err
+    forget_this_process()
+    with pytest.raises(controller.ConfigError, match="the hardest of Mining, which steers"):
+        with_callbacks(keras, lambda: [Mining()], 3)(by_us)
+
+
+@BOTH
+def test_freezing_in_a_callback_is_ignored_where_keras_ignores_it_and_else_refused(k):
+    class Freezing(k.callbacks.Callback):
+        def __init__(self, epoch, retraces=False):
+            super().__init__()
+            self.at, self.retraces = epoch, retraces
+
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == self.at:
+                self.model.layers[0].trainable = False
+                if self.retraces:
+                    self.model.make_train_function(force=True)
+
+    assert_as_in_keras(with_callbacks(k, lambda: [Freezing(1)], 2))
+    for name, callback in {"early": Freezing(0), "retraced": Freezing(1, True)}.items():
+        with pytest.raises(controller.ConfigError, match="a call of fit for each phase"):
+            with_callbacks(k, [callback].copy, 2)(functools.partial(by_us, model_dir=name))
 
 
 @BOTH

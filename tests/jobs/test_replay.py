@@ -331,6 +331,20 @@ def test_an_unchanged_fork_equals_its_parent(launch, replay, feed, step):
     assert PROVEN in replay(5, model_dir="fork").out
 
 
+def test_a_fork_from_a_replay_is_refused_if_a_hook_steers_by_its_state(launch, replay):
+    @gin.configurable
+    class Counts(toy.Diary):
+        def __call__(self, state):
+            super().__call__(state)
+            state.set_rate_multiplier(1 / len(self._kept["calls"]))
+
+    hook = "Experiment.hooks = [@Counts()]", "Counts.every_steps = 2", "Experiment.train_steps = 6"
+    launch(*hook)
+    replay(3)
+    error = launch(*hook, fork_from="run", checkpoint=3, model_dir="fork", expect=2).err
+    assert "(Counts) would start afresh" in error and not Path("fork").exists()
+
+
 def test_a_fork_from_the_last_step_has_the_multiplier_that_was_set_there(launch):
     launch("Experiment.hooks = [@Cools()]", "Cools.every_steps = 10")
     for flags in ({"fork_from": "run", "checkpoint": "latest", "model_dir": "fork"}, {}):

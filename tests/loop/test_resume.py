@@ -100,7 +100,7 @@ def test_evaluation_that_draws_noise_leaves_training_alone(launch):
 @pytest.mark.parametrize(
     ("bindings", "words"),
     [
-        (["Toy.feed = 'generator'"], "starts from its beginning"),
+        (["Toy.feed = 'generator'"], "reads its batches again"),
         (["Toy.feed = 'random'"], "keeps its position but not its random draws"),
         (["Experiment.task = @Noisy()", "Noisy.stateful = True"], "RandomStandardNormal"),
     ],

@@ -1,13 +1,16 @@
 """Saves and restores the position of a user's tf.data pipeline.
 
 A position holds examples: a shuffle's buffer, prefetched batches, a cache. So a checkpoint has only
-an anchor, which says when the pipeline began. Without a position it is read again from there.
+an anchor, which says when the pipeline began. Without a position it is read again from there, as
+is a pipeline that has changed, or whose position TensorFlow cannot save.
 """
 
 import itertools
 import logging
+import math
 import os
 from collections.abc import Callable
+from fractions import Fraction
 from typing import TypeVar
 
 import tensorflow as tf
@@ -24,6 +27,8 @@ from controller.types import Batch
 _log = logging.getLogger("epicycle")
 
 _Seen = TypeVar("_Seen")
+
+_CHIEF_BEGAN_KEY = "input/began_at"
 
 _STATEFUL_PYTHON_OPS = {"PyFunc", "EagerPyFunc"}
 PYTHON_OPS = _STATEFUL_PYTHON_OPS | {"PyFuncStateless"}
@@ -71,6 +76,7 @@ class DatasetPosition:
         self._began_key = f"{prefix}/began_at"
         self._checksum_key = f"{prefix}/last_checksum"
 
+        self._first_step = first_step
         self._began_at = first_step
         self._epoch_length = _length_of_a_plain_epoch(dataset)
         self._dataset = pipelines.on_its_own_threads(pipelines.started_late(dataset.repeat()))
@@ -90,7 +96,8 @@ class DatasetPosition:
         self.recent = RecentPosition()
         self._is_saveable = True
         self._can_reread = False  # Whether reading it again gives the same batches.
-        self._restored: tuple[TensorReader, int] | None = None  # Until `catch_up`.
+        # Until `catch_up`, the checkpoint and its step. That of another pipeline is left out.
+        self._restored: tuple[TensorReader | None, int] | None = None
         # TensorFlow accepts the position of a different pipeline, and fails some steps later.
         self._outline = tf.constant(tf_private.outline(dataset))
 
@@ -150,8 +157,6 @@ class DatasetPosition:
 
     def anchor(self, checksum_of_last: int) -> dict[str, tf.Tensor]:
         """Returns what a checkpoint holds of the position, given the last batch that was taken."""
-        if not self._is_saveable:
-            return {}
         return self._identity() | {self._checksum_key: tf.constant(checksum_of_last, tf.int64)}
 
     def save_for(self, step: int) -> Position:
@@ -181,14 +186,25 @@ class DatasetPosition:
 
     def restore(self, reader: TensorReader, step: int) -> None:
         """Takes the checkpoint of `step`, to which `catch_up` then moves."""
-        if not self._is_saveable:
-            self.start_afresh(step)
-        elif self._has_same_outline(reader):
+        if self._has_same_outline(reader):
             self._began_at = _read_number(reader, self._began_key, self._began_at)
             self._restored = reader, step
         else:
-            _log.warning("The checkpoint has no position for this pipeline, so it starts afresh.")
+            self.take_over(reader, step)
+
+    def take_over(self, reader: TensorReader, step: int, ratio: Fraction = Fraction(1)) -> None:
+        """Has `catch_up` pass over as many examples as the checkpoint's other pipeline gave.
+
+        Args:
+          ratio: The examples in a step of that pipeline, over those in a step of this one.
+        """
+        if step == self._first_step:  # The caller begins an epoch here.
             self.start_afresh(step)
+            return
+        _log.info("The checkpoint has no position for this pipeline, so it skips as many examples.")
+        taken = step - _read_number(reader, _CHIEF_BEGAN_KEY, self._first_step)
+        self._began_at = step - math.floor(taken * ratio)
+        self._restored = None, step
 
     def start_afresh(self, step: int) -> None:
         """Notes that the pipeline's first batch is for the step after `step`."""
@@ -202,7 +218,7 @@ class DatasetPosition:
             return
         reader, step = self._restored
         self._restored = None
-        newest = self._find_position(reader, step)
+        newest = self._find_position(reader, step) if reader and self._is_saveable else None
         try:
             if newest is None:
                 self._read_from_start(step - self._began_at, reader)
@@ -210,9 +226,9 @@ class DatasetPosition:
                 saved_at, position = newest
                 self._take_up(position, steps_since=step - saved_at)
         except _Unfitting as error:
-            _log.warning("The training pipeline has changed, and starts afresh: %s", error)
+            _log.info("The training pipeline has changed, so it is read from its start: %s", error)
             self._go_to_start()
-            self._began_at = step
+            self._read_from_start(step - self._began_at, None)
         self.recent.start_at(step)
 
     def close(self) -> None:
@@ -253,18 +269,20 @@ class DatasetPosition:
             raise _Unfitting(tf_errors.cause(error)) from error
         self._read(steps_since + _read_number(position, self._behind_key, 0))
 
-    def _read_from_start(self, count: int, reader: TensorReader) -> None:
+    def _read_from_start(self, count: int, reader: TensorReader | None) -> None:
         """Moves past the first `count` batches.
 
-        It passes over whole epochs without reading them, if the last batch then comes out right.
+        It passes over whole epochs without reading them, if the last batch then comes out as the
+        checkpoint recorded it. A pipeline that has changed or is inexact has no batch to match.
         """
         epochs = (count - 1) // self._epoch_length if self._epoch_length and count else 0
-        if epochs and (self.inexact or self._checksum_key in reader.dtypes):
+        to_match = None if self.inexact else reader
+        if epochs and (to_match is None or self._checksum_key in to_match.dtypes):
             self._go_to_start(epochs)
             last = self._read(count - epochs * self._epoch_length)
             leaves = tf.nest.flatten(last, expand_composites=True)
             checksum = checksums.of_tensors(leaf for leaf in leaves if leaf is not None)
-            if self.inexact or checksum == _read_number(reader, self._checksum_key, 0):
+            if to_match is None or checksum == _read_number(to_match, self._checksum_key, 0):
                 return
             self._go_to_start()
         self._read(count)
@@ -292,11 +310,17 @@ class DatasetPosition:
     def _give_up(self, cause: str) -> None:
         self._is_saveable = False
         _log.warning(
-            "The training pipeline's position cannot be saved (%s). After a restart it starts "
-            "from its beginning, so the weights will differ from an unbroken run's. To resume "
-            "exactly, use a controller.data source, or take that stage out of the pipeline.",
+            "The training pipeline's position cannot be saved (%s). A restart reads its batches "
+            "again up to there, which can take long, and any random draws will differ. To resume "
+            "exactly and at once, use a controller.data source, or take that stage out.",
             cause,
         )
+
+
+def count_workers(reader: TensorReader) -> int:
+    """Returns how many workers read the pipeline of a checkpoint."""
+    keys = (key for key in reader.dtypes if key.startswith("input/worker_"))
+    return 1 + len({key.split("/")[1] for key in keys} - {"worker_0"})
 
 
 def _length_of_a_plain_epoch(dataset: tf.data.Dataset) -> int:

@@ -5,6 +5,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Iterator
+from fractions import Fraction
 
 import tensorflow as tf
 
@@ -19,7 +20,7 @@ from controller.engine.inputs import blocks, read_errors
 from controller.engine.inputs.bad_input import Suspect
 from controller.engine.inputs.base import Input
 from controller.engine.inputs.blocks import Block
-from controller.engine.inputs.dataset_position import PYTHON_OPS, DatasetPosition
+from controller.engine.inputs.dataset_position import PYTHON_OPS, DatasetPosition, count_workers
 from controller.engine.inputs.reader import PassReader, TrainingReader, first_batch
 from controller.fingerprints import inputs as fingerprints
 from controller.records.logs.metrics import TRAIN_SPLIT
@@ -75,6 +76,7 @@ class _PipelineTrainingReader(TrainingReader):
     def __init__(self, dataset: tf.data.Dataset, context: InputContext, first_step: int) -> None:
         super().__init__(context.batch_size)
         self._position = DatasetPosition(dataset, context.shard_index, first_step)
+        self._num_workers = context.num_shards
         # Without a shuffle, the seed has no bearing on the position.
         self._seed = context.seed if tf_private.shuffles_in(dataset) else None
         self.spec = dataset.element_spec
@@ -121,13 +123,14 @@ class _PipelineTrainingReader(TrainingReader):
         return anchor
 
     def restore_position(self, saved: TensorReader, step: int, batch_size: int) -> None:
-        if batch_size != self.batch_size:
-            _log.warning("The batch size has changed, so the training pipeline starts afresh.")
-            self._position.start_afresh(step)
-        elif self._has_another_seed(saved):
+        num_workers = count_workers(saved)
+        if self._has_another_seed(saved):
             # The saved position would go on in the old order, which the new seed cannot repeat.
             _log.info("The seed has changed, so the training pipeline starts afresh.")
             self._position.start_afresh(step)
+        elif (batch_size, num_workers) != (self.batch_size, self._num_workers):
+            ratio = Fraction(batch_size * num_workers, self.batch_size * self._num_workers)
+            self._position.take_over(saved, step, ratio)
         else:
             self._position.restore(saved, step)
 

@@ -133,15 +133,23 @@ class _PyDatasetPassReader(PassReader):
         self.sample = self._dataset.sample
         self.num_batches = self._dataset.num_batches
         self.is_endless = self.num_batches is None
+        self._passes = self._dataset.passes()
+        self._first_batch: Batch = None
         self._has_warned = False
 
     def __iter__(self) -> Iterator[Batch]:
-        for number, batch in enumerate(self._dataset.epoch(0)):
-            if number == 0 and not (self._has_warned or is_equal(batch, self.sample)):
-                self._has_warned = True
-                _log.warning(
-                    "The %r PyDataset gives other batches in each pass. Unless every pass has all "
-                    "its examples, a restart changes its scores. Do not shuffle it.",
-                    self.split,
-                )
+        for number, batch in enumerate(next(self._passes)):
+            if number == 0:
+                self._compare_with_first_pass(batch)
             yield batch
+
+    def _compare_with_first_pass(self, batch: Batch) -> None:
+        if self._first_batch is None:
+            self._first_batch = batch
+        elif not (self._has_warned or is_equal(batch, self._first_batch)):
+            self._has_warned = True
+            _log.warning(
+                "The %r PyDataset gives other batches in each pass, so after a restart its scores "
+                "will be of other draws. Draw from np.random or random, which are seeded.",
+                self.split,
+            )

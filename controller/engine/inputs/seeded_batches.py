@@ -78,6 +78,19 @@ class SeededBatches:
             self._call("on_epoch_end", epoch, _END)
         return max(first - count, 0)
 
+    def passes(self) -> Iterator[Iterator[Batch]]:
+        """Yields one evaluation's batches after another.
+
+        If a batch depends on its index alone, they all read one epoch, which never ends. Otherwise
+        a shuffle in `on_epoch_end` would make each score depend on how many came before it.
+        """
+        if self.num_batches is None or not self.repeats_itself():
+            while True:
+                yield self.epoch(0)
+        self._call("on_epoch_begin", 0, _BEGINNING)
+        while True:
+            yield (self._checked(self._read(0, index)) for index in range(self.num_batches))
+
     def _call(self, method: str, epoch: int, index: int) -> None:
         if hasattr(self._dataset, method):
             with generators.seeded(self._seed, epoch, index):

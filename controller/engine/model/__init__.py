@@ -6,6 +6,7 @@
 - `training_state` names every tensor of a checkpoint, and `trainer_record` holds the rest.
 - `scored_weights` puts moving averages, or a mean of checkpoints, in place of the weights.
 - `adaptation` makes a checkpoint's vocabularies and statistics win over freshly adapted ones.
+- `leftovers` refuses a load that would lose the value of a renamed variable.
 - `probe` records the model's outputs for inputs from `made_up`, and checks them at each load.
 - `computations` and `initial_weights` give the digests by which a later launch notices an edit.
 """

@@ -4,19 +4,23 @@ import collections
 import contextlib
 import itertools
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
+import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader
 from controller.compat import adapted
 from controller.engine.parts import ModelParts
 from controller.errors import ConfigError
+from controller.records.acceptance import Acceptance
+from controller.support.messages import some
 from controller.types import Layer
 
 _log = logging.getLogger("epicycle")
 
 _ROUNDING = 1e-4
+_UNKEPT = "unkept/"
 
 _StatesByPath = Mapping[str, adapted.State]
 
@@ -58,19 +62,48 @@ def take_if_only_rounded(parts: ModelParts, reader: TensorReader) -> None:
             adapted.set_state(layer, saved)
 
 
-def warn_of_vocabularies_left_out(parts: ModelParts, reader: TensorReader) -> None:
-    """Warns of each layer that a warm start has left with another vocabulary than it recorded."""
+def require_same_ids(
+    parts: ModelParts, reader: TensorReader, loaded: Collection[str], acceptance: Acceptance
+) -> None:
+    """Refuses a warm start that has `loaded` weights for the ids of another vocabulary."""
     for path, layer in parts.adaptable.items():
         key = f"{path}/vocabulary"
-        if key not in reader.shapes:
+        if key not in reader.shapes or not isinstance(layer, adapted.LOOKUPS):
             continue
         own = adapted.state_of(layer).get("vocabulary", [])
-        if not np.array_equal(own, reader.read(key)):
-            _log.warning(
-                "%s keeps its own vocabulary, which is not the checkpoint's. Any weights "
-                "that WarmStart loads after it were trained on other ids.",
-                parts.describe(path),
+        saved = reader.read(key)
+        if np.array_equal(own[: len(saved)], saved):  # Any new tokens come after the old ones.
+            continue
+        if misled := _loaded_by_id(parts, layer.vocabulary_size(), loaded):
+            acceptance.require(
+                f"{parts.describe(path)} has another vocabulary than in {reader.prefix}, so "
+                f"{some(misled)} would get other ids than in training.",
+                "Have WarmStart load that layer too, which it does for one on the Task only if it "
+                "has no patterns. Or leave those weights out with WarmStart.exclude.",
             )
+
+
+def _loaded_by_id(parts: ModelParts, num_ids: int, loaded: Collection[str]) -> list[str]:
+    """Returns the `loaded` weights that have a row or a column for each id of a vocabulary.
+
+    If no shape shows which those are, it suspects the embeddings that are large enough, or else
+    every weight. The user has seen to the matter if any of the suspects is left out.
+    """
+    shapes = {key: variable.shape.as_list() for key, variable in parts.model_weights().items()}
+    if by_shape := [key for key, shape in shapes.items() if num_ids in shape]:
+        return [key for key in by_shape if key in loaded]
+    tables = [key for key in shapes if key.endswith("/embeddings") and shapes[key][0] > num_ids]
+    suspects = tables or list(shapes)
+    return suspects if all(key in loaded for key in suspects) else []
+
+
+def unkept_states(reader: TensorReader) -> list[adapted.State]:
+    """Returns the states that `Adaptations.unkept_tensors` put in a checkpoint."""
+    states: dict[str, adapted.State] = collections.defaultdict(dict)
+    for key, tensor in reader.read_many(key for key in reader.shapes if key.startswith(_UNKEPT)):
+        number, _, name = key.rpartition("/")
+        states[number][name] = tensor
+    return list(states.values())
 
 
 class Adaptations:
@@ -157,16 +190,42 @@ class Adaptations:
                     "build_inputs, with nothing cached, or bring back the data."
                 )
 
-    def warn_of_unkept(self, parts: ModelParts) -> None:
-        """Warns of each layer that was adapted and called, but that no checkpoint will hold."""
-        kept = {id(layer) for layer in parts.adaptable.values()}
-        for layer_id, layer in self._events["adapted"].items():
-            if layer_id not in kept and layer_id in self._events["called"]:
-                _log.warning(
-                    "No checkpoint holds what the layer %r was adapted to, so if the data changes, "
-                    "the model's inputs will too. Keep it in the model, or on the Task.",
-                    layer.name,
+    def unkept_tensors(self, parts: ModelParts) -> dict[str, tf.Tensor]:
+        """Returns the states of the layers that were adapted and called, but that nothing keeps.
+
+        A load cannot give them back to their layers, so it only checks by them.
+        """
+        called = [layer for layer in self._unkept(parts) if id(layer) in self._events["called"]]
+        states = {adapted.digest(state): state for state in map(adapted.state_of, called)}
+        return {
+            f"{_UNKEPT}{number}/{name}": tensor
+            for number, state in enumerate(states.values())
+            for name, tensor in state.items()
+        }
+
+    def require_unkept_as_before(
+        self, parts: ModelParts, reader: TensorReader, acceptance: Acceptance
+    ) -> None:
+        """Refuses a layer that nothing keeps, if it has learnt other values than in training."""
+        saved = unkept_states(reader)
+        if not saved:
+            return
+        current = [adapted.state_of(layer) for layer in self._events["adapted"].values()]
+        if all(_is_among(state, current) for state in saved):
+            return
+        for layer in self._unkept(parts):
+            if not _is_among(adapted.state_of(layer), saved):
+                acceptance.require(
+                    f"The layer {layer.name!r} was adapted to other data than for {reader.prefix}, "
+                    "so the model would get other inputs than it was trained on.",
+                    "Adapt it to the data that it had. Keep it on the Task, and later checkpoints "
+                    "will restore it.",
                 )
+
+    def _unkept(self, parts: ModelParts) -> list[Layer]:
+        """Returns the adapted layers that are neither in the model nor on the Task."""
+        kept = {id(layer) for layer in parts.adaptable.values()}
+        return [layer for layer in self._events["adapted"].values() if id(layer) not in kept]
 
     def _plan_replacements(
         self, parts: ModelParts, *, fresh: _StatesByPath, saved: _StatesByPath
@@ -207,6 +266,17 @@ class Adaptations:
             yield
         finally:
             self._is_ignoring_events = was_ignoring
+
+
+def _is_among(state: adapted.State, others: Iterable[adapted.State]) -> bool:
+    """Returns whether any of the `others` is the same as `state`, but for rounding."""
+
+    def is_same(other: adapted.State) -> bool:
+        if "mean" in state and "mean" in other and state["mean"].shape == other["mean"].shape:
+            return _differ_only_by_rounding(state, other)
+        return adapted.digest(state) == adapted.digest(other)
+
+    return any(map(is_same, others))
 
 
 def _differ_only_by_rounding(own: adapted.State, saved: adapted.State) -> bool:

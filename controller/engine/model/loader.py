@@ -1,14 +1,13 @@
 """Loads checkpoints into a model, and checks that it is the model which they recorded."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
-from controller.engine.model import initial_weights, probe, scored_weights
+from controller.engine.model import initial_weights, leftovers, probe, scored_weights
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.origin import ModelOrigin
 from controller.engine.model.probe import Probe
@@ -22,10 +21,9 @@ from controller.records.acceptance import Acceptance
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.records.provenance import Provenance
 from controller.solver import steps
-from controller.support import messages
+from controller.support.messages import some
+from controller.task import overrides
 from controller.types import Model
-
-_log = logging.getLogger("epicycle")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -130,6 +128,7 @@ class ModelLoader:
             parts = self._make_variables_for(checkpoint, saved, record.set_by_initialize)
             self._load_weights(parts, saved)
             built.adaptations.take(parts, saved, parts.adaptable)
+            built.adaptations.require_unkept_as_before(parts, saved, built.builder.data.acceptance)
             parts.set_trainable(record.set_by_initialize)
             built.drop_stale_traces()
             self._load_outlying(checkpoint, saved)
@@ -158,11 +157,11 @@ class ModelLoader:
 
     def _load_weights(self, parts: ModelParts, saved: TensorReader) -> None:
         unknown = parts.unknown_keys(saved.shapes)
-        variables = {
-            key: variable
-            for key, variable in parts.variables.items()
-            if key not in parts.on_helpers
-        }
+        # A load does not call `initialize`, which may be what makes or fills the Task's variables.
+        has_initialize = overrides(self.built.task, "initialize")
+        new = {key for key in parts.variables.keys() - saved.shapes if key.startswith("task/")}
+        left_out = parts.on_helpers if has_initialize else parts.on_helpers | new
+        variables = {key: value for key, value in parts.variables.items() if key not in left_out}
         with self.built.inputs_following():
             saved.load(
                 variables,
@@ -170,25 +169,21 @@ class ModelLoader:
                 except_for=saved.shapes.keys() - unknown,
                 remedy=self.built.adaptations.explanation + self._REMEDY,
             )
-        if unknown:
-            _log.warning(
-                "The Task has no place for %s of %s, and goes on without. If it needs them, make "
-                "them in __init__ or build_model, under the same names.",
-                messages.some(sorted(unknown), "tensor"),
-                saved.prefix,
+        if unknown and has_initialize:
+            self.built.builder.data.acceptance.require(
+                f"The Task has no place for {some(sorted(unknown), 'tensor')} of {saved.prefix}.",
+                "If initialize made them, make them in __init__ or build_model instead.",
             )
 
     def _load_outlying(self, checkpoint: Checkpoint, saved: TensorReader) -> None:
         """Loads the variables on helper objects, and those that only the traced step leads to."""
         variables = self._find_outlying(checkpoint, saved)
         initial_weights.note_first_values(variables.values())
-        misfits = [key for key, variable in variables.items() if saved.misfit(key, variable)]
-        fitting = {key: variable for key, variable in variables.items() if key not in misfits}
+        placed = self.built.parts().variables | variables
+        unknown = self.built.parts().unknown_keys(saved.shapes)
+        leftovers.require_none_lost(saved, placed, unknown, self.built.builder.data.acceptance)
+        fitting = {key: value for key, value in variables.items() if not saved.misfit(key, value)}
         saved.load(fitting, remedy="")
-        if misfits:
-            _log.warning(
-                "%s has no value for %s. They start afresh.", saved.prefix, messages.some(misfits)
-            )
 
     def _find_outlying(self, checkpoint: Checkpoint, saved: TensorReader) -> dict[str, tf.Variable]:
         """Returns the variables for `_load_outlying`, by their keys in this checkpoint."""
@@ -210,7 +205,8 @@ class ModelLoader:
             if key in of_metrics:
                 variables[key] = variable
         # Tracing the step needs the training data, which an export may not have at hand.
-        if has_unnamed or (has_training_data and of_metrics - variables.keys()):
+        has_unplaced = of_metrics - variables.keys() or parts.unknown_keys(saved.shapes)
+        if has_unnamed or (has_training_data and has_unplaced):
             variables |= TrainingState(built.step, parts).unnamed
         return variables
 

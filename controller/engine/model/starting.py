@@ -90,7 +90,7 @@ def _take_weights(built: BuiltModel, warm_start: WarmStart, saved: TensorReader)
     saved.load(chosen_weights, remedy=remedy)
     warm_start.report(saved, keys, chosen)
     built.adaptations.take(parts, saved, _adapted_layers(built, parts, warm_start))
-    adaptation.warn_of_vocabularies_left_out(parts, saved)
+    adaptation.require_same_ids(parts, saved, chosen, built.builder.data.acceptance)
 
     has_same_weights = chosen == set(keys) and not parts.unknown_keys(saved.shapes)
     if has_same_weights:

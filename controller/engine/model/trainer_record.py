@@ -26,6 +26,7 @@ class TrainerRecord:
       optimizer_settings: The optimizers' settings as they were configured, by key.
       slot_order: A digest of the order of the optimizers' slots.
       can_be_replayed: False if a script made the model, so that no config can make it again.
+      why_outdated: What a hook had changed that the traced step could not follow, and the remedy.
     """
 
     batch_size: int | None = None
@@ -38,6 +39,7 @@ class TrainerRecord:
     optimizer_settings: Mapping[str, float] = dataclasses.field(default_factory=dict)
     slot_order: str | None = None
     can_be_replayed: bool = True
+    why_outdated: str | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "TrainerRecord":

@@ -124,8 +124,6 @@ class TrainingState:
         has_same_metrics = record.averaged == self._accumulator.names
         if not (has_same_metrics and _load_if_all_fit(reader, self._metric_sums)):
             _log.info("The training metrics have changed, so their averages start afresh.")
-        if "other/0" in self.unnamed and "other/0" not in reader.shapes:
-            _log.warning("The step uses new variables outside the model and the Task.")
 
 
 def _key_the_rest(

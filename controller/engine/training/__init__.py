@@ -7,6 +7,6 @@ loss in `recent_losses`.
 - When a loop goes wrong, `faults` says why. It finds the step with `divergence`, and the examples
   with `example_ranking`.
 - `conditions` and `op_threads` record what else the last bits of a run depend on.
-- `tpu` refuses what a TPU cannot run. `traced_constants` warns of changes that come too late for
-  the traced step, and `reuse` of state that carries over from an earlier run in the process.
+- `tpu` refuses what a TPU cannot run. `traced_constants` finds changes that come too late for
+  the traced step, and `reuse` state that carries over from an earlier run in the process.
 """

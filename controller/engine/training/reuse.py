@@ -2,23 +2,29 @@
 
 import logging
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import tensorflow as tf
 
+from controller.checkpoints import nests
 from controller.compat import tf_private
 from controller.compat.variables import VariableNamer, handles_of
+from controller.engine import checksums
 from controller.engine.parts import ModelParts
 from controller.engine.training.trainer import TaskTrainer
 from controller.errors import ConfigError
-from controller.hooks.base import Hook
+from controller.hooks import dispatch, steering
+from controller.hooks.hook_set import HookSet
+from controller.records.acceptance import Acceptance
 from controller.support.messages import some
 from controller.task import Task
 
 _log = logging.getLogger("epicycle")
 
-# By id, the variables and hooks that training or a load has changed.
+# By id, the variables that training or a load has changed.
 _used: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+# By id, a hook's state or a variable's checksum, which is None if a checkpoint gave it its value.
+_first_values: dict[int, object] = {}
 
 
 def require_no_lone_variables(task: Task) -> None:
@@ -42,22 +48,49 @@ def has_trained(parts: ModelParts) -> bool:
     return any(id(variable) in _used for variable in parts.variables.values())
 
 
-def note_training(trainer: TaskTrainer, hooks: Iterable[Hook]) -> None:
-    """Notes what a run is about to change, and warns if a new run inherits any of it."""
+def note_training(trainer: TaskTrainer, hooks: HookSet, acceptance: Acceptance) -> None:
+    """Notes what a run is about to change, and refuses a new run that another has trained for."""
     written = handles_of(tf_private.variables_used_by(trainer.built.step.function, written=True))
-    old_hooks = [hook for hook in hooks if id(hook) in _used]
-    _used.update({id(hook): hook for hook in hooks})
-    old_weights = _mark(_among(trainer.state.weights, written))
-    if trainer.built_from is not None:
-        return
-    inherited = [some(old_weights)] if old_weights else []
-    inherited += [f"{type(hook).__name__}'s state" for hook in old_hooks if hook.state_dict()]
-    if inherited:
-        _log.warning(
-            "This run inherits %s from an earlier one. Make the Task and the hooks afresh for "
-            "each run, and the model in build_model.",
-            " and ".join(inherited),
+    weights = _among(trainer.state.weights, written)
+    _mark(weights)
+    is_new = trainer.built_from is None
+    inherited = []
+
+    changed = []
+    for key, variable in weights.items():
+        checksum = checksums.of_tensors([tf_private.read_to_host(variable)]) if is_new else None
+        is_overwritten = trainer.warm_start and key.startswith("model/")
+        if _has_changed(variable, checksum) and not is_overwritten:
+            changed.append(key)
+    if changed:
+        inherited.append(some(changed))
+
+    for name in hooks.other_names:
+        hook = hooks.by_name[name]
+        if dispatch.overrides(hook, "on_start"):  # That is where a hook makes its state anew.
+            continue
+        state = nests.encode(hook.state_dict(), f"{name}.state_dict()")
+        if not (_has_changed(hook, state) and is_new):
+            continue
+        if name in steering.describe(hooks).digests:
+            inherited.append(f"{name}'s state")
+        else:
+            _log.warning("%s, which only watches, keeps its state from an earlier run.", name)
+
+    if inherited and is_new:
+        acceptance.require(
+            f"This run would inherit {' and '.join(inherited)} from an earlier one.",
+            "Make the Task and the hooks afresh for each run, and the model in build_model. To "
+            "begin with another run's weights, use WarmStart.",
         )
+
+
+def _has_changed(holder: object, value: object) -> bool:
+    """Returns whether a variable or a hook had another value when a run first took it up."""
+    if id(holder) not in _first_values:
+        _first_values[id(holder)] = value
+        weakref.finalize(holder, _first_values.pop, id(holder))
+    return _first_values[id(holder)] != value
 
 
 def note_trained_in_place(trainer: TaskTrainer) -> None:

@@ -67,6 +67,8 @@ class TaskTrainer(Trainer):
       example_ranker: Ranks the examples of a batch by their losses.
     """
 
+    _TO_FREEZE = "Set it in build_model, or use Solver.freeze and Solver.unfreeze_at."
+
     can_be_replayed = True
     losses: list[float]
     bad_steps: list[BadStep]
@@ -111,7 +113,7 @@ class TaskTrainer(Trainer):
         self.state = TrainingState(
             step, parts, self._ema, self._guard.variables if self._guard else {}
         )
-        self.constants = TracedConstants(parts)
+        self.constants = TracedConstants(parts, built.adaptations.unkept_tensors(parts))
         self.example_ranker = ExampleRanker(step)
         self._written = handles_of(tf_private.variables_used_by(step.function, written=True))
         self._checksum = checksums.Checksum(self._trained_weights())
@@ -152,6 +154,13 @@ class TaskTrainer(Trainer):
         if is_frozen and self.workers.is_chief:
             _log.info("Solver.freeze holds up to step %s.", f"{self.unfreeze_at:,}")
         self._loop(is_frozen=is_frozen)
+
+    def why_outdated(self) -> str | None:
+        if change := self.constants.describe_adapting():
+            return f"{change}, which the traced step cannot follow. Adapt it once, before training."
+        if change := self.constants.describe_freezing():
+            return f"{change}, which the traced step cannot follow. {self._TO_FREEZE}"
+        return None
 
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
         norms = self._step.norms
@@ -215,6 +224,7 @@ class TaskTrainer(Trainer):
             optimizer_settings=self.state.optimizers.settings,
             slot_order=self.state.optimizers.slot_order,
             can_be_replayed=self.can_be_replayed,
+            why_outdated=self.why_outdated(),
         )
         write = self.state.freeze(tensors)
         return Snapshot(write, record.as_json(), is_frozen=True, private=private)
@@ -335,7 +345,6 @@ class TaskTrainer(Trainer):
     def _begin_taking_steps(self) -> None:
         self.losses = []
         self.bad_steps = []
-        self.constants.warn_of_changes()
         wait = self.reader.wait
         if wait.was_left:
             raise RunError("This trainer's input hung, and it cannot go on. Launch again.")

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ from controller.hooks.base import Hook, State
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.keras_callbacks import callback_states as states
 from controller.hooks.keras_callbacks.callback_optimizer import StandInOptimizer
+from controller.hooks.keras_callbacks.own_attributes import OwnAttributes
 from controller.hooks.summary import SummaryHook
 from controller.policy import durations
 from controller.policy.cadence import Cadence
@@ -61,7 +62,7 @@ class KerasCallbacks(Hook, LoopListener):
         self._per_test_batch = _needing_batches(callbacks, states.TEST_BATCH_METHODS)
         self.watches_batches = bool(self._per_test_batch)
         self._saved: dict[str, Any] = {}  # A checkpoint's state, until training begins.
-        self._unsaved: list[states.UnsavedAttributes] = []
+        self._attributes: dict[str, OwnAttributes] = {}  # By the name of their callback.
         self._open_epoch: int | None = None  # The epoch that has begun and not ended.
         self._evaluated_at: int | None = None
         self._last_logs: KerasLogs = {}
@@ -103,11 +104,13 @@ class KerasCallbacks(Hook, LoopListener):
     def begin_training(self, trainer: Trainer) -> None:
         saved = self._saved
         self._saved = {}
+        self._attributes = {name: OwnAttributes(each) for name, each in self._by_name().items()}
         if saved:
             self._begin_again(saved["callbacks"], trainer)
         else:
             self._call("on_train_begin", None)
-        self._unsaved = [states.UnsavedAttributes(callback) for callback in self.callbacks]
+            for attributes in self._attributes.values():
+                attributes.note_beginning({})
         if self._per_train_batch:
             _log.info(
                 "Each step returns to Python for the batch methods of %s, which slows a small "
@@ -154,8 +157,6 @@ class KerasCallbacks(Hook, LoopListener):
         self._note_epoch(self._open_epoch, logs)
         self._open_epoch = None
         self._last_logs = logs
-        for attributes in self._unsaved:
-            attributes.check()
         self._obey_stop()
 
     def end_training(self, trainer: Trainer) -> None:
@@ -181,12 +182,20 @@ class KerasCallbacks(Hook, LoopListener):
             "evaluated_at": self._evaluated_at,
             "multiplier": self._optimizer.multiplier,
             "callbacks": {
-                name: states.save(callback) for name, callback in self._by_name().items()
+                name: states.save(callback) | self._attributes[name].save()
+                for name, callback in self._by_name().items()
             },
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state  # It has to wait until `on_train_begin` has reset the callbacks.
+
+    def lost_attributes(self) -> Iterator[tuple[Callback, list[str]]]:
+        """Yields each callback that had state which the loaded checkpoint lacks, and its names."""
+        saved = self._saved.get("callbacks", {})
+        for name, callback in self._by_name().items():
+            if lost := saved.get(name, {}).get("lost"):
+                yield callback, lost
 
     def _attach(self, model: Model, train_steps: int) -> None:
         """Gives each callback its model and its `params`."""
@@ -207,6 +216,7 @@ class KerasCallbacks(Hook, LoopListener):
             for name, callback in self._by_name().items():
                 with generators.preserved():
                     states.begin_again(callback, saved.get(name, {}))
+                    self._attributes[name].note_beginning(saved.get(name, {}))
                     if self._open_epoch is not None:
                         callback.on_epoch_begin(self._open_epoch, {})
                 if name in saved:

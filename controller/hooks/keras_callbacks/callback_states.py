@@ -1,7 +1,5 @@
 """What a checkpoint keeps of a Keras callback, and which callbacks need each batch."""
 
-import inspect
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,18 +8,16 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import keras_compat, keras_private
+from controller.compat import keras_private
+from controller.hooks.keras_callbacks import own_attributes
 from controller.support import files
 from controller.types import Callback
-
-_log = logging.getLogger("epicycle")
 
 CALLBACKS = (keras.callbacks.Callback, tf_keras.callbacks.Callback)
 TRAIN_BATCH_METHODS = "on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"
 TEST_BATCH_METHODS = "on_test_batch_begin", "on_test_batch_end"
 
 _CALLBACK_LISTS = (keras.callbacks.CallbackList, tf_keras.callbacks.CallbackList)
-_GIVEN_BY_FIT = ("model", "params", "validation_data")
 
 
 def is_a(callback: object, name: str) -> bool:
@@ -96,72 +92,16 @@ def begin_again(callback: Callback, state: Mapping[str, Any]) -> None:
 
 
 def load(callback: Callback, state: Mapping[str, Any]) -> None:
-    """Gives a callback the state that `save` returned."""
+    """Gives a callback the state that `save` returned, and any that `OwnAttributes` added."""
     attributes = dict(state["attributes"])
     if weights := attributes.get("best_weights"):
         attributes["best_weights"] = [
             weight.numpy() if tf.is_tensor(weight) else weight for weight in weights
         ]
     vars(callback).update(attributes)
+    own_attributes.load(callback, state)
     if "own" in state and hasattr(callback, "load_state_dict"):
         callback.load_state_dict(state["own"])
-
-
-class UnsavedAttributes:
-    """Warns of the attributes of a user's callback that a restart would lose.
-
-    Make it once `on_train_begin` has been called. It warns at once of those that are no settings.
-    """
-
-    def __init__(self, callback: Callback) -> None:
-        self._callback = callback
-        self._is_saved = hasattr(callback, "state_dict") or keras_compat.is_stock(callback)
-        self._first_marks = self._marks()
-        self._warned_of: set[str] = set()
-        settings = _init_parameters(type(callback))
-        self._warn({name for name in self._first_marks if name.lstrip("_") not in settings})
-
-    def check(self) -> None:
-        """Warns of attributes that passed for settings but have changed, or that are new."""
-        marks = self._marks()
-        self._warn({name for name, mark in marks.items() if self._first_marks.get(name) != mark})
-
-    def _marks(self) -> dict[str, object]:
-        """Returns a mark of each attribute that is the user's, if no checkpoint holds them."""
-        if self._is_saved:
-            return {}
-        of_keras = keras_private.attributes_set_by_keras(type(self._callback))
-        return {
-            name: _mark(value)
-            for name, value in vars(self._callback).items()
-            if name not in of_keras and name not in _GIVEN_BY_FIT and not callable(value)
-        }
-
-    def _warn(self, names: set[str]) -> None:
-        names = names - self._warned_of
-        if names:
-            self._warned_of |= names
-            _log.warning(
-                "No checkpoint holds the %s of %s, so a restart loses what training has put there. "
-                "To save them, give it state_dict(self), which returns a dict, and "
-                "load_state_dict(self, state).",
-                ", ".join(sorted(names)),
-                type(self._callback).__name__,
-            )
-
-
-def _init_parameters(kind: type) -> set[str]:
-    """Returns the names of the parameters of a class's `__init__`, and of its bases'."""
-    inits = filter(None, (vars(base).get("__init__") for base in kind.__mro__))
-    return {name for init in inits for name in inspect.signature(init).parameters}
-
-
-def _mark(value: object) -> object:
-    """Returns something cheap that differs once the value has been replaced or has grown."""
-    if isinstance(value, int | float | str | np.generic):
-        return repr(value)
-    length = len(value) if isinstance(value, list | dict | set) else None
-    return id(value), length
 
 
 def _stock_attributes(callback: Callback) -> list[str]:

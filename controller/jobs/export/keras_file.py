@@ -16,6 +16,7 @@ from controller.compat import keras_compat, keras_private
 from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
 from controller.jobs import destination
+from controller.jobs.export import preprocessing
 from controller.jobs.export.export_note import ExportNote
 from controller.solver import steps
 from controller.support import files
@@ -30,8 +31,7 @@ _REMEDY = "Give each layer of your own a get_config and a build, or export a Sav
 def export(scored: ScoredModel, directory: str, output: str | None) -> str:
     """Writes the model, and returns its path. `output` is a `.keras` file, or a folder for one."""
     parts = scored.built.parts()
-    if outside := [path for path in parts.adaptable if path.startswith("task/")]:
-        _log.warning("%s is not in the model, so the file does not hold it.", outside[0])
+    preprocessing.require_in_the_model(scored)
     target = output or os.path.join(directory, Name.EXPORT)
     if not target.endswith(".keras"):
         target = os.path.join(target, f"{scored.name}.keras")

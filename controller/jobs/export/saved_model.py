@@ -15,7 +15,7 @@ from controller.compat import keras_compat
 from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
 from controller.jobs import destination
-from controller.jobs.export import export_shapes
+from controller.jobs.export import export_shapes, preprocessing
 from controller.jobs.export.export_note import ExportNote
 from controller.solver import steps
 from controller.support import files
@@ -66,6 +66,7 @@ def _signatures(scored: ScoredModel) -> _Signatures:
     """Returns the Task's own serving signatures, or else the default ones, by name."""
     signatures = scored.built.task.serving_signature(scored.model)
     if signatures is None:
+        preprocessing.require_in_the_model(scored)
         reader = scored.built.reader
         return _default_signatures(scored.model, reader.spec, reader.sample)
     return signatures if isinstance(signatures, Mapping) else {"serve": signatures}

@@ -1,11 +1,17 @@
 import itertools
 
+import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader, write_tensors
+from controller.data.sampling import Sampler
 from controller.engine.inputs.dataset_position import DatasetPosition
+from controller.engine.inputs.pipelines import PipelineInput
+from controller.engine.inputs.py_datasets import PyDatasetInput
 from controller.engine.inputs.recent_position import RecentPosition
+from controller.task import InputContext
 
 
 def _pair(item):
@@ -44,13 +50,56 @@ def test_a_shuffled_pipeline_resumes_exactly_from_every_step_of_an_epoch(name):
         assert take(after, 20 - step) == expected[step:]
 
 
-def test_a_changed_pipeline_starts_afresh(caplog):
-    before, after = (DatasetPosition(tf.data.Dataset.range(99).shuffle(size)) for size in (40, 10))
-    next(before.iterator)
-    write_tensors("ckpt", before.save())
-    after.restore(TensorReader("ckpt"), 1)
-    assert "starts afresh" in caplog.text
-    assert sorted(map(int, itertools.islice(after.iterator, 99))) == list(range(99))
+def resumed(before, steps, after, sizes=(4, 4), workers=1):
+    """Returns the next examples of the pipeline `after`, from a checkpoint of `before`."""
+
+    def reader_of(dataset, size, count):
+        context = InputContext(batch_size=size, seed=0, num_shards=count, training=True)
+        return PipelineInput(dataset.batch(size)).for_training(context, Sampler(), 0)
+
+    first = reader_of(before, sizes[0], workers)
+    list(itertools.islice(first.iterator, steps))
+    position = first.save_position(steps)
+    others = {f"input/worker_{number}/outline": tf.constant("") for number in range(1, workers)}
+    write_tensors("ckpt", position | others)
+    first.close()
+    second = reader_of(after, sizes[1], 1)
+    second.restore_position(TensorReader("ckpt"), steps, sizes[0])
+    second.catch_up()
+    return next(second.iterator).numpy().tolist()
+
+
+@pytest.mark.parametrize("steps", [3, 13])
+def test_a_changed_pipeline_goes_on_after_as_many_examples(steps):
+    items = tf.data.Dataset.range(40)
+    assert resumed(items, steps, items.map(tf.identity)) == [12, 13, 14, 15]
+    assert resumed(items, steps, items, sizes=(4, 2)) == [12, 13]
+    assert resumed(items.shard(2, 0), steps, items, sizes=(2, 4), workers=2) == [12, 13, 14, 15]
+
+
+@pytest.mark.parametrize("steps", [3, 13])
+def test_a_pipeline_with_no_position_is_read_again(steps):
+    spec = tf.TensorSpec([], tf.int64)
+    generated = tf.data.Dataset.from_generator(lambda: range(40), output_signature=spec)
+    assert resumed(generated, steps, generated) == [12, 13, 14, 15]
+    cached = (tf.data.Dataset.range(40).cache("items") for _ in range(2))
+    assert resumed(next(cached), steps, next(cached)) == [12, 13, 14, 15]
+
+
+def test_each_pass_over_a_py_dataset_that_shuffles_has_the_same_examples():
+    class Shuffling(keras.utils.PyDataset):
+        num_batches = 2
+        order = np.arange(11)
+
+        def __getitem__(self, index):
+            return self.order[index * 4 :][:4]
+
+        def on_epoch_end(self):
+            np.random.shuffle(self.order)
+
+    reader = PyDatasetInput(Shuffling()).one_pass("validation", 4)
+    for _ in range(3):
+        assert np.concatenate(list(reader)).tolist() == list(range(8))
 
 
 def test_a_cache_file_is_saved_only_once_it_is_filled(caplog):

@@ -10,8 +10,12 @@ import pytest
 import tensorflow as tf
 
 import controller
+from controller.checkpoints.tensors import TensorReader, write_tensors
+from controller.engine.model import adaptation, leftovers
+from controller.engine.parts import ModelParts
+from controller.records.acceptance import Acceptance
 from tests import toy
-from tests.helpers import assert_identical, contents, history, rows, tensors
+from tests.helpers import assert_identical, contents, history, rows, saved, tensors
 
 in_both = pytest.mark.parametrize("library", toy.LIBRARIES)
 COLOURS = {"red": 0, "green": 1, "blue": 2, "grey": 0}
@@ -84,7 +88,7 @@ def test_the_checkpoints_vocabulary_wins_in_every_mode(launch, library, where):
 
 
 @in_both
-def test_a_warm_start_brings_the_vocabulary_or_says_that_it_did_not(launch, library):
+def test_a_warm_start_brings_the_vocabulary_or_is_refused(launch, library):
     launch(*colours(library))
     warm = *colours(library), "WarmStart.checkpoint = 'run'", "Solver.base_learning_rate = 0.0"
     assert not launch(*warm, DRIFTED, model_dir="warm").err
@@ -96,8 +100,8 @@ def test_a_warm_start_brings_the_vocabulary_or_says_that_it_did_not(launch, libr
     assert history("validation", "warm_piped") == history("validation", "piped")
 
     reordered = "Colours.counts = (10, 20, 30, 0)"
-    result = launch(*warm, reordered, "WarmStart.include = ['table']", model_dir="part")
-    assert "keeps its own vocabulary" in result.err and "loaded 1 variable " in result.out
+    part = *warm, reordered, "WarmStart.include = ['table']"
+    assert "would get other ids" in launch(*part, model_dir="part", expect=2).err
 
 
 @in_both
@@ -113,8 +117,107 @@ def test_a_vocabulary_that_cannot_win_is_refused_by_name(launch, library, where,
     assert contents() == before
 
 
-def test_an_adapted_layer_that_nothing_keeps_gets_a_warning(launch):
-    assert "No checkpoint holds what the layer" in launch(*colours("keras", "nowhere")).err
+@pytest.mark.parametrize(
+    ("tokens", "loads_table", "is_refused"),
+    [("ba", True, True), ("ba", False, False), ("ab", True, False), ("abc", True, False)],
+)
+@pytest.mark.parametrize("size", [None, 9])
+def test_a_warm_start_may_load_what_does_not_depend_on_ids(tokens, loads_table, is_refused, size):
+    lookup = keras.layers.StringLookup(vocabulary=list(tokens))
+    table = keras.layers.Embedding(size or lookup.vocabulary_size(), 2)
+    model = keras.Sequential([keras.Input((), dtype="string"), lookup, table])
+    parts = ModelParts(model, toy.Toy())
+    (path,) = parts.adaptable
+    write_tensors("ckpt", {f"{path}/vocabulary": tf.constant(["a", "b"])})
+    loaded = set(parts.model_weights()) if loads_table else set()
+    acceptance = Acceptance(is_given=True)
+    adaptation.require_same_ids(parts, TensorReader("ckpt"), loaded, acceptance)
+    assert bool(acceptance.changes) == is_refused
+
+
+def test_an_adapted_layer_that_nothing_keeps_must_learn_the_same_again(launch):
+    task = colours("keras", "nowhere")
+    assert not launch(*task, "Experiment.train_steps = 2").err + launch(*task).err
+    for mode in ("eval", "train"):
+        result = launch(*task, DRIFTED, "Experiment.train_steps = 40", mode=mode, expect=2)
+        assert "was adapted to other data" in result.err
+    assert "a layer that build_inputs adapts" in launch(*task, mode="export", expect=2).err
+
+
+def test_an_export_without_the_tasks_vocabulary_is_refused(launch):
+    task = *colours("keras", "pipeline"), "Experiment.train_steps = 1"
+    launch(*task)
+    for kind in ("keras", "saved_model"):
+        result = launch(*task, mode="export", export_format=kind, expect=2)
+        assert "would lack task/lookup" in result.err and "serving_signature" in result.err
+
+
+def test_an_export_needs_no_lookup_of_labels_and_no_teacher():
+    task = toy.Toy()
+    task.classes = keras.layers.StringLookup(vocabulary=["cat", "dog"])
+    layers = keras.layers.Normalization(), keras.layers.Dense(2)
+    task.teacher = keras.Sequential([keras.Input((4,)), *layers])
+    experiment = controller.Experiment(task=task, train_steps=1)
+    assert controller.train(experiment, "run").export()
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "is_refused"),
+    [
+        ({"task/a": 5.0}, {"task/a": 0.0, "task/new": 0.0}, False),
+        ({"task/a": 5.0, "task/gone": 5.0}, {"task/a": 0.0}, False),
+        ({"task/gone": 5.0}, {"task/new": [0.0, 0.0]}, False),
+        ({"task/constant": 5.0}, {"task/renamed": 5.0}, False),
+        ({"other/0": [1, 2]}, {"other/0": [0, 0], "other/1": 0.0}, False),
+        ({"task/a": 5.0}, {"task/renamed": 0.0}, True),
+        ({"task/a": 5.0}, {"other/0": 0.0}, True),
+        ({"task/helper/a": [5.0]}, {"task/helper/a": [0.0, 0.0]}, True),
+        ({"other/0": 5.0}, {"other/0": 0.0, "other/1": 0.0}, True),
+        ({"other/0": 5.0, "other/1": 6.0}, {"other/0": 0.0}, True),
+    ],
+)
+def test_variables_may_come_and_go_but_no_value_is_lost(before, now, is_refused):
+    write_tensors("ckpt", {key: tf.constant(value) for key, value in before.items()})
+    variables = {key: tf.Variable(value) for key, value in now.items()}
+    unknown = {key for key in before.keys() - now.keys() if key.startswith("task/")}
+    acceptance = Acceptance(is_given=True)
+    leftovers.require_none_lost(TensorReader("ckpt"), variables, unknown, acceptance)
+    assert bool(acceptance.changes) == is_refused
+
+
+def test_a_variable_that_only_initialize_makes_is_not_dropped(launch):
+    @gin.configurable
+    class Late(toy.Toy):
+        def __init__(self):
+            super().__init__()
+            self.extras = []
+
+        def initialize(self, model):
+            self.extras.append(tf.Variable(2.0))
+
+    launch("Experiment.task = @Late()", "Experiment.train_steps = 1", mode="train")
+    assert "no place for 1 tensor" in launch("Experiment.task = @Late()", expect=2).err
+
+
+def test_a_counter_may_be_added_to_a_task_but_not_renamed(launch):
+    @gin.configurable
+    class Counted(toy.Toy):
+        def __init__(self, names):
+            super().__init__()
+            self.counts = {name: tf.Variable(0.0, trainable=False) for name in names}
+
+        def train_step(self, inputs, model, optimizer):
+            for count in self.counts.values():
+                count.assign_add(1.0)
+            return super().train_step(inputs, model, optimizer)
+
+    def train(names, steps, **flags):
+        settings = f"Counted.names = {names!r}", f"Experiment.train_steps = {steps}"
+        return launch("Experiment.task = @Counted()", *settings, mode="train", **flags).err
+
+    assert not train("a", 2) + train("ab", 3)
+    assert tensors(under="task/") == {"task/counts/a": 3, "task/counts/b": 1}
+    assert "(task/counts/a)" in train("cb", 4, expect=2)
 
 
 @in_both
@@ -268,15 +371,30 @@ def test_slots_stay_with_their_variable_when_another_layer_is_frozen(launch, lib
 
 
 @in_both
-def test_a_hook_that_freezes_is_told_that_it_has_no_effect(launch, library):
+def test_a_hook_that_freezes_stops_the_run_with_no_work_lost(launch, library):
     @gin.configurable
     class Freeze(controller.Hook):
         def __call__(self, state):
             state.model.layers[0].trainable = False
 
-    hook = "Experiment.hooks = [@Freeze()]", "Freeze.every_steps = 5"
-    result = launch(f"Toy.library = {library!r}", *hook)
-    assert result.err.count("Changing `trainable` during a run has no effect") == 1
+    task = "Experiment.task = @Twins()", f"Twins.library = {library!r}"
+    task += "Experiment.hooks = [@Freeze()]", "Freeze.at_steps = [5]"
+    for _ in range(2):  # The second launch begins after the hook was due.
+        assert "changed `trainable`" in launch(*task, expect=2).err
+        assert saved() == [5]
+    launch(*task, "Twins.frozen = [0]")
+    assert_identical(*(tensors(step=step, under="model/layers/0") for step in (5, 30)))
+
+
+def test_a_hook_that_adapts_again_stops_the_run(launch):
+    @gin.configurable
+    class Readapt(controller.Hook):
+        def __call__(self, state):
+            state.model.layers[1].set_vocabulary(["blue", "green", "red"])
+
+    hook = "Experiment.hooks = [@Readapt()]", "Readapt.at_steps = [5]"
+    assert "Adapt it once" in launch(*colours("keras"), *hook, expect=2).err
+    assert saved() == [5]
 
 
 @in_both
