@@ -96,7 +96,6 @@ class FitCallbacks(KerasCallbacks):
             if name in saved["callbacks"]:
                 states.load(callback, saved["callbacks"][name])
                 states.put_back_file(callback, saved["callbacks"][name])
-            states.UnsavedAttributes(callback)
 
     def on_start(self, state: State) -> None:
         self._history = self.history(state.model)
