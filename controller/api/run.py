@@ -182,9 +182,9 @@ class Run:
         *,
         accept_changes: bool = False,
     ) -> str:
-        """Writes a SavedModel, or with "keras" a `.keras` file. Returns its path."""
+        """Writes the model in a `format`, by default as a SavedModel. Returns its path."""
         export_format = formats.named(format)
-        output = arguments.resolved_output(output, is_file=export_format.is_one_file)
+        output = arguments.resolved_output(output, is_file=bool(export_format.suffix))
         with self._borrowing_the_model(), contextlib.ExitStack() as stack:
             if export_format.outlives_bindings:
                 scored = self._load_standalone(checkpoint, accept_changes)
@@ -192,7 +192,9 @@ class Run:
                 stack.enter_context(generators.preserved())
             else:
                 scored = stack.enter_context(self._loaded(checkpoint, accept_changes))
-            path = export_format.export(scored, self.model_dir, output)
+            from controller.jobs.export import exporting
+
+            path = exporting.export(scored, export_format, self.model_dir, output)
         if not output:  # The export's own note lists accepted changes in any case.
             scored.acceptance.record(self.model_dir, "export")
         return path

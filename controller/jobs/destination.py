@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 
 from controller.errors import ConfigError, FileError, WriteError
-from controller.jobs.export import export_note
 from controller.support import files
 from controller.support.layout import Name
 
@@ -30,15 +29,6 @@ def for_scores(directory: str, output: str | None) -> str:
 def require_empty(output: str) -> None:
     if files.exists(output) and (not files.is_directory(output) or files.list_names(output)):
         raise ConfigError(f"--output must be a new or empty folder, unlike {output}.")
-
-
-def require_replaceable(output: str) -> None:
-    """Refuses an `output` that holds anything but an earlier SavedModel."""
-    parts = {_MODEL_FILE, "fingerprint.pb", "variables", "assets", export_note.FOLDER}
-    names = set(files.list_names(output)) if files.is_directory(output) else set()
-    is_saved_model = _MODEL_FILE in names and names <= parts
-    if not (is_saved_model and export_note.is_only_a_note(output)):
-        require_empty(output)
 
 
 @contextlib.contextmanager

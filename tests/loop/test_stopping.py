@@ -183,6 +183,7 @@ def test_divergence_is_never_committed(launch, what, words):
 
 
 def cap_file_size():
+    sys.dont_write_bytecode = True  # Python would cache half a module, and then fail to import it.
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 

@@ -28,6 +28,7 @@ MODES = ["train_and_eval", "train", "eval", "export", "continuous_eval"]
 def fill_the_disk():
     log = subprocess.Popen(["cat"], stdin=subprocess.PIPE)  # Which the limit then spares.
     sys.stdout = sys.stderr = io.TextIOWrapper(log.stdin, line_buffering=True)
+    sys.dont_write_bytecode = True  # Python would cache half a module, and then fail to import it.
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (600, 600))
 

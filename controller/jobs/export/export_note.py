@@ -1,4 +1,4 @@
-"""The note inside each export that says whether its model was scored."""
+"""The note with each export that says whether its model was scored."""
 
 import dataclasses
 import json
@@ -10,9 +10,11 @@ from controller.errors import ConfigError
 from controller.records.journal import Journal
 from controller.records.ranking.scores import Scores
 from controller.support import files
+from controller.types import Json
 
 FOLDER = "assets.extra"  # Where a SavedModel keeps what TensorFlow itself does not read.
 _NAME = "epicycle.json"
+_SAVED_MODEL_PARTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,34 +51,56 @@ class ExportNote:
                 "--output, or delete that export first."
             )
 
-    def write_into_folder(self, saved_model: str) -> None:
-        files.make_directory(os.path.join(saved_model, FOLDER))
-        files.write(os.path.join(saved_model, FOLDER, _NAME), self._as_bytes())
+    def write_into_folder(self, folder: str) -> None:
+        """Adds the note to a folder, with a list of all else that the export has put there."""
+        content = self._as_bytes(contents=sorted(files.list_names(folder)))
+        files.make_directory(os.path.join(folder, FOLDER))
+        files.write(os.path.join(folder, FOLDER, _NAME), content)
 
-    def write_into_archive(self, keras_file: str) -> None:
-        with zipfile.ZipFile(keras_file, "a") as archive:
-            archive.writestr(_NAME, self._as_bytes())
+    def write_with_file(self, draft: str, target: str) -> None:
+        """Adds the note to a draft that is a zip file. For any other, it goes beside `target`."""
+        if zipfile.is_zipfile(draft):
+            with zipfile.ZipFile(draft, "a") as archive:
+                archive.writestr(_NAME, self._as_bytes())
+        else:
+            files.replace(f"{target}.{_NAME}", self._as_bytes(), writer=files.unique_name())
 
-    def _as_bytes(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self), indent=1).encode() + b"\n"
+    def _as_bytes(self, **more: Json) -> bytes:
+        return json.dumps(dataclasses.asdict(self) | more, indent=1).encode() + b"\n"
 
 
-def is_only_a_note(saved_model: str) -> bool:
-    """Returns whether the folder for extra assets holds nothing of the user's."""
-    folder = os.path.join(saved_model, FOLDER)
-    return not files.exists(folder) or files.list_names(folder) == [_NAME]
+def is_only_an_export(folder: str) -> bool:
+    """Returns whether a folder holds an earlier export, and nothing of the user's."""
+    if not files.is_directory(folder):
+        return False
+    extras = os.path.join(folder, FOLDER)
+    if files.exists(extras) and files.list_names(extras) != [_NAME]:
+        return False
+    names = set(files.list_names(folder)) - {FOLDER}
+    if "saved_model.pb" in names and names <= _SAVED_MODEL_PARTS:
+        return True
+    note = _read(folder)
+    return note is not None and names <= set(note.get("contents", ()))
 
 
 def _was_scored(target: str) -> bool | None:
     """Returns what an export's note says, or None if it has none, as in earlier releases."""
+    if files.is_directory(target) and not files.list_names(target):
+        return False
+    note = _read(target)
+    return None if note is None else note["is_scored"]
+
+
+def _read(target: str) -> dict[str, Json] | None:
+    """Returns the note of the export at `target`, if it has one."""
     if files.is_directory(target):
-        if not files.list_names(target):
-            return False
-        path = os.path.join(target, FOLDER, _NAME)
-        return json.loads(files.read(path))["is_scored"] if files.exists(path) else None
+        return _read_if_there(os.path.join(target, FOLDER, _NAME))
     with files.reading(target), files.open_for_reading(target) as file:
         if not zipfile.is_zipfile(file):
-            return None
+            return _read_if_there(f"{target}.{_NAME}")
         with zipfile.ZipFile(file) as archive:
-            has_note = _NAME in archive.namelist()
-            return json.loads(archive.read(_NAME))["is_scored"] if has_note else None
+            return json.loads(archive.read(_NAME)) if _NAME in archive.namelist() else None
+
+
+def _read_if_there(path: str) -> dict[str, Json] | None:
+    return json.loads(files.read(path)) if files.exists(path) else None

@@ -2,39 +2,38 @@
 
 import dataclasses
 import importlib
-from typing import TYPE_CHECKING
+from types import ModuleType
 
 from controller.support import checks
-
-if TYPE_CHECKING:
-    from controller.engine.model.loader import ScoredModel
 
 
 @dataclasses.dataclass(frozen=True)
 class ExportFormat:
-    """A way to write a model. Its module is imported only when it is used, as that may be slow.
+    """A way to write a model.
 
     Attributes:
-      module: A module of this package, with a function like `ExportFormat.export`.
-      is_one_file: Whether `--output` may name a file, and not only a folder.
+      module: The name of a module with a function `write(scored, path)`. It may also have
+        `how_to_read(scored)`, which returns a sentence for the user.
+      suffix: How the name of an export ends, if it is one file. Otherwise it is a folder.
+      applies_serving_signature: Whether it can hold preprocessing that is not in the model.
       outlives_bindings: Whether the export runs the model's Python code again when it is read, by
         which time the experiment's gin bindings have gone.
     """
 
     module: str
-    is_one_file: bool = False
+    suffix: str = ""
+    applies_serving_signature: bool = False
     outlives_bindings: bool = False
 
-    def export(self, scored: "ScoredModel", directory: str, output: str | None) -> str:
-        """Writes the model to `output`, or else into the run's `directory`. Returns its path."""
-        module = importlib.import_module(f".{self.module}", __package__)
-        return module.export(scored, directory, output)
+    def writer(self) -> ModuleType:
+        """Imports the module, which is left until now because that may be slow."""
+        return importlib.import_module(self.module, __package__)
 
 
 DEFAULT = "saved_model"
 FORMATS = {
-    "saved_model": ExportFormat("saved_model"),
-    "keras": ExportFormat("keras_file", is_one_file=True, outlives_bindings=True),
+    "saved_model": ExportFormat(".saved_model", applies_serving_signature=True),
+    "keras": ExportFormat(".keras_file", suffix=".keras", outlives_bindings=True),
 }
 
 

@@ -1,10 +1,7 @@
 """Writes a checkpoint's model as a `.keras` file, once it has been seen to load again."""
 
-import contextlib
-import logging
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 import keras
@@ -15,77 +12,52 @@ import tf_keras
 from controller.compat import keras_compat, keras_private
 from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
-from controller.jobs import destination
-from controller.jobs.export import preprocessing
-from controller.jobs.export.export_note import ExportNote
 from controller.solver import steps
-from controller.support import files
-from controller.support.layout import Name
-from controller.types import Batch, Layer, Model, Nest
-
-_log = logging.getLogger("epicycle")
+from controller.types import Batch, Model, Nest
 
 _REMEDY = "Give each layer of your own a get_config and a build, or export a SavedModel."
 
 
-def export(scored: ScoredModel, directory: str, output: str | None) -> str:
-    """Writes the model, and returns its path. `output` is a `.keras` file, or a folder for one."""
-    parts = scored.built.parts()
-    preprocessing.require_in_the_model(scored)
-    target = output or os.path.join(directory, Name.EXPORT)
-    if not target.endswith(".keras"):
-        target = os.path.join(target, f"{scored.name}.keras")
-    note = ExportNote.of(scored, directory)
-    note.require_may_replace(target)
-    for state in keras_compat.recurrent_states(scored.model):
-        state.assign(tf.zeros_like(state))  # It was scored from a state of zeros.
-    with _saved_and_loaded(scored) as (draft, _), destination.suggesting_output(output):
-        note.write_into_archive(draft)
-        files.make_directory(os.path.dirname(target))
-        files.replace(target, files.read(draft), writer=files.unique_name())
-    reader = _describe_reader(scored, parts.layers.values())
-    _log.info("Exported %s to %s. Read it with %s.", scored.title, target, reader)
-    return target
+def write(scored: ScoredModel, path: str) -> None:
+    """Saves the model, and refuses it unless it loads again and gives the same outputs."""
+    _save_and_load(scored, path)
 
 
-def copy_of(scored: ScoredModel) -> Model:
-    """Returns a copy of a compiled model, with the same loss and with new metrics."""
-    with _saved_and_loaded(scored) as (_, copied):
-        if keras_compat.has_stock_compile(copied):
-            copied.compile(**keras_private.compile_arguments(scored.model))
-        return copied
-
-
-@contextlib.contextmanager
-def _saved_and_loaded(scored: ScoredModel) -> Iterator[tuple[str, Model]]:
-    """Yields a temporary `.keras` file, and the model in it, which gives the same outputs."""
-    model = scored.model
-    with tempfile.TemporaryDirectory() as folder:
-        draft = os.path.join(folder, "model.keras")
-        try:
-            model.save(draft)
-            loaded = _library_of(model).models.load_model(
-                draft, _own_classes(scored), compile=False, safe_mode=False
-            )
-        except OSError:
-            raise
-        except Exception as error:
-            cause = str(error).strip().splitlines()[0][:300]
-            raise ConfigError(
-                f"Keras cannot save and load this model: {cause}\n{_REMEDY}"
-            ) from error
-        _require_same(model, loaded, scored.built.reader.sample)
-        yield draft, loaded
-
-
-def _describe_reader(scored: ScoredModel, layers: Iterable[Layer]) -> str:
+def how_to_read(scored: ScoredModel) -> str:
     """Names the function that loads the file, and the arguments that it will need."""
     reader = f"{_library_of(scored.model).__name__}.models.load_model"
+    layers = scored.built.parts().layers.values()
     if any(type(layer).__name__ == "Lambda" for layer in layers):
         reader += ", safe_mode=False"
     if classes := _own_classes(scored):
         reader += f", custom_objects={{...}}, for {', '.join(sorted(classes))}"
-    return reader
+    return f"Read it with {reader}."
+
+
+def copy_of(scored: ScoredModel) -> Model:
+    """Returns a copy of a compiled model, with the same loss and with new metrics."""
+    with tempfile.TemporaryDirectory() as folder:
+        copied = _save_and_load(scored, os.path.join(folder, "model.keras"))
+    if keras_compat.has_stock_compile(copied):
+        copied.compile(**keras_private.compile_arguments(scored.model))
+    return copied
+
+
+def _save_and_load(scored: ScoredModel, path: str) -> Model:
+    """Saves the model, and returns the one in the file, which is seen to give the same outputs."""
+    model = scored.model
+    try:
+        model.save(path)
+        loaded = _library_of(model).models.load_model(
+            path, _own_classes(scored), compile=False, safe_mode=False
+        )
+    except OSError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0][:300]
+        raise ConfigError(f"Keras cannot save and load this model: {cause}\n{_REMEDY}") from error
+    _require_same(model, loaded, scored.built.reader.sample)
+    return loaded
 
 
 def _library_of(model: Model) -> ModuleType:

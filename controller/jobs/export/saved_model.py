@@ -4,7 +4,6 @@ import contextlib
 import io
 import keyword
 import logging
-import os
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
@@ -14,12 +13,8 @@ import tensorflow as tf
 from controller.compat import keras_compat
 from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
-from controller.jobs import destination
 from controller.jobs.export import export_shapes, preprocessing
-from controller.jobs.export.export_note import ExportNote
 from controller.solver import steps
-from controller.support import files
-from controller.support.layout import Name
 from controller.types import Batch, BatchSpec, Model, Nest
 
 if TYPE_CHECKING:
@@ -33,33 +28,14 @@ _log = logging.getLogger("epicycle")
 _Signatures = Mapping[str, tf.types.experimental.PolymorphicFunction]
 
 
-def export(scored: ScoredModel, directory: str, output: str | None) -> str:
-    """Writes the model to `output`, or else into the run's `directory`. Returns its path."""
+def write(scored: ScoredModel, path: str) -> None:
+    """Writes the model, with its signatures, into the folder at `path`."""
     signatures = _signatures(scored)
     archive = keras_compat.export_archive(scored.model)
     _track_state(archive, scored)
-    for state in keras_compat.recurrent_states(scored.model):
-        state.assign(tf.zeros_like(state))  # It was scored from a state of zeros.
     _add_endpoints(archive, signatures)
-
-    note = ExportNote.of(scored, directory)
-    if output:
-        destination.require_replaceable(output)
-        note.require_may_replace(output)
-        target = os.path.realpath(output) if files.is_local(output) else output
-        drafts_in = os.path.dirname(target) or directory
-    else:
-        target = os.path.join(directory, Name.EXPORT, scored.name)
-        drafts_in = directory
-    with (
-        destination.suggesting_output(output),
-        destination.replacing_folder(target, drafts_in) as draft,
-        contextlib.redirect_stdout(io.StringIO()),  # Keras lists every captured variable.
-    ):
-        archive.write_out(draft)
-        note.write_into_folder(draft)
-    _log.info("Exported %s to %s.", scored.title, target)
-    return target
+    with contextlib.redirect_stdout(io.StringIO()):  # Keras lists every captured variable.
+        archive.write_out(path)
 
 
 def _signatures(scored: ScoredModel) -> _Signatures:
