@@ -29,7 +29,7 @@ from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.loader import ModelLoader
 from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.multi_worker import ChiefTrainer
-from controller.engine.step import compilation, guard
+from controller.engine.step import compilation, guard, ignored_settings, metric_accumulator
 from controller.engine.step.factory import factory_for
 from controller.engine.training import reuse
 from controller.engine.training.trainer import TaskTrainer, TrainerSettings
@@ -43,6 +43,7 @@ from controller.policy import durations
 from controller.policy.objective import DEFAULT_BEST_METRIC, Objective
 from controller.records.acceptance import Acceptance
 from controller.records.config import Config
+from controller.records.provenance import Provenance
 from controller.records.ranking import selection
 from controller.solver.solver import Solver
 from controller.support import checks
@@ -241,6 +242,28 @@ class Experiment:
         """Returns an evaluator for each split, whose step has been traced and tried on a batch."""
         return self._scorer(trainer.loader).build(trainer, self.hooks.listener)
 
+    def require_settings_followed(
+        self, trainer: TaskTrainer, evaluators: Mapping[str, TaskEvaluator]
+    ) -> None:
+        """Refuses to train if the traced steps would not do something that was asked for."""
+        built = trainer.built
+        found = [
+            *ignored_settings.find(built.step, built.parts(), self._precision),
+            *built.builder.step_factory.ignored_settings(
+                batch_size=self._batch_size, precision=self._precision
+            ),
+        ]
+        checkpoint = trainer.built_from
+        if not checkpoint:
+            scoring = [evaluator.accumulator for evaluator in evaluators.values()]
+            metric_accumulator.require_metrics_reported(trainer.accumulator, scoring)
+        earlier = Provenance.of(checkpoint) if checkpoint and found else None
+        before = {**earlier.settings, **earlier.arguments} if earlier else {}
+        solver = {f"Solver.{name}": value for name, value in self.solver.arguments.items()}
+        now = arguments.as_texts(self.shaping_settings() | solver)
+        edited = [name for name, text in now.items() if before.get(name, text) != text]
+        ignored_settings.refuse(found, has_begun=bool(checkpoint), edited=edited)
+
     def build_controller(
         self,
         trainer: TaskTrainer,
@@ -254,6 +277,7 @@ class Experiment:
         Args:
           evaluate: False leaves the evaluation splits to another process.
         """
+        self.require_settings_followed(trainer, evaluators)
         tester = self.build_tester(trainer.loader)
         if tester:
             tester.build(trainer)  # It is built now, so that a mistake does not wait for the end.
@@ -295,7 +319,9 @@ class Experiment:
         builder = self._builder(Replicas.single(), acceptance, scoring_devices)
         split = next(iter(self.eval_splits), "train")  # There may be no training data at hand.
         built = BuiltModel(builder, split)
-        reuse.note_loading(built.parts())
+        parts = built.parts()
+        reuse.note_loading(parts)
+        ignored_settings.warn_of_precision(parts, self._precision)
         return ModelLoader(built)
 
     def _builder(

@@ -14,6 +14,8 @@ import tf_keras
 import controller
 
 LIBRARIES = {"keras": keras, "tf_keras": tf_keras}
+# These take back toy.gin's rate, which a Task with an optimizer of its own would ignore.
+NO_RATE = "Solver.learning_policy = 'poly'", "Solver.base_learning_rate = 0.001"
 
 
 def examples(count, seed):

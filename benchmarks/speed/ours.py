@@ -49,11 +49,11 @@ class Stopwatch(controller.Hook):
 
 
 def bindings(name):
+    workload = workloads.WORKLOADS[name]
+    rate = ["Solver.learning_policy = 'constant'", f"Solver.base_learning_rate = {workloads.RATE}"]
     return [
         "Experiment.task = @BenchTask()",
         f"BenchTask.workload = {name!r}",
-        f"Experiment.batch_size = {workloads.WORKLOADS[name].batch_size}",
-        "Solver.optimizer = 'adam'",
-        "Solver.learning_policy = 'constant'",
-        f"Solver.base_learning_rate = {workloads.RATE}",
+        f"Experiment.batch_size = {workload.batch_size}",
+        *(rate if workload.optimizer == "Adam" else []),
     ]

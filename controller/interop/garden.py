@@ -1,16 +1,20 @@
 """Runs a registered Model Garden experiment as a Task."""
 
 import contextlib
+import dataclasses
 import io
 import logging
+import operator
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gin
 import tensorflow as tf
 import tf_keras
 
+from controller.engine.step.factory import StepFactory, factory_for
+from controller.engine.step.ignored_settings import Ignored
 from controller.errors import ConfigError
 from controller.interop import garden_config
 from controller.solver import steps
@@ -20,7 +24,12 @@ from controller.types import Batch, Metric, Model, Nest, Optimizer, Variable
 
 _log = logging.getLogger("epicycle")
 
-_OVERRULED = "The Garden config's %s is not used. Experiment.%s is."
+# Where the Garden config has each of the settings that the Experiment decides.
+_OVERRULED = {
+    "batch_size": "task.train_data.global_batch_size",
+    "train_steps": "trainer.train_steps",
+    "precision": "runtime.mixed_precision_dtype",
+}
 
 
 @gin.configurable
@@ -50,10 +59,9 @@ class GardenTask(Task):
         self.config = garden_config.default_config(experiment)
         default_annotations = self.config.task.get("annotation_file")
         garden_config.override(self.config, "GardenTask.defaults", defaults)
-        # The Experiment overrules these two, which earns a warning if the user goes on to set them.
-        self._default_batch_size = self.config.task.train_data.global_batch_size
-        self._default_train_steps = self.config.trainer.train_steps
+        self._by_default = self._overruled_values()
         garden_config.override_from_files(self.config, config_files)
+        self._from_files = self._overruled_values()
         garden_config.override(self.config, "GardenTask.params_override", params_override)
         garden_config.validate(self.config)
         self._data_dir = data_dir
@@ -72,11 +80,7 @@ class GardenTask(Task):
         self._task = task_factory.get_task(self.config.task, logging_dir=self._scratch.name)
 
     def build_model(self) -> Model:
-        model = self._task.build_model()
-        wanted_dtype = self.config.runtime.mixed_precision_dtype
-        if wanted_dtype and wanted_dtype != model.compute_dtype:
-            _log.warning(_OVERRULED, "mixed_precision_dtype", "precision")
-        return model
+        return self._task.build_model()
 
     def initialize(self, model: Model) -> None:
         try:
@@ -91,8 +95,6 @@ class GardenTask(Task):
     def build_inputs(self, split: str, context: InputContext) -> tf.data.Dataset:
         data = self.config.task.get(f"{split}_data")
         batch_size = context.batch_size * context.num_shards
-        if context.training:
-            self._warn_of_overruled(batch_size)
         changes = {"global_batch_size": batch_size}
         if self._data_dir is not None:
             garden_config.require_files(self._data_dir, self._patterns[split])
@@ -127,8 +129,6 @@ class GardenTask(Task):
         config = self.config.trainer.optimizer_config
         if ema := config.ema:
             self.solver.ema_decay = self.solver.ema_decay or ema.average_decay
-            if ema.start_step or not ema.dynamic_decay:
-                _log.warning("Of the Garden config's ema, only average_decay is used.")
         return self._task.create_optimizer(config.replace(ema=None), None, privacy)
 
     def backbone_variables(self, model: Model) -> Sequence[Variable]:
@@ -195,14 +195,43 @@ class GardenTask(Task):
             if isinstance(value, tf_keras.metrics.Metric)
         }
 
-    def _warn_of_overruled(self, batch_size: int) -> None:
-        """Warns where the user has set the Garden config to other values than the Experiment's."""
-        train_steps = self.solver.train_steps
-        garden_batch_size = self.config.task.train_data.global_batch_size
-        if garden_batch_size not in (self._default_batch_size, batch_size):
-            _log.warning(_OVERRULED, "global_batch_size", "batch_size")
-        if self.config.trainer.train_steps not in (self._default_train_steps, train_steps):
-            _log.warning(_OVERRULED, "train_steps", "train_steps")
+    def _overruled_values(self) -> dict[str, object]:
+        return {name: operator.attrgetter(path)(self.config) for name, path in _OVERRULED.items()}
+
+    def ignored_settings(self, **of_experiment: object) -> Iterator[Ignored]:
+        """Yields what the Garden config asks for, and a run with these settings would not do."""
+        for name, value in self._overruled_values().items():
+            if value in (None, of_experiment[name]):
+                continue
+            message = (
+                f"The Garden config's {_OVERRULED[name]} is {value!r}, but the run uses "
+                f"Experiment.{name}, which is {of_experiment[name]!r}."
+            )
+            if value != self._from_files[name]:
+                yield Ignored(f"{message} Set only the latter.", ["GardenTask.params_override"])
+            elif value != self._by_default[name]:
+                # Garden's YAML files all have these, and an Experiment builds on such a file.
+                _log.warning("%s", message)
+        ema = self.config.trainer.optimizer_config.ema
+        if ema and (ema.start_step or not ema.dynamic_decay):
+            yield Ignored(
+                "The moving average begins at step 0 with a decay that climbs, which is not what "
+                "the Garden config asks for. In trainer.optimizer_config.ema, set start_step to 0 "
+                "and dynamic_decay to true."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class _GardenStepFactory(StepFactory):
+    task: GardenTask
+
+    def ignored_settings(self, *, batch_size: int, precision: str) -> Iterable[Ignored]:
+        return self.task.ignored_settings(
+            batch_size=batch_size, precision=precision, train_steps=self.task.solver.train_steps
+        )
+
+
+factory_for.register(GardenTask, _GardenStepFactory)
 
 
 class _Undivided:
@@ -213,6 +242,12 @@ class _Undivided:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Passes for a LossScaleOptimizer under float16. Garden scales the loss for no other."""
+        is_scaled = self._optimizer.loss_scale is not None
+        return tf_keras.mixed_precision.LossScaleOptimizer if is_scaled else _Undivided
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._optimizer, name)

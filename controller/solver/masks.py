@@ -43,6 +43,11 @@ def shared_mask(outputs: Nest) -> tf.Tensor | None:
     return masks[0] if len(sources) == 1 else None
 
 
+def are_unshared(outputs: Nest) -> bool:
+    """Returns whether some outputs are masked, but not all with the same mask."""
+    return any(map(has_mask, tf.nest.flatten(outputs))) and shared_mask(outputs) is None
+
+
 def has_mask(output: object) -> bool:
     return keras_private.mask_of(output) is not None
 

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
+from controller.compat import keras_compat, keras_private
 from controller.errors import ConfigError
 from controller.solver.fused_adam import FusedAdam
 from controller.solver.schedules import Schedule
@@ -26,6 +27,17 @@ def checked(choice: OptimizerChoice) -> OptimizerChoice:
     if callable(choice) or hasattr(choice, "apply_gradients"):
         return choice
     return checks.choice(_SETTING, choice, _NAMES)
+
+
+def is_made(choice: OptimizerChoice) -> bool:
+    """Returns whether the choice is an optimizer already, and so has a rate of its own."""
+    return not isinstance(choice, str) and not callable(choice)
+
+
+def follows_a_solver(optimizer: Optimizer) -> bool:
+    """Returns whether an optimizer's rate is a schedule that `build` gave it."""
+    rates = map(keras_private.configured_learning_rate, keras_compat.parts_of(optimizer))
+    return any(isinstance(rate, _Delegating) for rate in rates)
 
 
 def build(choice: OptimizerChoice, schedule: Schedule, model: Model) -> Optimizer:

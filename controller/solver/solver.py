@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -21,11 +22,6 @@ from controller.support import checks
 from controller.types import Layer, Model, Nest, Optimizer
 
 _log = logging.getLogger("epicycle")
-
-# A setting that differs from these defaults and has no effect earns a warning.
-_DEFAULT_RATE = ("poly", 1e-3, 0)  # The policy, the base rate and the warm-up.
-_DEFAULT_DECAY_STEPS = "20%"
-_DEFAULT_BATCH_NORM = {"synchronized": True, "momentum": 0.99, "epsilon": 0.001}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +53,7 @@ class Solver:
       arguments: The arguments that it was made with, by name.
       rules: What happens around each update.
       losses: The options of each named loss.
+      has_built_optimizer, has_made_batch_norm: Whether the Task has asked it for one.
     """
 
     def __init__(
@@ -78,7 +75,7 @@ class Solver:
         use_sync_batchnorm: bool = True,
         batchnorm_momentum: float = 0.99,
         batchnorm_epsilon: float = 0.001,
-        decay_steps: int | str = _DEFAULT_DECAY_STEPS,
+        decay_steps: int | str = "20%",
         ema_decay: float | None = None,
         freeze: Sequence[str] | None = None,
         unfreeze_at: int | str | None = None,
@@ -135,37 +132,39 @@ class Solver:
                 setting="Solver.adamw_weight_decay",
             )
 
-        is_rate_set = (learning_policy, base_learning_rate, warmup_steps) != _DEFAULT_RATE
-        self._warn_of_idle_settings(learning_policy, is_rate_set=is_rate_set)
-        self._has_unused_optimizer_settings = optimizer != "adam" or is_rate_set
+        self._warn_of_idle_settings()
+        self.has_built_optimizer = False
 
         self._batch_norm = {
             "synchronized": checks.boolean("Solver.use_sync_batchnorm", use_sync_batchnorm),
             "momentum": checks.number("Solver.batchnorm_momentum", batchnorm_momentum, at_most=1),
             "epsilon": checks.number("Solver.batchnorm_epsilon", batchnorm_epsilon, positive=True),
         }
-        self._has_made_batch_norm = False
+        self.has_made_batch_norm = False
         self.losses = LossTable()
 
-    def _warn_of_idle_settings(self, policy: object, *, is_rate_set: bool) -> None:
-        """Warns of each setting that the user has changed, but that another one makes idle."""
+    def changed(self, names: Iterable[str]) -> dict[str, object]:
+        """Returns the defaults of those of these arguments that have another value, by name."""
+        parameters = inspect.signature(Solver.__init__).parameters
+        defaults = {name: parameters[name].default for name in names}
+        return {name: value for name, value in defaults.items() if self.arguments[name] != value}
 
-        def warn(setting: str) -> None:
-            _log.warning("The Solver's %s has no effect.", setting)
+    def _warn_of_idle_settings(self) -> None:
+        """Warns of the changed parameters of what is switched off, or is not the chosen policy."""
 
-        given = self.arguments
-        if given["clip_gradient_norm"] != 10 and not given["use_gradient_clipping"]:
-            warn("clip_gradient_norm without use_gradient_clipping")
-        is_poly_set = (given["poly_learning_power"], given["poly_end_learning_rate"]) != (0.9, 0)
-        if policy != "poly" and is_poly_set:
-            warn("poly_* with another learning_policy")
-        if policy != "wsd" and given["decay_steps"] != _DEFAULT_DECAY_STEPS:
-            warn("decay_steps without 'wsd'")
-        if callable(policy) and given["base_learning_rate"] != 1e-3:
-            warn("base_learning_rate beside a bound schedule")
-        has_own_rate = hasattr(self._optimizer, "apply_gradients") and not callable(self._optimizer)
-        if has_own_rate and is_rate_set:
-            warn("learning rate beside an optimizer that is bound with ()")
+        def warn(*names: str, needs: str) -> None:
+            for name in self.changed(names):
+                _log.warning("Solver.%s has no effect without %s.", name, needs)
+
+        policy = self.arguments["learning_policy"]
+        if self.rules.clip_norm is None:
+            warn("clip_gradient_norm", needs="Solver.use_gradient_clipping = True")
+        if policy != "poly":
+            warn("poly_learning_power", "poly_end_learning_rate", needs="the 'poly' policy")
+        if policy != "wsd":
+            warn("decay_steps", needs="the 'wsd' policy")
+        if callable(policy):
+            warn("base_learning_rate", needs="a named policy, since a schedule has its own rate")
 
     @property
     def train_steps(self) -> int | None:
@@ -221,12 +220,12 @@ class Solver:
 
     def build_optimizer(self, model: Model) -> Optimizer:
         """Returns a new optimizer for `model`, or for one part of a model with several."""
-        self._has_unused_optimizer_settings = False
+        self.has_built_optimizer = True
         return optimizers.build(self._optimizer, self._schedule(), model)
 
     def batch_norm(self, library: ModuleType = keras, **options: Any) -> Layer:
         """Returns a new batch norm layer from `library`: `keras` or `tf_keras`."""
-        self._has_made_batch_norm = True
+        self.has_made_batch_norm = True
         settings = dict(self._batch_norm)
         if tf.distribute.get_strategy().num_replicas_in_sync == 1:
             # On one replica, synchronising would only give up the library's faster path.
@@ -247,18 +246,3 @@ class Solver:
           outputs: The model's, for their Keras masks.
         """
         return self.losses.weigh(losses, weights, outputs)
-
-    def require_settings_used(self, task_name: str) -> None:
-        """Refuses or warns of settings that the Task ignores. Call it once the step is traced."""
-        self.losses.require_produced(task_name)
-        if self._has_unused_optimizer_settings:
-            _log.warning(
-                "The Solver's optimizer and learning rate have no effect, since %s builds its own.",
-                task_name,
-            )
-        if self._batch_norm != _DEFAULT_BATCH_NORM and not self._has_made_batch_norm:
-            _log.warning(
-                "The Solver's batch norm settings have no effect, since %s never calls "
-                "self.solver.batch_norm().",
-                task_name,
-            )

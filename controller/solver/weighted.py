@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
@@ -12,8 +11,6 @@ from controller.compat import graphs
 from controller.errors import ConfigError
 from controller.solver import masks
 from controller.types import Nest
-
-_log = logging.getLogger("epicycle")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,16 +150,6 @@ def for_metrics(weights: Nest, outputs: Nest) -> Nest:
     weights = masks.as_dense(weights)
     aligned = masks.align(weights, mask)
     return weights if aligned is None else mask * aligned
-
-
-def warn_of_unshared_mask(outputs: Nest) -> None:
-    """Warns if some outputs are masked, but there is no one mask to give the metrics."""
-    is_any_masked = any(map(masks.has_mask, tf.nest.flatten(outputs)))
-    if is_any_masked and masks.shared_mask(outputs) is None:
-        _log.warning(
-            "The model's outputs do not all have one mask, so the metrics are given none. In a "
-            "metric over positions, leave the padding out yourself."
-        )
 
 
 def is_masked(key: str, loss: object, outputs: Nest) -> bool:

@@ -218,6 +218,8 @@ class OnlyALoss(toy.Toy):
         return {"loss": super().validation_step(inputs, model)["loss"]}
 
 
-def test_a_metric_that_nothing_updates_is_left_out(launch):
+def test_a_metric_that_nothing_updates_is_refused_or_left_out_of_a_run_that_has_begun(launch):
+    assert "no figure for 'accuracy'" in launch("Experiment.task = @OnlyALoss()", expect=2).err
+    launch("Experiment.train_steps = 1")
     assert "'accuracy' is left out" in launch("Experiment.task = @OnlyALoss()").err
-    assert rows("validation")[0]["metrics"].keys() == {"loss"}
+    assert rows("validation")[-1]["metrics"].keys() == {"loss"}

@@ -6,7 +6,14 @@ import tensorflow as tf
 
 import controller
 from tests import garden_data
-from tests.helpers import assert_identical, assert_scored_as_in_training, rows, saved, tensors
+from tests.helpers import (
+    assert_close,
+    assert_identical,
+    assert_scored_as_in_training,
+    rows,
+    saved,
+    tensors,
+)
 
 RESNET = {"type": "resnet", "resnet": {"model_id": 10, "depth_multiplier": 0.125}}
 DATA = {"shuffle_buffer_size": 4, "cycle_length": 1}
@@ -196,3 +203,33 @@ def test_gardens_ema_maps_onto_ours(launch):
         *small("bert", 2), f"GardenTask.params_override = {override}", gin_file="garden_bert.gin"
     )
     assert tensors(under="ema/")["ema/count"] == 2 and len(tensors(under="ema/model/")) > 10
+
+
+def test_float16_scales_the_loss_and_makes_the_update_of_float32(launch):
+    sgd = {
+        "optimizer": {"type": "sgd"},
+        "learning_rate": {"type": "constant", "constant": {"learning_rate": 0.1}},
+        "warmup": {"type": None},
+    }
+    model = {"encoder": {"bert": SMALL["bert"]["model"]["encoder"]["bert"] | {"dropout_rate": 0.0}}}
+    override = {"task": SMALL["bert"] | {"model": model}, "trainer": {"optimizer_config": sgd}}
+    same = *small("bert", 3), f"GardenTask.params_override = {override}"
+    launch(*same, model_dir="full", gin_file="garden_bert.gin")
+    launch(*same, "Experiment.precision = 'float16'", gin_file="garden_bert.gin")
+    assert rows()[-1]["metrics"]["loss_scale"] == 2**15
+    assert_close(tensors(under="model/"), tensors("full", under="model/"), 5e-3)
+
+
+def test_what_the_experiment_would_overrule_is_refused_unless_a_file_has_it(caplog):
+    def ignored(**arguments):
+        task = controller.GardenTask("retinanet_resnetfpn_coco", **arguments)
+        found = task.ignored_settings(batch_size=8, train_steps=5, precision="float32")
+        return " ".join(each.message for each in found)
+
+    assert not ignored(params_override="trainer.train_steps=5")
+    assert "Garden config" not in caplog.text
+    assert "Experiment.train_steps, which is 5" in ignored(params_override="trainer.train_steps=6")
+    ema = {"trainer": {"optimizer_config": {"ema": {"start_step": 9}}}}
+    assert "start_step" in ignored(params_override=ema)
+    Path("a.yaml").write_text("task: {train_data: {global_batch_size: 16}}")
+    assert not ignored(config_files=["a.yaml"]) and "global_batch_size is 16" in caplog.text

@@ -164,7 +164,7 @@ def keras_regression(library):
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_a_compiled_keras_model(launch, blame, library):
     task = "Experiment.task = @keras_regression()", f"keras_regression.library = {library!r}"
-    launch(*task, "Experiment.train_steps = 50", "Experiment.best_metric = None")
+    launch(*task, *toy.NO_RATE, "Experiment.train_steps = 50", "Experiment.best_metric = None")
     report = blame()
     assert named(report) == [f"example {PLANTED}"] and report["examples"][0]["gradient"] > 1e4
     assert report["loss"] == pytest.approx(1e10 / 8, rel=1e-3)

@@ -94,7 +94,9 @@ def test_a_multiplier_of_a_half_is_half_the_rate(launch, library, kind, how):
         how,
     )
     task += ("Solver.optimizer = 'adamw'", "Solver.adamw_weight_decay = 0.5") * (kind == "solver")
-    launch(*task, "OwnRate.rate = 0.005", "Solver.base_learning_rate = 0.005", model_dir="half")
+    task += toy.NO_RATE * (kind != "solver")
+    half = "Solver.base_learning_rate = 0.005" if kind == "solver" else "OwnRate.rate = 0.005"
+    launch(*task, "OwnRate.rate = 0.01", half, model_dir="half")
     launch(*task, "OwnRate.rate = 0.01", "Experiment.hooks = [@Halves()]")
     assert_close(tensors(under="model/"), tensors("half", under="model/"), 1e-6)
     assert rates() == pytest.approx(rates("half")) and not tensors(under="other/")

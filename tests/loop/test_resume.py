@@ -178,7 +178,7 @@ class Halve(controller.Hook):
 
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_a_rate_that_a_hook_set_comes_back_unless_a_new_one_is_configured(launch, library):
-    task = ("Experiment.task = @Halving()", f"Halving.library = {library!r}")
+    task = ("Experiment.task = @Halving()", f"Halving.library = {library!r}", *toy.NO_RATE)
     launch(*task, "Experiment.hooks = [@Halve()]", "Halve.at_steps = [5]")
     launch(*task, "Experiment.train_steps = 31")
     launch(*task, "Experiment.train_steps = 32", "Halving.rate = 0.125")

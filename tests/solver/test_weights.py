@@ -7,6 +7,8 @@ import scipy.special
 import tensorflow as tf
 
 import controller
+from controller.engine.step.metric_accumulator import MetricAccumulator
+from controller.solver import weighted
 from tests import toy
 from tests.helpers import assert_close, history, rows, tensors
 
@@ -120,7 +122,7 @@ def test_a_row_of_weight_two_is_two_rows_and_one_of_weight_zero_is_none(launch, 
         assert history(split, "False")[-1][1] == pytest.approx(history(split, "True")[-1][1])
 
 
-def test_a_metric_that_ignores_the_weights_gets_a_warning(launch):
+def test_a_metric_that_ignores_the_weights_is_refused_and_never_reported(launch):
     @gin.configurable
     class Careless(Tagger):
         def build_metrics(self, training):
@@ -130,7 +132,11 @@ def test_a_metric_that_ignores_the_weights_gets_a_warning(launch):
 
             return [Largest(name="largest")]
 
-    assert "'largest' does not use the sample_weight" in launch("Experiment.task = @Careless()").err
+    careless = "Experiment.task = @Careless()"
+    assert "'largest', as it ignores sample_weight" in launch(careless, expect=2).err
+    launch("Experiment.task = @Tagger()", "Experiment.train_steps = 1")
+    assert "'largest' is left out" in launch(careless).err
+    assert rows("validation")[-1]["metrics"].keys() == {"loss"}
 
 
 @pytest.mark.parametrize(
@@ -142,51 +148,61 @@ def test_bad_weights_are_refused(weights, message):
         controller.data.from_arrays([1, 2], [0, 1], weights)
 
 
+def scored(metric, outputs, weights=None):
+    """Returns the accumulator of one batch of `sentences`, whose model is `outputs`."""
+    tokens, labels = sentences(8)
+    accumulator = MetricAccumulator([metric])
+
+    @tf.function(autograph=False)
+    def step(tokens, labels):
+        found = outputs(tokens)
+        given = weighted.for_metrics(weights, found)
+        one = tf.constant(1.0)
+        logs = {"labels": labels, "outputs": found, "sample_weight": given}
+        accumulator.add(logs, [weighted.Ratio(one, one, one)], tf.size(labels), may_be_empty=True)
+
+    step(tokens, labels)
+    return accumulator
+
+
 @in_both
-def test_a_metric_gets_the_mask_that_all_outputs_share_or_a_warning(launch, library):
-    @gin.configurable
-    class InDict(Tagger):
-        def __init__(self, pools=False):
-            super().__init__(library=library)
-            self.pools = pools
+@pytest.mark.parametrize("weights", [None, "rows"])
+@pytest.mark.parametrize("pools", [False, True])
+def test_a_metric_gets_the_mask_of_the_outputs_that_it_reads(library, pools, weights):
+    k = toy.LIBRARIES[library]
+    table = k.layers.Embedding(9, 3, mask_zero=True)
+    x = table(tokens := k.Input((8,), dtype="int64"))
+    other = k.layers.GlobalAveragePooling1D() if pools else k.layers.Dense(1)
+    model = k.Model(tokens, {"tags": x, "other": other(x)})
 
-        def build_model(self):
-            k = self.library
-            x = k.layers.Embedding(9, 3, mask_zero=True)(tokens := k.Input((8,), dtype="int64"))
-            other = k.layers.GlobalAveragePooling1D() if self.pools else k.layers.Dense(1)
-            return k.Model(tokens, {"tags": x, "other": other(x)})
+    class OfTags(k.metrics.Mean):
+        def update_state(self, labels, outputs, sample_weight=None):
+            hits = tf.cast(tf.argmax(outputs["tags"], -1) == labels, tf.float32)
+            super().update_state(hits, sample_weight)
 
-        def build_losses(self, labels, outputs):
-            return super().build_losses(labels, outputs["tags"])
+    class OfBoth(OfTags):
+        def update_state(self, labels, outputs, sample_weight=None):
+            tags = outputs["tags"] + tf.reduce_sum(outputs["other"])
+            super().update_state(labels, {"tags": tags}, sample_weight)
 
-        def build_metrics(self, training):
-            class OfTags(self.library.metrics.SparseCategoricalAccuracy):
-                def update_state(self, labels, outputs, sample_weight=None):
-                    super().update_state(labels, outputs["tags"], sample_weight)
-
-            return [OfTags(name="accuracy")]
-
-    assert not launch("Experiment.task = @InDict()", *SGD).err
-    (table,) = (value for key, value in tensors(under="model/").items() if "embeddings" in key)
-    assert history("validation")[-1][1] == pytest.approx(expected_scores(table, np.ones(16)))
-    result = launch("Experiment.task = @InDict()", "InDict.pools = True", *SGD, model_dir="pooled")
-    assert "the metrics are given none" in result.err
+    given = row_weights(weights) if weights else None
+    expected = expected_scores(table.get_weights()[0], np.ones(16) if given is None else given)
+    found = scored(OfTags(name="accuracy"), model, given).results()
+    assert found["accuracy"] == pytest.approx(expected["accuracy"])
+    if given is None:
+        assert ("both" in scored(OfBoth(name="both"), model).miscounted) == pools
 
 
-def test_one_losss_zero_weights_leave_its_labels_for_the_others(launch):
-    @gin.configurable
-    class Two(toy.Toy):
-        def build_inputs(self, split, context):
-            x, y = toy.examples(8, 0)
-            return controller.data.from_arrays(x, {"a": y}, {"a": np.zeros(8)})
+def test_a_metric_that_finds_the_mask_itself_needs_no_weights():
+    k = toy.LIBRARIES["keras"]
+    table = k.layers.Embedding(9, 3, mask_zero=True)
+    table.build((None, 8))
 
-        def build_losses(self, labels, outputs):
-            of_labels = tf.cast(labels["a"], tf.float32) + 0 * outputs[:, 0]
-            return {"a": super().build_losses(labels["a"], outputs), "b": of_labels}
+    class Unweighted(k.metrics.SparseCategoricalAccuracy):
+        def update_state(self, labels, outputs):
+            super().update_state(labels, outputs)
 
-        def build_metrics(self, training):
-            return []
-
-    launch("Experiment.task = @Two()", *SGD)
-    mean = toy.examples(8, 0)[1].mean()
-    assert history("validation")[-1][1] == {"loss": mean, "a": 0, "b": mean}
+    expected = expected_scores(table.get_weights()[0], np.ones(16))
+    found = scored(Unweighted(name="accuracy"), table).results()
+    assert found["accuracy"] == pytest.approx(expected["accuracy"])
+    assert not scored(Unweighted(), table, row_weights("rows")).results()

@@ -74,19 +74,20 @@ class TaskEvaluator(Evaluator):
         self._aggregate: Any = None  # Whatever `aggregate_logs` last returned.
 
         self._validation_step = builder.step_factory.validation_step(model, batches)
-        self._accumulator = self._validation_step.accumulator
+        self.accumulator = self._validation_step.accumulator
         with self.summaries.gating():
             traceable = tf.function(self._trace_batch, autograph=False)
             self._step = traceable.get_concrete_function(batches.spec)
-        if not self._aggregates:  # `aggregate_logs` may update the metrics itself.
-            self._accumulator.drop_idle_metrics(self._step, "validation_step")
         self._parts = ModelParts(model, self._task)
+        # `aggregate_logs` may itself update the metrics that the Task keeps.
+        kept = self._parts.of_metrics().values() if self._aggregates else ()
+        self.accumulator.drop_idle_metrics(self._step, "validation_step", spared=kept)
         self._aggregation_digest = computations.of_aggregation(self._task)
-        self._score_batch = self._accumulator.around(self._step, model)
+        self._score_batch = self.accumulator.around(self._step, model)
         self._kept_alive = self._step.variables  # A function's hold on them is weak.
         self._rollback = Rollback(
             self._step,
-            spared={*spared, *handles_of(self._accumulator.sums())},
+            spared={*spared, *handles_of(self.accumulator.sums())},
             zeroed=keras_compat.recurrent_states(model),
             reset=self._validation_step.list_reset_variables(),
         )
@@ -115,7 +116,7 @@ class TaskEvaluator(Evaluator):
             return "a callback follows it batch by batch"
         if self._batches.has_cache_file and replicas.workers.count > 1:
             return "only one worker can fill its cache file"
-        return self._accumulator.why_unmergeable(self._step, replicas.whole_variable)
+        return self.accumulator.why_unmergeable(self._step, replicas.whole_variable)
 
     @property
     def is_distributed(self) -> bool:
@@ -219,12 +220,12 @@ class TaskEvaluator(Evaluator):
             self._distributed = None
             split = self._batches.split
             _log.warning("From now on one device evaluates the %r split, since %s.", split, why_not)
-        metrics = self._accumulator.results()
+        metrics = self.accumulator.results()
         if self._aggregates:
             aggregate = self._aggregate
             self._aggregate = None
             reduced = self._task.reduce_aggregated_logs(aggregate, record_at)
-            metrics |= self._accumulator.flattened(reduced)
+            metrics |= self.accumulator.flattened(reduced)
         return metrics
 
     def _score_distributed(
@@ -263,14 +264,14 @@ class TaskEvaluator(Evaluator):
         except tf.errors.OpError:
             score_one_by_one()
             raise
-        are_finite = all(map(math.isfinite, self._accumulator.means().values()))
+        are_finite = all(map(math.isfinite, self.accumulator.means().values()))
         if scorer.is_compiled and (scorer.saw_bad_id or not are_finite):
             go_back()
             score_one_by_one()
 
     def _run_pass(self, counts: Counts, num_steps: int | None) -> None:
         """Resets the metrics, and then runs a generator that scores, reporting its progress."""
-        self._accumulator.reset()
+        self.accumulator.reset()
         self._aggregate = None
         limits = [limit for limit in (num_steps, self._batches.num_batches) if limit]
         self._progress.start(min(limits, default=None))
@@ -304,7 +305,7 @@ class TaskEvaluator(Evaluator):
                 if self._aggregates:
                     self._fold(logs)
                 if listener.watches_batches:
-                    listener.after_test_batch(number, self._accumulator.results())
+                    listener.after_test_batch(number, self.accumulator.results())
                 yield number + 1
 
     def _open_summaries(self, record_at: int | None) -> None:
@@ -321,5 +322,5 @@ class TaskEvaluator(Evaluator):
     def _trace_batch(self, batch: Batch) -> tuple[Logs | None, tf.Tensor]:
         """Returns a batch's logs if the Task folds them, and whether its ids were in range."""
         logs, ratios = self._validation_step.call(batch)
-        self._accumulator.add(logs, ratios, steps.count_examples(batch))
+        self.accumulator.add(logs, ratios, steps.count_examples(batch))
         return logs if self._aggregates else None, lookups.ids_are_in_range()

@@ -1,7 +1,6 @@
 """Calls a Task's build methods, each from the same seed, and checks what they return."""
 
 import dataclasses
-import logging
 from collections.abc import Collection, Sequence
 
 import tensorflow as tf
@@ -23,8 +22,6 @@ from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.solver import steps
 from controller.task import InputContext, Task
 from controller.types import Batch, Model
-
-_log = logging.getLogger("epicycle")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,8 +86,6 @@ class Builder:
         with keras_compat.computing_in(self.precision), self.replicas.scope():
             model = self.task.build_model()
         keras_compat.require_model(model)
-        if self.precision not in ("float32", model.compute_dtype):
-            _log.warning("Experiment.precision has no effect: the model has a dtype of its own.")
         return model
 
     def call_once(self, model: Model, sample: Batch) -> None:

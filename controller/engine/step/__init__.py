@@ -11,5 +11,6 @@ evaluation, and `factory` makes both steps, so that another kind of Task can bri
 - XLA: `compilation` says whether a step suits it. `multi_step`, `compiled_gradients` and
   `vectorising` compile many steps in one call, a part of a step, and a quicker update.
 - Around each step: `ema` averages the weights, and `guard` takes back a bad step.
-- `unused_settings` warns of what the model was compiled with and the step ignores.
+- `ignored_settings` finds what the config asks for and the step does not do, which a run refuses.
+  `unused_settings` warns of what the model was compiled with, where the Task has its own.
 """

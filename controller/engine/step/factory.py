@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from controller.cluster.replicas import Replicas
 from controller.engine.inputs.reader import PassReader, TrainingReader
 from controller.engine.step import validation_step
 from controller.engine.step.first_steps import FreezeHistory
+from controller.engine.step.ignored_settings import Ignored
 from controller.engine.step.task_step import TaskStep
 from controller.engine.step.train_step import TrainStep
 from controller.engine.step.validation_step import ValidationStep
@@ -39,12 +40,16 @@ class StepFactory:
             frozen=frozen,
             history=history,
         )
-        step.check_rules()
+        step.check_updates()
         return step
 
     def validation_step(self, model: Model, reader: PassReader) -> ValidationStep:
         """Returns the step that scores a batch of `reader`."""
         return validation_step.of_task(self.task, model)
+
+    def ignored_settings(self, *, batch_size: int, precision: str) -> Iterable[Ignored]:
+        """Returns what the Task's own settings ask for, and a run with these would not do."""
+        return ()
 
 
 @functools.singledispatch

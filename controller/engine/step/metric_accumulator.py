@@ -1,9 +1,10 @@
 """Keeps running averages of what steps return, and updates the Keras metrics that they feed."""
 
 import collections
+import functools
 import logging
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -13,7 +14,8 @@ from controller.engine.step import merging, metric_updates, model_metrics
 from controller.engine.step.metric_updates import HeadKey
 from controller.errors import ConfigError
 from controller.runners.base import MAX_CELLS, flatten_metrics
-from controller.solver.weighted import Ratio, warn_of_unshared_mask
+from controller.solver import masks
+from controller.solver.weighted import Ratio
 from controller.types import ConcreteFunction, Json, Logs, Metric, Model, Nest
 
 _log = logging.getLogger("epicycle")
@@ -28,6 +30,8 @@ class MetricAccumulator:
       metrics: The Task's metrics, which it updates from the "labels" and "outputs" in the logs.
       names: The names of the scalars, once the step is traced.
       of_model: The model's own metrics that the step updates, once it is traced.
+      idle: By name, why each metric is left out that the step never updates.
+      miscounted: By name, why each metric is left out that padding would count in.
     """
 
     def __init__(self, metrics: Sequence[Metric]) -> None:
@@ -37,6 +41,8 @@ class MetricAccumulator:
             raise ConfigError(f"build_metrics returned two metrics named {repeated[0]!r}.")
         self.names: list[str] = []
         self.of_model: list[Metric] = []
+        self.idle: dict[str, str] = {}
+        self.miscounted: dict[str, str] = {}
         self._ratios_in: dict[str, list[int]] = {}  # The weighted losses that each scalar adds.
         self._heads: dict[str, HeadKey] = {}  # By the name of each metric that is for one head.
         self._warned: set[str] = set()
@@ -66,12 +72,11 @@ class MetricAccumulator:
         require_logs(logs)
         if all(key in logs for key in _FOR_METRICS):
             self._split_by_head(metric_updates.heads_of(logs["labels"], logs["outputs"]))
-            if ratios and len(self.metrics) > len(self._heads):
-                warn_of_unshared_mask(logs["outputs"])
+            update = functools.partial(self._update_metrics, logs, is_weighted=bool(ratios))
             if may_be_empty and tf.is_tensor(examples):
-                tf.cond(examples > 0, lambda: self._update_metrics(logs), lambda: None)
+                tf.cond(examples > 0, update, lambda: None)
             else:
-                self._update_metrics(logs)
+                update()
         scalars = {
             name: tf.cast(value, tf.float64)
             for name, value in logs.items()
@@ -96,19 +101,21 @@ class MetricAccumulator:
         zeroed = model_metrics.sums_of(self.of_model)
         return merging.why_unmergeable(step, whole_variable, zeroed=zeroed)
 
-    def drop_idle_metrics(self, step: ConcreteFunction, step_name: str) -> None:
-        """Drops each metric that `step` never updates, since it would read 0 for ever."""
-        used = {id(handle) for handle in step.captured_inputs}
+    def drop_idle_metrics(
+        self, step: ConcreteFunction, step_name: str, spared: Iterable[tf.Variable] = ()
+    ) -> None:
+        """Drops each metric that `step` never updates, since it would read 0 for ever.
+
+        Args:
+          spared: The variables of the metrics that something else may update.
+        """
+        used = {id(handle) for handle in step.captured_inputs} | handles_of(spared)
         for metric in list(self.metrics):
             handles = handles_of(metric.variables)
             if handles and used.isdisjoint(handles):
                 self.metrics.remove(metric)
-                _log.warning(
-                    "The metric %r is left out, as %s never updates it. Return 'labels' and "
-                    "'outputs' in its logs.",
-                    metric.name,
-                    step_name,
-                )
+                why = f"{step_name} never updates it. Return 'labels' and 'outputs' in its logs"
+                _leave_out(self.idle, metric, why)
 
     def reset(self) -> None:
         """Starts the averages and all the metrics afresh."""
@@ -140,7 +147,8 @@ class MetricAccumulator:
         """
         of_model = _results_of(self.of_model)
         of_model.pop("loss", None)
-        return self.flattened(self.means() | of_model | _results_of(self.metrics))
+        sound = [metric for metric in self.metrics if metric.name not in self.miscounted]
+        return self.flattened(self.means() | of_model | _results_of(sound))
 
     def flattened(self, results: Mapping[str, Nest] | None) -> dict[str, float]:
         """Returns each number in the results by name. It warns once of an array left out."""
@@ -229,7 +237,7 @@ class MetricAccumulator:
                     self.metrics.append(copy)
                     self._heads[copy.name] = key
 
-    def _update_metrics(self, logs: Logs) -> None:
+    def _update_metrics(self, logs: Logs, *, is_weighted: bool) -> None:
         labels = logs["labels"]
         outputs = logs["outputs"]
         weights = logs.get("sample_weight")
@@ -238,9 +246,34 @@ class MetricAccumulator:
         for metric in self.metrics:
             if metric.name in self._heads:
                 key = self._heads[metric.name]
-                metric_updates.update_for_head(metric, key, labels, outputs, weights)
+                fault = metric_updates.update_for_head(metric, key, labels, outputs, weights)
+            elif is_weighted and masks.are_unshared(outputs):
+                fault = metric_updates.update_with_own_mask(metric, labels, outputs, weights)
             else:
-                metric_updates.update(metric, labels, outputs, weights)
+                fault = metric_updates.update(metric, labels, outputs, weights)
+            if fault and metric.name not in self.miscounted:
+                _leave_out(self.miscounted, metric, fault)
+
+
+def require_metrics_reported(
+    training: MetricAccumulator, scoring: Sequence[MetricAccumulator]
+) -> None:
+    """Refuses a metric that padding would count in, or that no evaluation split updates."""
+    left_out = dict(training.miscounted)
+    for accumulator in scoring:
+        left_out |= accumulator.miscounted
+        for name, why in accumulator.idle.items():
+            if all(name in other.idle for other in scoring):
+                left_out[name] = why
+    for name, why in left_out.items():
+        raise ConfigError(
+            f"The run would have no figure for {name!r}, as {why}, or take it out of build_metrics."
+        )
+
+
+def _leave_out(reasons: dict[str, str], metric: Metric, why: str) -> None:
+    reasons[metric.name] = why
+    _log.warning("The metric %r is left out, as %s.", metric.name, why)
 
 
 def require_logs(logs: object) -> None:

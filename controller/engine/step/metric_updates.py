@@ -1,19 +1,19 @@
-"""Updates a Task's Keras metrics from a step's logs, while the step is traced."""
+"""Updates a Task's Keras metrics from a step's logs, while the step is traced.
+
+Each function that updates a metric returns why padding would count in it, or None if it would not.
+"""
 
 import inspect
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from controller.compat import keras_compat, keras_private, tf_private
+from controller.compat import graphs, keras_compat, keras_private, tf_private
 from controller.errors import ConfigError
-from controller.solver import weighted
+from controller.solver import masks, weighted
 from controller.types import Metric, Nest
-
-_log = logging.getLogger("epicycle")
 
 # Picks one head from the labels and the outputs: any key of a dict, or an index into a tuple.
 HeadKey = Any
@@ -43,7 +43,7 @@ def copy_for_head(metric: Metric, head: str) -> Metric:
 
 def update_for_head(
     metric: Metric, key: HeadKey, labels: Nest, outputs: Nest, weights: Nest
-) -> None:
+) -> str | None:
     """Updates a metric with one head's labels, outputs and weights."""
     if isinstance(weights, Mapping):
         weights = weights.get(key)
@@ -52,11 +52,28 @@ def update_for_head(
     are_for_positions = weights is not None and weights.shape.rank != 1
     if not are_for_positions:  # Then they have yet to take in the head's mask.
         weights = weighted.for_metrics(weights, outputs[key])
-    update(metric, labels[key], outputs[key], weights)
+    return update(metric, labels[key], outputs[key], weights)
 
 
-def update(metric: Metric, labels: Nest, outputs: Nest, weights: Nest) -> None:
-    """Updates a metric, and warns if there are weights that it does not use."""
+def update_with_own_mask(metric: Metric, labels: Nest, outputs: Nest, weights: Nest) -> str | None:
+    """Updates a metric with the mask of the outputs that it reads, where outputs differ in that."""
+    has_positions = isinstance(weights, tf.Tensor) and weights.shape.rank != 1
+    if has_positions or tf.nest.is_nested(weights) or takes_only_tensors(metric):
+        return update(metric, labels, outputs, weights)
+    read = _tensors_read(metric, labels, outputs, weights)
+    used = [leaf for leaf in tf.nest.flatten(outputs) if _is_among(leaf, read)]
+    fault = update(metric, labels, outputs, weighted.for_metrics(weights, used))
+    own_masks = [keras_private.mask_of(leaf) for leaf in used if masks.has_mask(leaf)]
+    if masks.are_unshared(used) and not all(_is_among(mask, read) for mask in own_masks):
+        return (
+            "it reads outputs that do not have one mask, so padding would count in it. Give the "
+            "batch weights of shape [batch, positions]"
+        )
+    return fault
+
+
+def update(metric: Metric, labels: Nest, outputs: Nest, weights: Nest) -> str | None:
+    """Updates a metric, with any weights."""
     if metric.name == "loss":
         raise ConfigError(
             "A metric named 'loss' would replace the real loss in the curves, and in choosing the "
@@ -64,20 +81,49 @@ def update(metric: Metric, labels: Nest, outputs: Nest, weights: Nest) -> None:
         )
     if takes_only_tensors(metric):
         _require_tensors(metric, {"labels": labels, "outputs": outputs, "weights": weights})
-    if weights is None:
-        tf_private.with_autograph(metric.update_state)(labels, outputs)
-        return
     # Only the metric can consume this copy, so the graph shows whether it uses the weights.
-    weights = tf.nest.map_structure(tf.identity, _scaled_for(metric, weights))
-    keywords = {"sample_weight": weights} if _takes_weights(metric) else {}
+    copy = weights
+    if weights is not None:
+        copy = tf.nest.map_structure(tf.identity, _scaled_for(metric, weights))
+    _call(metric, labels, outputs, copy)
+    if copy is None or any(t.consumers() for t in tf.nest.flatten(copy, expand_composites=True)):
+        return None
+    if _finds_the_mask(metric, labels, outputs, weights):
+        return None
+    return (
+        "it ignores sample_weight, so padding and examples of weight 0 would count in it. Use "
+        "that argument in its update_state"
+    )
+
+
+def _call(metric: Metric, labels: Nest, outputs: Nest, weights: Nest) -> None:
+    keywords = {"sample_weight": weights} if weights is not None and _takes_weights(metric) else {}
     tf_private.with_autograph(metric.update_state)(labels, outputs, **keywords)
-    tensors = tf.nest.flatten(weights, expand_composites=True)
-    if not any(tensor.consumers() for tensor in tensors):
-        _log.warning(
-            "The metric %r does not use the sample_weight of update_state, so padding and "
-            "examples of weight 0 count in it.",
-            metric.name,
-        )
+
+
+def _tensors_read(metric: Metric, labels: Nest, outputs: Nest, weights: Nest) -> list[tf.Tensor]:
+    """Returns the step's tensors that an update reads, by tracing one that is never run."""
+    rehearsal = tf.function(lambda: _call(metric, labels, outputs, weights), autograph=False)
+    return rehearsal.get_concrete_function().captured_inputs
+
+
+def _is_among(value: Nest, tensors: list[tf.Tensor]) -> bool:
+    """Returns whether a tensor, or a part of a ragged or sparse one, is among the tensors."""
+    parts = tf.nest.flatten(value, expand_composites=True)
+    return any(part is tensor for part in parts for tensor in tensors)
+
+
+def _finds_the_mask(metric: Metric, labels: Nest, outputs: Nest, weights: Nest) -> bool:
+    """Returns whether the weights are only a Keras mask, which the metric takes from the outputs.
+
+    A subclass of one of Keras 3's metrics does that, even if it passes no weights on.
+    """
+    source = graphs.without_identities(weights)
+    if not tf.is_symbolic_tensor(source) or source.op.type != "Cast":
+        return False
+    mask = graphs.without_identities(source.op.inputs[0])
+    read = map(graphs.without_identities, _tensors_read(metric, labels, outputs, weights))
+    return _is_among(mask, list(read))
 
 
 def _paired_keys(labels: Nest, outputs: Nest) -> dict[str, HeadKey]:

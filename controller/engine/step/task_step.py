@@ -6,12 +6,12 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from controller.compat import keras_compat
+from controller.engine.parts import ModelParts
 from controller.engine.step.metric_accumulator import MetricAccumulator
 from controller.engine.step.train_step import GivenOptimizer, StepOptimizers, TrainStep
 from controller.errors import ConfigError
 from controller.solver.gradient_norm import GradientNorm
-from controller.solver.solver import NO_RULES
-from controller.solver.updater import Updater, is_kernel
+from controller.solver.updater import Updater
 from controller.task import overrides
 from controller.types import Metric, Optimizer
 
@@ -39,30 +39,23 @@ class TaskStep(TrainStep):
         asked = (part.ema_momentum for part in parts if getattr(part, "use_ema", False))
         return self._task.solver.ema_decay or next(asked, None)
 
-    def check_rules(self) -> None:
-        """Warns of the Solver's rules that the traced step does not follow, or refuses it."""
-        updaters = list(self.updaters.values())
-        optimizers = [updater.keras_optimizer for updater in updaters]
-        if self.has_delegated and optimizers == [getattr(self._model, "optimizer", None)]:
-            if self._rules != NO_RULES:
-                _log.warning(
-                    "model.train_step applies its optimizer itself, so the Solver's clipping, "
-                    "weight decay, backbone rate and gradient norm have no effect, and under "
-                    "accumulation each microbatch makes an update of its own."
-                )
-        elif not any(updater.is_used for updater in updaters):
+    def check_updates(self) -> None:
+        """Refuses a float16 step that does not scale its loss. Warns of one with no optimizer."""
+        updaters = self.updaters.values()
+        if not self._followed_optimizers:
             _log.warning(
-                "train_step never applies the optimizer that it is given, so the Solver's settings "
-                "have no effect, and the learning_rate curve is not that of the run."
+                "train_step never applies the optimizer that it is given, so there is no "
+                "learning_rate curve. If it has another, return that from build_optimizer."
             )
-        elif any(updater.lacks_scaling for updater in updaters):
+        elif self._is_applied and any(updater.lacks_scaling for updater in updaters):
             raise ConfigError(
                 "In float16 small gradients vanish unless the loss is scaled. In train_step, take "
                 "the gradients of optimizer.scale_loss(loss)."
             )
-        decays = self._rules.weight_decay or self._rules.adamw_weight_decay
-        if decays and not any(map(is_kernel, self._model.trainable_variables)):
-            _log.warning("Weight decay has no effect: no variable has 'kernel' in its name.")
+
+    @property
+    def _is_applied(self) -> bool:
+        return any(updater.is_used for updater in self.updaters.values())
 
     def _make_accumulator(self) -> MetricAccumulator:
         # Other than on a TPU, metrics are updated between the replicas' runs, so one copy will do.
@@ -106,4 +99,19 @@ class TaskStep(TrainStep):
         keras_compat.build_optimizer(optimizer, [*self._model.trainable_variables, *outside])
 
     def _charted_optimizers(self) -> dict[str, Optimizer]:
-        return {suffix: updater.keras_optimizer for suffix, updater in self.updaters.items()}
+        return self._followed_optimizers
+
+    @functools.cached_property
+    def _followed_optimizers(self) -> dict[str, Optimizer]:
+        """Those from `build_optimizer`, unless the traced step trains without them."""
+        ours = {suffix: updater.keras_optimizer for suffix, updater in self.updaters.items()}
+        if self._is_applied:
+            return ours
+        # The step may apply the same optimizers as it finds them on the model or the Task.
+        held = ModelParts(self._model, self._task).optimizers.values()
+        parts = [part for optimizer in held for part in keras_compat.parts_of(optimizer)]
+        return {
+            suffix: optimizer
+            for suffix, optimizer in ours.items()
+            if keras_compat.parts_of(optimizer)[0] in parts
+        }

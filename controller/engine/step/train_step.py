@@ -131,9 +131,8 @@ class TrainStep(abc.ABC):
         with unused.watching():
             self.function, self.while_frozen = self.traced()
         self.accumulator.drop_idle_metrics(self.function, "train_step")
-        task.solver.require_settings_used(type(task).__name__)
+        task.solver.losses.require_produced(type(task).__name__)
         unused.warn(task, self.function)
-        self.has_delegated = unused.has_delegated
         if keras_compat.recurrent_states(model) and replicas.count * self.accumulation_steps > 1:
             raise ConfigError(
                 "A stateful RNN keeps one state, which replicas and accumulation steps would use "

@@ -27,11 +27,6 @@ class UnusedSettings:
         self._is_compiled = isinstance(model, MODELS) and keras_private.is_compiled(model)
         self._overridden = _overridden_methods(model)
 
-    @property
-    def has_delegated(self) -> bool:
-        """Whether the Task's step has called the model's own `train_step`."""
-        return "train_step" in self._called
-
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Notes the calls of the model's methods within the block, which traces the step."""
@@ -70,7 +65,7 @@ class UnusedSettings:
             yield "test_step"
 
     def _unused_compiled(self, step: ConcreteFunction) -> Iterator[str]:
-        if not self._is_compiled or self.has_delegated:
+        if not self._is_compiled or "train_step" in self._called:
             return
         model = self._model
         used = handles_of(tf_private.variables_used_by(step))

@@ -105,7 +105,8 @@ class AsksKerasForEma(toy.Toy):
 
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_use_ema_maps_onto_it(launch, library):
-    launch(*EACH_STEP, "Experiment.task = @AsksKerasForEma()", f"Toy.library = {library!r}")
+    task = "Experiment.task = @AsksKerasForEma()", f"Toy.library = {library!r}", *toy.NO_RATE
+    launch(*EACH_STEP, *task)
     assert_close(weights(under="ema/"), reference("run", 0, 12, 0.4))
 
 

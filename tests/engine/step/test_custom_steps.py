@@ -1,5 +1,7 @@
 """Steps, inputs and optimizers as users write them."""
 
+from pathlib import Path
+
 import gin
 import keras
 import numpy as np
@@ -125,16 +127,11 @@ def test_both_libraries_ways_to_scale_and_apply(launch):
     assert_close(tensors(under="model"), tensors("full", under="model"), 0.1)
 
 
-@pytest.mark.parametrize(
-    ("bindings", "words"),
-    [
-        (idiom("never"), "never applies the optimizer"),
-        (["Solver.poly_end_learning_rate = 1e-4"], "poly_* with another learning_policy"),
-        (["Solver.batchnorm_momentum = 0.5"], "never calls self.solver.batch_norm()"),
-    ],
-)
-def test_a_setting_with_no_effect_gets_a_warning(launch, bindings, words):
-    assert words in launch(*bindings, "Experiment.train_steps = 1").err
+def test_a_step_that_applies_no_optimizer_has_no_rate_to_set_or_chart(launch):
+    assert "Solver.base_learning_rate have no effect" in launch(*idiom("never"), expect=2).err
+    assert not Path("run").exists()
+    assert "never applies the optimizer" in launch(*idiom("never"), *toy.NO_RATE).err
+    assert "learning_rate" not in rows()[0]["metrics"]
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,7 @@ def test_an_optimizers_own_options_give_fits_update_on_any_replica_count(launch,
     model.compile(task.build_optimizer(model), keras.losses.SparseCategoricalCrossentropy(True))
     model.fit(*toy.examples(24, len("train")), batch_size=8, shuffle=False, verbose=0)
     for run, replicas in (("one", ()), ("two", REPLICAS)):
-        task = "Experiment.task = @Clipped()", "Experiment.train_steps = 3"
+        task = "Experiment.task = @Clipped()", "Experiment.train_steps = 3", *toy.NO_RATE
         launch(*task, *replicas, model_dir=run)
         kernel = tensors(run)["model/layers/0/kernel"]
         np.testing.assert_allclose(kernel, model.layers[0].kernel, atol=1e-6)
