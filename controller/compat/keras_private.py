@@ -177,6 +177,23 @@ def reporting_layer_calls(
         yield
 
 
+@contextlib.contextmanager
+def recording_calls(model: Model) -> Iterator[list[tuple[Nest, Nest]]]:
+    """Yields a list, which gets the inputs and the outputs of each call of `model` in the block."""
+    calls: list[tuple[Nest, Nest]] = []
+    usual_call = type(model).__call__
+
+    @tf.autograph.experimental.do_not_convert
+    def call(layer: Layer, *args: object, **kwargs: object) -> Nest:
+        outputs = usual_call(layer, *args, **kwargs)
+        if layer is model:
+            calls.append((args[:1], outputs))
+        return outputs
+
+    with mock.patch.object(type(model), "__call__", call):
+        yield calls
+
+
 def set_trainable_alone(layer_or_variable: Layer | Variable, is_trainable: bool) -> None:
     """Sets `trainable` on one object. The public setter also changes all that a layer holds."""
     layer_or_variable._trainable = is_trainable

@@ -11,6 +11,8 @@ import pytest
 import tensorflow as tf
 
 import controller
+from controller.engine.evaluation.predictor import Predictor
+from controller.errors import ConfigError
 from tests import toy
 from tests.data.test_file_sources import write_classes
 
@@ -142,6 +144,26 @@ class WithItsOwnStep(toy.Toy):
             "=x": features[:, 0] / 0,
         }
         return {"loss": tf.reduce_mean(features), "outputs": outputs}
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES.values(), ids=toy.LIBRARIES)
+def test_the_outputs_are_those_of_the_features_that_a_step_has_prepared(library):
+    class Scaling(toy.Toy):
+        def __init__(self, prepare):
+            self.prepare = prepare
+
+        def validation_step(self, inputs, model):
+            return {"score": tf.reduce_mean(model(self.prepare(inputs[0])))}
+
+    model = library.Sequential([library.Input((4,)), library.layers.Dense(2)])
+    spec = (tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int64))
+    scaling = Scaling(lambda features: features / 255)
+    found = Predictor(scaling, model, spec, spec).function((FEATURES, LABELS))
+    np.testing.assert_allclose(found["outputs"], model(FEATURES / 255), atol=1e-6)
+    with pytest.raises(ConfigError, match="prepares the model's features"):
+        Predictor(scaling, model, spec[0], spec)
+    unlabelled = Predictor(Scaling(tf.identity), model, spec[0], spec).function(FEATURES)
+    np.testing.assert_allclose(unlabelled["outputs"], model(FEATURES), atol=1e-6)
 
 
 def test_a_tasks_own_step_with_text_ragged_and_infinite_outputs(launch):

@@ -18,6 +18,8 @@ from controller.types import Batch, BatchSpec, Logs, Model, Nest
 
 _log = logging.getLogger("epicycle")
 
+_KEEPING_VALUES = ("Identity", "Cast", "EnsureShape", "ExpandDims")
+
 
 class Predictor:
     """Traces the function that predicts for a batch.
@@ -39,18 +41,46 @@ class Predictor:
         self._has_own_step = overrides(task, "validation_step")
         self._runs_own_step = self._has_own_step and (self._has_labels or needs_no_labels)
         with tf.summary.record_if(False):
+            if self._has_own_step and not self._runs_own_step:
+                self._require_step_changes_no_features(usual_spec)
             self.function = tf.function(self._trace, autograph=False).get_concrete_function(spec)
         self.rollback = Rollback(self.function, zeroed=keras_compat.recurrent_states(model))
 
     def _trace(self, batch: Batch) -> dict[str, Nest]:
-        logs = self._own_step(batch) if self._runs_own_step else {}
-        outputs = logs["outputs"] if "outputs" in logs else self._call_model(batch)
+        with keras_private.recording_calls(self._model) as calls:
+            logs = self._own_step(batch) if self._runs_own_step else {}
+        if "outputs" in logs:
+            outputs = logs["outputs"]
+        elif len(calls) == 1 and _is_in_this_graph(calls[0][1]):
+            outputs = steps.in_full_precision(calls[0][1])
+        elif _are_all_on_other_features(calls):
+            raise ConfigError(
+                f"{type(self._task).__name__}.validation_step calls the model on features of its "
+                "own making. To predict, have it return 'outputs'."
+            )
+        else:
+            outputs = self._call_model(batch)
         results = {"outputs": steps.for_serving(outputs)}
         if "loss" in logs:
             results |= self._losses_from_own_step(batch)
         elif self._has_labels and not self._has_own_step:
             results["loss"] = self._losses_from_outputs(batch, outputs)
         return results
+
+    def _require_step_changes_no_features(self, usual_spec: BatchSpec) -> None:
+        """Refuses to call the model directly, if it was scored on what the step made of a batch."""
+
+        def check(batch: Batch) -> None:
+            with keras_private.recording_calls(self._model) as calls:
+                self._own_step(batch)
+            if _are_all_on_other_features(calls):
+                raise ConfigError(
+                    f"{type(self._task).__name__}.validation_step prepares the model's features, "
+                    "and cannot run on a split without labels. Give the split made-up labels, or "
+                    "prepare the features in build_inputs or in the model."
+                )
+
+        tf.function(check, autograph=False).get_concrete_function(usual_spec)
 
     def _own_step(self, batch: Batch) -> Logs:
         return tf_private.with_autograph(self._task.validation_step)(batch, self._model)
@@ -84,12 +114,6 @@ class Predictor:
 
     def _call_model(self, batch: Batch) -> Nest:
         name = type(self._task).__name__
-        if self._has_own_step:
-            _log.warning(
-                "%s.validation_step gives no 'outputs' for this split, so the model is called on "
-                "the features as build_inputs yields them.",
-                name,
-            )
         is_wrapped = self._has_labels or (isinstance(batch, tuple) and len(batch) == 1)
         features = batch[0] if is_wrapped else batch
         try:
@@ -117,6 +141,28 @@ class Predictor:
 
         masks = list(map(keras_private.mask_of, tf.nest.flatten(outputs)))
         return _for_each_example((labels, outputs, weights, masks), loss_of)
+
+
+def _is_in_this_graph(outputs: Nest) -> bool:
+    """Returns False for outputs from within a loop or a branch, which cannot be used outside it."""
+    graph = tf.compat.v1.get_default_graph()
+    return all(tensor.graph is graph for tensor in _traced_tensors(outputs))
+
+
+def _are_all_on_other_features(calls: list[tuple[Nest, Nest]]) -> bool:
+    """Returns whether the model was called, and never on the features as they are in the batch."""
+    is_as_given = (all(map(_is_of_the_batch, _traced_tensors(inputs))) for inputs, _ in calls)
+    return bool(calls) and not any(is_as_given)
+
+
+def _is_of_the_batch(tensor: tf.Tensor) -> bool:
+    while tensor.op.type in _KEEPING_VALUES:
+        tensor = tensor.op.inputs[0]
+    return tensor.op.type == "Placeholder"
+
+
+def _traced_tensors(nest: Nest) -> list[tf.Tensor]:
+    return list(filter(tf.is_symbolic_tensor, tf.nest.flatten(nest, expand_composites=True)))
 
 
 def _no_loss(why: str) -> dict[str, tf.Tensor]:
