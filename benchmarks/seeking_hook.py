@@ -4,14 +4,14 @@ import gin
 
 from controller.engine.training.trainer import TaskTrainer
 
-_take_steps = TaskTrainer.take_steps
+_train = TaskTrainer.train
 
 
 @gin.configurable
-def jump(trainer, num_steps, to=None):
+def jump(trainer, num_steps, keep_averages=False, to=None):
     if to:
         trainer.step.assign(to)
-    _take_steps(trainer, 1 if to else num_steps)
+    return _train(trainer, 1 if to else num_steps, keep_averages=keep_averages)
 
 
-TaskTrainer.take_steps = jump
+TaskTrainer.train = jump

@@ -2,6 +2,7 @@ import dataclasses
 import gc
 import math
 import os
+import shutil
 import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -83,6 +84,33 @@ def launch(capsys):
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def shared_runs():
+    """By its bindings and flags, the folder of each run that `trained` has made, and its output."""
+    return {}
+
+
+@pytest.fixture
+def trained(launch, shared_runs, tmp_path_factory):
+    """Works like a first `launch`, but trains only once for all the tests that ask alike.
+
+    Each gets a copy of the run, which it may resume or damage.
+    """
+
+    def copy(*bindings, model_dir="run", **flags):
+        key = (bindings, *sorted(flags.items()))
+        if key not in shared_runs:
+            result = launch(*bindings, model_dir=model_dir, **flags)
+            kept = shutil.copytree(model_dir, tmp_path_factory.mktemp("shared") / "run")
+            shared_runs[key] = (kept, result)
+            return result
+        kept, result = shared_runs[key]
+        shutil.copytree(kept, model_dir)
+        return result
+
+    return copy
 
 
 @pytest.fixture

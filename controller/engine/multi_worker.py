@@ -34,12 +34,6 @@ class ChiefTrainer(TaskTrainer):
         for method in _NEED_EVERY_WORKER:
             vars(self.model)[method] = _refuse_to_wait_for_ever
 
-    def take_steps(self, num_steps: int) -> None:
-        self.workers.exchange(["train", [num_steps, self.rate_multiplier.value]])
-        super().take_steps(num_steps)
-        for their_sums in self.workers.exchange(None)[1:]:
-            self.accumulator.merge(their_sums)
-
     def halt(self) -> None:
         super().halt()
         assert self._replicas.heartbeat
@@ -66,6 +60,15 @@ class ChiefTrainer(TaskTrainer):
             positions.update(zip(keys, values, strict=True))
         return positions
 
+    def _begin_taking_steps(self, num_steps: int) -> None:
+        self.workers.exchange(["train", [num_steps, self.rate_multiplier.value]])
+        super()._begin_taking_steps(num_steps)
+
+    def _results(self) -> dict[str, float]:
+        for their_sums in self.workers.exchange(None)[1:]:
+            self.accumulator.merge(their_sums)
+        return super()._results()
+
 
 class FollowingWorker:
     """A worker other than the chief. If it cannot evaluate, the chief does so alone."""
@@ -91,9 +94,8 @@ class FollowingWorker:
             commands[name](*arguments)
 
     def _train(self, num_steps: int, multiplier: float) -> None:
-        self._trainer.accumulator.reset()  # The chief keeps the running totals.
         self._trainer.set_rate_multiplier(multiplier)
-        self._trainer.take_steps(num_steps)
+        self._trainer.train(tf.constant(num_steps))  # The chief keeps the running totals.
         self._workers.exchange(self._trainer.accumulator.export())
 
     def _restore(self, step: int) -> None:

@@ -221,7 +221,7 @@ class KerasStep(TrainStep):
 class KerasStepFactory(StepFactory):
     """Makes the steps of a KerasTask."""
 
-    def train_step(
+    def make_train_step(
         self,
         *,
         model: Model,

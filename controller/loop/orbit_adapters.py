@@ -102,7 +102,7 @@ class _PlainTrainer(Trainer):
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         self._finite.require(f"by step {int(self.step)}")
         state = {"totals": nests.encode(self._totals, "averages")}
-        return Snapshot(self._checkpoint.write, state, is_frozen=False)
+        return Snapshot(self._checkpoint.write, state, is_copy=False)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state = CheckpointState.of(checkpoint).trainer

@@ -74,7 +74,7 @@ class Saver:
             future.add_done_callback(self._halt_on_failure)
             self.saved_step = step
             self._write = _PendingWrite(future, on_commit)
-        if not (self._background and snapshot.is_frozen):
+        if not (self._background and snapshot.is_copy):
             self.wait()
 
     def poll(self) -> None:

@@ -31,13 +31,13 @@ class Snapshot:
     Attributes:
       write: Writes a TensorFlow checkpoint at a prefix.
       state: The values that go into the manifest.
-      is_frozen: Whether training may go on before `write` has run.
+      is_copy: Whether training may go on before `write` has run.
       private: The tensors that hold examples.
     """
 
     write: Callable[[str], object]
     state: dict[str, Json]
-    is_frozen: bool
+    is_copy: bool
     private: Tensors = dataclasses.field(default_factory=dict)
 
 

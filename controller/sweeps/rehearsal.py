@@ -121,6 +121,7 @@ def _build(
             hooks = steering.describe(experiment.hooks)
             trainer = experiment.build_trainer(empty_directory)
             evaluators = experiment.build_evaluators(trainer)
+            experiment.require_settings_followed(trainer, evaluators)
             described = provenance.describe(experiment, trainer, evaluators, hooks, origin.config())
         elif extent is _Extent.MODEL:
             experiment.build_loader()

@@ -255,7 +255,7 @@ class DistributedEvaluation:
         if self._workers.count == 1:
             return
         own = {
-            "examples": [self._batches.digest, self._batches.batch_size],
+            "examples": [self._batches.source_digest, self._batches.batch_size],
             "metrics": [tf.shape(variable).numpy().tolist() for variable in self._pool.written],
             "variables": self._checksum_of_variables(),
         }

@@ -145,7 +145,7 @@ class TaskEvaluator(Evaluator):
         return self.evaluate(1) or {}
 
     def describe_data(self, eval_steps: int | None) -> str | None:
-        return self._batches.digest + self._part_scored(eval_steps)
+        return self._batches.source_digest + self._part_scored(eval_steps)
 
     def describe_scoring(self, eval_steps: int | None) -> Scoring:
         fingerprint = self._builder.data.fingerprint(self._batches.split)

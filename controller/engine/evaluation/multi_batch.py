@@ -82,11 +82,11 @@ class MultiBatchScorer:
         if self._wait is None:
             yield self._reader.sample
             return
-        if self._wait.was_left:  # The loop that was left still uses the old one.
+        if self._wait.was_abandoned:  # The loop that was left still uses the old one.
             self._wait = InputWait()
             self._traced = None
         wait = self._wait
-        wait.relax()
+        wait.clear_stop()
         iterators: list[tf.data.Iterator] = []
 
         def start() -> Batch:

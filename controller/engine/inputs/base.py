@@ -31,7 +31,7 @@ class Input(abc.ABC):
         """Returns a reader for evaluation and prediction."""
 
     @abc.abstractmethod
-    def examine(self, split: str) -> Examples:
+    def fingerprint(self, split: str) -> Examples:
         """Returns a fingerprint of the examples, by which a later launch sees that they changed."""
 
     @abc.abstractmethod
@@ -44,5 +44,5 @@ class Input(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def dealt_out(self, workers: Workers) -> "Input":
+    def shard_for_worker(self, workers: Workers) -> "Input":
         """Returns this worker's share of the batches, where every worker was given them all."""

@@ -64,7 +64,7 @@ class DataRecord:
     def note(self, split: str, inputs: Input) -> None:
         """Takes note of a split's inputs, each time that they are built."""
         self._outlines.pop(split, None)
-        self._examples[split] = functools.cache(functools.partial(inputs.examine, split))
+        self._examples[split] = functools.cache(functools.partial(inputs.fingerprint, split))
         source = inputs.source
         if source is not None:
             self._outlines[split] = SourceOutline(

@@ -58,7 +58,7 @@ class Epoch:
         if tf.data.INFINITE_CARDINALITY in counts:
             self._found = "the training data repeats for ever"
         elif min(counts) < 0:
-            self._found = "tf.data cannot tell the training pipeline's cardinality"
+            self._found = "the training data does not tell its cardinality"
         else:
             shares = workers.count if is_dealt else 1
             length = Fraction(sum(counts), len(counts) * shares)

@@ -27,12 +27,12 @@ class InputWait:
 
     Attributes:
       secs: The time spent waiting for batches so far.
-      was_left: Whether a wait was left. TensorFlow's threads may then all be stuck, and only eager
-        ops are sure to run.
+      was_abandoned: Whether a wait was given up. TensorFlow's threads may then all be stuck, and
+        only eager ops are sure to run.
     """
 
     def __init__(self) -> None:
-        self.was_left = False
+        self.was_abandoned = False
         self._caller = AbandonableCaller()
         self._hurried_at = math.inf
         with tf.device("cpu:0"):
@@ -40,17 +40,17 @@ class InputWait:
             self._is_waiting = tf.Variable(False, trainable=False)
             self._may_step = tf.Variable(True, trainable=False)
 
-    def hurry(self) -> None:
+    def request_stop(self) -> None:
         """Notes that a stop is wanted, so that a wait is left if it lasts some seconds more."""
         self._hurried_at = min(self._hurried_at, time.monotonic())
 
     @property
-    def is_hurried(self) -> bool:
-        """Whether `hurry` has been called since the last `relax`."""
+    def is_stop_requested(self) -> bool:
+        """Whether `request_stop` has been called since the last `clear_stop`."""
         return self._hurried_at < math.inf
 
-    def relax(self) -> None:
-        """Undoes `hurry`, and lets the loop take steps again."""
+    def clear_stop(self) -> None:
+        """Undoes `request_stop`, and lets the loop take steps again."""
         self._hurried_at = math.inf
         self._may_step.assign(True)
 
@@ -82,7 +82,7 @@ class InputWait:
 
         Raises:
           Abandoned: If `give_up` says so while the loop waits for a batch. By default it does so
-            some seconds after `hurry`.
+            some seconds after `request_stop`.
         """
         wants_to_leave = give_up or self._is_overdue
         try:
@@ -90,24 +90,24 @@ class InputWait:
         except tf.errors.InvalidArgumentError as error:
             if self._may_step:
                 raise
-            self.was_left = True  # Its batch came just as it was being left.
+            self.was_abandoned = True  # Its batch came just as it was being left.
             raise Abandoned from error
 
     def start_read(self, read: Callable[[], _Result]) -> Future[_Result]:
         """Begins an eager read on the input thread."""
         return self._caller.start(read)
 
-    def finish_read(self, read: Future[_Result], *, can_be_left: bool) -> _Result:
+    def finish_read(self, read: Future[_Result], *, can_be_abandoned: bool) -> _Result:
         """Waits for a read from `start_read`, and adds the wait to `secs`.
 
         Raises:
-          Abandoned: If it `can_be_left`, and has not ended some seconds after `hurry`.
+          Abandoned: If it `can_be_abandoned`, and has not ended some seconds after `request_stop`.
         """
         if read.done():
             return read.result()
         began = time.monotonic()
         try:
-            return self._caller.finish(read, lambda: can_be_left and self._is_overdue())
+            return self._caller.finish(read, lambda: can_be_abandoned and self._is_overdue())
         except Abandoned:
             self._note_leaving()
             raise
@@ -118,8 +118,8 @@ class InputWait:
         """Calls `ask` on the input thread, since a pipeline is silent while its read ahead hangs.
 
         Raises:
-          Abandoned: If `give_up` says so. By default it does so some seconds after both `hurry`
-            and this call.
+          Abandoned: If `give_up` says so. By default it does so some seconds after both
+            `request_stop` and this call.
         """
         began = time.monotonic()
         return self._caller.call(ask, give_up or (lambda: self._is_overdue(since=began)))
@@ -143,10 +143,10 @@ class InputWait:
         return True
 
     def _note_leaving(self) -> None:
-        if self.is_hurried:
+        if self.is_stop_requested:
             secs = abandoning.PATIENCE_SECS
             _log.warning("The training data gave no batch in %g s. Stopping without it.", secs)
-        self.was_left = True
+        self.was_abandoned = True
 
 
 def _leaves(batch: Batch) -> list[tf.Tensor]:

@@ -50,7 +50,7 @@ class PipelineInput(Input):
     def one_pass(self, split: str, batch_size: int) -> PassReader:
         return PipelinePassReader(split, self._dataset, batch_size)
 
-    def examine(self, split: str) -> fingerprints.Examples:
+    def fingerprint(self, split: str) -> fingerprints.Examples:
         return fingerprints.of_pipeline(self._dataset, is_for_training=split == TRAIN_SPLIT)
 
     def count_batches(self, batch_size: int) -> int:
@@ -60,7 +60,7 @@ class PipelineInput(Input):
     def calls_python(self) -> bool:
         return bool(graphs.ops_in(*tf_private.functions_in(self._dataset)) & PYTHON_OPS)
 
-    def dealt_out(self, workers: Workers) -> Input:
+    def shard_for_worker(self, workers: Workers) -> Input:
         if workers.is_chief:
             _log.info(
                 "The training pipeline does not shard itself, so its batches are dealt out to the "
@@ -116,7 +116,7 @@ class _PipelineTrainingReader(TrainingReader):
         anchor = self._position.anchor(checksums.of_tensors(last_batch))
         if self._seed is not None:
             anchor[_SEED_KEY] = tf.constant(self._seed, tf.int64)
-        if not self.wait.was_left:
+        if not self.wait.was_abandoned:
             with contextlib.suppress(Abandoned):  # A restart then reads on from an earlier one.
                 position = self.wait.ask_pipeline(lambda: self._position.save_for(step))
                 return anchor | {PRIVATE + key: value for key, value in position.items()}

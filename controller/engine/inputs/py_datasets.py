@@ -46,14 +46,14 @@ class PyDatasetInput(Input):
     def one_pass(self, split: str, batch_size: int) -> PassReader:
         return _PyDatasetPassReader(split, self._dataset, batch_size)
 
-    def examine(self, split: str) -> fingerprints.Examples:
+    def fingerprint(self, split: str) -> fingerprints.Examples:
         return fingerprints.of_python(self._original)
 
     def count_batches(self, batch_size: int) -> int:
         count = length_of(self._dataset)
         return int(tf.data.INFINITE_CARDINALITY if count is None else count)
 
-    def dealt_out(self, workers: Workers) -> Input:
+    def shard_for_worker(self, workers: Workers) -> Input:
         raise ConfigError(
             "Every worker's PyDataset gives the same examples, so a global batch would be made of "
             "copies. Give each its own part, by context.shard_index and context.num_shards."

@@ -1,5 +1,6 @@
 """The interface through which every loop gets its batches, whatever kind of input gives them."""
 
+import abc
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -120,7 +121,7 @@ class TrainingReader(Reader):
 
         Raises an error that names the example, if one of them cannot be read.
         """
-        raise NotImplementedError
+        return iter(())
 
     def name_unreadable(self, step: int) -> None:
         """Raises an error that names a bad example which was being read ahead of `step`."""
@@ -134,7 +135,7 @@ class TrainingReader(Reader):
         self.iterator = None
 
 
-class PassReader(Reader):
+class PassReader(Reader, abc.ABC):
     """A reader of one pass over a split, which can be begun again. It has at least one batch.
 
     Attributes:
@@ -154,9 +155,9 @@ class PassReader(Reader):
         self.split = split
         self.batch_size = batch_size
 
+    @abc.abstractmethod
     def __iter__(self) -> Iterator[Batch]:
         """Yields the batches eagerly."""
-        raise NotImplementedError
 
     def start(self) -> tf.data.Iterator:
         """Returns a new iterator for a traced loop, if it `gives_blocks` and is not in memory."""
@@ -180,7 +181,7 @@ class PassReader(Reader):
         return next(iter(self))
 
     @functools.cached_property
-    def digest(self) -> str:
+    def source_digest(self) -> str:
         """A digest of a sample of a source's examples. Other inputs all have the same one."""
         return "pipeline" if self.source is None else sources.digest(self.source)
 

@@ -60,13 +60,13 @@ class SourceInput(Input):
             return _MemoryPassReader(split, self.source, batch_size)
         return _PrefetchingPassReader(split, self.source, batch_size)
 
-    def examine(self, split: str) -> fingerprints.Examples:
+    def fingerprint(self, split: str) -> fingerprints.Examples:
         return fingerprints.of_source(self.source)
 
     def count_batches(self, batch_size: int) -> Fraction:
         return Fraction(len(self.source), batch_size)
 
-    def dealt_out(self, workers: Workers) -> Input:
+    def shard_for_worker(self, workers: Workers) -> Input:
         """Returns itself, since its reader takes only this worker's share in any case."""
         return self
 
@@ -89,7 +89,7 @@ class _SourceTrainingReader(TrainingReader):
             name_of_row = functools.partial(self._stream.describe, taken)
             reading = self.wait.start_read(functools.partial(self._stream.read, taken, 1))
             try:
-                batch = self.wait.finish_read(reading, can_be_left=True)
+                batch = self.wait.finish_read(reading, can_be_abandoned=True)
             except Abandoned:  # Saving matters more to a stop than naming an example.
                 return
             yield Suspect(batch, f"the batch of step {taken + 1}", name_of_row)
@@ -146,7 +146,7 @@ class _PrefetchingTrainingReader(_SourceTrainingReader):
         former = [self.iterator]  # It is dropped on the input thread, since that may hang.
         self.spec = batches.element_spec
         self.iterator = iter(batches)
-        self.wait.let_go(former.clear, give_up=lambda: self.wait.is_hurried)
+        self.wait.let_go(former.clear, give_up=lambda: self.wait.is_stop_requested)
 
     def name_unreadable(self, step: int) -> None:
         # One block has been read and is being taken, and the next is being read.

@@ -100,12 +100,12 @@ class Builder:
             if metric.variables:  # Keras 3 lists those that `compile` has yet to build.
                 metric.reset_state()
 
-    def train_step(
+    def make_train_step(
         self, model: Model, reader: TrainingReader, frozen: Collection[str], history: FreezeHistory
     ) -> TrainStep:
         """Traces the training step."""
         with keras_compat.computing_in(self.precision):
-            return self.step_factory.train_step(
+            return self.step_factory.make_train_step(
                 model=model, reader=reader, replicas=self.replicas, frozen=frozen, history=history
             )
 
@@ -116,7 +116,7 @@ class Builder:
             fingerprint = self.data.fingerprint(TRAIN_SPLIT)
             is_dealt = sharding.is_same_everywhere(inputs, fingerprint, context, workers)
         self.epoch.note(inputs, workers, is_dealt=is_dealt)
-        return inputs.dealt_out(workers) if is_dealt else inputs
+        return inputs.shard_for_worker(workers) if is_dealt else inputs
 
     def _reseed(self) -> None:
         if self.reseeds:

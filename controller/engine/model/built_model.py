@@ -203,7 +203,8 @@ class BuiltModel:
         self.adaptations.take(parts, saved, wanted(parts))
 
     def _trace_step(self, frozen: Collection[str]) -> TrainStep:
-        return self.builder.train_step(self.model, self.training_reader(), frozen, self.history)
+        reader = self.training_reader()
+        return self.builder.make_train_step(self.model, reader, frozen, self.history)
 
     def _frozen_keys(self) -> Collection[str]:
         if not self.task.solver.freeze:

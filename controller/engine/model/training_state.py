@@ -84,7 +84,7 @@ class TrainingState:
         ]
         self._read_on_host = tf_private.reader_of(self.saved[key] for key in self._keys_on_host)
 
-    def freeze(self, extra: Mapping[str, tf.Tensor]) -> Callable[[str], None]:
+    def copy_for_writing(self, extra: Mapping[str, tf.Tensor]) -> Callable[[str], None]:
         """Returns a function that writes the state as it is now, whenever it is called."""
         frozen = dict(zip(self._keys_on_host, self._read_on_host(), strict=True))
         # A value that stayed on a GPU would take its room there twice, from the next step on.

@@ -22,7 +22,7 @@ class StepFactory:
 
     task: Task
 
-    def train_step(
+    def make_train_step(
         self,
         *,
         model: Model,

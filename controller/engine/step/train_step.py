@@ -72,6 +72,14 @@ class Traces(NamedTuple):
         return self.while_frozen if is_frozen else self.usual
 
 
+class _Microbatch(NamedTuple):
+    """What one replica trains on at once, with its size and its share of the global batch."""
+
+    batch: Batch
+    size: tf.Tensor
+    share: tf.Tensor
+
+
 class TrainStep(abc.ABC):
     """A step that is traced when it is made, so that a broken one fails before anything is written.
 
@@ -250,7 +258,7 @@ class TrainStep(abc.ABC):
         for updater in self.updaters.values():
             updater.freeze_variables(variables[key] for key in frozen)
         with freezing.frozen(self.parts, frozen):
-            function = self._traced(trace)
+            function = self._trace_whole_step(trace)
         if frozen:
             written = tf_private.variables_used_by(function, written=True)
             thawed = (v for key, v in variables.items() if v.trainable and key not in frozen)
@@ -258,88 +266,86 @@ class TrainStep(abc.ABC):
                 raise ConfigError("Solver.freeze leaves nothing to train.", setting="Solver.freeze")
         return function
 
-    def _traced(self, trace: _Tracer) -> ConcreteFunction:
+    def _trace_whole_step(self, trace: _Tracer) -> ConcreteFunction:
         def with_metrics(function: ConcreteFunction) -> ConcreteFunction:
             is_replicated = self._replicas.count > 1
             return self.accumulator.around(function, self._model, is_replicated=is_replicated)
 
         if self.accumulation_steps == 1:
-            return with_metrics(trace(self._trace_step))
+            return with_metrics(trace(self._take_step))
         # A loop's body may not make variables, so the bodies are traced by themselves first.
         index = tf.TensorSpec([], tf.int32)
         examples = tf.TensorSpec([], tf.float64)
         weights = tf.TensorSpec([None], tf.float32)
-        self._accumulate = with_metrics(trace(self._run_replicas, index, examples, weights))
+        self._accumulate = with_metrics(trace(self._accumulate_once, index, examples, weights))
         if self.weighted_losses:
             self._weigh = trace(self._weigh_microbatches, index)
-        return trace(self._trace_step)
+        return trace(self._take_accumulating_step)
 
-    def _trace_step(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+    def _take_step(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         """Takes one step. It returns the loss, and whether the batch's ids were in range."""
         step = self.count.assign_add(1)
-        examples = self._global_size(batch)
-        if self.accumulation_steps == 1:
-            loss = self._run_replicas(batch, 0, examples, None)
-        else:
-            weights = self._weights_of_step(batch)
-            loss = self._summed_over_accumulation(
-                lambda index: self._accumulate(batch, index, examples, weights),
-                tf.constant(0, tf.float64),
-            )
-            self._replicas.run(self._apply_accumulated, [0] * self._replicas.local_count)
-        # A step counts once, whether it skipped an optimizer's update or made two.
-        for updater in self.updaters.values():
-            keras_compat.iterations(updater.keras_optimizer).assign(step)
-        return loss, lookups.ids_are_in_range(loss)
+        by_replica = self._microbatches(batch, 0, self._global_size(batch))
+        ratios: list[list[weighted.Ratio]] = []
+        train = functools.partial(self._train_on_microbatch, None, ratios)
+        all_logs = self._replicas.run(train, by_replica)
+        loss = self._add_up(all_logs, ratios, by_replica, is_first=True)
+        return self._end_step(step, loss)
 
-    def _run_replicas(
-        self, batch: Batch, index: tf.Tensor, examples: tf.Tensor, weights: tf.Tensor | None
+    def _take_accumulating_step(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        """Works like `_take_step`, but adds up the gradients of several microbatches in a row."""
+        step = self.count.assign_add(1)
+        examples = self._global_size(batch)
+        weights = self._weights_of_step(batch)
+        loss = self._summed_over_accumulation(
+            lambda index: self._accumulate(batch, index, examples, weights),
+            tf.constant(0, tf.float64),
+        )
+        self._replicas.run(self._apply_accumulated, [0] * self._replicas.local_count)
+        return self._end_step(step, loss)
+
+    def _accumulate_once(
+        self, batch: Batch, index: tf.Tensor, examples: tf.Tensor, weights: tf.Tensor
     ) -> tf.Tensor:
         """Trains each replica on its microbatch, and returns their part of the step's loss.
 
         Args:
           index: Which accumulation step this is.
           examples: The size of the global batch.
-          weights: Under accumulation, the step's sum of weights for each weighted loss.
+          weights: The step's sum of weights for each weighted loss.
         """
-        cuts = self._cut(batch, index)
-        sizes = [size for _, size in cuts]
-        shares = [tf.cast(size, tf.float64) / examples for size in sizes]
-        arguments = [
-            (microbatch, share) for (microbatch, _), share in zip(cuts, shares, strict=True)
-        ]
-        ratios: list[list[weighted.Ratio]] = []  # Each replica's. They are traced in order.
+        by_replica = self._microbatches(batch, index, examples)
+        ratios: list[list[weighted.Ratio]] = []
+        train = functools.partial(self._train_on_microbatch, weights, ratios)
         with self.summaries.only_if(index == 0):
-            train = functools.partial(self._train_on_microbatch, weights, ratios)
-            all_logs = self._replicas.run(train, arguments)
-        self.weighted_losses = len(ratios[0])
-        may_be_empty = len(cuts) * self.accumulation_steps > 1
-        losses = []
-        for replica, logs in enumerate(all_logs):
-            opens_step = replica == 0 and self._replicas.workers.is_chief and index == 0
-            scalars = self.accumulator.add(
-                logs, ratios[replica], sizes[replica], opens_step, may_be_empty=may_be_empty
-            )
-            if "loss" not in scalars:
-                raise ConfigError(
-                    f"{type(self._task).__name__}.train_step must return a scalar 'loss', such as "
-                    f"the sum of its losses. Its scalars are {sorted(scalars)}."
-                )
-            losses.append(scalars["loss"] * shares[replica])
-        return tf.add_n(losses)
+            all_logs = self._replicas.run(train, by_replica)
+        return self._add_up(all_logs, ratios, by_replica, is_first=index == 0)
+
+    def _microbatches(
+        self, batch: Batch, index: tf.Tensor, examples: tf.Tensor
+    ) -> list[_Microbatch]:
+        """Returns each replica's microbatch of accumulation step `index`."""
+        return [
+            _Microbatch(batch=microbatch, size=size, share=tf.cast(size, tf.float64) / examples)
+            for microbatch, size in self._cut(batch, index)
+        ]
 
     def _train_on_microbatch(
         self,
         weights: tf.Tensor | None,
         all_ratios: list[list[weighted.Ratio]],
-        argument: tuple[Batch, tf.Tensor],
+        microbatch: _Microbatch,
     ) -> Logs:
-        """Calls the Task's `train_step` on one replica, given its microbatch and its share."""
-        microbatch, share = argument
+        """Calls the Task's `train_step` on one replica.
+
+        Args:
+          weights: Under accumulation, the step's sum of weights for each weighted loss.
+          all_ratios: It appends its weighted losses. The replicas are traced in order.
+        """
 
         def divisor(number: int, own_weight: tf.Tensor) -> tf.Tensor:
             """Returns what makes the microbatches' losses, averaged by share, the step's loss."""
-            part = tf.cast(share, tf.float32)
+            part = tf.cast(microbatch.share, tf.float32)
             if weights is not None:
                 return weights[number] * part
             context = tf.distribute.get_replica_context()
@@ -347,17 +353,47 @@ class TrainStep(abc.ABC):
 
         is_whole = self._replicas.count * self.accumulation_steps == 1
         optimizer = tf.nest.map_structure(
-            lambda updater: updater.for_microbatch(None if is_whole else share),
+            lambda updater: updater.for_microbatch(None if is_whole else microbatch.share),
             self._given_optimizer,
         )
         penalty = self._weight_penalty()
         with self._own_seeds(), weighted.collecting(None if is_whole else divisor) as ratios:
-            logs = self._train_step(microbatch, self._model, optimizer)
+            logs = self._train_step(microbatch.batch, self._model, optimizer)
         all_ratios.append(ratios)
         if penalty is not None and isinstance(logs, Mapping) and "loss" in logs:
             total = tf.cast(logs["loss"], tf.float32) + penalty
             logs = {**logs, "loss": total, "weight_decay": penalty}
         return logs
+
+    def _add_up(
+        self,
+        all_logs: Sequence[Logs],
+        ratios: list[list[weighted.Ratio]],
+        by_replica: list[_Microbatch],
+        is_first: tf.Tensor | bool,
+    ) -> tf.Tensor:
+        """Adds each replica's logs to the metrics, and returns their part of the step's loss."""
+        self.weighted_losses = len(ratios[0])
+        may_be_empty = len(by_replica) * self.accumulation_steps > 1
+        losses = []
+        for replica, (logs, microbatch) in enumerate(zip(all_logs, by_replica, strict=True)):
+            opens_step = replica == 0 and self._replicas.workers.is_chief and is_first
+            scalars = self.accumulator.add(
+                logs, ratios[replica], microbatch.size, opens_step, may_be_empty=may_be_empty
+            )
+            if "loss" not in scalars:
+                raise ConfigError(
+                    f"{type(self._task).__name__}.train_step must return a scalar 'loss', such as "
+                    f"the sum of its losses. Its scalars are {sorted(scalars)}."
+                )
+            losses.append(scalars["loss"] * microbatch.share)
+        return tf.add_n(losses)
+
+    def _end_step(self, step: tf.Tensor, loss: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        # A step counts once, whether it skipped an optimizer's update or made two.
+        for updater in self.updaters.values():
+            keras_compat.iterations(updater.keras_optimizer).assign(step)
+        return loss, lookups.ids_are_in_range(loss)
 
     def _apply_accumulated(self, _: int) -> None:
         for updater in self.updaters.values():

@@ -107,7 +107,7 @@ class DeviceLoop:
         is_alone = self._replicas.workers.count == 1
         for _ in range(min(self._steps_between_looks, end - self._last_queued)):
             batch, parts = wait.finish_read(
-                self._next_read or self._start_read(), can_be_left=is_alone
+                self._next_read or self._start_read(), can_be_abandoned=is_alone
             )
             self._last_queued += 1
             self._queued[self._last_queued] = batch
@@ -115,7 +115,7 @@ class DeviceLoop:
             reads_ahead = has_more and self._reader.may_read_ahead and self._may_run_ahead
             self._next_read = self._start_read() if reads_ahead else None
             self._take_step(parts)
-            if wait.is_hurried:
+            if wait.is_stop_requested:
                 return
 
     def _start_read(self) -> Future[_Read]:

@@ -79,8 +79,8 @@ class GraphLoop:
         reader = self._reader
         loop = functools.partial(self._traced, reader.iterator, tf.constant(num_steps, tf.int64))
         # A worker that left its loop would leave its peers in the middle of a step.
-        can_be_left = self._workers.count == 1 and not reader.is_in_memory
-        first, last, all_losses, rates = reader.wait.run_loop(loop) if can_be_left else loop()
+        can_be_abandoned = self._workers.count == 1 and not reader.is_in_memory
+        first, last, all_losses, rates = reader.wait.run_loop(loop) if can_be_abandoned else loop()
         losses = recent_losses.between(all_losses, int(first), int(last))
         return LoopResult(
             first=int(first),

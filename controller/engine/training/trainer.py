@@ -86,7 +86,7 @@ class TaskTrainer(Trainer):
         self.origin = origin
         self.initial_weights = initial_weights
         self.reader = built.training_reader()
-        self._step = step = built.step
+        self._train_step = step = built.step  # This traces the Task's train_step.
         self._replicas = built.builder.replicas
         self._data = built.builder.data
 
@@ -163,43 +163,37 @@ class TaskTrainer(Trainer):
         return None
 
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
-        norms = self._step.norms
+        """Runs the inner loop for `num_steps` steps, or until it is halted."""
+        steps_left = int(num_steps)
         if not keep_averages:
             self.accumulator.reset()
-            for norm in norms.values():
+            for norm in self._train_step.norms.values():
                 norm.reset()
-        self.take_steps(int(num_steps))
-        self._logs = self.accumulator.results()
-        means = {f"gradient_norm{suffix}": norm.result() for suffix, norm in norms.items()}
-        measured = {name: mean for name, mean in means.items() if mean is not None}
-        return self._logs | self._rates | measured
-
-    def take_steps(self, num_steps: int) -> None:
-        """Runs the inner loop for `num_steps` steps, or until it is halted."""
-        self.prepare()
-        self._begin_taking_steps()
-        while num_steps:
-            loop, count = self._next_loop(num_steps)
+        self._begin_taking_steps(steps_left)
+        while steps_left:
+            loop, count = self._next_loop(steps_left)
             self._faults.before_loop(count)
             try:
                 with self._explaining_failure():
                     result = loop(count)
                 self._check(loop, result)
             except Abandoned:
-                rates = self._step.rates_and_scales()
+                rates = self._train_step.rates_and_scales()
                 self._rates = {name: float(rate) for name, rate in rates.items()}
-                return
-            num_steps -= len(result.losses)
+                break
+            steps_left -= len(result.losses)
             # A loop also ends early on a bad step, and then the next one goes on past it.
-            is_halted = math.isfinite(result.loss) or self.reader.wait.is_hurried
-            if len(result.losses) < count and is_halted:
+            is_bad_step = not math.isfinite(result.loss)
+            goes_on = is_bad_step and not self.reader.wait.is_stop_requested
+            if len(result.losses) < count and not goes_on:
                 self._is_halted.assign(False)  # It has been obeyed, and must not slow a later run.
-                return
+                break
+        return self._results() if self.workers.is_chief else {}
 
     def halt(self) -> None:
         self._is_halted.assign(True)
         if self.workers.count == 1:
-            self.reader.wait.hurry()
+            self.reader.wait.request_stop()
 
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         self._state_check.require(f"by step {int(self.step)}")
@@ -211,14 +205,14 @@ class TaskTrainer(Trainer):
             else:
                 tensors[key] = tensor
         tensors |= extra or {}
-        if not self.reader.wait.was_left:  # After that, a traced function may never run.
+        if not self.reader.wait.was_abandoned:  # After that, a traced function may never run.
             tensors |= self._ready_probe().record()
         record = TrainerRecord(
             batch_size=self.reader.batch_size,
             xla=self._mode,
             threads=self._first_threads,
             data=self._data.outlines(),
-            first_steps=self._step.first_steps,
+            first_steps=self._train_step.first_steps,
             set_by_initialize=self.origin.set_by_initialize,
             averaged=self.accumulator.names,
             optimizer_settings=self.state.optimizers.settings,
@@ -226,8 +220,8 @@ class TaskTrainer(Trainer):
             can_be_replayed=self.can_be_replayed,
             why_outdated=self.why_outdated(),
         )
-        write = self.state.freeze(tensors)
-        return Snapshot(write, record.as_json(), is_frozen=True, private=private)
+        write = self.state.copy_for_writing(tensors)
+        return Snapshot(write, record.as_json(), is_copy=True, private=private)
 
     def input_positions(self) -> dict[str, tf.Tensor]:
         """Returns the tensors that say where the training data has got to."""
@@ -248,7 +242,7 @@ class TaskTrainer(Trainer):
         record = TrainerRecord.required_of(checkpoint)
         if checkpoint != self.built_from:
             self.origin = self.loader.load(checkpoint)
-            if self.built.step is not self._step:
+            if self.built.step is not self._train_step:
                 raise RunError(f"{checkpoint.prefix} came while the model was built. Launch again.")
         self.built_from = None  # Training is about to change what was loaded.
         self._logs = None
@@ -300,7 +294,7 @@ class TaskTrainer(Trainer):
 
     def describe_code(self) -> dict[str, str]:
         """Returns a digest of what each part of training computes, by its subject."""
-        digests = computations.of_training(self._step, self.state)
+        digests = computations.of_training(self._train_step, self.state)
         return digests | {"what the Task's initialize does": self.built.initialize_digest}
 
     def conditions(self) -> dict[str, Json]:
@@ -321,7 +315,7 @@ class TaskTrainer(Trainer):
 
     def _check_devices(self) -> None:
         if self._replicas.kind == "TPU":
-            tpu.require_runnable(self._step.function, self.reader, self._replicas.devices)
+            tpu.require_runnable(self._train_step.function, self.reader, self._replicas.devices)
         if self._replicas.kind == "GPU" and self.workers.is_chief:
             determinism.warn_if_off()
 
@@ -342,14 +336,23 @@ class TaskTrainer(Trainer):
     def _frozen_steps_left(self) -> int:
         return max(self.unfreeze_at - int(self.step), 0) if self.unfreeze_at else 0
 
-    def _begin_taking_steps(self) -> None:
+    def _results(self) -> dict[str, float]:
+        """Returns the averages since they were last reset, and the rates of the last step."""
+        self._logs = self.accumulator.results()
+        norms = self._train_step.norms
+        means = {f"gradient_norm{suffix}": norm.result() for suffix, norm in norms.items()}
+        measured = {name: mean for name, mean in means.items() if mean is not None}
+        return self._logs | self._rates | measured
+
+    def _begin_taking_steps(self, num_steps: int) -> None:
+        self.prepare()
         self.losses = []
         self.bad_steps = []
         wait = self.reader.wait
-        if wait.was_left:
+        if wait.was_abandoned:
             raise RunError("This trainer's input hung, and it cannot go on. Launch again.")
-        if wait.is_hurried and not self._is_halted:  # That was for an earlier run.
-            wait.relax()
+        if wait.is_stop_requested and not self._is_halted:  # That was for an earlier run.
+            wait.clear_stop()
 
     def _next_loop(self, num_steps: int) -> tuple[InnerLoop, int]:
         """Returns the loop for the next step, and how many of `num_steps` it can take at once."""
@@ -367,7 +370,7 @@ class TaskTrainer(Trainer):
 
     def _trace_loop(self, *, is_frozen: bool) -> InnerLoop:
         """Wraps the traced step in what goes around each step, and traces a loop over that."""
-        update = self._xla.update(is_frozen=is_frozen)
+        update = self._xla.step_function(is_frozen=is_frozen)
         update = self.rate_multiplier.scaling_variables(update)
         if self._ema:
             update = self._ema.updating_after(update)
@@ -381,7 +384,7 @@ class TaskTrainer(Trainer):
         if self._replicas.kind == "GPU":
             return DeviceLoop(
                 update=update,
-                step=self._step,
+                step=self._train_step,
                 reader=self.reader,
                 replicas=self._replicas,
                 is_halted=self._is_halted,
@@ -389,7 +392,7 @@ class TaskTrainer(Trainer):
             )
         return GraphLoop(
             update=update,
-            step=self._step,
+            step=self._train_step,
             reader=self.reader,
             workers=self.workers,
             is_halted=self._is_halted,

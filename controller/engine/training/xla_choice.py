@@ -73,7 +73,7 @@ class XlaChoice:
         self._mode = mode
         return mode
 
-    def update(self, *, is_frozen: bool) -> Update:
+    def step_function(self, *, is_frozen: bool) -> Update:
         """Returns what takes a step. Where TensorFlow would refuse an id, XLA's loss is NaN."""
         if self._mode is Mode.OFF:
             plain = self._plain_traces.pick(is_frozen=is_frozen)

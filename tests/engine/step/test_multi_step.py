@@ -330,7 +330,7 @@ def test_a_stop_in_a_long_block_leaves_the_pipeline_just_after_the_last_step():
             return tf.data.Dataset.range(9000).map(batch)
 
     trainer = controller.Experiment(task=Halting(), batch_size=8, train_steps=1).build_trainer("a")
-    trainer.take_steps(5000)
+    trainer.train(tf.constant(5000))
     assert trainer._mode is compilation.Mode.BLOCK and 1400 < int(trainer.step) < 1600
     assert next(trainer.reader.iterator)[0][0, 0] * 1024 == int(trainer.step)
 
