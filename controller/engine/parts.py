@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from controller.compat import adapted, keras_compat, keras_private
 from controller.compat.variables import MODELS, VariableNamer, tf_variable
+from controller.migration import format_1_tensors
 from controller.task import Task
 from controller.types import Layer, Model
 
@@ -92,8 +93,8 @@ class ModelParts:
         """Returns a checkpoint's keys for the model and the Task that have no place here."""
 
         def is_known(key: str) -> bool:
-            is_counter = key.endswith("/steps_per_execution")  # Format 1 has tf_keras's.
-            return key in self.variables or _owner_of(key) in self.adaptable or is_counter
+            has_place = key in self.variables or _owner_of(key) in self.adaptable
+            return has_place or format_1_tensors.is_obsolete(key)
 
         return {key for key in saved if key.startswith(("model/", "task/")) and not is_known(key)}
 

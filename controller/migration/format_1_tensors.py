@@ -21,6 +21,8 @@ from controller.types import Optimizer
 _log = logging.getLogger("epicycle")
 
 _HELD = "optimizer/held"  # Where format 2 has the optimizers that the model or the Task holds.
+# Where `rename_unnamed` puts a numbered variable that it cannot place.
+UNPLACED = "unknown/other/"
 
 
 class KeyedOptimizers(Protocol):
@@ -42,6 +44,16 @@ class RenamedOptimizers(NamedTuple):
 def applies_to(checkpoint: Checkpoint) -> bool:
     """Returns whether the checkpoint's keys need the functions of this module."""
     return checkpoint.format == 1
+
+
+def is_obsolete(key: str) -> bool:
+    """Returns whether it is the key of a counter of tf_keras's, which only format 1 saved."""
+    return key.endswith("/steps_per_execution")
+
+
+def has_adapted_state(names: Collection[str]) -> bool:
+    """Returns whether a layer's saved parts are its whole state. Format 1 saved no vocabulary."""
+    return not set(names) <= {"idf_weights"}
 
 
 def set_optimizers_apart(reader: TensorReader, paths: Iterable[str]) -> None:
@@ -76,7 +88,8 @@ def rename_unnamed(
     for key, old_keys in candidates.items():
         if len(old_keys) == 1 and claims[old_keys[0]] == 1:
             found[old_keys[0]] = key
-    reader.rename({old_key: found.get(old_key, f"unknown/{old_key}") for old_key in stored})
+    unplaced = {old_key: UNPLACED + old_key.removeprefix("other/") for old_key in stored}
+    reader.rename(unplaced | found)
     return numbered
 
 

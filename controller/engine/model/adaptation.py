@@ -13,6 +13,7 @@ from controller.checkpoints.tensors import TensorReader
 from controller.compat import adapted
 from controller.engine.parts import ModelParts
 from controller.errors import ConfigError
+from controller.migration import format_1_tensors
 from controller.records.acceptance import Acceptance
 from controller.support.messages import some
 from controller.types import Layer
@@ -34,7 +35,7 @@ def differing_states(
         keys = {name: f"{path}/{name}" for name in adapted.PARTS}
         saved = {name: reader.read(key) for name, key in keys.items() if key in reader.shapes}
         layer = parts.adaptable[path]
-        if set(saved) <= {"idf_weights"}:  # Format 1 has no more than these.
+        if not format_1_tensors.has_adapted_state(saved):
             continue
         if not adapted.can_take(layer, saved):
             raise ConfigError(

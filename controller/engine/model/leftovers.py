@@ -7,13 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader
+from controller.migration import format_1_tensors
 from controller.records.acceptance import Acceptance
 from controller.support.messages import some
 
 _log = logging.getLogger("epicycle")
 
-# Variables that no attribute leads to are numbered. The second is for those of format 1.
-_NUMBERED = ("other/", "unknown/other/")
+# Variables that no attribute leads to are numbered.
+_NUMBERED = ("other/", format_1_tensors.UNPLACED)
 
 
 def require_none_lost(
