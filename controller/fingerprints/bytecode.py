@@ -2,17 +2,17 @@
 
 import dataclasses
 import dis
-import logging
 import types
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-_IDLE_OPS = frozenset({"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "MAKE_CELL", "NOP", "RESUME"})
+from controller.fingerprints import idle_code
+from controller.fingerprints.idle_code import END
+
 _MUTATORS = frozenset(
     {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 )
 _UNCONDITIONAL_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD")
-_END = "END"  # This op of our own stands for `return None`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,21 +41,20 @@ class Instruction:
 
 def instructions_of(code: types.CodeType, globals_: Mapping[str, object]) -> list[Instruction]:
     """Returns the instructions, without calls of `print` and of loggers."""
-    kept = [raw for raw in dis.get_instructions(code) if raw.opname not in _IDLE_OPS]
-    kept = _with_one_end(_without_printing(kept, globals_))
+    kept = idle_code.removed(list(dis.get_instructions(code)), globals_)
 
     instructions = []
     for raw in kept:
         if raw.opname == "KW_NAMES":
             instructions.append(Instruction(raw.opname, code.co_consts[raw.arg or 0]))
         elif raw.opcode in dis.hasjrel:
-            target = _place_of(raw.argval, kept)
+            target = idle_code.place_of(raw.argval, kept)
             is_end = target is None and raw.opname in _UNCONDITIONAL_JUMPS
-            instructions.append(Instruction(_END) if is_end else Instruction(raw.opname, target))
+            instructions.append(Instruction(END) if is_end else Instruction(raw.opname, target))
         else:
-            effect = 0 if raw.opname == _END else dis.stack_effect(raw.opcode, raw.arg)
+            effect = 0 if raw.opname == END else dis.stack_effect(raw.opcode, raw.arg)
             instructions.append(Instruction(raw.opname, raw.argval, effect))
-    while instructions and instructions[-1].op == _END:
+    while instructions and instructions[-1].op == END:
         instructions.pop()
     return instructions
 
@@ -114,14 +113,6 @@ def made_from(functions: Set[str], instructions: Sequence[Instruction]) -> set[s
     return names
 
 
-def _place_of(offset: int, kept: Sequence[dis.Instruction]) -> int | None:
-    """Returns where among `kept` a jump to a byte's offset lands, or None if it is at the end."""
-    for place, raw in enumerate(kept):
-        if raw.offset >= offset:
-            return None if raw.opname == _END else place
-    return None
-
-
 def _is_mutation(following: Sequence[Instruction]) -> bool:
     """Returns whether these instructions change the contents of the value that was just loaded."""
     if len(following) < 2:
@@ -134,40 +125,3 @@ def _is_mutation(following: Sequence[Instruction]) -> bool:
     if second.op == "BINARY_SUBSCR":
         return _is_mutation(following[2:])
     return second.op in ("STORE_SUBSCR", "COPY")
-
-
-def _without_printing(
-    instructions: Sequence[dis.Instruction], globals_: Mapping[str, object]
-) -> list[dis.Instruction]:
-    """Drops all from the load of `print` or of a logger to the end of that statement."""
-    kept: list[dis.Instruction] = []
-    is_printing = False
-    for raw in instructions:
-        if raw.opname == "LOAD_GLOBAL":
-            value = globals_.get(raw.argval)
-            is_logger = value is logging or isinstance(value, logging.Logger)
-            is_printing |= raw.argval == "print" or is_logger
-        if not is_printing or raw.opname == "RETURN_VALUE":
-            kept.append(raw)
-        if raw.opname in ("POP_TOP", "RETURN_VALUE"):
-            is_printing = False
-    return kept
-
-
-def _with_one_end(instructions: Sequence[dis.Instruction]) -> list[dis.Instruction]:
-    """Makes each `return None` one instruction.
-
-    Python copies a function's last one into each branch that leads to it, unless a statement such
-    as a `print` stands between. So a jump to any of them must count as the same.
-    """
-    merged: list[dis.Instruction] = []
-    for raw in instructions:
-        if raw.opname == "RETURN_VALUE" and merged and _loads_none(merged[-1]):
-            merged[-1] = merged[-1]._replace(opname=_END)
-        else:
-            merged.append(raw)
-    return merged
-
-
-def _loads_none(raw: dis.Instruction) -> bool:
-    return raw.opname == "LOAD_CONST" and raw.argval is None

@@ -171,9 +171,9 @@ class _CodeReader:
             return self.describe((value.func, value.args, value.keywords), depth)
         if inspect.isgenerator(value):
             return self._describe_generator(value, depth)
-        if inspect.ismethod(value) and _is_users(value.__func__):
+        if inspect.ismethod(value) and is_the_users(value.__func__):
             return self._describe_function(value.__func__, value.__self__, depth)
-        if inspect.isfunction(value) and _is_users(value):
+        if inspect.isfunction(value) and is_the_users(value):
             return self._describe_function(value, _UNKNOWN, depth)
         if isinstance(value, keras_compat.PY_DATASETS) and self._is_new(value, _BATCH_METHODS):
             return self.describe_methods(value, _BATCH_METHODS, except_of=(), depth=depth - 1)
@@ -203,17 +203,17 @@ class _CodeReader:
 
     def _describe_other_kind(self, value: Any, depth: int) -> str:
         """Describes the user's objects and classes by their members, and a library's by name."""
-        if attributes.is_plain_object(value) and _is_users(type(value)):
+        if attributes.is_plain_object(value) and is_the_users(type(value)):
             if calls := _definitions(type(value), "__call__"):
                 return repr([self._describe_function(call, value, depth) for call in calls])
             held = attributes.of(value).values()
             return repr(sorted(self.describe(attribute, depth) for attribute in held))
-        if inspect.isclass(value) and _is_users(value):
+        if inspect.isclass(value) and is_the_users(value):
             methods = filter(inspect.isfunction, vars(value).values())
             return repr([self._describe_function(method, _UNKNOWN, depth) for method in methods])
         if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
             return value.__name__
-        return "an object" if _is_users(type(value)) else type(value).__name__
+        return "an object" if is_the_users(type(value)) else type(value).__name__
 
     def _describe_function(self, function: Callable[..., object], owner: object, depth: int) -> str:
         """Describes a function's defaults and code. `owner` is its `self`, or _UNKNOWN."""
@@ -364,12 +364,12 @@ def _follow(value: object, instructions: Sequence[Instruction], place: int) -> t
 def _attribute(owner: object, name: str) -> object:
     """Returns an attribute's value or a bound method. It runs none of the owner's properties."""
     if inspect.ismodule(owner):
-        return vars(owner).get(name, _UNKNOWN) if _is_users(owner) else _UNKNOWN
+        return vars(owner).get(name, _UNKNOWN) if is_the_users(owner) else _UNKNOWN
     if inspect.isclass(owner):
-        return inspect.getattr_static(owner, name, _UNKNOWN) if _is_users(owner) else _UNKNOWN
+        return inspect.getattr_static(owner, name, _UNKNOWN) if is_the_users(owner) else _UNKNOWN
     # An attribute that is found nowhere is set later, as state, and so counts as None.
     member = inspect.getattr_static(type(owner), name, None)
-    if inspect.ismemberdescriptor(member) and _is_users(type(owner)):  # It is one of its slots.
+    if inspect.ismemberdescriptor(member) and is_the_users(type(owner)):  # It is one of its slots.
         return getattr(owner, name, None)
     if not attributes.is_plain_object(owner):
         return _UNKNOWN
@@ -395,7 +395,7 @@ def _definitions(
     return [member for member in members if inspect.isfunction(member)]
 
 
-def _is_users(thing: object) -> bool:
+def is_the_users(thing: object) -> bool:
     """Returns whether a module, class or function is neither Python's nor an installed one."""
     name = thing.__name__ if inspect.ismodule(thing) else str(thing.__module__)
     package = name.partition(".")[0]
