@@ -236,6 +236,11 @@ def has_stock_train_step(model: Model) -> bool:
     return function in (keras.Model.train_step, tf_keras.Model.train_step)
 
 
+def has_stock_test_step(model: Model) -> bool:
+    """Returns whether the model's class leaves `test_step` as Keras has it."""
+    return type(model).test_step in (keras.Model.test_step, tf_keras.Model.test_step)
+
+
 def has_stock_compile(model: Model) -> bool:
     """Returns whether the model's class leaves `compile` as Keras has it."""
     return type(model).compile in (keras.Model.compile, tf_keras.Model.compile)

@@ -178,17 +178,16 @@ def reporting_layer_calls(
 
 
 @contextlib.contextmanager
-def recording_calls(model: Model) -> Iterator[list[tuple[Nest, Nest]]]:
-    """Yields a list, which gets the inputs and the outputs of each call of `model` in the block."""
-    calls: list[tuple[Nest, Nest]] = []
+def recording_inputs(model: Model) -> Iterator[list[Nest]]:
+    """Yields a list, which gets the inputs of each call of `model` in the block."""
+    calls: list[Nest] = []
     usual_call = type(model).__call__
 
     @tf.autograph.experimental.do_not_convert
     def call(layer: Layer, *args: object, **kwargs: object) -> Nest:
-        outputs = usual_call(layer, *args, **kwargs)
         if layer is model:
-            calls.append((args[:1], outputs))
-        return outputs
+            calls.append(args[:1])
+        return usual_call(layer, *args, **kwargs)
 
     with mock.patch.object(type(model), "__call__", call):
         yield calls

@@ -158,8 +158,8 @@ def _require_hooks_to_go_on(checkpoint: manifest.Checkpoint, hooks: HookSet, edi
             edits.acceptance.require(
                 f"{checkpoint.prefix} does not hold the {', '.join(names)} of "
                 f"{type(callback).__name__}, which steers training.",
-                "Give it state_dict(self) and load_state_dict(self, state), and train in another "
-                "directory.",
+                "For later checkpoints to hold that, give it state_dict(self) and "
+                "load_state_dict(self, state).",
             )
 
 

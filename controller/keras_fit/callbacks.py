@@ -88,13 +88,20 @@ class FitCallbacks(KerasCallbacks):
         """Gives the callbacks the state in which a finished call left them."""
         self.rows = saved["rows"]
         self._attach(trainer.model, self._epochs.start_of(self._last_epoch))
+        self._watch_attributes()
         for name, callback in self._by_name().items():
             # Only callbacks with a state of their own begin, since others could empty their files.
             if hasattr(callback, "state_dict") and not states.is_a(callback, "CSVLogger"):
                 with trainer.variables_restored(), generators.preserved():
                     callback.on_train_begin(None)
-            if name in saved["callbacks"]:
-                states.load(callback, saved["callbacks"][name])
+            if self._attributes[name].was_edited_since(saved["callbacks"].get(name, {})):
+                _log.warning(
+                    "%s has changed since this call was trained, so it does not get back what it "
+                    "had recorded. To have it see each epoch, train in another directory.",
+                    type(callback).__name__,
+                )
+            elif name in saved["callbacks"]:
+                self._load_callback(name, saved["callbacks"][name])
                 states.put_back_file(callback, saved["callbacks"][name])
 
     def on_start(self, state: State) -> None:

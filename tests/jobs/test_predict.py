@@ -147,7 +147,7 @@ class WithItsOwnStep(toy.Toy):
 
 
 @pytest.mark.parametrize("library", toy.LIBRARIES.values(), ids=toy.LIBRARIES)
-def test_the_outputs_are_those_of_the_features_that_a_step_has_prepared(library):
+def test_a_step_that_changes_the_features_must_return_its_outputs(library):
     class Scaling(toy.Toy):
         def __init__(self, prepare):
             self.prepare = prepare
@@ -157,13 +157,11 @@ def test_the_outputs_are_those_of_the_features_that_a_step_has_prepared(library)
 
     model = library.Sequential([library.Input((4,)), library.layers.Dense(2)])
     spec = (tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int64))
-    scaling = Scaling(lambda features: features / 255)
-    found = Predictor(scaling, model, spec, spec).function((FEATURES, LABELS))
-    np.testing.assert_allclose(found["outputs"], model(FEATURES / 255), atol=1e-6)
-    with pytest.raises(ConfigError, match="prepares the model's features"):
-        Predictor(scaling, model, spec[0], spec)
-    unlabelled = Predictor(Scaling(tf.identity), model, spec[0], spec).function(FEATURES)
-    np.testing.assert_allclose(unlabelled["outputs"], model(FEATURES), atol=1e-6)
+    for given in (spec, spec[0]):
+        with pytest.raises(ConfigError, match="changes the features"):
+            Predictor(Scaling(lambda features: features / 255), model, given, spec)
+    found = Predictor(Scaling(tf.identity), model, spec[0], spec).function(FEATURES)
+    np.testing.assert_allclose(found["outputs"], model(FEATURES), atol=1e-6)
 
 
 def test_a_tasks_own_step_with_text_ragged_and_infinite_outputs(launch):

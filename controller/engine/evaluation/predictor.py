@@ -36,29 +36,21 @@ class Predictor:
     def __init__(self, task: Task, model: Model, spec: BatchSpec, usual_spec: BatchSpec) -> None:
         self._task = task
         self._model = model
+        self._usual_spec = usual_spec
         self._has_labels = steps.has_labels(spec) and not _is_features_alone(spec, usual_spec)
         needs_no_labels = not steps.has_labels(usual_spec) and _is_alike(spec, usual_spec)
         self._has_own_step = overrides(task, "validation_step")
         self._runs_own_step = self._has_own_step and (self._has_labels or needs_no_labels)
         with tf.summary.record_if(False):
-            if self._has_own_step and not self._runs_own_step:
-                self._require_step_changes_no_features(usual_spec)
             self.function = tf.function(self._trace, autograph=False).get_concrete_function(spec)
         self.rollback = Rollback(self.function, zeroed=keras_compat.recurrent_states(model))
 
     def _trace(self, batch: Batch) -> dict[str, Nest]:
-        with keras_private.recording_calls(self._model) as calls:
-            logs = self._own_step(batch) if self._runs_own_step else {}
+        logs = self._own_step(batch) if self._runs_own_step else {}
         if "outputs" in logs:
             outputs = logs["outputs"]
-        elif len(calls) == 1 and _is_in_this_graph(calls[0][1]):
-            outputs = steps.in_full_precision(calls[0][1])
-        elif _are_all_on_other_features(calls):
-            raise ConfigError(
-                f"{type(self._task).__name__}.validation_step calls the model on features of its "
-                "own making. To predict, have it return 'outputs'."
-            )
         else:
+            self._require_plain_features()
             outputs = self._call_model(batch)
         results = {"outputs": steps.for_serving(outputs)}
         if "loss" in logs:
@@ -67,20 +59,24 @@ class Predictor:
             results["loss"] = self._losses_from_outputs(batch, outputs)
         return results
 
-    def _require_step_changes_no_features(self, usual_spec: BatchSpec) -> None:
+    def _require_plain_features(self) -> None:
         """Refuses to call the model directly, if it was scored on what the step made of a batch."""
+        # What a model's own test_step does to a batch is not for predicting, as in Keras.
+        if not (self._has_own_step and keras_compat.has_stock_test_step(self._model)):
+            return
 
         def check(batch: Batch) -> None:
-            with keras_private.recording_calls(self._model) as calls:
+            with keras_private.recording_inputs(self._model) as calls:
                 self._own_step(batch)
-            if _are_all_on_other_features(calls):
+            if calls and not any(map(_are_as_in_the_batch, calls)):
                 raise ConfigError(
-                    f"{type(self._task).__name__}.validation_step prepares the model's features, "
-                    "and cannot run on a split without labels. Give the split made-up labels, or "
-                    "prepare the features in build_inputs or in the model."
+                    f"{type(self._task).__name__}.validation_step changes the features before it "
+                    "calls the model. To predict, have it return 'outputs', and give a split "
+                    "without labels made-up ones."
                 )
 
-        tf.function(check, autograph=False).get_concrete_function(usual_spec)
+        with tf.init_scope():
+            tf.function(check, autograph=False).get_concrete_function(self._usual_spec)
 
     def _own_step(self, batch: Batch) -> Logs:
         return tf_private.with_autograph(self._task.validation_step)(batch, self._model)
@@ -143,26 +139,15 @@ class Predictor:
         return _for_each_example((labels, outputs, weights, masks), loss_of)
 
 
-def _is_in_this_graph(outputs: Nest) -> bool:
-    """Returns False for outputs from within a loop or a branch, which cannot be used outside it."""
-    graph = tf.compat.v1.get_default_graph()
-    return all(tensor.graph is graph for tensor in _traced_tensors(outputs))
-
-
-def _are_all_on_other_features(calls: list[tuple[Nest, Nest]]) -> bool:
-    """Returns whether the model was called, and never on the features as they are in the batch."""
-    is_as_given = (all(map(_is_of_the_batch, _traced_tensors(inputs))) for inputs, _ in calls)
-    return bool(calls) and not any(is_as_given)
-
-
-def _is_of_the_batch(tensor: tf.Tensor) -> bool:
-    while tensor.op.type in _KEEPING_VALUES:
-        tensor = tensor.op.inputs[0]
-    return tensor.op.type == "Placeholder"
-
-
-def _traced_tensors(nest: Nest) -> list[tf.Tensor]:
-    return list(filter(tf.is_symbolic_tensor, tf.nest.flatten(nest, expand_composites=True)))
+def _are_as_in_the_batch(features: Nest) -> bool:
+    """Returns whether traced features are arguments of their function, but for type and shape."""
+    for tensor in filter(tf.is_symbolic_tensor, tf.nest.flatten(features, expand_composites=True)):
+        op = tensor.op
+        while op.type in _KEEPING_VALUES:
+            op = op.inputs[0].op
+        if op.type != "Placeholder":
+            return False
+    return True
 
 
 def _no_loss(why: str) -> dict[str, tf.Tensor]:

@@ -192,7 +192,7 @@ class Adaptations:
                 )
 
     def unkept_tensors(self, parts: ModelParts) -> dict[str, tf.Tensor]:
-        """Returns the states of the layers that were adapted and called, but that nothing keeps.
+        """Returns outlines of the layers that were adapted and called, but that nothing keeps.
 
         A load cannot give them back to their layers, so it only checks by them.
         """
@@ -201,7 +201,7 @@ class Adaptations:
         return {
             f"{_UNKEPT}{number}/{name}": tensor
             for number, state in enumerate(states.values())
-            for name, tensor in state.items()
+            for name, tensor in _outline(state).items()
         }
 
     def require_unkept_as_before(
@@ -211,11 +211,11 @@ class Adaptations:
         saved = unkept_states(reader)
         if not saved:
             return
-        current = [adapted.state_of(layer) for layer in self._events["adapted"].values()]
+        current = [_outline(adapted.state_of(layer)) for layer in self._events["adapted"].values()]
         if all(_is_among(state, current) for state in saved):
             return
         for layer in self._unkept(parts):
-            if not _is_among(adapted.state_of(layer), saved):
+            if not _is_among(_outline(adapted.state_of(layer)), saved):
                 acceptance.require(
                     f"The layer {layer.name!r} was adapted to other data than for {reader.prefix}, "
                     "so the model would get other inputs than it was trained on.",
@@ -267,6 +267,11 @@ class Adaptations:
             yield
         finally:
             self._is_ignoring_events = was_ignoring
+
+
+def _outline(state: adapted.State) -> adapted.State:
+    """Returns statistics as they are, and else a digest, since a vocabulary is the users' text."""
+    return state if "mean" in state else {"digest": tf.constant(adapted.digest(state))}
 
 
 def _is_among(state: adapted.State, others: Iterable[adapted.State]) -> bool:

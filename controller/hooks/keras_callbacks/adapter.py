@@ -53,6 +53,7 @@ class KerasCallbacks(Hook, LoopListener):
     _request_stop: Callable[[str], None]
     _step: int
     _seed: int
+    _given_params: dict[str, int]
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self.callbacks = list(callbacks)
@@ -104,7 +105,7 @@ class KerasCallbacks(Hook, LoopListener):
     def begin_training(self, trainer: Trainer) -> None:
         saved = self._saved
         self._saved = {}
-        self._attributes = {name: OwnAttributes(each) for name, each in self._by_name().items()}
+        self._watch_attributes()
         if saved:
             self._begin_again(saved["callbacks"], trainer)
         else:
@@ -112,7 +113,7 @@ class KerasCallbacks(Hook, LoopListener):
                 states.reset_header(callback)
             self._call("on_train_begin", None)
             for attributes in self._attributes.values():
-                attributes.note_beginning({})
+                attributes.note_beginning()
         if self._per_train_batch:
             _log.info(
                 "Each step returns to Python for the batch methods of %s, which slows a small "
@@ -203,10 +204,11 @@ class KerasCallbacks(Hook, LoopListener):
         """Gives each callback its model and its `params`."""
         self._model = model
         self._stopped_by = ""
+        self._given_params = self._params(train_steps)
         model.stop_training = False
         for callback in self.callbacks:
             callback.set_model(model)
-            callback.set_params(self._params(train_steps))
+            callback.set_params(dict(self._given_params))
 
     def _begin_again(self, saved: Mapping[str, Any], trainer: Trainer) -> None:
         """Begins each callback after a restart, and then restores its state.
@@ -218,11 +220,21 @@ class KerasCallbacks(Hook, LoopListener):
             for name, callback in self._by_name().items():
                 with generators.preserved():
                     states.begin_again(callback, saved.get(name, {}))
-                    self._attributes[name].note_beginning(saved.get(name, {}))
+                    self._attributes[name].note_beginning()
                     if self._open_epoch is not None:
                         callback.on_epoch_begin(self._open_epoch, {})
                 if name in saved:
-                    states.load(callback, saved[name])
+                    self._load_callback(name, saved[name])
+
+    def _watch_attributes(self) -> None:
+        self._attributes = {
+            name: OwnAttributes(callback, self._given_params)
+            for name, callback in self._by_name().items()
+        }
+
+    def _load_callback(self, name: str, saved: Mapping[str, Any]) -> None:
+        self._attributes[name].load(saved)
+        states.load(self._by_name()[name], saved)
 
     def _params(self, train_steps: int) -> dict[str, int]:
         epochs = self._epochs.begun_by(train_steps)
@@ -250,6 +262,8 @@ class KerasCallbacks(Hook, LoopListener):
         callbacks = self.callbacks if on is None else on
         if not callbacks:
             return
+        for attributes in self._attributes.values():
+            attributes.note_call(method, logs=arguments[-1])
         # Each call is seeded, so that what callbacks draw from np.random, random or tf.random is
         # the same after a restart.
         numbers = [argument for argument in arguments if isinstance(argument, int)]

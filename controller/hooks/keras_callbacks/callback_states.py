@@ -9,7 +9,6 @@ import tensorflow as tf
 import tf_keras
 
 from controller.compat import keras_private
-from controller.hooks.keras_callbacks import own_attributes
 from controller.support import files
 from controller.types import Callback
 
@@ -109,14 +108,13 @@ def begin_again(callback: Callback, state: Mapping[str, Any]) -> None:
 
 
 def load(callback: Callback, state: Mapping[str, Any]) -> None:
-    """Gives a callback the state that `save` returned, and any that `OwnAttributes` added."""
+    """Gives a callback the state that `save` returned."""
     attributes = dict(state["attributes"])
     if weights := attributes.get("best_weights"):
         attributes["best_weights"] = [
             weight.numpy() if tf.is_tensor(weight) else weight for weight in weights
         ]
     vars(callback).update(attributes)
-    own_attributes.load(callback, state)
     if "own" in state and hasattr(callback, "load_state_dict"):
         callback.load_state_dict(state["own"])
 

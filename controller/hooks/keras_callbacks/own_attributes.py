@@ -1,104 +1,195 @@
 """Saves the attributes of a user's callback that has no `state_dict`.
 
-Only numbers and copies of the model's weights are saved, since other arrays and text may be
-examples, which no checkpoint holds.
+Arrays, tables and text may be examples, which no checkpoint holds. So only these are saved: a
+number, a list that gains at most one number for each epoch or batch, a dict of those under the
+names of metrics or names from the callback's code, and a copy of the model's weights.
 """
 
 import collections
 import itertools
 import logging
+import types
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private
-from controller.fingerprints import python_code
+from controller.fingerprints import digests, python_code
+from controller.hooks.keras_callbacks import attribute_reads
 from controller.types import Callback
 
 _log = logging.getLogger("epicycle")
 
 _GIVEN_BY_FIT = ("model", "params", "validation_data")
 _CLOCKS = frozenset({"monotonic", "now", "perf_counter", "time"})
-_MAX_BYTES_TO_COMPARE = 1 << 20
+_MAX_VALUES_TO_COMPARE = 1 << 18  # A larger array is compared by a sample.
 _MAX_ITEMS = 100  # Of a longer container, only these and its length are compared.
 
 
 class OwnAttributes:
     """Finds which attributes of a callback are state, by seeing them change.
 
-    Make it before `on_train_begin`, and call `note_beginning` after that.
+    Make it before `on_train_begin`, and call `note_beginning` after that. An attribute of a plain
+    object that the callback holds counts too, under a name such as "counter.total".
+
+    Args:
+      params: Those that the callback has been given.
     """
 
-    def __init__(self, callback: Callback) -> None:
+    def __init__(self, callback: Callback, params: Mapping[str, int]) -> None:
         self._callback = callback
-        self._of_keras = keras_private.attributes_set_by_keras(type(callback))
+        self._of_keras = {*keras_private.attributes_set_by_keras(type(callback)), *_GIVEN_BY_FIT}
+        stock = [base for base in type(callback).__mro__ if keras_compat.is_stock_class(base)]
+        self._own_classes = [base for base in type(callback).__mro__[:-1] if base not in stock]
+        beginning = python_code.read_methods(callback, ["on_train_begin"], except_of=stock)
+        reads_a_clock = not _CLOCKS.isdisjoint(beginning.called)
+        self._made_by = None if reads_a_clock else digests.of_parts(beginning.digest(), params)
+        methods = [name for name in dir(callback) if name.startswith("on_")]
+        self._code = python_code.read_methods(callback, methods, except_of=stock).digest()
+
+        self._safe_keys = attribute_reads.literals_in(self._own_classes)
+        self._calls: collections.Counter[str] = collections.Counter()
         self._as_given = self._marks()
         self._as_begun = self._as_given
+        self._lists_as_begun: dict[str, tuple[list[object], int]] = {}  # Each with its length.
+        self._holders_as_begun: set[str] = set()
         self._changed: set[str] = set()
         self._warned_of: set[str] = set()
 
-    def note_beginning(self, saved: Mapping[str, Any]) -> None:
-        """Notes what `on_train_begin` has made. `saved` is the state that is about to be loaded."""
+    def note_beginning(self) -> None:
+        """Notes what `on_train_begin` has made."""
         self._as_begun = self._marks()
-        self._changed.update(saved.get("changed", ()))
+        self._holders_as_begun = set(dict(self._namespaces()))
+        self._note_lists()
+
+    def note_call(self, method: str, logs: object) -> None:
+        """Counts a call of one of the callback's methods, and learns the names of the metrics."""
+        self._calls[method] += 1
+        if isinstance(logs, dict):
+            self._safe_keys.update(logs)
 
     def save(self) -> dict[str, Any]:
-        """Returns what `on_train_begin` "made", what has "changed" since, and what is "lost"."""
+        """Returns what `on_train_begin` "made", what has "changed" since, and what is "lost".
+
+        An attribute is lost if it cannot be saved, and a later call may read it.
+        """
+        values = self._values()
         marks = self._marks()
         self._changed |= {name for name, mark in marks.items() if self._as_begun.get(name) != mark}
         changed = self._changed & marks.keys()
         made = {name for name in marks.keys() - changed if self._as_given.get(name) != marks[name]}
-        values = vars(self._callback)
-        saveable = {name for name in changed | made if self._is_saveable(values[name])}
-        self._warn(changed - saveable)
+        made = {name for name in made if self._is_fixed_state(values[name])}
+        unsaved = {name for name in changed if not self._is_state(name, values[name])}
+        self._warn(unsaved)
         return {
-            "params": _plan_of(self._callback),
-            "made": {name: values[name] for name in sorted(made & saveable)},
-            "changed": {name: values[name] for name in sorted(changed & saveable)},
-            "lost": sorted(changed - saveable),
+            "code": self._code,
+            "made_by": self._made_by,
+            "made": {name: values[name] for name in sorted(made)},
+            "changed": {name: values[name] for name in sorted(changed - unsaved)},
+            "lost": sorted(filter(self._may_be_read, unsaved)),
         }
 
-    def _marks(self) -> dict[str, object]:
-        """Returns a mark of each attribute that is the user's, unless the callback saves itself."""
+    def was_edited_since(self, saved: Mapping[str, Any]) -> bool:
+        """Returns whether `saved` has results of other code, or of other arguments."""
+        has_results = bool(saved.get("changed") or saved.get("own"))
+        return has_results and saved.get("code", self._code) != self._code
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """Gives the callback the attributes that `save` returned."""
+        values = dict(saved.get("changed", {}))
+        self._changed.update(values)
+        # What `on_train_begin` has just worked out from the time, or under an edit, is newer.
+        if self._made_by and saved.get("made_by") == self._made_by:
+            values |= saved["made"]
+        namespaces = dict(self._namespaces())
+        for path, value in values.items():
+            holder, _, name = path.rpartition(".")
+            if holder in namespaces:
+                namespaces[holder][name] = _refilled(namespaces[holder].get(name), value)
+            if isinstance(value, dict):
+                self._safe_keys.update(value)
+        self._note_lists()
+
+    def _namespaces(self) -> Iterator[tuple[str, dict[str, object]]]:
+        """Yields the callback's attributes under "", and those of each plain object by its name."""
+        yield "", vars(self._callback)
+        for name, value in list(vars(self._callback).items()):
+            if name not in self._of_keras and _is_plain_object(value):
+                yield name, vars(value)
+
+    def _values(self) -> dict[str, object]:
+        """Returns each attribute that is the user's, unless the callback saves itself."""
         if hasattr(self._callback, "state_dict") or keras_compat.is_stock(self._callback):
             return {}
-        return {
-            name: _mark(value)
-            for name, value in vars(self._callback).items()
-            if name not in self._of_keras and name not in _GIVEN_BY_FIT and not callable(value)
+        values = {}
+        for holder, namespace in self._namespaces():
+            for name, value in namespace.items():
+                path = f"{holder}.{name}" if holder else name
+                if not (path in self._of_keras or callable(value) or _is_plain_object(value)):
+                    values[path] = value
+        return values
+
+    def _marks(self) -> dict[str, object]:
+        return {name: _mark(value) for name, value in self._values().items()}
+
+    def _note_lists(self) -> None:
+        values = self._values().items()
+        self._lists_as_begun = {
+            path: (found, len(found))
+            for name, value in values
+            for path, found in _lists_in(name, value)
         }
 
-    def _is_saveable(self, value: object) -> bool:
-        if _has_only_numbers(value):
+    def _is_fixed_state(self, value: object) -> bool:
+        """Returns whether it is a number, a dict of numbers, or a copy of the model's weights."""
+        if isinstance(value, dict):
+            return self._has_safe_keys(value) and all(map(_is_number, value.values()))
+        if isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
+            shapes = [tuple(weight.shape) for weight in self._callback.model.weights]
+            return [array.shape for array in value if array.dtype.kind in "biuf"] == shapes
+        return _is_number(value)
+
+    def _is_state(self, name: str, value: object) -> bool:
+        """Returns whether an attribute that training has changed may be saved."""
+        if name.rpartition(".")[0] not in self._holders_as_begun:
+            return False  # After a restart there would be no object to put it on.
+        if self._is_fixed_state(value):
             return True
-        if not (isinstance(value, list) and all(map(_is_numeric_array, value))):
+        if isinstance(value, dict):
+            return self._has_safe_keys(value) and all(
+                _is_number(item) or self._is_history(f"{name}/{key}", item, may_be_new=True)
+                for key, item in value.items()
+            )
+        return self._is_history(name, value, may_be_new=False)
+
+    def _is_history(self, path: str, value: object, *, may_be_new: bool) -> bool:
+        """Returns whether it is a list that has gained at most a number an epoch or a batch."""
+        if not (isinstance(value, list) and all(map(_is_number, value))):
             return False
-        shapes = [tuple(weight.shape) for weight in self._callback.model.weights]
-        return [array.shape for array in value] == shapes
+        as_begun, length = self._lists_as_begun.get(path, (None, 0))
+        if value and value is not as_begun and not may_be_new:
+            return False
+        return len(value) - length <= max(self._calls.values(), default=0)
+
+    def _has_safe_keys(self, value: dict[object, object]) -> bool:
+        return all(isinstance(key, int) or key in self._safe_keys for key in value)
+
+    def _may_be_read(self, path: str) -> bool:
+        return "." in path or attribute_reads.may_outlive_a_call(path, self._own_classes)
 
     def _warn(self, names: set[str]) -> None:
         if names := names - self._warned_of:
             self._warned_of |= names
             _log.warning(
-                "No checkpoint holds the %s of %s. If it only watches, a restart goes on without "
-                "them, and otherwise it is refused. To save them, give it state_dict(self), which "
-                "returns a dict, and load_state_dict(self, state).",
+                "No checkpoint holds the %s of %s. A restart goes on without them, or is refused "
+                "if they steer training. To save them, give it state_dict(self), which returns a "
+                "dict, and load_state_dict(self, state).",
                 ", ".join(sorted(names)),
                 type(self._callback).__name__,
             )
-
-
-def load(callback: Callback, saved: Mapping[str, Any]) -> None:
-    """Gives a callback the attributes that `OwnAttributes.save` returned."""
-    values = dict(saved.get("changed", {}))
-    # What `on_train_begin` has just worked out from the time, or from other `params`, is newer.
-    if saved.get("made") and saved["params"] == _plan_of(callback) and not _reads_a_clock(callback):
-        values |= saved["made"]
-    for name, value in values.items():
-        vars(callback)[name] = _refilled(vars(callback).get(name), value)
 
 
 def _refilled(present: object, value: object) -> object:
@@ -114,39 +205,37 @@ def _refilled(present: object, value: object) -> object:
     return value
 
 
-def _reads_a_clock(callback: Callback) -> bool:
-    stock_bases = [base for base in type(callback).__mro__ if keras_compat.is_stock_class(base)]
-    reading = python_code.read_methods(callback, ["on_train_begin"], except_of=stock_bases)
-    return not _CLOCKS.isdisjoint(reading.called)
+def _lists_in(name: str, value: object) -> Iterator[tuple[str, list[object]]]:
+    """Yields an attribute that is a list, or the lists in one that is a dict."""
+    if isinstance(value, list):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if isinstance(item, list):
+                yield f"{name}/{key}", item
 
 
-def _plan_of(callback: Callback) -> list[int]:
-    return [callback.params["epochs"], callback.params["steps"]]
+def _is_plain_object(value: object) -> bool:
+    """Returns whether it is a namespace, or of a user's class that only holds attributes."""
+    if isinstance(value, types.SimpleNamespace):
+        return True
+    is_the_users = all(map(python_code.is_the_users, type(value).__mro__[:-1]))
+    return is_the_users and hasattr(value, "__dict__") and not callable(value)
 
 
-def _has_only_numbers(value: object) -> bool:
-    if isinstance(value, dict):
-        has_plain_keys = all(isinstance(key, int | str) for key in value)
-        return has_plain_keys and all(map(_has_only_numbers, value.values()))
-    if isinstance(value, list | tuple):
-        return all(map(_has_only_numbers, value))
-    if isinstance(value, tf.Tensor):
-        value = value.numpy()
-    if isinstance(value, np.ndarray):
-        return value.ndim == 0 and _is_numeric_array(value)
+def _is_number(value: object) -> bool:
+    if isinstance(value, tf.Tensor | np.ndarray):
+        return value.ndim == 0 and np.asarray(value).dtype.kind in "biuf"
     return value is None or isinstance(value, int | float | np.number | np.bool_)
-
-
-def _is_numeric_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
 def _mark(value: object, depth: int = 2) -> object:
     """Returns something that differs once the value has changed, down to `depth` containers."""
     if isinstance(value, int | float | str | np.generic):
         return repr(value)
-    if isinstance(value, np.ndarray) and value.nbytes <= _MAX_BYTES_TO_COMPARE:
-        return zlib.crc32(value.tobytes())
+    if isinstance(value, np.ndarray):
+        stride = value.size // _MAX_VALUES_TO_COMPARE + 1
+        return zlib.crc32(value.flat[::stride].tobytes())
     if not isinstance(value, list | tuple | dict | set | collections.deque):
         return id(value)
     if not depth:

@@ -141,15 +141,16 @@ def test_an_adapted_layer_that_nothing_keeps_must_learn_the_same_again(launch):
     for mode in ("eval", "train"):
         result = launch(*task, DRIFTED, "Experiment.train_steps = 40", mode=mode, expect=2)
         assert "was adapted to other data" in result.err
-    assert "a layer that build_inputs adapts" in launch(*task, mode="export", expect=2).err
+    assert "a layer that build_inputs adapts" in launch(*task, mode="export").err
+    assert not any(b"green" in content for content in contents().values())
 
 
-def test_an_export_without_the_tasks_vocabulary_is_refused(launch):
+def test_an_export_without_the_tasks_vocabulary_says_so(launch):
     task = *colours("keras", "pipeline"), "Experiment.train_steps = 1"
     launch(*task)
     for kind in ("keras", "saved_model"):
-        result = launch(*task, mode="export", export_format=kind, expect=2)
-        assert "would lack task/lookup" in result.err and "serving_signature" in result.err
+        result = launch(*task, mode="export", export_format=kind)
+        assert "does not hold task/lookup" in result.err and "serving_signature" in result.err
 
 
 def test_an_export_needs_no_lookup_of_labels_and_no_teacher():

@@ -1,0 +1,93 @@
+"""What a checkpoint keeps of a callback that has no `state_dict`."""
+
+import copy
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+
+from controller.hooks.keras_callbacks.own_attributes import OwnAttributes
+
+ROWS = np.arange(12.0).reshape(3, 4)
+
+
+@dataclasses.dataclass
+class Counter:
+    total: int = 0
+
+
+class Busy(keras.callbacks.Callback):
+    def __init__(self, rate=0.1, name="alice@example.com"):
+        super().__init__()
+        self.rate, self.name, self.counter = rate, name, Counter()
+        self.losses, self.curves, self.by_person, self.all_outputs, self.cells = [], {}, {}, [], []
+
+    def set_params(self, params):
+        pass
+
+    def on_train_begin(self, logs=None):
+        self.first_rate = self.rate * 2
+        self.sample = ROWS[0].tolist()
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.counter.total += 1
+        self.losses.append(logs["loss"])
+        for name, value in logs.items():
+            self.curves.setdefault(name, []).append(value)
+        self.best = {"epoch": epoch}
+        self.by_person[self.name] = 1.0
+        self.row = ROWS[epoch, :2].tolist()
+        self.cells.extend(ROWS[epoch].tolist())
+        self.outputs = ROWS * epoch
+        self.all_outputs.append(self.outputs)
+        if epoch == 0:
+            self.kept = ROWS + 1
+        logs["distance"] = float((self.outputs - self.kept).sum())
+
+
+def begun(callback):
+    callback.set_model(keras.Sequential())
+    attributes = OwnAttributes(callback, {"epochs": 3, "steps": 1})
+    callback.on_train_begin()
+    attributes.note_beginning()
+    return attributes
+
+
+@pytest.fixture
+def saved():
+    callback = Busy()
+    attributes = begun(callback)
+    for epoch in range(3):
+        logs = {"loss": epoch / 2, "mae": 1.0}
+        attributes.note_call("on_epoch_end", logs)
+        callback.on_epoch_end(epoch, logs)
+    return copy.deepcopy(attributes.save())
+
+
+def test_counters_and_histories_are_saved_and_nothing_that_may_be_an_example(saved):
+    assert saved["made"] == {"first_rate": 0.2}
+    assert saved["changed"] == {
+        "best": {"epoch": 2},
+        "counter.total": 3,
+        "curves": {"loss": [0, 0.5, 1], "mae": [1, 1, 1]},
+        "losses": [0, 0.5, 1],
+    }
+
+
+def test_only_what_a_later_call_may_read_is_lost(saved):
+    assert saved["lost"] == ["by_person", "kept"]
+
+
+def test_a_restart_gets_the_state_back_and_keeps_an_edit(saved):
+    saved["made"]["first_rate"] = 0.3  # As if it had come from the model.
+    same, edited = Busy(), Busy(rate=0.001)
+    for callback in (same, edited):
+        begun(callback).load(saved)
+        assert (callback.counter.total, callback.losses) == (3, [0, 0.5, 1])
+    assert (same.first_rate, edited.first_rate) == (0.3, 0.002)
+
+
+def test_the_results_of_a_callback_are_not_those_of_an_edited_one(saved):
+    for callback, is_edited in [(Busy(), False), (Busy(name="bob"), True)]:
+        assert OwnAttributes(callback, {}).was_edited_since(saved) == is_edited
