@@ -64,7 +64,7 @@ def mutated_names(instructions: Sequence[Instruction]) -> set[str]:
     return {
         instruction.argument
         for place, instruction in enumerate(instructions)
-        if instruction.is_variable and _is_mutation(instructions[place + 1 : place + 12])
+        if instruction.is_variable and is_mutation(instructions[place + 1 : place + 12])
     }
 
 
@@ -113,7 +113,7 @@ def made_from(functions: Set[str], instructions: Sequence[Instruction]) -> set[s
     return names
 
 
-def _is_mutation(following: Sequence[Instruction]) -> bool:
+def is_mutation(following: Sequence[Instruction]) -> bool:
     """Returns whether these instructions change the contents of the value that was just loaded."""
     if len(following) < 2:
         return False
@@ -123,5 +123,5 @@ def _is_mutation(following: Sequence[Instruction]) -> bool:
     if not first.op.startswith("LOAD_"):
         return False
     if second.op == "BINARY_SUBSCR":
-        return _is_mutation(following[2:])
+        return is_mutation(following[2:])
     return second.op in ("STORE_SUBSCR", "COPY")

@@ -8,7 +8,7 @@ import dataclasses
 import inspect
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -58,11 +58,13 @@ class Examples:
 
     Attributes:
       cut: For a pipeline that takes or skips a part of its examples.
+      uses: Identifies the objects that a generator or a PyDataset reads, as `Reading.uses` does.
     """
 
     fingerprint: DataFingerprint
     keys: np.ndarray
     cut: Cut | None = None
+    uses: Set[Hashable] = frozenset()
 
 
 @dataclasses.dataclass
@@ -334,7 +336,8 @@ def _of_reading(reading: python_code.Reading, first_batch: str | None = None) ->
     rest += of_other_arrays
     rest += held_data.describe_named_files(reading.folders, reading.arrays)
     rest += _describe_inner_pipelines([reading])
-    return table.finish(size=size, rest=rest, preparation=reading.text)
+    examples = table.finish(size=size, rest=rest, preparation=reading.text)
+    return dataclasses.replace(examples, uses=reading.uses)
 
 
 def _describe_inner_pipelines(readings: Sequence[python_code.Reading]) -> list[str]:

@@ -14,7 +14,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ _BATCH_METHODS = (
 )
 _NAME_OF_A_LOG = re.compile(r"\.[a-z]\w{1,4}$|\d{6}")  # It has a file's ending, or a time stamp.
 _MAX_DEPTH = 8
+_MAX_CHOSEN_SEED = 20_000  # A larger one may have been drawn, or come from the clock.
 _UNKNOWN = object()  # It stands for a value that only running the code would show.
 
 
@@ -50,6 +51,7 @@ class Reading:
       called: The names of the attributes and methods that it looks up, other than on a metric.
       assigned: The names of the attributes that it assigns to, other than its own object's.
       mutated: The names of the variables whose contents it changes.
+      uses, writes: Identify the globals and objects that it uses, and those that it changes.
       changes_batches: Whether it assigns to an attribute of a PyDataset.
     """
 
@@ -60,6 +62,8 @@ class Reading:
     called: set[str] = dataclasses.field(default_factory=set)
     assigned: set[str] = dataclasses.field(default_factory=set)
     mutated: set[str] = dataclasses.field(default_factory=set)
+    uses: set[Hashable] = dataclasses.field(default_factory=set)
+    writes: set[Hashable] = dataclasses.field(default_factory=set)
     changes_batches: bool = False
 
     def digest(self) -> str:
@@ -197,6 +201,10 @@ class _CodeReader:
             return type(value).__name__ + self.describe(value.get_config(), depth)
         if inspect.ismethod(value) and type(value.__self__).__name__ == "ImageDataGenerator":
             return self.describe(attributes.of(value.__self__), depth)
+        if isinstance(value, np.random.Generator):
+            seed = getattr(value.bit_generator.seed_seq, "entropy", None)
+            if isinstance(seed, int) and seed < _MAX_CHOSEN_SEED:
+                return f"draws from the seed {seed}"
         if isinstance(value, attributes.NAMESPACES):
             return self.describe(vars(value), depth)
         return None
@@ -263,6 +271,8 @@ class _CodeReader:
             for instruction in instructions
             if instruction.op in ("STORE_GLOBAL", "STORE_DEREF")
         }
+        if "setattr" in code.co_names:  # It is how a lambda assigns.
+            self.found.assigned |= {each for each in code.co_consts if isinstance(each, str)}
         numbers_of_locals: dict[str, int] = {}
         tokens = []
         place = 0
@@ -275,6 +285,9 @@ class _CodeReader:
             name = instruction.argument
             scope = globals_ if instruction.is_global else known
             value = scope.get(name, _UNKNOWN)
+            if instruction.is_global:
+                self._note_use((id(globals_), name), is_written=instruction.op == "STORE_GLOBAL")
+            self._note_object(value, is_written=name in mutated)
             if value is not _UNKNOWN and name not in state:
                 token, place = self._describe_use(value, instructions, place, depth)
             elif instruction.is_global and name not in state:
@@ -309,13 +322,18 @@ class _CodeReader:
         self, value: object, instructions: Sequence[Instruction], start: int, depth: int
     ) -> tuple[str, int]:
         """Describes what the code does with a value that it has loaded. Returns where that ends."""
-        value, place = _follow(value, instructions, start)
+        passed, place = _follow(value, instructions, start)
+        value = passed[-1]
+        for each in passed:
+            self._note_object(each, is_written=False)
         followed = instructions[start:place]
         self.found.called |= {lookup.argument for lookup in followed if lookup.is_lookup}
 
         ops = _next_two_ops(instructions, place)
         is_updated = ops == ["COPY", "LOAD_ATTR"]  # As in `value.name += 1`.
         is_assigned = ops[:1] == ["STORE_ATTR"]
+        is_filled = bytecode.is_mutation(instructions[place:])
+        self._note_object(value, is_written=is_updated or is_assigned or is_filled)
         if is_updated or is_assigned:
             self.found.changes_batches |= isinstance(value, keras_compat.PY_DATASETS)
         if is_updated:
@@ -329,6 +347,17 @@ class _CodeReader:
             return f"{type(value).__name__}.{instructions[place].argument}", place + 1
         return self.describe(value, depth + 1), place
 
+    def _note_object(self, value: object, *, is_written: bool) -> None:
+        """Notes a use of something through which one piece of code can steer another."""
+        is_holder = isinstance(value, (dict, list, np.ndarray, *attributes.NAMESPACES))
+        if is_holder or (is_the_users(type(value)) and value is not self._subject):
+            self._note_use(id(value), is_written=is_written)
+
+    def _note_use(self, identity: Hashable, *, is_written: bool) -> None:
+        self.found.uses.add(identity)
+        if is_written:
+            self.found.writes.add(identity)
+
     def _is_new(self, value: object, owner: object = None) -> bool:
         """Returns whether this is the first time that it is asked about this pair."""
         key = (id(value), id(owner))
@@ -341,24 +370,27 @@ def _next_two_ops(instructions: Sequence[Instruction], place: int) -> list[str]:
     return [instruction.op for instruction in instructions[place : place + 2]]
 
 
-def _follow(value: object, instructions: Sequence[Instruction], place: int) -> tuple[object, int]:
+def _follow(
+    value: object, instructions: Sequence[Instruction], place: int
+) -> tuple[list[object], int]:
     """Looks up `.name` and `["key"]` for as long as the code does, so only what it uses counts.
 
-    Returns the value that it reaches, and the place of the next instruction.
+    Returns `value` and each value that it reaches, and the place of the next instruction.
     """
+    passed = [value]
     while place < len(instructions):
         instruction = instructions[place]
         is_item = _next_two_ops(instructions, place) == ["LOAD_CONST", "BINARY_SUBSCR"]
         if is_item and isinstance(value, dict) and instruction.argument in value:
             value = value[instruction.argument]
             place += 2
-            continue
-        found = _attribute(value, instruction.argument) if instruction.is_lookup else _UNKNOWN
-        if found is _UNKNOWN:
-            break
-        value = found
-        place += 1
-    return value, place
+        else:
+            value = _attribute(value, instruction.argument) if instruction.is_lookup else _UNKNOWN
+            if value is _UNKNOWN:
+                break
+            place += 1
+        passed.append(value)
+    return passed, place
 
 
 def _attribute(owner: object, name: str) -> object:

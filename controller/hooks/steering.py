@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+import inspect
+from collections.abc import Hashable, Iterator, Set
 
 from controller.compat import keras_compat
 from controller.fingerprints import arguments, digests, python_code
@@ -48,11 +49,19 @@ class Steering:
       digests: What each one that can steer does, by name.
       arguments: The arguments of those.
       observers: The arguments of the others.
+      readings: The code of those others, by name.
     """
 
     digests: dict[str, str] = dataclasses.field(default_factory=dict)
     arguments: dict[str, str] = dataclasses.field(default_factory=dict)
     observers: dict[str, str] = dataclasses.field(default_factory=dict)
+    readings: dict[str, python_code.Reading] = dataclasses.field(default_factory=dict)
+
+    def digests_given(self, used_by_the_data: Set[Hashable]) -> dict[str, str]:
+        """Returns `digests`, with those of any others that change what the data's code reads."""
+        readings = self.readings.items()
+        writers = {name: each.digest() for name, each in readings if each.writes & used_by_the_data}
+        return self.digests | writers
 
 
 def describe(hooks: HookSet) -> Steering:
@@ -69,6 +78,7 @@ def describe(hooks: HookSet) -> Steering:
             steering.arguments.update(given)
         else:
             steering.observers.update(given)
+            steering.readings[name] = _read(hook)
     return steering
 
 
@@ -88,35 +98,53 @@ def _users_hooks_and_callbacks(hooks: HookSet) -> Iterator[tuple[str, Hook | Cal
         yield name, callback
 
 
+def _read(hook: Hook | Callback) -> python_code.Reading:
+    """Reads the methods that the user has written."""
+    if isinstance(hook, Hook):
+        methods = [name for name in _HOOK_METHODS if dispatch.overrides(hook, name)]
+        return python_code.read_methods(hook, methods, except_of=[Hook])
+    return python_code.read_methods(hook, _CALLBACK_METHODS, except_of=_stock_bases(hook))
+
+
+def _stock_bases(callback: Callback) -> list[type]:
+    return [base for base in type(callback).__mro__ if keras_compat.is_stock_class(base)]
+
+
 def _digest_of_hook(hook: Hook) -> str | None:
     """Returns a digest of what a hook does and when, or None if it only watches."""
-    methods = [name for name in _HOOK_METHODS if dispatch.overrides(hook, name)]
-    reading = python_code.read_methods(hook, methods, except_of=[Hook])
+    reading = _read(hook)
     if not _steers(reading):
         return None
-    cadence = hook._cadence if "__call__" in methods else None
+    cadence = hook._cadence if dispatch.overrides(hook, "__call__") else None
     return digests.of_parts(reading.digest(), cadence)
 
 
 def digest_of_callback(callback: Callback) -> str | None:
     """Returns a digest of what a Keras callback does, or None if it only watches."""
-    stock_bases = [base for base in type(callback).__mro__ if keras_compat.is_stock_class(base)]
-    reading = python_code.read_methods(callback, _CALLBACK_METHODS, except_of=stock_bases)
+    reading = _read(callback)
     if callback_states.is_a(callback, "ModelCheckpoint") and callback.save_best_only:
         # It counts as steering, since the script may go on with the file that it chooses.
         mode = getattr(callback, "mode", None) or callback.monitor_op.__name__
         return digests.of_parts(reading.digest(), callback.monitor, mode)
     for kind in _STEERING_CALLBACKS:
         if callback_states.is_a(callback, kind):
-            settings = arguments.values_of(callback, stock_bases[0])
+            settings = arguments.values_of(callback, _stock_bases(callback)[0])
             settings.pop("verbose", None)
             return digests.of_parts(reading.digest(), kind, python_code.read(settings).digest())
-    return reading.digest() if _steers(reading) else None
+    # What a callback puts in `logs` reaches the history, and the callbacks after it.
+    changes_logs = not reading.mutated.isdisjoint(_names_of_logs(callback))
+    return reading.digest() if changes_logs or _steers(reading) else None
+
+
+def _names_of_logs(callback: Callback) -> Iterator[str]:
+    """Yields what each of a callback's methods calls its `logs`, which are its last parameter."""
+    for name in _CALLBACK_METHODS:
+        method = getattr(callback, name, None)
+        if inspect.isfunction(method) or inspect.ismethod(method):
+            yield from list(inspect.signature(method).parameters)[-1:]
 
 
 def _steers(reading: python_code.Reading) -> bool:
     """Returns whether some code can change the course of training."""
     acts = reading.called & _STEERING_CALLS or reading.assigned & _STEERING_ASSIGNMENTS
-    # What a callback puts in `logs` reaches the history, and the callbacks after it.
-    changes_logs = "logs" in reading.mutated
-    return bool(acts or reading.changes_batches or changes_logs)
+    return bool(acts or reading.changes_batches)

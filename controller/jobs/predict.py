@@ -14,6 +14,7 @@ from controller.engine.evaluation.eval_progress import EvalProgress
 from controller.engine.evaluation.predictor import Predictor
 from controller.engine.inputs import bad_input, read_errors
 from controller.engine.inputs.reader import PassReader
+from controller.engine.model import computations
 from controller.engine.model.builder import Builder
 from controller.engine.model.loader import ScoredModel
 from controller.engine.step import merging
@@ -35,6 +36,7 @@ def predict(scored: ScoredModel, split: str, directory: str, output: str | None)
         _check_inputs(split, batches)
         built.task.build_metrics(training=False)  # A Task's own step may update them.
         predictor = Predictor(built.task, scored.model, batches.spec, built.reader.spec)
+    _tell_of_changed_data(scored, split)
     stem = os.path.join(directory, Name.PREDICTIONS, f"{destination.name_for(split)}-{scored.name}")
     varying = _varying_columns("", predictor.function.structured_outputs)
     with (
@@ -50,6 +52,15 @@ def predict(scored: ScoredModel, split: str, directory: str, output: str | None)
             path = tables.write_named_by_content(stem, rows, varying)
     _log.info("The predictions of %s for %s are in %s.", scored.title, split, path)
     return path
+
+
+def _tell_of_changed_data(scored: ScoredModel, split: str) -> None:
+    """Says if the split has changed, or else the training data, which is prepared as it is."""
+    data = scored.built.builder.data
+    platform = computations.describe_platform(scored.built.parts())
+    changes = (data.describe_change(name, platform) for name in (split, scored.built.split))
+    if change := next(filter(None, changes), None):
+        _log.info("%s The predictions are for the data as it is now.", change)
 
 
 def _check_inputs(split: str, batches: PassReader) -> None:

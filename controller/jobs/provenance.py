@@ -54,7 +54,7 @@ def describe(
         code=code,
         settings=arguments.as_texts(experiment.shaping_settings() | rates),
         arguments=task | arguments.as_texts(solver) | hooks.arguments,
-        hooks=hooks.digests,
+        hooks=hooks.digests_given(data.used_by_code()),
         observers=hooks.observers,
         data={split: data.fingerprint(split) for split in (TRAIN_SPLIT, *evaluators)},
         ordered_splits=experiment.ordered_splits(),

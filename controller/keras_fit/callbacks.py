@@ -25,6 +25,8 @@ from controller.types import Callback, Model
 
 _log = logging.getLogger("epicycle")
 
+_WRITING_FILES = ("CSVLogger", "ModelCheckpoint", "TensorBoard")
+
 _KEEPERS_OF_A_BEST = ("EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau")
 
 
@@ -94,13 +96,20 @@ class FitCallbacks(KerasCallbacks):
             if hasattr(callback, "state_dict") and not states.is_a(callback, "CSVLogger"):
                 with trainer.variables_restored(), generators.preserved():
                     callback.on_train_begin(None)
-            if self._attributes[name].was_edited_since(saved["callbacks"].get(name, {})):
+            if name not in saved["callbacks"]:
+                if any(states.is_a(callback, kind) for kind in _WRITING_FILES):
+                    _log.warning(
+                        "%s was added after this call was trained, so it writes nothing. To have "
+                        "its files, train in another directory.",
+                        type(callback).__name__,
+                    )
+            elif self._attributes[name].was_edited_since(saved["callbacks"][name]):
                 _log.warning(
                     "%s has changed since this call was trained, so it does not get back what it "
                     "had recorded. To have it see each epoch, train in another directory.",
                     type(callback).__name__,
                 )
-            elif name in saved["callbacks"]:
+            else:
                 self._load_callback(name, saved["callbacks"][name])
                 states.put_back_file(callback, saved["callbacks"][name])
 

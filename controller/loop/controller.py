@@ -157,6 +157,7 @@ class Controller:
             read_step=lambda: int(trainer.step),
             launched_with=config,
             start=start,
+            is_unedited=bool(edits and edits.are_ruled_out),
         )
         run = launch.enter_context(opening)
 

@@ -36,6 +36,11 @@ class Edits:
     ways_on: str
     length_setting: str
 
+    @property
+    def are_ruled_out(self) -> bool:
+        """Whether the two launches' code could be compared, and nothing has changed."""
+        return self.earlier.platform == self.provenance.platform and not self.changes
+
     def without(self, names: Collection[str]) -> "Edits":
         changes = {name: text for name, text in self.changes.items() if name not in names}
         return dataclasses.replace(self, changes=changes)

@@ -181,6 +181,7 @@ def opened(
     read_step: Callable[[], int],
     launched_with: config.Config | None,
     start: Start | None = None,
+    is_unedited: bool = False,
 ) -> Iterator[RunDirectory]:
     """Opens the directory for a launch, and clears away all that came after the newest checkpoint.
 
@@ -190,6 +191,7 @@ def opened(
       read_step: Returns the trainer's step, for the journal's heartbeat.
       launched_with: The launch's config, if it has one.
       start: The launch's entry in the timeline, if its trainer can be replayed.
+      is_unedited: Whether the launch is known to compute what the newest checkpoint's did.
     """
     path = store.directory
     last_step = max(store.checkpoints, default=-1)
@@ -203,7 +205,9 @@ def opened(
         timeline = TimelineLog(path, earlier, start)
         text_to_store = None
         if launched_with:
-            text_to_store = stored_config.at_launch(path, record, launched_with)
+            text_to_store = stored_config.at_launch(
+                path, record, launched_with, is_unedited=is_unedited
+            )
             # These go first, since an evaluator starts once it sees a config.
             folders = launched_with.import_folders
             record.import_folders = [_portable(folder, path) for folder in folders]

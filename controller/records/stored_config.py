@@ -1,6 +1,7 @@
 """A run's own config, which describes its newest checkpoint: reading it, and when to write it."""
 
 import logging
+import re
 
 from controller.checkpoints import manifest
 from controller.errors import ConfigError
@@ -12,6 +13,8 @@ from controller.records.ranking.scores import Scores
 from controller.support import messages
 
 _log = logging.getLogger("epicycle")
+
+_IMPORT_OR_REFERENCE = re.compile(r"(?m)^(?:import|from) .*|@[\w./]+")
 
 
 def read(directory: str) -> Config | None:
@@ -44,18 +47,32 @@ def require_text(directory: str) -> str:
     return text
 
 
-def at_launch(directory: str, record: Journal, launched_with: Config) -> str:
-    """Returns the text to store until the launch has weights of its own to describe."""
+def at_launch(
+    directory: str, record: Journal, launched_with: Config, *, is_unedited: bool = False
+) -> str:
+    """Returns the text to store until the launch has weights of its own to describe.
+
+    Args:
+      is_unedited: Whether the launch is known to compute what the newest checkpoint's did.
+    """
     earlier = read(directory)
-    if earlier and (changes := launched_with.changes_from(earlier)):
+    changes = launched_with.changes_from(earlier) if earlier else []
+    if changes:
         _log.info("The config has changed:%s", "".join(f"\n  {change}" for change in changes))
     if not (earlier and record.has_committed):
         return launched_with.text()
+    if is_unedited and _names_in(earlier) - _names_in(launched_with):
+        return launched_with.text()  # The user's code has been renamed, and the old names are gone.
     newest = max(manifest.committed_steps(directory), default=-1)
     scores = Scores(directory, record, record.objective).at(newest)
     gives_its_metric = record.objective is None or record.objective.metric in scores
     updated = earlier.with_checkpoint_rules_of(launched_with, gives_its_metric=gives_its_metric)
     return require_text(directory) if updated == earlier else updated.text()
+
+
+def _names_in(named_by: Config) -> set[str]:
+    """Returns the modules that a config imports, and the configurables that it refers to."""
+    return set(_IMPORT_OR_REFERENCE.findall(named_by.text()))
 
 
 def _text_or_copy(directory: str, record: Journal) -> str | None:

@@ -97,6 +97,15 @@ def test_a_copied_project_uses_its_own_code(line):
     assert controller.Run("project/run").evaluate()["validation/loss"] != 7
 
 
+def test_a_run_learns_the_new_name_of_its_task(line):
+    line()
+    edit("project/line.py", "Line", "Straight")
+    gin_file = Path("project/line.gin")
+    gin_file.write_text(gin_file.read_text().replace("Line", "Straight"))
+    line()
+    assert "@Straight()" in Path("project/run/config.gin").read_text()
+
+
 def test_a_moved_project_resumes_its_runs_and_forks(line, launch):
     line()
     line(fork_from="project/run", checkpoint=8, model_dir="project/fork", gin_file=None)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypedDict
 
 import tensorflow as tf
@@ -87,6 +87,10 @@ class DataRecord:
             return dataclasses.replace(found, examples=recorded.examples, labels=recorded.labels)
         return found
 
+    def used_by_code(self) -> set[Hashable]:
+        """Identifies the objects that the splits' generators and PyDatasets read."""
+        return {identity for split in self._cuts for identity in self._examples[split]().uses}
+
     def training_keys(self) -> list[str]:
         """Returns keys of some training examples, by which a later launch can find a leak."""
         splits = self._held_out_splits & self._examples.keys()
@@ -99,6 +103,11 @@ class DataRecord:
         if not (recorded and recorded.columns):
             return {}
         return self.fingerprint(split).renamed_columns(recorded)
+
+    def has_other_labels(self, split: str) -> bool:
+        """Returns whether the split's labels are known to differ from the checkpoint's."""
+        recorded = self._recorded.data.get(split)
+        return bool(recorded and recorded.labels != self.fingerprint(split).labels)
 
     def outlines(self) -> dict[str, SourceOutline]:
         """Returns the outlines for a checkpoint. A split that was not built keeps its last one."""
@@ -142,28 +151,32 @@ class DataRecord:
             )
 
     def check_for_scoring(self, splits: Iterable[str], platform: str) -> None:
-        """Refuses splits on which a score would mislead, and tells of any that have changed.
-
-        Args:
-          platform: This job's. Digests of code compare only on the same one.
-        """
-        is_comparable = platform == self._recorded.platform
+        """Refuses splits on which a score would mislead, and tells of any that have changed."""
         self._require_no_leak(splits)
         self._require_same_columns(splits)
         self._warn_of_renamed_classes(splits)
         for split in splits:
-            recorded = self._recorded.data.get(split)
-            found = self.fingerprint(split)
-            change = self.changes_of_samples([split]).get(f"the {split!r} data")
-            if recorded and not found.has_same_examples(recorded):
-                change = f"The {split!r} data has changed: {found.describe_change(recorded)}."
-            elif recorded and is_comparable and found.preparation != recorded.preparation:
-                change = (
-                    f"The code that prepares the {split!r} data is not what the checkpoint was "
-                    "trained and scored with."
-                )
-            if change:
+            if change := self.describe_change(split, platform):
                 _log.info("%s Scores on it do not compete with earlier ones.", change)
+
+    def describe_change(self, split: str, platform: str) -> str | None:
+        """Returns how a split differs from the one that the checkpoint recorded, if it does.
+
+        Args:
+          platform: This job's. Digests of code compare only on the same one.
+        """
+        recorded = self._recorded.data.get(split)
+        if not recorded:
+            return self.changes_of_samples([split]).get(f"the {split!r} data")
+        found = self.fingerprint(split)
+        if not found.has_same_examples(recorded):
+            return f"The {split!r} data has changed: {found.describe_change(recorded)}."
+        if platform == self._recorded.platform and found.preparation != recorded.preparation:
+            return (
+                f"The code that prepares the {split!r} data is not what the checkpoint was "
+                "trained and scored with."
+            )
+        return None
 
     def changes_of_samples(self, splits: Iterable[str]) -> Changes:
         """Returns the changes that the outlines show, for a checkpoint with no fingerprints."""

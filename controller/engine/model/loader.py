@@ -228,7 +228,8 @@ class ModelLoader:
         renamed = {old: new for old, new in renamed.items() if old in recorded and new in names}
         gone = recorded - names - renamed.keys()
         added = names - recorded - set(renamed.values())
-        if len(gone) == len(added) == 1:
+        # With other labels, the new column may well be the old label.
+        if len(gone) == len(added) == 1 and not built.builder.data.has_other_labels(built.split):
             renamed[gone.pop()] = added.pop()
         if not (renamed or (gone and added)):
             return difference, {}

@@ -1,0 +1,59 @@
+"""Which callbacks can change a run's result, and so count as an edit."""
+
+import types
+
+import keras
+import numpy as np
+import pytest
+
+from controller.fingerprints import inputs, python_code
+from controller.hooks import steering
+from controller.hooks.keras_callbacks.adapter import KerasCallbacks
+
+SETTINGS, OPTIONS, SEEN = {"scale": 1.0}, types.SimpleNamespace(noise=0.0), []
+offset = 0.0
+model = None
+
+
+def batches():
+    while True:
+        yield np.ones((2, 4)) * SETTINGS["scale"] + OPTIONS.noise + offset, np.ones(2)
+
+
+def set_item(epoch, logs):
+    SETTINGS["scale"] = epoch
+
+
+def set_attribute(epoch, logs):
+    OPTIONS.noise += 0.1
+
+
+def set_global(epoch, logs):
+    global offset
+    offset = epoch
+
+
+@pytest.mark.parametrize(
+    ("function", "steers"),
+    [
+        (lambda epoch, logs: setattr(model.optimizer, "learning_rate", 0.1), True),
+        (lambda epoch, row: row.update(root=row["loss"] ** 0.5), True),
+        (set_item, True),
+        (set_attribute, True),
+        (set_global, True),
+        (lambda epoch, logs: SEEN.append((logs["loss"], SETTINGS["scale"], offset)), False),
+    ],
+)
+def test_a_callback_steers_if_it_changes_what_training_uses(function, steers):
+    callbacks = KerasCallbacks([keras.callbacks.LambdaCallback(on_epoch_end=function)])
+    found = steering.describe(types.SimpleNamespace(other_names=[], callbacks=callbacks))
+    assert bool(found.digests_given(inputs.of_python(batches()).uses)) == steers
+
+
+def test_a_numpy_generator_counts_by_a_seed_that_was_chosen():
+    def digest(seed):
+        draws = np.random.default_rng(seed)
+        return python_code.read(lambda: draws.normal()).digest()
+
+    assert digest(5) == digest(5) != digest(6)
+    assert digest(None) == digest(None)
