@@ -54,7 +54,7 @@ _WORKER_TIMEOUT_SECS = 15.0
 
 
 @gin.configurable
-class Experiment:
+class Experiment(checks.FixedSettings):
     """Holds a Task and the settings to train it with, and builds what trains and scores it.
 
     It checks its settings when it is made, and reads no data until something is built from it.
@@ -148,6 +148,7 @@ class Experiment:
         )
         self._sampler = Sampler()
         self._warm_start = WarmStart()
+        self._fix_settings()
 
     @property
     def train_steps(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 # A sum over all rows moves by less than this share when each of them is rounded another way.
 _ROUNDING = 1e-5
 # People type small seeds. TensorFlow and Keras draw larger ones for a shuffle that has none.
-_MAX_TYPED_SEED = 20_000
+MAX_TYPED_SEED = 20_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,7 @@ class DataFingerprint:
     def has_other_typed_seed(self, other: "DataFingerprint") -> bool:
         """Returns whether a shuffle has another seed, where a person chose both of them."""
         pairs = zip(self.shuffle_seeds, other.shuffle_seeds, strict=False)
-        return any(0 <= min(pair) < max(pair) < _MAX_TYPED_SEED for pair in pairs)
+        return any(0 <= min(pair) < max(pair) < MAX_TYPED_SEED for pair in pairs)
 
     def moved_columns(self, earlier: "DataFingerprint") -> dict[int, int]:
         """Returns the new place of each column of a matrix that has the same ones as before."""

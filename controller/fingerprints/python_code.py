@@ -26,6 +26,7 @@ from controller.compat.variables import LAYERS, METRICS
 from controller.data import rows
 from controller.fingerprints import attributes, bytecode, digests, held_data
 from controller.fingerprints.bytecode import Instruction
+from controller.fingerprints.data import MAX_TYPED_SEED
 
 _LIBRARIES = {"controller", "gin", "keras", "orbit", "tensorflow", "tf_keras"}
 _BATCH_METHODS = (
@@ -37,7 +38,6 @@ _BATCH_METHODS = (
 )
 _NAME_OF_A_LOG = re.compile(r"\.[a-z]\w{1,4}$|\d{6}")  # It has a file's ending, or a time stamp.
 _MAX_DEPTH = 8
-_MAX_CHOSEN_SEED = 20_000  # A larger one may have been drawn, or come from the clock.
 _UNKNOWN = object()  # It stands for a value that only running the code would show.
 
 
@@ -203,7 +203,7 @@ class _CodeReader:
             return self.describe(attributes.of(value.__self__), depth)
         if isinstance(value, np.random.Generator):
             seed = getattr(value.bit_generator.seed_seq, "entropy", None)
-            if isinstance(seed, int) and seed < _MAX_CHOSEN_SEED:
+            if isinstance(seed, int) and seed < MAX_TYPED_SEED:
                 return f"draws from the seed {seed}"
         if isinstance(value, attributes.NAMESPACES):
             return self.describe(vars(value), depth)

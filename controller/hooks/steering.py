@@ -133,7 +133,9 @@ def digest_of_callback(callback: Callback) -> str | None:
             return digests.of_parts(reading.digest(), kind, python_code.read(settings).digest())
     # What a callback puts in `logs` reaches the history, and the callbacks after it.
     changes_logs = not reading.mutated.isdisjoint(_names_of_logs(callback))
-    return reading.digest() if changes_logs or _steers(reading) else None
+    # The script may go on with the file that it chooses.
+    saves_the_model = "save_weights" in reading.called or {"model", "save"} <= reading.called
+    return reading.digest() if changes_logs or saves_the_model or _steers(reading) else None
 
 
 def _names_of_logs(callback: Callback) -> Iterator[str]:

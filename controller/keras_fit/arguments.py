@@ -20,6 +20,9 @@ from controller.types import Callback, Model, Optimizer
 
 _log = logging.getLogger("epicycle")
 
+_SETTINGS_WITH_SLOTS = ("amsgrad", "centered", "gradient_accumulation_steps", "momentum", "use_ema")
+_OFF = ("0", "0.0", "False", "None")
+
 _DEFAULT_BATCH_SIZE = 32
 # The arguments that only tf_keras's `fit` has, and their defaults there.
 _TF_KERAS_DEFAULTS = {"max_queue_size": 10, "workers": 1, "use_multiprocessing": False}
@@ -122,6 +125,20 @@ class FitArguments:
             "class_weight": self.class_weight,
         }
         return descriptions.describe_call(self.model, of_call)
+
+    def settings_with_other_slots(self, earlier: Mapping[str, str]) -> list[str]:
+        """Returns what makes an optimizer keep other state than in an `earlier` description."""
+        now = self.describe()
+        differing = []
+        for path in self.optimizers():
+            if earlier.get(path, now[path]) != now[path]:
+                differing.append(path)
+                continue
+            for name in (f"{path}.{setting}" for setting in _SETTINGS_WITH_SLOTS):
+                was_off = earlier.get(name, now.get(name)) in _OFF
+                if was_off != (now.get(name) in _OFF):
+                    differing.append(name)
+        return differing
 
     def _warn_of_epochs_unlike_keras(self, steps: int, batches: int) -> None:
         runs_out = (self.epochs - self.initial_epoch) * steps > batches

@@ -100,6 +100,9 @@ class FitCall:
         elif match.call and match.action is Action.EXTEND:
             self._callback_files.put_back(match.call.checkpoint.step, has_unfinished_call=False)
         self.experiment = self._prepare(plan)
+        if match.call and match.action is Action.EXTEND:
+            rows = _callbacks_state_in(match.call.checkpoint)["rows"]
+            self.experiment.callbacks.finished_rows = dict(rows)
         self._attempt.rewind_shuffles()  # Counting the batches has moved them on.
         return self._train(self.experiment)
 
@@ -142,9 +145,8 @@ class FitCall:
             if self._given.verbose == 0:
                 _log.info("Resuming from %s.", call.checkpoint.prefix)
             if self._is_adapted_otherwise(call):
-                self._inspect(
-                    call
-                )  # The script's next launch must find what it hands in on record.
+                # The script's next launch must find what it hands in on record.
+                self._inspect(call)
             return self._make_experiment(plan.record, call.checkpoint)
         if call := plan.weights_of:
             self._take_weights(call, keeps_optimizers=plan.keeps_optimizers)
@@ -209,7 +211,11 @@ class FitCall:
         if MODEL in changes:
             assert self.experiment
             self.experiment.callbacks.forget_scores(up_to=checkpoint.step)
-        return self._edits(now, earlier, changes)
+        edits = self._edits(now, earlier, changes)
+        if changes and self._given.verbose == 0:  # The loop's own message is then held back.
+            lines = "\n  ".join(edits.describe())
+            _log.warning("The call has changed since its checkpoint:\n  %s", lines)
+        return edits
 
     def _edits(self, now: Provenance, earlier: Provenance, changes: Changes) -> Edits:
         """Returns the changes with the advice that suits a caller of `fit`."""

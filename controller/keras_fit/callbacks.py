@@ -51,6 +51,8 @@ class FitCallbacks(KerasCallbacks):
 
     Attributes:
       rows: The number and the logs of each epoch of the call.
+      finished_rows: By epoch, the logs of a finished call that this one extends. Its last epoch is
+        ended again, and must keep them.
     """
 
     def __init__(
@@ -64,7 +66,9 @@ class FitCallbacks(KerasCallbacks):
     ) -> None:
         super().__init__(callbacks)
         self.rows: list[tuple[int, dict[str, Any]]] = []
+        self.finished_rows: dict[int, dict[str, Any]] = {}
         self._epochs = epochs
+        self._validation_freq = validation_freq
         self._last_epoch = last_epoch
         self._verbose = verbose
         self._validation = epochs.cadence(validation_freq) if validation_freq else None
@@ -172,15 +176,17 @@ class FitCallbacks(KerasCallbacks):
         return super()._params(train_steps) | {"verbose": self._verbose}
 
     def _note_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
+        logs = self.finished_rows.get(epoch, logs)
         self.rows.append((epoch, dict(logs)))
         self._history.on_epoch_end(epoch, logs)
         numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
         _log.info("Epoch %d/%d  %s", epoch + 1, self._last_epoch, describe_metrics(numbers))
 
     def _is_validated_in(self, epoch: int) -> bool:
-        if not self._validation:
+        every = self._validation_freq
+        if not every:
             return False
-        return self._validation.includes(self._epochs.start_of(epoch + 1))
+        return epoch + 1 in every if isinstance(every, list) else (epoch + 1) % every == 0
 
     def _next_epoch(self) -> int:
         after_last_row = self.rows[-1][0] + 1 if self.rows else 0

@@ -150,13 +150,10 @@ class Matcher:
             return False
         if self.given.initial_epoch != call.record.initial_epoch:  # It asks only for the rest.
             return True
-        return not (call.record.has_stopped_early or self._has_other_optimizer_class(call))
+        return not (call.record.has_stopped_early or self._has_other_slots(call))
 
-    def _has_other_optimizer_class(self, call: SavedCall) -> bool:
-        """Returns whether an optimizer is of another class than the call on record had."""
-        now = self.given.describe()
-        then = call.record.settings
-        return any(then.get(path) != now[path] for path in self.given.optimizers())
+    def _has_other_slots(self, call: SavedCall) -> bool:
+        return bool(self.given.settings_with_other_slots(call.record.settings))
 
     def _has_only_more_patience(self, call: SavedCall, now: Provenance, changes: Changes) -> bool:
         """Returns whether the last call stopped early, and would now have gone on from there."""
@@ -200,7 +197,7 @@ class Matcher:
             return
         # The script may have gone on to its next phase, after a first that was ended by hand.
         can_resume = given.initial_epoch <= last.epochs_done and last.epochs_begun <= given.epochs
-        if self._has_other_optimizer_class(last) or not can_resume:
+        if self._has_other_slots(last) or not can_resume:
             self.script.give_up()
 
     def _is_another_try(self) -> bool:

@@ -110,12 +110,17 @@ class Planner:
         return Plan(record, resumes=call)
 
     def _require_resumable(self, call: SavedCall) -> None:
-        """Refuses `epochs` or an `initial_epoch` that contradicts what the call has done so far."""
+        """Refuses an argument or an optimizer that contradicts what the call has done so far."""
         given = self.given
         if given.epochs < call.epochs_begun:
             raise ConfigError(
                 f"The unfinished call in {self.directory} has begun {call.epochs_begun} epochs, "
                 f"and this one has epochs={given.epochs}. Raise that, or use another model_dir."
+            )
+        if other := given.settings_with_other_slots(call.record.settings):
+            raise ConfigError(
+                f"The unfinished call in {self.directory} had another {other[0]}, so its "
+                "optimizer's state does not fit. Undo that change, or use another model_dir."
             )
         first = call.record.initial_epoch
         done = call.epochs_done

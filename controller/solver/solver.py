@@ -46,7 +46,7 @@ NO_RULES = UpdateRules(
 
 
 @gin.configurable(denylist=["train_steps"])
-class Solver:
+class Solver(checks.FixedSettings):
     """Builds optimizers and batch norm, and weighs losses. docs/parameters.md has the formulas.
 
     Attributes:
@@ -142,6 +142,7 @@ class Solver:
         }
         self.has_made_batch_norm = False
         self.losses = LossTable()
+        self._fix_settings()
 
     def changed(self, names: Iterable[str]) -> dict[str, object]:
         """Returns the defaults of those of these arguments that have another value, by name."""

@@ -100,3 +100,22 @@ def _is_finite(value: object) -> TypeGuard[float]:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return False
     return isinstance(value, numbers.Integral) or math.isfinite(value)
+
+
+class FixedSettings:
+    """Refuses a later assignment to a setting that is only read when the object is made.
+
+    A subclass keeps what it was given in `arguments`, and calls `_fix_settings` last.
+    """
+
+    arguments: dict[str, Any]
+    _is_made = False
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if self._is_made and name in self.arguments and not hasattr(self, name):
+            kind = type(self).__name__
+            raise AttributeError(f"{kind}.{name} cannot be changed. Make a {kind} with that value.")
+        super().__setattr__(name, value)
+
+    def _fix_settings(self) -> None:
+        self._is_made = True

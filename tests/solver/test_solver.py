@@ -246,3 +246,10 @@ def test_the_fused_adam_follows_keras(is_sparse):
             optimizer.apply(gradients, weights)
         found.append(dict(enumerate(each.numpy() for each in (*weights, *optimizer.variables))))
     assert_close(*found)
+
+
+def test_a_setting_cannot_be_assigned_where_that_would_have_no_effect():
+    experiment = controller.Experiment(task=toy.Toy(), train_steps=1)
+    for owner, name in [(experiment.solver, "base_learning_rate"), (experiment, "batch_size")]:
+        with pytest.raises(AttributeError, match=f"{name} cannot be changed"):
+            setattr(owner, name, 4)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -12,6 +13,7 @@ from controller.compat.variables import handles_of
 from controller.engine.model.training_state import TrainingState
 from controller.engine.parts import ModelParts
 from controller.fingerprints import arguments, digests
+from controller.fingerprints.data import MAX_TYPED_SEED
 from controller.records.provenance import InitialWeights
 from controller.types import Layer, Variable
 
@@ -35,7 +37,7 @@ def describe(parts: ModelParts) -> InitialWeights:
     seeds = [keras_private.seed_of_initializer(initializer) for _, initializer in by_name]
     fixed, random = _fixed_and_random(parts)
     return InitialWeights(
-        initializers=digests.of_parts(kinds),
+        initializers=digests.of_parts(kinds, list(_typed_seeds(parts))),
         seeds=digests.of_parts(seeds) if any(seeds) else None,
         fixed_sums=_sums(fixed),
         random_sums=_sums(random),
@@ -65,6 +67,16 @@ def note_first_values(variables: Iterable[tf.Variable]) -> None:
         if id(handle) not in _first_values:
             _first_values[id(handle)] = digests.of_constant(np.asarray(variable.numpy()))
             weakref.finalize(handle, _first_values.pop, id(handle))
+
+
+def _typed_seeds(parts: ModelParts) -> Iterator[tuple[str, int]]:
+    """Yields the seeds that a person chose for the layers' random draws, with the layers' paths."""
+    for path, layer in sorted(parts.layers.items()):
+        for value in vars(layer).values():
+            if isinstance(value, keras.random.SeedGenerator):
+                seed = value.get_config()["seed"]
+                if seed is not None and seed < MAX_TYPED_SEED:
+                    yield path, seed
 
 
 def _handle_of(variable: tf.Variable) -> tf.Tensor:

@@ -65,6 +65,9 @@ class KerasCallbacks(Hook, LoopListener):
         self._saved: dict[str, Any] = {}  # A checkpoint's state, until training begins.
         self._attributes: dict[str, OwnAttributes] = {}  # By the name of their callback.
         self._open_epoch: int | None = None  # The epoch that has begun and not ended.
+        # The open epoch's training logs, once it has had its steps. An edit before a restart may
+        # change what the restored metrics would give.
+        self._epoch_logs: MetricValues | None = None
         self._evaluated_at: int | None = None
         self._last_logs: KerasLogs = {}
         self._stopped_by = ""  # The name of the first callback to set `stop_training`.
@@ -99,6 +102,7 @@ class KerasCallbacks(Hook, LoopListener):
         self._seed = state.config.get("Experiment.seed", 0)
         self._optimizer = StandInOptimizer(state, saved.get("multiplier", 1.0))
         self._open_epoch = saved.get("open_epoch")
+        self._epoch_logs = saved.get("epoch_logs")
         self._evaluated_at = saved.get("evaluated_at")
         self._attach(state.model, state.train_steps)
 
@@ -134,6 +138,8 @@ class KerasCallbacks(Hook, LoopListener):
 
     def after_steps(self, step: int, trainer: Trainer) -> None:
         self._step = step
+        is_over = self.is_epoch_over(step, is_ending=False)
+        self._epoch_logs = dict(trainer.logs()) if is_over else None
         if self._per_train_batch:
             keras_private.set_batch_count(self._model, step - self._epochs.first_step)
             logs = _as_keras_logs(trainer.logs())
@@ -152,13 +158,15 @@ class KerasCallbacks(Hook, LoopListener):
     def end_epoch(self, trainer: Trainer, scores: MetricValues) -> None:
         """Calls `on_epoch_end`. `scores` are this step's, named `<split>/<name>`."""
         assert self._open_epoch is not None
-        logs = _as_keras_logs(trainer.logs()) | _as_keras_logs(_as_val_metrics(scores))
+        logs = _as_keras_logs(self._epoch_logs or trainer.logs())
+        logs |= _as_keras_logs(_as_val_metrics(scores))
         if keras_compat.is_keras3(self._model):
             logs = dict(sorted(logs.items()))
         with trainer.as_scored():
             self._call("on_epoch_end", self._open_epoch, logs)
         self._note_epoch(self._open_epoch, logs)
         self._open_epoch = None
+        self._epoch_logs = None
         self._last_logs = logs
         self._obey_stop()
 
@@ -182,6 +190,7 @@ class KerasCallbacks(Hook, LoopListener):
     def state_dict(self) -> dict[str, Any]:
         return {
             "open_epoch": self._open_epoch,
+            "epoch_logs": self._epoch_logs,
             "evaluated_at": self._evaluated_at,
             "multiplier": self._optimizer.multiplier,
             "callbacks": {
