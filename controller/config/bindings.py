@@ -264,7 +264,8 @@ def _as_missing_bindings(error: Exception, stored: Config | None) -> ConfigError
     if stored and "Experiment.task" in stored.unstorable:
         return ConfigError(
             "This run's Task was made in Python, so its config.gin cannot make it again. Pass the "
-            "Experiment too: controller.Run(model_dir, experiment)."
+            "Experiment too: controller.Run(model_dir, experiment). After controller.fit, use the "
+            "history.run that it returns."
         )
     parameters = re.findall(r"'(\w+)'", match["names"])
     lines = "".join(f"\n    {match['owner']}.{parameter} = ..." for parameter in parameters)

@@ -36,6 +36,7 @@ class Attempt:
       steps_taken: How many steps earlier tries have taken.
       has_loaded: Whether a checkpoint has been loaded into the model.
       initial_weights: What the model had before any step or checkpoint.
+      weights_when_left: A checksum of the weights that the last try left, if it began to train.
     """
 
     shuffles: dict[tf.data.Dataset, Shuffles] = dataclasses.field(default_factory=dict)
@@ -43,6 +44,12 @@ class Attempt:
     steps_taken: int = 0
     has_loaded: bool = False
     initial_weights: InitialWeights | None = None
+    weights_when_left: str | None = None
+
+    def forget_tries(self) -> None:
+        """Makes it a call of its own, which begins with the weights that the model has now."""
+        self.steps_taken = 0
+        self.has_loaded = False
 
     def rewind_shuffles(self) -> None:
         for shuffles in self.shuffles.values():

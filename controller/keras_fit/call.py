@@ -11,6 +11,7 @@ from controller.checkpoints import tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.config import origins
+from controller.engine import checksums
 from controller.engine.model import adaptation
 from controller.engine.parts import ModelParts
 from controller.engine.training.trainer import TaskTrainer
@@ -24,7 +25,7 @@ from controller.keras_fit.attempts import Attempt
 from controller.keras_fit.call_records import CallRecord, SavedCall
 from controller.keras_fit.callback_files import CallbackFiles
 from controller.keras_fit.experiment import FitExperiment, require_known
-from controller.keras_fit.matching import Action, Matcher
+from controller.keras_fit.matching import Action, Match, Matcher
 from controller.keras_fit.planning import Plan, Planner
 from controller.keras_fit.script_calls import GivenObjects
 from controller.loop.edits import Edits
@@ -76,10 +77,7 @@ class FitCall:
         """Makes the call, and returns an exit code, which is 0 unless the run was interrupted."""
         given = self._given
         self._endings.warn_of_damage()
-        matcher = Matcher(
-            given=given, calls=self._calls, script=self._script, describe=self._inspect
-        )
-        match = matcher.match()
+        match = self._match()
         if match.call and match.action in (Action.PASS_THROUGH, Action.REFUSE):
             self._pass_through(match.call, match.changes)
             return 0
@@ -107,6 +105,27 @@ class FitCall:
         return self._train(self.experiment)
 
     # Looking at the call as it is handed in.
+
+    def _match(self) -> Match:
+        """Returns which recorded call this is. It may turn out to be no further try of the last."""
+        script = self._script
+        given_up = script.given_up
+        left = self._attempt.weights_when_left
+        if script.cut_short and left is not None and left != self._checksum_of_weights():
+            script.give_up()  # The user has since given the model other weights to go on from.
+        matcher = Matcher(
+            given=self._given, calls=self._calls, script=script, describe=self._inspect
+        )
+        match = matcher.match()
+        if script.given_up > given_up and self._attempt.steps_taken:
+            self._attempt.forget_tries()
+            self._provenance = None
+            self._inspected = None
+        return match
+
+    def _checksum_of_weights(self) -> str:
+        weights = self._model_parts().model_weights().values()
+        return checksums.Checksum(weights)()
 
     def _inspect(self, like: SavedCall) -> Provenance:
         """Returns the provenance of the call as it is handed in. It traces the model only once."""
@@ -176,6 +195,7 @@ class FitCall:
         """Trains, saves the call's ending if it gets that far, and returns the exit code."""
         self._script.cut_short = GivenObjects.of(self._given)  # It stays so unless the call ends.
         self._script.has_diverged = False
+        exit_code = None
         try:
             with _quiet(self._given.verbose == 0):
                 exit_code = train.train(
@@ -193,6 +213,8 @@ class FitCall:
             return 0
         finally:
             self._attempt.steps_taken += experiment.count_steps_taken()
+            if exit_code != 0:
+                self._attempt.weights_when_left = self._checksum_of_weights()
         if not exit_code:
             self._note_return(self._save_ending(experiment), experiment.call_record)
         return exit_code

@@ -1,11 +1,12 @@
-"""A finished call of `controller.fit` that is given more epochs, and an edit."""
+"""A call of `controller.fit` that is made again with other epochs, settings or weights."""
 
 import keras
 import pytest
 
-from tests.fitting import by_us, forget_this_process, network, table
+from tests.fitting import Crash, CrashAfter, by_keras, by_us, forget_this_process, network, table
 
 pytestmark = pytest.mark.launches
+IN_ORDER = {"batch_size": 8, "shuffle": False}
 
 
 def fit(epochs, batch_size=8, rate=0.05, momentum=0.0, **compiled):
@@ -23,3 +24,31 @@ def test_finished_epochs_keep_their_logs_and_the_edit_is_told(capsys):
     assert [len(longer[name]) for name in ("loss", "val_loss", "accuracy")] == [3, 3, 1]
     assert "batch_size was 8" in capsys.readouterr().err
     assert len(fit(4, momentum=0.9)["accuracy"]) == 4  # It cannot go on, so it is trained anew.
+
+
+def cut_short():
+    """Returns a model whose call raised in its third epoch, as it does after Ctrl-C."""
+    model = network(optimizer="sgd", metrics=[])
+    with pytest.raises(Crash):
+        by_us(model, *table(), epochs=4, hooks=[CrashAfter(at_steps=8)], **IN_ORDER)
+    return model
+
+
+def losses(fit, model):
+    return fit(model, *table(), epochs=2, **IN_ORDER).history["loss"]
+
+
+def test_a_call_that_went_on_from_an_abandoned_try_is_not_a_new_models():
+    losses(by_us, cut_short())
+    forget_this_process()
+    found, expected = (losses(by, network(optimizer="sgd", metrics=[])) for by in (by_us, by_keras))
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
+def test_weights_that_are_set_after_an_interruption_are_trained_from():
+    model = cut_short()
+    results = []
+    for by in (by_us, by_keras):
+        model.set_weights([weight * 0 + 0.1 for weight in model.get_weights()])
+        results.append(by(model, *table(), epochs=4, **IN_ORDER).history["loss"])
+    assert results[0] == pytest.approx(results[1], abs=1e-5)
