@@ -22,6 +22,7 @@ from controller.types import ConcreteFunction
 
 _Node: TypeAlias = tf.compat.v1.NodeDef
 
+_LISTING_CALLS = ("glob", "iterdir", "listdir", "rglob", "scandir", "walk")
 _PASSING_ON = frozenset({"Identity", "IdentityN", "EnsureShape", "CheckNumerics", "Snapshot"})
 _CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 _COMMUTATIVE = frozenset({"AddN", "AddV2", "Mul", "Maximum", "Minimum", "SquaredDifference"})
@@ -327,7 +328,11 @@ class _Interpreter:
                 reading = python_code.read(function, reads_files=True)
                 self.readings.append(reading)
                 self.folders += reading.folders
-                found.append((name, reading.digest()))
+                # The files of a folder that it does not list are those that its examples name.
+                is_listing = not reading.called.isdisjoint(_LISTING_CALLS)
+                summary = held_data.describe_data_folder if is_listing else held_data.describe_path
+                folders = list(map(summary, reading.folders))
+                found.append((name, of_parts(reading.digest(), folders)))
             elif name[0] != "_" and name not in _IDLE_ATTRIBUTES:
                 found.append((name, node.attr[name].SerializeToString(deterministic=True)))
         return found

@@ -1,8 +1,11 @@
 """Recognises the data that Python code holds: arrays and their like, and the files they name."""
 
+import collections
 import contextlib
+import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +15,10 @@ import tensorflow as tf
 from controller.data import rows
 from controller.fingerprints import digests
 from controller.support import file_digests
+from controller.support.layout import Name
 
 _FEWEST_ROWS = 16  # A list of this many values is data.
+_MAX_FILES = 100_000
 
 
 def as_arrays(value: Any) -> list[np.ndarray] | None:
@@ -68,6 +73,33 @@ def describe_named_files(folders: Iterable[str], columns: Sequence[rows.Column])
             if paths := _paths_in(folder, column):
                 found.append(rows.digest_in_any_order([np.array(paths, object)]))
     return sorted(found)
+
+
+def describe_data_folder(folder: str) -> str:
+    """Returns a digest of the files that code may list in a folder, or make up the names of.
+
+    Only the commonest kind of file counts, so that notes and logs beside the data do not.
+    """
+    if Path.cwd().is_relative_to(Path(folder).resolve()):  # It holds the whole project.
+        return describe_path(folder)
+    by_ending = collections.defaultdict(list)
+    for path in itertools.islice(_files_outside_runs(folder), _MAX_FILES):
+        by_ending[os.path.splitext(path)[1]].append(path)
+    commonest = max(by_ending.values(), key=len, default=[])
+    return digests.of_parts(sorted(file_digests.describe(commonest)))
+
+
+def _files_outside_runs(folder: str) -> Iterator[str]:
+    """Yields the files under a folder in order, apart from hidden ones and run directories."""
+    for root, subfolders, names in os.walk(folder):
+        is_a_run = Name.JOURNAL in names
+        subfolders[:] = [] if is_a_run else sorted(filter(_is_visible, subfolders))
+        if not is_a_run:
+            yield from (os.path.join(root, name) for name in sorted(filter(_is_visible, names)))
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith((".", "__"))
 
 
 def _stacked(values: Sequence[object]) -> np.ndarray:

@@ -27,6 +27,7 @@ from controller.types import Nest, PyDataset
 
 UNSEEDED = "a shuffle with no seed"
 
+_WRITING_CALLS = ("dump", "imwrite", "makedirs", "mkdir", "save", "savez", "to_csv", "write")
 _SAMPLE_SIZE = 16
 _MAX_NAMED_COLUMNS = 1000
 _MAX_SUMMED_COLUMNS = 256
@@ -334,10 +335,23 @@ def _of_reading(reading: python_code.Reading, first_batch: str | None = None) ->
     size, of_other_arrays = table.add_loose_arrays(reading.arrays)
     rest = [] if first_batch is None else [first_batch]
     rest += of_other_arrays
-    rest += held_data.describe_named_files(reading.folders, reading.arrays)
+    rest += _describe_folders(reading, reading.arrays)
     rest += _describe_inner_pipelines([reading])
     examples = table.finish(size=size, rest=rest, preparation=reading.text)
     return dataclasses.replace(examples, uses=reading.uses)
+
+
+def _describe_folders(reading: python_code.Reading, columns: Sequence[rows.Column]) -> list[str]:
+    """Returns digests of what some code reads from the folders that it names."""
+    found = []
+    for folder in dict.fromkeys(reading.folders):
+        if named := held_data.describe_named_files([folder], columns):
+            found += named
+        elif reading.called.isdisjoint(_WRITING_CALLS):
+            found.append(held_data.describe_data_folder(folder))
+        else:  # It may be a cache, which fills as the code runs.
+            found.append(held_data.describe_path(folder))
+    return found
 
 
 def _describe_inner_pipelines(readings: Sequence[python_code.Reading]) -> list[str]:

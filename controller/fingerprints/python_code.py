@@ -158,6 +158,7 @@ class _CodeReader:
             return "a path" if os.path.isabs(text) or _NAME_OF_A_LOG.search(text) else repr(text)
         if held_data.is_folder(text):
             self.found.folders.append(text)
+            return "a folder"
         return held_data.describe_path(text)
 
     def _describe_data(self, value: object, columns: list[np.ndarray]) -> str:

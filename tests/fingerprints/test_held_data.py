@@ -1,0 +1,35 @@
+"""The files that a generator or a PyDataset reads."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from controller.fingerprints import inputs
+
+
+def listed(folder):
+    for name in sorted(os.listdir(folder)):
+        yield np.load(os.path.join(folder, name))
+
+
+def numbered(folder):
+    for number in range(3):
+        yield np.load(f"{folder}/{number}.npy")
+
+
+@pytest.mark.parametrize("generate", [listed, numbered])
+def test_a_folder_counts_by_its_data_and_not_by_its_name(generate):
+    def fingerprint(folder):
+        return inputs.of_python(generate(folder)).fingerprint
+
+    Path("data").mkdir()
+    for number in range(3):
+        np.save(f"data/{number}.npy", [number])
+    first = fingerprint("data")
+    Path("data").rename("moved")
+    Path("moved/notes.txt").write_text("Three examples.")
+    assert fingerprint("moved") == first
+    np.save("moved/2.npy", [5])
+    assert not fingerprint("moved").has_same_examples(first)
