@@ -21,8 +21,8 @@ from tests.helpers import wait_until
 SHORT_WAITS = [
     (abandoning, "PATIENCE_SECS", 1.0),
     (watchdog, "_OVERDUE_SECS", 1.5),
-    (watchdog, "_GRACE_SECS", 4.0),
-    (stillness, "_LEAST_STALL_SECS", 3.0),
+    (watchdog, "_GRACE_SECS", 3.0),
+    (stillness, "_LEAST_STALL_SECS", 2.0),
 ]
 
 

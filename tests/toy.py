@@ -232,3 +232,7 @@ def scripted(scores, mode="min"):
         "Experiment.best_metric = 'validation/score'",
         f"Experiment.best_mode = {mode!r}",
     )
+
+
+# These take a third off a launch, for tests in which the layers and the optimizer do not matter.
+BARE = "Toy.stochastic = False", "Solver.optimizer = 'sgd'"

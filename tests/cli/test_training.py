@@ -15,13 +15,19 @@ import controller
 from tests import toy
 from tests.helpers import events, rows, saved, steps, tensors
 
-both_libraries = pytest.mark.parametrize("library", toy.LIBRARIES)
 
-
-@both_libraries
-def test_each_cadence_is_exact(launch, library):
+@pytest.mark.parametrize(
+    ("library", "policy", "formula"),
+    [
+        ("keras", "poly", lambda t: (1 - t) ** 0.9),
+        ("tf_keras", "cosine", lambda t: (1 + math.cos(math.pi * t)) / 2),
+    ],
+)
+def test_each_cadence_is_exact_and_the_rate_is_that_of_the_step(launch, library, policy, formula):
     launch(
+        *toy.BARE,
         f"Toy.library = {library!r}",
+        f"Solver.learning_policy = {policy!r}",
         "Controller.steps_per_loop = 7",
         "CheckpointHook.every_steps = 10",
         "SummaryHook.every_steps = 4",
@@ -32,6 +38,8 @@ def test_each_cadence_is_exact(launch, library):
     assert [tensors(step=step)["optimizer/iterations"] for step in saved()] == saved()
     expected = {"loss", "accuracy", "learning_rate", "steps_per_second", "examples_per_second"}
     assert rows()[0]["metrics"].keys() == expected
+    rates = [row["metrics"]["learning_rate"] for row in rows()]
+    assert rates == pytest.approx([0.01 * formula(step / 25) for step in steps()], abs=1e-8)
 
 
 def test_digits(launch):
@@ -46,8 +54,8 @@ def test_digits(launch):
 
 
 def test_summaries_average_since_the_last_one(launch):
-    launch("SummaryHook.every_steps = 1", model_dir="each")
-    launch("SummaryHook.every_steps = 10")
+    launch(*toy.BARE, "SummaryHook.every_steps = 1", model_dir="each")
+    launch(*toy.BARE, "SummaryHook.every_steps = 10")
     for name in ("loss", "accuracy"):
         each = np.reshape([row["metrics"][name] for row in rows(run="each")], (3, 10))
         assert [row["metrics"][name] for row in rows()] == pytest.approx(each.mean(axis=1))
@@ -55,19 +63,26 @@ def test_summaries_average_since_the_last_one(launch):
 
 @pytest.mark.parametrize("feed", ["source", "dataset"])
 @pytest.mark.usefixtures("each_way_of_scoring")
-def test_evaluation_counts_every_example_once_in_each_split(launch, feed):
+def test_evaluation_counts_every_example_once_in_each_split(launch, trained, feed):
     common = (f"Toy.feed = {feed!r}", "Toy.eval_splits = ['validation', 'hard']")
-    launch(*common, "Experiment.eval_batch_size = 23", model_dir="whole")
-    launch(*common, "Experiment.eval_batch_size = 8")
+    trained(*toy.BARE, *common, "Experiment.eval_batch_size = 23", model_dir="whole")
+    launch(*toy.BARE, *common, "Experiment.eval_batch_size = 8")
     for split in ("validation", "hard"):
         assert rows(split)[0]["metrics"] == pytest.approx(rows(split, "whole")[0]["metrics"])
     assert rows("hard")[0]["metrics"] != rows("validation")[0]["metrics"]
 
 
-@pytest.mark.parametrize(("eval_steps", "examples"), [(None, 23), (2, 16), (9, 23)])
-def test_eval_steps(launch, eval_steps, examples):
-    launch(*toy.scripted([0]), f"EvalHook.eval_steps = {eval_steps}")
-    assert rows("validation")[0]["metrics"]["examples"] == examples
+def scored_again(launch, eval_steps):
+    """The metrics of the latest checkpoint, on at most `eval_steps` batches."""
+    flags = {"mode": "eval", "checkpoint": "latest", "gin_file": None}
+    launch(f"EvalHook.eval_steps = {eval_steps}", output=f"scores-{eval_steps}", **flags)
+    return rows("validation", f"scores-{eval_steps}")[0]["metrics"]
+
+
+def test_eval_steps(launch):
+    launch(*toy.BARE, *toy.scripted([0]), "EvalHook.eval_steps = 2")
+    assert rows("validation")[0]["metrics"]["examples"] == 16
+    assert [scored_again(launch, limit)["examples"] for limit in (None, 9)] == [23, 23]
 
 
 @gin.configurable
@@ -89,15 +104,17 @@ class SumsOdd(toy.Toy):
         return {"loss": 0.0}
 
 
-@pytest.mark.parametrize(("eval_steps", "examples"), [(None, 100), (1, 3), (20, 60), (99, 100)])
-def test_batches_scored_many_to_a_call_each_count_once(launch, eval_steps, examples):
+def test_batches_scored_many_to_a_call_each_count_once(launch):
     launch(
+        *toy.BARE,
         "Experiment.task = @SumsOdd()",
         "Experiment.eval_batch_size = 3",
         "EvalHook.every_steps = 10",
-        f"EvalHook.eval_steps = {eval_steps}",
+        "EvalHook.eval_steps = 20",
     )
-    assert [row["metrics"]["total"] for row in rows("validation")] == [examples**2] * 3
+    assert [row["metrics"]["total"] for row in rows("validation")] == [60**2] * 3
+    for eval_steps, examples in [(None, 100), (1, 3), (99, 100)]:
+        assert scored_again(launch, eval_steps)["total"] == examples**2
 
 
 @gin.configurable
@@ -113,14 +130,17 @@ class Summarising(toy.Toy):
 @pytest.mark.usefixtures("each_way_of_scoring")
 def test_a_tasks_own_summaries_follow_the_cadence(launch):
     launch(
-        "Experiment.task = @Summarising()", "SummaryHook.every_steps = 12", "EvalHook.at_steps = 5"
+        *toy.BARE,
+        "Experiment.task = @Summarising()",
+        "SummaryHook.every_steps = 12",
+        "EvalHook.at_steps = 5",
     )
     assert events("logits") == [12, 24, 30]
     assert events("logits", "validation") == [5, 30]
 
 
 def test_a_tasks_own_summaries_follow_the_clock_too(launch):
-    launch("Experiment.task = @Summarising()", "SummaryHook.every_secs = 1e-6")
+    launch(*toy.BARE, "Experiment.task = @Summarising()", "SummaryHook.every_secs = 1e-6")
     assert len(steps()) >= 15
     assert events("logits") == steps()
 
@@ -130,7 +150,10 @@ def test_nothing_is_traced_again_however_often_it_runs(launch):
     for every in (30, 1):
         Summarising.traces = 0
         launch(
-            "Experiment.task = @Summarising()", f"EvalHook.every_steps = {every}", model_dir=every
+            *toy.BARE,
+            "Experiment.task = @Summarising()",
+            f"EvalHook.every_steps = {every}",
+            model_dir=every,
         )
         counts.append(Summarising.traces)
     assert counts[0] == counts[1]
@@ -156,24 +179,9 @@ def test_named_losses_are_averaged_and_the_models_own_added(launch):
     assert (metrics["square"], metrics["plain"], metrics["loss"]) == (9, 3, 9 + 3 + 0.5 * 6)
 
 
-@both_libraries
-@pytest.mark.parametrize(
-    ("policy", "formula"),
-    [("poly", lambda t: (1 - t) ** 0.9), ("cosine", lambda t: (1 + math.cos(math.pi * t)) / 2)],
-)
-def test_the_learning_rate_is_that_of_the_step(launch, library, policy, formula):
-    launch(
-        f"Toy.library = {library!r}",
-        f"Solver.learning_policy = {policy!r}",
-        "Solver.optimizer = 'sgd'",
-        "SummaryHook.every_steps = 10",
-    )
-    rates = [row["metrics"]["learning_rate"] for row in rows()]
-    assert rates == pytest.approx([0.01 * formula(step / 30) for step in (10, 20, 30)], abs=1e-8)
-
-
 def test_a_user_hook_hears_of_everything(launch):
     launch(
+        *toy.BARE,
         "Experiment.hooks = [@Diary]",
         "Diary.every_steps = 9",
         "Diary.at_steps = [1]",
@@ -190,23 +198,23 @@ def test_a_user_hook_hears_of_everything(launch):
 
 def test_a_hooks_stop_ends_the_run_properly_and_holds(launch):
     stop = ("Experiment.hooks = [@Stop()]", "Stop.at_steps = [7]")
-    assert "Stopped early at step 7 of 30: seen [enough]" in launch(*stop).out
+    assert "Stopped early at step 7 of 30: seen [enough]" in launch(*toy.BARE, *stop).out
     assert saved() == steps() == steps("validation") == [7]
-    assert "already stopped early" in launch(*stop).out
+    assert "already stopped early" in launch(*toy.BARE, *stop).out
     assert "already stopped early" in launch(gin_file=None).out
     assert saved() == [7]
-    launch()
+    launch(*toy.BARE)
     assert saved() == [7, 30]
 
 
-def test_train_mode_does_not_evaluate(launch):
-    launch(mode="train")
+def test_train_mode_does_not_evaluate(trained):
+    trained(*toy.BARE, mode="train")
     assert saved() == [30]
     assert not Path("run/validation").exists()
 
 
 def test_profile_hook_writes_a_trace(launch):
-    result = launch("Experiment.hooks = [@ProfileHook()]")
+    result = launch(*toy.BARE, "Experiment.hooks = [@ProfileHook()]")
     assert "profile up to step 20" in result.out
     (trace,) = Path("run/train/plugins/profile").rglob("*.xplane.pb")
     assert b"MatMul" in trace.read_bytes()
@@ -219,7 +227,10 @@ class OnlyALoss(toy.Toy):
 
 
 def test_a_metric_that_nothing_updates_is_refused_or_left_out_of_a_run_that_has_begun(launch):
-    assert "no figure for 'accuracy'" in launch("Experiment.task = @OnlyALoss()", expect=2).err
-    launch("Experiment.train_steps = 1")
-    assert "'accuracy' is left out" in launch("Experiment.task = @OnlyALoss()").err
+    assert (
+        "no figure for 'accuracy'"
+        in launch(*toy.BARE, "Experiment.task = @OnlyALoss()", expect=2).err
+    )
+    launch(*toy.BARE, "Experiment.train_steps = 1")
+    assert "'accuracy' is left out" in launch(*toy.BARE, "Experiment.task = @OnlyALoss()").err
     assert rows("validation")[-1]["metrics"].keys() == {"loss"}

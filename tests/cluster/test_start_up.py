@@ -66,13 +66,17 @@ def test_a_wait_ends_with_max_run_secs_or_with_its_own_limit(spawn, index):
     assert f"Gave up waiting for {absent}" in output and "Traceback" not in output
 
 
-def test_a_worker_that_dies_while_it_waits_is_replaced(spawn):
-    (chief, second, third), spawn = environments(3), functools.partial(spawn, BATCH_OF_12)
+def test_a_worker_that_dies_while_it_waits_is_replaced_by_one_that_spells_hosts_differently(spawn):
+    (chief, second, third), spawn = (
+        environments(3),
+        functools.partial(spawn, *toy.BARE, BATCH_OF_12),
+    )
     workers = [spawn(env=chief), spawn(env=second)]
     wait_until(lambda: f"Waiting for {address(chief, 2)}," in workers[1].output(), *workers)
     workers.pop().kill()
     with socket.create_connection(cluster_spec.host_and_port(address(chief, 0))) as health_check:
         health_check.sendall(b"GET / HTTP/1.0\r\n\r\n")
+    second = {"TF_CONFIG": second["TF_CONFIG"].replace("127.0.0.1", "localhost")}
     finish([*workers, spawn(env=third), spawn(env=second)])
     assert saved() == [30]
 
@@ -90,10 +94,3 @@ def test_slurms_tasks_are_taken_in_the_order_of_their_nodes(monkeypatch):
     monkeypatch.delenv("SLURM_STEP_NODELIST")
     with pytest.raises(ConfigError, match=r"SLURM_STEP_NODELIST' is not set\. Launch with srun"):
         cluster_spec.tf_config_from_slurm()
-
-
-def test_workers_may_spell_their_hosts_differently(spawn):
-    chief, other = environments(2)
-    other = {"TF_CONFIG": other["TF_CONFIG"].replace("127.0.0.1", "localhost")}
-    finish([spawn(env=chief), spawn(env=other)])
-    assert saved() == [30]

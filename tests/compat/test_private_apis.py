@@ -111,6 +111,7 @@ def test_slurms_lists_are_expanded():
     assert (hosts, counts) == (["n08", "n09", "n10"], [2, 2, 1])
 
 
+@pytest.mark.launches
 def test_a_worker_starts_without_its_peer():
     program = (
         "from controller.compat import tf_private; assert not tf_private.has_started(); "

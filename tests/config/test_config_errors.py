@@ -162,9 +162,9 @@ class Regression(toy.Toy):
 @pytest.mark.parametrize("feed", ["source", "dataset"])
 def test_a_loss_that_broadcasts_over_the_batch_is_refused(launch, feed):
     task = ("Experiment.task = @Regression()", f"Regression.feed = {feed!r}")
-    assert "[batch, batch]" in launch(*task, "Regression.squeezes = False", expect=2).err
+    assert "[batch, batch]" in launch(*toy.BARE, *task, "Regression.squeezes = False", expect=2).err
     assert not Path("run").exists()
-    launch(*task, "Regression.squeezes = True")
+    launch(*toy.BARE, *task, "Regression.squeezes = True")
 
 
 def faulty(fault):
@@ -191,7 +191,7 @@ def faulty(fault):
     ],
 )
 def test_a_bad_task(launch, bindings, words):
-    assert words in launch(*bindings, expect=2).err
+    assert words in launch(*toy.BARE, *bindings, expect=2).err
     assert not Path("run").exists()
 
 
@@ -201,7 +201,7 @@ def test_a_bad_task(launch, bindings, words):
 )
 def test_the_users_own_errors_keep_their_traceback_and_come_first(launch, fault, error, words):
     with pytest.raises(error, match=words):
-        launch(*faulty(fault))
+        launch(*toy.BARE, *faulty(fault))
     assert not Path("run").exists()
 
 
@@ -212,7 +212,7 @@ def test_a_failed_import_inside_the_users_module_keeps_its_traceback(launch):
 
 
 def test_unused_bindings_get_a_warning(launch):
-    warnings = launch("Diary.every_steps = 1", "DATADIR = 'x'", "odd/Toy.width = 3").err
+    warnings = launch(*toy.BARE, "Diary.every_steps = 1", "DATADIR = 'x'", "odd/Toy.width = 3").err
     for name in ("Diary.every_steps", "DATADIR", "odd/Toy.width"):
         assert f"nothing has used {name}" in warnings
     assert warnings.count("warning") == 3
@@ -242,6 +242,7 @@ def test_files_as_people_write_them(launch, monkeypatch, tmp_path, encode):
     assert saved("été") == [4, 8, 10]
 
 
+@pytest.mark.launches
 def test_binding_aliases_keep_their_order():
     steps = [
         f"--{flag}=Experiment.train_steps = {n}"
@@ -254,8 +255,8 @@ def test_binding_aliases_keep_their_order():
 @pytest.mark.parametrize(
     "arguments", [["--help"], ["--model_dir=run", "--mode=status"], ["--gin_file=x"]]
 )
-def test_quick_answers_never_import_tensorflow(launch, arguments):
-    launch()
+def test_quick_answers_never_import_tensorflow(trained, arguments):
+    trained()
     command = [sys.executable, "-X", "importtime", ROOT / "launch.py", *arguments]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == (2 if arguments == ["--gin_file=x"] else 0)

@@ -19,18 +19,18 @@ class Mapped(toy.Toy):
         return controller.data.from_arrays(np.load(f"{split}.npy", mmap_mode="r"), labels)
 
 
-@pytest.mark.parametrize("xla", ["Experiment.jit_compile = False", AS_BY_DEFAULT])
-def test_arrays_that_are_not_copied_train_to_the_same_bits(launch, monkeypatch, xla):
-    launch(xla, model_dir="copied")
+@pytest.mark.parametrize("xla", [(), (AS_BY_DEFAULT,)])
+def test_arrays_that_are_not_copied_train_to_the_same_bits(launch, trained, monkeypatch, xla):
+    trained(*toy.BARE, *xla, model_dir="copied")
     monkeypatch.setattr(arrays, "_MAX_BYTES_COPIED", 0)
-    assert launch(xla).err == ""
+    assert launch(*toy.BARE, *xla).err == ""
     assert_identical(tensors(), tensors("copied"))
     assert history("validation") == history("validation", "copied")
 
 
-def test_a_memmap_trains_to_the_same_bits(launch):
-    launch(model_dir="copied")
-    launch("Experiment.task = @Mapped()")
+def test_a_memmap_trains_to_the_same_bits(launch, trained):
+    trained(*toy.BARE, model_dir="copied")
+    launch(*toy.BARE, "Experiment.task = @Mapped()")
     assert_identical(tensors(), tensors("copied"))
 
 

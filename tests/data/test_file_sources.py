@@ -63,6 +63,7 @@ def everything(source):
 @pytest.fixture
 def classify(launch):
     settings = ("DATA_DIR = 'data'", "Experiment.train_steps = 20", "Experiment.batch_size = 1")
+    settings += ("Experiment.jit_compile = False",)
     return lambda *more, **flags: launch(*settings, *more, gin_file="digits.gin", **flags)
 
 
@@ -97,11 +98,12 @@ def test_a_folders_own_splits_share_class_ids(classify):
     assert rows("validation")[-1]["metrics"]["accuracy"] == 1
 
 
-@pytest.mark.parametrize("number", range(4))
-def test_an_undecodable_image_is_named_in_training_and_evaluation_alike(classify, number):
-    write_classes("data", ["ant", "bee"])
-    Path(f"data/bee/{number}.png").write_bytes(picture(0)[:30])
-    assert f"bee/{number}.png: " in classify("Experiment.eval_batch_size = 1", expect=2).err
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_an_undecodable_image_is_named_in_training_and_evaluation_alike(classify, split):
+    write_classes("data/train", ["ant", "bee"])
+    write_classes("data/val", ["ant", "bee"])
+    Path(f"data/{split}/bee/3.png").write_bytes(picture(0)[:30])
+    assert f"{split}/bee/3.png: " in classify("Experiment.eval_batch_size = 1", expect=2).err
 
 
 def test_an_empty_class_folder(classify):
@@ -166,8 +168,10 @@ def test_a_bad_class_file_is_named(classify, harm, words):
     assert words in message and "data/1.tfrecords" in message
 
 
-@pytest.mark.parametrize("experiment", ["few_shot_baseline.gin", "few_shot_prototypical.gin"])
-@pytest.mark.parametrize("layout", ["meta_dataset", "folder"])
+@pytest.mark.parametrize(
+    ("experiment", "layout"),
+    [("few_shot_baseline.gin", "meta_dataset"), ("few_shot_prototypical.gin", "folder")],
+)
 def test_few_shot_on_files(launch, experiment, layout):
     if layout == "folder":
         write_classes("data", "abcdef")
@@ -182,6 +186,7 @@ def test_few_shot_on_files(launch, experiment, layout):
         "DATA_DIR = 'data'",
         "Experiment.train_steps = 2",
         "FewShotSetup.queries = 2",
+        "Experiment.jit_compile = False",
         *small,
     )
     refusal = launch(*settings, gin_file=experiment, expect=2).err

@@ -1,5 +1,6 @@
 """A table is edited between launches. No row may change sides, and no weight its column."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -60,24 +61,28 @@ def test_the_same_rows_are_held_out_after_an_edit(edit):
     assert held_out_rows(edited, restarted) == before & set(edited.index)
 
 
+def on_table(launcher, table, steps, **flags):
+    table.to_csv("table.csv", index=False)
+    settings = "DATA_FILE = 'table.csv'", "TARGET = 'churned'", "Experiment.jit_compile = False"
+    return launcher(*settings, f"Experiment.train_steps = {steps}", gin_file="tabular.gin", **flags)
+
+
 @pytest.fixture
 def train_on(launch):
-    def train(table, steps, **flags):
-        table.to_csv("table.csv", index=False)
-        settings = "DATA_FILE = 'table.csv'", "TARGET = 'churned'", "Experiment.jit_compile = False"
-        return launch(
-            *settings, f"Experiment.train_steps = {steps}", gin_file="tabular.gin", **flags
-        )
+    return functools.partial(on_table, launch)
 
-    return train
+
+@pytest.fixture
+def two_steps(trained):
+    """Makes a run of two steps on the unedited table."""
+    on_table(trained, customers(), 2)
 
 
 def predictions(split):
     return pd.read_json(Path(controller.Run("run").predict(split, "latest")), lines=True)
 
 
-def test_the_test_split_keeps_its_rows_when_their_labels_are_corrected(train_on):
-    train_on(customers(), 2)
+def test_the_test_split_keeps_its_rows_when_their_labels_are_corrected(two_steps, train_on):
     before = list(predictions("test").source)
     assert "labels have changed" in train_on(relabelled(customers()), 2, expect=2).err
     train_on(relabelled(customers()), 4)
@@ -86,14 +91,12 @@ def test_the_test_split_keeps_its_rows_when_their_labels_are_corrected(train_on)
 
 @pytest.mark.parametrize("mode", ["train_and_eval", "export"])
 @pytest.mark.parametrize("names", [{"age": "years"}, {"age": "income", "income": "age"}], ids=str)
-def test_a_renamed_column_keeps_its_weights_or_is_refused_by_name(train_on, mode, names):
-    train_on(customers(), 2)
+def test_a_renamed_column_keeps_its_weights_or_is_refused_by_name(two_steps, train_on, mode, names):
     message = train_on(customers().rename(columns=names), 4, mode=mode, expect=2).err
     assert f"'age' is now {names['age']!r}" in message
 
 
-def test_a_rename_that_moves_no_weight_passes(train_on):
-    train_on(customers(), 2)
+def test_a_rename_that_moves_no_weight_passes(two_steps, train_on):
     before = predictions("test").outputs
     renamed = customers().rename(columns={"age": "age_in_years"})
     train_on(renamed, 2)

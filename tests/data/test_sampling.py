@@ -145,9 +145,9 @@ class Augmented(toy.Toy):
 
 def test_augmented_balanced_input_resumes_exactly(launch):
     settings = ("Experiment.task = @Augmented()", "Sampler.policy = 'uniform'")
-    assert launch(*settings, model_dir="straight").err == ""
-    launch(*settings, *toy.stop_at(13), expect=143)
-    launch(*settings)
+    assert launch(*toy.BARE, *settings, model_dir="straight").err == ""
+    launch(*toy.BARE, *settings, *toy.stop_at(13), expect=143)
+    launch(*toy.BARE, *settings)
     assert_identical(tensors(), tensors("straight"))
 
 

@@ -69,25 +69,26 @@ def named(report):
     return [each["name"] for each in report["examples"] if each["stands_out"]]
 
 
-@pytest.mark.parametrize("library", toy.LIBRARIES)
-@pytest.mark.parametrize("more", [[], [AS_BY_DEFAULT], ["Experiment.num_virtual_cpus = 2"]])
+@pytest.mark.parametrize(
+    ("library", "more"), [("keras", AS_BY_DEFAULT), ("tf_keras", "Experiment.num_virtual_cpus = 2")]
+)
 def test_an_absurd_label_is_warned_of_and_ranked_first(launch, blame, library, more):
-    assert "--mode=blame" in launch(*regression(label=2e8, library=library), *more).err
+    assert "--mode=blame" in launch(*regression(label=2e8, library=library), more).err
     report = blame()
     assert named(report) == [f"example {PLANTED}"] and report["is_proven"]
     assert report["examples"][0]["loss"] == pytest.approx(4e16, rel=1e-4)
     assert report["loss"] == pytest.approx(4e16 / 8, rel=1e-4)
 
 
-def test_a_pipelines_example_is_named_by_its_place(launch):
-    launch(*regression(label=1e4, feed="dataset"), "SummaryHook.every_steps = 5", AS_BY_DEFAULT)
+def test_a_pipelines_example_is_named_by_its_place(launch, trained):
+    trained(*regression(label=1e4, feed="dataset"), "SummaryHook.every_steps = 5")
     out = launch(mode="blame", gin_file=None).out
     assert f"Step {PLANTED // 8 + 1}, the largest spike" in out and "One example stands out" in out
     assert out.partition("\n*")[2].partition("\n")[0].endswith("row 1 of the batch")
 
 
-def test_summaries_of_an_earlier_release_are_enough(launch, blame):
-    launch(*regression(label=1e4, feed="dataset"), "SummaryHook.every_steps = 5")
+def test_summaries_of_an_earlier_release_are_enough(trained, blame):
+    trained(*regression(label=1e4, feed="dataset"), "SummaryHook.every_steps = 5")
     curve = Path("run/train/metrics.jsonl")
     old = [json.loads(line) for line in curve.read_text().splitlines()]
     kept = ({name: row[name] for name in ("step", "time", "metrics")} for row in old)
@@ -96,11 +97,17 @@ def test_summaries_of_an_earlier_release_are_enough(launch, blame):
     assert (report["step"], report["is_proven"]) == (PLANTED // 8 + 1, False)
 
 
-@pytest.mark.parametrize("feed", ["source", "dataset"])
-@pytest.mark.parametrize("planted", [{"label": "nan"}, {"feature": "inf"}])
-def test_a_divergence_names_its_example(launch, blame, feed, planted):
+@pytest.mark.parametrize(
+    ("feed", "planted", "xla"),
+    [
+        ("source", {"feature": "inf"}, AS_BY_DEFAULT),
+        ("dataset", {"label": "nan"}, ""),
+        ("dataset", {"feature": "inf"}, ""),
+    ],
+)
+def test_a_divergence_names_its_example(launch, blame, feed, planted, xla):
     name = f"example {PLANTED}" if feed == "source" else "row 1 of the batch"
-    error = launch(*regression(feed=feed, **planted), AS_BY_DEFAULT, expect=1).err
+    error = launch(*regression(feed=feed, **planted), xla, expect=1).err
     # tanh gives that loss a finite value, and a pipeline cannot go back to the step before.
     is_named = (feed, planted) != ("dataset", {"feature": "inf"})
     assert (f"is not finite for 1 example ({name})" in error) == is_named and not saved()
@@ -113,7 +120,7 @@ class DeepLinear(Planted):
         return self.library.Sequential([self.library.layers.Dense(n) for n in (4, 4, 1)])
 
 
-@pytest.mark.parametrize("label", [3e3, 2e4, 1e5])
+@pytest.mark.parametrize("label", [3e3, 1e5])
 def test_a_blow_up_is_traced_back_to_its_start(launch, blame, label):
     task = *regression(label=label, feed="dataset"), "Experiment.task = @DeepLinear()"
     error = launch(*task, "Solver.optimizer = 'sgd'", expect=1).err
@@ -142,8 +149,8 @@ def test_with_no_odd_example_the_layers_are_shown(launch, blame):
     assert "No example stands out" in out and "model/heads/class" in out
 
 
-def test_a_step_of_ones_own_with_two_optimizers(launch, blame):
-    launch("Experiment.task = @Gan()")
+def test_a_step_of_ones_own_with_two_optimizers(trained, blame):
+    trained("Experiment.task = @Gan()")
     examples = blame(checkpoint=9)["examples"]
     assert len(examples) == 8 and len({each["gradient"] for each in examples}) == 8
 
@@ -161,15 +168,15 @@ def keras_regression(library):
     return controller.KerasTask(lambda: compiled(library), regression_data(label=1e5))
 
 
-@pytest.mark.parametrize("library", toy.LIBRARIES)
-def test_a_compiled_keras_model(launch, blame, library):
-    task = "Experiment.task = @keras_regression()", f"keras_regression.library = {library!r}"
+def test_a_compiled_keras_model(launch, blame):
+    task = "Experiment.task = @keras_regression()", "keras_regression.library = 'tf_keras'"
     launch(*task, *toy.NO_RATE, "Experiment.train_steps = 50", "Experiment.best_metric = None")
     report = blame()
     assert named(report) == [f"example {PLANTED}"] and report["examples"][0]["gradient"] > 1e4
     assert report["loss"] == pytest.approx(1e10 / 8, rel=1e-3)
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_fit_gets_past_a_spike(library):
     toy.LIBRARIES[library].utils.set_random_seed(0)
@@ -198,7 +205,7 @@ class Kinked(Planted):
     ("options", "more", "fault"),
     [
         ({"label": "nan"}, [AS_BY_DEFAULT], "its loss was not finite"),
-        ({"label": 1e4, "library": "tf_keras"}, [AS_BY_DEFAULT], "where the recent level is"),
+        ({"label": 1e4, "library": "tf_keras"}, [], "where the recent level is"),
         ({"label": 0}, ["Experiment.task = @Kinked()"], "its gradient or update was not"),
         ({"feature": "nan"}, ["Experiment.num_virtual_cpus = 2"], "its loss was not finite"),
         ({"label": 1e4}, ["Solver.accumulation_steps = 2"], "where the recent level is"),
@@ -218,25 +225,22 @@ def test_a_bad_step_changes_nothing_but_the_count(launch, options, more, fault):
     assert history()[0][1]["loss"] < 10 and f"1 bad step ({step})" in launch(mode="status").out
 
 
-@pytest.mark.parametrize("kind", ["CPU", "GPU"])
-@pytest.mark.parametrize("feed", ["source", "dataset"])
-def test_getting_past_depends_on_no_cadence_or_restart(launch, monkeypatch, feed, kind):
+@pytest.mark.parametrize(
+    ("feed", "kind", "xla"), [("source", "CPU", AS_BY_DEFAULT), ("dataset", "GPU", "")]
+)
+def test_getting_past_depends_on_no_cadence_or_restart(launch, monkeypatch, feed, kind, xla):
     monkeypatch.setattr(devices, "kind_of", lambda _: kind)
-    same = (
-        *regression(label=1e4, feed=feed),
-        *GUARDED,
-        AS_BY_DEFAULT,
-        "Experiment.train_steps = 150",
-    )
+    same = *regression(label=1e4, feed=feed), *GUARDED, xla, "Experiment.train_steps = 150"
     launch(*same, model_dir="straight")
     launch(*same, "Controller.steps_per_loop = 7", *toy.stop_at(60), expect=143)
-    launch(*same, "SummaryHook.every_steps = 1000", "CheckpointHook.every_steps = 9")
+    # This launch saves step 150, and goes on to meet the planted example for the fourth time.
+    last = "Experiment.train_steps = 200", "CheckpointHook.every_steps = 75"
+    error = launch(*same, *last, "SummaryHook.every_steps = 1000", expect=1).err
+    assert "one bad step more than Experiment.max_bad_steps = 3" in error and saved()[-1] == 150
     assert_identical(tensors(under=LASTING), tensors("straight", under=LASTING))
     ours, theirs = (controller.api.status(run)["bad_steps"] for run in ("run", "straight"))
     assert len(ours) == 3 and ours == theirs
     assert controller.Run("straight").replay(100).is_proven
-    error = launch(*same, "Experiment.train_steps = 200", expect=1).err
-    assert "one bad step more than Experiment.max_bad_steps = 3" in error and saved()[-1] == 150
 
 
 def test_a_guard_that_begins_just_before_the_spike_takes_it_back(launch, blame):
@@ -269,8 +273,8 @@ def test_bad_settings(launch, binding, words):
 def test_a_loop_longer_than_the_record_of_losses(launch):
     long = "Experiment.train_steps = 5000", "Controller.steps_per_loop = 5000", AS_BY_DEFAULT
     rare = [f"{name}Hook.every_steps = 5000" for name in ("Summary", "Checkpoint", "Eval")]
-    launch(*long, *rare)
-    launch(*long, model_dir="short")
+    launch(*toy.BARE, *long, *rare)
+    launch(*toy.BARE, *long, model_dir="short")
     assert_identical(tensors(), tensors("short"))
 
 

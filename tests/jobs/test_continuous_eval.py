@@ -14,24 +14,25 @@ def test_a_slow_evaluator_that_is_killed_half_way_scores_every_checkpoint(launch
     evaluator = spawn(mode="continuous_eval", gin_file=None)
     wait_until(Path("run/evaluator.json").exists, evaluator)
     trainer = spawn(
+        *toy.BARE,
         *toy.scripted([0, 5, 4, 1, 3]),
-        "Scripted.eval_secs = 0.5",
+        "Scripted.eval_secs = 0.3",
         "Experiment.hooks = [@Sleep()]",
         "Sleep.secs = 0.1",
         "Sleep.every_steps = 1",
-        "Experiment.train_steps = 20",
+        "Experiment.train_steps = 10",
         "CheckpointHook.every_steps = 1",
         "CheckpointHook.max_to_keep = 2",
         mode="train",
     )
-    wait_until(lambda: len(steps("validation")) >= 10, evaluator)
+    wait_until(lambda: len(steps("validation")) >= 5, evaluator)
     evaluator.kill()
     evaluator.wait()
     assert trainer.wait() == 0
     launch(mode="continuous_eval", gin_file=None)
-    assert steps("validation") == events("score", "validation") == list(range(1, 21))
+    assert steps("validation") == events("score", "validation") == list(range(1, 11))
     launch(mode="train", gin_file=None)
-    assert saved() == [3, 19, 20]
+    assert saved() == [3, 9, 10]
 
 
 def test_its_scores_stop_the_trainer(launch, spawn):
@@ -41,20 +42,20 @@ def test_its_scores_stop_the_trainer(launch, spawn):
         "CheckpointHook.every_steps = 500",
         "EarlyStoppingHook.patience = 2",
     )
-    evaluator = spawn(*settings, mode="continuous_eval")
+    evaluator = spawn(*toy.BARE, *settings, mode="continuous_eval")
     wait_until(Path("run/evaluator.json").exists, evaluator)
-    assert "Stopped early" in launch(*settings, mode="train").out
+    assert "Stopped early" in launch(*toy.BARE, *settings, mode="train").out
     assert evaluator.wait() == 0
     assert steps("validation")[-1] == saved()[-1]
     assert steps("validation")[0] in saved()
 
 
-def test_it_changes_none_of_the_trainers_files(launch):
-    launch(EVERY_10, mode="train")
+def test_it_changes_none_of_the_trainers_files(launch, trained):
+    trained(*toy.BARE, EVERY_10, mode="train")
     before = contents()
     launch(mode="continuous_eval", gin_file=None)
     assert before.items() <= contents().items()
-    launch(EVERY_10, "EvalHook.every_steps = 10", model_dir="alone")
+    launch(*toy.BARE, EVERY_10, "EvalHook.every_steps = 10", model_dir="alone")
     assert [row["metrics"] for row in rows("validation")] == [
         row["metrics"] for row in rows("validation", "alone")
     ]
@@ -68,33 +69,33 @@ def test_a_claim_is_bounded_and_expires(launch):
     )
     Path("run").mkdir()
     claim.renew("run")
-    launch(*settings, mode="train")
+    launch(*toy.BARE, *settings, mode="train")
     assert saved() == [5, 10, 15, 30]
     Path("run/evaluator.json").write_text('{"expires": 0}')
-    launch(*settings, mode="train")
+    launch(*toy.BARE, *settings, mode="train")
     assert saved() == [30]
 
 
 def test_it_gives_up_after_its_timeout(launch):
-    launch(*toy.stop_at(5), mode="train", expect=143)
-    result = launch("EvalHook.continuous_timeout_secs = 0.1", mode="continuous_eval")
+    launch(*toy.BARE, *toy.stop_at(5), mode="train", expect=143)
+    result = launch(*toy.BARE, "EvalHook.continuous_timeout_secs = 0.1", mode="continuous_eval")
     assert "No new checkpoint" in result.out and steps("validation") == [5]
 
 
-def test_a_score_counts_only_for_the_checkpoint_that_earned_it(launch):
+def test_a_score_counts_only_for_the_checkpoint_that_earned_it(launch, trained):
     def scores():
-        report = json.loads(launch(mode="status", json=True).out)
+        report = json.loads(trained(mode="status", json=True).out)
         return {
             each["step"]: each["scores"].get("validation/loss") for each in report["checkpoints"]
         }
 
-    launch(EVERY_10, mode="train")
-    launch(mode="continuous_eval")
+    launch(*toy.BARE, EVERY_10, mode="train")
+    launch(*toy.BARE, mode="continuous_eval")
     before = scores()
     flip_a_byte("run/ckpt-30.index")
-    launch(EVERY_10, "Solver.base_learning_rate = 0.5", mode="train")
+    launch(*toy.BARE, EVERY_10, "Solver.base_learning_rate = 0.5", mode="train")
     assert scores() == {**before, 30: None}
-    launch(mode="continuous_eval")
+    launch(*toy.BARE, mode="continuous_eval")
     assert steps("validation") == events("loss", "validation") == [10, 20, 30]
     assert scores()[30] not in (None, before[30])
 
@@ -108,5 +109,5 @@ def test_it_does_not_wait_for_ever_for_a_trainer_if_told_so(launch):
 
 
 def test_it_names_checkpoints_that_earlier_evaluations_skipped(launch):
-    launch(EVERY_10, "EvalHook.every_steps = 20")
-    assert "can score them: 10." in launch(mode="continuous_eval").out
+    launch(*toy.BARE, EVERY_10, "EvalHook.every_steps = 20")
+    assert "can score them: 10." in launch(*toy.BARE, mode="continuous_eval").out

@@ -8,6 +8,7 @@ import pytest
 import controller
 from controller.errors import ConfigError
 from controller.jobs.export import formats
+from tests import toy
 from tests.helpers import tensors
 
 
@@ -19,7 +20,7 @@ def write(scored, path):
 def test_a_new_format_gets_the_guarantees_of_the_others(launch, monkeypatch):
     monkeypatch.setitem(formats.FORMATS, "file", formats.ExportFormat(__name__, suffix=".txt"))
     monkeypatch.setitem(formats.FORMATS, "folder", formats.ExportFormat(__name__))
-    launch("CheckpointHook.every_steps = 20")
+    launch(*toy.BARE, "CheckpointHook.every_steps = 20")
     run, kernel = controller.Run("run"), tensors()["model/blocks/0/kernel"]
     for name, output, file in [("file", "a.txt", "a.txt"), ("folder", "b", "b/kernel.txt")]:
         run.export(format=name, output=output)

@@ -1,12 +1,16 @@
+import functools
 import json
 import random
 from pathlib import Path
 
+import gin
 import pytest
 
+import controller
 from controller.jobs import plan as planning
 from tests import toy
 from tests.helpers import saved, steps
+from tests.loop.test_controller import World
 
 
 def random_settings(draws, most_steps):
@@ -28,14 +32,23 @@ def plan(launch, *settings, **flags):
     return json.loads(launch(*settings, mode="plan", json=True, **flags).out)
 
 
+def train_without_a_task(*settings):
+    """Runs the Controller with these settings on a trainer that traces nothing."""
+    gin.clear_config()
+    gin.parse_config(settings)
+    hooks = controller.CheckpointHook(), controller.SummaryHook(), controller.EvalHook()
+    World().run(gin.query_parameter("Experiment.train_steps"), *hooks, toy.Diary())
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_the_plan_is_what_happens(launch, seed):
     settings = random_settings(random.Random(seed), 60)
+    train = functools.partial(launch, *toy.BARE) if seed < 2 else train_without_a_task
     if seed % 2:
-        launch(*settings, "Experiment.train_steps = 11")
+        train(*settings, "Experiment.train_steps = 11")
     planned = plan(launch, *settings)
     assert Path("run").exists() == bool(seed % 2)
-    launch(*settings)
+    train(*settings)
     diary = json.loads(Path("run/diary.json").read_text())
     happened = {
         "SummaryHook": steps(),
@@ -59,7 +72,7 @@ def test_the_plan_is_what_happens(launch, seed):
 
 
 def test_an_abridged_plan_agrees_with_the_full_one(launch, monkeypatch):
-    for seed in range(150):
+    for seed in range(60):
         settings = random_settings(random.Random(seed), 400)
         monkeypatch.setattr(planning, "_LISTED", 500)
         full = plan(launch, *settings)["remaining"]

@@ -52,7 +52,7 @@ def _fail_if_short(rows):
     ("extension", "feed"), zip(READERS, ["source", "dataset", "generator"], strict=True)
 )
 def test_a_row_an_example_with_its_own_loss(launch, extension, feed):
-    launch(f"Toy.feed = {feed!r}")
+    launch(*toy.BARE, f"Toy.feed = {feed!r}")
     for _ in range(2):  # It replaces its own file.
         launch(mode="predict", split="validation", output=f"out/a.{extension}", gin_file=None)
     table, logits = (
@@ -69,7 +69,7 @@ def test_a_row_an_example_with_its_own_loss(launch, extension, feed):
 
 
 def test_without_labels_and_when_it_cannot(launch):
-    launch("Experiment.task = @WithNewData()", "CheckpointHook.every_steps = 10")
+    launch(*toy.BARE, "Experiment.task = @WithNewData()", "CheckpointHook.every_steps = 10")
     run = controller.Run("run")
     for split in ("new", "wrapped"):
         table = READERS["jsonl"](run.predict(split, "latest:2"))
@@ -89,7 +89,8 @@ def test_without_labels_and_when_it_cannot(launch):
 
 def test_each_image_has_its_file(launch):
     write_classes("data", ["ant", "bee"], each=5)
-    launch("DATA_DIR = 'data'", "Experiment.train_steps = 2", gin_file="digits.gin")
+    settings = "DATA_DIR = 'data'", "Experiment.train_steps = 2", "Experiment.jit_compile = False"
+    launch(*settings, gin_file="digits.gin")
     run = controller.Run("run")
     found = [
         path
@@ -118,6 +119,7 @@ class PaddedTagger(toy.Toy):
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_padding_counts_in_no_examples_loss(launch, library):
     launch(
+        *toy.BARE,
         "Experiment.task = @PaddedTagger()",
         f"Toy.library = {library!r}",
         "Experiment.train_steps = 1",
@@ -167,7 +169,7 @@ def test_the_outputs_are_those_of_the_features_that_a_step_has_prepared(library)
 
 
 def test_a_tasks_own_step_with_text_ragged_and_infinite_outputs(launch):
-    launch("Experiment.task = @WithItsOwnStep()", "Experiment.eval_batch_size = 21")
+    launch(*toy.BARE, "Experiment.task = @WithItsOwnStep()", "Experiment.eval_batch_size = 21")
     run = controller.Run("run")
     with open(run.predict("validation", output="a.csv"), newline="", encoding="utf-8") as file:
         found = list(csv.DictReader(file))
@@ -208,12 +210,13 @@ class Squaring(toy.Toy):
 
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_a_step_that_returns_a_running_mean_gives_each_examples_loss(launch, library):
-    launch("Experiment.task = @Squaring()", f"Squaring.library = {library!r}")
+    launch(*toy.BARE, "Experiment.task = @Squaring()", f"Squaring.library = {library!r}")
     table = READERS["jsonl"](controller.Run("run").predict("validation"))
     expected = np.square(list(table["outputs"])).mean(axis=1)
     np.testing.assert_allclose(table["loss"], expected, atol=1e-6)
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("library", toy.LIBRARIES.values(), ids=toy.LIBRARIES)
 def test_after_fit_each_example_has_its_own_loss(library):
     model = library.Sequential([library.Input((4,)), library.layers.Dense(1)])
@@ -234,7 +237,7 @@ def test_after_fit_each_example_has_its_own_loss(library):
 )
 def test_a_step_that_needs_its_batch_gives_outputs_and_says_why_no_loss(launch, habit, size, why):
     sizes = (f"Experiment.{name} = {size}" for name in ("batch_size", "eval_batch_size"))
-    launch("Experiment.task = @Squaring()", f"Squaring.habit = {habit!r}", *sizes)
+    launch(*toy.BARE, "Experiment.task = @Squaring()", f"Squaring.habit = {habit!r}", *sizes)
     result = launch(mode="predict", split="validation", output="a.jsonl", gin_file=None)
     assert f"no loss, since {why}" in result.err
     table, model = READERS["jsonl"]("a.jsonl"), controller.Run("run").load_model()

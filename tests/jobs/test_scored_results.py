@@ -15,6 +15,7 @@ from tests import toy
 from tests.helpers import ROOT, assert_identical, contents, saved, served, tensors
 
 PROJECT = ROOT / "tests/fixtures/format_2/project"
+LINE = {"gin_file": "project/line.gin", "model_dir": "project/run"}
 
 
 def edit(path, old, new):
@@ -26,8 +27,8 @@ def edit(path, old, new):
 
 
 def forget_the_module():
-    sys.modules.pop("line", None)
-    gin.config._REGISTRY.pop("line.Line")
+    if sys.modules.pop("line", None):
+        gin.config._REGISTRY.pop("line.Line")
     sys.path[:] = [each for each in sys.path if not Path(each, "line.py").exists()]
     sys.path_importer_cache.clear()
 
@@ -37,8 +38,13 @@ def line(launch, monkeypatch):
     """Launches the Task of a project in ./project, with no bytecode to outlive an edit."""
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     shutil.copytree(PROJECT, "project", ignore=shutil.ignore_patterns("runs", "__pycache__"))
-    flags = {"gin_file": "project/line.gin", "model_dir": "project/run"}
-    return lambda *bindings, **others: launch(*bindings, **flags | others)
+    return lambda *bindings, **others: launch(*bindings, **LINE | others)
+
+
+@pytest.fixture
+def finished(line, trained):
+    """Puts a finished run in the project."""
+    trained(**LINE)
 
 
 def accepted(run="project/run"):
@@ -46,8 +52,7 @@ def accepted(run="project/run"):
     return [json.loads(each) for each in lines]
 
 
-def test_a_changed_model_is_refused_until_that_is_accepted(line):
-    line()
+def test_a_changed_model_is_refused_until_that_is_accepted(finished, line):
     edit("project/line.py", '"tanh"', '"relu"')
     before = contents("project/run")
     jobs = [{"mode": "eval"}, {"mode": "export"}, {"mode": "predict", "split": "test"}]
@@ -66,8 +71,7 @@ def test_a_changed_model_is_refused_until_that_is_accepted(line):
 
 
 @pytest.mark.parametrize(("kind", "output"), [("saved_model", "out"), ("keras", "out.keras")])
-def test_an_export_that_was_not_scored_never_replaces_one_that_was(line, kind, output):
-    line()
+def test_an_export_that_was_not_scored_never_replaces_one_that_was(finished, kind, output):
     run = controller.Run("project/run")
     scored = [Path(run.export(format=kind)), Path(run.export(format=kind, output=output))]
     before = [contents(each) or each.read_bytes() for each in scored]
@@ -78,18 +82,16 @@ def test_an_export_that_was_not_scored_never_replaces_one_that_was(line, kind, o
     assert [contents(each) or each.read_bytes() for each in scored] == before
 
 
-def test_the_rounding_of_another_processor_is_no_change(line, monkeypatch):
+def test_the_rounding_of_another_processor_is_no_change(finished, line, monkeypatch):
     """TF32 keeps ten bits of each factor, which moves outputs by some parts in a thousand."""
     from controller.engine.model.probe import Probe
 
-    line()
     exact = Probe._outputs
     monkeypatch.setattr(Probe, "_outputs", lambda *given: [x * 1.004 for x in exact(*given)])
     assert not line(mode="export").err + line().err
 
 
-def test_a_copied_project_uses_its_own_code(line):
-    line()
+def test_a_copied_project_uses_its_own_code(finished):
     shutil.copytree("project", "copy")
     edit("copy/line.py", "(labels - outputs) ** 2", "0 * (labels - outputs) + 7")
     assert controller.Run("copy/run").evaluate()["validation/loss"] == 7
@@ -97,8 +99,7 @@ def test_a_copied_project_uses_its_own_code(line):
     assert controller.Run("project/run").evaluate()["validation/loss"] != 7
 
 
-def test_a_moved_project_resumes_its_runs_and_forks(line, launch):
-    line()
+def test_a_moved_project_resumes_its_runs_and_forks(finished, line, launch):
     line(fork_from="project/run", checkpoint=8, model_dir="project/fork", gin_file=None)
     Path("project").rename("moved")
     forget_the_module()
@@ -110,6 +111,7 @@ def test_a_moved_project_resumes_its_runs_and_forks(line, launch):
 
 def test_an_unchanged_fork_has_the_best_checkpoint_of_its_parent(launch):
     launch(
+        *toy.BARE,
         *toy.scripted([9] * 5 + [1] * 6 + [5]),
         "EvalHook.every_steps = 10",
         "CheckpointHook.every_steps = 10",
@@ -121,8 +123,7 @@ def test_an_unchanged_fork_has_the_best_checkpoint_of_its_parent(launch):
     np.testing.assert_equal(*(served(each.export(), features).numpy() for each in (fork, parent)))
 
 
-def test_predictions_for_other_inputs_get_another_file(line):
-    line()
+def test_predictions_for_other_inputs_get_another_file(finished):
     run = controller.Run("project/run")
     first = Path(run.predict("test"))
     content = first.read_text()
@@ -134,7 +135,7 @@ def test_predictions_for_other_inputs_get_another_file(line):
 def test_compare_ranks_only_runs_that_were_scored_on_the_same_data(launch):
     for name, score, size in (("a", 3, 23), ("b", 1, 9), ("c", 2, 23)):
         settings = f"Toy.eval_size = {size}", "Experiment.train_steps = 1"
-        launch(*toy.scripted([score]), *settings, model_dir=f"runs/{name}")
+        launch(*toy.BARE, *toy.scripted([score]), *settings, model_dir=f"runs/{name}")
     flags = {"mode": "compare", "model_dir": "runs", "gin_file": None}
     runs = json.loads(launch(json=True, **flags).out)["runs"]
     assert [(each["name"], each["data"]) for each in runs] == [("c", 1), ("a", 1), ("b", 2)]

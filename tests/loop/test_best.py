@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,10 +11,11 @@ import pytest
 import tensorflow as tf
 
 import controller
-from tests import toy
+from tests import forked, toy
 from tests.helpers import assert_identical, flip_a_byte, rows, saved, steps, tensors
 
 EACH_STEP = ("EvalHook.every_steps = 1", "CheckpointHook.max_to_keep = 1")
+BEST_AT_2 = (*toy.scripted([0, 5, 1, 3]), *EACH_STEP, "SummaryHook.every_steps = 5")
 OVERFIT = (
     "Toy.train_size = 6",
     "Toy.width = 64",
@@ -45,8 +45,10 @@ def test_the_best_survives_overfitting_and_its_export_reproduces_the_score(launc
     launch(mode="export", gin_file=None)
     features, labels = toy.examples(23, seed=len("validation"))
     np.savez("data.npz", x=features, y=labels)
-    command = [sys.executable, "-c", SCORE_AN_EXPORT, f"run/export/{best['step']}"]
-    score = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    Path("score.py").write_text(SCORE_AN_EXPORT)
+    scorer = forked.Launch([f"run/export/{best['step']}"], script="score.py")
+    assert scorer.wait(240) == 0, scorer.output()
+    score = scorer.output().splitlines()[-1]
     assert float(score) == pytest.approx(best["metrics"]["loss"], rel=1e-5)
 
 
@@ -79,7 +81,7 @@ class Keyed(toy.Toy):
 
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_an_export_takes_a_dict_of_features_by_name(launch, library):
-    launch("Experiment.task = @Keyed()", f"Keyed.library = {library!r}")
+    launch(*toy.BARE, "Experiment.task = @Keyed()", f"Keyed.library = {library!r}")
     assert (
         "takes Price, in_years_age"
         in launch(mode="export", checkpoint="ckpt-30", gin_file=None).out
@@ -103,7 +105,7 @@ def test_an_export_takes_a_dict_of_features_by_name(launch, library):
     ],
 )
 def test_no_key_stops_an_export(launch, keys, inputs):
-    launch("Experiment.task = @Keyed()", f"Keyed.unused_keys = {keys}")
+    launch(*toy.BARE, "Experiment.task = @Keyed()", f"Keyed.unused_keys = {keys}")
     warnings = launch(mode="export", gin_file=None).err
     exported = tf.saved_model.load("run/export/30")
     signatures = exported.signatures
@@ -114,8 +116,8 @@ def test_no_key_stops_an_export(launch, keys, inputs):
         assert "too alike" in warnings and set(signatures) == {"serve", "serving_default"}
 
 
-def test_a_gan_exports_its_own_signature(launch):
-    launch("Experiment.task = @Gan()")
+def test_a_gan_exports_its_own_signature(launch, trained):
+    trained("Experiment.task = @Gan()")
     launch(mode="export", gin_file=None)
     exported = tf.saved_model.load("run/export/30")
     served = exported.serve(tf.zeros([5, 4]))
@@ -126,6 +128,7 @@ def test_a_gan_exports_its_own_signature(launch):
 def test_non_finite_scores_are_never_best(launch, mode, kept):
     scores = [0, "nan", 5, 2, "-inf", 9, 1, "inf", 3]
     launch(
+        *toy.BARE,
         *toy.scripted(scores, mode),
         *EACH_STEP,
         "CheckpointHook.keep_best = 2",
@@ -138,15 +141,17 @@ def test_non_finite_scores_are_never_best(launch, mode, kept):
 def test_best_and_patience_survive_restarts(launch):
     scores = [0, 5, 3, 4, 2.95, 4, 4, 1, 2, 2, 2, 2, 2, 2]
     common = (*toy.scripted(scores), *EACH_STEP, "EarlyStoppingHook.min_delta = 0.1")
-    launch(*common, "EarlyStoppingHook.patience = 3", *toy.stop_at(4), expect=143)
-    result = launch(*common, "EarlyStoppingHook.patience = 3")
+    launch(*toy.BARE, *common, "EarlyStoppingHook.patience = 3", *toy.stop_at(4), expect=143)
+    result = launch(*toy.BARE, *common, "EarlyStoppingHook.patience = 3")
     assert "Stopped early at step 5" in result.out and "patience = 3" in result.out
     assert saved() == [4, 5] and steps() == [5]
 
-    again = launch(*common, "EarlyStoppingHook.patience = 3", "Experiment.train_steps = 99")
+    again = launch(
+        *toy.BARE, *common, "EarlyStoppingHook.patience = 3", "Experiment.train_steps = 99"
+    )
     assert "already stopped early" in again.out and saved() == [4, 5]
 
-    launch(*common, "EarlyStoppingHook.patience = 5")
+    launch(*toy.BARE, *common, "EarlyStoppingHook.patience = 5")
     assert saved() == [7, 12]
 
 
@@ -179,20 +184,20 @@ def test_eval_needs_only_the_directory_and_leaves_best_alone(launch, monkeypatch
     assert "is damaged" in launch(mode="export", checkpoint=20, gin_file=None, expect=1).err
 
 
-def test_without_scores_nothing_is_best(launch):
-    launch(mode="train")
-    assert "none is best" in launch(mode="export", checkpoint="best", expect=2).err
-    assert "the latest is used" in launch(mode="export").out
+def test_without_scores_nothing_is_best(launch, trained):
+    trained(*toy.BARE, mode="train")
+    assert "none is best" in launch(*toy.BARE, mode="export", checkpoint="best", expect=2).err
+    assert "the latest is used" in launch(*toy.BARE, mode="export").out
 
 
 def test_a_value_that_cannot_be_stored_gets_a_warning(launch):
     Path("odd.py").write_text("import gin, numpy\ngin.bind_parameter('Toy.width', numpy.int64(3))")
-    assert "Toy.width cannot be stored" in launch("import odd").err
+    assert "Toy.width cannot be stored" in launch(*toy.BARE, "import odd").err
     assert gin.query_parameter("Toy.width") == 3
 
 
-def test_status(launch):
-    launch(*toy.scripted([0, 5, 1, 3]), *EACH_STEP, "SummaryHook.every_steps = 5")
+def test_status(launch, trained):
+    trained(*toy.BARE, *BEST_AT_2)
     report = json.loads(launch(mode="status", json=True, gin_file=None).out)
     assert (report["state"], report["step"], report["best_step"]) == ("complete", 30, 2)
     assert [(each["step"], each["kept_for"]) for each in report["checkpoints"]] == [
@@ -217,17 +222,17 @@ def close_the_pipe():
 
 
 @pytest.mark.parametrize("mode", ["status", "train"])
-def test_a_closed_pipe_is_no_failure(launch, spawn, mode):
-    launch()
-    process = spawn(mode=mode, before=close_the_pipe)
+def test_a_closed_pipe_is_no_failure(trained, spawn, mode):
+    trained(*toy.BARE)
+    process = spawn(*toy.BARE, mode=mode, before=close_the_pipe)
     assert (process.communicate()[0], process.returncode) == ("", 0)
 
 
-FROZEN = ("Solver.base_learning_rate = 0", "Toy.stochastic = False", "Experiment.train_steps = 1")
+FROZEN = (*toy.BARE, "Solver.base_learning_rate = 0", "Experiment.train_steps = 1")
 
 
-def test_warm_start_loads_what_is_chosen_once(launch):
-    launch("Toy.stochastic = False", model_dir="donor")
+def test_warm_start_loads_what_is_chosen_once(launch, trained):
+    trained(*toy.BARE, model_dir="donor")
     warm = ("WarmStart.checkpoint = 'donor'", "WarmStart.exclude = ['heads/*/kernel']")
     result = launch(*FROZEN, *warm)
     assert "loaded 3 variables" in result.out and "Left as initialised: 1" in result.out
@@ -248,21 +253,23 @@ def test_warm_start_loads_what_is_chosen_once(launch):
         ("WarmStart.exclude = '*'", "would load nothing"),
     ],
 )
-def test_a_bad_warm_start(launch, binding, words):
-    launch(model_dir="donor")
-    assert words in launch("WarmStart.checkpoint = 'donor/ckpt-30'", binding, expect=2).err
+def test_a_bad_warm_start(launch, trained, binding, words):
+    trained(*toy.BARE, model_dir="donor")
+    assert (
+        words in launch(*toy.BARE, "WarmStart.checkpoint = 'donor/ckpt-30'", binding, expect=2).err
+    )
     assert not Path("run").exists()
 
 
-def test_a_mistyped_metric_prunes_nothing_in_a_trainer_that_does_not_evaluate(launch):
-    launch(*toy.scripted([0, 5, 1, 3]), *EACH_STEP)
+def test_a_mistyped_metric_prunes_nothing_in_a_trainer_that_does_not_evaluate(launch, trained):
+    trained(*toy.BARE, *BEST_AT_2)
     typo = "Experiment.best_metric = 'validation/scor'"
     assert "validation/score" in launch(typo, mode="train", gin_file=None, expect=2).err
     assert saved() == [2, 30]
 
 
-def test_evaluating_all_passes_over_a_damaged_checkpoint(launch):
-    launch("CheckpointHook.every_steps = 10")
+def test_evaluating_all_passes_over_a_damaged_checkpoint(launch, trained):
+    trained(*toy.BARE, "CheckpointHook.every_steps = 10")
     flip_a_byte("run/ckpt-20.index")
-    assert "Passing over ckpt-20" in launch(mode="eval", checkpoint="all").err
+    assert "Passing over ckpt-20" in launch(*toy.BARE, mode="eval", checkpoint="all").err
     assert steps("validation", "run/evaluations/1") == [10, 30]

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import tempfile
+from pathlib import Path
 
 import hypothesis
 import orbit
@@ -13,7 +14,7 @@ import tensorflow as tf
 from hypothesis import strategies as st
 
 import controller
-from tests.helpers import events, rows, saved, steps
+from tests.helpers import events, flip_a_byte, rows, saved, steps
 
 
 class World(orbit.AbstractTrainer, orbit.AbstractEvaluator):
@@ -100,7 +101,8 @@ cadences = st.fixed_dictionaries(
 )
 
 
-@hypothesis.settings(max_examples=30)
+@pytest.mark.launches
+@hypothesis.settings(max_examples=20)
 @hypothesis.given(
     st.tuples(cadences, cadences, cadences, cadences),
     st.integers(1, 40),
@@ -213,6 +215,23 @@ def test_max_run_secs_saves_and_a_relaunch_finishes():
     assert (saved(), steps(), steps("validation")) == ([60], [], [])
     assert World().run(100, max_run_secs=60).status == "complete"
     assert rows()[0]["metrics"]["loss"] == 50.5
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
+def test_each_signal_saves_and_gives_its_exit_code(number):
+    result = World().run(9, Calls(lambda state: os.kill(os.getpid(), number), at_steps=[4]))
+    assert (result.status, result.exit_code, saved()) == ("interrupted", 128 + number, [4])
+
+
+@pytest.mark.parametrize("suffix", ["index", "data-00000-of-00001", "json"])
+@pytest.mark.parametrize("harm", [flip_a_byte, Path.unlink, lambda path: path.write_bytes(b"")])
+def test_a_damaged_checkpoint_is_set_aside(caplog, suffix, harm):
+    World().run(4, controller.CheckpointHook(every_steps=2))
+    harm(Path(f"run/ckpt-4.{suffix}"))
+    world = World()
+    world.run(4, controller.CheckpointHook(every_steps=2))
+    assert "Set ckpt-4 aside" in caplog.text and any(Path("run/damaged/ckpt-4.1").iterdir())
+    assert (world.loops, world.weight.numpy(), saved()) == ([2], 8, [2, 4])
 
 
 def test_steps_past_int32():

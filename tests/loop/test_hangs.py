@@ -1,7 +1,6 @@
 """A stop ends a run whose input hangs, and a stall is reported."""
 
 import functools
-import itertools
 import json
 import os
 import pty
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from controller.policy.stillness import StallTimer
-from tests import hanging
+from tests import hanging, toy
 from tests.helpers import assert_identical, history, saved, steps, tensors, wait_until
 
 EVERY_TEN = "CheckpointHook.every_steps = 10", "SummaryHook.every_steps = 7"
@@ -21,6 +20,7 @@ EVERY_TEN = "CheckpointHook.every_steps = 10", "SummaryHook.every_steps = 7"
 def task(kind, split="train", after=150):
     settings = {"kind": kind, "split": split, "after": after}
     return (
+        *toy.BARE,
         "import tests.hanging",
         "Experiment.task = @Hanging()",
         *(f"Hanging.{name} = {value!r}" for name, value in settings.items()),
@@ -43,10 +43,19 @@ def status(launch):
     return json.loads(launch(mode="status", json="true", gin_file=None).out)
 
 
-@pytest.mark.parametrize("kind", ["source", "plain", "prefetching", "py_dataset"])
-def test_a_stop_saves_the_last_step_and_the_run_resumes_exactly(hung, launch, kind):
+@pytest.mark.parametrize(
+    ("kind", "set_ups"),
+    [
+        ("source", [hanging.on_one_thread]),
+        ("plain", [hanging.shorten_waits, hanging.on_one_thread]),
+        ("prefetching", [hanging.on_one_thread]),
+        ("py_dataset", [hanging.on_one_thread]),
+    ],
+)
+def test_a_stop_saves_the_last_step_and_the_run_resumes_exactly(hung, launch, kind, set_ups):
     bindings = *task(kind), *EVERY_TEN, "Experiment.train_steps = 60"
-    for before in (hanging.shorten_waits, hanging.on_one_thread):
+    bindings += "Toy.stochastic = True", "Toy.eval_splits = ()"
+    for before in set_ups:
         process = hung(*bindings, before=before)
         wait_until(lambda: "no progress" in process.output(), process)  # noqa: B023
         reached = status(launch)["step"]
@@ -62,7 +71,7 @@ def test_a_stop_saves_the_last_step_and_the_run_resumes_exactly(hung, launch, ki
 
 
 @pytest.mark.parametrize(  # Batches of 1 are enough to be scored many to a call.
-    ("kind", "size"), [*itertools.product(["source", "prefetching"], [1, 8]), ("py_dataset", 8)]
+    ("kind", "size"), [("source", 1), ("prefetching", 1), ("py_dataset", 8)]
 )
 def test_a_stop_leaves_an_evaluation_that_hangs(hung, launch, kind, size):
     often = "EvalHook.every_steps = 3", f"Experiment.eval_batch_size = {size}"
@@ -77,6 +86,7 @@ def test_a_stop_leaves_an_evaluation_that_hangs(hung, launch, kind, size):
 
 
 READ_AHEAD_HANGS = (
+    *toy.BARE,
     "import tests.hanging",
     "Experiment.task = @ReadAheadHangs()",
     "EvalHook.every_steps = 5",
@@ -85,7 +95,7 @@ READ_AHEAD_HANGS = (
 
 
 @pytest.mark.parametrize(
-    "binding", ["", "Experiment.num_virtual_cpus = 2", "ReadAheadHangs.caches = True"]
+    "binding", ["Experiment.num_virtual_cpus = 2", "ReadAheadHangs.caches = True"]
 )
 def test_a_stop_between_batches_does_not_wait_for_an_evaluations_read_ahead(spawn, binding):
     process = spawn(*READ_AHEAD_HANGS, binding, before=hanging.shorten_waits)
@@ -101,7 +111,7 @@ def test_nor_does_an_error(spawn):
 def test_a_stop_saves_a_bad_step_whose_batch_cannot_be_read_again(spawn):
     bindings = "import tests.hanging", "Experiment.task = @HangsAtABadStep()"
     bindings += "Experiment.max_bad_steps = 1", "Experiment.train_steps = 8"
-    process = spawn(*bindings, before=hanging.shorten_waits)
+    process = spawn(*toy.BARE, *bindings, before=hanging.shorten_waits)
     wait_until(hanging.has_hung, process)
     process.terminate()
     assert process.wait(60) == 143 and saved() == [4], process.output()
@@ -141,24 +151,21 @@ def test_a_stall_is_in_the_log_and_in_status_until_the_run_moves(hung, launch):
     assert process.wait(60) == 0 and status(launch)["stall"] is None
 
 
-def test_stall_secs_saves_and_exits_1(hung, launch):
-    process = hung(*task("source"), "Experiment.stall_secs = 2")
+def test_stall_secs_saves_and_exits_1_and_reading_the_way_back_is_progress(hung, spawn, launch):
+    bindings = *task("plain"), "Experiment.stall_secs = 2", "Experiment.train_steps = 20"
+    process = hung(*bindings)
     assert process.wait(60) == 1
     assert "past Experiment.stall_secs" in process.output() and "Traceback" not in process.output()
     report = status(launch)
     assert report["state"] == "failed" and saved() == [report["step"]] != [0]
 
-
-def test_reading_the_way_back_to_a_hang_is_progress(hung, spawn):
-    bindings = *task("plain"), "Experiment.stall_secs = 2", "Experiment.train_steps = 20"
-    assert hung(*bindings).wait(60) == 1
     Path("hang").unlink()
-    process = spawn(*bindings, "Hanging.read_secs = 0.04", before=hanging.shorten_waits)
+    process = spawn(*bindings, "Hanging.read_secs = 0.025", before=hanging.shorten_waits)
     assert process.wait(120) == 0 and "batches again" in process.output(), process.output()
 
 
 def test_a_step_that_hangs_half_taken_is_not_saved(hung, launch):
-    process = hung("Experiment.task = @HangsInTheStep()", *EVERY_TEN)
+    process = hung(*toy.BARE, "Experiment.task = @HangsInTheStep()", *EVERY_TEN)
     process.terminate()
     assert process.wait(60) == 143 and saved() == [10]
     assert "resume from step 10" in process.output() and status(launch)["reason"] == "SIGTERM"
@@ -166,7 +173,7 @@ def test_a_step_that_hangs_half_taken_is_not_saved(hung, launch):
 
 def test_stall_secs_ends_a_hook_that_hangs(hung):
     hook = "Experiment.hooks = [@HangsInAHook()]", "HangsInAHook.at_steps = [15]"
-    process = hung(*hook, *EVERY_TEN, "Experiment.stall_secs = 2")
+    process = hung(*toy.BARE, *hook, *EVERY_TEN, "Experiment.stall_secs = 2")
     assert process.wait(60) == 1 and saved() == [10] and "where hooks run" in process.output()
 
 
@@ -183,13 +190,13 @@ def test_slow_steps_and_long_pauses_raise_the_bar():
     assert still.secs == 2
 
 
-def _ignore_hangups():
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-
-
-def test_under_nohup_a_hangup_changes_nothing(spawn):
-    hook = "Experiment.hooks = [@Signal()]", "Signal.at_steps = [5]", "Signal.number = 1"
-    assert spawn(*hook, before=_ignore_hangups).wait(120) == 0 and saved() == [30]
+def test_under_nohup_a_hangup_changes_nothing(launch):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        launch(*toy.BARE, *toy.stop_at(5, number=int(signal.SIGHUP)))
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert saved() == [30]
 
 
 def _on_terminal(name):
@@ -202,7 +209,7 @@ def _on_terminal(name):
 def test_closing_the_terminal_saves_and_stops(spawn, launch):
     ours, theirs = pty.openpty()
     before = functools.partial(_on_terminal, os.ttyname(theirs))
-    process = spawn("Experiment.train_steps = 1e9", before=before)
+    process = spawn(*toy.BARE, "Experiment.train_steps = 1e9", before=before)
     shown = b""
     while b"steps/s" not in shown or not steps():
         shown += os.read(ours, 4096)

@@ -39,15 +39,15 @@ def test_a_plateau_lowers_the_rate_on_top_of_the_schedule_across_restarts(launch
         *("PlateauHook.patience = 2", "PlateauHook.min_multiplier = 0.2"),
         "Solver.learning_policy = 'cosine'",
     )
-    launch(*settings, model_dir="straight")
+    launch(*toy.BARE, *settings, model_dir="straight")
     multipliers = [1, 1, 1, 0.5, 0.5, 0.5, 0.5, 0.25, 0.25, 0.2, 0.2, 0.2]
     cosine = 0.005 * (1 + np.cos(np.pi * np.arange(1, 13) / 12))
     assert rates("straight") == pytest.approx(cosine * multipliers, abs=1e-8)
-    launch(*settings, *toy.stop_at(7), expect=143)
-    launch(*settings)
+    launch(*toy.BARE, *settings, *toy.stop_at(7), expect=143)
+    launch(*toy.BARE, *settings)
     assert_identical(tensors(), tensors("straight"))
-    assert "multiply the rate by 0.5" in launch(*settings, mode="plan").out
-    assert "depend on the clock" in launch(*settings, "EvalHook.throttle_secs = 1").err
+    assert "multiply the rate by 0.5" in launch(*toy.BARE, *settings, mode="plan").out
+    assert "depend on the clock" in launch(*toy.BARE, *settings, "EvalHook.throttle_secs = 1").err
 
 
 @gin.configurable
@@ -57,14 +57,31 @@ class Halves(controller.Hook):
 
 
 @gin.configurable
-class OwnRate(toy.Toy):
-    def __init__(self, kind, rate):
-        super().__init__()
+class Linear(controller.Task):
+    """Least squares from zero weights. Each batch is all of the data."""
+
+    eval_splits = ()
+
+    def __init__(self, library="keras"):
+        self.library = toy.LIBRARIES[library]
+
+    def build_model(self):
+        return self.library.Sequential([self.library.layers.Dense(1, kernel_initializer="zeros")])
+
+    def build_inputs(self, split, context):
+        return controller.data.from_arrays(*toy.examples(8, 0))
+
+    def build_losses(self, labels, outputs):
+        return (outputs[:, 0] - tf.cast(labels, tf.float32)) ** 2
+
+
+@gin.configurable
+class OwnRate(Linear):
+    def __init__(self, kind, rate, library):
+        super().__init__(library)
         self._kind, self._rate = kind, rate
 
     def build_optimizer(self, model):
-        if self._kind == "solver":
-            return super().build_optimizer(model)
         optimizers, rate = self.library.optimizers, self._rate
         schedule = optimizers.schedules.ExponentialDecay(rate, 10, 0.5)
         given = {"number": rate, "schedule": schedule, "function": lambda: rate}
@@ -72,32 +89,44 @@ class OwnRate(toy.Toy):
         return kind(given[self._kind.removeprefix("legacy ")])
 
 
+def trained_by_hand(task, num_steps):
+    """The kernel and the bias after steps of the task's optimizer, with nothing of ours."""
+    model, (features, labels) = task.build_model(), toy.examples(8, 0)
+    optimizer = task.build_optimizer(model)
+    for _ in range(num_steps):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(task.build_losses(labels, model(features)))
+        weights = model.trainable_variables
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+    return dict(zip(("kernel", "bias"), model.get_weights(), strict=True))
+
+
 @pytest.mark.parametrize(
     ("library", "kind", "how"),
     [
-        ("keras", "solver", AS_BY_DEFAULT),
         ("keras", "number", "Experiment.num_virtual_cpus = 2"),
         ("keras", "number", AS_BY_DEFAULT),
         ("keras", "schedule", "Solver.accumulation_steps = 2"),
         ("keras", "function", ""),
-        *[
-            ("tf_keras", k, "")
-            for k in ("solver", "number", "schedule", "legacy number", "legacy schedule")
-        ],
+        *[("tf_keras", k, "") for k in ("number", "schedule", "legacy number", "legacy schedule")],
     ],
 )
-def test_a_multiplier_of_a_half_is_half_the_rate(launch, library, kind, how):
-    task = (
-        "Experiment.task = @OwnRate()",
-        f"OwnRate.kind = {kind!r}",
-        f"Toy.library = {library!r}",
-        how,
-    )
-    task += ("Solver.optimizer = 'adamw'", "Solver.adamw_weight_decay = 0.5") * (kind == "solver")
-    task += toy.NO_RATE * (kind != "solver")
-    half = "Solver.base_learning_rate = 0.005" if kind == "solver" else "OwnRate.rate = 0.005"
-    launch(*task, "OwnRate.rate = 0.01", half, model_dir="half")
-    launch(*task, "OwnRate.rate = 0.01", "Experiment.hooks = [@Halves()]")
+def test_a_multiplier_of_a_half_is_half_an_optimizers_own_rate(launch, library, kind, how):
+    task = f"OwnRate.kind = {kind!r}", f"OwnRate.library = {library!r}", "OwnRate.rate = 0.01"
+    halved = "Experiment.hooks = [@Halves()]", "Experiment.train_steps = 5"
+    launch("Experiment.task = @OwnRate()", *task, *toy.NO_RATE, *halved, how)
+    found = {key.rpartition("/")[2]: value for key, value in tensors(under="model/").items()}
+    assert_close(found, trained_by_hand(OwnRate(kind, 0.005, library), 5), 1e-6)
+    decay = 0.5 ** (5 / 10) if "schedule" in kind else 1
+    assert rates() == pytest.approx([0.005 * decay]) and not tensors(under="other/")
+
+
+@pytest.mark.parametrize(("library", "how"), [("keras", AS_BY_DEFAULT), ("tf_keras", "")])
+def test_a_multiplier_of_a_half_is_half_the_solvers_rate(launch, library, how):
+    task = "Experiment.task = @Linear()", f"Linear.library = {library!r}", how
+    task += "Solver.optimizer = 'adamw'", "Solver.adamw_weight_decay = 0.5"
+    launch(*task, "Solver.base_learning_rate = 0.005", model_dir="half")
+    launch(*task, "Experiment.hooks = [@Halves()]")
     assert_close(tensors(under="model/"), tensors("half", under="model/"), 1e-6)
     assert rates() == pytest.approx(rates("half")) and not tensors(under="other/")
 
@@ -108,47 +137,35 @@ class LowersAfterEvaluating(controller.Hook):
         state.set_rate_multiplier(10 / state.step / 2)
 
 
-def test_a_multiplier_that_is_set_after_the_save_survives_a_crash(launch):
+def test_a_multiplier_set_after_the_save_and_the_gradient_norms_mean_survive_a_crash(launch):
     hooks = "Experiment.hooks = [@LowersAfterEvaluating(), @Crash()]"
     settings = (
         hooks,
+        "Solver.log_gradient_norm = True",
         "EvalHook.every_steps = 10",
         "CheckpointHook.at_steps = [10]",
         "CheckpointHook.keep_best = 0",
     )
-    launch(*settings, "Crash.at_steps = []", model_dir="straight")
+    launch(*toy.BARE, *settings, "Crash.at_steps = []", model_dir="straight")
     with pytest.raises(ZeroDivisionError):
-        launch(*settings, "Crash.at_steps = [25]")
-    launch(*settings, "Crash.at_steps = []")
+        launch(*toy.BARE, *settings, "Crash.at_steps = [25]")
+    launch(*toy.BARE, *settings, "Crash.at_steps = []")
     assert_identical(tensors(), tensors("straight"))
+    assert history() == history(run="straight") and "gradient_norm" in history()[0][1]
     assert rates() == pytest.approx([0.0025])
 
 
 def test_wsd_extended_before_its_decay_is_the_run_planned_that_long(launch):
     wsd = "Solver.learning_policy = 'wsd'", "Solver.warmup_steps = 4", "Solver.decay_steps = 5"
     wsd += ("SummaryHook.every_steps = 1",)
-    launch(*wsd, model_dir="long")
+    launch(*toy.BARE, *wsd, model_dir="long")
     expected = np.interp(np.arange(1, 31), [0, 4, 25, 30], [0, 0.01, 0.01, 0])
     assert rates("long") == pytest.approx(expected)
-    launch(*wsd, "Experiment.train_steps = 20", *toy.stop_at(15), expect=143)
-    assert "After step 25: decay begins" in launch(*wsd, mode="plan").out
-    launch(*wsd)
+    launch(*toy.BARE, *wsd, "Experiment.train_steps = 20", *toy.stop_at(15), expect=143)
+    assert "After step 25: decay begins" in launch(*toy.BARE, *wsd, mode="plan").out
+    launch(*toy.BARE, *wsd)
     assert_identical(tensors(), tensors("long"))
-    assert "do not fit" in launch(*wsd, "Solver.decay_steps = 27", expect=2).err
-
-
-@gin.configurable
-class Linear(controller.Task):
-    eval_splits = ()
-
-    def build_model(self):
-        return keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
-
-    def build_inputs(self, split, context):
-        return controller.data.from_arrays(*toy.examples(8, 0))
-
-    def build_losses(self, labels, outputs):
-        return (outputs[:, 0] - tf.cast(labels, tf.float32)) ** 2
+    assert "do not fit" in launch(*toy.BARE, *wsd, "Solver.decay_steps = 27", expect=2).err
 
 
 @pytest.mark.parametrize(
@@ -163,23 +180,16 @@ def test_the_gradient_norm_is_that_before_clipping(launch, how):
     assert rows()[0]["metrics"]["gradient_norm"] == pytest.approx(expected, rel=1e-5)
 
 
-def test_the_gradient_norms_mean_spans_a_restart(launch):
-    launch("Solver.log_gradient_norm = True", model_dir="straight")
-    launch("Solver.log_gradient_norm = True", *toy.stop_at(7), expect=143)
-    launch("Solver.log_gradient_norm = True")
-    assert history() == history(run="straight")
-
-
 def test_plateaus_still_count_once_the_evaluation_data_has_changed(launch):
     settings = "PlateauHook.patience = 1", "PlateauHook.min_delta = 99", "EvalHook.every_steps = 2"
     settings += ("SummaryHook.every_steps = 1",)
-    launch(*settings, "Experiment.train_steps = 6")
-    launch(*settings, "Experiment.train_steps = 10", "EvalHook.eval_steps = 1")
+    launch(*toy.BARE, *settings, "Experiment.train_steps = 6")
+    launch(*toy.BARE, *settings, "Experiment.train_steps = 10", "EvalHook.eval_steps = 1")
     assert rates("run")[-4:] == pytest.approx([0.0025] * 4)
 
 
 def test_early_stopping_waits_for_the_unfreeze(launch):
     settings = "EarlyStoppingHook.patience = 2", "EarlyStoppingHook.min_delta = 99"
     frozen = "Solver.freeze = ['blocks']", "Solver.unfreeze_at = 10"
-    result = launch(*settings, *frozen, "EvalHook.every_steps = 2")
+    result = launch(*toy.BARE, *settings, *frozen, "EvalHook.every_steps = 2")
     assert "Stopped early at step 14" in result.out and "holds up to step 10" in result.out

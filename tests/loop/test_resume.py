@@ -25,33 +25,38 @@ from tests.helpers import (
 )
 
 EVERY_10 = ("CheckpointHook.every_steps = 10", "CheckpointHook.keep_best = 0")
+OFTEN = (*EVERY_10, "SummaryHook.every_steps = 3", "EvalHook.every_steps = 4")
 
 
-@pytest.mark.parametrize("library", toy.LIBRARIES)
-@pytest.mark.parametrize("feed", ["source", "dataset"])
-def test_30_steps_equal_13_plus_17(launch, library, feed):
-    task = (AS_BY_DEFAULT, f"Toy.library = {library!r}", f"Toy.feed = {feed!r}")
-    cadences = ("SummaryHook.every_steps = 10", "EvalHook.every_steps = 13")
-    assert launch(*task, *cadences, model_dir="straight").err == ""
+UNDER_XLA = {
+    "keras": (AS_BY_DEFAULT, "Toy.library = 'keras'", "Toy.feed = 'source'"),
+    "tf_keras": (AS_BY_DEFAULT, "Toy.library = 'tf_keras'", "Toy.feed = 'dataset'"),
+}
+WATCHED = ("SummaryHook.every_steps = 10", "EvalHook.every_steps = 13")
 
-    launch(*task, *cadences, *toy.stop_at(13), expect=143)
+
+@pytest.mark.parametrize("task", UNDER_XLA.values(), ids=UNDER_XLA)
+def test_30_steps_equal_13_plus_17(launch, trained, task):
+    assert trained(*task, *WATCHED, model_dir="straight").err == ""
+    launch(*task, *WATCHED, *toy.stop_at(13), expect=143)
     assert (saved(), steps(), steps("validation")) == ([13], [10], [])
-    launch(*task, *cadences)
+    launch(*task, *WATCHED, "Controller.steps_per_loop = 3", "CheckpointHook.every_steps = 4")
     assert_identical(tensors(), tensors("straight"))
     for split in ("train", "validation"):
         assert history(split) == history(split, "straight")
 
-    other = ("Controller.steps_per_loop = 3", "CheckpointHook.every_steps = 4")
-    launch(*task, *other, *toy.stop_at(7), mode="train", model_dir="other", expect=143)
-    launch(*task, "SummaryHook.every_steps = 1", mode="train", model_dir="other")
-    assert_identical(tensors("other"), tensors("straight"))
+
+def test_other_cadences_and_no_evaluation_give_the_same_weights(launch, trained):
+    trained(*UNDER_XLA["keras"], *WATCHED, model_dir="straight")
+    launch(*UNDER_XLA["keras"], "SummaryHook.every_steps = 1", mode="train")
+    assert_identical(tensors(), tensors("straight"))
 
 
 @pytest.mark.parametrize(
     ("library", "seed"), [("keras", "seed_generator/state"), ("tf_keras", "generator/state")]
 )
-def test_keys_are_attribute_paths(launch, library, seed):
-    launch(f"Toy.library = {library!r}")
+def test_keys_are_attribute_paths(trained, library, seed):
+    trained(*UNDER_XLA[library], *WATCHED)
     assert tensors(under="model/").keys() == {
         *(
             f"model/{layer}/{w}"
@@ -91,9 +96,9 @@ class Noisy(toy.Toy):
 
 
 @pytest.mark.usefixtures("each_way_of_scoring")
-def test_evaluation_that_draws_noise_leaves_training_alone(launch):
+def test_evaluation_that_draws_noise_leaves_training_alone(launch, trained):
     launch("Experiment.task = @Noisy()", "EvalHook.every_steps = 4")
-    launch("Experiment.task = @Noisy()", mode="train", model_dir="unwatched")
+    trained("Experiment.task = @Noisy()", mode="train", model_dir="unwatched")
     assert_identical(tensors(), tensors("unwatched"))
 
 
@@ -106,17 +111,17 @@ def test_evaluation_that_draws_noise_leaves_training_alone(launch):
     ],
 )
 def test_what_cannot_resume_exactly_warns_once_and_still_trains(launch, bindings, words):
-    warnings = launch(*bindings, *toy.stop_at(13), expect=143).err
+    warnings = launch(*toy.BARE, *bindings, *toy.stop_at(13), expect=143).err
     assert warnings.count("warning:") == 1
     assert words in warnings and "To resume exactly" in warnings
-    launch(*bindings)
+    launch(*toy.BARE, *bindings)
     assert saved() == [13, 30]
 
 
 def test_hook_state_comes_back_even_from_after_the_checkpoint(launch):
     def run(*bindings, **flags):
         common = ("Diary.every_steps = 4", "EvalHook.every_steps = 10", *EVERY_10)
-        launch("SummaryHook.every_steps = 10", *common, *bindings, **flags)
+        launch(*toy.BARE, "SummaryHook.every_steps = 10", *common, *bindings, **flags)
         diary = json.loads(Path(flags.get("model_dir", "run"), "diary.json").read_text())
         return diary["calls"], diary["evaluations"], diary["training_loss"]
 
@@ -126,15 +131,14 @@ def test_hook_state_comes_back_even_from_after_the_checkpoint(launch):
     assert run(hooks) == run(hooks, model_dir="straight") == run(hooks)
 
 
-def test_curves_do_not_double_back_after_a_crash(launch):
-    cadences = (*EVERY_10, "SummaryHook.every_steps = 3", "EvalHook.every_steps = 4")
+def test_curves_do_not_double_back_after_a_crash(launch, trained):
     with pytest.raises(ZeroDivisionError):
-        launch(*cadences, "Experiment.hooks = [@Crash()]", "Crash.at_steps = [19]")
+        launch(*toy.BARE, *OFTEN, "Experiment.hooks = [@Crash()]", "Crash.at_steps = [19]")
     assert (saved(), steps()[-1]) == ([10], 18)
     for torn in (Path("run/train/metrics.jsonl"), *Path("run/train").glob("events.*")):
         torn.write_bytes(torn.read_bytes()[:-9])
-    launch(*cadences)
-    launch(*cadences, model_dir="straight")
+    launch(*toy.BARE, *OFTEN)
+    trained(*toy.BARE, *OFTEN, model_dir="straight")
     for split in ("train", "validation"):
         assert history(split) == history(split, "straight")
         assert events("loss", split) == steps(split)
@@ -142,10 +146,11 @@ def test_curves_do_not_double_back_after_a_crash(launch):
     assert (report["launches"], report["steps_redone"]) == (2, 9)
 
 
-def test_changes_are_shown_kept_and_take_effect(launch):
-    launch()
+def test_changes_are_shown_kept_and_take_effect(launch, trained):
+    trained(*toy.BARE)
     before = Path("run/config.gin").read_text()
     result = launch(
+        *toy.BARE,
         "Experiment.train_steps = 40",
         "Solver.base_learning_rate = 0.5",
         "SummaryHook.every_steps = 7",
@@ -179,6 +184,7 @@ class Halve(controller.Hook):
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_a_rate_that_a_hook_set_comes_back_unless_a_new_one_is_configured(launch, library):
     task = ("Experiment.task = @Halving()", f"Halving.library = {library!r}", *toy.NO_RATE)
+    task += ("Toy.stochastic = False", "Toy.eval_splits = ()")
     launch(*task, "Experiment.hooks = [@Halve()]", "Halve.at_steps = [5]")
     launch(*task, "Experiment.train_steps = 31")
     launch(*task, "Experiment.train_steps = 32", "Halving.rate = 0.125")
@@ -193,23 +199,25 @@ def test_a_rate_that_a_hook_set_comes_back_unless_a_new_one_is_configured(launch
         ("Solver.optimizer = 'sgd'", "optimizer/velocities/of/model/blocks/0/bias"),
     ],
 )
-def test_a_checkpoint_that_no_longer_fits_is_not_damage(launch, change, words):
-    launch(*EVERY_10)
+def test_a_checkpoint_that_no_longer_fits_is_not_damage(launch, trained, change, words):
+    trained()
     before = contents()
     assert words in launch(change, "Experiment.train_steps = 40", expect=2).err
     assert contents() == before
 
 
-def test_relaunching_a_finished_run(launch):
-    launch()
+def test_relaunching_a_finished_run(launch, trained):
+    trained(*toy.BARE)
     before = rows(), rows("validation"), saved()
-    assert "already complete" in launch().out
+    assert "already complete" in launch(*toy.BARE).out
     assert (rows(), rows("validation"), saved()) == before
 
 
 def test_the_default_directory_never_merges_two_experiments(launch):
     def run(*bindings, expect=0):
-        return launch("Experiment.train_steps = %STEPS", *bindings, model_dir=None, expect=expect)
+        return launch(
+            *toy.BARE, "Experiment.train_steps = %STEPS", *bindings, model_dir=None, expect=expect
+        )
 
     run("STEPS = 10")
     run("STEPS = 2e1", "CheckpointHook.max_to_keep = None", "EvalHook.every_steps = 5")
@@ -220,45 +228,50 @@ def test_the_default_directory_never_merges_two_experiments(launch):
     assert saved("runs/toy")[-1] == 20
 
 
-@pytest.mark.parametrize("suffix", ["index", "data-00000-of-00001", "json"])
-@pytest.mark.parametrize("harm", [flip_a_byte, Path.unlink, lambda path: path.write_bytes(b"")])
-def test_a_damaged_checkpoint_is_set_aside(launch, suffix, harm):
-    launch(*EVERY_10)
+@pytest.mark.parametrize(  # test_controller.py does each harm to each file.
+    ("suffix", "harm"), [("data-00000-of-00001", flip_a_byte), ("json", Path.unlink)]
+)
+def test_a_damaged_checkpoint_is_set_aside(launch, trained, suffix, harm):
+    trained(*toy.BARE, *EVERY_10)
     expected = tensors()
     harm(Path(f"run/ckpt-30.{suffix}"))
-    result = launch(*EVERY_10)
+    result = launch(*toy.BARE, *EVERY_10)
     assert "Set ckpt-30 aside" in result.err and "ckpt-20" in result.out
     assert any(Path("run/damaged/ckpt-30.1").iterdir())
     assert_identical(tensors(), expected)
 
 
 @pytest.mark.parametrize("pattern", ["ckpt-*.index", "ckpt-*.json", "c[kh]*"])
-def test_with_no_usable_checkpoint_it_never_starts_again(launch, pattern):
-    launch(*EVERY_10)
+def test_with_no_usable_checkpoint_it_never_starts_again(launch, trained, pattern):
+    trained(*toy.BARE, *EVERY_10)
     for path in Path("run").glob(pattern):
         path.unlink()
     before = contents()
-    assert "none is usable" in launch(expect=1).err
+    assert "none is usable" in launch(*toy.BARE, expect=1).err
     assert contents() == before
 
 
 @pytest.mark.parametrize("name", ["ckpt-30.json", "run.json"])
-def test_a_newer_format_is_refused_by_name(launch, name):
-    launch()
+def test_a_newer_format_is_refused_by_name(launch, trained, name):
+    trained()
     Path("run", name).write_text('{"format": 99}')
     before = contents()
     assert f"{name} has format version 99" in launch(expect=2).err
     assert contents() == before
 
 
-def test_a_copy_works_on_its_own_files(launch):
-    launch(*EVERY_10)
+def test_a_copy_works_on_its_own_files(launch, trained):
+    trained(*toy.BARE, *EVERY_10)
     Path("run/checkpoint").write_text(f'model_checkpoint_path: "{Path("run/ckpt-10").absolute()}"')
     before, copy = contents(), "my été (0.1)+/{x} %d"
     shutil.copytree("run", copy)
     Path(copy, "ckpt-10.notes").write_text("mine")
     launch(
-        *EVERY_10, "Experiment.train_steps = 40", "CheckpointHook.max_to_keep = 1", model_dir=copy
+        *toy.BARE,
+        *EVERY_10,
+        "Experiment.train_steps = 40",
+        "CheckpointHook.max_to_keep = 1",
+        model_dir=copy,
     )
     assert contents() == before
     assert saved(copy) == [40] and tensors(copy)["step"] == 40
@@ -271,13 +284,19 @@ def test_a_path_that_tensorflow_cannot_read_back_is_refused(launch, name):
     assert not any(Path().iterdir())
 
 
-def test_an_object_store(launch, tmp_path):
+def test_an_object_store(launch, trained, tmp_path):
     remote = f"ram://{tmp_path.name}/run"
-    cadences = (*EVERY_10, "CheckpointHook.max_to_keep = 2", "SummaryHook.every_steps = 4")
+    cadences = (*OFTEN, "CheckpointHook.max_to_keep = 2")
     with pytest.raises(ZeroDivisionError):
-        launch(*cadences, "Experiment.hooks = [@Crash()]", "Crash.at_steps = 19", model_dir=remote)
-    launch(*cadences, model_dir=remote)
-    launch(*cadences)
+        launch(
+            *toy.BARE,
+            *cadences,
+            "Experiment.hooks = [@Crash()]",
+            "Crash.at_steps = 19",
+            model_dir=remote,
+        )
+    launch(*toy.BARE, *cadences, model_dir=remote)
+    trained(*toy.BARE, *OFTEN)
     assert_identical(tensors(remote), tensors())
     lines = tf.io.gfile.GFile(f"{remote}/train/metrics.jsonl").read().splitlines()
     assert [json.loads(line)["step"] for line in lines] == steps()

@@ -1,11 +1,11 @@
 """Signals, failures and second trainers."""
 
+import importlib
 import json
 import multiprocessing
 import os
 import resource
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -18,7 +18,7 @@ import tensorflow as tf
 import controller
 from controller.checkpoints.store import CheckpointStore
 from controller.records.journal import Journal
-from tests import toy
+from tests import forked, toy
 from tests.helpers import (
     AS_BY_DEFAULT,
     ROOT,
@@ -31,7 +31,7 @@ from tests.helpers import (
 )
 
 ONE_ENDLESS_LOOP = (
-    AS_BY_DEFAULT,
+    *toy.BARE,
     "Experiment.train_steps = 1e9",
     "Controller.steps_per_loop = 1e9",
     *(f"{hook}Hook.at_steps = []" for hook in ("Checkpoint", "Summary", "Eval")),
@@ -47,19 +47,21 @@ def has_trained():
     return journal()["launches"][-1]["last_step"] > 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
-def test_a_signal_ends_an_endless_inner_loop_and_loses_no_step(launch, number):
+@pytest.mark.parametrize(  # test_controller.py sends each of the signals.
+    ("number", "xla"), [(signal.SIGTERM, AS_BY_DEFAULT), (signal.SIGINT, "")]
+)
+def test_a_signal_ends_an_endless_inner_loop_and_loses_no_step(launch, number, xla):
     sender = threading.Thread(
         target=lambda: (wait_until(has_trained), os.kill(os.getpid(), number))
     )
     sender.start()
-    result = launch(*ONE_ENDLESS_LOOP, expect=128 + number)
+    result = launch(*ONE_ENDLESS_LOOP, xla, expect=128 + number)
     sender.join()
     (step,) = saved()
     assert f"Interrupted at step {step:,}" in result.out
     assert tensors()["optimizer/iterations"] == step == journal()["launches"][0]["last_step"]
     assert steps() == steps("validation") == []
-    launch(AS_BY_DEFAULT, f"Experiment.train_steps = {step}", mode="train", model_dir="straight")
+    launch(*toy.BARE, xla, f"Experiment.train_steps = {step}", mode="train", model_dir="straight")
     assert_identical(tensors(), tensors("straight"))
 
 
@@ -80,9 +82,14 @@ class SignalsInEvaluation(toy.Toy):
 
 
 def test_an_interrupted_evaluation_is_done_at_the_restart(launch):
-    launch("Experiment.task = @SignalsInEvaluation()", "EvalHook.every_steps = 12", expect=143)
+    launch(
+        *toy.BARE,
+        "Experiment.task = @SignalsInEvaluation()",
+        "EvalHook.every_steps = 12",
+        expect=143,
+    )
     assert (saved(), steps("validation")) == ([12], [])
-    launch("EvalHook.every_steps = 12")
+    launch(*toy.BARE, "EvalHook.every_steps = 12")
     assert steps("validation") == [12, 24, 30]
 
 
@@ -103,6 +110,7 @@ class SlowInEvaluation(toy.Toy):
 
 def test_a_signal_ends_an_evaluation_from_memory_part_way(launch):
     launch(
+        *toy.BARE,
         "Experiment.task = @SlowInEvaluation()",
         "Toy.eval_size = 8000",
         "EvalHook.every_steps = 12",
@@ -120,12 +128,17 @@ def test_a_signal_during_a_save_lets_it_finish(launch, monkeypatch):
         return save(*arguments)
 
     monkeypatch.setattr(CheckpointStore, "save", signalled)
-    launch("CheckpointHook.every_steps = 10", "CheckpointHook.background = False", expect=143)
+    launch(
+        *toy.BARE,
+        "CheckpointHook.every_steps = 10",
+        "CheckpointHook.background = False",
+        expect=143,
+    )
     assert saved()[0] == 10 and saved()[-1] == journal()["launches"][0]["last_step"] < 30
 
 
 def test_training_goes_on_during_a_save_which_holds_its_own_step(launch, monkeypatch):
-    launch("Experiment.train_steps = 10", model_dir="ten")
+    launch(*toy.BARE, "Experiment.train_steps = 10", model_dir="ten")
     save = CheckpointStore.save
 
     def slow(*arguments):
@@ -133,7 +146,7 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(launch, monkeyp
         return save(*arguments)
 
     monkeypatch.setattr(CheckpointStore, "save", slow)
-    launch("CheckpointHook.at_steps = [10]")
+    launch(*toy.BARE, "CheckpointHook.at_steps = [10]")
     assert_identical(tensors(step=10), tensors("ten"))
 
 
@@ -170,6 +183,7 @@ class Diverging(toy.Toy):
 )
 def test_divergence_is_never_committed(launch, what, words):
     result = launch(
+        *toy.BARE,
         AS_BY_DEFAULT,
         "Experiment.task = @Diverging()",
         f"Diverging.what = {what!r}",
@@ -189,46 +203,56 @@ def cap_file_size():
 
 
 def test_a_full_disk_ends_the_run(launch, spawn):
-    launch("Toy.width = 2000")
+    launch(*toy.BARE, "Toy.width = 2000")
     bindings = ("Toy.width = 2000", *ONE_ENDLESS_LOOP, "CheckpointHook.at_steps = [40]")
     process = spawn(*bindings, before=cap_file_size)
     output = process.communicate()[0]
     assert process.returncode == 1, output
     assert "Could not write" in output and "Traceback" not in output
     assert {path.name.split(".")[0] for path in Path("run").glob("ckpt-*")} == {"ckpt-30"}
-    launch("Toy.width = 2000", "Experiment.train_steps = 31")
+    launch(*toy.BARE, "Toy.width = 2000", "Experiment.train_steps = 31")
 
 
 def test_a_live_trainer_is_exclusive_and_a_dead_one_is_not(launch, spawn):
     process = spawn(*ONE_ENDLESS_LOOP)
     wait_until(has_trained, process)
-    assert "Another trainer is running" in launch(expect=2).err
+    assert "Another trainer is running" in launch(*toy.BARE, expect=2).err
     assert "--mode=train" in launch(mode="continuous_eval", expect=2).err
     assert "Running at step" in launch(mode="status").out
     process.kill()
     process.wait()
     assert "the trainer was killed" in launch(mode="status").out
-    launch()
+    launch(*toy.BARE)
     assert saved() == [30]
 
 
 def test_a_second_ctrl_c_quits_at_once(launch, spawn):
     stuck = ("Experiment.hooks = [@Sleep()]", "Sleep.secs = 1e4", "Sleep.at_steps = [20]")
-    process = spawn(*stuck, "CheckpointHook.every_steps = 10", "SummaryHook.every_steps = 20")
+    process = spawn(
+        *toy.BARE, *stuck, "CheckpointHook.every_steps = 10", "SummaryHook.every_steps = 20"
+    )
     wait_until(lambda: steps() == [20] and saved() == [10], process)
     process.send_signal(signal.SIGINT)
     wait_until(lambda: "Press Ctrl-C again" in process.output(), process)
     process.send_signal(signal.SIGINT)
     assert process.wait() == 130
-    assert "ckpt-10" in launch().out
+    assert "ckpt-10" in launch(*toy.BARE).out
 
 
-@pytest.mark.launches
-def test_a_short_soak():
-    command = [sys.executable, ROOT / "benchmarks/soak.py", "--kills=4", "--steps=200"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "4 kills" in result.stdout and "identical" in result.stdout
+def test_a_short_soak(launch, monkeypatch, capsys):
+    """The soak's unbroken and last launches run in this process, which has TensorFlow loaded."""
+
+    def launch_here(gin_file, model_dir, length):
+        launch(length, gin_file=gin_file, model_dir=model_dir)
+
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr(forked.FORKS, "set_forkserver_preload", lambda modules: None)
+    soak = importlib.import_module("soak")
+    monkeypatch.setattr(soak, "launch", launch_here)
+    monkeypatch.setattr(sys, "argv", ["soak.py", "--kills=3", "--steps=200"])
+    soak.main()
+    out = capsys.readouterr().out
+    assert "3 kills" in out and "SIGKILL" in out and "identical" in out
 
 
 @gin.configurable
@@ -239,7 +263,7 @@ class UsesAPool(controller.Hook):
 
 
 def test_a_signal_to_a_forked_worker_is_not_ours(launch):
-    launch("Experiment.hooks = [@UsesAPool()]", "UsesAPool.every_steps = 10")
+    launch(*toy.BARE, "Experiment.hooks = [@UsesAPool()]", "UsesAPool.every_steps = 10")
     assert saved() == [30]
 
 

@@ -12,7 +12,6 @@ import controller
 from tests import toy
 from tests.fitting import forget_this_process
 from tests.helpers import (
-    AS_BY_DEFAULT,
     ROOT,
     assert_close,
     assert_identical,
@@ -23,6 +22,8 @@ from tests.helpers import (
     tensors,
 )
 
+NO_XLA = "Experiment.jit_compile = False"  # The fixtures were made with XLA.
+
 
 def formats():
     paths = [Path("run/run.json"), *sorted(Path("run").glob("ckpt-*.json"))]
@@ -30,16 +31,17 @@ def formats():
 
 
 @pytest.mark.parametrize("library", toy.LIBRARIES)
-def test_a_run_of_format_1_opens_whole(launch, library):
+def test_a_run_of_format_1_opens_whole(launch, trained, library):
     shutil.copytree(ROOT / "tests/fixtures/format_1" / library, "run")
     report = json.loads(launch(mode="status", json=True).out)
     assert (report["state"], report["step"], report["best_step"]) == ("interrupted", 13, 10)
     launch(mode="export", gin_file=None)
-    launch("Signal.at_steps = []", gin_file=None, fork_from="run", checkpoint=13, model_dir="fork")
-    result = launch("Signal.at_steps = []", gin_file=None)
+    going_on = "Signal.at_steps = []", NO_XLA
+    launch(*going_on, gin_file=None, fork_from="run", checkpoint=13, model_dir="fork")
+    result = launch(*going_on, gin_file=None)
     assert result.err == "" and "ckpt-13" in result.out
     assert_identical(tensors("fork"), tensors())
-    launch(AS_BY_DEFAULT, f"Toy.library = {library!r}", model_dir="straight")
+    trained(f"Toy.library = {library!r}", model_dir="straight")
     for key, value in tensors("straight").items():  # The fixture came from another processor.
         assert tensors()[key] == pytest.approx(value, abs=1e-3), key
     assert json.loads(Path("run/diary.json").read_text())["calls"] == [5, 10, 15, 20, 25, 30]
@@ -48,7 +50,7 @@ def test_a_run_of_format_1_opens_whole(launch, library):
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 @pytest.mark.parametrize("number", [1, 2])
 def test_slots_helpers_and_statistics_come_back_and_only_training_changes_the_format(
-    launch, library, number
+    launch, trained, library, number
 ):
     shutil.copytree(ROOT / f"tests/fixtures/format_{number}/habits_{library}", "run")
     before = contents()
@@ -62,18 +64,20 @@ def test_slots_helpers_and_statistics_come_back_and_only_training_changes_the_fo
     launch(gin_file=None)
     assert formats() == [number, number]
 
-    longer = "Experiment.train_steps = 20"
-    assert not launch(longer, gin_file=None).err
-    launch(longer, gin_file="run/config.gin", model_dir="straight")
+    longer = "Experiment.train_steps = 20", NO_XLA
+    assert not launch(*longer, gin_file=None).err
+    trained(
+        *longer, f"Habits.library = {library!r}", gin_file="run/config.gin", model_dir="straight"
+    )
     assert_close(tensors(), tensors("straight"), 1e-4)
     assert formats() == [3, number, 3]
 
 
 def test_format_1_refuses_other_frozen_layers_until_it_has_trained_on(launch):
     shutil.copytree(ROOT / "tests/fixtures/format_1/habits_keras", "run")
-    thawed = "Habits.frozen = None", "Experiment.train_steps = 20"
+    thawed = "Habits.frozen = None", "Experiment.train_steps = 20", NO_XLA
     assert "keys slots by position" in launch(*thawed, gin_file=None, expect=2).err
-    launch("Experiment.train_steps = 14", gin_file=None)
+    launch("Experiment.train_steps = 14", NO_XLA, gin_file=None)
     assert "Newly trainable" in launch(*thawed, gin_file=None).out
 
 
@@ -93,7 +97,7 @@ def test_a_run_that_format_1_stopped_stays_stopped_until_a_setting_changes(launc
         assert "already stopped early" in result.out and reason in result.out
         assert saved() == before and not result.err
     for run in ("run", "changed"):
-        assert "Complete at step 30" in launch(change, gin_file=None, model_dir=run).out
+        assert "Complete at step 30" in launch(change, NO_XLA, gin_file=None, model_dir=run).out
 
 
 def test_fully_qualified_names_and_a_hook_named_like_an_old_one_of_ours_resume(launch):
@@ -105,17 +109,17 @@ def test_fully_qualified_names_and_a_hook_named_like_an_old_one_of_ours_resume(l
 
 def test_a_setting_that_a_later_release_adds_does_not_restart_a_stopped_run(launch):
     stop = "Experiment.hooks = [@Stop()]", "Stop.at_steps = [5]"
-    launch(*stop)
+    launch(*toy.BARE, *stop)
     record = json.loads(Path("run/run.json").read_text())
     settings = record["stop"]["settings"]
     del settings["patience"], settings["config"][1]["Experiment.seed"]
     Path("run/run.json").write_text(json.dumps(record))
-    assert "already stopped early" in launch(*stop).out
+    assert "already stopped early" in launch(*toy.BARE, *stop).out
 
 
 def test_format_1_resumes_with_an_optimizer_that_build_optimizer_put_on_the_model(launch):
     shutil.copytree(ROOT / "tests/fixtures/format_1/compiles_late", "run")
-    assert not launch("Experiment.train_steps = 20", gin_file=None).err
+    assert not launch("Experiment.train_steps = 20", NO_XLA, gin_file=None).err
     launch(gin_file="run/config.gin", model_dir="straight")
     assert_close(tensors(), tensors("straight"), 1e-3)
 

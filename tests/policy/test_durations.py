@@ -31,14 +31,14 @@ def plan(launch, *bindings):
 
 def test_epochs_end_on_their_last_example_across_a_restart_and_as_planned(launch):
     planned = plan(launch, *IN_EPOCHS)
-    launch(*IN_EPOCHS, "Experiment.max_run_secs = 1e-3", expect=75)
-    launch(*IN_EPOCHS)
+    launch(*toy.BARE, *IN_EPOCHS, "Experiment.max_run_secs = 1e-3", expect=75)
+    launch(*toy.BARE, *IN_EPOCHS)
     assert steps() == [math.ceil(k * 50 / 8) for k in range(1, 9)]
     assert steps() == planned["events"]["SummaryHook"]["steps"]
     assert steps("validation") == [13, 25, 38, 50] == planned["events"]["EvalHook"]["steps"]
     assert json.loads(Path("run/diary.json").read_text())["calls"] == [3, 10, 45]
     assert saved() == [19, 38, 50] == [each["step"] for each in planned["remaining"]["checkpoints"]]
-    assert "every 1 epoch (6.25 steps)" in launch(*IN_EPOCHS, mode="plan").out
+    assert "every 1 epoch (6.25 steps)" in launch(*toy.BARE, *IN_EPOCHS, mode="plan").out
     assert "keep_every_steps" in launch(mode="status", gin_file=None).out
 
 
@@ -51,19 +51,21 @@ def test_epochs_end_on_their_last_example_across_a_restart_and_as_planned(launch
     ],
 )
 def test_where_the_size_comes_from(launch, bindings, last):
-    launch("Experiment.train_steps = '2 epochs'", *bindings)
+    launch(*toy.BARE, "Experiment.train_steps = '2 epochs'", *bindings)
     assert saved() == [last]
 
 
 def test_a_schedule_in_durations_is_the_one_in_steps(launch):
     wsd = "Solver.learning_policy = 'wsd'"
     launch(
+        *toy.BARE,
         wsd,
         "Experiment.train_steps = '4 epochs'",
         "Solver.warmup_steps = '10%'",
         "Solver.decay_steps = '1 epoch'",
     )
     launch(
+        *toy.BARE,
         wsd,
         "Experiment.train_steps = 25",
         "Solver.warmup_steps = 3",
@@ -107,11 +109,12 @@ def test_plan_reads_data_only_for_the_size(launch):
         plan(launch, task, epochs)
 
 
+@pytest.mark.launches
 def test_from_python_with_the_epoch_in_the_progress_line(monkeypatch, capsys):
     monkeypatch.setattr("controller.display.progress._LINE_SECS", 0.05)
     hooks = [toy.Sleep(0.5, at_steps="1 epoch"), controller.ProfileHook("10%", "2 epochs")]
     experiment = controller.Experiment(
-        task=toy.Toy(), train_steps="3 epochs", batch_size=10, hooks=hooks
+        task=toy.Toy(), train_steps="3 epochs", batch_size=10, hooks=hooks, jit_compile=False
     )
     assert controller.train(experiment, "run").step == 15 == rows()[-1]["step"]
     out = capsys.readouterr().out

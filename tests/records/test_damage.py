@@ -1,6 +1,7 @@
 """Files that are deleted or edited between launches."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -29,6 +30,7 @@ from tests.helpers import (
 
 BEST, LATEST = 2, 6
 FINISHED = (
+    *toy.BARE,
     *toy.scripted([9, 5, 1, 4, 3, 6, 7]),
     f"Experiment.train_steps = {LATEST}",
     "CheckpointHook.every_steps = 1",
@@ -36,6 +38,7 @@ FINISHED = (
     "EvalHook.every_steps = 1",
     "SummaryHook.every_steps = 2",
 )
+HARMS = ["delete", "empty", "cut"]
 FILES = [
     *("run.json", "best.json", "config.gin", "checkpoint", "evaluator.json"),
     *(f"{split}/{name}" for split in ("train", "validation") for name in ("metrics.*", "events.*")),
@@ -82,25 +85,59 @@ def harm(pattern, how):
         path.unlink()
 
 
-@pytest.mark.launches
-@pytest.mark.parametrize("how", ["delete", "empty", "cut"])
-@pytest.mark.parametrize("pattern", FILES)
-def test_each_mode_is_right_or_says_what_is_wrong(finished, original, attempt, pattern, how):
-    harm(pattern, how)
-    harmed = int(pattern[5]) if pattern.startswith("ckpt-") else None
-
-    code, out, err = attempt(mode="status", json="true")
+def require_a_true_status(attempt, harmed):
+    """`harmed` is the step of the checkpoint that was damaged, if any was."""
+    code, out, _ = attempt(mode="status", json="true")
     report = json.loads(out)
     problems = [each["step"] for each in report["checkpoints"] if each["problem"]]
     assert code == 0 and problems == [harmed] * bool(harmed)
     assert report["best_step"] == BEST or harmed == BEST
     assert harmed or (report["state"], report["latest_step"]) == ("complete", LATEST)
 
+
+def step_of(pattern):
+    return int(pattern[5]) if pattern.startswith("ckpt-") else None
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize("how", HARMS)
+@pytest.mark.parametrize("pattern", FILES)
+def test_status_and_plan_are_right_or_say_what_is_wrong(finished, attempt, pattern, how):
+    harm(pattern, how)
+    require_a_true_status(attempt, step_of(pattern))
     assert attempt(mode="plan")[0] == 0
+
+
+# No file in a group is rebuilt from another in it, so they can be damaged together.
+GROUPS = [
+    "run.json checkpoint train/metrics.* validation/events.*",
+    "config.gin best.json evaluator.json train/events.* validation/metrics.*",
+]
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize(
+    ("patterns", "how"),
+    [
+        *itertools.product(GROUPS, HARMS),
+        (f"ckpt-{BEST}.json", "delete"),
+        (f"ckpt-{BEST}.index", "empty"),
+        (f"ckpt-{BEST}.data*", "cut"),
+        (f"ckpt-{LATEST}.json", "cut"),
+        (f"ckpt-{LATEST}.index", "delete"),
+        (f"ckpt-{LATEST}.data*", "empty"),
+    ],
+)
+def test_each_job_is_right_or_says_what_is_wrong(finished, original, attempt, patterns, how):
+    for pattern in patterns.split():
+        harm(pattern, how)
+    harmed = step_of(patterns)
+    require_a_true_status(attempt, harmed)
+
     for mode in ("export", "eval"):
         code, out, err = attempt(mode=mode, checkpoint="best")
         assert (code == 0 and f"ckpt-{BEST}" in out) or (harmed == BEST and f"ckpt-{BEST}" in err)
-    if pattern.startswith(("validation", "evaluator", "run", "best")):
+    if not harmed:
         assert attempt(mode="continuous_eval")[0] == 0
 
     code, out, err = attempt()
@@ -132,19 +169,21 @@ def test_the_best_outlives_its_scores(finished, launch, lost):
             ["Experiment.best_metric = None", "Experiment.best_mode = None"],
             "best by validation/score",
         ),
-        (["Toy.eval_size = 11"], "best by validation/score before a change"),
         (
             ["Toy.eval_splits = ['dev']", "Experiment.best_metric = 'dev/score'"],
             "best by validation/score",
         ),
     ],
 )
-def test_the_best_outlives_its_measure_until_keep_best_is_lowered(
-    finished, launch, changes, reason
-):
-    for length in (LATEST + 1, 8):
-        launch(*FINISHED, *changes, f"Experiment.train_steps = {length}")
+def test_the_best_outlives_its_measure(finished, launch, changes, reason):
+    launch(*FINISHED, *changes, "Experiment.train_steps = 8")
     assert reason in kept_for(launch)[BEST]
+
+
+def test_the_best_by_an_earlier_measure_stays_until_keep_best_is_lowered(finished, launch):
+    for length in (LATEST + 1, 8):
+        launch(*FINISHED, "Toy.eval_size = 11", f"Experiment.train_steps = {length}")
+    assert "best by validation/score before a change" in kept_for(launch)[BEST]
     launch("CheckpointHook.keep_best = 0", gin_file=None)
     assert saved() == [8]
 
@@ -198,10 +237,10 @@ def test_a_running_tensorboard_does_not_double_back(launch):
 
     often = "SummaryHook.every_steps = 2", "CheckpointHook.at_steps = [4]", "EvalHook.at_steps = []"
     with pytest.raises(ZeroDivisionError):
-        launch(*often, "Experiment.hooks = [@Crash()]", "Crash.at_steps = [11]")
+        launch(*toy.BARE, *often, "Experiment.hooks = [@Crash()]", "Crash.at_steps = [11]")
     board = EventAccumulator("run/train", size_guidance={"tensors": 0}).Reload()
     assert [each.step for each in board.Tensors("loss")] == [2, 4, 6, 8, 10]
-    launch(*often, "Solver.base_learning_rate = 0.1")
+    launch(*toy.BARE, *often, "Solver.base_learning_rate = 0.1")
     shown = [
         (each.step, tf.make_ndarray(each.tensor_proto)) for each in board.Reload().Tensors("loss")
     ]

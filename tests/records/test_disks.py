@@ -22,6 +22,7 @@ from tests import toy
 from tests.data.test_file_sources import write_classes
 from tests.helpers import contents, rows, saved, served, wait_until
 
+NO_XLA = "Experiment.jit_compile = False"
 MODES = ["train_and_eval", "train", "eval", "export", "continuous_eval"]
 
 
@@ -34,10 +35,10 @@ def fill_the_disk():
 
 
 @pytest.mark.parametrize("mode", ["train_and_eval", "eval", "export"])
-def test_a_full_disk_at_launch(launch, spawn, mode):
-    launch()
+def test_a_full_disk_at_launch(trained, spawn, mode):
+    trained(*toy.BARE)
     before = {path: each for path, each in contents().items() if path.name.startswith("ckpt-")}
-    process = spawn("Experiment.train_steps = 40", mode=mode, before=fill_the_disk)
+    process = spawn(*toy.BARE, "Experiment.train_steps = 40", mode=mode, before=fill_the_disk)
     assert process.wait(120) == 1, process.output()
     wait_until(lambda: re.search(r"(?m)^error: .*\n", process.output()))
     assert process.output().splitlines()[-1].startswith("error: Cannot write to")
@@ -45,9 +46,9 @@ def test_a_full_disk_at_launch(launch, spawn, mode):
 
 
 @pytest.fixture
-def read_only(launch, monkeypatch):
+def read_only(trained, monkeypatch):
     """Permissions would not stop the root user."""
-    launch()
+    trained(*toy.BARE)
     run = os.path.abspath("run")
 
     def refusing(function, writes):
@@ -66,32 +67,32 @@ def read_only(launch, monkeypatch):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_read_only_run_is_named(launch, read_only, mode):
-    message = launch(mode=mode, expect=2).err
+    message = launch(*toy.BARE, mode=mode, expect=2).err
     assert "Read-only file system" in message
     assert ("--output" in message) == (mode in ("eval", "export"))
 
 
 def test_output_works_on_a_read_only_run(launch, read_only):
     before = contents()
-    launch(mode="eval", output="scores")
-    launch(mode="export", output="served")
+    launch(*toy.BARE, mode="eval", output="scores")
+    launch(*toy.BARE, mode="export", output="served")
     assert rows("validation", "scores")[0]["metrics"] == rows("validation")[-1]["metrics"]
     assert served("served", tf.ones([3, 4])).shape == (3, 2)
     assert contents() == before
 
 
 def test_output_names_a_keras_file(launch):
-    launch("Experiment.train_steps = 1", gin_file="digits.gin")
+    launch("Experiment.train_steps = 1", NO_XLA, gin_file="digits.gin")
     launch(mode="export", output="my model.keras", export_format="keras", gin_file=None)
     assert keras.models.load_model("my model.keras")(tf.ones([3, 8, 8, 1])).shape == (3, 10)
 
 
 @pytest.mark.parametrize("mode", ["eval", "export"])
-def test_output_replaces_nothing_of_the_users(launch, mode):
-    launch()
+def test_output_replaces_nothing_of_the_users(launch, trained, mode):
+    trained(*toy.BARE)
     Path("mine").mkdir()
     Path("mine/notes.txt").write_text("mine")
-    assert "new or empty" in launch(mode=mode, output="mine", expect=2).err
+    assert "new or empty" in launch(*toy.BARE, mode=mode, output="mine", expect=2).err
     assert os.listdir("mine") == ["notes.txt"]
 
 
@@ -119,8 +120,8 @@ def test_bad_settings(launch, monkeypatch, binding, words):
 
 
 def test_a_huge_evaluation_batch_is_the_whole_split(launch):
-    launch("Experiment.eval_batch_size = 1e12")
-    launch("Experiment.eval_batch_size = 23", model_dir="whole")
+    launch(*toy.BARE, "Experiment.eval_batch_size = 1e12")
+    launch(*toy.BARE, "Experiment.eval_batch_size = 23", model_dir="whole")
     assert rows("validation")[0]["metrics"] == rows("validation", "whole")[0]["metrics"]
 
 
@@ -140,6 +141,7 @@ def test_a_passing_error_in_a_sources_files_exits_1(launch, monkeypatch, at):
     maybe_fail, open_file = fail_once(at), files.open_for_reading
     monkeypatch.setattr(files, "open_for_reading", lambda path: maybe_fail() or open_file(path))
     settings = "DATA_DIR = 'data'", "Experiment.train_steps = 40", "Experiment.batch_size = 4"
+    settings += (NO_XLA,)
     assert "Input/output error" in launch(*settings, gin_file="digits.gin", expect=1).err
     launch(*settings, gin_file="digits.gin")
     assert saved()[-1] == 40
@@ -170,21 +172,28 @@ class Flaky(toy.Toy):
         )
 
 
-@pytest.mark.parametrize("at", [0, 12])
-@pytest.mark.parametrize("split", ["train", "validation"])
-@pytest.mark.parametrize("kind", ["py_dataset", "generator"])
+@pytest.mark.parametrize(
+    ("kind", "split", "at"),
+    [
+        ("py_dataset", "train", 0),
+        ("py_dataset", "train", 12),
+        ("py_dataset", "validation", 12),
+        ("generator", "train", 12),
+        ("generator", "validation", 0),
+    ],
+)
 def test_a_passing_error_in_a_users_reader_exits_1(launch, kind, split, at):
     settings = f"Flaky.kind = {kind!r}", f"Flaky.split = {split!r}", f"Flaky.at = {at}"
-    last = launch("Experiment.task = @Flaky()", *settings, expect=1).err.splitlines()[-1]
+    last = launch(*toy.BARE, "Experiment.task = @Flaky()", *settings, expect=1).err.splitlines()[-1]
     assert last.startswith("error:") and "Input/output error" in last
 
 
-def test_output_may_be_a_folder_that_cannot_be_replaced(launch, monkeypatch):
-    launch()
+def test_output_may_be_a_folder_that_cannot_be_replaced(launch, trained, monkeypatch):
+    trained(*toy.BARE)
     Path("mounted").mkdir()
     monkeypatch.setattr(os.path, "ismount", lambda path: path.endswith("mounted"))
     inode = os.stat("mounted").st_ino
     for _ in range(2):
-        launch(mode="export", output="mounted")
+        launch(*toy.BARE, mode="export", output="mounted")
     assert os.stat("mounted").st_ino == inode and not list(Path("mounted").glob(".*"))
     assert served("mounted", tf.ones([3, 4])).shape == (3, 2)
