@@ -84,12 +84,12 @@ def test_it_gives_up_after_its_timeout(launch):
 
 def test_a_score_counts_only_for_the_checkpoint_that_earned_it(launch, trained):
     def scores():
-        report = json.loads(trained(mode="status", json=True).out)
+        report = json.loads(launch(mode="status", json=True).out)
         return {
             each["step"]: each["scores"].get("validation/loss") for each in report["checkpoints"]
         }
 
-    launch(*toy.BARE, EVERY_10, mode="train")
+    trained(*toy.BARE, EVERY_10, mode="train")
     launch(*toy.BARE, mode="continuous_eval")
     before = scores()
     flip_a_byte("run/ckpt-30.index")

@@ -137,6 +137,9 @@ TEXTS = ["=1+1", "+x", "-2+3", "@a", "\t=b", 'a,"b"\nc', "é"]
 
 @gin.configurable
 class WithItsOwnStep(toy.Toy):
+    def build_metrics(self, training):
+        return []
+
     def validation_step(self, inputs, model):
         features, _ = inputs
         rows = tf.range(tf.shape(features)[0])
@@ -201,6 +204,9 @@ class Squaring(toy.Toy):
     def build_inputs(self, split, context):
         examples = tf.data.Dataset.from_tensor_slices(toy.examples(24, len(split)))
         return examples.batch(context.batch_size, drop_remainder=True)
+
+    def build_metrics(self, training):
+        return []
 
     def validation_step(self, inputs, model):
         outputs = model(inputs[0])

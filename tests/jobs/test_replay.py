@@ -126,7 +126,7 @@ LAUNCHES = {
         ),
         (None, ["Experiment.num_virtual_cpus = 2"]),
     ],
-    "XLA": [(None, [AS_BY_DEFAULT])],
+    "XLA": [(None, [AS_BY_DEFAULT, *toy.BARE])],
 }
 
 
@@ -160,6 +160,7 @@ def test_it_is_safe_beside_a_trainer_that_prunes(spawn, replay):
     assert PROVEN in replay(steps()[-2] + 3).out and trainer.poll() is None
 
 
+@pytest.mark.launches
 def test_a_task_that_was_made_in_python():
     def experiment(train_steps, rate):
         hooks = [controller.CheckpointHook(max_to_keep=1, keep_best=0, at_steps=[25])]
@@ -241,7 +242,7 @@ def test_moved_data_and_a_warm_start_whose_source_has_trained_on(launch, replay)
 
 
 def test_a_change_of_library_is_given_as_the_cause(trained, replay):
-    trained()
+    trained(*toy.BARE)
     timeline = Path("run/timeline.jsonl")
     timeline.write_text(timeline.read_text().replace(tf.__version__, "2.1.0"))
     error = replay(9, "Toy.train_size = 40", expect=1).err
@@ -313,7 +314,7 @@ def test_steps_whose_config_is_not_known_are_refused(launch, replay):
     ],
 )
 def test_bad_requests(launch, trained, flags, words):
-    trained()
+    trained(*toy.BARE)
     assert words in launch(mode="replay", gin_file=None, expect=2, **flags).err
 
 
@@ -328,7 +329,7 @@ def test_digests_follow_the_weights_and_not_the_cadences(launch):
 def test_an_unchanged_fork_equals_its_parent(launch, replay, feed, step):
     cadences = [f"{name}Hook.every_steps = 10" for name in ("Summary", "Checkpoint")]
     cooling = "Experiment.hooks = [@Cools()]", "Cools.every_steps = 7", "PlateauHook.patience = 1"
-    launch(f"Toy.feed = {feed!r}", *cadences, *cooling, "EvalHook.every_steps = 4")
+    launch(*toy.BARE, f"Toy.feed = {feed!r}", *cadences, *cooling, "EvalHook.every_steps = 4")
     fork = {"fork_from": "run", "checkpoint": step, "model_dir": "fork", "gin_file": None}
     if step not in saved():
         assert "--mode=replay" in launch(**fork, expect=2).err and not Path("fork").exists()

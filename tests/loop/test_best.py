@@ -166,7 +166,10 @@ def test_eval_needs_only_the_directory_and_leaves_best_alone(launch, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", list(sys.path))
         launch(
-            "CheckpointHook.every_steps = 10", "EvalHook.every_steps = 10", gin_file="code/mine.gin"
+            *toy.BARE,
+            "CheckpointHook.every_steps = 10",
+            "EvalHook.every_steps = 10",
+            gin_file="code/mine.gin",
         )
     del sys.modules["mine"]
     before = rows("validation")
