@@ -278,8 +278,8 @@ def test_other_modes_pass_over_a_sweep_and_its_password(launch):
 
 
 @pytest.mark.parametrize("rest", ["me:it's-hunter2@db", "hunter2@db", "db/x?password=hunter2"])
-def test_a_password_is_masked_wherever_a_databases_url_has_it(rest):
-    assert "hunter2" not in secrets.masked("URL", f"postgresql://{rest}")
+def test_a_password_is_dropped_wherever_a_databases_url_has_it(rest):
+    assert "hunter2" not in secrets.without_credentials(f"postgresql://{rest}")
 
 
 def test_compare_lists_the_best_first_with_only_what_differs(launch):
