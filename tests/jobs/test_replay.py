@@ -286,7 +286,7 @@ def test_format_1_is_checked_against_its_losses(replay, library):
 
 def test_format_1_shows_other_data_and_is_proven_once_it_has_trained_on(launch, replay):
     shutil.copytree(ROOT / "tests/fixtures/format_1/tf_keras", "run")
-    assert "at step 4: the loss is" in replay(9, "Toy.train_size = 40", NO_XLA, expect=1).err
+    assert "at step 4: the loss is" in replay(9, "Toy.train_size = 40", expect=1).err
     launch("Signal.at_steps = []", "Solver.base_learning_rate = 0.1", NO_XLA, gin_file=None)
     assert PROVEN in replay(20).out
 

@@ -12,6 +12,7 @@ import controller
 from tests import toy
 from tests.fitting import forget_this_process
 from tests.helpers import (
+    AS_BY_DEFAULT,
     ROOT,
     assert_close,
     assert_identical,
@@ -22,7 +23,7 @@ from tests.helpers import (
     tensors,
 )
 
-NO_XLA = "Experiment.jit_compile = False"  # The fixtures were made with XLA.
+NO_XLA = "Experiment.jit_compile = False"  # Quicker, but dropout then draws other masks.
 
 
 def formats():
@@ -31,17 +32,16 @@ def formats():
 
 
 @pytest.mark.parametrize("library", toy.LIBRARIES)
-def test_a_run_of_format_1_opens_whole(launch, trained, library):
+def test_a_run_of_format_1_opens_whole(launch, library):
     shutil.copytree(ROOT / "tests/fixtures/format_1" / library, "run")
     report = json.loads(launch(mode="status", json=True).out)
     assert (report["state"], report["step"], report["best_step"]) == ("interrupted", 13, 10)
     launch(mode="export", gin_file=None)
-    going_on = "Signal.at_steps = []", NO_XLA
-    launch(*going_on, gin_file=None, fork_from="run", checkpoint=13, model_dir="fork")
-    result = launch(*going_on, gin_file=None)
+    launch("Signal.at_steps = []", gin_file=None, fork_from="run", checkpoint=13, model_dir="fork")
+    result = launch("Signal.at_steps = []", gin_file=None)
     assert result.err == "" and "ckpt-13" in result.out
     assert_identical(tensors("fork"), tensors())
-    trained(f"Toy.library = {library!r}", model_dir="straight")
+    launch(AS_BY_DEFAULT, f"Toy.library = {library!r}", model_dir="straight")
     for key, value in tensors("straight").items():  # The fixture came from another processor.
         assert tensors()[key] == pytest.approx(value, abs=1e-3), key
     assert json.loads(Path("run/diary.json").read_text())["calls"] == [5, 10, 15, 20, 25, 30]
