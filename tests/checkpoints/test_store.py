@@ -55,6 +55,7 @@ def state_at(step):
     return {"weights": np.full(100, step)}
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("earlier", [[], [1, 2]])
 def test_a_crash_at_every_file_operation_leaves_a_whole_checkpoint(earlier):
     resumed = []

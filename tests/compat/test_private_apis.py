@@ -16,6 +16,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
 
 from controller.compat import gin_private, graphs, keras_compat, keras_private, tf_private
 from controller.compat.variables import tf_variable
@@ -122,6 +123,26 @@ def test_a_worker_starts_without_its_peer():
     environment = os.environ | test_multi_worker.environments(2)[0]
     command = [sys.executable, "-c", program]
     assert subprocess.check_output(command, env=environment, cwd=ROOT, timeout=240) == b"2\n"
+
+
+def test_a_functions_custom_gradients_are_forgotten():
+    before = set(ops.gradient_registry.list())
+    identity = tf.custom_gradient(lambda x: (x + 0, lambda upstream: upstream))
+    function = tf.function(identity, autograph=False).get_concrete_function(tf.TensorSpec([]))
+    assert set(ops.gradient_registry.list()) > before
+    tf_private.forget_custom_gradients(function)
+    assert set(ops.gradient_registry.list()) == before and function(tf.constant(2.0)) == 2
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES.values(), ids=toy.LIBRARIES)
+def test_only_the_models_own_calls_are_recorded(library):
+    model = library.Sequential([library.Sequential([library.layers.ReLU()])])
+    model(features := tf.ones([1, 2]))
+    with keras_private.recording_calls(model) as calls:
+        outputs = model(features)
+    model(features)
+    [((recorded_features,), recorded_outputs)] = calls
+    assert recorded_features is features and recorded_outputs is outputs
 
 
 def test_a_function_runs_unoptimized():
@@ -415,6 +436,7 @@ def defined_names(tree):
     )
 
 
+@pytest.mark.launches
 def test_every_private_use_is_in_a_private_module_and_named_in_this_file():
     trees = {path: ast.parse(path.read_text()) for path in (ROOT / "controller").rglob("*.py")}
     public = {"_exit", "_asdict", "_fields", "_make", "_replace"}  # Of os, and of a NamedTuple.

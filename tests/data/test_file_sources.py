@@ -112,6 +112,7 @@ def test_an_empty_class_folder(classify):
     assert "data/bee has no images" in classify(expect=2).err
 
 
+@pytest.mark.launches
 def test_the_index_is_cached_outside_the_data_and_rebuilt_when_it_changes(caplog):
     Path("data").mkdir()
     write_records("data/a.tfrecord", [b"x", b""], label=7)

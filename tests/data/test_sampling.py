@@ -33,6 +33,7 @@ def drawn(source, count, start=0, **sampling):
     return order_of(source, Sampler(**sampling))(start + np.arange(count), 0)
 
 
+@pytest.mark.launches
 @hypothesis.given(st.integers(1, 3000), st.integers(0, 2**32), st.integers(0, 10**9))
 @hypothesis.example(1, 0, 0)
 @hypothesis.example(65_537, 1, 7)
@@ -103,6 +104,7 @@ def test_bad_sampling(launch, bindings, words):
     assert words in launch(*bindings, expect=2).err
 
 
+@pytest.mark.launches
 def test_a_mix_keeps_its_weights_for_ever_and_evaluates_everything_once():
     mixed = controller.data.mix([numbered((2,)), numbered((50,), first=100)], [3, 1])
     for step in (0, 10**9):
@@ -124,6 +126,7 @@ def noise(value, label, seed):
     return tf.random.stateless_uniform([], seed), label
 
 
+@pytest.mark.launches
 def test_map_seeds_are_new_in_training_and_fixed_in_evaluation():
     def more_noise(value, label, seed):
         return tf.stack([value, noise(value, label, seed)[0]]), label
@@ -151,6 +154,7 @@ def test_augmented_balanced_input_resumes_exactly(launch):
     assert_identical(tensors(), tensors("straight"))
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize(("ways", "shots", "queries"), [(3, 2, 4), ((2, 4), (1, 3), (1, 3))])
 def test_episodes(ways, shots, queries):
     source = numbered((6, 7, 8, 9, 30), first=1)
@@ -176,6 +180,7 @@ def test_episodes(ways, shots, queries):
     assert len(seen) == len(source)
 
 
+@pytest.mark.launches
 def test_training_episodes_do_not_repeat():
     episodes = controller.data.episodes(numbered((20,) * 9), 3, 2, 2, count=1)
     batch, _ = next(iter(stream(episodes, 50).batches(0)))

@@ -90,6 +90,7 @@ def looked_up(words):
     return lambda x, w: w * tf.cast(lookup(tf.strings.as_string(x)), tf.float32)
 
 
+@pytest.mark.launches
 def test_losses_that_differ_have_digests_that_differ():
     losses = [
         lambda x, w: (x - w) ** 2,
@@ -208,6 +209,7 @@ KINDS = {
 }
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_edited_cell_shows_and_another_order_does_not(kind):
     def is_same(x, y):
