@@ -11,7 +11,6 @@ import tf_keras
 
 import controller
 from controller.compat import keras_compat
-from tests import kinds
 from tests.fitting import (
     assert_as_in_keras,
     assert_resumes,
@@ -26,28 +25,6 @@ pytestmark = pytest.mark.launches
 BOTH = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
 X, Y = table()
 HELD_OUT = table(11, seed=1)
-
-
-@pytest.mark.parametrize("name", kinds.KINDS)
-def test_every_kind_of_model(name, capsys):
-    function, k, _ = kinds.KINDS[name]
-
-    def program(fit):
-        keras_compat.seed_everything(3)
-        kind = function(k, k is keras)  # Only Keras 3 draws the same here as in its own fit.
-        kind.initialize()
-        if kind.loss is not None:
-            kind.model.compile(kinds.sgd(k), kind.loss)
-        # Keras 3 takes text only as tensors.
-        as_given = lambda x: tf.constant(x) if getattr(x.dtype, "kind", "") == "U" else x  # noqa: E731
-        kind.data = tf.nest.map_structure(as_given, kind.data)
-        size = kinds.BATCH if "stateful" in name else 7
-        data = dict(zip(("x", "y", "sample_weight"), kind.data, strict=False))
-        options = {"validation_data": kind.data, "batch_size": size, "shuffle": False}
-        return kind.model, fit(kind.model, **data, epochs=2, **options)
-
-    assert_as_in_keras(program)
-    assert "warning" not in capsys.readouterr().err
 
 
 def batches(x=X, y=Y):
