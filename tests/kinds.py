@@ -1,9 +1,11 @@
 """The conformance table: kinds of Keras model, each as its users would write it for `fit`.
 
-An entry takes the Keras library, and whether to have randomness, and returns a `Kind`.
+An entry takes the Keras library, and whether to have randomness, and returns a `Kind`. Most of
+a test's time goes to tracing, so layers that do not interact share an entry.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +18,8 @@ import controller
 from tests.toy import LIBRARIES
 
 SIZE, BATCH = 24, 4
-KINDS = {}
+KINDS = {}  # By the names of the entry and the library.
+AS_A_TASK, BY_FIT = [], []  # The keys of KINDS that are tried in each way.
 
 
 def cross_entropy(labels, logits):
@@ -37,13 +40,32 @@ class Kind:
     is_weighted: bool = False
 
 
-def kind(*, random=False, only=None):
+def kind(*, random=False, only=None, as_a_task=None):
+    """Adds an entry, which is tried in both libraries, as a Task and by `controller.fit`.
+
+    Args:
+      random: Whether it has randomness to switch on.
+      only: The one library that can build it.
+      as_a_task: Try it as a Task in this library alone, and by `fit` in the other.
+    """
+
     def add(function):
         for library in [only] if only else LIBRARIES:
-            KINDS[f"{function.__name__}-{library}"] = function, LIBRARIES[library], random
+            name = f"{function.__name__}-{library}"
+            KINDS[name] = function, LIBRARIES[library], random
+            if as_a_task in (None, library):
+                AS_A_TASK.append(name)
+            if as_a_task != library:
+                BY_FIT.append(name)
         return function
 
     return add
+
+
+@functools.cache
+def data_of(name):
+    function, library, _ = KINDS[name]
+    return function(library, False).data
 
 
 def batches(data):
@@ -55,7 +77,7 @@ class OfKind(controller.Task):
     def __init__(self, name, random):
         function, library, _ = KINDS[name]
         self._make = lambda: function(library, random)
-        self._data = self._make().data
+        self._data = data_of(name)
 
     def build_inputs(self, split, context):
         return batches(self._data)
@@ -116,7 +138,7 @@ def stack(k, shape, *layers, **options):
     return k.Sequential([k.Input(shape, **options), *layers])
 
 
-@kind()
+@kind(as_a_task="keras")
 def tabular_with_preprocessing(k, random):
     table = {
         "age": normal(1) * 9 + 40,
@@ -138,7 +160,7 @@ def tabular_with_preprocessing(k, random):
     return Kind(k.Model(inputs, k.layers.Dense(3)(joined)), (table, classes()))
 
 
-@kind()
+@kind(as_a_task="tf_keras")
 def adapted_in_initialize(k, random):
     class Network(k.Model):
         def __init__(self):
@@ -164,7 +186,7 @@ def adapted_in_initialize(k, random):
     return Kind(model, (table, classes()), initialize=adapt)
 
 
-@kind()
+@kind(as_a_task="tf_keras")
 def feature_space(k, random):
     table = {"size": normal() * 5, "code": classes(count=4), "word": words()}
     kinds = {
@@ -178,7 +200,7 @@ def feature_space(k, random):
     return Kind(model, ({name: column[:, None] for name, column in table.items()}, classes()))
 
 
-@kind()
+@kind(as_a_task="tf_keras")
 def raw_text(k, random):
     text = k.layers.TextVectorization(output_sequence_length=5)
     text.adapt(sentences())
@@ -187,15 +209,17 @@ def raw_text(k, random):
     return Kind(stack(k, (1,), *layers, dtype="string"), (sentences()[:, None], classes()))
 
 
-@kind()
-def tf_idf(k, random):
+@kind(as_a_task="keras")
+def tf_idf_and_hashed_features(k, random):
     text = k.layers.TextVectorization(output_mode="tf_idf", ngrams=2, max_tokens=12)
     text.adapt(sentences())
-    model = stack(k, (1,), text, k.layers.Dense(3), dtype="string")
-    return Kind(model, (sentences()[:, None], classes()))
+    sentence = k.Input((1,), dtype="string")
+    hashed = k.layers.CategoryEncoding(7)(k.layers.Hashing(7)(sentence))
+    joined = k.layers.Concatenate()([text(sentence), hashed])
+    return Kind(k.Model(sentence, k.layers.Dense(3)(joined)), (sentences()[:, None], classes()))
 
 
-@kind(random=True)
+@kind(random=True, as_a_task="tf_keras")
 def masked_rnn(k, random):
     rnn = k.layers.GRU(3, return_sequences=True, reset_after=False, dropout=0.2 * random)
     layers = k.layers.Embedding(9, 4, mask_zero=True), rnn, k.layers.Dense(3)
@@ -203,14 +227,14 @@ def masked_rnn(k, random):
     return Kind(model, (padded_tokens(), classes(6)), is_weighted=True)
 
 
-@kind()
+@kind(as_a_task="keras")
 def bidirectional_rnn(k, random):
     rnn = k.layers.Bidirectional(k.layers.SimpleRNN(3))
     x = normal(6, 2) * (padded_tokens() > 0)[..., None]
     return Kind(stack(k, (6, 2), k.layers.Masking(), rnn, k.layers.Dense(3)), (x, classes()))
 
 
-@kind()
+@kind(as_a_task="tf_keras")
 def stateful_rnn(k, random):
     model = stack(
         k, (3, 2), k.layers.LSTM(3, "softsign", stateful=True), k.layers.Dense(1), batch_size=BATCH
@@ -218,7 +242,7 @@ def stateful_rnn(k, random):
     return Kind(model, (normal(3, 2), normal(1)), squared_error)
 
 
-@kind(random=True)
+@kind(random=True, as_a_task="keras")
 def transformer(k, random):
     tokens = k.Input((6,), dtype="int64")
     x = k.layers.Embedding(9, 4, mask_zero=True)(tokens)
@@ -228,23 +252,19 @@ def transformer(k, random):
     return Kind(model, (padded_tokens(), classes(6)), is_weighted=True)
 
 
-@kind()
-def several_inputs_and_outputs(k, random):
-    left, right = k.Input((3,)), k.Input((2,))
-    x = k.layers.Dense(4, "tanh")(k.layers.Concatenate()([left, right]))
-    outputs = {"a": k.layers.Dense(3, name="a")(x), "b": k.layers.Dense(1, name="b")(x)}
-    data = (normal(3), normal(2)), {"a": classes(), "b": normal(1, seed=4)}
-    return Kind(k.Model([left, right], outputs), data, {"a": cross_entropy, "b": squared_error})
-
-
-@kind()
-def shared_weights(k, random):
+@kind(as_a_task="tf_keras")
+def several_inputs_and_outputs_with_shared_weights(k, random):
     tower, pair = stack(k, (3,), k.layers.Dense(4, "tanh")), [k.Input((3,)), k.Input((3,))]
-    model = k.Model(pair, k.layers.Dot(axes=1)([tower(each) for each in pair]))
-    return Kind(model, ((normal(3), normal(3, seed=1)), normal(1)), squared_error)
+    towers = [tower(each) for each in pair]
+    outputs = {
+        "a": k.layers.Dense(3, name="a")(k.layers.Concatenate()(towers)),
+        "b": k.layers.Dot(axes=1, name="b")(towers),
+    }
+    data = (normal(3), normal(3, seed=1)), {"a": classes(), "b": normal(1, seed=4)}
+    return Kind(k.Model(pair, outputs), data, {"a": cross_entropy, "b": squared_error})
 
 
-@kind()
+@kind(as_a_task="keras")
 def tied_weights(k, random):
     class Tied(k.Model):
         def __init__(self):
@@ -257,40 +277,32 @@ def tied_weights(k, random):
     return Kind(Tied(), (padded_tokens(), classes(6, count=9)))
 
 
-@kind()
-def regularisers(k, random):
-    dense = k.layers.Dense(4, activity_regularizer="l1", kernel_regularizer="l2")
-    layers = dense, k.layers.ActivityRegularization(l2=0.1), k.layers.Dense(3)
-    return Kind(stack(k, (3,), *layers), (normal(3), classes()))
+@kind(random=True, only="keras")  # tf_keras cannot build SpectralNormalization beside Keras 3.
+def spectral_normalisation_low_rank_adaptation_and_unseeded_randomness(k, random):
+    noise = k.layers.Lambda(lambda x: x + k.random.normal(tf.shape(x)) * float(random), (3,))
+    layers = noise, k.layers.SpectralNormalization(k.layers.Dense(4, "tanh")), k.layers.Dense(3)
+    model = stack(k, (3,), *layers)
+    model.layers[-1].enable_lora(2)
+    return Kind(model, (normal(3), classes()))
 
 
-@kind()
-def constraints(k, random):
-    limits = {"kernel_constraint": k.constraints.MaxNorm(0.5), "bias_constraint": "non_neg"}
-    return Kind(stack(k, (3,), k.layers.Dense(3, **limits)), (normal(3), classes()))
-
-
-@kind(only="keras")  # tf_keras cannot build the layer beside Keras 3.
-def spectral_normalisation(k, random):
-    layers = k.layers.SpectralNormalization(k.layers.Dense(4)), k.layers.Dense(3)
-    return Kind(stack(k, (3,), *layers), (normal(3), classes()))
-
-
-@kind(random=True)
-def batch_normalisation(k, random):
+@kind(random=True, as_a_task="tf_keras")
+def augmentation_and_batch_normalisation(k, random):
+    changes = [k.layers.RandomFlip(), k.layers.RandomRotation(0.1), k.layers.GaussianNoise(0.1)]
     layers = k.layers.Conv2D(2, 3), k.layers.BatchNormalization(momentum=0.5), k.layers.ReLU()
     head = k.layers.SpatialDropout2D(0.3 * random), k.layers.Flatten(), k.layers.Dense(3)
-    return Kind(stack(k, (5, 5, 1), *layers, *head), (normal(5, 5, 1), classes()))
+    model = stack(k, (5, 5, 1), k.layers.Rescaling(0.5), *changes * random, *layers, *head)
+    return Kind(model, (normal(5, 5, 1), classes()))
 
 
-@kind(random=True)
-def augmentation(k, random):
-    changes = [k.layers.RandomFlip(), k.layers.RandomRotation(0.1), k.layers.GaussianNoise(0.1)]
-    layers = k.layers.Rescaling(0.5), *changes * random, k.layers.Flatten(), k.layers.Dense(3)
-    return Kind(stack(k, (5, 5, 1), *layers), (normal(5, 5, 1), classes()))
+@kind(as_a_task="tf_keras")
+def time_distributed_convolution(k, random):
+    frames = k.layers.TimeDistributed(k.layers.Conv1D(2, 2, padding="causal"))
+    layers = frames, k.layers.GroupNormalization(2), k.layers.PReLU(), k.layers.Flatten()
+    return Kind(stack(k, (2, 3, 1), *layers, k.layers.Dense(3)), (normal(2, 3, 1), classes()))
 
 
-@kind(random=True)
+@kind(random=True, as_a_task="keras")
 def variational_autoencoder(k, random):
     class Sampling(k.layers.Layer):
         def __init__(self):
@@ -307,7 +319,7 @@ def variational_autoencoder(k, random):
     return Kind(model, (normal(3), normal(3)), squared_error)
 
 
-@kind()
+@kind(as_a_task="keras")
 def own_steps_and_trackers(k, random):
     class Autoencoder(k.Sequential):
         def __init__(self, layers):
@@ -331,7 +343,7 @@ def own_steps_and_trackers(k, random):
     return Kind(model, (normal(3), normal(3)), loss=None)
 
 
-@kind()
+@kind(as_a_task="tf_keras")
 def compiled(k, random):
     model = stack(k, (3,), k.layers.Dense(1, "sigmoid"))
     metrics = ["accuracy", k.metrics.AUC(name="auc")]
@@ -339,7 +351,7 @@ def compiled(k, random):
     return Kind(model, (normal(3), classes(1, count=2).astype("float32")), loss=None)
 
 
-@kind()
+@kind(as_a_task="tf_keras")
 def ragged_inputs(k, random):
     class Bag(k.Model):
         def __init__(self):
@@ -352,14 +364,14 @@ def ragged_inputs(k, random):
     return Kind(Bag(), (tf.RaggedTensor.from_tensor(padded_tokens(), padding=0), classes()))
 
 
-@kind()
+@kind(as_a_task="keras")
 def sparse_inputs(k, random):
     x = tf.sparse.from_dense(normal(6) * (classes(6) == 0))
     return Kind(stack(k, (6,), k.layers.Dense(3), sparse=True), (x, classes()))
 
 
-@kind()
-def frozen_backbone(k, random):
+@kind(as_a_task="keras")
+def frozen_backbone_and_regularisers(k, random):
     backbone = stack(
         k,
         (3,),
@@ -372,38 +384,14 @@ def frozen_backbone(k, random):
         backbone.trainable = False
         backbone.layers[-1].trainable = True
 
-    model = stack(k, (3,), backbone, k.layers.Dense(3))
+    dense = k.layers.Dense(3, activity_regularizer="l1", kernel_regularizer="l2")
+    model = stack(k, (3,), backbone, k.layers.ActivityRegularization(l2=0.1), dense)
     return Kind(model, (normal(3), classes()), initialize=freeze)
 
 
-@kind()
-def weighted_rows(k, random):
+@kind(as_a_task="keras")
+def weighted_rows_and_constraints(k, random):
+    limits = {"kernel_constraint": k.constraints.MaxNorm(0.5), "bias_constraint": "non_neg"}
     # Their mean is 1 in each batch, which is where Keras's default defines the same loss.
     weights = np.tile(np.float32([0, 2, 0.5, 1.5]), SIZE // BATCH)
-    return Kind(stack(k, (3,), k.layers.Dense(3)), (normal(3), classes(), weights))
-
-
-@kind()
-def hashed_features(k, random):
-    layers = k.layers.Hashing(7), k.layers.CategoryEncoding(7), k.layers.Dense(3)
-    return Kind(stack(k, (1,), *layers, dtype="string"), (words()[:, None], classes()))
-
-
-@kind()
-def time_distributed_convolution(k, random):
-    frames = k.layers.TimeDistributed(k.layers.Conv1D(2, 2, padding="causal"))
-    layers = frames, k.layers.GroupNormalization(2), k.layers.PReLU(), k.layers.Flatten()
-    return Kind(stack(k, (2, 3, 1), *layers, k.layers.Dense(3)), (normal(2, 3, 1), classes()))
-
-
-@kind(only="keras")
-def low_rank_adaptation(k, random):
-    model = stack(k, (3,), k.layers.Dense(4, "tanh"), k.layers.Dense(3))
-    model.layers[0].enable_lora(2)
-    return Kind(model, (normal(3), classes()))
-
-
-@kind(random=True, only="keras")
-def unseeded_randomness(k, random):
-    noise = k.layers.Lambda(lambda x: x + k.random.normal(tf.shape(x)) * float(random), (3,))
-    return Kind(stack(k, (3,), noise, k.layers.Dense(3)), (normal(3), classes()))
+    return Kind(stack(k, (3,), k.layers.Dense(3, **limits)), (normal(3), classes(), weights))

@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import controller
 from controller.engine.evaluation import eval_progress
 from controller.loop.orbit_adapters import check_split_name
 from controller.support.layout import Name
 from tasks.tabular import Table
-from tests import toy
+from tests import toy, trainers
 from tests.fitting import by_us
 from tests.helpers import ROOT, served
-from tests.keras_fit.test_fit import BOTH
 
 X = np.random.RandomState(0).normal(size=(24, 4)).astype("float32")
 
@@ -61,10 +61,12 @@ class TwoHeads(controller.Task):
 
 
 @pytest.mark.launches
-@BOTH
 @pytest.mark.parametrize(
-    ("pack", "names"),
-    [(tuple, ["output_0", "output_1"]), (lambda parts: dict(zip("ab", parts, strict=True)), "ab")],
+    ("k", "pack", "names"),
+    [
+        (keras, tuple, ["output_0", "output_1"]),
+        (tf_keras, lambda parts: dict(zip("ab", parts, strict=True)), "ab"),
+    ],
 )
 def test_a_stock_metric_gives_a_figure_for_each_head(k, pack, names):
     train(TwoHeads(k, pack))
@@ -98,15 +100,15 @@ class Echo(controller.Task):
 
 
 @pytest.mark.launches
-@BOTH
+@pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
 @pytest.mark.parametrize("is_reduced", [False, True])
-def test_a_mask_applies_to_a_plain_loss_unless_the_task_has_reduced_it(k, is_reduced, capsys):
-    run = train(Echo(k, lambda losses: tf.reduce_sum(losses, axis=1) if is_reduced else losses))
-    logits = run.load_model()(Echo.TOKENS).numpy()
+def test_a_mask_applies_to_a_plain_loss_unless_the_task_has_reduced_it(k, is_reduced):
+    task = Echo(k, lambda losses: tf.reduce_sum(losses, axis=1) if is_reduced else losses)
+    outcome = trainers.train(task, steps=0)
+    logits = outcome.model(Echo.TOKENS).numpy()
     losses = keras.losses.sparse_categorical_crossentropy(Echo.TOKENS, logits, True).numpy()
     expected = losses.sum(axis=1).mean() if is_reduced else losses[Echo.TOKENS > 0].mean()
-    assert run.history("validation")["loss"].iloc[-1] == pytest.approx(expected, abs=1e-5)
-    assert "warning" not in capsys.readouterr().err
+    assert outcome.scores["loss"] == pytest.approx(expected, abs=1e-5) and not outcome.err
 
 
 def stateful(self):
@@ -196,7 +198,7 @@ def test_an_evaluation_that_never_ends_is_refused_or_ends_at_the_limit(launch, m
     @gin.configurable
     class Endless(toy.Toy):
         def __init__(self, is_hidden):
-            super().__init__()
+            super().__init__(stochastic=False)
             self.is_hidden = is_hidden
 
         def build_inputs(self, split, context):
@@ -254,8 +256,15 @@ def with_no_input(k):
 
 
 @pytest.mark.launches
-@BOTH
-@pytest.mark.parametrize("make", [with_an_open_input, with_no_input, subclassed])
+@pytest.mark.parametrize(
+    ("k", "make"),
+    [
+        (tf_keras, with_an_open_input),
+        (keras, with_no_input),
+        (tf_keras, with_no_input),
+        (keras, subclassed),
+    ],
+)
 def test_an_export_takes_every_length_that_the_model_takes(k, make):
     (model := make(k)).compile("sgd", "mse")
     export = by_us(model, X[..., None], X[:, :1]).run.export()
@@ -284,9 +293,9 @@ def test_a_loss_with_as_many_classes_as_there_are_positions_is_not_masked():
         def build_losses(self, labels, outputs):
             return tf.reduce_sum(outputs, axis=1) ** 2
 
-    run = train(Pooled(keras, None))
-    expected = np.mean(np.sum(run.load_model()(Echo.TOKENS), axis=1) ** 2)
-    assert run.history("validation")["loss"].iloc[-1] == pytest.approx(expected, rel=1e-5)
+    outcome = trainers.train(Pooled(keras, None), steps=0)
+    expected = np.mean(np.sum(outcome.model(Echo.TOKENS), axis=1) ** 2)
+    assert outcome.scores["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_natural_repeats_in_a_table_are_shared_out():

@@ -1,4 +1,7 @@
-"""Real worker processes on loopback."""
+"""Real worker processes on loopback.
+
+Starting them is dear, so things that do not interact share a cluster.
+"""
 
 import json
 import os
@@ -28,8 +31,15 @@ from tests.helpers import (
     wait_until,
 )
 from tests.solver import test_weights
+from tests.trainers import (
+    STATE,
+    UNSCORED,
+    train,
+)
 
 ENDLESS = "Experiment.train_steps = 1e9"
+OWN_TASKS = "import tests.engine.test_multi_worker"
+RANKED = "import tests.engine.evaluation.test_distributed"
 
 
 def environments(count):
@@ -53,37 +63,28 @@ def finish(workers, code=0):
 
 
 def test_two_workers_match_two_devices_and_one_and_resume_on_one(launch, cluster):
-    digits = {"gin_file": "digits.gin"}
-    same = (
-        "mlp.dropout = 0",
-        "Solver.learning_policy = 'constant'",
-        "Solver.optimizer = 'sgd'",
-        "Experiment.train_steps = 100",
-    )
-    workers = cluster(*same, **digits)
-    launch(
-        *same,
-        "Experiment.train_steps = 130",
-        "CheckpointHook.every_steps = 100",
-        model_dir="one",
-        **digits,
-    )
-    launch(*same, "Experiment.num_virtual_cpus = 2", model_dir="two", **digits)
-    finish(workers)
-    assert_close(tensors(), tensors("two"))
-    assert_close(tensors(), tensors("one", step=100))
-    assert "It is proven exact" in launch(mode="replay", checkpoint=50, gin_file=None).out
+    same = (RANKED, *test_distributed.ranked(stochastic=False), "Solver.optimizer = 'sgd'")
+    same += ("Experiment.eval_batch_size = 3",)
+    workers = cluster(*same, "EvalHook.every_steps = 10")
+    longer = "Experiment.train_steps = 40"
+    every = "CheckpointHook.every_steps = 30", "SummaryHook.every_steps = 30"
+    launch(*same, longer, *every, model_dir="one")
+    task = toy.Toy(stochastic=False, eval_splits=())
+    on_devices = train(task, solver={"optimizer": "sgd"}, num_virtual_cpus=2)
+    assert "ne device evaluates" not in finish(workers)[0]
+    assert_close(tensors(under=STATE), on_devices.final)
+    assert_close(tensors(), tensors("one", step=30))
     assert history()[0][1] == pytest.approx(history(run="one")[0][1], abs=1e-5)
-    launch(*same, "Experiment.train_steps = 130", **digits)
+    test_distributed.assert_scored_rightly(history("validation")[-1][1], tensors())
+
+    assert "It is proven exact" in launch(mode="replay", checkpoint=15, gin_file=None).out
+    launch(*same, longer)
     assert_close(tensors(), tensors("one"))
 
 
 def test_stops_and_deaths_of_either_worker_lose_nothing(cluster):
-    same = (
-        "Toy.feed = 'dataset'",
-        "SummaryHook.every_steps = 5",
-        "CheckpointHook.max_to_keep = None",
-    )
+    same = ("Toy.feed = 'dataset'", UNSCORED, "Solver.optimizer = 'sgd'")
+    same += ("SummaryHook.every_steps = 5", "CheckpointHook.max_to_keep = None")
     workers = cluster(*same, ENDLESS, "CheckpointHook.at_steps = []")
     wait_until(steps, *workers)
     workers[1].terminate()
@@ -98,182 +99,58 @@ def test_stops_and_deaths_of_either_worker_lose_nothing(cluster):
         output = survivor.communicate(timeout=60)[0]
         assert survivor.returncode == 1 and "Lost touch" in output, output
 
-    length = f"Experiment.train_steps = {saved()[-1] + 20}"
-    finish(cluster(*same, length))
-    finish(cluster(*same, length, model_dir="straight"))
-    assert_identical(tensors(), tensors("straight"))
-    assert steps() == steps(run="straight")
-    assert rows()[-1]["metrics"]["loss"] == pytest.approx(
-        rows(run="straight")[-1]["metrics"]["loss"]
-    )
+    last = saved()[-1]
+    finish(cluster(*same, f"Experiment.train_steps = {last}", model_dir="straight"))
+    assert_identical(tensors(step=last), tensors("straight"))
+    kept = [row for row in rows() if row["step"] <= last]
+    assert [row["step"] for row in kept] == steps(run="straight")
+    assert kept[-1]["metrics"]["loss"] == pytest.approx(rows(run="straight")[-1]["metrics"]["loss"])
 
 
-def test_clock_cadences_hold_when_one_worker_lags(cluster):
-    clocks = (
-        "SummaryHook.every_secs = 0.1",
-        "CheckpointHook.every_secs = 0.3",
-        "EvalHook.every_secs = 0.2",
-    )
-    workers = cluster(ENDLESS, *clocks)
+def as_if_on_a_gpu():
+    devices.kind_of = lambda _: "GPU"
+
+
+def test_workers_with_gpus_keep_clock_cadences_while_one_lags_and_resume_exactly(spawn):
+    def start(*bindings, **flags):
+        same = ("Toy.feed = 'dataset'", "Toy.stochastic = False", AS_BY_DEFAULT, *bindings)
+        return [spawn(*same, env=e, before=as_if_on_a_gpu, **flags) for e in environments(2)]
+
+    clocks = ("SummaryHook.every_secs = 0.1", "CheckpointHook.every_secs = 0.3")
+    workers = start(ENDLESS, *clocks, "EvalHook.every_secs = 0.2")
     wait_until(steps, *workers)
     while len(steps("validation")) < 4 and workers[0].poll() is None:
         for number in (signal.SIGSTOP, signal.SIGCONT):
             workers[1].send_signal(number)
             time.sleep(0.15)
-    workers[0].send_signal(signal.SIGUSR1)
-    finish(workers, 128 + signal.SIGUSR1)
+    workers[1].send_signal(signal.SIGUSR1)
+    assert "each replica's forward pass" in finish(workers, 128 + signal.SIGUSR1)[0]
     assert len(steps()) >= 4 and tensors()["optimizer/iterations"] == saved()[-1]
 
-
-@pytest.mark.parametrize(
-    ("predict", "code", "words"),
-    [(True, 2, "Call the model instead"), (False, 1, "different values")],
-)
-def test_a_hook_that_would_part_the_workers_ends_them_all(cluster, predict, code, words):
-    hook = (
-        "Experiment.hooks = [@Meddle()]",
-        f"Meddle.predict = {predict}",
-        "Meddle.at_steps = [5]",
-    )
-    assert words in finish(cluster(*hook), code)[0] and not saved()
-
-
-def test_a_weighted_loss_is_the_same_on_two_workers(launch, cluster):
-    same = (
-        "import tests.solver.test_weights",
-        *test_weights.tagger("keras"),
-        "Tagger.weights = 'rows'",
-        "Solver.accumulation_steps = 2",
-    )
-    workers = cluster(*same)
-    launch(*same, model_dir="one")
-    finish(workers)
-    assert_close(tensors(), tensors("one"))
-    assert history()[0][1] == pytest.approx(history(run="one")[0][1], abs=1e-5)
-
-
-def test_everyday_training_is_the_same_on_two_workers(launch, cluster):
-    same = (
-        *toy.scripted([9, *[5] * 7, 6]),
-        "import tests.engine.model.test_fine_tuning",
-        "Experiment.task = @WithATest()",
-        "Experiment.train_steps = '4 epochs'",
-        "EvalHook.every_steps = '1 epoch'",
-        "Solver.ema_decay = 0.9",
-        "Solver.freeze = ['blocks']",
-        "Solver.unfreeze_at = '40%'",
-        "Solver.log_gradient_norm = True",
-        "PlateauHook.patience = 1",
-    )
-    workers = cluster(*same)
-    launch(*same, model_dir="one")
-    finish(workers)
-    assert_close(tensors(under=("model/", "ema/")), tensors("one", under=("model/", "ema/")))
-    for split in ("train", "test"):
-        assert history(split)[0][1] == pytest.approx(history(split, "one")[0][1], abs=1e-5)
-    assert rows()[0]["metrics"]["learning_rate"] == pytest.approx(0.0025)
+    length = f"Experiment.train_steps = {saved()[-1] + 20}"
+    finish(start(length))
+    finish(start(length, UNSCORED, model_dir="straight"))
+    assert_identical(tensors(), tensors("straight"))
 
 
 @gin.configurable
-class Unalike(test_distributed.Ranked):
-    """Worker 1 has trouble with the validation split."""
+class Everyday(test_weights.Tagger):
+    """Has a weighted loss, a test split, and a score that only gets worse."""
 
-    def __init__(self, trouble):
-        super().__init__(feed="dataset")
-        self._trouble = trouble if '"index": 1' in os.getenv("TF_CONFIG", "") else None
+    test_splits = ("test",)
 
-    def build_inputs(self, split, context):
-        batches = super().build_inputs(split, context)
-        if context.training or not self._trouble:
-            return batches
-        if self._trouble == "missing":
-            raise FileNotFoundError("validation.csv")
-        return batches.map(lambda features, labels: (features + 1, labels))
-
-
-@pytest.mark.parametrize(
-    ("count", "options"),
-    [(2, {"feed": "dataset", "library": "tf_keras"}), (3, {"feed": "source"})],
-)
-def test_23_examples_count_as_23_on_several_workers(launch, cluster, count, options):
-    task = ("import tests.engine.evaluation.test_distributed", *test_distributed.ranked(**options))
-    sizes = "Experiment.batch_size = 12", "Experiment.eval_batch_size = 3"
-    outputs = finish(cluster(*task, *sizes, "EvalHook.every_steps = 10", count=count))
-    assert "ne device evaluates" not in outputs[0]
-    test_distributed.assert_scored_rightly(launch)
-
-
-@pytest.mark.parametrize(
-    ("trouble", "words"),
-    [("missing", "FileNotFoundError: validation.csv"), ("other", "each worker other batches")],
-)
-def test_the_chief_evaluates_alone_if_the_parts_would_not_add_up(launch, cluster, trouble, words):
-    task = ("import tests.engine.test_multi_worker", "Experiment.task = @Unalike()")
-    chief, _ = finish(cluster(*task, f"Unalike.trouble = {trouble!r}", "EvalHook.every_steps = 10"))
-    assert chief.count("From now on one device evaluates") == 1 and words in chief
-    test_distributed.assert_scored_rightly(launch)
-
-
-@gin.configurable
-class Awkward(toy.Toy):
-    def __init__(self, habit):
-        super().__init__(feed="dataset")
-        self._habit, self.top_k = habit, tf.Variable(1, dtype=tf.int64, trainable=False)
+    def __init__(self):
+        super().__init__(weights="rows")
 
     def build_model(self):
-        (model := super().build_model()).task_top_k = [self.top_k]
-        return model
+        table = self.library.layers.Embedding(9, 3, mask_zero=True, name="table")
+        return self.library.Sequential([table, self.library.layers.Dense(3)])
 
-    def build_inputs(self, split, context):
-        batches = super().build_inputs(split, context)
-        if context.training or self._habit == "hook":
-            return batches
-        if self._habit == "cache":
-            return batches.cache("validation.cache")
+    def aggregate_logs(self, state, step_logs):
+        return (state or 0) + len(step_logs["labels"])
 
-        def stalling():
-            yield from [toy.examples(8, 0)] * 200  # More than the trial at launch reads ahead.
-            Path(f"stalled-{os.getpid()}").touch()
-            time.sleep(600)
-
-        return tf.data.Dataset.from_generator(stalling, output_signature=batches.element_spec)
-
-    def validation_step(self, inputs, model):
-        return {**super().validation_step(inputs, model), "top_k": self.top_k}
-
-
-@gin.configurable
-class SetTopK(controller.Hook):
-    def __call__(self, state):
-        for copy in state.model.task_top_k[0].values:
-            copy.assign(5)
-
-
-def awkward(habit):
-    return (
-        "import tests.engine.test_multi_worker",
-        "Experiment.task = @Awkward()",
-        f"Awkward.habit = {habit!r}",
-    )
-
-
-def test_a_variable_that_a_hook_set_on_the_chief_counts_for_every_example(cluster):
-    hook = "Experiment.hooks = [@SetTopK()]", "SetTopK.at_steps = [3]"
-    assert "other variables than the chief" in finish(cluster(*awkward("hook"), *hook))[0]
-    assert rows("validation")[0]["metrics"]["top_k"] == 5
-
-
-def test_a_cache_file_is_left_to_the_chief(cluster):
-    chief, other = finish(cluster(*awkward("cache")))
-    assert "only one worker can fill" in chief and "cannot evaluate" not in other
-
-
-def test_a_stop_saves_while_every_worker_is_stuck_in_an_evaluation(cluster):
-    workers = cluster(*awkward("stall"), "EvalHook.every_steps = 5")
-    wait_until(lambda: len(list(Path().glob("stalled-*"))) == 2, *workers)
-    workers[0].terminate()
-    finish(workers, 128 + signal.SIGTERM)
-    assert saved() == [5]
+    def reduce_aggregated_logs(self, aggregated_logs, global_step=None):
+        return {"score": float(global_step or 0), "examples": aggregated_logs}
 
 
 def slow_to_learn_the_exit_code():
@@ -288,30 +165,112 @@ def slow_to_learn_the_exit_code():
     heartbeat.Heartbeat._beat = slow_beat
 
 
-def test_the_chief_stays_until_a_busy_worker_has_its_exit_code(spawn):
+def test_everyday_training_is_the_same_on_two_workers_and_the_chief_leaves_last(launch, spawn):
+    same = (
+        OWN_TASKS,
+        "Experiment.task = @Everyday()",
+        "Experiment.best_metric = 'validation/score'",
+        "Experiment.best_mode = 'min'",
+        "Experiment.train_steps = '4 epochs'",
+        "EvalHook.every_steps = '1 epoch'",
+        "Solver.accumulation_steps = 2",
+        "Solver.ema_decay = 0.9",
+        "Solver.freeze = ['table']",
+        "Solver.unfreeze_at = '40%'",
+        "Solver.log_gradient_norm = True",
+        "PlateauHook.patience = 1",
+    )
     first, second = environments(2)
-    chief, other = spawn(env=first), spawn(env=second, before=slow_to_learn_the_exit_code)
-    assert chief.wait(240) == 0 and Path("learnt").exists()
+    chief = spawn(*same, env=first)
+    other = spawn(*same, env=second, before=slow_to_learn_the_exit_code)
+    launch(*same, model_dir="one")
+    assert chief.wait(240) == 0 and Path("learnt").exists(), chief.output()
     assert "Lost touch" not in finish([other])[0]
 
+    under = (*STATE, "ema/")
+    assert_close(tensors(under=under), tensors("one", under=under))
+    for split in ("train", "test"):
+        assert history(split)[0][1] == pytest.approx(history(split, "one")[0][1], abs=1e-5)
+    assert rows()[0]["metrics"]["learning_rate"] == pytest.approx(0.0025)
 
-def as_if_on_a_gpu():
-    devices.kind_of = lambda _: "GPU"
+
+@gin.configurable
+class Awkward(test_distributed.Ranked):
+    """Its splits have the same examples, and each but "validation" has the trouble in its name."""
+
+    def __init__(self, splits):
+        super().__init__(library="tf_keras", feed="dataset", stochastic=False, eval_splits=splits)
+        self.top_k = tf.Variable(1, dtype=tf.int64, trainable=False)
+
+    def build_model(self):
+        (model := super().build_model()).task_top_k = [self.top_k]
+        return model
+
+    def build_inputs(self, split, context):
+        batches = super().build_inputs(split if context.training else "validation", context)
+        is_worker_1 = '"index": 1' in os.environ["TF_CONFIG"]
+        if split == "missing" and is_worker_1:
+            raise FileNotFoundError("validation.csv")
+        if split == "unalike" and is_worker_1:
+            return batches.map(lambda features, labels: (features + 1, labels))
+        if split == "cached":
+            return batches.cache("validation.cache")
+        if split == "stalling":
+            return tf.data.Dataset.from_generator(stalling, output_signature=batches.element_spec)
+        return batches
+
+    def validation_step(self, inputs, model):
+        return {**super().validation_step(inputs, model), "top_k": self.top_k}
 
 
-def test_workers_with_gpus_stop_at_one_step_and_resume_exactly(spawn):
-    def start(*bindings, **flags):
-        same = ("Toy.feed = 'dataset'", "SummaryHook.every_secs = 1", AS_BY_DEFAULT, *bindings)
-        return [spawn(*same, env=e, before=as_if_on_a_gpu, **flags) for e in environments(2)]
+def stalling():
+    yield from [toy.examples(8, 0)] * 200  # More than the trial at launch reads ahead.
+    Path(f"stalled-{os.getpid()}").touch()
+    time.sleep(600)
 
-    workers = start(ENDLESS)
-    wait_until(steps, *workers)
-    workers[1].terminate()
-    assert "each replica's forward pass" in finish(workers, 128 + signal.SIGTERM)[0]
-    length = f"Experiment.train_steps = {saved()[-1] + 20}"
-    finish(start(length))
-    finish(start(length, model_dir="straight"))
-    assert_identical(tensors(), tensors("straight"))
+
+def awkward(*splits):
+    return OWN_TASKS, "Experiment.task = @Awkward()", f"Awkward.splits = {splits!r}"
+
+
+@gin.configurable
+class SetTopK(controller.Hook):
+    def __call__(self, state):
+        for copy in state.model.task_top_k[0].values:
+            copy.assign(5)
+
+
+def test_the_chief_evaluates_alone_just_where_the_parts_would_not_add_up(cluster):
+    splits = "validation", "missing", "unalike", "cached"
+    hook = "Experiment.hooks = [@SetTopK()]", "SetTopK.at_steps = [15]"
+    each_ten = "EvalHook.every_steps = 10", "CheckpointHook.every_steps = 10"
+    sizes = "Experiment.batch_size = 12", "Experiment.eval_batch_size = 3"
+    chief, other, _ = finish(cluster(*awkward(*splits), *hook, *each_ten, *sizes, count=3))
+
+    # The workers share "validation" until the hook sets a variable on the chief alone.
+    causes = (
+        "FileNotFoundError: validation.csv",
+        "each worker other batches",
+        "other variables than the chief",
+    )
+    warnings = [line for line in chief.splitlines() if "From now on one device evaluates" in line]
+    assert len(warnings) == len(causes), chief
+    assert all(cause in line for cause, line in zip(causes, warnings, strict=True)), chief
+    assert "only one worker can fill" in chief and "cannot evaluate 'cached'" not in other
+    for split in splits:
+        assert [scores["top_k"] for _, scores in history(split)] == [1, 5, 5]
+        for step, scores in history(split):
+            test_distributed.assert_scored_rightly(scores, tensors(step=step))
+
+
+def test_a_stop_saves_while_every_worker_is_stuck_in_an_evaluation(cluster):
+    workers = cluster(
+        *awkward("stalling"), "Experiment.best_metric = None", "EvalHook.every_steps = 5"
+    )
+    wait_until(lambda: len(list(Path().glob("stalled-*"))) == 2, *workers)
+    workers[0].terminate()
+    finish(workers, 128 + signal.SIGTERM)
+    assert saved() == [5]
 
 
 @gin.configurable
@@ -335,11 +294,16 @@ class Numbered(toy.Toy):
         return []
 
 
-@pytest.mark.parametrize("shards_itself", [True, False])
-def test_workers_see_different_examples_and_none_is_left_out(cluster, shards_itself):
-    task = "import tests.engine.test_multi_worker", "Experiment.task = @Numbered()"
-    settings = f"Numbered.shards_itself = {shards_itself}", "SummaryHook.every_steps = 1"
-    finish(
-        cluster(*task, *settings, "Experiment.batch_size = 8", "Experiment.train_steps = '1 epoch'")
-    )
-    assert [row["metrics"]["loss"] for row in rows()] == [3.5, 11.5, 19.5, 27.5]
+@pytest.mark.parametrize(
+    ("shards_itself", "predict", "code", "words"),
+    [(True, True, 2, "Call the model instead"), (False, False, 1, "different values")],
+)
+def test_workers_share_out_the_examples_until_a_hook_that_would_part_them_ends_them_all(
+    cluster, shards_itself, predict, code, words
+):
+    task = OWN_TASKS, "Experiment.task = @Numbered()", f"Numbered.shards_itself = {shards_itself}"
+    hook = "Experiment.hooks = [@Meddle()]", f"Meddle.predict = {predict}", "Meddle.at_steps = [5]"
+    length = "Experiment.train_steps = '1.25 epochs'"  # That is 5 steps.
+    chief, _ = finish(cluster(*task, *hook, length, "SummaryHook.every_steps = 1"), code)
+    assert [row["metrics"]["loss"] for row in rows()[:4]] == [3.5, 11.5, 19.5, 27.5]
+    assert words in chief and not saved() and steps()[-1] <= 5

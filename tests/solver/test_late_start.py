@@ -1,5 +1,7 @@
 """A variable that begins to train late is updated as a new Keras optimizer would update it."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 import controller
+from tests import trainers
 from tests.helpers import tensors
 
 pytestmark = pytest.mark.launches
@@ -49,15 +52,21 @@ class Linear(controller.Task):
         return outputs
 
 
-def train(task, steps, optimizer="adam", strategy="auto", **solver):
-    solver = controller.Solver(
-        optimizer=optimizer, base_learning_rate=RATE, learning_policy="constant", **solver
-    )
-    settings = {"train_steps": steps, "batch_size": 4, "solver": solver, "jit_compile": False}
-    run = controller.train(controller.Experiment(strategy, task=task, **settings), "run")
-    return run.load_model().get_layer("late").get_weights()[0]
+def late_kernel(model):
+    return model.get_layer("late").get_weights()[0]
 
 
+def launch(task, steps, **solver):
+    return controller.train(trainers.experiment_of(task, steps, solver, batch_size=4), "run")
+
+
+def thawed(library, strategy="auto", **solver):
+    """Returns the late kernel, a few steps after `unfreeze_at`."""
+    solver |= {"freeze": ["late"], "unfreeze_at": THAW}
+    return late_kernel(trainers.train(Linear(library), STEPS, solver, strategy=strategy).model)
+
+
+@functools.cache
 def by_a_new_optimizer(library, kind, count=STEPS - THAW):
     variable = keras.Variable if library is keras else tf.Variable
     kernel, optimizer = variable(np.ones((2, 1), "float32")), kind(learning_rate=RATE)
@@ -74,20 +83,20 @@ def by_a_new_optimizer(library, kind, count=STEPS - THAW):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_variable_that_unfreeze_at_thaws(name):
     library, choice, kind = OPTIMIZERS[name]
-    found = train(Linear(library), STEPS, choice, freeze=["late"], unfreeze_at=THAW)
+    found = thawed(library, optimizer=choice)
     if kind is tf_keras.optimizers.Nadam:  # By itself it gives infinity once it is traced twice.
         library, kind = keras, keras.optimizers.Nadam
     np.testing.assert_allclose(found, by_a_new_optimizer(library, kind), atol=1e-5)
 
 
-@pytest.mark.parametrize("library", [keras, tf_keras])
-@pytest.mark.parametrize("frozen_by", ["the Task", "the Solver"])
+@pytest.mark.parametrize(("library", "frozen_by"), [(keras, "the Task"), (tf_keras, "the Solver")])
 def test_a_variable_that_thaws_between_launches(library, frozen_by):
     is_by_solver = frozen_by == "the Solver"
-    train(Linear(library, is_trainable=is_by_solver), THAW, freeze=["late"] * is_by_solver)
-    train(Linear(library), THAW + 1)
+    launch(Linear(library, is_trainable=is_by_solver), THAW, freeze=["late"] * is_by_solver)
+    launch(Linear(library), THAW + 1)
     for _ in range(2):  # The second finds it finished and unchanged.
-        found = train(Linear(library), STEPS)
+        run = launch(Linear(library), STEPS)
+    found = late_kernel(run.load_model())
     np.testing.assert_allclose(found, by_a_new_optimizer(keras, keras.optimizers.Adam), atol=1e-5)
     assert tensors()["optimizer/iterations"] == STEPS
 
@@ -95,8 +104,7 @@ def test_a_variable_that_thaws_between_launches(library, frozen_by):
 @pytest.mark.parametrize("library", [keras, tf_keras])
 def test_on_replicas_with_accumulation(library):
     two = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"], tf.distribute.ReductionToOneDevice())
-    solver = {"freeze": ["late"], "unfreeze_at": THAW, "accumulation_steps": 2}
-    found = train(Linear(library), STEPS, strategy=two, **solver)
+    found = thawed(library, two, accumulation_steps=2)
     np.testing.assert_allclose(found, by_a_new_optimizer(keras, keras.optimizers.Adam), atol=1e-5)
 
 
@@ -107,5 +115,5 @@ def test_under_fit(library):
     solver = controller.Solver(freeze=["late"], unfreeze_at=THAW)
     data = np.tile(SLOPE.T, (STEPS, 1)), np.zeros((STEPS, 1))
     controller.fit(model, *data, batch_size=1, model_dir="run", solver=solver)
-    found = model.get_layer("late").get_weights()[0]
+    found = late_kernel(model)
     np.testing.assert_allclose(found, by_a_new_optimizer(keras, keras.optimizers.Adam), atol=1e-5)

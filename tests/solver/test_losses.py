@@ -70,6 +70,9 @@ def test_mask_losses_match_deeplab2():
 class Known(toy.Toy):
     """Its losses do not depend on the weights."""
 
+    def __init__(self):
+        super().__init__(stochastic=False)
+
     def build_losses(self, labels, outputs):
         errors = 0 * outputs[:, :1] + [0.0, 1.0, 2.0, 5.0]
         comparison = controller.Comparison("l1", errors[..., None] * 0, errors[..., None])

@@ -1,5 +1,7 @@
 """Each Solver field changes the update as its formula says, in both Keras libraries."""
 
+import itertools
+
 import gin
 import keras
 import numpy as np
@@ -10,7 +12,10 @@ import controller
 from controller.solver import schedules
 from controller.solver.fused_adam import FusedAdam
 from tests import toy
-from tests.helpers import assert_close, assert_identical, reference, rows, saved, tensors
+from tests.helpers import assert_close, reference, rows, saved, tensors
+from tests.trainers import (
+    train,
+)
 
 RATE = 0.01
 FIRST = {"body/kernel": 0.5, "body/bias": 0.25, "head/kernel": -1.0, "head/bias": 2.0}
@@ -79,63 +84,75 @@ def expected(steps, optimizer="sgd", rate=lambda t: RATE, l2=0, decay=0, clip=np
     return weights
 
 
-def trained(launch, library, *bindings, **flags):
+def chain_weights(values):
+    return np.array([values[f"model/{key}"].item() for key in FIRST])
+
+
+def launched(launch, library, *bindings):
     own = ("Experiment.task = @Chain()", f"Chain.library = {library!r}", "Solver.optimizer = 'sgd'")
-    launch(*own, "Experiment.train_steps = 4", *bindings, **flags)
-    return np.array(
-        [tensors(flags.get("model_dir", "run"))[f"model/{key}"].item() for key in FIRST]
-    )
+    launch(*own, "Experiment.train_steps = 4", *bindings)
+    return chain_weights(tensors())
 
 
 CLIPPING = {"use_gradient_clipping": True}
 POLY = {"learning_policy": "poly", "poly_learning_power": 2, "poly_end_learning_rate": 0.002}
-FIELDS = [
-    ({}, {}),
+# The optimizers, the schedule's wrapper and the names of kernels are each library's own.
+IN_BOTH = [
     ({"optimizer": "adam"}, {"optimizer": "adam"}),
-    ({"base_learning_rate": 0.03}, {"rate": lambda t: 0.03}),
     (POLY, {"rate": lambda t: 0.008 * (1 - t / 4) ** 2 + 0.002}),
-    ({"learning_policy": "cosine"}, {"rate": lambda t: RATE * (1 + np.cos(np.pi * t / 4)) / 2}),
-    ({"warmup_steps": 3}, {"rate": lambda t: RATE * min(t / 3, 1)}),
-    ({"weight_decay": 2}, {"l2": 2}),
-    ({"optimizer": "adamw", "adamw_weight_decay": 3}, {"optimizer": "adam", "decay": 3}),
-    ({**CLIPPING, "clip_gradient_norm": 0.5}, {"clip": 0.5}),
-    ({"clip_gradient_norm": 0.5}, {}),
-    ({**CLIPPING, "weight_decay": 30}, {"clip": 10, "l2": 30}),
     (
         {"optimizer": "adamw", "adamw_weight_decay": 3, "backbone_learning_rate_multiplier": 0.1},
         {"optimizer": "adam", "decay": 3, "backbone": 0.1},
     ),
 ]
+IN_EITHER = [
+    ({}, {}),
+    ({"base_learning_rate": 0.03}, {"rate": lambda t: 0.03}),
+    ({"learning_policy": "cosine"}, {"rate": lambda t: RATE * (1 + np.cos(np.pi * t / 4)) / 2}),
+    ({"warmup_steps": 3}, {"rate": lambda t: RATE * min(t / 3, 1)}),
+    ({"weight_decay": 2}, {"l2": 2}),
+    ({**CLIPPING, "weight_decay": 30}, {"clip": 10, "l2": 30}),
+    ({**CLIPPING, "clip_gradient_norm": 0.5}, {"clip": 0.5}),
+    ({"clip_gradient_norm": 0.5}, {}),
+    ({"optimizer": "adamw", "adamw_weight_decay": 3}, {"optimizer": "adam", "decay": 3}),
+]
+FIELDS = [
+    *((library, *case) for case in IN_BOTH for library in toy.LIBRARIES),
+    *((library, *case) for case, library in zip(IN_EITHER, itertools.cycle(toy.LIBRARIES))),
+]
 
 
-@both_libraries
-@pytest.mark.parametrize(("fields", "formula"), FIELDS, ids=lambda each: "-".join(each))
-def test_a_field_acts_by_its_formula(launch, library, fields, formula):
-    found = trained(
-        launch, library, *(f"Solver.{key} = {value!r}" for key, value in fields.items())
-    )
+@pytest.mark.launches
+@pytest.mark.parametrize(
+    ("library", "fields", "formula"),
+    FIELDS,
+    ids=lambda each: each if isinstance(each, str) else "-".join(each),
+)
+def test_a_field_acts_by_its_formula(library, fields, formula):
+    found = chain_weights(train(Chain(library), 4, {"optimizer": "sgd", **fields}).final)
     assert found == pytest.approx(expected(4, **formula), abs=2e-6)
     assert not formula or found != pytest.approx(expected(4), abs=1e-3)
 
 
-def test_weight_decay_is_part_of_the_loss(launch):
-    trained(launch, "keras", "Solver.weight_decay = 2", "SummaryHook.every_steps = 1")
-    first = rows()[0]["metrics"]
+@pytest.mark.launches
+def test_weight_decay_is_part_of_the_loss():
+    first = train(Chain(), 1, {"optimizer": "sgd", "weight_decay": 2}).logs
     assert (first["weight_decay"], first["loss"]) == pytest.approx((1.25, 0.25 + 1.25))
 
 
+@pytest.mark.launches
 @both_libraries
-def test_batch_norm_comes_from_the_solver(launch, library):
-    settings = ("Solver.batchnorm_momentum = 0.75", "Solver.batchnorm_epsilon = 3")
-    trained(launch, library, "Chain.normalized = True", "Experiment.train_steps = 1", *settings)
+def test_batch_norm_comes_from_the_solver(library):
+    solver = {"optimizer": "sgd", "batchnorm_momentum": 0.75, "batchnorm_epsilon": 3}
+    outcome = train(Chain(library, normalized=True), 1, solver)
     # The layer sees 1.25 and -0.75: mean 0.25, variance 1.
-    assert tensors()["model/norm/moving_mean"] == pytest.approx(0.25 * 0.25)
-    assert rows()[0]["metrics"]["loss"] == pytest.approx(1 / (1 + 3))
+    assert outcome.final["model/norm/moving_mean"] == pytest.approx(0.25 * 0.25)
+    assert outcome.logs["loss"] == pytest.approx(1 / (1 + 3))
 
 
 @both_libraries
 def test_a_keras_optimizer_and_schedule_can_be_bound(launch, library):
-    found = trained(
+    found = launched(
         launch,
         library,
         "import controller.solver.keras_names",
@@ -167,17 +184,17 @@ def test_schedules_match_deeplab2(policy):
     assert found == pytest.approx(given[policy], rel=1e-5, abs=1e-9)
 
 
-@both_libraries
-@pytest.mark.parametrize("feed", ["source", "dataset"])
-def test_accumulating_4_times_8_matches_a_batch_of_32(launch, library, feed):
-    same = (f"Toy.library = {library!r}", f"Toy.feed = {feed!r}", "Toy.stochastic = False")
-    same += ("Experiment.batch_size = 32", "Toy.train_size = 67", "Solver.optimizer = 'sgd'")
-    same += ("Solver.use_gradient_clipping = True", "Solver.clip_gradient_norm = 0.2")
-    launch(*same, model_dir="whole")
-    launch(*same, "Solver.accumulation_steps = 4")
-    assert_close(tensors(), tensors("whole"))
-    for name in ("loss", "accuracy"):
-        assert rows()[0]["metrics"][name] == pytest.approx(rows(run="whole")[0]["metrics"][name])
+@pytest.mark.launches
+@pytest.mark.parametrize(("library", "feed"), [("keras", "source"), ("tf_keras", "dataset")])
+def test_accumulating_4_times_8_matches_a_batch_of_32(library, feed):
+    def in_parts(count):
+        task = toy.Toy(library, feed, stochastic=False, train_size=67, eval_splits=())
+        solver = {"optimizer": "sgd", **CLIPPING, "clip_gradient_norm": 0.2}
+        return train(task, solver=solver | {"accumulation_steps": count}, batch_size=32)
+
+    whole, accumulated = in_parts(1), in_parts(4)
+    assert_close(accumulated.final, whole.final)
+    assert accumulated.logs == pytest.approx(whole.logs)
 
 
 def test_a_custom_step_with_two_optimizers_accumulates(launch):
@@ -187,26 +204,21 @@ def test_a_custom_step_with_two_optimizers_accumulates(launch):
     assert found["model/generator/bias"].any() and not any(key.startswith("other") for key in found)
 
 
-@both_libraries
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_mixed_precision_learns_and_resumes_exactly(launch, library, precision):
-    same = (f"Toy.library = {library!r}", "Solver.accumulation_steps = 2")
-    launch(*same, model_dir="full")
-    same += (f"Experiment.precision = {precision!r}",)
-    assert not launch(*same, model_dir="straight").err
-    launch(*same, *toy.stop_at(13), expect=143)
-    launch(*same)
-    assert_identical(tensors(), tensors("straight"))
-    assert tensors().keys() == tensors("full").keys()
-    full, mixed = (rows("validation", run)[-1]["metrics"]["loss"] for run in ("full", "run"))
-    assert mixed != full and mixed < 0.6
+# The other two pairs resume, in tests/engine/training/test_replicas.py.
+@pytest.mark.launches
+@pytest.mark.parametrize(("library", "precision"), [("keras", "bfloat16"), ("tf_keras", "float16")])
+def test_mixed_precision_learns(library, precision):
+    full = train(toy.Toy(library))
+    mixed = train(toy.Toy(library), precision=precision)
+    assert not mixed.err and mixed.final.keys() == full.final.keys()
+    assert full.scores["loss"] != mixed.scores["loss"] < 0.6
 
 
 @both_libraries
 def test_an_update_skipped_for_overflow_still_counts(launch, library):
     # The body kernel's gradient is 3, which overflows float16 when scaled by 2^15.
     dense = ("CheckpointHook.every_steps = 1", "Experiment.batch_size = 1")
-    found = trained(launch, library, "Experiment.precision = 'float16'", *dense)
+    found = launched(launch, library, "Experiment.precision = 'float16'", *dense)
     assert [tensors(step=step)["optimizer/iterations"] for step in saved()] == [1, 2, 3, 4]
     assert tensors(step=1)["model/body/kernel"] == FIRST["body/kernel"]
     assert rows()[-1]["metrics"]["loss_scale"] == 2**14

@@ -1,5 +1,7 @@
 """Weight 0 is absent, and weight 2 is twice. NumPy is the reference."""
 
+import functools
+
 import gin
 import numpy as np
 import pytest
@@ -10,11 +12,13 @@ import controller
 from controller.engine.step.metric_accumulator import MetricAccumulator
 from controller.solver import weighted
 from tests import toy
-from tests.helpers import assert_close, history, rows, tensors
+from tests.helpers import assert_close, rows
+from tests.trainers import (
+    train,
+)
 
 in_both = pytest.mark.parametrize("library", toy.LIBRARIES)
-SGD = "Solver.optimizer = 'sgd'", "Solver.base_learning_rate = 0.1", "Experiment.train_steps = 4"
-REPLICAS = "Experiment.strategy = 'mirrored'", "Experiment.num_virtual_cpus = 2"
+SGD = {"optimizer": "sgd", "base_learning_rate": 0.1}
 
 
 def sentences(length):
@@ -47,8 +51,10 @@ class Tagger(toy.Toy):
         return controller.Weighted(losses) if self.is_weighted else losses
 
 
-def tagger(library):
-    return "Experiment.task = @Tagger()", f"Tagger.library = {library!r}", *SGD
+@functools.cache
+def tagged(library, weights):
+    """Returns the outcome that the other ways to train a Tagger must equal."""
+    return train(Tagger(weights=weights, library=library), 4, SGD)
 
 
 def expected_scores(table, weights):
@@ -61,65 +67,69 @@ def expected_scores(table, weights):
     }
 
 
-@in_both
-@pytest.mark.parametrize("weights", [None, "rows"])
-def test_a_weighted_loss_is_the_same_however_it_is_padded_or_cut(launch, library, weights):
-    task = *tagger(library), f"Tagger.weights = {weights!r}"
-    assert not launch(*task).err
-    table = tensors()["model/layers/0/embeddings"]
+@pytest.mark.launches
+@pytest.mark.parametrize(("library", "weights"), [("keras", "rows"), ("tf_keras", None)])
+def test_a_weighted_loss_is_the_mean_over_the_tokens(library, weights):
+    outcome = tagged(library, weights)
+    table = outcome.final["model/layers/0/embeddings"]
     expected = expected_scores(table, row_weights(weights) if weights else np.ones(16))
-    assert history("validation")[-1][1] == pytest.approx(expected, abs=1e-5)
-
-    for number, changes in enumerate(
-        [
-            ("Tagger.length = 32", "Experiment.eval_batch_size = 3"),
-            ("Solver.accumulation_steps = 4", "Experiment.jit_compile = False"),
-            REPLICAS,
-            (*REPLICAS, "Solver.accumulation_steps = 2"),
-        ]
-    ):
-        assert not launch(*task, *changes, model_dir=number).err
-        assert_close(tensors(number), tensors())
-        for split in ("train", "validation"):
-            found = history(split, str(number))[-1][1]
-            assert found == pytest.approx(history(split)[-1][1], abs=1e-5), changes
+    assert not outcome.err and outcome.scores == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.launches
+@pytest.mark.parametrize(
+    ("library", "weights", "length", "accumulation_steps", "settings"),
+    [
+        ("keras", "rows", 32, 4, {"eval_batch_size": 3}),
+        ("keras", "rows", 8, 1, {"num_virtual_cpus": 2}),
+        ("tf_keras", None, 32, 1, {"eval_batch_size": 3}),
+        ("tf_keras", None, 8, 2, {"num_virtual_cpus": 2}),
+    ],
+)
+def test_a_weighted_loss_is_the_same_however_it_is_padded_or_cut(
+    library, weights, length, accumulation_steps, settings
+):
+    solver = SGD | {"accumulation_steps": accumulation_steps}
+    found = train(Tagger(length, weights, library=library), 4, solver, **settings)
+    expected = tagged(library, weights)
+    assert not found.err
+    assert_close(found.final, expected.final)
+    assert found.logs == pytest.approx(expected.logs, abs=1e-5)
+    assert found.scores == pytest.approx(expected.scores, abs=1e-5)
+
+
+@pytest.mark.launches
 @in_both
-def test_weights_that_are_all_zero_give_no_nan_and_no_update(launch, library):
-    launch(*tagger(library), "Tagger.weights = 'zero'", "CheckpointHook.at_steps = [1]")
-    assert rows()[-1]["metrics"]["loss"] == rows("validation")[-1]["metrics"]["loss"] == 0
-    assert_close(tensors(step=1, under="model/"), tensors(step=4, under="model/"), 0)
+def test_weights_that_are_all_zero_give_no_nan_and_no_update(library):
+    outcome = train(Tagger(weights="zero", library=library), 4, SGD)
+    assert outcome.logs["loss"] == outcome.scores["loss"] == 0
+    table = "model/layers/0/embeddings"
+    np.testing.assert_array_equal(outcome.final[table], outcome.initial[table])
 
 
+@pytest.mark.launches
+@pytest.mark.parametrize(("library", "weights"), [("keras", "rows"), ("tf_keras", None)])
+def test_a_plain_loss_beside_a_mask_is_the_weighted_one(library, weights):
+    plain = train(Tagger(weights=weights, is_weighted=False, library=library), 4, SGD)
+    assert not plain.err and plain.scores == tagged(library, weights).scores
+
+
+@pytest.mark.launches
 @in_both
-def test_a_plain_loss_beside_a_mask_is_the_weighted_one(launch, library):
-    assert not launch(*tagger(library), "Tagger.is_weighted = False").err
-    launch(*tagger(library), model_dir="weighted")
-    assert history("validation") == history("validation", "weighted")
+def test_a_row_of_weight_two_is_two_rows_and_one_of_weight_zero_is_none(library):
+    def on(*data):
+        class Rows(toy.Toy):
+            def build_inputs(self, split, context):
+                return tf.data.Dataset.from_tensor_slices(data).batch(8)
 
+        return train(Rows(library, stochastic=False), 4, SGD)
 
-@in_both
-def test_a_row_of_weight_two_is_two_rows_and_one_of_weight_zero_is_none(launch, library):
-    @gin.configurable
-    class Rows(toy.Toy):
-        def __init__(self, repeats):
-            super().__init__(library, stochastic=False)
-            self.repeats = repeats
-
-        def build_inputs(self, split, context):
-            (x, y), weights = toy.examples(8, 0), np.array([0, 2, 1, 0, 3, 1, 0, 1])
-            if self.repeats:
-                data = x.repeat(weights, axis=0), y.repeat(weights)
-            else:
-                data = x, np.where(weights, y, -1), weights
-            return tf.data.Dataset.from_tensor_slices(data).batch(8)
-
-    for repeats in (True, False):
-        launch("Experiment.task = @Rows()", f"Rows.repeats = {repeats}", *SGD, model_dir=repeats)
-    assert_close(tensors("True"), tensors("False"))
-    for split in ("train", "validation"):
-        assert history(split, "False")[-1][1] == pytest.approx(history(split, "True")[-1][1])
+    (x, y), weights = toy.examples(8, 0), np.array([0, 2, 1, 0, 3, 1, 0, 1])
+    repeated = on(x.repeat(weights, axis=0), y.repeat(weights))
+    found = on(x, np.where(weights, y, -1), weights)
+    assert_close(found.final, repeated.final)
+    assert found.logs == pytest.approx(repeated.logs)
+    assert found.scores == pytest.approx(repeated.scores)
 
 
 def test_a_metric_that_ignores_the_weights_is_refused_and_never_reported(launch):

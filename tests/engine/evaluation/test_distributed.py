@@ -11,7 +11,12 @@ import tensorflow as tf
 
 from controller.engine.evaluation.device_pool import DevicePool
 from tests import toy
-from tests.helpers import assert_identical, history, rows, served, tensors
+from tests.helpers import history, rows, tensors
+from tests.trainers import (
+    assert_resumes_exactly,
+    toy_logits,
+    train,
+)
 
 FOUR = "Experiment.num_virtual_cpus = 4"
 ALONE = "One device evaluates"
@@ -67,9 +72,9 @@ def ranked(library="keras", **options):
     return ("Experiment.task = @Ranked()", *(f"Ranked.{k} = {v!r}" for k, v in options.items()))
 
 
-def expected_of(export, kind="sum", size=23):
+def expected_of(weights, kind="sum", size=23):
     features, labels = toy.examples(size, seed=len("validation"))
-    outputs = served(export, tf.constant(features)).numpy().astype(float)
+    outputs = toy_logits(weights, features)
     smoothed = 0.0
     for start in range(0, size, 8):
         smoothed += 0.5 * (outputs[start : start + 8].mean() - smoothed)
@@ -83,33 +88,39 @@ def expected_of(export, kind="sum", size=23):
     }
 
 
-def assert_scored_rightly(launch, **options):
-    launch(mode="export", gin_file=None)
-    expected, scores = expected_of("run/export/30", **options), rows("validation")[-1]["metrics"]
+def assert_scored_rightly(scores, weights, **options):
+    expected = expected_of(weights, **options)
     assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
+def scored_on(replicas, task, **settings):
+    """Returns the outcome of scoring a model as it was initialised."""
+    return train(task, 0, {"optimizer": "sgd"}, num_virtual_cpus=replicas, **settings)
+
+
+@pytest.mark.launches
 @pytest.mark.parametrize("replicas", [1, 2, 3, 4])
-def test_23_examples_count_as_23(launch, replicas):
-    sizes = "Experiment.batch_size = 12", "Experiment.eval_batch_size = 5"
-    launched = launch(*ranked(), *sizes, f"Experiment.num_virtual_cpus = {replicas}")
-    assert ALONE not in launched.out and not launched.err
-    assert_scored_rightly(launch)
+def test_23_examples_count_as_23(replicas):
+    outcome = scored_on(replicas, Ranked(stochastic=False), batch_size=12, eval_batch_size=5)
+    assert ALONE not in outcome.out and not outcome.err
+    assert_scored_rightly(outcome.scores, outcome.final)
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("feed", ["dataset", "generator"])
-def test_a_pipeline_is_spread_too(launch, feed):
-    launched = launch(*ranked("tf_keras", feed=feed, eval_size=203), FOUR)
-    assert ALONE not in launched.out and "From now on" not in launched.err
-    assert_scored_rightly(launch, size=203)
+def test_a_pipeline_is_distributed_too(feed):
+    outcome = scored_on(4, Ranked(library="tf_keras", feed=feed, eval_size=203, stochastic=False))
+    assert ALONE not in outcome.out and "From now on" not in outcome.err
+    assert_scored_rightly(outcome.scores, outcome.final, size=203)
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 @pytest.mark.parametrize("kind", ["largest", "smoothed"])
-def test_a_metric_that_is_no_sum_is_left_to_one_device(launch, library, kind):
-    out = launch(*ranked(library, kind=kind), FOUR).out
-    assert ALONE in out and "value' is not just a sum" in out
-    assert_scored_rightly(launch, kind=kind)
+def test_a_metric_that_is_no_sum_is_left_to_one_device(library, kind):
+    outcome = scored_on(2, Ranked(kind, library=library, stochastic=False))
+    assert ALONE in outcome.out and "value' is not just a sum" in outcome.out
+    assert_scored_rightly(outcome.scores, outcome.final, kind=kind)
 
 
 @gin.configurable
@@ -148,32 +159,36 @@ class UpdatesItsMetric(ReadsItsMetric):
 
 @pytest.mark.parametrize("task", ["ReadsItsMetric", "UpdatesItsMetric"])
 def test_aggregate_logs_may_read_a_metric(launch, task):
-    assert ALONE not in launch(f"Experiment.task = @{task}()", FOUR).out
+    settings = "Experiment.num_virtual_cpus = 2", "Toy.stochastic = False"
+    assert ALONE not in launch(f"Experiment.task = @{task}()", *settings).out
     scores = rows("validation")[-1]["metrics"]
     assert scores["read"] == scores["accuracy"] > 0.5
 
 
 def test_scores_repeat_to_the_bit_whatever_the_cadence_and_the_restarts(launch):
-    same = (*ranked(eval_size=203), FOUR, "Solver.ema_decay = 0.9")
-    launch(*same, model_dir="straight")
-    launch(*same, "EvalHook.every_steps = 4", *toy.stop_at(13), expect=143)
-    launch(*same)
-    assert_identical(tensors(), tensors("straight"))
+    same = (*ranked(eval_size=203), FOUR, "Solver.ema_decay = 0.9", "Solver.optimizer = 'sgd'")
+    assert_resumes_exactly(launch, *same, then=["EvalHook.every_steps = 4"])
     assert history("validation")[-1] == history("validation", "straight")[-1]
+    averages = {key.removeprefix("ema/"): each for key, each in tensors(under="ema/").items()}
+    assert_scored_rightly(history("validation")[-1][1], averages, size=203)
 
 
-def test_eval_steps_are_the_first_batches(launch):
-    launch(*ranked(eval_size=203), FOUR, "EvalHook.eval_steps = 5")
-    assert rows("validation")[-1]["metrics"]["examples"] == 40
+UNSCORED_RUN = *ranked(eval_size=203), "CheckpointHook.every_steps = 15"
 
 
-def test_the_modes_that_read_checkpoints_use_every_device(launch):
-    launch(*ranked(eval_size=203), "CheckpointHook.every_steps = 15", mode="train")
+def test_eval_steps_are_the_first_batches(launch, trained):
+    trained(*UNSCORED_RUN, mode="train")
+    launch(FOUR, "EvalHook.eval_steps = 5", gin_file=None, mode="eval")
+    assert_scored_rightly(history("validation", "run/evaluations/1")[0][1], tensors(), size=40)
+
+
+def test_the_modes_that_read_checkpoints_use_every_device(launch, trained):
+    trained(*UNSCORED_RUN, mode="train")
     for mode in ("eval", "continuous_eval"):
         launched = launch(FOUR, gin_file=None, mode=mode)
         assert "Using CPU:0, CPU:1, CPU:2, CPU:3." in launched.out
         assert "One device" not in launched.out and "From now on" not in launched.err
-    assert_scored_rightly(launch, size=203)
+    assert_scored_rightly(history("validation")[-1][1], tensors(), size=203)
     predict = functools.partial(launch, gin_file=None, mode="predict", split="validation")
     out = predict(FOUR, output="four.jsonl").out
     assert "CPU:3" in out and "One device" not in out

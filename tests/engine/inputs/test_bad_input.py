@@ -12,8 +12,6 @@ import controller
 from controller.engine.evaluation import eval_progress
 from tests import toy
 
-in_both = pytest.mark.parametrize("library", toy.LIBRARIES)
-
 
 @gin.configurable
 class Spoilt(toy.Toy):
@@ -37,18 +35,33 @@ class Spoilt(toy.Toy):
         return dataset.cache(split) if self.feed == "cached" else dataset
 
 
-@in_both
 @pytest.mark.parametrize(
-    ("fault", "split", "feed", "xla", "message"),
+    ("library", "fault", "split", "feed", "xla", "message"),
     [
-        ("width", "train", "source", False, "does not take features of shape (8, 3)"),
-        ("width", "validation", "dataset", False, "(None, 3)"),
-        ("label", "train", "source", False, "The label 2 of example 29"),
-        ("label", "train", "source", True, "The label 2 of example 29"),
-        ("label", "train", "dataset", False, "The label 2 of row 5 of the training batch"),
-        ("label", "validation", "source", False, "The label 2 of example 29"),
-        ("short", "train", "dataset", False, "batches of exactly 8 examples"),
-        ("short", "validation", "source", False, "batch 4 of the 'validation' split has 5"),
+        ("keras", "width", "train", "source", False, "does not take features of shape (8, 3)"),
+        ("tf_keras", "width", "train", "source", False, "does not take features of shape (8, 3)"),
+        ("keras", "width", "validation", "dataset", False, "(None, 3)"),
+        ("tf_keras", "width", "validation", "dataset", False, "(None, 3)"),
+        ("keras", "label", "train", "source", False, "The label 2 of example 29"),
+        ("tf_keras", "label", "train", "source", True, "The label 2 of example 29"),
+        (
+            "tf_keras",
+            "label",
+            "train",
+            "dataset",
+            False,
+            "The label 2 of row 5 of the training batch",
+        ),
+        ("keras", "label", "validation", "source", False, "The label 2 of example 29"),
+        ("keras", "short", "train", "dataset", False, "batches of exactly 8 examples"),
+        (
+            "tf_keras",
+            "short",
+            "validation",
+            "source",
+            False,
+            "batch 4 of the 'validation' split has 5",
+        ),
     ],
 )
 def test_the_cause_is_named_in_a_few_lines(launch, library, fault, split, feed, xla, message):

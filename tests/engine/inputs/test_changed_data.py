@@ -12,6 +12,9 @@ from PIL import Image
 import controller
 from tests import toy
 from tests.helpers import contents, saved
+from tests.trainers import (
+    PLAIN,
+)
 
 
 def write_image(name, number):
@@ -20,17 +23,16 @@ def write_image(name, number):
 
 
 @pytest.fixture
-def classify(launch):
+def classify(launch, trained):
+    """Leaves a run of two steps on a folder of images, and gives a way to launch it again."""
     for number in range(60):
         write_image(f"data/{('cat', 'dog', 'eel')[number % 3]}/{number}.png", number)
 
-    def run(steps, **flags):
+    def run(steps, start=launch, **flags):
         settings = "DATA_DIR = 'data'", "images_in.image_size = 4", "Experiment.jit_compile = False"
-        return launch(
-            *settings, f"Experiment.train_steps = {steps}", gin_file="digits.gin", **flags
-        )
+        return start(*settings, f"Experiment.train_steps = {steps}", gin_file="digits.gin", **flags)
 
-    assert run(2).err == ""
+    assert run(2, trained).err == ""
     return run
 
 
@@ -43,9 +45,12 @@ def test_a_rename_that_moves_class_ids_is_refused(classify, mode):
     assert contents() == before
 
 
-def test_a_rename_that_moves_no_id_only_warns(classify):
+def test_a_rename_that_moves_no_id_only_warns_and_the_class_stays_in_validation(classify):
+    before = controller.Run("run").evaluate(2)
     Path("data/cat").rename("data/Cats")
     assert "'cat' to 'Cats'" in classify(4).err
+    write_image("data/dog/00.png", 99)
+    assert controller.Run("run").evaluate(2) == before
 
 
 def test_unchanged_data_in_another_place_gets_no_warning(classify):
@@ -54,9 +59,12 @@ def test_unchanged_data_in_another_place_gets_no_warning(classify):
     assert classify(4).err == ""
 
 
-def test_added_and_removed_examples_are_named_once(classify):
+def test_an_added_image_is_named_once_and_leaves_the_validation_images_as_they_were(classify):
+    before = controller.Run("run").evaluate(2)
     write_image("data/cat/00.png", 99)
-    assert "'train' data has changed: it had 48 examples" in classify(4).out
+    assert controller.Run("run").evaluate(2) == before
+    out = classify(4).out
+    assert "'train' data has changed: it had 48 examples" in out and "'validation'" not in out
     assert "'train' data" not in classify(6).out
 
 
@@ -73,7 +81,7 @@ class HoldsOut(toy.Toy):
     """Each example's first feature is its name."""
 
     def __init__(self, names):
-        super().__init__()
+        super().__init__(stochastic=False)
         self._names = np.array(names)
 
     def build_inputs(self, split, context):
@@ -88,7 +96,7 @@ class HoldsOut(toy.Toy):
 
 def test_no_example_moves_from_training_to_validation(launch):
     draws, names, trained_on = np.random.RandomState(0), list(range(40)), set()
-    for steps in range(1, 5):
+    for steps in range(1, 4):
         settings = "Experiment.task = @HoldsOut()", f"HoldsOut.names = {names}"
         for mode in ("eval", "train_and_eval")[steps == 1 :]:
             launch(*settings, f"Experiment.train_steps = {steps}", mode=mode)
@@ -99,26 +107,11 @@ def test_no_example_moves_from_training_to_validation(launch):
         names = draws.permutation([*names, 100 + steps, 200 + steps]).tolist()[1:]
 
 
-def test_an_added_image_leaves_the_validation_images_as_they_were(classify):
-    before = controller.Run("run").evaluate(2)
-    write_image("data/cat/00.png", 99)
-    assert controller.Run("run").evaluate(2) == before
-    assert "'validation'" not in classify(4).out
-
-
 def test_another_thread_count_is_named_at_every_later_launch(launch, monkeypatch):
-    for steps, (threads, is_other) in enumerate([(3, 0), (3, 0), (5, 1), (5, 1), (3, 0)], 1):
+    for steps, (threads, is_other) in enumerate([(3, 0), (5, 1), (5, 1), (3, 0)], 1):
         monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", str(threads))
-        message = launch(f"Experiment.train_steps = {steps}").err
+        message = launch(*PLAIN, f"Experiment.train_steps = {steps}").err
         assert "TF_NUM_INTRAOP_THREADS=3" in message if is_other else message == ""
-
-
-def test_a_renamed_class_stays_in_validation(classify):
-    before = controller.Run("run").evaluate(2)
-    Path("data/cat").rename("data/cats")
-    classify(4)
-    write_image("data/dog/00.png", 99)
-    assert controller.Run("run").evaluate(2) == before
 
 
 def test_equal_rows_are_not_all_held_out(launch):

@@ -28,6 +28,7 @@ PIPELINES = {
 }
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_shuffled_pipeline_resumes_exactly_from_every_step_of_an_epoch(name):
     def start():
@@ -41,10 +42,12 @@ def test_a_shuffled_pipeline_resumes_exactly_from_every_step_of_an_epoch(name):
 
     expected = take(start(), 20)
     assert expected[:3] != expected[3:6]
+    before = start()
     for step in range(8):
-        before, after = start(), start()
-        assert take(before, step) == expected[:step]
         write_tensors(f"ckpt-{step}", before.save())
+        assert take(before, 1) == [expected[step]]
+    for step in range(8):
+        after = start()
         after.restore(TensorReader(f"ckpt-{step}"), step)
         after.catch_up()
         assert take(after, 20 - step) == expected[step:]

@@ -25,9 +25,9 @@ def test_an_unknown_kind_is_refused(launch):
     assert "not list" in launch("Experiment.task = @InRows()", expect=2).err
 
 
-def test_a_listed_kind_trains_and_is_scored(launch, monkeypatch):
+def test_a_listed_kind_trains_and_is_scored(launch, trained, monkeypatch):
+    trained(model_dir="arrays")
     monkeypatch.setitem(kinds.KINDS, list, RowsInput)
     launch("Experiment.task = @InRows()")
-    launch(model_dir="arrays")
     assert_identical(tensors(), tensors("arrays"))
     assert history("validation") == history("validation", "arrays")

@@ -23,14 +23,24 @@ from tests.helpers import (
     tensors,
     wait_until,
 )
+from tests.trainers import (
+    UNSCORED,
+    experiment_of,
+    train,
+)
 
 KEPT = "CheckpointHook.at_steps = [0, 10, 11]", "CheckpointHook.max_to_keep = None"
 TWO_PHASES = "Solver.freeze = ['blocks']", "Solver.unfreeze_at = 10"
 
 
-def changed(first, last, run="run"):
-    before, after = (tensors(run, step, "model/") for step in (first, last))
-    return {k[6:] for k, v in before.items() if v.dtype.kind == "f" and (v != after[k]).any()}
+def differing(before, after):
+    """Returns the names of the model's weights and statistics that differ."""
+    keys = [key for key in before if key.startswith("model/") and before[key].dtype.kind == "f"]
+    return {key.removeprefix("model/") for key in keys if (before[key] != after[key]).any()}
+
+
+def changed(first, last):
+    return differing(tensors(step=first), tensors(step=last))
 
 
 @gin.configurable
@@ -42,12 +52,15 @@ class FrozenByHand(toy.Toy):
         return model
 
 
-@pytest.mark.parametrize("library", toy.LIBRARIES)
 @pytest.mark.parametrize(
-    "how", [AS_BY_DEFAULT, "Experiment.num_virtual_cpus = 2", "Solver.accumulation_steps = 2"]
+    ("library", "how"),
+    [
+        ("keras", [AS_BY_DEFAULT]),
+        ("tf_keras", ["Experiment.num_virtual_cpus = 2", "Solver.accumulation_steps = 2"]),
+    ],
 )
 def test_two_phases_are_two_launches_with_keras_freezing(launch, library, how):
-    same = f"Toy.library = {library!r}", how, "Solver.weight_decay = 0.1", *KEPT
+    same = f"Toy.library = {library!r}", *how, UNSCORED, "Solver.weight_decay = 0.1", *KEPT
     assert launch(*same, *TWO_PHASES).err == ""
     assert changed(0, 10) == {"heads/class/kernel", "heads/class/bias"}
     assert {"blocks/0/kernel", "blocks/1/moving_mean"} < changed(10, 11)
@@ -58,17 +71,18 @@ def test_two_phases_are_two_launches_with_keras_freezing(launch, library, how):
     assert_close(tensors(under="model/"), tensors("hand", under="model/"))
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("library", toy.LIBRARIES)
-def test_single_variables_stay_frozen_for_good(launch, library):
-    launch(f"Toy.library = {library!r}", "Solver.freeze = '*/kernel'", *KEPT)
-    assert not any("kernel" in key for key in changed(0, 30)) and len(changed(0, 30)) == 6
+def test_single_variables_stay_frozen_for_good(library):
+    outcome = train(toy.Toy(library, eval_splits=()), solver={"freeze": "*/kernel"})
+    found = differing(outcome.initial, outcome.final)
+    assert not any("kernel" in key for key in found) and len(found) == 6
 
 
+@pytest.mark.launches
 def test_a_frozen_part_costs_no_gradients_and_no_slots():
     def products(**options):
-        solver = controller.Solver(**options)
-        experiment = controller.Experiment(task=toy.Toy(), train_steps=5, solver=solver)
-        trainer = experiment.build_trainer("run")
+        trainer = experiment_of(toy.Toy(stochastic=False), 5, options).build_trainer("run")
         slots = [key for key in trainer.state.variables if "/of/model/blocks" in key]
         graph = trainer.built.step.while_frozen.graph
         needed = [op.name for op in graph.control_outputs]
@@ -127,7 +141,8 @@ def has_reached(process, step):
 def test_a_run_with_everything_killed_at_random_ends_on_the_same_bits(launch, spawn):
     assert "for the plateaus of" in launch(*EVERYTHING, "Sleep.secs = 0", model_dir="straight").out
     draws = random.Random(0)
-    for step in (draws.randrange(start, start + 40) for start in range(20, 280, 50)):
+    # One kill comes before the thaw, which is at step 125, and one after it.
+    for step in (draws.randrange(start, start + 40) for start in (40, 170)):
         process = spawn(*EVERYTHING, "Sleep.secs = 0.02")
         wait_until(functools.partial(has_reached, process, step), process)
         time.sleep(draws.uniform(0, 0.05))

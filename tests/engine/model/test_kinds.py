@@ -1,4 +1,4 @@
-"""Four things hold for every kind of model in the table. Keras's own `fit` is the reference."""
+"""What holds for every kind of model in the table. Keras's own `fit` is the reference."""
 
 import shutil
 from pathlib import Path
@@ -12,8 +12,9 @@ import tensorflow as tf
 import controller
 from controller.compat import keras_compat
 from tests import kinds
-from tests.fitting import assert_as_in_keras
+from tests.fitting import assert_as_in_keras, by_keras
 from tests.helpers import AS_BY_DEFAULT, assert_identical, history, rows, tensors
+from tests.toy import NO_RATE
 
 STEPS = kinds.SIZE // kinds.BATCH
 
@@ -30,6 +31,7 @@ def fitted(kind, library):
     """Returns the training and validation logs."""
     if kind.loss is not None:
         kind.model.compile(kinds.sgd(library), kind.loss)
+    kind.model.run_eagerly = True  # So few steps take less time than their tracing would.
     data = kinds.batches(kind.data)
     logs = kind.model.fit(data, shuffle=False, verbose=0).history
     weights = [np.array(each) for each in kind.model.trainable_weights + float_state(kind.model)]
@@ -53,8 +55,8 @@ def reset_states(model):
             layer.reset_states()
 
 
-@pytest.mark.parametrize("name", kinds.KINDS)
-def test_it_matches_fit_restarts_scores_and_exports(launch, name):
+@pytest.mark.parametrize("name", kinds.AS_A_TASK)
+def test_as_a_task_it_matches_fit_restarts_scores_and_exports(launch, name):
     function, library, has_randomness = kinds.KINDS[name]
     keras_compat.seed_everything(0)
     kind = function(library, False)
@@ -63,7 +65,6 @@ def test_it_matches_fit_restarts_scores_and_exports(launch, name):
 
     def run(random, **flags):
         solver = ["Solver.optimizer = 'sgd'", "Solver.base_learning_rate = 0.05"]
-        own_steps = ["Solver.learning_policy = 'poly'", "Solver.base_learning_rate = 0.001"]
         return launch(
             f"Experiment.task = @Of{'' if kind.loss else 'Delegating'}Kind()",
             *[AS_BY_DEFAULT] * (library is keras),  # So that half are tried with XLA.
@@ -74,7 +75,7 @@ def test_it_matches_fit_restarts_scores_and_exports(launch, name):
             "Experiment.hooks = [@KeepModel()]",
             "CheckpointHook.at_steps = [2]",
             "EvalHook.at_steps = [2]",
-            *(solver if kind.loss else own_steps),
+            *(solver if kind.loss else NO_RATE),
             **flags,
         )
 
@@ -113,8 +114,8 @@ def test_it_matches_fit_restarts_scores_and_exports(launch, name):
 
 
 @pytest.mark.launches
-@pytest.mark.parametrize("name", kinds.KINDS)
-def test_every_kind_of_model(name, capsys):
+@pytest.mark.parametrize("name", kinds.BY_FIT)
+def test_controller_fit_gives_what_keras_does(name, capsys):
     function, k, _ = kinds.KINDS[name]
 
     def program(fit):
@@ -123,10 +124,12 @@ def test_every_kind_of_model(name, capsys):
         kind.initialize()
         if kind.loss is not None:
             kind.model.compile(kinds.sgd(k), kind.loss)
+        if fit is by_keras:
+            kind.model.run_eagerly = True
         # Keras 3 takes text only as tensors.
         as_given = lambda x: tf.constant(x) if getattr(x.dtype, "kind", "") == "U" else x  # noqa: E731
         kind.data = tf.nest.map_structure(as_given, kind.data)
-        size = kinds.BATCH if "stateful" in name else 7
+        size = kinds.BATCH if "stateful" in name else 13  # The last batch is short.
         data = dict(zip(("x", "y", "sample_weight"), kind.data, strict=False))
         options = {"validation_data": kind.data, "batch_size": size, "shuffle": False}
         return kind.model, fit(kind.model, **data, epochs=2, **options)

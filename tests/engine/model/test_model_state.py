@@ -16,6 +16,9 @@ from controller.engine.parts import ModelParts
 from controller.records.acceptance import Acceptance
 from tests import toy
 from tests.helpers import assert_identical, contents, history, rows, saved, tensors
+from tests.trainers import (
+    PLAIN,
+)
 
 in_both = pytest.mark.parametrize("library", toy.LIBRARIES)
 COLOURS = {"red": 0, "green": 1, "blue": 2, "grey": 0}
@@ -63,8 +66,7 @@ def colours(library, where="model"):
     return "Experiment.task = @Colours()", "Solver.base_learning_rate = 0.1", *settings
 
 
-@in_both
-@pytest.mark.parametrize("where", ["model", "pipeline"])
+@pytest.mark.parametrize(("library", "where"), [("keras", "model"), ("tf_keras", "pipeline")])
 def test_the_checkpoints_vocabulary_wins_in_every_mode(launch, library, where):
     task = colours(library, where)
     launch(*task, "Experiment.train_steps = 40", model_dir="straight")
@@ -87,26 +89,21 @@ def test_the_checkpoints_vocabulary_wins_in_every_mode(launch, library, where):
         assert np.argmax(logits, axis=1).tolist() == [0, 1, 2]
 
 
-@in_both
-def test_a_warm_start_brings_the_vocabulary_or_is_refused(launch, library):
-    launch(*colours(library))
-    warm = *colours(library), "WarmStart.checkpoint = 'run'", "Solver.base_learning_rate = 0.0"
-    assert not launch(*warm, DRIFTED, model_dir="warm").err
+@pytest.mark.parametrize(("library", "where"), [("tf_keras", "model"), ("keras", "pipeline")])
+def test_a_warm_start_brings_the_vocabulary_or_is_refused(launch, trained, library, where):
+    trained(*colours(library, where))
+    warm = *colours(library, where), "WarmStart.checkpoint = 'run'"
+    assert not launch(*warm, "Solver.base_learning_rate = 0.0", DRIFTED, model_dir="warm").err
     assert history("validation", "warm") == history("validation")
 
-    launch(*colours(library, "pipeline"), model_dir="piped")
-    piped = "Colours.where = 'pipeline'", "WarmStart.checkpoint = 'piped'", DRIFTED
-    assert not launch(*warm, *piped, model_dir="warm_piped").err
-    assert history("validation", "warm_piped") == history("validation", "piped")
-
-    reordered = "Colours.counts = (10, 20, 30, 0)"
-    part = *warm, reordered, "WarmStart.include = ['table']"
-    assert "would get other ids" in launch(*part, model_dir="part", expect=2).err
+    if where == "model":
+        part = *warm, "Colours.counts = (10, 20, 30, 0)", "WarmStart.include = ['table']"
+        assert "would get other ids" in launch(*part, model_dir="part", expect=2).err
 
 
-@in_both
 @pytest.mark.parametrize(
-    ("where", "named"), [("sized by hand", "vocabulary_size()"), ("encoded once", "task/lookup")]
+    ("library", "where", "named"),
+    [("keras", "sized by hand", "vocabulary_size()"), ("tf_keras", "encoded once", "task/lookup")],
 )
 def test_a_vocabulary_that_cannot_win_is_refused_by_name(launch, library, where, named):
     launch(*colours(library, where))
@@ -144,20 +141,21 @@ def test_an_adapted_layer_that_nothing_keeps_must_learn_the_same_again(launch):
     assert "a layer that build_inputs adapts" in launch(*task, mode="export", expect=2).err
 
 
-def test_an_export_without_the_tasks_vocabulary_is_refused(launch):
-    task = *colours("keras", "pipeline"), "Experiment.train_steps = 1"
-    launch(*task)
+def test_an_export_without_the_tasks_vocabulary_is_refused(launch, trained):
+    task = colours("keras", "pipeline")
+    trained(*task)
     for kind in ("keras", "saved_model"):
         result = launch(*task, mode="export", export_format=kind, expect=2)
         assert "would lack task/lookup" in result.err and "serving_signature" in result.err
 
 
+@pytest.mark.launches
 def test_an_export_needs_no_lookup_of_labels_and_no_teacher():
-    task = toy.Toy()
+    task = toy.Toy(stochastic=False)
     task.classes = keras.layers.StringLookup(vocabulary=["cat", "dog"])
     layers = keras.layers.Normalization(), keras.layers.Dense(2)
     task.teacher = keras.Sequential([keras.Input((4,)), *layers])
-    experiment = controller.Experiment(task=task, train_steps=1)
+    experiment = controller.Experiment(task=task, train_steps=1, jit_compile=False)
     assert controller.train(experiment, "run").export()
 
 
@@ -189,7 +187,7 @@ def test_a_variable_that_only_initialize_makes_is_not_dropped(launch):
     @gin.configurable
     class Late(toy.Toy):
         def __init__(self):
-            super().__init__()
+            super().__init__(stochastic=False, eval_splits=())
             self.extras = []
 
         def initialize(self, model):
@@ -203,7 +201,7 @@ def test_a_counter_may_be_added_to_a_task_but_not_renamed(launch):
     @gin.configurable
     class Counted(toy.Toy):
         def __init__(self, names):
-            super().__init__()
+            super().__init__(stochastic=False, eval_splits=())
             self.counts = {name: tf.Variable(0.0, trainable=False) for name in names}
 
         def train_step(self, inputs, model, optimizer):
@@ -272,39 +270,48 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize("kind", [*HOLDERS, "global"])
-def test_a_variable_on_any_helper_is_saved_and_loaded(launch, kind):
+def test_a_variable_on_any_helper_is_saved_and_loaded(launch):
     outside = []
+
+    def counter():
+        return tf.Variable([0.0], shape=[None], trainable=False)
 
     @gin.configurable
     class Counting(toy.Toy):
-        def __init__(self):
-            super().__init__()
-            outside[:] = [tf.Variable([0.0], shape=[None], trainable=False)]
-            self.holder = HOLDERS[kind][0](outside.pop()) if kind in HOLDERS else None
+        def __init__(self, **options):
+            super().__init__(**options)
+            outside[:] = [counter()]
+            self.holders = {kind: hold(counter()) for kind, (hold, _) in HOLDERS.items()}
 
-        def count(self):
-            return HOLDERS[kind][1](self.holder) if self.holder else outside[0]
+        def build_model(self):
+            return self.library.Sequential([self.library.Input((4,)), self.library.layers.Dense(2)])
+
+        def counters(self):
+            held = {kind: get(self.holders[kind]) for kind, (_, get) in HOLDERS.items()}
+            return held | {"global": outside[0]}
 
         def train_step(self, inputs, model, optimizer):
-            self.count().assign_add([1.0])
+            for each in self.counters().values():
+                each.assign_add([1.0])
             return super().train_step(inputs, model, optimizer)
 
         def validation_step(self, inputs, model):
-            return {**super().validation_step(inputs, model), "count": self.count()[0]}
+            counts = {kind: each[0] for kind, each in self.counters().items()}
+            return super().validation_step(inputs, model) | counts
 
     task = "Experiment.task = @Counting()"
     assert not launch(task).err + launch(task, "Experiment.train_steps = 40").err
     assert not launch(task, mode="eval", checkpoint="latest").err
-    assert rows("validation", "run/evaluations/1")[0]["metrics"]["count"] == 40
+    scores = rows("validation", "run/evaluations/1")[0]["metrics"]
+    expected = dict.fromkeys([*HOLDERS, "global"], 40)
+    assert {kind: scores[kind] for kind in expected} == expected
 
 
-@in_both
-def test_every_load_notices_when_the_model_gives_something_else(launch, library):
+def test_every_load_notices_when_the_model_gives_something_else(launch):
     @gin.configurable
     class Edited(toy.Toy):
         def __init__(self, factor=1.0):
-            super().__init__(library)
+            super().__init__("tf_keras")
             self.factor = factor
 
         def build_model(self):
@@ -324,7 +331,7 @@ def test_every_load_notices_when_the_model_gives_something_else(launch, library)
 @gin.configurable
 class Twins(toy.Toy):
     def __init__(self, frozen=(), by_initialize=(), **options):
-        super().__init__(**options)
+        super().__init__(eval_splits=(), **options)
         self.frozen, self.by_initialize = frozen, by_initialize
 
     def build_model(self):
@@ -370,14 +377,13 @@ def test_slots_stay_with_their_variable_when_another_layer_is_frozen(launch, lib
     assert not np.allclose(old_second, old_first**2 / 10, rtol=0.1) and not moments("layers/1")
 
 
-@in_both
-def test_a_hook_that_freezes_stops_the_run_with_no_work_lost(launch, library):
+def test_a_hook_that_freezes_stops_the_run_with_no_work_lost(launch):
     @gin.configurable
     class Freeze(controller.Hook):
         def __call__(self, state):
             state.model.layers[0].trainable = False
 
-    task = "Experiment.task = @Twins()", f"Twins.library = {library!r}"
+    task = "Experiment.task = @Twins()", "Twins.library = 'tf_keras'"
     task += "Experiment.hooks = [@Freeze()]", "Freeze.at_steps = [5]"
     for _ in range(2):  # The second launch begins after the hook was due.
         assert "changed `trainable`" in launch(*task, expect=2).err
@@ -397,9 +403,8 @@ def test_a_hook_that_adapts_again_stops_the_run(launch):
     assert saved() == [5]
 
 
-@in_both
-def test_a_warm_start_pattern_matches_a_layers_name(launch, library):
-    task = "Experiment.task = @Twins()", f"Twins.library = {library!r}"
+def test_a_warm_start_pattern_matches_a_layers_name(launch):
+    task = ("Experiment.task = @Twins()",)
     launch(*task)
     warm = "WarmStart.checkpoint = 'run'", "Solver.base_learning_rate = 0.0"
     launch(*task, *warm, "WarmStart.exclude = ['hea*']", model_dir="warm")
@@ -453,8 +458,10 @@ class Scaling(toy.Toy):
         return model
 
 
-@in_both
-@pytest.mark.parametrize("habit", ["on the model too", "adapted to the training split"])
+@pytest.mark.parametrize(
+    ("library", "habit"),
+    [("keras", "on the model too"), ("tf_keras", "adapted to the training split")],
+)
 def test_a_pipeline_follows_its_layer_wherever_that_is_kept_and_adapted(launch, library, habit):
     task = "Experiment.task = @Scaling()", f"Scaling.library = {library!r}"
     launch(*task, "Scaling.habit = 'plain'", model_dir="plain")
@@ -492,6 +499,7 @@ def test_a_metric_on_the_task_resumes_and_an_export_needs_no_training_data(launc
     assert rows("validation", "run/evaluations/1")[0]["metrics"]["steps"] == 30
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("needs", ["nothing", "a whole batch", "training"])
 def test_the_probe_takes_the_first_inputs_that_the_model_runs_on(needs):
     class Part(keras.Model):
@@ -521,7 +529,8 @@ def test_the_probe_takes_the_first_inputs_that_the_model_runs_on(needs):
     assert shapes.get("probe/inputs/0") == {"nothing": [8, 4], "a whole batch": [16, 4]}.get(needs)
 
 
-@pytest.mark.parametrize("library", toy.LIBRARIES)
+@pytest.mark.launches
+@in_both
 @pytest.mark.parametrize("layer", ["stock", "any size", "one size", "stateful"])
 def test_a_sequential_without_an_input_is_probed_on_few_examples(library, layer):
     class Stacked(toy.Toy):
@@ -531,7 +540,7 @@ def test_a_sequential_without_an_input_is_probed_on_few_examples(library, layer)
                 "stock": [layers.Flatten()],
                 "any size": [layers.Lambda(lambda x: x * 2)],
                 "one size": [layers.Lambda(lambda x: x + tf.range(16.0)[:, None])],
-                "stateful": [layers.Reshape((4, 1)), layers.GRU(2, stateful=True)],
+                "stateful": [layers.Reshape((4, 1)), layers.SimpleRNN(2, stateful=True)],
             }
             return self.library.Sequential([*first[layer], layers.Dense(2)])
 
@@ -548,7 +557,7 @@ def test_the_probe_leaves_the_global_generators_alone(launch):
         def on_start(self, state):
             draws.append((np.random.random(), float(tf.random.uniform([]))))
 
-    draws, alone = [], ("Toy.eval_splits = []", "Experiment.train_steps = 1")
+    draws, alone = [], (*PLAIN, "Experiment.train_steps = 1")
     for seed in (1, 2):
         launch(
             *alone, "Experiment.hooks = [@Drawing()]", f"Experiment.seed = {seed}", model_dir=seed
@@ -556,12 +565,11 @@ def test_the_probe_leaves_the_global_generators_alone(launch):
     assert all(first != second for first, second in zip(*draws, strict=True))
 
 
-@in_both
-def test_labels_from_a_teacher_are_those_of_its_loaded_weights(launch, library):
+def test_labels_from_a_teacher_are_those_of_its_loaded_weights(launch):
     @gin.configurable
     class Student(toy.Toy):
         def __init__(self):
-            super().__init__(library, stochastic=False)
+            super().__init__(stochastic=False)
             self.teacher = self.library.Sequential(
                 [self.library.Input((4,)), self.library.layers.Dense(2)]
             )

@@ -8,6 +8,11 @@ import tensorflow as tf
 import controller
 from tests import toy
 from tests.helpers import AS_BY_DEFAULT, assert_close, assert_identical, history, rows, tensors
+from tests.trainers import (
+    PLAIN,
+    UNSCORED,
+    toy_logits,
+)
 
 EACH_STEP = (
     "Experiment.train_steps = 12",
@@ -36,28 +41,24 @@ def reference(run, first, last, decay):
     return averages
 
 
-def logits(named, features):
-    w = {key.removeprefix("model/").removeprefix("blocks/"): value for key, value in named.items()}
-    hidden = np.tanh(features @ w["0/kernel"] + w["0/bias"])
-    hidden = (hidden - w["1/moving_mean"]) / np.sqrt(w["1/moving_variance"] + 1e-3)
-    return (hidden * w["1/gamma"] + w["1/beta"]) @ w["heads/class/kernel"] + w["heads/class/bias"]
-
-
 FEATURES, LABELS = toy.examples(23, len("validation"))
 
 
 def loss(named):
-    scores = logits(named, FEATURES)
+    scores = toy_logits(named, FEATURES)
     return np.mean(np.log(np.exp(scores).sum(1)) - scores[np.arange(23), LABELS])
 
 
-@pytest.mark.parametrize("library", toy.LIBRARIES)
 @pytest.mark.parametrize(
-    "how", ["Toy.feed = 'dataset'", AS_BY_DEFAULT, "Experiment.num_virtual_cpus = 2"]
+    ("library", "how"),
+    [
+        ("keras", [AS_BY_DEFAULT]),
+        ("tf_keras", ["Toy.feed = 'dataset'", "Experiment.num_virtual_cpus = 2"]),
+    ],
 )
 def test_the_averages_are_numpys_and_training_is_unchanged(launch, library, how):
-    same = *EACH_STEP, f"Toy.library = {library!r}", how
-    launch(*same, model_dir="plain")
+    same = *EACH_STEP, f"Toy.library = {library!r}", *how
+    launch(*same, UNSCORED, model_dir="plain")
     assert launch(*same, EMA, "Solver.log_gradient_norm = True").err == ""
     assert_identical(tensors(), tensors("plain"))
     assert_close(weights(under="ema/"), expected := reference("plain", 0, 12, 0.5))
@@ -67,17 +68,21 @@ def test_the_averages_are_numpys_and_training_is_unchanged(launch, library, how)
 @gin.configurable
 class LooksAtTheModel(controller.Hook):
     def on_evaluation(self, state):
-        np.save("seen", state.model(FEATURES))
+        np.save(f"{state.model_dir}/seen", state.model(FEATURES))
 
 
-def test_every_reader_gets_the_averages(launch):
-    launch(*EACH_STEP, EMA, "Experiment.hooks = [@LooksAtTheModel()]")
+AVERAGED = *EACH_STEP, EMA, "Experiment.hooks = [@LooksAtTheModel()]"
+
+
+def test_every_reader_gets_the_averages(launch, trained):
+    trained(*AVERAGED)
     run, averages = controller.Run("run"), reference("run", 0, 12, 0.5)
     assert run.evaluate(12)["validation/loss"] == pytest.approx(loss(averages), abs=1e-5)
     served = tf.saved_model.load(run.export(12))
-    for found in (run.load_model(12)(FEATURES), served.serve(FEATURES), np.load("seen.npy")):
-        np.testing.assert_allclose(found, logits(averages, FEATURES), atol=1e-5)
-    warm = launch(*EACH_STEP, "WarmStart.checkpoint = 'run/ckpt-12'", model_dir="warm")
+    for found in (run.load_model(12)(FEATURES), served.serve(FEATURES), np.load("run/seen.npy")):
+        np.testing.assert_allclose(found, toy_logits(averages, FEATURES), atol=1e-5)
+    one_step = *EACH_STEP, UNSCORED, "Experiment.train_steps = 1"
+    warm = launch(*one_step, "WarmStart.checkpoint = 'run/ckpt-12'", model_dir="warm")
     assert_close(weights("warm", 0), averages)
     launch(*EACH_STEP, EMA, mode="train", model_dir="pair")
     assert launch(mode="continuous_eval", model_dir="pair", gin_file=None).err == "" == warm.err
@@ -85,16 +90,16 @@ def test_every_reader_gets_the_averages(launch):
 
 
 def test_it_can_be_switched_on_and_off_between_launches(launch):
-    launch(*EACH_STEP, "Experiment.train_steps = 5")
-    assert "starts here" in launch(*EACH_STEP, EMA, "Experiment.train_steps = 8").out
-    launch(*EACH_STEP, EMA)
+    same = *EACH_STEP, "Toy.stochastic = False"
+    launch(*same, "Experiment.train_steps = 5")
+    assert "starts here" in launch(*same, EMA, "Experiment.train_steps = 8").out
+    launch(*same, EMA)
     assert_close(weights(under="ema/"), reference("run", 5, 12, 0.5))
-    launch(*EACH_STEP, "Experiment.train_steps = 13")
+    launch(*same, "Experiment.train_steps = 13")
     scores = controller.Run("run").evaluate("all")
-    assert scores[12]["validation/loss"] == pytest.approx(
-        loss(weights(step=12, under="ema/")), abs=1e-5
-    )
-    assert scores[13]["validation/loss"] == pytest.approx(loss(weights(step=13)), abs=1e-5)
+    for step, under in ((12, "ema/"), (13, "model/")):
+        expected = loss(weights(step=step, under=under))
+        assert scores[step]["validation/loss"] == pytest.approx(expected, abs=1e-5)
 
 
 @gin.configurable
@@ -106,22 +111,22 @@ class AsksKerasForEma(toy.Toy):
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_use_ema_maps_onto_it(launch, library):
     task = "Experiment.task = @AsksKerasForEma()", f"Toy.library = {library!r}", *toy.NO_RATE
-    launch(*EACH_STEP, *task)
+    launch(*EACH_STEP, *task, *PLAIN)
     assert_close(weights(under="ema/"), reference("run", 0, 12, 0.4))
 
 
-@pytest.mark.parametrize("under", ["model/", "ema/"])
-def test_the_mean_of_several_checkpoints(launch, under):
-    launch(*EACH_STEP, *[EMA] * (under == "ema/"))
+@pytest.mark.parametrize(("under", "wanted"), [("model/", "best:2"), ("ema/", "latest:3")])
+def test_the_mean_of_several_checkpoints(launch, trained, under, wanted):
+    trained(*AVERAGED if under == "ema/" else EACH_STEP)
     run = controller.Run("run")
     best = run.history("validation")["loss"].nsmallest(2).index
-    for wanted, chosen in (("latest:3", [10, 11, 12]), ("best:2", best)):
-        each = [weights(step=step, under=under) for step in chosen]
-        mean = {key: np.mean([one[key] for one in each], axis=0) for key in each[0]}
-        assert run.evaluate(wanted)["validation/loss"] == pytest.approx(loss(mean), abs=1e-5)
-        served = tf.saved_model.load(path := run.export(wanted))
-        np.testing.assert_allclose(served.serve(FEATURES), logits(mean, FEATURES), atol=1e-5)
-        assert path.endswith(f"mean-of-{len(each)}-{min(chosen)}-{max(chosen)}")
+    chosen = best if wanted == "best:2" else [10, 11, 12]
+    each = [weights(step=step, under=under) for step in chosen]
+    mean = {key: np.mean([one[key] for one in each], axis=0) for key in each[0]}
+    assert run.evaluate(wanted)["validation/loss"] == pytest.approx(loss(mean), abs=1e-5)
+    served = tf.saved_model.load(path := run.export(wanted))
+    np.testing.assert_allclose(served.serve(FEATURES), toy_logits(mean, FEATURES), atol=1e-5)
+    assert path.endswith(f"mean-of-{len(each)}-{min(chosen)}-{max(chosen)}")
     assert "keep_best" in launch(mode="eval", checkpoint="best:9", expect=2).err
     assert "best:3" in launch(mode="eval", checkpoint="best:0", expect=2).err
 

@@ -1,5 +1,6 @@
 """Steps, inputs and optimizers as users write them."""
 
+import functools
 from pathlib import Path
 
 import gin
@@ -12,15 +13,11 @@ import tf_keras
 import controller
 from tests import toy
 from tests.helpers import assert_close, rows, tensors
-
-CLIPPED = (
-    "Solver.optimizer = 'sgd'",
-    "Solver.use_gradient_clipping = True",
-    "Solver.clip_gradient_norm = 0.01",
+from tests.trainers import (
+    train,
 )
 
 
-@gin.configurable
 class Tokens(toy.Toy):
     def __init__(self, kind):
         super().__init__("tf_keras")
@@ -97,21 +94,23 @@ class Inheriting(toy.Toy):
     pass
 
 
+@functools.cache
+def clipped_table(kind, accumulation_steps=1):
+    """Returns the embeddings after one step of SGD, whose gradient is clipped."""
+    solver = {"optimizer": "sgd", "base_learning_rate": 1, "accumulation_steps": accumulation_steps}
+    solver |= {"use_gradient_clipping": True, "clip_gradient_norm": 0.01}
+    return train(Tokens(kind), 1, solver).final["model/table/embeddings"]
+
+
 def idiom(name, library="keras"):
     return ("Experiment.task = @Idiom()", f"Idiom.idiom = {name!r}", f"Idiom.library = {library!r}")
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("kind", ["dense", "ragged", "sparse"])
-def test_sparse_gradients_are_clipped_and_accumulated_as_dense_ones(launch, kind):
-    same = (
-        "Experiment.task = @Tokens()",
-        f"Tokens.kind = {kind!r}",
-        *CLIPPED,
-        "Solver.base_learning_rate = 1",
-    )
-    launch(*same, "Experiment.train_steps = 1", model_dir="whole")
-    launch(*same, "Experiment.train_steps = 1", "Solver.accumulation_steps = 2")
-    assert_close(tensors(under="model"), tensors("whole", under="model"), 1e-7)
+def test_sparse_gradients_are_clipped_and_accumulated_as_dense_ones(kind):
+    accumulated = clipped_table(kind, accumulation_steps=2)
+    np.testing.assert_allclose(accumulated, clipped_table("dense"), rtol=0, atol=1e-7)
 
 
 def test_a_variable_on_the_task_trains(launch):
@@ -119,12 +118,12 @@ def test_a_variable_on_the_task_trains(launch):
     assert tensors()["task/temperature"] != 1 and rows()[0]["metrics"]["constant"] == 2
 
 
-def test_both_libraries_ways_to_scale_and_apply(launch):
-    launch(*idiom("apply"), "Solver.optimizer = 'sgd'", model_dir="full")
-    assert not launch(
-        *idiom("once"), "Solver.optimizer = 'sgd'", "Experiment.precision = 'float16'"
-    ).err
-    assert_close(tensors(under="model"), tensors("full", under="model"), 0.1)
+@pytest.mark.launches
+def test_both_libraries_ways_to_scale_and_apply():
+    full = train(Idiom("apply"), solver={"optimizer": "sgd"})
+    mixed = train(Idiom("once"), solver={"optimizer": "sgd"}, precision="float16")
+    assert not mixed.err
+    assert_close(*(dict(enumerate(each.model.get_weights())) for each in (mixed, full)), 0.1)
 
 
 def test_a_step_that_applies_no_optimizer_has_no_rate_to_set_or_chart(launch):
@@ -148,7 +147,7 @@ def test_what_cannot_work_is_refused(launch, bindings, words):
 
 
 def test_a_binding_on_a_base_class_survives_the_stored_config(launch):
-    launch("Experiment.task = @Inheriting()", "Toy.width = 3")
+    launch("Experiment.task = @Inheriting()", "Toy.width = 3", "Toy.stochastic = False")
     launch(mode="eval", gin_file=None)
     assert rows("validation", "run/evaluations/1")[0]["metrics"] == rows("validation")[0]["metrics"]
 
@@ -159,7 +158,6 @@ def test_weights_of_the_wrong_rank_are_refused():
         controller.Solver(1).weigh_losses({"a": comparison})
 
 
-@gin.configurable
 class Branching(toy.Toy):
     def build_model(self):
         class Network(tf_keras.Model):
@@ -180,6 +178,7 @@ class Branching(toy.Toy):
         return super().build_losses(labels, outputs)
 
 
-def test_python_control_flow_on_tensors_works_in_the_users_code(launch):
-    launch("Experiment.task = @Branching()", "Toy.library = 'tf_keras'")
-    assert rows("validation")[0]["step"] == 30
+@pytest.mark.launches
+def test_python_control_flow_on_tensors_works_in_the_users_code():
+    outcome = train(Branching("tf_keras"))
+    assert outcome.final["optimizer/iterations"] == 30 and outcome.scores["loss"] > 0

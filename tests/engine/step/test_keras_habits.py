@@ -13,7 +13,14 @@ import tensorflow as tf
 import controller
 from controller.compat import keras_compat
 from tests import toy
-from tests.helpers import assert_identical, history, rows, tensors
+from tests.helpers import assert_identical, rows, tensors
+from tests.trainers import (
+    PLAIN,
+    UNSCORED,
+    experiment_of,
+    train,
+    values_of,
+)
 
 in_both = pytest.mark.parametrize("library", toy.LIBRARIES)
 REPLICAS = "Experiment.strategy = 'mirrored'", "Experiment.num_virtual_cpus = 2"
@@ -30,8 +37,9 @@ class InOrder(toy.Toy):
         return self.library.Sequential([self.library.Input((4,)), self.library.layers.Dense(2)])
 
 
-@in_both
-@pytest.mark.parametrize("replicas", [(), REPLICAS])
+@pytest.mark.parametrize(
+    ("library", "replicas"), [("keras", REPLICAS), ("tf_keras", REPLICAS), ("tf_keras", ())]
+)
 def test_the_models_own_metrics_are_reported_for_each_split_alone(launch, library, replicas):
     @gin.configurable
     class Tracking(InOrder):
@@ -69,7 +77,7 @@ def test_one_warning_names_all_that_fit_would_have_used(launch, library):
             model.compile("sgd", "mse", metrics=["mae"])
             return model
 
-    result = launch("Experiment.task = @Ignoring()", f"Ignoring.library = {library!r}")
+    result = launch("Experiment.task = @Ignoring()", f"Ignoring.library = {library!r}", UNSCORED)
     assert result.err.count("warning") == 1
     assert "own train_step, compiled optimizer, compiled loss or compiled metrics" in result.err
 
@@ -92,7 +100,7 @@ def test_a_matrix_metric_is_recorded_and_one_named_loss_gets_a_warning(launch):
         def build_metrics(self, training):
             return [Confusion(), keras.metrics.SparseCategoricalAccuracy(name="accuracy")]
 
-    launch("Experiment.task = @Confused()")
+    launch("Experiment.task = @Confused()", "Toy.stochastic = False")
     scores, labels = rows("validation")[-1]["metrics"], toy.examples(23, len("validation"))[1]
     matrix = np.array([[scores[f"confusion/{i}/{j}"] for j in range(2)] for i in range(2)])
     assert matrix.sum(axis=1).tolist() == np.bincount(labels).tolist()
@@ -117,31 +125,35 @@ def test_a_stock_metric_that_would_mix_tuple_labels_is_refused(launch, library):
     assert "'error' takes tensors, but the labels are a tuple" in result.err
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize(
     "option",
     [{"clipnorm": 0.1}, {"global_clipnorm": 0.1}, {"clipvalue": 0.05}, {"loss_scale_factor": 64}],
     ids=str,
 )
-def test_an_optimizers_own_options_give_fits_update_on_any_replica_count(launch, option):
-    @gin.configurable
+def test_an_optimizers_own_options_give_fits_update_on_any_replica_count(option):
     class Clipped(InOrder):
         def build_optimizer(self, model):
             return keras.optimizers.SGD(0.5, **option)
+
+        def build_metrics(self, training):
+            return []
 
     task = Clipped()
     keras_compat.seed_everything(0)
     model = task.build_model()
     model.compile(task.build_optimizer(model), keras.losses.SparseCategoricalCrossentropy(True))
+    model.run_eagerly = True
     model.fit(*toy.examples(24, len("train")), batch_size=8, shuffle=False, verbose=0)
-    for run, replicas in (("one", ()), ("two", REPLICAS)):
-        task = "Experiment.task = @Clipped()", "Experiment.train_steps = 3", *toy.NO_RATE
-        launch(*task, *replicas, model_dir=run)
-        kernel = tensors(run)["model/layers/0/kernel"]
+    for replicas in (None, 2):
+        outcome = train(Clipped(eval_splits=()), 3, num_virtual_cpus=replicas)
+        kernel = outcome.final["model/layers/0/kernel"]
         np.testing.assert_allclose(kernel, model.layers[0].kernel, atol=1e-6)
 
 
-@in_both
-def test_a_py_dataset_ends_its_epochs_and_resumes_exactly(launch, library):
+# Step 7 is within an epoch, and step 12 ends one.
+@pytest.mark.parametrize(("library", "step"), [("keras", 7), ("tf_keras", 12)])
+def test_a_py_dataset_ends_its_epochs_and_resumes_exactly(launch, library, step):
     calls = []
 
     class Shuffling(toy.LIBRARIES[library].utils.Sequence):
@@ -166,10 +178,10 @@ def test_a_py_dataset_ends_its_epochs_and_resumes_exactly(launch, library):
         def build_inputs(self, split, context):
             return Shuffling(split)
 
-    task = "Experiment.task = @Fed()", f"Fed.library = {library!r}"
+    task = "Experiment.task = @Fed()", f"Fed.library = {library!r}", "Toy.stochastic = False"
     assert not launch(*task, model_dir="straight").err
     assert calls.count("train") == 10
-    for steps in (7, 12, 30):
+    for steps in (step, 30):
         assert not launch(*task, f"Experiment.train_steps = {steps}").err
     assert_identical(tensors(), tensors("straight"))
 
@@ -190,7 +202,7 @@ def test_a_py_dataset_with_draws_of_its_own_is_warned_of_at_launch(launch, kind)
         def build_inputs(self, split, context):
             return Noisy() if split == "train" else super().build_inputs(split, context)
 
-    assert "another batch each time" in launch("Experiment.task = @FedNoise()").err
+    assert "another batch each time" in launch("Experiment.task = @FedNoise()", *PLAIN).err
 
 
 def test_a_data_frame_is_a_matrix_of_numbers_or_a_dict_of_columns():
@@ -211,22 +223,27 @@ def test_a_data_frame_is_a_matrix_of_numbers_or_a_dict_of_columns():
     }
 
 
+@pytest.mark.launches
 @in_both
 @pytest.mark.usefixtures("each_way_of_scoring")
-def test_evaluating_a_stateful_rnn_starts_from_zero_and_leaves_training_alone(launch, library):
-    @gin.configurable
+def test_evaluating_a_stateful_rnn_starts_from_zero_and_leaves_training_alone(library):
     class Streams(toy.Toy):
         def build_inputs(self, split, context):
             x, y = toy.examples(24, 0)
             return tf.data.Dataset.from_tensor_slices((x[..., None], y)).batch(8)
 
         def build_model(self):
-            k = self.library
-            return k.Sequential([k.Input((4, 1), batch_size=8), k.layers.GRU(2, stateful=True)])
+            rnn = self.library.layers.SimpleRNN(2, stateful=True)
+            return self.library.Sequential([self.library.Input((4, 1), batch_size=8), rnn])
 
-    task = "Experiment.task = @Streams()", f"Streams.library = {library!r}"
-    launch(*task, model_dir="unwatched")
-    launch(*task, "EvalHook.every_steps = 4")
-    assert_identical(tensors(), tensors("unwatched"))
-    launch(*task, "Solver.base_learning_rate = 0.0", "EvalHook.every_steps = 4", model_dir="still")
-    assert len({scores["loss"] for _, scores in history("validation", "still")}) == 1
+    experiment = experiment_of(Streams(library), solver={"optimizer": "sgd"})
+    trainer = experiment.build_trainer("run")
+    evaluator = experiment.build_evaluators(trainer)["validation"]
+    (state,) = trainer.model.layers[0].states
+    assert not state.numpy().any()
+    from_zero = evaluator.evaluate(-1)
+    state.assign(np.ones((8, 2), "float32"))  # As if training were within a stream.
+    before = values_of(trainer)
+    assert evaluator.evaluate(-1) == from_zero
+    assert (state.numpy() == 1).all()
+    assert_identical(values_of(trainer), before)

@@ -1,5 +1,6 @@
 """Models and inputs that XLA takes in blocks train as they do without it, and as under Keras."""
 
+import functools
 import json
 import re
 import time
@@ -11,12 +12,19 @@ import pytest
 import tensorflow as tf
 
 import controller
-from controller.compat import lookups
+from controller.compat import lookups, tf_private
 from controller.engine.inputs import blocks
 from controller.engine.step import compilation, multi_step, vectorising
 from controller.solver import sparse_updates
 from tests import toy
-from tests.helpers import AS_BY_DEFAULT, assert_close, assert_identical, history, tensors
+from tests.helpers import AS_BY_DEFAULT, assert_close, history
+from tests.trainers import (
+    PLAIN,
+    UNSCORED,
+    assert_resumes_exactly,
+    experiment_of,
+    train,
+)
 
 TOKENS, WORDS = 5, 20
 
@@ -51,29 +59,22 @@ class Words(toy.Toy):
         return ids, label
 
 
-def tokens(**settings):
-    bindings = (f"Words.{name} = {value!r}" for name, value in settings.items())
-    return "Experiment.task = @Words()", "Solver.optimizer = 'adam'", *bindings
-
-
+@pytest.mark.launches
 @pytest.mark.parametrize(
     ("library", "body", "feed"),
     [("keras", "gru", "dataset"), ("keras", "attention", "map"), ("tf_keras", "flat", "source")],
 )
-def test_weights_and_curves_are_those_of_the_plain_graph(launch, library, body, feed):
-    same = tokens(library=library, body=body, feed=feed)
-    assert "XLA is on" in launch(*same, AS_BY_DEFAULT).out
-    launch(*same, model_dir="plain")
-    assert_close(tensors(), tensors("plain"), 1e-4)
-    assert history()[-1][1] == pytest.approx(history(run="plain")[-1][1], abs=1e-4)
+def test_weights_and_curves_are_those_of_the_plain_graph(library, body, feed):
+    task = functools.partial(Words, body, library=library, feed=feed, eval_splits=())
+    compiled, plain = train(task(), jit_compile="auto"), train(task())
+    assert "XLA is on" in compiled.out
+    assert_close(compiled.final, plain.final, 1e-4)
+    assert compiled.logs == pytest.approx(plain.logs, abs=1e-4)
 
 
 def test_a_pipeline_with_short_batches_resumes_exactly_for_any_loop_length(launch):
-    same = ("Toy.feed = 'dataset'", "Experiment.train_steps = 120", AS_BY_DEFAULT)
-    launch(*same, model_dir="straight")
-    launch(*same, "Controller.steps_per_loop = 5", *toy.stop_at(48), expect=143)
-    launch(*same)
-    assert_identical(tensors(), tensors("straight"))
+    same = ("Toy.feed = 'dataset'", "Experiment.train_steps = 120", AS_BY_DEFAULT, UNSCORED)
+    assert_resumes_exactly(launch, *same, step=48, then=["Controller.steps_per_loop = 5"])
     assert history() == history(run="straight")
 
 
@@ -86,7 +87,9 @@ def test_a_pipeline_with_short_batches_resumes_exactly_for_any_loop_length(launc
     ],
 )
 def test_a_bad_id_is_named_and_not_clamped(launch, library, feed, bad_id, message):
-    result = launch(*tokens(library=library, feed=feed, bad_id=bad_id), AS_BY_DEFAULT, expect=2)
+    settings = {"library": library, "feed": feed, "bad_id": bad_id}
+    bindings = (f"Words.{name} = {value!r}" for name, value in settings.items())
+    result = launch("Experiment.task = @Words()", *bindings, AS_BY_DEFAULT, UNSCORED, expect=2)
     assert "XLA is on" in result.out and message in result.err
 
 
@@ -115,9 +118,11 @@ def test_an_id_is_out_of_range_just_where_tensorflow_refuses_it(look_up, bad):
     assert passes(tf.constant([0, 2])) and bool(passes(tf.constant([0, bad]))) == is_taken
 
 
-def test_a_look_up_that_cannot_be_checked_keeps_xla_off(launch):
-    result = launch(*tokens(library="tf_keras"), "Solver.accumulation_steps = 2", AS_BY_DEFAULT)
-    assert "XLA is off: the step has" in result.out
+@pytest.mark.launches
+def test_a_look_up_that_cannot_be_checked_keeps_xla_off():
+    task = Words(library="tf_keras", eval_splits=())
+    outcome = train(task, 1, {"accumulation_steps": 2}, jit_compile="auto")
+    assert "XLA is off: the step has" in outcome.out
 
 
 def traced(function):
@@ -139,6 +144,7 @@ def test_a_look_up_in_a_called_function_is_unchecked_unless_its_ids_are_constant
     assert not lookups.unchecked_in(traced(lambda ids: of_ids(ids)))
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("is_called", [False, True])
 def test_draws_from_a_seed_that_does_not_advance_keep_xla_off(is_called):
     seeds, generator = keras.random.SeedGenerator(0), tf.random.Generator.from_seed(0)
@@ -173,23 +179,25 @@ def test_a_pipeline_that_turns_slow_is_not_read_far_ahead():
     assert tf.function(lambda: blocks.read(*arguments, is_halted).length, autograph=False)() <= 2
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("feed", ["source", "dataset"])
-def test_it_trains_with_op_determinism(spawn, feed):
-    deterministic = tf.config.experimental.enable_op_determinism
-    process = spawn(f"Toy.feed = {feed!r}", AS_BY_DEFAULT, before=deterministic)
-    assert process.wait(120) == 0 and "XLA is on" in process.output(), process.output()
+def test_it_trains_with_op_determinism(feed, request):
+    tf.config.experimental.enable_op_determinism()
+    request.addfinalizer(tf_private.disable_determinism)
+    outcome = train(toy.Toy(feed=feed, stochastic=False), jit_compile="auto")
+    assert "XLA is on" in outcome.out and tf_private.is_deterministic()
 
 
+@pytest.mark.launches
 def test_adagrad_trains_on_two_replicas_as_on_one():
     class WithAdagrad(Words):
         def build_optimizer(self, model):
             return keras.optimizers.Adagrad(0.1)
 
     two = tf.distribute.MirroredStrategy(["cpu:0", "cpu:1"])
-    for run, strategy in {"run": two, "one": "default"}.items():
-        settings = {"batch_size": 8, "train_steps": 5, "jit_compile": False, "strategy": strategy}
-        controller.train(controller.Experiment(task=WithAdagrad(), **settings), run)
-    assert history()[-1][1] == pytest.approx(history(run="one")[-1][1], abs=1e-5)
+    on_two = train(WithAdagrad(eval_splits=()), 5, strategy=two)
+    on_one = train(WithAdagrad(eval_splits=()), 5, strategy="default")
+    assert on_two.logs == pytest.approx(on_one.logs, abs=1e-5)
 
 
 @pytest.mark.parametrize("options", [{}, {"clipvalue": 0.5}, {"global_clipnorm": 1.0}])
@@ -209,8 +217,8 @@ def test_sparse_updates_are_those_of_the_stock_optimizer(library, options):
     assert not np.allclose(mine, start) and "update_step" not in vars(ours)
 
 
-def test_a_pipeline_that_reads_a_variable_sees_each_step(launch):
-    @gin.configurable
+@pytest.mark.launches
+def test_a_pipeline_that_reads_a_variable_sees_each_step():
     class Counting(toy.Toy):
         def __init__(self):
             super().__init__(stochastic=False, eval_splits=())
@@ -226,18 +234,19 @@ def test_a_pipeline_that_reads_a_variable_sees_each_step(launch):
             lag = self.taken.assign_add(1) - 1 - inputs[0][0, 0]
             return super().train_step(inputs, model, optimizer) | {"lag": lag}
 
-    assert "XLA is on" in launch("Experiment.task = @Counting()", AS_BY_DEFAULT).out
-    assert history()[-1][1]["lag"] == 0
+    outcome = train(Counting(), jit_compile="auto")
+    assert "XLA is on" in outcome.out and outcome.logs["lag"] == 0
 
 
 @pytest.mark.parametrize("setting", ["'auto'", "False"])
 def test_status_gives_the_wait_for_input(launch, setting):
-    launch("Toy.feed = 'dataset'", f"Experiment.jit_compile = {setting}")
+    launch(*PLAIN, "Toy.feed = 'dataset'", f"Experiment.jit_compile = {setting}")
     share = json.loads(launch(mode="status", json=True).out)["input_wait_share"]
     assert 0 < share < 1
     assert f"spent {share:.0%} of its time waiting for input" in launch(mode="status").out
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("feed", ["source", "dataset"])
 def test_a_compiled_evaluation_scores_as_keras_does(feed):
     task = toy.Toy(feed=feed, eval_size=8 * 40 + 3)
@@ -245,7 +254,7 @@ def test_a_compiled_evaluation_scores_as_keras_does(feed):
     trainer = experiment.build_trainer("run")
     evaluator = experiment.build_evaluators(trainer)["validation"]
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    trainer.model.compile(loss=loss, metrics=["accuracy"])
+    trainer.model.compile(loss=loss, metrics=["accuracy"], run_eagerly=True)
     x, y = toy.examples(8 * 40 + 3, len("validation"))
     for num_steps, size in ((-1, len(x)), (35, 8 * 35)):
         expected = trainer.model.evaluate(x[:size], y[:size], 1000, verbose=0, return_dict=True)
@@ -253,6 +262,7 @@ def test_a_compiled_evaluation_scores_as_keras_does(feed):
     assert evaluator._multi_batch.is_compiled
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("feed", ["source", "dataset"])
 @pytest.mark.parametrize(
     ("fault", "message"), [("id", "The id 20 in"), ("label", "The label 2 of")]
@@ -275,6 +285,7 @@ def test_a_compiled_evaluation_names_a_bad_example(feed, fault, message):
     assert evaluator._multi_batch.is_compiled
 
 
+@pytest.mark.launches
 def test_a_split_that_is_scored_again_starts_from_the_same_state():
     class Counting(toy.Toy):
         seen = tf.Variable(0.0)
@@ -283,11 +294,13 @@ def test_a_split_that_is_scored_again_starts_from_the_same_state():
             logs = {"seen": self.seen.assign_add(1), "perplexity": tf.constant(np.inf)}
             return super().validation_step(inputs, model) | logs
 
-    experiment = controller.Experiment(task=Counting(eval_size=8 * 41), batch_size=8, train_steps=1)
+    task = Counting(eval_size=8 * 41, stochastic=False)
+    experiment = controller.Experiment(task=task, batch_size=8, train_steps=1)
     evaluator = experiment.build_evaluators(experiment.build_trainer("run"))["validation"]
     assert evaluator.evaluate(-1)["seen"] == 21 and evaluator._multi_batch.is_compiled
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("stage", ["filter", "ignore_errors", "uneven"])
 def test_a_compiled_evaluation_scores_each_example_once_whatever_the_length_seems(stage):
     class Numbered(toy.Toy):
@@ -309,13 +322,14 @@ def test_a_compiled_evaluation_scores_each_example_once_whatever_the_length_seem
         def validation_step(self, inputs, model):
             return super().validation_step(inputs, model) | {"n": tf.reduce_mean(inputs[0][:, 0])}
 
-    experiment = controller.Experiment(task=Numbered(), batch_size=8, train_steps=1)
+    experiment = controller.Experiment(task=Numbered(stochastic=False), batch_size=8, train_steps=1)
     evaluator = experiment.build_evaluators(experiment.build_trainer("run"))["validation"]
     scores = [evaluator.evaluate(-1) for _ in range(3)]  # Each is cut into other spans.
     assert scores[0]["n"] == pytest.approx(601) and scores[0] == scores[1] == scores[2]
     assert evaluator._multi_batch.is_compiled
 
 
+@pytest.mark.launches
 def test_a_stop_in_a_long_block_leaves_the_pipeline_just_after_the_last_step():
     def halt_midway(number):
         if number == 1500:
@@ -329,7 +343,7 @@ def test_a_stop_in_a_long_block_leaves_the_pipeline_just_after_the_last_step():
 
             return tf.data.Dataset.range(9000).map(batch)
 
-    trainer = controller.Experiment(task=Halting(), batch_size=8, train_steps=1).build_trainer("a")
+    trainer = experiment_of(Halting(stochastic=False), jit_compile="auto").build_trainer("run")
     trainer.train(tf.constant(5000))
     assert trainer._mode is compilation.Mode.BLOCK and 1400 < int(trainer.step) < 1600
     assert next(trainer.reader.iterator)[0][0, 0] * 1024 == int(trainer.step)
@@ -343,19 +357,21 @@ def test_a_wide_recurrent_layer_is_left_to_tensorflow(units, reason):
     assert compilation.why_unsuited(step, spec, 48) == reason
 
 
-def test_pieces_of_unknown_size_are_not_padded_where_examples_are_paired(launch):
-    @gin.configurable
+@pytest.mark.launches
+def test_microbatches_of_unknown_size_are_not_padded_where_examples_are_paired():
     class Pairing(toy.Toy):
         def build_model(self):
             paired = keras.layers.Lambda(lambda x: x + tf.roll(x, 1, 0) / 2)
             return keras.Sequential([keras.Input((4,)), paired, keras.layers.Dense(2)])
 
-    same = ("Experiment.task = @Pairing()", "Pairing.feed = 'dataset'")
-    launch(*same, "Solver.accumulation_steps = 2", "Experiment.jit_compile = True")
-    launch(*same, "Solver.accumulation_steps = 2", model_dir="plain")
-    assert_close(tensors(), tensors("plain"), 1e-5)
+    def weights(jit_compile):
+        task = Pairing(feed="dataset", eval_splits=())
+        return train(task, solver={"accumulation_steps": 2}, jit_compile=jit_compile).final
+
+    assert_close(weights(jit_compile=True), weights(jit_compile=False))
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize(("optimizer", "is_copied"), [("Adam", True), ("SGD", False)])
 def test_xla_takes_roots_from_a_copy_of_a_large_weight_with_the_same_result(optimizer, is_copied):
     def trained(wrap):

@@ -1,6 +1,7 @@
 """What is decided for a GPU or a TPU, with virtual CPUs standing in. No such device is used."""
 
 import functools
+import logging
 import os
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from controller.cluster import devices
 from controller.compat import tf_private
 from controller.engine.model import training_state
 from tests import toy
+from tests.engine.step.test_compilation import Convolving, WithOp, plain_toy
+from tests.engine.training.test_replicas import Normalized
 from tests.helpers import (
     AS_BY_DEFAULT,
     ROOT,
@@ -21,22 +24,35 @@ from tests.helpers import (
     assert_identical,
     history,
     saved,
-    steps,
     tensors,
+)
+from tests.trainers import (
+    PLAIN,
+    STATE,
+    UNSCORED,
+    assert_resumes_exactly,
+    train,
 )
 
 TWO = "Experiment.num_virtual_cpus = 2"
-DETERMINISTIC = "Experiment.deterministic = True"
+ON_TWO = {"num_virtual_cpus": 2}
+
+
+def as_if_on_a_gpu(function):
+    def call(*arguments, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(devices, "kind_of", lambda _: "GPU")
+            return function(*arguments, **options)
+
+    return call
+
+
+train_on_gpu = as_if_on_a_gpu(train)
 
 
 @pytest.fixture
-def on_gpu(launch, monkeypatch):
-    def run(*bindings, **flags):
-        with monkeypatch.context() as patch:
-            patch.setattr(devices, "kind_of", lambda _: "GPU")
-            return launch(*bindings, **flags)
-
-    return run
+def on_gpu(launch):
+    return as_if_on_a_gpu(launch)
 
 
 @pytest.fixture(autouse=True)
@@ -48,27 +64,34 @@ def determinism_is_left_off():
 @pytest.mark.parametrize(
     "bindings",
     [
-        ["Toy.feed = 'source'"],
         ["Toy.feed = 'dataset'", "Toy.library = 'tf_keras'"],
-        ["Toy.feed = 'dataset'", "Experiment.num_virtual_cpus = 4", "Toy.stochastic = False"],
-        [TWO, "Solver.accumulation_steps = 2", "Solver.ema_decay = 0.9"],
-        [TWO, "Solver.freeze = ['blocks']", "Solver.unfreeze_at = 11"],
+        [
+            *(TWO, "Toy.stochastic = False", "Solver.accumulation_steps = 2"),
+            *("Solver.ema_decay = 0.9", "Solver.freeze = ['blocks']", "Solver.unfreeze_at = 15"),
+        ],
     ],
 )
 def test_the_loop_for_gpus_trains_as_the_cpus_does_and_resumes_exactly(launch, on_gpu, bindings):
-    same = (*bindings, "SummaryHook.every_steps = 10")
+    same = (*bindings, UNSCORED, "SummaryHook.every_steps = 10")
     launch(*same, model_dir="cpu")
-    on_gpu(*same, model_dir="straight")
+    assert_resumes_exactly(on_gpu, *same, then=["Controller.steps_per_loop = 4"])
     assert_close(tensors("straight"), tensors("cpu"))
     for (_, ours), (_, theirs) in zip(history(run="straight"), history(run="cpu"), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-5)
-    on_gpu(*same, "Controller.steps_per_loop = 4", *toy.stop_at(13), expect=143)
-    on_gpu(*same)
-    assert_identical(tensors(), tensors("straight"))
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize(("feed", "replicas"), [("source", None), ("dataset", 4)])
+def test_the_loop_for_gpus_takes_arrays_and_batches_too_short_for_every_replica(feed, replicas):
+    ours = train_on_gpu(plain_toy(feed=feed), num_virtual_cpus=replicas)
+    theirs = train(plain_toy(feed=feed))
+    assert_close(ours.final, theirs.final)
+    assert ours.logs == pytest.approx(theirs.logs, abs=1e-5)
 
 
 def test_steps_that_are_queued_still_name_the_first_bad_one(launch, on_gpu):
     wild = ("Solver.optimizer = 'sgd'", "Solver.base_learning_rate = 1e38", "Toy.feed = 'dataset'")
+    wild += (UNSCORED,)
     expected = launch(*wild, model_dir="cpu", expect=1).err.partition("error: ")[2]
     assert "at step" in expected
     assert on_gpu(*wild, expect=1).err.partition("error: ")[2] == expected.replace("cpu", "run")
@@ -86,66 +109,78 @@ class WithABadLabel(toy.Toy):
 @pytest.mark.parametrize("setting", ["'auto'", "False"])
 def test_a_bad_label_is_named_though_later_batches_have_been_read(on_gpu, setting):
     task = "Experiment.task = @WithABadLabel()", f"Experiment.jit_compile = {setting}"
-    assert "The label 7 of row 4" in on_gpu(*task, expect=2).err
+    assert "The label 7 of row 4" in on_gpu(*task, *PLAIN, expect=2).err
 
 
-def test_xla_is_on_for_a_gpu_even_with_convolutions(on_gpu):
-    cnn = ("ClassificationTask.model = @cnn", "Experiment.train_steps = 2")
-    assert "XLA is on: it compiles the training step" in on_gpu(*cnn, gin_file="digits.gin").out
+@pytest.mark.launches
+def test_xla_is_on_for_a_gpu_even_with_convolutions():
+    out = train_on_gpu(Convolving(), 2, jit_compile="auto").out
+    assert "XLA is on: it compiles the training step" in out
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("library", toy.LIBRARIES)
-def test_with_replicas_xla_compiles_each_ones_gradients(launch, on_gpu, library):
-    same = (TWO, "Experiment.task = @Normalized()", f"Normalized.library = {library!r}")
-    same += ("Solver.use_sync_batchnorm = False", "Normalized.writes_summary = False")
-    same += ("Solver.optimizer = 'sgd'", "Solver.weight_decay = 0.1", "Normalized.feed = 'dataset'")
-    launch(*same, model_dir="plain")
-    compiled = functools.partial(on_gpu, *same, AS_BY_DEFAULT)
-    assert "each replica's forward pass and gradients" in compiled(model_dir="straight").out
-    assert_close(tensors("straight"), tensors("plain"))
-    assert history(run="straight")[0][1] == pytest.approx(history(run="plain")[0][1], abs=1e-5)
-    compiled(*toy.stop_at(13), expect=143)
-    assert "XLA is on" in compiled().out
-    assert_identical(tensors(), tensors("straight"))
+def test_with_replicas_xla_compiles_each_ones_gradients(library):
+    task = functools.partial(Normalized, writes_summary=False, library=library, feed="dataset")
+    solver = {"optimizer": "sgd", "weight_decay": 0.1, "use_sync_batchnorm": False}
+    plain = train(task(), solver=solver, num_virtual_cpus=2)
+    compiled = train_on_gpu(task(), solver=solver, num_virtual_cpus=2, jit_compile="auto")
+    assert "each replica's forward pass and gradients" in compiled.out
+    assert_close(compiled.final, plain.final)
+    assert compiled.logs == pytest.approx(plain.logs, abs=1e-5)
+
+
+@gin.configurable
+class Dropping(toy.Toy):
+    def build_model(self):
+        return self.library.Sequential(
+            [self.library.layers.Dropout(0.3), self.library.layers.Dense(2)]
+        )
+
+    def build_metrics(self, training):
+        return []
 
 
 @pytest.mark.parametrize("library", toy.LIBRARIES)
 def test_compiled_replicas_draw_their_own_masks_and_resume_exactly(on_gpu, library):
-    compiled = functools.partial(on_gpu, TWO, AS_BY_DEFAULT, f"Toy.library = {library!r}")
-    assert "XLA is on" in compiled(model_dir="straight").out
-    compiled(*toy.stop_at(13), expect=143)
-    compiled()
-    assert_identical(tensors(), tensors("straight"))
+    task = "Experiment.task = @Dropping()", f"Toy.library = {library!r}", UNSCORED
+    for result in assert_resumes_exactly(on_gpu, *task, TWO, AS_BY_DEFAULT):
+        assert "XLA is on" in result.out
 
 
+class OwnStep(toy.Toy):
+    def train_step(self, inputs, model, optimizer):
+        return super().train_step(inputs, model, optimizer)
+
+
+@pytest.mark.launches
 @pytest.mark.parametrize(
-    ("bindings", "reason"),
+    ("task", "settings", "reason"),
     [
-        ([DETERMINISTIC], "no deterministic form"),
-        (["Experiment.task = @WithOp()", "WithOp.op = 'assert'"], "skip the step's Assert"),
-        ([TWO, "Experiment.task = @Gan()"], "a train_step of your own"),
-        ([TWO, "Experiment.task = @Normalized()"], "synchronised batch norm"),
-        (
-            [TWO, "Experiment.task = @Normalized()", "Normalized.library = 'tf_keras'"],
-            "synchronised batch norm",
-        ),
+        (plain_toy, {"deterministic": True}, "no deterministic form"),
+        (lambda: WithOp("assert"), {}, "skip the step's Assert"),
+        (lambda: OwnStep(stochastic=False, eval_splits=()), ON_TWO, "a train_step of your own"),
+        (Normalized, ON_TWO, "synchronised batch norm"),
+        (lambda: Normalized(library="tf_keras"), ON_TWO, "synchronised batch norm"),
     ],
 )
-def test_xla_says_why_it_is_off_for_a_gpu(on_gpu, bindings, reason):
-    out = on_gpu(AS_BY_DEFAULT, *bindings).out
-    assert "XLA is off" in out and reason in out and steps() == [30]
+def test_xla_says_why_it_is_off_for_a_gpu(task, settings, reason):
+    outcome = train_on_gpu(task(), 2, {"optimizer": "sgd"}, jit_compile="auto", **settings)
+    assert "XLA is off" in outcome.out and reason in outcome.out
+    assert outcome.final["optimizer/iterations"] == 2
 
 
 def test_a_run_keeps_its_choice_of_xla_when_it_moves_to_a_gpu(launch, on_gpu):
-    launch(TWO, AS_BY_DEFAULT, *toy.stop_at(13), expect=143)
-    assert "the run began without it" in on_gpu(TWO, AS_BY_DEFAULT).out
+    launch(*PLAIN, TWO, AS_BY_DEFAULT, *toy.stop_at(13), expect=143)
+    assert "the run began without it" in on_gpu(*PLAIN, TWO, AS_BY_DEFAULT).out
 
 
-def test_a_gpu_is_said_to_vary_unless_its_kernels_are_deterministic(launch, on_gpu):
-    assert "Experiment.deterministic = True makes them repeat" in on_gpu().err
-    assert not on_gpu(DETERMINISTIC, model_dir="exact").err
+@pytest.mark.launches
+def test_a_gpu_is_said_to_vary_unless_its_kernels_are_deterministic():
+    assert "Experiment.deterministic = True makes them repeat" in train_on_gpu(plain_toy(), 0).err
+    assert not train_on_gpu(plain_toy(), 0, deterministic=True).err
     assert tf_private.is_deterministic()
-    assert not launch(model_dir="cpu").err and not tf_private.is_deterministic()
+    assert not train(plain_toy(), 0).err and not tf_private.is_deterministic()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +193,7 @@ def test_a_gpu_is_said_to_vary_unless_its_kernels_are_deterministic(launch, on_g
         ("0x8086", "0x030000", None, False),
     ],
 )
-def test_a_card_that_tensorflow_cannot_use(launch, monkeypatch, vendor, kind, visible, warns):
+def test_a_card_that_tensorflow_cannot_use(caplog, monkeypatch, vendor, kind, visible, warns):
     (card := Path("pci/0000:01:00.0")).mkdir(parents=True)
     (card / "vendor").write_text(f"{vendor}\n")
     (card / "class").write_text(f"{kind}\n")
@@ -166,8 +201,9 @@ def test_a_card_that_tensorflow_cannot_use(launch, monkeypatch, vendor, kind, vi
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    launched = launch("Experiment.train_steps = 1")
-    assert "Using CPU:0." in launched.out and ("`gpu` extra" in launched.err) == warns
+    with caplog.at_level(logging.INFO, "epicycle"):
+        devices.announce(["/cpu:0"])
+    assert "Using CPU:0." in caplog.text and ("`gpu` extra" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(("given", "expected"), [(None, "true"), ("false", "false")])
@@ -192,10 +228,10 @@ def test_a_snapshot_of_another_device_is_taken_to_the_host(launch, monkeypatch):
         write(prefix, values)
 
     monkeypatch.setattr(training_state, "write_tensors", noting)
-    launch("Experiment.strategy = @another_device()", "CheckpointHook.every_steps = 10")
+    elsewhere = "Experiment.strategy = @another_device()", "CheckpointHook.every_steps = 10"
+    launch(*elsewhere, *PLAIN)
     assert places == {"CPU:0"}
-    launch(TWO, "Experiment.train_steps = 20", model_dir="host")
-    assert_identical(tensors(step=20), tensors("host"))
+    assert_identical(tensors(step=20, under=STATE), train(plain_toy(), 20, **ON_TWO).final)
 
 
 class TPUStrategy(tf.distribute.MirroredStrategy):
@@ -222,10 +258,10 @@ TPU = "Experiment.strategy = @stand_in_for_a_tpu()"
 
 
 def test_on_a_tpu_metrics_are_made_in_the_strategys_scope(launch):
-    launch("Toy.library = 'tf_keras'", TWO, model_dir="mirrored")
-    launch("Toy.library = 'tf_keras'", TPU)
-    for split in ("train", "validation"):
-        assert history(split)[0][1] == pytest.approx(history(split, "mirrored")[0][1], abs=1e-6)
+    mirrored = train(toy.Toy("tf_keras", stochastic=False), **ON_TWO)
+    launch("Toy.library = 'tf_keras'", "Toy.stochastic = False", TPU)
+    assert history()[0][1] == pytest.approx(mirrored.logs, abs=1e-6)
+    assert history("validation")[0][1] == pytest.approx(mirrored.scores, abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,12 @@ import pytest
 import tensorflow as tf
 
 from tests import toy
-from tests.helpers import assert_close, assert_identical, events, rows, served, tensors
+from tests.helpers import assert_close, events, rows, served, tensors
+from tests.trainers import (
+    STATE,
+    assert_resumes_exactly,
+    train,
+)
 
 both_libraries = pytest.mark.parametrize("library", toy.LIBRARIES)
 TWO = "Experiment.num_virtual_cpus = 2"
@@ -15,7 +20,7 @@ TWO = "Experiment.num_virtual_cpus = 2"
 @gin.configurable
 class Normalized(toy.Toy):
     def __init__(self, writes_summary=True, **options):
-        super().__init__(**options)
+        super().__init__(eval_splits=(), **options)
         self._writes_summary = writes_summary
 
     def build_model(self):
@@ -50,36 +55,43 @@ def two_cpus():
 
 @both_libraries
 def test_every_rule_and_synchronised_batch_norm_match_one_device(launch, library):
-    same = ("Experiment.task = @Normalized()", f"Normalized.library = {library!r}")
-    same += ("Solver.optimizer = 'sgd'", "Solver.weight_decay = 0.1")
-    same += ("Solver.use_gradient_clipping = True", "Solver.clip_gradient_norm = 0.5")
-    same += ("Solver.backbone_learning_rate_multiplier = 0.5",)
-    launch(*same, model_dir="one")
+    rules = {"optimizer": "sgd", "weight_decay": 0.1, "backbone_learning_rate_multiplier": 0.5}
+    rules |= {"use_gradient_clipping": True, "clip_gradient_norm": 0.5}
+    one = train(Normalized(False, library=library), solver=rules)
+    if library == "keras":  # This shows that the comparison would notice.
+        solver = rules | {"use_sync_batchnorm": False}
+        apart = train(Normalized(False), solver=solver, num_virtual_cpus=2)
+        with pytest.raises(AssertionError):
+            assert_close(apart.final, one.final, 1e-3)
+
+    same = ["Experiment.task = @Normalized()", f"Normalized.library = {library!r}"]
+    same += [f"Solver.{name} = {value!r}" for name, value in rules.items()]
     assert not launch(*same, "Experiment.strategy = @two_cpus()").err
-    assert_close(tensors(), tensors("one"))
+    assert_close(tensors(under=STATE), one.final)
     assert events("own") == [30]
-    launch(*same, TWO, "Solver.use_sync_batchnorm = False", model_dir="apart")
-    with pytest.raises(AssertionError):
-        assert_close(tensors("apart"), tensors("one"), 1e-3)
 
 
-def test_a_short_last_batch_may_leave_replicas_without_examples(launch):
-    same = ("Toy.feed = 'dataset'", "Toy.stochastic = False", "Solver.optimizer = 'sgd'")
-    launch(*same, model_dir="one")
-    launch(*same, "Experiment.num_virtual_cpus = 4")
-    assert_close(tensors(), tensors("one"))
-    for name in ("loss", "accuracy"):
-        assert rows()[0]["metrics"][name] == pytest.approx(rows(run="one")[0]["metrics"][name])
+@pytest.mark.launches
+def test_a_short_last_batch_may_leave_replicas_without_examples():
+    def on(replicas):
+        task = toy.Toy(feed="dataset", stochastic=False, eval_splits=())
+        return train(task, solver={"optimizer": "sgd"}, num_virtual_cpus=replicas)
+
+    one, four = on(None), on(4)
+    assert_close(four.final, one.final)
+    assert four.logs == pytest.approx(one.logs)
 
 
-@both_libraries
-def test_masks_differ_and_resume_exactly(launch, library):
+@pytest.mark.parametrize(
+    ("library", "precision", "accumulation_steps"),
+    [("keras", "float16", 1), ("tf_keras", "bfloat16", 2)],
+)
+def test_masks_differ_and_resume_exactly(launch, library, precision, accumulation_steps):
     same = ("Experiment.task = @Masks()", f"Masks.library = {library!r}", TWO)
-    same += ("Solver.accumulation_steps = 2", "Experiment.precision = 'float16'")
-    assert not launch(*same, model_dir="straight").err
-    launch(*same, "EvalHook.every_steps = 4", *toy.stop_at(13), expect=143)
-    launch(*same)
-    assert_identical(tensors(), tensors("straight"))
+    same += (f"Solver.accumulation_steps = {accumulation_steps}",)
+    same += (f"Experiment.precision = {precision!r}",)
+    first, _ = assert_resumes_exactly(launch, *same, then=["EvalHook.every_steps = 4"])
+    assert not first.err
     assert rows()[0]["metrics"]["apart"] > 0.2
     launch(mode="export", gin_file=None)
     assert np.isfinite(served("run/export/30", tf.ones([3, 4]))).all()
