@@ -215,7 +215,7 @@ def tf_idf_and_hashed_features(k, random):
     text.adapt(sentences())
     sentence = k.Input((1,), dtype="string")
     hashed = k.layers.CategoryEncoding(7)(k.layers.Hashing(7)(sentence))
-    joined = k.layers.Concatenate()([text(sentence), hashed])
+    joined = k.layers.Concatenate()([k.layers.Flatten()(text(sentence)), hashed])
     return Kind(k.Model(sentence, k.layers.Dense(3)(joined)), (sentences()[:, None], classes()))
 
 

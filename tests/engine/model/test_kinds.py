@@ -12,7 +12,7 @@ import tensorflow as tf
 import controller
 from controller.compat import keras_compat
 from tests import kinds
-from tests.fitting import assert_as_in_keras, by_keras
+from tests.fitting import assert_as_in_keras
 from tests.helpers import AS_BY_DEFAULT, assert_identical, history, rows, tensors
 from tests.toy import NO_RATE
 
@@ -31,7 +31,7 @@ def fitted(kind, library):
     """Returns the training and validation logs."""
     if kind.loss is not None:
         kind.model.compile(kinds.sgd(library), kind.loss)
-    kind.model.run_eagerly = True  # So few steps take less time than their tracing would.
+    kind.model.run_eagerly = True  # These few steps are not worth tracing.
     data = kinds.batches(kind.data)
     logs = kind.model.fit(data, shuffle=False, verbose=0).history
     weights = [np.array(each) for each in kind.model.trainable_weights + float_state(kind.model)]
@@ -124,12 +124,10 @@ def test_controller_fit_gives_what_keras_does(name, capsys):
         kind.initialize()
         if kind.loss is not None:
             kind.model.compile(kinds.sgd(k), kind.loss)
-        if fit is by_keras:
-            kind.model.run_eagerly = True
         # Keras 3 takes text only as tensors.
         as_given = lambda x: tf.constant(x) if getattr(x.dtype, "kind", "") == "U" else x  # noqa: E731
         kind.data = tf.nest.map_structure(as_given, kind.data)
-        size = kinds.BATCH if "stateful" in name else 13  # The last batch is short.
+        size = kinds.BATCH if "stateful" in name else 7  # The last batch is short.
         data = dict(zip(("x", "y", "sample_weight"), kind.data, strict=False))
         options = {"validation_data": kind.data, "batch_size": size, "shuffle": False}
         return kind.model, fit(kind.model, **data, epochs=2, **options)
