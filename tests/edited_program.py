@@ -31,7 +31,9 @@ def batches(arrays):
 
 
 def make_model():
-    hidden = k.layers.Dense(6, activation="tanh", kernel_initializer="glorot_uniform")
+    hidden = k.layers.Dense(
+        6, activation="tanh", use_bias=False, kernel_initializer="glorot_uniform"
+    )
     return k.Sequential([k.Input((3,)), hidden, k.layers.Dropout(0.1), k.layers.Dense(1)])
 
 
@@ -45,7 +47,7 @@ def make_metrics():
 
 
 def make_optimizer():
-    return k.optimizers.Adam(0.05)
+    return k.optimizers.SGD(0.05, momentum=0.5)
 
 
 class Nudge(controller.Hook):

@@ -19,14 +19,27 @@ def table(size=SIZE, seed=0):
     return draws.normal(size=(size, 4)), draws.integers(3, size=size)
 
 
-def network(k=keras, dropout=0.0, activation="tanh", rate=0.02, **options):
+def network(k=keras, dropout=0.0, activation=None, rate=0.02, **options):
+    """Returns a compiled classifier. An `activation` gives it a hidden layer.
+
+    It has no more than is asked for, since each layer and metric adds to the time of tracing.
+    """
     keras.utils.set_random_seed(1)
     tf_keras.utils.set_random_seed(1)
-    layers = k.layers.Dense(5, activation), k.layers.Dropout(dropout), k.layers.Dense(3, "softmax")
-    model = k.Sequential([k.Input((4,)), *layers])
-    usual = {"loss": "sparse_categorical_crossentropy", "metrics": ["accuracy"]}
-    model.compile(**{"optimizer": k.optimizers.Adam(rate), **usual, **options})
+    layers = [k.Input((4,))]
+    if activation:
+        layers.append(k.layers.Dense(5, activation, use_bias=False))
+    if dropout:
+        layers.append(k.layers.Dropout(dropout))
+    model = k.Sequential([*layers, k.layers.Dense(3, "softmax")])
+    usual = {"optimizer": k.optimizers.SGD(rate, 0.9), "loss": "sparse_categorical_crossentropy"}
+    model.compile(**usual | options)
     return model
+
+
+def loss_of(model, x, y):
+    """Returns the loss of a `network`, as `evaluate` would but without tracing."""
+    return float(np.mean(keras.losses.sparse_categorical_crossentropy(y, model(x))))
 
 
 def by_keras(model, *data, **options):

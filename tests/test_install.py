@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, saved
+from tests.helpers import ROOT, contents, saved
 
+OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
+PIPS_NOTES = ("RECORD", "direct_url.json")
 OWN_TASKS = """
 import gin, keras, numpy, controller
 
@@ -33,41 +35,43 @@ def run(*command, cwd=None, expect=0):
     return result
 
 
+def install(package, folder):
+    """Installs into a new environment, and returns the folder of its packages."""
+    venv.create(folder)
+    site = next(Path(folder, "lib").glob("*/site-packages"))
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    pip = f"{folder}/bin/python", "-m", "pip"
+    run(*pip, "install", *OFFLINE, "--ignore-installed", "--no-compile", package)
+    return site
+
+
+def files_in(site):
+    """Returns each file's content, but for pip's notes of where the package came from."""
+    found = {path.relative_to(site): content for path, content in contents(site).items()}
+    return {path: text for path, text in found.items() if path.name not in PIPS_NOTES}
+
+
 @pytest.mark.launches
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_installed_command(tmp_path, origin):
+def test_the_installed_command(tmp_path):
     unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=unwanted)
-    venv.create("env")
-    site = next(Path("env/lib").glob("*/site-packages"))
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    offline = ("--no-deps", "--no-index", "--no-build-isolation")
-    if origin == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir=dist", source)
-        (package,) = Path("dist").iterdir()
-    else:
-        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
-        for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
-            run("git", *arguments, cwd=source)
-        package = f"git+{source.as_uri()}"
-    run("env/bin/python", "-m", "pip", "install", *offline, "--ignore-installed", package)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+        run("git", *arguments, cwd=source)
+    from_git = install(f"git+{source.as_uri()}", "from_git")
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir=dist", source)
+    (wheel,) = Path("dist").iterdir()
+    from_wheel = install(wheel, "from_wheel")
     shutil.rmtree(source)
-    assert (site / "controller/shipped_gin/parts/mlp.gin").exists()
+    assert (from_wheel / "controller/shipped_gin/parts/mlp.gin").exists()
+    assert files_in(from_git) == files_in(from_wheel)
 
-    digits = (
-        "env/bin/epicycle",
-        "--gin_file=digits.gin",
-        "--gin_bindings=Experiment.train_steps=5",
-    )
-    assert run(*digits).stderr == ""
+    digits = "--gin_file=digits.gin", "--gin_bindings=Experiment.train_steps=5"
+    assert run("from_wheel/bin/epicycle", *digits).stderr == ""
     assert saved("runs/digits") == [5]
 
     Path("tasks.py").write_text(OWN_TASKS)
-    if origin == "wheel":
-        Path("own.gin").write_text(
-            "import tasks\nExperiment.task = @Own()\nExperiment.train_steps = 3"
-        )
-        run("env/bin/epicycle", "--gin_file=own.gin")
-        assert saved("runs/own") == [3]
-    else:
-        assert "tasks.py hides" in run(*digits, expect=2).stderr
+    Path("own.gin").write_text("import tasks\nExperiment.task = @Own()\nExperiment.train_steps = 3")
+    run("from_git/bin/epicycle", "--gin_file=own.gin")
+    assert saved("runs/own") == [3]
+    assert "tasks.py hides" in run("from_git/bin/epicycle", *digits, expect=2).stderr

@@ -21,6 +21,7 @@ from tests import toy
 from tests.fitting import Crash, CrashAfter, by_us, forget_this_process
 from tests.helpers import assert_identical, contents, flip_a_byte, tensors
 
+NO_XLA = "Experiment.jit_compile = False"
 ROWS = np.random.RandomState(7).normal(size=(40, 4)).astype("float32")
 LABELS = (ROWS[:, 0] > 0).astype("int64")
 
@@ -75,19 +76,25 @@ def test_a_finished_fit_and_its_exports_hold_no_row(kind):
 
 
 class Marked(toy.Toy):
-    eval_splits = ()
+    """The smallest Task that can read the marked rows."""
 
     def __init__(self, pipeline):
-        super().__init__(stochastic=False, eval_splits=())
+        super().__init__(eval_splits=())
         self._pipeline = pipeline
+
+    def build_model(self):
+        return keras.Sequential([keras.layers.Dense(2, use_bias=False)])
 
     def build_inputs(self, split, context):
         return self._pipeline()
 
+    def build_metrics(self, training):
+        return []
+
 
 def train(pipeline, steps, model_dir="run", crash_at=()):
     hooks = [controller.CheckpointHook(every_steps=3), CrashAfter(at_steps=crash_at)]
-    solver = controller.Solver(learning_policy="constant")
+    solver = controller.Solver(optimizer="sgd", learning_policy="constant")
     settings = {"train_steps": steps, "batch_size": 8, "jit_compile": False, "solver": solver}
     return controller.train(
         controller.Experiment(task=Marked(pipeline), hooks=hooks, **settings), model_dir
@@ -178,7 +185,7 @@ def test_a_tables_run_and_export_list_its_categories_and_no_person(launch):
         "sick": draws.choice(["yes", "no"], 240),
     }
     pd.DataFrame(table).to_csv("table.csv", index=False)
-    settings = "DATA_FILE = 'table.csv'", "TARGET = 'sick'", "Experiment.train_steps = 2"
+    settings = "DATA_FILE = 'table.csv'", "TARGET = 'sick'", "Experiment.train_steps = 2", NO_XLA
     assert "Patient ID, contact, visitor" in launch(*settings, gin_file="tabular.gin").out
     launch(mode="export", gin_file=None)
     assert b"PERSON" not in every_byte("run") and b"Oslo" in every_byte("run/export")
@@ -200,11 +207,11 @@ WITH_SECRETS = (
 )
 
 
-def test_a_secret_is_nowhere_and_must_be_given_again(launch):
+def test_a_secret_is_nowhere_and_must_be_given_again(launch, trained):
     tracker = f"MLflowHook.tracking_uri = 'sqlite:///{Path.cwd()}/kept/mlflow.db'"
     Path("kept").mkdir()
     hooks, flags = "Experiment.hooks = [@Notify(), @MLflowHook()]", {"model_dir": "kept/a"}
-    printed = [launch(hooks, tracker, *WITH_SECRETS, **flags), launch(model_dir="kept/b")]
+    printed = [launch(hooks, tracker, *WITH_SECRETS, **flags), trained(model_dir="kept/b")]
     printed.append(launch(hooks, *WITH_SECRETS, mode="plan"))
     flags["gin_file"] = None
     printed += [launch(mode=mode, **flags) for mode in ("status", "export")]
@@ -256,7 +263,7 @@ def test_a_sweep_refuses_a_space_with_a_secret():
 def test_control_codes_in_a_table_are_shown_escaped(launch):
     classes = ["\x1b]0;title\x07", "\x1b[2Jb"]
     pd.DataFrame({"x": range(20), "y": classes * 10}).to_csv("table.csv", index=False)
-    settings = "DATA_FILE = 'table.csv'", "TARGET = 'y'", "Experiment.train_steps = 1"
+    settings = "DATA_FILE = 'table.csv'", "TARGET = 'y'", "Experiment.train_steps = 1", NO_XLA
     shown = launch(*settings, gin_file="tabular.gin").out
     assert "\x1b" not in shown and r"\x1b]0;title\x07" in shown
     with pytest.raises(controller.ConfigError) as refusal:

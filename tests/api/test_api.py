@@ -29,13 +29,18 @@ def experiment(task=None, **settings):
     return controller.Experiment(task=task or toy.Toy(), **usual | settings)
 
 
+def plain():
+    """Returns the Task that is quickest to trace."""
+    return toy.Toy(stochastic=False, eval_splits=())
+
+
 def names(run):
     paths = (str(path.relative_to(run)) for path in Path(run).rglob("*"))
     return sorted(re.sub("tfevents.*", "", path) for path in paths)
 
 
-def test_python_and_the_command_line_give_the_same_bits_and_files(launch):
-    launch()
+def test_python_and_the_command_line_give_the_same_bits_and_files(trained):
+    trained()
     controller.train(controller.load_experiment(TOY), "loaded")
     controller.train(experiment(), Path("made"))
     for run in ("loaded", "made"):
@@ -78,7 +83,7 @@ def test_reading_a_run_needs_no_tensorflow():
 
 
 def test_mistakes_in_a_call_are_named():
-    run = controller.train(experiment(train_steps=1), "run")
+    run = controller.train(experiment(toy.Toy(stochastic=False), train_steps=1), "run")
     for call, words in (
         (lambda: controller.Run("nowhere").status, "There is no run in"),
         (lambda: controller.Run("run").load_model(), "made in Python"),
@@ -104,9 +109,9 @@ class Late(toy.Toy):
 
 
 def test_experiments_in_one_process_keep_their_own_bindings():
-    late = ["Experiment.task = @Late()", "Experiment.train_steps = 1"]
+    late = ["Experiment.task = @Late()", "Experiment.train_steps = 1", "Late.eval_splits = ()"]
     loaded = {n: controller.load_experiment([TOY], [*late, f"width.value = {n}"]) for n in (2, 3)}
-    loaded[6] = experiment(Late(), train_steps=1)
+    loaded[6] = experiment(Late(eval_splits=()), train_steps=1)
     runs = {n: controller.train(each, f"run{n}") for n, each in loaded.items()}
     assert [run.load_model().blocks[0].units for run in runs.values()] == [2, 3, 6]
     assert not gin.config_str()
@@ -123,7 +128,7 @@ def test_a_module_is_never_taken_for_its_namesake_beside_another_gin_file():
 
 
 def test_experiments_can_share_a_task_and_a_solver():
-    task, solver = toy.Toy(), controller.Solver(learning_policy="cosine", base_learning_rate=1e-2)
+    task, solver = plain(), controller.Solver(learning_policy="cosine", base_learning_rate=1e-2)
     hooks = [controller.SummaryHook(at_steps=[2])]
     pair = {n: experiment(task, solver=solver, train_steps=n, hooks=hooks) for n in (4, 6)}
     rates = [
@@ -166,7 +171,7 @@ def test_a_model_that_was_made_elsewhere_is_trained_again_only_if_that_is_accept
 def test_the_callers_random_numbers_go_on_undisturbed():
     np.random.seed(7)
     expected = np.random.RandomState(7).random()
-    controller.train(experiment(train_steps=1), "run").evaluate()
+    controller.train(experiment(toy.Toy(stochastic=False), train_steps=1), "run").evaluate()
     assert np.random.random() == expected
 
 
@@ -188,25 +193,22 @@ def test_a_model_that_needs_its_bindings_to_be_called_is_not_handed_out(launch):
             call()
 
 
-@pytest.mark.parametrize(
-    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
-)
-def test_a_signal_saves_and_raises_and_the_same_experiment_resumes(number, error):
-    same = experiment(hooks=[toy.Signal(number, at_steps=[13])])
-    with pytest.raises(error):
-        controller.train(same, "run")
-    assert (controller.Run("run").status, controller.Run("run").checkpoints) == (
-        "interrupted",
-        [13],
-    )
-    assert controller.train(same, "run").status == "complete"
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        pool.submit(controller.train, experiment(), "on_a_thread").result()
-    assert_identical(tensors(), tensors("on_a_thread"))
+def test_a_signal_saves_and_raises_and_the_same_experiment_resumes(trained):
+    signals = [toy.Signal(signal.SIGINT, at_steps=[13]), toy.Signal(signal.SIGTERM, at_steps=[17])]
+    same = experiment(hooks=signals)
+    for error, checkpoints in ((KeyboardInterrupt, [13]), (SystemExit, [13, 17])):
+        with pytest.raises(error):
+            controller.train(same, "run")
+        run = controller.Run("run")
+        assert (run.status, run.checkpoints) == ("interrupted", checkpoints)
+    with concurrent.futures.ThreadPoolExecutor() as pool:  # There it can handle no signals.
+        assert pool.submit(controller.train, same, "run").result().status == "complete"
+    trained(model_dir="unbroken")
+    assert_identical(tensors(), tensors("unbroken"))
 
 
 def test_a_halted_trainer_takes_whole_loops_again():
-    trainer = experiment().build_trainer("run")
+    trainer = experiment(plain()).build_trainer("run")
     trainer.halt()
     reached = [(trainer.train(tf.constant(10)), int(trainer.step))[1] for _ in range(2)]
     assert reached == [1, 11]
@@ -232,13 +234,17 @@ def test_hooks_see_the_config_and_the_optimizer(launch):
             )
 
     seen = []
-    launch("Experiment.hooks = [@Look()]", "RATE = 0.02", "Solver.base_learning_rate = %RATE")
-    controller.train(experiment(hooks=[Look()], train_steps=2), "made")
+    quick = "Toy.stochastic = False", "Toy.eval_splits = ()"
+    launch(
+        *quick, "Experiment.hooks = [@Look()]", "RATE = 0.02", "Solver.base_learning_rate = %RATE"
+    )
+    controller.train(experiment(plain(), hooks=[Look()], train_steps=2), "made")
     assert seen == [(0.02, 30), (0.01, 2)]
 
 
-def test_a_tasks_trainer_and_evaluator_run_under_the_stock_controller():
-    controller.train(experiment(hooks=[controller.SummaryHook(every_steps=10)]), "run")
+def test_a_tasks_trainer_and_evaluator_run_under_the_stock_controller(trained):
+    trained("SummaryHook.every_steps = 10")
+    gin.clear_config()
     trainer, loops = (again := experiment()).build_trainer("unused"), []
     stock = orbit.Controller(
         global_step=trainer.step,

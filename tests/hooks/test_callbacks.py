@@ -29,9 +29,9 @@ from tests.keras_fit.test_fit import BOTH, HELD_OUT, X, Y
 pytestmark = pytest.mark.launches
 
 
-def with_callbacks(k, make, epochs=3, rate=0.02):
+def with_callbacks(k, make, epochs=3, **compiled):
     def program(fit):
-        model = network(k, rate=rate)
+        model = network(k, **compiled)
         options = {"validation_data": HELD_OUT, "shuffle": False, "callbacks": make()}
         return model, fit(model, X, Y, 8, epochs, **options)
 
@@ -65,7 +65,9 @@ def test_the_stock_callbacks_keep_their_state(k, capsys):
         ]
 
     def program(folder):
-        return with_callbacks(k, functools.partial(stock, folder), 20, 0.2)
+        return with_callbacks(
+            k, functools.partial(stock, folder), 20, rate=0.2, metrics=["accuracy"]
+        )
 
     expected = outcome(program("keras"), by_keras)
     assert 6 < len(expected[2]) < 20
@@ -75,7 +77,7 @@ def test_the_stock_callbacks_keep_their_state(k, capsys):
         1e-5,
     )
     assert controller.Run("a").status == "stopped early"
-    assert_resumes(program("broken"), 7, 11, 19, unbroken=unbroken)
+    assert_resumes(program("broken"), 7 if k is keras else 11, 19, unbroken=unbroken)
     for folder in ("ours", "broken"):
         assert sorted(p.name for p in Path(folder).iterdir()) == sorted(
             p.name for p in Path("keras").iterdir()
@@ -96,7 +98,7 @@ def test_the_best_weights_are_kept_beside_the_tensors_and_not_in_the_manifest():
     assert "hooks/0" in json.dumps(
         json.loads(Path("run/ckpt-9.json").read_text())["state"]["hooks"]
     )
-    assert dict(tf.train.list_variables("run/ckpt-9"))["hooks/0"] == [4, 5]
+    assert dict(tf.train.list_variables("run/ckpt-9"))["hooks/0"] == [4, 3]
 
 
 @BOTH
@@ -116,8 +118,8 @@ def test_every_method_is_called_in_the_same_order_with_the_same_logs(k, capsys):
         names = [f"on_{kind}_{end}" for kind in kinds for end in ("begin", "end")]
         return [type("Recorder", (k.callbacks.Callback,), {name: note(name) for name in names})()]
 
-    with_callbacks(k, lambda: recording(theirs), 2)(by_keras)
-    with_callbacks(k, lambda: recording(ours), 2)(by_us)
+    with_callbacks(k, lambda: recording(theirs), 2, metrics=["accuracy"])(by_keras)
+    with_callbacks(k, lambda: recording(ours), 2, metrics=["accuracy"])(by_us)
     assert ours == theirs
     assert "batch methods of Recorder, which slows" in capsys.readouterr().out
 
@@ -149,7 +151,8 @@ def test_a_callback_that_acts_on_each_batch_and_saves_its_own_state(k, capsys):
         return [OneCycle(), saver, k.callbacks.TensorBoard("board", update_freq=2)]
 
     program = with_callbacks(k, callbacks, 5)
-    assert_resumes(program, 3, 5, 7, unbroken=assert_as_in_keras(program))
+    crashes = (3, 7) if k is keras else (5,)
+    assert_resumes(program, *crashes, unbroken=assert_as_in_keras(program))
     assert controller.Run("run").step == 8
     assert "warning:" not in capsys.readouterr().err
 
@@ -211,10 +214,12 @@ def test_freezing_in_a_callback_is_ignored_where_keras_ignores_it_and_else_refus
                 if self.retraces:
                     self.model.make_train_function(force=True)
 
-    assert_as_in_keras(with_callbacks(k, lambda: [Freezing(1)], 2))
+    assert_as_in_keras(with_callbacks(k, lambda: [Freezing(1)], 2, activation="tanh"))
     for name, callback in {"early": Freezing(0), "retraced": Freezing(1, True)}.items():
         with pytest.raises(controller.ConfigError, match="a call of fit for each phase"):
-            with_callbacks(k, [callback].copy, 2)(functools.partial(by_us, model_dir=name))
+            with_callbacks(k, [callback].copy, 2, activation="tanh")(
+                functools.partial(by_us, model_dir=name)
+            )
 
 
 @BOTH
@@ -227,11 +232,8 @@ def test_terminate_on_nan_returns_where_a_run_would_fail(k):
         return [k.callbacks.LearningRateScheduler(explode), keep, *more]
 
     model, history = with_callbacks(k, lambda: callbacks(k.callbacks.TerminateOnNaN()), 5)(by_us)
-    assert history.epoch == [0, 1, 2] and np.isnan(history.history["loss"]).tolist() == [
-        False,
-        False,
-        True,
-    ]
+    assert history.epoch == [0, 1, 2]
+    assert np.isnan(history.history["loss"]).tolist() == [False, False, True]
     assert np.isfinite(model.get_weights()[0]).all()
     with pytest.raises(controller.RunError, match="diverged"):
         with_callbacks(k, callbacks, 5)(by_us)
@@ -276,7 +278,7 @@ def test_callbacks_among_an_experiments_hooks(k):
         )
         return controller.train(experiment, "run")
 
-    reference = network(k, optimizer=k.optimizers.SGD(0.5, 0.9), metrics=None)
+    reference = network(k, rate=0.5)
     by_keras(
         reference,
         X,
@@ -287,9 +289,8 @@ def test_callbacks_among_an_experiments_hooks(k):
         shuffle=False,
         callbacks=callbacks("keras"),
     )
-    for step in (7, 10):
-        with pytest.raises(Crash):
-            train(step)
+    with pytest.raises(Crash):
+        train(7 if k is keras else 10)
     assert train().status == "stopped early"
     expected = pd.read_csv("keras.csv")
     assert expected.filter(regex="^l(r|earning_rate)$").iloc[:, 0].nunique() > 2

@@ -1,18 +1,16 @@
 """Against a real MLflow server on loopback."""
 
-import contextlib
-import os
 import shutil
-import signal
 import socket
-import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import requests
+import werkzeug.serving
 
-from tests import toy
+from controller.hooks import mlflow as mlflow_hook
 from tests.helpers import contents, free_ports, rows, saved, steps, wait_until
 
 QUIET = {
@@ -22,25 +20,33 @@ QUIET = {
 }
 
 
+class Unlogged(werkzeug.serving.WSGIRequestHandler):
+    def log_request(self, *_):
+        pass
+
+
 class Server:
+    """Serves MLflow's own web application on a thread, since a process takes long to start."""
+
     def __init__(self, folder):
-        self._folder, (self.port,) = folder, free_ports(1)
+        import mlflow.server
+
+        database = f"sqlite:///{folder}/mlflow.db"
+        mlflow.server.handlers.initialize_backend_stores(database, database, str(folder))
+        self._app = mlflow.server.app
+        (self.port,) = free_ports(1)
         self.uri = f"http://127.0.0.1:{self.port}"
 
     def start(self):
-        command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={self.port}"]
-        command += ["--host=127.0.0.1", "--backend-store-uri=sqlite:///mlflow.db"]
-        options = {"cwd": self._folder, "env": os.environ | QUIET, "start_new_session": True}
-        self._process = subprocess.Popen(command, **options)
-        wait_until(self._answers, self._process)
-
-    def _answers(self):
-        with contextlib.suppress(requests.ConnectionError):
-            return requests.get(f"{self.uri}/health").ok
+        self._server = werkzeug.serving.make_server(
+            "127.0.0.1", self.port, self._app, request_handler=Unlogged
+        )
+        self._thread = threading.Thread(target=self._server.serve_forever, daemon=True)
+        self._thread.start()
 
     def stop(self):
-        os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._server.shutdown()
+        self._thread.join()  # It closes the port as it ends.
 
     def ask(self, path, **fields):
         method = {"params": fields} if "get" in path else {"json": fields}
@@ -62,9 +68,17 @@ class Server:
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    (running := Server(tmp_path_factory.mktemp("mlflow"))).start()
-    yield running
-    running.stop()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in QUIET.items():
+            patch.setenv(name, value)
+        running = Server(tmp_path_factory.mktemp("mlflow"))
+        running.start()
+        yield running
+        running.stop()
+
+
+def retry_soon():
+    mlflow_hook._PERIOD_SECS = mlflow_hook._RETRY_SECS = 0.2
 
 
 def tracked(uri, experiment):
@@ -72,6 +86,7 @@ def tracked(uri, experiment):
         "Experiment.hooks = [@MLflowHook(), @Sleep()]",
         f"MLflowHook.tracking_uri = {uri!r}",
         f"MLflowHook.experiment = {experiment!r}",
+        "Toy.stochastic = False",
         "Sleep.secs = 0.05",
         "Sleep.every_steps = 5",
         "SummaryHook.every_steps = 5",
@@ -89,10 +104,10 @@ def pairs(run, kind):
     return {each["key"]: each.get("value") for each in run["data"][kind]}
 
 
-def test_one_run_has_each_step_once_through_an_outage_and_a_kill(server, spawn):
+def test_one_run_has_each_step_once_through_an_outage_and_a_kill(server, spawn, launch):
     name, uri = "it's [ours]", server.uri.replace("//", "//me:hunter2@")
     same = (*tracked(uri, name), "CheckpointHook.every_steps = 100")
-    trainer = spawn(*same, "Experiment.train_steps = 1e9")
+    trainer = spawn(*same, "Experiment.train_steps = 1e9", before=retry_soon)
     wait_until(lambda: server.curve(name, "validation/loss"), trainer)
     server.stop()
     wait_until(lambda: "Cannot log to MLflow" in trainer.output(), trainer)
@@ -107,8 +122,7 @@ def test_one_run_has_each_step_once_through_an_outage_and_a_kill(server, spawn):
     trainer.kill()
     trainer.wait()
 
-    last = spawn(*same, f"Experiment.train_steps = {steps()[-1] + 40}")
-    assert last.wait() == 0, last.output()
+    last = launch(*same, f"Experiment.train_steps = {steps()[-1] + 40}")
     assert_mirrored(server, name)
     (run,) = server.runs(name)
     assert (
@@ -116,27 +130,29 @@ def test_one_run_has_each_step_once_through_an_outage_and_a_kill(server, spawn):
     )
     assert pairs(run, "params")["Solver.base_learning_rate"] == "0.01"
     assert pairs(run, "tags")["changed.Experiment.train_steps"] == str(saved()[-1])
-    everything = [trainer.output(), last.output(), str(run), *map(str, contents().values())]
+    everything = [trainer.output(), last.out, last.err, str(run), *map(str, contents().values())]
     assert not any("hunter2" in each for each in everything)
 
 
-def test_a_silent_tracker_holds_nothing_up_and_a_later_launch_catches_up(server, spawn):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        trainer = spawn(*tracked(f"http://127.0.0.1:{silent.getsockname()[1]}", "late"))
-        assert trainer.wait() == 0 and "catches up at the next launch" in trainer.output()
-    assert spawn(*tracked(server.uri, "late")).wait() == 0
+def test_a_silent_tracker_holds_nothing_up_and_a_later_launch_catches_up(server, launch):
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mlflow_hook, "_LAST_WAIT_SECS", 0.1)
+        uri = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert "catches up at the next launch" in launch(*tracked(uri, "late")).err
+    wait_until(lambda: not any("mlflow" in thread.name for thread in threading.enumerate()))
+    launch(*tracked(server.uri, "late"))
     assert_mirrored(server, "late")
     shutil.copytree("run", "copy")
-    assert spawn(*tracked(server.uri, "late"), model_dir="copy").wait() == 0
+    launch(*tracked(server.uri, "late"), model_dir="copy")
     assert len(server.runs("late")) == 2
 
 
-def test_a_failure_is_the_outcome_and_a_fresh_start_is_another_run(server, spawn):
-    wild = "Solver.optimizer = 'sgd'", "Solver.base_learning_rate = 1e38"
-    assert spawn(*tracked(server.uri, "wild"), *wild).wait() == 1
+def test_a_failure_is_the_outcome_and_a_fresh_start_is_another_run(server, launch):
+    wild = "Solver.optimizer = 'sgd'", "Solver.base_learning_rate = 1e38", "Toy.stochastic = True"
+    launch(*tracked(server.uri, "wild"), *wild, expect=1)
     (run,) = server.runs("wild")
     assert run["info"]["status"] == "FAILED" and "diverged" in pairs(run, "tags")["epicycle.reason"]
-    assert spawn(*tracked(server.uri, "wild"), *toy.scripted([1])).wait() == 0
+    launch(*tracked(server.uri, "wild"))
     assert len(server.runs("wild")) == 2
 
 

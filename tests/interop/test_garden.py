@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from tests.helpers import (
     saved,
     tensors,
 )
+
+pytestmark = pytest.mark.launches  # Even importing Model Garden takes seconds.
 
 RESNET = {"type": "resnet", "resnet": {"model_id": 10, "depth_multiplier": 0.125}}
 DATA = {"shuffle_buffer_size": 4, "cycle_length": 1}
@@ -42,7 +45,8 @@ SMALL = {
             **SIZE,
             "num_classes": 13,
             "backbone": RESNET,
-            "decoder": {"aspp": {"num_filters": 8, "dilation_rates": []}},
+            "decoder": {"aspp": {"level": 3, "num_filters": 8, "dilation_rates": []}},
+            "head": {"level": 3},
         },
         "train_data": {**DATA, "output_size": [32, 32]},
         "validation_data": {"output_size": [32, 32], "groundtruth_padded_size": [32, 32]},
@@ -94,10 +98,16 @@ def data(isolated, records):
     Path("data").symlink_to(records)
 
 
-@pytest.mark.parametrize("name", SMALL)
-def test_it_trains_evaluates_resumes_and_exports(launch, name):
-    launch(*small(name, 2), gin_file=f"garden_{name}.gin")
-    assert "Resuming" in launch("Experiment.train_steps = 4", gin_file=None).out
+@pytest.fixture
+def shallow_resnet(monkeypatch):
+    """Leaves Garden's smallest ResNet two of its four blocks, which halves the time of tracing."""
+    from official.vision.modeling.backbones import resnet
+
+    monkeypatch.setitem(resnet.RESNET_SPECS, 10, resnet.RESNET_SPECS[10][:2])
+
+
+def assert_has_trained_and_exports(launch, name):
+    """Checks a run of four steps that has also saved at step 2."""
     assert saved() == [2, 4] and METRICS[name] in rows("validation")[-1]["metrics"]
     before, after = (tensors(step=step, under="model/") for step in saved())
     assert any((before[key] != after[key]).any() for key in before)
@@ -110,27 +120,38 @@ def test_it_trains_evaluates_resumes_and_exports(launch, name):
     assert all(len(each) == 3 and np.isfinite(each).all() for each in outputs)
 
 
-def test_without_augmentation_it_resumes_exactly_on_two_replicas(launch):
-    same, bert = ("Experiment.num_virtual_cpus = 2",), {"gin_file": "garden_bert.gin"}
-    launch(*small("bert", 7), *same, "CheckpointHook.at_steps = [2]", model_dir="straight", **bert)
-    launch(*small("bert", 2), *same, **bert)
-    launch("Experiment.train_steps = 7", gin_file=None)
-    assert_identical(tensors(), tensors("straight"))
+def test_resnet_trains_evaluates_resumes_and_exports(launch, shallow_resnet):
+    launch(*small("resnet", 2), gin_file="garden_resnet.gin")
+    assert "Resuming" in launch("Experiment.train_steps = 4", gin_file=None).out
+    assert_has_trained_and_exports(launch, "resnet")
+
+
+def test_bert_resumes_exactly_on_two_replicas_with_gardens_ema_as_ours(launch):
+    ema = {"optimizer_config": {"ema": {"average_decay": 0.9}}}
+    override = {"task": SMALL["bert"], "trainer": ema}
+    same = f"GardenTask.params_override = {override}", "Experiment.num_virtual_cpus = 2"
+    launch(*small("bert", 4), *same, "CheckpointHook.at_steps = [2]", gin_file="garden_bert.gin")
+    assert tensors(under="ema/")["ema/count"] == 4 and len(tensors(under="ema/model/")) > 10
+
+    shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("ckpt-4.*"))
+    assert "Resuming" in launch(model_dir="resumed", gin_file=None).out
+    assert_identical(tensors("resumed"), tensors())
+    assert_has_trained_and_exports(launch, "bert")
 
 
 @pytest.mark.parametrize("name", ["retinanet", "deeplabv3"])
-def test_two_devices_score_as_one_does(launch, name):
-    launch(*small(name, 2), gin_file=f"garden_{name}.gin")
-    spread = launch("Experiment.num_virtual_cpus = 2", mode="eval", gin_file=None)
+def test_it_trains_exports_and_scores_on_two_devices_as_on_one(launch, shallow_resnet, name):
+    launch(*small(name, 4), "CheckpointHook.at_steps = [2]", gin_file=f"garden_{name}.gin")
+    assert_has_trained_and_exports(launch, name)
+    scores = rows("validation")[0]["metrics"]
+    assert len(scores) < 30
+
+    otherwise = ["Experiment.num_virtual_cpus = 2"]
+    if name == "deeplabv3":  # If mean_iou left out the first batch, another size would show it.
+        assert scores["mean_iou"] > 0
+        otherwise.append("Experiment.eval_batch_size = 6")
+    spread = launch(*otherwise, mode="eval", gin_file=None)
     assert "One device" not in spread.out and "From now on" not in spread.err
-    assert_scored_as_in_training()
-    assert len(rows("validation")[0]["metrics"]) < 30
-
-
-def test_mean_iou_counts_the_first_batch_too(launch):
-    launch(*small("deeplabv3", 2), gin_file="garden_deeplabv3.gin")
-    launch("Experiment.eval_batch_size = 7", mode="eval", gin_file=None)
-    assert rows("validation")[0]["metrics"]["mean_iou"] > 0
     assert_scored_as_in_training()
 
 
@@ -171,7 +192,7 @@ def test_yaml_as_editors_save_it(encoding):
     assert task.config.task.losses.loss_weight == 2.5
 
 
-def test_mask_rcnn_takes_its_annotations_from_data_dir(launch):
+def test_mask_rcnn_takes_its_annotations_from_data_dir(launch, shallow_resnet):
     few = {"pre_nms_top_k": 8, "num_proposals": 8, "test_pre_nms_top_k": 8, "test_num_proposals": 8}
     narrow = {"num_convs": 1, "num_filters": 4}
     model = SMALL["retinanet"]["model"] | {
@@ -194,17 +215,6 @@ def test_mask_rcnn_takes_its_annotations_from_data_dir(launch):
     assert sorted(path.name for path in Path().iterdir()) == ["data", "run"]
 
 
-def test_gardens_ema_maps_onto_ours(launch):
-    override = {
-        "task": SMALL["bert"],
-        "trainer": {"optimizer_config": {"ema": {"average_decay": 0.9}}},
-    }
-    launch(
-        *small("bert", 2), f"GardenTask.params_override = {override}", gin_file="garden_bert.gin"
-    )
-    assert tensors(under="ema/")["ema/count"] == 2 and len(tensors(under="ema/model/")) > 10
-
-
 def test_float16_scales_the_loss_and_makes_the_update_of_float32(launch):
     sgd = {
         "optimizer": {"type": "sgd"},
@@ -214,6 +224,7 @@ def test_float16_scales_the_loss_and_makes_the_update_of_float32(launch):
     model = {"encoder": {"bert": SMALL["bert"]["model"]["encoder"]["bert"] | {"dropout_rate": 0.0}}}
     override = {"task": SMALL["bert"] | {"model": model}, "trainer": {"optimizer_config": sgd}}
     same = *small("bert", 3), f"GardenTask.params_override = {override}"
+    same += ("Experiment.jit_compile = False",)
     launch(*same, model_dir="full", gin_file="garden_bert.gin")
     launch(*same, "Experiment.precision = 'float16'", gin_file="garden_bert.gin")
     assert rows()[-1]["metrics"]["loss_scale"] == 2**15

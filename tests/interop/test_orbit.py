@@ -12,6 +12,8 @@ import controller
 from tests import toy
 from tests.helpers import events, rows
 
+pytestmark = pytest.mark.launches
+
 
 class TestOrbitsOwnSuite(controller_test.ControllerTest):
     """Every test of `orbit.Controller`, with no exception."""
@@ -118,6 +120,8 @@ def test_a_training_action_follows_its_cadence(launch):
     hooks = ("Experiment.hooks = [@ActionHook()]", "ActionHook.action = @note_loss")
     launch(
         *hooks,
+        "Toy.stochastic = False",
+        "Toy.eval_splits = ()",
         "ActionHook.split = 'train'",
         "ActionHook.every_steps = 10",
         "SummaryHook.every_steps = 10",

@@ -64,9 +64,9 @@ EDITS = {
     "a dropout rate": Edit("Dropout(0.1)", "Dropout(0.5)", "computes in training"),
     "an initializer": Edit("glorot_uniform", "he_normal", "begins with", trains_otherwise=False),
     "a frozen layer": Edit("Dense(6,", "Dense(6, trainable=False,", "The training step"),
-    "the learning rate": Edit("Adam(0.05)", "Adam(0.005)", "learning_rate"),
-    "an optimizer's setting": Edit("Adam(0.05)", "Adam(0.05, beta_1=0.5)", "training step"),
-    "gradient clipping": Edit("Adam(0.05)", "Adam(0.05, clipvalue=0.01)", "training step"),
+    "the learning rate": Edit("SGD(0.05", "SGD(0.005", "learning_rate"),
+    "an optimizer's setting": Edit("momentum=0.5", "momentum=0.9", "training step"),
+    "gradient clipping": Edit("SGD(0.05", "SGD(0.05, clipvalue=0.01", "training step"),
     "the seed": Edit("SEED = 1", "SEED = 2", "seed", trains_otherwise=False),
     "the batch size": Edit("BATCH_SIZE = 8", "BATCH_SIZE = 4", "'train' data"),
     "one training label": Edit(RETURN_DATA, f"y[5] += 3; {RETURN_DATA}", "labels have changed"),
@@ -92,15 +92,28 @@ EDITS = {
         refused_by=("train_with_fit", "train_as_task"),
     ),
 }
+# A refusal names every change, so one launch shows several edits to parts that are judged apart.
+# Any edit that is not listed here has a launch of its own.
+REFUSED_TOGETHER = [
+    ("the loss", "one training label", "a hook's argument"),
+    ("a constant in the loss", "one training feature", "a hook's code"),
+    ("a penalty", "fewer examples", "a hook less"),
+    ("a metric", "the learning rate", "the seed"),
+    ("a dropout rate", "one validation label"),
+    ("a frozen layer", "a pipeline's map"),
+    ("an optimizer's setting", "an initializer"),
+    ("gradient clipping", "the batch size"),
+]
+# These are all made at once, in this order.
 NO_EDITS = {
     "a comment": Edit("def loss(", "# The mean squared error.\ndef loss("),
+    "a print": Edit("    error = labels", "    print('tracing')\n    error = labels"),
     "a renamed variable": Edit("error = labels - outputs", "gap = labels - outputs; error = gap"),
     "a renamed function": Edit("prepare", "halve"),
     "a renamed Task": Edit("Regression", "Line"),
     "a named layer": Edit("Dense(6,", "Dense(6, name='hidden',"),
     "an activation by its function": Edit('"tanh"', "k.activations.tanh"),
     "another formula": Edit("tf.square(error)", "error**2"),
-    "a print": Edit("    error = labels", "    print('tracing')\n    error = labels"),
     "another cadence": Edit("CheckpointHook(every_steps=4)", "CheckpointHook(every_steps=2)"),
     "a hook that only watches": Edit(", Nudge(0.5", ", Report(every_steps=2), Nudge(0.5"),
     "a print in a hook": Edit("self.factor)\n", "self.factor)\n        print(bias)\n"),
@@ -115,9 +128,12 @@ class Way:
     function: str
     library: str
 
-    def load(self, folder, edit=None):
+    def __str__(self):
+        return f"{self.function}-{self.library}"
+
+    def load(self, folder, *edits):
         text = PROGRAM.replace("import keras as k", f"import {self.library} as k")
-        if edit:
+        for edit in edits:
             assert edit.old in text
             text = text.replace(edit.old, edit.new)
         path = Path(folder, "program.py")
@@ -147,18 +163,27 @@ def runs_of(tmp_path_factory):
     return get
 
 
-def cases(table, first_library):
-    """Each entry meets one Keras on a finished run, and the other on an unfinished one."""
-    libraries = ("keras", "tf_keras")
-    return pytest.mark.parametrize(
-        ("edit", "way"),
-        [
-            pytest.param(edit, Way(function, library), id=f"{name}-{function}-{library}")
-            for place, function in enumerate(("train_as_task", "train_with_fit"))
-            for number, (name, edit) in enumerate(table.items())
-            for library in [libraries[(first_library + place + number) % 2]]
-        ],
-    )
+FUNCTIONS = ("train_as_task", "train_with_fit")
+LIBRARIES = ("keras", "tf_keras")
+EACH_WAY = pytest.mark.parametrize(
+    "way", [Way(function, library) for function in FUNCTIONS for library in LIBRARIES], ids=str
+)
+
+
+def cases(groups):
+    """Each group of edits meets one Keras in a Task, and the other in `fit`."""
+    params = []
+    for place, function in enumerate(FUNCTIONS):
+        for number, names in enumerate(groups):
+            way = Way(function, LIBRARIES[(place + number) % 2])
+            edits = [EDITS[name] for name in names]
+            params.append(pytest.param(edits, way, id=f"{', '.join(names)}-{way}"))
+    return pytest.mark.parametrize(("edits", "way"), params)
+
+
+def each_alone(except_for=()):
+    """Returns a group for each edit that is in none of the given groups."""
+    return [(name,) for name in EDITS if not any(name in group for group in except_for)]
 
 
 def weights(run):
@@ -170,11 +195,12 @@ def are_equal(first, second):
     return all(np.array_equal(first[key], second[key]) for key in floats)
 
 
-def assert_refused(edit, way):
+def assert_refused(edits, way):
     before = contents()
     with pytest.raises(controller.ConfigError) as refusal:
-        way.train(way.load(".", edit), "run")
-    assert edit.named in refusal.value.message
+        way.train(way.load(".", *edits), "run")
+    for edit in edits:
+        assert edit.named in refusal.value.message
     assert refusal.value.message.count("learning_rate was") <= 1
     assert "model_dir" in refusal.value.message or "directory" in refusal.value.message
     assert contents() == before
@@ -187,17 +213,18 @@ def changes_on_the_timeline():
     ]
 
 
-@cases(EDITS, first_library=0)
-def test_a_finished_run_refuses_an_edit_by_name(edit, way, runs_of):
+@cases([*REFUSED_TOGETHER, *each_alone(except_for=REFUSED_TOGETHER)])
+def test_a_finished_run_refuses_each_edit_by_name(edits, way, runs_of):
     shutil.copytree(runs_of(way) / "finished", "run")
-    assert_refused(edit, way)
+    assert_refused(edits, way)
 
 
-@cases(EDITS, first_library=1)
-def test_an_unfinished_run_goes_on_under_an_edit(edit, way, runs_of):
+@cases(each_alone())
+def test_an_unfinished_run_goes_on_under_an_edit(edits, way, runs_of):
+    (edit,) = edits
     shutil.copytree(runs_of(way) / "unfinished", "run")
     if way.function in edit.refused_by:
-        assert_refused(edit, way)
+        assert_refused(edits, way)
         return
     program = way.load(".", edit)
     run = way.train(program, "run")
@@ -211,7 +238,7 @@ def test_an_unfinished_run_goes_on_under_an_edit(edit, way, runs_of):
     # Keras is the reference for the last score: today's model, loss and data.
     model = program["make_model"]()
     model.set_weights(run.load_model("latest").get_weights())
-    model.compile(loss=program["loss"], metrics=program["make_metrics"]())
+    model.compile(loss=program["loss"], metrics=program["make_metrics"](), run_eagerly=True)
     expected = model.evaluate(program["batches"](program["load"]()[1]), verbose=0)
     scores = history("validation")
     assert [scores[-1][1]["loss"], scores[-1][1]["error"]] == pytest.approx(expected, abs=1e-5)
@@ -219,20 +246,20 @@ def test_an_unfinished_run_goes_on_under_an_edit(edit, way, runs_of):
     assert run.best_step == min(competing, key=lambda row: row[1]["loss"])[0]
 
 
-@cases(NO_EDITS, first_library=0)
-def test_a_finished_run_is_returned_after_what_is_no_edit(edit, way, runs_of, capsys):
+@EACH_WAY
+def test_a_finished_run_is_returned_after_what_is_no_edit(way, runs_of, capsys):
     shutil.copytree(runs_of(way) / "finished", "run")
     capsys.readouterr()
-    assert way.train(way.load(".", edit), "run").status == "complete"
+    assert way.train(way.load(".", *NO_EDITS.values()), "run").status == "complete"
     assert_identical(weights("run"), weights(runs_of(way) / "finished"))
     assert not capsys.readouterr().err
 
 
-@cases(NO_EDITS, first_library=1)
-def test_an_unfinished_run_ends_on_the_same_bits_after_what_is_no_edit(edit, way, runs_of, capsys):
+@EACH_WAY
+def test_an_unfinished_run_ends_on_the_same_bits_after_what_is_no_edit(way, runs_of, capsys):
     shutil.copytree(runs_of(way) / "unfinished", "run")
     capsys.readouterr()
-    way.train(way.load(".", edit), "run")
+    way.train(way.load(".", *NO_EDITS.values()), "run")
     assert_identical(weights("run"), weights(runs_of(way) / "finished"))
     assert not changes_on_the_timeline() and not capsys.readouterr().err
 
@@ -274,6 +301,7 @@ def test_eval_says_that_the_preparation_of_the_data_was_edited(runs_of, capsys):
 def test_a_table_that_was_sorted_is_refused_for_its_order(launch):
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=list("aby"))
     bindings = ("DATA_FILE = 'table.csv'", "TARGET = 'y'", "Experiment.train_steps = 1")
+    bindings += ("Experiment.jit_compile = False",)
     gin_file = str(ROOT / "gin/tabular.gin")
     table.to_csv("table.csv", index=False)
     launch(*bindings, gin_file=gin_file)
@@ -281,7 +309,7 @@ def test_a_table_that_was_sorted_is_refused_for_its_order(launch):
     assert "'train' data is in another order" in launch(*bindings, gin_file=gin_file, expect=2).err
 
 
-def test_a_best_metric_that_is_changed_back_beside_another_setting_is_stored(launch):
-    launch("Experiment.best_metric = 'validation/accuracy'", "Experiment.best_mode = 'max'")
+def test_a_best_metric_that_is_changed_back_beside_another_setting_is_stored(launch, trained):
+    trained("Experiment.best_metric = 'validation/accuracy'", "Experiment.best_mode = 'max'")
     launch("Experiment.eval_batch_size = 3")
     assert controller.Run("run").config["Experiment.best_metric"] == "validation/loss"

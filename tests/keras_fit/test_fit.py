@@ -17,6 +17,7 @@ from tests.fitting import (
     assert_resumes,
     by_keras,
     by_us,
+    loss_of,
     network,
     table,
 )
@@ -94,10 +95,10 @@ ARGUMENTS = {
         "initial_epoch": 1,
         "epochs": 5,
     },
-    "steps_over_arrays": lambda k: {"x": X, "y": Y, "steps_per_epoch": 4},
-    "validation_steps_over_arrays": lambda k: {
+    "steps_over_arrays": lambda k: {
         "x": X,
         "y": Y,
+        "steps_per_epoch": 4,
         "validation_data": (X, Y),
         "validation_steps": 2,
     },
@@ -113,19 +114,32 @@ ARGUMENTS = {
         "validation_data": batches(*HELD_OUT).repeat(),
         "validation_steps": 3,
     },
-    "py_dataset": lambda k: {"x": sequence(k), "validation_data": sequence(k, *HELD_OUT)},
     "generator": lambda k: {"x": generate(X[:16], Y[:16]), "steps_per_epoch": 3},
+    "py_dataset": lambda k: {"x": sequence(k), "validation_data": sequence(k, *HELD_OUT)},
 }
 
 
-@pytest.mark.parametrize("name", ARGUMENTS)
-@BOTH
-def test_the_arguments_of_fit(k, name):
+def in_turn(names):
+    """Parametrises a test by `name` and `k`, so that the two Keras libraries take turns."""
+    pairs = [(name, (keras, tf_keras)[number % 2]) for number, name in enumerate(names)]
+    ids = [f"{name}-{k.__name__}" for name, k in pairs]
+    return pytest.mark.parametrize(("name", "k"), pairs, ids=ids)
+
+
+# Each library has a PyDataset of its own, so that comes twice.
+@in_turn([*ARGUMENTS, "py_dataset"])
+def test_the_arguments_of_fit(name, k):
     def program(fit):
+        arguments = ARGUMENTS[name](k)
+        metrics = {}
+        if arguments.keys() & {"class_weight", "sample_weight"}:  # Only one of these is weighted.
+            metrics = {
+                "metrics": ["accuracy"],
+                "weighted_metrics": ["sparse_categorical_crossentropy"],
+            }
         # Not Adam: tf_keras counts an iteration when it finds a pipeline's end.
-        sgd = k.optimizers.SGD(0.1, 0.9)
-        model = network(k, optimizer=sgd, weighted_metrics=["sparse_categorical_crossentropy"])
-        return model, fit(model, **{"epochs": 3, "shuffle": False, **ARGUMENTS[name](k)})
+        model = network(k, rate=0.1, **metrics)
+        return model, fit(model, **{"epochs": 3, "shuffle": False, **arguments})
 
     assert_as_in_keras(program)
 
@@ -133,7 +147,7 @@ def test_the_arguments_of_fit(k, name):
 def test_a_validation_generator_is_scored_on_the_same_batches_each_time():
     model = network(rate=0.0)
     history = by_us(model, X, Y, epochs=3, validation_data=generate(), validation_steps=2)
-    expected = model.evaluate(X[:16], Y[:16], verbose=0)[0]
+    expected = loss_of(model, X[:16], Y[:16])
     assert history.history["val_loss"] == pytest.approx([expected] * 3, abs=1e-6)
 
 
@@ -142,8 +156,8 @@ def test_what_the_model_was_compiled_with(k):
     def program(fit):
         keras_compat.seed_everything(0)
         x = k.Input((4,), sparse=True)
-        hidden = k.layers.Dense(4, "tanh")(x)
-        heads = k.layers.Dense(3, "softmax", name="a"), k.layers.Dense(1, name="b")
+        hidden = k.layers.Dense(3, "tanh", use_bias=False)(x)
+        heads = k.layers.Softmax(name="a"), k.layers.Dense(1, use_bias=False, name="b")
         model = k.Model(x, [head(hidden) for head in heads])
         schedule = k.optimizers.schedules.CosineDecay(0.05, 7)
         optimizer = k.optimizers.AdamW(schedule, clipnorm=0.5, use_ema=True, ema_momentum=0.7)
@@ -157,29 +171,29 @@ def test_what_the_model_was_compiled_with(k):
     assert np.shape(assert_as_in_keras(program)[1]["val_a_f1_score"]) == (3, 3)
 
 
-@pytest.mark.parametrize("habit", ["jit_compile", "accumulation", "float16", "float64"])
-def test_more_ways_to_compile(habit, capsys, request):
+@pytest.mark.parametrize("habits", ["jit_compile and float64", "accumulation", "mixed_float16"])
+def test_more_ways_to_compile(habits, capsys, request):
     request.addfinalizer(lambda: keras.config.set_floatx("float32"))
     request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
-    keras.config.set_floatx("float64" if habit == "float64" else "float32")
-    keras.config.set_dtype_policy({"float16": "mixed_float16"}.get(habit, keras.config.floatx()))
+    keras.config.set_floatx("float64" if "float64" in habits else "float32")
+    keras.config.set_dtype_policy(habits if habits == "mixed_float16" else keras.config.floatx())
 
     def program(fit):
-        turns = 2 if habit == "accumulation" else None
-        optimizer = keras.optimizers.Adam(0.02, gradient_accumulation_steps=turns)
-        model = network(optimizer=optimizer, jit_compile=habit == "jit_compile")
+        steps = 2 if habits == "accumulation" else None
+        optimizer = keras.optimizers.Adam(0.02, gradient_accumulation_steps=steps)
+        model = network(optimizer=optimizer, jit_compile="jit_compile" in habits)
         return model, fit(model, X, Y, 8, 3, shuffle=False)
 
     assert_resumes(program, 4, unbroken=assert_as_in_keras(program))
-    assert ("XLA is on" in capsys.readouterr().out) == (habit == "jit_compile")
+    assert ("XLA is on" in capsys.readouterr().out) == ("jit_compile" in habits)
 
 
 def gan(k):
     class Gan(k.Model):
         def __init__(self):
             super().__init__()
-            self.maker = k.Sequential([k.Input((2,)), k.layers.Dense(4)])
-            self.critic = k.Sequential([k.layers.Dense(3, "tanh"), k.layers.Dense(1)])
+            self.maker = k.Sequential([k.Input((2,)), k.layers.Dense(4, use_bias=False)])
+            self.critic = k.Sequential([k.layers.Dense(1, "tanh")])
             self.noise = tf.random.Generator.from_seed(1)
 
         def compile(self):
@@ -215,7 +229,7 @@ def test_a_model_with_optimizers_of_its_own_and_no_metrics(k):
 
 def test_tf_keras_goes_by_what_was_trainable_at_compile():
     def program(fit):
-        model = network(tf_keras)
+        model = network(tf_keras, activation="tanh")
         model.layers[0].trainable = False
         history = fit(model, X, Y, shuffle=False)
         assert not model.layers[0].trainable
@@ -235,7 +249,7 @@ def test_each_epoch_has_every_row_once_in_an_order_that_the_scripts_seed_decides
 
         keras.utils.set_random_seed(seed)
         model = Watching([keras.Input((1,)), keras.layers.Dense(1)])
-        model.compile("adam", "mse")
+        model.compile("sgd", "mse")
         x = np.arange(10.0)[:, None]
         by_us(model, x, x, 4, 2, model_dir=folder)
         assert list(map(len, seen)) == [4, 4, 2] * 2

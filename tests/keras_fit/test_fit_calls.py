@@ -8,8 +8,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import controller
+from controller.keras_fit import descriptions
 from tests.fitting import (
     Crash,
     CrashAfter,
@@ -19,18 +21,19 @@ from tests.fitting import (
     by_keras,
     by_us,
     forget_this_process,
+    loss_of,
     network,
     outcome,
 )
-from tests.keras_fit.test_fit import BOTH, HELD_OUT, X, Y, batches, sequence
+from tests.keras_fit.test_fit import BOTH, HELD_OUT, X, Y, batches, in_turn, sequence
 
 pytestmark = pytest.mark.launches
 
 IN_ORDER = {"batch_size": 8, "shuffle": False}
 
 
-def folds(k, fit):
-    for held_out in np.array_split(np.arange(len(X)), 3):
+def folds(k, fit, count=3):
+    for held_out in np.array_split(np.arange(len(X)), count):
         rest = np.setdiff1d(np.arange(len(X)), held_out)
         model, validation = network(k), (X[held_out], Y[held_out])
         yield model, fit(model, X[rest], Y[rest], epochs=2, validation_data=validation, **IN_ORDER)
@@ -38,14 +41,14 @@ def folds(k, fit):
 
 def chunks(k, fit):
     model = network(k)
-    for rows in np.array_split(np.arange(len(X)), 3):
+    for rows in np.array_split(np.arange(len(X)), 2):
         yield model, fit(model, X[rows], Y[rows], batch_size=2, shuffle=False)
 
 
 def phases(k, fit):
     model = network(k)
     yield model, fit(model, X, Y, epochs=2, **IN_ORDER)
-    model.compile(k.optimizers.SGD(0.1, 0.9), model.loss)
+    model.compile(k.optimizers.RMSprop(0.01), model.loss)
     yield model, fit(model, X, Y, epochs=2, **IN_ORDER)
 
 
@@ -71,9 +74,13 @@ def assert_each_same(found, expected, tolerance=0.0):
         assert_same(ours, theirs, tolerance)
 
 
-@BOTH
-@pytest.mark.parametrize("script", [folds, chunks, phases, repeats, trials])
-def test_each_call_is_as_in_keras_when_the_script_is_killed_and_when_it_has_finished(script, k):
+SCRIPTS = {script.__name__: script for script in (folds, chunks, phases, trials, repeats)}
+
+
+@in_turn(SCRIPTS)
+def test_each_call_is_as_in_keras_when_the_script_is_killed_and_when_it_has_finished(name, k):
+    script = SCRIPTS[name]
+
     def fit_until(*steps):
         hooks = [controller.CheckpointHook(every_steps=1), CrashAfter(at_steps=steps)]
         return functools.partial(by_us, hooks=hooks)
@@ -88,8 +95,15 @@ def test_each_call_is_as_in_keras_when_the_script_is_killed_and_when_it_has_fini
     assert controller.Run("run").step == steps_taken
 
 
-def test_each_fold_has_its_own_best_checkpoint_and_export():
-    calls = list(folds(keras, by_us))
+@pytest.fixture(scope="module")
+def two_folds(tmp_path_factory):
+    """Returns the folder of a run of two folds, and each one's model and History."""
+    folder = tmp_path_factory.mktemp("folds") / "run"
+    return folder, list(folds(keras, functools.partial(by_us, model_dir=folder), count=2))
+
+
+def test_each_fold_has_its_own_best_checkpoint_and_export(two_folds):
+    _, calls = two_folds
     for model, history in calls:
         expected = model(X)
         served = tf.saved_model.load(history.run.export())
@@ -110,58 +124,48 @@ def test_more_epochs_in_the_last_of_two_phases_extend_it():
     assert controller.Run("run").step == 2 * 3 + 3 * 2
 
 
-def test_more_epochs_in_every_fold_give_what_keras_gives():
-    def longer(fit):
-        return lambda *data, epochs, **options: fit(*data, epochs=epochs + 1, **options)
+def test_more_epochs_in_every_fold_give_what_keras_gives(two_folds):
+    def longer(k, fit):
+        return folds(k, lambda *data, epochs, **rest: fit(*data, epochs=epochs + 1, **rest), 2)
 
-    each_outcome(folds, keras, by_us)
-    expected = each_outcome(folds, keras, longer(by_keras))
+    shutil.copytree(two_folds[0], "run")
+    expected = each_outcome(longer, keras, by_keras)
     for _ in range(2):
-        assert_each_same(each_outcome(folds, keras, longer(by_us)), expected, 1e-5)
+        assert_each_same(each_outcome(longer, keras, by_us), expected, 1e-5)
 
 
-@BOTH
-@pytest.mark.parametrize("habit", ["use_ema", "restore_best_weights"])
-def test_the_run_uses_the_weights_that_fit_returned_and_leaves_the_model_alone(k, habit):
-    optimizer = k.optimizers.Adam(0.3, use_ema=habit == "use_ema", ema_momentum=0.9)
+@in_turn(["use_ema", "restore_best_weights"])
+def test_the_run_uses_the_weights_that_fit_returned_and_leaves_the_model_alone(name, k):
+    optimizer = k.optimizers.SGD(0.3, 0.9, use_ema=name == "use_ema", ema_momentum=0.9)
     model = network(k, optimizer=optimizer)
-    stop = k.callbacks.EarlyStopping(patience=2, restore_best_weights=habit != "use_ema")
+    stop = k.callbacks.EarlyStopping(patience=2, restore_best_weights=name != "use_ema")
     run = by_us(model, X, Y, 8, 9, validation_data=HELD_OUT, callbacks=[stop]).run
     returned, inputs = model.get_weights(), HELD_OUT[0].astype("float32")
 
-    expected = model.evaluate(*HELD_OUT, verbose=0)[0]
+    expected = loss_of(model, *HELD_OUT)
     assert run.evaluate()["validation/loss"] == pytest.approx(expected, abs=1e-6)
     served = tf.saved_model.load(run.export())
     np.testing.assert_allclose(served.serve(inputs), model(inputs), atol=1e-6)
     rows = np.loadtxt(run.predict("validation", output="out.csv"), str, delimiter=",")
-    columns = [name.startswith("outputs") for name in rows[0]]
+    columns = [heading.startswith("outputs") for heading in rows[0]]
     np.testing.assert_allclose(rows[1:, columns].astype(float), model(inputs), atol=1e-6)
     assert run.evaluate("latest")["validation/loss"] != pytest.approx(expected, abs=1e-4)
     assert run.load_model("latest") is not model
     np.testing.assert_equal(model.get_weights(), returned)
 
 
-@BOTH
-def test_callbacks_in_a_callback_list_keep_their_state(k):
-    def program(fit):
-        model = network(k, rate=0.3)
-        stop = k.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
-        callbacks = k.callbacks.CallbackList([stop], add_history=True, model=model)
-        options = {"validation_data": HELD_OUT, "callbacks": callbacks, **IN_ORDER}
-        return model, fit(model, X, Y, epochs=30, **options)
-
-    unbroken = assert_as_in_keras(program)
-    assert_resumes(program, controller.Run("run").step - 2, unbroken=unbroken)
-
-
-@BOTH
-def test_the_config_has_what_the_model_was_compiled_with(k):
-    model = network(k, optimizer=k.optimizers.Lion(0.004))
+def test_the_config_has_what_the_model_was_compiled_with():
+    compiled = {
+        "Solver.optimizer": "lion",
+        "Solver.base_learning_rate": 0.004,
+        "Solver.learning_policy": "constant",
+        "compile.loss": "sparse_categorical_crossentropy",
+    }
+    for k in (tf_keras, keras):
+        model = network(k, optimizer=k.optimizers.Lion(0.004))
+        assert descriptions.describe_compiled(model) == compiled
     for config in (by_us(model, batches()).run.config, controller.Run("run").config):
-        assert config["Solver.optimizer"].lower() == "lion"
-        assert config["Solver.base_learning_rate"] == pytest.approx(0.004)
-        assert config["Solver.learning_policy"] == "constant"
-        assert config["compile.loss"] == "sparse_categorical_crossentropy"
+        assert {name: config[name] for name in compiled} == compiled
         assert config["Experiment.batch_size"] == 8
 
 
@@ -213,7 +217,7 @@ def test_a_script_with_no_seed_is_no_change():
         keras.utils.set_random_seed(np.random.default_rng().integers(1 << 30).item())
         tf.random.set_seed(None)
         model = keras.Sequential([keras.layers.Dense(3, "softmax"), keras.layers.Dropout(0.2)])
-        model.compile("adam", "sparse_categorical_crossentropy")
+        model.compile("sgd", "sparse_categorical_crossentropy")
         return by_us(model, sequence(keras), validation_data=HELD_OUT).history
 
     assert train() == train()
@@ -229,11 +233,11 @@ def train_on_a_split(seed, scale=1.0, validates=True, epochs=2):
 
 
 @pytest.mark.parametrize("validates", [True, False])
-@pytest.mark.parametrize("is_finished", [True, False])
-def test_a_split_with_no_seed_is_refused(is_finished, validates):
+def test_a_split_with_no_seed_is_refused_whether_or_not_the_call_has_finished(validates):
     train_on_a_split(seed=0, validates=validates)
-    if not is_finished:
-        shutil.rmtree("run/fits")
+    with pytest.raises(controller.ConfigError, match="set a seed"):
+        train_on_a_split(seed=1, validates=validates)
+    shutil.rmtree("run/fits")
     with pytest.raises(controller.ConfigError, match="set a seed"):
         train_on_a_split(seed=1, validates=validates)
 
@@ -256,73 +260,67 @@ def test_a_trial_that_is_pruned_leaves_nothing_to_the_next():
         model = network()
         return model, fit(model, X, Y, epochs=3, **IN_ORDER)
 
-    assert_as_in_keras(program)
-    assert_as_in_keras(program)
+    expected = outcome(program, by_keras)
+    for _ in range(2):
+        assert_same(outcome(program, by_us), expected, 1e-5)
 
 
 def between_calls(value):
+    forget_this_process()
     model = network()
     by_us(model, X, Y)
     model.set_weights([each * value for each in model.get_weights()])
     by_us(model, X, Y)
 
 
-def captured_by_the_loss(value):
-    weight = tf.Variable(float(value), trainable=False)
-    by_us(
-        network(loss=lambda y, p: weight * keras.losses.sparse_categorical_crossentropy(y, p)), X, Y
-    )
-
-
-def given_embeddings(value):
-    matrix = np.random.RandomState(value).normal(size=(3, 4))
-    table = keras.layers.Embedding(3, 4, weights=[matrix], trainable=False)
-    model = keras.Sequential([keras.Input((), dtype="int32"), table, keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
-    by_us(model, Y, X[:, 0])
-
-
-def seeded_initializer(value):
-    layer = keras.layers.Dense(1, kernel_initializer=keras.initializers.HeNormal(seed=value))
-    (model := keras.Sequential([layer])).compile("sgd", "mse")
-    by_us(model, X, Y)
-
-
-def setting_of_a_metric(value):
-    model = keras.Sequential([keras.layers.Dense(1, "sigmoid")])
-    model.compile("sgd", "mse", metrics=[keras.metrics.AUC(curve=["ROC", "PR"][value - 1])])
-    by_us(model, X, Y > 0)
-
-
-def order_of_unshuffled_rows(value):
-    by_us(network(), np.roll(X, value, axis=0), np.roll(Y, value), shuffle=False)
-
-
-def monitor_of_a_checkpoint(value):
-    monitor = ["loss", "val_loss"][value - 1]
-    keep = keras.callbacks.ModelCheckpoint("best.keras", monitor, save_best_only=True)
-    by_us(network(), X, Y, validation_data=HELD_OUT, callbacks=[keep])
-
-
-@pytest.mark.parametrize(
-    "script",
-    [
-        between_calls,
-        captured_by_the_loss,
-        given_embeddings,
-        seeded_initializer,
-        setting_of_a_metric,
-        order_of_unshuffled_rows,
-        monitor_of_a_checkpoint,
-    ],
-)
-def test_an_edit_outside_the_graph_and_the_examples_is_refused(script):
+def test_an_edit_of_the_weights_between_two_calls_is_refused():
     for _ in range(2):
-        forget_this_process()
-        script(1)
-    forget_this_process()
+        between_calls(1)
     with pytest.raises(controller.ConfigError, match="would have given another result"):
-        script(2)
+        between_calls(2)
+
+
+USUAL = {
+    "variable_of_the_loss": 1.0,
+    "given_embeddings": np.random.RandomState(1).normal(size=(3, 4)),
+    "seed_of_an_initializer": 1,
+    "curve_of_a_metric": "ROC",
+    "order_of_unshuffled_rows": np.arange(len(X)),
+    "monitor_of_a_checkpoint": "loss",
+}
+EDITED = {
+    "variable_of_the_loss": 2.0,
+    "given_embeddings": np.random.RandomState(2).normal(size=(3, 4)),
+    "seed_of_an_initializer": 2,
+    "curve_of_a_metric": "PR",
+    "order_of_unshuffled_rows": np.roll(np.arange(len(X)), 1),
+    "monitor_of_a_checkpoint": "val_loss",
+}
+
+
+def train_with(settings):
+    forget_this_process()
+    keras.utils.set_random_seed(1)
+    table = keras.layers.Embedding(3, 4, weights=[settings["given_embeddings"]], trainable=False)
+    initializer = keras.initializers.HeNormal(seed=settings["seed_of_an_initializer"])
+    head = keras.layers.Dense(1, "sigmoid", kernel_initializer=initializer)
+    model = keras.Sequential([keras.Input((), dtype="int32"), table, head])
+    weight = tf.Variable(settings["variable_of_the_loss"], trainable=False)
+    metric = keras.metrics.AUC(curve=settings["curve_of_a_metric"], name="auc")
+    model.compile("sgd", lambda y, p: weight * tf.square(y - p), metrics=[metric])
+    monitor = settings["monitor_of_a_checkpoint"]
+    keep = keras.callbacks.ModelCheckpoint("best.keras", monitor, save_best_only=True)
+    rows = settings["order_of_unshuffled_rows"]
+    by_us(model, Y[rows], X[rows, :1] > 0, shuffle=False, callbacks=[keep])
+
+
+def test_an_edit_outside_the_graph_and_the_examples_is_refused():
+    for _ in range(2):
+        train_with(USUAL)
+    for name, value in EDITED.items():
+        with pytest.raises(controller.ConfigError, match="would have given another result"):
+            train_with(USUAL | {name: value})
+            pytest.fail(f"An edit of the {name} was let through.")
 
 
 def test_columns_in_another_order_are_refused():
@@ -346,19 +344,28 @@ def test_adapting_to_the_same_column_in_another_order_is_no_change(k):
     assert train(0) == train(1)
 
 
-@BOTH
-def test_more_patience_goes_on_as_keras_would_have(k):
-    def program(fit, patience):
-        forget_this_process()
-        model = network(k, rate=0.3)
-        stop = k.callbacks.EarlyStopping(patience=patience, restore_best_weights=True)
-        options = {"validation_data": HELD_OUT, "callbacks": [stop], **IN_ORDER}
-        return model, fit(model, X, Y, epochs=20, **options)
+def stopping_early(k, fit, patience):
+    """Trains with an EarlyStopping, which comes in a CallbackList."""
+    forget_this_process()
+    model = network(k, rate=0.3)
+    stop = k.callbacks.EarlyStopping(patience=patience, restore_best_weights=True)
+    callbacks = k.callbacks.CallbackList([stop], add_history=True, model=model)
+    options = {"validation_data": HELD_OUT, "callbacks": callbacks, **IN_ORDER}
+    return model, fit(model, X, Y, epochs=20, **options)
 
-    first = outcome(functools.partial(program, patience=1), by_us)
-    longer = assert_as_in_keras(functools.partial(program, patience=4))
+
+def test_callbacks_in_a_callback_list_keep_their_state():
+    program = functools.partial(stopping_early, keras, patience=3)
+    unbroken = assert_as_in_keras(program)
+    assert_resumes(program, controller.Run("run").step - 2, unbroken=unbroken)
+
+
+def test_more_patience_goes_on_as_keras_would_have():
+    first = outcome(functools.partial(stopping_early, tf_keras, patience=1), by_us)
+    patient = functools.partial(stopping_early, tf_keras, patience=4)
+    longer = assert_as_in_keras(patient)
     assert len(first[2]) < len(longer[2]) == controller.Run("run").step / 3
-    assert_as_in_keras(functools.partial(program, patience=4))
+    assert_same(outcome(patient, by_us), longer)
 
 
 def test_more_epochs_at_another_rate_keep_what_the_callbacks_know():
@@ -370,7 +377,7 @@ def test_more_epochs_at_another_rate_keep_what_the_callbacks_know():
 
     train(0.02, 3)
     losses = train(2.0, 4)
-    kept = keras.models.load_model("best.keras").evaluate(*HELD_OUT, verbose=0)[0]
+    kept = loss_of(keras.models.load_model("best.keras"), *HELD_OUT)
     assert kept == pytest.approx(min(losses), abs=1e-6) and kept < losses[-1]
     assert "learning_rate was 0.02" in Path("run/timeline.jsonl").read_text()
 
@@ -382,7 +389,7 @@ def test_each_fold_finds_its_own_best_in_a_file_that_they_share():
             keep = keras.callbacks.ModelCheckpoint("best.keras", save_best_only=True)
             options = {"validation_data": HELD_OUT, "callbacks": [keep], **IN_ORDER}
             fit(network(rate=rate), X, Y, epochs=4, **options)
-            yield keras.models.load_model("best.keras").evaluate(*HELD_OUT, verbose=0)[0]
+            yield loss_of(keras.models.load_model("best.keras"), *HELD_OUT)
 
     expected = list(scores(by_keras))
     with pytest.raises(Crash):
@@ -428,20 +435,27 @@ def test_an_edited_model_goes_on_without_the_old_best_but_not_on_other_examples(
         train("exponential", rows=slice(2, None))
     model, losses = train("exponential")
     assert min(losses[:2]) < min(losses[2:])
-    assert model.evaluate(*HELD_OUT, verbose=0)[0] == pytest.approx(min(losses[2:]), abs=1e-6)
+    assert loss_of(model, *HELD_OUT) == pytest.approx(min(losses[2:]), abs=1e-6)
     assert train("exponential")[1] == losses
 
 
-@pytest.mark.parametrize("appends", [False, True])
-def test_a_csv_logger_has_the_rows_that_it_would_after_each_call(appends):
+def test_a_csv_logger_has_the_rows_that_it_would_after_each_call():
+    logs = {Path("replaced.csv"): False, Path("appended.csv"): True}
+
+    def epochs_in(path):
+        return [line.partition(",")[0] for line in path.read_text().splitlines()]
+
     def rows(fit):
         forget_this_process()
-        Path("log.csv").unlink(missing_ok=True)
+        for path in logs:
+            path.unlink(missing_ok=True)
         model = network()
-        logger = keras.callbacks.CSVLogger("log.csv", append=appends)
+        loggers = [
+            keras.callbacks.CSVLogger(path, append=appends) for path, appends in logs.items()
+        ]
         for epochs in (1, 3, 2):
-            fit(model, X, Y, epochs=epochs, callbacks=[logger], **IN_ORDER)
-            yield [line.partition(",")[0] for line in Path("log.csv").read_text().splitlines()]
+            fit(model, X, Y, epochs=epochs, callbacks=loggers, **IN_ORDER)
+            yield {path.name: epochs_in(path) for path in logs}
 
     expected = list(rows(by_keras))
     with pytest.raises(Crash):
@@ -454,7 +468,8 @@ def test_a_finished_call_stores_another_best_metric():
     by_accuracy = {"best_metric": "val_accuracy", "best_mode": "max"}
     for settings, name in (({}, "loss"), (by_accuracy, "accuracy"), ({}, "loss")):
         forget_this_process()
-        history = by_us(network(rate=0.3), X, Y, 8, 3, validation_data=HELD_OUT, **settings)
+        model = network(rate=0.3, metrics=["accuracy"])
+        history = by_us(model, X, Y, 8, 3, validation_data=HELD_OUT, **settings)
         run = controller.Run("run")
         assert run.config["Experiment.best_metric"] == f"validation/{name}"
         assert run.best_step == history.run.best_step

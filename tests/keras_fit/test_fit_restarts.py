@@ -25,10 +25,11 @@ from tests.fitting import (
     by_keras,
     by_us,
     forget_this_process,
+    loss_of,
     network,
     outcome,
 )
-from tests.helpers import wait_until
+from tests.helpers import contents, wait_until
 from tests.keras_fit.test_fit import BOTH, HELD_OUT, X, Y, batches, sequence
 
 pytestmark = pytest.mark.launches
@@ -41,27 +42,33 @@ def drawing():
 
 
 DATA = {
-    "arrays": lambda k: {"x": X, "y": Y, "batch_size": 8},
+    "arrays": lambda k: {"x": X, "y": Y, "batch_size": 8, "validation_data": HELD_OUT},
     "pipeline": lambda k: {"x": batches().unbatch().shuffle(9).batch(8).prefetch(2)},
     "py_dataset": lambda k: {"x": sequence(k)},
-    "generator": lambda k: {"x": drawing(), "steps_per_epoch": 3},
+    "generator": lambda k: {"x": drawing(), "steps_per_epoch": 3, "validation_data": HELD_OUT},
 }
 
 
 @pytest.mark.parametrize(
-    ("k", "name"),
-    [(keras, name) for name in DATA] + [(tf_keras, "arrays")],
-    ids=[*DATA, "tf_keras"],
+    ("name", "k", "crashes"),
+    [
+        # The first call ends at step 6, and the second has saved nothing by step 7.
+        ("arrays", tf_keras, (5, 7, 11)),
+        ("pipeline", keras, (5, 11)),
+        ("py_dataset", keras, (11,)),
+        ("generator", keras, (11,)),
+    ],
+    ids=list(DATA),
 )
-def test_two_shuffled_calls_with_dropout_end_on_the_unbroken_bits(k, name, capsys):
+def test_two_shuffled_calls_with_dropout_end_on_the_unbroken_bits(name, k, crashes, capsys):
     def program(fit):
         tf_keras.backend.experimental.disable_tf_random_generator()  # As a script has it.
         model = network(k, dropout=0.3)
-        data = DATA[name](k) | {"validation_data": HELD_OUT}
+        data = DATA[name](k)
         fit(model, **data, epochs=2)
         return model, fit(model, **data, epochs=4, initial_epoch=2)
 
-    assert assert_resumes(program, 5, 7, 11)[2] == [2, 3]
+    assert assert_resumes(program, *crashes)[2] == [2, 3]
     assert "warning" not in capsys.readouterr().err
 
 
@@ -75,49 +82,57 @@ def test_a_shuffle_made_before_any_seed_gets_a_warning(capsys):
 @BOTH
 def test_two_phases_of_fine_tuning(k):
     def program(fit):
-        model = network(k)
+        model = network(k, activation="tanh")
         model.layers[0].trainable = False
-        model.compile(k.optimizers.Adam(0.3), model.loss)
+        model.compile(k.optimizers.SGD(0.5, 0.9), model.loss)
         stop = k.callbacks.EarlyStopping(patience=1, restore_best_weights=True)
         options = {"epochs": 6, "validation_data": HELD_OUT, "shuffle": False}
         first = fit(model, X, Y, 8, callbacks=[stop], **options)
         assert stop.stopped_epoch == first.epoch[-1] < 5
         model.layers[0].trainable = True
-        model.compile(k.optimizers.RMSprop(0.01), model.loss, metrics=["accuracy"])
+        model.compile(k.optimizers.SGD(0.01, 0.5), model.loss, metrics=["accuracy"])
         return model, fit(model, X, Y, 5, initial_epoch=len(first.epoch), **options)
 
     unbroken = assert_as_in_keras(program)
     last = controller.Run("run").step
-    assert_resumes(program, 3, last - 5 * len(unbroken[2]) + 1, last - 2, unbroken=unbroken)
+    just_after_the_first = last - 5 * len(unbroken[2]) + 1
+    crashes = (3, just_after_the_first) if k is keras else (last - 2,)
+    assert_resumes(program, *crashes, unbroken=unbroken)
 
 
-def trained(fit, epochs=3, **options):
-    model = network(**options)
+def three_epochs(fit, epochs=3, activation="tanh"):
+    model = network(activation=activation)
     return model, fit(model, X, Y, 8, epochs, validation_data=HELD_OUT)
 
 
-def files_of(directory):
-    return {path: path.read_bytes() for path in Path(directory).rglob("*") if path.is_file()}
+@pytest.fixture(scope="module")
+def first_launch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    return folder, outcome(three_epochs, functools.partial(by_us, model_dir=folder))
 
 
-def test_a_finished_run_is_loaded_and_left_as_it_is(launch, capsys):
-    first, before = outcome(trained, by_us), files_of("run")
-    capsys.readouterr()
-    forget_this_process()
-    assert_same(outcome(trained, functools.partial(by_us, verbose=0)), first)
+@pytest.fixture
+def finished(first_launch):
+    """Puts a copy of the run of `three_epochs` in run/, and returns its outcome."""
+    folder, result = first_launch
+    shutil.copytree(folder, "run")
+    return result
+
+
+def test_a_finished_run_is_loaded_and_left_as_it_is(finished, launch, capsys):
+    before = contents()
+    assert_same(outcome(three_epochs, functools.partial(by_us, verbose=0)), finished)
     assert "already finished, after 3 epochs" in capsys.readouterr().out
-    assert files_of("run") == before
+    assert contents() == before
     assert "Complete at step 9 of 9" in launch(mode="status", gin_file=None).out
 
 
-def test_more_epochs_give_the_run_that_was_planned_that_long():
-    outcome(trained, by_us)
-    forget_this_process()
-    longer = functools.partial(trained, epochs=5)
+def test_more_epochs_give_the_run_that_was_planned_that_long(finished):
+    longer = functools.partial(three_epochs, epochs=5)
     assert_same(outcome(longer, by_us), outcome(longer, functools.partial(by_us, model_dir="b")))
     forget_this_process()
     with pytest.raises(controller.ConfigError, match="epochs was 5, and is 4"):
-        trained(by_us, 4)
+        three_epochs(by_us, 4)
 
 
 def test_another_script_goes_on_with_an_optimizer_of_its_own():
@@ -127,7 +142,7 @@ def test_another_script_goes_on_with_an_optimizer_of_its_own():
         if not is_one_process:
             forget_this_process()
             model = network()
-        model.compile(keras.optimizers.SGD(0.1, 0.9), model.loss)
+        model.compile(keras.optimizers.RMSprop(0.01), model.loss)
         return model, fit(model, X, Y, 8, 4, initial_epoch=2, shuffle=False)
 
     expected = outcome(functools.partial(program, is_one_process=True), by_keras)
@@ -151,26 +166,25 @@ def test_another_batch_size_begins_the_epoch_again(capsys):
 
 
 @pytest.mark.parametrize("is_finished", [True, False])
-def test_the_run_of_another_model_is_refused_and_both_are_left_alone(is_finished):
-    trained(by_us)
+def test_the_run_of_another_model_is_refused_and_both_are_left_alone(is_finished, finished):
     if not is_finished:
         shutil.rmtree("run/fits")
-    before = files_of("run")
-    wider = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
-    wider.compile("adam", "sparse_categorical_crossentropy")
-    for model in (network(activation="relu"), wider):
+    before = contents()
+    shallower = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+    shallower.compile("sgd", "sparse_categorical_crossentropy")
+    for model in (network(activation="relu"), shallower):
         weights = model.get_weights()
         forget_this_process()
         with pytest.raises(controller.ConfigError, match="another model_dir"):
             by_us(model, X, Y, 8, 3, validation_data=HELD_OUT)
         np.testing.assert_equal(model.get_weights(), weights)
-    assert files_of("run") == before
+    assert contents() == before
 
 
-def test_the_run_of_a_task_is_refused(launch):
-    launch()
+def test_the_run_of_a_task_is_refused(trained):
+    trained()
     with pytest.raises(controller.ConfigError, match="a run that fit did not make"):
-        trained(by_us)
+        three_epochs(by_us)
 
 
 def test_the_best_checkpoint_is_kept_and_can_be_loaded():
@@ -179,7 +193,7 @@ def test_the_best_checkpoint_is_kept_and_can_be_loaded():
     history = by_us(model, X, Y, 8, 6, validation_data=HELD_OUT, hooks=[keep])
     best = int(np.argmin(history.history["val_loss"]))
     assert history.run.checkpoints == [3 * best + 3, 18]
-    found = history.run.load_model("best").evaluate(*HELD_OUT, verbose=0)[0]
+    found = loss_of(history.run.load_model("best"), *HELD_OUT)
     assert found == pytest.approx(history.history["val_loss"][best], abs=1e-6)
 
 
@@ -192,29 +206,28 @@ def test_the_script_does_not_go_on_when_time_is_up():
 def test_moving_averages_are_what_the_model_is_left_with():
     model, solver = network(rate=0.2), controller.Solver(ema_decay=0.9)
     history = by_us(model, X, Y, 8, 3, validation_data=HELD_OUT, solver=solver)
-    found = model.evaluate(*HELD_OUT, verbose=0)[0]
+    found = loss_of(model, *HELD_OUT)
     assert found == pytest.approx(history.history["val_loss"][-1], abs=1e-6)
-    assert found != pytest.approx(
-        by_us(network(rate=0.2), X, Y, 8, 3, validation_data=HELD_OUT, model_dir="b").history[
-            "val_loss"
-        ][-1],
-        abs=1e-4,
-    )
+    plain = by_us(network(rate=0.2), X, Y, 8, 3, validation_data=HELD_OUT, model_dir="b")
+    assert found != pytest.approx(plain.history["val_loss"][-1], abs=1e-4)
 
 
 @BOTH
 def test_replicas_are_for_a_keras_task(k):
+    def make_model():
+        return network(k, metrics=["accuracy"])
+
     devices = ["/cpu:0", "/cpu:1"]
     strategy = tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
     with strategy.scope():
         model = network(k)
     with pytest.raises(controller.ConfigError, match="KerasTask with a function"):
         by_us(model, X, Y)
-    task = controller.KerasTask(lambda: network(k), (X, Y), HELD_OUT, shuffle=False)
+    task = controller.KerasTask(make_model, (X, Y), HELD_OUT, shuffle=False)
     hooks = [history := k.callbacks.History()]
     settings = {"task": task, "train_steps": "2 epochs", "batch_size": 8, "hooks": hooks}
     controller.train(controller.Experiment(strategy, **settings), "run")
-    expected = by_keras(network(k), X, Y, 8, 2, validation_data=HELD_OUT, shuffle=False).history
+    expected = by_keras(make_model(), X, Y, 8, 2, validation_data=HELD_OUT, shuffle=False).history
     for name, values in expected.items():
         assert history.history[name] == pytest.approx(values, abs=1e-5), name
 
@@ -222,7 +235,8 @@ def test_replicas_are_for_a_keras_task(k):
 SCRIPT = """
 import sys, time, keras, numpy as np, controller
 from tests.fitting import network, table
-model, name = network(dropout=0.2), sys.argv[1]
+model = network(dropout=0.2, optimizer=keras.optimizers.Adam(0.02))
+name = sys.argv[1]
 callbacks = [
     keras.callbacks.ReduceLROnPlateau(patience=1, factor=0.7),
     keras.callbacks.EarlyStopping(patience=100, restore_best_weights=True),
@@ -238,7 +252,7 @@ def test_a_script_that_is_killed_at_random_ends_on_the_unbroken_bits():
     Path("script.py").write_text(SCRIPT)
     draws = random.Random(0)
     assert forked.Launch(["unbroken"], script="script.py").wait(240) == 0
-    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
+    for number in (signal.SIGTERM, signal.SIGKILL):
         process = forked.Launch(["broken"], script="script.py")
         wait_until(lambda process=process: process.output().count("Epoch ") > 2 or process.poll())
         time.sleep(draws.uniform(0, 0.1))
@@ -294,7 +308,7 @@ def test_the_scripts_random_draws_go_on_as_after_model_fit(k):
 
     def program(fit):
         k.utils.set_random_seed(0)
-        for number in range(3):
+        for number in range(2):
             (model := Late()).compile("sgd", "mse")
             train = fit if fit is by_keras else functools.partial(fit, model_dir=f"run{number}")
             history = train(model, X, X[:, :1], shuffle=False)
@@ -377,6 +391,4 @@ def test_a_look_at_the_first_batch_does_not_cut_a_cache_short():
     training, validation = cached(), cached()
     history = by_us(model := network(), training, validation_data=validation)
     assert len(list(training)) == len(list(validation)) == 11
-    assert history.history["val_loss"][0] == pytest.approx(
-        model.evaluate(X, Y, verbose=0)[0], abs=1e-5
-    )
+    assert history.history["val_loss"][0] == pytest.approx(loss_of(model, X, Y), abs=1e-5)

@@ -55,22 +55,22 @@ def write_records(name, frames=("",), semantic_only=False, stuff=1):
         ("mask_transformer.gin", panoptic.MaskTransformerTask),
     ],
 )
-def test_it_trains_on_scenes_draws_them_and_exports(launch, experiment, task):
+def test_it_trains_on_scenes_draws_them_exports_and_scores_alike_on_three_devices(
+    launch, experiment, task
+):
     extra = ("Scenes.eval_scenes = 7", "Solver.backbone_learning_rate_multiplier = 0.1")
-    assert not launch(*SMALL, *extra, gin_file=experiment).err
+    assert not launch(*SMALL, *extra, "Experiment.train_steps = 30", gin_file=experiment).err
     assert set(task.loss_keys) < rows()[0]["metrics"].keys()
     assert {"miou", "pq"} < rows("validation")[0]["metrics"].keys()
-    assert [events(tag, "validation") for tag in ("input", "truth", "prediction")] == [[], [], [3]]
+    assert [events(tag, "validation") for tag in ("input", "truth", "prediction")] == [[], [], [30]]
     launch(mode="export", gin_file=None)
-    exported = tf.saved_model.load("run/export/3")
+    exported = tf.saved_model.load("run/export/30")
     assert exported.serve(tf.ones([1, 21, 33, 3]))["instance"].shape == (1, 21, 33)
 
-
-def test_panoptic_quality_on_three_devices_is_that_of_one(launch):
-    launch(*SMALL, "Scenes.eval_scenes = 7", "Experiment.train_steps = 30", gin_file="panoptic.gin")
-    spread = launch("Experiment.num_virtual_cpus = 3", mode="eval", gin_file=None)
-    assert "One device" not in spread.out and not spread.err
-    assert_scored_as_in_training()
+    if task is panoptic.PanopticTask:  # Both are scored by the same code.
+        spread = launch("Experiment.num_virtual_cpus = 3", mode="eval", gin_file=None)
+        assert "One device" not in spread.out and not spread.err
+        assert_scored_as_in_training()
 
 
 def test_video_trains_on_records(launch):

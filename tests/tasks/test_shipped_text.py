@@ -11,6 +11,8 @@ import controller
 from tasks.tabular import Table
 from tests.helpers import events, rows
 
+NO_XLA = "Experiment.jit_compile = False"  # Compiling takes longer than a short run does.
+
 
 def houses(count, seed):
     draws = np.random.RandomState(seed)
@@ -34,6 +36,7 @@ def test_from_a_csv_file_to_predictions_for_a_new_one(launch, target, other):
         "DATA_FILE = 'houses.csv'",
         f"TARGET = {target!r}",
         f"Table.ignored_columns = {other!r}",
+        NO_XLA,
     )
     assert (
         launch(*settings, "Experiment.train_steps = '20 epochs'", gin_file="tabular.gin").err == ""
@@ -109,7 +112,7 @@ def test_the_language_model_scores_each_held_out_byte_once(launch):
         "Solver.warmup_steps = 5",
         "EvalHook.every_steps = '50%'",
     )
-    settings = "DATA_FILE = 'a.txt'", "TextSamples.length = 5", *small, *short
+    settings = "DATA_FILE = 'a.txt'", "TextSamples.length = 5", *small, *short, NO_XLA
     assert launch(*settings, gin_file="language_model.gin").err == ""
     model, tokens = controller.Run("run").load_model(), list(text.encode()[-67:])
     inputs = [10, *tokens[:-1]]
@@ -126,7 +129,7 @@ def test_the_language_model_scores_each_held_out_byte_once(launch):
 def test_predictions_name_their_rows_and_equal_rows_stay_in_their_splits(launch):
     lines = [f"{'abc'[n % 3]},{'xy'[n % 2]},{1 if n % 3 else -1}\n" for n in range(90)]
     Path("a.csv").write_text("p,q,y\nb,x,\n" + "".join(lines))
-    settings = "DATA_FILE = 'a.csv'", "TARGET = 'y'"
+    settings = "DATA_FILE = 'a.csv'", "TARGET = 'y'", NO_XLA
     launch(*settings, "Experiment.train_steps = 40", gin_file="tabular.gin")
     with open("a.csv", "a") as file:
         file.write(lines[0])
