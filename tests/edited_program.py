@@ -31,9 +31,8 @@ def batches(arrays):
 
 
 def make_model():
-    hidden = k.layers.Dense(
-        6, activation="tanh", use_bias=False, kernel_initializer="glorot_uniform"
-    )
+    initializer = "glorot_uniform"
+    hidden = k.layers.Dense(6, activation="tanh", use_bias=False, kernel_initializer=initializer)
     return k.Sequential([k.Input((3,)), hidden, k.layers.Dropout(0.1), k.layers.Dense(1)])
 
 
