@@ -26,6 +26,7 @@ def test_splits_are_disjoint():
     assert len(digits.by_example("train")) + len(digits.by_example("validation")) == 1797
 
 
+@pytest.mark.launches
 def test_heads_ignore_padding_and_finetuning_fits_the_support():
     support = tf.constant([[[0.0], [0.1], [1.0], [1.2], [4.0], [99.0]]])
     labels = tf.constant([[0, 0, 1, 1, 1, -1]], tf.int64)

@@ -92,6 +92,7 @@ def test_a_record_that_does_not_fit_is_named(launch, experiment, stuff, words):
     assert words in error and "train-00000-of-00001.tfrecord" in error
 
 
+@pytest.mark.launches
 def test_validation_records_are_padded_with_void():
     write_records("val")
     _, labels = first_batch(panoptic.DeepLab2Records("data", 3, [2], 20).source("validation", 1), 1)
@@ -100,6 +101,7 @@ def test_validation_records_are_padded_with_void():
     assert np.bincount(instance.ravel()).tolist() == [360, 16, 24]
 
 
+@pytest.mark.launches
 def test_augmentation_moves_image_and_labels_together():
     write_records("train", semantic_only=True)
     images, labels = first_batch(panoptic.DeepLab2Records("data", 3, [], 14).source("train", 1), 16)
@@ -109,6 +111,7 @@ def test_augmentation_moves_image_and_labels_together():
     assert {2} < set(semantic[:, 0, 0]) and not labels["instance"].numpy().any()
 
 
+@pytest.mark.launches
 def test_perfect_heads_merge_into_the_truth():
     scenes = panoptic.Scenes(max_things=2)
     _, labels = first_batch(scenes.source("validation", 2), 50)
