@@ -5,15 +5,21 @@ same path. So the run has a copy of each file, and puts that back.
 """
 
 import filecmp
+import mmap
 import os
 import shutil
 from collections.abc import Iterable
+
+import numpy as np
+import tensorflow as tf
 
 from controller.fingerprints import digests
 from controller.hooks.keras_callbacks import callback_states
 from controller.support import files
 from controller.support.layout import Name
 from controller.types import Callback
+
+_BYTES_COMPARED = 256  # Of each variable.
 
 
 class CallbackFiles:
@@ -62,6 +68,26 @@ class CallbackFiles:
 
     def _displaced_path(self, path: str) -> str:
         return os.path.join(self._root, "displaced", digests.of_parts(os.path.normpath(path)))
+
+
+def may_have_been_loaded(callbacks: Iterable[Callback], weights: Iterable[tf.Variable]) -> bool:
+    """Returns whether the weights may have come from a file that one of the callbacks writes."""
+    beginnings = [np.asarray(weight).tobytes()[:_BYTES_COMPARED] for weight in weights]
+    return any(
+        _may_hold(os.fspath(callback.filepath), beginnings)
+        for callback in callbacks
+        if callback_states.is_a(callback, "ModelCheckpoint")
+    )
+
+
+def _may_hold(path: str, pieces: Iterable[bytes]) -> bool:
+    """Looks for bytes in a Keras file, which is not compressed. Other paths cannot be ruled out."""
+    if "{" in path or not (files.is_local(path) and path.endswith((".h5", ".keras"))):
+        return True
+    if not os.path.isfile(path) or not os.path.getsize(path):
+        return False
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return all(content.find(piece) >= 0 for piece in pieces)
 
 
 def _copy(source: str, target: str) -> None:

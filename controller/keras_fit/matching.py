@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from controller.engine.parts import ModelParts
-from controller.hooks.keras_callbacks import callback_states
+from controller.keras_fit import callback_files
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.call_records import PlaceInScript, SavedCall
 from controller.keras_fit.script_calls import GivenObjects, ReturnedCall, ScriptCalls
@@ -269,11 +269,7 @@ class Matcher:
         place_then = call.record.turn
         if place_then.is_known:
             follows_same_call = place.after is not None and place.after == place_then.after
-            saves_weights = any(
-                callback_states.is_a(callback, "ModelCheckpoint") for callback in given.callbacks
-            )
-            if follows_same_call and saves_weights:
-                # It may load its weights from a file, which it has since rewritten.
+            if follows_same_call and INITIAL_WEIGHTS in changes and self._may_load_its_own_file():
                 changes.pop(INITIAL_WEIGHTS, None)
             continues_another_call = place.has_same_model and not follows_same_call
             if place.has_same_model != place_then.has_same_model or continues_another_call:
@@ -284,6 +280,12 @@ class Matcher:
                 f"initial_epoch={given.initial_epoch}."
             )
         return changes
+
+    def _may_load_its_own_file(self) -> bool:
+        """Returns whether the call may begin with weights that it has itself since rewritten."""
+        weights = ModelParts(self.given.model, self.given.task).model_weights().values()
+        floats = [weight for weight in weights if weight.dtype.is_floating]
+        return callback_files.may_have_been_loaded(self.given.callbacks, floats)
 
     def _has_same_first_epoch(self, call: SavedCall) -> bool:
         given = self.given

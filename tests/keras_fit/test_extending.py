@@ -23,7 +23,8 @@ def test_finished_epochs_keep_their_logs_and_the_edit_is_told(capsys):
     assert {name: longer[name][:2] for name in first} == first
     assert [len(longer[name]) for name in ("loss", "val_loss", "accuracy")] == [3, 3, 1]
     assert "batch_size was 8" in capsys.readouterr().err
-    assert len(fit(4, momentum=0.9)["accuracy"]) == 4  # It cannot go on, so it is trained anew.
+    anew = fit(4, momentum=0.9)["loss"]  # The optimizer's state does not fit.
+    assert len(anew) == 4 and anew[1] != first["loss"][1]
 
 
 def cut_short():
