@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import gc
 import inspect
+import itertools
 import numbers
 import os
 import re
@@ -49,6 +50,7 @@ class Reading:
       text: Its instructions and the values that they use, with a placeholder for each array.
       arrays, pipelines, folders: Those that it uses.
       called: The names of the attributes and methods that it looks up, other than on a metric.
+        Those of something called `model` are also there as "model.<name>".
       assigned: The names of the attributes that it assigns to, other than its own object's.
       mutated: The names of the variables whose contents it changes.
       uses, writes: Identify the globals and objects that it uses, and those that it changes.
@@ -130,7 +132,9 @@ class _CodeReader:
             if name in vars(owner):  # A LambdaCallback keeps its functions there.
                 texts.append((name, self.describe(vars(owner)[name], depth)))
             for method in _definitions(type(owner), name, except_of):
-                texts.append((name, self._describe_function(method, owner, depth)))
+                # A method that only prints has no instructions left.
+                if bytecode.instructions_of(method.__code__, method.__globals__):
+                    texts.append((name, self._describe_function(method, owner, depth)))
         return repr(texts)
 
     def _describe_value(self, value: object, depth: int) -> str:
@@ -274,6 +278,9 @@ class _CodeReader:
         }
         if "setattr" in code.co_names:  # It is how a lambda assigns.
             self.found.assigned |= {each for each in code.co_consts if isinstance(each, str)}
+        for owner, lookup in itertools.pairwise(instructions):
+            if lookup.is_lookup and owner.argument == "model":
+                self.found.called.add(f"model.{lookup.argument}")
         numbers_of_locals: dict[str, int] = {}
         tokens = []
         place = 0

@@ -134,7 +134,7 @@ def digest_of_callback(callback: Callback) -> str | None:
     # What a callback puts in `logs` reaches the history, and the callbacks after it.
     changes_logs = not reading.mutated.isdisjoint(_names_of_logs(callback))
     # The script may go on with the file that it chooses.
-    saves_the_model = "save_weights" in reading.called or {"model", "save"} <= reading.called
+    saves_the_model = not reading.called.isdisjoint({"save_weights", "model.save"})
     return reading.digest() if changes_logs or saves_the_model or _steers(reading) else None
 
 

@@ -5,6 +5,7 @@ same path. So the run has a copy of each file, and puts that back.
 """
 
 import filecmp
+import logging
 import mmap
 import os
 import shutil
@@ -18,6 +19,8 @@ from controller.hooks.keras_callbacks import callback_states
 from controller.support import files
 from controller.support.layout import Name
 from controller.types import Callback
+
+_log = logging.getLogger("epicycle")
 
 _BYTES_COMPARED = 256  # Of each variable.
 
@@ -39,13 +42,15 @@ class CallbackFiles:
         """Copies the files as the call that ends at `step` has left them."""
         for number, path in enumerate(self._paths):
             if os.path.isfile(path):
-                _copy(path, self._kept_path(step, number))
+                _copy(path, self._kept_path(step, number, path))
 
     def put_back(self, step: int, *, has_unfinished_call: bool) -> None:
         """Makes the files what they were when the call ended at `step`."""
         for number, path in enumerate(self._paths):
-            kept = self._kept_path(step, number)
+            kept = self._kept_path(step, number, path)
             if not os.path.isfile(kept):
+                if not os.path.exists(path):
+                    _log.warning("This call wrote no file like %s when it was trained.", path)
                 continue
             if os.path.isfile(path):
                 if filecmp.cmp(kept, path, shallow=False):
@@ -63,8 +68,10 @@ class CallbackFiles:
                 _copy(displaced, path)
         files.remove(os.path.join(self._root, "displaced"))
 
-    def _kept_path(self, step: int, number: int) -> str:
-        return os.path.join(self._root, f"{step}-{number}")
+    def _kept_path(self, step: int, number: int, path: str) -> str:
+        """Returns where the copy is. It has the file's ending, which decides the format."""
+        ending = ".weights.h5" if path.endswith(".weights.h5") else os.path.splitext(path)[1]
+        return os.path.join(self._root, f"{step}-{number}{ending}")
 
     def _displaced_path(self, path: str) -> str:
         return os.path.join(self._root, "displaced", digests.of_parts(os.path.normpath(path)))

@@ -39,6 +39,8 @@ def set_global(epoch, logs):
         (lambda epoch, logs: setattr(model.optimizer, "learning_rate", 0.1), True),
         (lambda epoch, row: row.update(root=row["loss"] ** 0.5), True),
         (lambda epoch, logs: epoch < 3 and model.save_weights("best.weights.h5"), True),
+        (lambda epoch, logs: model.save("best.keras"), True),
+        (lambda epoch, logs: np.save("outputs.npy", model.predict(SEEN)), False),
         (set_item, True),
         (set_attribute, True),
         (set_global, True),

@@ -218,7 +218,9 @@ def test_max_run_secs_saves_and_a_relaunch_finishes():
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
-def test_each_signal_saves_and_gives_its_exit_code(number):
+def test_each_signal_saves_and_gives_its_exit_code(number, request):
+    inherited = signal.signal(number, signal.SIG_DFL)  # Under nohup it would be ignored.
+    request.addfinalizer(lambda: signal.signal(number, inherited))
     result = World().run(9, Calls(lambda state: os.kill(os.getpid(), number), at_steps=[4]))
     assert (result.status, result.exit_code, saved()) == ("interrupted", 128 + number, [4])
 

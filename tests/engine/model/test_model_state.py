@@ -187,7 +187,7 @@ def test_variables_may_come_and_go_but_no_value_is_lost(before, now, is_refused)
 
 def test_a_variable_that_only_initialize_makes_is_not_dropped(launch):
     @gin.configurable
-    class Late(toy.Toy):
+    class MadeByInitialize(toy.Toy):
         def __init__(self):
             super().__init__(stochastic=False, eval_splits=())
             self.extras = []
@@ -195,8 +195,8 @@ def test_a_variable_that_only_initialize_makes_is_not_dropped(launch):
         def initialize(self, model):
             self.extras.append(tf.Variable(2.0))
 
-    launch("Experiment.task = @Late()", "Experiment.train_steps = 1", mode="train")
-    assert "no place for 1 tensor" in launch("Experiment.task = @Late()", expect=2).err
+    launch("Experiment.task = @MadeByInitialize()", "Experiment.train_steps = 1", mode="train")
+    assert "no place for 1 tensor" in launch("Experiment.task = @MadeByInitialize()", expect=2).err
 
 
 def test_a_counter_may_be_added_to_a_task_but_not_renamed(launch):
