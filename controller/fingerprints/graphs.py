@@ -22,7 +22,6 @@ from controller.types import ConcreteFunction
 
 _Node: TypeAlias = tf.compat.v1.NodeDef
 
-_LISTING_CALLS = ("glob", "iterdir", "listdir", "rglob", "scandir", "walk")
 _PASSING_ON = frozenset({"Identity", "IdentityN", "EnsureShape", "CheckNumerics", "Snapshot"})
 _CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 _COMMUTATIVE = frozenset({"AddN", "AddV2", "Mul", "Maximum", "Minimum", "SquaredDifference"})
@@ -328,11 +327,7 @@ class _Interpreter:
                 reading = python_code.read(function, reads_files=True)
                 self.readings.append(reading)
                 self.folders += reading.folders
-                # The files of a folder that it does not list are those that its examples name.
-                is_listing = not reading.called.isdisjoint(_LISTING_CALLS)
-                summary = held_data.describe_data_folder if is_listing else held_data.describe_path
-                folders = list(map(summary, reading.folders))
-                found.append((name, of_parts(reading.digest(), folders)))
+                found.append((name, _describe_reading(reading)))
             elif name[0] != "_" and name not in _IDLE_ATTRIBUTES:
                 found.append((name, node.attr[name].SerializeToString(deterministic=True)))
         return found
@@ -359,3 +354,12 @@ def _any_from_gradient(operands: Sequence[str]) -> bool:
 def _is_gradient(node: _Node, operands: Sequence[str]) -> bool:
     is_sum_of_gradients = node.op == "AddN" and set(operands) == {_GRADIENT}
     return is_sum_of_gradients or "gradient_tape/" in node.name
+
+
+def _describe_reading(reading: python_code.Reading) -> str:
+    """Digests Python code. Unless it lists a folder, the examples name the files that it reads."""
+    if held_data.lists_files(reading.called):
+        folders = [held_data.describe_data_folder(each, reading.called) for each in reading.folders]
+    else:
+        folders = list(map(held_data.describe_path, reading.folders))
+    return of_parts(reading.digest(), folders)

@@ -4,7 +4,8 @@ import collections
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ from controller.support.layout import Name
 
 _FEWEST_ROWS = 16  # A list of this many values is data.
 _MAX_FILES = 100_000
+_LISTING_CALLS = ("glob", "iterdir", "listdir", "rglob", "scandir", "walk")
+_WRITING_CALLS = ("dump", "imwrite", "makedirs", "mkdir", "save", "savez", "to_csv", "write")
+_NUMBER = re.compile("[0-9]+")
 
 
 def as_arrays(value: Any) -> list[np.ndarray] | None:
@@ -75,18 +79,34 @@ def describe_named_files(folders: Iterable[str], columns: Sequence[rows.Column])
     return sorted(found)
 
 
-def describe_data_folder(folder: str) -> str:
-    """Returns a digest of the files that code may list in a folder, or make up the names of.
+def describe_data_folder(folder: str, called: Set[str]) -> str:
+    """Returns a digest of the files that code lists in a folder, or makes up the names of.
 
-    Only the commonest kind of file counts, so that notes and logs beside the data do not.
+    Only the commonest kind of file counts, so that notes and outputs beside the data do not. A kind
+    is an ending if the code lists the folder, and otherwise a name with a number in it.
+
+    Args:
+      called: The names of the functions that the code calls.
     """
-    if Path.cwd().is_relative_to(Path(folder).resolve()):  # It holds the whole project.
+    is_a_cache = not called.isdisjoint(_WRITING_CALLS)  # It fills as the code runs.
+    if is_a_cache or Path.cwd().is_relative_to(Path(folder).resolve()):
         return describe_path(folder)
-    by_ending = collections.defaultdict(list)
+    by_kind = collections.defaultdict(list)
     for path in itertools.islice(_files_outside_runs(folder), _MAX_FILES):
-        by_ending[os.path.splitext(path)[1]].append(path)
-    commonest = max(by_ending.values(), key=len, default=[])
+        stem, ending = os.path.splitext(os.path.basename(path))
+        if lists_files(called):
+            by_kind[ending].append(path)
+        elif _NUMBER.search(stem):
+            by_kind[_NUMBER.sub("#", stem) + ending].append(path)
+    commonest = max(by_kind.values(), key=len, default=[])
+    if len(commonest) < 2 and not lists_files(called):
+        return describe_path(folder)
     return digests.of_parts(sorted(file_digests.describe(commonest)))
+
+
+def lists_files(called: Set[str]) -> bool:
+    """Returns whether code that calls these functions lists a folder."""
+    return not called.isdisjoint(_LISTING_CALLS)
 
 
 def _files_outside_runs(folder: str) -> Iterator[str]:

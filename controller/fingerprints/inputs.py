@@ -27,7 +27,6 @@ from controller.types import Nest, PyDataset
 
 UNSEEDED = "a shuffle with no seed"
 
-_WRITING_CALLS = ("dump", "imwrite", "makedirs", "mkdir", "save", "savez", "to_csv", "write")
 _SAMPLE_SIZE = 16
 _MAX_NAMED_COLUMNS = 1000
 _MAX_SUMMED_COLUMNS = 256
@@ -345,12 +344,8 @@ def _describe_folders(reading: python_code.Reading, columns: Sequence[rows.Colum
     """Returns digests of what some code reads from the folders that it names."""
     found = []
     for folder in dict.fromkeys(reading.folders):
-        if named := held_data.describe_named_files([folder], columns):
-            found += named
-        elif reading.called.isdisjoint(_WRITING_CALLS):
-            found.append(held_data.describe_data_folder(folder))
-        else:  # It may be a cache, which fills as the code runs.
-            found.append(held_data.describe_path(folder))
+        named = held_data.describe_named_files([folder], columns)
+        found += named or [held_data.describe_data_folder(folder, reading.called)]
     return found
 
 

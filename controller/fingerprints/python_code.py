@@ -38,6 +38,7 @@ _BATCH_METHODS = (
     "_get_batches_of_transformed_samples",  # What an ImageDataGenerator returns has this one.
 )
 _NAME_OF_A_LOG = re.compile(r"\.[a-z]\w{1,4}$|\d{6}")  # It has a file's ending, or a time stamp.
+_PATTERN = re.compile("[*?%{]")  # Of a glob, or of a name that is filled in.
 _MAX_DEPTH = 8
 _UNKNOWN = object()  # It stands for a value that only running the code would show.
 
@@ -163,6 +164,10 @@ class _CodeReader:
         if held_data.is_folder(text):
             self.found.folders.append(text)
             return "a folder"
+        folder, name = os.path.split(text)
+        if _PATTERN.search(name) and held_data.is_folder(folder):
+            self.found.folders.append(folder)
+            return f"{name!r} in a folder"
         return held_data.describe_path(text)
 
     def _describe_data(self, value: object, columns: list[np.ndarray]) -> str:

@@ -1,5 +1,6 @@
 """The files that a generator or a PyDataset reads."""
 
+import glob
 import os
 from pathlib import Path
 
@@ -33,3 +34,24 @@ def test_a_folder_counts_by_its_data_and_not_by_its_name(generate):
     assert fingerprint("moved") == first
     np.save("moved/2.npy", [5])
     assert not fingerprint("moved").has_same_examples(first)
+
+
+@pytest.mark.parametrize("pattern", ["data/*.npy", "data/{}.npy"])
+def test_a_pattern_names_its_folder_and_an_output_counts_only_if_it_is_read(pattern):
+    def globbed():
+        yield from map(np.load, glob.glob(pattern))
+
+    def filled_in():
+        yield np.load(pattern.format(2))
+
+    def examples():
+        return inputs.of_python(globbed() if "*" in pattern else filled_in()).fingerprint.examples
+
+    Path("data").mkdir()
+    for number in range(3):
+        np.save(f"data/{number}.npy", [number])
+    first = examples()
+    np.save("data/2.npy", [5])
+    edited = examples()
+    np.save("data/predictions.npy", [1])
+    assert first != edited and (examples() != edited) == ("*" in pattern)
