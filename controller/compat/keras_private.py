@@ -179,14 +179,14 @@ def reporting_layer_calls(
 
 @contextlib.contextmanager
 def recording_inputs(model: Model) -> Iterator[list[Nest]]:
-    """Yields a list, which gets the inputs of each call of `model` in the block."""
+    """Yields a list, which gets the first, the other and the named arguments of each call."""
     calls: list[Nest] = []
     usual_call = type(model).__call__
 
     @tf.autograph.experimental.do_not_convert
     def call(layer: Layer, *args: object, **kwargs: object) -> Nest:
         if layer is model:
-            calls.append(args[:1])
+            calls.append((args[:1], args[1:], kwargs))
         return usual_call(layer, *args, **kwargs)
 
     with mock.patch.object(type(model), "__call__", call):

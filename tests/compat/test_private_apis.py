@@ -141,7 +141,7 @@ def test_only_the_models_own_calls_are_recorded(library):
     with keras_private.recording_inputs(model) as calls:
         model(features)
     model(features)
-    [(recorded,)] = calls
+    [((recorded,), _, _)] = calls
     assert recorded is features
 
 

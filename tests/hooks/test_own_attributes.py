@@ -36,6 +36,9 @@ class Busy(keras.callbacks.Callback):
         for name, value in logs.items():
             self.curves.setdefault(name, []).append(value)
         self.best = {"epoch": epoch}
+        self.recent = [*getattr(self, "recent", []), logs["loss"]][-2:]
+        self.labels = dict(enumerate(ROWS[:, 0].tolist()))
+        self.worst = {"features": ROWS[epoch, :2].tolist()}
         self.by_person[self.name] = 1.0
         self.row = ROWS[epoch, :2].tolist()
         self.cells.extend(ROWS[epoch].tolist())
@@ -60,8 +63,8 @@ def saved():
     attributes = begun(callback)
     for epoch in range(3):
         logs = {"loss": epoch / 2, "mae": 1.0}
-        attributes.note_call("on_epoch_end", logs)
         callback.on_epoch_end(epoch, logs)
+        attributes.note_call(logs)
     return copy.deepcopy(attributes.save())
 
 
@@ -72,6 +75,7 @@ def test_counters_and_histories_are_saved_and_nothing_that_may_be_an_example(sav
         "counter.total": 3,
         "curves": {"loss": [0, 0.5, 1], "mae": [1, 1, 1]},
         "losses": [0, 0.5, 1],
+        "recent": [0.5, 1],
     }
 
 
@@ -91,3 +95,22 @@ def test_a_restart_gets_the_state_back_and_keeps_an_edit(saved):
 def test_the_results_of_a_callback_are_not_those_of_an_edited_one(saved):
     for callback, is_edited in [(Busy(), False), (Busy(name="bob"), True)]:
         assert OwnAttributes(callback, {}).was_edited_since(saved) == is_edited
+
+
+def test_a_table_that_was_made_from_the_model_is_restored_whatever_is_shown():
+    class Halving(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.rates = [self.model.rate / 2**epoch for epoch in range(3)]
+
+    def begin(rate, verbose):
+        callback = Halving()
+        callback.set_model(keras.Sequential())
+        callback.model.rate = rate
+        attributes = OwnAttributes(callback, {"epochs": 3, "steps": 1, "verbose": verbose})
+        callback.on_train_begin()
+        attributes.note_beginning()
+        return callback, attributes
+
+    resumed, attributes = begin(0.25, verbose=2)
+    attributes.load(begin(1.0, verbose=0)[1].save())
+    assert resumed.rates == [1, 0.5, 0.25]

@@ -68,10 +68,10 @@ class Predictor:
         def check(batch: Batch) -> None:
             with keras_private.recording_inputs(self._model) as calls:
                 self._own_step(batch)
-            if calls and not any(map(_are_as_in_the_batch, calls)):
+            if calls and not any(_is_plain_call(*call) for call in calls):
                 raise ConfigError(
-                    f"{type(self._task).__name__}.validation_step changes the features before it "
-                    "calls the model. To predict, have it return 'outputs', and give a split "
+                    f"{type(self._task).__name__}.validation_step changes the features, or gives "
+                    "the model more. To predict, have it return 'outputs', and give a split "
                     "without labels made-up ones."
                 )
 
@@ -139,8 +139,10 @@ class Predictor:
         return _for_each_example((labels, outputs, weights, masks), loss_of)
 
 
-def _are_as_in_the_batch(features: Nest) -> bool:
-    """Returns whether traced features are arguments of their function, but for type and shape."""
+def _is_plain_call(features: Nest, *others: Nest) -> bool:
+    """Returns whether the only tensors are features as they are given, but for type and shape."""
+    if any(map(tf.is_symbolic_tensor, tf.nest.flatten(others))):
+        return False
     for tensor in filter(tf.is_symbolic_tensor, tf.nest.flatten(features, expand_composites=True)):
         op = tensor.op
         while op.type in _KEEPING_VALUES:

@@ -3,6 +3,6 @@
 `adapter.KerasCallbacks` is the one hook that holds them all. It also listens to the loop, and turns
 its steps and evaluations into Keras's batches and epochs. `callback_states` saves and restores
 each callback, so that it goes on after a restart, and `own_attributes` finds the state of a user's,
-with `attribute_reads`. `callback_optimizer` gives callbacks a `model.optimizer` whose rate they can
-set.
+with `attribute_reads` and `growth`. `callback_optimizer` gives callbacks a `model.optimizer` whose
+rate they can set.
 """

@@ -271,8 +271,6 @@ class KerasCallbacks(Hook, LoopListener):
         callbacks = self.callbacks if on is None else on
         if not callbacks:
             return
-        for attributes in self._attributes.values():
-            attributes.note_call(method, logs=arguments[-1])
         # Each call is seeded, so that what callbacks draw from np.random, random or tf.random is
         # the same after a restart.
         numbers = [argument for argument in arguments if isinstance(argument, int)]
@@ -286,6 +284,9 @@ class KerasCallbacks(Hook, LoopListener):
                 getattr(callback, method)(*arguments)
                 if self._model.stop_training and not self._stopped_by:
                     self._stopped_by = type(callback).__name__
+        if method != "on_train_begin":  # What that makes is judged apart.
+            for attributes in self._attributes.values():
+                attributes.note_call(logs=arguments[-1])
 
     def _obey_stop(self) -> None:
         if self._model.stop_training:

@@ -19,6 +19,7 @@ import tensorflow as tf
 from controller.compat import keras_compat, keras_private
 from controller.fingerprints import digests, python_code
 from controller.hooks.keras_callbacks import attribute_reads
+from controller.hooks.keras_callbacks.growth import Growth
 from controller.types import Callback
 
 _log = logging.getLogger("epicycle")
@@ -46,15 +47,17 @@ class OwnAttributes:
         self._own_classes = [base for base in type(callback).__mro__[:-1] if base not in stock]
         beginning = python_code.read_methods(callback, ["on_train_begin"], except_of=stock)
         reads_a_clock = not _CLOCKS.isdisjoint(beginning.called)
-        self._made_by = None if reads_a_clock else digests.of_parts(beginning.digest(), params)
+        plan = (params.get("epochs"), params.get("steps"))
+        self._made_by = None if reads_a_clock else digests.of_parts(beginning.digest(), plan)
+        # What it works out from the model, such as a table of rates, would differ after a restart.
+        self._begins_from_the_model = "model" in beginning.called and not beginning.arrays
         methods = [name for name in dir(callback) if name.startswith("on_")]
         self._code = python_code.read_methods(callback, methods, except_of=stock).digest()
 
         self._safe_keys = attribute_reads.literals_in(self._own_classes)
-        self._calls: collections.Counter[str] = collections.Counter()
         self._as_given = self._marks()
         self._as_begun = self._as_given
-        self._lists_as_begun: dict[str, tuple[list[object], int]] = {}  # Each with its length.
+        self._growth = Growth()
         self._holders_as_begun: set[str] = set()
         self._changed: set[str] = set()
         self._warned_of: set[str] = set()
@@ -63,11 +66,11 @@ class OwnAttributes:
         """Notes what `on_train_begin` has made."""
         self._as_begun = self._marks()
         self._holders_as_begun = set(dict(self._namespaces()))
-        self._note_lists()
+        self._growth.start_from(self._values())
 
-    def note_call(self, method: str, logs: object) -> None:
-        """Counts a call of one of the callback's methods, and learns the names of the metrics."""
-        self._calls[method] += 1
+    def note_call(self, logs: object) -> None:
+        """Looks at the callback after a call, and learns the names of the metrics."""
+        self._growth.look_at(self._values())
         if isinstance(logs, dict):
             self._safe_keys.update(logs)
 
@@ -81,7 +84,7 @@ class OwnAttributes:
         self._changed |= {name for name, mark in marks.items() if self._as_begun.get(name) != mark}
         changed = self._changed & marks.keys()
         made = {name for name in marks.keys() - changed if self._as_given.get(name) != marks[name]}
-        made = {name for name in made if self._is_fixed_state(values[name])}
+        made = {name for name in made if self._is_made_state(values[name])}
         unsaved = {name for name in changed if not self._is_state(name, values[name])}
         self._warn(unsaved)
         return {
@@ -111,7 +114,7 @@ class OwnAttributes:
                 namespaces[holder][name] = _refilled(namespaces[holder].get(name), value)
             if isinstance(value, dict):
                 self._safe_keys.update(value)
-        self._note_lists()
+        self._growth.start_from(self._values())
 
     def _namespaces(self) -> Iterator[tuple[str, dict[str, object]]]:
         """Yields the callback's attributes under "", and those of each plain object by its name."""
@@ -135,18 +138,16 @@ class OwnAttributes:
     def _marks(self) -> dict[str, object]:
         return {name: _mark(value) for name, value in self._values().items()}
 
-    def _note_lists(self) -> None:
-        values = self._values().items()
-        self._lists_as_begun = {
-            path: (found, len(found))
-            for name, value in values
-            for path, found in _lists_in(name, value)
-        }
+    def _is_made_state(self, value: object) -> bool:
+        """Returns whether something that `on_train_begin` has made is to be saved."""
+        if isinstance(value, dict):
+            return set(value) <= self._safe_keys and all(map(_is_number, value.values()))
+        if self._begins_from_the_model and _is_list_of_numbers(value):
+            return True
+        return self._is_fixed_state(value)
 
     def _is_fixed_state(self, value: object) -> bool:
-        """Returns whether it is a number, a dict of numbers, or a copy of the model's weights."""
-        if isinstance(value, dict):
-            return self._has_safe_keys(value) and all(map(_is_number, value.values()))
+        """Returns whether it is a number, or a copy of the model's weights."""
         if isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
             shapes = [tuple(weight.shape) for weight in self._callback.model.weights]
             return [array.shape for array in value if array.dtype.kind in "biuf"] == shapes
@@ -158,24 +159,19 @@ class OwnAttributes:
             return False  # After a restart there would be no object to put it on.
         if self._is_fixed_state(value):
             return True
-        if isinstance(value, dict):
-            return self._has_safe_keys(value) and all(
-                _is_number(item) or self._is_history(f"{name}/{key}", item, may_be_new=True)
-                for key, item in value.items()
-            )
-        return self._is_history(name, value, may_be_new=False)
+        if not isinstance(value, dict):
+            return self._is_history(name, value)
+        has_safe_keys = all(
+            key in self._safe_keys or (isinstance(key, int) and self._growth.is_gradual(name))
+            for key in value
+        )
+        return has_safe_keys and all(
+            _is_number(item) or self._is_history(f"{name}/{key}", item)
+            for key, item in value.items()
+        )
 
-    def _is_history(self, path: str, value: object, *, may_be_new: bool) -> bool:
-        """Returns whether it is a list that has gained at most a number an epoch or a batch."""
-        if not (isinstance(value, list) and all(map(_is_number, value))):
-            return False
-        as_begun, length = self._lists_as_begun.get(path, (None, 0))
-        if value and value is not as_begun and not may_be_new:
-            return False
-        return len(value) - length <= max(self._calls.values(), default=0)
-
-    def _has_safe_keys(self, value: dict[object, object]) -> bool:
-        return all(isinstance(key, int) or key in self._safe_keys for key in value)
+    def _is_history(self, path: str, value: object) -> bool:
+        return _is_list_of_numbers(value) and self._growth.is_gradual(path)
 
     def _may_be_read(self, path: str) -> bool:
         return "." in path or attribute_reads.may_outlive_a_call(path, self._own_classes)
@@ -205,22 +201,16 @@ def _refilled(present: object, value: object) -> object:
     return value
 
 
-def _lists_in(name: str, value: object) -> Iterator[tuple[str, list[object]]]:
-    """Yields an attribute that is a list, or the lists in one that is a dict."""
-    if isinstance(value, list):
-        yield name, value
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if isinstance(item, list):
-                yield f"{name}/{key}", item
-
-
 def _is_plain_object(value: object) -> bool:
     """Returns whether it is a namespace, or of a user's class that only holds attributes."""
     if isinstance(value, types.SimpleNamespace):
         return True
     is_the_users = all(map(python_code.is_the_users, type(value).__mro__[:-1]))
     return is_the_users and hasattr(value, "__dict__") and not callable(value)
+
+
+def _is_list_of_numbers(value: object) -> bool:
+    return isinstance(value, list) and all(map(_is_number, value))
 
 
 def _is_number(value: object) -> bool:
