@@ -118,10 +118,14 @@ class FitCall:
         )
         match = matcher.match()
         if script.given_up > given_up and self._attempt.steps_taken:
-            self._attempt.forget_tries()
-            self._provenance = None
-            self._inspected = None
+            self._forget_tries()
         return match
+
+    def _forget_tries(self) -> None:
+        """Has the call record the weights that it really begins with, and not a first try's."""
+        self._attempt.forget_tries()
+        self._provenance = None
+        self._inspected = None
 
     def _checksum_of_weights(self) -> str:
         weights = self._model_parts().model_weights().values()
@@ -175,6 +179,7 @@ class FitCall:
                 "the weights of an unbroken run, make it again.",
                 self._attempt.steps_taken,
             )
+            self._forget_tries()
         experiment = self._make_experiment(plan.record)
         if call and call.record.began_at == plan.record.began_at:  # It extends that call.
             experiment.callbacks.rows = _callbacks_state_in(call.checkpoint)["rows"]

@@ -3,6 +3,7 @@
 import keras
 import pytest
 
+import controller
 from tests.fitting import Crash, CrashAfter, by_keras, by_us, forget_this_process, network, table
 
 pytestmark = pytest.mark.launches
@@ -53,3 +54,10 @@ def test_weights_that_are_set_after_an_interruption_are_trained_from():
         model.set_weights([weight * 0 + 0.1 for weight in model.get_weights()])
         results.append(by(model, *table(), epochs=4, **IN_ORDER).history["loss"])
     assert results[0] == pytest.approx(results[1], abs=1e-5)
+
+
+def test_a_try_in_another_directory_does_not_pass_for_a_new_models():
+    by_us(cut_short(), *table(), model_dir="other", **IN_ORDER)
+    forget_this_process()
+    with pytest.raises(controller.ConfigError, match="begins with other weights"):
+        by_us(network(optimizer="sgd", metrics=[]), *table(), model_dir="other", **IN_ORDER)
