@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 from collections.abc import Hashable, Iterator, Set
 
-from controller.compat import keras_compat
 from controller.fingerprints import arguments, digests, python_code
 from controller.hooks import dispatch
 from controller.hooks.base import Hook
@@ -103,11 +102,8 @@ def _read(hook: Hook | Callback) -> python_code.Reading:
     if isinstance(hook, Hook):
         methods = [name for name in _HOOK_METHODS if dispatch.overrides(hook, name)]
         return python_code.read_methods(hook, methods, except_of=[Hook])
-    return python_code.read_methods(hook, _CALLBACK_METHODS, except_of=_stock_bases(hook))
-
-
-def _stock_bases(callback: Callback) -> list[type]:
-    return [base for base in type(callback).__mro__ if keras_compat.is_stock_class(base)]
+    stock = callback_states.stock_bases(hook)
+    return python_code.read_methods(hook, _CALLBACK_METHODS, except_of=stock)
 
 
 def _digest_of_hook(hook: Hook) -> str | None:
@@ -128,7 +124,7 @@ def digest_of_callback(callback: Callback) -> str | None:
         return digests.of_parts(reading.digest(), callback.monitor, mode)
     for kind in _STEERING_CALLBACKS:
         if callback_states.is_a(callback, kind):
-            settings = arguments.values_of(callback, _stock_bases(callback)[0])
+            settings = arguments.values_of(callback, callback_states.stock_bases(callback)[0])
             settings.pop("verbose", None)
             return digests.of_parts(reading.digest(), kind, python_code.read(settings).digest())
     # What a callback puts in `logs` reaches the history, and the callbacks after it.

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import keras_private
+from controller.compat import keras_compat, keras_private
 from controller.support import files
 from controller.types import Callback
 
@@ -23,6 +23,11 @@ def is_a(callback: object, name: str) -> bool:
     """Returns whether it is either library's stock callback of that name, or a subclass."""
     kinds = (getattr(library.callbacks, name, None) for library in (keras, tf_keras))
     return isinstance(callback, tuple(filter(None, kinds)))
+
+
+def stock_bases(callback: Callback) -> list[type]:
+    """Returns those of a callback's classes that come with Keras, from the most derived."""
+    return [base for base in type(callback).__mro__ if keras_compat.is_stock_class(base)]
 
 
 def flattened(listed: Iterable[object]) -> list[Any]:

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private
 from controller.fingerprints import digests, python_code
-from controller.hooks.keras_callbacks import attribute_reads
+from controller.hooks.keras_callbacks import attribute_reads, callback_states
 from controller.hooks.keras_callbacks.growth import Growth
 from controller.types import Callback
 
@@ -43,7 +43,7 @@ class OwnAttributes:
     def __init__(self, callback: Callback, params: Mapping[str, int]) -> None:
         self._callback = callback
         self._of_keras = {*keras_private.attributes_set_by_keras(type(callback)), *_GIVEN_BY_FIT}
-        stock = [base for base in type(callback).__mro__ if keras_compat.is_stock_class(base)]
+        stock = callback_states.stock_bases(callback)
         self._own_classes = [base for base in type(callback).__mro__[:-1] if base not in stock]
         beginning = python_code.read_methods(callback, ["on_train_begin"], except_of=stock)
         reads_a_clock = not _CLOCKS.isdisjoint(beginning.called)
