@@ -147,7 +147,7 @@ class Experiment(checks.FixedSettings):
             or self._default_eval_batch_size()
         )
         self._sampler = Sampler()
-        self._warm_start = WarmStart()
+        self.warm_start = WarmStart()
         self._fix_settings()
 
     @property
@@ -186,7 +186,7 @@ class Experiment(checks.FixedSettings):
             "Solver.freeze": solver.arguments["freeze"] or None,
             "Solver.unfreeze_at": solver.arguments["unfreeze_at"],
             **self._sampler.describe(),
-            **self._warm_start.describe(),
+            **self.warm_start.describe(),
         }
         if hooks.plateau.patience:
             settings["PlateauHook.factor"] = hooks.plateau.factor
@@ -223,8 +223,8 @@ class Experiment(checks.FixedSettings):
         if checkpoint:
             origin = loader.load(checkpoint)
         else:
-            warm_checkpoint = self._warm_start.find(selection.at_path)
-            origin = starting.start(built, self._warm_start, warm_checkpoint)
+            warm_checkpoint = self.warm_start.find(selection.at_path)
+            origin = starting.start(built, self.warm_start, warm_checkpoint)
 
         leads_other_workers = workers.count > 1 and workers.is_chief
         trainer_class = ChiefTrainer if leads_other_workers else TaskTrainer

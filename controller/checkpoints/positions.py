@@ -1,6 +1,7 @@
 """The positions of a tf.data pipeline, which hold examples and so stay out of checkpoints.
 
-They are in a folder that only the run's owner can read, and that goes when the run ends.
+They are in a folder that only the run's owner can read, and that goes when the run ends. The arrays
+that a Keras callback has gathered are kept with them, since those may be examples too.
 """
 
 import functools
@@ -53,6 +54,19 @@ def up_to(directory: str, last_step: int) -> Iterator[tuple[int, tensors.TensorR
             _log.warning("Passing over the position in %s: %s.", folder, damage.message)
         else:
             yield step, tensors.TensorReader.of(position)
+
+
+def read_one(directory: str, step: int, key: str) -> tf.Tensor | None:
+    """Returns one tensor that was saved at `step`, or None. It reads no pipeline's buffers."""
+    folder = _folder_of(directory, step)
+    if step not in _steps(directory) or step not in manifest.committed_steps(folder):
+        return None
+    try:
+        reader = tensors.TensorReader.of(manifest.read_checkpoint(folder, step))
+        return reader.read(key) if key in reader.shapes else None
+    except (DamagedCheckpoint, tf.errors.OpError) as damage:
+        _log.warning("Passing over the position in %s: %s.", folder, damage.message)
+        return None
 
 
 def remove_after(directory: str, last_step: int) -> None:

@@ -1,12 +1,15 @@
 """Starts a new run from some or all of another checkpoint's weights."""
 
+import itertools
 import logging
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import gin
 
+from controller.checkpoints import manifest
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.errors import ConfigError
@@ -17,6 +20,7 @@ from controller.types import Json
 _log = logging.getLogger("epicycle")
 
 _CHECKPOINT_PATH = re.compile(r"ckpt-([0-9]+)(\.index|\.json)?")
+_MAX_VALUES_READ = 1 << 20
 
 # This maps each variable's key to the ways that it reads by the names of its layers.
 Spellings = Mapping[str, Sequence[str]]
@@ -105,6 +109,21 @@ class WarmStart:
         _log.info("Warm start from %s loaded %s.", reader.prefix, some(loaded))
         if fresh := [key for key in keys if key not in chosen]:
             _log.info("Left as initialised: %s.", some(fresh))
+
+
+def digest_of_weights(prefix: str) -> str:
+    """Returns a digest that tells a checkpoint's model from one that was trained otherwise.
+
+    It reads only the smallest variables, such as biases, which training changes as well.
+    """
+    reader = TensorReader(prefix)
+    keys = [key for key, dtype in reader.dtypes.items() if dtype.is_floating]
+    keys = [key for key in keys if key.startswith("model/")]
+    keys.sort(key=lambda key: (math.prod(reader.shapes[key]), key))
+    sizes = itertools.accumulate(math.prod(reader.shapes[key]) for key in keys)
+    chosen = [key for key, size in zip(keys, sizes, strict=True) if size <= _MAX_VALUES_READ]
+    values = dict(reader.read_many(chosen or keys[:1]))
+    return manifest.sha256(b"".join(values[key].numpy().tobytes() for key in sorted(values)))
 
 
 def require_matches(setting: str, patterns: Sequence[str], keys: Spellings) -> set[str]:

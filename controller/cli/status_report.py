@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from controller.display.summary import headline, test_lines
+from controller.display.summary import change_lines, headline, test_lines
 from controller.support.messages import describe_metrics, describe_secs, some
 from controller.types import Json
 
@@ -16,6 +16,7 @@ _Curve = Sequence[Sequence[float]]  # Pairs of a step and a value.
 
 def render(report: Mapping[str, Json]) -> str:
     lines = [f"{report['model_dir']}", headline(report), *test_lines(report)]
+    lines += change_lines(report)
     if parent := report["parent"]:
         lines.append(f"Forked from {parent['model_dir']} at step {parent['step']:,}.")
     if bad_steps := [str(bad["step"]) for bad in report["bad_steps"]]:

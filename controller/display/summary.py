@@ -31,6 +31,18 @@ def test_lines(report: Mapping[str, Json], width: int = 0) -> list[str]:
     return [f"{'Test  ':<{width}}{describe_metrics(scores)}  (ckpt-{step})"] if scores else []
 
 
+def change_lines(report: Mapping[str, Json]) -> list[str]:
+    """Returns lines that say where the run last went on under an edit, if it ever did."""
+    if not report["changes"]:
+        return []
+    last = report["changes"][-1]
+    step = last["step"]
+    lines = [f"It went on under a change at step {step:,}. {' '.join(last['changes'])}"]
+    if report["best_step"] is not None and report["best_step"] <= step:
+        lines.append("The best checkpoint is from before that change.")
+    return lines
+
+
 def render(report: Mapping[str, Json], metrics: MetricValues) -> str:
     """Returns the headline, the best and the last checkpoint, and how to see the curves.
 
@@ -49,6 +61,7 @@ def render(report: Mapping[str, Json], metrics: MetricValues) -> str:
             lines.append(f"  {'':{_LABEL_WIDTH}}{describe_metrics(scores)}")
     lines += [f"  {line}" for line in test_lines(report, width=_LABEL_WIDTH)]
     lines.append(f"  Curves           tensorboard --logdir {shlex.quote(directory)}")
+    lines += change_lines(report)
     if report["state"] == journal.INTERRUPTED:
         lines.append("Run the same command to resume.")
     return "\n".join(lines)

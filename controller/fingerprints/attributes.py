@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from controller.compat.variables import LAYERS, METRICS, OPTIMIZERS
-from controller.fingerprints import bytecode
+from controller.fingerprints import bytecode, digests
 from controller.types import Layer
 
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
@@ -41,7 +41,9 @@ def of(owner: object) -> dict[str, Any]:
     kind: type = type(owner)
     use = _attribute_use(kind)
     first = _as_first_seen(owner, use.changing)
-    buffers = use.empty & use.filled
+    dicts = {name for name, value in current.items() if isinstance(value, dict)}
+    caches = use.filled_by_reading & (use.blank | dicts)
+    buffers = (use.empty & use.filled) | caches
     found = {}
     for name, value in current.items():
         if name in use.from_clock or name in buffers:
@@ -56,10 +58,20 @@ def of(owner: object) -> dict[str, Any]:
 
 
 def settings_of_layer(layer: Layer) -> list[object]:
-    """Returns a preprocessing layer's kind and its plain settings, with those of its own layers."""
+    """Returns the kind and the plain settings of a layer or a transform, and of those within it."""
     settings = {name: value for name, value in vars(layer).items() if _is_setting(name, value)}
-    inner_layers = getattr(layer, "layers", ())
-    return [type(layer).__name__, settings, *map(settings_of_layer, inner_layers)]
+    inner = getattr(layer, "layers", None) or getattr(layer, "transforms", ())
+    return [type(layer).__name__, settings, *map(settings_of_layer, inner)]
+
+
+def settings_of_estimator(estimator: Any) -> list[object]:
+    """Returns the kind and the parameters of a scaler or its like, and what it was fitted to."""
+    fitted = {
+        name: digests.of_constant(value)
+        for name, value in vars(estimator).items()
+        if name.endswith("_") and isinstance(value, np.ndarray)
+    }
+    return [type(estimator).__name__, estimator.get_params(deep=False), fitted]
 
 
 def parameters_of(kind: type) -> set[str]:
@@ -135,12 +147,16 @@ class _AttributeUse:
       from_clock: Those that `__init__` makes from the time, which differs in each launch.
       empty: Those that `__init__` makes with `np.empty`, which hold whatever was in memory.
       filled: Those whose items are assigned to after `__init__`.
+      blank: Those that `__init__` sets to None, or to an empty list or dict.
+      filled_by_reading: Those that `__getitem__` assigns or adds to, as it would to a cache.
     """
 
     changing: set[str] = dataclasses.field(default_factory=set)
     from_clock: set[str] = dataclasses.field(default_factory=set)
     empty: set[str] = dataclasses.field(default_factory=set)
     filled: set[str] = dataclasses.field(default_factory=set)
+    blank: set[str] = dataclasses.field(default_factory=set)
+    filled_by_reading: set[str] = dataclasses.field(default_factory=set)
 
 
 @functools.lru_cache(maxsize=64)
@@ -157,7 +173,10 @@ def _attribute_use(kind: type) -> _AttributeUse:
             if name in ("__init__", "__post_init__"):
                 use.from_clock |= bytecode.made_from(_CLOCKS, instructions)
                 use.empty |= bytecode.made_from({"empty", "empty_like"}, instructions)
+                use.blank |= bytecode.blank_attributes(instructions)
             else:
                 use.changing |= {each.argument for each in instructions if each.op == "STORE_ATTR"}
                 use.filled |= bytecode.filled_attributes(instructions)
+            if name == "__getitem__":
+                use.filled_by_reading |= bytecode.changed_attributes(instructions)
     return use

@@ -12,6 +12,8 @@ from controller.fingerprints.idle_code import END
 _MUTATORS = frozenset(
     {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 )
+_BLANKS = (("LOAD_CONST", None), ("BUILD_LIST", 0), ("BUILD_MAP", 0))
+_MERGE_IN_PLACE = 20  # This is the argument of `|=`.
 _UNCONDITIONAL_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD")
 
 
@@ -39,6 +41,18 @@ class Instruction:
         return self.is_global or self.op.endswith(("_FAST", "_DEREF", "_CLOSURE"))
 
 
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """A function's code, and those of its instructions that matter."""
+
+    code: types.CodeType
+    instructions: Sequence[Instruction]
+
+    @property
+    def parameters(self) -> Sequence[str]:
+        return self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount]
+
+
 def instructions_of(code: types.CodeType, globals_: Mapping[str, object]) -> list[Instruction]:
     """Returns the instructions, without calls of `print` and of loggers."""
     kept = idle_code.removed(list(dis.get_instructions(code)), globals_)
@@ -64,28 +78,33 @@ def mutated_names(instructions: Sequence[Instruction]) -> set[str]:
     return {
         instruction.argument
         for place, instruction in enumerate(instructions)
-        if instruction.is_variable and is_mutation(instructions[place + 1 : place + 12])
+        if instruction.is_variable and is_mutation(instructions[place + 1 :])
     }
 
 
 def filled_attributes(instructions: Sequence[Instruction]) -> set[str]:
-    """Returns the attributes whose items the code assigns to, as in `self.name[:] = x`."""
-    names = set()
-    last_loaded = None
-    values_above = 0  # This is how deep in the stack that attribute is.
-    for instruction in instructions:
-        if instruction.op == "LOAD_ATTR":
-            last_loaded = instruction.argument
-            values_above = 0
-        elif instruction.op in ("LOAD_CONST", "LOAD_FAST"):
-            values_above += 1
-        elif instruction.op in ("BUILD_SLICE", "BUILD_TUPLE"):
-            values_above += 1 - instruction.argument
-        else:
-            if instruction.op == "STORE_SUBSCR" and last_loaded and values_above == 1:
-                names.add(last_loaded)
-            last_loaded = None
-    return names
+    """Returns the attributes whose contents the code changes, as in `self.name[:] = x`."""
+    return {
+        instruction.argument
+        for place, instruction in enumerate(instructions)
+        if instruction.op == "LOAD_ATTR" and is_mutation(instructions[place + 1 :])
+    }
+
+
+def changed_attributes(instructions: Sequence[Instruction]) -> set[str]:
+    """Returns the attributes that the code assigns to, or whose contents it changes."""
+    assigned = {each.argument for each in instructions if each.op == "STORE_ATTR"}
+    return assigned | filled_attributes(instructions)
+
+
+def blank_attributes(instructions: Sequence[Instruction]) -> set[str]:
+    """Returns the attributes that the code sets to None, or to an empty list or dict."""
+    triples = zip(instructions, instructions[1:], instructions[2:], strict=False)
+    return {
+        store.argument
+        for value, _, store in triples
+        if store.op == "STORE_ATTR" and (value.op, value.argument) in _BLANKS
+    }
 
 
 def made_from(functions: Set[str], instructions: Sequence[Instruction]) -> set[str]:
@@ -115,13 +134,39 @@ def made_from(functions: Set[str], instructions: Sequence[Instruction]) -> set[s
 
 def is_mutation(following: Sequence[Instruction]) -> bool:
     """Returns whether these instructions change the contents of the value that was just loaded."""
-    if len(following) < 2:
-        return False
-    first, second = following[:2]
-    if first.is_lookup:
-        return first.argument in _MUTATORS
-    if not first.op.startswith("LOAD_"):
-        return False
-    if second.op == "BINARY_SUBSCR":
-        return is_mutation(following[2:])
-    return second.op in ("STORE_SUBSCR", "COPY")
+    values_above = 0  # This is how deep in the stack that value is.
+    for instruction in following:
+        if values_above == 0 and instruction.is_lookup:
+            return instruction.argument in _MUTATORS
+        if values_above == 1:  # That one may be a key.
+            is_augmented = (instruction.op, instruction.argument) == ("COPY", 2)
+            is_merged = (instruction.op, instruction.argument) == ("BINARY_OP", _MERGE_IN_PLACE)
+            if is_augmented or is_merged or instruction.op in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+                return True
+            if instruction.op == "BINARY_SUBSCR":  # To change an item is to change its holder.
+                values_above = 0
+                continue
+        values_above += instruction.stack_effect
+        if values_above <= 0:
+            break
+    return False
+
+
+def next_two_ops(instructions: Sequence[Instruction], place: int) -> list[str]:
+    return [instruction.op for instruction in instructions[place : place + 2]]
+
+
+def keywords_of_call(following: Sequence[Instruction]) -> Sequence[str] | None:
+    """Returns the keywords with which a method is called, or None if it also gets other arguments.
+
+    Args:
+      following: The instructions after the method's lookup.
+    """
+    values_above = 0
+    for instruction in following:
+        if instruction.op == "KW_NAMES" and len(instruction.argument) == values_above:
+            return instruction.argument
+        values_above += instruction.stack_effect
+        if values_above <= 0:
+            break
+    return None

@@ -24,7 +24,8 @@ _Node: TypeAlias = tf.compat.v1.NodeDef
 
 _PASSING_ON = frozenset({"Identity", "IdentityN", "EnsureShape", "CheckNumerics", "Snapshot"})
 _CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-_COMMUTATIVE = frozenset({"AddN", "AddV2", "Mul", "Maximum", "Minimum", "SquaredDifference"})
+_CONDITIONS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+_COMMUTATIVE = frozenset({"AddN", "Mul", "Maximum", "Minimum", "SquaredDifference"})
 _READING = (*graphs.READING_OPS, "VarIsInitializedOp", "LookupTableFind", "LookupTableSize")
 _LIMITING = re.compile("Relu6|Minimum|Maximum|ClipByValue|Greater(Equal)?|Less(Equal)?")
 # TensorFlow derives a random op's seeds from how many ops came before it.
@@ -33,6 +34,7 @@ _IDLE_ATTRIBUTES = frozenset(
 )
 _GRADIENT = "a gradient"
 _NEARLY_ZERO = 1e-5
+_MAX_TERMS = 64  # A longer sum counts as one term of the next.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,6 +132,7 @@ class _Interpreter:
         self._scalars: dict[str, float] = {}  # The values of the digests that are constants.
         self._nearly_zero: set[str] = set()
         self._differences: dict[str, Sequence[str]] = {}  # The operands of each Sub.
+        self._sums: dict[str, Sequence[str]] = {}  # The terms of each sum.
         self._tables: dict[str, str] = {}  # The digest of each lookup table's entries, by handle.
 
     def capture(self, tensor: tf.Tensor, key: str | None) -> str:
@@ -216,14 +219,18 @@ class _Interpreter:
         values = [self.state.get(operand, operand) for operand in operands]
         if op == "LookupTableFindV2":
             values[0] = self._table(operands[0], node)
+        if op in _CONDITIONS:
+            return self._condition(node, operands)
         if _has_functions(node):
             return self._control_flow(node, operands, values)
 
-        result = of_parts(op, self._attributes(node), values)
+        result = of_parts(op, [] if op == "AddN" else self._attributes(node), values)
         if _any_from_gradient(values):
             result = f"{_GRADIENT}, {result}"
         if op == "Sub":
             self._differences[result] = operands
+        if op == "AddN" and len(operands) <= _MAX_TERMS:
+            self._sums[result] = operands
         if not op.startswith(_READING):
             self._write(result, operands, handles=self.state)
         return result
@@ -235,7 +242,7 @@ class _Interpreter:
                 self.state[operand] = f"{result} to {place}"
 
     def _in_usual_form(self, op: str, operands: list[str]) -> tuple[str, list[str]]:
-        """Gives one form to the common ways of writing a square, a distance and a division."""
+        """Gives one form to the common ways to write a sum, a square, a distance or a division."""
         is_second_power = op == "Pow" and self._scalars.get(operands[1]) == 2
         is_times_itself = op == "Mul" and operands[0] == operands[1]
         if is_second_power or is_times_itself:
@@ -250,6 +257,10 @@ class _Interpreter:
         if op in ("Square", "Abs") and operands[0] in self._differences:
             op = "SquaredDifference" if op == "Square" else "AbsoluteDifference"
             return op, sorted(self._differences[operands[0]])
+        if op == "AddV2":
+            op = "AddN"
+        if op == "AddN":  # Losses are added up in the order of their dict.
+            operands = [term for each in operands for term in self._sums.get(each, [each])]
         if op in _COMMUTATIVE:
             operands = sorted(operands)
         return op, operands
@@ -264,8 +275,24 @@ class _Interpreter:
         outputs = [function.ret[output.name] for output in function.signature.output_arg]
         return self.run(function.node_def, arguments, outputs)
 
+    def _condition(self, node: _Node, operands: list[str]) -> list[str]:
+        """Digests each output of a condition by itself, so that it does not depend on the rest."""
+        choice = operands[0]
+        before = dict(self.state)
+        outputs = []
+        states = []
+        for name in _function_names(node):
+            outputs.append([before.get(each, each) for each in self._call(name, operands)])
+            states.append(dict(self.state))
+            self.state.update(before)  # Each branch starts from the same state.
+        for handle, value in before.items():
+            in_branches = [state[handle] for state in states]
+            if set(in_branches) != {value}:
+                self.state[handle] = of_parts(choice, in_branches)
+        return [of_parts(choice, in_branches) for in_branches in zip(*outputs, strict=True)]
+
     def _control_flow(self, node: _Node, operands: list[str], values: list[str]) -> str | list[str]:
-        """Digests a condition, a loop or a data set's stage by one pass through each function."""
+        """Digests a loop or a data set's stage by one pass through each function."""
         before = dict(self.state)
         passes = []
         written = set()
@@ -362,4 +389,5 @@ def _describe_reading(reading: python_code.Reading) -> str:
         folders = [held_data.describe_data_folder(each, reading.called) for each in reading.folders]
     else:
         folders = list(map(held_data.describe_path, reading.folders))
+    folders += held_data.describe_spelt_files(reading.texts, reading.called)
     return of_parts(reading.digest(), folders)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import fnmatch
 import itertools
 import os
 import re
@@ -23,6 +24,9 @@ _MAX_FILES = 100_000
 _LISTING_CALLS = ("glob", "iterdir", "listdir", "rglob", "scandir", "walk")
 _WRITING_CALLS = ("dump", "imwrite", "makedirs", "mkdir", "save", "savez", "to_csv", "write")
 _NUMBER = re.compile("[0-9]+")
+_ENDING = re.compile(r"\.[a-z]\w{1,9}$")
+_FIELD = re.compile(r"\{[^}]*\}|%[0-9]*[ds]|\*")  # Code fills it in, or a glob matches it.
+_MAX_PIECES = 5  # Of a file's name.
 
 
 def as_arrays(value: Any) -> list[np.ndarray] | None:
@@ -102,6 +106,34 @@ def describe_data_folder(folder: str, called: Set[str]) -> str:
     if len(commonest) < 2 and not lists_files(called):
         return describe_path(folder)
     return digests.of_parts(sorted(file_digests.describe(commonest)))
+
+
+def describe_spelt_files(texts: Set[str], called: Set[str]) -> list[str]:
+    """Returns a digest of the files whose names code puts together, or nothing if it finds none.
+
+    That covers code such as `np.load(f"shard{number}.npy")` and `glob.glob("*.npy")`.
+
+    Args:
+      texts: The strings in the code.
+      called: The names of the functions that it calls.
+    """
+    paths = list(filter(_may_be_path, texts))
+    pieces = {piece for path in paths for piece in _FIELD.split(os.path.basename(path)) if piece}
+    endings = tuple(filter(_ENDING.search, pieces))
+    if not endings or not called.isdisjoint(_WRITING_CALLS):
+        return []
+    any_piece = "|".join([_NUMBER.pattern, *map(re.escape, sorted(pieces))])
+    spelling = re.compile(f"(?:{any_piece}){{2,{_MAX_PIECES}}}")
+    globs = [path for path in paths if "*" in path and not os.path.dirname(path)]
+
+    found = []
+    for folder in {os.curdir, *filter(is_folder, map(os.path.dirname, paths))}:
+        names = [name for name in os.listdir(folder) if name.endswith(endings)]
+        chosen = set(filter(spelling.fullmatch, names))
+        for pattern in globs if folder == os.curdir else ():
+            chosen.update(fnmatch.filter(names, pattern))
+        found += [os.path.join(folder, name) for name in chosen]
+    return [digests.of_parts(sorted(file_digests.describe(found)))] if found else []
 
 
 def lists_files(called: Set[str]) -> bool:

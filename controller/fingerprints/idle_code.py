@@ -1,11 +1,13 @@
 """Takes out of a function's bytecode what makes no difference to what it computes.
 
-That is a `print` or a logger's call, an `if` that holds nothing else, and a variable that only
-names a value for the next statement.
+That is a statement that only prints or logs, an `if` or a loop that holds nothing else, and a
+variable that only names a value for the next statement.
 """
 
 import collections
 import dis
+import inspect
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 
@@ -15,15 +17,25 @@ _Code = list[dis.Instruction]
 
 _IDLE_OPS = frozenset({"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "MAKE_CELL", "NOP", "RESUME"})
 _PURE_OPS = ("LOAD_", "BINARY_", "UNARY_", "COMPARE_OP", "CONTAINS_OP", "IS_OP")
+_LOOPING_OPS = ("JUMP_", "POP_JUMP_", "STORE_FAST", "UNPACK_")
+_NAMING_OPS = ("LOAD_GLOBAL", "LOAD_METHOD")
 # These belong to statements, or move values about on the stack.
 _NO_EXPRESSION = (END, "COPY", "IMPORT_", "POP_", "PUSH_EXC", "STORE_", "SWAP", "UNPACK_")
+# A call of one of these only prints, and so does a call of anything within it.
+_PRINTERS = frozenset(
+    {"logging", "pprint", "sys.stderr", "sys.stdout", "tensorflow.print", "warnings.warn"}
+)
+# A loop goes over what these return, and calling them changes nothing.
+_VIEWS = frozenset({"enumerate", "items", "keys", "len", "range", "sorted", "values", "zip"})
 
 
 def removed(instructions: Sequence[dis.Instruction], globals_: Mapping[str, object]) -> _Code:
     """Returns the instructions that matter. Their offsets still rise, so jumps can be followed."""
     code = [each for each in instructions if each.opname not in _IDLE_OPS]
     code = _with_one_end(_without_printing(code, globals_))
-    while shorter := _without_an_empty_if(code) or _without_a_temporary(code):
+    while shorter := (
+        _without_an_empty_if(code) or _without_an_empty_loop(code) or _without_a_temporary(code)
+    ):
         code = shorter
     return code
 
@@ -37,19 +49,42 @@ def place_of(offset: int, code: Sequence[dis.Instruction]) -> int | None:
 
 
 def _without_printing(code: _Code, globals_: Mapping[str, object]) -> _Code:
-    """Drops all from the load of `print` or of a logger to the end of that statement."""
+    """Drops each statement that is a call of `print`, of a logger, or of their like."""
     kept = []
-    is_printing = False
-    for instruction in code:
-        if instruction.opname == "LOAD_GLOBAL":
-            value = globals_.get(instruction.argval)
-            is_logger = value is logging or isinstance(value, logging.Logger)
-            is_printing |= instruction.argval == "print" or is_logger
-        if not is_printing or instruction.opname == "RETURN_VALUE":
-            kept.append(instruction)
-        if instruction.opname in ("POP_TOP", "RETURN_VALUE"):
-            is_printing = False
+    place = 0
+    while place < len(code):
+        end = _end_of_statement(code, place) if _loads_a_printer(code, place, globals_) else None
+        if end is None:
+            kept.append(code[place])
+            place += 1
+        else:  # A lambda returns what its `print` does.
+            place = end + 1 if code[end].opname == "POP_TOP" else end
     return kept
+
+
+def _loads_a_printer(code: _Code, place: int, globals_: Mapping[str, object]) -> bool:
+    """Returns whether the instructions from `place` on name something that only prints."""
+    load = code[place]
+    if load.opname != "LOAD_GLOBAL":
+        return False
+    value = globals_.get(load.argval)
+    if load.argval == "print" or isinstance(value, logging.Logger):
+        return True
+    if inspect.isfunction(value):
+        return value.__module__ in _PRINTERS
+    if not inspect.ismodule(value):
+        return False
+    return not _PRINTERS.isdisjoint({value.__name__, f"{value.__name__}.{code[place + 1].argval}"})
+
+
+def _end_of_statement(code: _Code, start: int) -> int | None:
+    """Returns where a statement ends, unless it assigns the value that begins at `start`."""
+    for place in range(start, len(code)):
+        if code[place].opname in ("POP_TOP", "RETURN_VALUE"):
+            return place
+        if code[place].opname.startswith("STORE_"):
+            break
+    return None
 
 
 def _with_one_end(code: _Code) -> _Code:
@@ -78,6 +113,33 @@ def _without_an_empty_if(code: _Code) -> _Code | None:
         if start is not None and _are_pure(code[start:place]):
             return code[:start] + code[place + 1 :]
     return None
+
+
+def _without_an_empty_loop(code: _Code) -> _Code | None:
+    """Drops a `for` whose body only sets variables that nothing else uses, if there is one."""
+    for place, (iteration, head) in enumerate(itertools.pairwise(code)):
+        if iteration.opname != "GET_ITER" or head.opname != "FOR_ITER":
+            continue
+        start = _start_of_value(code, place)
+        body = [each for each in code[place + 2 :] if each.offset < head.argval]
+        if start is None or not _is_a_view(code[start:place]):
+            continue
+        rest = code[:start] + code[place + 2 + len(body) :]
+        assigned = {each.argval for each in body if each.opname == "STORE_FAST"}
+        is_read = any(each.opname == "LOAD_FAST" and each.argval in assigned for each in rest)
+        acting = [each for each in body if not each.opname.startswith(_LOOPING_OPS)]
+        stays_within = all(each.argval < head.argval for each in body if each.opcode in dis.hasjrel)
+        if stays_within and not is_read and _are_pure(acting):
+            return rest
+    return None
+
+
+def _is_a_view(code: _Code) -> bool:
+    """Returns whether an expression calls nothing but the likes of `range` and `dict.items`."""
+    calls = [each for each in code if each.opname == "CALL"]
+    views = [each for each in code if each.opname in _NAMING_OPS and each.argval in _VIEWS]
+    others = [each for each in code if each.opname not in ("CALL", "PRECALL")]
+    return len(calls) <= len(views) and _are_pure(others)
 
 
 def _without_a_temporary(code: _Code) -> _Code | None:

@@ -342,7 +342,7 @@ def _of_reading(reading: python_code.Reading, first_batch: str | None = None) ->
 
 def _describe_folders(reading: python_code.Reading, columns: Sequence[rows.Column]) -> list[str]:
     """Returns digests of what some code reads from the folders that it names."""
-    found = []
+    found = held_data.describe_spelt_files(reading.texts, reading.called)
     for folder in dict.fromkeys(reading.folders):
         named = held_data.describe_named_files([folder], columns)
         found += named or [held_data.describe_data_folder(folder, reading.called)]

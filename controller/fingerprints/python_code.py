@@ -13,7 +13,6 @@ import itertools
 import numbers
 import os
 import re
-import sys
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,11 +24,11 @@ import tensorflow as tf
 from controller.compat import keras_compat, tf_private
 from controller.compat.variables import LAYERS, METRICS
 from controller.data import rows
-from controller.fingerprints import attributes, bytecode, digests, held_data
+from controller.fingerprints import attributes, bytecode, digests, held_data, members
 from controller.fingerprints.bytecode import Instruction
 from controller.fingerprints.data import MAX_TYPED_SEED
+from controller.fingerprints.members import UNKNOWN, is_the_users
 
-_LIBRARIES = {"controller", "gin", "keras", "orbit", "tensorflow", "tf_keras"}
 _BATCH_METHODS = (
     "__getitem__",
     "__len__",
@@ -40,7 +39,6 @@ _BATCH_METHODS = (
 _NAME_OF_A_LOG = re.compile(r"\.[a-z]\w{1,4}$|\d{6}")  # It has a file's ending, or a time stamp.
 _PATTERN = re.compile("[*?%{]")  # Of a glob, or of a name that is filled in.
 _MAX_DEPTH = 8
-_UNKNOWN = object()  # It stands for a value that only running the code would show.
 
 
 @dataclasses.dataclass
@@ -53,7 +51,9 @@ class Reading:
       called: The names of the attributes and methods that it looks up, other than on a metric.
         Those of something called `model` are also there as "model.<name>".
       assigned: The names of the attributes that it assigns to, other than its own object's.
-      mutated: The names of the variables whose contents it changes.
+      texts: The strings that it uses.
+      packages: The libraries whose functions and objects it uses.
+      bodies: Each of the user's functions that it reaches.
       uses, writes: Identify the globals and objects that it uses, and those that it changes.
       changes_batches: Whether it assigns to an attribute of a PyDataset.
     """
@@ -64,7 +64,9 @@ class Reading:
     folders: list[str] = dataclasses.field(default_factory=list)
     called: set[str] = dataclasses.field(default_factory=set)
     assigned: set[str] = dataclasses.field(default_factory=set)
-    mutated: set[str] = dataclasses.field(default_factory=set)
+    texts: set[str] = dataclasses.field(default_factory=set)
+    packages: set[str] = dataclasses.field(default_factory=set)
+    bodies: list[bytecode.Body] = dataclasses.field(default_factory=list)
     uses: set[Hashable] = dataclasses.field(default_factory=set)
     writes: set[Hashable] = dataclasses.field(default_factory=set)
     changes_batches: bool = False
@@ -132,7 +134,7 @@ class _CodeReader:
         for name in names:
             if name in vars(owner):  # A LambdaCallback keeps its functions there.
                 texts.append((name, self.describe(vars(owner)[name], depth)))
-            for method in _definitions(type(owner), name, except_of):
+            for method in members.definitions(type(owner), name, except_of):
                 # A method that only prints has no instructions left.
                 if bytecode.instructions_of(method.__code__, method.__globals__):
                     texts.append((name, self._describe_function(method, owner, depth)))
@@ -159,6 +161,7 @@ class _CodeReader:
         return self._describe_object(value, depth + 1)
 
     def _describe_text(self, text: str) -> str:
+        self.found.texts.add(text)
         if not self._reads_files:
             return "a path" if os.path.isabs(text) or _NAME_OF_A_LOG.search(text) else repr(text)
         if held_data.is_folder(text):
@@ -188,7 +191,9 @@ class _CodeReader:
         if inspect.ismethod(value) and is_the_users(value.__func__):
             return self._describe_function(value.__func__, value.__self__, depth)
         if inspect.isfunction(value) and is_the_users(value):
-            return self._describe_function(value, _UNKNOWN, depth)
+            return self._describe_function(value, UNKNOWN, depth)
+        if not is_the_users(value if inspect.ismodule(value) else type(value)):
+            self.found.packages.add(members.package_of(value))
         if isinstance(value, keras_compat.PY_DATASETS) and self._is_new(value, _BATCH_METHODS):
             return self.describe_methods(value, _BATCH_METHODS, except_of=(), depth=depth - 1)
         if not self._is_new(value):
@@ -203,10 +208,10 @@ class _CodeReader:
             return "a pipeline"
         if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
             return self.describe(gc.get_referents(value), depth - 1)  # What `zip` was given, say.
-        if isinstance(value, LAYERS) and self._reads_files:
-            return self.describe(attributes.settings_of_layer(value), depth)
         if wrapped := tf_private.functions_wrapped_by(value):
             return repr([self.describe(function, depth - 1) for function in wrapped])
+        if self._reads_files and (text := self._describe_preprocessing(value, depth)):
+            return text
         if isinstance(value, keras_compat.SCHEDULES) and keras_compat.is_stock(value):
             return type(value).__name__ + self.describe(value.get_config(), depth)
         if inspect.ismethod(value) and type(value.__self__).__name__ == "ImageDataGenerator":
@@ -219,22 +224,39 @@ class _CodeReader:
             return self.describe(vars(value), depth)
         return None
 
+    def _describe_preprocessing(self, value: Any, depth: int) -> str | None:
+        """Describes a layer, a scaler or a library's transform by its settings."""
+        if inspect.ismethod(value) and members.is_an_estimator(value.__self__):
+            return value.__name__ + self.describe(value.__self__, depth)
+        if members.is_an_estimator(value):
+            return self.describe(attributes.settings_of_estimator(value), depth - 1)
+        is_a_transform = (
+            callable(value)
+            and attributes.is_plain_object(value)
+            and not (inspect.isroutine(value) or is_the_users(type(value)))
+        )
+        if is_a_transform or isinstance(value, LAYERS):
+            return self.describe(attributes.settings_of_layer(value), depth)
+        return None
+
     def _describe_other_kind(self, value: Any, depth: int) -> str:
         """Describes the user's objects and classes by their members, and a library's by name."""
         if attributes.is_plain_object(value) and is_the_users(type(value)):
-            if calls := _definitions(type(value), "__call__"):
+            if calls := members.definitions(type(value), "__call__"):
                 return repr([self._describe_function(call, value, depth) for call in calls])
             held = attributes.of(value).values()
             return repr(sorted(self.describe(attribute, depth) for attribute in held))
         if inspect.isclass(value) and is_the_users(value):
             methods = filter(inspect.isfunction, vars(value).values())
-            return repr([self._describe_function(method, _UNKNOWN, depth) for method in methods])
-        if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
+            return repr([self._describe_function(method, UNKNOWN, depth) for method in methods])
+        if inspect.isroutine(value):
+            return _name_of_function(value)
+        if inspect.ismodule(value) or inspect.isclass(value) or isinstance(value, np.ufunc):
             return value.__name__
         return "an object" if is_the_users(type(value)) else type(value).__name__
 
     def _describe_function(self, function: Callable[..., object], owner: object, depth: int) -> str:
-        """Describes a function's defaults and code. `owner` is its `self`, or _UNKNOWN."""
+        """Describes a function's defaults and code. `owner` is its `self`, or UNKNOWN."""
         function = inspect.unwrap(function)
         if not inspect.isfunction(function) or not self._is_new(function, owner):
             return "as above"
@@ -242,7 +264,7 @@ class _CodeReader:
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         empty_cell = types.CellType()
         known = {name: cell.cell_contents for name, cell in cells if cell != empty_cell}
-        if owner is not _UNKNOWN and code.co_argcount:
+        if owner is not UNKNOWN and code.co_argcount:
             known[code.co_varnames[0]] = owner
         defaults = self.describe((function.__defaults__, function.__kwdefaults__), depth)
         return defaults + self._describe_code(code, known, function.__globals__, depth)
@@ -274,7 +296,7 @@ class _CodeReader:
         """
         instructions = bytecode.instructions_of(code, globals_)
         mutated = bytecode.mutated_names(instructions)
-        self.found.mutated |= mutated
+        self.found.bodies.append(bytecode.Body(code, instructions))
         # The value of a variable that the code changes is state, and so does not count.
         state = mutated | {
             instruction.argument
@@ -297,14 +319,16 @@ class _CodeReader:
                 continue
             name = instruction.argument
             scope = globals_ if instruction.is_global else known
-            value = scope.get(name, _UNKNOWN)
+            value = scope.get(name, UNKNOWN)
             if instruction.is_global:
                 self._note_use((id(globals_), name), is_written=instruction.op == "STORE_GLOBAL")
             self._note_object(value, is_written=name in mutated)
-            if value is not _UNKNOWN and name not in state:
+            if value is not UNKNOWN and name not in state:
                 token, place = self._describe_use(value, instructions, place, depth)
             elif instruction.is_global and name not in state:
                 token = name  # It is a builtin.
+                if name == "open":
+                    self.found.packages.add("io")
             else:
                 number = numbers_of_locals.setdefault(name, len(numbers_of_locals))
                 token = f"{instruction.op} {number}"
@@ -325,7 +349,9 @@ class _CodeReader:
             return self._describe_code(argument, closure, globals_, depth)
         if instruction.op == "LOAD_CONST":
             return self.describe(argument, depth)
-        if instruction.is_lookup:
+        if instruction.op == "IMPORT_NAME":
+            self.found.packages.add(argument.partition(".")[0])
+        elif instruction.is_lookup:
             self.found.called.add(argument)
         elif instruction.op == "STORE_ATTR":
             self.found.assigned.add(argument)
@@ -335,14 +361,14 @@ class _CodeReader:
         self, value: object, instructions: Sequence[Instruction], start: int, depth: int
     ) -> tuple[str, int]:
         """Describes what the code does with a value that it has loaded. Returns where that ends."""
-        passed, place = _follow(value, instructions, start)
+        passed, place = members.follow(value, instructions, start)
         value = passed[-1]
         for each in passed:
             self._note_object(each, is_written=False)
         followed = instructions[start:place]
         self.found.called |= {lookup.argument for lookup in followed if lookup.is_lookup}
 
-        ops = _next_two_ops(instructions, place)
+        ops = bytecode.next_two_ops(instructions, place)
         is_updated = ops == ["COPY", "LOAD_ATTR"]  # As in `value.name += 1`.
         is_assigned = ops[:1] == ["STORE_ATTR"]
         is_filled = bytecode.is_mutation(instructions[place:])
@@ -350,7 +376,7 @@ class _CodeReader:
         if is_updated or is_assigned:
             self.found.changes_batches |= isinstance(value, keras_compat.PY_DATASETS)
         if is_updated:
-            attribute = _attribute(value, instructions[place + 1].argument)
+            attribute = members.attribute(value, instructions[place + 1].argument)
             return self.describe(attribute, depth + 1), place + 2
         if is_assigned:
             if value is not self._subject:
@@ -379,72 +405,7 @@ class _CodeReader:
         return is_new
 
 
-def _next_two_ops(instructions: Sequence[Instruction], place: int) -> list[str]:
-    return [instruction.op for instruction in instructions[place : place + 2]]
-
-
-def _follow(
-    value: object, instructions: Sequence[Instruction], place: int
-) -> tuple[list[object], int]:
-    """Looks up `.name` and `["key"]` for as long as the code does, so only what it uses counts.
-
-    Returns `value` and each value that it reaches, and the place of the next instruction.
-    """
-    passed = [value]
-    while place < len(instructions):
-        instruction = instructions[place]
-        is_item = _next_two_ops(instructions, place) == ["LOAD_CONST", "BINARY_SUBSCR"]
-        if is_item and isinstance(value, dict) and instruction.argument in value:
-            value = value[instruction.argument]
-            place += 2
-        else:
-            value = _attribute(value, instruction.argument) if instruction.is_lookup else _UNKNOWN
-            if value is _UNKNOWN:
-                break
-            place += 1
-        passed.append(value)
-    return passed, place
-
-
-def _attribute(owner: object, name: str) -> object:
-    """Returns an attribute's value or a bound method. It runs none of the owner's properties."""
-    if inspect.ismodule(owner):
-        return vars(owner).get(name, _UNKNOWN) if is_the_users(owner) else _UNKNOWN
-    if inspect.isclass(owner):
-        return inspect.getattr_static(owner, name, _UNKNOWN) if is_the_users(owner) else _UNKNOWN
-    # An attribute that is found nowhere is set later, as state, and so counts as None.
-    member = inspect.getattr_static(type(owner), name, None)
-    if inspect.ismemberdescriptor(member) and is_the_users(type(owner)):  # It is one of its slots.
-        return getattr(owner, name, None)
-    if not attributes.is_plain_object(owner):
-        return _UNKNOWN
-    own = attributes.of(owner)
-    if name in own:
-        return own[name]
-    if member is None and name not in vars(owner) and hasattr(type(owner), "__getattr__"):
-        return getattr(owner, name, None)  # Flags and configs keep their values so.
-    if isinstance(member, staticmethod | classmethod):
-        return member.__func__
-    if isinstance(member, property):
-        member = member.fget
-    elif isinstance(member, functools.cached_property):
-        member = member.func
-    return types.MethodType(member, owner) if inspect.isfunction(member) else member
-
-
-def _definitions(
-    kind: type, name: str, except_of: Collection[type] = ()
-) -> list[types.FunctionType]:
-    """Returns each class's version of a method, since one may call the next through `super`."""
-    members = (vars(base).get(name) for base in kind.__mro__ if base not in except_of)
-    return [member for member in members if inspect.isfunction(member)]
-
-
-def is_the_users(thing: object) -> bool:
-    """Returns whether a module, class or function is neither Python's nor an installed one."""
-    name = thing.__name__ if inspect.ismodule(thing) else str(thing.__module__)
-    package = name.partition(".")[0]
-    if package in _LIBRARIES or package in sys.stdlib_module_names:
-        return False
-    path = getattr(sys.modules.get(name), "__file__", None) or ""
-    return "-packages" not in path
+def _name_of_function(function: Any) -> str:
+    """Names a library's function with its module, since each network has a `preprocess_input`."""
+    module = str(getattr(function, "__module__", None) or "").rpartition(".")[2]
+    return f"{module}.{function.__name__}"

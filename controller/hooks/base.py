@@ -100,3 +100,10 @@ class Hook:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes back what `state_dict` returned."""
+
+    def _private_state(self) -> dict[str, Any]:
+        """Returns state that may hold examples. It is kept apart, and only until the run ends."""
+        return {}
+
+    def _load_private_state(self, state: dict[str, Any]) -> None:
+        """Takes back what `_private_state` returned, after `load_state_dict`."""

@@ -2,12 +2,13 @@
 
 import collections
 import functools
+import json
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 import tensorflow as tf
 
-from controller.checkpoints import nests
+from controller.checkpoints import nests, positions
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.hooks.base import Hook, State
@@ -82,6 +83,9 @@ class Hooks:
             if state := hook.state_dict():
                 put = put_among_tensors if hook._has_large_arrays else nests.inline
                 states[name] = _encoded(name, state, put)
+            if private := hook._private_state():
+                text = json.dumps(_encoded(name, private))
+                tensors[positions.PRIVATE + _TENSOR_PREFIX + name] = tf.constant(text)
         return states, tensors
 
     def load_states(self, states: dict[str, Json], checkpoint: Checkpoint) -> None:
@@ -89,6 +93,8 @@ class Hooks:
         for name, hook in self.by_name.items():
             if name in states:
                 hook.load_state_dict(decoded(states[name], checkpoint))
+                if overrides(hook, "_load_private_state"):
+                    hook._load_private_state(_private_state_in(checkpoint, name))
 
     def check_states(self) -> None:
         """Raises if a hook's state cannot be saved. Call it before `on_start`."""
@@ -136,6 +142,12 @@ def decoded(state: Json, checkpoint: Checkpoint) -> Nest:
         return nests.from_inline(text, dtype)
 
     return nests.decode(state, get)
+
+
+def _private_state_in(checkpoint: Checkpoint, name: str) -> Nest:
+    """Returns a hook's private state at a checkpoint, or nothing if that is gone."""
+    text = positions.read_one(checkpoint.directory, checkpoint.step, _TENSOR_PREFIX + name)
+    return {} if text is None else nests.decode(json.loads(text.numpy()))
 
 
 def _encoded(name: str, state: Nest, put: Callable[[str, tf.Tensor], str] = nests.inline) -> Json:

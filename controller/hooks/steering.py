@@ -2,27 +2,21 @@
 
 import collections
 import dataclasses
-import inspect
 from collections.abc import Hashable, Iterator, Set
 
-from controller.fingerprints import arguments, digests, python_code
+from controller.fingerprints import arguments, bytecode, digests, python_code
 from controller.hooks import dispatch
 from controller.hooks.base import Hook
 from controller.hooks.hook_set import HookSet
 from controller.hooks.keras_callbacks import callback_states
+from controller.hooks.keras_callbacks.effects import Effects
 from controller.types import Callback
 
 _HOOK_METHODS = ("__call__", "on_start", "on_summary", "on_checkpoint", "on_evaluation", "on_end")
-_CALLBACK_METHODS = tuple(
-    f"on_{event}_{moment}"
-    for event in ("train", "epoch", "batch", "train_batch", "test", "test_batch")
-    for moment in ("begin", "end")
-)
 _STEERING_CALLS = frozenset(
     {
         "adapt",
         "apply_gradients",
-        "assign",
         "assign_add",
         "assign_sub",
         "load_weights",
@@ -71,13 +65,19 @@ def describe(hooks: HookSet) -> Steering:
     steering = Steering()
     for name, hook in _users_hooks_and_callbacks(hooks):
         given = arguments.of(name, hook)
-        digest = _digest_of_hook(hook) if isinstance(hook, Hook) else digest_of_callback(hook)
+        if isinstance(hook, Hook):
+            reading = _read_hook(hook)
+            digest = _digest_of_hook(hook, reading)
+        else:
+            effects = Effects(hook)
+            reading = effects.reading
+            digest = _digest_of_callback(hook, effects)
         if digest:
             steering.digests[name] = digest
             steering.arguments.update(given)
         else:
             steering.observers.update(given)
-            steering.readings[name] = _read(hook)
+            steering.readings[name] = reading
     return steering
 
 
@@ -97,18 +97,14 @@ def _users_hooks_and_callbacks(hooks: HookSet) -> Iterator[tuple[str, Hook | Cal
         yield name, callback
 
 
-def _read(hook: Hook | Callback) -> python_code.Reading:
+def _read_hook(hook: Hook) -> python_code.Reading:
     """Reads the methods that the user has written."""
-    if isinstance(hook, Hook):
-        methods = [name for name in _HOOK_METHODS if dispatch.overrides(hook, name)]
-        return python_code.read_methods(hook, methods, except_of=[Hook])
-    stock = callback_states.stock_bases(hook)
-    return python_code.read_methods(hook, _CALLBACK_METHODS, except_of=stock)
+    methods = [name for name in _HOOK_METHODS if dispatch.overrides(hook, name)]
+    return python_code.read_methods(hook, methods, except_of=[Hook])
 
 
-def _digest_of_hook(hook: Hook) -> str | None:
+def _digest_of_hook(hook: Hook, reading: python_code.Reading) -> str | None:
     """Returns a digest of what a hook does and when, or None if it only watches."""
-    reading = _read(hook)
     if not _steers(reading):
         return None
     cadence = hook._cadence if dispatch.overrides(hook, "__call__") else None
@@ -117,7 +113,11 @@ def _digest_of_hook(hook: Hook) -> str | None:
 
 def digest_of_callback(callback: Callback) -> str | None:
     """Returns a digest of what a Keras callback does, or None if it only watches."""
-    reading = _read(callback)
+    return _digest_of_callback(callback, Effects(callback))
+
+
+def _digest_of_callback(callback: Callback, effects: Effects) -> str | None:
+    reading = effects.reading
     if callback_states.is_a(callback, "ModelCheckpoint") and callback.save_best_only:
         # It counts as steering, since the script may go on with the file that it chooses.
         mode = getattr(callback, "mode", None) or callback.monitor_op.__name__
@@ -127,22 +127,22 @@ def digest_of_callback(callback: Callback) -> str | None:
             settings = arguments.values_of(callback, callback_states.stock_bases(callback)[0])
             settings.pop("verbose", None)
             return digests.of_parts(reading.digest(), kind, python_code.read(settings).digest())
-    # What a callback puts in `logs` reaches the history, and the callbacks after it.
-    changes_logs = not reading.mutated.isdisjoint(_names_of_logs(callback))
-    # The script may go on with the file that it chooses.
-    saves_the_model = not reading.called.isdisjoint({"save_weights", "model.save"})
-    return reading.digest() if changes_logs or saves_the_model or _steers(reading) else None
-
-
-def _names_of_logs(callback: Callback) -> Iterator[str]:
-    """Yields what each of a callback's methods calls its `logs`, which are its last parameter."""
-    for name in _CALLBACK_METHODS:
-        method = getattr(callback, name, None)
-        if inspect.isfunction(method) or inspect.ismethod(method):
-            yield from list(inspect.signature(method).parameters)[-1:]
+    # The script may go on with the file that a callback saves the model to.
+    shapes_the_result = effects.changes_logs or effects.saves_the_model or _steers(reading)
+    return reading.digest() if shapes_the_result else None
 
 
 def _steers(reading: python_code.Reading) -> bool:
     """Returns whether some code can change the course of training."""
     acts = reading.called & _STEERING_CALLS or reading.assigned & _STEERING_ASSIGNMENTS
-    return bool(acts or reading.changes_batches)
+    return bool(acts or reading.changes_batches or any(map(_assigns_a_variable, reading.bodies)))
+
+
+def _assigns_a_variable(body: bytecode.Body) -> bool:
+    """Returns whether code calls a variable's `assign`. A DataFrame's takes only keywords."""
+    for place, instruction in enumerate(body.instructions):
+        if instruction.is_lookup and instruction.argument == "assign":
+            keywords = bytecode.keywords_of_call(body.instructions[place + 1 :])
+            if keywords is None or "value" in keywords:
+                return True
+    return False

@@ -2,16 +2,19 @@
 
 import dataclasses
 import inspect
+import logging
 import os
 import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from controller.checkpoints import warm_start
 from controller.checkpoints.manifest import Checkpoint
 from controller.engine.evaluation.evaluator import TaskEvaluator
 from controller.engine.model import computations, initial_weights
 from controller.engine.training.trainer import TaskTrainer
+from controller.errors import EpicycleError
 from controller.experiment import Experiment
 from controller.fingerprints import arguments
 from controller.hooks import steering
@@ -20,6 +23,9 @@ from controller.records import provenance, stored_config
 from controller.records.config import Config
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.records.provenance import Provenance
+from controller.records.ranking import selection
+
+_log = logging.getLogger("epicycle")
 
 _OUR_FOLDERS = [Path(__file__).parents[2] / name for name in ("controller", "tasks")]
 # The settings of these are recorded one by one, or cannot shape the result.
@@ -39,6 +45,8 @@ def describe(
     code = trainer.describe_code()
     for split, evaluator in evaluators.items():
         code[f"the loss or a metric of the {split!r} split"] = evaluator.code_digest
+    if prefix := trainer.origin.warm_start or _warm_start_today(experiment):
+        code["the checkpoint that WarmStart loads"] = warm_start.digest_of_weights(prefix)
     rates = trainer.state.optimizers.settings
     solver = {f"Solver.{name}": value for name, value in experiment.solver.arguments.items()}
     del solver["Solver.log_gradient_norm"]
@@ -92,6 +100,16 @@ def with_change_of_model(changes: provenance.Changes, trainer: TaskTrainer) -> p
         return changes
     others = {subject: text for subject, text in changes.items() if subject != provenance.LOSS}
     return {provenance.MODEL: f"The model has changed: {difference}.", **others}
+
+
+def _warm_start_today(experiment: Experiment) -> str | None:
+    """Returns the prefix of the checkpoint that a new run would start from, if there is one."""
+    try:
+        checkpoint = experiment.warm_start.find(selection.at_path)
+    except EpicycleError as error:  # A run that has begun does not need it any more.
+        _log.debug("The warm start is not compared. %s", error.message)
+        return None
+    return checkpoint.prefix if checkpoint else None
 
 
 def _from_stored_config(directory: str) -> Provenance:

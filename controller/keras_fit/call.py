@@ -30,7 +30,7 @@ from controller.keras_fit.planning import Plan, Planner
 from controller.keras_fit.script_calls import GivenObjects
 from controller.loop.edits import Edits
 from controller.records import directory as run_directory
-from controller.records import journal
+from controller.records import journal, timeline
 from controller.records.acceptance import Acceptance
 from controller.records.checkpoint_state import CheckpointState
 from controller.records.provenance import MODEL, Changes, Provenance
@@ -97,6 +97,8 @@ class FitCall:
             self._callback_files.restore_displaced()
         elif match.call and match.action is Action.EXTEND:
             self._callback_files.put_back(match.call.checkpoint.step, has_unfinished_call=False)
+        elif self._script.returned:
+            self._callback_files.keep_series_of(self._script.returned[-1].call.checkpoint.step)
         self.experiment = self._prepare(plan)
         if match.call and match.action is Action.EXTEND:
             rows = _callbacks_state_in(match.call.checkpoint)["rows"]
@@ -313,6 +315,7 @@ class FitCall:
 
     def _pass_through(self, call: SavedCall, changes: Changes) -> None:
         """Leaves all as the finished call left it. Raises if there are unaccepted `changes`."""
+        changes = self._unwritten_files(call) | changes
         edits = self._edits(self._inspect(call), call.provenance(), changes)
         edits.refuse_as_finished(self._directory)
         ending = call.checkpoint
@@ -337,6 +340,15 @@ class FitCall:
             reader.restore_position(tensors.TensorReader.of(ending), ending.step, reader.batch_size)
         self._note_return(ending, call.record)
 
+    def _unwritten_files(self, call: SavedCall) -> Changes:
+        """Returns a change for each file that a callback would write, and that the run lacks."""
+        if not call.record.turn.is_known:  # Format 2 kept no files.
+            return {}
+        return {
+            path: f"A callback would write {path}, and the call wrote nothing like it."
+            for path in self._callback_files.unwritten(call.checkpoint.step)
+        }
+
     def _announce_finished(self, call: SavedCall) -> None:
         if call.record.has_stopped_early:
             advice = "It stopped early, as it would with more epochs."
@@ -349,6 +361,10 @@ class FitCall:
             self._directory,
             advice,
         )
+        for start in timeline.starts_with_changes(self._directory):
+            if call.record.began_at < start.step < call.checkpoint.step:
+                changes = " ".join(start.changes)
+                _log.info("It went on under a change at step %s. %s", f"{start.step:,}", changes)
 
     def _take_weights(self, call: SavedCall, *, keeps_optimizers: bool) -> None:
         """Loads a finished call's weights, for a call that begins with them."""

@@ -1,5 +1,7 @@
 """The callbacks of one call of `controller.fit`, and its History."""
 
+import contextlib
+import io
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +15,8 @@ from controller.hooks.base import Hook, State
 from controller.hooks.checkpoint import DEFAULT_EVERY_SECS, CheckpointHook
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.keras_callbacks import callback_states as states
-from controller.hooks.keras_callbacks.adapter import KerasCallbacks
+from controller.hooks.keras_callbacks import missing_results
+from controller.hooks.keras_callbacks.adapter import KerasCallbacks, not_restored
 from controller.hooks.summary import SummaryHook
 from controller.policy.cadence import Cadence
 from controller.policy.durations import StepConverter
@@ -25,9 +28,16 @@ from controller.types import Callback, Model
 
 _log = logging.getLogger("epicycle")
 
-_WRITING_FILES = ("CSVLogger", "ModelCheckpoint", "TensorBoard")
-
 _KEEPERS_OF_A_BEST = ("EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau")
+_NEW_OR_EDITED = (
+    "The callback is new or has changed since this call of fit was trained. To have it see each "
+    "epoch, train in another model_dir."
+)
+_NOT_IN_A_FINISHED_RUN = (
+    "This call of fit was trained in an earlier launch, and a finished run keeps no arrays or text "
+    "of a callback's, since they may be examples. Train in another model_dir. To have them kept, "
+    "give the callback state_dict(self) and load_state_dict(self, state)."
+)
 
 
 def empty_history(model: Model) -> Callback:
@@ -48,6 +58,7 @@ class FitCallbacks(KerasCallbacks):
     Args:
       last_epoch: The call's argument `epochs`.
       validation_freq: The call's argument, or None if an EvalHook's own cadence takes its place.
+      is_another_try: Whether this process has already shown the callbacks the epochs so far.
 
     Attributes:
       rows: The number and the logs of each epoch of the call.
@@ -63,6 +74,7 @@ class FitCallbacks(KerasCallbacks):
         last_epoch: int,
         validation_freq: int | list[int] | None,
         verbose: int,
+        is_another_try: bool,
     ) -> None:
         super().__init__(callbacks)
         self.rows: list[tuple[int, dict[str, Any]]] = []
@@ -71,6 +83,7 @@ class FitCallbacks(KerasCallbacks):
         self._validation_freq = validation_freq
         self._last_epoch = last_epoch
         self._verbose = verbose
+        self._is_another_try = is_another_try
         self._validation = epochs.cadence(validation_freq) if validation_freq else None
         self._history: Callback = None  # `on_start` makes it, since it needs the model.
         self._scores_void_up_to = -1
@@ -95,27 +108,62 @@ class FitCallbacks(KerasCallbacks):
         self.rows = saved["rows"]
         self._attach(trainer.model, self._epochs.start_of(self._last_epoch))
         self._watch_attributes()
-        for name, callback in self._by_name().items():
-            # Only callbacks with a state of their own begin, since others could empty their files.
-            if hasattr(callback, "state_dict") and not states.is_a(callback, "CSVLogger"):
-                with trainer.variables_restored(), generators.preserved():
-                    callback.on_train_begin(None)
-            if name not in saved["callbacks"]:
-                if any(states.is_a(callback, kind) for kind in _WRITING_FILES):
-                    _log.warning(
-                        "%s was added after this call was trained, so it writes nothing. To have "
-                        "its files, train in another directory.",
-                        type(callback).__name__,
-                    )
-            elif self._attributes[name].was_edited_since(saved["callbacks"][name]):
-                _log.warning(
-                    "%s has changed since this call was trained, so it does not get back what it "
-                    "had recorded. To have it see each epoch, train in another directory.",
-                    type(callback).__name__,
-                )
-            else:
-                self._load_callback(name, saved["callbacks"][name])
-                states.put_back_file(callback, saved["callbacks"][name])
+        for name in self._by_name():
+            with trainer.variables_restored(), generators.preserved():
+                self._finish_again(name, saved["callbacks"].get(name, {}))
+
+    def _finish_again(self, name: str, saved: Mapping[str, Any]) -> None:
+        """Gives a callback its results, or sees to it that nobody takes empty ones for them."""
+        callback = self._by_name()[name]
+        attributes = self._attributes[name]
+        if self._should_see_history(name, saved):
+            with _silenced():
+                callback.on_train_begin(None)
+                self._catch_up(name, saved)
+                callback.on_train_end(dict(self.rows[-1][1]) if self.rows else {})
+            return
+        # Only callbacks with a state of their own begin, since others could empty their files.
+        if hasattr(callback, "state_dict") and not states.is_a(callback, "CSVLogger"):
+            callback.on_train_begin(None)
+        if not saved or attributes.was_edited_since(saved):
+            missing_results.mark(callback, attributes.results(), why=_NEW_OR_EDITED)
+            saved = states.stock_part(saved)
+        if saved:
+            self._load_callback(name, saved)
+            states.put_back_file(callback, saved)
+            missing_results.mark(callback, not_restored(saved), why=_NOT_IN_A_FINISHED_RUN)
+        elif states.is_a(callback, "TensorBoard"):
+            _log.warning("TensorBoard was added after this call was trained, so it writes nothing.")
+        if attributes.effects.fills_the_scripts_variables:
+            _log.warning(
+                "%s is not called, since nothing is trained. The script's variables that it fills "
+                "stay as they are.",
+                type(callback).__name__,
+            )
+
+    def _should_see_history(self, name: str, saved: Mapping[str, Any]) -> bool:
+        """Returns whether a callback lacks results that the History's rows would give it."""
+        callback = self._by_name()[name]
+        if states.is_a(callback, "CSVLogger"):
+            return not saved and keras_compat.is_stock(callback) and not callback.append
+        attributes = self._attributes[name]
+        effects = attributes.effects
+        if not effects.needs_only_the_history:
+            return False
+        is_out_of_date = not saved or attributes.was_edited_since(saved) or not_restored(saved)
+        has_attributes = bool(effects.changed_attributes)
+        return effects.fills_the_scripts_variables or bool(is_out_of_date and has_attributes)
+
+    def _catch_up(self, name: str, saved: Mapping[str, Any]) -> bool:
+        if self._is_another_try or not self._should_see_history(name, saved):
+            return False
+        callback = self._by_name()[name]
+        with _silenced():
+            for epoch, logs in self.rows:
+                callback.on_epoch_begin(epoch, {})
+                callback.on_epoch_end(epoch, dict(logs))
+                self._attributes[name].note_call(logs)
+        return True
 
     def on_start(self, state: State) -> None:
         self._history = self.history(state.model)
@@ -191,6 +239,11 @@ class FitCallbacks(KerasCallbacks):
     def _next_epoch(self) -> int:
         after_last_row = self.rows[-1][0] + 1 if self.rows else 0
         return max(after_last_row, self._epochs.first)
+
+
+def _silenced() -> contextlib.AbstractContextManager[object]:
+    """Drops what a callback prints about epochs that it has printed before."""
+    return contextlib.redirect_stdout(io.StringIO())
 
 
 def _keeps_a_best(callback: Callback) -> bool:

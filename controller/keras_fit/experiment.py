@@ -101,6 +101,7 @@ class FitExperiment(Experiment):
             last_epoch=call_record.last_epoch,
             validation_freq=_validation_freq(given, evaluation),
             verbose=given.verbose,
+            is_another_try=attempt.steps_taken > 0,
         )
         settings = _experiment_settings(given, call_record.seed)
         given.task.order = call_record.epochs.first_step

@@ -56,6 +56,7 @@ def fit(
     locks.refuse_second_trainer(directory)
     with printing_messages():
         # These load TensorFlow, which importing this module must not.
+        from controller.hooks.keras_callbacks import missing_results
         from controller.keras_fit import attempts
         from controller.keras_fit.arguments import FitArguments
         from controller.keras_fit.call import FitCall
@@ -63,7 +64,7 @@ def fit(
         from controller.keras_fit.run import FitRun
 
         given = FitArguments(**arguments)
-        with attempts.attempting(given) as attempt:
+        with attempts.attempting(given) as attempt, missing_results.set_aside(given.callbacks):
             call = FitCall(given, directory, attempt, accept_changes=accept_changes)
             if exit_code := call.run():
                 raise stop_for(exit_code)

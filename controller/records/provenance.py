@@ -163,6 +163,8 @@ class Provenance:
         ]
         if LOSS in subjects:  # The update and the metrics are computed from it.
             subjects = [name for name in subjects if name not in (UPDATE, METRICS)]
+            if any(name.endswith("batch_size") for name in so_far):  # A graph may hold that size.
+                subjects.remove(LOSS)
         return {
             name: _SENTENCES.get(name, f"{name[0].upper()}{name[1:]} has changed.")
             for name in subjects
@@ -182,7 +184,10 @@ class Provenance:
             elif split in self.ordered_splits and not now.has_same_order(then):
                 changes[subject] = f"The {split!r} data is in another order, and is not shuffled."
             elif is_comparable and now.preparation != then.preparation:
-                changes[subject] = f"The code that prepares the {split!r} data has changed."
+                changes[subject] = (
+                    f"The code that prepares the {split!r} data has changed, or a file that it "
+                    "reads has."
+                )
         return dict(sorted(changes.items()))
 
     def _changes_of_hooks(self, earlier: "Provenance", is_comparable: bool) -> Changes:

@@ -46,6 +46,10 @@ def gather(directory: str) -> dict[str, Json]:
         "replays": list(replays.standing(directory, record)),
         "parent": record.parent,
         "bad_steps": [vars(bad_step) for bad_step in timeline.bad_steps(directory)],
+        "changes": [
+            {"step": start.step, "changes": list(start.changes)}
+            for start in timeline.starts_with_changes(directory)
+        ],
         "test_scores": _test_scores(directory, record, tested_step),
         "curves": plotted,
         "launches": len(record.launches),

@@ -160,6 +160,11 @@ def bad_steps(directory: str) -> list[BadStep]:
     return Timeline(_read_entries(directory)).bad_steps
 
 
+def starts_with_changes(directory: str) -> list[Start]:
+    """Returns the launches that went on under an edit."""
+    return [start for start in Timeline(_read_entries(directory)).starts if start.changes]
+
+
 def _read_entries(directory: str) -> list[Entry]:
     path = _path(directory)
     if not files.exists(path):

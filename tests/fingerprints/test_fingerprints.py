@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import tensorflow as tf
+from sklearn import preprocessing
 
 import controller
 from controller.fingerprints import graphs, inputs, python_code
@@ -59,6 +60,17 @@ def printing(x, w):
 def test_other_ways_to_write_one_loss_have_one_digest(loss):
     plain = step_digest(lambda x, w: (x - w) ** 2, skips_gradients=True)
     assert step_digest(loss, skips_gradients=True) == plain
+
+
+def test_the_order_of_a_sum_makes_no_difference():
+    def digest(loss):
+        return step_digest(loss, skips_gradients=True)
+
+    plain = digest(lambda x, w: x + w + x * w)
+    assert (
+        digest(lambda x, w: x * w + w + x) == digest(lambda x, w: tf.add_n([w, x * w, x])) == plain
+    )
+    assert digest(lambda x, w: x + w + x * w + w) != plain
 
 
 def scaled_gradient(factor):
@@ -237,6 +249,50 @@ def test_rounding_of_every_row_is_no_change_and_a_small_edit_of_one_is():
     assert not of(nudged).has_same_examples(of(X)) and not of(X * 1.01).has_same_examples(of(X))
 
 
+class Caching(keras.utils.PyDataset):
+    def __init__(self, x):
+        super().__init__()
+        self.x, self.cache = x, {}
+
+    def __getitem__(self, index):
+        if index not in self.cache:
+            self.cache[index] = self.x[index * 10 : index * 10 + 10] * 2
+        return self.cache[index]
+
+
+def test_a_peek_does_not_change_a_py_dataset_with_a_cache():
+    peeked = Caching(X)
+    assert peeked[0].shape == (10, 3)
+    assert inputs.of_python(peeked).fingerprint == inputs.of_python(Caching(X)).fingerprint
+
+
+def test_a_librarys_preparation_counts_by_what_it_is_and_by_what_it_was_fitted_to():
+    def preparation(prepare):
+        def generate():
+            yield prepare(X) if callable(prepare) else prepare.transform(X)
+
+        return inputs.of_python(generate()).fingerprint.preparation
+
+    def ways(x):
+        standard = preprocessing.StandardScaler().fit(x)
+        return [
+            keras.applications.vgg16.preprocess_input,
+            keras.applications.mobilenet_v2.preprocess_input,
+            np.abs,
+            np.square,
+            standard,
+            standard.transform,
+            standard.inverse_transform,
+            preprocessing.StandardScaler().fit(x + 1),
+            preprocessing.MinMaxScaler().fit(x),
+            preprocessing.MinMaxScaler((-1, 1)).fit(x),
+        ]
+
+    found = list(map(preparation, ways(X)))
+    assert len(set(found)) == len(found)
+    assert list(map(preparation, ways(X[ORDER]))) == found
+
+
 def test_use_does_not_change_a_py_dataset():
     before = inputs.of_python(batches := Batches(X, Y)).fingerprint
     batches.on_epoch_end()
@@ -343,7 +399,7 @@ def test_moved_columns_and_a_typed_seed_show():
 
 
 CALLBACK = """
-import time, keras, numpy as np
+import logging, sys, time, keras, numpy as np, tensorflow as tf
 class Config(dict):
     __getattr__ = dict.get
 config, rates, seen = Config(decay=0.9), np.linspace(0.5, 0.1, 9), {"loss": []}
@@ -369,6 +425,16 @@ def callback_digest(text):
     ("old", "new", "is_same"),
     [
         ("# The end.", "print(epoch)", True),
+        ("# The end.", "tf.print(epoch); sys.stdout.write('.'); sys.stdout.flush()", True),
+        ("# The end.", "for name, value in sorted(logs.items()): print(name, value)", True),
+        (
+            "if epoch > 2",
+            "for name in logs:\n            if name: print(1)\n        if epoch > 2",
+            True,
+        ),
+        ("if epoch > 2", "for epoch in range(3): print(epoch)\n        if epoch > 2", False),
+        ("# The end.", "for name in logs.pop('loss'): print(name)", False),
+        ("# The end.", "log = logging.getLogger(); self.model.stop_training = True", False),
         ("20260101", "20261231", True),
         ('"loss": []', '"loss": [1]', True),
         ("Own(0.1)", "Own(0.2)", False),

@@ -55,3 +55,32 @@ def test_a_pattern_names_its_folder_and_an_output_counts_only_if_it_is_read(patt
     edited = examples()
     np.save("data/predictions.npy", [1])
     assert first != edited and (examples() != edited) == ("*" in pattern)
+
+
+SPELLINGS = {
+    "an f-string": lambda: [f"shard{number}.npy" for number in range(3)],
+    "a format": lambda: map("shard{}.npy".format, range(3)),
+    "a glob": lambda: glob.glob("sh*.npy"),
+    "a folder too": lambda: [f"data/shard{number}.npy" for number in range(3)],
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_files_whose_names_are_put_together_count(spelling):
+    names = SPELLINGS[spelling]
+
+    def generate():
+        yield from map(np.load, names())
+
+    def examples():
+        return inputs.of_python(generate()).fingerprint.examples
+
+    folder = Path("data" if "folder" in spelling else ".")
+    folder.mkdir(exist_ok=True)
+    for number in range(3):
+        np.save(folder / f"shard{number}.npy", [number])
+    first = examples()
+    np.save(folder / "predictions1.npy", [1])
+    assert examples() == first
+    np.save(folder / "shard2.npy", [5])
+    assert examples() != first

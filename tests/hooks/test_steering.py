@@ -4,6 +4,7 @@ import types
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
 from controller.fingerprints import inputs, python_code
@@ -33,9 +34,43 @@ def set_global(epoch, logs):
     offset = epoch
 
 
+def add_root(row):
+    row["root"] = row["loss"] ** 0.5
+
+
+def merge(epoch, logs):
+    logs |= {"root": 1.0}
+
+
+def add_by_a_made_name(epoch, logs=None):
+    row = logs or {}
+    row[f"val_{epoch}"] = 1.0
+
+
+def add_unless_none(epoch, logs=None):
+    if logs is None:
+        logs = {}
+    logs["root"] = 1.0
+
+
+def add_to_a_copy(epoch, logs):
+    logs = dict(logs)
+    logs["epoch"] = epoch
+    SEEN.append(logs)
+
+
 @pytest.mark.parametrize(
     ("function", "steers"),
     [
+        (lambda epoch, logs: add_root(logs), True),
+        (merge, True),
+        (add_by_a_made_name, True),
+        (add_unless_none, True),
+        (add_to_a_copy, False),
+        (lambda epoch, logs: add_root({"loss": logs["loss"]}), False),
+        (lambda epoch, logs: SEEN.append(pd.DataFrame([logs]).assign(epoch=epoch)), False),
+        (lambda epoch, logs: model.bias.assign(0.5), True),
+        (lambda epoch, logs: model.bias.assign(value=0.5), True),
         (lambda epoch, logs: setattr(model.optimizer, "learning_rate", 0.1), True),
         (lambda epoch, row: row.update(root=row["loss"] ** 0.5), True),
         (lambda epoch, logs: epoch < 3 and model.save_weights("best.weights.h5"), True),

@@ -15,6 +15,8 @@ import pytest
 import tf_keras
 
 import controller
+from controller.display import summary
+from controller.records import status
 from tests.fitting import Crash, CrashAfter, forget_this_process
 from tests.helpers import ROOT, assert_identical, contents, history, tensors
 
@@ -234,6 +236,8 @@ def test_an_unfinished_run_goes_on_under_an_edit(edits, way, runs_of):
     if edit.trains_otherwise or edit.scores_otherwise:
         ((step, changes),) = changes_on_the_timeline()
         assert step == SAVED_AT and edit.named in changes
+        reminder = summary.change_lines(status.gather("run"))[0]
+        assert f"at step {SAVED_AT}" in reminder and edit.named in reminder
 
     # Keras is the reference for the last score: today's model, loss and data.
     model = program["make_model"]()

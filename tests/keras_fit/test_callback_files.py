@@ -6,7 +6,9 @@ import keras
 import pytest
 import tf_keras
 
+import controller
 from controller.keras_fit import callback_files
+from tests.fitting import by_us, forget_this_process, loss_of, network, table
 
 pytestmark = pytest.mark.launches
 
@@ -35,3 +37,45 @@ def test_a_file_is_put_back_under_another_name_but_not_as_another_format():
     for path in ("renamed.keras", "best.h5"):
         files_of(path).put_back(6, has_unfinished_call=False)
     assert Path("renamed.keras").read_text() == "a model" and not Path("best.h5").exists()
+
+
+def saving(path, **options):
+    return keras.callbacks.ModelCheckpoint(path, **options)
+
+
+def test_a_file_goes_back_to_its_own_callback_and_a_new_one_is_named():
+    last, best = saving("last.keras"), saving("best.keras", save_best_only=True)
+    Path("last.keras").write_text("last")
+    Path("best.keras").write_text("best")
+    callback_files.CallbackFiles("run", [last, best, saving("w{epoch}.keras")]).keep(6)
+    Path("best.keras").write_text("another run's")
+    callback_files.CallbackFiles("run", [best]).put_back(6, has_unfinished_call=False)
+    assert Path("best.keras").read_text() == "best"
+    callbacks = [best, saving("moved/w{epoch}.keras"), saving("v{epoch}.keras"), saving("new.h5")]
+    unwritten = callback_files.CallbackFiles("run", callbacks).unwritten(6)
+    assert unwritten == ["v{epoch}.keras", "new.h5"]
+
+
+class SaveFirst(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        if epoch == 0:
+            self.model.save_weights("own.weights.h5")
+
+
+def test_each_fold_finds_its_own_files_when_the_script_is_run_again():
+    def script(*more):
+        forget_this_process()
+        losses = []
+        for fold in range(2):
+            model, data = network(), table(seed=fold)
+            series = saving("w{epoch}.weights.h5", save_weights_only=True)
+            by_us(model, *data, epochs=2, callbacks=[SaveFirst(), series, *more])
+            for path in ("own.weights.h5", "w1.weights.h5", "w2.weights.h5"):
+                model.load_weights(path)
+                losses.append(loss_of(model, *data))
+        return losses
+
+    first = script()
+    assert len(set(first)) == 4 and script() == first
+    with pytest.raises(controller.ConfigError, match=r"would write added\.keras"):
+        script(saving("added.keras"))

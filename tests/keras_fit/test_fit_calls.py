@@ -473,3 +473,21 @@ def test_a_finished_call_stores_another_best_metric():
         run = controller.Run("run")
         assert run.config["Experiment.best_metric"] == f"validation/{name}"
         assert run.best_step == history.run.best_step
+
+
+def test_the_order_of_a_dict_of_losses_is_no_edit_and_a_renamed_output_is_one():
+    x = np.random.default_rng(0).normal(size=(22, 4))
+
+    def script(losses):
+        forget_this_process()
+        keras.utils.set_random_seed(0)
+        inputs = keras.Input((4,))
+        outputs = {name: keras.layers.Dense(1, name=name)(inputs) for name in sorted(losses)}
+        model = keras.Model(inputs, outputs)
+        model.compile("sgd", losses)
+        return by_us(model, x, dict.fromkeys(losses, x[:, :1]), batch_size=8).history
+
+    first = script({"a": "mse", "b": "mae", "c": "huber"})
+    assert script({"c": "huber", "b": "mae", "a": "mse"}) == first
+    with pytest.raises(controller.ConfigError, match="metrics have changed"):
+        script({"a": "mse", "b": "mae", "d": "huber"})

@@ -35,8 +35,12 @@ def describe_platform(parts: ModelParts) -> str:
     )
 
 
-def of_training(step: TrainStep, state: TrainingState) -> dict[str, str]:
-    """Returns a digest of the loss, of the update, and of the metrics, by subject."""
+def of_training(step: TrainStep, state: TrainingState, logged: Iterable[str]) -> dict[str, str]:
+    """Returns a digest of the loss, of the update, and of the metrics, by subject.
+
+    Args:
+      logged: The names of the scalars that the step returns.
+    """
     computation = graphs.describe(step.function, state.weights, skips_gradients=step.is_stock)
     trained = handles_of([*state.weights.values(), *state.optimizers.variables.values()])
     not_of_metrics = trained | handles_of(norm.sums for norm in step.norms.values())
@@ -46,7 +50,7 @@ def of_training(step: TrainStep, state: TrainingState) -> dict[str, str]:
 
     metrics = _flattened(step.metrics)
     results = sorted(map(_describe_result, metrics))
-    names = sorted(map(_plain_name, metrics))
+    names = sorted(map(_plain_name, [*logged, *(metric.name for metric in metrics)]))
     shapes = sorted(weight.shape.as_list() for weight in state.parts.model_weights().values())
     return {
         provenance.LOSS: computation.outputs[0],
@@ -76,15 +80,15 @@ def _flattened(metrics: Iterable[Metric]) -> list[Metric]:
     return flat
 
 
-def _plain_name(metric: Metric) -> str:
-    """Returns its name without Keras's numbering, which goes on rising in a notebook."""
-    return re.sub(r"_\d+", "", metric.name)
+def _plain_name(name: str) -> str:
+    """Returns a name without Keras's numbering, which goes on rising in a notebook."""
+    return re.sub(r"_\d+", "", name)
 
 
 def _describe_result(metric: Metric) -> str:
     """Returns a digest of what `result` computes. A graph shows only how a metric is updated."""
     stock_classes = [cls for cls in type(metric).__mro__ if keras_compat.is_stock_class(cls)]
-    stock_name = stock_classes[0].__name__ if stock_classes else ""
+    stock_name = next((cls.__name__ for cls in stock_classes if "result" in vars(cls)), "")
     settings = sorted(map(_as_text, _settings_of(metric)))
     own_code = python_code.read_methods(metric, ["result"], except_of=stock_classes)
     return of_parts(stock_name, settings, own_code.text)

@@ -199,12 +199,11 @@ class TaskTrainer(Trainer):
         self._state_check.require(f"by step {int(self.step)}")
         tensors = self.constants.tensors | self._data.tensors()
         private = {}
-        for key, tensor in self.input_positions().items():
+        for key, tensor in {**self.input_positions(), **(extra or {})}.items():
             if key.startswith(PRIVATE):
                 private[key.removeprefix(PRIVATE)] = tensor
             else:
                 tensors[key] = tensor
-        tensors |= extra or {}
         if not self.reader.wait.was_abandoned:  # After that, a traced function may never run.
             tensors |= self._ready_probe().record()
         record = TrainerRecord(
@@ -294,7 +293,7 @@ class TaskTrainer(Trainer):
 
     def describe_code(self) -> dict[str, str]:
         """Returns a digest of what each part of training computes, by its subject."""
-        digests = computations.of_training(self._train_step, self.state)
+        digests = computations.of_training(self._train_step, self.state, self.accumulator.names)
         return digests | {"what the Task's initialize does": self.built.initialize_digest}
 
     def conditions(self) -> dict[str, Json]:

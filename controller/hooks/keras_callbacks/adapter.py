@@ -16,6 +16,7 @@ from controller.errors import ConfigError
 from controller.hooks.base import Hook, State
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.keras_callbacks import callback_states as states
+from controller.hooks.keras_callbacks import missing_results
 from controller.hooks.keras_callbacks.callback_optimizer import StandInOptimizer
 from controller.hooks.keras_callbacks.own_attributes import OwnAttributes
 from controller.hooks.summary import SummaryHook
@@ -32,6 +33,10 @@ _log = logging.getLogger("epicycle")
 KerasLogs = dict[str, float | np.ndarray]
 
 _CELL_NAME = re.compile(r"(.+?)((?:/[0-9]+)+)")  # A metric's name and indices, as in `f1/0`.
+_NOT_KEPT = (
+    "Part of it came from an earlier launch, and the run could not keep that. To have it, give the "
+    "callback state_dict(self) and load_state_dict(self, state), and train in another directory."
+)
 _REFUSED = {
     "BackupAndRestore": "The run directory does that already: leave it out.",
     "SwapEMAWeights": "The checkpoints would not hold what was scored. Use Solver's ema_decay.",
@@ -64,6 +69,8 @@ class KerasCallbacks(Hook, LoopListener):
         self.watches_batches = bool(self._per_test_batch)
         self._saved: dict[str, Any] = {}  # A checkpoint's state, until training begins.
         self._attributes: dict[str, OwnAttributes] = {}  # By the name of their callback.
+        # By callback's name, the attributes that lack what earlier launches put in them.
+        self._incomplete: dict[str, dict[str, object]] = {}
         self._open_epoch: int | None = None  # The epoch that has begun and not ended.
         # The open epoch's training logs, once it has had its steps. An edit before a restart may
         # change what the restored metrics would give.
@@ -109,6 +116,7 @@ class KerasCallbacks(Hook, LoopListener):
     def begin_training(self, trainer: Trainer) -> None:
         saved = self._saved
         self._saved = {}
+        self._incomplete = {}
         self._watch_attributes()
         if saved:
             self._begin_again(saved["callbacks"], trainer)
@@ -173,6 +181,8 @@ class KerasCallbacks(Hook, LoopListener):
     def end_training(self, trainer: Trainer) -> None:
         """Calls `on_train_end`. An interrupted launch never does, since training will go on."""
         self._call("on_train_end", self._last_logs)
+        for name, callback in self._by_name().items():
+            missing_results.mark(callback, self._still_incomplete(name), why=_NOT_KEPT)
 
     def before_evaluation(self) -> None:
         self._call("on_test_begin", {})
@@ -194,7 +204,9 @@ class KerasCallbacks(Hook, LoopListener):
             "evaluated_at": self._evaluated_at,
             "multiplier": self._optimizer.multiplier,
             "callbacks": {
-                name: states.save(callback) | self._attributes[name].save()
+                name: states.save(callback)
+                | self._attributes[name].save()
+                | {"incomplete": self._still_incomplete(name)}
                 for name, callback in self._by_name().items()
             },
         }
@@ -202,11 +214,20 @@ class KerasCallbacks(Hook, LoopListener):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state  # It has to wait until `on_train_begin` has reset the callbacks.
 
+    def _private_state(self) -> dict[str, Any]:
+        private = {name: attributes.save_private() for name, attributes in self._attributes.items()}
+        return {name: values for name, values in private.items() if values}
+
+    def _load_private_state(self, state: dict[str, Any]) -> None:
+        for name, values in state.items():
+            self._saved["callbacks"][name]["private"] = values
+
     def lost_attributes(self) -> Iterator[tuple[Callback, list[str]]]:
         """Yields each callback that had state which the loaded checkpoint lacks, and its names."""
-        saved = self._saved.get("callbacks", {})
         for name, callback in self._by_name().items():
-            if lost := saved.get(name, {}).get("lost"):
+            saved = self._saved.get("callbacks", {}).get(name, {})
+            lost = [path for path in saved.get("lost", ()) if path not in saved.get("private", ())]
+            if lost:
                 yield callback, lost
 
     def _attach(self, model: Model, train_steps: int) -> None:
@@ -227,13 +248,32 @@ class KerasCallbacks(Hook, LoopListener):
         """
         with trainer.variables_restored(), self._optimizer.in_the_model(keeps_rate=True):
             for name, callback in self._by_name().items():
+                state = saved.get(name, {})
                 with generators.preserved():
-                    states.begin_again(callback, saved.get(name, {}))
+                    states.begin_again(callback, state)
                     self._attributes[name].note_beginning()
+                    has_caught_up = self._catch_up(name, state)
                     if self._open_epoch is not None:
                         callback.on_epoch_begin(self._open_epoch, {})
-                if name in saved:
-                    self._load_callback(name, saved[name])
+                if state and not has_caught_up:
+                    self._load_callback(name, state)
+                    present = vars(callback)
+                    self._incomplete[name] = {
+                        path: present.get(path.partition(".")[0]) for path in not_restored(state)
+                    }
+
+    def _catch_up(self, name: str, saved: Mapping[str, Any]) -> bool:
+        """Lets a subclass show a callback the epochs so far. Returns whether it has done so."""
+        return False
+
+    def _still_incomplete(self, name: str) -> list[str]:
+        """Returns those of a callback's incomplete attributes that it has not made anew."""
+        present = vars(self._by_name()[name])
+        return [
+            path
+            for path, value in self._incomplete.get(name, {}).items()
+            if present.get(path.partition(".")[0]) is value
+        ]
 
     def _watch_attributes(self) -> None:
         self._attributes = {
@@ -291,6 +331,12 @@ class KerasCallbacks(Hook, LoopListener):
     def _obey_stop(self) -> None:
         if self._model.stop_training:
             self._request_stop(f"{self._stopped_by or 'a hook'} set stop_training")
+
+
+def not_restored(saved: Mapping[str, Any]) -> list[str]:
+    """Returns the attributes of a callback that its saved state cannot make whole."""
+    left_out = set(saved.get("left_out", ())) - set(saved.get("private", ()))
+    return sorted({*left_out, *saved.get("incomplete", ())})
 
 
 def _needing_batches(callbacks: Sequence[Callback], methods: tuple[str, ...]) -> list[Callback]:

@@ -78,6 +78,11 @@ def save(callback: Callback) -> dict[str, Any]:
     return state
 
 
+def stock_part(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a saved state without all that the user's own code has made."""
+    return {name: state[name] for name in ("attributes", "file") if name in state}
+
+
 def put_back_file(callback: Callback, state: Mapping[str, Any]) -> None:
     """Gives a CSVLogger's file the rows in `state`, unless it appends to one that has others."""
     if "file" not in state:

@@ -1,13 +1,15 @@
 """Saves the attributes of a user's callback that has no `state_dict`.
 
-Arrays, tables and text may be examples, which no checkpoint holds. So only these are saved: a
-number, a list that gains at most one number for each epoch or batch, a dict of those under the
-names of metrics or names from the callback's code, and a copy of the model's weights.
+Arrays, tables and text may be examples, which no checkpoint holds. So a checkpoint gets only these:
+a number, a list that gains at most one number for each epoch or batch, a dict of those under the
+names of metrics or names from the callback's code, and a copy of the model's weights. Other arrays,
+lists and text are private: they are kept apart, and only until the run ends.
 """
 
 import collections
 import itertools
 import logging
+import math
 import types
 import zlib
 from collections.abc import Iterator, Mapping
@@ -17,8 +19,9 @@ import numpy as np
 import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private
-from controller.fingerprints import digests, python_code
+from controller.fingerprints import digests, members, python_code
 from controller.hooks.keras_callbacks import attribute_reads, callback_states
+from controller.hooks.keras_callbacks.effects import Effects
 from controller.hooks.keras_callbacks.growth import Growth
 from controller.types import Callback
 
@@ -27,6 +30,7 @@ _log = logging.getLogger("epicycle")
 _GIVEN_BY_FIT = ("model", "params", "validation_data")
 _CLOCKS = frozenset({"monotonic", "now", "perf_counter", "time"})
 _MAX_VALUES_TO_COMPARE = 1 << 18  # A larger array is compared by a sample.
+_MAX_PRIVATE_BYTES = 64 << 20  # Of one attribute, which each save writes again.
 _MAX_ITEMS = 100  # Of a longer container, only these and its length are compared.
 
 
@@ -38,6 +42,9 @@ class OwnAttributes:
 
     Args:
       params: Those that the callback has been given.
+
+    Attributes:
+      effects: What the callback's code changes.
     """
 
     def __init__(self, callback: Callback, params: Mapping[str, int]) -> None:
@@ -45,14 +52,14 @@ class OwnAttributes:
         self._of_keras = {*keras_private.attributes_set_by_keras(type(callback)), *_GIVEN_BY_FIT}
         stock = callback_states.stock_bases(callback)
         self._own_classes = [base for base in type(callback).__mro__[:-1] if base not in stock]
+        self.effects = Effects(callback)
         beginning = python_code.read_methods(callback, ["on_train_begin"], except_of=stock)
         reads_a_clock = not _CLOCKS.isdisjoint(beginning.called)
         plan = (params.get("epochs"), params.get("steps"))
         self._made_by = None if reads_a_clock else digests.of_parts(beginning.digest(), plan)
         # What it works out from the model, such as a table of rates, would differ after a restart.
         self._begins_from_the_model = "model" in beginning.called and not beginning.arrays
-        methods = [name for name in dir(callback) if name.startswith("on_")]
-        self._code = python_code.read_methods(callback, methods, except_of=stock).digest()
+        self._code = self.effects.reading.digest()
 
         self._safe_keys = attribute_reads.literals_in(self._own_classes)
         self._as_given = self._marks()
@@ -60,6 +67,8 @@ class OwnAttributes:
         self._growth = Growth()
         self._holders_as_begun: set[str] = set()
         self._changed: set[str] = set()
+        self._left_out: set[str] = set()
+        self._private: set[str] = set()  # Those that an earlier launch kept apart.
         self._warned_of: set[str] = set()
 
     def note_beginning(self) -> None:
@@ -75,9 +84,10 @@ class OwnAttributes:
             self._safe_keys.update(logs)
 
     def save(self) -> dict[str, Any]:
-        """Returns what `on_train_begin` "made", what has "changed" since, and what is "lost".
+        """Returns what `on_train_begin` "made", and what has "changed" since.
 
-        An attribute is lost if it cannot be saved, and a later call may read it.
+        It also names the attributes that are "left_out". Those that a later call may read are
+        "lost" as well.
         """
         values = self._values()
         marks = self._marks()
@@ -86,24 +96,45 @@ class OwnAttributes:
         made = {name for name in marks.keys() - changed if self._as_given.get(name) != marks[name]}
         made = {name for name in made if self._is_made_state(values[name])}
         unsaved = {name for name in changed if not self._is_state(name, values[name])}
-        self._warn(unsaved)
+        self._left_out = unsaved
         return {
             "code": self._code,
             "made_by": self._made_by,
             "made": {name: values[name] for name in sorted(made)},
             "changed": {name: values[name] for name in sorted(changed - unsaved)},
+            "left_out": sorted(unsaved),
             "lost": sorted(filter(self._may_be_read, unsaved)),
         }
 
+    def save_private(self) -> dict[str, object]:
+        """Returns those of the attributes that `save` has just left out that a file can hold."""
+        values = self._values()
+        private = {
+            name: values[name]
+            for name in sorted(self._left_out)
+            if name.rpartition(".")[0] in self._holders_as_begun
+            and _count_bytes(values[name]) <= _MAX_PRIVATE_BYTES
+        }
+        self._warn(self._left_out - private.keys())
+        return private
+
+    def results(self) -> list[str]:
+        """Returns the names of its own attributes that the callback's code changes."""
+        of_others = self.effects.reading.assigned - vars(self._callback).keys()
+        return sorted(self.effects.changed_attributes - of_others - self._of_keras)
+
     def was_edited_since(self, saved: Mapping[str, Any]) -> bool:
-        """Returns whether `saved` has results of other code, or of other arguments."""
-        has_results = bool(saved.get("changed") or saved.get("own"))
-        return has_results and saved.get("code", self._code) != self._code
+        """Returns whether `saved` comes from other code, or from other arguments."""
+        if "code" not in saved:  # Format 2 has only what a `state_dict` returned.
+            return "own" not in saved
+        return bool(saved["code"] != self._code)
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        """Gives the callback the attributes that `save` returned."""
-        values = dict(saved.get("changed", {}))
+        """Gives the callback the attributes that `save` returned, and any that are "private"."""
+        private = saved.get("private", {})
+        values = {**saved.get("changed", {}), **private}
         self._changed.update(values)
+        self._private.update(private)
         # What `on_train_begin` has just worked out from the time, or under an edit, is newer.
         if self._made_by and saved.get("made_by") == self._made_by:
             values |= saved["made"]
@@ -112,7 +143,7 @@ class OwnAttributes:
             holder, _, name = path.rpartition(".")
             if holder in namespaces:
                 namespaces[holder][name] = _refilled(namespaces[holder].get(name), value)
-            if isinstance(value, dict):
+            if isinstance(value, dict) and path not in private:
                 self._safe_keys.update(value)
         self._growth.start_from(self._values())
 
@@ -120,7 +151,7 @@ class OwnAttributes:
         """Yields the callback's attributes under "", and those of each plain object by its name."""
         yield "", vars(self._callback)
         for name, value in list(vars(self._callback).items()):
-            if name not in self._of_keras and _is_plain_object(value):
+            if name not in self._of_keras and _is_holder(value):
                 yield name, vars(value)
 
     def _values(self) -> dict[str, object]:
@@ -131,7 +162,7 @@ class OwnAttributes:
         for holder, namespace in self._namespaces():
             for name, value in namespace.items():
                 path = f"{holder}.{name}" if holder else name
-                if not (path in self._of_keras or callable(value) or _is_plain_object(value)):
+                if not (path in self._of_keras or callable(value) or _is_holder(value)):
                     values[path] = value
         return values
 
@@ -159,6 +190,8 @@ class OwnAttributes:
             return False  # After a restart there would be no object to put it on.
         if self._is_fixed_state(value):
             return True
+        if name in self._private:  # This launch has not seen how it was filled.
+            return False
         if not isinstance(value, dict):
             return self._is_history(name, value)
         has_safe_keys = all(
@@ -180,9 +213,9 @@ class OwnAttributes:
         if names := names - self._warned_of:
             self._warned_of |= names
             _log.warning(
-                "No checkpoint holds the %s of %s. A restart goes on without them, or is refused "
-                "if they steer training. To save them, give it state_dict(self), which returns a "
-                "dict, and load_state_dict(self, state).",
+                "The %s of %s cannot be saved. After a restart, it is an error to use them. To "
+                "save them, give it state_dict(self), which returns a dict, and "
+                "load_state_dict(self, state).",
                 ", ".join(sorted(names)),
                 type(self._callback).__name__,
             )
@@ -201,12 +234,27 @@ def _refilled(present: object, value: object) -> object:
     return value
 
 
-def _is_plain_object(value: object) -> bool:
+def _is_holder(value: object) -> bool:
     """Returns whether it is a namespace, or of a user's class that only holds attributes."""
     if isinstance(value, types.SimpleNamespace):
         return True
-    is_the_users = all(map(python_code.is_the_users, type(value).__mro__[:-1]))
+    is_the_users = all(map(members.is_the_users, type(value).__mro__[:-1]))
     return is_the_users and hasattr(value, "__dict__") and not callable(value)
+
+
+def _count_bytes(value: object) -> float:
+    """Returns about how large a nest is, or infinity if it is not all numbers, arrays and text."""
+    if isinstance(value, dict):
+        return _count_bytes(list(value.items()))
+    if isinstance(value, list | tuple):
+        return sum(map(_count_bytes, value))
+    if isinstance(value, tf.Tensor):
+        return tf.size(value).numpy() * value.dtype.size
+    if isinstance(value, np.ndarray | np.generic):
+        return math.inf if value.dtype.hasobject else value.nbytes
+    if isinstance(value, str | bytes):
+        return len(value)
+    return 8 if _is_number(value) else math.inf
 
 
 def _is_list_of_numbers(value: object) -> bool:

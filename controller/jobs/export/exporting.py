@@ -24,7 +24,7 @@ def export(
 ) -> str:
     """Writes the model to `output`, or else into the run's `directory`. Returns its path."""
     if not export_format.applies_serving_signature:
-        preprocessing.warn_of_layers_left_out(scored)
+        preprocessing.check_layers_left_out(scored)
     for state in keras_compat.recurrent_states(scored.model):
         state.assign(tf.zeros_like(state))  # It was scored from a state of zeros.
 

@@ -1,26 +1,60 @@
-"""Tells the user of the preprocessing layers that an export of the bare model does not hold."""
+"""Looks for the preprocessing layers that an export of the bare model would leave out."""
 
 import logging
 
+import tensorflow as tf
+
+from controller.compat import adapted
 from controller.engine.model import adaptation
 from controller.engine.model.loader import ScoredModel
 from controller.engine.parts import ModelParts
+from controller.errors import ConfigError
+from controller.solver import steps
 
 _log = logging.getLogger("epicycle")
 
+_UNKEPT = "a layer that build_inputs adapts"
 
-def warn_of_layers_left_out(scored: ScoredModel) -> None:
-    """Names a vocabulary or statistics outside the model. They may be for the labels alone."""
+
+def check_layers_left_out(scored: ScoredModel) -> None:
+    """Refuses to leave out a layer whose absence no caller would notice, and names any other.
+
+    Numbers that were not scaled or looked up give wrong answers without an error. Text in the place
+    of ids is an error, and a vocabulary may be for the labels alone.
+    """
     parts = scored.built.parts()
-    outside = [parts.describe(path) for path in parts.adaptable if _may_prepare_inputs(parts, path)]
-    if adaptation.unkept_states(scored.saved):
-        outside.append("a layer that build_inputs adapts")
-    if outside:
+    states = [
+        (parts.describe(path), adapted.state_of(layer))
+        for path, layer in parts.adaptable.items()
+        if _may_prepare_inputs(parts, path)
+    ]
+    states += [(_UNKEPT, state) for state in adaptation.unkept_states(scored.saved)]
+    for name, state in states:
+        if _turns_numbers_into_numbers(state, _takes_integers(scored)):
+            raise ConfigError(
+                f"The export would not hold {name}, and so would give wrong answers for raw "
+                "values. Apply it in the Task's method serving_signature(self, model), and export "
+                "a SavedModel. Run.load_model returns the bare model."
+            )
+    if states:
         _log.warning(
             "The export takes what the model takes, and does not hold %s. If that prepares the "
             "features, apply it in the Task's serving_signature, and export a SavedModel.",
-            outside[0],
+            states[0][0],
         )
+
+
+def _turns_numbers_into_numbers(state: adapted.State, takes_integers: bool) -> bool:
+    """Returns whether a layer with this state may stand between raw numbers and the model."""
+    if "vocabulary" in state:
+        return takes_integers and tf.as_dtype(state["vocabulary"].dtype).is_integer
+    return "mean" in state or "bin_boundaries" in state
+
+
+def _takes_integers(scored: ScoredModel) -> bool:
+    spec = scored.built.reader.spec
+    features = spec[0] if steps.has_labels(spec) else spec
+    return any(feature.dtype.is_integer for feature in tf.nest.flatten(features))
 
 
 def _may_prepare_inputs(parts: ModelParts, path: str) -> bool:

@@ -42,7 +42,7 @@ def _signatures(scored: ScoredModel) -> _Signatures:
     """Returns the Task's own serving signatures, or else the default ones, by name."""
     signatures = scored.built.task.serving_signature(scored.model)
     if signatures is None:
-        preprocessing.warn_of_layers_left_out(scored)
+        preprocessing.check_layers_left_out(scored)
         reader = scored.built.reader
         return _default_signatures(scored.model, reader.spec, reader.sample)
     return signatures if isinstance(signatures, Mapping) else {"serve": signatures}

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import shutil
 import time
 from pathlib import Path
 
@@ -215,3 +216,14 @@ def test_a_bad_test_split_shows_before_training_and_none_may_choose(launch):
     assert "'test' data set is empty" in launch("Experiment.task = @WithABadTest()", expect=2).err
     assert "best_metric" in launch(*TESTED, "Experiment.best_metric = 'test/loss'", expect=2).err
     assert not Path("run").exists()
+
+
+def test_a_warm_start_that_was_trained_again_is_an_edit_and_one_that_is_gone_is_none(launch):
+    short = (*toy.BARE, UNSCORED, "Experiment.train_steps = 2")
+    tuning = (*short, "WarmStart.checkpoint = 'base'")
+    launch(*short, model_dir="base")
+    launch(*tuning)
+    shutil.rmtree("base")
+    assert not launch(*tuning).err
+    launch(*short, "Solver.base_learning_rate = 0.5", model_dir="base")
+    assert "checkpoint that WarmStart loads has changed" in launch(*tuning, expect=2).err

@@ -151,6 +151,20 @@ def test_an_export_without_the_tasks_vocabulary_says_so(launch, trained):
 
 
 @pytest.mark.launches
+def test_an_export_without_the_tasks_statistics_is_refused():
+    task = toy.Toy(stochastic=False)
+    task.scale = keras.layers.Normalization()
+    task.scale.adapt(np.arange(8.0).reshape(2, 4))
+    run = controller.train(
+        controller.Experiment(task=task, train_steps=1, jit_compile=False), "run"
+    )
+    for kind in ("keras", "saved_model"):
+        with pytest.raises(controller.ConfigError, match=r"task/scale.*serving_signature"):
+            run.export(format=kind)
+    assert not any("export" in str(path) for path in contents())
+
+
+@pytest.mark.launches
 def test_an_export_says_nothing_of_a_decoder_or_a_teacher(capsys):
     task = toy.Toy(stochastic=False)
     task.classes = keras.layers.StringLookup(vocabulary=["cat", "dog"], invert=True)

@@ -1,0 +1,96 @@
+"""What the user's callbacks have gathered, after a restart and after a call that trains nothing."""
+
+import functools
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import controller
+from tests.fitting import Crash, CrashAfter, by_keras, by_us, forget_this_process, network, table
+from tests.helpers import contents
+
+pytestmark = pytest.mark.launches
+
+X, Y = table()
+MARK = "a note on alice@example.com"
+
+
+class Rows(keras.callbacks.Callback):
+    def __init__(self, scale=1):
+        super().__init__()
+        self.scale, self.rows = scale, []
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.rows.append({"epoch": epoch, "loss": logs["loss"] * self.scale})
+
+
+class Outputs(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self.outputs, self.notes, self.means = [], [], []
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.outputs.append(self.model(X[:2]).numpy())
+        self.notes.append(MARK)
+        self.means.append(float(self.outputs[-1][:, 0].mean()))
+
+
+def script(fit, *callbacks, epochs=3):
+    """Returns what a closure has gathered."""
+    forget_this_process()
+    losses = []
+    gather = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda _, logs: losses.append(logs["loss"])
+    )
+    callbacks = [gather, *callbacks]
+    fit(network(), X, Y, batch_size=8, epochs=epochs, shuffle=False, callbacks=callbacks)
+    return losses
+
+
+def test_callbacks_have_what_keras_gives_them_or_raise_when_it_is_used():
+    expected_rows, expected_outputs = Rows(), Outputs()
+    expected = pytest.approx(script(by_keras, expected_rows, expected_outputs), abs=1e-5)
+    with pytest.raises(Crash):
+        script(functools.partial(by_us, hooks=[CrashAfter(at_steps=[7])]), Rows(), Outputs())
+    shared = {path: data for path, data in contents().items() if "positions" not in str(path)}
+    assert not any(MARK.encode() in data for data in shared.values())
+
+    rows, outputs = Rows(), Outputs()
+    assert script(by_us, rows, outputs) == expected
+    assert [row["loss"] for row in rows.rows] == expected and outputs.notes == [MARK] * 3
+    np.testing.assert_allclose(outputs.outputs, expected_outputs.outputs, atol=1e-5)
+    assert not Path("run/positions").exists()
+
+    edited, outputs, added = Rows(scale=2), Outputs(), keras.callbacks.CSVLogger("log.csv")
+    assert script(by_us, edited, outputs, added) == expected
+    assert [row["loss"] / 2 for row in edited.rows] == expected
+    assert pd.read_csv("log.csv")["loss"].tolist() == expected
+    assert outputs.means == pytest.approx(expected_outputs.means, abs=1e-5)
+    for use in (len, np.mean, list, np.stack, lambda missing: missing.copy()):
+        with pytest.raises(controller.ConfigError, match=r"Outputs\.outputs is not known"):
+            use(outputs.outputs)
+
+    assert len(script(by_us, outputs, epochs=4)) == len(outputs.means) == 4
+    with pytest.raises(controller.ConfigError, match="earlier launch"):
+        len(outputs.outputs)
+
+
+def test_a_callback_that_is_added_to_a_finished_call_serves_the_next_one():
+    script(by_us, epochs=1)
+    script(by_us, outputs := Outputs(), epochs=1)
+    with pytest.raises(controller.ConfigError, match="is new or has changed"):
+        len(outputs.means)
+    by_us(network(), X, Y, epochs=2, callbacks=[outputs])
+    assert len(outputs.outputs) == 2
+
+
+def test_another_try_in_one_process_shows_a_closure_no_epoch_twice():
+    epochs = []
+    gather = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: epochs.append(epoch))
+    fit = functools.partial(by_us, network(), X, Y, batch_size=8, epochs=3, callbacks=[gather])
+    with pytest.raises(Crash):
+        fit(hooks=[CrashAfter(at_steps=[7])])
+    fit()
+    assert epochs.count(0) == 1 and epochs[-1] == 2
