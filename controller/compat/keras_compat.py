@@ -103,7 +103,7 @@ def noting_calls() -> Iterator[dict[int, Layer]]:
     """Yields a dict that gains each layer that is called in the block, under its id."""
     called: dict[int, Layer] = {}
 
-    def note(layer: Layer) -> None:
+    def note(layer: Layer, *_args: object, **_kwargs: object) -> None:
         called[id(layer)] = layer
 
     with keras_private.reporting_layer_calls(LAYERS, note):

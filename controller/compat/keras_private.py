@@ -158,15 +158,13 @@ def _build_eagerly_and_call(layer: Layer, inputs: Nest, *args: object, **kwargs:
 
 
 @contextlib.contextmanager
-def reporting_layer_calls(
-    kinds: Iterable[type], on_call: Callable[[Layer], None]
-) -> Iterator[None]:
-    """Patches classes of layer so that each call in the block is first reported to `on_call`."""
+def reporting_layer_calls(kinds: Iterable[type], on_call: Callable[..., None]) -> Iterator[None]:
+    """Patches classes of layer, so that `on_call` gets the layer and the arguments of each call."""
 
     def reporting(method: Method) -> Method:
         @functools.wraps(method)
         def call(layer: Layer, *args: object, **kwargs: object) -> Nest:
-            on_call(layer)
+            on_call(layer, *args, **kwargs)
             return method(layer, *args, **kwargs)
 
         return call
@@ -181,15 +179,13 @@ def reporting_layer_calls(
 def recording_inputs(model: Model) -> Iterator[list[Nest]]:
     """Yields a list, which gets the first, the other and the named arguments of each call."""
     calls: list[Nest] = []
-    usual_call = type(model).__call__
 
     @tf.autograph.experimental.do_not_convert
-    def call(layer: Layer, *args: object, **kwargs: object) -> Nest:
+    def record(layer: Layer, *args: object, **kwargs: object) -> None:
         if layer is model:
             calls.append((args[:1], args[1:], kwargs))
-        return usual_call(layer, *args, **kwargs)
 
-    with mock.patch.object(type(model), "__call__", call):
+    with reporting_layer_calls([type(model)], record):
         yield calls
 
 

@@ -65,13 +65,26 @@ def settings_of_layer(layer: Layer) -> list[object]:
 
 
 def settings_of_estimator(estimator: Any) -> list[object]:
-    """Returns the kind and the parameters of a scaler or its like, and what it was fitted to."""
-    fitted = {
-        name: digests.of_constant(value)
-        for name, value in vars(estimator).items()
-        if name.endswith("_") and isinstance(value, np.ndarray)
-    }
-    return [type(estimator).__name__, estimator.get_params(deep=False), fitted]
+    """Returns the kind and the parameters of a scaler or its like, and what it was fitted to.
+
+    Those of the estimators within it, as in a Pipeline, follow in the same list.
+    """
+    fitted = {name: value for name, value in vars(estimator).items() if name.endswith("_")}
+    settings: list[object] = [type(estimator).__name__]
+    for name, value in [*estimator.get_params(deep=False).items(), *fitted.items()]:
+        for leaf in tf.nest.flatten(value) if isinstance(value, list | tuple) else [value]:
+            if hasattr(type(leaf), "get_params"):
+                settings += settings_of_estimator(leaf)
+            elif isinstance(leaf, np.ndarray):
+                settings.append(name + digests.of_constant(leaf))
+            elif name not in fitted:
+                settings += [name, leaf]
+    return settings
+
+
+def made_of_arguments(kind: type) -> set[str]:
+    """Returns the attributes that `__init__` makes of its arguments."""
+    return _attribute_use(kind).given
 
 
 def parameters_of(kind: type) -> set[str]:
@@ -147,6 +160,7 @@ class _AttributeUse:
       from_clock: Those that `__init__` makes from the time, which differs in each launch.
       empty: Those that `__init__` makes with `np.empty`, which hold whatever was in memory.
       filled: Those whose items are assigned to after `__init__`.
+      given: Those that `__init__` makes of its arguments.
       blank: Those that `__init__` sets to None, or to an empty list or dict.
       filled_by_reading: Those that `__getitem__` assigns or adds to, as it would to a cache.
     """
@@ -155,6 +169,7 @@ class _AttributeUse:
     from_clock: set[str] = dataclasses.field(default_factory=set)
     empty: set[str] = dataclasses.field(default_factory=set)
     filled: set[str] = dataclasses.field(default_factory=set)
+    given: set[str] = dataclasses.field(default_factory=set)
     blank: set[str] = dataclasses.field(default_factory=set)
     filled_by_reading: set[str] = dataclasses.field(default_factory=set)
 
@@ -173,6 +188,8 @@ def _attribute_use(kind: type) -> _AttributeUse:
             if name in ("__init__", "__post_init__"):
                 use.from_clock |= bytecode.made_from(_CLOCKS, instructions)
                 use.empty |= bytecode.made_from({"empty", "empty_like"}, instructions)
+                parameters = set(list(inspect.signature(member).parameters)[1:])
+                use.given |= bytecode.made_from(parameters, instructions)
                 use.blank |= bytecode.blank_attributes(instructions)
             else:
                 use.changing |= {each.argument for each in instructions if each.op == "STORE_ATTR"}

@@ -87,7 +87,7 @@ def filled_attributes(instructions: Sequence[Instruction]) -> set[str]:
     return {
         instruction.argument
         for place, instruction in enumerate(instructions)
-        if instruction.op == "LOAD_ATTR" and is_mutation(instructions[place + 1 :])
+        if instruction.op == "LOAD_ATTR" and changes_within(instructions[place + 1 :])
     }
 
 
@@ -148,6 +148,17 @@ def is_mutation(following: Sequence[Instruction]) -> bool:
                 continue
         values_above += instruction.stack_effect
         if values_above <= 0:
+            break
+    return False
+
+
+def changes_within(following: Sequence[Instruction]) -> bool:
+    """Works like `is_mutation`, but also sees `value.a.b.append(x)` and `value.a.b = x`."""
+    for place, instruction in enumerate(following):
+        is_updated = next_two_ops(following, place) == ["COPY", "LOAD_ATTR"]
+        if is_updated or instruction.op == "STORE_ATTR" or is_mutation(following[place:]):
+            return True
+        if instruction.op != "LOAD_ATTR":
             break
     return False
 

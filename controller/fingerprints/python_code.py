@@ -22,7 +22,7 @@ import pandas as pd
 import tensorflow as tf
 
 from controller.compat import keras_compat, tf_private
-from controller.compat.variables import LAYERS, METRICS
+from controller.compat.variables import LAYERS, METRICS, OPTIMIZERS
 from controller.data import rows
 from controller.fingerprints import attributes, bytecode, digests, held_data, members
 from controller.fingerprints.bytecode import Instruction
@@ -55,6 +55,7 @@ class Reading:
       packages: The libraries whose functions and objects it uses.
       bodies: Each of the user's functions that it reaches.
       uses, writes: Identify the globals and objects that it uses, and those that it changes.
+      outer_state: The values of the globals and the closures' variables that it changes.
       changes_batches: Whether it assigns to an attribute of a PyDataset.
     """
 
@@ -69,6 +70,7 @@ class Reading:
     bodies: list[bytecode.Body] = dataclasses.field(default_factory=list)
     uses: set[Hashable] = dataclasses.field(default_factory=set)
     writes: set[Hashable] = dataclasses.field(default_factory=set)
+    outer_state: list[object] = dataclasses.field(default_factory=list)
     changes_batches: bool = False
 
     def digest(self) -> str:
@@ -229,7 +231,8 @@ class _CodeReader:
         if inspect.ismethod(value) and members.is_an_estimator(value.__self__):
             return value.__name__ + self.describe(value.__self__, depth)
         if members.is_an_estimator(value):
-            return self.describe(attributes.settings_of_estimator(value), depth - 1)
+            settings = attributes.settings_of_estimator(value)
+            return digests.of_parts([self.describe(setting, depth) for setting in settings])
         is_a_transform = (
             callable(value)
             and attributes.is_plain_object(value)
@@ -323,6 +326,8 @@ class _CodeReader:
             if instruction.is_global:
                 self._note_use((id(globals_), name), is_written=instruction.op == "STORE_GLOBAL")
             self._note_object(value, is_written=name in mutated)
+            if instruction.is_global or (name in code.co_freevars and name in known):
+                self._note_outer_state(value, instructions[place - 1 :])
             if value is not UNKNOWN and name not in state:
                 token, place = self._describe_use(value, instructions, place, depth)
             elif instruction.is_global and name not in state:
@@ -391,6 +396,14 @@ class _CodeReader:
         is_holder = isinstance(value, (dict, list, np.ndarray, *attributes.NAMESPACES))
         if is_holder or (is_the_users(type(value)) and value is not self._subject):
             self._note_use(id(value), is_written=is_written)
+
+    def _note_outer_state(self, value: object, use: Sequence[Instruction]) -> None:
+        """Notes a variable from outside the code, if the instructions that `use` it change it."""
+        is_saved_anyway = value is self._subject or isinstance(value, (*LAYERS, *OPTIMIZERS))
+        if is_saved_anyway or inspect.ismodule(value):  # `np.append` changes nothing.
+            return
+        if use[0].op.startswith("STORE_") or bytecode.changes_within(use[1:]):
+            self.found.outer_state.append(value)
 
     def _note_use(self, identity: Hashable, *, is_written: bool) -> None:
         self.found.uses.add(identity)

@@ -153,11 +153,14 @@ def _require_hooks_to_go_on(checkpoint: manifest.Checkpoint, hooks: HookSet, edi
     why_outdated = TrainerRecord.of(checkpoint).why_outdated
     if why_outdated and not edits.changes:  # The hook may not be due again.
         edits.acceptance.require(f"The run stopped at step {checkpoint.step:,}.", why_outdated)
-    for callback, names in hooks.callbacks.lost_attributes() if hooks.callbacks else ():
-        if steering.digest_of_callback(callback):
+    for callback, lost, lost_data in hooks.callbacks.lost_attributes() if hooks.callbacks else ():
+        # One that only watches can do without a tool, such as a progress bar.
+        steers = steering.digest_of_callback(callback)
+        if needed := lost if steers else lost_data:
+            use = "steers training by" if steers else "reads"
             edits.acceptance.require(
-                f"{checkpoint.prefix} does not hold the {', '.join(names)} of "
-                f"{type(callback).__name__}, which steers training.",
+                f"{checkpoint.prefix} does not hold the {', '.join(needed)} of "
+                f"{type(callback).__name__}, which {use} that.",
                 "For later checkpoints to hold that, give it state_dict(self) and "
                 "load_state_dict(self, state).",
             )

@@ -277,7 +277,7 @@ class FitCall:
                 return self._endings.checkpoints[step]
             files.make_directory(self._endings.directory)
             self._endings.recover()
-            self._callback_files.keep(step)
+            self._callback_files.keep(step, experiment.callbacks.saved_files)
             hook_states, hook_tensors = experiment.hooks.save_states()
             snapshot = trainer.snapshot(hook_tensors)
             state = CheckpointState(

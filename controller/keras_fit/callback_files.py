@@ -7,12 +7,13 @@ same path. So the run has a copy of each file, and puts that back.
 import collections
 import dataclasses
 import filecmp
+import json
 import logging
 import mmap
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -20,6 +21,7 @@ import tensorflow as tf
 from controller.fingerprints import digests
 from controller.hooks.keras_callbacks import callback_states
 from controller.hooks.keras_callbacks.effects import Effects
+from controller.hooks.keras_callbacks.model_saves import portable
 from controller.support import files
 from controller.support.layout import Name
 from controller.types import Callback
@@ -27,6 +29,7 @@ from controller.types import Callback
 _log = logging.getLogger("epicycle")
 
 _BYTES_COMPARED = 256  # Of each variable.
+_PATHS = "paths.json"
 _FIELD = re.compile(r"\{[^}]*\}")
 _TIME_STAMP = re.compile("[0-9][-_:.T0-9]{5,}")
 _MODEL_FILE = re.compile(r"[^.]\.(h5|keras)$")
@@ -37,25 +40,39 @@ class _Output:
     """Where a callback saves the model.
 
     Attributes:
-      path: The path of a file. Its name may have fields, such as `{epoch}`.
-      role: Names the run's copies. It stays the same if the file is renamed or moved.
+      path: A ModelCheckpoint's path, whose name may have fields such as `{epoch}`. A callback of
+        the user's has None, since only running it shows its paths.
+      role: Names the run's copies. It stays the same if a ModelCheckpoint's file is moved.
     """
 
-    path: str
+    callback: Callback
+    path: str | None
     role: str
 
     @property
     def is_series(self) -> bool:
         """Whether each save may go to a file of its own."""
-        return "{" in self.path
+        return "{" in (self.path or "")
 
     def existing_files(self) -> list[str]:
-        folder, name = os.path.split(self.path)
+        """Returns the files that fit a ModelCheckpoint's path."""
+        folder, name = os.path.split(self.path or "")
         if not os.path.isdir(folder or os.curdir):
             return []
         pattern = re.compile(".+".join(map(re.escape, _FIELD.split(name))))
         names = filter(pattern.fullmatch, sorted(os.listdir(folder or os.curdir)))
         return list(filter(os.path.isfile, (os.path.join(folder, name) for name in names)))
+
+    def is_missing(self) -> bool:
+        """Returns whether a ModelCheckpoint is known to have left nothing at its path."""
+        path = self.path or ""
+        return not ("{" in os.path.dirname(path) or os.path.exists(path) or self.existing_files())
+
+    def place_for(self, earlier_path: str) -> str:
+        """Returns where the callback would now write what it once wrote to `earlier_path`."""
+        if self.path and self.is_series:
+            return os.path.join(os.path.dirname(self.path), os.path.basename(earlier_path))
+        return self.path or earlier_path
 
 
 class CallbackFiles:
@@ -68,98 +85,96 @@ class CallbackFiles:
         self._outputs = list(_outputs_of(callbacks)) if files.is_local(directory) else []
         self._root = os.path.join(directory, Name.FITS, "files")
 
-    def keep(self, step: int) -> None:
-        """Copies the files as the call that ends at `step` has left them."""
+    def keep(self, step: int, saved_files: Callable[[Callback], list[str]]) -> None:
+        """Copies the files as the call that ends at `step` has left them.
+
+        Args:
+          saved_files: Returns the paths to which a callback of the user's has saved the model.
+        """
         for output in self._outputs:
-            files.make_directory(self._root)
-            files.write(self._call_marker(step, output), b"")
-            if not output.is_series or os.path.exists(self._shared_marker(output)):
-                self._keep(step, output)
+            if output.path is None:
+                paths = list(filter(os.path.isfile, saved_files(output.callback)))
+            elif output.is_series and not os.path.exists(self._shared_marker(output)):
+                paths = []
+            else:
+                paths = output.existing_files()
+            _copy_all(paths, self._kept_folder(step, output))
 
     def keep_series_of(self, step: int) -> None:
         """Copies the series that this call will write over, for the call that ended at `step`."""
         for output in self._outputs:
-            is_shared = output.is_series and os.path.exists(self._call_marker(step, output))
-            if is_shared and output.existing_files():
-                if not os.path.exists(self._kept_folder(step, output)):
-                    self._keep(step, output)
+            kept = self._kept_paths(step, output)
+            if output.is_series and kept is not None and output.existing_files():
+                if not kept:
+                    _copy_all(output.existing_files(), self._kept_folder(step, output))
                 files.write(self._shared_marker(output), b"")
 
     def unwritten(self, step: int) -> list[str]:
-        """Returns the paths of which the call that ended at `step` had nothing like."""
-        new = [each for each in self._outputs if not os.path.exists(self._call_marker(step, each))]
-        return [output.path for output in new]
+        """Names the files of which the call that ended at `step` wrote nothing like."""
+        return [
+            output.path or f"the files of {type(output.callback).__name__}"
+            for output in self._outputs
+            if self._kept_paths(step, output) is None
+        ]
 
     def put_back(self, step: int, *, has_unfinished_call: bool) -> None:
         """Makes the files what they were when the call ended at `step`."""
         for output in self._outputs:
-            folder = self._kept_folder(step, output)
-            names = files.list_names(folder)
-            if (
-                not names
-                and not output.existing_files()
-                and "{" not in os.path.dirname(output.path)
-            ):
+            paths = self._kept_paths(step, output) or []
+            for number, path in enumerate(paths):
+                kept = os.path.join(self._kept_folder(step, output), str(number))
+                self._put_back(kept, output.place_for(path), has_unfinished_call)
+            if output.path and not paths and output.is_missing():
                 _log.warning("There is no %s, and this call does not write it again.", output.path)
-            for name in names:
-                in_series = os.path.join(os.path.dirname(output.path), name)
-                path = in_series if output.is_series else output.path
-                self._put_back(os.path.join(folder, name), path, has_unfinished_call)
 
     def restore_displaced(self) -> None:
         """Gives an unfinished call the files that `put_back` has displaced."""
-        for output in self._outputs:
-            for path in output.existing_files():
-                displaced = self._displaced_path(path)
-                if os.path.isfile(displaced):
-                    _copy(displaced, path)
-        files.remove(os.path.join(self._root, "displaced"))
+        root = os.path.join(self._root, "displaced")
+        for name in files.list_names(root):
+            note = os.path.join(root, name, _PATHS)
+            if os.path.isfile(note):
+                (path,) = json.loads(files.read(note))
+                _copy(os.path.join(root, name, "0"), path)
+        files.remove(root)
 
-    def _keep(self, step: int, output: _Output) -> None:
-        files.remove(self._kept_folder(step, output))  # A launch that was killed may have begun it.
-        for path in output.existing_files():
-            _copy(path, os.path.join(self._kept_folder(step, output), os.path.basename(path)))
+    def _kept_paths(self, step: int, output: _Output) -> list[str] | None:
+        """Returns where the copies came from, or None if the call had no such output."""
+        note = os.path.join(self._kept_folder(step, output), _PATHS)
+        return json.loads(files.read(note)) if os.path.isfile(note) else None
 
     def _put_back(self, kept: str, path: str, has_unfinished_call: bool) -> None:
         if os.path.isfile(path):
             if filecmp.cmp(kept, path, shallow=False):
                 return
-            displaced = self._displaced_path(path)
-            if has_unfinished_call and not os.path.exists(displaced):
-                _copy(path, displaced)  # It may be that call's best so far.
+            displaced = os.path.join(self._root, "displaced", digests.of_parts(portable(path)))
+            if has_unfinished_call and not os.path.exists(os.path.join(displaced, _PATHS)):
+                _copy_all([path], displaced)  # It may be that call's best so far.
         _copy(kept, path)
 
     def _kept_folder(self, step: int, output: _Output) -> str:
         return os.path.join(self._root, f"{step}-{output.role}")
 
-    def _call_marker(self, step: int, output: _Output) -> str:
-        """Returns the path of a file that says that the call had such an output."""
-        return self._kept_folder(step, output) + ".saved"
-
     def _shared_marker(self, output: _Output) -> str:
         """Returns the path of a file that says that several calls write this series."""
         return os.path.join(self._root, f"shared-{output.role}")
 
-    def _displaced_path(self, path: str) -> str:
-        return os.path.join(self._root, "displaced", digests.of_parts(os.path.normpath(path)))
-
 
 def _outputs_of(callbacks: Iterable[Callback]) -> Iterator[_Output]:
-    """Yields the paths of the ModelCheckpoints, and those in the code of the user's own."""
+    """Yields the output of each ModelCheckpoint, and of each other callback that saves a model."""
     seen: collections.Counter[str] = collections.Counter()
     for callback in callbacks:
         if callback_states.is_a(callback, "ModelCheckpoint"):
-            paths = [os.fspath(callback.filepath)]
-            choice = (callback.save_best_only and callback.monitor, callback.save_weights_only)
+            path = os.fspath(callback.filepath)
+            monitor = callback.save_best_only and callback.monitor
+            kind = digests.of_parts(monitor, callback.save_weights_only, _kind_of_file(path))
+        elif (effects := Effects(callback)).saves_the_model:
+            path = None
+            names = map(os.path.basename, filter(_MODEL_FILE.search, effects.reading.texts))
+            kind = digests.of_parts(sorted(_TIME_STAMP.sub("#", name) for name in names))
         else:
-            effects = Effects(callback)
-            texts = effects.reading.texts if effects.saves_the_model else ()
-            paths = sorted(filter(_MODEL_FILE.search, texts))
-            choice = ("its own choice", False)
-        for path in paths:
-            kind = digests.of_parts(choice, _kind_of_file(path))
-            seen[kind] += 1
-            yield _Output(path, role=f"{kind}-{seen[kind]}")
+            continue
+        seen[kind] += 1
+        yield _Output(callback, path, role=f"{kind}-{seen[kind]}")
 
 
 def _kind_of_file(path: str) -> str:
@@ -187,6 +202,15 @@ def _may_hold(path: str, pieces: Iterable[bytes]) -> bool:
         return False
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return all(content.find(piece) >= 0 for piece in pieces)
+
+
+def _copy_all(paths: Sequence[str], folder: str) -> None:
+    """Copies files into a folder, each under its number. A list of their paths comes last."""
+    files.remove(folder)
+    files.make_directory(folder)
+    for number, path in enumerate(paths):
+        _copy(path, os.path.join(folder, str(number)))
+    files.replace(os.path.join(folder, _PATHS), json.dumps(list(map(portable, paths))).encode())
 
 
 def _copy(source: str, target: str) -> None:

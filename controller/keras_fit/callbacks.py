@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ from controller.hooks.evaluation import EvalHook
 from controller.hooks.keras_callbacks import callback_states as states
 from controller.hooks.keras_callbacks import missing_results
 from controller.hooks.keras_callbacks.adapter import KerasCallbacks, not_restored
+from controller.hooks.keras_callbacks.effects import Effects
 from controller.hooks.summary import SummaryHook
 from controller.policy.cadence import Cadence
 from controller.policy.durations import StepConverter
@@ -134,12 +135,7 @@ class FitCallbacks(KerasCallbacks):
             missing_results.mark(callback, not_restored(saved), why=_NOT_IN_A_FINISHED_RUN)
         elif states.is_a(callback, "TensorBoard"):
             _log.warning("TensorBoard was added after this call was trained, so it writes nothing.")
-        if attributes.effects.fills_the_scripts_variables:
-            _log.warning(
-                "%s is not called, since nothing is trained. The script's variables that it fills "
-                "stay as they are.",
-                type(callback).__name__,
-            )
+        self._warn_of_outer_state(name, saved)
 
     def _should_see_history(self, name: str, saved: Mapping[str, Any]) -> bool:
         """Returns whether a callback lacks results that the History's rows would give it."""
@@ -154,8 +150,17 @@ class FitCallbacks(KerasCallbacks):
         has_attributes = bool(effects.changed_attributes)
         return effects.fills_the_scripts_variables or bool(is_out_of_date and has_attributes)
 
+    def _can_catch_up(self, callback: Callback) -> bool:
+        return Effects(callback).needs_only_the_history
+
+    def _warn_of_outer_state(self, name: str, saved: Mapping[str, Any]) -> None:
+        if not self._is_another_try:
+            super()._warn_of_outer_state(name, saved)
+
     def _catch_up(self, name: str, saved: Mapping[str, Any]) -> bool:
-        if self._is_another_try or not self._should_see_history(name, saved):
+        if not self._should_see_history(name, saved):
+            return False
+        if self._is_another_try and not self._attributes[name].effects.has_filled_nothing:
             return False
         callback = self._by_name()[name]
         with _silenced():
@@ -241,9 +246,16 @@ class FitCallbacks(KerasCallbacks):
         return max(after_last_row, self._epochs.first)
 
 
-def _silenced() -> contextlib.AbstractContextManager[object]:
-    """Drops what a callback prints about epochs that it has printed before."""
-    return contextlib.redirect_stdout(io.StringIO())
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Drops what a callback prints or logs about epochs that it has seen before."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
 
 
 def _keeps_a_best(callback: Callback) -> bool:

@@ -539,7 +539,9 @@ def test_the_function_of_a_wrapped_metric_is_found(library):
 def test_a_layers_calls_are_reported_within_the_block(library):
     layer = library.layers.ReLU()
     called = []
-    with keras_private.reporting_layer_calls([library.layers.Layer], called.append):
+    with keras_private.reporting_layer_calls(
+        [library.layers.Layer], lambda *call: called.append(call[0])
+    ):
         layer(tf.ones([1, 1]))
     layer(tf.ones([1, 1]))
     assert called == [layer]

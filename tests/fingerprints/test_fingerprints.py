@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import tensorflow as tf
-from sklearn import preprocessing
+from sklearn import pipeline, preprocessing
 
 import controller
 from controller.fingerprints import graphs, inputs, python_code
@@ -285,6 +285,7 @@ def test_a_librarys_preparation_counts_by_what_it_is_and_by_what_it_was_fitted_t
             standard.inverse_transform,
             preprocessing.StandardScaler().fit(x + 1),
             preprocessing.MinMaxScaler().fit(x),
+            *(pipeline.make_pipeline(preprocessing.StandardScaler()).fit(x * n) for n in (1, 2)),
             preprocessing.MinMaxScaler((-1, 1)).fit(x),
         ]
 

@@ -1,12 +1,15 @@
 """What a checkpoint keeps of a callback that has no `state_dict`."""
 
+import collections
 import copy
 import dataclasses
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
+from controller.checkpoints import nests
 from controller.hooks.keras_callbacks.own_attributes import OwnAttributes
 
 ROWS = np.arange(12.0).reshape(3, 4)
@@ -112,5 +115,34 @@ def test_a_table_that_was_made_from_the_model_is_restored_whatever_is_shown():
         return callback, attributes
 
     resumed, attributes = begin(0.25, verbose=2)
-    attributes.load(begin(1.0, verbose=0)[1].save())
+    first = begin(1.0, verbose=0)[1]
+    saved = first.save()
+    assert not saved["made"]  # It could as well be an example.
+    attributes.load(saved | {"private": first.save_private()})
     assert resumed.rates == [1, 0.5, 0.25]
+
+
+class Gathering(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self.table = pd.DataFrame(columns=["loss"])
+        self.seen, self.recent = set(), collections.deque(maxlen=2)
+        self.nested = collections.defaultdict(lambda: collections.defaultdict(list))
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.table.loc[epoch] = [epoch / 2]
+        self.seen.add(epoch)
+        self.recent.append(epoch)
+        self.nested["a"][epoch].append(epoch)
+
+
+def test_tables_sets_and_queues_go_on_after_a_restart():
+    first, resumed = Gathering(), Gathering()
+    attributes = begun(first)
+    for epoch in range(2):
+        first.on_epoch_end(epoch)
+    saved = attributes.save()
+    private = nests.decode(nests.encode(attributes.save_private(), "private"))
+    begun(resumed).load(saved | {"private": private})
+    resumed.on_epoch_end(2)
+    assert resumed.table["loss"].tolist() == [0, 0.5, 1] and resumed.seen == {0, 1, 2}
+    assert list(resumed.recent) == [1, 2] and resumed.nested == {"a": {0: [0], 1: [1], 2: [2]}}

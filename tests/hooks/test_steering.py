@@ -47,6 +47,11 @@ def add_by_a_made_name(epoch, logs=None):
     row[f"val_{epoch}"] = 1.0
 
 
+def add_to_a_default(epoch, logs=None):
+    logs = logs or dict()  # noqa: C408
+    logs["root"] = 1.0
+
+
 def add_unless_none(epoch, logs=None):
     if logs is None:
         logs = {}
@@ -66,6 +71,7 @@ def add_to_a_copy(epoch, logs):
         (merge, True),
         (add_by_a_made_name, True),
         (add_unless_none, True),
+        (add_to_a_default, True),
         (add_to_a_copy, False),
         (lambda epoch, logs: add_root({"loss": logs["loss"]}), False),
         (lambda epoch, logs: SEEN.append(pd.DataFrame([logs]).assign(epoch=epoch)), False),

@@ -1,6 +1,8 @@
 """What the user's callbacks have gathered, after a restart and after a call that trains nothing."""
 
 import functools
+import time
+import types
 from pathlib import Path
 
 import keras
@@ -9,6 +11,7 @@ import pandas as pd
 import pytest
 
 import controller
+from controller.hooks.keras_callbacks.effects import Effects
 from tests.fitting import Crash, CrashAfter, by_keras, by_us, forget_this_process, network, table
 from tests.helpers import contents
 
@@ -72,7 +75,8 @@ def test_callbacks_have_what_keras_gives_them_or_raise_when_it_is_used():
         with pytest.raises(controller.ConfigError, match=r"Outputs\.outputs is not known"):
             use(outputs.outputs)
 
-    assert len(script(by_us, outputs, epochs=4)) == len(outputs.means) == 4
+    accepting = functools.partial(by_us, accept_changes=True)
+    assert len(script(accepting, outputs, epochs=4)) == len(outputs.means) == 4
     with pytest.raises(controller.ConfigError, match="earlier launch"):
         len(outputs.outputs)
 
@@ -94,3 +98,46 @@ def test_another_try_in_one_process_shows_a_closure_no_epoch_twice():
         fit(hooks=[CrashAfter(at_steps=[7])])
     fit()
     assert epochs.count(0) == 1 and epochs[-1] == 2
+
+
+class Drift(keras.callbacks.Callback):
+    """It reads an array that it makes when it begins, and fills an object of the script's."""
+
+    def __init__(self, tracker):
+        super().__init__()
+        self.tracker = tracker
+
+    def on_train_begin(self, logs=None):
+        self.first = self.model.get_weights()[0]
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.tracker.append(float(np.abs(self.model.get_weights()[0] - self.first).sum()))
+
+
+def test_an_array_that_a_callback_reads_is_restored_or_the_run_does_not_go_on():
+    expected, found = [], []
+    script(by_keras, Drift(expected))
+    with pytest.raises(Crash):
+        script(functools.partial(by_us, hooks=[CrashAfter(at_steps=[7])]), Drift([]))
+    script(by_us, Drift(found))
+    assert found == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(controller.ConfigError, match="does not hold the first of Drift"):
+        script(by_us, Drift([]), epochs=4)
+
+
+TRACKER = types.SimpleNamespace(losses=[])
+
+
+@pytest.mark.parametrize(
+    ("function", "is_shown_again"),
+    [
+        (lambda epoch, logs: TRACKER.losses.append(logs["loss"]), True),
+        (lambda epoch, logs: TRACKER.losses.append(logs.pop("loss")), False),
+        (lambda epoch, logs: TRACKER.losses.append(time.time()), False),
+        (lambda epoch, logs: (TRACKER.losses.append(1), print(logs, file=TRACKER)), False),
+    ],
+)
+def test_only_a_callback_that_does_nothing_else_is_shown_epochs_again(function, is_shown_again):
+    effects = Effects(keras.callbacks.LambdaCallback(on_epoch_end=function))
+    assert effects.fills_the_scripts_variables
+    assert effects.needs_only_the_history == is_shown_again

@@ -1,6 +1,6 @@
 """One training step: a global batch, cut into a microbatch for each replica and accumulation step.
 
-`TrainStep._trace_step` is the step. It leads to `_train_on_microbatch`, which calls the Task's own
+`TrainStep._take_step` is the step. It leads to `_train_on_microbatch`, which calls the Task's own
 `train_step`. A subclass says which optimizers that is given, and how its logs are added up.
 """
 

@@ -1,6 +1,7 @@
 """Calls Keras callbacks as `fit` would, and keeps their state."""
 
 import collections
+import contextlib
 import logging
 import math
 import re
@@ -13,10 +14,11 @@ import numpy as np
 
 from controller.compat import keras_compat, keras_private, tf_private
 from controller.errors import ConfigError
+from controller.fingerprints import attributes
 from controller.hooks.base import Hook, State
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.keras_callbacks import callback_states as states
-from controller.hooks.keras_callbacks import missing_results
+from controller.hooks.keras_callbacks import missing_results, model_saves
 from controller.hooks.keras_callbacks.callback_optimizer import StandInOptimizer
 from controller.hooks.keras_callbacks.own_attributes import OwnAttributes
 from controller.hooks.summary import SummaryHook
@@ -71,6 +73,7 @@ class KerasCallbacks(Hook, LoopListener):
         self._attributes: dict[str, OwnAttributes] = {}  # By the name of their callback.
         # By callback's name, the attributes that lack what earlier launches put in them.
         self._incomplete: dict[str, dict[str, object]] = {}
+        self._saved_files: dict[int, list[str]] = {}  # By the id of a callback that saves models.
         self._open_epoch: int | None = None  # The epoch that has begun and not ended.
         # The open epoch's training logs, once it has had its steps. An edit before a restart may
         # change what the restored metrics would give.
@@ -124,8 +127,8 @@ class KerasCallbacks(Hook, LoopListener):
             for callback in self.callbacks:
                 states.reset_header(callback)
             self._call("on_train_begin", None)
-            for attributes in self._attributes.values():
-                attributes.note_beginning()
+            for own in self._attributes.values():
+                own.note_beginning()
         if self._per_train_batch:
             _log.info(
                 "Each step returns to Python for the batch methods of %s, which slows a small "
@@ -206,7 +209,7 @@ class KerasCallbacks(Hook, LoopListener):
             "callbacks": {
                 name: states.save(callback)
                 | self._attributes[name].save()
-                | {"incomplete": self._still_incomplete(name)}
+                | {"incomplete": self._still_incomplete(name), "saves": self.saved_files(callback)}
                 for name, callback in self._by_name().items()
             },
         }
@@ -215,20 +218,27 @@ class KerasCallbacks(Hook, LoopListener):
         self._saved = state  # It has to wait until `on_train_begin` has reset the callbacks.
 
     def _private_state(self) -> dict[str, Any]:
-        private = {name: attributes.save_private() for name, attributes in self._attributes.items()}
+        private = {name: own.save_private() for name, own in self._attributes.items()}
         return {name: values for name, values in private.items() if values}
 
     def _load_private_state(self, state: dict[str, Any]) -> None:
         for name, values in state.items():
             self._saved["callbacks"][name]["private"] = values
 
-    def lost_attributes(self) -> Iterator[tuple[Callback, list[str]]]:
-        """Yields each callback that had state which the loaded checkpoint lacks, and its names."""
+    def lost_attributes(self) -> Iterator[tuple[Callback, list[str], list[str]]]:
+        """Yields each callback that reads state which the loaded checkpoint lacks.
+
+        With it come the names of those attributes, and of the ones among them that are data.
+        """
         for name, callback in self._by_name().items():
             saved = self._saved.get("callbacks", {}).get(name, {})
             lost = [path for path in saved.get("lost", ()) if path not in saved.get("private", ())]
-            if lost:
-                yield callback, lost
+            if lost and not self._can_catch_up(callback):
+                yield callback, lost, [path for path in lost if path not in saved.get("tools", ())]
+
+    def saved_files(self, callback: Callback) -> list[str]:
+        """Returns the last paths to which a callback of the user's has saved the model."""
+        return self._saved_files.get(id(callback), [])
 
     def _attach(self, model: Model, train_steps: int) -> None:
         """Gives each callback its model and its `params`."""
@@ -261,6 +271,24 @@ class KerasCallbacks(Hook, LoopListener):
                     self._incomplete[name] = {
                         path: present.get(path.partition(".")[0]) for path in not_restored(state)
                     }
+                    self._warn_of_outer_state(name, state)
+
+    def _warn_of_outer_state(self, name: str, saved: Mapping[str, Any]) -> None:
+        """Says so if a callback fills something of the script's that lacks the earlier epochs."""
+        callback = self._by_name()[name]
+        effects = self._attributes[name].effects
+        given = attributes.made_of_arguments(type(callback))
+        is_given_unfilled = not given.isdisjoint(not_restored(saved))
+        if is_given_unfilled or effects.fills_the_scripts_variables:
+            _log.warning(
+                "%s fills a variable of the script's, which no checkpoint holds. That lacks what "
+                "earlier launches put in it.",
+                type(callback).__name__,
+            )
+
+    def _can_catch_up(self, callback: Callback) -> bool:
+        """Returns whether `_catch_up` could give a callback all of its state."""
+        return False
 
     def _catch_up(self, name: str, saved: Mapping[str, Any]) -> bool:
         """Lets a subclass show a callback the epochs so far. Returns whether it has done so."""
@@ -280,8 +308,14 @@ class KerasCallbacks(Hook, LoopListener):
             name: OwnAttributes(callback, self._given_params)
             for name, callback in self._by_name().items()
         }
+        self._saved_files = {
+            id(callback): []
+            for name, callback in self._by_name().items()
+            if self._attributes[name].effects.saves_the_model
+        }
 
     def _load_callback(self, name: str, saved: Mapping[str, Any]) -> None:
+        self.saved_files(self._by_name()[name]).extend(saved.get("saves", ()))
         self._attributes[name].load(saved)
         states.load(self._by_name()[name], saved)
 
@@ -321,12 +355,18 @@ class KerasCallbacks(Hook, LoopListener):
             tf_private.eager_draws_seeded(hash((self._seed, self._step, key))),
         ):
             for callback in callbacks:
-                getattr(callback, method)(*arguments)
+                with self._noting_saves(callback):
+                    getattr(callback, method)(*arguments)
                 if self._model.stop_training and not self._stopped_by:
                     self._stopped_by = type(callback).__name__
         if method != "on_train_begin":  # What that makes is judged apart.
-            for attributes in self._attributes.values():
-                attributes.note_call(logs=arguments[-1])
+            for own in self._attributes.values():
+                own.note_call(logs=arguments[-1])
+
+    def _noting_saves(self, callback: Callback) -> contextlib.AbstractContextManager[None]:
+        if id(callback) not in self._saved_files:
+            return contextlib.nullcontext()
+        return model_saves.noting(self._model, self.saved_files(callback))
 
     def _obey_stop(self) -> None:
         if self._model.stop_training:
@@ -335,7 +375,7 @@ class KerasCallbacks(Hook, LoopListener):
 
 def not_restored(saved: Mapping[str, Any]) -> list[str]:
     """Returns the attributes of a callback that its saved state cannot make whole."""
-    left_out = set(saved.get("left_out", ())) - set(saved.get("private", ()))
+    left_out = set(saved.get("left_out", ())) - {*saved.get("private", ()), *saved.get("tools", ())}
     return sorted({*left_out, *saved.get("incomplete", ())})
 
 

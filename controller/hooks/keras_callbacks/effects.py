@@ -4,6 +4,8 @@ import functools
 import inspect
 from collections.abc import Iterator, Sequence
 
+import tensorflow as tf
+
 from controller.fingerprints import bytecode, python_code
 from controller.fingerprints.bytecode import Body, Instruction
 from controller.hooks.keras_callbacks import callback_states
@@ -19,7 +21,8 @@ _PLAIN_BASES = {"Callback", "LambdaCallback"}
 _CALCULATING_PACKAGES = {"builtins", "collections", "copy", "math", "numpy", "pandas", "statistics"}
 # Code that looks up one of these gives another result, or writes a file, when it is run again.
 _UNREPEATABLE = {"model", "random", "save", "savetxt", "savez", "to_csv", "write", "write_text"}
-_OR_ELSE_A_NEW_DICT = ["JUMP_IF_TRUE_OR_POP", "BUILD_MAP"]
+# These are the instructions of `{}` and of `dict()`.
+_EMPTY_DICTS = ([("BUILD_MAP", 0)], [("LOAD_GLOBAL", "dict"), ("PRECALL", 0), ("CALL", 0)])
 
 
 class Effects:
@@ -60,15 +63,12 @@ class Effects:
     @property
     def fills_the_scripts_variables(self) -> bool:
         """Whether it keeps something in a global or in a closure, which no checkpoint sees."""
-        own_cells = {name for body in self.reading.bodies for name in body.code.co_cellvars}
-        for body in self.reading.bodies:
-            changed = bytecode.mutated_names(body.instructions)
-            for each in body.instructions:
-                is_outer = each.is_global or each.op.endswith("_DEREF")
-                is_changed = each.op.startswith("STORE_") or (is_outer and each.argument in changed)
-                if is_outer and is_changed and each.argument not in own_cells:
-                    return True
-        return False
+        return bool(self.reading.outer_state)
+
+    @property
+    def has_filled_nothing(self) -> bool:
+        """Whether all that it fills outside itself is still empty."""
+        return not tf.nest.flatten(self.reading.outer_state)
 
     @property
     def needs_only_the_history(self) -> bool:
@@ -78,6 +78,8 @@ class Effects:
         if callback_states.needs_batches(self._callback, _NOT_OF_EPOCHS):
             return False
         reading = self.reading
+        if self.changes_logs or any(map(_prints_to_a_file, reading.bodies)):
+            return False
         has_effects = reading.assigned or not reading.called.isdisjoint(_UNREPEATABLE)
         return reading.packages <= _CALCULATING_PACKAGES and not has_effects
 
@@ -103,20 +105,31 @@ def _uses_of(parameters: Sequence[str], body: Body) -> Iterator[Sequence[Instruc
         if not instruction.op.startswith("STORE_"):
             if instruction.argument in names and instructions[place + 1 :]:
                 yield instructions[place + 1 :]
-        elif _ends_in_one_of(names, instructions[:place]):
+            continue
+        last = _last_of_value(instructions[:place])
+        if last and last.is_variable and last.argument in names:
             names.add(instruction.argument)
-        elif instructions[place - 1].op != "BUILD_MAP":  # `if logs is None: logs = {}` is no copy.
+        elif last:
             names.discard(instruction.argument)
 
 
-def _ends_in_one_of(names: set[str], instructions: Sequence[Instruction]) -> bool:
-    """Returns whether the last value is one of these variables, as it is in `logs or {}`."""
-    if [each.op for each in instructions[-2:]] == _OR_ELSE_A_NEW_DICT:
-        instructions = instructions[:-2]
-    recent = instructions[-3:]  # `logs if logs else {}` ends in a jump and a dict.
-    if [each.op for each in recent[1:]] == ["JUMP_FORWARD", "BUILD_MAP"]:
-        instructions = instructions[:-2]
-    return any(last.is_variable and last.argument in names for last in instructions[-1:])
+def _last_of_value(instructions: Sequence[Instruction]) -> Instruction | None:
+    """Returns the last instruction of a value, apart from an empty dict that stands in for None.
+
+    So for `logs or {}` it is the load of `logs`, and for `{}` alone there is none.
+    """
+    pairs = [(each.op, each.argument) for each in instructions[-3:]]
+    for empty in _EMPTY_DICTS:
+        if pairs[-len(empty) :] == empty:
+            before = instructions[: -len(empty)]
+            is_a_default = before and before[-1].op in ("JUMP_IF_TRUE_OR_POP", "JUMP_FORWARD")
+            return before[-2] if is_a_default else None
+    return instructions[-1] if instructions else None
+
+
+def _prints_to_a_file(body: Body) -> bool:
+    """Returns whether a call has the keyword `file`. The instructions leave every `print` out."""
+    return any(isinstance(names, tuple) and "file" in names for names in body.code.co_consts)
 
 
 def _changes_a_dict(following: Sequence[Instruction]) -> bool:

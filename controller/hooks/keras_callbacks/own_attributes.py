@@ -9,18 +9,18 @@ lists and text are private: they are kept apart, and only until the run ends.
 import collections
 import itertools
 import logging
-import math
 import types
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private
 from controller.fingerprints import digests, members, python_code
-from controller.hooks.keras_callbacks import attribute_reads, callback_states
+from controller.hooks.keras_callbacks import attribute_reads, callback_states, private_values
 from controller.hooks.keras_callbacks.effects import Effects
 from controller.hooks.keras_callbacks.growth import Growth
 from controller.types import Callback
@@ -30,7 +30,6 @@ _log = logging.getLogger("epicycle")
 _GIVEN_BY_FIT = ("model", "params", "validation_data")
 _CLOCKS = frozenset({"monotonic", "now", "perf_counter", "time"})
 _MAX_VALUES_TO_COMPARE = 1 << 18  # A larger array is compared by a sample.
-_MAX_PRIVATE_BYTES = 64 << 20  # Of one attribute, which each save writes again.
 _MAX_ITEMS = 100  # Of a longer container, only these and its length are compared.
 
 
@@ -58,7 +57,7 @@ class OwnAttributes:
         plan = (params.get("epochs"), params.get("steps"))
         self._made_by = None if reads_a_clock else digests.of_parts(beginning.digest(), plan)
         # What it works out from the model, such as a table of rates, would differ after a restart.
-        self._begins_from_the_model = "model" in beginning.called and not beginning.arrays
+        self._begins_from_the_model = "model" in beginning.called
         self._code = self.effects.reading.digest()
 
         self._safe_keys = attribute_reads.literals_in(self._own_classes)
@@ -87,35 +86,40 @@ class OwnAttributes:
         """Returns what `on_train_begin` "made", and what has "changed" since.
 
         It also names the attributes that are "left_out". Those that a later call may read are
-        "lost" as well.
+        "lost" as well, and those that are no data are "tools".
         """
         values = self._values()
         marks = self._marks()
         self._changed |= {name for name, mark in marks.items() if self._as_begun.get(name) != mark}
         changed = self._changed & marks.keys()
         made = {name for name in marks.keys() - changed if self._as_given.get(name) != marks[name]}
-        made = {name for name in made if self._is_made_state(values[name])}
-        unsaved = {name for name in changed if not self._is_state(name, values[name])}
-        self._left_out = unsaved
+        small = {name for name in made if self._is_made_state(values[name])}
+        left_out = {name for name in changed if not self._is_state(name, values[name])}
+        large = made - small if self._begins_from_the_model else set()
+        from_model = {name for name in large if private_values.is_data(values[name])}
+        self._left_out = left_out | from_model
         return {
             "code": self._code,
             "made_by": self._made_by,
-            "made": {name: values[name] for name in sorted(made)},
-            "changed": {name: values[name] for name in sorted(changed - unsaved)},
-            "left_out": sorted(unsaved),
-            "lost": sorted(filter(self._may_be_read, unsaved)),
+            "made": {name: values[name] for name in sorted(small)},
+            "changed": {name: values[name] for name in sorted(changed - left_out)},
+            "left_out": sorted(self._left_out),
+            "lost": sorted(filter(self._may_be_read, self._left_out)),
+            "tools": sorted(name for name in left_out if not private_values.is_data(values[name])),
+            "made_from_model": sorted(from_model),
         }
 
     def save_private(self) -> dict[str, object]:
         """Returns those of the attributes that `save` has just left out that a file can hold."""
         values = self._values()
-        private = {
-            name: values[name]
-            for name in sorted(self._left_out)
-            if name.rpartition(".")[0] in self._holders_as_begun
-            and _count_bytes(values[name]) <= _MAX_PRIVATE_BYTES
+        names = [name for name in self._left_out if private_values.is_data(values[name])]
+        packed = {name: private_values.pack(values[name]) for name in sorted(names)}
+        private: dict[str, object] = {
+            name: value
+            for name, value in packed.items()
+            if value and name.rpartition(".")[0] in self._holders_as_begun
         }
-        self._warn(self._left_out - private.keys())
+        self._warn(packed.keys() - private.keys())
         return private
 
     def results(self) -> list[str]:
@@ -131,19 +135,25 @@ class OwnAttributes:
 
     def load(self, saved: Mapping[str, Any]) -> None:
         """Gives the callback the attributes that `save` returned, and any that are "private"."""
-        private = saved.get("private", {})
+        private = {
+            name: private_values.unpack(*packed)
+            for name, packed in saved.get("private", {}).items()
+        }
+        from_model = {
+            name: private.pop(name) for name in saved.get("made_from_model", ()) if name in private
+        }
         values = {**saved.get("changed", {}), **private}
         self._changed.update(values)
         self._private.update(private)
         # What `on_train_begin` has just worked out from the time, or under an edit, is newer.
         if self._made_by and saved.get("made_by") == self._made_by:
-            values |= saved["made"]
+            values |= saved["made"] | from_model
         namespaces = dict(self._namespaces())
         for path, value in values.items():
             holder, _, name = path.rpartition(".")
             if holder in namespaces:
                 namespaces[holder][name] = _refilled(namespaces[holder].get(name), value)
-            if isinstance(value, dict) and path not in private:
+            if isinstance(value, dict) and path not in saved.get("private", ()):
                 self._safe_keys.update(value)
         self._growth.start_from(self._values())
 
@@ -173,8 +183,6 @@ class OwnAttributes:
         """Returns whether something that `on_train_begin` has made is to be saved."""
         if isinstance(value, dict):
             return set(value) <= self._safe_keys and all(map(_is_number, value.values()))
-        if self._begins_from_the_model and _is_list_of_numbers(value):
-            return True
         return self._is_fixed_state(value)
 
     def _is_fixed_state(self, value: object) -> bool:
@@ -213,7 +221,7 @@ class OwnAttributes:
         if names := names - self._warned_of:
             self._warned_of |= names
             _log.warning(
-                "The %s of %s cannot be saved. After a restart, it is an error to use them. To "
+                "The %s of %s cannot be saved, so a restart is refused if it needs them. To "
                 "save them, give it state_dict(self), which returns a dict, and "
                 "load_state_dict(self, state).",
                 ", ".join(sorted(names)),
@@ -227,7 +235,9 @@ def _refilled(present: object, value: object) -> object:
         present[:] = value
         return present
     if isinstance(present, dict) and isinstance(value, dict):
-        items = {key: _refilled(present.get(key), item) for key, item in value.items()}
+        # A defaultdict makes an item of the right kind, which may be another defaultdict.
+        look_up = present.__getitem__ if getattr(present, "default_factory", None) else present.get
+        items = {key: _refilled(look_up(key), item) for key, item in value.items()}
         present.clear()
         present.update(items)
         return present
@@ -240,21 +250,6 @@ def _is_holder(value: object) -> bool:
         return True
     is_the_users = all(map(members.is_the_users, type(value).__mro__[:-1]))
     return is_the_users and hasattr(value, "__dict__") and not callable(value)
-
-
-def _count_bytes(value: object) -> float:
-    """Returns about how large a nest is, or infinity if it is not all numbers, arrays and text."""
-    if isinstance(value, dict):
-        return _count_bytes(list(value.items()))
-    if isinstance(value, list | tuple):
-        return sum(map(_count_bytes, value))
-    if isinstance(value, tf.Tensor):
-        return tf.size(value).numpy() * value.dtype.size
-    if isinstance(value, np.ndarray | np.generic):
-        return math.inf if value.dtype.hasobject else value.nbytes
-    if isinstance(value, str | bytes):
-        return len(value)
-    return 8 if _is_number(value) else math.inf
 
 
 def _is_list_of_numbers(value: object) -> bool:
@@ -271,6 +266,8 @@ def _mark(value: object, depth: int = 2) -> object:
     """Returns something that differs once the value has changed, down to `depth` containers."""
     if isinstance(value, int | float | str | np.generic):
         return repr(value)
+    if isinstance(value, pd.DataFrame):
+        return value.shape, repr(value.tail(_MAX_ITEMS).to_numpy().tolist())
     if isinstance(value, np.ndarray):
         stride = value.size // _MAX_VALUES_TO_COMPARE + 1
         return zlib.crc32(value.flat[::stride].tobytes())
