@@ -12,14 +12,19 @@ from controller.types import ConcreteFunction, Nest
 
 STATEFUL_RANDOM_OPS = frozenset(
     {
+        "FixedUnigramCandidateSampler",
+        "LogUniformCandidateSampler",
         "Multinomial",
+        "ParameterizedTruncatedNormal",
         "RandomGamma",
         "RandomPoissonV2",
         "RandomShuffle",
         "RandomStandardNormal",
         "RandomUniform",
         "RandomUniformInt",
+        "SampleDistortedBoundingBoxV2",
         "TruncatedNormal",
+        "UniformCandidateSampler",
     }
 )
 READING_OPS = ("ReadVariableOp", "ResourceGather", "VariableShape")

@@ -1,50 +1,37 @@
-"""Holds every use of TensorFlow's private API. tests/compat guards them."""
+"""Holds every use of TensorFlow's private API, apart from tf.data's. tests/compat guards them."""
 
 import collections
 import contextlib
 import copy
-import dataclasses
 import inspect
 import random
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.data.util import nest as data_nest
-from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute
-from tensorflow.python.framework import auto_control_deps_utils, config, ops
-from tensorflow.python.ops import resource_variable_ops, script_ops
+from tensorflow.python.framework import auto_control_deps_utils, config, ops, random_seed
+from tensorflow.python.ops import (
+    gen_image_ops,
+    gen_random_ops,
+    handle_data_util,
+    resource_variable_ops,
+    script_ops,
+)
 from tensorflow.python.saved_model import nested_structure_coder
 
-from controller.types import ConcreteFunction, Json, Nest
+from controller.types import ConcreteFunction, Nest
 
-_IGNORE_EXTERNAL_STATE = 1
-_FAIL_ON_EXTERNAL_STATE = 2
-_STAGE_SETTINGS = (
-    "batch_size",
-    "drop_remainder",
-    "count",
-    "num_shards",
-    "index",
-    "block_length",
-    "start",
-    "stop",
-    "step",
-    "size",
-    "shift",
-    "stride",
-)
-_SHUFFLE_SETTINGS = ("buffer_size", "reshuffle_each_iteration")
 # The time to make a kernel grows with the square of its inputs, and one serves all reads like it.
 _MAX_VARIABLES_PER_READ = 64
 
@@ -180,142 +167,7 @@ def forget_custom_gradients(function: ConcreteFunction) -> None:
             ops.gradient_registry._registry.pop(op.get_attr("_gradient_op_type").decode(), None)
 
 
-# Input pipelines.
-
-
-def serialize_iterator(iterator: tf.data.Iterator, *, exact: bool) -> tf.Tensor:
-    """Returns an iterator's position as a tensor.
-
-    Args:
-      exact: Whether to fail on state that the result would not hold, such as a random op's.
-    """
-    return tf.raw_ops.SerializeIterator(
-        resource_handle=iterator._iterator_resource,
-        external_state_policy=_FAIL_ON_EXTERNAL_STATE if exact else _IGNORE_EXTERNAL_STATE,
-    )
-
-
-def restore_iterator(iterator: tf.data.Iterator, serialized: tf.Tensor) -> None:
-    """Moves an iterator to a position from `serialize_iterator`."""
-    tf.raw_ops.DeserializeIterator(
-        resource_handle=iterator._iterator_resource, serialized=serialized
-    )
-
-
-def close_iterator(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
-    """Releases an iterator as dropping it would, whoever still holds it. It is then at its end."""
-    with tf.device("cpu:0"):
-        empty = dataset.take(0)._variant_tensor
-        tf.raw_ops.MakeIterator(dataset=empty, iterator=iterator._iterator_resource)
-
-
-def shuffles_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """Returns a pipeline's `shuffle` stages."""
-    return [stage for stage in _stages(dataset) if type(stage).__name__ == "_ShuffleDataset"]
-
-
-def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
-    """Returns whether a shuffle was made with no seed and no global seed.
-
-    Such a shuffle draws a seed of its own in each process.
-    """
-    return any(_seeds_of(shuffle) == (0, 0) for shuffle in shuffles_in(dataset))
-
-
-def functions_in(dataset: tf.data.Dataset) -> list[ConcreteFunction]:
-    """Returns the functions of a pipeline's `map`, `flat_map` and the like."""
-    return [wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()]
-
-
-def cache_files(dataset: tf.data.Dataset) -> list[str]:
-    """Returns the file name of each of a pipeline's caches. An empty name is a cache in memory."""
-    caches = (stage for stage in _stages(dataset) if type(stage).__name__ == "CacheDataset")
-    return [cache._filename.numpy().decode() for cache in caches]
-
-
-def outline(dataset: tf.data.Dataset) -> str:
-    """Describes the parts of a pipeline that must stay the same for a saved position to fit."""
-    kinds = [type(stage).__name__ for stage in _stages(dataset)]
-    buffer_sizes = [int(shuffle._buffer_size) for shuffle in shuffles_in(dataset)]
-    specs = [f"{spec.dtype.name}{spec.shape}" for spec in tf.nest.flatten(dataset.element_spec)]
-    return repr([kinds, buffer_sizes, specs, int(dataset.cardinality())])
-
-
-def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """Returns `dataset` and every stage that it reads from, each once."""
-    stage_by_id = {}
-    pending = [dataset]
-    while pending:
-        stage = pending.pop()
-        if id(stage) not in stage_by_id:
-            stage_by_id[id(stage)] = stage
-            pending.extend(stage._inputs())
-    return list(stage_by_id.values())
-
-
-def _seeds_of(shuffle: tf.data.Dataset) -> tuple[int, int]:
-    return int(shuffle._seed), int(shuffle._seed2)
-
-
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    """One stage of a pipeline.
-
-    Attributes:
-      kind: Its name, such as "Map", which a parallel map has too.
-      settings: The numbers that decide what it yields, by name.
-      functions: The functions that it calls.
-      slices: What `from_tensor_slices` was given.
-      constants: Other tensors that it was given, such as a CSV reader's file names.
-      path: The folder of a data set that was saved.
-      seeds: The seeds of a shuffle. Both are 0 if it has none.
-    """
-
-    kind: str
-    settings: dict[str, Json]
-    functions: list[ConcreteFunction]
-    slices: Nest
-    constants: list[tf.Tensor]
-    path: str | None
-    seeds: tuple[int, int] | None
-
-
-def describe_stages(dataset: tf.data.Dataset) -> list[Stage]:
-    """Returns a pipeline's stages, each before those that it reads from."""
-    wrapped = vars(dataset).get("_impl")
-    if isinstance(wrapped, tf.data.Dataset):  # A reader of files wraps a pipeline.
-        return describe_stages(wrapped)
-    stages = [_describe_stage(dataset)]
-    for source in dataset._inputs():
-        stages.extend(describe_stages(source))
-    return stages
-
-
-def _describe_stage(dataset: tf.data.Dataset) -> Stage:
-    attributes = vars(dataset)
-    kind = type(dataset).__name__.strip("_").removeprefix("Parallel").partition("Dataset")[0]
-    names = _STAGE_SETTINGS + _SHUFFLE_SETTINGS if kind == "Shuffle" else _STAGE_SETTINGS
-    settings = {
-        name: np.asarray(tf.get_static_value(attributes[f"_{name}"])).tolist()
-        for name in names
-        if f"_{name}" in attributes
-    }
-    given = [attributes.get("_filenames"), attributes.get("_padding_values")]
-    slices = None
-    if kind == "TensorSlice":
-        specs = data_nest.map_structure(lambda spec: spec._batch(None), dataset.element_spec)
-        slices = structure.from_compatible_tensor_list(specs, attributes["_tensors"])
-    else:
-        given.append(attributes.get("_tensors"))
-    return Stage(
-        kind=kind,
-        settings=settings,
-        functions=[wrapper.function for wrapper in dataset._functions()],
-        slices=slices,
-        constants=[value for value in tf.nest.flatten(given) if isinstance(value, tf.Tensor)],
-        path=attributes.get("_path") if kind == "Load" else None,
-        seeds=_seeds_of(dataset) if kind == "Shuffle" else None,
-    )
+# Specs.
 
 
 def serialize_specs(specs: Nest) -> bytes:
@@ -334,6 +186,37 @@ def parse_specs(serialized: bytes) -> Nest:
 def python_function(token: str) -> object:
     """Returns the function that a `py_function` or `numpy_function` op calls."""
     return script_ops._py_funcs.get(token)
+
+
+def python_function_of(op: tf.Operation) -> Callable[..., Any]:
+    """Returns a function with the inputs and outputs of a `py_function` or `numpy_function` op."""
+    function = script_ops._py_funcs.get(op.get_attr("token").decode())
+    return function._func if isinstance(function, script_ops.EagerFunc) else function
+
+
+def graph_of_function(op: tf.Operation, name: str) -> tf.Graph:
+    """Returns the graph of a function that one of an op's attributes names."""
+    return op.graph._get_function(name).graph
+
+
+def declare_function(op: tf.Operation, name: str) -> None:
+    """Adds a function that `op` calls to the graph that is being traced."""
+    tf.compat.v1.get_default_graph()._add_function_recursive(op.graph._get_function(name))
+
+
+def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Adds an op like `op`, but with other inputs, to the graph that is being traced."""
+    attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
+    dtypes = [output.dtype for output in op.outputs]
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(op.type, list(inputs), dtypes, attrs=attributes)
+
+
+def describe_alike(original: tf.Tensor, copied: tf.Tensor) -> None:
+    """Gives a traced tensor what is known of another: its shape, and that of any list in it."""
+    if tf.is_symbolic_tensor(copied):
+        copied.set_shape(original.shape)
+        handle_data_util.copy_handle_data(original, copied)
 
 
 def functions_wrapped_by(wrapper: Any) -> list[object]:
@@ -510,6 +393,35 @@ def _shape_and_type(handle: tf.Tensor) -> Any:
 def global_seed() -> int | None:
     """Returns what `tf.random.set_seed` was last given, which Keras's `set_random_seed` calls."""
     return eager_context.global_seed()
+
+
+def count_automatic_seeds(graph: tf.Graph) -> int:
+    """Returns how many of a function's random ops were numbered for want of a seed of their own."""
+    return random_seed._graph_to_seed_dict.get(graph, 0)
+
+
+@contextlib.contextmanager
+def with_global_seed(seed: int | None) -> Iterator[None]:
+    """Has the ops and datasets that are made in the block take this for the global seed."""
+    with global_seed_preserved():
+        eager_context.context()._seed = seed
+        yield
+
+
+def wrapping_random_ops(
+    op_types: Iterable[str], wrap: Callable[[str, Callable[..., Any]], Callable[..., Any]]
+) -> contextlib.ExitStack:
+    """Patches the functions by which TensorFlow makes these ops, until the result is closed.
+
+    Args:
+      wrap: Takes an op's type and its function, and returns the function to use.
+    """
+    patches = contextlib.ExitStack()
+    for op_type in op_types:
+        name = re.sub("(?<=[a-z])(?=[A-Z])", "_", op_type).lower()
+        module = gen_random_ops if hasattr(gen_random_ops, name) else gen_image_ops
+        patches.enter_context(mock.patch.object(module, name, wrap(op_type, getattr(module, name))))
+    return patches
 
 
 @contextlib.contextmanager

@@ -7,12 +7,15 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from controller.errors import ConfigError
+from controller.exact import functions
+from controller.exact.identities import DrawNumbers
 from controller.support import tf_errors
 from controller.types import Batch, ConcreteFunction, Nest
 
 MapFunction = Callable[..., Nest]
 
 _SEED_STRIDE = 1 << 33  # It exceeds every Experiment.seed, so each `map` has seeds of its own.
+_KEY_STRIDE = 0x5851F42D4C957F2D  # Being large and odd, it keeps the keys of two seeds apart.
 _PARAMETERS_BY_PART_COUNT = {
     1: "example, seed",
     2: "features, labels, seed",
@@ -20,11 +23,11 @@ _PARAMETERS_BY_PART_COUNT = {
 }
 
 
-def trace(functions: Sequence[MapFunction], batch: Batch) -> ConcreteFunction:
+def trace(transforms: Sequence[MapFunction], batch: Batch) -> ConcreteFunction:
     """Returns a function of (example, seed) that passes one row of `batch` through them all."""
 
     def apply(example: Nest, seed: tf.Tensor) -> Nest:
-        for number, function in enumerate(functions, 1):
+        for number, function in enumerate(transforms, 1):
             arguments = example if isinstance(example, tuple) else (example,)
             own_seed = seed + tf.constant([number * _SEED_STRIDE, 0], tf.int64)
             try:
@@ -36,6 +39,20 @@ def trace(functions: Sequence[MapFunction], batch: Batch) -> ConcreteFunction:
 
     spec = tf.nest.map_structure(lambda rows: tf.TensorSpec(rows.shape[1:], rows.dtype), batch)
     return tf.function(apply).get_concrete_function(spec, tf.TensorSpec([2], tf.int64))
+
+
+def drawing_from_the_seed(transform: ConcreteFunction) -> ConcreteFunction:
+    """Returns a result of `trace` in which all that is random follows from the example's seed."""
+    if not functions.draws(transform):
+        return transform
+
+    def apply(example: Nest, seed: tf.Tensor) -> Nest:
+        key = seed[0] * _KEY_STRIDE + seed[1]
+        outputs = functions.run(transform, [*tf.nest.flatten(example), seed], key, DrawNumbers())
+        return tf.nest.pack_sequence_as(transform.structured_outputs, outputs)
+
+    specs, _ = transform.structured_input_signature
+    return tf.function(apply, autograph=False).get_concrete_function(*specs)
 
 
 def apply_in_graph(transform: ConcreteFunction, batch: Batch, seeds: tf.Tensor) -> Batch:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 import tensorflow as tf
 
-from controller.compat import tf_private
+from controller.compat import tf_data_private
 from controller.data import source as sources
 from controller.data.source import Order, Source
 from controller.types import Batch
@@ -82,7 +82,7 @@ class Stream:
 
 
 class Shuffles:
-    """Keeps an idle iterator over each of a pipeline's shuffles.
+    """Keeps an idle iterator over each of a pipeline's shuffles, and of its sources of keys.
 
     A `shuffle` counts its epochs in a resource that all its iterators share. Near the end of an
     epoch the pipeline has already dropped the shuffle's iterator, so saving the pipeline alone
@@ -90,7 +90,7 @@ class Shuffles:
     """
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        self._datasets = [started_late(shuffle) for shuffle in tf_private.shuffles_in(dataset)]
+        self._datasets = list(map(started_late, tf_data_private.epoch_counters_in(dataset)))
         self._idle = list(map(iter, self._datasets))
         self._marked = self.save()
 
@@ -99,12 +99,12 @@ class Shuffles:
 
     def save(self) -> list[tf.Tensor]:
         """Returns a tensor for each shuffle, which holds its count of epochs."""
-        return [tf_private.serialize_iterator(idle, exact=False) for idle in self._idle]
+        return [tf_data_private.serialize_iterator(idle) for idle in self._idle]
 
     def restore(self, counts: Iterable[tf.Tensor]) -> None:
         """Puts back the counts that `save` returned."""
         for idle, count in zip(self._idle, counts, strict=True):
-            tf_private.restore_iterator(idle, count)
+            tf_data_private.restore_iterator(idle, count)
 
     def pass_epochs(self, count: int) -> None:
         """Counts epochs without reading them. A shuffle counts one for each iterator over it."""
@@ -126,7 +126,7 @@ def queue_for_unfinished_iterators(dataset: tf.data.Dataset) -> collections.dequ
     A `prefetch` that is dropped in mid-read reports the end of the data. A `cache()` after it then
     takes the few batches that it has for all, in every later pass.
     """
-    has_cache_in_memory = "" in tf_private.cache_files(dataset)
+    has_cache_in_memory = "" in tf_data_private.cache_files(dataset)
     return collections.deque(maxlen=3 if has_cache_in_memory else 0)
 
 

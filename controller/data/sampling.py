@@ -18,20 +18,24 @@ _WEIGHTS = "Sampler.class_weights"
 
 @gin.configurable
 class Sampler:
-    """Orders the training source.
+    """Orders the training data.
 
     Args:
       policy: "epoch" takes each example exactly once an epoch. Under the others each class repeats
         by itself, and classes are drawn in proportion to their size ("proportional"), equally
         ("uniform") or by `class_weights` ("weighted").
       class_weights: A weight for each class, as a list, or a dict by name or id.
+      deterministic: Whether a tf.data pipeline keeps its order although it says
+        `deterministic=False`. Otherwise it does not resume exactly.
     """
 
     def __init__(
         self,
         policy: str = "epoch",
         class_weights: Sequence[float] | Mapping[str | int, float] | None = None,
+        deterministic: bool = True,
     ) -> None:
+        self.deterministic = checks.boolean("Sampler.deterministic", deterministic)
         self.policy = checks.choice("Sampler.policy", policy, _POLICIES)
         self._class_weights = class_weights
         if (policy == "weighted") != (class_weights is not None):

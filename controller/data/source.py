@@ -213,7 +213,7 @@ def read(source: Source, indices: tf.Tensor, seeds: tf.Tensor) -> Batch:
         batch = source._storage.fetch(ids_of(source, indices), seeds)
         if not source._transforms:
             return batch
-        transform = maps.trace(source._transforms, batch)
+        transform = maps.drawing_from_the_seed(maps.trace(source._transforms, batch))
         if tf.executing_eagerly():
             return maps.apply_eagerly(
                 transform,

@@ -4,10 +4,10 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+from controller.support.generators import MAX_TYPED_SEED
+
 # A sum over all rows moves by less than this share when each of them is rounded another way.
 _ROUNDING = 1e-5
-# People type small seeds. TensorFlow and Keras draw larger ones for a shuffle that has none.
-MAX_TYPED_SEED = 20_000
 
 
 @dataclasses.dataclass(frozen=True)

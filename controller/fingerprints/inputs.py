@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from controller.compat import graphs as graph_ops
-from controller.compat import tf_private
+from controller.compat import tf_data_private
 from controller.data import rows
 from controller.data import source as sources
 from controller.data.source import Source
@@ -200,7 +200,7 @@ def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
       is_for_training: If not, the batch size counts only where it decides which examples are
         dropped.
     """
-    stages = _without_idle(tf_private.describe_stages(dataset))
+    stages = _without_idle(tf_data_private.describe_stages(dataset))
     computations = [
         [graphs.describe(function, {}) for function in stage.functions] for stage in stages
     ]
@@ -247,7 +247,7 @@ def of_python(dataset: Any) -> Examples:
     return _of_reading(reading)
 
 
-def _without_idle(stages: Sequence[tf_private.Stage]) -> list[tf_private.Stage]:
+def _without_idle(stages: Sequence[tf_data_private.Stage]) -> list[tf_data_private.Stage]:
     """Leaves out the stages that change only the speed. A cache also freezes random draws."""
     kept = []
     for place, stage in enumerate(stages):
@@ -257,13 +257,15 @@ def _without_idle(stages: Sequence[tf_private.Stage]) -> list[tf_private.Stage]:
     return kept
 
 
-def _is_random(stage: tf_private.Stage) -> bool:
+def _is_random(stage: tf_data_private.Stage) -> bool:
     ops = set().union(*map(graph_ops.ops_in, stage.functions))
     return bool(stage.seeds or ops & graph_ops.STATEFUL_RANDOM_OPS)
 
 
 def _add_data_of_stages(
-    table: _Table, stages: Sequence[tf_private.Stage], computations: Sequence[graphs.Computation]
+    table: _Table,
+    stages: Sequence[tf_data_private.Stage],
+    computations: Sequence[graphs.Computation],
 ) -> tuple[int | None, list[str]]:
     """Adds a pipeline's examples to `table`. Returns their number, and digests of other data."""
     sliced = [_as_arrays(stage.slices) for stage in stages if stage.slices is not None]
@@ -292,7 +294,10 @@ def _add_data_of_stages(
 
 
 def _describe_stage(
-    stage: tf_private.Stage, computations: Sequence[graphs.Computation], *, is_for_training: bool
+    stage: tf_data_private.Stage,
+    computations: Sequence[graphs.Computation],
+    *,
+    is_for_training: bool,
 ) -> tuple[str, dict[str, object], list[str]]:
     """Returns a stage's kind, its settings, and a digest of each of its functions."""
     settings = dict(stage.settings)
@@ -301,12 +306,12 @@ def _describe_stage(
     return stage.kind, settings, [computation.whole for computation in computations]
 
 
-def _shuffle_seeds(stages: Sequence[tf_private.Stage]) -> list[int]:
+def _shuffle_seeds(stages: Sequence[tf_data_private.Stage]) -> list[int]:
     """Returns each shuffle's own seed, or -1 for one that has none."""
     return [stage.seeds[1] if any(stage.seeds) else -1 for stage in stages if stage.seeds]
 
 
-def _describe_order_at_cut(stages: Sequence[tf_private.Stage], examples: Examples) -> str:
+def _describe_order_at_cut(stages: Sequence[tf_data_private.Stage], examples: Examples) -> str:
     """Returns a digest of the order from which a pipeline takes its part, or UNSEEDED."""
     # The stages come in order from the last, so a shuffle after a cut in the list is before it.
     last_cut = next(place for place, stage in enumerate(stages) if stage.kind in _CUTTING_STAGES)
@@ -316,7 +321,7 @@ def _describe_order_at_cut(stages: Sequence[tf_private.Stage], examples: Example
     return of_parts(rows.digest_in_order(examples.keys), seeds)
 
 
-def _reshuffles_before_cut(stages: Sequence[tf_private.Stage]) -> bool:
+def _reshuffles_before_cut(stages: Sequence[tf_data_private.Stage]) -> bool:
     """Returns whether a `take` or a `skip` meets a new order in each pass."""
     is_cut = False
     for stage in stages:  # They come in order from the last.

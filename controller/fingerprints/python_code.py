@@ -26,8 +26,8 @@ from controller.compat.variables import LAYERS, METRICS, OPTIMIZERS
 from controller.data import rows
 from controller.fingerprints import attributes, bytecode, digests, held_data, members
 from controller.fingerprints.bytecode import Instruction
-from controller.fingerprints.data import MAX_TYPED_SEED
 from controller.fingerprints.members import UNKNOWN, is_the_users
+from controller.support.generators import MAX_TYPED_SEED
 
 _BATCH_METHODS = (
     "__getitem__",

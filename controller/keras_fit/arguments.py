@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from controller.compat import tf_private
 from controller.errors import ConfigError
+from controller.exact import stages
 from controller.hooks.base import Hook
 from controller.hooks.keras_callbacks import callback_states
 from controller.hooks.keras_callbacks.callback_states import CALLBACKS
@@ -110,7 +111,8 @@ class FitArguments:
             return self.steps_per_epoch
         if batches is None:
             _log.info("Counting the dataset's batches. To save that pass, give steps_per_epoch.")
-            batches = sum(1 for _ in data)
+            # Training reads such a copy too, so the script's own cache would be filled in vain.
+            batches = sum(1 for _ in stages.made_exact(data, seed="counting"))
         return batches or 1  # If the data is empty, its reader says so.
 
     def optimizers(self) -> dict[str, Optimizer]:

@@ -229,6 +229,7 @@ class KerasStepFactory(StepFactory):
         replicas: Replicas,
         frozen: Collection[str],
         history: FreezeHistory,
+        seed: int,
     ) -> TrainStep:
         # It has no history, since a script that thaws a layer compiles a new optimizer.
         return KerasStep(
@@ -238,6 +239,7 @@ class KerasStepFactory(StepFactory):
             replicas=replicas,
             frozen=frozen,
             history=FreezeHistory(),
+            seed=seed,
         )
 
     def validation_step(self, model: Model, reader: PassReader) -> ValidationStep:

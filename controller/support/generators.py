@@ -1,8 +1,16 @@
 """Seeds and restores Python's and NumPy's global random generators."""
 
 import contextlib
+import pickle
 import random
+import threading
 from collections.abc import Iterator
+
+# People type small seeds. TensorFlow and Keras draw larger ones for whatever has none.
+MAX_TYPED_SEED = 20_000
+
+# A pipeline's threads use the generators too, so all who seed them take turns.
+_turn = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -20,11 +28,33 @@ def preserved() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def seeded(seed: int, epoch: int, index: int) -> Iterator[None]:
+def borrowed(max_wait_secs: float = 5.0) -> Iterator[None]:
+    """Works like `preserved`, and keeps the threads of pipelines from drawing meanwhile.
+
+    It waits only so long for its turn, since a pipeline may hang in the middle of its own.
+    """
+    has_turn = _turn.acquire(timeout=max_wait_secs)
+    try:
+        with preserved():
+            yield
+    finally:
+        if has_turn:
+            _turn.release()
+
+
+@contextlib.contextmanager
+def seeded(seed: int, epoch: int, index: int, *, max_wait_secs: float = 5.0) -> Iterator[None]:
     """Seeds the generators while the user's code makes one batch. `index` is at least -2."""
     import numpy as np
 
-    with preserved():
+    with borrowed(max_wait_secs):
         np.random.seed([seed % 2**32, epoch, index + 2])
         random.seed(f"{seed} {epoch} {index}")
         yield
+
+
+def outline() -> object:
+    """Returns a value that differs after any draw from the generators."""
+    import numpy as np
+
+    return pickle.dumps(np.random.get_state(legacy=False)), random.getstate()

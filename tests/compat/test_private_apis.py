@@ -18,8 +18,16 @@ import tf_keras
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
-from controller.compat import gin_private, graphs, keras_compat, keras_private, tf_private
+from controller.compat import (
+    gin_private,
+    graphs,
+    keras_compat,
+    keras_private,
+    tf_data_private,
+    tf_private,
+)
 from controller.compat.variables import tf_variable
+from controller.exact import stateless
 from controller.solver.fused_adam import FusedAdam
 from tests import toy
 from tests.engine import test_multi_worker
@@ -173,31 +181,100 @@ def test_a_closed_iterator_lets_go_of_its_cache_file(tmp_path):
     dataset = tf.data.Dataset.range(99).cache(str(tmp_path / "items"))
     next(iterator := iter(dataset))
     assert list(tmp_path.glob("*.lockfile"))
-    tf_private.close_iterator(iterator, dataset)
+    tf_data_private.close_iterator(iterator, dataset)
     assert not list(tmp_path.iterdir()) and not list(iterator)
 
 
 def test_an_iterator_goes_back_to_where_it_was_serialized():
     iterator = iter(tf.data.Dataset.range(9).shuffle(9))
-    position = tf_private.serialize_iterator(iterator, exact=True)
+    position = tf_data_private.serialize_iterator(iterator)
     first = list(iterator)
-    tf_private.restore_iterator(iterator, position)
+    tf_data_private.restore_iterator(iterator, position)
     assert list(iterator) == first
+
+
+def test_a_stage_shows_its_kind_its_seeds_and_its_order():
+    source = tf.data.Dataset.random(rerandomize_each_iteration=True)
+    with tf_private.with_global_seed(3):
+        shuffle = source.shuffle(2, seed=4, reshuffle_each_iteration=False)
+    assert tf_data_private.kind_of(shuffle) == "Shuffle"
+    assert tf_data_private.seeds_of(shuffle) == (3, 4)
+    assert tf_data_private.inputs_of(shuffle) == [source]
+    assert not tf_data_private.changes_each_epoch(shuffle)
+    assert tf_data_private.epoch_counters_in(shuffle) == [shuffle, source]
+    assert tf_data_private.unwrapped(tf.compat.v1.data.Dataset.range(2)).element_spec.shape == []
+    for deterministic in (None, False):
+        options = {"num_parallel_calls": 2, "deterministic": deterministic}
+        stages = source.map(tf.square, **options), source.interleave(lambda _: source, **options)
+        assert all(
+            tf_data_private.is_unordered(each) == (deterministic is False) for each in stages
+        )
+
+
+def test_a_stage_is_made_again_from_other_inputs_unless_it_has_lost_an_argument():
+    def rebuilt(stage):
+        return tf_data_private.rebuilt(
+            stage,
+            new_input=lambda dataset: dataset.skip(2),
+            run=lambda function, arguments, key: function(*arguments),
+            is_keyed=False,
+            changes={},
+        )
+
+    squares = tf.data.Dataset.range(4).map(tf.square)
+    assert len(tf_data_private.own_functions(squares)) == 1
+    assert list(rebuilt(squares).as_numpy_iterator()) == [4, 9]
+    with pytest.raises(tf_data_private.CannotRebuild):
+        rebuilt(squares.apply(tf.data.experimental.map_and_batch(tf.square, 2)))
+
+
+def test_an_op_is_copied_with_the_function_that_it_calls():
+    inner = tf.function(lambda x: tf.random.uniform([]) * 0 + tf.numpy_function(abs, [x], x.dtype))
+    with tf_private.with_global_seed(1):
+        outer = tf.function(lambda x: inner(x)).get_concrete_function(tf.TensorSpec([]))
+    (call,) = (op for op in outer.graph.get_operations() if op.type.endswith("Call"))
+    name = call.get_attr("f").name
+    graph = tf_private.graph_of_function(call, name)
+    assert tf_private.count_automatic_seeds(graph) == 1
+    (python_call,) = (op for op in graph.get_operations() if op.type == "PyFunc")
+    assert tf_private.python_function_of(python_call)(-3) == 3
+
+    @tf.function(autograph=False)
+    def copied(x):
+        tf_private.declare_function(call, name)
+        (output,) = tf_private.copy_op(call, [x]).outputs
+        tf_private.describe_alike(x, output)
+        assert output.shape == []
+        return output
+
+    assert copied(tf.constant(-2.0)) == 2
+
+
+def test_tensorflow_makes_each_random_op_through_the_function_that_is_patched():
+    made = []
+
+    def wrap(op_type, make):
+        return lambda *args, **kwargs: made.append(op_type) or make(*args, **kwargs)
+
+    with tf_private.wrapping_random_ops(stateless.EQUIVALENTS, wrap):
+        tf.nn.dropout(tf.random.normal([2]), 0.5)
+    tf.random.uniform([])
+    assert made == ["RandomStandardNormal", "RandomUniform"]
 
 
 def test_a_pipeline_shows_its_shuffles_and_functions():
     dataset = tf.data.Dataset.range(9).shuffle(9).map(tf.square).shuffle(2).batch(2)
-    assert len(tf_private.shuffles_in(dataset)) == 2
-    assert "Square" in graphs.ops_in(*tf_private.functions_in(dataset))
+    assert len(tf_data_private.shuffles_in(dataset)) == 2
+    assert "Square" in graphs.ops_in(*tf_data_private.functions_in(dataset))
 
 
 def test_a_shuffle_has_a_seed_of_its_own_or_the_global_one():
     items = tf.data.Dataset.range(9)
     tf.random.set_seed(None)
-    assert tf_private.has_unseeded_shuffle(items.shuffle(9).shuffle(9, seed=1).batch(2))
-    assert not tf_private.has_unseeded_shuffle(items.shuffle(9, seed=0))
+    assert tf_data_private.has_unseeded_shuffle(items.shuffle(9).shuffle(9, seed=1).batch(2))
+    assert not tf_data_private.has_unseeded_shuffle(items.shuffle(9, seed=0))
     tf.random.set_seed(0)
-    assert not tf_private.has_unseeded_shuffle(items.shuffle(9))
+    assert not tf_data_private.has_unseeded_shuffle(items.shuffle(9))
 
 
 def test_a_legacy_optimizer_is_built_and_its_state_named():
@@ -311,8 +388,8 @@ def test_any_nest_of_specs_is_serialized():
 
 def test_a_pipeline_shows_its_cache_file_and_outline():
     cached = tf.data.Dataset.range(9).cache("kept").shuffle(3)
-    assert tf_private.cache_files(cached) == ["kept"]
-    assert tf_private.outline(cached) != tf_private.outline(cached.shuffle(3))
+    assert tf_data_private.cache_files(cached) == ["kept"]
+    assert tf_data_private.outline(cached) != tf_data_private.outline(cached.shuffle(3))
 
 
 def test_a_mirrored_variable_has_a_copy_for_each_replica():
@@ -445,7 +522,12 @@ def test_every_private_use_is_in_a_private_module_and_named_in_this_file():
         if path.stem.endswith("_private"):
             for node in tree.body:
                 if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name[0] != "_":
-                    is_class_of_ours = node.name in ("GinState", "Key", "Reference")
+                    is_class_of_ours = node.name in (
+                        "CannotRebuild",
+                        "GinState",
+                        "Key",
+                        "Reference",
+                    )
                     assert is_class_of_ours or f"{path.stem}.{node.name}(" in THIS_FILE, node.name
         else:
             assert private_names(tree, on_self=False) <= ours, path
@@ -463,8 +545,8 @@ def test_many_variables_of_mixed_types_are_read_in_their_order():
 def test_a_pipelines_stages_are_described_from_the_last():
     rows = tf.data.Dataset.from_tensor_slices({"x": [1, 2, 3]})
     dataset = rows.shuffle(2, seed=5).map(lambda row: row["x"], num_parallel_calls=2).batch(2)
-    batch, mapped, shuffle, slices = tf_private.describe_stages(dataset)
-    assert batch == tf_private.Stage(
+    batch, mapped, shuffle, slices = tf_data_private.describe_stages(dataset)
+    assert batch == tf_data_private.Stage(
         "Batch", {"batch_size": 2, "drop_remainder": False}, [], None, [], None, None
     )
     assert mapped.kind == "Map" and len(mapped.functions) == 1

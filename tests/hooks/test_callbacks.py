@@ -188,14 +188,13 @@ def test_a_users_callback_keeps_its_numbers_and_weights_unasked(capsys):
     assert "warning:" not in capsys.readouterr().err
 
 
-def test_a_callback_that_steers_by_what_is_not_saved_does_not_resume(capsys):
+def test_a_callback_that_steers_by_what_is_not_saved_does_not_resume():
     class Mining(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
             self.hardest = X[epoch] + getattr(self, "hardest", 0)
             self.model.stop_training = bool(self.hardest.sum() > 99)
 
     with_callbacks(keras, lambda: [Mining()], 2)(by_us)
-    assert "the hardest of Mining" in capsys.readouterr().err
     forget_this_process()
     with pytest.raises(controller.ConfigError, match="the hardest of Mining, which steers"):
         with_callbacks(keras, lambda: [Mining()], 3)(by_us)

@@ -120,9 +120,12 @@ def assert_has_trained_and_exports(launch, name):
     assert all(len(each) == 3 and np.isfinite(each).all() for each in outputs)
 
 
-def test_resnet_trains_evaluates_resumes_and_exports(launch, shallow_resnet):
-    launch(*small("resnet", 2), gin_file="garden_resnet.gin")
-    assert "Resuming" in launch("Experiment.train_steps = 4", gin_file=None).out
+def test_resnet_trains_evaluates_resumes_exactly_and_exports(launch, shallow_resnet):
+    bindings = *small("resnet", 4), "CheckpointHook.every_steps = 2"
+    assert "warning" not in launch(*bindings, gin_file="garden_resnet.gin").err
+    shutil.copytree("run", "resumed", ignore=shutil.ignore_patterns("ckpt-4.*"))
+    assert "Resuming" in launch(model_dir="resumed", gin_file=None).out
+    assert_identical(tensors("resumed"), tensors())
     assert_has_trained_and_exports(launch, "resnet")
 
 

@@ -256,12 +256,16 @@ def test_the_training_command_with_another_mode_replays_each_launch_as_it_was(la
     assert PROVEN in launch(*toy.BARE, *longer, mode="replay", checkpoint=40).out
 
 
-def test_a_pipeline_that_cannot_be_saved_says_so_and_replays_each_launch(launch, replay):
-    same = "Toy.feed = 'generator'", "CheckpointHook.every_steps = 5"
+def test_a_pipeline_that_may_be_inexact_says_so_and_replays_each_launch(launch, replay):
+    same = (
+        "Toy.feed = 'generator'",
+        "CheckpointHook.every_steps = 5",
+        "Sampler.deterministic = False",
+    )
     launch(*toy.BARE, *same, *toy.stop_at(13), expect=143)
     launch(*toy.BARE, *same)
     result = replay(22)
-    assert "may not be replayable" in result.err and "from_generator" in result.err
+    assert "may not be replayable" in result.err and "unordered" in result.err
     assert PROVEN in result.out
 
 

@@ -72,13 +72,6 @@ def test_two_shuffled_calls_with_dropout_end_on_the_unbroken_bits(name, k, crash
     assert "warning" not in capsys.readouterr().err
 
 
-def test_a_shuffle_made_before_any_seed_gets_a_warning(capsys):
-    tf.random.set_seed(None)
-    shuffled = batches().shuffle(3)
-    by_us(network(), shuffled)
-    assert "a shuffle with no seed" in capsys.readouterr().err
-
-
 @BOTH
 def test_two_phases_of_fine_tuning(k):
     def program(fit):

@@ -89,9 +89,10 @@ class Noisy(toy.Toy):
         self.seeds = keras.random.SeedGenerator(3)
 
     def build_losses(self, labels, outputs):
-        noise = (
-            tf.random.normal([2]) if self._stateful else keras.random.normal([2], seed=self.seeds)
-        )
+        if self._stateful:
+            noise = tf.raw_ops.RandomStandardNormal(shape=[2], dtype=tf.float32)
+        else:
+            noise = keras.random.normal([2], seed=self.seeds) + tf.random.normal([2])
         return super().build_losses(labels, outputs + noise)
 
 
@@ -102,19 +103,12 @@ def test_evaluation_that_draws_noise_leaves_training_alone(launch, trained):
     assert_identical(tensors(), tensors("unwatched"))
 
 
-@pytest.mark.parametrize(
-    ("bindings", "words"),
-    [
-        (["Toy.feed = 'generator'"], "reads its batches again"),
-        (["Toy.feed = 'random'"], "keeps its position but not its random draws"),
-        (["Experiment.task = @Noisy()", "Noisy.stateful = True"], "RandomStandardNormal"),
-    ],
-)
-def test_what_cannot_resume_exactly_warns_once_and_still_trains(launch, bindings, words):
-    warnings = launch(*toy.BARE, *bindings, *toy.stop_at(13), expect=143).err
+def test_what_cannot_resume_exactly_warns_once_and_still_trains(launch):
+    bindings = *toy.BARE, "Experiment.task = @Noisy()", "Noisy.stateful = True"
+    warnings = launch(*bindings, *toy.stop_at(13), expect=143).err
     assert warnings.count("warning:") == 1
-    assert words in warnings and "To resume exactly" in warnings
-    launch(*toy.BARE, *bindings)
+    assert "RandomStandardNormal" in warnings and "To resume exactly" in warnings
+    launch(*bindings)
     assert saved() == [13, 30]
 
 

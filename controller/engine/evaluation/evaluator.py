@@ -21,6 +21,7 @@ from controller.engine.model.builder import Builder
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.errors import ConfigError
+from controller.exact import step_draws
 from controller.fingerprints.digests import of_parts
 from controller.records.logs.metrics import Scoring
 from controller.runners.base import Evaluator
@@ -75,6 +76,8 @@ class TaskEvaluator(Evaluator):
 
         self._validation_step = builder.step_factory.validation_step(model, batches)
         self.accumulator = self._validation_step.accumulator
+        # It is put back after each evaluation, so that all of them have the same draws.
+        self._draws = tf.random.Generator.from_seed(0)
         with self.summaries.gating():
             traceable = tf.function(self._trace_batch, autograph=False)
             self._step = traceable.get_concrete_function(batches.spec)
@@ -89,7 +92,7 @@ class TaskEvaluator(Evaluator):
             self._step,
             spared={*spared, *handles_of(self.accumulator.sums())},
             zeroed=keras_compat.recurrent_states(model),
-            reset=self._validation_step.list_reset_variables(),
+            reset=[*self._validation_step.list_reset_variables(), self._draws.state],
         )
         self._multi_batch = self._make_multi_batch()
         self._distributed = self._make_distributed()
@@ -321,6 +324,7 @@ class TaskEvaluator(Evaluator):
 
     def _trace_batch(self, batch: Batch) -> tuple[Logs | None, tf.Tensor]:
         """Returns a batch's logs if the Task folds them, and whether its ids were in range."""
-        logs, ratios = self._validation_step.call(batch)
+        with step_draws.drawing_from(self._draws):
+            logs, ratios = self._validation_step.call(batch)
         self.accumulator.add(logs, ratios, steps.count_examples(batch))
         return logs if self._aggregates else None, lookups.ids_are_in_range()

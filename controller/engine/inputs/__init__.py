@@ -4,7 +4,8 @@
 for one pass. The loops know only readers. Each kind of input is one module:
 
 - `sources` reads Epicycle's own sources, whose position is just the step.
-- `pipelines` reads tf.data. `dataset_position` and `recent_position` save where it has got to.
+- `pipelines` reads tf.data. `dataset_position` and `recent_position` save where it has got to, and
+  `rereading` finds that place again where they cannot.
 - `py_datasets` reads Keras's PyDataset, which `seeded_batches` makes repeatable.
 
 Readers share `blocks`, which stacks batches for XLA, and `input_wait`, which lets a stop leave a

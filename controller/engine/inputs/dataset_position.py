@@ -5,52 +5,31 @@ an anchor, which says when the pipeline began. Without a position it is read aga
 is a pipeline that has changed, or whose position TensorFlow cannot save.
 """
 
-import itertools
 import logging
 import math
 import os
 from collections.abc import Callable
 from fractions import Fraction
-from typing import TypeVar
 
 import tensorflow as tf
 
 from controller.checkpoints import positions
 from controller.checkpoints.tensors import TensorReader
-from controller.compat import graphs, tf_private
+from controller.compat import graphs, tf_data_private
 from controller.data import pipelines
 from controller.engine import checksums
+from controller.engine.inputs import rereading
 from controller.engine.inputs.recent_position import Position, RecentPosition
 from controller.support import files, tf_errors
-from controller.types import Batch
+from controller.types import Batch, ShouldStop
 
 _log = logging.getLogger("epicycle")
 
-_Seen = TypeVar("_Seen")
-
 _CHIEF_BEGAN_KEY = "input/began_at"
 
-_STATEFUL_PYTHON_OPS = {"PyFunc", "EagerPyFunc"}
-PYTHON_OPS = _STATEFUL_PYTHON_OPS | {"PyFuncStateless"}
-_UNSAVEABLE_OPS = graphs.STATEFUL_RANDOM_OPS | _STATEFUL_PYTHON_OPS
+PYTHON_OPS = {"PyFunc", "EagerPyFunc", "PyFuncStateless"}
 _VARIABLE_READS = {"ReadVariableOp", "ResourceGather"}
-# Of these, only a shuffle carries anything from one epoch to the next.
-_PLAIN_STAGES = {
-    "Batch",
-    "Cache",
-    "Map",
-    "Name",
-    "Options",
-    "PaddedBatch",
-    "Prefetch",
-    "Range",
-    "Shuffle",
-    "Skip",
-    "Take",
-    "Tensor",
-    "TensorSlice",
-    "Zip",
-}
+_OTHER_EXAMPLES = "gives other examples when it is read again"
 
 
 class _Unfitting(Exception):
@@ -68,21 +47,32 @@ class DatasetPosition:
       batches_reread: How many batches `catch_up` has read so far.
     """
 
-    def __init__(self, dataset: tf.data.Dataset, worker: int = 0, first_step: int = 0) -> None:
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        worker: int = 0,
+        first_step: int = 0,
+        *,
+        may_be_unordered: bool = False,
+    ) -> None:
         prefix = f"input/worker_{worker}" if worker else "input"
         self._iterator_key = f"{prefix}/iterator"
         self._outline_key = f"{prefix}/outline"
         self._behind_key = f"{prefix}/batches_behind"
         self._began_key = f"{prefix}/began_at"
         self._checksum_key = f"{prefix}/last_checksum"
+        self._length_key = f"{prefix}/epoch_length"
 
+        self._may_be_unordered = may_be_unordered
+        self._should_stop: ShouldStop = bool
         self._first_step = first_step
         self._began_at = first_step
-        self._epoch_length = _length_of_a_plain_epoch(dataset)
-        self._dataset = pipelines.on_its_own_threads(pipelines.started_late(dataset.repeat()))
-        self._ops = graphs.ops_in(*tf_private.functions_in(self._dataset))
+        self._ops = graphs.ops_in(*tf_data_private.functions_in(dataset))
+        self._epoch = rereading.EpochLength(dataset, learns="GeneratorDataset" in self._ops)
+        self._dataset = pipelines.on_its_own_threads(pipelines.started_late(self._epoch.repeated))
         self.reads_variables = not self._ops.isdisjoint(_VARIABLE_READS)
         self.calls_python = not self._ops.isdisjoint(PYTHON_OPS)
+        self._shuffles_in_python = self.calls_python and rereading.shuffles_in_python(dataset)
 
         self._shuffles = pipelines.Shuffles(dataset)
         self._shuffle_keys = [f"{prefix}/shuffles/{n}" for n in range(len(self._shuffles))]
@@ -99,65 +89,62 @@ class DatasetPosition:
         # Until `catch_up`, the checkpoint and its step. That of another pipeline is left out.
         self._restored: tuple[TensorReader | None, int] | None = None
         # TensorFlow accepts the position of a different pipeline, and fails some steps later.
-        self._outline = tf.constant(tf_private.outline(dataset))
+        self._outline = tf.constant(tf_data_private.outline(dataset))
 
-    def probe(self, look: Callable[[tf.data.Iterator], _Seen]) -> _Seen:
-        """Lets `look` read from the start, and warns once if a restart would not be exact."""
+    def probe(self, look: Callable[[tf.data.Iterator], Batch]) -> Batch:
+        """Lets `look` read the first batch, and warns once if a restart would not be exact."""
         iterator = iter(self._dataset)
-        seen = look(iterator)
-        why_lost = self._why_evidently_unsaveable() or _why_unsaveable(iterator, exact=False)
-        why_inexact = self._why_inexact(iterator, why_lost)
+        first = look(iterator)
+        why_lost = self._why_evidently_unsaveable() or _why_unsaveable(iterator)
         self._left_iterators.append(iterator)
         del iterator
         self._shuffles.rewind()
-        self._note_limits(why_lost, why_inexact)
-        return seen
+        if why_lost:
+            self._give_up(why_lost)
+        if why := self._why_inexact(first):
+            self._note_inexact(why)
+        self._can_reread = not (self.inexact or self.reads_variables or self.calls_python)
+        return first
 
     def _why_evidently_unsaveable(self) -> str | None:
         """Returns why the position cannot be saved, if that is known without trying."""
         if "GeneratorDataset" in self._ops:
-            return "from_generator"
+            return "it comes from a generator"
         # Saving one that is being filled leaves a shard, which every later iterator trips over.
-        paths = filter(None, tf_private.cache_files(self._dataset))
+        paths = filter(None, tf_data_private.cache_files(self._dataset))
         if any(not files.exists(f"{path}.index") for path in paths):
-            return "a cache file that is not yet filled"
+            return "its cache file is not yet filled"
         return None
 
-    def _why_inexact(self, iterator: tf.data.Iterator, why_lost: str | None) -> str | None:
+    def _why_inexact(self, first: Batch) -> str | None:
         """Returns why a restart may give other batches than an unbroken run, if it may."""
-        unsaveable_ops = ", ".join(sorted(self._ops & _UNSAVEABLE_OPS))
-        why = unsaveable_ops or why_lost or _why_unsaveable(iterator, exact=True)
-        if self._dataset.options().deterministic is False:
-            return "its options set deterministic = False"
-        return why
+        if random_ops := sorted(self._ops & graphs.STATEFUL_RANDOM_OPS):
+            return f"draws with {', '.join(random_ops)}, whose state cannot be saved"
+        if tf_data_private.has_unseeded_shuffle(self._dataset):
+            return "takes a part of a shuffle with no seed"
+        if self._may_be_unordered:
+            return "may be unordered, as Sampler.deterministic = False allows"
+        if self.calls_python and not self._shuffles_in_python:
+            again = next(iter(self._dataset), None)
+            self._shuffles.rewind()
+            if _checksum_of(again) != _checksum_of(first):
+                return _OTHER_EXAMPLES
+        return None
 
-    def _note_limits(self, why_lost: str | None, why_inexact: str | None) -> None:
-        """Records what a restart loses, which is the position or only its draws, and warns."""
-        self._can_reread = not (why_inexact or self.reads_variables)
-        if why := why_lost or why_inexact:
-            self.inexact = f"its pipeline has state that cannot be saved ({why})"
-        if why_lost:
-            self._give_up(why_lost)
-        elif why_inexact:
-            _log.warning(
-                "The training pipeline has state that cannot be saved (%s). A restart keeps its "
-                "position but not its random draws, so the weights may differ from an unbroken "
-                "run's. To resume exactly, put Keras's random layers in the model, or use "
-                "tf.random.stateless_* ops and no py_function, or a source and its map.",
-                why_inexact,
-            )
-        elif tf_private.has_unseeded_shuffle(self._dataset):
-            self._can_reread = False
-            self.inexact = "its pipeline has a shuffle with no seed"
-            _log.warning(
-                "The training pipeline has a shuffle with no seed. After a restart its later "
-                "epochs come in another order, so the weights will differ from an unbroken run's. "
-                "To resume exactly, give it a seed, or call keras.utils.set_random_seed first."
-            )
+    def _note_inexact(self, why: str) -> None:
+        self.inexact = f"its pipeline {why}"
+        _log.warning(
+            "The training pipeline %s, so after a restart the weights may differ from an unbroken "
+            "run's.",
+            why,
+        )
 
     def anchor(self, checksum_of_last: int) -> dict[str, tf.Tensor]:
         """Returns what a checkpoint holds of the position, given the last batch that was taken."""
-        return self._identity() | {self._checksum_key: tf.constant(checksum_of_last, tf.int64)}
+        return self._identity() | {
+            self._checksum_key: tf.constant(checksum_of_last, tf.int64),
+            self._length_key: tf.constant(self._epoch.batches, tf.int64),
+        }
 
     def save_for(self, step: int) -> Position:
         """Returns the position for a checkpoint of `step`, which may be some batches behind it."""
@@ -175,7 +162,7 @@ class DatasetPosition:
         try:
             while self._is_saveable and self.iterator is not None:
                 before = self._save_shuffles()
-                position = tf_private.serialize_iterator(self.iterator, exact=False)
+                position = tf_data_private.serialize_iterator(self.iterator)
                 after = self._save_shuffles()
                 # A prefetch may cross into the next epoch meanwhile. It stops once it is full.
                 if _as_bytes(before) == _as_bytes(after):
@@ -188,6 +175,7 @@ class DatasetPosition:
         """Takes the checkpoint of `step`, to which `catch_up` then moves."""
         if self._has_same_outline(reader):
             self._began_at = _read_number(reader, self._began_key, self._began_at)
+            self._epoch.recall(_read_number(reader, self._length_key, 0))
             self._restored = reader, step
         else:
             self.take_over(reader, step)
@@ -212,12 +200,23 @@ class DatasetPosition:
         self._restored = None
         self.recent.start_at(step)
 
-    def catch_up(self) -> None:
-        """Moves to the restored step, from the newest saved position or else from the start."""
+    def catch_up(self, should_stop: ShouldStop = bool) -> None:
+        """Moves to the restored step. After a stop it has not moved, and can be called again."""
         if self._restored is None:
             return
-        reader, step = self._restored
-        self._restored = None
+        self._should_stop = should_stop
+        try:
+            self._move_to(*self._restored)
+        except rereading.Stopped:
+            self._go_to_start()
+        else:
+            self._restored = None
+        finally:
+            # In a cycle, the iterator could be freed on one of its own threads, which would hang.
+            self._should_stop = bool
+
+    def _move_to(self, reader: TensorReader | None, step: int) -> None:
+        """Moves to a step, from the newest saved position or else from the start."""
         newest = self._find_position(reader, step) if reader and self._is_saveable else None
         try:
             if newest is None:
@@ -258,12 +257,12 @@ class DatasetPosition:
     def _can_take(self, position: TensorReader) -> bool:
         began_at = _read_number(position, self._began_key, self._began_at)
         is_ours = began_at == self._began_at and self._has_same_outline(position)
-        return is_ours and self._iterator_key in position.dtypes
+        return is_ours and position.dtypes.keys() >= {self._iterator_key, *self._shuffle_keys}
 
     def _take_up(self, position: TensorReader, steps_since: int) -> None:
         """Restores a position, and reads the batches that were taken after it."""
         try:
-            tf_private.restore_iterator(self.iterator, position.read(self._iterator_key))
+            tf_data_private.restore_iterator(self.iterator, position.read(self._iterator_key))
             self._shuffles.restore(map(position.read, self._shuffle_keys))
         except tf.errors.OpError as error:
             raise _Unfitting(tf_errors.cause(error)) from error
@@ -275,32 +274,40 @@ class DatasetPosition:
         It passes over whole epochs without reading them, if the last batch then comes out as the
         checkpoint recorded it. A pipeline that has changed or is inexact has no batch to match.
         """
-        epochs = (count - 1) // self._epoch_length if self._epoch_length and count else 0
+        length = self._epoch.batches
+        epochs = (count - 1) // length if length and count else 0
         to_match = None if self.inexact else reader
         if epochs and (to_match is None or self._checksum_key in to_match.dtypes):
             self._go_to_start(epochs)
-            last = self._read(count - epochs * self._epoch_length)
-            leaves = tf.nest.flatten(last, expand_composites=True)
-            checksum = checksums.of_tensors(leaf for leaf in leaves if leaf is not None)
-            if to_match is None or checksum == _read_number(to_match, self._checksum_key, 0):
+            if self._is_last_batch(self._read(count - epochs * length), to_match):
                 return
             self._go_to_start()
-        self._read(count)
+        last = self._read(count)
+        if count and self.calls_python and not self._is_last_batch(last, to_match):
+            self._note_inexact(_OTHER_EXAMPLES)
+
+    def _is_last_batch(self, batch: Batch, reader: TensorReader | None) -> bool:
+        """Returns whether it is the batch before the checkpoint, for all that is known."""
+        if reader is None or self._checksum_key not in reader.dtypes:
+            return True
+        return _checksum_of(batch) == _read_number(reader, self._checksum_key, 0)
 
     def _go_to_start(self, epochs_passed: int = 0) -> None:
         """Replaces the iterator with one at the start of the epoch after `epochs_passed`."""
         self._left_iterators.append(self.iterator)
         self.iterator = None
         self._shuffles.restore(self._shuffles_at_start)
-        self._shuffles.pass_epochs(epochs_passed)
+        if self._shuffles_in_python:  # Each epoch's shuffle may begin from the last one's order.
+            for _ in range(epochs_passed):
+                next(iter(self._dataset))
+        else:
+            self._shuffles.pass_epochs(epochs_passed)
         self.iterator = iter(self._dataset)
 
     def _read(self, count: int) -> Batch:
         """Returns the last of the next `count` batches."""
-        if count:
-            _log.info("Reading %s batches again, to find the pipeline's position.", f"{count:,}")
         batch = None
-        for batch in itertools.islice(self.iterator, count):  # noqa: B007
+        for batch in rereading.each_batch(self.iterator, count, self._should_stop):  # noqa: B007
             self.batches_reread += 1
         return batch
 
@@ -309,10 +316,9 @@ class DatasetPosition:
 
     def _give_up(self, cause: str) -> None:
         self._is_saveable = False
-        _log.warning(
-            "The training pipeline's position cannot be saved (%s). A restart reads its batches "
-            "again up to there, which can take long, and any random draws will differ. To resume "
-            "exactly and at once, use a controller.data source, or take that stage out.",
+        _log.info(
+            "The training pipeline's position cannot be saved, since %s. A restart reads its "
+            "batches again up to there.",
             cause,
         )
 
@@ -323,17 +329,9 @@ def count_workers(reader: TensorReader) -> int:
     return 1 + len({key.split("/")[1] for key in keys} - {"worker_0"})
 
 
-def _length_of_a_plain_epoch(dataset: tf.data.Dataset) -> int:
-    """Returns the batches in an epoch, or 0 if epochs cannot be passed over without reading them.
-
-    They can if the length is known, and each shuffle begins anew just once in an epoch.
-    """
-    kinds = [stage.kind for stage in tf_private.describe_stages(dataset)]  # From the last.
-    shares_a_shuffle = kinds.count("Shuffle") != len(tf_private.shuffles_in(dataset))
-    caches_a_shuffle = "Cache" in kinds and "Shuffle" in kinds[kinds.index("Cache") :]
-    if shares_a_shuffle or caches_a_shuffle or not _PLAIN_STAGES.issuperset(kinds):
-        return 0
-    return max(int(dataset.cardinality()), 0)
+def _checksum_of(batch: Batch) -> int:
+    leaves = tf.nest.flatten(batch, expand_composites=True)
+    return checksums.of_tensors(leaf for leaf in leaves if leaf is not None)
 
 
 def _read_number(reader: TensorReader, key: str, default: int) -> int:
@@ -344,10 +342,10 @@ def _as_bytes(tensors: dict[str, tf.Tensor]) -> list[bytes]:
     return [tf.io.serialize_tensor(tensor).numpy() for tensor in tensors.values()]
 
 
-def _why_unsaveable(iterator: tf.data.Iterator, *, exact: bool) -> str | None:
+def _why_unsaveable(iterator: tf.data.Iterator) -> str | None:
     """Tries to save an iterator, and returns TensorFlow's reason if that fails."""
     try:
-        tf_private.serialize_iterator(iterator, exact=exact)
+        tf_data_private.serialize_iterator(iterator)
     except tf.errors.OpError as error:
         return tf_errors.cause(error)
     return None

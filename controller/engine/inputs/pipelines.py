@@ -12,7 +12,7 @@ import tensorflow as tf
 from controller.checkpoints.positions import PRIVATE
 from controller.checkpoints.tensors import TensorReader
 from controller.cluster.workers import Workers
-from controller.compat import graphs, tf_private
+from controller.compat import graphs, tf_data_private
 from controller.data import pipelines
 from controller.data.sampling import Sampler
 from controller.engine import checksums
@@ -22,6 +22,7 @@ from controller.engine.inputs.base import Input
 from controller.engine.inputs.blocks import Block
 from controller.engine.inputs.dataset_position import PYTHON_OPS, DatasetPosition, count_workers
 from controller.engine.inputs.reader import PassReader, TrainingReader, first_batch
+from controller.exact import stages
 from controller.fingerprints import inputs as fingerprints
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.support.abandoning import AbandonableCaller, Abandoned
@@ -36,19 +37,31 @@ _PASSING_ALL = ("Batch", "Filter", "Map", "Options", "PaddedBatch", "Prefetch", 
 
 
 class PipelineInput(Input):
-    """A `tf.data.Dataset` of batches."""
+    """A `tf.data.Dataset` of batches.
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
+    Args:
+      is_dealt: Whether every worker reads the same batches, and takes its share of them.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset, *, is_dealt: bool = False) -> None:
         self._dataset = dataset
+        self._is_dealt = is_dealt
 
     def for_training(
         self, context: InputContext, sampler: Sampler, first_step: int
     ) -> TrainingReader:
         sampler.require_default("build_inputs returns a tf.data.Dataset, not a source")
-        return _PipelineTrainingReader(self._dataset, context, first_step)
+        seed = (context.seed, first_step, 0 if self._is_dealt else context.shard_index)
+        dataset = stages.made_exact(self._dataset, seed=seed, keeps_order=sampler.deterministic)
+        position = DatasetPosition(
+            dataset, context.shard_index, first_step, may_be_unordered=not sampler.deterministic
+        )
+        return _PipelineTrainingReader(dataset, context, position)
 
     def one_pass(self, split: str, batch_size: int) -> PassReader:
-        return PipelinePassReader(split, self._dataset, batch_size)
+        # Its draws are the same whatever the experiment's seed, so that runs compare.
+        dataset = stages.made_exact(self._dataset, seed="evaluation")
+        return PipelinePassReader(split, dataset, batch_size)
 
     def fingerprint(self, split: str) -> fingerprints.Examples:
         return fingerprints.of_pipeline(self._dataset, is_for_training=split == TRAIN_SPLIT)
@@ -58,7 +71,7 @@ class PipelineInput(Input):
 
     @property
     def calls_python(self) -> bool:
-        return bool(graphs.ops_in(*tf_private.functions_in(self._dataset)) & PYTHON_OPS)
+        return bool(graphs.ops_in(*tf_data_private.functions_in(self._dataset)) & PYTHON_OPS)
 
     def shard_for_worker(self, workers: Workers) -> Input:
         if workers.is_chief:
@@ -67,18 +80,21 @@ class PipelineInput(Input):
                 "workers. Each reads them all. To save that work, shard it by context.shard_index."
             )
         # It is repeated first, so that no worker comes to the next epoch before the others.
-        return PipelineInput(self._dataset.repeat().shard(workers.count, workers.index))
+        share = self._dataset.repeat().shard(workers.count, workers.index)
+        return PipelineInput(share, is_dealt=True)
 
 
 class _PipelineTrainingReader(TrainingReader):
     """A restart takes up the pipeline's saved position, or reads up to there again."""
 
-    def __init__(self, dataset: tf.data.Dataset, context: InputContext, first_step: int) -> None:
+    def __init__(
+        self, dataset: tf.data.Dataset, context: InputContext, position: DatasetPosition
+    ) -> None:
         super().__init__(context.batch_size)
-        self._position = DatasetPosition(dataset, context.shard_index, first_step)
+        self._position = position
         self._num_workers = context.num_shards
-        # Without a shuffle, the seed has no bearing on the position.
-        self._seed = context.seed if tf_private.shuffles_in(dataset) else None
+        # Without a shuffle or a draw, the seed has no bearing on the position.
+        self._seed = context.seed if tf_data_private.epoch_counters_in(dataset) else None
         self.spec = dataset.element_spec
         self.may_read_ahead = not self._position.reads_variables  # A step may change them.
         self.gives_blocks = self.may_read_ahead
@@ -141,7 +157,7 @@ class _PipelineTrainingReader(TrainingReader):
 
     def catch_up(self) -> None:
         with read_errors.explained(TRAIN_SPLIT):
-            self._position.catch_up()
+            self._position.catch_up(lambda: self.wait.is_stop_requested)
         self.iterator = self._position.iterator
 
     def count_batches_reread(self) -> int:
@@ -162,8 +178,8 @@ class PipelinePassReader(PassReader):
         self._dataset = pipelines.on_its_own_threads(dataset)
         self.spec = self._dataset.element_spec
         self._shuffles = pipelines.Shuffles(dataset)
-        self.is_shuffled = bool(tf_private.shuffles_in(dataset))
-        self.has_cache_file = any(tf_private.cache_files(dataset))
+        self.is_shuffled = bool(tf_data_private.shuffles_in(dataset))
+        self.has_cache_file = any(tf_data_private.cache_files(dataset))
         self._left_iterators = pipelines.queue_for_unfinished_iterators(dataset)
         if self._left_iterators.maxlen:
             weakref.finalize(
@@ -205,7 +221,7 @@ class PipelinePassReader(PassReader):
     def close(self, iterator: tf.data.Iterator) -> None:
         # Or it would keep its cache file locked.
         if not self._left_iterators.maxlen:
-            tf_private.close_iterator(iterator, self._dataset)
+            tf_data_private.close_iterator(iterator, self._dataset)
 
 
 def _variable_of_any_shape(value: tf.Tensor) -> tf.Variable:
@@ -215,7 +231,7 @@ def _variable_of_any_shape(value: tf.Tensor) -> tf.Variable:
 
 def _repeats_for_ever(dataset: tf.data.Dataset) -> bool:
     """Finds an endless `repeat`, which a `filter` or a reader of files hides from `cardinality`."""
-    for stage in tf_private.describe_stages(dataset):  # From the last stage to the first.
+    for stage in tf_data_private.describe_stages(dataset):  # From the last stage to the first.
         if stage.kind == "Repeat" and stage.settings["count"] < 0:
             return True
         if stage.kind not in _PASSING_ALL:

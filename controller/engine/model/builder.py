@@ -106,7 +106,13 @@ class Builder:
         """Traces the training step."""
         with keras_compat.computing_in(self.precision):
             return self.step_factory.make_train_step(
-                model=model, reader=reader, replicas=self.replicas, frozen=frozen, history=history
+                model=model,
+                reader=reader,
+                replicas=self.replicas,
+                frozen=frozen,
+                history=history,
+                # A generator counts up from its seed, so this goes above the counter's 128 bits.
+                seed=(self.first_step << 32 | self.seed) << 128,
             )
 
     def _for_this_worker(self, inputs: Input, context: sharding.WatchedContext) -> Input:

@@ -13,8 +13,8 @@ from controller.compat.variables import handles_of
 from controller.engine.model.training_state import TrainingState
 from controller.engine.parts import ModelParts
 from controller.fingerprints import arguments, digests
-from controller.fingerprints.data import MAX_TYPED_SEED
 from controller.records.provenance import InitialWeights
+from controller.support.generators import MAX_TYPED_SEED
 from controller.types import Layer, Variable
 
 _VALUES_READ = 64  # Of each variable.

@@ -63,6 +63,8 @@ class TrainingState:
         self._ema = averages
         self._of_ema = averages.variables if averages else {}
         self._of_guard = dict(of_guard or {})
+        is_drawn_from = not handles_of(self.used).isdisjoint(handles_of([step.draws.state]))
+        self._draws = {"draws": step.draws.state} if is_drawn_from else {}
 
         named = (
             self._step_count
@@ -72,6 +74,7 @@ class TrainingState:
             | self._norms
             | self._of_ema
             | self._of_guard
+            | self._draws
         )
         known = handles_of([*named.values(), *of_optimizers.by_position.values()])
         self.unnamed = _key_the_rest(self.used, known, parts)
@@ -119,6 +122,7 @@ class TrainingState:
         _load_if_all_fit(reader, self._loss_scales)  # The precision may have changed.
         _load_if_all_fit(reader, self._norms)
         _load_if_all_fit(reader, self._of_guard)
+        _load_if_all_fit(reader, self._draws)
         if self._ema:
             self._ema.restore(reader)
         has_same_metrics = record.averaged == self._accumulator.names

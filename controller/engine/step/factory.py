@@ -30,6 +30,7 @@ class StepFactory:
         replicas: Replicas,
         frozen: Collection[str],
         history: FreezeHistory,
+        seed: int,
     ) -> TrainStep:
         """Returns the traced training step. `TrainStep` describes the arguments."""
         step = TaskStep(
@@ -39,6 +40,7 @@ class StepFactory:
             replicas=replicas,
             frozen=frozen,
             history=history,
+            seed=seed,
         )
         step.check_updates()
         return step

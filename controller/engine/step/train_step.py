@@ -26,6 +26,7 @@ from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.metric_accumulator import MetricAccumulator
 from controller.engine.step.unused_settings import UnusedSettings
 from controller.errors import ConfigError
+from controller.exact import step_draws
 from controller.runners.summaries import SummaryGate
 from controller.solver import late_start, weighted
 from controller.solver.gradient_norm import GradientNorm
@@ -86,9 +87,11 @@ class TrainStep(abc.ABC):
     Args:
       frozen: The keys of the variables that `Solver.freeze` names.
       history: When each variable began to train, if the run goes on from a checkpoint.
+      seed: Decides what `tf.random` draws in the step.
 
     Attributes:
       count: The number of steps taken.
+      draws: The generator that `tf.random` draws from in the step.
       function: Takes this worker's batch. It returns this worker's part of the mean loss, and
         whether the batch's ids were in range, which TensorFlow works out only if it is used.
       while_frozen: The same, for the steps before `Solver.unfreeze_at`.
@@ -106,6 +109,7 @@ class TrainStep(abc.ABC):
         replicas: Replicas,
         frozen: Collection[str],
         history: FreezeHistory,
+        seed: int,
     ) -> None:
         self._task = task
         self._model = model
@@ -115,6 +119,8 @@ class TrainStep(abc.ABC):
         self._frozen = frozen
         self._always_frozen = frozen if task.solver.unfreeze_at is None else ()
         self.count = tf.Variable(0, dtype=tf.int64, trainable=False)
+        with replicas.scope():
+            self.draws = tf.random.Generator.from_seed(seed)
         self.summaries = SummaryGate(self.count)
         self.accumulator = self._make_accumulator()
         self.accumulation_steps = self._rules.accumulation_steps
@@ -464,7 +470,8 @@ class TrainStep(abc.ABC):
         offsets = [tf.cast([replica * _SEEDS_APART, 0], seed.dtype) for seed in self._shared_seeds]
         for seed, offset in zip(self._shared_seeds, offsets, strict=True):
             seed.assign_add(offset)
-        yield
+        with step_draws.drawing_from(self.draws):
+            yield
         for seed, offset in zip(self._shared_seeds, offsets, strict=True):
             seed.assign_sub(offset)
 

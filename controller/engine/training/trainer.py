@@ -441,8 +441,8 @@ def _check_unsaved_state(step: ConcreteFunction) -> str | None:
         return None
     _log.warning(
         "The training step uses random ops whose state cannot be saved (%s), so after a "
-        "restart the weights will differ from an unbroken run's. To resume exactly, draw from "
-        "a tf.random.Generator or a keras.random.SeedGenerator kept on the model or the Task.",
+        "restart the weights will differ from an unbroken run's. To resume exactly, draw with "
+        "tf.random.uniform or its like, and not in a tf.function that was traced before training.",
         random_ops,
     )
     return f"its step has state that cannot be saved ({random_ops})"

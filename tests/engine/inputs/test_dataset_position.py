@@ -106,6 +106,7 @@ def test_each_pass_over_a_py_dataset_that_shuffles_has_the_same_examples():
 
 
 def test_a_cache_file_is_saved_only_once_it_is_filled(caplog):
+    caplog.set_level("INFO", "epicycle")
     for is_filled in (False, True):
         position = DatasetPosition(tf.data.Dataset.range(200).cache("items").shuffle(5).batch(50))
         position.probe(next)

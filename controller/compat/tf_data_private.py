@@ -1,0 +1,312 @@
+"""Holds every use of tf.data's private API. tests/compat guards them."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.data.ops import dataset_ops, structured_function
+from tensorflow.python.data.util import nest as data_nest
+from tensorflow.python.data.util import structure
+
+from controller.types import ConcreteFunction, Json, Nest
+
+# Takes a traced function of a stage, its flat arguments and a key or None. Returns its results.
+FunctionRunner: TypeAlias = Callable[
+    [ConcreteFunction, Sequence[tf.Tensor], tf.Tensor | None], Sequence[tf.Tensor]
+]
+
+_IGNORE_EXTERNAL_STATE = 1
+_STAGE_SETTINGS = (
+    "batch_size",
+    "drop_remainder",
+    "count",
+    "num_shards",
+    "index",
+    "block_length",
+    "start",
+    "stop",
+    "step",
+    "size",
+    "shift",
+    "stride",
+)
+_SHUFFLE_SETTINGS = ("buffer_size", "reshuffle_each_iteration")
+_MAX_BYTES_SERIALIZED = 16 << 20
+# These are the parameters in which a stage's class takes the datasets that it reads.
+_INPUT_PARAMETERS = (
+    "data_inputs",
+    "dataset",
+    "dataset_to_concatenate",
+    "datasets",
+    "input_dataset",
+    "selector_input",
+)
+# A stage keeps each of its arguments under the parameter's name with an underscore, but for these.
+_KEPT_AS = {
+    "dataset": "_input_dataset",
+    "options": "_options_attr",
+    "rerandomize_each_iteration": "_rerandomize",
+}
+
+
+# Iterators and stages.
+
+
+def serialize_iterator(iterator: tf.data.Iterator) -> tf.Tensor:
+    """Returns an iterator's position as a tensor. It holds no variable and no state of Python's."""
+    return tf.raw_ops.SerializeIterator(
+        resource_handle=iterator._iterator_resource, external_state_policy=_IGNORE_EXTERNAL_STATE
+    )
+
+
+def restore_iterator(iterator: tf.data.Iterator, serialized: tf.Tensor) -> None:
+    """Moves an iterator to a position from `serialize_iterator`."""
+    tf.raw_ops.DeserializeIterator(
+        resource_handle=iterator._iterator_resource, serialized=serialized
+    )
+
+
+def close_iterator(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
+    """Releases an iterator as dropping it would, whoever still holds it. It is then at its end."""
+    with tf.device("cpu:0"):
+        empty = dataset.take(0)._variant_tensor
+        tf.raw_ops.MakeIterator(dataset=empty, iterator=iterator._iterator_resource)
+
+
+def shuffles_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Returns a pipeline's `shuffle` stages."""
+    return [stage for stage in _stages(dataset) if type(stage).__name__ == "_ShuffleDataset"]
+
+
+def epoch_counters_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Returns the stages that count their passes: the shuffles, and then the random sources."""
+    sources = [stage for stage in _stages(dataset) if kind_of(stage) == "Random"]
+    return [*shuffles_in(dataset), *filter(changes_each_epoch, sources)]
+
+
+def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
+    """Returns whether a shuffle was made with no seed and no global seed.
+
+    Such a shuffle draws a seed of its own in each process.
+    """
+    return any(seeds_of(stage) == (0, 0) for stage in _stages(dataset))
+
+
+def functions_in(dataset: tf.data.Dataset) -> list[ConcreteFunction]:
+    """Returns the functions of a pipeline's `map`, `flat_map` and the like."""
+    return [function for stage in _stages(dataset) for function in own_functions(stage)]
+
+
+def cache_files(dataset: tf.data.Dataset) -> list[str]:
+    """Returns the file name of each of a pipeline's caches. An empty name is a cache in memory."""
+    caches = (stage for stage in _stages(dataset) if type(stage).__name__ == "CacheDataset")
+    return [cache._filename.numpy().decode() for cache in caches]
+
+
+def outline(dataset: tf.data.Dataset) -> str:
+    """Describes the parts of a pipeline that must stay the same for a saved position to fit."""
+    kinds = [type(stage).__name__ for stage in _stages(dataset)]
+    buffer_sizes = [int(shuffle._buffer_size) for shuffle in shuffles_in(dataset)]
+    specs = [f"{spec.dtype.name}{spec.shape}" for spec in tf.nest.flatten(dataset.element_spec)]
+    return repr([kinds, buffer_sizes, specs, int(dataset.cardinality())])
+
+
+def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Returns `dataset` and every stage that it reads from, each once."""
+    stage_by_id = {}
+    pending = [dataset]
+    while pending:
+        stage = pending.pop()
+        if id(stage) not in stage_by_id:
+            stage_by_id[id(stage)] = stage
+            pending.extend(stage._inputs())
+    return list(stage_by_id.values())
+
+
+def kind_of(stage: tf.data.Dataset) -> str:
+    """Returns a stage's name, such as "Map", which a parallel map has too."""
+    return type(stage).__name__.strip("_").removeprefix("Parallel").partition("Dataset")[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """One stage of a pipeline.
+
+    Attributes:
+      kind: Its name, such as "Map", which a parallel map has too.
+      settings: The numbers that decide what it yields, by name.
+      functions: The functions that it calls.
+      slices: What `from_tensor_slices` was given.
+      constants: Other tensors that it was given, such as a CSV reader's file names.
+      path: The folder of a data set that was saved.
+      seeds: The seeds of a shuffle. Both are 0 if it has none.
+    """
+
+    kind: str
+    settings: dict[str, Json]
+    functions: list[ConcreteFunction]
+    slices: Nest
+    constants: list[tf.Tensor]
+    path: str | None
+    seeds: tuple[int, int] | None
+
+
+def describe_stages(dataset: tf.data.Dataset) -> list[Stage]:
+    """Returns a pipeline's stages, each before those that it reads from."""
+    wrapped = vars(dataset).get("_impl")
+    if isinstance(wrapped, tf.data.Dataset):  # A reader of files wraps a pipeline.
+        return describe_stages(wrapped)
+    stages = [_describe_stage(dataset)]
+    for source in dataset._inputs():
+        stages.extend(describe_stages(source))
+    return stages
+
+
+def _describe_stage(dataset: tf.data.Dataset) -> Stage:
+    attributes = vars(dataset)
+    kind = kind_of(dataset)
+    names = _STAGE_SETTINGS + _SHUFFLE_SETTINGS if kind == "Shuffle" else _STAGE_SETTINGS
+    settings = {
+        name: np.asarray(tf.get_static_value(attributes[f"_{name}"])).tolist()
+        for name in names
+        if f"_{name}" in attributes
+    }
+    given = [attributes.get("_filenames"), attributes.get("_padding_values")]
+    slices = None
+    if kind == "TensorSlice":
+        specs = data_nest.map_structure(lambda spec: spec._batch(None), dataset.element_spec)
+        slices = structure.from_compatible_tensor_list(specs, attributes["_tensors"])
+    else:
+        given.append(attributes.get("_tensors"))
+    return Stage(
+        kind=kind,
+        settings=settings,
+        functions=own_functions(dataset),
+        slices=slices,
+        constants=[value for value in tf.nest.flatten(given) if isinstance(value, tf.Tensor)],
+        path=attributes.get("_path") if kind == "Load" else None,
+        seeds=seeds_of(dataset) if kind == "Shuffle" else None,
+    )
+
+
+# Making a stage again.
+
+
+class CannotRebuild(Exception):
+    """A stage has not kept an argument that it was made with."""
+
+
+def unwrapped(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns the stage that does the work of one which only stands for it."""
+    is_an_adapter = isinstance(dataset, dataset_ops.DatasetV1Adapter)
+    inner = dataset._dataset if is_an_adapter else vars(dataset).get("_mapped_dataset")
+    return dataset if inner is None else unwrapped(inner)
+
+
+def inputs_of(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Returns the stages that a stage reads from."""
+    return list(stage._inputs())
+
+
+def own_functions(stage: tf.data.Dataset) -> list[ConcreteFunction]:
+    """Returns the functions that a stage itself calls."""
+    return [wrapper.function for wrapper in stage._functions()]
+
+
+def seeds_of(stage: tf.data.Dataset) -> tuple[int, int] | None:
+    """Returns the seeds of a shuffle or of `Dataset.random`. Both are 0 if it has none."""
+    if kind_of(stage) not in ("Shuffle", "Random"):
+        return None
+    return int(stage._seed), int(stage._seed2)
+
+
+def changes_each_epoch(stage: tf.data.Dataset) -> bool:
+    """Returns whether a shuffle or a `Dataset.random` counts its passes, to differ in each."""
+    if kind_of(stage) == "Shuffle":
+        return stage._reshuffle_each_iteration is not False
+    return kind_of(stage) == "Random" and bool(stage._rerandomize)
+
+
+def is_unordered(stage: tf.data.Dataset) -> bool:
+    """Returns whether a stage was given `deterministic=False`, or may have been."""
+    if type(stage).__name__ != "_ParallelInterleaveDataset":
+        return vars(stage).get("_deterministic") == "false"
+    # Only its op has that argument. Reading the op copies the data of the stages before it.
+    given = (vars(earlier).get("_tensors", ()) for earlier in _stages(stage))
+    tensors = [tensor for held in given for tensor in held if tensor.dtype != tf.variant]
+    size = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
+    if size > _MAX_BYTES_SERIALIZED:
+        return True
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    try:
+        serialized = stage._as_serialized_graph(external_state_policy=policy)
+    except tf.errors.UnimplementedError:
+        return True
+    nodes = tf.compat.v1.GraphDef.FromString(serialized.numpy()).node
+    interleaves = (node for node in nodes if node.op.startswith("ParallelInterleaveDataset"))
+    return any(node.attr["deterministic"].s == b"false" for node in interleaves)
+
+
+def rebuilt(
+    stage: tf.data.Dataset,
+    *,
+    new_input: Callable[[tf.data.Dataset], tf.data.Dataset],
+    run: FunctionRunner,
+    is_keyed: bool,
+    changes: Mapping[str, object],
+) -> tf.data.Dataset:
+    """Makes a stage again, from other inputs.
+
+    Args:
+      new_input: Returns what is to take the place of one of its inputs.
+      run: Is called in place of each of its functions.
+      is_keyed: Whether each element of the new input is a pair of the old one and a key.
+      changes: Other values for those of these parameters that the stage has.
+
+    Raises:
+      CannotRebuild: If the stage has not kept all that it was made with.
+    """
+    attributes = vars(stage)
+    arguments = {}
+    for name, parameter in inspect.signature(type(stage)).parameters.items():
+        attribute = _KEPT_AS.get(name, f"_{name}")
+        if name in changes:
+            arguments[name] = changes[name]
+        elif attribute not in attributes:
+            if parameter.default is parameter.empty:
+                raise CannotRebuild(kind_of(stage))
+        elif name in _INPUT_PARAMETERS:
+            arguments[name] = tf.nest.map_structure(new_input, attributes[attribute])
+        elif isinstance(attributes[attribute], structured_function.StructuredFunctionWrapper):
+            arguments[name] = _stand_in_for(attributes[attribute], run, is_keyed=is_keyed)
+        elif name == "buffer_size":  # A prefetch does not take back the tensor that it has kept.
+            arguments[name] = int(attributes[attribute])
+        elif name == "deterministic":
+            arguments[name] = {"true": True, "false": False}.get(attributes[attribute])
+        else:
+            arguments[name] = attributes[attribute]
+    return type(stage)(**arguments)
+
+
+def _stand_in_for(wrapper: Any, run: FunctionRunner, *, is_keyed: bool) -> Callable[..., Nest]:
+    """Returns a function that a stage can trace, and that has the signature of `wrapper`'s."""
+    takes_a_tuple = type(wrapper._input_structure) is tuple
+
+    @tf.autograph.experimental.do_not_convert
+    def function(*arguments: Nest) -> Nest:
+        key = None
+        if not is_keyed:
+            element = arguments if takes_a_tuple else arguments[0]
+        elif isinstance(arguments[1], tuple):  # A scan's function first gets its state.
+            state, (item, key) = arguments
+            element = (state, item)
+        else:
+            element, key = arguments
+        flat = structure.to_tensor_list(wrapper._input_structure, element)
+        results = run(wrapper.function, flat, key)
+        return structure.from_tensor_list(wrapper.output_structure, list(results))
+
+    return function

@@ -1,0 +1,11 @@
+"""Makes a program's random draws the same after a restart, with no change to its code.
+
+TensorFlow's usual random ops keep their state inside a kernel, where no checkpoint can reach it.
+`stateless` has, for each of them, an op that draws the same kind of values from a key.
+
+- `step_draws` puts those in a training or evaluation step as it is traced. The keys come from a
+  generator, whose state is an ordinary variable.
+- `stages` makes a tf.data pipeline again, with a key beside each element, a seed for each shuffle
+  and a fixed order. `functions` copies each of its traced functions so that it draws from the key,
+  and `identities` decides which draws must agree. `python_calls` seeds the Python code in it.
+"""

@@ -1,0 +1,128 @@
+"""Makes a tf.data pipeline again, so that it gives the same batches each time that it is run.
+
+Only a stage that needs it is made again, and then those after it. The ones before it are the user's
+own objects, so their data is not copied and their caches stay filled.
+"""
+
+import functools
+import hashlib
+import logging
+
+import tensorflow as tf
+
+from controller.compat import tf_data_private, tf_private
+from controller.exact import functions
+from controller.exact.identities import DrawNumbers
+
+_log = logging.getLogger("epicycle")
+
+_MAPPING = ("FlatMap", "Interleave", "Map", "Scan")
+_SELECTING = ("Filter", "TakeWhile")
+_CUTTING = ("Shard", "Skip", "Take")
+
+
+def made_exact(
+    dataset: tf.data.Dataset, *, seed: object, keeps_order: bool = True
+) -> tf.data.Dataset:
+    """Returns a pipeline whose draws and order follow from `seed`, and differ in each pass.
+
+    Args:
+      seed: Any plain values.
+      keeps_order: Whether to overrule `deterministic=False`.
+    """
+    rebuilder = _Rebuilder(dataset, seed=seed, keeps_order=keeps_order)
+    try:
+        with tf_private.with_global_seed(None), tf.device("cpu:0"):
+            exact = rebuilder.stage_for(dataset)
+    except tf_data_private.CannotRebuild as error:
+        _log.info("The pipeline is read as it is, since it has a stage of the kind %s.", error)
+        return dataset
+    if keeps_order and exact.options().deterministic is False:
+        options = tf.data.Options()
+        options.deterministic = True
+        exact = exact.with_options(options)
+    return exact
+
+
+class _Rebuilder:
+    """Makes the stages of one pipeline again, each only once."""
+
+    def __init__(self, dataset: tf.data.Dataset, *, seed: object, keeps_order: bool) -> None:
+        self._seed = seed
+        self._keeps_order = keeps_order
+        self._run = functools.partial(functions.run, numbers=DrawNumbers())
+        self._made = {id(stage): stage for stage in _stages_that_fix_a_split(dataset)}
+        self._seeds_given = 0
+
+    def stage_for(self, stage: tf.data.Dataset) -> tf.data.Dataset:
+        """Returns what takes a stage's place, which is the stage itself if it is exact already."""
+        if id(stage) not in self._made:
+            inner = tf_data_private.unwrapped(stage)
+            made = self._make(inner)
+            self._made[id(stage)] = stage if made is inner else made
+        return self._made[id(stage)]
+
+    def _make(self, stage: tf.data.Dataset) -> tf.data.Dataset:
+        inputs = tf_data_private.inputs_of(stage)
+        is_new = [self.stage_for(earlier) is not earlier for earlier in inputs]
+        kind = tf_data_private.kind_of(stage)
+        draws = any(map(functions.draws, tf_data_private.own_functions(stage)))
+        is_keyed = draws and kind in (*_MAPPING, *_SELECTING)
+        seeds = tf_data_private.seeds_of(stage)
+        needs_order = self._keeps_order and not is_keyed and tf_data_private.is_unordered(stage)
+        if not (any(is_new) or is_keyed or needs_order or seeds == (0, 0)):
+            return stage
+
+        global_seed, own_seed = self._new_seeds() if seeds == (0, 0) else seeds or (None, None)
+        changes = {"seed": own_seed} | ({"deterministic": True} if self._keeps_order else {})
+        with tf_private.with_global_seed(global_seed):
+            made = tf_data_private.rebuilt(
+                stage,
+                new_input=self._with_keys if is_keyed else self.stage_for,
+                run=self._run,
+                is_keyed=is_keyed,
+                changes=changes,
+            )
+        return made.map(_without_key) if is_keyed and kind in _SELECTING else made
+
+    def _with_keys(self, stage: tf.data.Dataset) -> tf.data.Dataset:
+        """Pairs each element with a key. The nth key of a pass is the same for every stage."""
+        keys = tf.data.Dataset.random(_as_seed(self._seed), rerandomize_each_iteration=True)
+        return tf.data.Dataset.zip(self.stage_for(stage), keys)
+
+    def _new_seeds(self) -> tuple[int, int]:
+        self._seeds_given += 1
+        return _as_seed(self._seed), self._seeds_given
+
+
+def _stages_that_fix_a_split(
+    stage: tf.data.Dataset, *, is_cut: bool = False
+) -> list[tf.data.Dataset]:
+    """Returns the stages whose order cannot be had again, and from which a part is taken.
+
+    Such are a shuffle with no seed that keeps one order, and a cache of a shuffle. The other splits
+    are taken from the same object, so another order here would deal their examples into training.
+    """
+    stage = tf_data_private.unwrapped(stage)
+    kind = tf_data_private.kind_of(stage)
+    has_no_seed = tf_data_private.seeds_of(stage) == (0, 0)
+    keeps_one_order = has_no_seed and not tf_data_private.changes_each_epoch(stage)
+    caches_a_shuffle = kind == "Cache" and tf_data_private.shuffles_in(stage)
+    if is_cut and (keeps_one_order or caches_a_shuffle):
+        return [stage]
+    return [
+        found
+        for earlier in tf_data_private.inputs_of(stage)
+        for found in _stages_that_fix_a_split(earlier, is_cut=is_cut or kind in _CUTTING)
+    ]
+
+
+@tf.autograph.experimental.do_not_convert
+def _without_key(element: object, key: tf.Tensor) -> object:
+    return element
+
+
+def _as_seed(values: object) -> int:
+    """Returns a positive 30-bit seed, since TensorFlow keeps only 31 bits of one."""
+    digest = hashlib.blake2b(repr(values).encode(), digest_size=4).digest()
+    return int.from_bytes(digest) // 4 + 1

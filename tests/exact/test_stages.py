@@ -1,0 +1,198 @@
+"""A pipeline gives the same batches after a restart, and is as random as it was."""
+
+import contextlib
+import itertools
+import queue
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+from controller.checkpoints import positions
+from controller.checkpoints.tensors import TensorReader, write_tensors
+from controller.data.sampling import Sampler
+from controller.engine.inputs.pipelines import PipelineInput
+from controller.exact import stages
+from controller.task import InputContext
+from tests.random_programs import IMAGES, PIPELINES, SPECS, noisy, rows
+
+pytestmark = pytest.mark.launches
+
+
+@pytest.fixture(autouse=True)
+def no_seed():
+    """Each build of a pipeline then has other seeds, as in a script that sets none."""
+    tf.random.set_seed(None)
+
+
+def reader_of(dataset, seed=0, first_step=0, sampler=None, **context):
+    context = InputContext(batch_size=4, seed=seed, training=True, **context)
+    return PipelineInput(dataset).for_training(context, sampler or Sampler(), first_step)
+
+
+def take(reader, count):
+    """Reads as a step does, and returns the images."""
+    batches = itertools.islice(reader.iterator, count)
+    return [reader.remember(batch)[0].numpy() for batch in batches]
+
+
+def save(reader, step, folder, *, with_position=True):
+    tensors = reader.save_position(step)
+    private = {
+        key.removeprefix(positions.PRIVATE): tensors.pop(key)
+        for key in list(tensors)
+        if key.startswith(positions.PRIVATE)
+    }
+    if private and with_position:
+        positions.save(folder, step, private)
+    write_tensors(f"{folder}/ckpt", tensors)
+
+
+def resumed(dataset, step, folder):
+    reader = reader_of(dataset)
+    reader.restore_position(TensorReader(f"{folder}/ckpt"), step, 4)
+    reader.catch_up()
+    return reader
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_it_resumes_within_an_epoch_at_its_end_and_without_a_position(name, caplog):
+    unbroken = reader_of(PIPELINES[name]())
+    expected = []
+    stops = {4: True, 6: True, 8: False}
+    for step, with_position in stops.items():
+        expected += take(unbroken, step - len(expected))
+        save(unbroken, step, f"at{step}", with_position=with_position)
+    expected += take(unbroken, 5)
+    unbroken.close()
+    for step in stops:
+        with contextlib.closing(resumed(PIPELINES[name](), step, f"at{step}")) as reader:
+            np.testing.assert_equal(take(reader, 13 - step), expected[step:])
+    assert "may differ" not in caplog.text
+    images = np.concatenate(expected)
+    assert len(np.unique(images, axis=0)) == len(images)
+
+
+def test_draws_are_independent_of_example_epoch_stage_worker_seed_and_call():
+    def draw(*_):
+        return tf.random.normal([2]), 0.0
+
+    def both(first, second):
+        return tf.concat([first[0], second[0]], 0), 0.0
+
+    def draws(**settings):
+        tf.random.set_seed(1)  # TensorFlow itself then gives the two maps the same draws.
+        zeros = tf.data.Dataset.range(200)
+        dataset = tf.data.Dataset.zip(zeros.map(draw), zeros.map(draw)).map(both).batch(200)
+        return np.hstack(take(reader_of(dataset, **settings), 2))
+
+    others = [{"seed": 1}, {"first_step": 9}, {"shard_index": 1, "num_shards": 2}]
+    columns = np.hstack([draws(), *(draws(**settings) for settings in others)])
+    correlations = np.corrcoef(columns.T) - np.eye(columns.shape[1])
+    assert np.abs(correlations).max() < 0.3
+    assert abs(columns.mean()) < 0.05 and abs(columns.std() - 1) < 0.05
+
+
+FLIPS = {
+    "ops": lambda: lambda x: tf.image.random_flip_left_right(x, seed=42),
+    "keras": lambda: keras.layers.RandomFlip("horizontal", seed=42),
+    "tf_keras": lambda: tf_keras.layers.RandomFlip("horizontal", seed=42),
+}
+
+
+@pytest.mark.parametrize("are_zipped", [False, True])
+@pytest.mark.parametrize("kind", FLIPS)
+def test_an_image_and_its_mask_with_one_seed_are_flipped_alike(kind, are_zipped):
+    flip_image, flip_mask = FLIPS[kind](), FLIPS[kind]()
+    images = tf.data.Dataset.from_tensor_slices(IMAGES).repeat(3)
+    if are_zipped:
+        pairs = tf.data.Dataset.zip(images.map(flip_image), images.map(flip_mask))
+    else:
+        pairs = images.map(lambda image: (flip_image(image), flip_mask(image)), 2)
+    flipped, masks = next(iter(stages.made_exact(pairs.batch(36), seed=0)))
+    np.testing.assert_array_equal(flipped, masks)
+    assert 8 < (flipped.numpy() == np.tile(IMAGES, (3, 1, 1, 1))).all(axis=(1, 2, 3)).sum() < 28
+
+
+def test_each_pass_of_a_loop_and_each_call_of_a_function_has_other_draws():
+    draw = tf.function(lambda: tf.random.uniform([], seed=5))
+
+    def draws(_):
+        return tf.concat([[draw(), draw()], tf.map_fn(lambda _: draw(), tf.zeros(3))], 0)
+
+    found = list(stages.made_exact(tf.data.Dataset.range(4).map(draws), seed=0))
+    assert np.unique(found).size == 20
+
+
+def test_a_pipeline_that_is_exact_is_left_as_it_is_and_a_seeded_shuffle_keeps_its_order():
+    files = tf.data.Dataset.range(3).interleave(lambda _: rows(), num_parallel_calls=2)
+    plain = files.cache().shuffle(5, seed=1).map(lambda x, y: (x / 2, y)).batch(4)
+    assert stages.made_exact(plain, seed=0) is plain
+
+    def labels(make):
+        return [float(label) for _, label in make(rows().map(noisy).shuffle(12, seed=3))]
+
+    assert labels(lambda each: stages.made_exact(each, seed=0)) == labels(lambda each: each)
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_splits_of_one_shuffle_with_no_seed_stay_apart(is_cached):
+    shuffled = rows().shuffle(12, reshuffle_each_iteration=is_cached)
+    if is_cached:
+        shuffled = shuffled.cache()
+        list(shuffled)
+    training = stages.made_exact(shuffled.skip(4).map(noisy), seed=0)
+    labels = [float(label) for _, label in [*training, *shuffled.take(4)]]
+    assert sorted(labels) == list(range(12))
+
+
+def test_each_evaluation_has_the_same_draws():
+    reader = PipelineInput(PIPELINES["a_numpy_function"]().map(noisy)).one_pass("validation", 4)
+    first, second = ([images.numpy() for images, _ in reader] for _ in range(2))
+    np.testing.assert_equal(first, second)
+
+
+def test_a_generator_is_read_again_only_within_the_epoch_and_hears_a_stop():
+    yielded = []
+
+    def dataset():
+        def generate():
+            for image in IMAGES:
+                yielded.append(1)
+                yield image + np.random.normal(), 0.0
+
+        return tf.data.Dataset.from_generator(generate, output_signature=SPECS).batch(4)
+
+    unbroken = reader_of(dataset())
+    take(unbroken, 32)
+    save(unbroken, 32, "run")
+    expected = take(unbroken, 2)
+    unbroken.close()
+    reader = reader_of(dataset())
+    reader.restore_position(TensorReader("run/ckpt"), 32, 4)
+    reader.wait.request_stop()
+    reader.catch_up()
+    assert reader.count_batches_reread() == 0
+    reader.wait.clear_stop()
+    yielded.clear()
+    reader.catch_up()
+    assert reader.count_batches_reread() == 2 and len(yielded) < 40
+    np.testing.assert_equal(take(reader, 2), expected)
+
+
+def test_what_cannot_be_exact_says_so_once(caplog):
+    waiting = queue.Queue()
+    for number in range(999):
+        waiting.put((IMAGES[0] + number, 0.0))
+    drained = tf.data.Dataset.from_generator(
+        lambda: iter(waiting.get, None), output_signature=SPECS
+    )
+    reader = reader_of(drained.take(12).batch(4))
+    take(reader, 2)
+    save(reader, 2, "run")
+    assert caplog.text.count("may differ") == 1 and "other examples" in reader.inexact
+    assert len(take(resumed(drained.take(12).batch(4), 2, "run"), 1)) == 1
+    assert caplog.text.count("may differ") == 2
+    assert "unordered" in reader_of(rows().batch(4), sampler=Sampler(deterministic=False)).inexact

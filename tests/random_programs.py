@@ -1,0 +1,212 @@
+"""Random pipelines and steps, as the guides of TensorFlow, Keras and TFDS write them.
+
+Each of `PIPELINES` returns batches of (images, labels) from the twelve `IMAGES`, in three batches a
+pass. Each of `DRAWS` is what a model or a training step may do to a batch of vectors.
+"""
+
+import functools
+import random
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+AUTOTUNE = tf.data.AUTOTUNE
+IMAGES = np.random.default_rng(0).random((12, 4, 4, 3), np.float32)
+LABELS = np.arange(12, dtype=np.float32)
+SPECS = tf.TensorSpec([4, 4, 3]), tf.TensorSpec([])
+PIPELINES = {}
+
+
+def pipeline(function):
+    PIPELINES[function.__name__] = function
+    return function
+
+
+def rows():
+    return tf.data.Dataset.from_tensor_slices((IMAGES, LABELS))
+
+
+def noisy(image, label):
+    return image + tf.random.normal(tf.shape(image)), label
+
+
+@pipeline
+def image_ops_in_a_parallel_map():
+    def augment(image, label):
+        image = tf.image.random_flip_left_right(image)
+        image = tf.image.random_crop(tf.image.resize(image, [6, 6]), [4, 4, 3])
+        return tf.image.random_brightness(image, 0.5), label
+
+    return rows().cache().shuffle(12).map(augment, AUTOTUNE).batch(4).prefetch(AUTOTUNE)
+
+
+@pipeline
+def keras_layers_on_batches():
+    layers = keras.layers.RandomFlip(), keras.layers.RandomRotation(0.2)
+    augment = keras.Sequential([*layers, keras.layers.GaussianNoise(0.1)])
+    return rows().batch(4).map(lambda x, y: (augment(x, training=True), y), AUTOTUNE).prefetch(2)
+
+
+@pipeline
+def tf_keras_layers_on_batches():
+    layers = tf_keras.layers.RandomZoom(0.2), tf_keras.layers.RandomContrast(0.5)
+    augment = tf_keras.Sequential([*layers, tf_keras.layers.Dropout(0.1)])
+    return rows().batch(4).map(lambda x, y: (augment(x, training=True), y))
+
+
+@pipeline
+def a_generator_of_seeds():
+    seeds = tf.random.Generator.from_non_deterministic_state()
+
+    def augment(image, label):
+        return tf.image.stateless_random_brightness(image, 0.5, seeds.make_seeds(1)[:, 0]), label
+
+    return rows().map(augment, AUTOTUNE).batch(4)
+
+
+@pipeline
+def a_traced_function_with_a_branch_and_a_loop():
+    @tf.function
+    def jitter(image):
+        if tf.random.uniform([]) > 0.5:
+            image += tf.random.uniform(tf.shape(image))
+        return tf.map_fn(lambda row: row + tf.random.truncated_normal([]), image)
+
+    jitter(IMAGES[0])
+    return rows().map(lambda x, y: (jitter(x), y)).batch(4)
+
+
+@pipeline
+def mixup_of_two_shuffles():
+    def mix(first, second):
+        share = tf.random.gamma([4], 2.0)[:, None, None, None] / 4
+        return share * first[0] + (1 - share) * tf.random.shuffle(second[0]), first[1]
+
+    return tf.data.Dataset.zip(rows().shuffle(12).batch(4), rows().shuffle(12).batch(4)).map(mix)
+
+
+@pipeline
+def an_unordered_interleave_as_in_tfds():
+    def read(shard):
+        return rows().shard(3, shard).shuffle(4).map(noisy, 2, deterministic=False)
+
+    shards = tf.data.Dataset.range(3).shuffle(3)
+    examples = shards.interleave(read, 3, num_parallel_calls=3, deterministic=False)
+    options = tf.data.Options()
+    options.deterministic = False
+    counted = examples.apply(tf.data.experimental.assert_cardinality(12))
+    return counted.with_options(options).map(lambda x, y: (x / 2, y), AUTOTUNE).batch(4)
+
+
+@pipeline
+def a_crop_as_in_model_garden():
+    def crop(image, label):
+        box = tf.zeros([1, 0, 4])
+        begin, size, _ = tf.image.sample_distorted_bounding_box(
+            tf.shape(image), box, use_image_if_no_bounding_boxes=True
+        )
+        image = tf.image.resize(
+            tf.ensure_shape(tf.slice(image, begin, size), [None, None, 3]), [4, 4]
+        )
+        choice = tf.random.categorical([[0.0, 0.0]], 1, tf.int32)[0, 0]
+        branches = [
+            lambda: noisy(image, label)[0],
+            lambda: image * tf.random.poisson([], 99.0) / 99,
+        ]
+        return tf.switch_case(choice, branches), label
+
+    return rows().map(crop, AUTOTUNE).batch(4, drop_remainder=True)
+
+
+@pipeline
+def classes_that_are_sampled():
+    halves = [rows().take(6).repeat(), rows().skip(6).repeat()]
+    mixed = tf.data.Dataset.sample_from_datasets(
+        halves, [0.3, 0.7], rerandomize_each_iteration=True
+    )
+    return mixed.map(noisy).batch(4).take(3)
+
+
+@pipeline
+def a_random_filter_and_a_repeat():
+    kept = rows().repeat().filter(lambda x, y: tf.random.uniform([]) < 0.7)
+    return kept.map(noisy).batch(4)
+
+
+@pipeline
+def sequences_in_buckets():
+    def shorten(image, label):
+        return noisy(image[: tf.random.uniform([], 1, 5, tf.int32)], label)
+
+    buckets = (
+        rows().map(shorten).bucket_by_sequence_length(lambda x, y: tf.shape(x)[0], [3], [2, 2])
+    )
+    padded = buckets.unbatch().padded_batch(4, ([4, 4, 3], []))
+    return padded.apply(tf.data.experimental.assert_cardinality(3))
+
+
+@pipeline
+def a_numpy_function():
+    def rotate(image):
+        return np.rot90(image, random.randrange(4)) * np.float32(np.random.uniform(0.5, 1))
+
+    def augment(image, label):
+        return tf.ensure_shape(tf.numpy_function(rotate, [image], tf.float32), image.shape), label
+
+    return rows().shuffle(12).map(augment, 3).batch(4).prefetch(2)
+
+
+@pipeline
+def a_py_function():
+    @tf.py_function(Tout=tf.float32)
+    def brighten(image):
+        return image + np.random.normal()
+
+    return rows().map(lambda x, y: (tf.ensure_shape(brighten(x), x.shape), y), 2).batch(4)
+
+
+@pipeline
+def a_generator_that_draws():
+    def generate():
+        for index in np.random.permutation(12):
+            yield IMAGES[index] + random.random(), LABELS[index]
+
+    return tf.data.Dataset.from_generator(generate, output_signature=SPECS).batch(4).prefetch(2)
+
+
+@pipeline
+def a_generator_that_shuffles_in_place():
+    order = list(range(12))
+
+    def generate(scale):
+        random.shuffle(order)
+        for index in order:
+            yield IMAGES[index] * scale, LABELS[index]
+
+    generated = functools.partial(tf.data.Dataset.from_generator, generate, args=(2.0,))
+    return generated((tf.float32, tf.float32), ([4, 4, 3], [])).map(noisy).batch(4)
+
+
+def sample(mean):
+    return mean + tf.random.normal(tf.shape(mean))
+
+
+def sometimes_masked(x):
+    if tf.random.uniform([]) < 0.9:
+        x *= tf.cast(tf.random.uniform(tf.shape(x), maxval=9, dtype=tf.int32), x.dtype) / 4
+    return x + tf.random.uniform([])
+
+
+DRAWS = {
+    "a VAE's sample": lambda x: x + tf.exp(x / 9) * tf.random.normal(tf.shape(x)),
+    "a traced sample": lambda x: tf.function(sample)(x),
+    "a GAN's noisy labels": lambda x: x + 0.05 * tf.random.uniform(tf.shape(x), seed=7),
+    "dropout": lambda x: tf.nn.dropout(x + tf.random.truncated_normal([]), 0.3),
+    "mixup": lambda x: (
+        x + tf.random.gamma([], 2.0) * tf.gather(x, tf.random.shuffle(tf.range(tf.shape(x)[0])))
+    ),
+    "a branch": lambda x: tf.function(sometimes_masked)(x),
+    "a loop": lambda x: tf.map_fn(lambda row: row + tf.random.normal([]), x),
+}
