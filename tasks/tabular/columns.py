@@ -1,4 +1,4 @@
-"""What a table's columns show of its rows: which only name them, and which rows are copies."""
+"""What a table's columns show: which only name rows, which values recur, which rows are copies."""
 
 import math
 import re
@@ -18,6 +18,7 @@ _NAMES_A_PERSON = re.compile(
 # A column names rows if it has at least so many values, in fewer than so many rows each.
 _RARE_VALUES = ((10, 3), (100, 10))
 _FEWEST_PEOPLE = 10
+_MAX_WORDS = 10_000
 _MOST_COPIES = 20  # Or one row in fifty. A row that is commoner than that is just a common row.
 
 
@@ -35,6 +36,13 @@ def identifies_rows(name: str, column: np.ndarray) -> bool:
     if distinct >= _FEWEST_PEOPLE and (has_full_names or _NAMES_A_PERSON.fullmatch(name)):
         return True
     return bool(cells.str.fullmatch(_E_MAIL).mean() > 0.5)
+
+
+def known_values(column: np.ndarray) -> list[str]:
+    """Returns the categories that a model learns from these training rows: those that recur."""
+    counts = pd.Series(column).value_counts()
+    commonest = counts.index[counts > 1][:_MAX_WORDS]
+    return sorted(commonest.difference(["[UNK]"]))
 
 
 def groups_of_copies(features: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -1,91 +1,144 @@
-"""Reads a CSV file's cells as text, and turns a column into numbers."""
+"""Splits the text of a CSV file into rows of cells, in the dialect that DuckDB finds.
 
-import os
-from typing import TextIO
+DuckDB does not read the rows. It would not say where each one is in the file, and it takes a row
+that begins with # for a comment, and the rows between two apostrophes for one cell.
+"""
 
-import numpy as np
-import pandas as pd
+import csv
+import dataclasses
+import glob
+import io
+import itertools
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import duckdb
 
 import controller
 
-_SEPARATORS = ",;\t|"
-# A number as a spreadsheet may show it: 1,234.5 or 12 % or ($3).
-_LOOKS_LIKE_A_NUMBER = r"[-+(\u2212$€£\s]*[.,]?\d[\d.,'\u2019\s]*[%$€£)\s]*"
+_SAMPLE_LINES = 200
+_SNIFF = """
+    SELECT Delimiter, Quote, Escape
+    FROM sniff_csv(?, skip = 0, comment = '', all_varchar = true, ignore_errors = true)
+"""
+_DUCKDB_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "threads": 1,
+}
 
 
-def read_cells(path: str, encoding: str) -> pd.DataFrame:
-    """Returns the cells below the header, without outer spaces or empty rows.
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    """How a file marks its cells.
 
-    The index is the row as a spreadsheet numbers it.
+    Attributes:
+      quote: What encloses a cell, or "" if nothing does.
+      has_backslashes: Whether a quote inside a cell follows a backslash, and is not doubled.
     """
-    cells = _read_rows(path, encoding)
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    cells = cells[(cells != "").any(axis="columns")]
-    if len(cells) < 2:
-        raise controller.ConfigError(f"{path} has no rows below a header.")
-    header = cells.iloc[0]
-    is_named = header != ""  # The index that pandas writes has no name, for example.
-    repeated = header[is_named & header.duplicated()]
-    if repeated.size:
-        raise controller.ConfigError(f"{path} has two columns named {repeated.iloc[0]!r}.")
-    return cells.loc[:, is_named].iloc[1:].set_axis(list(header[is_named]), axis="columns")
+
+    separator: str
+    quote: str
+    has_backslashes: bool = False
 
 
-def _read_rows(path: str, encoding: str) -> pd.DataFrame:
-    """Returns the header and all rows below it, as text."""
-    try:
-        with open(os.path.expanduser(path), encoding=encoding, newline="") as file:
-            blank_lines, header = _find_header(file)
-            file.seek(0)
-            rows = pd.read_csv(
-                file,
-                sep=max(_SEPARATORS, key=header.count),
-                header=None,
-                skiprows=blank_lines,
-                dtype=str,
-                keep_default_na=False,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-            )
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise controller.ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    except (UnicodeError, LookupError) as error:
-        raise controller.ConfigError(
-            f"Cannot read {path} as {encoding}: {error}. Save it as UTF-8, or set Table.encoding, "
-            "such as to 'cp1252' or 'utf-16'."
-        ) from error
-    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
-        raise controller.ConfigError(
-            f"{path} is no table with a header on its first line: {str(error).strip()}."
-        ) from error
-    rows.index += blank_lines + 1
+def find_dialect(text: str, column: str, path: str) -> Dialect:
+    """Returns the dialect that DuckDB finds, from the line that names `column` onwards."""
+    lines = [line.rstrip("\r\n") for line in itertools.islice(_lines(text), _SAMPLE_LINES)]
+    # A title would mislead DuckDB, and a quote that is never closed would stop it.
+    lines = [line for line in lines if line.strip() and _closes_its_quotes(line)]
+    name = re.escape(column)
+    as_a_cell = re.compile(rf"(?i)(^|[,;\t|])[ \"']*{name}[ \"']*($|[,;\t|])")
+    headers = [
+        n for n, line in enumerate(lines) if as_a_cell.search(line) and len(line) > len(column)
+    ]
+    sample = lines[min(headers, default=0) :] or [column]
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=_DUCKDB_SETTINGS) as db:
+        # DuckDB sees only this copy, so the user's path is never taken for a pattern or a URL.
+        copy = Path(folder, "sample.csv")
+        copy.write_text("\n".join(sample) + "\n", encoding="utf-8")
+        try:
+            [(separator, quote, escape)] = db.execute(_SNIFF, [glob.escape(str(copy))]).fetchall()
+        except duckdb.InvalidInputException as error:
+            raise controller.ConfigError(
+                f"Cannot tell what separates the columns of {path}. Set Table.separator.",
+                setting="Table.separator",
+            ) from error
+    # Apostrophes are common in text, so they are quotes only where the header has them too.
+    has_single_quotes = quote == "'" and sample[0].startswith("'")
+    return Dialect(separator, "'" if has_single_quotes else '"', has_backslashes=escape == "\\")
+
+
+def split(text: str, dialect: Dialect) -> list[list[str]]:
+    """Returns every row, the empty ones too. A quote that encloses no cell is part of the text."""
+    if dialect.has_backslashes and dialect.quote:
+        text = text.replace("\\" + dialect.quote, dialect.quote * 2)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    file = _lines(text)
+    reader = csv.reader(
+        file,
+        delimiter=dialect.separator,
+        quotechar=dialect.quote or None,
+        quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
+        skipinitialspace=dialect.separator != " ",
+        strict=True,
+    )
+    rows = []
+    while (start := file.tell()) < len(text):
+        try:
+            rows.append(next(reader))
+        except csv.Error:
+            cells = list(_cells_with_stray_quotes(text, start, dialect))
+            rows.append([_unquoted(cell, dialect.quote) for cell in cells])
+            file.seek(cells[-1].end())
     return rows
 
 
-def _find_header(file: TextIO) -> tuple[int, str]:
-    """Returns how many blank lines a file begins with, and the first line that is not blank."""
-    for number, line in enumerate(iter(file.readline, "")):
-        if line.strip():
-            return number, line
-    return 0, ""
-
-
-def holds_numbers(present: pd.Series) -> bool:
-    """Returns whether most of these cells are meant as numbers, even if they cannot be read so."""
-    is_number = pd.to_numeric(present, errors="coerce").notna()
-    return bool((is_number | present.str.fullmatch(_LOOKS_LIKE_A_NUMBER)).mean() > 0.5)
-
-
-def as_numbers(cells: pd.Series, is_missing: pd.Series, decimal: str, path: str) -> np.ndarray:
-    """Returns a column as numbers, with NaN where one is missing, and refuses any other text."""
-    swapped = cells.str.translate(str.maketrans(f"{decimal}.", f".{decimal}"))
-    numbers = pd.to_numeric(swapped.mask(is_missing), errors="coerce").astype(float)
-    fits_float32 = numbers.abs() < np.finfo(np.float32).max  # NaN does not.
-    bad = cells[~is_missing & ~fits_float32]
-    if bad.size:
+def require_no_swallowed_rows(rows: list[list[str]], dialect: Dialect, path: str) -> None:
+    """Refuses a file whose cells of several lines could all be whole rows between stray quotes."""
+    joined = (dialect.separator.join(row) for row in rows)
+    long_rows = {n: text for n, text in enumerate(joined) if "\n" in text or "\r" in text}
+    for n, text in long_rows.items():
+        lines = [line for line in _lines(text) if line.strip()]
+        widths = {line.count(dialect.separator) + 1 for line in lines}
+        if len(lines) < 2 or len(rows[n]) < 2 or widths != {len(rows[n])}:
+            return
+    if long_rows:
         raise controller.ConfigError(
-            f"Row {bad.index[0]} of {path} has {bad.iloc[0]!r} in {cells.name!r}, a column of "
-            "numbers. Write a plain number there, or set Table.decimal = ',', or list the value in "
-            "Table.missing_values, or the column in Table.string_columns or Table.ignored_columns."
+            f"Row {min(long_rows) + 1} of {path} has quotes around several lines, each of which "
+            f"could be a row. Set Table.quote = {dialect.quote!r} if they are one cell, or "
+            "Table.quote = '' if the quotes are part of the text.",
+            setting="Table.quote",
         )
-    return numbers.to_numpy()
+
+
+def _closes_its_quotes(line: str) -> bool:
+    """Returns whether a line's quotes are in pairs, with or without those after a backslash."""
+    quotes = line.count('"')
+    return quotes % 2 == 0 or (quotes - line.count('\\"')) % 2 == 0
+
+
+def _lines(text: str) -> io.StringIO:
+    """Returns a file of the text, whose lines end in CR, LF or both."""
+    return io.StringIO(text, newline="")
+
+
+def _cells_with_stray_quotes(text: str, start: int, dialect: Dialect) -> Iterator[re.Match[str]]:
+    """Yields the cells of a row that the csv module refuses, each with the mark that ends it."""
+    quote = re.escape(dialect.quote)
+    separator = re.escape(dialect.separator)
+    quoted = rf" *{quote}(?P<quoted>(?:[^{quote}]|{quote}{quote})*+){quote} *"
+    plain = rf"(?P<plain>[^{separator}\r\n]*)"
+    pattern = re.compile(rf"(?:{quoted}|{plain})(?P<end>{separator}|\r\n?|\n|\Z)")
+    for cell in pattern.finditer(text, start):
+        yield cell
+        if cell["end"] != dialect.separator:
+            return
+
+
+def _unquoted(cell: re.Match[str], quote: str) -> str:
+    if cell["quoted"] is None:
+        return cell["plain"]
+    return cell["quoted"].replace(quote * 2, quote)

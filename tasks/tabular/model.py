@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-_MAX_WORDS = 10_000
+from tasks.tabular.columns import known_values
+
 _EMBEDDING_WIDTH = 8
 _MAX_DEVIATIONS = 5.0  # A number that is further from its column's mean is clipped.
 
@@ -38,9 +39,7 @@ class Words(keras.layers.Layer):
 
     def __init__(self, column: np.ndarray) -> None:
         super().__init__()
-        counts = pd.Series(column).value_counts()
-        commonest = counts.index[counts > 1][:_MAX_WORDS]
-        known = sorted(commonest.difference(["[UNK]"])) or [""]
+        known = known_values(column) or [""]
         self.lookup = keras.layers.StringLookup()
         self.lookup.adapt(tf.constant(known))
         self.embedding = keras.layers.Embedding(self.lookup.vocabulary_size(), _EMBEDDING_WIDTH)

@@ -10,13 +10,12 @@ import numpy as np
 import pandas as pd
 
 import controller
-from tasks.tabular import columns, csv_file
+from tasks.tabular import columns
+from tasks.tabular.reading import Sheet, TableReader
+from tasks.tabular.schema import Schema
 
 _log = logging.getLogger("epicycle")
 
-_MAX_NUMBERED_CLASSES = 20
-_MAX_CLASSES = 10_000
-_FEWEST_ROWS = 10
 _HELD_OUT_SHARE = 0.15  # For validation, and as much for the test.
 _SPLITS = ("train", "validation", "test")
 _MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?", "-")
@@ -27,14 +26,19 @@ class Table:
     """The data of a TabularTask. Nothing is read until it is needed.
 
     Args:
-      data_file: A CSV file with a header. None is scikit-learn's breast cancer table.
+      data_file: A CSV or Parquet file. None is scikit-learn's breast cancer table.
       target: The column to predict.
       kind: "classes" or "regression". By default, text or up to 20 whole numbers are classes.
       ignored_columns: Such as an id.
       string_columns: Those whose numbers are names, such as a postcode.
+      number_columns: Those that hold numbers although they have leading zeros.
       missing_values: What the file has where a number or the target is missing.
-      decimal: "." or ",".
+      decimal: "." or ",". By default the numbers show which it is.
       encoding: As Python names it.
+      separator: The character between the columns. By default DuckDB finds it.
+      quote: The character around a cell, or "" if quotes are part of the text.
+      header_row: The header's row, from 1. By default it is the row that names the target.
+      column_names: The names of all columns, for a file that has no header.
     """
 
     def __init__(
@@ -45,47 +49,50 @@ class Table:
         ignored_columns: Sequence[str] = (),
         string_columns: Sequence[str] = (),
         missing_values: Sequence[str] = _MISSING,
-        decimal: str = ".",
+        decimal: str | None = None,
         encoding: str = "utf-8-sig",
+        number_columns: Sequence[str] = (),
+        separator: str | None = None,
+        quote: str | None = None,
+        header_row: int | None = None,
+        column_names: Sequence[str] = (),
     ) -> None:
         _require("data_file", isinstance(data_file, str | None), "a path in quotes")
         _require("kind", kind in (None, "classes", "regression"), "'classes' or 'regression'")
-        _require("decimal", decimal in (".", ","), "'.' or ','")
+        _require("decimal", decimal in (None, ".", ","), "'.' or ','")
+        _require("encoding", isinstance(encoding, str), "a name in quotes, such as 'cp1252'")
+        is_character = isinstance(separator, str) and len(separator) == 1
+        is_separator = is_character and separator not in ("\r", "\n", '"', "'")
+        _require("separator", separator is None or is_separator, "one character, such as ';'")
+        _require("quote", quote in (None, '"', "'", ""), "a single or a double quote, or ''")
+        is_row = isinstance(header_row, int) and header_row > 0
+        _require("header_row", header_row is None or is_row, "a row's number, from 1")
         self._path = data_file
         self._kind = kind
         self._decimal = decimal
-        self._encoding = encoding
         self._target = "diagnosis" if data_file is None and target is None else str(target).strip()
         self._ignored = _names(ignored_columns)
         self._strings = _names(string_columns)
+        self._numbers = _names(number_columns)
         self._missing = ["", *_names(missing_values)]
+        self._reader = TableReader(
+            encoding=encoding,
+            separator=separator,
+            quote=quote,
+            header_row=header_row,
+            column_names=_names(column_names),
+            ignored_columns=self._ignored,
+        )
 
-    @functools.cached_property
+    @property
     def class_names(self) -> list[str] | None:
         """Returns the classes in the order of their ids, or None for regression."""
-        names = self._target_names(self._cells)
-        distinct = sorted(set(names))
-        if self._kind == "regression":
-            return None
-        if self._has_numbers(self._target):
-            distinct.sort(key=float)
-            is_whole = all(float(name).is_integer() for name in distinct)
-            looks_like_classes = is_whole and len(distinct) <= _MAX_NUMBERED_CLASSES
-            if not self._kind and not looks_like_classes:
-                return None
-        if not 2 <= len(distinct) <= min(_MAX_CLASSES, len(names) / 2):
-            raise controller.ConfigError(
-                f"{self._target!r} has {len(distinct):,} different values in {len(names):,} rows, "
-                "which cannot be classes. Check TARGET.",
-                setting="Table.target",
-            )
-        _log.info("The classes of %r, in order: %s.", self._target, ", ".join(distinct[:50]))
-        return distinct
+        return self._schema.class_names
 
     @functools.cached_property
     def features(self) -> dict[str, np.ndarray]:
         """Returns each column but the target: as text, or as numbers with NaN for missing ones."""
-        features = self._features_of(self._cells, str(self._path))
+        features = self._schema.features()
         if strings := [name for name, column in features.items() if column.dtype == object]:
             _log.info("These columns are categories, and not numbers: %s.", ", ".join(strings))
         return features
@@ -119,7 +126,7 @@ class Table:
     @functools.cached_property
     def labels(self) -> np.ndarray:
         """Returns each row's class id, or its number for regression."""
-        return self._labels_of(self._cells, str(self._path))
+        return self._schema.labels()
 
     def rows(self, split: str) -> np.ndarray:
         """Returns a mask of the rows in a split as a run begins. Classes are shared out evenly."""
@@ -141,9 +148,8 @@ class Table:
         """Returns a split's rows. `split` may also be the path of a file with the same columns."""
         if split not in _SPLITS:
             return self._other_file(split)
-        source = self._source(
-            self.features, self.labels, rows=self._cells.index, path=self._path or "the table"
-        )
+        rows = self._schema.sheet.cells.index
+        source = self._source(self.features, self.labels, rows=rows, path=self._path or "the table")
         test = controller.data.held_out(source, self.rows("test"), "test")
         # Validation is found among the rest, or one of two equal rows could go to both splits.
         rest = source.subset(~test)
@@ -168,91 +174,55 @@ class Table:
     def _other_file(self, path: str) -> controller.data.Source:
         if "." not in path and "/" not in path:
             raise controller.ConfigError(
-                f"A split is {', '.join(_SPLITS)} or the path of a CSV file, not {path!r}."
+                f"A split is {', '.join(_SPLITS)} or the path of a table, not {path!r}."
             )
-        cells = csv_file.read_cells(path, self._encoding)
-        _require_columns(list(self.features), cells, path)
-        features = self._features_of(cells, path)
-        labels = self._labels_if_all_known(cells, path)
-        return self._source(features, labels, rows=cells.index, path=path)
+        sheet = self._reader.read_another(path, list(self.features), self._target)
+        sheet.require_columns(list(self.features))
+        features, labels = self._schema.parse_another(sheet)
+        self._warn_of_unknown_columns(features, path)
+        return self._source(features, labels, rows=sheet.cells.index, path=path)
 
-    def _labels_if_all_known(self, cells: pd.DataFrame, path: str) -> np.ndarray | None:
-        """Returns another file's labels, or None unless every row has a known target."""
-        if self._target not in cells:
-            return None
-        is_blank = self._is_missing(cells[self._target])
-        if is_blank.all():
-            return None
-        if is_blank.any() or self._has_unknown_classes(cells):
-            _log.warning("Some rows of %s have no known target, so none gets a loss.", path)
-            return None
-        return self._labels_of(cells, path)
-
-    def _has_unknown_classes(self, cells: pd.DataFrame) -> bool:
-        if not self.class_names:
-            return False
-        return not set(self._target_names(cells)) <= set(self.class_names)
+    def _warn_of_unknown_columns(self, features: dict[str, np.ndarray], path: str) -> None:
+        """Names each column of categories in which the model knows none of a file's values."""
+        is_training = self.rows("train")
+        for name, column in features.items():
+            if column.dtype != object or name in self.identifiers:
+                continue
+            known = columns.known_values(self.features[name][is_training])
+            if known and set(known).isdisjoint(column):
+                _log.warning(
+                    "Every value of %r in %s is unknown to the model, so its predictions make no "
+                    "use of that column. The file has %r, where training had values such as %r.",
+                    name,
+                    path,
+                    column[0],
+                    known[-1],
+                )
 
     @functools.cached_property
-    def _cells(self) -> pd.DataFrame:
-        """Returns the rows that have a target, as text, without the ignored columns."""
-        path = self._path or "the bundled table"
-        cells = _bundled() if self._path is None else csv_file.read_cells(path, self._encoding)
-        if self._target not in cells:
+    def _schema(self) -> Schema:
+        if self._path is None:
+            sheet = Sheet(_bundled(), "the bundled table")
+        else:
+            sheet = self._reader.read(self._path, self._target)
+        if self._target not in sheet.cells:
             raise controller.ConfigError(
-                f"TARGET must be the column to predict: one of {', '.join(map(repr, cells))}.",
+                "TARGET must be the column to predict: one of "
+                f"{', '.join(map(repr, sheet.cells))}. If those are not the columns of "
+                f"{sheet.path}, set Table.separator, Table.header_row or Table.column_names.",
                 setting="Table.target",
             )
-        _require_columns([*self._ignored, *self._strings], cells, path)
-        left_out = cells.index[self._is_missing(cells[self._target])]
-        if left_out.size:
-            _log.warning(
-                "Leaving out %d rows of %s that have no %r. The first is row %d.",
-                left_out.size,
-                path,
-                self._target,
-                left_out[0],
-            )
-        cells = cells.drop(index=left_out, columns=self._ignored)
-        if len(cells) < _FEWEST_ROWS or cells.shape[1] < 2:
-            raise controller.ConfigError(
-                f"{path} needs {_FEWEST_ROWS} rows with a target, and a column beside that."
-            )
-        return cells
-
-    def _features_of(self, cells: pd.DataFrame, path: str) -> dict[str, np.ndarray]:
-        """Converts each feature of `cells` to the type that it has in this table."""
-        features = {}
-        for name in sorted(self._cells):
-            if name == self._target:
-                continue
-            if self._has_numbers(name):
-                features[name] = self._numbers(cells[name], path)
-            else:
-                features[name] = cells[name].to_numpy(object)
-        return features
-
-    def _labels_of(self, cells: pd.DataFrame, path: str) -> np.ndarray:
-        if self.class_names is None:
-            return self._numbers(cells[self._target], path)
-        return pd.Index(self.class_names).get_indexer(self._target_names(cells, path))
-
-    def _target_names(self, cells: pd.DataFrame, path: str | None = None) -> list[str]:
-        """Returns each row's target as the name of a class. 1 and 1.0 are one class."""
-        if not self._has_numbers(self._target):
-            return list(cells[self._target])
-        numbers = self._numbers(cells[self._target], path or str(self._path))
-        return [f"{number:.15g}" for number in numbers]
-
-    def _has_numbers(self, name: str) -> bool:
-        cells = self._cells[name]
-        return name not in self._strings and csv_file.holds_numbers(cells[~self._is_missing(cells)])
-
-    def _numbers(self, cells: pd.Series, path: str) -> np.ndarray:
-        return csv_file.as_numbers(cells, self._is_missing(cells), self._decimal, path)
-
-    def _is_missing(self, cells: pd.Series) -> pd.Series:
-        return cells.isin(self._missing)
+        sheet.require_columns([*self._ignored, *self._strings, *self._numbers])
+        _require("ignored_columns", self._target not in self._ignored, "without the target")
+        return Schema(
+            dataclasses.replace(sheet, cells=sheet.cells.drop(columns=self._ignored)),
+            target=self._target,
+            kind=self._kind,
+            strings=self._strings,
+            numbers=self._numbers,
+            missing=self._missing,
+            decimal=self._decimal,
+        )
 
 
 def _bundled() -> pd.DataFrame:
@@ -271,11 +241,4 @@ def _require(parameter: str, is_right: bool, wanted: str) -> None:
     if not is_right:
         raise controller.ConfigError(
             f"Table.{parameter} must be {wanted}.", setting=f"Table.{parameter}"
-        )
-
-
-def _require_columns(names: Sequence[str], cells: pd.DataFrame, path: str) -> None:
-    if absent := [name for name in names if name not in cells]:
-        raise controller.ConfigError(
-            f"{path} has no column {absent[0]!r}. It has {', '.join(map(repr, cells))}."
         )

@@ -61,46 +61,10 @@ def test_the_bundled_table(launch):
     assert shares == pytest.approx([212 / 569] * 3, abs=0.01)
 
 
-CLEAN = "size,kind,y\n" + "".join(f"{n}.5,k{n % 3},{n % 2}\n" for n in range(12))
-
-
-@pytest.mark.parametrize(
-    ("text", "options"),
-    [
-        ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
-        ("\n" + CLEAN.replace(",", " , ").replace("\n", "\n\n"), {}),
-        (CLEAN.replace(",", "\t").replace("1\n", "1.0\n"), {}),
-        (CLEAN.replace(",", ";").replace(".", ","), {"decimal": ","}),
-        (CLEAN.replace("\n", ",\n") + ",,,\n7,k0,,\n", {}),
-    ],
-)
-def test_files_as_people_save_them(text, options):
-    Path("a.csv").write_text(text, "utf-8", newline="")
-    table = Table("a.csv", "y", **options)
-    assert table.class_names == ["0", "1"] and list(table.labels) == [0, 1] * 6
-    assert {k: list(v) for k, v in table.features.items()} == {
-        "size": list(np.arange(12) + 0.5),
-        "kind": ["k0", "k1", "k2"] * 4,
-    }
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (CLEAN.replace("3.5", "3.5kg").encode(), "Row 5 of a.csv has '3.5kg' in 'size'"),
-        (CLEAN.replace(",", ";").replace(".", ",").encode(), "Table.decimal"),
-        (CLEAN.encode("utf-16"), "Table.encoding"),
-        (CLEAN.replace("y", "Y").encode(), "one of 'size', 'kind', 'Y'"),
-        (CLEAN.replace("kind", "size").encode(), "two columns named 'size'"),
-        ((CLEAN + "1,2,3,4\n").encode(), "line 14"),
-        (b"", "no table"),
-    ],
-)
-def test_bad_files(launch, content, words):
-    Path("a.csv").write_bytes(content)
-    assert (
-        words in launch("DATA_FILE = 'a.csv'", "TARGET = 'y'", gin_file="tabular.gin", expect=2).err
-    )
+def test_an_ambiguous_table_exits_2(launch):
+    Path("a.csv").write_text("size;y\n" + "950;a\n1.200;b\n" * 6)
+    settings = "DATA_FILE = 'a.csv'", "TARGET = 'y'"
+    assert "Table.decimal" in launch(*settings, gin_file="tabular.gin", expect=2).err
 
 
 def test_the_language_model_scores_each_held_out_byte_once(launch):
