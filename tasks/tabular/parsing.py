@@ -70,11 +70,10 @@ def in_one_case(targets: pd.Series, path: str) -> pd.Series:
     """Returns the targets, each in the commonest of the letter cases that it is written in."""
     counts = targets.value_counts().sort_index().sort_values(ascending=False, kind="stable")
     commonest: dict[str, str] = {}
-    for name in counts.index:
-        commonest.setdefault(_folded(name), name)
-    spellings = {name: commonest[_folded(name)] for name in counts.index}
+    spellings = {name: commonest.setdefault(_folded(name), name) for name in counts.index}
     letters = [name for name, usual in spellings.items() if name != usual and len(name) == 1]
-    if letters and len(commonest) > 2:  # Y and y are one answer, but A and a may be two letters.
+    # Y and y are one answer, but A and a may be two letters.
+    if letters and len(commonest) > 2:
         raise controller.ConfigError(
             f"{targets.name!r} of {path} has both {letters[0]!r} and {spellings[letters[0]]!r}. If "
             "they are two classes, list the column in Table.string_columns. If they are one, "
@@ -82,6 +81,13 @@ def in_one_case(targets: pd.Series, path: str) -> pd.Series:
             setting="Table.string_columns",
         )
     return _replaced(targets, spellings)
+
+
+def in_one_form(cells: pd.Series) -> pd.Series:
+    """Returns categories in their plain form, where the column has that beside a lookalike."""
+    values = set(cells.unique())
+    plain = {value: _as_it_looks(value) for value in values}
+    return _replaced(cells, {v: plain[v] if plain[v] in values else v for v in values})
 
 
 def spelt_as(known: Iterable[str], cells: pd.Series) -> pd.Series:
@@ -103,9 +109,13 @@ def _replaced(cells: pd.Series, spellings: Mapping[str, str]) -> pd.Series:
     return cells.map(spellings).astype(str)
 
 
+def _as_it_looks(text: str) -> str:
+    """Returns text with one form of each accent, and with plain spaces for unbreakable ones."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").replace("\u202f", " ")
+
+
 def _folded(text: str) -> str:
-    """Returns text without its letter case, and with one form of each accent and space."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return _as_it_looks(text).casefold()
 
 
 def _without_zeros(text: str) -> str:

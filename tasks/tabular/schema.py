@@ -80,7 +80,7 @@ class Schema:
             if name in self._numeric:
                 features[name] = self._numbers.read(name)
             else:
-                features[name] = self.sheet.cells[name].to_numpy(object)
+                features[name] = self._categories[name].to_numpy(object)
         return features
 
     def labels(self) -> np.ndarray:
@@ -99,7 +99,7 @@ class Schema:
             if name in self._numeric:
                 features[name] = numbers.read(name)
             else:
-                known = self.sheet.cells[name].unique()
+                known = self._categories[name].unique()
                 features[name] = parsing.spelt_as(known, sheet.cells[name]).to_numpy(object)
         if self._target not in sheet.cells or self._lacks_target(sheet).all():
             return features, None
@@ -118,6 +118,11 @@ class Schema:
             names = list(parsing.spelt_as(self.class_names, sheet.cells[self._target]))
         labels = pd.Index(self.class_names).get_indexer(names)
         return None if (labels < 0).any() else labels
+
+    @functools.cached_property
+    def _categories(self) -> dict[str, pd.Series]:
+        names = [name for name in self._feature_names if name not in self._numeric]
+        return {name: parsing.in_one_form(self.sheet.cells[name]) for name in names}
 
     @functools.cached_property
     def _targets(self) -> list[str]:

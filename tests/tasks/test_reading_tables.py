@@ -108,6 +108,7 @@ FORMS = {
     "minus signs": shown("size", lambda n: str(n).replace("-", "\u2212")),
     "trailing minus": shown("size", lambda n: f"{n}" if n > 0 else f"{-n}-"),
     "percentages": shown("size", "{}%".format),
+    "other spaces and accents": CLEAN.replace(", GE", ",\u00a0GE", 1).replace("ü", "u\u0308", 1),
     "letter cases": CLEAN.replace("yes", "Yes", 2).replace(",no", ",NO", 3),
 }
 
