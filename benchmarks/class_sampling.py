@@ -53,7 +53,7 @@ def theirs(folder):
     """The same decoding, with the small read buffers that are best for this many files."""
     import tensorflow as tf
 
-    from controller.data import images
+    from controller.data.readers import images
 
     decode = images.Decoder(SIDE, 3)
     features = {

@@ -2,8 +2,9 @@
 
 A `Source` (in `source`) is a data set that is read by index, and `maps` applies its functions.
 
-- `arrays`, `image_folder`, `tfrecords` and `meta_dataset` each make a source, with a `Storage` of
-  their own. They read through `columns`, `images`, `record_index` and `file_pool`.
+- `arrays` and `indexable` each make a source, with a `Storage` of their own. So do the `readers`
+  of files. `columns` and `examples` turn the user's values into arrays, and `python_rows` turns
+  those into batches. `indexable` seeds `global_draws`, and hashes `stored_rows`.
 - `mixing` and `episodic` make a source out of other sources.
 - `sampling` chooses the order of training, from the `classes` and the permutations of `shuffling`.
 - `pipelines` turns a source and an order into the batches that the engine reads.
@@ -14,18 +15,22 @@ A `Source` (in `source`) is a data set that is read by index, and `maps` applies
 from controller.data.arrays import from_arrays
 from controller.data.episodic import episodes
 from controller.data.holdout import held_out
-from controller.data.image_folder import from_image_folder
-from controller.data.meta_dataset import from_meta_dataset, meta_dataset_splits
+from controller.data.indexable import from_indexable
 from controller.data.mixing import mix
+from controller.data.readers.image_folder import from_image_folder
+from controller.data.readers.meta_dataset import from_meta_dataset, meta_dataset_splits
+from controller.data.readers.parquet import from_parquet
+from controller.data.readers.tfrecords import from_tfrecords
 from controller.data.source import Source
-from controller.data.tfrecords import from_tfrecords
 
 __all__ = [
     "Source",
     "episodes",
     "from_arrays",
     "from_image_folder",
+    "from_indexable",
     "from_meta_dataset",
+    "from_parquet",
     "from_tfrecords",
     "held_out",
     "meta_dataset_splits",

@@ -9,7 +9,7 @@ import pandas as pd
 import tensorflow as tf
 
 from controller.data import columns
-from controller.data.source import Cells, Source, Storage, evenly_spaced, in_python
+from controller.data.source import Cells, Ids, Source, Storage, as_array, evenly_spaced, in_python
 from controller.errors import ConfigError
 from controller.types import Batch, Nest
 
@@ -70,7 +70,7 @@ class _Arrays(Storage):
         def gather(array: tf.Tensor | np.ndarray) -> tf.Tensor:
             if tf.is_tensor(array):
                 return tf.gather(array, ids)
-            dtype = tf.as_dtype(_computed_dtype(array))
+            dtype = tf.as_dtype(columns.computed_dtype(array.dtype))
             shape = [*ids.shape, *array.shape[1:]]
             return in_python(lambda rows: _as_computed(array[rows]), [ids], dtype, shape)
 
@@ -86,8 +86,9 @@ class _Arrays(Storage):
         count = min(_ROWS_COMPARED, _MAX_BYTES_COMPARED // self._bytes_per_row(ids) + 1)
         return map(_as_bytes, self._rows(evenly_spaced(ids, count)))
 
-    def choose_compared(self, ids: np.ndarray) -> Iterable[np.ndarray]:
+    def choose_compared(self, ids: Ids) -> Iterable[np.ndarray]:
         """Chooses every row, unless they are mapped from a large file."""
+        ids = as_array(ids)
         row_bytes = self._bytes_per_row(ids)
         if any(map(_is_mapped, self._leaves)):
             ids = evenly_spaced(ids, _MAX_MAPPED_BYTES_CHECKED // row_bytes + 1)
@@ -97,7 +98,7 @@ class _Arrays(Storage):
     def contents(self, ids: np.ndarray) -> Nest:
         return tf.nest.pack_sequence_as(self._arrays, self._rows(ids))
 
-    def editable_cells(self, ids: np.ndarray) -> Iterator[Cells]:
+    def editable_cells(self, ids: Ids) -> Iterator[Cells]:
         parts = list(self.choose_compared(ids))
         if sum(map(len, parts)) != len(ids):  # There are too many rows to read them all.
             return
@@ -196,7 +197,7 @@ def _first_bad_value(
 
 def _class_ids(labels: Nest) -> np.ndarray | None:
     """Returns the labels if they are a vector of integers, and otherwise None."""
-    if not (isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iu"):
+    if not columns.holds_class_ids(labels):
         return None
     return labels.copy() if labels.nbytes <= _MAX_BYTES_COPIED else labels
 
@@ -210,15 +211,9 @@ def _is_text(array: np.ndarray) -> bool:
     return array.dtype.kind in "OSU"
 
 
-def _computed_dtype(array: np.ndarray) -> np.dtype:
-    """Returns the array's type in this machine's byte order, with float32 for float64."""
-    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    return np.dtype(np.float32) if native == np.float64 else native
-
-
 def _as_computed(array: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):  # It becomes infinity, which has a warning of its own.
-        return array.astype(_computed_dtype(array), copy=False)
+        return array.astype(columns.computed_dtype(array.dtype), copy=False)
 
 
 def _to_tensor(array: np.ndarray) -> tf.Tensor:

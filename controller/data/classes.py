@@ -21,7 +21,8 @@ class Classes:
         if source.labels is None:
             raise ConfigError(
                 f"{needed_by} needs a source whose examples have classes: integer labels in "
-                "from_arrays, or label_key in from_tfrecords.",
+                "from_arrays or from_indexable, an integer label in from_parquet, or label_key in "
+                "from_tfrecords.",
                 setting=setting,
             )
         self._source = source

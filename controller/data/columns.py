@@ -1,11 +1,23 @@
 """Turns pandas's columns, and other arrays of Python objects, into arrays of one type."""
 
 import numbers
+from typing import TypeGuard
 
 import numpy as np
 import pandas as pd
 
 from controller.errors import ConfigError
+
+
+def computed_dtype(dtype: np.dtype) -> np.dtype:
+    """Returns the type in this machine's byte order, with float32 for float64."""
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    return np.dtype(np.float32) if native == np.float64 else native
+
+
+def holds_class_ids(labels: object) -> TypeGuard[np.ndarray]:
+    """Returns whether the labels are a vector of integers."""
+    return isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iu"
 
 
 def of_frame(frame: pd.DataFrame) -> np.ndarray | dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ the framework needs of a source is in the functions below it.
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 Order = Callable[[np.ndarray, int], np.ndarray]
 # The arrays of some examples' features, and the arrays of their labels.
 Cells = tuple[list[np.ndarray], list[np.ndarray]]
+# The ids of a whole storage are a range, which takes no memory.
+Ids = np.ndarray | range
 
 _MAX_EXAMPLES_DIGESTED = 1 << 20
 
@@ -34,9 +36,14 @@ class Storage:
     Attributes:
       is_in_memory: Whether fetching is a plain gather, and so is cheap enough to do inside the
         training loop.
+      draws_globally: Whether fetching seeds the generators that all threads share, and so must
+        not happen while other Python code runs.
+      inexact: What a restart would lose, if anything.
     """
 
     is_in_memory = False
+    draws_globally = False
+    inexact: str | None = None
 
     def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Batch:
         """Returns the batch of these examples, given a stateless seed for each. It is traced."""
@@ -54,7 +61,11 @@ class Storage:
         """Returns bytes that are cheap to read, and likely to change when these examples do."""
         raise NotImplementedError
 
-    def choose_compared(self, ids: np.ndarray) -> Iterable[np.ndarray]:
+    def checksum(self, ids: Ids) -> bytes:
+        """Returns bytes that change when any of these examples does, if that is cheap."""
+        return b""
+
+    def choose_compared(self, ids: Ids) -> Iterable[np.ndarray]:
         """Returns the ids whose `contents` a fingerprint covers, in parts that fit in memory."""
         return ()
 
@@ -62,7 +73,7 @@ class Storage:
         """Returns these examples, or what stands for them, as arrays with a row for each."""
         raise NotImplementedError
 
-    def editable_cells(self, ids: np.ndarray) -> Iterable[Cells]:
+    def editable_cells(self, ids: Ids) -> Iterable[Cells]:
         """Returns the features and the labels of these examples, in parts, if that is cheap."""
         return ()
 
@@ -137,9 +148,16 @@ def is_subset(source: Source) -> bool:
     return source._ids is not None
 
 
-def all_ids(source: Source) -> np.ndarray:
+def storages_behind(source: Source) -> Iterator[Storage]:
+    """Yields the source's storage, and those of all the sources that it draws from."""
+    yield source._storage
+    for inner in source._storage.inner_sources():
+        yield from storages_behind(inner)
+
+
+def all_ids(source: Source) -> Ids:
     """Returns the storage's id for each of the source's examples."""
-    return np.arange(len(source)) if source._ids is None else source._ids
+    return range(len(source)) if source._ids is None else source._ids
 
 
 def class_ids(source: Source) -> dict[str, int]:
@@ -176,6 +194,7 @@ def digest(source: Source) -> str:
     state = hashlib.sha256(f"{len(source)}".encode() + labels.astype(np.int64).tobytes())
     for evidence in source._storage.evidence(_ids_at(source, indices)):
         state.update(hashlib.sha256(evidence).digest())
+    state.update(source._storage.checksum(all_ids(source)))
     return state.hexdigest()[:16]
 
 
@@ -186,10 +205,14 @@ def keys(source: Source, indices: np.ndarray) -> np.ndarray:
     return np.frombuffer(b"".join(hashes), np.int64)
 
 
-def evenly_spaced(items: np.ndarray | range, at_most: int) -> np.ndarray:
+def evenly_spaced(items: Ids, at_most: int) -> np.ndarray:
     """Returns up to `at_most` of the items, at equal intervals from the first."""
     stride = -(-len(items) // at_most)  # The division rounds up.
-    return np.asarray(items[:: max(stride, 1)])
+    return as_array(items[:: max(stride, 1)])
+
+
+def as_array(ids: Ids) -> np.ndarray:
+    return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else np.asarray(ids)
 
 
 def ids_of(source: Source, indices: tf.Tensor) -> tf.Tensor:

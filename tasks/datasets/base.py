@@ -17,7 +17,8 @@ class Images(abc.ABC):
 
     Attributes:
       shape: An image's height, width and channels. Its values are in [0, 1].
-      own_splits: The splits that the data comes in.
+      own_splits: The labelled splits that the data comes in.
+      unlabelled_splits: Those that have only images, and so can be predicted but not scored.
       splits_share_classes: Whether they divide the examples, as opposed to the classes.
       splits_may_part_classes: Whether few-shot learning can take them as they are.
       validation_share: How much of each class is held out, if there is no validation split.
@@ -25,13 +26,14 @@ class Images(abc.ABC):
 
     shape: tuple[int, int, int]
     own_splits: tuple[str, ...] = ("train",)
+    unlabelled_splits: tuple[str, ...] = ()
     splits_share_classes = True
     splits_may_part_classes = False
     validation_share = 0.2
 
     @abc.abstractmethod
     def read(self, split: str, *, with_training_ids: bool) -> controller.data.Source:
-        """Reads one of `own_splits`.
+        """Reads one of `own_splits` or `unlabelled_splits`.
 
         Args:
           with_training_ids: Whether its classes must be numbered as the training split's are.
@@ -53,7 +55,7 @@ class Images(abc.ABC):
     def by_example(self, split: str) -> controller.data.Source:
         """Returns a split that has all the classes. Validation comes out of training if need be."""
         own = self._usable_splits(by_class=False)
-        if split != "train" and split in own:
+        if split != "train" and split in (*own, *self.unlabelled_splits):
             return self.read(split, with_training_ids=True)
         if "validation" in own:
             return self.training_part
@@ -66,6 +68,11 @@ class Images(abc.ABC):
 
         If validation has to come out of training, it gets `at_least` classes.
         """
+        if split in self.unlabelled_splits:
+            raise controller.ConfigError(
+                f"The {split!r} images have no classes to draw episodes from. Put each class's "
+                "images in a folder."
+            )
         own = self._usable_splits(by_class=True)
         if split != "train" and split in own:
             return self.read(split, with_training_ids=False)

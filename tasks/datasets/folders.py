@@ -11,10 +11,15 @@ _SPLIT_FOLDERS = {
     "validation": ("validation", "valid", "val"),
     "test": ("test", "testing"),
 }
+_NAMES_OF_NO_CLASS = ("images", "test", "testing", "unknown", "unlabeled", "unlabelled")
+_CLUTTER = ("__macosx", "@eadir")
 
 
 class ImageFolder(Images):
-    """One folder of images a class, directly inside or under train/, validation/ and test/."""
+    """One folder of images a class, directly inside or under train/, validation/ and test/.
+
+    The images of test/ may be unlabelled, as in a competition.
+    """
 
     splits_may_part_classes = True
 
@@ -33,11 +38,33 @@ class ImageFolder(Images):
         # A class may well be called "train", but it would hold images and not folders.
         has_splits = "train" in found and bool(_folders_in(found["train"]))
         self._folders = found if has_splits else {"train": folder}
-        self.own_splits = tuple(self._folders)
+        if "test" in self._folders and (loose := self._find_unlabelled(self._folders["test"])):
+            self._folders["test"] = loose
+            self.unlabelled_splits = ("test",)
+        self.own_splits = tuple(
+            name for name in self._folders if name not in self.unlabelled_splits
+        )
 
     def read(self, split: str, *, with_training_ids: bool) -> controller.data.Source:
+        folder = self._folders[split]
+        if split in self.unlabelled_splits:
+            return self._read(folder)
+        if not _folders_in(folder):
+            raise controller.ConfigError(
+                f"{folder} has no class folders. Put each class's images in a folder."
+            )
         class_names = self.training_part.class_names if with_training_ids else None
-        return self._read(self._folders[split], class_names=class_names)
+        return self._read(folder, class_names=class_names)
+
+    def _find_unlabelled(self, folder: str) -> str | None:
+        """Returns the folder of a split's loose images: itself, or one such as test/images/."""
+        inside = _folders_in(folder)
+        if not inside:
+            return folder
+        inner = os.path.join(folder, inside[0])
+        is_wrapper = len(inside) == 1 and inside[0].lower() in _NAMES_OF_NO_CLASS
+        is_class = inside[0] in _folders_in(self._folders["train"])
+        return inner if is_wrapper and not is_class and not _folders_in(inner) else None
 
 
 class MetaDataset(Images):
@@ -61,4 +88,4 @@ def _folders_in(folder: str) -> list[str]:
         names = [entry.name for entry in os.scandir(folder) if entry.is_dir()]
     except PermissionError as error:
         raise controller.ConfigError(f"Cannot read {folder}: {error.strerror}.") from error
-    return [name for name in names if not name.startswith(".")]
+    return [name for name in names if not name.startswith(".") and name.lower() not in _CLUTTER]

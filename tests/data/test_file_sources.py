@@ -153,7 +153,7 @@ def test_tfrecords_in_an_object_store(tmp_path, caplog):
         (lambda path: path.write_bytes(b""), "has 0 records"),
         (lambda path: write_records(path, [picture(0)]), "has 1 records, but"),
         (lambda path: path.write_bytes(path.read_bytes()[:-3]), "record 3 of"),
-        (lambda path: path.write_bytes(gzip.compress(path.read_bytes())), "gunzip"),
+        (lambda path: path.write_bytes(gzip.compress(path.read_bytes())[:-9]), "decompress"),
         (lambda path: path.write_bytes(b"some other kind of file"), "is not a TFRecord"),
         (lambda path: write_records(path, [picture(0)] * 3 + [b"no image"]), "record 3 of"),
         (

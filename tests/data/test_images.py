@@ -7,7 +7,8 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 import controller
-from controller.data import from_image_folder, image_folder, pipelines
+from controller.data import from_image_folder, pipelines
+from controller.data.readers import image_folder
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (6, 10, 3), np.uint8)
 GREY, IS_INK = PIXELS[..., :1].repeat(3, -1), PIXELS[..., 0] > 127

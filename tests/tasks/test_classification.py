@@ -3,8 +3,12 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+from PIL import Image
 
+from controller import ConfigError
+from tasks.datasets import images_in
 from tests.helpers import steps
 
 
@@ -44,3 +48,35 @@ def test_a_truncated_file_is_named(fashion, name):
     path = Path("idx", name)
     path.write_bytes(path.read_bytes()[:-20])
     assert name in fashion(expect=2).err
+
+
+def write_images(folder, shades):
+    Path(folder).mkdir(parents=True)
+    for number, shade in enumerate(shades):
+        Image.new("L", (4, 4), shade).save(f"{folder}/{number}.png")
+
+
+def test_a_test_folder_of_loose_images_is_predicted_and_not_scored(launch):
+    write_images("data/train/dark", range(5))
+    write_images("data/train/light", range(250, 255))
+    write_images("data/test", [255, 0, 240])
+    settings = ("DATA_DIR = 'data'", "images_in.image_size = 4", "Experiment.train_steps = 60")
+    settings += ("Experiment.batch_size = 8", "Experiment.jit_compile = False")
+    assert launch(*settings, gin_file="digits.gin").err == ""
+    assert steps("validation") and not steps("test")
+    launch(*settings, gin_file="digits.gin", mode="predict", split="test", output="out.jsonl")
+    found = pd.read_json("out.jsonl", lines=True)
+    assert list(found) == ["index", "source", "outputs"]
+    assert [Path(path).name for path in found["source"]] == ["0.png", "1.png", "2.png"]
+    assert np.argmax(found["outputs"].tolist(), axis=1).tolist() == [1, 0, 1]
+
+
+def test_only_the_test_images_may_be_unlabelled():
+    write_images("data/train/dark", [0])
+    write_images("data/test/images", [1, 2])
+    write_images("data/val", [3])
+    dataset = images_in("data")
+    assert dataset.eval_splits(by_class=False) == ("validation",)
+    assert len(dataset.by_example("test")) == 2 and dataset.by_example("test").labels is None
+    with pytest.raises(ConfigError, match="val has no class folders"):
+        dataset.by_example("validation")

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 
 import numpy as np
@@ -80,6 +80,8 @@ class _SourceTrainingReader(TrainingReader):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream.batch_size)
         self._stream = stream
+        causes = (storage.inexact for storage in sources.storages_behind(stream.source))
+        self.inexact = next(filter(None, causes), None)
         _require_room(stream)
         self.sample = stream.read(0, 1)
 
@@ -135,14 +137,19 @@ class _MemoryTrainingReader(_SourceTrainingReader):
 
 
 class _PrefetchingTrainingReader(_SourceTrainingReader):
-    """Reads files, or applies a source's `map`, ahead of the loop."""
+    """Reads files, or applies a source's `map`, ahead of the loop if the source allows that."""
 
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
+        self.may_read_ahead = not _draws_globally(stream.source)
         self.seek(0)
 
     def seek(self, step: int) -> None:
-        batches = self._stream.batches(step)
+        if self.may_read_ahead:
+            batches = self._stream.batches(step)
+        else:
+            steps = tf.data.Dataset.counter(step)
+            batches = _read_on_demand(steps, functools.partial(self._stream.read, count=1))
         former = [self.iterator]  # It is dropped on the input thread, since that may hang.
         self.spec = batches.element_spec
         self.iterator = iter(batches)
@@ -214,7 +221,7 @@ class _PrefetchingPassReader(PipelinePassReader):
     source: Source
 
     def __init__(self, split: str, source: Source, batch_size: int) -> None:
-        super().__init__(split, pipelines.one_pass(source, batch_size), batch_size)
+        super().__init__(split, _one_pass(source, batch_size), batch_size)
         self.source = source
         self._shards: dict[tuple[int, int], tf.data.Dataset] = {}
 
@@ -224,13 +231,40 @@ class _PrefetchingPassReader(PipelinePassReader):
             return
         shard = index, count
         if shard not in self._shards:
-            self._shards[shard] = pipelines.one_pass(self.source, self.batch_size, index, count)
+            self._shards[shard] = _one_pass(self.source, self.batch_size, index, count)
         own_limit = None if limit is None else len(range(index, limit, count))
         for batch in itertools.islice(self._shards[shard], own_limit):
             yield batch, 0
 
     def suspect(self, number: int, batch: Batch = None) -> Suspect:
         return _read_again(self, self.source, number)
+
+
+def _draws_globally(source: Source) -> bool:
+    return any(storage.draws_globally for storage in sources.storages_behind(source))
+
+
+def _one_pass(source: Source, batch_size: int, first: int = 0, stride: int = 1) -> tf.data.Dataset:
+    """Returns what `pipelines.one_pass` does, but reads ahead only if the source allows that."""
+    if not _draws_globally(source):
+        return pipelines.one_pass(source, batch_size, first, stride)
+    numbers = tf.data.Dataset.range(first, math.ceil(len(source) / batch_size), stride)
+    read = functools.partial(pipelines.read_batch_of_pass, source, batch_size)
+    return _read_on_demand(numbers, read)
+
+
+def _read_on_demand(
+    numbers: tf.data.Dataset, read: Callable[[tf.Tensor], Batch]
+) -> tf.data.Dataset:
+    """Returns a pipeline that reads each batch only while the loop is waiting for it.
+
+    A read ahead would share the global generators with the hooks, or with a model being built.
+    """
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    batches = numbers.map(tf.autograph.experimental.do_not_convert(lambda number: read(number)))
+    return pipelines.on_its_own_threads(batches.with_options(options))
 
 
 def _read_again(reader: PassReader, source: Source, number: int) -> Suspect:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from controller.data import images
-from controller.data.record_index import RecordIndex
+from controller.data.readers import images
+from controller.data.readers.record_index import RecordIndex
+from controller.data.readers.tfrecords import Records
 from controller.data.source import Source
-from controller.data.tfrecords import Records
 from controller.errors import ConfigError
 from controller.support import checks, files
 from controller.types import Batch, Json

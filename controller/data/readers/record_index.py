@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import io
 import logging
 import os
@@ -10,16 +9,16 @@ import struct
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
-from rich.progress import Progress
+from rich.progress import Progress, TaskID
 
-from controller.data import file_pool
+from controller.data.readers import cache, compression, file_pool
 from controller.errors import ConfigError
 from controller.support import files
 
@@ -29,7 +28,7 @@ _log = logging.getLogger("epicycle")
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _FRAMING = _HEADER.size + _FOOTER.size
-_COMPRESSIONS = {b"\x1f\x8b": "GZIP", b"\x78\x01": "ZLIB", b"\x78\x9c": "ZLIB", b"\x78\xda": "ZLIB"}
+_BYTES_SNIFFED = 4096  # The first header of a compressed file is within these.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,6 +36,7 @@ class RecordIndex:
     """Where each record of some files is. A record's id is its number among those of all files.
 
     Attributes:
+      plain_paths: The files that are read. For a compressed one, that is a copy in the cache.
       versions: The size and the modification time of each file: [files, 2].
       counts: The number of records in each file.
       offsets: Where each record starts in its file.
@@ -45,6 +45,7 @@ class RecordIndex:
     """
 
     paths: Sequence[str]
+    plain_paths: Sequence[str]
     versions: np.ndarray
     counts: np.ndarray
     offsets: np.ndarray
@@ -56,16 +57,20 @@ class RecordIndex:
         """Returns the files' index from the cache, or builds it if they are new or have changed."""
         found = [files.version(path) for path in paths]
         if None in found:
-            missing = paths[found.index(None)]
-            hint = " A pattern is not expanded: pass a list of files." if "*" in missing else ""
-            raise ConfigError(f"There is no file {missing}.{hint}")
+            raise ConfigError(f"There is no file {paths[found.index(None)]}.")
         versions = np.array(found, np.int64)
-        cache = _cache_path(paths, label_key)
-        arrays = _load_cache(cache)
+        name = cache.name_for([list(paths), label_key])
+        stored = os.path.join(cache.folder(), f"index-{name}.npz")
+        arrays = _load_cache(stored)
         if arrays is None or not np.array_equal(arrays["versions"], versions):
             arrays = {"versions": versions, **_build(paths, versions, label_key)}
-            _store_cache(cache, arrays)
-        return cls(paths, **arrays)
+            _store_cache(stored, arrays)
+        files_and_kinds = zip(paths, versions.tolist(), arrays.pop("are_compressed"), strict=True)
+        plain_paths = [
+            compression.plain_copy(path, tuple(version)) if is_compressed else path
+            for path, version, is_compressed in files_and_kinds
+        ]
+        return cls(paths, plain_paths, **arrays)
 
     def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the number of each record's file, and the record's number within that file."""
@@ -90,11 +95,28 @@ class RecordIndex:
         )
         records = np.empty(len(ids), object)
         for row, (number, version, offset, length) in enumerate(places):
-            with file_pool.borrowed(self.paths[number], version) as file:
+            with file_pool.borrowed(self.plain_paths[number], version) as file:
                 records[row] = _read_record(file, offset, length)
             if records[row] is None:
                 raise _damage_error(self.describe(ids[row]))
         return records
+
+
+def starts_with_record(path: str) -> bool:
+    """Returns whether a file begins as a TFRecord file does, compressed or not."""
+    start = _start_of(path, files.version(path))
+    return _is_header(start) or _is_header(compression.first_bytes(start, _HEADER.size))
+
+
+def _start_of(path: str, version: Hashable) -> bytes:
+    with file_pool.borrowed(path, version) as file:
+        file.seek(0)
+        return file.read(_BYTES_SNIFFED)
+
+
+def _is_header(content: bytes) -> bool:
+    """Returns whether the content starts with a length, and that length's checksum."""
+    return content[8 : _HEADER.size] == _FOOTER.pack(_checksum(content[:8]))
 
 
 def _read_record(file: BinaryIO, offset: int, length: int) -> bytes | None:
@@ -121,20 +143,32 @@ def _build(
     """Scans the files, and returns the fields of `RecordIndex` that describe their records."""
     _log.info("Indexing %d TFRecord file%s, once.", len(paths), "s" if len(paths) > 1 else "")
     tables = []
+    are_compressed = []
     with Progress(disable=not sys.stdout.isatty(), transient=True) as progress:
         bar = progress.add_task("Indexing", total=int(versions[:, 0].sum()))
-        advance = functools.partial(progress.advance, bar)
         for path, (size, version) in zip(paths, versions.tolist(), strict=True):
-            with file_pool.borrowed(path, version) as file:
-                rows = _scan(file, path=path, size=size, label_key=label_key, advance=advance)
+            start = _start_of(path, version)
+            # A record's length may happen to look like the start of a compressed file.
+            is_compressed = compression.is_compressed(start) and not _is_header(start)
+            are_compressed.append(is_compressed)
+            plain_path = compression.plain_copy(path, (size, version)) if is_compressed else path
+            plain_size = files.size(plain_path) if is_compressed else size
+            advance = functools.partial(_advance, progress, bar, size / max(plain_size, 1))
+            with file_pool.borrowed(plain_path, version) as file:
+                rows = _scan(file, path=path, size=plain_size, label_key=label_key, advance=advance)
                 tables.append(np.fromiter(rows, np.dtype((np.int64, 3))))
     offsets, lengths, labels = np.concatenate(tables).T
     return {
+        "are_compressed": np.array(are_compressed),
         "counts": np.array([len(table) for table in tables]),
         "offsets": offsets.copy(),
         "lengths": lengths.copy(),
         "labels": labels.copy() if label_key else np.arange(0),
     }
+
+
+def _advance(progress: Progress, bar: TaskID, scale: float, count: int) -> None:
+    progress.advance(bar, count * scale)
 
 
 def _scan(
@@ -160,14 +194,8 @@ def _read_length(file: BinaryIO, offset: int, *, path: str, size: int, record: s
     """Returns the length in a record's header, or raises a ConfigError that says what is wrong."""
     file.seek(offset)
     header = file.read(_HEADER.size)
-    length, checksum = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
-    is_valid = checksum == _checksum(header[:8])
-    if not is_valid and offset == 0 and header[:2] in _COMPRESSIONS:
-        raise ConfigError(
-            f"{path} is compressed, and a compressed TFRecord cannot be read by index. "
-            "Decompress it (gunzip does, for GZIP), or read it in build_inputs with "
-            f"tf.data.TFRecordDataset(path, compression_type={_COMPRESSIONS[header[:2]]!r})."
-        )
+    length, _ = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+    is_valid = _is_header(header)
     runs_past_the_end = is_valid and offset + _FRAMING + length > size
     if len(header) < _HEADER.size or runs_past_the_end:
         raise ConfigError(f"Cannot read {record}: it is truncated. Copy or write the file again.")
@@ -189,32 +217,25 @@ def _read_label(file: BinaryIO, offset: int, length: int, *, key: str, record: s
     return values[0]
 
 
-def _cache_path(paths: Sequence[str], label_key: str | None) -> str:
-    """Returns a path in the user's cache, since data folders are often read-only or shared."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    name = hashlib.sha256(repr([list(paths), label_key]).encode()).hexdigest()[:32]
-    return os.path.join(home, "epicycle", f"records-{name}.npz")
-
-
-def _load_cache(cache: str) -> dict[str, np.ndarray] | None:
-    if not os.path.exists(cache):
+def _load_cache(path: str) -> dict[str, np.ndarray] | None:
+    if not os.path.exists(path):
         return None
     try:
-        with np.load(cache, allow_pickle=False) as arrays:
+        with np.load(path, allow_pickle=False) as arrays:
             return dict(arrays)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        _log.warning("The cached index %s is unreadable, and is built again: %s", cache, error)
+        _log.warning("The cached index %s is unreadable, and is built again: %s", path, error)
         return None
 
 
-def _store_cache(cache: str, arrays: dict[str, Any]) -> None:
+def _store_cache(path: str, arrays: dict[str, Any]) -> None:
     content = io.BytesIO()
     np.savez(content, **arrays)
     try:
-        os.makedirs(os.path.dirname(cache), exist_ok=True)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
         # Each writer has a draft of its own, as several workers may index at once.
-        with tempfile.NamedTemporaryFile(dir=os.path.dirname(cache), delete=False) as draft:
+        with tempfile.NamedTemporaryFile(dir=os.path.dirname(path), delete=False) as draft:
             draft.write(content.getbuffer())
-        os.replace(draft.name, cache)
+        os.replace(draft.name, path)
     except OSError as error:
         _log.warning("Cannot cache the index (%s). Set XDG_CACHE_HOME to a writable folder.", error)

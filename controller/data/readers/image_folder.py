@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from controller.data import file_pool, images
-from controller.data.source import Cells, Source, Storage, evenly_spaced, in_python
+from controller.data.readers import file_pool, images
+from controller.data.source import Cells, Ids, Source, Storage, as_array, evenly_spaced, in_python
 from controller.errors import ConfigError
 from controller.support import file_digests, files
 from controller.types import Batch, Nest
@@ -48,6 +48,8 @@ def from_image_folder(
 ) -> Source:
     """Returns a source of (image, class id). An image is float32 in [0, 1].
 
+    A folder of loose images, with no class folders, gives images alone, to predict for.
+
     Args:
       folder: Holds a folder for each class, with images at any depth.
       image_size: Every image is resized to this: a side, or (height, width).
@@ -59,7 +61,10 @@ def from_image_folder(
     if not files.is_directory(folder):
         raise ConfigError(f"There is no folder {folder}.")
     paths, labels, names = _list_images(folder, class_names)
-    storage = _ImageFiles(folder, paths, np.array(labels), decoder)
+    if not names:
+        unlabelled = Source(_ImageFiles(folder, paths, decoder), len(paths))
+        return unlabelled.map(lambda resized, _seed: decoder.scaled(resized))
+    storage = _LabelledImageFiles(folder, paths, decoder, labels=np.array(labels))
     source = Source(storage, len(paths), labels=np.array(labels), class_names=names)
     # A map's seed depends on its place. Without this one, a saved run's draws would change.
     return source.map(lambda resized, label, _seed: (decoder.scaled(resized), label))
@@ -68,57 +73,46 @@ def from_image_folder(
 class _ImageFiles(Storage):
     """Decodes and resizes image files as they are fetched, and keeps them if they all fit."""
 
-    def __init__(
-        self, folder: str, paths: list[str], labels: np.ndarray, decoder: images.Decoder
-    ) -> None:
+    def __init__(self, folder: str, paths: list[str], decoder: images.Decoder) -> None:
         self._folder = folder
         self._decoder = decoder
         self._paths = paths
-        self._labels = tf.constant(labels, tf.int64)
         self._version = object()  # No file that was opened for another source is read again.
         size = len(paths) * math.prod(decoder.size) * 3 * np.float32().nbytes
         self._kept: dict[int, np.ndarray] | None = {} if size <= _MAX_BYTES_KEPT else None
 
     def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Batch:
         # With a call for each image, the threads would spend half their time on Python's lock.
-        resized = in_python(
+        return in_python(
             lambda ids: self._resized(ids.tolist()),
             inputs=[ids],
             dtype=tf.float32,
             shape=[*ids.shape, *self._decoder.size, 3],
         )
-        return resized, tf.gather(self._labels, ids)
 
     def describe(self, id_: int) -> str:
         return self._paths[id_]
 
     def identities(self, ids: np.ndarray) -> Iterator[bytes]:
-        """Yields `<class id>/<path in the class's folder>`, as that folder may be renamed."""
-        for id_, label in zip(ids.tolist(), self._labels.numpy()[ids].tolist(), strict=True):
-            path = unicodedata.normalize("NFC", self._paths[id_].removeprefix(self._folder))
-            _, _, path_in_class = path.lstrip("/").partition("/")
-            yield os.fsencode(f"{label}/{path_in_class}")
+        return iter(self._names(ids))
 
     def evidence(self, ids: np.ndarray) -> Iterable[bytes]:
         names = b"/".join(self.identities(ids))
         return [names, *map(self._read, evenly_spaced(ids, _FILES_DIGESTED).tolist())]
 
-    def choose_compared(self, ids: np.ndarray) -> Iterable[np.ndarray]:
-        return [ids] if files.is_local(self._folder) else []
+    def choose_compared(self, ids: Ids) -> Iterable[np.ndarray]:
+        return [as_array(ids)] if files.is_local(self._folder) else []
 
     def contents(self, ids: np.ndarray) -> Nest:
-        names = self._paths_in_classes(ids)
+        names = self._names(ids)
         digests = file_digests.describe([self._paths[id_] for id_ in ids.tolist()])
         stand_ins = [name + digest.encode() for name, digest in zip(names, digests, strict=True)]
-        return np.array(stand_ins, object), self._labels.numpy()[ids]
+        return np.array(stand_ins, object)
 
-    def editable_cells(self, ids: np.ndarray) -> Iterable[Cells]:
-        """Returns names and labels, since moving an image to another class edits its label."""
-        names = np.array(self._paths_in_classes(ids), object)
-        return [([names], [self._labels.numpy()[ids]])]
-
-    def _paths_in_classes(self, ids: np.ndarray) -> list[bytes]:
-        return [identity.partition(b"/")[2] for identity in self.identities(ids)]
+    def _names(self, ids: np.ndarray) -> list[bytes]:
+        """Returns the path of each image within the folder."""
+        paths = (self._paths[id_].removeprefix(self._folder).lstrip("/") for id_ in ids.tolist())
+        return [os.fsencode(unicodedata.normalize("NFC", path)) for path in paths]
 
     def _resized(self, ids: list[int]) -> np.ndarray:
         if self._kept is None or not ids:
@@ -141,10 +135,43 @@ class _ImageFiles(Storage):
             return bytes(file.read())
 
 
+class _LabelledImageFiles(_ImageFiles):
+    """Fetches each image together with its class id."""
+
+    def __init__(
+        self, folder: str, paths: list[str], decoder: images.Decoder, labels: np.ndarray
+    ) -> None:
+        super().__init__(folder, paths, decoder)
+        self._labels = tf.constant(labels, tf.int64)
+
+    def fetch(self, ids: tf.Tensor, seeds: tf.Tensor) -> Batch:
+        return super().fetch(ids, seeds), tf.gather(self._labels, ids)
+
+    def identities(self, ids: np.ndarray) -> Iterator[bytes]:
+        """Yields `<class id>/<path in the class's folder>`."""
+        for label, name in zip(self._labels.numpy()[ids].tolist(), self._names(ids), strict=True):
+            yield b"%d/%s" % (label, name)
+
+    def contents(self, ids: np.ndarray) -> Nest:
+        return super().contents(ids), self._labels.numpy()[ids]
+
+    def editable_cells(self, ids: Ids) -> Iterable[Cells]:
+        """Returns names and labels, since moving an image to another class edits its label."""
+        ids = as_array(ids)
+        return [([np.array(self._names(ids), object)], [self._labels.numpy()[ids]])]
+
+    def _names(self, ids: np.ndarray) -> list[bytes]:
+        """Returns the path of each image within its class's folder, which may be renamed."""
+        return [name.partition(b"/")[2] for name in super()._names(ids)]
+
+
 def _list_images(
     folder: str, class_names: Sequence[str] | None
 ) -> tuple[list[str], list[int], list[str]]:
-    """Returns the path of each image, the class id of each, and the names of the classes."""
+    """Returns the path of each image, the class id of each, and the names of the classes.
+
+    Loose images have neither ids nor classes.
+    """
     entries = {name: os.path.join(folder, stored) for name, stored in _visible_names(folder)}
     # A link to the folder itself, or to one around it, is no class.
     enclosing = set(map(_real_path, _with_ancestors(folder)))
@@ -154,39 +181,47 @@ def _list_images(
         if files.is_directory(path) and _real_path(path) not in enclosing
     }
     if not class_folders:
-        raise ConfigError(f"{folder} has no class folders. Put each class's images in a folder.")
+        paths, left_out = _images_and_others(folder, enclosing)
+        if not paths:
+            raise ConfigError(f"{folder} has no images. Put each class's images in a folder.")
+        _warn_of(left_out, "no image")
+        return paths, [], []
     ids = {name: id_ for id_, name in enumerate(class_names or class_folders)}
     left_out = [path for name, path in entries.items() if name not in class_folders]
     # A link to one of these would bring in other classes' images, or the same ones again.
     seen = enclosing | set(map(_real_path, class_folders.values()))
     paths = []
-    labels = []
+    labels: list[int] = []
     for name, class_folder in class_folders.items():
         if name not in ids:
             raise ConfigError(f"{class_folder} is not among the {len(ids)} known classes.")
-        image_paths, other_paths = _files_of_class(class_folder, seen)
+        image_paths, other_paths = _images_and_others(class_folder, seen)
+        if not image_paths:
+            raise ConfigError(f"The class {class_folder} has no images. Fill it, or remove it.")
         paths += image_paths
         labels += [ids[name]] * len(image_paths)
         left_out += other_paths
-    if left_out:
-        rest = f" and {len(left_out) - 1:,} more" if len(left_out) > 1 else ""
-        _log.warning("Left out what is no class's image: %s%s.", left_out[0], rest)
+    _warn_of(left_out, "no class's image")
     return paths, labels, list(ids)
 
 
-def _files_of_class(class_folder: str, seen: set[str]) -> tuple[list[str], list[str]]:
-    """Returns the paths of a class's images, and those of its other files."""
+def _warn_of(left_out: Sequence[str], kind: str) -> None:
+    if left_out:
+        rest = f" and {len(left_out) - 1:,} more" if len(left_out) > 1 else ""
+        _log.warning("Left out what is %s: %s%s.", kind, left_out[0], rest)
+
+
+def _images_and_others(folder: str, seen: set[str]) -> tuple[list[str], list[str]]:
+    """Returns the paths of a folder's images, and those of its other files."""
     image_paths = []
     other_paths = []
-    for path in _walk(class_folder, seen):
+    for path in _walk(folder, seen):
         if path.lower().endswith(_UNDECODABLE):
             raise ConfigError(f"Pillow cannot decode {path}. Convert it to PNG or JPEG.")
         if path.lower().endswith(_DECODABLE):
             image_paths.append(path)
         else:
             other_paths.append(path)
-    if not image_paths:
-        raise ConfigError(f"The class {class_folder} has no images. Fill it, or remove it.")
     return image_paths, other_paths
 
 
