@@ -4,21 +4,17 @@ They are Python's, NumPy's and, if the program has imported it, PyTorch's.
 """
 
 import contextlib
-import random
 import sys
 from collections.abc import Iterator
-
-import numpy as np
 
 from controller.support import generators
 
 
 def state() -> object:
     """Returns a value that differs once any of the generators has been drawn from."""
-    _, words, *position = np.random.get_state()
     torch = sys.modules.get("torch")
     of_torch = torch and torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), np.asarray(words).tobytes(), position, of_torch
+    return generators.outline(), of_torch
 
 
 @contextlib.contextmanager

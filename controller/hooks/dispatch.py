@@ -15,6 +15,7 @@ from controller.hooks.base import Hook, State
 from controller.policy.cadence import Cadence
 from controller.policy.durations import StepConverter
 from controller.policy.schedule import Schedule
+from controller.support import generators
 from controller.types import Json, Nest
 
 _log = logging.getLogger("epicycle")
@@ -64,7 +65,8 @@ class Hooks:
         """Calls the hooks whose names are `due`, each with the state as the last one left it."""
         for name, hook in self.by_name.items():
             if name in due and overrides(hook, "__call__"):
-                hook(state())
+                with generators.in_turn():  # The hook may draw from them.
+                    hook(state())
                 schedule.mark_done(name, due)
 
     def save_states(self) -> tuple[dict[str, Json], dict[str, tf.Tensor]]:

@@ -11,6 +11,7 @@ MAX_TYPED_SEED = 20_000
 
 # A pipeline's threads use the generators too, so all who seed them take turns.
 _turn = threading.RLock()
+_MAX_WAIT_SECS = 5.0
 
 
 @contextlib.contextmanager
@@ -28,26 +29,27 @@ def preserved() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def borrowed(max_wait_secs: float = 5.0) -> Iterator[None]:
-    """Works like `preserved`, and keeps the threads of pipelines from drawing meanwhile.
+def in_turn(max_wait_secs: float = _MAX_WAIT_SECS) -> Iterator[None]:
+    """Keeps the threads of pipelines from seeding the generators or drawing during the block.
 
     It waits only so long for its turn, since a pipeline may hang in the middle of its own.
     """
     has_turn = _turn.acquire(timeout=max_wait_secs)
     try:
-        with preserved():
-            yield
+        yield
     finally:
         if has_turn:
             _turn.release()
 
 
 @contextlib.contextmanager
-def seeded(seed: int, epoch: int, index: int, *, max_wait_secs: float = 5.0) -> Iterator[None]:
+def seeded(
+    seed: int, epoch: int, index: int, *, max_wait_secs: float = _MAX_WAIT_SECS
+) -> Iterator[None]:
     """Seeds the generators while the user's code makes one batch. `index` is at least -2."""
     import numpy as np
 
-    with borrowed(max_wait_secs):
+    with in_turn(max_wait_secs), preserved():
         np.random.seed([seed % 2**32, epoch, index + 2])
         random.seed(f"{seed} {epoch} {index}")
         yield

@@ -254,7 +254,8 @@ class Probe:
         if key not in self._traced:
             # A layer that draws on Keras's global seed must draw the same in every process.
             with (
-                generators.borrowed(),
+                generators.in_turn(),
+                generators.preserved(),
                 keras_compat.seeded(0),
                 tf.variable_creator_scope(_create_only_seeds),
             ):

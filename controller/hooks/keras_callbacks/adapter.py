@@ -259,7 +259,7 @@ class KerasCallbacks(Hook, LoopListener):
         with trainer.variables_restored(), self._optimizer.in_the_model(keeps_rate=True):
             for name, callback in self._by_name().items():
                 state = saved.get(name, {})
-                with generators.borrowed():
+                with generators.in_turn(), generators.preserved():
                     states.begin_again(callback, state)
                     self._attributes[name].note_beginning()
                     has_caught_up = self._catch_up(name, state)
