@@ -55,13 +55,15 @@ class Body:
 
 def instructions_of(code: types.CodeType, globals_: Mapping[str, object]) -> list[Instruction]:
     """Returns the instructions, without calls of `print` and of loggers."""
-    kept = idle_code.removed(list(dis.get_instructions(code)), globals_)
+    whole = [
+        raw._replace(argval=code.co_consts[raw.arg or 0]) if raw.opname == "KW_NAMES" else raw
+        for raw in dis.get_instructions(code)
+    ]
+    kept = idle_code.removed(whole, globals_)
 
     instructions = []
     for raw in kept:
-        if raw.opname == "KW_NAMES":
-            instructions.append(Instruction(raw.opname, code.co_consts[raw.arg or 0]))
-        elif raw.opcode in dis.hasjrel:
+        if raw.opcode in dis.hasjrel:
             target = idle_code.place_of(raw.argval, kept)
             is_end = target is None and raw.opname in _UNCONDITIONAL_JUMPS
             instructions.append(Instruction(END) if is_end else Instruction(raw.opname, target))

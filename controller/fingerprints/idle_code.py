@@ -1,7 +1,7 @@
 """Takes out of a function's bytecode what makes no difference to what it computes.
 
-That is a statement that only prints or logs, an `if` or a loop that holds nothing else, and a
-variable that only names a value for the next statement.
+That is a statement that only prints or logs, an `if` or a loop that holds nothing else, an
+argument `verbose`, and a variable that only names a value for the next statement.
 """
 
 import collections
@@ -9,7 +9,7 @@ import dis
 import inspect
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 END = "END"  # This op of our own stands for `return None`.
 
@@ -18,13 +18,14 @@ _Code = list[dis.Instruction]
 _IDLE_OPS = frozenset({"CACHE", "COPY_FREE_VARS", "EXTENDED_ARG", "MAKE_CELL", "NOP", "RESUME"})
 _PURE_OPS = ("LOAD_", "BINARY_", "UNARY_", "COMPARE_OP", "CONTAINS_OP", "IS_OP")
 _LOOPING_OPS = ("JUMP_", "POP_JUMP_", "STORE_FAST", "UNPACK_")
-_NAMING_OPS = ("LOAD_GLOBAL", "LOAD_METHOD")
+_NAMING_OPS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_METHOD")
 # These belong to statements, or move values about on the stack.
 _NO_EXPRESSION = (END, "COPY", "IMPORT_", "POP_", "PUSH_EXC", "STORE_", "SWAP", "UNPACK_")
 # A call of one of these only prints, and so does a call of anything within it.
 _PRINTERS = frozenset(
     {"logging", "pprint", "sys.stderr", "sys.stdout", "tensorflow.print", "warnings.warn"}
 )
+_CLOCKS = frozenset({"isoformat", "monotonic", "now", "perf_counter", "strftime", "time"})
 # A loop goes over what these return, and calling them changes nothing.
 _VIEWS = frozenset({"enumerate", "items", "keys", "len", "range", "sorted", "values", "zip"})
 
@@ -34,7 +35,10 @@ def removed(instructions: Sequence[dis.Instruction], globals_: Mapping[str, obje
     code = [each for each in instructions if each.opname not in _IDLE_OPS]
     code = _with_one_end(_without_printing(code, globals_))
     while shorter := (
-        _without_an_empty_if(code) or _without_an_empty_loop(code) or _without_a_temporary(code)
+        _without_verbosity(code)
+        or _without_an_empty_if(code)
+        or _without_an_empty_loop(code)
+        or _without_a_temporary(code)
     ):
         code = shorter
     return code
@@ -122,7 +126,7 @@ def _without_an_empty_loop(code: _Code) -> _Code | None:
             continue
         start = _start_of_value(code, place)
         body = [each for each in code[place + 2 :] if each.offset < head.argval]
-        if start is None or not _is_a_view(code[start:place]):
+        if start is None or not _calls_only(_VIEWS, code[start:place]):
             continue
         rest = code[:start] + code[place + 2 + len(body) :]
         assigned = {each.argval for each in body if each.opname == "STORE_FAST"}
@@ -134,12 +138,32 @@ def _without_an_empty_loop(code: _Code) -> _Code | None:
     return None
 
 
-def _is_a_view(code: _Code) -> bool:
-    """Returns whether an expression calls nothing but the likes of `range` and `dict.items`."""
+def _calls_only(functions: Set[str], code: _Code) -> bool:
+    """Returns whether an expression changes nothing, and calls nothing but these functions."""
     calls = [each for each in code if each.opname == "CALL"]
-    views = [each for each in code if each.opname in _NAMING_OPS and each.argval in _VIEWS]
+    named = [each for each in code if each.opname in _NAMING_OPS and each.argval in functions]
     others = [each for each in code if each.opname not in ("CALL", "PRECALL")]
-    return len(calls) <= len(views) and _are_pure(others)
+    return len(calls) <= len(named) and _are_pure(others)
+
+
+def _without_verbosity(code: _Code) -> _Code | None:
+    """Drops the argument `verbose` of a call, if there is one."""
+    for place, names in enumerate(code):
+        if names.opname != "KW_NAMES" or "verbose" not in names.argval:
+            continue
+        bounds: list[int | None] = [place]  # Of the arguments, from the last one to `verbose`.
+        for _ in names.argval[names.argval.index("verbose") :]:
+            bounds.append(bounds[-1] and _start_of_value(code, bounds[-1]))
+        if bounds[-1] is None:
+            continue
+        others = tuple(name for name in names.argval if name != "verbose")
+        kept_names = [names._replace(argval=others)] if others else []
+        call = [
+            each._replace(arg=each.argval - 1, argval=each.argval - 1)
+            for each in code[place + 1 : place + 3]
+        ]
+        return code[: bounds[-1]] + code[bounds[-2] : place] + kept_names + call + code[place + 3 :]
+    return None
 
 
 def _without_a_temporary(code: _Code) -> _Code | None:
@@ -153,7 +177,7 @@ def _without_a_temporary(code: _Code) -> _Code | None:
         if start is None:
             continue
         value = code[start:store]
-        if not reads and _are_pure(value):
+        if not reads and _calls_only(_VIEWS | _CLOCKS, value):
             return code[:start] + code[store + 1 :]
         if len(reads) == 1 and code[reads[0]].opname == "LOAD_FAST":
             read = reads[0]

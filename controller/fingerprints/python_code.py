@@ -318,7 +318,10 @@ class _CodeReader:
             instruction = instructions[place]
             place += 1
             if not instruction.is_variable:
-                tokens.append(self._describe_instruction(instruction, known, globals_, depth))
+                token = self._describe_instruction(instruction, known, globals_, depth)
+                # In `value.name += 1` the attribute has been described as it was loaded.
+                is_update = instruction.op == "STORE_ATTR" and instructions[place - 2].op == "SWAP"
+                tokens.append(instruction.op if is_update else token)
                 continue
             name = instruction.argument
             scope = globals_ if instruction.is_global else known

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Hashable, Iterator, Set
 
+import numpy as np
+
 from controller.fingerprints import arguments, bytecode, digests, python_code
 from controller.hooks import dispatch
 from controller.hooks.base import Hook
@@ -120,16 +122,27 @@ def _digest_of_callback(callback: Callback, effects: Effects) -> str | None:
     reading = effects.reading
     if callback_states.is_a(callback, "ModelCheckpoint") and callback.save_best_only:
         # It counts as steering, since the script may go on with the file that it chooses.
-        mode = getattr(callback, "mode", None) or callback.monitor_op.__name__
-        return digests.of_parts(reading.digest(), callback.monitor, mode)
+        return digests.of_parts(reading.digest(), callback.monitor, _mode_of(callback))
     for kind in _STEERING_CALLBACKS:
         if callback_states.is_a(callback, kind):
             settings = arguments.values_of(callback, callback_states.stock_bases(callback)[0])
             settings.pop("verbose", None)
+            if "monitor" in settings:
+                settings["mode"] = _mode_of(callback)
             return digests.of_parts(reading.digest(), kind, python_code.read(settings).digest())
     # The script may go on with the file that a callback saves the model to.
     shapes_the_result = effects.changes_logs or effects.saves_the_model or _steers(reading)
     return reading.digest() if shapes_the_result else None
+
+
+def _mode_of(callback: Callback) -> str:
+    """Returns whether a stock callback looks for a "min" or a "max", where its settings tell."""
+    mode = getattr(callback, "mode", None)
+    if mode is None:  # Some of tf_keras's keep only the comparison.
+        return "min" if callback.monitor_op is np.less else "max"
+    if mode == "auto" and callback.monitor.endswith(("loss", "acc", "accuracy")):
+        return "min" if callback.monitor.endswith("loss") else "max"
+    return str(mode)
 
 
 def _steers(reading: python_code.Reading) -> bool:

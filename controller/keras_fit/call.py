@@ -315,8 +315,8 @@ class FitCall:
 
     def _pass_through(self, call: SavedCall, changes: Changes) -> None:
         """Leaves all as the finished call left it. Raises if there are unaccepted `changes`."""
-        changes = self._unwritten_files(call) | changes
-        edits = self._edits(self._inspect(call), call.provenance(), changes)
+        now = self._inspect(call)
+        edits = self._edits(now, call.provenance(), self._unwritten_files(call) | changes)
         edits.refuse_as_finished(self._directory)
         ending = call.checkpoint
         experiment = self._load(call, restores_optimizers=True)
@@ -344,10 +344,13 @@ class FitCall:
         """Returns a change for each file that a callback would write, and that the run lacks."""
         if not call.record.turn.is_known:  # Format 2 kept no files.
             return {}
-        return {
-            path: f"A callback would write {path}, and the call wrote nothing like it."
-            for path in self._callback_files.unwritten(call.checkpoint.step)
-        }
+        assert self._inspected
+        outdated = self._inspected.callbacks.with_outdated_files(
+            _callbacks_state_in(call.checkpoint)
+        )
+        paths = self._callback_files.unwritten(call.checkpoint.step)
+        paths += [f"the files of {type(callback).__name__}" for callback in outdated]
+        return {path: f"The call never wrote {path}, as a callback now would." for path in paths}
 
     def _announce_finished(self, call: SavedCall) -> None:
         if call.record.has_stopped_early:

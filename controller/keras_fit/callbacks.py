@@ -15,7 +15,7 @@ from controller.hooks.base import Hook, State
 from controller.hooks.checkpoint import DEFAULT_EVERY_SECS, CheckpointHook
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.keras_callbacks import callback_states as states
-from controller.hooks.keras_callbacks import missing_results
+from controller.hooks.keras_callbacks import missing_results, renames
 from controller.hooks.keras_callbacks.adapter import KerasCallbacks, not_restored
 from controller.hooks.keras_callbacks.effects import Effects
 from controller.hooks.summary import SummaryHook
@@ -109,24 +109,36 @@ class FitCallbacks(KerasCallbacks):
         self.rows = saved["rows"]
         self._attach(trainer.model, self._epochs.start_of(self._last_epoch))
         self._watch_attributes()
+        by_name = renames.under_present_names(saved["callbacks"], self._by_name())
         for name in self._by_name():
             with trainer.variables_restored(), generators.preserved():
-                self._finish_again(name, saved["callbacks"].get(name, {}))
+                self._finish_again(name, by_name.get(name, {}))
+
+    def with_outdated_files(self, saved: dict[str, Any]) -> Iterator[Callback]:
+        """Yields the new or edited callbacks whose files only training again could write."""
+        by_name = renames.under_present_names(saved["callbacks"], self._by_name())
+        for name, callback in self._by_name().items():
+            effects = Effects(callback)
+            is_same = by_name.get(name, {}).get("code") == effects.reading.digest()
+            if effects.writes_files and not (is_same or effects.only_writes_the_history):
+                yield callback
 
     def _finish_again(self, name: str, saved: Mapping[str, Any]) -> None:
         """Gives a callback its results, or sees to it that nobody takes empty ones for them."""
         callback = self._by_name()[name]
         attributes = self._attributes[name]
-        if self._should_see_history(name, saved):
+        is_new_or_edited = not saved or attributes.was_edited_since(saved)
+        has_files_to_write = is_new_or_edited and attributes.effects.only_writes_the_history
+        if has_files_to_write or self._should_see_history(name, saved):
             with _silenced():
                 callback.on_train_begin(None)
-                self._catch_up(name, saved)
+                self._show_history(name)
                 callback.on_train_end(dict(self.rows[-1][1]) if self.rows else {})
             return
         # Only callbacks with a state of their own begin, since others could empty their files.
         if hasattr(callback, "state_dict") and not states.is_a(callback, "CSVLogger"):
             callback.on_train_begin(None)
-        if not saved or attributes.was_edited_since(saved):
+        if is_new_or_edited:
             missing_results.mark(callback, attributes.results(), why=_NEW_OR_EDITED)
             saved = states.stock_part(saved)
         if saved:
@@ -162,13 +174,16 @@ class FitCallbacks(KerasCallbacks):
             return False
         if self._is_another_try and not self._attributes[name].effects.has_filled_nothing:
             return False
-        callback = self._by_name()[name]
         with _silenced():
-            for epoch, logs in self.rows:
-                callback.on_epoch_begin(epoch, {})
-                callback.on_epoch_end(epoch, dict(logs))
-                self._attributes[name].note_call(logs)
+            self._show_history(name)
         return True
+
+    def _show_history(self, name: str) -> None:
+        callback = self._by_name()[name]
+        for epoch, logs in self.rows:
+            callback.on_epoch_begin(epoch, {})
+            callback.on_epoch_end(epoch, dict(logs))
+            self._attributes[name].note_call(logs)
 
     def on_start(self, state: State) -> None:
         self._history = self.history(state.model)

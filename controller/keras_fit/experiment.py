@@ -21,6 +21,7 @@ from controller.engine.training import reuse
 from controller.engine.training.trainer import TaskTrainer
 from controller.errors import ConfigError
 from controller.experiment import Experiment
+from controller.fingerprints import python_code
 from controller.hooks import steering
 from controller.hooks.evaluation import EvalHook
 from controller.keras_fit import descriptions, inputs
@@ -146,9 +147,13 @@ class FitExperiment(Experiment):
 
     def ordered_splits(self) -> list[str]:
         given = self._given
-        is_in_order = inputs.is_arrays(given.data["train"]) and not given.shuffle
-        # A script with no seed may have shuffled its arrays itself.
-        return ["train"] if is_in_order and given.global_seed is not None else []
+        data = given.data["train"]
+        if given.global_seed is None:  # The script may have shuffled its examples itself.
+            return []
+        if inputs.is_arrays(data):
+            return [] if given.shuffle else ["train"]
+        shuffles_itself = "shuffle" in python_code.read(data).called  # It may do so in place.
+        return [] if shuffles_itself else ["train"]
 
     def describe_task(self) -> dict[str, str]:
         return self._description

@@ -157,16 +157,10 @@ class Matcher:
 
     def _has_only_more_patience(self, call: SavedCall, now: Provenance, changes: Changes) -> bool:
         """Returns whether the last call stopped early, and would now have gone on from there."""
-        then = call.provenance()
         has_epochs_left = call.record.has_stopped_early and self.given.epochs > call.epochs_begun
         if not has_epochs_left or call != self.calls[-1]:
             return False
-        if changes != {HOOKS: "EarlyStopping has changed."}:
-            return False
-        differing = {key for key, text in now.arguments.items() if then.arguments.get(key) != text}
-        if differing != {_PATIENCE}:
-            return False
-        return float(now.arguments[_PATIENCE]) > float(then.arguments[_PATIENCE])
+        return changes.keys() == {HOOKS} and _is_more_patient(now, call.provenance(), changes)
 
     def _recognise_loaded_weights(self) -> None:
         """Lets a script that loads what it saved last time go on from that call, as in Keras."""
@@ -266,6 +260,9 @@ class Matcher:
         """Returns how this call differs from one on record, other than in its length."""
         given = self.given
         changes = now.changes_from(call.provenance())
+        has_never_fired = call.is_finished and not call.record.has_stopped_early
+        if has_never_fired and _is_more_patient(now, call.provenance(), changes):
+            del changes[HOOKS]
         place_then = call.record.turn
         if place_then.is_known:
             follows_same_call = place.after is not None and place.after == place_then.after
@@ -296,3 +293,13 @@ class Matcher:
     def _has_same_length(self, call: SavedCall) -> bool:
         stops_alike = call.record.has_stopped_early and self.given.epochs >= call.epochs_begun
         return stops_alike or self.given.epochs == call.record.last_epoch
+
+
+def _is_more_patient(now: Provenance, then: Provenance, changes: Changes) -> bool:
+    """Returns whether the only change of a callback is a higher patience of EarlyStopping."""
+    if changes.get(HOOKS) != "EarlyStopping has changed.":
+        return False
+    differing = {key for key, text in now.arguments.items() if then.arguments.get(key) != text}
+    if differing != {_PATIENCE}:
+        return False
+    return float(now.arguments[_PATIENCE]) > float(then.arguments[_PATIENCE])

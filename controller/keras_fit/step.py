@@ -193,10 +193,27 @@ class KerasStep(TrainStep):
                 "backbone rate, accumulation and gradient norm cannot be used. Set the optimizer's."
             )
         optimizer = self._model.optimizer
+        if self.is_stock and keras_compat.is_keras3(self._model):
+            self._require_slots(keras_compat.parts_of(optimizer)[0])
         if self._task.solver.unfreeze_at is not None:  # It needs slots for what is frozen too.
             with self._replicas.scope():
                 keras_compat.build_optimizer(optimizer, self._model.trainable_variables)
         return StepOptimizers(for_hooks=optimizer, for_task={}, updaters={}, norms={})
+
+    def _require_slots(self, optimizer: Optimizer) -> None:
+        """Refuses an optimizer that was built before some of the variables became trainable."""
+        trained = handles_of(self._model.trainable_variables)
+        known = keras_private.slot_order(optimizer, self.parts.variables)
+        thawed = [
+            key
+            for key, variable in self.parts.variables.items()
+            if key not in known and not trained.isdisjoint(handles_of([variable]))
+        ]
+        if known and thawed:
+            raise ConfigError(
+                f"The optimizer was built without {thawed[0]}, which is now trainable. To train "
+                "it, compile the model again with a new optimizer."
+            )
 
     def _traced_without(
         self, frozen: Collection[str], trace: Callable[..., ConcreteFunction]

@@ -182,7 +182,7 @@ class Provenance:
             elif now.has_other_typed_seed(then):
                 changes[subject] = f"The {split!r} data is shuffled with another seed."
             elif split in self.ordered_splits and not now.has_same_order(then):
-                changes[subject] = f"The {split!r} data is in another order, and is not shuffled."
+                changes[subject] = f"The {split!r} data is in another order."
             elif is_comparable and now.preparation != then.preparation:
                 changes[subject] = (
                     f"The code that prepares the {split!r} data has changed, or a file that it "

@@ -410,6 +410,7 @@ class Own(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs):
         seen["loss"].append(time.perf_counter() - self.began)
         open(self.log, "a")
+        self.count += self.model.predict(rates)
         if epoch > 2:
             self.model.optimizer.learning_rate = self.base * config.decay * rates[epoch]
         # The end.
@@ -426,6 +427,10 @@ def callback_digest(text):
     ("old", "new", "is_same"),
     [
         ("# The end.", "print(epoch)", True),
+        ("# The end.", "now = time.strftime('%X'); print(now, epoch)", True),
+        ("predict(rates)", "predict(rates, verbose=0)", True),
+        ("predict(rates)", "predict(rates, batch_size=2, verbose=0)", False),
+        ("self.count", "self.calls", True),
         ("# The end.", "tf.print(epoch); sys.stdout.write('.'); sys.stdout.flush()", True),
         ("# The end.", "for name, value in sorted(logs.items()): print(name, value)", True),
         (

@@ -87,5 +87,5 @@ def test_each_fold_finds_its_own_files_when_the_script_is_run_again():
     first = script()
     assert not any(b"rows of patients" in content for content in contents().values())
     assert len(set(first)) == 4 and script() == first
-    with pytest.raises(controller.ConfigError, match=r"would write added\.keras"):
+    with pytest.raises(controller.ConfigError, match=r"never wrote added\.keras"):
         script(saving("added.keras"))

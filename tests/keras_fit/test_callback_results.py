@@ -141,3 +141,48 @@ def test_only_a_callback_that_does_nothing_else_is_shown_epochs_again(function, 
     effects = Effects(keras.callbacks.LambdaCallback(on_epoch_end=function))
     assert effects.fills_the_scripts_variables
     assert effects.needs_only_the_history == is_shown_again
+
+
+LOGGER = """
+import keras
+class Logger(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self.file, self.rows = open("log.txt", "w"), []
+        print("epoch value", file=self.file)
+    def on_epoch_end(self, epoch, logs=None):
+        self.rows.append({"epoch": epoch, "size": len(self.model.weights)})
+        self.file.write(f"{epoch} {logs['loss']:.3f}\\n")
+    def on_train_end(self, logs=None):
+        self.file.write(f"{len(self.rows)} epochs")
+        self.file.close()
+callback = Logger()
+"""
+
+
+def edited(*replacements):
+    text = LOGGER
+    for old, new in replacements:
+        assert old in text
+        text = text.replace(old, new)
+    exec(text, names := {"__name__": "users"})
+    return names["callback"]
+
+
+def test_a_callbacks_own_file_and_rows_are_whole_after_a_crash_a_rename_and_an_edit():
+    def written(fit, callback, epochs):
+        script(fit, callback, epochs=epochs)
+        return Path("log.txt").read_text()
+
+    expected = written(by_keras, edited(), 4)
+    crash = functools.partial(by_us, hooks=[CrashAfter(at_steps=[7])])
+    with pytest.raises(Crash):
+        script(crash, edited())
+    script(by_us, edited())
+    renamed = edited(("Logger", "Diary"), ("rows", "table"))
+    assert written(by_us, renamed, 4) == expected and len(renamed.table) == 4
+
+    with pytest.raises(controller.ConfigError, match="never wrote the files of Logger"):
+        script(by_us, edited((".3f", ".2f")), epochs=4)
+    without_the_model = [(".3f", ".2f"), ("len(self.model.weights)", "2")]
+    found = written(by_us, edited(*without_the_model), 4)
+    assert found == written(by_keras, edited(*without_the_model), 4) != expected

@@ -2,6 +2,7 @@
 
 import keras
 import pytest
+import tensorflow as tf
 
 import controller
 from tests.fitting import Crash, CrashAfter, by_keras, by_us, forget_this_process, network, table
@@ -61,3 +62,25 @@ def test_a_try_in_another_directory_does_not_pass_for_a_new_models():
     forget_this_process()
     with pytest.raises(controller.ConfigError, match="begins with other weights"):
         by_us(network(optimizer="sgd", metrics=[]), *table(), model_dir="other", **IN_ORDER)
+
+
+def test_more_patience_that_was_never_needed_is_no_edit_and_another_order_is_one():
+    def script(rows=slice(None), **options):
+        forget_this_process()
+        model, (x, y) = network(), table()
+        data = tf.data.Dataset.from_tensor_slices((x[rows], y[rows])).batch(8)
+        stop = keras.callbacks.EarlyStopping("loss", **options)
+        return by_us(model, data, epochs=2, callbacks=[stop]).history
+
+    assert script(patience=3) == script(patience=5) == script(patience=3, mode="min")
+    with pytest.raises(controller.ConfigError, match="in another order"):
+        script(slice(None, None, -1), patience=3)
+
+
+def test_thawing_a_layer_without_compiling_is_refused():
+    model = network(activation="tanh")
+    model.layers[0].trainable = False
+    model.optimizer.build(model.trainable_variables)
+    model.layers[0].trainable = True
+    with pytest.raises(controller.ConfigError, match="compile the model again"):
+        by_us(model, *table())

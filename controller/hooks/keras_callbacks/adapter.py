@@ -18,8 +18,9 @@ from controller.fingerprints import attributes
 from controller.hooks.base import Hook, State
 from controller.hooks.evaluation import EvalHook
 from controller.hooks.keras_callbacks import callback_states as states
-from controller.hooks.keras_callbacks import missing_results, model_saves
+from controller.hooks.keras_callbacks import missing_results, model_saves, renames
 from controller.hooks.keras_callbacks.callback_optimizer import StandInOptimizer
+from controller.hooks.keras_callbacks.log_files import LogFiles
 from controller.hooks.keras_callbacks.own_attributes import OwnAttributes
 from controller.hooks.summary import SummaryHook
 from controller.policy import durations
@@ -74,6 +75,7 @@ class KerasCallbacks(Hook, LoopListener):
         # By callback's name, the attributes that lack what earlier launches put in them.
         self._incomplete: dict[str, dict[str, object]] = {}
         self._saved_files: dict[int, list[str]] = {}  # By the id of a callback that saves models.
+        self._log_files: dict[int, LogFiles] = {}  # By the id of one that opens files.
         self._open_epoch: int | None = None  # The epoch that has begun and not ended.
         # The open epoch's training logs, once it has had its steps. An edit before a restart may
         # change what the restored metrics would give.
@@ -206,12 +208,17 @@ class KerasCallbacks(Hook, LoopListener):
             "epoch_logs": self._epoch_logs,
             "evaluated_at": self._evaluated_at,
             "multiplier": self._optimizer.multiplier,
-            "callbacks": {
-                name: states.save(callback)
-                | self._attributes[name].save()
-                | {"incomplete": self._still_incomplete(name), "saves": self.saved_files(callback)}
-                for name, callback in self._by_name().items()
-            },
+            "callbacks": {name: self._state_of(name) for name in self._by_name()},
+        }
+
+    def _state_of(self, name: str) -> dict[str, Any]:
+        callback = self._by_name()[name]
+        return {
+            **states.save(callback),
+            **self._attributes[name].save(),
+            "incomplete": self._still_incomplete(name),
+            "saves": self.saved_files(callback),
+            "log_files": self._log_files.get(id(callback), LogFiles()).measure(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -224,6 +231,9 @@ class KerasCallbacks(Hook, LoopListener):
     def _load_private_state(self, state: dict[str, Any]) -> None:
         for name, values in state.items():
             self._saved["callbacks"][name]["private"] = values
+        self._saved["callbacks"] = renames.under_present_names(
+            self._saved["callbacks"], self._by_name()
+        )
 
     def lost_attributes(self) -> Iterator[tuple[Callback, list[str], list[str]]]:
         """Yields each callback that reads state which the loaded checkpoint lacks.
@@ -259,7 +269,12 @@ class KerasCallbacks(Hook, LoopListener):
         with trainer.variables_restored(), self._optimizer.in_the_model(keeps_rate=True):
             for name, callback in self._by_name().items():
                 state = saved.get(name, {})
-                with generators.in_turn(), generators.preserved():
+                log_files = self._log_files.get(id(callback), LogFiles())
+                with (
+                    generators.in_turn(),
+                    generators.preserved(),
+                    log_files.put_back_after(state.get("log_files", {})),
+                ):
                     states.begin_again(callback, state)
                     self._attributes[name].note_beginning()
                     has_caught_up = self._catch_up(name, state)
@@ -313,6 +328,11 @@ class KerasCallbacks(Hook, LoopListener):
             for name, callback in self._by_name().items()
             if self._attributes[name].effects.saves_the_model
         }
+        self._log_files = {
+            id(callback): LogFiles()
+            for name, callback in self._by_name().items()
+            if "io" in self._attributes[name].effects.reading.packages
+        }
 
     def _load_callback(self, name: str, saved: Mapping[str, Any]) -> None:
         self.saved_files(self._by_name()[name]).extend(saved.get("saves", ()))
@@ -355,7 +375,7 @@ class KerasCallbacks(Hook, LoopListener):
             tf_private.eager_draws_seeded(hash((self._seed, self._step, key))),
         ):
             for callback in callbacks:
-                with self._noting_saves(callback):
+                with self._noting_files(callback, is_beginning=method == "on_train_begin"):
                     getattr(callback, method)(*arguments)
                 if self._model.stop_training and not self._stopped_by:
                     self._stopped_by = type(callback).__name__
@@ -363,10 +383,14 @@ class KerasCallbacks(Hook, LoopListener):
             for own in self._attributes.values():
                 own.note_call(logs=arguments[-1])
 
-    def _noting_saves(self, callback: Callback) -> contextlib.AbstractContextManager[None]:
-        if id(callback) not in self._saved_files:
-            return contextlib.nullcontext()
-        return model_saves.noting(self._model, self.saved_files(callback))
+    def _noting_files(self, callback: Callback, *, is_beginning: bool) -> contextlib.ExitStack:
+        """Returns a context in which it sees the files that a callback of the user's writes."""
+        stack = contextlib.ExitStack()
+        if id(callback) in self._saved_files:
+            stack.enter_context(model_saves.noting(self._model, self.saved_files(callback)))
+        if log_files := self._log_files.get(id(callback)):
+            stack.enter_context(log_files.watching(is_beginning=is_beginning))
+        return stack
 
     def _obey_stop(self) -> None:
         if self._model.stop_training:

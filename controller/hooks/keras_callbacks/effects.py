@@ -19,8 +19,8 @@ _METHODS = tuple(
 _NOT_OF_EPOCHS = tuple(name for name in _METHODS if "batch" in name or "test" in name)
 _PLAIN_BASES = {"Callback", "LambdaCallback"}
 _CALCULATING_PACKAGES = {"builtins", "collections", "copy", "math", "numpy", "pandas", "statistics"}
-# Code that looks up one of these gives another result, or writes a file, when it is run again.
-_UNREPEATABLE = {"model", "random", "save", "savetxt", "savez", "to_csv", "write", "write_text"}
+_FILE_PACKAGES = {"_csv", "_io", "csv", "io", "json", "os", "pathlib"}
+_WRITING_CALLS = {"save", "savefig", "savetxt", "savez", "to_csv", "to_json", "write", "write_text"}
 # These are the instructions of `{}` and of `dict()`.
 _EMPTY_DICTS = ([("BUILD_MAP", 0)], [("LOAD_GLOBAL", "dict"), ("PRECALL", 0), ("CALL", 0)])
 
@@ -55,6 +55,18 @@ class Effects:
         return not self.reading.called.isdisjoint({"save_weights", "model.save"})
 
     @property
+    def writes_files(self) -> bool:
+        """Whether it opens or writes a file, other than by saving the model."""
+        writes = "io" in self.reading.packages or not self.reading.called.isdisjoint(_WRITING_CALLS)
+        return writes and not self.saves_the_model
+
+    @property
+    def attribute_names(self) -> list[str]:
+        """The names of the attributes that it uses, in the order in which they first come."""
+        instructions = (each for body in self.reading.bodies for each in body.instructions)
+        return list(dict.fromkeys(each.argument for each in instructions if "_ATTR" in each.op))
+
+    @property
     def changed_attributes(self) -> set[str]:
         """The names of the attributes that it assigns to or fills, of any object."""
         bodies = self.reading.bodies
@@ -73,15 +85,25 @@ class Effects:
     @property
     def needs_only_the_history(self) -> bool:
         """Whether it only calculates with each epoch's `logs`, and so can be shown them again."""
+        has_effects = self.writes_files or any(map(_prints_to_a_file, self.reading.bodies))
+        return self._works_on_logs_alone(_CALCULATING_PACKAGES) and not has_effects
+
+    @property
+    def only_writes_the_history(self) -> bool:
+        """Whether it writes files, and makes them of each epoch's `logs` alone."""
+        return self.writes_files and self._works_on_logs_alone(
+            _CALCULATING_PACKAGES | _FILE_PACKAGES
+        )
+
+    def _works_on_logs_alone(self, packages: set[str]) -> bool:
+        """Returns whether it needs nothing but each epoch's `logs`, and these libraries."""
         if not {base.__name__ for base in self._stock} <= _PLAIN_BASES:
             return False
-        if callback_states.needs_batches(self._callback, _NOT_OF_EPOCHS):
+        if callback_states.needs_batches(self._callback, _NOT_OF_EPOCHS) or self.changes_logs:
             return False
         reading = self.reading
-        if self.changes_logs or any(map(_prints_to_a_file, reading.bodies)):
-            return False
-        has_effects = reading.assigned or not reading.called.isdisjoint(_UNREPEATABLE)
-        return reading.packages <= _CALCULATING_PACKAGES and not has_effects
+        uses_more = reading.assigned or not reading.called.isdisjoint({"model", "random"})
+        return reading.packages <= packages and not uses_more
 
     @functools.cached_property
     def _code_of_methods(self) -> list[object]:

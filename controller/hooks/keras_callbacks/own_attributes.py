@@ -1,9 +1,9 @@
 """Saves the attributes of a user's callback that has no `state_dict`.
 
 Arrays, tables and text may be examples, which no checkpoint holds. So a checkpoint gets only these:
-a number, a list that gains at most one number for each epoch or batch, a dict of those under the
-names of metrics or names from the callback's code, and a copy of the model's weights. Other arrays,
-lists and text are private: they are kept apart, and only until the run ends.
+a number, a list that gains at most one number or row of scores for each epoch or batch, a dict of
+those under the names of metrics or names from the callback's code, and a copy of the model's
+weights. Other arrays, lists and text are private: they are kept apart, and only until the run ends.
 """
 
 import collections
@@ -100,6 +100,7 @@ class OwnAttributes:
         self._left_out = left_out | from_model
         return {
             "code": self._code,
+            "names": self.effects.attribute_names,
             "made_by": self._made_by,
             "made": {name: values[name] for name in sorted(small)},
             "changed": {name: values[name] for name in sorted(changed - left_out)},
@@ -153,8 +154,9 @@ class OwnAttributes:
             holder, _, name = path.rpartition(".")
             if holder in namespaces:
                 namespaces[holder][name] = _refilled(namespaces[holder].get(name), value)
-            if isinstance(value, dict) and path not in saved.get("private", ()):
-                self._safe_keys.update(value)
+            if path not in saved.get("private", ()):
+                for item in value if isinstance(value, list) else [value]:
+                    self._safe_keys.update(item if isinstance(item, dict) else ())
         self._growth.start_from(self._values())
 
     def _namespaces(self) -> Iterator[tuple[str, dict[str, object]]]:
@@ -181,9 +183,7 @@ class OwnAttributes:
 
     def _is_made_state(self, value: object) -> bool:
         """Returns whether something that `on_train_begin` has made is to be saved."""
-        if isinstance(value, dict):
-            return set(value) <= self._safe_keys and all(map(_is_number, value.values()))
-        return self._is_fixed_state(value)
+        return self._is_score(value) or self._is_fixed_state(value)
 
     def _is_fixed_state(self, value: object) -> bool:
         """Returns whether it is a number, or a copy of the model's weights."""
@@ -212,7 +212,14 @@ class OwnAttributes:
         )
 
     def _is_history(self, path: str, value: object) -> bool:
-        return _is_list_of_numbers(value) and self._growth.is_gradual(path)
+        is_list_of_scores = isinstance(value, list) and all(map(self._is_score, value))
+        return is_list_of_scores and self._growth.is_gradual(path)
+
+    def _is_score(self, value: object) -> bool:
+        """Returns whether it is a number, or a dict of them under names that are safe."""
+        if isinstance(value, dict):
+            return set(value) <= self._safe_keys and all(map(_is_number, value.values()))
+        return _is_number(value)
 
     def _may_be_read(self, path: str) -> bool:
         return "." in path or attribute_reads.may_outlive_a_call(path, self._own_classes)
@@ -250,10 +257,6 @@ def _is_holder(value: object) -> bool:
         return True
     is_the_users = all(map(members.is_the_users, type(value).__mro__[:-1]))
     return is_the_users and hasattr(value, "__dict__") and not callable(value)
-
-
-def _is_list_of_numbers(value: object) -> bool:
-    return isinstance(value, list) and all(map(_is_number, value))
 
 
 def _is_number(value: object) -> bool:
