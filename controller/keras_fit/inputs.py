@@ -17,6 +17,7 @@ from controller.engine.inputs.py_datasets import PyDatasetInput
 from controller.errors import ConfigError
 from controller.keras_fit import py_datasets
 from controller.keras_fit.array_epochs import ArrayEpochs
+from controller.keras_fit.epochs import CallEpochs
 from controller.support import checks
 from controller.task import InputContext
 from controller.types import Nest
@@ -81,9 +82,14 @@ def prepare(name: str, given: GivenData, validation_split: float = 0) -> list[Sp
 
 
 def for_training(
-    data: SplitData, context: InputContext, shuffle_key: tuple[int, ...] | None
+    data: SplitData,
+    context: InputContext,
+    shuffle_key: tuple[int, ...] | None,
+    epochs: CallEpochs | None,
 ) -> object:
     """Returns what `build_inputs` gives for training. With no `shuffle_key`, the order is kept."""
+    if context.num_shards > 1:
+        raise ConfigError("A KerasTask runs on one worker. For several, write a Task.")
     if isinstance(data, Source):
         return ArrayEpochs(data, shuffle_key)
     if isinstance(data, _Rows):

@@ -15,6 +15,7 @@ from controller.compat.variables import MODELS
 from controller.engine.step.factory import factory_for
 from controller.errors import ConfigError
 from controller.keras_fit import inputs as keras_inputs
+from controller.keras_fit.epochs import CallEpochs
 from controller.keras_fit.inputs import GivenData, SplitData
 from controller.keras_fit.step import KerasStepFactory
 from controller.support import checks
@@ -40,6 +41,7 @@ class KerasTask(Task):
     Attributes:
       data: Returns each split's data, which it prepares on the first call.
       order: A number that, with the seed, picks the shuffles. Each call of `fit` has its own.
+      epochs: The epochs of a call of `fit`, which follow its data as Keras's do.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class KerasTask(Task):
         self._shuffle = checks.boolean("shuffle", shuffle)
         self.data = functools.cache(self._prepare)
         self.order = 0
+        self.epochs: CallEpochs | None = None
 
     def build_model(self) -> Model:
         model, _, _ = self._given()
@@ -75,14 +78,12 @@ class KerasTask(Task):
         return model
 
     def build_inputs(self, split: str, context: InputContext) -> Any:
-        if context.num_shards > 1:
-            raise ConfigError("A KerasTask runs on one worker. For several, write a Task.")
         by_split = self.data()
         data = by_split[checks.choice("The split", split, by_split)]
         if split != "train":
             return keras_inputs.for_validation(data, context)
         shuffle_key = (context.seed, self.order) if self._shuffle else None
-        return keras_inputs.for_training(data, context, shuffle_key)
+        return keras_inputs.for_training(data, context, shuffle_key, self.epochs)
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, inputs: Batch, model: Model, optimizer: Optimizer) -> dict[str, Any]:
@@ -118,10 +119,6 @@ def require_fittable(model: Model) -> Model:
         raise checks.reject("The model", model, "a compiled Keras 3 or tf_keras Model")
     if not keras_private.is_compiled(model):
         raise ConfigError(f"The model {model.name!r} is not compiled. Call its compile first.")
-    if model.run_eagerly:
-        raise ConfigError(
-            "run_eagerly cannot be honoured, since steps run in a graph. Turn it off."
-        )
     _require_stock(model, "fit", "make_train_function")
     return model
 

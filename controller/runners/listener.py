@@ -58,5 +58,9 @@ class LoopListener:
     def after_test_batch(self, number: int, logs: MetricValues) -> None:
         """Called after each batch, if it `watches_batches`."""
 
+    def ends_evaluation(self) -> bool:
+        """Returns whether the batch that it was just shown is to be the split's last."""
+        return False
+
     def after_evaluation(self, step: int, metrics: MetricValues) -> None:
         """Called after each split has been scored."""

@@ -283,7 +283,6 @@ class OwnFit(keras.Sequential):
     [
         (lambda: {"model": keras.Sequential([keras.layers.Dense(1)])}, "is not compiled"),
         (lambda: {"model": tf_keras.Sequential()}, "is not compiled"),
-        (lambda: {"model": network(run_eagerly=True)}, "run_eagerly"),
         (lambda: {"workers": 4}, "workers cannot"),
         (lambda: {"shuffle": "batch"}, "shuffle must"),
         (lambda: {"epoch": 3}, "no argument 'epoch'. Did you mean epochs"),

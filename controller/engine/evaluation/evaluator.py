@@ -310,6 +310,8 @@ class TaskEvaluator(Evaluator):
                 if listener.watches_batches:
                     listener.after_test_batch(number, self.accumulator.results())
                 yield number + 1
+                if listener.ends_evaluation():
+                    return
 
     def _open_summaries(self, record_at: int | None) -> None:
         if record_at is not None:

@@ -97,6 +97,14 @@ class TrainingReader(Reader):
     def seek(self, step: int) -> None:
         """Moves the reader so that its next batch is the one after `step`, if it `can_seek`."""
 
+    def pauses_after(self, step: tf.Tensor | int) -> tf.Tensor | bool:
+        """Returns whether an inner loop must end with `step`, whose batch has just been read.
+
+        So it is where data of unknown length turns out to end. It may be traced. A reader that
+        ever pauses is not in memory, and gives no blocks.
+        """
+        return False
+
     def save_position(self, step: int) -> dict[str, tf.Tensor]:
         """Returns the tensors that `restore_position` needs. One that `can_seek` needs none."""
         return {}

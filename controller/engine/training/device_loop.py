@@ -89,7 +89,7 @@ class DeviceLoop:
             began = time.monotonic()
             self._queued = {}
             try:
-                self._queue_steps(end)
+                end = self._queue_steps(end)
                 last, loss, is_halted = self._look(began)
             finally:
                 self._remember_batch_of(last)
@@ -101,8 +101,8 @@ class DeviceLoop:
         losses = recent_losses.between(self._losses.read(), first, last)
         return LoopResult(first=first, last=last, loss=loss, losses=losses, rates=rates)
 
-    def _queue_steps(self, end: int) -> None:
-        """Queues the steps up to the next look, and none beyond step `end`."""
+    def _queue_steps(self, end: int) -> int:
+        """Queues steps up to the next look. Returns `end`, or an earlier step that is the last."""
         wait = self._reader.wait
         is_alone = self._replicas.workers.count == 1
         for _ in range(min(self._steps_between_looks, end - self._last_queued)):
@@ -111,12 +111,15 @@ class DeviceLoop:
             )
             self._last_queued += 1
             self._queued[self._last_queued] = batch
+            if self._reader.pauses_after(self._last_queued):
+                end = self._last_queued
             has_more = self._last_queued < end
             reads_ahead = has_more and self._reader.may_read_ahead and self._may_run_ahead
             self._next_read = self._start_read() if reads_ahead else None
             self._take_step(parts)
-            if wait.is_stop_requested:
-                return
+            if wait.is_stop_requested or not has_more:
+                break
+        return end
 
     def _start_read(self) -> Future[_Read]:
         read = functools.partial(self._read_and_place, self._reader.iterator, self._last_queued)

@@ -142,7 +142,9 @@ class GraphLoop:
         go_on = reader.wait.trace_step(
             lambda: reader.remember(reader.read(iterator, step)), self._take_step
         )
-        return step + 1, go_on
+        with tf.control_dependencies([go_on]):  # The reader knows only once it has read.
+            pauses = reader.pauses_after(step + 1)
+        return step + 1, go_on if pauses is False else go_on & ~pauses
 
     def _block_from_memory(self, step: tf.Tensor, count: tf.Tensor) -> Outcome:
         """Has XLA take `count` steps in one call, and returns how many it took."""
