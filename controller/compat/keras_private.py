@@ -39,6 +39,13 @@ CALLBACK_STATE = {
     "CSVLogger": ("keys",),
     "TensorBoard": ("_global_train_batch", "_global_test_batch"),
     "History": ("epoch", "history"),
+    "BackupAndRestore": (
+        "_batches_count",
+        "_batches_seen_since_last_saving",
+        "_current_epoch",
+        "_last_batch_seen",
+    ),
+    "SwapEMAWeights": ("_ema_weights_in_model",),
 }
 
 _BOOKKEEPING = frozenset(

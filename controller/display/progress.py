@@ -15,6 +15,7 @@ from rich.text import Text
 
 from controller.display import notebook
 from controller.loop.progress import Progress
+from controller.policy.durations import OPEN_ENDED
 from controller.runners.base import Trainer
 from controller.support.messages import describe_metrics, describe_secs
 from controller.support.threads import Ticker
@@ -36,7 +37,9 @@ def showing_training(
 ) -> Iterator[None]:
     """Announces a launch, and then shows its progress as `showing` does."""
     if not progress.is_ending:
-        _log.info("Training to step %s in %s.", f"{progress.train_steps:,}", directory)
+        last = progress.train_steps
+        goal = "until the data ends" if last >= OPEN_ENDED else f"to step {last:,}"
+        _log.info("Training %s in %s.", goal, directory)
     with showing(trainer, steps_per_epoch, progress):
         yield
 
@@ -82,6 +85,9 @@ class _ProgressMeter:
         self._samples.append((now, step))
 
         last = self._progress.train_steps
+        if last >= OPEN_ENDED:
+            draw(step, last, f"step {step:,}", self._describe_metrics())
+            return
         headline = f"step {step:,}/{last:,}  "
         if per_epoch := self._steps_per_epoch:
             headline += f"epoch {step / per_epoch:,.1f}/{last / per_epoch:,.1f}  "

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping
 
 from controller.checkpoints import manifest
+from controller.policy.durations import OPEN_ENDED
 from controller.records import journal
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.support import files
@@ -17,7 +18,8 @@ _LABEL_WIDTH = len("Best checkpoint  ")
 def headline(report: Mapping[str, Json]) -> str:
     """Returns a sentence that gives the run's state and step, and the reason for that state."""
     line = f"{report['state'].capitalize()} at step {report['step']:,}"
-    if train_steps := report["train_steps"]:
+    train_steps = report["train_steps"]
+    if train_steps and train_steps < OPEN_ENDED:
         link = ", past" if report["step"] > train_steps else " of"
         line += f"{link} {train_steps:,}"
     reason = report["reason"] or report["stall"]

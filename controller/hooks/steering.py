@@ -33,7 +33,12 @@ _STEERING_CALLS = frozenset(
     }
 )
 _STEERING_ASSIGNMENTS = frozenset({"stop_training", "learning_rate", "lr", "trainable"})
-_STEERING_CALLBACKS = ("EarlyStopping", "LearningRateScheduler", "ReduceLROnPlateau")
+_STEERING_CALLBACKS = (
+    "EarlyStopping",
+    "LearningRateScheduler",
+    "ReduceLROnPlateau",
+    "SwapEMAWeights",
+)
 
 
 @dataclasses.dataclass

@@ -5,17 +5,18 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import tensorflow as tf
+import keras
 
-from controller.compat import tf_private
+from controller.compat import keras_compat, keras_fit_private, tf_private
 from controller.errors import ConfigError
-from controller.exact import stages
 from controller.hooks.base import Hook
 from controller.hooks.keras_callbacks import callback_states
 from controller.hooks.keras_callbacks.callback_states import CALLBACKS
 from controller.keras_fit import descriptions, inputs
 from controller.keras_fit.inputs import GivenData
 from controller.keras_fit.keras_task import KerasTask, require_fittable
+from controller.keras_fit.readers.layout import Layout
+from controller.keras_fit.readers.py_datasets import Workers
 from controller.support import checks
 from controller.types import Callback, Model, Optimizer
 
@@ -25,8 +26,6 @@ _SETTINGS_WITH_SLOTS = ("amsgrad", "centered", "gradient_accumulation_steps", "m
 _OFF = ("0", "0.0", "False", "None")
 
 _DEFAULT_BATCH_SIZE = 32
-# The arguments that only tf_keras's `fit` has, and their defaults there.
-_TF_KERAS_DEFAULTS = {"max_queue_size": 10, "workers": 1, "use_multiprocessing": False}
 
 
 class FitArguments:
@@ -35,6 +34,8 @@ class FitArguments:
     Attributes:
       settings: The arguments that are for the Experiment, other than `hooks`.
       callbacks, hooks: The Keras callbacks and the Hooks, whichever argument each came in.
+      workers: The arguments for reading ahead, which only tf_keras's `fit` has.
+      layout: Works out the lengths of the epochs.
       global_seed: TensorFlow's seed, if the script has set one.
       task: The model and the data, as a Task.
       data: The data of each split.
@@ -65,18 +66,23 @@ class FitArguments:
         self.model = require_fittable(model)
         _require_one_replica(model)
         self.initial_epoch = checks.integer("initial_epoch", initial_epoch, minimum=0)
-        self.epochs = checks.integer("epochs", epochs, minimum=max(self.initial_epoch, 1))
+        self.epochs = checks.integer("epochs", epochs, minimum=0)
         batch_size = checks.optional_integer("batch_size", batch_size)
         self.steps_per_epoch = _checked_steps("steps_per_epoch", steps_per_epoch)
         self.validation_steps = _checked_steps("validation_steps", validation_steps)
         validation_batch_size = checks.optional_integer(
             "validation_batch_size", validation_batch_size
         )
+        if keras_compat.is_keras3(model):
+            self._obey_limits()
         self.verbose = _checked_verbosity(verbose)
         self.validation_freq = _checked_frequency(validation_freq)
-        self.shuffle = shuffle
+        # "batch" shuffles the rows within each batch, which changes no step.
+        self.shuffle = False if shuffle == "batch" else shuffle
         self.class_weight = class_weight
-        self.settings = _without_tf_keras_arguments(settings)
+        self.settings = dict(settings)
+        self.workers = _taken_workers(self.settings)
+        self.steps_per_execution = keras_fit_private.steps_per_execution(model)
         self.global_seed = tf_private.global_seed()
 
         listed = _listed_callbacks_and_hooks(callbacks, self.settings.pop("hooks", None))
@@ -89,31 +95,32 @@ class FitArguments:
             validation_data,
             validation_split=validation_split,
             class_weight=class_weight,
-            shuffle=bool(shuffle) if shuffle in (0, 1) else shuffle,
+            shuffle=bool(self.shuffle) if self.shuffle in (0, 1) else self.shuffle,
         )
         self.data = self.task.data()
         self.validation_batch_size = self._choose_batch_size(
             "validation", validation_batch_size or batch_size, self.validation_steps
         )
         self.batch_size = self._choose_batch_size("train", batch_size, self.steps_per_epoch)
+        if keras_compat.is_keras3(model):
+            self._round_up_validation()
         if not self.steps_per_epoch:
             self._require_end("train", remedy="steps_per_epoch")
         if not self.validation_steps:
             self._require_end("validation", remedy="validation_steps")
+        self.layout = Layout(
+            data=self.data["train"],
+            batch_size=self.batch_size,
+            steps_per_epoch=self.steps_per_epoch,
+            steps_per_execution=self.steps_per_execution,
+            num_epochs=self.epochs - self.initial_epoch,
+            is_keras3=keras_compat.is_keras3(model),
+        )
 
-    def count_steps_per_epoch(self) -> int:
-        """Returns the length of an epoch. If nothing else tells it, this reads all the data."""
-        data = self.data["train"]
-        batches = inputs.count_batches(data, self.batch_size)
-        if self.steps_per_epoch:
-            if batches is not None:
-                self._warn_of_epochs_unlike_keras(self.steps_per_epoch, batches)
-            return self.steps_per_epoch
-        if batches is None:
-            _log.info("Counting the dataset's batches. To save that pass, give steps_per_epoch.")
-            # Training reads such a copy too, so the script's own cache would be filled in vain.
-            batches = sum(1 for _ in stages.made_exact(data, seed="counting"))
-        return batches or 1  # If the data is empty, its reader says so.
+    def params(self) -> dict[str, int | None]:
+        """Returns what Keras gives each callback as its `params`."""
+        steps = self.steps_per_epoch or inputs.count_batches(self.data["train"], self.batch_size)
+        return {"verbose": self.verbose, "epochs": self.epochs, "steps": steps}
 
     def optimizers(self) -> dict[str, Optimizer]:
         """Returns the model's optimizers, by their paths in it."""
@@ -142,21 +149,22 @@ class FitArguments:
                     differing.append(name)
         return differing
 
-    def _warn_of_epochs_unlike_keras(self, steps: int, batches: int) -> None:
-        runs_out = (self.epochs - self.initial_epoch) * steps > batches
-        if runs_out and batches % steps:
-            _log.warning(
-                "The data has %s batches, which steps_per_epoch=%s does not divide. Keras cuts "
-                "an epoch short when they run out. Here it goes on into the next pass.",
-                f"{batches:,}",
-                steps,
-            )
-        if batches != steps and inputs.is_py_dataset(self.data["train"]):
-            _log.warning(
-                "The PyDataset's on_epoch_end is called after each pass over its %s batches, where "
-                "Keras calls it after every steps_per_epoch.",
-                f"{batches:,}",
-            )
+    def _round_up_validation(self) -> None:
+        """Has validation take whole executions, even beyond `validation_steps`, as Keras 3 does."""
+        if self.validation_steps:
+            executions = math.ceil(self.validation_steps / self.steps_per_execution)
+            self.validation_steps = executions * self.steps_per_execution
+
+    def _obey_limits(self) -> None:
+        """Applies the limits for debugging that `keras.config` may hold."""
+        max_epochs = keras.config.max_epochs()
+        if max_epochs and max_epochs < self.epochs:
+            _log.warning("keras.config limits the epochs to %d.", max_epochs)
+            self.epochs = max_epochs
+        if max_steps := keras.config.max_steps_per_epoch():
+            _log.warning("keras.config limits the steps of an epoch to %d.", max_steps)
+            self.steps_per_epoch = min(self.steps_per_epoch or max_steps, max_steps)
+            self.validation_steps = min(self.validation_steps or max_steps, max_steps)
 
     def _choose_batch_size(self, split: str, given: int | None, steps: int | None) -> int:
         if given is None and steps and inputs.is_arrays(self.data.get(split)):
@@ -164,17 +172,12 @@ class FitArguments:
         return given or _DEFAULT_BATCH_SIZE
 
     def _require_end(self, split: str, *, remedy: str) -> None:
-        """Refuses a split that may never end, and names the argument that would limit it."""
+        """Refuses a split that never ends, and names the argument that would limit it."""
         data = self.data.get(split)
-        if data is None:
+        if data is None or inputs.may_end_unannounced(data):
             return
-        if isinstance(data, tf.data.Dataset):
-            has_end = data.cardinality() != tf.data.INFINITE_CARDINALITY
-        else:
-            has_end = inputs.count_batches(data, 1) is not None
-        if not has_end:
-            why = "is a generator" if inputs.is_generator(data) else "never ends"
-            raise ConfigError(f"The {split!r} data {why}, so fit needs {remedy}.")
+        if inputs.count_batches(data, 1) is None:
+            raise ConfigError(f"The {split!r} data never ends, so fit needs {remedy}.")
 
 
 def _require_one_replica(model: Model) -> None:
@@ -203,16 +206,17 @@ def _checked_frequency(frequency: object) -> int | list[int]:
     return checks.integer("validation_freq", frequency)
 
 
-def _without_tf_keras_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Drops the arguments that only tf_keras has, and refuses any that is not at its default."""
-    rest = dict(settings)
-    for name, default in _TF_KERAS_DEFAULTS.items():
-        if rest.pop(name, default) != default:
-            raise ConfigError(
-                f"{name} cannot be honoured: each batch is read when its step needs it. Leave "
-                "it out, or use tf.data to read ahead."
-            )
-    return rest
+def _taken_workers(settings: dict[str, Any]) -> Workers:
+    """Takes the arguments for reading ahead out of `settings`."""
+    usual = Workers()
+    count = settings.pop("workers", usual.workers)
+    in_processes = settings.pop("use_multiprocessing", usual.use_multiprocessing)
+    queue_size = settings.pop("max_queue_size", usual.max_queue_size)
+    return Workers(
+        workers=checks.integer("workers", count, minimum=0),
+        use_multiprocessing=checks.boolean("use_multiprocessing", in_processes),
+        max_queue_size=checks.integer("max_queue_size", queue_size),
+    )
 
 
 def _listed_callbacks_and_hooks(callbacks: object, hooks: object) -> list[Callback | Hook]:

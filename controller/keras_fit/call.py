@@ -19,14 +19,17 @@ from controller.errors import Diverged
 from controller.hooks import dispatch, steering
 from controller.hooks.keras_callbacks import callback_states
 from controller.jobs import provenance, train
-from controller.keras_fit import call_records, inputs, py_datasets, script_calls
+from controller.keras_fit import call_records, inputs, script_calls
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.attempts import Attempt
 from controller.keras_fit.call_records import CallRecord, SavedCall
-from controller.keras_fit.callback_files import CallbackFiles
+from controller.keras_fit.callbacks import history
+from controller.keras_fit.callbacks.backups import Backups
+from controller.keras_fit.callbacks.callback_files import CallbackFiles
 from controller.keras_fit.experiment import FitExperiment, require_known
 from controller.keras_fit.matching import Action, Match, Matcher
 from controller.keras_fit.planning import Plan, Planner
+from controller.keras_fit.readers import generators
 from controller.keras_fit.script_calls import GivenObjects
 from controller.loop.edits import Edits
 from controller.records import directory as run_directory
@@ -65,6 +68,7 @@ class FitCall:
         self._description = given.describe()
         self._endings = call_records.store_of_endings(directory)
         self._callback_files = CallbackFiles(directory, given.callbacks)
+        self._backups = Backups(given.callbacks, directory)
         self._newest = CheckpointStore(directory).newest_intact()
         self._calls = call_records.read_calls(self._endings, self._newest)
         self._script = script_calls.by_directory[directory]
@@ -77,13 +81,15 @@ class FitCall:
         """Makes the call, and returns an exit code, which is 0 unless the run was interrupted."""
         given = self._given
         self._endings.warn_of_damage()
+        if given.epochs == 0 or given.epochs < given.initial_epoch:
+            return self._train_nothing()
         match = self._match()
         if match.call and match.action in (Action.PASS_THROUGH, Action.REFUSE):
             self._pass_through(match.call, match.changes)
             return 0
         has_no_epochs = given.epochs == given.initial_epoch
         if has_no_epochs and match.action is not Action.RESUME:
-            return 0
+            return self._train_nothing()
         planner = Planner(
             given=given,
             description=self._description,
@@ -91,8 +97,11 @@ class FitCall:
             newest=self._newest,
             calls=self._calls,
             script=self._script,
+            backups=self._backups,
         )
         plan = planner.plan(match)
+        if self._backups.is_loaded and plan.record.epochs.first >= given.epochs:
+            return self._train_nothing()
         if match.action is Action.RESUME:
             self._callback_files.restore_displaced()
         elif match.call and match.action is Action.EXTEND:
@@ -105,6 +114,12 @@ class FitCall:
             self.experiment.callbacks.finished_rows = dict(rows)
         self._attempt.rewind_shuffles()  # Counting the batches has moved them on.
         return self._train(self.experiment)
+
+    def _train_nothing(self) -> int:
+        """Makes a call that has no epochs, and returns its exit code."""
+        given = self._given
+        history.begin_and_end(given.callbacks, given.model, given.params())
+        return 0
 
     # Looking at the call as it is handed in.
 
@@ -196,6 +211,7 @@ class FitCall:
             checkpoint=checkpoint,
             description=self._description,
             attempt=self._attempt,
+            backups=self._backups,
         )
 
     def _train(self, experiment: FitExperiment) -> int:
@@ -296,19 +312,15 @@ class FitCall:
         data = self._given.data["train"]
         if inputs.is_generator(data):
             batches = ending.step - record.epochs.first_step
-            py_datasets.count_as_used(data, call=ending.prefix, batches=batches)
+            generators.count_as_used(data, call=ending.prefix, batches=batches)
 
     def _end_diverged(self, experiment: FitExperiment, error: Diverged) -> None:
-        """Ends the call without an error if a TerminateOnNaN asks for that, and else raises."""
-        catchers = [
-            callback
-            for callback in self._given.callbacks
-            if callback_states.is_a(callback, "TerminateOnNaN")
-        ]
-        if not catchers or any(getattr(catcher, "raise_error", False) for catcher in catchers):
+        """Leaves it to a TerminateOnNaN to end the call, or raises if there is none."""
+        callbacks = self._given.callbacks
+        if not any(callback_states.is_a(callback, "TerminateOnNaN") for callback in callbacks):
             raise error
         _log.warning("%s", error.message)
-        experiment.callbacks.end_diverged()
+        experiment.callbacks.end_diverged(experiment.trainer, experiment.validate)
         self._script.give_up()
 
     # Loading a finished call.

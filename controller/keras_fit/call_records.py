@@ -12,8 +12,8 @@ from controller.checkpoints import tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.errors import ConfigError, DamagedCheckpoint, RunError
+from controller.keras_fit.epochs import CallEpochs
 from controller.migration import format_2_fit
-from controller.policy.epochs import Epochs
 from controller.records.checkpoint_state import CheckpointState
 from controller.records.journal import from_json
 from controller.records.provenance import Provenance
@@ -56,7 +56,7 @@ class CallRecord:
       turn: Where it came in its script.
     """
 
-    epochs: Epochs
+    epochs: CallEpochs
     last_epoch: int
     seed: int
     settings: dict[str, str]
@@ -75,7 +75,7 @@ class CallRecord:
             raise ConfigError(
                 f"{checkpoint.directory} holds a run that fit did not make. Use another model_dir."
             )
-        epochs = from_json(Epochs, content["epochs"])
+        epochs = from_json(CallEpochs, content["epochs"])
         content = format_2_fit.completed(content, epochs)
         place = from_json(PlaceInScript, content["turn"])
         return from_json(cls, content | {"epochs": epochs, "turn": place})

@@ -28,7 +28,9 @@ from controller.keras_fit import descriptions, inputs
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.attempts import Attempt
 from controller.keras_fit.call_records import CallRecord, is_ending
-from controller.keras_fit.callbacks import FitCallbacks
+from controller.keras_fit.callbacks.backups import Backups
+from controller.keras_fit.callbacks.history import FitCallbacks
+from controller.keras_fit.callbacks.sequence import Validation
 from controller.keras_fit.trainer import (
     FitTrainer,
     InPlaceLoader,
@@ -82,6 +84,7 @@ class FitExperiment(Experiment):
         checkpoint: Checkpoint | None,
         description: dict[str, str],
         attempt: Attempt,
+        backups: Backups,
     ) -> None:
         self.call_record = call_record
         self._checkpoint = checkpoint
@@ -89,6 +92,7 @@ class FitExperiment(Experiment):
         self._description = description
         self._attempt = attempt
         self._fit_trainer: FitTrainer | None = None
+        self._evaluators: dict[str, TaskEvaluator] = {}
 
         hooks = list(given.hooks)
         evaluation = next((hook for hook in hooks if isinstance(hook, EvalHook)), None)
@@ -96,23 +100,36 @@ class FitExperiment(Experiment):
             evaluation = EvalHook()
             hooks.append(evaluation)
         evaluation.eval_steps = given.validation_steps or evaluation.eval_steps
+        validation = Validation(
+            frequency=_validation_freq(given, evaluation),
+            steps=evaluation.eval_steps,
+            hides_length=inputs.may_end_unannounced(given.data.get("validation")),
+        )
+        epochs = call_record.epochs
+        params = given.params()
+        if not (params["steps"] or epochs.is_open_ended):
+            params["steps"] = epochs.steps  # It has counted them, which Keras does not.
         self.callbacks = FitCallbacks(
             given.callbacks,
-            epochs=call_record.epochs,
+            epochs=epochs,
             last_epoch=call_record.last_epoch,
-            validation_freq=_validation_freq(given, evaluation),
-            verbose=given.verbose,
+            validation=validation,
+            params=params,
+            backups=backups,
             is_another_try=attempt.steps_taken > 0,
         )
         settings = _experiment_settings(given, call_record.seed)
-        given.task.order = call_record.epochs.first_step
+        given.task.order = epochs.first_step
+        given.task.call = inputs.CallReading(
+            epochs=epochs, steps=call_record.train_steps - epochs.first_step, workers=given.workers
+        )
         super().__init__(
             given.model.distribute_strategy,
             task=given.task,
             train_steps=call_record.train_steps,
             batch_size=given.batch_size,
             eval_batch_size=given.validation_batch_size,
-            steps_per_epoch=int(call_record.epochs.steps),
+            steps_per_epoch=epochs.batches if epochs.is_open_ended else epochs.steps,
             hooks=[*hooks, self.callbacks],
             **settings,
         )
@@ -189,6 +206,7 @@ class FitExperiment(Experiment):
                 origin=origin,
                 settings=self._trainer_settings,
                 initial_weights=self._attempt.initial_weights,
+                callbacks=self._given.callbacks,
             )
         reuse.note_trained_in_place(self.trainer)
         return self.trainer
@@ -234,6 +252,18 @@ class FitExperiment(Experiment):
         )
 
     def build_evaluators(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
+        self._evaluators = self._evaluators_for_any_metrics(trainer)
+        return self._evaluators
+
+    def validate(self, step: int) -> dict[str, float]:
+        """Scores the model as it is, and records nothing. The names are `<split>/<name>`."""
+        scores: dict[str, float] = {}
+        for split, evaluator in self._evaluators.items():
+            metrics = evaluator.evaluate(self.hooks.evaluation.eval_steps or -1, step=step) or {}
+            scores |= {f"{split}/{name}": value for name, value in metrics.items()}
+        return scores
+
+    def _evaluators_for_any_metrics(self, trainer: TaskTrainer) -> dict[str, TaskEvaluator]:
         """Builds the evaluators, and drops the default objective if they do not report it."""
         if self._has_chosen_best or not self.objective:
             return super().build_evaluators(trainer)

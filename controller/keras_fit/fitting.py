@@ -60,7 +60,7 @@ def fit(
         from controller.keras_fit import attempts
         from controller.keras_fit.arguments import FitArguments
         from controller.keras_fit.call import FitCall
-        from controller.keras_fit.callbacks import empty_history
+        from controller.keras_fit.callbacks.history import empty_history
         from controller.keras_fit.run import FitRun
 
         given = FitArguments(**arguments)

@@ -15,9 +15,9 @@ from controller.data.arrays import from_arrays
 from controller.data.source import Source
 from controller.engine.inputs.py_datasets import PyDatasetInput
 from controller.errors import ConfigError
-from controller.keras_fit import py_datasets
-from controller.keras_fit.array_epochs import ArrayEpochs
 from controller.keras_fit.epochs import CallEpochs
+from controller.keras_fit.readers import endings, generators, py_datasets, sparse
+from controller.keras_fit.readers.array_epochs import ArrayEpochs
 from controller.support import checks
 from controller.task import InputContext
 from controller.types import Nest
@@ -30,12 +30,25 @@ SplitData: TypeAlias = Any
 
 @dataclasses.dataclass(frozen=True)
 class _Rows:
-    """Arrays that a source cannot hold: ragged, sparse, or for a `floatx` other than float32."""
+    """Arrays that a source cannot hold: ragged, sparse, None, or for another `floatx`."""
 
     rows: tf.data.Dataset
 
     def __len__(self) -> int:
         return len(self.rows)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CallReading:
+    """How one call of `fit` reads its data.
+
+    Attributes:
+      steps: How many steps it plans to take.
+    """
+
+    epochs: CallEpochs
+    steps: int
+    workers: py_datasets.Workers
 
 
 def is_arrays(data: SplitData) -> bool:
@@ -49,6 +62,13 @@ def is_py_dataset(data: SplitData) -> bool:
 def is_generator(data: SplitData) -> bool:
     # What `ImageDataGenerator.flow` returns is both an iterator and a PyDataset.
     return isinstance(data, Iterator) and not is_py_dataset(data)
+
+
+def may_end_unannounced(data: SplitData) -> bool:
+    """Returns whether only reading it would tell whether it ends, and where."""
+    if isinstance(data, tf.data.Dataset):
+        return bool(data.cardinality() == tf.data.UNKNOWN_CARDINALITY)
+    return is_generator(data)
 
 
 def prepare(name: str, given: GivenData, validation_split: float = 0) -> list[SplitData]:
@@ -65,7 +85,7 @@ def prepare(name: str, given: GivenData, validation_split: float = 0) -> list[Sp
                 raise ConfigError(f"{name} yields whole batches, so leave out {argument}.")
         if validation_split:
             raise ConfigError("validation_split needs arrays. Pass validation_data instead.")
-        return [py_datasets.as_generator(x) if is_generator(x) else x]
+        return [generators.as_generator(x) if is_generator(x) else x]
     if not (isinstance(x, Mapping | list | tuple) or hasattr(x, "shape")):
         raise checks.reject(name, x, "arrays, a tf.data.Dataset, a PyDataset or a generator")
 
@@ -85,7 +105,7 @@ def for_training(
     data: SplitData,
     context: InputContext,
     shuffle_key: tuple[int, ...] | None,
-    epochs: CallEpochs | None,
+    call: CallReading | None,
 ) -> object:
     """Returns what `build_inputs` gives for training. With no `shuffle_key`, the order is kept."""
     if context.num_shards > 1:
@@ -96,16 +116,28 @@ def for_training(
         rows = data.rows.shuffle(len(data), seed=sum(shuffle_key)) if shuffle_key else data.rows
         return rows.batch(context.batch_size)
     if is_generator(data):
-        return PyDatasetInput(py_datasets.GeneratorBatches(data, context.seed), original=data)
-    if shuffle_key and is_py_dataset(data) and count_batches(data, 1):
-        return PyDatasetInput(py_datasets.ShuffledBatches(data), original=data)
+        batches = generators.GeneratorBatches(data, context.seed, call.steps if call else None)
+        make_input = endings.GeneratorWithEnd if call else PyDatasetInput
+        return make_input(batches, original=data)
+    if is_py_dataset(data):
+        in_epochs = py_datasets.InEpochs(
+            data,
+            call.workers if call else py_datasets.Workers(),
+            epochs=call.epochs if call else None,
+            shuffles=bool(shuffle_key),
+        )
+        return PyDatasetInput(in_epochs, original=data)
+    if call and call.epochs.hides_length and not call.epochs.is_one_pass_each:
+        return endings.PipelineWithEnd(data)
     return data
 
 
-def for_validation(data: SplitData, context: InputContext) -> object:
+def for_validation(data: SplitData, context: InputContext, call: CallReading | None) -> object:
     """Returns what `build_inputs` gives for validation."""
     if is_generator(data):
-        return PyDatasetInput(py_datasets.recorded(data), original=data)
+        return PyDatasetInput(generators.recorded(data), original=data)
+    if is_py_dataset(data) and call:
+        return PyDatasetInput(py_datasets.WithWorkers(data, call.workers), original=data)
     return data.rows.batch(context.batch_size) if isinstance(data, _Rows) else data
 
 
@@ -123,7 +155,7 @@ def count_batches(data: SplitData, batch_size: int) -> int | None:
 
 def _pack(x: GivenData, y: GivenData, weights: GivenData) -> Nest:
     """Returns one nest of arrays. A lone array of weights is repeated for each output."""
-    x, y, weights = (None if part is None else _as_arrays(part) for part in (x, y, weights))
+    x, y, weights = map(_as_arrays, (x, y, weights))
     if tf.nest.is_nested(y) and weights is not None and not tf.nest.is_nested(weights):
         weights = tf.nest.map_structure(lambda _: weights, y)
     return keras.utils.pack_x_y_sample_weight(x, y, weights)
@@ -131,7 +163,7 @@ def _pack(x: GivenData, y: GivenData, weights: GivenData) -> Nest:
 
 def _count_rows(name: str, arrays: Nest) -> int:
     """Returns how many rows each array has, and raises unless they agree and have some."""
-    leaves = tf.nest.flatten(arrays)
+    leaves = [leaf for leaf in tf.nest.flatten(arrays) if leaf is not None]
     sizes = {leaf.shape[0] if len(leaf.shape) else None for leaf in leaves}
     size = sizes.pop() if len(sizes) == 1 else None
     if not size:
@@ -146,13 +178,10 @@ def _as_arrays(given: GivenData) -> Nest:
         return {key: _as_arrays(item) for key, item in given.items()}
     if isinstance(given, list | tuple) and all(map(_is_whole_input, given)):
         return tuple(map(_as_arrays, given))
-    if hasattr(given, "tocoo"):  # It is one of SciPy's sparse matrices.
-        cells = given.tocoo()
-        indices = np.stack([cells.row, cells.col], axis=1).astype(np.int64)
-        given = tf.sparse.reorder(tf.SparseTensor(indices, cells.data, cells.shape))
+    given = sparse.converted(given)
     if isinstance(given, tf.RaggedTensor | tf.SparseTensor):
         return tf.cast(given, keras.config.floatx()) if given.dtype.is_floating else given
-    if isinstance(given, pd.DataFrame):
+    if given is None or isinstance(given, pd.DataFrame):
         return given
     array = np.asarray(given)
     if array.dtype == np.float16:
@@ -162,16 +191,19 @@ def _as_arrays(given: GivenData) -> Nest:
 
 def _is_whole_input(item: object) -> bool:
     """Returns whether an item of a list is an input by itself, as opposed to one row."""
-    return isinstance(item, Mapping) or len(getattr(item, "shape", ())) > 0
+    return item is None or isinstance(item, Mapping) or len(getattr(item, "shape", ())) > 0
 
 
 def _rows_between(arrays: Nest, start: int, stop: int) -> Source | _Rows:
     floatx = keras.config.floatx()
-    if floatx == "float32" and not any(map(tf.is_tensor, tf.nest.flatten(arrays))):
+    leaves = tf.nest.flatten(arrays)
+    if floatx == "float32" and not any(leaf is None or tf.is_tensor(leaf) for leaf in leaves):
         sliced = tf.nest.map_structure(lambda leaf: leaf[start:stop], arrays)
         return from_arrays(sliced, allow_nan=True)
 
     def as_tensor(leaf: Nest) -> Nest:
+        if leaf is None:
+            return None
         tensor = leaf if tf.is_tensor(leaf) else tf.constant(np.asarray(leaf))
         return tf.cast(tensor, floatx) if tensor.dtype.is_floating else tensor
 

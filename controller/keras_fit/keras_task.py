@@ -15,8 +15,7 @@ from controller.compat.variables import MODELS
 from controller.engine.step.factory import factory_for
 from controller.errors import ConfigError
 from controller.keras_fit import inputs as keras_inputs
-from controller.keras_fit.epochs import CallEpochs
-from controller.keras_fit.inputs import GivenData, SplitData
+from controller.keras_fit.inputs import CallReading, GivenData, SplitData
 from controller.keras_fit.step import KerasStepFactory
 from controller.support import checks
 from controller.task import InputContext, Task
@@ -41,7 +40,7 @@ class KerasTask(Task):
     Attributes:
       data: Returns each split's data, which it prepares on the first call.
       order: A number that, with the seed, picks the shuffles. Each call of `fit` has its own.
-      epochs: The epochs of a call of `fit`, which follow its data as Keras's do.
+      call: How a call of `fit` reads the data, if it is for one.
     """
 
     def __init__(
@@ -66,7 +65,7 @@ class KerasTask(Task):
         self._shuffle = checks.boolean("shuffle", shuffle)
         self.data = functools.cache(self._prepare)
         self.order = 0
-        self.epochs: CallEpochs | None = None
+        self.call: CallReading | None = None
 
     def build_model(self) -> Model:
         model, _, _ = self._given()
@@ -81,9 +80,9 @@ class KerasTask(Task):
         by_split = self.data()
         data = by_split[checks.choice("The split", split, by_split)]
         if split != "train":
-            return keras_inputs.for_validation(data, context)
+            return keras_inputs.for_validation(data, context, self.call)
         shuffle_key = (context.seed, self.order) if self._shuffle else None
-        return keras_inputs.for_training(data, context, shuffle_key, self.epochs)
+        return keras_inputs.for_training(data, context, shuffle_key, self.call)
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, inputs: Batch, model: Model, optimizer: Optimizer) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from controller.engine.parts import ModelParts
-from controller.keras_fit import callback_files
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.call_records import PlaceInScript, SavedCall
+from controller.keras_fit.callbacks import callback_files
 from controller.keras_fit.script_calls import GivenObjects, ReturnedCall, ScriptCalls
 from controller.records.provenance import HOOKS, INITIAL_WEIGHTS, Changes, Provenance
 

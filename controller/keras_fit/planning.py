@@ -12,9 +12,9 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.errors import ConfigError
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.call_records import CallRecord, SavedCall
+from controller.keras_fit.callbacks.backups import Backups
 from controller.keras_fit.matching import Action, Match
 from controller.keras_fit.script_calls import ScriptCalls
-from controller.policy.epochs import Epochs
 from controller.support import generators
 
 _log = logging.getLogger("epicycle")
@@ -54,6 +54,7 @@ class Planner:
     newest: Checkpoint | None
     calls: Sequence[SavedCall]
     script: ScriptCalls
+    backups: Backups
 
     def plan(self, match: Match) -> Plan:
         """Returns the plan for a match whose action trains."""
@@ -85,9 +86,7 @@ class Planner:
         )
         if is_as_planned and self.newest.step == call.checkpoint.step:
             return self._plan_resumption(call.record)
-        epochs = Epochs(
-            given.count_steps_per_epoch(), first_step=self.newest.step, first=call.epochs_begun
-        )
+        epochs = given.layout.epochs(first_step=self.newest.step, first=call.epochs_begun)
         record = dataclasses.replace(self._updated(call.record), epochs=epochs)
         return self._plan_from_weights(call, record)
 
@@ -97,16 +96,20 @@ class Planner:
         call = SavedCall(record, self.newest)
         self._require_resumable(call)
         record = self._updated(record)
-        steps = self.given.count_steps_per_epoch()
-        if steps != record.epochs.steps:
+        epochs = self.given.layout.epochs(first_step=call.checkpoint.step, first=call.epochs_done)
+        if epochs.is_like(record.epochs):
+            size = epochs.steps_per_execution
+            epochs = dataclasses.replace(record.epochs, steps_per_execution=size)
+        elif epochs.steps == record.epochs.steps:
+            _log.info("The data has another length. Epoch %d begins here.", call.epochs_done + 1)
+        else:
             _log.warning(
                 "An epoch had %s steps, and now has %s. Epoch %d begins here.",
                 f"{record.epochs.steps:,}",
-                f"{steps:,}",
+                f"{epochs.steps:,}",
                 call.epochs_done + 1,
             )
-            epochs = Epochs(steps, first_step=call.checkpoint.step, first=call.epochs_done)
-            record = dataclasses.replace(record, epochs=epochs)
+        record = dataclasses.replace(record, epochs=epochs)
         return Plan(record, resumes=call)
 
     def _require_resumable(self, call: SavedCall) -> None:
@@ -145,9 +148,10 @@ class Planner:
             call.is_finished and call.checkpoint.step > (place.after or step) for call in self.calls
         )
         continues_model = (place.has_same_model or given.initial_epoch) and not skips_calls
-        steps = given.count_steps_per_epoch()
+        epochs = given.layout.epochs(first_step=step, first=given.initial_epoch)
+        epochs.first = self.backups.take_up(given.model, epochs.steps) or epochs.first
         return CallRecord(
-            epochs=Epochs(steps, first_step=step, first=given.initial_epoch),
+            epochs=epochs,
             last_epoch=given.epochs,
             seed=given.settings.get("seed", seed),
             settings=self.description,

@@ -4,19 +4,25 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+import tensorflow as tf
+
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
-from controller.compat import keras_compat, keras_private
+from controller.compat import keras_compat, keras_fit_private, keras_private
+from controller.compat.variables import tf_variable
 from controller.engine.model.builder import Builder
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.loader import ModelLoader, ScoredModel
 from controller.engine.model.origin import ModelOrigin
+from controller.engine.step import ema
 from controller.engine.training.trainer import TaskTrainer, TrainerSettings
+from controller.hooks.keras_callbacks.callback_states import is_a
 from controller.keras_fit import call_records
 from controller.keras_fit.call_records import CallRecord
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.records.provenance import InitialWeights
 from controller.runners.base import Snapshot, Tensors
+from controller.types import Callback
 
 _log = logging.getLogger("epicycle")
 
@@ -95,14 +101,25 @@ class FitTrainer(TaskTrainer):
         origin: ModelOrigin,
         settings: TrainerSettings,
         initial_weights: InitialWeights | None,
+        callbacks: Sequence[Callback],
     ) -> None:
         super().__init__(
             loader=loader, origin=origin, settings=settings, initial_weights=initial_weights
         )
         self.call_record = call_record
         self.begins_anew = origin.checkpoint is None
+        self._swappers = [each for each in callbacks if is_a(each, "SwapEMAWeights")]
         self._train_function = self.model.train_function
         self._has_warned_of_freezing = False
+
+    def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
+        """Trains as any trainer does, and tells the call's epochs if the data has ended."""
+        averages = super().train(num_steps, keep_averages=keep_averages)
+        epochs = self.call_record.epochs
+        step = int(self.step)
+        if epochs.batches is None and self.reader.pauses_after(step):
+            epochs.batches = step - epochs.first_step
+        return averages
 
     def why_outdated(self) -> str | None:
         """Lets `trainable` change where Keras ignores that too: once it has traced its step."""
@@ -128,6 +145,19 @@ class FitTrainer(TaskTrainer):
             super().restore(checkpoint)
 
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
-        snapshot = super().snapshot(extra)
+        snapshot = super().snapshot({**self._averages_to_score(), **(extra or {})})
         state = snapshot.state | {"fit": self.call_record.as_json()}
         return dataclasses.replace(snapshot, state=state)
+
+    def _averages_to_score(self) -> dict[str, tf.Tensor]:
+        """Returns the weights that a SwapEMAWeights would score, keyed as an export wants them."""
+        swappers = self._swappers
+        if not swappers or any(map(keras_fit_private.has_swapped_in_averages, swappers)):
+            return {}
+        keys = {id(tf_variable(weight)): key for key, weight in self.state.weights.items()}
+        averages = {}
+        for optimizer in keras_compat.parts_of(self.model.optimizer):
+            for weight, average in keras_fit_private.moving_averages(optimizer):
+                key = ema.PREFIX + keys[id(tf_variable(weight))]
+                averages[key] = tf_variable(average).read_value()
+        return averages

@@ -205,6 +205,8 @@ class OuterLoop:
         self._run.timesheet.heartbeat.check()
         # The time limit applies only from here, so that every launch makes progress.
         self._stop.run_out_of_time_in(self._launch.secs_left())
+        progress.train_steps = self._listener.last_step(progress.train_steps)
+        self._run.record_train_steps(progress.train_steps)
         self._listener.after_steps(reached, self._trainer)
         return True
 
@@ -237,7 +239,7 @@ class OuterLoop:
         if self._run.is_among_the_best(progress.step):
             self._save()
         self._stop_if_out_of_patience()
-        self._end_epoch()
+        self._end_epochs()
         self._rate.follow_scores()
         self._prune()
         progress.scores = self._run.scores.latest()
@@ -337,16 +339,18 @@ class OuterLoop:
         if reason := self._patience.why_stop(scores):
             self._stop_early(reason)
 
-    def _end_epoch(self) -> None:
+    def _end_epochs(self) -> None:
+        """Ends an epoch that is over, and any after it that find no data left."""
         step = self._progress.step
-        if not self._listener.is_epoch_over(step, is_ending=self._progress.is_ending):
-            return
-        scores = {} if self._run.scores.missing_splits(step) else self._run.scores.at(step)
-        was_scored_before_restart = scores and not self._listener.has_seen_evaluation(step)
-        if was_scored_before_restart and not self._stop.is_requested():
-            self._evaluations.repeat(step, self._stop.is_requested)
-        if not self._stop.is_requested():
-            self._listener.end_epoch(self._trainer, scores)
+        listener = self._listener
+        while listener.is_epoch_over(step, is_ending=self._progress.is_ending):
+            scores = {} if self._run.scores.missing_splits(step) else self._run.scores.at(step)
+            was_scored_before = scores and not listener.has_seen_evaluation(step)
+            if was_scored_before and not self._stop.is_requested():
+                self._evaluations.repeat(step, self._stop.is_requested)
+            if self._stop.is_requested():
+                return
+            listener.end_epoch(self._trainer, scores)
 
     def _prune(self) -> None:
         """Deletes the checkpoints that new scores make surplus. A save does its own pruning."""

@@ -10,6 +10,9 @@ from typing import Any
 from controller.errors import ConfigError
 from controller.support import checks
 
+# It stands for a number of steps that only the end of the data will tell.
+OPEN_ENDED = 10**12
+
 _WRITTEN = re.compile(
     r"\s*([0-9][0-9_]{0,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(epochs?|%)\s*", re.I
 )

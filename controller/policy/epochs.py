@@ -7,7 +7,7 @@ from fractions import Fraction
 from controller.policy.cadence import Cadence
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Epochs:
     """A series of epochs of one length, which count from 0.
 

@@ -138,6 +138,10 @@ class RunDirectory:
         if not self._launch.evaluates:
             self.scores.refresh()
 
+    def record_train_steps(self, train_steps: int) -> None:
+        """Notes the step at which the run completes. The next write of the journal has it."""
+        self._journal.train_steps = train_steps
+
     def record_stop(self, stop: Stop | None) -> None:
         """Records an early stop, or with None that there is none."""
         self._journal.stop = stop

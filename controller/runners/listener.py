@@ -31,6 +31,10 @@ class LoopListener:
     def after_steps(self, step: int, trainer: Trainer) -> None:
         """Called after each inner loop that took a step."""
 
+    def last_step(self, planned: int) -> int:
+        """Returns the step at which the run completes, which the end of the data may have moved."""
+        return planned
+
     def is_epoch_over(self, step: int, *, is_ending: bool) -> bool:
         """Returns whether `end_epoch` is due."""
         return False

@@ -47,12 +47,17 @@ def seeded(
     seed: int, epoch: int, index: int, *, max_wait_secs: float = _MAX_WAIT_SECS
 ) -> Iterator[None]:
     """Seeds the generators while the user's code makes one batch. `index` is at least -2."""
+    with in_turn(max_wait_secs), preserved():
+        seed_for_good(seed, epoch, index)
+        yield
+
+
+def seed_for_good(seed: int, epoch: int, index: int) -> None:
+    """Seeds the generators as `seeded` does, in a process that has no other use for them."""
     import numpy as np
 
-    with in_turn(max_wait_secs), preserved():
-        np.random.seed([seed % 2**32, epoch, index + 2])
-        random.seed(f"{seed} {epoch} {index}")
-        yield
+    np.random.seed([seed % 2**32, epoch, index + 2])
+    random.seed(f"{seed} {epoch} {index}")
 
 
 def outline() -> object:

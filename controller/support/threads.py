@@ -23,9 +23,9 @@ def start_timer(secs: float, work: Callable[[], object]) -> threading.Timer:
     return timer
 
 
-def executor(name: str) -> concurrent.futures.ThreadPoolExecutor:
-    """Returns an executor with one thread. The process waits for its work before it ends."""
-    return concurrent.futures.ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
+def executor(name: str, count: int = 1) -> concurrent.futures.ThreadPoolExecutor:
+    """Returns an executor with `count` threads. The process waits for its work before it ends."""
+    return concurrent.futures.ThreadPoolExecutor(max_workers=count, thread_name_prefix=name)
 
 
 class Ticker:

@@ -8,7 +8,7 @@ import pytest
 import tf_keras
 
 import controller
-from controller.keras_fit import callback_files
+from controller.keras_fit.callbacks import callback_files
 from tests.fitting import by_us, forget_this_process, loss_of, network, table
 from tests.helpers import contents
 

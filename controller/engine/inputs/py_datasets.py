@@ -12,7 +12,7 @@ from controller.data.sampling import Sampler
 from controller.engine.inputs.bad_input import Suspect
 from controller.engine.inputs.base import Input
 from controller.engine.inputs.reader import PassReader, TrainingReader
-from controller.engine.inputs.seeded_batches import SeededBatches, is_equal, length_of
+from controller.engine.inputs.seeded_batches import SeededBatches, is_equal, length_of, tensors_in
 from controller.errors import ConfigError
 from controller.fingerprints import inputs as fingerprints
 from controller.task import InputContext
@@ -85,11 +85,13 @@ class _PyDatasetTrainingReader(TrainingReader):
         self._failure: Exception | None = None
 
     def read(self, iterator: tf.data.Iterator | None, position: tf.Tensor) -> Batch:
-        specs = tf.nest.flatten(self.spec)
-        leaves = tf.numpy_function(self._next_leaves, [], [spec.dtype for spec in specs])
-        pairs = zip(tf.nest.flatten(leaves), specs, strict=True)
-        shaped = [tf.ensure_shape(leaf, spec.shape) for leaf, spec in pairs]
-        return tf.nest.pack_sequence_as(self.spec, shaped)
+        specs = tensors_in(self.spec)
+        tensors = tf.numpy_function(self._next_leaves, [], [spec.dtype for spec in specs])
+        pairs = zip(tf.nest.flatten(tensors), specs, strict=True)
+        shaped = (tf.ensure_shape(tensor, spec.shape) for tensor, spec in pairs)
+        places = tf.nest.flatten(self.spec, expand_composites=True)
+        leaves = [None if place is None else next(shaped) for place in places]
+        return tf.nest.pack_sequence_as(self.spec, leaves, expand_composites=True)
 
     def save_position(self, step: int) -> dict[str, tf.Tensor]:
         """Returns a digest of the last batch, to check a restart by. The step is its position."""
@@ -112,16 +114,20 @@ class _PyDatasetTrainingReader(TrainingReader):
             raise self._failure from self._failure.__cause__
         yield Suspect(self._last, f"batch {self._dataset.last_index} of the training PyDataset")
 
+    def close(self) -> None:
+        if not self.wait.was_abandoned:  # Otherwise another thread is still within it.
+            self._batches.close()
+
     def _next_leaves(self) -> list[object]:
         try:
             self._last = next(self._batches)
         except Exception as error:
             self._failure = error  # TensorFlow keeps only its text.
             raise
-        return [leaf.numpy() for leaf in tf.nest.flatten(self._last)]
+        return [leaf.numpy() for leaf in tensors_in(self._last)]
 
     def _digest_of_last(self) -> str:
-        leaves = tf.nest.flatten(self._last)
+        leaves = tensors_in(self._last)
         return manifest.sha256(b"".join(tf.io.serialize_tensor(leaf).numpy() for leaf in leaves))
 
 
@@ -132,7 +138,8 @@ class _PyDatasetPassReader(PassReader):
         self.spec = self._dataset.spec
         self.sample = self._dataset.sample
         self.num_batches = self._dataset.num_batches
-        self.is_endless = self.num_batches is None
+        # One that has no length may still end, if it says so by raising EndOfBatches.
+        self.is_endless = self.num_batches is None and not getattr(dataset, "may_end", False)
         self._passes = self._dataset.passes()
         self._first_batch: Batch = None
         self._has_warned = False

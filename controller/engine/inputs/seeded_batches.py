@@ -1,23 +1,26 @@
 """Reads a `keras.utils.PyDataset` or `Sequence`, in order, so that a restart can repeat it."""
 
+import contextlib
 import itertools
-import logging
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from controller.data import columns
+from controller.engine.inputs.read_ahead import ReadAhead
 from controller.errors import ConfigError
 from controller.support import generators
 from controller.types import Batch, Nest, PyDataset
 
-_log = logging.getLogger("epicycle")
-
 # These stand for a batch's index in the seeds of `on_epoch_begin` and `on_epoch_end`.
 _BEGINNING = -1
 _END = -2
+
+
+class EndOfBatches(Exception):
+    """An evaluation's PyDataset that does not tell its length has no such batch."""
 
 
 class SeededBatches:
@@ -33,19 +36,13 @@ class SeededBatches:
         self._dataset = dataset
         self._split = split
         self._seed = seed
+        self._batches = ReadAhead(dataset, seed)
         self.last_index = 0
-        if self.num_batches == 0:
+        samples = self._read_samples()
+        if not samples:
             raise ConfigError(f"The {split!r} data set is empty.")
-        last = (self.num_batches or 2) - 1
-        samples = [self._read(0, index) for index in sorted({0, min(1, last), last})]
         self.sample = samples[0]
         self.spec = tf.nest.map_structure(_common_spec, *samples)
-        is_keras3 = isinstance(dataset, keras.utils.PyDataset)
-        if is_keras3 and (dataset.workers > 1 or dataset.use_multiprocessing):
-            _log.warning(
-                "A PyDataset's workers and use_multiprocessing have no effect: each batch is read "
-                "when its step needs it. To read ahead, use a source or tf.data."
-            )
 
     @property
     def num_batches(self) -> int | None:
@@ -56,7 +53,7 @@ class SeededBatches:
         """Returns whether reading the first batch again gives the same values."""
         return is_equal(self._read(0, 0), self.sample)
 
-    def for_ever(self, first: int = 0) -> Iterator[Batch]:
+    def for_ever(self, first: int = 0) -> Generator[Batch, None, None]:
         """Yields the run's batches from `first` on. Earlier epochs begin and end, unread."""
         for epoch in itertools.count():
             first = yield from self.epoch(epoch, first)
@@ -68,12 +65,12 @@ class SeededBatches:
         if count == 0:
             raise ConfigError(f"The {self._split!r} data set is empty in epoch {epoch}.")
         indices = itertools.count(first) if count is None else range(first, count)
-        for index in indices:
-            batch = self._checked(self._read(epoch, index))
+        for index, batch in enumerate(self._read_each(epoch, indices), first):
             if index + 1 == count:  # It ends now, since no step may follow.
                 self._call("on_epoch_end", epoch, _END)
             yield batch
-        assert count is not None
+        if count is None:
+            return 0
         if first >= count:
             self._call("on_epoch_end", epoch, _END)
         return max(first - count, 0)
@@ -89,28 +86,46 @@ class SeededBatches:
                 yield self.epoch(0)
         self._call("on_epoch_begin", 0, _BEGINNING)
         while True:
-            yield (self._checked(self._read(0, index)) for index in range(self.num_batches))
+            yield self._read_each(0, range(self.num_batches))
 
     def _call(self, method: str, epoch: int, index: int) -> None:
         if hasattr(self._dataset, method):
             with generators.seeded(self._seed, epoch, index):
                 getattr(self._dataset, method)()
 
+    def _read_samples(self) -> list[Batch]:
+        """Returns its first two batches and its last, as far as it has them."""
+        count = self.num_batches
+        if count == 0:
+            return []
+        indices = [0, 1] if count is None else sorted({0, min(1, count - 1), count - 1})
+        samples = []
+        with contextlib.suppress(EndOfBatches):
+            for index in indices:
+                samples.append(self._read(0, index))
+        return samples
+
     def _read(self, epoch: int, index: int) -> Batch:
         self.last_index = index
-        with generators.seeded(self._seed, epoch, index):
-            batch = self._dataset[index]
-        if isinstance(batch, tuple | list) and len(batch) == 3 and batch[2] is None:
-            batch = batch[:2]  # It has no sample weights.
-        return _to_tensors(tuple(batch) if isinstance(batch, list) else batch)
+        return _as_batch(self._batches.read(epoch, index))
+
+    def _read_each(self, epoch: int, indices: Iterable[int]) -> Iterator[Batch]:
+        wanted, reached = itertools.tee(indices)
+        batches = self._batches.each(epoch, wanted)
+        with contextlib.closing(batches), contextlib.suppress(EndOfBatches):
+            for index in reached:
+                self.last_index = index
+                yield self._checked(_as_batch(next(batches)))
 
     def _checked(self, batch: Batch) -> Batch:
         for spec, leaf in zip(tf.nest.flatten(self.spec), tf.nest.flatten(batch), strict=True):
-            if not spec.is_compatible_with(leaf):
+            if spec is None and leaf is None:
+                continue
+            if spec is None or leaf is None or not spec.is_compatible_with(leaf):
                 raise ConfigError(
                     f"Batch {self.last_index} of the {self._split!r} PyDataset has "
-                    f"{leaf.dtype.name} of shape {leaf.shape}, where its first two and its last "
-                    f"have {spec.dtype.name} of shape {spec.shape}. Pad or convert it."
+                    f"{_describe(leaf)}, where its first two and its last have {_describe(spec)}. "
+                    "Pad or convert it."
                 )
         return batch
 
@@ -123,15 +138,35 @@ def length_of(dataset: PyDataset) -> int | None:
 
 def is_equal(first: Batch, second: Batch) -> bool:
     """Returns whether two batches have the same bits."""
-    pairs = zip(tf.nest.flatten(first), tf.nest.flatten(second), strict=True)
+    pairs = zip(tensors_in(first), tensors_in(second), strict=True)
     return all(tf.io.serialize_tensor(a) == tf.io.serialize_tensor(b) for a, b in pairs)
+
+
+def tensors_in(batch: Batch) -> list[tf.Tensor]:
+    """Returns the plain tensors that a batch is made of, or their specs if it is a spec."""
+    leaves = tf.nest.flatten(batch, expand_composites=True)
+    return [leaf for leaf in leaves if leaf is not None]
+
+
+def _as_batch(given: Nest) -> Batch:
+    if isinstance(given, tuple | list) and len(given) == 3 and given[2] is None:
+        given = given[:2]  # It has no sample weights.
+    return _to_tensors(tuple(given) if isinstance(given, list) else given)
+
+
+def _describe(leaf: Nest) -> str:
+    return "None" if leaf is None else f"{leaf.dtype.name} of shape {leaf.shape}"
 
 
 def _to_tensors(nest: Nest) -> Nest:
     """Copies arrays into tensors, since `on_epoch_end` may shuffle them in place."""
     if isinstance(nest, Mapping):
         return {key: _to_tensors(value) for key, value in nest.items()}
-    is_list_of_arrays = isinstance(nest, list) and all(getattr(item, "ndim", 0) for item in nest)
+    if nest is None:  # It stands for an optional input.
+        return None
+    if isinstance(nest, tf.SparseTensor | tf.RaggedTensor):
+        return tf.cast(nest, tf.float32) if nest.dtype == tf.float64 else nest
+    is_list_of_arrays = isinstance(nest, list) and all(map(_is_an_input, nest))
     if isinstance(nest, tuple) or is_list_of_arrays:  # Either is several inputs.
         return tuple(map(_to_tensors, nest))
     dense = nest.toarray() if hasattr(nest, "toarray") else nest
@@ -141,9 +176,21 @@ def _to_tensors(nest: Nest) -> Nest:
         return tf.constant(array.astype(dtype))
 
 
-def _common_spec(first: tf.Tensor, *others: tf.Tensor) -> tf.TensorSpec:
+def _is_an_input(item: object) -> bool:
+    """Returns whether an item of a list is an input by itself, as opposed to one row."""
+    return item is None or len(getattr(item, "shape", ())) > 0
+
+
+def _common_spec(first: Nest, *others: Nest) -> tf.TypeSpec | None:
     """Returns a spec that all of these fit, with any batch size."""
+    if first is None:
+        return None
     shape = first.shape
     for other in others:
-        shape = shape.most_specific_compatible_shape(other.shape)
-    return tf.TensorSpec([None, *shape[1:]] if shape.rank else shape, first.dtype)
+        shape = shape.most_specific_compatible_shape(getattr(other, "shape", shape))
+    shape = [None, *shape[1:]] if shape.rank else shape
+    if isinstance(first, tf.RaggedTensor):
+        return tf.RaggedTensorSpec(shape, first.dtype, first.ragged_rank, first.row_splits.dtype)
+    if isinstance(first, tf.SparseTensor):
+        return tf.SparseTensorSpec(shape, first.dtype)
+    return tf.TensorSpec(shape, first.dtype)

@@ -40,10 +40,6 @@ _NOT_KEPT = (
     "Part of it came from an earlier launch, and the run could not keep that. To have it, give the "
     "callback state_dict(self) and load_state_dict(self, state), and train in another directory."
 )
-_REFUSED = {
-    "BackupAndRestore": "The run directory does that already: leave it out.",
-    "SwapEMAWeights": "The checkpoints would not hold what was scored. Use Solver's ema_decay.",
-}
 
 
 class KerasCallbacks(Hook, LoopListener):
@@ -53,6 +49,11 @@ class KerasCallbacks(Hook, LoopListener):
     """
 
     _has_large_arrays = True
+    # The stock callbacks that cannot be used beside a Task, and why.
+    _refused: Mapping[str, str] = {
+        "BackupAndRestore": "The run directory does that already: leave it out.",
+        "SwapEMAWeights": "The checkpoints would not hold what was scored. Use Solver's ema_decay.",
+    }
 
     # A launch sets these: the first in `_count_steps`, and the others in `on_start`.
     _epochs: Epochs
@@ -66,7 +67,7 @@ class KerasCallbacks(Hook, LoopListener):
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self.callbacks = list(callbacks)
         for callback in callbacks:
-            _require_supported(callback)
+            _require_supported(callback, self._refused)
         self._per_train_batch = _needing_batches(callbacks, states.TRAIN_BATCH_METHODS)
         self._per_test_batch = _needing_batches(callbacks, states.TEST_BATCH_METHODS)
         self.watches_batches = bool(self._per_test_batch)
@@ -128,7 +129,7 @@ class KerasCallbacks(Hook, LoopListener):
         else:
             for callback in self.callbacks:
                 states.reset_header(callback)
-            self._call("on_train_begin", None)
+            self._call("on_train_begin", {})
             for own in self._attributes.values():
                 own.note_beginning()
         if self._per_train_batch:
@@ -140,10 +141,13 @@ class KerasCallbacks(Hook, LoopListener):
 
     def before_steps(self, step: int) -> None:
         if self._open_epoch is None:
-            self._open_epoch = self._epochs.after(step)
-            self._call("on_epoch_begin", self._open_epoch, {})
+            self._begin_epoch(self._epochs.after(step))
         self._call("on_train_batch_begin", self._batch_in_epoch(step), {}, on=self._per_train_batch)
         self._obey_stop()
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self._open_epoch = epoch
+        self._call("on_epoch_begin", epoch, {})
 
     def keeps_averages(self, step: int, *, is_summary_pending: bool) -> bool:
         """Returns True within an epoch, since Keras's averages cover the epoch so far."""
@@ -155,7 +159,7 @@ class KerasCallbacks(Hook, LoopListener):
         self._epoch_logs = dict(trainer.logs()) if is_over else None
         if self._per_train_batch:
             keras_private.set_batch_count(self._model, step - self._epochs.first_step)
-            logs = _as_keras_logs(trainer.logs())
+            logs = as_keras_logs(trainer.logs())
             batch = self._batch_in_epoch(step - 1)
             self._call("on_train_batch_end", batch, logs, on=self._per_train_batch)
             self._obey_stop()
@@ -171,16 +175,16 @@ class KerasCallbacks(Hook, LoopListener):
     def end_epoch(self, trainer: Trainer, scores: MetricValues) -> None:
         """Calls `on_epoch_end`. `scores` are this step's, named `<split>/<name>`."""
         assert self._open_epoch is not None
-        logs = _as_keras_logs(self._epoch_logs or trainer.logs())
-        logs |= _as_keras_logs(_as_val_metrics(scores))
+        logs = as_keras_logs(self._epoch_logs or trainer.logs())
+        logs |= as_keras_logs(_as_val_metrics(scores))
         if keras_compat.is_keras3(self._model):
             logs = dict(sorted(logs.items()))
+        self._last_logs = dict(logs)
         with trainer.as_scored():
             self._call("on_epoch_end", self._open_epoch, logs)
         self._note_epoch(self._open_epoch, logs)
         self._open_epoch = None
         self._epoch_logs = None
-        self._last_logs = logs
         self._obey_stop()
 
     def end_training(self, trainer: Trainer) -> None:
@@ -196,11 +200,11 @@ class KerasCallbacks(Hook, LoopListener):
         self._call("on_test_batch_begin", number, {}, on=self._per_test_batch)
 
     def after_test_batch(self, number: int, logs: MetricValues) -> None:
-        self._call("on_test_batch_end", number, _as_keras_logs(logs), on=self._per_test_batch)
+        self._call("on_test_batch_end", number, as_keras_logs(logs), on=self._per_test_batch)
 
     def after_evaluation(self, step: int, metrics: MetricValues) -> None:
         self._evaluated_at = step
-        self._call("on_test_end", _as_keras_logs(metrics))
+        self._call("on_test_end", as_keras_logs(metrics))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -339,7 +343,7 @@ class KerasCallbacks(Hook, LoopListener):
         self._attributes[name].load(saved)
         states.load(self._by_name()[name], saved)
 
-    def _params(self, train_steps: int) -> dict[str, int]:
+    def _params(self, train_steps: int) -> dict[str, Any]:
         epochs = self._epochs.begun_by(train_steps)
         return {"verbose": 0, "epochs": epochs, "steps": math.ceil(self._epochs.steps)}
 
@@ -407,9 +411,9 @@ def _needing_batches(callbacks: Sequence[Callback], methods: tuple[str, ...]) ->
     return [callback for callback in callbacks if states.needs_batches(callback, methods)]
 
 
-def _require_supported(callback: Callback) -> None:
+def _require_supported(callback: Callback, refused: Mapping[str, str]) -> None:
     name = type(callback).__name__
-    for kind, why in _REFUSED.items():
+    for kind, why in refused.items():
         if states.is_a(callback, kind):
             raise ConfigError(f"The callback {name} cannot be used. {why}")
     if hasattr(callback, "state_dict") and not hasattr(callback, "load_state_dict"):
@@ -428,7 +432,7 @@ def _as_val_metrics(scores: MetricValues) -> dict[str, float]:
     }
 
 
-def _as_keras_logs(metrics: MetricValues) -> KerasLogs:
+def as_keras_logs(metrics: MetricValues) -> KerasLogs:
     """Returns the metrics with cells such as `f1/0` and `f1/1` put together again as arrays."""
     logs: KerasLogs = {}
     cells_by_name = collections.defaultdict(list)

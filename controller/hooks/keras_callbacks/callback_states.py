@@ -55,7 +55,7 @@ def needs_batches(callback: Callback, method_names: tuple[str, ...]) -> bool:
     if not all(map(_is_of_keras, methods)):
         return True
     owners = {getattr(method, "__qualname__", "").partition(".")[0] for method in methods}
-    if "ModelCheckpoint" in owners:
+    if owners & {"BackupAndRestore", "ModelCheckpoint"}:
         return bool(callback.save_freq != "epoch")
     if "TensorBoard" in owners:
         return callback.update_freq != "epoch" or keras_private.profiles_batches(callback)
@@ -103,7 +103,7 @@ def reset_header(callback: Callback) -> None:
 def begin_again(callback: Callback, state: Mapping[str, Any]) -> None:
     """Calls `on_train_begin` after a restart, without letting a CSVLogger empty its file."""
     if "file" not in state:
-        callback.on_train_begin(None)
+        callback.on_train_begin({})
         return
     put_back_file(callback, state)
     path = callback.filename
@@ -112,7 +112,7 @@ def begin_again(callback: Callback, state: Mapping[str, Any]) -> None:
     appends = callback.append
     callback.append = True
     try:
-        callback.on_train_begin(None)
+        callback.on_train_begin({})
     finally:
         callback.append = appends
 

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import logging
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,17 +10,14 @@ import keras
 import tf_keras
 
 from controller.compat import keras_compat
-from controller.hooks.base import Hook, State
-from controller.hooks.checkpoint import DEFAULT_EVERY_SECS, CheckpointHook
-from controller.hooks.evaluation import EvalHook
+from controller.hooks.base import State
 from controller.hooks.keras_callbacks import callback_states as states
 from controller.hooks.keras_callbacks import missing_results, renames
-from controller.hooks.keras_callbacks.adapter import KerasCallbacks, not_restored
+from controller.hooks.keras_callbacks.adapter import not_restored
 from controller.hooks.keras_callbacks.effects import Effects
-from controller.hooks.summary import SummaryHook
-from controller.policy.cadence import Cadence
-from controller.policy.durations import StepConverter
-from controller.policy.epochs import Epochs
+from controller.keras_fit.callbacks.backups import Backups
+from controller.keras_fit.callbacks.sequence import CallSequence, Validation
+from controller.keras_fit.epochs import CallEpochs
 from controller.runners.base import Trainer
 from controller.support import generators
 from controller.support.messages import describe_metrics
@@ -41,6 +37,14 @@ _NOT_IN_A_FINISHED_RUN = (
 )
 
 
+def begin_and_end(callbacks: Sequence[Callback], model: Model, params: Mapping[str, Any]) -> None:
+    """Makes the only calls that Keras makes when it has no epoch to train."""
+    library = keras if keras_compat.is_keras3(model) else tf_keras
+    listed = library.callbacks.CallbackList(list(callbacks), model=model, **params)
+    listed.on_train_begin()
+    listed.on_train_end()
+
+
 def empty_history(model: Model) -> Callback:
     """Returns a new History, which is also the model's."""
     library = keras if keras_compat.is_keras3(model) else tf_keras
@@ -51,14 +55,13 @@ def empty_history(model: Model) -> Callback:
     return history
 
 
-class FitCallbacks(KerasCallbacks):
-    """Calls the callbacks in the epochs of one call, and keeps its History over all launches.
+class FitCallbacks(CallSequence):
+    """Calls the callbacks of one call, and keeps its History over all launches.
 
     Checkpoints hold this hook's state under the name of its class.
 
     Args:
-      last_epoch: The call's argument `epochs`.
-      validation_freq: The call's argument, or None if an EvalHook's own cadence takes its place.
+      params: What Keras gives each callback under that name.
       is_another_try: Whether this process has already shown the callbacks the epochs so far.
 
     Attributes:
@@ -71,29 +74,21 @@ class FitCallbacks(KerasCallbacks):
         self,
         callbacks: Sequence[Callback],
         *,
-        epochs: Epochs,
+        epochs: CallEpochs,
         last_epoch: int,
-        validation_freq: int | list[int] | None,
-        verbose: int,
+        validation: Validation,
+        params: Mapping[str, int | None],
+        backups: Backups,
         is_another_try: bool,
     ) -> None:
-        super().__init__(callbacks)
+        super().__init__(callbacks, epochs=epochs, last_epoch=last_epoch, validation=validation)
         self.rows: list[tuple[int, dict[str, Any]]] = []
         self.finished_rows: dict[int, dict[str, Any]] = {}
-        self._epochs = epochs
-        self._validation_freq = validation_freq
-        self._last_epoch = last_epoch
-        self._verbose = verbose
+        self._params_of_call = params
+        self._backups = backups
         self._is_another_try = is_another_try
-        self._validation = epochs.cadence(validation_freq) if validation_freq else None
         self._history: Callback = None  # `on_start` makes it, since it needs the model.
         self._scores_void_up_to = -1
-
-    def usual_cadences(self) -> dict[type[Hook], Cadence]:
-        each_epoch = self._epochs.cadence()
-        saves = Cadence(self._epochs.steps, DEFAULT_EVERY_SECS, start=each_epoch.start)
-        evaluations = self._validation or each_epoch
-        return {SummaryHook: each_epoch, CheckpointHook: saves, EvalHook: evaluations}
 
     def history(self, model: Model, first_epoch: int = 0) -> Callback:
         """Returns a History of the epochs from `first_epoch` on, and makes it the model's."""
@@ -131,13 +126,13 @@ class FitCallbacks(KerasCallbacks):
         has_files_to_write = is_new_or_edited and attributes.effects.only_writes_the_history
         if has_files_to_write or self._should_see_history(name, saved):
             with _silenced():
-                callback.on_train_begin(None)
+                callback.on_train_begin({})
                 self._show_history(name)
                 callback.on_train_end(dict(self.rows[-1][1]) if self.rows else {})
             return
         # Only callbacks with a state of their own begin, since others could empty their files.
         if hasattr(callback, "state_dict") and not states.is_a(callback, "CSVLogger"):
-            callback.on_train_begin(None)
+            callback.on_train_begin({})
         if is_new_or_edited:
             missing_results.mark(callback, attributes.results(), why=_NEW_OR_EDITED)
             saved = states.stock_part(saved)
@@ -200,18 +195,16 @@ class FitCallbacks(KerasCallbacks):
             if name in saved and _keeps_a_best(callback):
                 saved[name]["attributes"] = {}
 
-    def lets_evaluation_last(self, step: int) -> bool:
-        return self._is_validated_in(self._epochs.after(step - 1))
+    def begin_training(self, trainer: Trainer) -> None:
+        with self._backups.beginning(self._model):
+            super().begin_training(trainer)
 
     def end_epoch(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
-        assert self._open_epoch is not None
-        # The run's last step is always scored, but Keras reports only by `validation_freq`.
-        is_reported = not self._validation or self._is_validated_in(self._open_epoch)
         # An epoch that ends at the checkpoint still has the scores of the model before its edit.
         is_void = self._step <= self._scores_void_up_to
         unaffected = filter(_keeps_a_best, self.callbacks) if is_void else ()
         before = [(callback, dict(vars(callback))) for callback in unaffected]
-        super().end_epoch(trainer, scores if is_reported else {})
+        super().end_epoch(trainer, scores)
         for callback, attributes in before:
             vars(callback).update(attributes)
 
@@ -220,15 +213,8 @@ class FitCallbacks(KerasCallbacks):
         if any(getattr(part, "use_ema", False) for part in keras_compat.parts_of(optimizer)):
             optimizer.finalize_variable_values(self._model.trainable_variables)
         trainer.become_as_scored()
+        self._backups.release()
         super().end_training(trainer)
-
-    def end_diverged(self) -> None:
-        """Ends as Keras does under TerminateOnNaN, except that no callback saves these weights."""
-        last_logs = self.rows[-1][1] if self.rows else {"loss": None}
-        names = [name for name in last_logs if "learning_rate" not in name and name != "lr"]
-        logs = dict.fromkeys(names, math.nan)
-        self._note_epoch(self._next_epoch(), logs)
-        self._call("on_train_end", logs)
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "rows": self.rows}
@@ -237,11 +223,8 @@ class FitCallbacks(KerasCallbacks):
         super().load_state_dict(state)
         self.rows = state["rows"]
 
-    def _count_steps(self, scale: StepConverter) -> Cadence:
-        return Cadence(1) if self._per_train_batch else self._epochs.cadence()
-
     def _params(self, train_steps: int) -> dict[str, Any]:
-        return super()._params(train_steps) | {"verbose": self._verbose}
+        return dict(self._params_of_call)
 
     def _note_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
         logs = self.finished_rows.get(epoch, logs)
@@ -249,16 +232,6 @@ class FitCallbacks(KerasCallbacks):
         self._history.on_epoch_end(epoch, logs)
         numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
         _log.info("Epoch %d/%d  %s", epoch + 1, self._last_epoch, describe_metrics(numbers))
-
-    def _is_validated_in(self, epoch: int) -> bool:
-        every = self._validation_freq
-        if not every:
-            return False
-        return epoch + 1 in every if isinstance(every, list) else (epoch + 1) % every == 0
-
-    def _next_epoch(self) -> int:
-        after_last_row = self.rows[-1][0] + 1 if self.rows else 0
-        return max(after_last_row, self._epochs.first)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""PyDatasets over what Python code yields, so that a restart gets the same batches."""
+"""PyDatasets over what a Python generator yields, so that a restart gets the same batches."""
 
 import copy
 import dataclasses
@@ -11,44 +11,16 @@ import weakref
 from collections.abc import Hashable, Iterator
 
 import keras
-import numpy as np
+import tensorflow as tf
 
+from controller.engine.inputs.seeded_batches import EndOfBatches
 from controller.errors import ConfigError
+from controller.keras_fit.epochs import PEEKED_BATCHES
+from controller.keras_fit.readers import sparse
 from controller.support import generators
-from controller.types import Batch, PyDataset
+from controller.types import Batch
 
 _log = logging.getLogger("epicycle")
-
-_PEEKED = 2  # The first batches are read for their shapes, and then again.
-
-
-class ShuffledBatches(keras.utils.PyDataset):
-    """Gives another PyDataset's batches in a new order each epoch.
-
-    The order repeats after a restart, since the reader seeds NumPy by the epoch.
-    """
-
-    def __init__(self, dataset: PyDataset) -> None:
-        super().__init__(
-            workers=getattr(dataset, "workers", 1),
-            use_multiprocessing=getattr(dataset, "use_multiprocessing", False),
-        )
-        self._dataset = dataset
-        self._order = np.arange(len(self))
-
-    def __len__(self) -> int:
-        return getattr(self._dataset, "num_batches", None) or len(self._dataset)
-
-    def __getitem__(self, index: int) -> Batch:
-        return self._dataset[int(self._order[index])]
-
-    def on_epoch_begin(self) -> None:
-        if hasattr(self._dataset, "on_epoch_begin"):
-            self._dataset.on_epoch_begin()
-        self._order = np.random.permutation(len(self))
-
-    def on_epoch_end(self) -> None:
-        self._dataset.on_epoch_end()
 
 
 @dataclasses.dataclass
@@ -59,11 +31,14 @@ class _GeneratorPosition:
       used: How many batches each finished call has used, in this process or an earlier one.
       read: How many batches the generator has yielded.
       at_hand: By number, the batches that may be asked for again: a call's first, and the newest.
+      failure: What it raised while it was read ahead, until that batch is asked for.
     """
 
     used: dict[Hashable, int] = dataclasses.field(default_factory=dict)
     read: int = 0
     at_hand: dict[int, Batch] = dataclasses.field(default_factory=dict)
+    has_ended: bool = False
+    failure: Exception | None = None
 
 
 _positions: weakref.WeakKeyDictionary[Iterator[Batch], _GeneratorPosition] = (
@@ -89,14 +64,20 @@ def count_as_used(generator: Iterator[Batch], *, call: Hashable, batches: int) -
 
 
 class GeneratorBatches(keras.utils.PyDataset):
-    """An endless PyDataset, which comes to a generator's batch by reading all those before it."""
+    """An endless PyDataset, which comes to a generator's batch by reading all those before it.
+
+    Args:
+      batches_wanted: How many batches a call of `fit` plans to take. Such a call goes on past the
+        generator's end as Keras 3 does. With None, the generator must never end.
+    """
 
     num_batches = None
 
-    def __init__(self, generator: Iterator[Batch], seed: int) -> None:
+    def __init__(self, generator: Iterator[Batch], seed: int, batches_wanted: int | None) -> None:
         super().__init__()
         self._generator = generator
         self._seed = seed
+        self._batches_wanted = batches_wanted
         self._position = _positions.setdefault(generator, _GeneratorPosition())
         self._first = sum(self._position.used.values())
 
@@ -104,34 +85,65 @@ class GeneratorBatches(keras.utils.PyDataset):
         position = self._position
         wanted = self._first + index
         behind = wanted - position.read
-        if behind > _PEEKED:
+        if behind > PEEKED_BATCHES and not position.has_ended:
             _log.info("Reading %s batches of the generator again.", f"{behind:,}")
-        while position.read <= wanted:
+        while position.read <= wanted and not position.has_ended:
             self._read_next()
-        return position.at_hand[wanted] if wanted in position.at_hand else self._read_next()
+        if wanted < position.read and wanted not in position.at_hand:
+            self._read_next()  # An earlier try in this process has passed it, so it is gone.
+            wanted = position.read - 1
+        if wanted >= position.read:
+            return self._batch_after_the_end(wanted - position.read)
+        return position.at_hand[wanted]
 
-    def _read_next(self) -> Batch:
+    def is_last(self, index: int) -> bool:
+        """Returns whether the generator ends with the batch that was just read, by reading on."""
         position = self._position
+        following = self._first + int(index) + 1
+        # After the call's last batch, the generator may have nothing more to give for a long time.
+        if following == position.read and index + 1 != self._batches_wanted:
+            try:
+                self._read_next()
+            except Exception as failure:
+                position.failure = failure
+        return position.has_ended and following == position.read
+
+    def _batch_after_the_end(self, number: int) -> Batch:
+        position = self._position
+        peeked = min(position.read - self._first, PEEKED_BATCHES)
+        if peeked <= 0:
+            raise ConfigError("The generator has no batch left to train on. Make a new one.")
+        if self._batches_wanted is None:
+            raise ConfigError(
+                f"The generator ended after {position.read:,} batches. It must yield "
+                "one for every step: loop over the data for ever."
+            )
+        return position.at_hand[self._first + number % peeked]
+
+    def _read_next(self) -> None:
+        position = self._position
+        if failure := position.failure:
+            position.failure = None
+            raise failure
         with generators.seeded(self._seed, epoch=0, index=position.read):
             batch = next(self._generator, None)
         if batch is None:
-            raise ConfigError(
-                f"The generator ended after {position.read:,} batches. It must yield "
-                "steps_per_epoch of them for every epoch: loop over the data for ever."
-            )
-        peeked = range(self._first, self._first + _PEEKED)
+            position.has_ended = True
+            return
+        peeked = range(self._first, self._first + PEEKED_BATCHES)
         kept = {number: old for number, old in position.at_hand.items() if number in peeked}
         # A generator may fill one array again and again.
-        kept[position.read] = copy.deepcopy(batch) if position.read in peeked else batch
+        batch = copy.deepcopy(batch) if position.read in peeked else batch
+        kept[position.read] = _with_sparse_tensors(batch)
         position.at_hand = kept
         position.read += 1
-        return batch
 
 
 class _Recording(keras.utils.PyDataset):
     """Keeps each batch in a temporary file, so that every evaluation scores the same ones."""
 
     num_batches = None
+    may_end = True
 
     def __init__(self, generator: Iterator[Batch]) -> None:
         super().__init__()
@@ -145,14 +157,11 @@ class _Recording(keras.utils.PyDataset):
             with generators.seeded(0, epoch=0, index=len(self._offsets)):
                 batch = next(self._generator() or iter(()), None)
             if batch is None:
-                raise ConfigError(
-                    f"The validation generator ended after {len(self._offsets):,} batches. "
-                    "Lower validation_steps."
-                )
+                raise EndOfBatches
             self._offsets.append(self._file.seek(0, os.SEEK_END))
             pickle.dump(batch, self._file)
         self._file.seek(self._offsets[index])
-        return pickle.load(self._file)
+        return _with_sparse_tensors(pickle.load(self._file))
 
 
 def recorded(generator: Iterator[Batch]) -> keras.utils.PyDataset:
@@ -160,3 +169,10 @@ def recorded(generator: Iterator[Batch]) -> keras.utils.PyDataset:
     if generator not in _recordings:
         _recordings[generator] = _Recording(generator)
     return _recordings[generator]
+
+
+def _with_sparse_tensors(batch: Batch) -> Batch:
+    """Converts any of SciPy's matrices in a batch. One that has none is left as it is."""
+    if not any(map(sparse.is_scipy_matrix, tf.nest.flatten(batch))):
+        return batch
+    return tf.nest.map_structure(sparse.converted, batch)

@@ -1,0 +1,6 @@
+"""Reads each kind of data that `Model.fit` takes, in the order in which Keras reads it.
+
+`array_epochs` reads arrays, `py_datasets` a PyDataset, and `generators` a Python generator.
+`endings` lets the loop see where data of unknown length ends, and `layout` works out what that
+means for a call's epochs. `wrapper` is the base of the readers that change another's batches.
+"""
