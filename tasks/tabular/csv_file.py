@@ -10,6 +10,7 @@ import glob
 import io
 import itertools
 import re
+import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,8 +18,10 @@ from pathlib import Path
 import duckdb
 
 import controller
+from tasks.tabular import numerals
 
 _SAMPLE_LINES = 200
+_LINE_END = re.compile(r"\r\n?|\n")
 _SNIFF = """
     SELECT Delimiter, Quote, Escape
     FROM sniff_csv(?, skip = 0, comment = '', all_varchar = true, ignore_errors = true)
@@ -97,21 +100,54 @@ def split(text: str, dialect: Dialect) -> list[list[str]]:
 
 
 def require_no_swallowed_rows(rows: list[list[str]], dialect: Dialect, path: str) -> None:
-    """Refuses a file whose cells of several lines could all be whole rows between stray quotes."""
-    joined = (dialect.separator.join(row) for row in rows)
-    long_rows = {n: text for n, text in enumerate(joined) if "\n" in text or "\r" in text}
-    for n, text in long_rows.items():
-        lines = [line for line in _lines(text) if line.strip()]
-        widths = {line.count(dialect.separator) + 1 for line in lines}
-        if len(lines) < 2 or len(rows[n]) < 2 or widths != {len(rows[n])}:
-            return
-    if long_rows:
+    """Refuses a file in which a cell of several lines could be whole rows between stray quotes."""
+    long_rows = {n: row for n, row in enumerate(rows) if _LINE_END.search("".join(row))}
+    if not long_rows:
+        return
+    others = [row for n, row in enumerate(rows) if n not in long_rows and len(row) > 1]
+    if not others:
+        return
+    width = statistics.mode(map(len, others))
+    suspects = {}
+    for n, row in long_rows.items():
+        lines = _line_by_line(row, dialect.separator)
+        if len(lines) > 1 and all(len(line) == width for line in lines):
+            suspects[n] = lines
+    if len(suspects) < len(long_rows):
+        # The file does have cells of several lines, and some will have the right width by chance.
+        known = {kind for row in others for kind in _kinds_of_cells(row)}
+        suspects = {
+            n: lines
+            for n, lines in suspects.items()
+            if all(_kinds_of_cells(line) & known for line in lines)
+        }
+    if suspects:
         raise controller.ConfigError(
-            f"Row {min(long_rows) + 1} of {path} has quotes around several lines, each of which "
-            f"could be a row. Set Table.quote = {dialect.quote!r} if they are one cell, or "
-            "Table.quote = '' if the quotes are part of the text.",
+            f"Row {min(suspects) + 1} of {path} has quotes around several lines, each of which "
+            f"could be a row. Set Table.quote = {dialect.quote!r} if they are one cell. If those "
+            "quotes are part of the text, remove them, or set Table.quote = '' if the file puts "
+            "no cell in quotes.",
             setting="Table.quote",
         )
+
+
+def _line_by_line(row: list[str], separator: str) -> list[list[str]]:
+    """Returns the rows that a row would be if its cells of several lines were not in quotes."""
+    lines: list[list[str]] = [[]]
+    for cell in row:
+        first, *later = _LINE_END.split(cell)
+        lines[-1] += first.split(separator) if later else [cell]
+        lines += [line.split(separator) for line in later]
+    return [line for line in lines if line != [""]]
+
+
+def _kinds_of_cells(row: list[str]) -> set[tuple[int, str]]:
+    """Returns the place and the text of each cell that is not empty, with 0 for any number."""
+    return {
+        (place, "0" if numerals.could_be_number(cell) else cell)
+        for place, cell in enumerate(row)
+        if cell
+    }
 
 
 def _closes_its_quotes(line: str) -> bool:

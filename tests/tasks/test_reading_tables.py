@@ -212,6 +212,25 @@ def test_quotes_around_whole_rows_need_the_setting():
 
 
 @pytest.mark.parametrize(
+    "rows",
+    [
+        '"tv,Bern,yes\ntv,Bern,no\n5","Genève, GE",yes\n',
+        '"tv,Bern,yes\ntv,Bern,no\ntv,Bern",yes\n',
+        '"tv,Bern,yes\ntv,Bern,no\n5",Bern,yes\n"two\nlines",Bern,no\n',
+    ],
+    ids=["beside a quoted cell", "in two columns", "beside a cell of two lines"],
+)
+def test_stray_quotes_never_swallow_rows_silently(rows):
+    with pytest.raises(controller.ConfigError, match=r"Row 14 .*Table\.quote"):
+        read("a,b,sold\n" + "tv,Bern,yes\ntv,Chur,no\n" * 6 + rows)
+
+
+def test_lines_of_prose_are_no_rows():
+    cells = ["Well, no\nThanks", "Two\nlines", "Fine"] * 4
+    assert list(read(column(f'"{cell}"' for cell in cells)).features["a"]) == cells
+
+
+@pytest.mark.parametrize(
     "options",
     [{"doublequote": False, "escapechar": "\\"}, {"quotechar": "'"}, {"sep": "\t"}, {"sep": ";"}],
     ids=str,
