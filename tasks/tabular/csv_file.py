@@ -22,9 +22,11 @@ from tasks.tabular import numerals
 
 _SAMPLE_LINES = 200
 _LINE_END = re.compile(r"\r\n?|\n")
+_ESCAPED_LINES = 20
+_SEPARATOR_LINE = re.compile(r"(?i)sep=([,;\t|])")  # Excel reads such a first line.
 _SNIFF = """
     SELECT Delimiter, Quote, Escape
-    FROM sniff_csv(?, skip = 0, comment = '', all_varchar = true, ignore_errors = true)
+    FROM sniff_csv($path, skip = 0, comment = '', all_varchar = true, ignore_errors = true{})
 """
 _DUCKDB_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
@@ -47,28 +49,20 @@ class Dialect:
     has_backslashes: bool = False
 
 
-def find_dialect(text: str, column: str, path: str) -> Dialect:
-    """Returns the dialect that DuckDB finds, from the line that names `column` onwards."""
-    lines = [line.rstrip("\r\n") for line in itertools.islice(_lines(text), _SAMPLE_LINES)]
-    # A title would mislead DuckDB, and a quote that is never closed would stop it.
-    lines = [line for line in lines if line.strip() and _closes_its_quotes(line)]
-    name = re.escape(column)
-    as_a_cell = re.compile(rf"(?i)(^|[,;\t|])[ \"']*{name}[ \"']*($|[,;\t|])")
-    headers = [
-        n for n, line in enumerate(lines) if as_a_cell.search(line) and len(line) > len(column)
-    ]
-    sample = lines[min(headers, default=0) :] or [column]
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=_DUCKDB_SETTINGS) as db:
-        # DuckDB sees only this copy, so the user's path is never taken for a pattern or a URL.
-        copy = Path(folder, "sample.csv")
-        copy.write_text("\n".join(sample) + "\n", encoding="utf-8")
-        try:
-            [(separator, quote, escape)] = db.execute(_SNIFF, [glob.escape(str(copy))]).fetchall()
-        except duckdb.InvalidInputException as error:
-            raise controller.ConfigError(
-                f"Cannot tell what separates the columns of {path}. Set Table.separator.",
-                setting="Table.separator",
-            ) from error
+def find_dialect(text: str, column: str, path: str, separator: str | None) -> Dialect:
+    """Returns the dialect that DuckDB finds, with the separator that the user or the file gives."""
+    if separator is None and (stated := _SEPARATOR_LINE.match(text)):
+        separator = stated[1]
+    sample = _sample(text, column)
+    try:
+        separator, quote, escape = _sniff(sample, separator)
+    except duckdb.InvalidInputException as error:
+        if separator:
+            return Dialect(separator, quote='"')
+        raise controller.ConfigError(
+            f"Cannot tell what separates the columns of {path}. Set Table.separator.",
+            setting="Table.separator",
+        ) from error
     # Apostrophes are common in text, so they are quotes only where the header has them too.
     has_single_quotes = quote == "'" and sample[0].startswith("'")
     return Dialect(separator, "'" if has_single_quotes else '"', has_backslashes=escape == "\\")
@@ -77,7 +71,8 @@ def find_dialect(text: str, column: str, path: str) -> Dialect:
 def split(text: str, dialect: Dialect) -> list[list[str]]:
     """Returns every row, the empty ones too. A quote that encloses no cell is part of the text."""
     if dialect.has_backslashes and dialect.quote:
-        text = text.replace("\\" + dialect.quote, dialect.quote * 2)
+        plain = {"\\": "\\", dialect.quote: dialect.quote * 2}
+        text = re.sub(rf"\\([\\{dialect.quote}])", lambda escaped: plain[escaped[1]], text)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     file = _lines(text)
     reader = csv.reader(
@@ -129,6 +124,35 @@ def require_no_swallowed_rows(rows: list[list[str]], dialect: Dialect, path: str
             "no cell in quotes.",
             setting="Table.quote",
         )
+
+
+def _sample(text: str, column: str) -> list[str]:
+    """Returns some lines from the one that names `column` onwards, and later ones with escapes."""
+    file = _lines(text)
+    lines = list(itertools.islice(file, _SAMPLE_LINES))
+    lines += itertools.islice((line for line in file if '\\"' in line), _ESCAPED_LINES)
+    # A title would mislead DuckDB, and a quote that is never closed would stop it.
+    lines = [line.rstrip("\r\n") for line in lines if line.strip() and _closes_its_quotes(line)]
+    name = re.escape(column)
+    as_a_cell = re.compile(rf"(?i)(^|[,;\t|])[ \"']*{name}[ \"']*($|[,;\t|])")
+    headers = [
+        n for n, line in enumerate(lines) if as_a_cell.search(line) and len(line) > len(column)
+    ]
+    return lines[min(headers, default=0) :] or [column]
+
+
+def _sniff(sample: list[str], separator: str | None) -> tuple[str, str, str]:
+    """Returns the separator, the quote and the escape that DuckDB finds in these lines."""
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=_DUCKDB_SETTINGS) as db:
+        # DuckDB sees only this copy, so the user's path is never taken for a pattern or a URL.
+        copy = Path(folder, "sample.csv")
+        copy.write_text("\n".join(sample) + "\n", encoding="utf-8")
+        parameters = {"path": glob.escape(str(copy))}
+        if separator:
+            parameters["separator"] = separator
+        query = _SNIFF.format(", delim = $separator" if separator else "")
+        [(found, quote, escape)] = db.execute(query, parameters).fetchall()
+    return separator or found, quote, escape
 
 
 def _line_by_line(row: list[str], separator: str) -> list[list[str]]:

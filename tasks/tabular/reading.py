@@ -101,10 +101,7 @@ class TableReader:
     def _grid(self, content: bytes, column: str, path: str) -> tuple[layout.Grid, str]:
         """Returns the rows of a CSV file whose header names `column`, and their separator."""
         text = self._decoded(content, path)
-        if self.separator:
-            dialect = csv_file.Dialect(self.separator, quote='"')
-        else:
-            dialect = csv_file.find_dialect(text, column, path)
+        dialect = csv_file.find_dialect(text, column, path, separator=self.separator)
         if self.quote is not None:
             dialect = dataclasses.replace(dialect, quote=self.quote)
         rows = csv_file.split(text, dialect)

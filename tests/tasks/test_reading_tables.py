@@ -241,6 +241,19 @@ def test_duckdb_finds_the_dialect(options):
     assert list(read(text).features["a"]) == list(table["a"])
 
 
+@pytest.mark.parametrize("separator", [None, ","])
+def test_backslashes_escape_wherever_they_first_appear(separator):
+    cells = ["tv"] * 300 + ['say "a", b', "C:\\dir\\"]
+    table = pd.DataFrame({"a": cells, "sold": ["yes", "no"] * 151})
+    text = saved(table, quoting=csv.QUOTE_ALL, doublequote=False, escapechar="\\")
+    assert list(read(text, separator=separator).features["a"]) == cells
+
+
+def test_a_sep_line_settles_the_separator():
+    table = read("sep=;\nsize, net;sold\n" + "1,5;yes\n2,5;no\n" * 6)
+    assert list(table.features["size, net"]) == [1.5, 2.5] * 6
+
+
 def test_leading_zeros_make_text_unless_the_column_is_listed():
     assert read(column(range(16), ("01", "1", "001", "02"))).class_names == ["001", "01", "02", "1"]
     assert list(read(column(["01", "12"] * 6), number_columns=["a"]).features["a"]) == [1, 12] * 6
