@@ -8,11 +8,13 @@ import pandas as pd
 
 import controller
 
+# What databases, pandas and spreadsheets write where there is no value, even among text.
+NO_VALUE = ("\\N", "<NA>", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
 # What programs write for a missing number. Among text, a word such as None may be a real value.
 _NO_NUMBER = (
-    *("", "none", "null", "nil", "nan", "na", "n/a", "n.a.", "<na>", "\\n", "missing"),
+    *("", "none", "null", "nil", "nan", "na", "n/a", "n.a.", "#n/a", "missing"),
     *("?", ".", "..", "-", "--", "\u2013", "\u2014"),
-    *("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
+    *map(str.lower, NO_VALUE),
 )
 _SPACES = " \u00a0\u2009\u202f"
 _MINUSES = "\u2212\u2013"

@@ -44,6 +44,7 @@ class Schema:
         self._missing = missing
         self._decimal = decimal
         self._has_numeric_target = self._holds_numbers(sheet.cells[target])
+        self._has_signs_as_classes = bool((sheet.cells[target] == "+").any())
         self.sheet = self._with_targets(sheet)
         self._feature_names = sorted(self.sheet.cells.columns.drop(target))
         self._numeric = [n for n in self._feature_names if self._holds_numbers(self.sheet.cells[n])]
@@ -132,6 +133,13 @@ class Schema:
         cells = self.sheet.cells[self._target]
         if self._target in self._strings:
             return list(cells)
+        if (is_none := cells == "None").any():
+            raise controller.ConfigError(
+                f"Row {is_none.idxmax()} of {self.sheet.path} has 'None' in {self._target!r}. If "
+                "that means a missing target, add it to Table.missing_values. If it is a class, "
+                "list the column in Table.string_columns.",
+                setting="Table.missing_values",
+            )
         return list(parsing.in_one_case(cells, self.sheet.path))
 
     def _holds_numbers(self, cells: pd.Series) -> bool:
@@ -147,7 +155,9 @@ class Schema:
         is_missing = cells.isin(self._missing)
         if self._has_numeric_target:
             return is_missing | numerals.means_no_number(cells)
-        return is_missing
+        if self._has_signs_as_classes:
+            is_missing &= cells != "-"
+        return is_missing | cells.isin(numerals.NO_VALUE)
 
     def _with_targets(self, sheet: Sheet) -> Sheet:
         """Returns the rows that have a target, and refuses a table that is too small."""

@@ -260,9 +260,22 @@ def test_leading_zeros_make_text_unless_the_column_is_listed():
     assert list(read(column(range(12), ("07", "30")), kind="regression").labels) == [7, 30] * 6
 
 
-def test_none_is_a_class_among_words_and_missing_among_numbers():
-    assert read(column(range(12), ("None", "Mild"))).class_names == ["Mild", "None"]
+def test_none_is_missing_among_numbers_and_needs_a_setting_among_words():
     assert list(read(column(range(20), ("None", "2.5"))).labels) == [2.5] * 10
+    text = column(range(18), ("None", "Mild", "Bad"))
+    with pytest.raises(controller.ConfigError, match=r"Row 2 .*missing_values.*string_columns"):
+        read(text)
+    assert read(text, missing_values="None").class_names == ["Bad", "Mild"]
+    assert read(text, string_columns="sold").class_names == ["Bad", "Mild", "None"]
+
+
+@pytest.mark.parametrize("gap", ["\\N", "<NA>", "#VALUE!", "-"])
+def test_a_mark_of_a_missing_target_is_no_class(gap):
+    assert read(column(range(18), ("yes", "no", gap))).class_names == ["no", "yes"]
+
+
+def test_minus_is_a_class_beside_plus():
+    assert read(column(range(18), "+-o")).class_names == ["+", "-", "o"]
 
 
 def test_single_letters_in_two_cases_are_one_class_only_as_answers():
