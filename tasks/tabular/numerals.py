@@ -25,7 +25,7 @@ _LOOKS_LIKE_A_NUMBER = (
     f"[-+({_MINUSES}{_CURRENCIES}{_SPACES}]*[.,]?[0-9][0-9.,{_GROUP_MARKS}]*"
     f"([eE][-+]?[0-9]+)?[-%{_CURRENCIES}){_SPACES}]*"
 )
-_DATE = r"[0-9]{1,2}\.[0-9]{1,2}\.([0-9]{2}|[0-9]{4})|[0-9]{4}\.[0-9]{2}\.[0-9]{2}"
+_DIGIT_GROUPS = r"\+?[0-9]+([. ][0-9]+){2,}"
 _UNIT = f"[{_SPACES}]*([%{_CURRENCIES}])[{_SPACES}]*"
 _OTHER_MARK = {".": ",", ",": "."}
 
@@ -42,7 +42,7 @@ def means_no_number(cells: pd.Series) -> pd.Series:
 
 def holds_numbers(present: pd.Series) -> bool:
     """Returns whether most of these cells are meant as numbers, even if they cannot be read so."""
-    is_number = present.str.fullmatch(_LOOKS_LIKE_A_NUMBER) & ~present.str.fullmatch(_DATE)
+    is_number = present.str.fullmatch(_LOOKS_LIKE_A_NUMBER) & ~_are_labels(present)
     is_number |= (
         pd.to_numeric(present[~is_number], errors="coerce")
         .notna()
@@ -130,6 +130,13 @@ class Numerals:
         raise controller.ConfigError(
             f"Row {row} of {self._path} has {self._cells[row]!r} in {self._cells.name!r}, {reason}."
         )
+
+
+def _are_labels(cells: pd.Series) -> pd.Series:
+    """Returns which cells group digits as no number does, like a date, a version or an address."""
+    grouped = cells[cells.str.fullmatch(_DIGIT_GROUPS)]
+    is_label = _with_mark(grouped, ".").isna() & _with_mark(grouped, ",").isna()
+    return is_label.reindex(cells.index, fill_value=False)
 
 
 def _are_alike(units: set[str]) -> bool:

@@ -188,11 +188,25 @@ def test_three_decimals_are_decimals_without_semicolons(separator):
         ["tv"] * 19 + ['"tv'],
         ['5" tv', '"Big" tv', "tv"] * 4,
         ["13.01.2024", "14.01.2024"] * 6,
+        ["10.0.0.1", "192.168.1.20"] * 6,
+        ["1.2.0", "1.10.3"] * 6,
+        ["+49 170 1234567", "555 123 4567"] * 6,
         ["None", "Mild"] * 6,
         ["01234", "K1A 0B1", "10001"] * 4,
         ["x" * 200_000] + ["y"] * 11,
     ],
-    ids=["two quotes", "last quote", "inches", "dates", "None", "postcodes", "long"],
+    ids=[
+        "two quotes",
+        "last quote",
+        "inches",
+        "dates",
+        "IP",
+        "versions",
+        "phones",
+        "None",
+        "postcodes",
+        "long",
+    ],
 )
 def test_text_stays_as_it_is(cells):
     assert list(read(column(cells)).features["a"]) == cells
