@@ -71,6 +71,15 @@ class Grid:
                     setting="Table.column_names",
                 )
 
+    def require_no_data_above(self, header: int) -> None:
+        """Refuses a header that has data above it, as when a file was sorted with its header."""
+        for row in self._cells.loc[: header - 1].index:
+            if self._looks_like_data(row):
+                raise controller.ConfigError(
+                    f"Row {row} of {self._path} looks like data, but the header is below it, in "
+                    f"row {header}. Move the header to the top."
+                )
+
     def below(self, header: int, names: Sequence[str] = ()) -> pd.DataFrame:
         """Returns the data below a row, in the columns that `names` or else that row names.
 
@@ -94,6 +103,8 @@ class Grid:
                 f"{self.width()} cells.",
                 setting="Table.column_names",
             )
+        else:  # The file may have the names as its header after all.
+            body = body[(body.iloc[:, : len(names)] != list(names)).any(axis="columns")]
         self._require_no_long_row(body, len(names))
         return named(body.iloc[:, : len(names)], names, self._path)
 
@@ -105,8 +116,9 @@ class Grid:
         filled = cells[cells != ""]
         if below.empty or 2 * len(filled) <= (below != "").any().sum():
             return False
-        if len(filled) > 2 and list(filled) == [str(n) for n in range(len(filled))]:
-            return False  # pandas numbers the columns that it has no names for.
+        whole = filled[[cell.isdecimal() for cell in filled]]
+        if len(whole) > 2 and list(whole) == [str(n) for n in range(len(whole))]:
+            filled = filled.drop(whole.index)  # pandas numbers the columns that have no names.
         fitting = surprising = 0
         recurs = False
         for place, cell in filled.items():

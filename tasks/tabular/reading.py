@@ -14,7 +14,7 @@ import controller
 from tasks.tabular import csv_file, layout
 
 _GZIP = b"\x1f\x8b"
-_PARQUET = b"PAR1"
+_PARQUET = b"PAR1\x15"  # The last byte begins a page. Without it, this could be a column's name.
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -90,9 +90,10 @@ class TableReader:
             return self._parquet(content, path, needed).with_names(needed)
         grid, separator = self._grid(content, features[0], path)
         if grid.rows_naming(features[0]).size or not self.column_names:
-            return Sheet(grid.below(grid.find_header(features[0])), path, separator).with_names(
-                needed
-            )
+            header = grid.find_header(features[0])
+            if header != self.header_row:
+                grid.require_no_data_above(header)
+            return Sheet(grid.below(header), path, separator).with_names(needed)
         names = self.column_names
         if grid.width() < len(names):
             names = [name for name in names if name != target]

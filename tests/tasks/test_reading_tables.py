@@ -151,6 +151,21 @@ def test_a_row_of_data_is_never_taken_for_the_header(content, target):
         read(content, target)
 
 
+def test_numbered_columns_beside_a_named_one_are_a_header():
+    table = pd.DataFrame(np.arange(48).reshape(12, 4) % 3).assign(sold=["yes", "no"] * 6)
+    assert len(read(saved(table)).labels) == 12
+    with pytest.raises(controller.ConfigError, match="no header"):
+        read("0,1,2,3,yes\n" + saved(table, header=False), "yes")
+
+
+def test_a_header_is_no_data_if_its_names_are_a_setting_too():
+    assert_is_clean(read(CLEAN, column_names=list(HOUSES)))
+
+
+def test_a_column_may_be_named_as_parquet_begins():
+    assert "PAR1" in read(CLEAN.replace("size", "PAR1")).features
+
+
 def test_a_header_may_look_somewhat_like_data():
     assert len(read("a,y\n" + "p,y\nq,n\n" * 6, "y").labels) == 12
     assert (
@@ -402,3 +417,8 @@ def test_a_column_of_unknown_categories_is_named(predicted, caplog):
     predicted(read(CLEAN), saved(HOUSES.assign(town="ZH")))
     assert "Every value of 'town' in new.csv is unknown" in caplog.text
     assert "'zip' in new.csv" not in caplog.text
+
+
+def test_a_file_to_predict_loses_no_rows_above_its_header(predicted):
+    with pytest.raises(controller.ConfigError, match=r"Row 1 .* in row 10\. Move the header"):
+        predicted(read(CLEAN), "".join([*LINES[:9], HEADER, "\n", *LINES[9:]]))
