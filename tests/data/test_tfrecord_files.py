@@ -93,7 +93,9 @@ def test_shards_may_be_chosen_spread_over_folders_or_counted_from_one(caplog):
     with pytest.raises(ConfigError, match="a/x-2-of-3 is missing"):
         read(glob.glob("a/*"))
     assert read("a/x-1-of-3") == records[:2]
-    assert "a/x-2-of-3 is missing" in caplog.text
+    os.remove("a/x-3-of-3")
+    with pytest.raises(ConfigError, match="is missing"):
+        read(glob.glob("a/*"))
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,7 @@ def test_shards_may_be_chosen_spread_over_folders_or_counted_from_one(caplog):
     [
         (("d/mnist-train.tfrecord", "d/mnist-test.tfrecord"), "several splits"),
         (("d/a.tfrecord", "d/a.tfrecord.gz"), "read twice"),
+        (("d/x-0-of-1", "d/x-0-of-2", "d/x-1-of-2"), "two sets with one name"),
     ],
 )
 def test_a_folder_that_would_give_the_wrong_examples_is_refused(names, words):

@@ -40,9 +40,13 @@ def find(paths: Paths, file_format: FileFormat) -> list[str]:
     """Returns the files in the order of `paths`, and those of a folder or a pattern by name.
 
     It warns of whatever it leaves out of a folder or a pattern, and refuses a missing shard.
+    Only one file's path, which is not in a list, may be a shard of an incomplete set.
     """
+    if isinstance(paths, str | os.PathLike):
+        path = files.resolve(paths)
+        if files.exists(path) and not _is_folder(path):
+            return [path]
     found = []
-    named = []
     for path in map(files.resolve, checks.as_list(paths)):
         if _is_folder(path):
             inside = _recognised(_entries(path, file_format), path, file_format)
@@ -52,14 +56,11 @@ def find(paths: Paths, file_format: FileFormat) -> list[str]:
             found += _recognised(_matches(path, file_format), path, file_format)
         elif files.exists(path):
             found.append(path)
-            named.append(path)
         else:
             raise ConfigError(f"There is no file {path}.")
     if not found:
         raise ConfigError(f"There are no {file_format.name} files in {paths!r}.")
-    is_named = set(named).__contains__
-    shards.require_whole([path for path in found if not is_named(path)])
-    shards.require_no_gap(named)
+    shards.require_whole(found)
     return found
 
 
@@ -112,6 +113,7 @@ def _recognised(candidates: Iterable[str], place: str, file_format: FileFormat) 
     if left_out:
         messages.warn_once(f"In {place}, left out what is no {file_format.name} file: {names}.")
     _require_no_twin(kept)
+    shards.require_one_total(kept)
     return kept
 
 

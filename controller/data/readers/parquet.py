@@ -49,8 +49,10 @@ def from_parquet(
         gives a vector if its columns are all numbers or all text, and otherwise a dict.
       label: A column, or a list of them. One column of integers gives the classes.
     """
+    if not isinstance(paths, str | os.PathLike):
+        paths = checks.as_list(paths)  # A generator can be read only once.
     given = [files.resolve(path) for path in checks.as_list(paths)]
-    data = ParquetFiles(listing.find(given, parquet_files.FORMAT), roots=given)
+    data = ParquetFiles(listing.find(paths, parquet_files.FORMAT), roots=given)
     label_names = _checked_names("label", label)
     feature_names = _checked_names("features", features)
     if features is None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from controller.errors import ConfigError
-from controller.support import files, messages
+from controller.support import files
 
 _NUMBERED = re.compile(r"(?P<stem>.*?)(?P<number>\d+)[-_]of[-_](?P<total>\d+)(?P<rest>.*)", re.S)
 
@@ -21,31 +21,24 @@ def require_whole(paths: Sequence[str]) -> None:
     """Raises a ConfigError if a shard is absent from the folders that these files are in."""
     for shard_set, chosen in _by_set(paths).items():
         if absent := next(_absent(shard_set, chosen), None):
-            raise _missing_error(absent[1], "To read only some, list them by name.")
-
-
-def require_no_gap(paths: Sequence[str]) -> None:
-    """Checks files that were listed by name, which may be a part of their set on purpose.
-
-    A shard that is absent between two of them is an error, as when `glob` made the list.
-    """
-    for shard_set, chosen in _by_set(paths).items():
-        numbers = [int(_match(path)["number"]) for path in chosen]
-        first_absent = None
-        for number, name in _absent(shard_set, chosen):
-            if number > max(numbers) and first_absent:
-                break
-            if min(numbers) < number < max(numbers):
-                raise _missing_error(name, "To read only some, list ones that follow each other.")
-            first_absent = first_absent or name
-        if first_absent:
-            messages.warn_once(
-                f"The shard {first_absent} is missing. Only the files that were listed are read."
+            raise ConfigError(
+                f"The shard {absent} is missing. Copy or write it again. To do without it, give "
+                "the path of one shard by itself, or take the total out of the others' names."
             )
 
 
-def _missing_error(name: str, alternative: str) -> ConfigError:
-    return ConfigError(f"The shard {name} is missing. Copy or write it again. {alternative}")
+def require_one_total(paths: Sequence[str]) -> None:
+    """Refuses a set beside what is left of an earlier one, which had another number of shards."""
+    firsts: dict[tuple[str, str], str] = {}
+    for shard_set, chosen in _by_set(paths).items():
+        for path in chosen:
+            first = firsts.setdefault((os.path.dirname(path), shard_set.stem), path)
+            if _set_of(_match(first)) != shard_set:
+                raise ConfigError(
+                    f"{first} and {os.path.basename(path)} are of two sets with one name, so "
+                    "their examples may be the same. Remove the older set, or give a pattern for "
+                    "each set that you want."
+                )
 
 
 def _by_set(paths: Sequence[str]) -> dict[_ShardSet, list[str]]:
@@ -56,8 +49,8 @@ def _by_set(paths: Sequence[str]) -> dict[_ShardSet, list[str]]:
     return sets
 
 
-def _absent(shard_set: _ShardSet, chosen: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """Yields the number and the name of each shard that the folders of `chosen` lack.
+def _absent(shard_set: _ShardSet, chosen: Sequence[str]) -> Iterator[str]:
+    """Yields the path of each shard that the folders of `chosen` lack.
 
     One set may be spread over the folders, or each may have a whole set. Either way, every number
     must be there equally often.
@@ -79,7 +72,7 @@ def _absent(shard_set: _ShardSet, chosen: Sequence[str]) -> Iterator[tuple[int, 
             digits = str(number).zfill(len(model["number"]))
             name = model["stem"] + digits + model.string[model.end("number") :]
             folder = next(each for each in folders if number not in present[each])
-            yield number, os.path.join(folder, name)
+            yield os.path.join(folder, name)
 
 
 def _match(path: str) -> re.Match[str]:
