@@ -110,3 +110,14 @@ def test_a_folder_that_would_give_the_wrong_examples_is_refused(names, words):
     write(*names)
     with pytest.raises(ConfigError, match=words):
         read("d")
+
+
+def test_checksums_archives_and_empty_files_are_told_of(caplog):
+    records = write("d/a.tfrecord")
+    for name in ("a.tfrecord.md5", "tfrecords.tar.gz"):
+        Path("d", name).write_text("no record at all")
+    Path("d/b.tfrecord").touch()
+    assert read("d") == records
+    assert "a.tfrecord.md5, tfrecords.tar.gz" in caplog.text and "b.tfrecord" in caplog.text
+    with pytest.raises(ConfigError, match="no records in"):
+        read("d/b.tfrecord")

@@ -10,11 +10,16 @@ import tensorflow as tf
 from controller.data.readers import listing, record_index
 from controller.data.readers.record_index import RecordIndex
 from controller.data.source import Ids, Source, Storage, as_array, evenly_spaced, in_python
+from controller.errors import ConfigError
 from controller.support import files, messages
 from controller.types import Batch, Nest
 
 _USUAL_NAME = re.compile(r"record|\.tfrec|\d-of-\d+(\.gz)?$")
-_COMPANIONS = (".crc", ".csv", ".idx", ".index", ".json", ".md", ".pbtxt", ".py", ".txt", ".yaml")
+_COMPANIONS = (
+    *(".csv", ".json", ".log", ".md", ".pbtxt", ".py", ".txt", ".yaml", ".yml"),
+    *(".crc", ".dvc", ".idx", ".index", ".md5", ".sha1", ".sha256", ".tfindex"),
+    *(".tar", ".tar.gz", ".tgz", ".zip"),
+)
 _RECORDS_DIGESTED = 8
 _MAX_RECORDS_COMPARED = 4096
 _MAX_BYTES_COMPARED = 64 << 20
@@ -29,6 +34,10 @@ def from_tfrecords(paths: listing.Paths, label_key: str | None = None) -> Source
     """
     found = listing.find(paths, listing.FileFormat("TFRecord", recognises=_is_tfrecord))
     index = RecordIndex.of(found, label_key)
+    if not len(index.offsets):
+        raise ConfigError(f"There are no records in {messages.some(found, 'file', limit=2)}.")
+    if empty := [path for path, count in zip(found, index.counts, strict=True) if not count]:
+        messages.warn_once(f"There are no records in {messages.some(empty, 'file', limit=2)}.")
     if remote := [path for path in index.plain_paths if not files.is_local(path)]:
         messages.warn_once(
             f"from_tfrecords reads {os.path.dirname(remote[0])} one record at a time, and for each "
