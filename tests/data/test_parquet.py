@@ -191,3 +191,16 @@ def test_it_trains_to_the_bits_of_arrays(launch, trained):
     assert launch(*toy.BARE, "Experiment.task = @OfParquet()").err == ""
     assert_identical(tensors(), tensors("arrays"))
     assert history("validation") == history("validation", "arrays")
+
+
+@pytest.mark.parametrize("path", ["seed=1", "seed=1/a.parquet", "seed=1/*.parquet"])
+def test_a_folder_around_the_given_path_is_no_column(path):
+    Path("seed=1").mkdir()
+    write("seed=1/a.parquet", x=[5, 6])
+    assert whole(from_parquet(path)).tolist() == [[5], [6]]
+
+
+def test_a_file_of_nulls_beside_lists_is_refused():
+    paths = [write("a.parquet", x=[None, None]), write("b.parquet", x=[[1, 2], [3, 4]])]
+    with pytest.raises(ConfigError, match=r"'x' changes .* row 0 of .*b\.parquet"):
+        from_parquet(paths)

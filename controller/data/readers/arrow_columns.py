@@ -40,8 +40,7 @@ class ColumnSurvey:
             if own.null_count:
                 row = _row_of(pc.index(own.is_null(), True).as_py(), lengths[:depth])
                 raise self._refusal(f"has a null for a list in {name_of_row(row)}")
-        if not pa.types.is_null(values.type) or lengths:
-            self._add_shape(lengths, name_of_row)
+        self._add_shape(lengths, name_of_row)
         if not pa.types.is_null(values.type):
             self._add_type(values.type, name_of_row)
         self.has_null |= values.null_count > 0

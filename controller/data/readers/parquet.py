@@ -30,7 +30,7 @@ _log = logging.getLogger("epicycle")
 
 Names = str | Sequence[str]
 
-_COPY_FORMAT = 1  # Raise it when the copies change, so that older ones are made again.
+_COPY_FORMAT = 2  # Raise it when the copies change, so that older ones are made again.
 _MAX_ROWS_COMPARED = 1 << 16
 _MAX_BYTES_COMPARED = 64 << 20
 

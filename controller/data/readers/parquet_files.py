@@ -45,7 +45,8 @@ class ParquetFiles:
     Spark and pandas write as folders, such as `year=2024/`.
 
     Args:
-      roots: What the files were found by. A folder among these is no partition.
+      roots: What the files were found by. A folder among these, or around them all, is no
+        partition.
 
     Attributes:
       versions: The size and the modification time of each file.
@@ -169,6 +170,8 @@ def _partitions_of(path: str, roots: Sequence[str]) -> dict[str, str]:
     folder, _ = os.path.split(path)
     pairs: list[list[str]] = []
     while "=" in os.path.basename(folder) and folder not in roots:
+        if all(root.startswith(f"{folder}/") for root in roots):
+            break
         folder, name = os.path.split(folder)
         pairs.insert(0, name.split("=", 1))
     return {urllib.parse.unquote(name): urllib.parse.unquote(value) for name, value in pairs}
