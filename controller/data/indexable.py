@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from controller.data import columns, global_draws, python_rows, rows, shuffling, stored_rows
@@ -163,7 +164,18 @@ def _count(examples: Indexable) -> int:
     kind = type(examples).__name__
     if isinstance(examples, pd.DataFrame | pd.Series):
         raise ConfigError(f"[] does not give the rows of a {kind} by position. Use from_arrays.")
-    if isinstance(examples, Mapping) and 0 not in examples:
+    if isinstance(examples, pa.Table | pa.RecordBatch):
+        raise ConfigError(
+            f"[] gives the columns of a {kind}, and not its rows. Give its to_pandas() to "
+            "from_arrays."
+        )
+    if _is_features_and_labels(examples):
+        raise ConfigError(
+            "from_indexable would take each array of this tuple for one example. Pass the "
+            "features and the labels as two arguments, or pass a list if those are the examples."
+        )
+    # An HDF5 file raises an error if it is asked whether it has a number.
+    if isinstance(examples, Mapping) and 0 not in set(examples):
         keys = messages.some([repr(key) for key in examples], "key")
         raise ConfigError(
             f"from_indexable needs examples by number, and this {kind} has {keys}. Pass one of "
@@ -182,6 +194,13 @@ def _count(examples: Indexable) -> int:
             f"This {kind} never ends. Leave out its repeat(): a source repeats itself."
         )
     return len(examples)
+
+
+def _is_features_and_labels(examples: Indexable) -> bool:
+    """Returns whether it is a tuple like `(x, y)`, as `from_tensor_slices` takes."""
+    if not isinstance(examples, tuple) or len(examples) not in (2, 3):
+        return False
+    return all(getattr(part, "ndim", 0) > 0 for part in examples)
 
 
 def _read(examples: Indexable, id_: int, use: Callable[[object], _Result]) -> _Result:

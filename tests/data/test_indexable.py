@@ -12,6 +12,7 @@ import gin
 import h5py
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from PIL import Image
@@ -222,3 +223,14 @@ def test_a_launch_names_an_example_that_raises_while_it_is_read_ahead(launch, mo
     settings = ("Experiment.task = @OfIndexable()", "OfIndexable.bad_example = 77")
     message = launch(*toy.BARE, *settings, "Experiment.train_steps = 100", expect=2).err
     assert "Cannot read example 77: AssertionError: It is torn" in message
+
+
+def test_columns_are_never_taken_for_examples():
+    with pytest.raises(ConfigError, match="columns of a Table"):
+        from_indexable(pa.table({"a": [1, 2], "b": [3, 4]}))
+    with pytest.raises(ConfigError, match="two arguments"):
+        from_indexable((np.ones(9), np.arange(9)))
+    with h5py.File("a.h5", "w") as file:
+        file["x"] = np.ones(3)
+        with pytest.raises(ConfigError, match="'x'"):
+            from_indexable(file)
