@@ -18,9 +18,9 @@ from pathlib import Path
 import duckdb
 
 import controller
-from tasks.tabular import numerals
 
 _SAMPLE_LINES = 200
+_FRACTION = re.compile(r"-?[0-9]+[.,][0-9]+")
 _LINE_END = re.compile(r"\r\n?|\n")
 _ESCAPED_LINES = 20
 _SEPARATOR_LINE = re.compile(r"(?i)sep=([,;\t|])")  # Excel reads such a first line.
@@ -166,9 +166,9 @@ def _line_by_line(row: list[str], separator: str) -> list[list[str]]:
 
 
 def _kinds_of_cells(row: list[str]) -> set[tuple[int, str]]:
-    """Returns the place and the text of each cell that is not empty, with 0 for any number."""
+    """Returns the place and the text of each cell that is not empty. All fractions are alike."""
     return {
-        (place, "0" if numerals.could_be_number(cell) else cell)
+        (place, "0.0" if _FRACTION.fullmatch(cell) else cell)
         for place, cell in enumerate(row)
         if cell
     }

@@ -255,8 +255,9 @@ def test_stray_quotes_never_swallow_rows_silently(rows):
 
 
 def test_lines_of_prose_are_no_rows():
-    cells = ["Well, no\nThanks", "Two\nlines", "Fine"] * 4
-    assert list(read(column(f'"{cell}"' for cell in cells)).features["a"]) == cells
+    cells = ["Well, no\nThanks", "It cost 1,200\nSad", "Two\nlines", "Fine"] * 4
+    text = column((f'"{cell}"' for cell in cells), targets="01")
+    assert list(read(text).features["a"]) == cells
 
 
 @pytest.mark.parametrize(
