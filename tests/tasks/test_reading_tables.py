@@ -151,6 +151,21 @@ def test_a_row_of_data_is_never_taken_for_the_header(content, target):
         read(content, target)
 
 
+def test_numbered_columns_beside_a_named_one_are_a_header():
+    table = pd.DataFrame(np.arange(48).reshape(12, 4) % 3).assign(sold=["yes", "no"] * 6)
+    assert len(read(saved(table)).labels) == 12
+    with pytest.raises(controller.ConfigError, match="no header"):
+        read("0,1,2,3,yes\n" + saved(table, header=False), "yes")
+
+
+def test_a_header_is_no_data_if_its_names_are_a_setting_too():
+    assert_is_clean(read(CLEAN, column_names=list(HOUSES)))
+
+
+def test_a_column_may_be_named_as_parquet_begins():
+    assert "PAR1" in read(CLEAN.replace("size", "PAR1")).features
+
+
 def test_a_header_may_look_somewhat_like_data():
     assert len(read("a,y\n" + "p,y\nq,n\n" * 6, "y").labels) == 12
     assert (
@@ -188,11 +203,25 @@ def test_three_decimals_are_decimals_without_semicolons(separator):
         ["tv"] * 19 + ['"tv'],
         ['5" tv', '"Big" tv', "tv"] * 4,
         ["13.01.2024", "14.01.2024"] * 6,
+        ["10.0.0.1", "192.168.1.20"] * 6,
+        ["1.2.0", "1.10.3"] * 6,
+        ["+49 170 1234567", "555 123 4567"] * 6,
         ["None", "Mild"] * 6,
         ["01234", "K1A 0B1", "10001"] * 4,
         ["x" * 200_000] + ["y"] * 11,
     ],
-    ids=["two quotes", "last quote", "inches", "dates", "None", "postcodes", "long"],
+    ids=[
+        "two quotes",
+        "last quote",
+        "inches",
+        "dates",
+        "IP",
+        "versions",
+        "phones",
+        "None",
+        "postcodes",
+        "long",
+    ],
 )
 def test_text_stays_as_it_is(cells):
     assert list(read(column(cells)).features["a"]) == cells
@@ -212,6 +241,26 @@ def test_quotes_around_whole_rows_need_the_setting():
 
 
 @pytest.mark.parametrize(
+    "rows",
+    [
+        '"tv,Bern,yes\ntv,Bern,no\n5","Genève, GE",yes\n',
+        '"tv,Bern,yes\ntv,Bern,no\ntv,Bern",yes\n',
+        '"tv,Bern,yes\ntv,Bern,no\n5",Bern,yes\n"two\nlines",Bern,no\n',
+    ],
+    ids=["beside a quoted cell", "in two columns", "beside a cell of two lines"],
+)
+def test_stray_quotes_never_swallow_rows_silently(rows):
+    with pytest.raises(controller.ConfigError, match=r"Row 14 .*Table\.quote"):
+        read("a,b,sold\n" + "tv,Bern,yes\ntv,Chur,no\n" * 6 + rows)
+
+
+def test_lines_of_prose_are_no_rows():
+    cells = ["Well, no\nThanks", "It cost 1,200\nSad", "Two\nlines", "Fine"] * 4
+    text = column((f'"{cell}"' for cell in cells), targets="01")
+    assert list(read(text).features["a"]) == cells
+
+
+@pytest.mark.parametrize(
     "options",
     [{"doublequote": False, "escapechar": "\\"}, {"quotechar": "'"}, {"sep": "\t"}, {"sep": ";"}],
     ids=str,
@@ -222,15 +271,41 @@ def test_duckdb_finds_the_dialect(options):
     assert list(read(text).features["a"]) == list(table["a"])
 
 
+@pytest.mark.parametrize("separator", [None, ","])
+def test_backslashes_escape_wherever_they_first_appear(separator):
+    cells = ["tv"] * 300 + ['say "a", b', "C:\\dir\\"]
+    table = pd.DataFrame({"a": cells, "sold": ["yes", "no"] * 151})
+    text = saved(table, quoting=csv.QUOTE_ALL, doublequote=False, escapechar="\\")
+    assert list(read(text, separator=separator).features["a"]) == cells
+
+
+def test_a_sep_line_settles_the_separator():
+    table = read("sep=;\nsize, net;sold\n" + "1,5;yes\n2,5;no\n" * 6)
+    assert list(table.features["size, net"]) == [1.5, 2.5] * 6
+
+
 def test_leading_zeros_make_text_unless_the_column_is_listed():
     assert read(column(range(16), ("01", "1", "001", "02"))).class_names == ["001", "01", "02", "1"]
     assert list(read(column(["01", "12"] * 6), number_columns=["a"]).features["a"]) == [1, 12] * 6
     assert list(read(column(range(12), ("07", "30")), kind="regression").labels) == [7, 30] * 6
 
 
-def test_none_is_a_class_among_words_and_missing_among_numbers():
-    assert read(column(range(12), ("None", "Mild"))).class_names == ["Mild", "None"]
+def test_none_is_missing_among_numbers_and_needs_a_setting_among_words():
     assert list(read(column(range(20), ("None", "2.5"))).labels) == [2.5] * 10
+    text = column(range(18), ("None", "Mild", "Bad"))
+    with pytest.raises(controller.ConfigError, match=r"Row 2 .*missing_values.*string_columns"):
+        read(text)
+    assert read(text, missing_values="None").class_names == ["Bad", "Mild"]
+    assert read(text, string_columns="sold").class_names == ["Bad", "Mild", "None"]
+
+
+@pytest.mark.parametrize("gap", ["\\N", "<NA>", "#VALUE!", "-"])
+def test_a_mark_of_a_missing_target_is_no_class(gap):
+    assert read(column(range(18), ("yes", "no", gap))).class_names == ["no", "yes"]
+
+
+def test_minus_is_a_class_beside_plus():
+    assert read(column(range(18), "+-o")).class_names == ["+", "-", "o"]
 
 
 def test_single_letters_in_two_cases_are_one_class_only_as_answers():
@@ -343,3 +418,8 @@ def test_a_column_of_unknown_categories_is_named(predicted, caplog):
     predicted(read(CLEAN), saved(HOUSES.assign(town="ZH")))
     assert "Every value of 'town' in new.csv is unknown" in caplog.text
     assert "'zip' in new.csv" not in caplog.text
+
+
+def test_a_file_to_predict_loses_no_rows_above_its_header(predicted):
+    with pytest.raises(controller.ConfigError, match=r"Row 1 .* in row 10\. Move the header"):
+        predicted(read(CLEAN), "".join([*LINES[:9], HEADER, "\n", *LINES[9:]]))

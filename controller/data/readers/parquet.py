@@ -30,7 +30,7 @@ _log = logging.getLogger("epicycle")
 
 Names = str | Sequence[str]
 
-_COPY_FORMAT = 1  # Raise it when the copies change, so that older ones are made again.
+_COPY_FORMAT = 2  # Raise it when the copies change, so that older ones are made again.
 _MAX_ROWS_COMPARED = 1 << 16
 _MAX_BYTES_COMPARED = 64 << 20
 
@@ -49,8 +49,10 @@ def from_parquet(
         gives a vector if its columns are all numbers or all text, and otherwise a dict.
       label: A column, or a list of them. One column of integers gives the classes.
     """
+    if not isinstance(paths, str | os.PathLike):
+        paths = checks.as_list(paths)  # A generator can be read only once.
     given = [files.resolve(path) for path in checks.as_list(paths)]
-    data = ParquetFiles(listing.find(given, parquet_files.FORMAT), roots=given)
+    data = ParquetFiles(listing.find(paths, parquet_files.FORMAT), roots=given)
     label_names = _checked_names("label", label)
     feature_names = _checked_names("features", features)
     if features is None:
