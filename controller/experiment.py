@@ -50,7 +50,7 @@ from controller.support import checks
 from controller.task import Task, overrides
 from controller.types import Callback
 
-_WORKER_TIMEOUT_SECS = 15.0
+WORKER_TIMEOUT_SECS = 15.0
 
 
 @gin.configurable
@@ -98,7 +98,7 @@ class Experiment(checks.FixedSettings):
         max_run_secs: float | None = None,
         precision: str = "float32",
         num_virtual_cpus: int | None = None,
-        worker_timeout_secs: float = _WORKER_TIMEOUT_SECS,
+        worker_timeout_secs: float = WORKER_TIMEOUT_SECS,
         jit_compile: bool | str = "auto",
         solver: Solver | None = None,
         stall_secs: float | None = None,
@@ -390,7 +390,7 @@ def start_bound_replicas(began: float) -> Replicas:
 
     choice = bound("strategy", "auto")
     num_virtual_cpus = bound("num_virtual_cpus", None)
-    timeout_secs = bound("worker_timeout_secs", _WORKER_TIMEOUT_SECS)
+    timeout_secs = bound("worker_timeout_secs", WORKER_TIMEOUT_SECS)
     max_run_secs = bound("max_run_secs", None)
     return strategies.start(choice, num_virtual_cpus, timeout_secs, _deadline(began, max_run_secs))
 

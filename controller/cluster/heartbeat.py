@@ -22,6 +22,7 @@ _GRACE_SECS = 8.0  # The chief has this long to finish a save and record the fai
 _LINGER_SECS = 0.5  # The last beat has this long to reach every peer.
 _FIRST_BEAT_SECS = 30.0  # After the rendezvous, workers may still be starting their devices.
 _RUNNING = -1  # It stands for the exit code until there is one.
+_LEAVING = -2  # It stands for one if the workers' scripts are to go on.
 
 
 class Heartbeat:
@@ -43,8 +44,8 @@ class Heartbeat:
         self._exit_code = _RUNNING
         self._any_workers_signal = 0
         self._stop = StopToken()
-        self._never_closed = contextlib.ExitStack()  # Signals are watched until the process ends.
-        self._never_closed.enter_context(self._stop.watching())
+        self._watching_signals = contextlib.ExitStack()  # Only `leave` closes it.
+        self._watching_signals.enter_context(self._stop.watching())
         self._thread = threads.start("heartbeat", self._work)
 
     def end(self, exit_code: int) -> NoReturn:
@@ -55,6 +56,12 @@ class Heartbeat:
         self._set_exit_code(exit_code)
         self._thread.join(None if self._workers.is_chief else _GRACE_SECS / 2)
         exit_now(exit_code)
+
+    def leave(self) -> None:
+        """Ends the beats, and lets the process go on. Every worker must call it."""
+        self._set_exit_code(_LEAVING)
+        self._thread.join()
+        self._watching_signals.close()
 
     @property
     def _own_signal(self) -> int:
@@ -69,8 +76,8 @@ class Heartbeat:
         if self._workers.is_chief and self._exit_code == _RUNNING:
             self._exit_code = exit_code
 
-    def _work(self) -> NoReturn:
-        """Beats until the chief has an exit code or a worker is lost, and then ends the process."""
+    def _work(self) -> None:
+        """Beats until the chief leaves. An exit code, or the loss of a worker, ends the process."""
         try:
             exit_code = self._first_beat()
             while exit_code == _RUNNING:
@@ -78,6 +85,8 @@ class Heartbeat:
                 exit_code = self._beat(self._timeout_secs)
         except tf.errors.OpError as error:
             exit_now(self._after_losing_touch(error))
+        if exit_code == _LEAVING:
+            return
         # A peer that begins this beat has the code. One that fails in it may simply have ended.
         with contextlib.suppress(tf.errors.OpError):
             self._beat(_GRACE_SECS / 2)
@@ -117,7 +126,7 @@ class Heartbeat:
     def _after_losing_touch(self, error: tf.errors.OpError) -> int:
         """Reports a lost worker, gives the chief time to end its run, and returns the exit code."""
         if self._exit_code != _RUNNING:  # The chief is done, whatever has become of the rest.
-            return self._exit_code
+            return 1 if self._exit_code == _LEAVING else self._exit_code
         hint = ""
         if isinstance(error, tf.errors.DeadlineExceededError):
             hint = " If it was only busy, raise Experiment.worker_timeout_secs."

@@ -4,10 +4,11 @@ import contextlib
 from unittest import mock
 
 import keras
+import tensorflow as tf
 import tf_keras
 from tf_keras.src.distribute.worker_training_state import WorkerTrainingState
 
-from controller.types import Callback, Model, Optimizer, Variable
+from controller.types import Callback, Metric, Model, Optimizer, Variable
 
 
 def steps_per_execution(model: Model) -> int:
@@ -15,6 +16,19 @@ def steps_per_execution(model: Model) -> int:
     if isinstance(model, tf_keras.Model):
         return int(model._steps_per_execution.numpy())
     return int(model.steps_per_execution)
+
+
+def metrics_of_compile(model: Model) -> list[Metric]:
+    """Returns the metrics that `compile` holds, which `metrics` lists only after a first step."""
+    if isinstance(model, tf_keras.Model):
+        container = model.compiled_metrics
+        held = [getattr(model.compiled_loss, "_loss_metric", None)]
+    else:
+        container = getattr(model, "_compile_metrics", None)
+        held = []
+    if container is not None:
+        held += tf.nest.flatten([container._user_metrics, container._user_weighted_metrics])
+    return [each for each in held if isinstance(each, keras.Metric | tf_keras.metrics.Metric)]
 
 
 def epoch_of_backup(callback: Callback, model: Model, steps_per_epoch: int) -> int | None:

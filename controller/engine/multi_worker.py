@@ -22,7 +22,7 @@ from controller.support.messages import describe_failure
 
 _log = logging.getLogger("epicycle")
 
-_NEED_EVERY_WORKER = ("fit", "evaluate", "predict", "predict_on_batch", "test_on_batch")
+NEED_EVERY_WORKER = ("fit", "evaluate", "predict", "predict_on_batch", "test_on_batch")
 _SAME_WITHIN = 1e-3  # Workers on different processors may differ in their last bits.
 
 
@@ -31,7 +31,7 @@ class ChiefTrainer(TaskTrainer):
 
     def prepare(self) -> None:
         super().prepare()
-        for method in _NEED_EVERY_WORKER:
+        for method in NEED_EVERY_WORKER:
             vars(self.model)[method] = _refuse_to_wait_for_ever
 
     def halt(self) -> None:
@@ -82,16 +82,20 @@ class FollowingWorker:
 
     def obey(self) -> NoReturn:
         """Carries out the chief's commands, until the heartbeat ends the process."""
-        commands: dict[str, Callable[..., None]] = {
+        commands = self.commands()
+        while True:
+            name, arguments = self._workers.exchange(None)[0]
+            commands[name](*arguments)
+
+    def commands(self) -> dict[str, Callable[..., None]]:
+        """Returns what carries out each command, by its name."""
+        return {
             "train": self._train,
             "restore": self._restore,
             "positions": self._tell_positions,
             "build": self._build_evaluators,
             "evaluate": self._evaluate,
         }
-        while True:
-            name, arguments = self._workers.exchange(None)[0]
-            commands[name](*arguments)
 
     def _train(self, num_steps: int, multiplier: float) -> None:
         self._trainer.set_rate_multiplier(multiplier)

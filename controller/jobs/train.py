@@ -52,7 +52,6 @@ def train(
     began: float,
     fork: Fork | None = None,
     accept_changes: bool = False,
-    compare: Comparer = provenance.find_edits,
 ) -> int:
     """Trains for one launch, and returns the exit code. With several workers it ends the process.
 
@@ -62,15 +61,44 @@ def train(
       began: When the launch began, by `time.monotonic`.
       fork: Another run's checkpoint, to copy into `directory` and go on from.
       accept_changes: Whether to go on although the data or the result has changed.
-      compare: Finds the edits between this launch and its checkpoint.
     """
     heartbeat = experiment.replicas.heartbeat
+    with ending_together(heartbeat):
+        exit_code = run_launch(
+            experiment,
+            directory,
+            evaluate=evaluate,
+            is_default_dir=is_default_dir,
+            began=began,
+            fork=fork,
+            accept_changes=accept_changes,
+        )
+    if heartbeat:
+        heartbeat.end(exit_code)
+    return exit_code
+
+
+def run_launch(
+    experiment: Experiment,
+    directory: str,
+    *,
+    evaluate: bool,
+    is_default_dir: bool,
+    began: float,
+    fork: Fork | None = None,
+    accept_changes: bool = False,
+    compare: Comparer = provenance.find_edits,
+) -> int:
+    """Works as `train` does, but leaves it to the caller to end any other workers.
+
+    Args:
+      compare: Finds the edits between this launch and its checkpoint.
+    """
     workers = experiment.replicas.workers
     launch = Launch(
         max_run_secs=experiment.max_run_secs, stall_secs=experiment.stall_secs, began=began
     )
     with (
-        ending_together(heartbeat),
         origins.of(experiment).applied(),
         keras_compat.generator_setting_preserved(),
         contextlib.ExitStack() as cleanup,
@@ -81,11 +109,12 @@ def train(
         if fork and workers.is_chief:
             cleanup.enter_context(removed_if_refused(directory))
             _make_fork(fork, directory, experiment.hooks, acceptance)
-        workers.exchange(None)  # The other workers wait for the fork's files.
+        if fork:
+            workers.exchange(None)  # The other workers wait for its files.
         with launch:
             with launch.building():
                 trainer = experiment.build_trainer(directory, acceptance)
-            if heartbeat and not workers.is_chief:
+            if not workers.is_chief:
                 multi_worker.FollowingWorker(trainer, directory).obey()  # It ends the process.
             result = _train_as_chief(
                 launch,
@@ -98,8 +127,6 @@ def train(
                 compare=compare,
             )
         _log.info("%s", summary.render(status.gather(directory), result.metrics))
-    if heartbeat:
-        heartbeat.end(result.exit_code)
     return result.exit_code
 
 

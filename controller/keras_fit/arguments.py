@@ -64,7 +64,6 @@ class FitArguments:
         settings: dict[str, Any],
     ) -> None:
         self.model = require_fittable(model)
-        _require_one_replica(model)
         self.initial_epoch = checks.integer("initial_epoch", initial_epoch, minimum=0)
         self.epochs = checks.integer("epochs", epochs, minimum=0)
         batch_size = checks.optional_integer("batch_size", batch_size)
@@ -178,15 +177,6 @@ class FitArguments:
             return
         if inputs.count_batches(data, 1) is None:
             raise ConfigError(f"The {split!r} data never ends, so fit needs {remedy}.")
-
-
-def _require_one_replica(model: Model) -> None:
-    if model.distribute_strategy.num_replicas_in_sync > 1:
-        raise ConfigError(
-            "The model was made in the scope of a strategy, whose replicas hold state that no "
-            "checkpoint would. To train on replicas, give an Experiment that strategy, and a "
-            "KerasTask with a function that makes the model."
-        )
 
 
 def _checked_steps(name: str, steps: int | None) -> int | None:

@@ -10,12 +10,14 @@ from typing import Any
 from controller.checkpoints import tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
+from controller.cluster.replicas import Replicas
 from controller.config import origins
 from controller.engine import checksums
 from controller.engine.model import adaptation
 from controller.engine.parts import ModelParts
 from controller.engine.training.trainer import TaskTrainer
 from controller.errors import Diverged
+from controller.experiment import WORKER_TIMEOUT_SECS
 from controller.hooks import dispatch, steering
 from controller.hooks.keras_callbacks import callback_states
 from controller.jobs import provenance, train
@@ -30,6 +32,7 @@ from controller.keras_fit.experiment import FitExperiment, require_known
 from controller.keras_fit.matching import Action, Match, Matcher
 from controller.keras_fit.planning import Plan, Planner
 from controller.keras_fit.readers import generators
+from controller.keras_fit.replicated import follower, session
 from controller.keras_fit.script_calls import GivenObjects
 from controller.loop.edits import Edits
 from controller.records import directory as run_directory
@@ -53,6 +56,8 @@ class FitCall:
       ending: The checkpoint of the weights that the call returns, once `run` has returned. A call
         that ended on a NaN has none.
     """
+
+    _replicas: Replicas  # `run` starts them.
 
     def __init__(
         self, given: FitArguments, directory: str, attempt: Attempt, *, accept_changes: bool
@@ -79,6 +84,34 @@ class FitCall:
 
     def run(self) -> int:
         """Makes the call, and returns an exit code, which is 0 unless the run was interrupted."""
+        timeout_secs = self._given.settings.get("worker_timeout_secs", WORKER_TIMEOUT_SECS)
+        with session.replicas_of(self._given.model, timeout_secs) as self._replicas:
+            workers = self._replicas.workers
+            if not workers.is_chief:
+                self._follow()
+                return 0
+            exit_code = self._lead()
+            if heartbeat := self._replicas.heartbeat:
+                if exit_code:
+                    heartbeat.end(exit_code)
+                follower.end_call(workers, self.experiment, self.ending)
+        return exit_code
+
+    def _follow(self) -> None:
+        """Takes part in the call on a worker other than the chief."""
+        following = follower.Follower(
+            self._replicas.workers, self._directory, self._make_experiment
+        )
+        following.follow()
+        self.experiment = following.experiment
+        self.ending = following.ending
+        if self.experiment and self.ending:
+            if not self.experiment.trainer.has_trained:
+                self._pass_over_data(self.experiment, self.ending)
+            self._note_return(self.ending, self.experiment.call_record)
+
+    def _lead(self) -> int:
+        """Decides what the call is to do, and does it. It returns the exit code."""
         given = self._given
         self._endings.warn_of_damage()
         if given.epochs == 0 or given.epochs < given.initial_epoch:
@@ -212,6 +245,7 @@ class FitCall:
             description=self._description,
             attempt=self._attempt,
             backups=self._backups,
+            replicas=self._replicas,
         )
 
     def _train(self, experiment: FitExperiment) -> int:
@@ -221,7 +255,7 @@ class FitCall:
         exit_code = None
         try:
             with _quiet(self._given.verbose == 0):
-                exit_code = train.train(
+                exit_code = train.run_launch(
                     experiment,
                     self._directory,
                     evaluate=True,
@@ -346,11 +380,14 @@ class FitCall:
         experiment.hooks.load_states(hook_states, ending)
         experiment.callbacks.load_finished(_callbacks_state_in(ending), experiment.trainer)
         self._announce_finished(call)
+        self._pass_over_data(experiment, ending)
+        self._note_return(ending, call.record)
+
+    def _pass_over_data(self, experiment: FitExperiment, ending: Checkpoint) -> None:
+        """Leaves a PyDataset as a finished call's `on_epoch_end` did, for a later call to take."""
         if inputs.is_py_dataset(self._given.data["train"]):
-            # A later call may take it up, as its on_epoch_end has left it.
             reader = experiment.trainer.reader
             reader.restore_position(tensors.TensorReader.of(ending), ending.step, reader.batch_size)
-        self._note_return(ending, call.record)
 
     def _unwritten_files(self, call: SavedCall) -> Changes:
         """Returns a change for each file that a callback would write, and that the run lacks."""

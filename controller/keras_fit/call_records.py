@@ -7,6 +7,7 @@ finished calls. The fields of `CallRecord` and `PlaceInScript` are keys in the s
 
 import dataclasses
 import os
+from typing import Any
 
 from controller.checkpoints import tensors
 from controller.checkpoints.manifest import Checkpoint
@@ -75,6 +76,10 @@ class CallRecord:
             raise ConfigError(
                 f"{checkpoint.directory} holds a run that fit did not make. Use another model_dir."
             )
+        return cls.from_json(content)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "CallRecord":
         epochs = from_json(CallEpochs, content["epochs"])
         content = format_2_fit.completed(content, epochs)
         place = from_json(PlaceInScript, content["turn"])

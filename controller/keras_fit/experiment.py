@@ -31,6 +31,10 @@ from controller.keras_fit.call_records import CallRecord, is_ending
 from controller.keras_fit.callbacks.backups import Backups
 from controller.keras_fit.callbacks.history import FitCallbacks
 from controller.keras_fit.callbacks.sequence import Validation
+from controller.keras_fit.readers.shares import Shares
+from controller.keras_fit.replicated import session
+from controller.keras_fit.replicated.chief import ChiefFitTrainer
+from controller.keras_fit.replicated.step import ReplicatedStepFactory, shares_of
 from controller.keras_fit.trainer import (
     FitTrainer,
     InPlaceLoader,
@@ -52,8 +56,8 @@ _DECIDED = {
     "train_steps": "epochs",
     "eval_batch_size": "validation_batch_size",
     "precision": "Keras's dtype policy",
-    "num_virtual_cpus": "the model, which is on one device",
-    "strategy": "the model, which is on one device",
+    "num_virtual_cpus": "the scope in which the model was made",
+    "strategy": "the scope in which the model was made",
 }
 
 
@@ -85,6 +89,7 @@ class FitExperiment(Experiment):
         description: dict[str, str],
         attempt: Attempt,
         backups: Backups,
+        replicas: Replicas,
     ) -> None:
         self.call_record = call_record
         self._checkpoint = checkpoint
@@ -121,10 +126,14 @@ class FitExperiment(Experiment):
         settings = _experiment_settings(given, call_record.seed)
         given.task.order = epochs.first_step
         given.task.call = inputs.CallReading(
-            epochs=epochs, steps=call_record.train_steps - epochs.first_step, workers=given.workers
+            epochs=epochs,
+            steps=call_record.train_steps - epochs.first_step,
+            batch_size=given.batch_size,
+            workers=given.workers,
+            shares=shares_of(given.task, replicas) if replicas.count > 1 else Shares(),
         )
         super().__init__(
-            given.model.distribute_strategy,
+            replicas,
             task=given.task,
             train_steps=call_record.train_steps,
             batch_size=given.batch_size,
@@ -188,7 +197,12 @@ class FitExperiment(Experiment):
         return dataclasses.replace(config, bindings=bindings, defaults=defaults | texts)
 
     def build_trainer(self, model_dir: str, acceptance: Acceptance | None = None) -> FitTrainer:
-        self.callbacks.require_usable(self.task.build_model(), self.replicas.workers.count)
+        self.callbacks.require_usable(self.task.build_model(), workers=1)  # The chief has them all.
+        workers = self.replicas.workers
+        leads_other_workers = workers.count > 1 and workers.is_chief
+        if leads_other_workers:
+            location = self._checkpoint and [self._checkpoint.directory, self._checkpoint.step]
+            workers.exchange(["build_trainer", [self.call_record.as_json(), location]])
         built = build_in_place(self._builder(self.replicas, acceptance))
         initial = initial_weights.describe(built.parts())
         loader = InPlaceLoader(built, trains_on=self._trains_on_from_checkpoint())
@@ -199,8 +213,9 @@ class FitExperiment(Experiment):
         if not (self._attempt.steps_taken or self._attempt.has_loaded):
             self._attempt.initial_weights = initial
         self._attempt.has_loaded |= self._checkpoint is not None
+        trainer_class = ChiefFitTrainer if leads_other_workers else FitTrainer
         with built.building():
-            self._fit_trainer = FitTrainer(
+            self._fit_trainer = trainer_class(
                 call_record=self.call_record,
                 loader=loader,
                 origin=origin,
@@ -210,6 +225,14 @@ class FitExperiment(Experiment):
             )
         reuse.note_trained_in_place(self.trainer)
         return self.trainer
+
+    def share_variables(self) -> None:
+        """Gives any other workers the values that the chief's variables have."""
+        if isinstance(self._fit_trainer, ChiefFitTrainer):
+            self._fit_trainer.share_variables()
+
+    def _require_even_microbatches(self, num_replicas: int) -> None:
+        """Takes any batch size, as Keras does."""
 
     def _trains_on_from_checkpoint(self) -> bool:
         checkpoint = self._checkpoint
@@ -225,6 +248,12 @@ class FitExperiment(Experiment):
     @contextlib.contextmanager
     def model_restored(self) -> Iterator[None]:
         """Undoes whatever loading a checkpoint does to the caller's model."""
+        model = self._given.model
+        with session.outside_scope(model), session.copies_kept_equal(model), self._undoing_loads():
+            yield
+
+    @contextlib.contextmanager
+    def _undoing_loads(self) -> Iterator[None]:
         parts = ModelParts(self._given.model, self.task)
         states = {path: adapted.state_of(layer) for path, layer in parts.adaptable.items()}
         variables = [*parts.variables.values(), *self.trainer.state.unnamed.values()]
@@ -244,8 +273,11 @@ class FitExperiment(Experiment):
         acceptance: Acceptance | None = None,
         scoring_devices: Sequence[str] = (),
     ) -> Builder:
+        builder = super()._builder(replicas, acceptance, scoring_devices)
+        if replicas.count > 1:
+            builder = dataclasses.replace(builder, step_factory=ReplicatedStepFactory(self.task))
         return dataclasses.replace(
-            super()._builder(replicas, acceptance, scoring_devices),
+            builder,
             reseeds=False,  # Layers that are built late get their weights from the script's seed.
             first_step=self.call_record.epochs.first_step,
             model_began_at=self.call_record.model_began_at,

@@ -13,11 +13,13 @@ import tensorflow as tf
 from controller.compat.keras_compat import PY_DATASETS
 from controller.data.arrays import from_arrays
 from controller.data.source import Source
+from controller.engine.inputs import kinds
 from controller.engine.inputs.py_datasets import PyDatasetInput
 from controller.errors import ConfigError
 from controller.keras_fit.epochs import CallEpochs
 from controller.keras_fit.readers import endings, generators, py_datasets, sparse
 from controller.keras_fit.readers.array_epochs import ArrayEpochs
+from controller.keras_fit.readers.shares import SharedInput, Shares
 from controller.support import checks
 from controller.task import InputContext
 from controller.types import Nest
@@ -44,11 +46,15 @@ class CallReading:
 
     Attributes:
       steps: How many steps it plans to take.
+      batch_size: The rows of a batch of arrays, on all replicas together.
+      shares: Cuts a batch among the replicas.
     """
 
     epochs: CallEpochs
     steps: int
+    batch_size: int
     workers: py_datasets.Workers
+    shares: Shares
 
 
 def is_arrays(data: SplitData) -> bool:
@@ -108,8 +114,24 @@ def for_training(
     call: CallReading | None,
 ) -> object:
     """Returns what `build_inputs` gives for training. With no `shuffle_key`, the order is kept."""
-    if context.num_shards > 1:
-        raise ConfigError("A KerasTask runs on one worker. For several, write a Task.")
+    if context.num_shards == 1:
+        return _whole_batches(data, context, shuffle_key, call)
+    if call is None:
+        raise ConfigError(
+            "A KerasTask runs on one worker. For several, use controller.fit, or write a Task."
+        )
+    context = InputContext(batch_size=call.batch_size, seed=context.seed, training=True)
+    whole = kinds.as_input(_whole_batches(data, context, shuffle_key, call))
+    assert whole
+    return SharedInput(whole, call.shares, call.batch_size)
+
+
+def _whole_batches(
+    data: SplitData,
+    context: InputContext,
+    shuffle_key: tuple[int, ...] | None,
+    call: CallReading | None,
+) -> object:
     if isinstance(data, Source):
         return ArrayEpochs(data, shuffle_key)
     if isinstance(data, _Rows):

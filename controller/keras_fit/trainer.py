@@ -92,6 +92,7 @@ class FitTrainer(TaskTrainer):
     _TO_FREEZE = "Set it before you compile, and make a call of fit for each phase."
 
     can_be_replayed = False
+    has_trained = False
 
     def __init__(
         self,
@@ -115,6 +116,7 @@ class FitTrainer(TaskTrainer):
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
         """Trains as any trainer does, and tells the call's epochs if the data has ended."""
         averages = super().train(num_steps, keep_averages=keep_averages)
+        self.has_trained = True
         epochs = self.call_record.epochs
         step = int(self.step)
         if epochs.batches is None and self.reader.pauses_after(step):

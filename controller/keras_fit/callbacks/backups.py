@@ -9,6 +9,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
+from controller.cluster.workers import Workers
 from controller.compat import keras_compat, keras_fit_private, keras_private
 from controller.compat.variables import tf_variable
 from controller.errors import ConfigError
@@ -40,7 +41,14 @@ class Backups:
         """Has a new call begin from a backup, if there is one for it. Returns that one's epoch."""
         for callback in filter(self._has_other_work, self._callbacks):
             self.is_loaded = True
-            keras_compat.build_optimizer(model.optimizer, model.trainable_variables)
+            if Workers.of(model.distribute_strategy).count > 1:
+                raise ConfigError(
+                    f"{_folder_of(callback)} holds a backup that this run did not make, and only "
+                    "one worker can begin from such a backup. Finish that training with Model.fit, "
+                    "or load its weights and remove the folder."
+                )
+            with model.distribute_strategy.scope():
+                keras_compat.build_optimizer(model.optimizer, model.trainable_variables)
             variables = [*model.variables, *keras_private.optimizer_variables(model.optimizer)]
             with keras_compat.variables_restored(map(tf_variable, variables)):
                 return keras_fit_private.epoch_of_backup(callback, model, steps_per_epoch)
@@ -69,7 +77,7 @@ class Backups:
         marker = _marker_of(callback)
         if files.exists(marker) and files.read(marker) == self._directory.encode():
             return False
-        return files.exists(_folder_of(callback))
+        return bool(set(files.list_names(_folder_of(callback))) - {_MARKER})
 
     def _require_apart(self, callback: Callback) -> None:
         folder = os.path.realpath(_folder_of(callback))

@@ -1,0 +1,77 @@
+"""Cuts a call's batches among its workers and replicas as Keras does.
+
+Keras weighs each replica's mean loss alike, so where a batch is short the cut shapes the update.
+"""
+
+import dataclasses
+from collections.abc import Collection
+
+import keras
+import tensorflow as tf
+
+from controller.cluster.replicas import Replicas
+from controller.compat import distribute_private
+from controller.engine import microbatches
+from controller.engine.inputs.reader import TrainingReader
+from controller.engine.microbatches import Integer
+from controller.engine.parts import ModelParts
+from controller.engine.step.first_steps import FreezeHistory
+from controller.engine.step.train_step import TrainStep
+from controller.keras_fit.keras_task import KerasTask
+from controller.keras_fit.readers.shares import Shares
+from controller.keras_fit.step import KerasStep, KerasStepFactory
+from controller.types import Batch, Model
+
+
+def shares_of(task: KerasTask, replicas: Replicas) -> Shares:
+    """Returns how the task's batches are shared out among these replicas."""
+    data = task.data()["train"]
+    is_pipeline = isinstance(data, tf.data.Dataset)
+    layers = ModelParts(task.build_model(), task).layers.values()
+    return Shares(
+        replicas=replicas.count,
+        usual_size=distribute_private.batch_size_of(data) if is_pipeline else None,
+        # In Keras 3 an empty part would make the statistics NaN.
+        may_be_empty=not any(isinstance(each, keras.layers.BatchNormalization) for each in layers),
+    )
+
+
+class ReplicatedStep(KerasStep):
+    """Gives each replica the rows that Keras would."""
+
+    _task: KerasTask
+
+    def _cut(self, batch: Batch, index: tf.Tensor) -> list[tuple[Batch, Integer]]:
+        if isinstance(batch, microbatches.ReplicaBatches):  # It has been cut evenly, for GPUs.
+            return super()._cut(batch, index)
+        assert self._task.call
+        count = self._replicas.local_count
+        shares = dataclasses.replace(self._task.call.shares, replicas=count)
+        if shares.usual_size:
+            on_this_worker = shares.usual_size // self._replicas.workers.count
+            shares = dataclasses.replace(shares, usual_size=on_this_worker)
+        return [shares.part(batch, first=replica, count=1) for replica in range(count)]
+
+
+class ReplicatedStepFactory(KerasStepFactory):
+    """Makes the steps of a call on several replicas."""
+
+    def make_train_step(
+        self,
+        *,
+        model: Model,
+        reader: TrainingReader,
+        replicas: Replicas,
+        frozen: Collection[str],
+        history: FreezeHistory,
+        seed: int,
+    ) -> TrainStep:
+        return ReplicatedStep(
+            task=self.task,
+            model=model,
+            reader=reader,
+            replicas=replicas,
+            frozen=frozen,
+            history=FreezeHistory(),
+            seed=seed,
+        )
