@@ -22,7 +22,7 @@ def metrics_of_compile(model: Model) -> list[Metric]:
     """Returns the metrics that `compile` holds, which `metrics` lists only after a first step."""
     if isinstance(model, tf_keras.Model):
         container = model.compiled_metrics
-        held = [getattr(model.compiled_loss, "_loss_metric", None)]
+        held = [getattr(model.compiled_loss, "_total_loss_mean", None)]
     else:
         container = getattr(model, "_compile_metrics", None)
         held = []
