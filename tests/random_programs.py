@@ -6,6 +6,7 @@ pass. Each of `DRAWS` is what a model or a training step may do to a batch of ve
 
 import functools
 import random
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -145,6 +146,45 @@ def sequences_in_buckets():
     )
     padded = buckets.unbatch().padded_batch(4, ([4, 4, 3], []))
     return padded.apply(tf.data.experimental.assert_cardinality(3))
+
+
+def example_at(index):
+    return noisy(tf.gather(IMAGES, index), tf.gather(LABELS, index))
+
+
+def written_shards():
+    """Writes the examples' indices to three files of text and three of records, if need be."""
+    for shard, indices in enumerate(np.arange(12).reshape(3, 4)):
+        if Path(f"shard{shard}.txt").exists():
+            continue
+        with tf.io.TFRecordWriter(f"shard{shard}.tfrec") as writer:
+            for index in indices:
+                example = tf.train.Example()
+                example.features.feature["index"].int64_list.value.append(index)
+                writer.write(example.SerializeToString())
+        np.savetxt(f"shard{shard}.txt", indices, "%d")
+    return "shard*"
+
+
+@pipeline
+def lines_of_listed_files():
+    lines = tf.data.TextLineDataset(tf.data.Dataset.list_files(f"{written_shards()}.txt"))
+    return lines.map(lambda line: example_at(tf.strings.to_number(line, tf.int32))).batch(4)
+
+
+@pipeline
+def records_of_listed_files_with_errors_ignored():
+    files = tf.data.Dataset.list_files(f"{written_shards()}.tfrec")
+    records = tf.data.TFRecordDataset(files, num_parallel_reads=2).batch(2)
+    features = {"index": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)}
+    parsed = records.apply(tf.data.experimental.parse_example_dataset(features)).unbatch()
+    return parsed.map(lambda record: example_at(record["index"][0])).ignore_errors().batch(4)
+
+
+@pipeline
+def fused_stages_of_older_programs():
+    shuffled = rows().apply(tf.data.experimental.shuffle_and_repeat(12, count=1))
+    return shuffled.apply(tf.data.experimental.map_and_batch(noisy, 4))
 
 
 @pipeline

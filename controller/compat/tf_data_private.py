@@ -49,6 +49,7 @@ _KEPT_AS = {
     "dataset": "_input_dataset",
     "options": "_options_attr",
     "rerandomize_each_iteration": "_rerandomize",
+    "sloppy": "_deterministic",
 }
 
 
@@ -122,7 +123,7 @@ def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
         stage = pending.pop()
         if id(stage) not in stage_by_id:
             stage_by_id[id(stage)] = stage
-            pending.extend(stage._inputs())
+            pending.extend(inputs_of(stage))
     return list(stage_by_id.values())
 
 
@@ -201,14 +202,18 @@ class CannotRebuild(Exception):
 
 def unwrapped(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Returns the stage that does the work of one which only stands for it."""
-    is_an_adapter = isinstance(dataset, dataset_ops.DatasetV1Adapter)
-    inner = dataset._dataset if is_an_adapter else vars(dataset).get("_mapped_dataset")
-    return dataset if inner is None else unwrapped(inner)
+    if isinstance(dataset, dataset_ops.DatasetV1Adapter):
+        return unwrapped(dataset._dataset)
+    for name in ("_impl", "_mapped_dataset"):  # Of a reader of files, and of `ragged_batch`.
+        if name in vars(dataset):
+            return unwrapped(vars(dataset)[name])
+    return dataset
 
 
 def inputs_of(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns the stages that a stage reads from."""
-    return list(stage._inputs())
+    reader = vars(stage).get("_impl", stage)  # A TextLineDataset itself claims to have none.
+    return list(reader._inputs())
 
 
 def own_functions(stage: tf.data.Dataset) -> list[ConcreteFunction]:
@@ -218,7 +223,7 @@ def own_functions(stage: tf.data.Dataset) -> list[ConcreteFunction]:
 
 def seeds_of(stage: tf.data.Dataset) -> tuple[int, int] | None:
     """Returns the seeds of a shuffle or of `Dataset.random`. Both are 0 if it has none."""
-    if kind_of(stage) not in ("Shuffle", "Random"):
+    if kind_of(stage) not in ("Shuffle", "ShuffleAndRepeat", "Random"):
         return None
     return int(stage._seed), int(stage._seed2)
 
@@ -234,20 +239,26 @@ def is_unordered(stage: tf.data.Dataset) -> bool:
     """Returns whether a stage was given `deterministic=False`, or may have been."""
     if type(stage).__name__ != "_ParallelInterleaveDataset":
         return vars(stage).get("_deterministic") == "false"
-    # Only its op has that argument. Reading the op copies the data of the stages before it.
+    nodes = _nodes_up_to(stage)  # Only its op has that argument.
+    if nodes is None:
+        return True
+    interleaves = (node for node in nodes if node.op.startswith("ParallelInterleaveDataset"))
+    return any(node.attr["deterministic"].s == b"false" for node in interleaves)
+
+
+def _nodes_up_to(stage: tf.data.Dataset) -> Sequence[tf.compat.v1.NodeDef] | None:
+    """Returns the ops of a stage and of those before it, unless that would copy much data."""
     given = (vars(earlier).get("_tensors", ()) for earlier in _stages(stage))
     tensors = [tensor for held in given for tensor in held if tensor.dtype != tf.variant]
     size = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
     if size > _MAX_BYTES_SERIALIZED:
-        return True
+        return None
     policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     try:
         serialized = stage._as_serialized_graph(external_state_policy=policy)
     except tf.errors.UnimplementedError:
-        return True
-    nodes = tf.compat.v1.GraphDef.FromString(serialized.numpy()).node
-    interleaves = (node for node in nodes if node.op.startswith("ParallelInterleaveDataset"))
-    return any(node.attr["deterministic"].s == b"false" for node in interleaves)
+        return None
+    return tf.compat.v1.GraphDef.FromString(serialized.numpy()).node
 
 
 def rebuilt(
@@ -269,26 +280,53 @@ def rebuilt(
     Raises:
       CannotRebuild: If the stage has not kept all that it was made with.
     """
+    arguments = _arguments_of(stage)
+    for name, value in arguments.items():
+        if name in _INPUT_PARAMETERS:
+            arguments[name] = tf.nest.map_structure(new_input, value)
+        elif isinstance(value, structured_function.StructuredFunctionWrapper):
+            arguments[name] = _stand_in_for(value, run, is_keyed=is_keyed)
+    parameters = inspect.signature(type(stage)).parameters
+    arguments |= {name: value for name, value in changes.items() if name in parameters}
+    return type(stage)(**arguments)
+
+
+def _arguments_of(stage: tf.data.Dataset) -> dict[str, Any]:
+    """Returns what a stage was made with, by the names of its class's parameters."""
     attributes = vars(stage)
     arguments = {}
     for name, parameter in inspect.signature(type(stage)).parameters.items():
-        attribute = _KEPT_AS.get(name, f"_{name}")
-        if name in changes:
-            arguments[name] = changes[name]
-        elif attribute not in attributes:
-            if parameter.default is parameter.empty:
-                raise CannotRebuild(kind_of(stage))
-        elif name in _INPUT_PARAMETERS:
-            arguments[name] = tf.nest.map_structure(new_input, attributes[attribute])
-        elif isinstance(attributes[attribute], structured_function.StructuredFunctionWrapper):
-            arguments[name] = _stand_in_for(attributes[attribute], run, is_keyed=is_keyed)
-        elif name == "buffer_size":  # A prefetch does not take back the tensor that it has kept.
-            arguments[name] = int(attributes[attribute])
-        elif name == "deterministic":
-            arguments[name] = {"true": True, "false": False}.get(attributes[attribute])
-        else:
-            arguments[name] = attributes[attribute]
-    return type(stage)(**arguments)
+        places = (_KEPT_AS.get(name, f"_{name}"), f"_{name}_t")
+        kept = [attributes[place] for place in places if place in attributes]
+        if kept:
+            arguments[name] = _as_given(name, kept[0])
+        elif name == "log_warning":  # Only the op of `ignore_errors` has it.
+            nodes = _nodes_up_to(stage) or ()
+            ignoring = (node for node in nodes if node.op == "IgnoreErrorsDataset")
+            arguments[name] = any(node.attr[name].b for node in ignoring)
+        elif parameter.default is parameter.empty:
+            raise CannotRebuild(kind_of(stage))
+    return arguments
+
+
+def _as_given(name: str, kept: Any) -> object:
+    """Undoes what a stage did to an argument before it kept it."""
+    if name == "buffer_size":
+        return int(kept)
+    if name == "deterministic":
+        return {"true": True, "false": False}.get(kept)
+    if name == "sloppy":
+        return {"true": False, "false": True}.get(kept)
+    if name == "features":
+        return {key: _feature_as_given(feature) for key, feature in kept.items()}
+    return kept
+
+
+def _feature_as_given(feature: object) -> object:
+    """Removes the dimension that a parsing stage adds to a sequence's shape."""
+    if isinstance(feature, tf.io.FixedLenSequenceFeature):
+        return feature._replace(shape=feature.shape[1:])
+    return feature
 
 
 def _stand_in_for(wrapper: Any, run: FunctionRunner, *, is_keyed: bool) -> Callable[..., Nest]:

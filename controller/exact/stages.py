@@ -16,9 +16,10 @@ from controller.exact.identities import DrawNumbers
 
 _log = logging.getLogger("epicycle")
 
-_MAPPING = ("FlatMap", "Interleave", "Map", "Scan")
+_MAPPING = ("FlatMap", "Interleave", "Map", "MapAndBatch", "Scan")
 _SELECTING = ("Filter", "TakeWhile")
 _CUTTING = ("Shard", "Skip", "Take")
+_IN_ORDER = {"deterministic": True, "sloppy": False}
 
 
 def made_exact(
@@ -73,8 +74,10 @@ class _Rebuilder:
         if not (any(is_new) or is_keyed or needs_order or seeds == (0, 0)):
             return stage
 
-        global_seed, own_seed = self._new_seeds() if seeds == (0, 0) else seeds or (None, None)
-        changes = {"seed": own_seed} | ({"deterministic": True} if self._keeps_order else {})
+        changes: dict[str, object] = dict(_IN_ORDER) if self._keeps_order else {}
+        global_seed = None
+        if seeds is not None:
+            global_seed, changes["seed"] = self._new_seeds() if seeds == (0, 0) else seeds
         with tf_private.with_global_seed(global_seed):
             made = tf_data_private.rebuilt(
                 stage,

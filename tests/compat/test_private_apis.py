@@ -225,7 +225,8 @@ def test_a_stage_is_made_again_from_other_inputs_unless_it_has_lost_an_argument(
     assert len(tf_data_private.own_functions(squares)) == 1
     assert list(rebuilt(squares).as_numpy_iterator()) == [4, 9]
     with pytest.raises(tf_data_private.CannotRebuild):
-        rebuilt(squares.apply(tf.data.experimental.map_and_batch(tf.square, 2)))
+        reducer = tf.data.experimental.Reducer(tf.identity, tf.add, tf.identity)
+        rebuilt(squares.apply(tf.data.experimental.group_by_reducer(tf.identity, reducer)))
 
 
 def test_an_op_is_copied_with_the_function_that_it_calls():
