@@ -148,6 +148,15 @@ def sequences_in_buckets():
     return padded.apply(tf.data.experimental.assert_cardinality(3))
 
 
+@pipeline
+def classes_that_are_repeated_and_sampled_in_a_function():
+    def read(label):
+        pair = rows().skip(2 * label).take(2)
+        return tf.data.Dataset.sample_from_datasets([pair.map(noisy).repeat() for _ in range(2)])
+
+    return tf.data.Dataset.range(2).interleave(read, 2).batch(4)
+
+
 def example_at(index):
     return noisy(tf.gather(IMAGES, index), tf.gather(LABELS, index))
 

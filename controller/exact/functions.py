@@ -19,8 +19,8 @@ from controller.types import ConcreteFunction
 
 _Tensors = Sequence[tf.Tensor]
 
-_SHUFFLES = frozenset({"ShuffleDatasetV3"})
-_DRAWING_OPS = {*stateless.EQUIVALENTS, *python_calls.OPS, *_SHUFFLES, "RngReadAndSkip"}
+_SEEDED_STAGES = frozenset({"RandomDataset", "RandomDatasetV2", "ShuffleDatasetV3"})
+_DRAWING_OPS = {*stateless.EQUIVALENTS, *python_calls.OPS, *_SEEDED_STAGES, "RngReadAndSkip"}
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _MAPPING_STAGES = (
     "FlatMapDataset",
@@ -29,7 +29,6 @@ _MAPPING_STAGES = (
     "ParallelInterleaveDatasetV4",
     "ParallelMapDatasetV2",
 )
-_ENDLESS = 2**62
 _SEED_RANGE = 2**31 - 1
 
 
@@ -101,8 +100,8 @@ class _Copier:
             return python_calls.seeded_call(op, inputs, draw, is_a_generator=self.is_a_generator)
         if op.type == "RngReadAndSkip":  # It returns the state of a `tf.random.Generator`.
             return [Draw(self.key, self.numbers.of_generator(inputs[0])).integers(3)]
-        if op.type in _SHUFFLES:
-            return self._seeded_shuffle(op, inputs)
+        if op.type in _SEEDED_STAGES:
+            return self._seeded_stage(op, inputs)
         takes_a_keras_seed = any(id(tensor) in self.keras_seeds for tensor in inputs)
         if takes_a_keras_seed and op.type == "ReadVariableOp":
             return [self._keras_seed(inputs[0], op.outputs[0].dtype)]
@@ -116,8 +115,8 @@ class _Copier:
         draw = Draw(self.key, self.numbers.of_keras_seed(handle, dtype))
         return tf.cast(draw.integers(2) % _SEED_RANGE, dtype)
 
-    def _seeded_shuffle(self, op: tf.Operation, inputs: _Tensors) -> _Tensors | None:
-        """Gives seeds to a shuffle within a function, if it has none."""
+    def _seeded_stage(self, op: tf.Operation, inputs: _Tensors) -> _Tensors | None:
+        """Gives seeds to a shuffle or a `Dataset.random` within a function, if it has none."""
         arguments = _arguments(op, inputs)
         if any(tf.get_static_value(arguments[name]) != 0 for name in ("seed", "seed2")):
             return None
@@ -197,7 +196,7 @@ class _Copier:
         captured = arguments["other_arguments"]
         specs = _own_specs(graph, captured)
         elements = tf.data.experimental.from_variant(arguments["input_dataset"], tuple(specs))
-        numbered = tf.data.Dataset.zip(tf.data.Dataset.range(_ENDLESS), elements)
+        numbered = tf.data.Dataset.zip(self._indices(), elements)
         function = _traced(
             lambda index, *own: self._for_index(index).copy(graph, [*own, *captured]),
             [tf.TensorSpec([], tf.int64), *specs],
@@ -210,6 +209,19 @@ class _Copier:
         if "deterministic" in arguments:
             changes["deterministic"] = "true"
         return _make(op, arguments | changes)
+
+    def _indices(self) -> tf.data.Dataset:
+        """Returns endless random indices, which differ in each pass of a `repeat` after them."""
+        seed, seed2 = tf.unstack(Draw(self.key).integers(2))
+        indices = tf.raw_ops.RandomDatasetV2(
+            seed=seed,
+            seed2=seed2,
+            seed_generator=tf.raw_ops.DummySeedGenerator(),
+            rerandomize_each_iteration=True,
+            output_types=[tf.int64],
+            output_shapes=[[]],
+        )
+        return tf.data.experimental.from_variant(indices, tf.TensorSpec([], tf.int64))
 
     def _for_index(self, index: tf.Tensor) -> "_Copier":
         return dataclasses.replace(self, key=stateless.derived_key(self.key, index))
