@@ -1,6 +1,5 @@
 """Seeds `random` and `np.random` for each call of the Python code in a pipeline."""
 
-import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,43 +20,58 @@ class _SeededFunction:
 
     The generators are global, so seeded calls take turns. A function that only loads files should
     not have to. So one whose first calls draw nothing is taken never to draw.
-
-    Args:
-      is_a_generator: Whether it gives a generator's next item. Then every call of one pass has the
-        same seed and the same argument, which is the id of that pass.
     """
 
-    def __init__(self, function: Callable[..., Any], *, is_a_generator: bool) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._is_a_generator = is_a_generator
-        self._items_by_pass: collections.Counter[int] = collections.Counter()
         self._draws = False
         self._calls = 0
 
     def __call__(self, seed: Any, *arguments: Any) -> Any:
         if not self._draws and self._calls >= _CALLS_WATCHED:
             return self._function(*arguments)
-        index = 0
-        if self._is_a_generator:
-            index = self._items_by_pass[int(arguments[0])]
-            self._items_by_pass[int(arguments[0])] += 1
         high, low = divmod(int(seed) % 2**64, 2**32)
-        with generators.seeded(low, high, index, max_wait_secs=_MAX_WAIT_SECS):
-            if self._draws:
-                return self._function(*arguments)
-            before = generators.outline()
-            try:
-                return self._function(*arguments)
-            finally:
-                self._calls += 1
-                self._draws = generators.outline() != before
+        with generators.seeded(low, high, 0, max_wait_secs=_MAX_WAIT_SECS):
+            return self._call_in_turn(*arguments)
+
+    def _call_in_turn(self, *arguments: Any) -> Any:
+        """Calls the function, and notes whether it draws."""
+        if self._draws:
+            return self._function(*arguments)
+        before = generators.outline()
+        try:
+            return self._function(*arguments)
+        finally:
+            self._calls += 1
+            self._draws = generators.outline() != before
+
+
+class _SeededGenerator(_SeededFunction):
+    """Gives a generator's next item. Its argument is the id of a pass over the generator.
+
+    Only a pass's first item is seeded. The others go on from there, so that a seed which the user's
+    code sets holds for the whole pass.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._state_by_pass: dict[int, generators.State] = {}
+
+    def _call_in_turn(self, *arguments: Any) -> Any:
+        pass_id = int(arguments[0])
+        if pass_id in self._state_by_pass:
+            generators.set_state(self._state_by_pass.pop(pass_id))
+        item = super()._call_in_turn(*arguments)  # It raises at the end of the pass.
+        self._state_by_pass[pass_id] = generators.get_state()
+        return item
 
 
 def seeded_call(
     op: tf.Operation, inputs: Sequence[tf.Tensor], draw: Draw, *, is_a_generator: bool
 ) -> list[tf.Tensor]:
     """Traces a call of the function behind a `py_function` or `numpy_function` op."""
-    function = _SeededFunction(tf_private.python_function_of(op), is_a_generator=is_a_generator)
+    seeded = _SeededGenerator if is_a_generator else _SeededFunction
+    function = seeded(tf_private.python_function_of(op))
     call = tf.py_function if op.type == "EagerPyFunc" else tf.numpy_function
     seed = tf.reshape(draw.integers(1), [])
     return list(call(function.__call__, [seed, *inputs], op.get_attr("Tout")) or ())

@@ -5,6 +5,9 @@ import pickle
 import random
 import threading
 from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+State: TypeAlias = tuple[Any, Any]  # NumPy's, and Python's.
 
 # People type small seeds. TensorFlow and Keras draw larger ones for whatever has none.
 MAX_TYPED_SEED = 20_000
@@ -14,18 +17,30 @@ _turn = threading.RLock()
 _MAX_WAIT_SECS = 5.0
 
 
+def get_state() -> State:
+    """Returns how far the generators have come."""
+    import numpy as np  # It is imported only now, so that --mode=status never waits for it.
+
+    return np.random.get_state(), random.getstate()
+
+
+def set_state(state: State) -> None:
+    """Puts the generators where `get_state` found them."""
+    import numpy as np
+
+    numpy_state, python_state = state
+    np.random.set_state(numpy_state)
+    random.setstate(python_state)
+
+
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     """Restores the generators after the block, as if nothing had been seeded or drawn in it."""
-    import numpy as np  # It is imported only now, so that --mode=status never waits for it.
-
-    numpy_state = np.random.get_state()
-    python_state = random.getstate()
+    state = get_state()
     try:
         yield
     finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        set_state(state)
 
 
 @contextlib.contextmanager

@@ -182,6 +182,17 @@ def test_a_generator_is_read_again_only_within_the_epoch_and_hears_a_stop():
     np.testing.assert_equal(take(reader, 2), expected)
 
 
+def test_a_seed_that_a_generator_sets_holds_for_its_whole_pass():
+    def generate():
+        np.random.seed(5)
+        for _ in range(3):
+            yield np.random.randint(1000)
+
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=tf.TensorSpec([]))
+    found = stages.made_exact(dataset.repeat(2), seed=0)
+    assert list(found.as_numpy_iterator()) == list(generate()) * 2
+
+
 def test_what_cannot_be_exact_says_so_once(caplog):
     waiting = queue.Queue()
     for number in range(999):
