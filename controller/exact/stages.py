@@ -18,7 +18,7 @@ _log = logging.getLogger("epicycle")
 
 _MAPPING = ("FlatMap", "Interleave", "Map", "MapAndBatch", "Scan")
 _SELECTING = ("Filter", "TakeWhile")
-_CUTTING = ("Shard", "Skip", "Take")
+_CUTTING = ("Shard", "Skip", "Take", "Window")
 _IN_ORDER = {"deterministic": True, "sloppy": False}
 
 
@@ -99,12 +99,17 @@ class _Rebuilder:
 
 
 def _stages_that_fix_a_split(
-    stage: tf.data.Dataset, *, is_cut: bool = False
+    stage: tf.data.Dataset, *, is_cut: bool = False, is_filtered: bool = False
 ) -> list[tf.data.Dataset]:
     """Returns the stages whose order cannot be had again, and from which a part is taken.
 
     Such are a shuffle with no seed that keeps one order, and a cache of a shuffle. The other splits
     are taken from the same object, so another order here would deal their examples into training.
+
+    Args:
+      is_cut: Whether a later stage chooses elements by their place.
+      is_filtered: Whether a later stage selects elements. After `enumerate` or another `zip`, that
+        may be by their place too.
     """
     stage = tf_data_private.unwrapped(stage)
     kind = tf_data_private.kind_of(stage)
@@ -113,10 +118,12 @@ def _stages_that_fix_a_split(
     caches_a_shuffle = kind == "Cache" and tf_data_private.shuffles_in(stage)
     if is_cut and (keeps_one_order or caches_a_shuffle):
         return [stage]
+    is_cut = is_cut or kind in _CUTTING or (is_filtered and kind == "Zip")
+    is_filtered = is_filtered or kind in _SELECTING
     return [
         found
         for earlier in tf_data_private.inputs_of(stage)
-        for found in _stages_that_fix_a_split(earlier, is_cut=is_cut or kind in _CUTTING)
+        for found in _stages_that_fix_a_split(earlier, is_cut=is_cut, is_filtered=is_filtered)
     ]
 
 

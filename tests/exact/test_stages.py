@@ -137,14 +137,30 @@ def test_a_pipeline_that_is_exact_is_left_as_it_is_and_a_seeded_shuffle_keeps_it
     assert labels(lambda each: stages.made_exact(each, seed=0)) == labels(lambda each: each)
 
 
+def split_by_number(dataset):
+    numbered = dataset.enumerate()
+    parts = numbered.filter(lambda n, _: n % 3 > 0), numbered.filter(lambda n, _: n % 3 == 0)
+    return [part.map(lambda _, example: example) for part in parts]
+
+
+def split_by_window(dataset):
+    parts = dataset.window(2, 3), dataset.skip(2).window(1, 3)
+    return [part.flat_map(lambda *columns: tf.data.Dataset.zip(columns)) for part in parts]
+
+
+@pytest.mark.parametrize(
+    "split", [lambda each: (each.skip(4), each.take(4)), split_by_number, split_by_window]
+)
 @pytest.mark.parametrize("is_cached", [False, True])
-def test_splits_of_one_shuffle_with_no_seed_stay_apart(is_cached):
+def test_splits_of_one_shuffle_with_no_seed_stay_apart(is_cached, split):
     shuffled = rows().shuffle(12, reshuffle_each_iteration=is_cached)
     if is_cached:
         shuffled = shuffled.cache()
         list(shuffled)
-    training = stages.made_exact(shuffled.skip(4).map(noisy), seed=0)
-    labels = [float(label) for _, label in [*training, *shuffled.take(4)]]
+    training, validation = split(shuffled)
+    training = stages.made_exact(training.map(noisy), seed=0)
+    validation = stages.made_exact(validation, seed="evaluation")
+    labels = [float(label) for _, label in [*training, *validation]]
     assert sorted(labels) == list(range(12))
 
 
