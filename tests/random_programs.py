@@ -131,6 +131,11 @@ def classes_that_are_sampled():
 
 
 @pipeline
+def sets_that_are_sampled_until_both_end():
+    return tf.data.Dataset.sample_from_datasets([rows().take(1), rows().skip(1)]).map(noisy).batch(4)
+
+
+@pipeline
 def a_random_filter_and_a_repeat():
     kept = rows().repeat().filter(lambda x, y: tf.random.uniform([]) < 0.7)
     return kept.map(noisy).batch(4)

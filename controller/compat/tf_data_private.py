@@ -11,6 +11,7 @@ from tensorflow.python.data.ops import dataset_ops, structured_function
 from tensorflow.python.data.util import nest as data_nest
 from tensorflow.python.data.util import structure
 
+from controller.compat import graphs
 from controller.types import ConcreteFunction, Json, Nest
 
 # Takes a traced function of a stage, its flat arguments and a key or None. Returns its results.
@@ -94,6 +95,22 @@ def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
     Such a shuffle draws a seed of its own in each process.
     """
     return any(seeds_of(stage) == (0, 0) for stage in _stages(dataset))
+
+
+def mixes_until_all_end(dataset: tf.data.Dataset) -> bool:
+    """Returns whether a `sample_from_datasets` or its like may outlast an input, and then end.
+
+    Restored after one input has ended, such a stage counts that input as alive. It then never finds
+    its own end, and spins for ever.
+    """
+    if "DirectedInterleaveDataset" in graphs.ops_in(*functions_in(dataset)):
+        return True
+    for stage in map(unwrapped, _stages(dataset)):
+        if kind_of(stage) == "DirectedInterleave" and not stage._stop_on_empty_dataset:
+            lengths = [int(each.cardinality()) for each in stage._data_inputs]
+            if tf.data.INFINITE_CARDINALITY not in lengths:
+                return True
+    return False
 
 
 def functions_in(dataset: tf.data.Dataset) -> list[ConcreteFunction]:

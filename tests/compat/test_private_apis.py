@@ -211,6 +211,14 @@ def test_a_stage_shows_its_kind_its_seeds_and_its_order():
         )
 
 
+def test_a_mixture_is_known_to_end_only_if_all_of_its_inputs_do():
+    two = tf.data.Dataset.range(2)
+    mix = tf.data.Dataset.sample_from_datasets
+    assert tf_data_private.mixes_until_all_end(mix([two, two]))
+    assert not tf_data_private.mixes_until_all_end(mix([two, two.repeat()]))
+    assert not tf_data_private.mixes_until_all_end(mix([two, two], stop_on_empty_dataset=True))
+
+
 def test_a_stage_is_made_again_from_other_inputs_unless_it_has_lost_an_argument():
     def rebuilt(stage):
         return tf_data_private.rebuilt(

@@ -68,7 +68,8 @@ class DatasetPosition:
         self._first_step = first_step
         self._began_at = first_step
         self._ops = graphs.ops_in(*tf_data_private.functions_in(dataset))
-        self._epoch = rereading.EpochLength(dataset, learns="GeneratorDataset" in self._ops)
+        self._why_never_saveable = _why_never_saveable(dataset)
+        self._epoch = rereading.EpochLength(dataset, learns=bool(self._why_never_saveable))
         self._dataset = pipelines.on_its_own_threads(pipelines.started_late(self._epoch.repeated))
         self.reads_variables = not self._ops.isdisjoint(_VARIABLE_READS)
         self.calls_python = not self._ops.isdisjoint(PYTHON_OPS)
@@ -108,8 +109,8 @@ class DatasetPosition:
 
     def _why_evidently_unsaveable(self) -> str | None:
         """Returns why the position cannot be saved, if that is known without trying."""
-        if "GeneratorDataset" in self._ops:
-            return "it comes from a generator"
+        if self._why_never_saveable:
+            return self._why_never_saveable
         # Saving one that is being filled leaves a shard, which every later iterator trips over.
         paths = filter(None, tf_data_private.cache_files(self._dataset))
         if any(not files.exists(f"{path}.index") for path in paths):
@@ -340,6 +341,15 @@ def _read_number(reader: TensorReader, key: str, default: int) -> int:
 
 def _as_bytes(tensors: dict[str, tf.Tensor]) -> list[bytes]:
     return [tf.io.serialize_tensor(tensor).numpy() for tensor in tensors.values()]
+
+
+def _why_never_saveable(dataset: tf.data.Dataset) -> str | None:
+    """Returns which of a pipeline's stages rules out saving its position, if any does."""
+    if "GeneratorDataset" in graphs.ops_in(*tf_data_private.functions_in(dataset)):
+        return "it comes from a generator"
+    if tf_data_private.mixes_until_all_end(dataset):
+        return "it samples from data sets that end"
+    return None
 
 
 def _why_unsaveable(iterator: tf.data.Iterator) -> str | None:
