@@ -8,7 +8,7 @@ import random
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -20,6 +20,7 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute
+from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import auto_control_deps_utils, config, ops, random_seed
 from tensorflow.python.ops import (
     gen_image_ops,
@@ -422,6 +423,24 @@ def wrapping_random_ops(
         module = gen_random_ops if hasattr(gen_random_ops, name) else gen_image_ops
         patches.enter_context(mock.patch.object(module, name, wrap(op_type, getattr(module, name))))
     return patches
+
+
+def keeping_traces_apart(
+    get_purpose: Callable[[], Hashable],
+) -> contextlib.AbstractContextManager[object]:
+    """Has each `tf.function` reuse only the traces that it made for the same purpose.
+
+    Args:
+      get_purpose: Is called whenever such a function is. None stands for its usual traces.
+    """
+    make_usual_context = function_context.make_function_context
+
+    def make_context(scope_type: object = None) -> Any:
+        usual = make_usual_context(scope_type)
+        purpose = get_purpose()
+        return usual if purpose is None else usual._replace(context=(usual.context, purpose))
+
+    return mock.patch.object(function_context, "make_function_context", make_context)
 
 
 @contextlib.contextmanager

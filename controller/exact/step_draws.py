@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +17,7 @@ class _Keys:
     """Gives a key to each random op in one replica's trace."""
 
     def __init__(self, generator: tf.random.Generator) -> None:
-        self._generator = generator
+        self.generator = generator
         self._of_seeded_ops: dict[tuple[tf.Graph, int, int], tf.Tensor] = {}
 
     def for_op(self, seed: int, seed2: int) -> tf.Tensor:
@@ -29,7 +30,7 @@ class _Keys:
         return self._of_seeded_ops[identity]
 
     def _new(self) -> tf.Tensor:
-        return self._generator.uniform_full_int([1], tf.uint64)
+        return self.generator.uniform_full_int([1], tf.uint64)
 
 
 class _Patches:
@@ -49,6 +50,7 @@ class _Patches:
         with self._lock:
             if not self._users:
                 self._installed = tf_private.wrapping_random_ops(EQUIVALENTS, self._wrap)
+                self._installed.enter_context(tf_private.keeping_traces_apart(self._purpose))
             self._users += 1
         self._thread.keys = keys
         try:
@@ -59,6 +61,14 @@ class _Patches:
                 self._users -= 1
                 if not self._users:
                     self._installed.close()
+
+    def _purpose(self) -> Hashable:
+        """Identifies this thread's generator. A `tf.function` is traced again for each one.
+
+        Otherwise evaluation, or a later run, would draw from the generator of the first trace.
+        """
+        keys = getattr(self._thread, "keys", None)
+        return None if keys is None else weakref.ref(keys.generator)
 
     def _wrap(self, op_type: str, make_op: Callable[..., Any]) -> Callable[..., Any]:
         def make_stateless_op(*args: object, **kwargs: object) -> Any:

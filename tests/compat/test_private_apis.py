@@ -271,6 +271,16 @@ def test_tensorflow_makes_each_random_op_through_the_function_that_is_patched():
     assert made == ["RandomStandardNormal", "RandomUniform"]
 
 
+def test_a_function_is_traced_once_for_each_purpose():
+    traced_for = []
+    function = tf.function(lambda: traced_for.append(purpose), autograph=False)
+    with tf_private.keeping_traces_apart(lambda: purpose):
+        for purpose in (None, "training", None, "training"):  # noqa: B007
+            function()
+    function()
+    assert traced_for == [None, "training"]
+
+
 def test_a_pipeline_shows_its_shuffles_and_functions():
     dataset = tf.data.Dataset.range(9).shuffle(9).map(tf.square).shuffle(2).batch(2)
     assert len(tf_data_private.shuffles_in(dataset)) == 2

@@ -158,6 +158,21 @@ def test_a_step_has_other_draws_on_each_replica_and_in_each_step(name):
     np.testing.assert_array_equal(step(), found[:2])
 
 
+def test_a_tf_function_draws_from_the_generator_of_the_step_that_calls_it():
+    sample = tf.function(lambda: tf.random.normal([]), autograph=False)
+    sample()
+
+    def step(generator):
+        with step_draws.drawing_from(generator):
+            return sample()
+
+    training, evaluation = (tf.random.Generator.from_seed(1) for _ in range(2))
+    traced = tf.function(step, autograph=False)
+    assert traced(training) == traced(evaluation)
+    sample()
+    np.testing.assert_array_equal(training.state, evaluation.state)
+
+
 def test_two_ops_of_a_step_with_one_seed_draw_alike():
     generator = tf.random.Generator.from_seed(1)
 
