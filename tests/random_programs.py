@@ -162,6 +162,18 @@ def classes_that_are_repeated_and_sampled_in_a_function():
     return tf.data.Dataset.range(2).interleave(read, 2).batch(4)
 
 
+@pipeline
+def ragged_batches_on_a_device():
+    def shorten(image, label):
+        return noisy(tf.reshape(image, [-1])[: tf.random.uniform([], 9, 49, tf.int32)], label)
+
+    def pad(values, labels):
+        return tf.reshape(values.to_tensor(shape=[4, 48]), [4, 4, 4, 3]), labels
+
+    batches = rows().map(shorten).ragged_batch(4).map(pad)
+    return batches.apply(tf.data.experimental.prefetch_to_device("/cpu:0"))
+
+
 def example_at(index):
     return noisy(tf.gather(IMAGES, index), tf.gather(LABELS, index))
 

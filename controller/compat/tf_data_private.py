@@ -227,6 +227,13 @@ def unwrapped(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset
 
 
+def with_spec(dataset: tf.data.Dataset, spec: Nest) -> tf.data.Dataset:
+    """Returns a data set whose tensors are decoded by `spec`, as `ragged_batch` has them."""
+    if dataset.element_spec == spec:
+        return dataset
+    return dataset_ops._RestructuredDataset(dataset, spec)
+
+
 def inputs_of(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns the stages that a stage reads from."""
     reader = vars(stage).get("_impl", stage)  # A TextLineDataset itself claims to have none.
@@ -334,6 +341,8 @@ def _as_given(name: str, kept: Any) -> object:
         return {"true": True, "false": False}.get(kept)
     if name == "sloppy":
         return {"true": False, "false": True}.get(kept)
+    if name == "source_device":
+        return kept.numpy().decode()
     if name == "features":
         return {key: _feature_as_given(feature) for key, feature in kept.items()}
     return kept

@@ -60,7 +60,10 @@ class _Rebuilder:
         if id(stage) not in self._made:
             inner = tf_data_private.unwrapped(stage)
             made = self._make(inner)
-            self._made[id(stage)] = stage if made is inner else made
+            is_new = made is not inner
+            self._made[id(stage)] = (
+                tf_data_private.with_spec(made, stage.element_spec) if is_new else stage
+            )
         return self._made[id(stage)]
 
     def _make(self, stage: tf.data.Dataset) -> tf.data.Dataset:

@@ -211,6 +211,12 @@ def test_a_stage_shows_its_kind_its_seeds_and_its_order():
         )
 
 
+def test_a_ragged_batch_decodes_what_the_stage_within_it_has_encoded():
+    (encoding,) = tf_data_private.inputs_of(tf.data.Dataset.range(3).map(tf.range).ragged_batch(3))
+    decoded = tf_data_private.with_spec(tf_data_private.unwrapped(encoding), encoding.element_spec)
+    assert next(iter(decoded.batch(3))).to_list() == [[], [0], [0, 1]]
+
+
 def test_a_mixture_is_known_to_end_only_if_all_of_its_inputs_do():
     two = tf.data.Dataset.range(2)
     mix = tf.data.Dataset.sample_from_datasets
