@@ -7,6 +7,7 @@ own objects, so their data is not copied and their caches stay filled.
 import functools
 import hashlib
 import logging
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -57,14 +58,22 @@ class _Rebuilder:
 
     def stage_for(self, stage: tf.data.Dataset) -> tf.data.Dataset:
         """Returns what takes a stage's place, which is the stage itself if it is exact already."""
-        if id(stage) not in self._made:
-            inner = tf_data_private.unwrapped(stage)
-            made = self._make(inner)
-            is_new = made is not inner
-            self._made[id(stage)] = (
-                tf_data_private.with_spec(made, stage.element_spec) if is_new else stage
-            )
+        pending = [stage]  # A long chain of `concatenate` is too deep for recursion.
+        while pending:
+            last = pending[-1]
+            inner = tf_data_private.unwrapped(last)
+            if id(last) in self._made:
+                pending.pop()
+            elif earlier := self._inputs_not_made(inner):
+                pending += reversed(earlier)
+            elif (made := self._make(inner)) is inner:
+                self._made[id(last)] = last
+            else:
+                self._made[id(last)] = tf_data_private.with_spec(made, last.element_spec)
         return self._made[id(stage)]
+
+    def _inputs_not_made(self, stage: tf.data.Dataset) -> list[tf.data.Dataset]:
+        return [each for each in tf_data_private.inputs_of(stage) if id(each) not in self._made]
 
     def _make(self, stage: tf.data.Dataset) -> tf.data.Dataset:
         inputs = tf_data_private.inputs_of(stage)
@@ -101,33 +110,32 @@ class _Rebuilder:
         return _as_seed(self._seed), self._seeds_given
 
 
-def _stages_that_fix_a_split(
-    stage: tf.data.Dataset, *, is_cut: bool = False, is_filtered: bool = False
-) -> list[tf.data.Dataset]:
-    """Returns the stages whose order cannot be had again, and from which a part is taken.
+def _stages_that_fix_a_split(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """Yields the stages whose order cannot be had again, and from which a part is taken.
 
     Such are a shuffle with no seed that keeps one order, and a cache of a shuffle. The other splits
     are taken from the same object, so another order here would deal their examples into training.
-
-    Args:
-      is_cut: Whether a later stage chooses elements by their place.
-      is_filtered: Whether a later stage selects elements. After `enumerate` or another `zip`, that
-        may be by their place too.
     """
-    stage = tf_data_private.unwrapped(stage)
-    kind = tf_data_private.kind_of(stage)
+    # With each stage goes whether a later one cuts by place, and whether a later one selects.
+    pending = [(dataset, False, False)]
+    while pending:
+        stage, is_cut, is_filtered = pending.pop()
+        stage = tf_data_private.unwrapped(stage)
+        if is_cut and _has_one_unknown_order(stage):
+            yield stage
+            continue
+        kind = tf_data_private.kind_of(stage)
+        is_filtered_by_place = is_filtered and kind == "Zip"  # `enumerate` is one.
+        is_cut = is_cut or kind in _CUTTING or is_filtered_by_place
+        is_filtered = is_filtered or kind in _SELECTING
+        pending += [(earlier, is_cut, is_filtered) for earlier in tf_data_private.inputs_of(stage)]
+
+
+def _has_one_unknown_order(stage: tf.data.Dataset) -> bool:
+    if tf_data_private.kind_of(stage) == "Cache":
+        return bool(tf_data_private.shuffles_in(stage))
     has_no_seed = tf_data_private.seeds_of(stage) == (0, 0)
-    keeps_one_order = has_no_seed and not tf_data_private.changes_each_epoch(stage)
-    caches_a_shuffle = kind == "Cache" and tf_data_private.shuffles_in(stage)
-    if is_cut and (keeps_one_order or caches_a_shuffle):
-        return [stage]
-    is_cut = is_cut or kind in _CUTTING or (is_filtered and kind == "Zip")
-    is_filtered = is_filtered or kind in _SELECTING
-    return [
-        found
-        for earlier in tf_data_private.inputs_of(stage)
-        for found in _stages_that_fix_a_split(earlier, is_cut=is_cut, is_filtered=is_filtered)
-    ]
+    return has_no_seed and not tf_data_private.changes_each_epoch(stage)
 
 
 @tf.autograph.experimental.do_not_convert

@@ -1,6 +1,7 @@
 """A pipeline gives the same batches after a restart, and is as random as it was."""
 
 import contextlib
+import functools
 import itertools
 import queue
 
@@ -135,6 +136,12 @@ def test_a_pipeline_that_is_exact_is_left_as_it_is_and_a_seeded_shuffle_keeps_it
         return [float(label) for _, label in make(rows().map(noisy).shuffle(12, seed=3))]
 
     assert labels(lambda each: stages.made_exact(each, seed=0)) == labels(lambda each: each)
+
+
+def test_a_long_chain_of_concatenations_is_made_again():
+    one = tf.data.Dataset.range(1)
+    chain = functools.reduce(tf.data.Dataset.concatenate, [one] * 400, one.shuffle(1))
+    assert stages.made_exact(chain, seed=0).cardinality() == 401
 
 
 def split_by_number(dataset):
