@@ -97,6 +97,27 @@ def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
     return any(seeds_of(stage) == (0, 0) for stage in _stages(dataset))
 
 
+def hides_stages(dataset: tf.data.Dataset) -> bool:
+    """Returns whether it may shuffle or draw in stages that cannot be made again.
+
+    Those are in a data set that a function captures or that is an element of another, and in the
+    function of a `group_by_window`.
+    """
+    for stage in _stages(dataset):
+        kind = kind_of(stage)
+        functions = own_functions(stage)
+        captured = (tensor for function in functions for tensor in function.captured_inputs)
+        if any(tensor.dtype == tf.variant for tensor in captured):
+            return True
+        specs = tf.nest.flatten(stage.element_spec)
+        yields_datasets = any(isinstance(spec, tf.data.DatasetSpec) for spec in specs)
+        if kind in ("Tensor", "TensorSlice") and yields_datasets:
+            return True
+        if kind == "GroupByWindow" and "ShuffleDatasetV3" in graphs.ops_in(*functions):
+            return True
+    return False
+
+
 def mixes_until_all_end(dataset: tf.data.Dataset) -> bool:
     """Returns whether a `sample_from_datasets` or its like may outlast an input, and then end.
 

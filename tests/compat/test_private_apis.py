@@ -217,6 +217,13 @@ def test_a_ragged_batch_decodes_what_the_stage_within_it_has_encoded():
     assert next(iter(decoded.batch(3))).to_list() == [[], [0], [0, 1]]
 
 
+def test_a_data_set_within_another_is_known_to_be_hidden():
+    two = tf.data.Dataset.range(2)
+    assert tf_data_private.hides_stages(two.flat_map(lambda _: two))
+    assert tf_data_private.hides_stages(tf.data.Dataset.from_tensor_slices([two, two]))
+    assert not tf_data_private.hides_stages(two.window(1).flat_map(lambda window: window))
+
+
 def test_a_mixture_is_known_to_end_only_if_all_of_its_inputs_do():
     two = tf.data.Dataset.range(2)
     mix = tf.data.Dataset.sample_from_datasets

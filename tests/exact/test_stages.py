@@ -17,7 +17,7 @@ from controller.data.sampling import Sampler
 from controller.engine.inputs.pipelines import PipelineInput
 from controller.exact import stages
 from controller.task import InputContext
-from tests.random_programs import IMAGES, PIPELINES, SPECS, noisy, rows
+from tests.random_programs import IMAGES, LABELS, PIPELINES, SPECS, noisy, rows
 
 pytestmark = pytest.mark.launches
 
@@ -214,6 +214,27 @@ def test_a_seed_that_a_generator_sets_holds_for_its_whole_pass():
     dataset = tf.data.Dataset.from_generator(generate, output_signature=tf.TensorSpec([]))
     found = stages.made_exact(dataset.repeat(2), seed=0)
     assert list(found.as_numpy_iterator()) == list(generate()) * 2
+
+
+def test_draws_in_a_data_set_that_a_function_captures_are_warned_of():
+    def flattened(inner):
+        return tf.data.Dataset.range(1).flat_map(lambda _: inner).batch(4)
+
+    assert "other examples" in reader_of(flattened(rows().map(noisy))).inexact
+    assert not reader_of(flattened(rows())).inexact
+
+
+def test_a_restart_warns_if_a_loader_has_drawn_another_seed(caplog):
+    def windows(loaders_draw):
+        np.random.seed(loaders_draw)
+        return keras.utils.timeseries_dataset_from_array(LABELS, LABELS, 2, shuffle=True)
+
+    reader = reader_of(windows(1))
+    take(reader, 2)
+    save(reader, 2, "run")
+    assert not resumed(windows(1), 2, "run").inexact
+    assert "set_random_seed" in resumed(windows(2), 2, "run").inexact
+    assert caplog.text.count("may differ") == 1
 
 
 def test_what_cannot_be_exact_says_so_once(caplog):

@@ -30,6 +30,10 @@ _CHIEF_BEGAN_KEY = "input/began_at"
 PYTHON_OPS = {"PyFunc", "EagerPyFunc", "PyFuncStateless"}
 _VARIABLE_READS = {"ReadVariableOp", "ResourceGather"}
 _OTHER_EXAMPLES = "gives other examples when it is read again"
+_OTHER_SEEDS = (
+    "shuffles with other seeds than in the last launch (to fix them, call "
+    "keras.utils.set_random_seed before making it)"
+)
 
 
 class _Unfitting(Exception):
@@ -62,6 +66,7 @@ class DatasetPosition:
         self._began_key = f"{prefix}/began_at"
         self._checksum_key = f"{prefix}/last_checksum"
         self._length_key = f"{prefix}/epoch_length"
+        self._seeds_key = f"{prefix}/checksum_of_seeds"
 
         self._may_be_unordered = may_be_unordered
         self._should_stop: ShouldStop = bool
@@ -76,6 +81,8 @@ class DatasetPosition:
         self._shuffles_in_python = self.calls_python and rereading.shuffles_in_python(dataset)
 
         self._shuffles = pipelines.Shuffles(dataset)
+        seeds = map(tf_data_private.seeds_of, tf_data_private.shuffles_in(dataset))
+        self._checksum_of_seeds = checksums.of_tensors([tf.constant(list(seeds), tf.int64)])
         self._shuffle_keys = [f"{prefix}/shuffles/{n}" for n in range(len(self._shuffles))]
         self._shuffles_at_start = self._shuffles.save()  # Making an iterator moves them on.
         self.iterator = iter(self._dataset)
@@ -125,7 +132,8 @@ class DatasetPosition:
             return "takes a part of a shuffle with no seed"
         if self._may_be_unordered:
             return "may be unordered, as Sampler.deterministic = False allows"
-        if self.calls_python and not self._shuffles_in_python:
+        is_opaque = self.calls_python or tf_data_private.hides_stages(self._dataset)
+        if is_opaque and not self._shuffles_in_python:
             again = next(iter(self._dataset), None)
             self._shuffles.rewind()
             if _checksum_of(again) != _checksum_of(first):
@@ -144,6 +152,7 @@ class DatasetPosition:
         """Returns what a checkpoint holds of the position, given the last batch that was taken."""
         return self._identity() | {
             self._checksum_key: tf.constant(checksum_of_last, tf.int64),
+            self._seeds_key: tf.constant(self._checksum_of_seeds, tf.int64),
             self._length_key: tf.constant(self._epoch.batches, tf.int64),
         }
 
@@ -218,6 +227,8 @@ class DatasetPosition:
 
     def _move_to(self, reader: TensorReader | None, step: int) -> None:
         """Moves to a step, from the newest saved position or else from the start."""
+        if reader and step > self._first_step and not self.inexact:
+            self._check_seeds(reader)
         newest = self._find_position(reader, step) if reader and self._is_saveable else None
         try:
             if newest is None:
@@ -230,6 +241,12 @@ class DatasetPosition:
             self._go_to_start()
             self._read_from_start(step - self._began_at, None)
         self.recent.start_at(step)
+
+    def _check_seeds(self, reader: TensorReader) -> None:
+        """Warns if the script has drawn other seeds, as Keras's loaders do when given none."""
+        saved = _read_number(reader, self._seeds_key, self._checksum_of_seeds)
+        if saved != self._checksum_of_seeds:
+            self._note_inexact(_OTHER_SEEDS)
 
     def close(self) -> None:
         """Drops its iterators, and rewinds the shuffles for whatever reads the dataset next."""
