@@ -80,12 +80,12 @@ def close_iterator(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None
 
 def shuffles_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns a pipeline's `shuffle` stages."""
-    return [stage for stage in _stages(dataset) if type(stage).__name__ == "_ShuffleDataset"]
+    return [stage for stage in stages_in(dataset) if type(stage).__name__ == "_ShuffleDataset"]
 
 
 def epoch_counters_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns the stages that count their passes: the shuffles, and then the random sources."""
-    sources = [stage for stage in _stages(dataset) if kind_of(stage) == "Random"]
+    sources = [stage for stage in stages_in(dataset) if kind_of(stage) == "Random"]
     return [*shuffles_in(dataset), *filter(changes_each_epoch, sources)]
 
 
@@ -94,7 +94,7 @@ def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
 
     Such a shuffle draws a seed of its own in each process.
     """
-    return any(seeds_of(stage) == (0, 0) for stage in _stages(dataset))
+    return any(seeds_of(stage) == (0, 0) for stage in stages_in(dataset))
 
 
 def hides_stages(dataset: tf.data.Dataset) -> bool:
@@ -103,7 +103,7 @@ def hides_stages(dataset: tf.data.Dataset) -> bool:
     Those are in a data set that a function captures or that is an element of another, and in the
     function of a `group_by_window`.
     """
-    for stage in _stages(dataset):
+    for stage in stages_in(dataset):
         kind = kind_of(stage)
         functions = own_functions(stage)
         captured = (tensor for function in functions for tensor in function.captured_inputs)
@@ -126,7 +126,7 @@ def mixes_until_all_end(dataset: tf.data.Dataset) -> bool:
     """
     if "DirectedInterleaveDataset" in graphs.ops_in(*functions_in(dataset)):
         return True
-    for stage in map(unwrapped, _stages(dataset)):
+    for stage in map(unwrapped, stages_in(dataset)):
         if kind_of(stage) == "DirectedInterleave" and not stage._stop_on_empty_dataset:
             lengths = [int(each.cardinality()) for each in stage._data_inputs]
             if tf.data.INFINITE_CARDINALITY not in lengths:
@@ -136,24 +136,24 @@ def mixes_until_all_end(dataset: tf.data.Dataset) -> bool:
 
 def functions_in(dataset: tf.data.Dataset) -> list[ConcreteFunction]:
     """Returns the functions of a pipeline's `map`, `flat_map` and the like."""
-    return [function for stage in _stages(dataset) for function in own_functions(stage)]
+    return [function for stage in stages_in(dataset) for function in own_functions(stage)]
 
 
 def cache_files(dataset: tf.data.Dataset) -> list[str]:
     """Returns the file name of each of a pipeline's caches. An empty name is a cache in memory."""
-    caches = (stage for stage in _stages(dataset) if type(stage).__name__ == "CacheDataset")
+    caches = (stage for stage in stages_in(dataset) if type(stage).__name__ == "CacheDataset")
     return [cache._filename.numpy().decode() for cache in caches]
 
 
 def outline(dataset: tf.data.Dataset) -> str:
     """Describes the parts of a pipeline that must stay the same for a saved position to fit."""
-    kinds = [type(stage).__name__ for stage in _stages(dataset)]
+    kinds = [type(stage).__name__ for stage in stages_in(dataset)]
     buffer_sizes = [int(shuffle._buffer_size) for shuffle in shuffles_in(dataset)]
     specs = [f"{spec.dtype.name}{spec.shape}" for spec in tf.nest.flatten(dataset.element_spec)]
     return repr([kinds, buffer_sizes, specs, int(dataset.cardinality())])
 
 
-def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+def stages_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns `dataset` and every stage that it reads from, each once."""
     stage_by_id = {}
     pending = [dataset]
@@ -293,7 +293,7 @@ def is_unordered(stage: tf.data.Dataset) -> bool:
 
 def _nodes_up_to(stage: tf.data.Dataset) -> Sequence[tf.compat.v1.NodeDef] | None:
     """Returns the ops of a stage and of those before it, unless that would copy much data."""
-    given = (vars(earlier).get("_tensors", ()) for earlier in _stages(stage))
+    given = (vars(earlier).get("_tensors", ()) for earlier in stages_in(stage))
     tensors = [tensor for held in given for tensor in held if tensor.dtype != tf.variant]
     size = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
     if size > _MAX_BYTES_SERIALIZED:

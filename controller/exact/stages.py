@@ -79,8 +79,7 @@ class _Rebuilder:
         inputs = tf_data_private.inputs_of(stage)
         is_new = [self.stage_for(earlier) is not earlier for earlier in inputs]
         kind = tf_data_private.kind_of(stage)
-        draws = any(map(functions.draws, tf_data_private.own_functions(stage)))
-        is_keyed = draws and kind in (*_MAPPING, *_SELECTING)
+        is_keyed = kind in (*_MAPPING, *_SELECTING) and _draws(stage)
         seeds = tf_data_private.seeds_of(stage)
         needs_order = self._keeps_order and not is_keyed and tf_data_private.is_unordered(stage)
         if not (any(is_new) or is_keyed or needs_order or seeds == (0, 0)):
@@ -113,8 +112,8 @@ class _Rebuilder:
 def _stages_that_fix_a_split(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     """Yields the stages whose order cannot be had again, and from which a part is taken.
 
-    Such are a shuffle with no seed that keeps one order, and a cache of a shuffle. The other splits
-    are taken from the same object, so another order here would deal their examples into training.
+    Such are a shuffle with no seed that keeps one order, and a cache of a random order. The other
+    splits are taken from the same object, so another order would deal their examples into training.
     """
     # With each stage goes whether a later one cuts by place, and whether a later one selects.
     pending = [(dataset, False, False)]
@@ -133,9 +132,20 @@ def _stages_that_fix_a_split(dataset: tf.data.Dataset) -> Iterator[tf.data.Datas
 
 def _has_one_unknown_order(stage: tf.data.Dataset) -> bool:
     if tf_data_private.kind_of(stage) == "Cache":
-        return bool(tf_data_private.shuffles_in(stage))
+        return any(map(_may_choose_at_random, tf_data_private.stages_in(stage)))
     has_no_seed = tf_data_private.seeds_of(stage) == (0, 0)
     return has_no_seed and not tf_data_private.changes_each_epoch(stage)
+
+
+def _may_choose_at_random(stage: tf.data.Dataset) -> bool:
+    """Returns whether its draws may decide which example comes when, as those of a map do not."""
+    if tf_data_private.seeds_of(stage) is not None:
+        return True
+    return tf_data_private.kind_of(stage) != "Map" and _draws(stage)
+
+
+def _draws(stage: tf.data.Dataset) -> bool:
+    return any(map(functions.draws, tf_data_private.own_functions(stage)))
 
 
 @tf.autograph.experimental.do_not_convert

@@ -200,6 +200,7 @@ def test_a_stage_shows_its_kind_its_seeds_and_its_order():
     assert tf_data_private.kind_of(shuffle) == "Shuffle"
     assert tf_data_private.seeds_of(shuffle) == (3, 4)
     assert tf_data_private.inputs_of(shuffle) == [source]
+    assert tf_data_private.stages_in(shuffle) == [shuffle, source]
     assert not tf_data_private.changes_each_epoch(shuffle)
     assert tf_data_private.epoch_counters_in(shuffle) == [shuffle, source]
     assert tf_data_private.unwrapped(tf.compat.v1.data.Dataset.range(2)).element_spec.shape == []

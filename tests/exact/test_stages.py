@@ -171,6 +171,16 @@ def test_splits_of_one_shuffle_with_no_seed_stay_apart(is_cached, split):
     assert sorted(labels) == list(range(12))
 
 
+def test_splits_of_a_cache_of_a_generator_that_shuffles_stay_apart():
+    spec = tf.TensorSpec([])
+    drawn = tf.data.Dataset.from_generator(lambda: np.random.permutation(12), output_signature=spec)
+    cached = drawn.cache()
+    list(cached)
+    training = stages.made_exact(cached.skip(4), seed=0)
+    validation = stages.made_exact(cached.take(4), seed="evaluation")
+    assert sorted(map(float, [*training, *validation])) == list(range(12))
+
+
 def test_each_evaluation_has_the_same_draws():
     reader = PipelineInput(PIPELINES["a_numpy_function"]().map(noisy)).one_pass("validation", 4)
     first, second = ([images.numpy() for images, _ in reader] for _ in range(2))
