@@ -132,7 +132,9 @@ def classes_that_are_sampled():
 
 @pipeline
 def sets_that_are_sampled_until_both_end():
-    return tf.data.Dataset.sample_from_datasets([rows().take(1), rows().skip(1)]).map(noisy).batch(4)
+    return (
+        tf.data.Dataset.sample_from_datasets([rows().take(1), rows().skip(1)]).map(noisy).batch(4)
+    )
 
 
 @pipeline

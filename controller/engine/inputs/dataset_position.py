@@ -133,12 +133,18 @@ class DatasetPosition:
         if self._may_be_unordered:
             return "may be unordered, as Sampler.deterministic = False allows"
         is_opaque = self.calls_python or tf_data_private.hides_stages(self._dataset)
-        if is_opaque and not self._shuffles_in_python:
-            again = next(iter(self._dataset), None)
-            self._shuffles.rewind()
-            if _checksum_of(again) != _checksum_of(first):
-                return _OTHER_EXAMPLES
+        can_compare = is_opaque and not self._shuffles_in_python
+        if can_compare and _checksum_of(self._read_first_again()) != _checksum_of(first):
+            return _OTHER_EXAMPLES
         return None
+
+    def _read_first_again(self) -> Batch:
+        iterator = iter(self._dataset)
+        batch = next(iterator, None)
+        self._left_iterators.append(iterator)  # Dropped now, it could cut a cache short.
+        del iterator
+        self._shuffles.rewind()
+        return batch
 
     def _note_inexact(self, why: str) -> None:
         self.inexact = f"its pipeline {why}"
