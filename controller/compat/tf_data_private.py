@@ -84,9 +84,9 @@ def shuffles_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
 
 
 def epoch_counters_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """Returns the stages that count their passes: the shuffles, and then the random sources."""
-    sources = [stage for stage in stages_in(dataset) if kind_of(stage) == "Random"]
-    return [*shuffles_in(dataset), *filter(changes_each_epoch, sources)]
+    """Returns the stages that count their passes: the shuffles, and then any others."""
+    others = [stage for stage in stages_in(dataset) if kind_of(stage) != "Shuffle"]
+    return [*shuffles_in(dataset), *filter(changes_each_epoch, others)]
 
 
 def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
@@ -277,7 +277,9 @@ def changes_each_epoch(stage: tf.data.Dataset) -> bool:
     """Returns whether a shuffle or a `Dataset.random` counts its passes, to differ in each."""
     if kind_of(stage) == "Shuffle":
         return stage._reshuffle_each_iteration is not False
-    return kind_of(stage) == "Random" and bool(stage._rerandomize)
+    if kind_of(stage) == "Random":
+        return bool(stage._rerandomize)
+    return kind_of(stage) == "ShuffleAndRepeat"
 
 
 def is_unordered(stage: tf.data.Dataset) -> bool:
