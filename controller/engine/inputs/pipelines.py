@@ -159,6 +159,7 @@ class _PipelineTrainingReader(TrainingReader):
         with read_errors.explained(TRAIN_SPLIT):
             self._position.catch_up(lambda: self.wait.is_stop_requested)
         self.iterator = self._position.iterator
+        self.inexact = self._position.inexact
 
     def count_batches_reread(self) -> int:
         return self._position.batches_reread
