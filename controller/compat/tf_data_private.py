@@ -84,9 +84,9 @@ def shuffles_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
 
 
 def epoch_counters_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """Returns the stages that count their passes: the shuffles, and then any others."""
-    others = [stage for stage in stages_in(dataset) if kind_of(stage) != "Shuffle"]
-    return [*shuffles_in(dataset), *filter(changes_each_epoch, others)]
+    """Returns the stages that count their passes: the shuffles, and then the random sources."""
+    sources = [stage for stage in stages_in(dataset) if kind_of(stage) == "Random"]
+    return [*shuffles_in(dataset), *filter(changes_each_epoch, sources)]
 
 
 def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
@@ -335,6 +335,9 @@ def rebuilt(
             arguments[name] = _stand_in_for(value, run, is_keyed=is_keyed)
     parameters = inspect.signature(type(stage)).parameters
     arguments |= {name: value for name, value in changes.items() if name in parameters}
+    if kind_of(stage) == "ShuffleAndRepeat":  # No one can save the fused stage's count of epochs.
+        shuffled = arguments["input_dataset"].shuffle(arguments["buffer_size"], arguments["seed"])
+        return shuffled.repeat(arguments["count"])
     return type(stage)(**arguments)
 
 

@@ -82,7 +82,8 @@ class _Rebuilder:
         is_keyed = kind in (*_MAPPING, *_SELECTING) and _draws(stage)
         seeds = tf_data_private.seeds_of(stage)
         needs_order = self._keeps_order and not is_keyed and tf_data_private.is_unordered(stage)
-        if not (any(is_new) or is_keyed or needs_order or seeds == (0, 0)):
+        needs_seeds = seeds == (0, 0) or kind == "ShuffleAndRepeat"
+        if not (any(is_new) or is_keyed or needs_order or needs_seeds):
             return stage
 
         changes: dict[str, object] = dict(_IN_ORDER) if self._keeps_order else {}
