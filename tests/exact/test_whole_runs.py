@@ -25,8 +25,15 @@ from tests.trainers import assert_resumes_exactly
 
 pytestmark = pytest.mark.launches
 
-FROM_GENERATORS = [name for name in PIPELINES if name.startswith("a_generator_that")]
-WITH_POSITIONS = [name for name in PIPELINES if name not in FROM_GENERATORS]
+# One such pipeline keeps the position of all beside it from being saved.
+READ_AGAIN = [
+    "a_generator_that_draws",
+    "a_generator_that_shuffles_in_place",
+    "classes_that_are_repeated_and_sampled_in_a_function",
+    "ragged_batches_on_a_device",
+    "sets_that_are_sampled_until_both_end",
+]
+WITH_POSITIONS = [name for name in PIPELINES if name not in READ_AGAIN]
 
 
 def side_by_side(names):
@@ -52,14 +59,12 @@ def train_by_fit(model_dir, signals):
     tf.random.set_seed(None)
     layers = [keras.layers.Dense(units, kernel_initializer="ones") for units in (2, 1)]
     noise = keras.layers.Lambda(with_draws, output_shape=(2,))
-    model = keras.Sequential(
-        [keras.Input((3 * len(FROM_GENERATORS),)), layers[0], noise, layers[1]]
-    )
+    model = keras.Sequential([keras.Input((3 * len(READ_AGAIN),)), layers[0], noise, layers[1]])
     model.compile(keras.optimizers.SGD(0.001), "mse")
-    validation = side_by_side(FROM_GENERATORS[:1] * 2)
+    validation = side_by_side(READ_AGAIN[:1] * len(READ_AGAIN))
     hooks = [Signal(at_steps=list(signals))]
     options = {"epochs": 4, "validation_data": validation, "hooks": hooks, "seed": 3}
-    controller.fit(model, side_by_side(FROM_GENERATORS), model_dir=model_dir, **options)
+    controller.fit(model, side_by_side(READ_AGAIN), model_dir=model_dir, **options)
 
 
 def test_fit_on_generators_after_two_stops_and_a_kill(capsys):
@@ -96,7 +101,8 @@ def test_a_task_on_pipelines_after_two_stops_and_a_kill(launch, spawn):
         "Experiment.train_steps = 12",
     ]
     settings += ["Experiment.batch_size = 4", "CheckpointHook.every_steps = 3"]
-    assert not launch(*settings, model_dir="straight").err
+    straight = launch(*settings, model_dir="straight")
+    assert not straight.err and "cannot be saved" not in straight.out
     launch(*settings, *toy.stop_at(4), expect=143)
     launch(*settings, *toy.stop_at(6), expect=143)
     assert spawn(*settings, *toy.stop_at(11, signal.SIGKILL.value)).wait(240) == -signal.SIGKILL
