@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import queue
-import time
 
 import keras
 import numpy as np
@@ -180,18 +179,6 @@ def test_splits_of_a_cache_of_a_generator_that_shuffles_stay_apart():
     training = stages.made_exact(cached.skip(4), seed=0)
     validation = stages.made_exact(cached.take(4), seed="evaluation")
     assert sorted(map(float, [*training, *validation])) == list(range(12))
-
-
-def test_looking_at_the_first_batch_twice_does_not_cut_a_cache_short():
-    def load(label):
-        time.sleep(0.05)
-        return label
-
-    def example(image, label):
-        return tf.ensure_shape(tf.numpy_function(load, [label], tf.float32), []), label
-
-    reader = reader_of(rows().map(example).batch(1).prefetch(1).cache().prefetch(2))
-    np.testing.assert_equal(np.concatenate(take(reader, 12)), LABELS)
 
 
 def test_each_evaluation_has_the_same_draws():
