@@ -6,6 +6,7 @@ pass. Each of `DRAWS` is what a model or a training step may do to a batch of ve
 
 import functools
 import random
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -130,6 +131,13 @@ def classes_that_are_sampled():
 
 
 @pipeline
+def sets_that_are_sampled_until_both_end():
+    return (
+        tf.data.Dataset.sample_from_datasets([rows().take(1), rows().skip(1)]).map(noisy).batch(4)
+    )
+
+
+@pipeline
 def a_random_filter_and_a_repeat():
     kept = rows().repeat().filter(lambda x, y: tf.random.uniform([]) < 0.7)
     return kept.map(noisy).batch(4)
@@ -145,6 +153,66 @@ def sequences_in_buckets():
     )
     padded = buckets.unbatch().padded_batch(4, ([4, 4, 3], []))
     return padded.apply(tf.data.experimental.assert_cardinality(3))
+
+
+@pipeline
+def classes_that_are_repeated_and_sampled_in_a_function():
+    def read(label):
+        pair = rows().skip(2 * label).take(2)
+        return tf.data.Dataset.sample_from_datasets([pair.map(noisy).repeat() for _ in range(2)])
+
+    return tf.data.Dataset.range(2).interleave(read, 2).batch(4)
+
+
+@pipeline
+def ragged_batches_on_a_device():
+    def shorten(image, label):
+        return noisy(tf.reshape(image, [-1])[: tf.random.uniform([], 9, 49, tf.int32)], label)
+
+    def pad(values, labels):
+        return tf.reshape(values.to_tensor(shape=[4, 48]), [4, 4, 4, 3]), labels
+
+    batches = rows().map(shorten).ragged_batch(4).map(pad)
+    return batches.apply(tf.data.experimental.prefetch_to_device("/cpu:0"))
+
+
+def example_at(index):
+    return noisy(tf.gather(IMAGES, index), tf.gather(LABELS, index))
+
+
+def written_shards():
+    """Writes the examples' indices to three files of text and three of records, if need be."""
+    for shard, indices in enumerate(np.arange(12).reshape(3, 4)):
+        if Path(f"shard{shard}.txt").exists():
+            continue
+        with tf.io.TFRecordWriter(f"shard{shard}.tfrec") as writer:
+            for index in indices:
+                example = tf.train.Example()
+                example.features.feature["index"].int64_list.value.append(index)
+                writer.write(example.SerializeToString())
+        np.savetxt(f"shard{shard}.txt", indices, "%d")
+    return "shard*"
+
+
+@pipeline
+def lines_of_listed_files():
+    lines = tf.data.TextLineDataset(tf.data.Dataset.list_files(f"{written_shards()}.txt"))
+    return lines.map(lambda line: example_at(tf.strings.to_number(line, tf.int32))).batch(4)
+
+
+@pipeline
+def records_of_listed_files_with_errors_ignored():
+    files = tf.data.Dataset.list_files(f"{written_shards()}.tfrec")
+    records = tf.data.TFRecordDataset(files, num_parallel_reads=2).batch(2)
+    features = {"index": tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)}
+    parsed = records.apply(tf.data.experimental.parse_example_dataset(features)).unbatch()
+    return parsed.map(lambda record: example_at(record["index"][0])).ignore_errors().batch(4)
+
+
+@pipeline
+def fused_stages_of_older_programs():
+    shuffled = rows().apply(tf.data.experimental.shuffle_and_repeat(12, count=1))
+    return shuffled.apply(tf.data.experimental.map_and_batch(noisy, 4))
 
 
 @pipeline

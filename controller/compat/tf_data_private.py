@@ -11,6 +11,7 @@ from tensorflow.python.data.ops import dataset_ops, structured_function
 from tensorflow.python.data.util import nest as data_nest
 from tensorflow.python.data.util import structure
 
+from controller.compat import graphs
 from controller.types import ConcreteFunction, Json, Nest
 
 # Takes a traced function of a stage, its flat arguments and a key or None. Returns its results.
@@ -49,6 +50,7 @@ _KEPT_AS = {
     "dataset": "_input_dataset",
     "options": "_options_attr",
     "rerandomize_each_iteration": "_rerandomize",
+    "sloppy": "_deterministic",
 }
 
 
@@ -78,12 +80,12 @@ def close_iterator(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None
 
 def shuffles_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns a pipeline's `shuffle` stages."""
-    return [stage for stage in _stages(dataset) if type(stage).__name__ == "_ShuffleDataset"]
+    return [stage for stage in stages_in(dataset) if type(stage).__name__ == "_ShuffleDataset"]
 
 
 def epoch_counters_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns the stages that count their passes: the shuffles, and then the random sources."""
-    sources = [stage for stage in _stages(dataset) if kind_of(stage) == "Random"]
+    sources = [stage for stage in stages_in(dataset) if kind_of(stage) == "Random"]
     return [*shuffles_in(dataset), *filter(changes_each_epoch, sources)]
 
 
@@ -92,29 +94,66 @@ def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
 
     Such a shuffle draws a seed of its own in each process.
     """
-    return any(seeds_of(stage) == (0, 0) for stage in _stages(dataset))
+    return any(seeds_of(stage) == (0, 0) for stage in stages_in(dataset))
+
+
+def hides_stages(dataset: tf.data.Dataset) -> bool:
+    """Returns whether it may shuffle or draw in stages that cannot be made again.
+
+    Those are in a data set that a function captures or that is an element of another, and in the
+    function of a `group_by_window`.
+    """
+    for stage in stages_in(dataset):
+        kind = kind_of(stage)
+        functions = own_functions(stage)
+        captured = (tensor for function in functions for tensor in function.captured_inputs)
+        if any(tensor.dtype == tf.variant for tensor in captured):
+            return True
+        specs = tf.nest.flatten(stage.element_spec)
+        yields_datasets = any(isinstance(spec, tf.data.DatasetSpec) for spec in specs)
+        if kind in ("Tensor", "TensorSlice") and yields_datasets:
+            return True
+        if kind == "GroupByWindow" and "ShuffleDatasetV3" in graphs.ops_in(*functions):
+            return True
+    return False
+
+
+def mixes_until_all_end(dataset: tf.data.Dataset) -> bool:
+    """Returns whether a `sample_from_datasets` or its like may outlast an input, and then end.
+
+    Restored after one input has ended, such a stage counts that input as alive. It then never finds
+    its own end, and spins for ever.
+    """
+    if "DirectedInterleaveDataset" in graphs.ops_in(*functions_in(dataset)):
+        return True
+    for stage in map(unwrapped, stages_in(dataset)):
+        if kind_of(stage) == "DirectedInterleave" and not stage._stop_on_empty_dataset:
+            lengths = [int(each.cardinality()) for each in stage._data_inputs]
+            if tf.data.INFINITE_CARDINALITY not in lengths:
+                return True
+    return False
 
 
 def functions_in(dataset: tf.data.Dataset) -> list[ConcreteFunction]:
     """Returns the functions of a pipeline's `map`, `flat_map` and the like."""
-    return [function for stage in _stages(dataset) for function in own_functions(stage)]
+    return [function for stage in stages_in(dataset) for function in own_functions(stage)]
 
 
 def cache_files(dataset: tf.data.Dataset) -> list[str]:
     """Returns the file name of each of a pipeline's caches. An empty name is a cache in memory."""
-    caches = (stage for stage in _stages(dataset) if type(stage).__name__ == "CacheDataset")
+    caches = (stage for stage in stages_in(dataset) if type(stage).__name__ == "CacheDataset")
     return [cache._filename.numpy().decode() for cache in caches]
 
 
 def outline(dataset: tf.data.Dataset) -> str:
     """Describes the parts of a pipeline that must stay the same for a saved position to fit."""
-    kinds = [type(stage).__name__ for stage in _stages(dataset)]
+    kinds = [type(stage).__name__ for stage in stages_in(dataset)]
     buffer_sizes = [int(shuffle._buffer_size) for shuffle in shuffles_in(dataset)]
     specs = [f"{spec.dtype.name}{spec.shape}" for spec in tf.nest.flatten(dataset.element_spec)]
     return repr([kinds, buffer_sizes, specs, int(dataset.cardinality())])
 
 
-def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+def stages_in(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns `dataset` and every stage that it reads from, each once."""
     stage_by_id = {}
     pending = [dataset]
@@ -122,7 +161,7 @@ def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
         stage = pending.pop()
         if id(stage) not in stage_by_id:
             stage_by_id[id(stage)] = stage
-            pending.extend(stage._inputs())
+            pending.extend(inputs_of(stage))
     return list(stage_by_id.values())
 
 
@@ -201,14 +240,25 @@ class CannotRebuild(Exception):
 
 def unwrapped(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Returns the stage that does the work of one which only stands for it."""
-    is_an_adapter = isinstance(dataset, dataset_ops.DatasetV1Adapter)
-    inner = dataset._dataset if is_an_adapter else vars(dataset).get("_mapped_dataset")
-    return dataset if inner is None else unwrapped(inner)
+    if isinstance(dataset, dataset_ops.DatasetV1Adapter):
+        return unwrapped(dataset._dataset)
+    for name in ("_impl", "_mapped_dataset"):  # Of a reader of files, and of `ragged_batch`.
+        if name in vars(dataset):
+            return unwrapped(vars(dataset)[name])
+    return dataset
+
+
+def with_spec(dataset: tf.data.Dataset, spec: Nest) -> tf.data.Dataset:
+    """Returns a data set whose tensors are decoded by `spec`, as `ragged_batch` has them."""
+    if dataset.element_spec == spec:
+        return dataset
+    return dataset_ops._RestructuredDataset(dataset, spec)
 
 
 def inputs_of(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns the stages that a stage reads from."""
-    return list(stage._inputs())
+    reader = vars(stage).get("_impl", stage)  # A TextLineDataset itself claims to have none.
+    return list(reader._inputs())
 
 
 def own_functions(stage: tf.data.Dataset) -> list[ConcreteFunction]:
@@ -218,7 +268,7 @@ def own_functions(stage: tf.data.Dataset) -> list[ConcreteFunction]:
 
 def seeds_of(stage: tf.data.Dataset) -> tuple[int, int] | None:
     """Returns the seeds of a shuffle or of `Dataset.random`. Both are 0 if it has none."""
-    if kind_of(stage) not in ("Shuffle", "Random"):
+    if kind_of(stage) not in ("Shuffle", "ShuffleAndRepeat", "Random"):
         return None
     return int(stage._seed), int(stage._seed2)
 
@@ -227,27 +277,35 @@ def changes_each_epoch(stage: tf.data.Dataset) -> bool:
     """Returns whether a shuffle or a `Dataset.random` counts its passes, to differ in each."""
     if kind_of(stage) == "Shuffle":
         return stage._reshuffle_each_iteration is not False
-    return kind_of(stage) == "Random" and bool(stage._rerandomize)
+    if kind_of(stage) == "Random":
+        return bool(stage._rerandomize)
+    return kind_of(stage) == "ShuffleAndRepeat"
 
 
 def is_unordered(stage: tf.data.Dataset) -> bool:
     """Returns whether a stage was given `deterministic=False`, or may have been."""
     if type(stage).__name__ != "_ParallelInterleaveDataset":
         return vars(stage).get("_deterministic") == "false"
-    # Only its op has that argument. Reading the op copies the data of the stages before it.
-    given = (vars(earlier).get("_tensors", ()) for earlier in _stages(stage))
+    nodes = _nodes_up_to(stage)  # Only its op has that argument.
+    if nodes is None:
+        return True
+    interleaves = (node for node in nodes if node.op.startswith("ParallelInterleaveDataset"))
+    return any(node.attr["deterministic"].s == b"false" for node in interleaves)
+
+
+def _nodes_up_to(stage: tf.data.Dataset) -> Sequence[tf.compat.v1.NodeDef] | None:
+    """Returns the ops of a stage and of those before it, unless that would copy much data."""
+    given = (vars(earlier).get("_tensors", ()) for earlier in stages_in(stage))
     tensors = [tensor for held in given for tensor in held if tensor.dtype != tf.variant]
     size = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
     if size > _MAX_BYTES_SERIALIZED:
-        return True
+        return None
     policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     try:
         serialized = stage._as_serialized_graph(external_state_policy=policy)
     except tf.errors.UnimplementedError:
-        return True
-    nodes = tf.compat.v1.GraphDef.FromString(serialized.numpy()).node
-    interleaves = (node for node in nodes if node.op.startswith("ParallelInterleaveDataset"))
-    return any(node.attr["deterministic"].s == b"false" for node in interleaves)
+        return None
+    return tf.compat.v1.GraphDef.FromString(serialized.numpy()).node
 
 
 def rebuilt(
@@ -269,26 +327,58 @@ def rebuilt(
     Raises:
       CannotRebuild: If the stage has not kept all that it was made with.
     """
+    arguments = _arguments_of(stage)
+    for name, value in arguments.items():
+        if name in _INPUT_PARAMETERS:
+            arguments[name] = tf.nest.map_structure(new_input, value)
+        elif isinstance(value, structured_function.StructuredFunctionWrapper):
+            arguments[name] = _stand_in_for(value, run, is_keyed=is_keyed)
+    parameters = inspect.signature(type(stage)).parameters
+    arguments |= {name: value for name, value in changes.items() if name in parameters}
+    if kind_of(stage) == "ShuffleAndRepeat":  # No one can save the fused stage's count of epochs.
+        shuffled = arguments["input_dataset"].shuffle(arguments["buffer_size"], arguments["seed"])
+        return shuffled.repeat(arguments["count"])
+    return type(stage)(**arguments)
+
+
+def _arguments_of(stage: tf.data.Dataset) -> dict[str, Any]:
+    """Returns what a stage was made with, by the names of its class's parameters."""
     attributes = vars(stage)
     arguments = {}
     for name, parameter in inspect.signature(type(stage)).parameters.items():
-        attribute = _KEPT_AS.get(name, f"_{name}")
-        if name in changes:
-            arguments[name] = changes[name]
-        elif attribute not in attributes:
-            if parameter.default is parameter.empty:
-                raise CannotRebuild(kind_of(stage))
-        elif name in _INPUT_PARAMETERS:
-            arguments[name] = tf.nest.map_structure(new_input, attributes[attribute])
-        elif isinstance(attributes[attribute], structured_function.StructuredFunctionWrapper):
-            arguments[name] = _stand_in_for(attributes[attribute], run, is_keyed=is_keyed)
-        elif name == "buffer_size":  # A prefetch does not take back the tensor that it has kept.
-            arguments[name] = int(attributes[attribute])
-        elif name == "deterministic":
-            arguments[name] = {"true": True, "false": False}.get(attributes[attribute])
-        else:
-            arguments[name] = attributes[attribute]
-    return type(stage)(**arguments)
+        places = (_KEPT_AS.get(name, f"_{name}"), f"_{name}_t")
+        kept = [attributes[place] for place in places if place in attributes]
+        if kept:
+            arguments[name] = _as_given(name, kept[0])
+        elif name == "log_warning":  # Only the op of `ignore_errors` has it.
+            nodes = _nodes_up_to(stage) or ()
+            ignoring = (node for node in nodes if node.op == "IgnoreErrorsDataset")
+            arguments[name] = any(node.attr[name].b for node in ignoring)
+        elif parameter.default is parameter.empty:
+            raise CannotRebuild(kind_of(stage))
+    return arguments
+
+
+def _as_given(name: str, kept: Any) -> object:
+    """Undoes what a stage did to an argument before it kept it."""
+    if name == "buffer_size":
+        return int(kept)
+    if name == "deterministic":
+        return {"true": True, "false": False}.get(kept)
+    if name == "sloppy":
+        return {"true": False, "false": True}.get(kept)
+    if name == "source_device":
+        return kept.numpy().decode()
+    if name == "features":
+        return {key: _feature_as_given(feature) for key, feature in kept.items()}
+    return kept
+
+
+def _feature_as_given(feature: object) -> object:
+    """Removes the dimension that a parsing stage adds to a sequence's shape."""
+    if isinstance(feature, tf.io.FixedLenSequenceFeature):
+        return feature._replace(shape=feature.shape[1:])
+    return feature
 
 
 def _stand_in_for(wrapper: Any, run: FunctionRunner, *, is_keyed: bool) -> Callable[..., Nest]:

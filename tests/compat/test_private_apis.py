@@ -200,6 +200,7 @@ def test_a_stage_shows_its_kind_its_seeds_and_its_order():
     assert tf_data_private.kind_of(shuffle) == "Shuffle"
     assert tf_data_private.seeds_of(shuffle) == (3, 4)
     assert tf_data_private.inputs_of(shuffle) == [source]
+    assert tf_data_private.stages_in(shuffle) == [shuffle, source]
     assert not tf_data_private.changes_each_epoch(shuffle)
     assert tf_data_private.epoch_counters_in(shuffle) == [shuffle, source]
     assert tf_data_private.unwrapped(tf.compat.v1.data.Dataset.range(2)).element_spec.shape == []
@@ -209,6 +210,27 @@ def test_a_stage_shows_its_kind_its_seeds_and_its_order():
         assert all(
             tf_data_private.is_unordered(each) == (deterministic is False) for each in stages
         )
+
+
+def test_a_ragged_batch_decodes_what_the_stage_within_it_has_encoded():
+    (encoding,) = tf_data_private.inputs_of(tf.data.Dataset.range(3).map(tf.range).ragged_batch(3))
+    decoded = tf_data_private.with_spec(tf_data_private.unwrapped(encoding), encoding.element_spec)
+    assert next(iter(decoded.batch(3))).to_list() == [[], [0], [0, 1]]
+
+
+def test_a_data_set_within_another_is_known_to_be_hidden():
+    two = tf.data.Dataset.range(2)
+    assert tf_data_private.hides_stages(two.flat_map(lambda _: two))
+    assert tf_data_private.hides_stages(tf.data.Dataset.from_tensor_slices([two, two]))
+    assert not tf_data_private.hides_stages(two.window(1).flat_map(lambda window: window))
+
+
+def test_a_mixture_is_known_to_end_only_if_all_of_its_inputs_do():
+    two = tf.data.Dataset.range(2)
+    mix = tf.data.Dataset.sample_from_datasets
+    assert tf_data_private.mixes_until_all_end(mix([two, two]))
+    assert not tf_data_private.mixes_until_all_end(mix([two, two.repeat()]))
+    assert not tf_data_private.mixes_until_all_end(mix([two, two], stop_on_empty_dataset=True))
 
 
 def test_a_stage_is_made_again_from_other_inputs_unless_it_has_lost_an_argument():
@@ -225,7 +247,8 @@ def test_a_stage_is_made_again_from_other_inputs_unless_it_has_lost_an_argument(
     assert len(tf_data_private.own_functions(squares)) == 1
     assert list(rebuilt(squares).as_numpy_iterator()) == [4, 9]
     with pytest.raises(tf_data_private.CannotRebuild):
-        rebuilt(squares.apply(tf.data.experimental.map_and_batch(tf.square, 2)))
+        reducer = tf.data.experimental.Reducer(tf.identity, tf.add, tf.identity)
+        rebuilt(squares.apply(tf.data.experimental.group_by_reducer(tf.identity, reducer)))
 
 
 def test_an_op_is_copied_with_the_function_that_it_calls():
@@ -260,6 +283,16 @@ def test_tensorflow_makes_each_random_op_through_the_function_that_is_patched():
         tf.nn.dropout(tf.random.normal([2]), 0.5)
     tf.random.uniform([])
     assert made == ["RandomStandardNormal", "RandomUniform"]
+
+
+def test_a_function_is_traced_once_for_each_purpose():
+    traced_for = []
+    function = tf.function(lambda: traced_for.append(purpose), autograph=False)
+    with tf_private.keeping_traces_apart(lambda: purpose):
+        for purpose in (None, "training", None, "training"):  # noqa: B007
+            function()
+    function()
+    assert traced_for == [None, "training"]
 
 
 def test_a_pipeline_shows_its_shuffles_and_functions():

@@ -1,6 +1,7 @@
 """A pipeline gives the same batches after a restart, and is as random as it was."""
 
 import contextlib
+import functools
 import itertools
 import queue
 
@@ -16,7 +17,7 @@ from controller.data.sampling import Sampler
 from controller.engine.inputs.pipelines import PipelineInput
 from controller.exact import stages
 from controller.task import InputContext
-from tests.random_programs import IMAGES, PIPELINES, SPECS, noisy, rows
+from tests.random_programs import IMAGES, LABELS, PIPELINES, SPECS, noisy, rows
 
 pytestmark = pytest.mark.launches
 
@@ -137,15 +138,47 @@ def test_a_pipeline_that_is_exact_is_left_as_it_is_and_a_seeded_shuffle_keeps_it
     assert labels(lambda each: stages.made_exact(each, seed=0)) == labels(lambda each: each)
 
 
+def test_a_long_chain_of_concatenations_is_made_again():
+    one = tf.data.Dataset.range(1)
+    chain = functools.reduce(tf.data.Dataset.concatenate, [one] * 400, one.shuffle(1))
+    assert stages.made_exact(chain, seed=0).cardinality() == 401
+
+
+def split_by_number(dataset):
+    numbered = dataset.enumerate()
+    parts = numbered.filter(lambda n, _: n % 3 > 0), numbered.filter(lambda n, _: n % 3 == 0)
+    return [part.map(lambda _, example: example) for part in parts]
+
+
+def split_by_window(dataset):
+    parts = dataset.window(2, 3), dataset.skip(2).window(1, 3)
+    return [part.flat_map(lambda *columns: tf.data.Dataset.zip(columns)) for part in parts]
+
+
+@pytest.mark.parametrize(
+    "split", [lambda each: (each.skip(4), each.take(4)), split_by_number, split_by_window]
+)
 @pytest.mark.parametrize("is_cached", [False, True])
-def test_splits_of_one_shuffle_with_no_seed_stay_apart(is_cached):
+def test_splits_of_one_shuffle_with_no_seed_stay_apart(is_cached, split):
     shuffled = rows().shuffle(12, reshuffle_each_iteration=is_cached)
     if is_cached:
         shuffled = shuffled.cache()
         list(shuffled)
-    training = stages.made_exact(shuffled.skip(4).map(noisy), seed=0)
-    labels = [float(label) for _, label in [*training, *shuffled.take(4)]]
+    training, validation = split(shuffled)
+    training = stages.made_exact(training.map(noisy), seed=0)
+    validation = stages.made_exact(validation, seed="evaluation")
+    labels = [float(label) for _, label in [*training, *validation]]
     assert sorted(labels) == list(range(12))
+
+
+def test_splits_of_a_cache_of_a_generator_that_shuffles_stay_apart():
+    spec = tf.TensorSpec([])
+    drawn = tf.data.Dataset.from_generator(lambda: np.random.permutation(12), output_signature=spec)
+    cached = drawn.cache()
+    list(cached)
+    training = stages.made_exact(cached.skip(4), seed=0)
+    validation = stages.made_exact(cached.take(4), seed="evaluation")
+    assert sorted(map(float, [*training, *validation])) == list(range(12))
 
 
 def test_each_evaluation_has_the_same_draws():
@@ -180,6 +213,38 @@ def test_a_generator_is_read_again_only_within_the_epoch_and_hears_a_stop():
     reader.catch_up()
     assert reader.count_batches_reread() == 2 and len(yielded) < 40
     np.testing.assert_equal(take(reader, 2), expected)
+
+
+def test_a_seed_that_a_generator_sets_holds_for_its_whole_pass():
+    def generate():
+        np.random.seed(5)
+        for _ in range(3):
+            yield np.random.randint(1000)
+
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=tf.TensorSpec([]))
+    found = stages.made_exact(dataset.repeat(2), seed=0)
+    assert list(found.as_numpy_iterator()) == list(generate()) * 2
+
+
+def test_draws_in_a_data_set_that_a_function_captures_are_warned_of():
+    def flattened(inner):
+        return tf.data.Dataset.range(1).flat_map(lambda _: inner).batch(4)
+
+    assert "other examples" in reader_of(flattened(rows().map(noisy))).inexact
+    assert not reader_of(flattened(rows())).inexact
+
+
+def test_a_restart_warns_if_a_loader_has_drawn_another_seed(caplog):
+    def windows(loaders_draw):
+        np.random.seed(loaders_draw)
+        return keras.utils.timeseries_dataset_from_array(LABELS, LABELS, 2, shuffle=True)
+
+    reader = reader_of(windows(1))
+    take(reader, 2)
+    save(reader, 2, "run")
+    assert not resumed(windows(1), 2, "run").inexact
+    assert "set_random_seed" in resumed(windows(2), 2, "run").inexact
+    assert caplog.text.count("may differ") == 1
 
 
 def test_what_cannot_be_exact_says_so_once(caplog):

@@ -30,6 +30,10 @@ _CHIEF_BEGAN_KEY = "input/began_at"
 PYTHON_OPS = {"PyFunc", "EagerPyFunc", "PyFuncStateless"}
 _VARIABLE_READS = {"ReadVariableOp", "ResourceGather"}
 _OTHER_EXAMPLES = "gives other examples when it is read again"
+_OTHER_SEEDS = (
+    "shuffles with other seeds than in the last launch (to fix them, call "
+    "keras.utils.set_random_seed before making it)"
+)
 
 
 class _Unfitting(Exception):
@@ -62,19 +66,23 @@ class DatasetPosition:
         self._began_key = f"{prefix}/began_at"
         self._checksum_key = f"{prefix}/last_checksum"
         self._length_key = f"{prefix}/epoch_length"
+        self._seeds_key = f"{prefix}/checksum_of_seeds"
 
         self._may_be_unordered = may_be_unordered
         self._should_stop: ShouldStop = bool
         self._first_step = first_step
         self._began_at = first_step
         self._ops = graphs.ops_in(*tf_data_private.functions_in(dataset))
-        self._epoch = rereading.EpochLength(dataset, learns="GeneratorDataset" in self._ops)
+        self._why_never_saveable = _why_never_saveable(dataset)
+        self._epoch = rereading.EpochLength(dataset, learns=bool(self._why_never_saveable))
         self._dataset = pipelines.on_its_own_threads(pipelines.started_late(self._epoch.repeated))
         self.reads_variables = not self._ops.isdisjoint(_VARIABLE_READS)
         self.calls_python = not self._ops.isdisjoint(PYTHON_OPS)
         self._shuffles_in_python = self.calls_python and rereading.shuffles_in_python(dataset)
 
         self._shuffles = pipelines.Shuffles(dataset)
+        seeds = map(tf_data_private.seeds_of, tf_data_private.shuffles_in(dataset))
+        self._checksum_of_seeds = checksums.of_tensors([tf.constant(list(seeds), tf.int64)])
         self._shuffle_keys = [f"{prefix}/shuffles/{n}" for n in range(len(self._shuffles))]
         self._shuffles_at_start = self._shuffles.save()  # Making an iterator moves them on.
         self.iterator = iter(self._dataset)
@@ -108,8 +116,8 @@ class DatasetPosition:
 
     def _why_evidently_unsaveable(self) -> str | None:
         """Returns why the position cannot be saved, if that is known without trying."""
-        if "GeneratorDataset" in self._ops:
-            return "it comes from a generator"
+        if self._why_never_saveable:
+            return self._why_never_saveable
         # Saving one that is being filled leaves a shard, which every later iterator trips over.
         paths = filter(None, tf_data_private.cache_files(self._dataset))
         if any(not files.exists(f"{path}.index") for path in paths):
@@ -124,12 +132,19 @@ class DatasetPosition:
             return "takes a part of a shuffle with no seed"
         if self._may_be_unordered:
             return "may be unordered, as Sampler.deterministic = False allows"
-        if self.calls_python and not self._shuffles_in_python:
-            again = next(iter(self._dataset), None)
-            self._shuffles.rewind()
-            if _checksum_of(again) != _checksum_of(first):
-                return _OTHER_EXAMPLES
+        is_opaque = self.calls_python or tf_data_private.hides_stages(self._dataset)
+        can_compare = is_opaque and not self._shuffles_in_python
+        if can_compare and _checksum_of(self._read_first_again()) != _checksum_of(first):
+            return _OTHER_EXAMPLES
         return None
+
+    def _read_first_again(self) -> Batch:
+        iterator = iter(self._dataset)
+        batch = next(iterator, None)
+        self._left_iterators.append(iterator)  # Dropped now, it could cut a cache short.
+        del iterator
+        self._shuffles.rewind()
+        return batch
 
     def _note_inexact(self, why: str) -> None:
         self.inexact = f"its pipeline {why}"
@@ -143,6 +158,7 @@ class DatasetPosition:
         """Returns what a checkpoint holds of the position, given the last batch that was taken."""
         return self._identity() | {
             self._checksum_key: tf.constant(checksum_of_last, tf.int64),
+            self._seeds_key: tf.constant(self._checksum_of_seeds, tf.int64),
             self._length_key: tf.constant(self._epoch.batches, tf.int64),
         }
 
@@ -217,6 +233,8 @@ class DatasetPosition:
 
     def _move_to(self, reader: TensorReader | None, step: int) -> None:
         """Moves to a step, from the newest saved position or else from the start."""
+        if reader and step > self._first_step and not self.inexact:
+            self._check_seeds(reader)
         newest = self._find_position(reader, step) if reader and self._is_saveable else None
         try:
             if newest is None:
@@ -229,6 +247,12 @@ class DatasetPosition:
             self._go_to_start()
             self._read_from_start(step - self._began_at, None)
         self.recent.start_at(step)
+
+    def _check_seeds(self, reader: TensorReader) -> None:
+        """Warns if the script has drawn other seeds, as Keras's loaders do when given none."""
+        saved = _read_number(reader, self._seeds_key, self._checksum_of_seeds)
+        if saved != self._checksum_of_seeds:
+            self._note_inexact(_OTHER_SEEDS)
 
     def close(self) -> None:
         """Drops its iterators, and rewinds the shuffles for whatever reads the dataset next."""
@@ -340,6 +364,15 @@ def _read_number(reader: TensorReader, key: str, default: int) -> int:
 
 def _as_bytes(tensors: dict[str, tf.Tensor]) -> list[bytes]:
     return [tf.io.serialize_tensor(tensor).numpy() for tensor in tensors.values()]
+
+
+def _why_never_saveable(dataset: tf.data.Dataset) -> str | None:
+    """Returns which of a pipeline's stages rules out saving its position, if any does."""
+    if "GeneratorDataset" in graphs.ops_in(*tf_data_private.functions_in(dataset)):
+        return "it comes from a generator"
+    if tf_data_private.mixes_until_all_end(dataset):
+        return "it samples from data sets that end"
+    return None
 
 
 def _why_unsaveable(iterator: tf.data.Iterator) -> str | None:
