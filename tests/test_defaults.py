@@ -194,6 +194,15 @@ def test_a_split_of_a_shuffle_is_refused_if_each_epoch_deals_it_anew(fix):
             by_us(regression(), **data)
 
 
+@pytest.mark.launches
+def test_a_split_by_two_filters_that_draw_is_refused():
+    rows = tf.data.Dataset.from_tensor_slices((X, X[:, :1]))
+    training = rows.filter(lambda x, y: tf.random.uniform([], seed=1) < 0.7)
+    validation = rows.filter(lambda x, y: tf.random.uniform([], seed=1) >= 0.7)
+    with pytest.raises(controller.ConfigError, match="filters with random draws"):
+        by_us(regression(), training.batch(4), validation_data=validation.batch(4))
+
+
 def test_an_evaluation_that_never_ends_is_refused_or_ends_at_the_limit(launch, monkeypatch):
     @gin.configurable
     class Endless(toy.Toy):

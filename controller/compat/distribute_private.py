@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 import tensorflow as tf
-from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.distribute import values
 
 
@@ -46,9 +45,3 @@ def pool_on_read(variable: tf.Variable) -> None:
 def set_aggregation(variable: tf.Variable, aggregation: tf.VariableAggregation) -> None:
     """Changes how a mirrored variable pools the values that its replicas assign."""
     variable._aggregation = aggregation
-
-
-def batch_size_of(dataset: tf.data.Dataset) -> int | None:
-    """Returns a pipeline's batch size, if a strategy can tell it when it distributes that."""
-    size = int(distribute.compute_batch_size(dataset))
-    return size if size > 0 else None

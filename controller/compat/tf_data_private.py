@@ -149,7 +149,9 @@ def outline(dataset: tf.data.Dataset) -> str:
     """Describes the parts of a pipeline that must stay the same for a saved position to fit."""
     kinds = [type(stage).__name__ for stage in stages_in(dataset)]
     buffer_sizes = [int(shuffle._buffer_size) for shuffle in shuffles_in(dataset)]
-    specs = [f"{spec.dtype.name}{spec.shape}" for spec in tf.nest.flatten(dataset.element_spec)]
+    leaves = tf.nest.flatten(dataset.element_spec)
+    # An optional input that is None has no dtype.
+    specs = [f"{spec.dtype.name}{spec.shape}" for spec in leaves if hasattr(spec, "dtype")]
     return repr([kinds, buffer_sizes, specs, int(dataset.cardinality())])
 
 

@@ -45,11 +45,13 @@ class Cut:
       pool: A digest of the pool.
       skips: Whether it has a `skip`, as one side of a split has.
       is_reshuffled: Whether a shuffle gives it other examples in each pass.
+      is_drawn: Whether a filter draws its examples at random.
     """
 
     pool: str
     skips: bool
     is_reshuffled: bool
+    is_drawn: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Examples:
     """A split's fingerprint, and a key for the features of each example that was found.
 
     Attributes:
-      cut: For a pipeline that takes or skips a part of its examples.
+      cut: For a pipeline that takes, skips or draws a part of its examples.
       uses: Identifies the objects that a generator or a PyDataset reads, as `Reading.uses` does.
     """
 
@@ -224,12 +226,14 @@ def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
         part=of_parts(cuts, filters) if cuts or filters else None,
         cut=_describe_order_at_cut(stages, examples) if cuts else None,
     )
-    if not cuts:
+    is_drawn = any(stage.kind == "Filter" and _is_random(stage) for stage in stages)
+    if not (cuts or is_drawn):
         return Examples(fingerprint, examples.keys)
     cut = Cut(
         pool=of_parts(fingerprint.examples, preparation[-1]),
         skips=any(stage.kind == "Skip" for stage in stages),
-        is_reshuffled=_reshuffles_before_cut(stages),
+        is_reshuffled=bool(cuts) and _reshuffles_before_cut(stages),
+        is_drawn=is_drawn,
     )
     return Examples(fingerprint, examples.keys, cut)
 

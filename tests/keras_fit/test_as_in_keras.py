@@ -296,7 +296,7 @@ def assert_same_calls(found, expected, tolerance=0.0):
         (*call[:2], sorted(call[2])) for call in expected
     ]
     for ours, theirs in zip(found, expected, strict=True):
-        assert ours[2] == pytest.approx(theirs[2], abs=tolerance, rel=0), ours
+        assert ours[2] == pytest.approx(theirs[2], abs=tolerance, rel=0, nan_ok=True), ours
 
 
 class Terminate(controller.Hook):

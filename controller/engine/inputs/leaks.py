@@ -59,12 +59,18 @@ def find(split: str, today: Mapping[str, Examples], earlier: Provenance) -> str 
 
 
 def require_fixed_split(cuts: Mapping[str, inputs.Cut | None], held_out: Iterable[str]) -> None:
-    """Refuses two parts of one pool, if a shuffle deals either of them anew in each epoch."""
+    """Refuses two parts of one pool, if chance deals either of them anew in each epoch."""
     training = cuts.get(TRAIN_SPLIT)
     for split in held_out:
         other = cuts.get(split)
         if not (training and other and training.pool == other.pool):
             continue
+        if training.is_drawn and other.is_drawn:
+            raise ConfigError(
+                f"The training data and the {split!r} data are drawn from the same examples by "
+                "filters with random draws. Those differ in each epoch, so training would see them "
+                "all. Filter by each example's place instead: enumerate(), and then index % 5 == 0."
+            )
         is_a_split = training.skips or other.skips
         is_reshuffled = training.is_reshuffled or other.is_reshuffled
         if is_a_split and is_reshuffled:

@@ -19,29 +19,27 @@ from controller.types import Batch
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shares:
-    """Cuts a batch into a part for each replica. The first parts are filled first.
+    """Cuts a batch into parts of one size, which go to the replicas until no rows are left.
 
     Attributes:
-      usual_size: The batch size, if Keras would know it. The parts of a short batch then have the
-        usual size, as far as its rows go.
-      may_be_empty: Whether a part may have no rows. Otherwise the parts are as even as can be.
+      may_be_empty: Whether a part may have no rows. Otherwise it borrows the batch's last.
     """
 
     replicas: int = 1
-    usual_size: int | None = None
     may_be_empty: bool = True
 
     def part(self, batch: Batch, *, first: int, count: int) -> tuple[Batch, Integer]:
-        """Returns the rows of `count` replicas from number `first` on, and how many those are."""
+        """Returns the rows of `count` replicas from number `first` on, and how many are its own."""
         known_size = microbatches.static_size(batch)
-        is_even = known_size and known_size % self.replicas == 0
-        if is_even or count == self.replicas or not self.may_be_empty:
+        if count == self.replicas or (known_size and known_size % self.replicas == 0):
             return microbatches.cut(batch, first // count, self.replicas // count)
         size = tf.cast(microbatches.size_of(batch), tf.int32)
-        each = -(-tf.maximum(size, self.usual_size or 0) // self.replicas)
+        each = (size + self.replicas - 1) // self.replicas
         start = tf.minimum(first * each, size)
         length = tf.minimum(start + count * each, size) - start
-        return microbatches.rows(batch, start, length), length
+        if self.may_be_empty:
+            return microbatches.rows(batch, start, length), length
+        return microbatches.rows(batch, tf.minimum(start, size - 1), tf.maximum(length, 1)), length
 
 
 class SharedInput(Input):

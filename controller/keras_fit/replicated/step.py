@@ -10,7 +10,6 @@ import keras
 import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
-from controller.compat import distribute_private
 from controller.engine import microbatches
 from controller.engine.inputs.reader import TrainingReader
 from controller.engine.microbatches import Integer
@@ -25,15 +24,11 @@ from controller.types import Batch, Model
 
 def shares_of(task: KerasTask, replicas: Replicas) -> Shares:
     """Returns how the task's batches are shared out among these replicas."""
-    data = task.data()["train"]
-    is_pipeline = isinstance(data, tf.data.Dataset)
     layers = ModelParts(task.build_model(), task).layers.values()
-    return Shares(
-        replicas=replicas.count,
-        usual_size=distribute_private.batch_size_of(data) if is_pipeline else None,
-        # In Keras 3 an empty part would make the statistics NaN.
-        may_be_empty=not any(isinstance(each, keras.layers.BatchNormalization) for each in layers),
-    )
+    has_batch_norm = any(isinstance(layer, keras.layers.BatchNormalization) for layer in layers)
+    # Workers average their statistics, and in Keras 3 those of no rows are NaN.
+    may_be_empty = not (has_batch_norm and replicas.workers.count > 1)
+    return Shares(replicas=replicas.count, may_be_empty=may_be_empty)
 
 
 class ReplicatedStep(KerasStep):
@@ -47,9 +42,6 @@ class ReplicatedStep(KerasStep):
         assert self._task.call
         count = self._replicas.local_count
         shares = dataclasses.replace(self._task.call.shares, replicas=count)
-        if shares.usual_size:
-            on_this_worker = shares.usual_size // self._replicas.workers.count
-            shares = dataclasses.replace(shares, usual_size=on_this_worker)
         return [shares.part(batch, first=replica, count=1) for replica in range(count)]
 
 
