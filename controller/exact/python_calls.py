@@ -74,4 +74,5 @@ def seeded_call(
     function = seeded(tf_private.python_function_of(op))
     call = tf.py_function if op.type == "EagerPyFunc" else tf.numpy_function
     seed = tf.reshape(draw.integers(1), [])
-    return list(call(function.__call__, [seed, *inputs], op.get_attr("Tout")) or ())
+    results = call(function.__call__, [seed, *inputs], op.get_attr("Tout"))
+    return list(results) if op.outputs else []  # With no outputs, it returns only the op.

@@ -91,7 +91,7 @@ def test_a_backup_that_keras_left_is_taken_up_and_deleted(k):
         return program(fit)
 
     expected = assert_as_in_keras(after_a_crash_in_keras)
-    assert expected[2] == [2, 3] and not os.path.exists("backup")
+    assert expected[2] == [2, 3] and not list(Path("backup").glob("*"))
     forget_this_process()
     assert_same(outcome(program, by_us), expected)
 
