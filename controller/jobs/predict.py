@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from controller.cluster import devices
@@ -22,6 +23,7 @@ from controller.errors import ConfigError
 from controller.jobs import destination, tables
 from controller.solver import steps
 from controller.support.layout import Name
+from controller.task import Task
 from controller.types import Batch, ConcreteFunction, Json, Nest
 
 _log = logging.getLogger("epicycle")
@@ -31,27 +33,64 @@ def predict(scored: ScoredModel, split: str, directory: str, output: str | None)
     """Writes the predictions to `output`, or else into the run's `directory`. Returns the path."""
     built = scored.built
     devices.announce(built.builder.devices)
+    stem = os.path.join(directory, Name.PREDICTIONS, f"{destination.name_for(split)}-{scored.name}")
+    outputs = outputs_apart(built.task, scored, split)
+    if outputs is None:
+        path = _write_by_batch(scored, split, stem, output)
+    else:
+        _tell_of_changed_data(scored, split)
+        path = _write_outputs(outputs, stem, output)
+    _log.info("The predictions of %s for %s are in %s.", scored.title, split, path)
+    return path
+
+
+@functools.singledispatch
+def outputs_apart(task: Task, scored: ScoredModel, split: str) -> Nest | None:
+    """Returns a whole split's outputs, for a kind of Task that registers its own way to them.
+
+    None has the model called on the split's batches.
+    """
+    return None
+
+
+def _write_outputs(outputs: Nest, stem: str, output: str | None) -> str:
+    """Writes a row for each example of arrays that are already computed."""
+    tensors = tf.nest.map_structure(_as_tensor, _with_lists_as_arrays(outputs))
+    tensors = steps.for_serving(tensors)
+    count = int(steps.count_examples(tensors))
+    rows = _transposed({"index": range(count), "outputs": _by_example(tensors, count)})
+    return _write(iter([rows]), _varying_columns("", {"outputs": tensors}), stem, output)
+
+
+def _with_lists_as_arrays(outputs: Nest) -> Nest:
+    """Returns a list of labels or numbers as one array, where a nest would be a column for each."""
+    is_flat_list = isinstance(outputs, list) and all(map(np.isscalar, outputs))
+    return np.asarray(outputs) if is_flat_list else outputs
+
+
+def _as_tensor(leaf: Nest) -> Nest:
+    return leaf if leaf is None or tf.is_tensor(leaf) else tf.constant(leaf)
+
+
+def _write(rows: Iterator[tables.Rows], varying: list[str], stem: str, output: str | None) -> str:
+    with destination.suggesting_output(output):
+        if not output:
+            return tables.write_named_by_content(stem, rows, varying)
+        tables.write(output, rows, varying)
+    return output
+
+
+def _write_by_batch(scored: ScoredModel, split: str, stem: str, output: str | None) -> str:
+    built = scored.built
     with built.building():
         batches = built.builder.one_pass(split, built.builder.inputs(split))
         _check_inputs(split, batches)
         built.task.build_metrics(training=False)  # A Task's own step may update them.
         predictor = Predictor(built.task, scored.model, batches.spec, built.reader.spec)
     _tell_of_changed_data(scored, split)
-    stem = os.path.join(directory, Name.PREDICTIONS, f"{destination.name_for(split)}-{scored.name}")
     varying = _varying_columns("", predictor.function.structured_outputs)
-    with (
-        destination.suggesting_output(output),
-        read_errors.explained(split),
-        predictor.rollback.undoing(),
-    ):
-        rows = _rows(predictor, batches, scored)
-        if output:
-            tables.write(output, rows, varying)
-            path = output
-        else:
-            path = tables.write_named_by_content(stem, rows, varying)
-    _log.info("The predictions of %s for %s are in %s.", scored.title, split, path)
-    return path
+    with read_errors.explained(split), predictor.rollback.undoing():
+        return _write(_rows(predictor, batches, scored), varying, stem, output)
 
 
 def _tell_of_changed_data(scored: ScoredModel, split: str) -> None:

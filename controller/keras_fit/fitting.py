@@ -1,8 +1,9 @@
 """Keras's `Model.fit`, on a run directory."""
 
+import functools
 import os
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar, cast
 
 from controller.api.run import Run
 from controller.api.training import stop_for
@@ -11,7 +12,28 @@ from controller.errors import ConfigError
 from controller.support import checks, files, locks
 from controller.types import Callback, Model, Nest
 
+_Fit = TypeVar("_Fit", bound=Callable[..., Callback])
 
+
+def _through_own_fit(fit: _Fit) -> _Fit:
+    """Has a model's own `fit` run first, and `fit` take the place of its `super().fit`.
+
+    It is a decorator since that method needs the arguments as they were written, without defaults.
+    """
+
+    @functools.wraps(fit)
+    def dispatch(model: Model, *args: Any, **kwargs: Any) -> Callback:
+        _require_tensorflow_backend()
+        from controller.keras_fit.overrides import own_fit  # It loads TensorFlow.
+
+        if own_fit.applies_to(model):
+            return own_fit.run(fit, model, args, kwargs)
+        return fit(model, *args, **kwargs)
+
+    return cast(_Fit, dispatch)
+
+
+@_through_own_fit
 def fit(
     model: Model,
     x: Nest = None,
@@ -43,7 +65,8 @@ def fit(
       settings: `Experiment`'s, such as `hooks`, `best_metric` and `max_run_secs`.
 
     Returns:
-      Keras's `History`, over all launches. Its `run` is the `Run`.
+      Keras's `History`, over all launches. Its `run` is the `Run`. For a model with a `fit` of its
+      own, it is what that returns.
 
     Raises:
       KeyboardInterrupt: After Ctrl-C, once the run is saved.
@@ -52,7 +75,6 @@ def fit(
     arguments = checks.arguments(locals())
     directory = files.checkpoint_directory(arguments.pop("model_dir"))
     accept_changes = checks.boolean("accept_changes", arguments.pop("accept_changes"))
-    _require_tensorflow_backend()
     locks.refuse_second_trainer(directory)
     with printing_messages():
         # These load TensorFlow, which importing this module must not.
@@ -64,6 +86,7 @@ def fit(
         from controller.keras_fit.run import FitRun
 
         given = FitArguments(**arguments)
+        given.task.is_within_fit = True
         with attempts.attempting(given) as attempt, missing_results.set_aside(given.callbacks):
             call = FitCall(given, directory, attempt, accept_changes=accept_changes)
             if exit_code := call.run():

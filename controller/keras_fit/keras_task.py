@@ -8,19 +8,23 @@ from typing import Any
 import gin
 import keras
 import tensorflow as tf
-import tf_keras
 
 from controller.compat import keras_private, tf_private
 from controller.compat.variables import MODELS
-from controller.engine.step.factory import factory_for
+from controller.engine.model.loader import ScoredModel
+from controller.engine.step.factory import Evaluation, factory_for
 from controller.errors import ConfigError
+from controller.jobs.export.saved_model import Signatures, default_signatures, signatures_of_call
+from controller.jobs.predict import outputs_apart
 from controller.keras_fit import inputs as keras_inputs
 from controller.keras_fit.epochs import CallEpochs
 from controller.keras_fit.inputs import GivenData, SplitData
+from controller.keras_fit.overrides import methods, own_evaluate, own_predict
+from controller.keras_fit.overrides.given_data import GivenSplits
 from controller.keras_fit.step import KerasStepFactory
 from controller.support import checks
 from controller.task import InputContext, Task
-from controller.types import Batch, Model, Optimizer
+from controller.types import Batch, Model, Nest, Optimizer
 
 _log = logging.getLogger("epicycle")
 
@@ -39,9 +43,12 @@ class KerasTask(Task):
       shuffle: Whether each epoch has the rows, or a PyDataset's batches, in a new order.
 
     Attributes:
+      given_splits: Returns the data as it was given. It calls any function for it only once.
       data: Returns each split's data, which it prepares on the first call.
       order: A number that, with the seed, picks the shuffles. Each call of `fit` has its own.
       epochs: The epochs of a call of `fit`, which follow its data as Keras's do.
+      is_within_fit: Whether `controller.fit` made it, and so has run any `fit` of the model's own.
+      raw: The data from which that method made this Task's, if it changed the data.
     """
 
     def __init__(
@@ -64,17 +71,25 @@ class KerasTask(Task):
         self.eval_splits = ["validation"] if validates else []
         self._class_weights = None if class_weight is None else _checked_weights(class_weight)
         self._shuffle = checks.boolean("shuffle", shuffle)
+        self.given_splits = functools.cache(self._load)
         self.data = functools.cache(self._prepare)
         self.order = 0
         self.epochs: CallEpochs | None = None
+        self.is_within_fit = False
+        self.raw: GivenSplits | None = None
 
     def build_model(self) -> Model:
         model, _, _ = self._given()
         if callable(model) and not isinstance(model, MODELS):
             model = model()
         require_fittable(model)
+        if methods.is_own(model, "fit") and not self.is_within_fit:
+            raise ConfigError(
+                f"{type(model).__name__} has a method fit of its own, which a KerasTask would not "
+                "call. Train it with controller.fit, which does."
+            )
         if self.eval_splits:
-            _require_stock(model, "evaluate", "make_test_function")
+            _require_stock(model, "make_test_function")
         return model
 
     def build_inputs(self, split: str, context: InputContext) -> Any:
@@ -98,19 +113,60 @@ class KerasTask(Task):
         # Metrics that the user has made in a strategy's scope can be updated only on its replica.
         return strategy.run(step, (inputs,)) if strategy.num_replicas_in_sync == 1 else step(inputs)
 
-    def _prepare(self) -> dict[str, SplitData]:
+    def _load(self) -> GivenSplits:
         _, train, validation = self._given()
         if callable(train):
             train = train()
         if callable(validation):
             validation = validation()
-        parts = keras_inputs.prepare("The training data", train, self._validation_split)
-        if validation is not None:
+        return GivenSplits(train, validation, self._validation_split)
+
+    def _prepare(self) -> dict[str, SplitData]:
+        given = self.given_splits()
+        _refuse_grain("The training data", given.train)
+        _refuse_grain("validation_data", given.validation)
+        parts = keras_inputs.prepare("The training data", given.train, self._validation_split)
+        if given.validation is not None:
+            model, _, _ = self._given()
+            validation = given.validation
+            if isinstance(model, MODELS):
+                validation = own_evaluate.validation_data_for_model(model, given)
             parts += keras_inputs.prepare("validation_data", validation)
         return dict(zip(["train", *self.eval_splits], parts, strict=True))
 
 
-factory_for.register(KerasTask, KerasStepFactory)
+class _Factory(KerasStepFactory):
+    """Makes a KerasTask's steps, and scores through any `evaluate` of the model's own."""
+
+    task: KerasTask
+
+    def describe_evaluation(self, model: Model) -> str:
+        if not methods.is_own(model, "evaluate"):
+            return ""
+        return methods.read_code(model, "evaluate").digest()
+
+    def evaluate(self, model: Model, evaluation: Evaluation) -> dict[str, float]:
+        if not methods.is_own(model, "evaluate"):
+            return evaluation.score()
+        return own_evaluate.run(model, evaluation, self.task.given_splits())
+
+
+def _signatures(task: KerasTask, scored: ScoredModel) -> Signatures:
+    if not methods.is_own(scored.model, "predict"):
+        return signatures_of_call(scored)
+    return own_predict.signatures(scored, task.raw or task.given_splits())
+
+
+def _outputs(task: KerasTask, scored: ScoredModel, split: str) -> Nest | None:
+    if not methods.is_own(scored.model, "predict"):
+        return None
+    checks.choice("The split", split, task.data())
+    return own_predict.outputs_for_split(scored, split, task.given_splits(), task.raw)
+
+
+factory_for.register(KerasTask, _Factory)
+default_signatures.register(KerasTask, _signatures)
+outputs_apart.register(KerasTask, _outputs)
 
 
 def require_fittable(model: Model) -> Model:
@@ -119,19 +175,27 @@ def require_fittable(model: Model) -> Model:
         raise checks.reject("The model", model, "a compiled Keras 3 or tf_keras Model")
     if not keras_private.is_compiled(model):
         raise ConfigError(f"The model {model.name!r} is not compiled. Call its compile first.")
-    _require_stock(model, "fit", "make_train_function")
+    _require_stock(model, "make_train_function")
     return model
 
 
-def _require_stock(model: Model, *methods: str) -> None:
-    """Refuses a model that overrides one of these methods."""
-    base = keras.Model if isinstance(model, keras.Model) else tf_keras.Model
-    for method in methods:
-        if getattr(type(model), method) is not getattr(base, method):
-            raise ConfigError(
-                f"{type(model).__name__} has a method {method} of its own, which would not be "
-                "called. Move what it does into train_step, test_step, a callback or the data."
-            )
+def _require_stock(model: Model, method: str) -> None:
+    """Refuses a model that overrides this method."""
+    if methods.is_own(model, method):
+        raise ConfigError(
+            f"{type(model).__name__} has a method {method} of its own, which would not be "
+            "called. Move what it does into train_step, test_step, a callback or the data."
+        )
+
+
+def _refuse_grain(name: str, given: GivenData) -> None:
+    """Refuses a dataset of Grain's, whose position and random draws no checkpoint could hold."""
+    x, _, _ = keras.utils.unpack_x_y_sample_weight(given)
+    if any(base.__module__.partition(".")[0] == "grain" for base in type(x).__mro__):
+        raise ConfigError(
+            f"{name} is a Grain dataset, which a restart could not take up. Give the examples as "
+            "arrays, lists or a tf.data.Dataset."
+        )
 
 
 def _checked_weights(class_weight: Mapping[int, float]) -> dict[int, float]:

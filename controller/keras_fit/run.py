@@ -1,8 +1,10 @@
 """A run, as one call of `controller.fit` returns it."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, cast
 
+from controller.api.arguments import Path
 from controller.api.run import Choice, Run
 from controller.checkpoints import manifest, tensors
 from controller.checkpoints.manifest import Checkpoint
@@ -10,11 +12,13 @@ from controller.config import origins
 from controller.errors import ConfigError
 from controller.records.journal import Journal
 from controller.records.ranking.scores import Scores
-from controller.types import Model
+from controller.types import Model, Nest
 
 if TYPE_CHECKING:
     from controller.experiment import Experiment
     from controller.keras_fit.experiment import FitExperiment
+    from controller.keras_fit.keras_task import KerasTask
+    from controller.keras_fit.overrides.given_data import GivenSplits
 
 
 class FitRun(Run):
@@ -32,6 +36,15 @@ class FitRun(Run):
         self._ending = ending
         last_step = ending.step if ending else int(experiment.trainer.step)
         self._steps = range(experiment.call_record.model_began_at + 1, last_step + 1)
+        self._weights_changed_by = ""
+
+    def note_raw_data(self, raw: "GivenSplits | None") -> None:
+        """Keeps the data from which the model's own `fit` made this call's."""
+        cast("KerasTask", self._fit_experiment.task).raw = raw
+
+    def note_weights_changed_by(self, method: str) -> None:
+        """Notes that a method went on to change the weights, so that no checkpoint has them."""
+        self._weights_changed_by = method
 
     @property
     def best_step(self) -> int | None:
@@ -59,12 +72,54 @@ class FitRun(Run):
         scored.acceptance.record(self.model_dir, "load_model")
         return model
 
-    def _borrowing_the_model(self) -> contextlib.AbstractContextManager[None]:
-        return self._fit_experiment.model_restored()
+    def predict(
+        self,
+        split: str | Nest,
+        checkpoint: Choice = None,
+        output: Path | None = None,
+        *,
+        accept_changes: bool = False,
+    ) -> Any:
+        """Writes a split's rows to a file and returns its path, or predicts for data.
+
+        Args:
+          split: A split's name, or whatever the model's `predict` takes, such as raw text. For
+            data it returns what that method returns, and writes nothing.
+        """
+        if isinstance(split, str):
+            return super().predict(split, checkpoint, output, accept_changes=accept_changes)
+        if output is not None:
+            raise ConfigError("output is for a split. For data, predict returns the outputs.")
+        from controller.keras_fit.overrides import own_predict
+
+        with self._borrowing_the_model(), self._loaded(checkpoint, accept_changes) as scored:
+            outputs = own_predict.predict(scored.model, split)
+        scored.acceptance.record(self.model_dir, "predict")
+        return outputs
+
+    @contextlib.contextmanager
+    def _borrowing_the_model(self) -> Iterator[None]:
+        model = self._fit_experiment.trainer.model
+        # A trace holds the vocabularies and statistics of its time, and not the checkpoint's.
+        traces = {
+            name: getattr(model, name, None) for name in ("predict_function", "test_function")
+        }
+        vars(model).update(dict.fromkeys(traces))
+        try:
+            with self._fit_experiment.model_restored():
+                yield
+        finally:
+            vars(model).update(traces)
 
     def _choose(self, experiment: "Experiment", wanted: str | None) -> list[Checkpoint]:
         from controller.records.ranking import selection
 
+        if self._weights_changed_by and wanted is None:
+            raise ConfigError(
+                f"{self._weights_changed_by} changed the weights after its super().fit, so no "
+                "checkpoint has those that it returned. Use the model itself, make the change in "
+                "a callback's on_train_end, or name a checkpoint, such as 'latest'."
+            )
         if self._ending and wanted is None:
             tensors.verify(self._ending)
             return [self._ending]

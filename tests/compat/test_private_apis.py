@@ -514,7 +514,7 @@ def defined_names(tree):
 
 
 @pytest.mark.launches
-def test_every_private_use_is_in_a_private_module_and_named_in_this_file():
+def test_every_private_use_is_in_a_private_module_and_named_in_this_folder():
     trees = {path: ast.parse(path.read_text()) for path in (ROOT / "controller").rglob("*.py")}
     public = {"_exit", "_asdict", "_fields", "_make", "_replace"}  # Of os, and of a NamedTuple.
     ours = public.union(*map(defined_names, trees.values()))
@@ -528,13 +528,13 @@ def test_every_private_use_is_in_a_private_module_and_named_in_this_file():
                         "Key",
                         "Reference",
                     )
-                    assert is_class_of_ours or f"{path.stem}.{node.name}(" in THIS_FILE, node.name
+                    assert is_class_of_ours or f"{path.stem}.{node.name}(" in THIS_FOLDER, node.name
         else:
             assert private_names(tree, on_self=False) <= ours, path
             assert not re.search(r"tensorflow\.python|keras\.src", path.read_text()), path
 
 
-THIS_FILE = Path(__file__).read_text()
+THIS_FOLDER = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
 
 
 def test_many_variables_of_mixed_types_are_read_in_their_order():

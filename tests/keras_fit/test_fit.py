@@ -273,11 +273,6 @@ def test_a_keras_task_in_gin(launch):
     np.testing.assert_allclose(exported.serve(X.astype("float32")), model(X), atol=1e-5)
 
 
-class OwnFit(keras.Sequential):
-    def fit(self, *args, **kwargs):
-        return super().fit(*args, **kwargs)
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -306,12 +301,6 @@ def test_what_cannot_be_honoured_is_refused_before_anything_is_written(changes, 
     with pytest.raises(controller.ConfigError, match=message):
         by_us(**{"model": network(), "x": X, "y": Y, **changes()})
     assert not (tmp_path / "run").exists()
-
-
-def test_a_model_with_its_own_fit_is_refused():
-    (model := OwnFit([keras.layers.Dense(1)])).compile("sgd", "mse")
-    with pytest.raises(controller.ConfigError, match="OwnFit has a method fit of its own"):
-        by_us(model, X, Y)
 
 
 def test_another_backend_is_refused(monkeypatch):

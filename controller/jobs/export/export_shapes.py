@@ -1,6 +1,6 @@
 """Finds the input sizes that a model takes, which may be more than its data had."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -15,17 +15,21 @@ from controller.types import Model, Nest
 _MAX_TRIED_ALONE = 8
 
 
-def widest_specs(model: Model, specs: Nest, sample: Nest) -> Nest:
-    """Returns `specs`, with None for each size that the model leaves open.
-
-    A size is open if the model's `Input` says so, or if the model takes twice that size.
-
-    Args:
-      sample: A batch of features that fits them.
-    """
+def as_declared(model: Model, specs: Nest) -> Nest:
+    """Returns `specs`, with None for each size that the model's `Input` leaves open."""
     declared = getattr(model, "inputs", None)
     if isinstance(declared, list) and declared and all(hasattr(x, "shape") for x in declared):
-        specs = _as_declared(specs, declared)
+        return _as_declared(specs, declared)
+    return specs
+
+
+def widest_specs(function: Callable[[Nest], Nest], model: Model, specs: Nest, sample: Nest) -> Nest:
+    """Returns `specs`, with None for each size of which `function` takes twice as much too.
+
+    Args:
+      function: Returns the outputs of `model` for a batch of features.
+      sample: A batch of features that fits them.
+    """
     has_fixed_batch = keras_compat.recurrent_states(model) or keras_compat.fixed_batch_size(model)
     if not has_fixed_batch:
         sample = microbatches.take(sample, [0, 0])  # Two examples are enough to try it on.
@@ -38,7 +42,8 @@ def widest_specs(model: Model, specs: Nest, sample: Nest) -> Nest:
             leaves[index] = tf.TensorSpec(sizes, leaves[index].dtype)
             values[index] = tf.concat([values[index]] * 2, axis)
         opened = tf.nest.pack_sequence_as(specs, leaves)
-        if opened != specs and _takes(model, opened, tf.nest.pack_sequence_as(sample, values)):
+        wider = tf.nest.pack_sequence_as(sample, values)
+        if opened != specs and _takes(function, model, opened, wider):
             specs = opened
     return specs
 
@@ -79,11 +84,11 @@ def _as_declared(specs: Nest, inputs: list[Nest]) -> Nest:
     return tf.nest.pack_sequence_as(specs, list(map(opened, leaves, inputs)))
 
 
-def _takes(model: Model, specs: Nest, wider: Nest) -> bool:
-    """Returns whether the model takes these wider features, and as well when traced for `specs`."""
+def _takes(function: Callable[[Nest], Nest], model: Model, specs: Nest, wider: Nest) -> bool:
+    """Returns whether `function` takes these wider features, also when traced for `specs`."""
 
     def call(features: Nest) -> list[tf.Tensor]:
-        outputs = steps.in_full_precision(model(features, training=False))
+        outputs = steps.in_full_precision(function(features))
         return tf.nest.flatten(outputs, expand_composites=True)
 
     state = [tf_variable(variable) for variable in model.non_trainable_variables]

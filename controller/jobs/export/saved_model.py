@@ -1,21 +1,23 @@
 """Writes a checkpoint's model as a SavedModel that needs nothing but TensorFlow."""
 
 import contextlib
+import functools
 import io
 import keyword
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 import tensorflow as tf
 
-from controller.compat import keras_compat
+from controller.compat import keras_compat, overrides_private
 from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
 from controller.jobs.export import export_shapes, preprocessing
 from controller.solver import steps
-from controller.types import Batch, BatchSpec, Model, Nest
+from controller.task import Task
+from controller.types import Model, Nest
 
 if TYPE_CHECKING:
     import keras
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("epicycle")
 
-_Signatures = Mapping[str, tf.types.experimental.PolymorphicFunction]
+Signatures = Mapping[str, tf.types.experimental.PolymorphicFunction]
 
 
 def write(scored: ScoredModel, path: str) -> None:
@@ -34,17 +36,18 @@ def write(scored: ScoredModel, path: str) -> None:
     archive = keras_compat.export_archive(scored.model)
     _track_state(archive, scored)
     _add_endpoints(archive, signatures)
+    # This comes last, since making the signatures may have run a tokenizer on examples.
+    overrides_private.forget_seen_words(scored.built.parts().layers.values())
     with contextlib.redirect_stdout(io.StringIO()):  # Keras lists every captured variable.
         archive.write_out(path)
 
 
-def _signatures(scored: ScoredModel) -> _Signatures:
+def _signatures(scored: ScoredModel) -> Signatures:
     """Returns the Task's own serving signatures, or else the default ones, by name."""
     signatures = scored.built.task.serving_signature(scored.model)
     if signatures is None:
         preprocessing.check_layers_left_out(scored)
-        reader = scored.built.reader
-        return _default_signatures(scored.model, reader.spec, reader.sample)
+        return default_signatures(scored.built.task, scored)
     return signatures if isinstance(signatures, Mapping) else {"serve": signatures}
 
 
@@ -62,7 +65,7 @@ def _track_state(archive: "_Archive", scored: ScoredModel) -> None:
     archive.add_variable_collection("epicycle_weights", list(parts.variables.values()))
 
 
-def _add_endpoints(archive: "_Archive", signatures: _Signatures) -> None:
+def _add_endpoints(archive: "_Archive", signatures: Signatures) -> None:
     for name, function in signatures.items():
         if getattr(function, "input_signature", None) is None:
             raise ConfigError(
@@ -77,31 +80,52 @@ def _add_endpoints(archive: "_Archive", signatures: _Signatures) -> None:
             archive.add_endpoint(name, function)
 
 
-def _default_signatures(model: Model, batch_spec: BatchSpec, sample: Batch) -> _Signatures:
-    """Returns "serve", which calls the model, and for a dict of features "by_name" too."""
-    if not steps.has_labels(batch_spec):
+@functools.singledispatch
+def default_signatures(task: Task, scored: ScoredModel) -> Signatures:
+    """Returns the signatures for a Task that gives none. A kind of Task may register its own."""
+    return signatures_of_call(scored)
+
+
+def signatures_of_call(scored: ScoredModel) -> Signatures:
+    """Returns signatures that call the model, on the features that the Task's inputs yield."""
+    model = scored.model
+    reader = scored.built.reader
+    if not steps.has_labels(reader.spec):
         raise ConfigError(
             "The Task's inputs are not (features, labels) pairs, so exporting it needs a method "
             "serving_signature(self, model)."
         )
+    specs = export_shapes.as_declared(model, reader.spec[0])
+    return signatures_of(functools.partial(model, training=False), model, specs, reader.sample[0])
+
+
+def signatures_of(
+    function: Callable[[Nest], Nest], model: Model, specs: Nest, sample: Nest
+) -> Signatures:
+    """Returns "serve", which calls `function`, and for a dict of features "by_name" too.
+
+    Args:
+      function: Returns the outputs of `model` for a batch of features.
+      specs, sample: The specs of such a batch, and one that fits them.
+    """
     # The batch size is left open, unless the model keeps a state for each example of a batch.
     batch_size = next((state.shape[0] for state in keras_compat.recurrent_states(model)), None)
-    features = export_shapes.widest_specs(model, batch_spec[0], sample[0])
+    features = export_shapes.widest_specs(function, model, specs, sample)
     # The first is also `serving_default`, whose inputs are known to clients by their numbers.
-    specs = {"serve": _resized(features, batch_size)}
+    by_signature = {"serve": resized(features, batch_size)}
     if isinstance(features, Mapping):
         named = _named(features, batch_size)
         names = [spec.name for spec in tf.nest.flatten(named)]
         if len({name.lower() for name in names}) == len(names):
-            specs["by_name"] = named
+            by_signature["by_name"] = named
             _log.info("The signature 'by_name' takes %s.", ", ".join(names))
         else:
             _log.warning("There is no signature 'by_name': %s are too alike.", ", ".join(names))
 
     def serve(features: Nest) -> Nest:
-        return steps.for_serving(model(features, training=False))
+        return steps.for_serving(function(features))
 
-    return {name: tf.function(serve, input_signature=[spec]) for name, spec in specs.items()}
+    return {name: tf.function(serve, input_signature=[spec]) for name, spec in by_signature.items()}
 
 
 def _named(specs: Nest, batch_size: int | None, *keys: str) -> Nest:
@@ -110,13 +134,13 @@ def _named(specs: Nest, batch_size: int | None, *keys: str) -> Nest:
         return {key: _named(inner, batch_size, *keys, str(key)) for key, inner in specs.items()}
     name = re.sub(r"\W", "_", "_".join(keys), flags=re.ASCII)
     is_usable = name[:1].isalpha() and not keyword.iskeyword(name) and name != "self"
-    return _resized(specs, batch_size, name if is_usable else f"input_{name}")
+    return resized(specs, batch_size, name if is_usable else f"input_{name}")
 
 
-def _resized(specs: Nest, batch_size: int | None, name: str | None = None) -> Nest:
+def resized(specs: Nest, batch_size: int | None, name: str | None = None) -> Nest:
     """Returns `specs` for a batch of `batch_size` examples. The dense ones get the `name`."""
 
-    def resized(spec: tf.TypeSpec) -> tf.TypeSpec:
+    def resize(spec: tf.TypeSpec) -> tf.TypeSpec:
         shape = [batch_size, *spec.shape[1:]]
         if isinstance(spec, tf.RaggedTensorSpec):
             return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
@@ -124,4 +148,4 @@ def _resized(specs: Nest, batch_size: int | None, name: str | None = None) -> Ne
             return tf.SparseTensorSpec(shape, spec.dtype)
         return tf.TensorSpec(shape, spec.dtype, name)
 
-    return tf.nest.map_structure(resized, specs)
+    return tf.nest.map_structure(resize, specs)
