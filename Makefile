@@ -5,7 +5,7 @@ ON_EACH_CORE := --numprocesses=auto --maxprocesses=6
 # Some containers set it, and then each launch in a test or a benchmark compiles the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slurm check bench other-frameworks lint install
+.PHONY: run test test-hub test-keras test-slurm check bench other-frameworks lint install
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
@@ -16,6 +16,32 @@ FIRST_HALF := tests/engine tests/keras_fit
 test: lint
 	$(BIN)/pytest $(ON_EACH_CORE) --dist=worksteal $(FIRST_HALF)
 	$(BIN)/pytest $(ON_EACH_CORE) --dist=worksteal $(addprefix --ignore=,$(FIRST_HALF))
+
+# An overlay is a folder of the few packages that differ from .venv's. It goes first on PYTHONPATH.
+# Its name ends in -packages, by which Epicycle tells a library's code from the user's.
+OVERLAYS := $(CURDIR)/.overlays
+OLDEST_KERAS := 3.13.0
+NEWEST_KERAS := 3.16.0
+FIT_TESTS ?= tests/keras_fit
+
+test-keras: $(OVERLAYS)/keras-$(OLDEST_KERAS)-packages $(OVERLAYS)/keras-$(NEWEST_KERAS)-packages
+	for overlay in $^; do \
+	  PYTHONPATH=$$overlay $(BIN)/python -c "import keras; print('Keras', keras.__version__)" && \
+	  PYTHONPATH=$$overlay $(BIN)/pytest $(ON_EACH_CORE) --dist=worksteal $(FIT_TESTS) || exit; \
+	done
+
+test-hub: $(OVERLAYS)/hub-packages
+	PYTHONPATH=$< $(BIN)/pytest tests/keras_fit/real_keras_hub.py
+
+$(OVERLAYS)/keras-%-packages: | $(INSTALLED)
+	rm -rf $@.partial
+	$(BIN)/pip install --quiet --no-deps --target $@.partial keras==$*
+	mv $@.partial $@
+
+$(OVERLAYS)/hub-packages: tests/keras_fit/hub_overlay.txt | $(INSTALLED)
+	rm -rf $@ $@.partial
+	$(BIN)/pip install --quiet --no-deps --target $@.partial --requirement $<
+	mv $@.partial $@
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest tests/slurm_job.py
