@@ -134,6 +134,10 @@ class _Interpreter:
         self._differences: dict[str, Sequence[str]] = {}  # The operands of each Sub.
         self._sums: dict[str, Sequence[str]] = {}  # The terms of each sum.
         self._tables: dict[str, str] = {}  # The digest of each lookup table's entries, by handle.
+        bodies = [self.nodes, *(function.node_def for function in self._functions.values())]
+        inserts = (node for body in bodies for node in body if node.op == "LookupTableInsertV2")
+        # The types of the keys and values of the tables that the function fills as it runs.
+        self._filled = {(node.attr["Tin"].type, node.attr["Tout"].type) for node in inserts}
 
     def capture(self, tensor: tf.Tensor, key: str | None) -> str:
         """Returns what stands for a captured tensor: a handle for a resource, or else a digest."""
@@ -338,6 +342,8 @@ class _Interpreter:
         """Returns a digest of the entries of the table that `node` looks values up in."""
         if handle not in self.resources:
             return handle
+        if (node.attr["Tin"].type, node.attr["Tout"].type) in self._filled:
+            return "a table that it fills"  # Its entries are state, as in a tokenizer's cache.
         if handle not in self._tables:
             key_dtype = tf.as_dtype(node.attr["Tin"].type)
             value_dtype = tf.as_dtype(node.attr["Tout"].type)

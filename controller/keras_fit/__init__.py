@@ -9,7 +9,8 @@ unfinished one or a finished one. It goes by the `call_records` in the run's che
 what this process remembers (`script_calls`, `attempts`). Then `planning` decides what is left to
 train, and from which weights. The call loads or trains through a `FitExperiment` (`experiment`),
 whose `trainer` works on the script's own model and whose `callbacks` keep the History. `fit`
-returns that History, with a `FitRun` (`run`).
+returns that History, with a `FitRun` (`run`). A model's own `fit`, `evaluate` and `predict` run
+around all this (`overrides`).
 
 Importing this package or `fitting` does not load TensorFlow.
 """

@@ -20,6 +20,7 @@ from controller.engine.model import computations
 from controller.engine.model.builder import Builder
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
+from controller.engine.step.factory import Evaluation
 from controller.errors import ConfigError
 from controller.exact import step_draws
 from controller.fingerprints.digests import of_parts
@@ -86,6 +87,7 @@ class TaskEvaluator(Evaluator):
         kept = self._parts.of_metrics().values() if self._aggregates else ()
         self.accumulator.drop_idle_metrics(self._step, "validation_step", spared=kept)
         self._aggregation_digest = computations.of_aggregation(self._task)
+        self._aggregation_digest += builder.step_factory.describe_evaluation(model)
         self._score_batch = self.accumulator.around(self._step, model)
         self._kept_alive = self._step.variables  # A function's hold on them is weak.
         self._rollback = Rollback(
@@ -147,6 +149,10 @@ class TaskEvaluator(Evaluator):
             self._explain(batches.suspect(last))
         return self.evaluate(1) or {}
 
+    def try_whole_evaluation(self) -> dict[str, float]:
+        """Returns the first batch's metrics, with any that the model's own code adds to them."""
+        return self.evaluate(1, is_whole=True) or {}
+
     def describe_data(self, eval_steps: int | None) -> str | None:
         return self._batches.source_digest + self._part_scored(eval_steps)
 
@@ -184,21 +190,37 @@ class TaskEvaluator(Evaluator):
         *,
         step: int | None = None,
         should_stop: ShouldStop = bool,
+        is_whole: bool = False,
     ) -> dict[str, float] | None:
         listener = _NOBODY if step is None else self._listener
         keeps_changes = step is not None and listener.lets_evaluation_last(step)
         undoing: Any = self._rollback.undoing_resets if keeps_changes else self._rollback.undoing
-        with self._as_scored(), undoing() as undo, read_errors.explained(self._batches.split):
+        limit = None if num_steps < 0 else int(num_steps)
+
+        def score() -> dict[str, float]:
             listener.before_evaluation()
-            limit = None if num_steps < 0 else int(num_steps)
-            try:
-                metrics = self._score(limit, step, should_stop, listener)
-            except Abandoned:
-                return None
+            metrics = self._score(limit, step, should_stop, listener)
             if step is not None:
                 listener.after_evaluation(step, metrics)
-                if keeps_changes:
-                    undo.pop_all()
+            return metrics
+
+        evaluation = Evaluation(
+            score=score,
+            split=self._batches.split,
+            batch_size=self._batches.batch_size,
+            num_steps=limit,
+            step=step,
+            listener=listener,
+        )
+        with self._as_scored(), undoing() as undo, read_errors.explained(self._batches.split):
+            try:
+                if step is None and not is_whole:  # The model's own code may count its calls.
+                    return score()
+                metrics = self._builder.step_factory.evaluate(self._model, evaluation)
+            except Abandoned:
+                return None
+            if keeps_changes:
+                undo.pop_all()
             return metrics
 
     def _score(

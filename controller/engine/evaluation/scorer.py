@@ -1,7 +1,7 @@
 """Builds a model's evaluators: beside a trainer, or around one checkpoint after another."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -99,6 +99,8 @@ class Scorer:
                 evaluators[split] = self._build_evaluator(split, trainer, listener)
                 if self._builder.replicas.workers.is_chief:
                     metrics = evaluators[split].try_one_batch(self._eval_steps)
+                    if self._lacks_objective(split, metrics):
+                        metrics = evaluators[split].try_whole_evaluation()
                     self.reported += [f"{split}/{name}" for name in metrics]
         if self._objective:
             self._objective.require_among(self.reported)
@@ -106,6 +108,13 @@ class Scorer:
             shared = [split for split, evaluator in evaluators.items() if evaluator.is_distributed]
             trainer.share_evaluation(shared)
         return evaluators
+
+    def _lacks_objective(self, split: str, names: Collection[str]) -> bool:
+        """Returns whether the objective is one of this split's, and is not among these metrics."""
+        if not self._objective:
+            return False
+        of_split, _, name = self._objective.metric.partition("/")
+        return of_split == split and name not in names
 
     def _trace_evaluators(self, constants: object) -> None:
         self.evaluators = self.build()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from controller.cluster.replicas import Replicas
 from controller.engine.inputs.reader import PassReader, TrainingReader
@@ -12,8 +12,27 @@ from controller.engine.step.ignored_settings import Ignored
 from controller.engine.step.task_step import TaskStep
 from controller.engine.step.train_step import TrainStep
 from controller.engine.step.validation_step import ValidationStep
+from controller.runners.listener import LoopListener
 from controller.task import Task
 from controller.types import Model
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """A pass over a split that is about to be made.
+
+    Attributes:
+      score: Makes the pass, shows it to `listener`, and returns its metrics.
+      num_steps: How many batches it takes, if not all.
+      step: The step whose weights it scores. It is None for a trial.
+    """
+
+    score: Callable[[], dict[str, float]]
+    split: str
+    batch_size: int
+    num_steps: int | None
+    step: int | None
+    listener: LoopListener
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +67,14 @@ class StepFactory:
     def validation_step(self, model: Model, reader: PassReader) -> ValidationStep:
         """Returns the step that scores a batch of `reader`."""
         return validation_step.of_task(self.task, model)
+
+    def evaluate(self, model: Model, evaluation: Evaluation) -> dict[str, float]:
+        """Returns a split's scores. A subclass may run code of the model's around the pass."""
+        return evaluation.score()
+
+    def describe_evaluation(self, model: Model) -> str:
+        """Returns a digest of the code that `evaluate` runs around a pass, if there is any."""
+        return ""
 
     def ignored_settings(self, *, batch_size: int, precision: str) -> Iterable[Ignored]:
         """Returns what the Task's own settings ask for, and a run with these would not do."""
