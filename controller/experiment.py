@@ -81,6 +81,7 @@ class Experiment(checks.FixedSettings):
       deterministic: Whether a GPU must use kernels that give the same bits each time.
       max_bad_steps: How many steps that are not finite, or are spikes, the run may take back.
       spike_factor: A step is bad too if its loss is over this many times the recent level.
+      eager: Whether the steps run without a graph, so that a debugger can step through them.
     """
 
     def __init__(
@@ -106,6 +107,7 @@ class Experiment(checks.FixedSettings):
         deterministic: bool = False,
         max_bad_steps: int = 0,
         spike_factor: float | None = None,
+        eager: bool = False,
     ) -> None:
         self.arguments = checks.arguments(locals())
         length = durations.checked_length("Experiment.train_steps", train_steps)
@@ -115,6 +117,7 @@ class Experiment(checks.FixedSettings):
         self.stall_secs = checks.optional_positive("Experiment.stall_secs", stall_secs)
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
         self._deterministic = checks.boolean("Experiment.deterministic", deterministic)
+        self._eager = checks.boolean("Experiment.eager", eager)
         self._trainer_settings = TrainerSettings(
             jit_compile=compilation.checked(jit_compile),
             bad_steps=guard.BadStepLimits.checked(max_bad_steps, spike_factor),
@@ -348,6 +351,7 @@ class Experiment(checks.FixedSettings):
             data=DataRecord([*self.eval_splits, *self.test_splits], acceptance or Acceptance()),
             may_compile=bool(self._trainer_settings.jit_compile) and is_one_device,
             devices=scoring_devices,
+            eager=self._eager,
         )
 
     def _scorer(self, loader: ModelLoader) -> Scorer:

@@ -5,6 +5,7 @@
 - `step` traces the Task's `train_step` or `validation_step` for one batch.
 - `training` has the Orbit trainer, whose inner loop runs that step on a reader's batches.
 - `evaluation` has the Orbit evaluator, which does so for a pass over a split, and the predictor.
+- `eager` stands in for the traces, in a run whose steps are to have no graph.
 
 They share the modules beside this one. `parts` gives each variable and layer its key,
 `microbatches` cuts a batch, `rollback` undoes what a traced function writes, and `checksums`

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from controller.fingerprints import attributes, bytecode
 from controller.fingerprints.bytecode import Instruction
@@ -15,11 +15,17 @@ _LIBRARIES = {"controller", "gin", "keras", "orbit", "tensorflow", "tf_keras"}
 
 
 def follow(
-    value: object, instructions: Sequence[Instruction], place: int
+    value: object,
+    instructions: Sequence[Instruction],
+    place: int,
+    look_up: Callable[[object, str], object],
 ) -> tuple[list[object], int]:
     """Looks up `.name` and `["key"]` for as long as the code does, so only what it uses counts.
 
     Returns `value` and each value that it reaches, and the place of the next instruction.
+
+    Args:
+      look_up: Finds an attribute, as `attribute` does.
     """
     passed = [value]
     while place < len(instructions):
@@ -29,7 +35,7 @@ def follow(
             value = value[instruction.argument]
             place += 2
         else:
-            value = attribute(value, instruction.argument) if instruction.is_lookup else UNKNOWN
+            value = look_up(value, instruction.argument) if instruction.is_lookup else UNKNOWN
             if value is UNKNOWN:
                 break
             place += 1

@@ -85,7 +85,7 @@ def read(value: object, *, reads_files: bool = False) -> Reading:
     Args:
       reads_files: Whether a file that it names is an input, whose contents then count.
     """
-    reader = _CodeReader(reads_files)
+    reader = CodeReader(reads_files)
     reader.found.text = reader.describe(value, depth=0)
     return reader.found
 
@@ -98,12 +98,12 @@ def read_methods(
     Args:
       except_of: The base classes whose versions of the methods are left out.
     """
-    reader = _CodeReader(reads_files=False, subject=owner)
+    reader = CodeReader(reads_files=False, subject=owner)
     reader.found.text = reader.describe_methods(owner, names, except_of=except_of, depth=0)
     return reader.found
 
 
-class _CodeReader:
+class CodeReader:
     """Turns values into text, following code to the values that it uses, and fills a `Reading`.
 
     Each method takes the `depth` at which the value was met, and gives up past `_MAX_DEPTH`.
@@ -369,7 +369,7 @@ class _CodeReader:
         self, value: object, instructions: Sequence[Instruction], start: int, depth: int
     ) -> tuple[str, int]:
         """Describes what the code does with a value that it has loaded. Returns where that ends."""
-        passed, place = members.follow(value, instructions, start)
+        passed, place = members.follow(value, instructions, start, self._attribute)
         value = passed[-1]
         for each in passed:
             self._note_object(each, is_written=False)
@@ -384,7 +384,7 @@ class _CodeReader:
         if is_updated or is_assigned:
             self.found.changes_batches |= isinstance(value, keras_compat.PY_DATASETS)
         if is_updated:
-            attribute = members.attribute(value, instructions[place + 1].argument)
+            attribute = self._attribute(value, instructions[place + 1].argument)
             return self.describe(attribute, depth + 1), place + 2
         if is_assigned:
             if value is not self._subject:
@@ -393,6 +393,10 @@ class _CodeReader:
         if isinstance(value, METRICS) and ops and instructions[place].is_lookup:
             return f"{type(value).__name__}.{instructions[place].argument}", place + 1
         return self.describe(value, depth + 1), place
+
+    def _attribute(self, owner: object, name: str) -> object:
+        """Returns what the code would find under an attribute's name, or UNKNOWN."""
+        return members.attribute(owner, name)
 
     def _note_object(self, value: object, *, is_written: bool) -> None:
         """Notes a use of something through which one piece of code can steer another."""

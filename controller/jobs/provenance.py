@@ -51,6 +51,7 @@ def describe(
     solver = {f"Solver.{name}": value for name, value in experiment.solver.arguments.items()}
     del solver["Solver.log_gradient_norm"]
     task = experiment.describe_task() | arguments.as_texts(_bound_for_task(experiment, config))
+    settings = experiment.shaping_settings() | rates | {provenance.EAGER: trainer.is_eager}
     length = experiment.arguments["train_steps"]
     initial = trainer.initial_weights
     if initial:
@@ -60,7 +61,7 @@ def describe(
         train_steps=experiment.train_steps,
         length=length if isinstance(length, str) else None,
         code=code,
-        settings=arguments.as_texts(experiment.shaping_settings() | rates),
+        settings=arguments.as_texts(settings),
         arguments=task | arguments.as_texts(solver) | hooks.arguments,
         hooks=hooks.digests_given(data.used_by_code()),
         observers=hooks.observers,

@@ -16,6 +16,7 @@ from controller.engine.step import merging, model_metrics
 from controller.engine.step.factory import StepFactory
 from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.metric_accumulator import MetricAccumulator, require_logs
+from controller.engine.step.tracer import Tracer
 from controller.engine.step.train_step import (
     GivenOptimizer,
     StepOptimizers,
@@ -215,11 +216,10 @@ class KerasStep(TrainStep):
                 "it, compile the model again with a new optimizer."
             )
 
-    def _traced_without(
-        self, frozen: Collection[str], trace: Callable[..., ConcreteFunction]
-    ) -> ConcreteFunction:
-        with _trainable_as_compiled(self._model):
-            return super()._traced_without(frozen, trace)
+    @contextlib.contextmanager
+    def _settings(self, frozen: Collection[str]) -> Iterator[None]:
+        with _trainable_as_compiled(self._model), super()._settings(frozen):
+            yield
 
     def _charted_optimizers(self) -> dict[str, Optimizer]:
         used = handles_of(tf_private.variables_used_by(self.function))
@@ -247,6 +247,7 @@ class KerasStepFactory(StepFactory):
         frozen: Collection[str],
         history: FreezeHistory,
         seed: int,
+        tracer: Tracer,
     ) -> TrainStep:
         # It has no history, since a script that thaws a layer compiles a new optimizer.
         return KerasStep(
@@ -257,7 +258,11 @@ class KerasStepFactory(StepFactory):
             frozen=frozen,
             history=FreezeHistory(),
             seed=seed,
+            tracer=tracer,
         )
+
+    def runs_eagerly(self, model: Model) -> bool:
+        return bool(model.run_eagerly)
 
     def validation_step(self, model: Model, reader: PassReader) -> ValidationStep:
         first_batch = reader.sample

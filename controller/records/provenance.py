@@ -18,6 +18,7 @@ UPDATE = "the training step"
 METRICS = "the metrics"
 INITIAL_WEIGHTS = "the initial weights"
 HOOKS = "the hooks"
+EAGER = "Whether it runs eagerly"
 
 _SENTENCES = {
     INITIAL_WEIGHTS: "The model begins with other weights, or the loss with other variables.",
@@ -127,7 +128,7 @@ class Provenance:
         changes = _differing(earlier.settings, self.settings)
         changes |= self._changes_of_data(earlier, is_comparable)
         changes |= self._changes_of_hooks(earlier, is_comparable)
-        if is_comparable:
+        if is_comparable and EAGER not in changes:  # A graph's digest is never its Python's.
             changes |= self._changes_of_code(earlier, changes)
         ours = self.initial_weights
         theirs = earlier.initial_weights

@@ -165,6 +165,11 @@ class LossTable:
             raise ConfigError(f"Every loss of the Task has weight 0: {', '.join(losses)}.")
         return {**weighed, "loss": tf.add_n(list(weighed.values()))}
 
+    def settings(self) -> dict[str, tuple[str | None, float, float]]:
+        """Returns the options of each loss that has its own by key, and the others' under ""."""
+        by_key = {"": self._default, **self._by_key}
+        return {key: (each.name, each.weight, each.top_k) for key, each in by_key.items()}
+
     def configured_beyond(self, keys: Collection[str]) -> list[str]:
         """Returns the losses that gin switches on, other than `keys`."""
         return [key for key, options in self._by_key.items() if options.weight and key not in keys]

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from controller.compat import graphs, keras_private
 from controller.errors import ConfigError
-from controller.solver import positions
+from controller.solver import lineage, positions
 from controller.types import Nest
 
 
@@ -14,7 +14,7 @@ def mask_for(losses: tf.Tensor | tf.RaggedTensor, outputs: Nest) -> tf.Tensor | 
     """Returns a mask that is True where every masked output that went into `losses` is real."""
     leaves = [leaf for leaf in tf.nest.flatten(outputs) if leaf is not None]
     if len(leaves) > 1 and any(map(has_mask, leaves)):
-        leaves = [leaves[index] for index in graphs.sources_of(losses, leaves)]
+        leaves = [leaves[index] for index in lineage.sources_of(losses, leaves)]
     masks = [mask for mask in map(keras_private.mask_of, leaves) if mask is not None]
     if not masks:
         return None

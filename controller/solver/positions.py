@@ -1,13 +1,15 @@
-"""Reads from a traced loss what has become of the positions of a sequence's outputs.
+"""Reads from a loss's ops what has become of the positions of a sequence's outputs.
 
 Their shapes cannot tell, since a loss may have as many classes as the sequence has positions.
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
+
+from controller.compat import eager_private
 
 _REDUCTIONS = ("Max", "Mean", "Min", "Prod", "Sum")
 _READING_ONLY_SHAPES = ("Rank", "Shape", "Size")
@@ -24,20 +26,29 @@ class Fate(enum.IntEnum):
 
 def fate(losses: tf.Tensor, outputs: Sequence[tf.Tensor]) -> Fate:
     """Returns the fate on the path from the outputs that keeps the most of their positions."""
-    sources = [output for output in outputs if tf.is_symbolic_tensor(output)]
-    if not (sources and tf.is_symbolic_tensor(losses)):
-        return Fate.KEPT
-    fates = {id(source): Fate.KEPT for source in sources}
-    for op in losses.graph.get_operations():  # They come in the order in which they were made.
-        input_fates = [fates[id(tensor)] for tensor in op.inputs if id(tensor) in fates]
+    identify: Callable[[tf.Tensor], int]
+    if tf.is_symbolic_tensor(losses):
+        identify = id
+        sources = [output for output in outputs if tf.is_symbolic_tensor(output)]
+        ops = [
+            (op, list(map(id, op.inputs)), list(map(id, op.outputs)))
+            for op in losses.graph.get_operations()
+        ]
+    else:
+        identify = eager_private.tensor_id
+        sources = [output for output in outputs if isinstance(output, tf.Tensor)]
+        ops = [(op, op.input_ids, op.output_ids) for op in eager_private.logged_ops()]
+    fates = {identify(source): Fate.KEPT for source in sources}
+    for op, input_ids, output_ids in ops:  # They come in the order in which they were made.
+        input_fates = [fates[tensor] for tensor in input_ids if tensor in fates]
         if input_fates and op.type not in _READING_ONLY_SHAPES:
             output_fate = max(min(input_fates), _effect_of(op, sources[0].shape.rank))
-            for tensor in op.outputs:
-                fates.setdefault(id(tensor), output_fate)
-    return fates.get(id(losses), Fate.KEPT)
+            for tensor in output_ids:
+                fates.setdefault(tensor, output_fate)
+    return fates.get(identify(losses), Fate.KEPT)
 
 
-def _effect_of(op: tf.Operation, rank: int) -> Fate:
+def _effect_of(op: tf.Operation | eager_private.LoggedOp, rank: int) -> Fate:
     """Returns what one op does to the positions of outputs of this rank."""
     if op.type in _REDUCTIONS and op.inputs[0].shape.rank == rank:
         axes = tf.get_static_value(op.inputs[1])
@@ -48,7 +59,7 @@ def _effect_of(op: tf.Operation, rank: int) -> Fate:
     return Fate.KEPT
 
 
-def _effect_of_slice(op: tf.Operation) -> Fate:
+def _effect_of_slice(op: tf.Operation | eager_private.LoggedOp) -> Fate:
     if op.get_attr("ellipsis_mask") or op.get_attr("new_axis_mask"):
         return Fate.KEPT
     axis_bit = 1 << _POSITION_AXIS

@@ -70,7 +70,8 @@ def collecting(divisor: Divisor | None = None) -> Iterator[list[Ratio]]:
         yield ratios
     finally:
         _microbatch.reset(token)
-    if any(not graphs.is_being_traced(ratio.value) for ratio in ratios):
+    traced = [ratio.value for ratio in ratios if tf.is_symbolic_tensor(ratio.value)]
+    if not all(map(graphs.is_being_traced, traced)):
         raise ConfigError(
             "A loss with weights or a mask is computed inside a tf.function or a branch of the "
             "step's own, so its score would depend on the batch size. Compute it in the step "

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from controller.compat import keras_compat, lookups
 from controller.compat.variables import handles_of
+from controller.engine.eager import digests as eager_digests
 from controller.engine.evaluation import distributed, multi_batch
 from controller.engine.evaluation.eval_progress import Counts, EvalProgress
 from controller.engine.inputs import bad_input, read_errors
@@ -20,6 +21,7 @@ from controller.engine.model import computations
 from controller.engine.model.builder import Builder
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
+from controller.engine.step.tracer import Argument, Surroundings
 from controller.errors import ConfigError
 from controller.exact import step_draws
 from controller.fingerprints.digests import of_parts
@@ -78,10 +80,18 @@ class TaskEvaluator(Evaluator):
         self.accumulator = self._validation_step.accumulator
         # It is put back after each evaluation, so that all of them have the same draws.
         self._draws = tf.random.Generator.from_seed(0)
+        self._tracer = builder.tracer(model)
         with self.summaries.gating():
-            traceable = tf.function(self._trace_batch, autograph=False)
-            self._step = traceable.get_concrete_function(batches.spec)
+            step = self._tracer.trace(self._trace_batch, Argument.batch_of(batches))
         self._parts = ModelParts(model, self._task)
+        surroundings = Surroundings(
+            settings=self.summaries.gating,
+            draws=self._draws,
+            seed=0,
+            position=lambda: int(self.accumulator.counts()[0]),
+            may_write=self._parts.variables.values,
+        )
+        self._step = self._tracer.within(step, surroundings)
         # `aggregate_logs` may itself update the metrics that the Task keeps.
         kept = self._parts.of_metrics().values() if self._aggregates else ()
         self.accumulator.drop_idle_metrics(self._step, "validation_step", spared=kept)
@@ -98,7 +108,8 @@ class TaskEvaluator(Evaluator):
         self._distributed = self._make_distributed()
 
     def _make_multi_batch(self) -> multi_batch.MultiBatchScorer | None:
-        needs_each_batch = self._aggregates or self._listener.watches_batches
+        is_watched = self._aggregates or self._listener.watches_batches
+        needs_each_batch = is_watched or self._tracer.is_eager
         if needs_each_batch or not multi_batch.suits(self._batches):
             return None
         return multi_batch.MultiBatchScorer(
@@ -145,7 +156,8 @@ class TaskEvaluator(Evaluator):
         if eval_steps is None and batches.source and keras_compat.fixed_batch_size(self._model):
             last = (len(batches.source) - 1) // batches.batch_size  # It may be too short.
             self._explain(batches.suspect(last))
-        return self.evaluate(1) or {}
+        with self._tracer.rehearsing():
+            return self.evaluate(1) or {}
 
     def describe_data(self, eval_steps: int | None) -> str | None:
         return self._batches.source_digest + self._part_scored(eval_steps)
@@ -165,12 +177,16 @@ class TaskEvaluator(Evaluator):
     def code_digest(self) -> str:
         """A digest of what the model, the loss and the metrics compute."""
         metrics = self._validation_step.list_metrics()
-        traced = computations.of_evaluation(self._step, self._parts, metrics)
-        return of_parts(traced, self._aggregation_digest)
+        if self._tracer.is_eager:
+            step = eager_digests.of_evaluation(self._parts, metrics)
+        else:
+            step = computations.of_evaluation(self._step, self._parts, metrics)
+        return of_parts(step, self._aggregation_digest)
 
     @functools.cached_property
     def _platform_digest(self) -> str:
-        return of_parts(computations.describe_platform(self._parts))
+        platform = computations.describe_platform(self._parts)
+        return of_parts(f"{platform}, eager" if self._tracer.is_eager else platform)
 
     def _part_scored(self, eval_steps: int | None) -> str:
         """Returns a suffix for a digest, if `eval_steps` may leave out a part of the split."""
@@ -322,7 +338,8 @@ class TaskEvaluator(Evaluator):
         self._aggregate = self._task.aggregate_logs(self._aggregate, logs)
 
     def _explain(self, suspect: bad_input.Suspect) -> None:
-        bad_input.explain(self._score_batch, suspect, self._model, self._batches.sample)
+        if not self._tracer.is_eager:  # An eager step's own traceback shows more.
+            bad_input.explain(self._score_batch, suspect, self._model, self._batches.sample)
 
     def _trace_batch(self, batch: Batch) -> tuple[Logs | None, tf.Tensor]:
         """Returns a batch's logs if the Task folds them, and whether its ids were in range."""

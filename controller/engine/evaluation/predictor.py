@@ -14,11 +14,13 @@ from controller.errors import ConfigError
 from controller.solver import steps, weighted
 from controller.support.messages import describe_failure
 from controller.task import Task, overrides
-from controller.types import Batch, BatchSpec, Logs, Model, Nest
+from controller.types import Batch, BatchSpec, ConcreteFunction, Logs, Model, Nest
 
 _log = logging.getLogger("epicycle")
 
 _KEEPING_VALUES = ("Identity", "Cast", "EnsureShape", "ExpandDims")
+
+_LossOf = Callable[[Batch], tf.Tensor]
 
 
 class Predictor:
@@ -41,9 +43,15 @@ class Predictor:
         needs_no_labels = not steps.has_labels(usual_spec) and _is_alike(spec, usual_spec)
         self._has_own_step = overrides(task, "validation_step")
         self._runs_own_step = self._has_own_step and (self._has_labels or needs_no_labels)
+        self._has_checked_features = False
+        self._has_tried_one_example = False
+        self._loss_of_example: _LossOf | None = None
         with tf.summary.record_if(False):
-            self.function = tf.function(self._trace, autograph=False).get_concrete_function(spec)
+            self.function = self._make_function(spec)
         self.rollback = Rollback(self.function, zeroed=keras_compat.recurrent_states(model))
+
+    def _make_function(self, spec: BatchSpec) -> ConcreteFunction:
+        return tf.function(self._trace, autograph=False).get_concrete_function(spec)
 
     def _trace(self, batch: Batch) -> dict[str, Nest]:
         logs = self._own_step(batch) if self._runs_own_step else {}
@@ -64,39 +72,56 @@ class Predictor:
         # What a model's own test_step does to a batch is not for predicting, as in Keras.
         if not (self._has_own_step and keras_compat.has_stock_test_step(self._model)):
             return
+        if not self._has_checked_features and self._step_changes_features():
+            raise ConfigError(
+                f"{type(self._task).__name__}.validation_step changes the features, or gives "
+                "the model more. To predict, have it return 'outputs', and give a split "
+                "without labels made-up ones."
+            )
+        self._has_checked_features = True
 
-        def check(batch: Batch) -> None:
-            with keras_private.recording_inputs(self._model) as calls:
-                self._own_step(batch)
-            if calls and not any(_is_plain_call(*call) for call in calls):
-                raise ConfigError(
-                    f"{type(self._task).__name__}.validation_step changes the features, or gives "
-                    "the model more. To predict, have it return 'outputs', and give a split "
-                    "without labels made-up ones."
-                )
+    def _step_changes_features(self) -> bool:
+        """Returns whether the Task's step calls the model, and never on the features alone."""
 
-        with tf.init_scope():
-            tf.function(check, autograph=False).get_concrete_function(self._usual_spec)
+        def step(batch: Batch) -> None:
+            self._own_step(batch)
+
+        with keras_private.recording_inputs(self._model) as calls, tf.init_scope():
+            tf.function(step, autograph=False).get_concrete_function(self._usual_spec)
+        return bool(calls) and not any(_is_plain_call(*call) for call in calls)
 
     def _own_step(self, batch: Batch) -> Logs:
         return tf_private.with_autograph(self._task.validation_step)(batch, self._model)
 
+    def _own_loss(self, batch: Batch) -> tf.Tensor:
+        return self._own_step(batch)["loss"]
+
     def _losses_from_own_step(self, batch: Batch) -> dict[str, tf.Tensor]:
         """Returns each example's "loss". If the step cannot take one example, it only warns."""
+        if not self._has_tried_one_example:
+            self._has_tried_one_example = True
+            self._loss_of_example = self._make_loss_of_example(batch)
+        if self._loss_of_example is None:
+            return {}
+        return {"loss": _for_each_example(batch, self._loss_of_example)}
+
+    def _make_loss_of_example(self, batch: Batch) -> _LossOf | None:
+        """Returns a function of a batch of one, or warns why there is none."""
         if keras_compat.recurrent_states(self._model):
-            return _no_loss("a stateful RNN cannot take an example apart from its batch")
+            _warn_of_no_loss("a stateful RNN cannot take an example apart from its batch")
+            return None
         if size := keras_compat.fixed_batch_size(self._model):
-            return _no_loss(
+            _warn_of_no_loss(
                 f"the model was built for batches of {size}. If it can take any size, begin it "
                 "with an Input that has no batch_size"
             )
-        spec = microbatches.spec_of(microbatches.rows(batch, 0, 1))
-        loss_of = tf.function(lambda one: self._own_step(one)["loss"], autograph=False)
+            return None
+        example = microbatches.rows(batch, 0, 1)
         try:
-            with tf.init_scope():
-                step = loss_of.get_concrete_function(spec)
+            step = self._trace_loss_of(example)
         except Exception as error:
-            return _no_loss(f"the step fails on a batch of one: {describe_failure(error)}")
+            _warn_of_no_loss(f"the step fails on a batch of one: {describe_failure(error)}")
+            return None
         # Keras's test_step, and any written like it, returns a metric's mean of the losses so far.
         sums = [tf_variable(total) for metric in self._model.metrics for total in metric.variables]
         sums += ModelParts(self._model, self._task).of_metrics().values()
@@ -106,7 +131,12 @@ class Predictor:
             with rollback.undoing():
                 return step(example)
 
-        return {"loss": _for_each_example(batch, loss_from_zeroed_sums)}
+        return loss_from_zeroed_sums
+
+    def _trace_loss_of(self, example: Batch) -> ConcreteFunction:
+        spec = microbatches.spec_of(example)
+        with tf.init_scope():
+            return tf.function(self._own_loss, autograph=False).get_concrete_function(spec)
 
     def _call_model(self, batch: Batch) -> Nest:
         name = type(self._task).__name__
@@ -152,9 +182,8 @@ def _is_plain_call(features: Nest, *others: Nest) -> bool:
     return True
 
 
-def _no_loss(why: str) -> dict[str, tf.Tensor]:
+def _warn_of_no_loss(why: str) -> None:
     _log.warning("The predictions have no loss, since %s.", why)
-    return {}
 
 
 def _without_example_weight(weights: tf.Tensor | None) -> tf.Tensor | None:
@@ -164,7 +193,7 @@ def _without_example_weight(weights: tf.Tensor | None) -> tf.Tensor | None:
     return tf.sign(weights)
 
 
-def _for_each_example(batch: Batch, loss_of: Callable[[Batch], tf.Tensor]) -> tf.Tensor:
+def _for_each_example(batch: Batch, loss_of: _LossOf) -> tf.Tensor:
     """Calls `loss_of` on batches of one, so that any reduction gives that example's loss."""
     return tf.map_fn(
         lambda row: tf.cast(loss_of(microbatches.rows(batch, row, 1)), tf.float32),

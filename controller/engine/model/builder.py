@@ -9,6 +9,7 @@ from controller.cluster.replicas import Replicas
 from controller.compat import keras_compat
 from controller.data.sampling import Sampler
 from controller.engine import microbatches
+from controller.engine.eager.tracer import EagerTracer, require_one_thread
 from controller.engine.inputs import kinds, sharding
 from controller.engine.inputs.base import Input
 from controller.engine.inputs.data_record import DataRecord
@@ -16,6 +17,7 @@ from controller.engine.inputs.epoch import Epoch
 from controller.engine.inputs.reader import PassReader, TrainingReader
 from controller.engine.step.factory import StepFactory
 from controller.engine.step.first_steps import FreezeHistory
+from controller.engine.step.tracer import Tracer
 from controller.engine.step.train_step import TrainStep
 from controller.errors import ConfigError
 from controller.records.logs.metrics import TRAIN_SPLIT
@@ -32,6 +34,7 @@ class Builder:
       epoch, data: These are told of the inputs, each time that they are built.
       may_compile: Whether evaluation may use XLA.
       devices: This process's devices for evaluation and prediction.
+      eager: Whether the steps run without a graph, whatever the model asks for.
       reseeds: Whether the global seeds are set before each part is built, so that leaving out
         one part, such as evaluation, changes no other.
       first_step: The step after which the training data begins.
@@ -50,6 +53,7 @@ class Builder:
     data: DataRecord
     may_compile: bool
     devices: Sequence[str]
+    eager: bool = False
     reseeds: bool = True
     first_step: int = 0
     model_began_at: int = 0
@@ -88,11 +92,20 @@ class Builder:
         keras_compat.require_model(model)
         return model
 
+    def tracer(self, model: Model) -> Tracer:
+        """Returns what makes the model's steps: graphs, unless they are to run eagerly."""
+        is_asked_for = self.eager or tf.config.functions_run_eagerly()
+        if not (is_asked_for or self.step_factory.runs_eagerly(model)):
+            return Tracer()
+        require_one_thread(self.replicas)
+        return EagerTracer(task=self.task, model=model, precision=self.precision)
+
     def call_once(self, model: Model, sample: Batch) -> None:
         """Makes the variables of a model that has none yet, and undoes what else the call did."""
         microbatch, _ = microbatches.cut(sample, 0, self.task.solver.rules.accumulation_steps)
         features, _, _ = steps.split_inputs(microbatch)
-        with keras_compat.computing_in(self.precision), self.replicas.scope():
+        rehearsing = self.tracer(model).rehearsing()
+        with rehearsing, keras_compat.computing_in(self.precision), self.replicas.scope():
             steps.call_model(model, features, training=False)
         for state in keras_compat.recurrent_states(model):
             state.assign(tf.zeros_like(state))
@@ -113,6 +126,7 @@ class Builder:
                 history=history,
                 # A generator counts up from its seed, so this goes above the counter's 128 bits.
                 seed=(self.first_step << 32 | self.seed) << 128,
+                tracer=self.tracer(model),
             )
 
     def _for_this_worker(self, inputs: Input, context: sharding.WatchedContext) -> Input:

@@ -15,12 +15,17 @@ from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import require_matches
 from controller.compat import adapted, keras_compat
 from controller.compat.variables import tf_variable
+from controller.engine.eager.predictor import EagerPredictor
+from controller.engine.eager.probe import EagerProbe
+from controller.engine.eager.tracer import EagerTracer
+from controller.engine.evaluation.predictor import Predictor
 from controller.engine.inputs.reader import Reader, TrainingReader
 from controller.engine.model import adaptation
 from controller.engine.model.builder import Builder
 from controller.engine.model.probe import Probe
 from controller.engine.parts import ModelParts
 from controller.engine.step.first_steps import FreezeHistory
+from controller.engine.step.tracer import Tracer
 from controller.engine.step.train_step import TrainStep
 from controller.errors import ConfigError
 from controller.fingerprints import python_code
@@ -46,6 +51,7 @@ class BuiltModel:
 
     Attributes:
       model: It is replaced if it has to be built again, around a checkpoint's vocabulary.
+      is_for_training: Whether it is trained, and not only scored.
       adaptations: What has been seen of the `adapt` calls on its layers.
       history: When its variables began to train, for the next step that is traced.
       initialize_digest: A digest of what `Task.initialize` does.
@@ -59,7 +65,7 @@ class BuiltModel:
         self.split = split or TRAIN_SPLIT
         self.adaptations = adaptation.Adaptations()
         self.history = FreezeHistory()
-        self._is_for_training = split is None
+        self.is_for_training = split is None
         self._repeats = messages.RepeatFilter()
         self._first_names: dict[str, str] = {}  # Building again renumbers Keras's default names.
         self._reader: Reader | None = None
@@ -106,7 +112,7 @@ class BuiltModel:
     def reader(self) -> Reader:
         """The reader of `split`."""
         if self._reader is None:
-            if self._is_for_training:
+            if self.is_for_training:
                 self._reader = self.builder.training_reader(self._inputs)
             else:
                 self._reader = self.builder.one_pass(self.split, self._inputs)
@@ -133,8 +139,29 @@ class BuiltModel:
     def probe(self) -> Probe:
         """What records the model's outputs in a checkpoint, and compares them with those."""
         if self._probe is None:
-            self._probe = Probe(self.parts())
+            self._probe = self.new_probe()
         return self._probe
+
+    @property
+    def tracer(self) -> Tracer:
+        """What makes the model's steps."""
+        return self.builder.tracer(self.model)
+
+    def new_probe(self) -> Probe:
+        """Returns a probe that has traced nothing yet."""
+        tracer = self.tracer
+        if isinstance(tracer, EagerTracer):
+            return EagerProbe(self.parts(), tracer)
+        return Probe(self.parts())
+
+    def predictor(self, batches: Reader) -> Predictor:
+        """Returns what computes the outputs and the losses for these batches."""
+        tracer = self.tracer
+        if isinstance(tracer, EagerTracer):
+            return EagerPredictor(
+                task=self.task, model=self.model, batches=batches, usual=self.reader, tracer=tracer
+            )
+        return Predictor(self.task, self.model, batches.spec, self.reader.spec)
 
     def drop_stale_traces(self) -> None:
         """Forgets the step and the probe, if a load has changed their constants."""

@@ -21,6 +21,8 @@ from controller.records import provenance
 from controller.task import Task
 from controller.types import ConcreteFunction, Metric
 
+SHAPES = "the shape of one of the model's weights"
+
 
 def describe_platform(parts: ModelParts) -> str:
     """Returns all that makes one program trace to another graph."""
@@ -48,16 +50,20 @@ def of_training(step: TrainStep, state: TrainingState, logged: Iterable[str]) ->
     updates = sorted(value for handle, value in writes if handle in trained)
     metric_updates = sorted(value for handle, value in writes if handle not in not_of_metrics)
 
-    metrics = _flattened(step.metrics)
+    metrics = single_metrics(step.metrics)
     results = sorted(map(_describe_result, metrics))
-    names = sorted(map(_plain_name, [*logged, *(metric.name for metric in metrics)]))
-    shapes = sorted(weight.shape.as_list() for weight in state.parts.model_weights().values())
+    names = sorted(map(plain_name, [*logged, *(metric.name for metric in metrics)]))
     return {
         provenance.LOSS: computation.outputs[0],
         provenance.UPDATE: of_parts(updates),
         provenance.METRICS: of_parts(metric_updates, results, names),
-        "the shape of one of the model's weights": of_parts(shapes),
+        SHAPES: of_shapes(state.parts),
     }
+
+
+def of_shapes(parts: ModelParts) -> str:
+    """Returns a digest of the shapes of the model's weights."""
+    return of_parts(sorted(weight.shape.as_list() for weight in parts.model_weights().values()))
 
 
 def of_aggregation(task: Task) -> str:
@@ -68,11 +74,11 @@ def of_aggregation(task: Task) -> str:
 
 def of_evaluation(step: ConcreteFunction, parts: ModelParts, metrics: Iterable[Metric]) -> str:
     """Returns a digest of a traced evaluation step, and of its metrics."""
-    results = sorted(map(_describe_result, _flattened(metrics)))
+    results = sorted(map(_describe_result, single_metrics(metrics)))
     return of_parts(graphs.describe(step, parts.variables).whole, results)
 
 
-def _flattened(metrics: Iterable[Metric]) -> list[Metric]:
+def single_metrics(metrics: Iterable[Metric]) -> list[Metric]:
     """Returns the single metrics, since Keras 3 wraps those that `compile` was given in one."""
     flat: list[Metric] = []
     for metric in metrics:
@@ -80,7 +86,7 @@ def _flattened(metrics: Iterable[Metric]) -> list[Metric]:
     return flat
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
     """Returns a name without Keras's numbering, which goes on rising in a notebook."""
     return re.sub(r"_\d+", "", name)
 

@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
+from controller.engine.eager import counters
 from controller.engine.model import initial_weights, leftovers, probe, scored_weights
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.origin import ModelOrigin
-from controller.engine.model.probe import Probe
 from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.model.training_state import TrainingState
 from controller.engine.parts import ModelParts
@@ -55,7 +55,7 @@ class ScoredModel:
 
     def probe_afresh(self) -> str | None:
         """Returns how a new trace of the model differs from the checkpoint's probe, if it does."""
-        fresh = Probe(self.built.parts())
+        fresh = self.built.new_probe()
         return fresh.difference_from(self.saved, renamed=self.origin.renamed_features)
 
 
@@ -132,7 +132,11 @@ class ModelLoader:
             parts.set_trainable(record.set_by_initialize)
             built.drop_stale_traces()
             self._load_outlying(checkpoint, saved)
-            difference, renamed_features = self._compare_outputs(saved)
+            # The trainer loads the counters for good, once a trial has taken the first step's path.
+            with counters.restored(parts):
+                if built.is_for_training:
+                    counters.load(parts, saved)
+                difference, renamed_features = self._compare_outputs(saved)
         return ModelOrigin(
             checkpoint=checkpoint,
             set_by_initialize=record.set_by_initialize,

@@ -54,7 +54,7 @@ class _TracedCall(NamedTuple):
     rollback: Rollback
 
 
-class _CallDigests(NamedTuple):
+class CallDigests(NamedTuple):
     """Digests of a call's whole graph and of its limits, which compare on one platform only."""
 
     platform: str
@@ -73,7 +73,7 @@ class Probe:
         self._recurrent_states = keras_compat.recurrent_states(parts.model)
         self._is_half = any("16" in str(layer.compute_dtype) for layer in parts.layers.values())
         self._traced: dict[bytes, _TracedCall] = {}  # By the serialized specs of the inputs.
-        self._digests: dict[int, _CallDigests] = {}  # By the id of a traced function.
+        self._digests: dict[int, CallDigests] = {}  # By the id of a traced function.
         self._offered: Iterator[Inputs] | None = None  # Until one is chosen.
         self._inputs: Inputs = {}
         self._stored: dict[str, tf.Tensor] = {}  # What is the same in every checkpoint.
@@ -93,7 +93,7 @@ class Probe:
         self._offered = itertools.chain(likeliest, candidates)
         for inputs in likeliest:
             with contextlib.suppress(Exception):  # `choose_inputs` meets it again.
-                self._trace(microbatches.spec_of(inputs))
+                self._prepare(microbatches.spec_of(inputs))
 
     def choose_inputs(self) -> None:
         """Takes the first candidate that the model runs on, since a Task may call it in any way."""
@@ -142,12 +142,12 @@ class Probe:
             inputs = tf.nest.pack_sequence_as(specs, leaves, expand_composites=True)
         try:
             specs = _with_names(specs, renamed)
-            rollback = self._trace(specs).rollback
+            self._prepare(specs)
             outputs = [] if inputs is None else self._outputs(_with_names(inputs, renamed))
         except Exception as error:
             why = describe_failure(error)
             return None if is_warm_start else f"it no longer runs on the recorded inputs ({why})"
-        if is_warm_start and (rollback.advances_seeds or inputs is None):
+        if is_warm_start and (self._advances_seeds(specs) or inputs is None):
             return None
 
         is_rewritten, has_other_limits = self._compare_graph(reader, specs)
@@ -190,6 +190,13 @@ class Probe:
             yield {"model": made_up.like(features, first_rows, vocabularies)}
         yield {"model": made_up.like(features, features, vocabularies)}
 
+    def _prepare(self, specs: BatchSpec) -> None:
+        """Traces the model for inputs of these specs, and raises if it does not take them."""
+        self._trace(specs)
+
+    def _advances_seeds(self, specs: BatchSpec) -> bool:
+        return self._trace(specs).rollback.advances_seeds
+
     def _is_traced(self, inputs: Inputs) -> bool:
         return tf_private.serialize_specs(microbatches.spec_of(inputs)) in self._traced
 
@@ -212,11 +219,11 @@ class Probe:
             _GRAPH_KEY: tf.constant(list(self._digest_graph(specs))),
         }
 
-    def _digest_graph(self, specs: BatchSpec) -> _CallDigests:
+    def _digest_graph(self, specs: BatchSpec) -> CallDigests:
         function = self._trace(specs).function
         if id(function) not in self._digests:
             computation = graph_digests.describe(function, self._parts.variables)
-            self._digests[id(function)] = _CallDigests(
+            self._digests[id(function)] = CallDigests(
                 platform=computations.describe_platform(self._parts),
                 whole=computation.whole,
                 limits=computation.limits,
@@ -227,7 +234,7 @@ class Probe:
         """Returns whether the graph is known to have changed, and whether its limits have."""
         if _GRAPH_KEY not in reader.shapes:
             return False, False
-        then = _CallDigests._make(text.decode() for text in reader.read(_GRAPH_KEY).numpy())
+        then = CallDigests._make(text.decode() for text in reader.read(_GRAPH_KEY).numpy())
         now = self._digest_graph(specs)
         if then.platform != now.platform:
             return False, False
@@ -239,17 +246,16 @@ class Probe:
         with rollback.undoing(), tf_private.unoptimized():
             return function(inputs)
 
+    def _call_model(self, inputs: Inputs) -> list[tf.Tensor]:
+        outputs = [
+            steps.call_model(self._parts.layers[path], inputs[path], training=False)
+            for path in sorted(inputs)
+        ]
+        leaves = tf.nest.flatten(steps.in_full_precision(outputs), expand_composites=True)
+        return [_thinned(leaf) for leaf in leaves if tf.is_tensor(leaf)]
+
     def _trace(self, specs: BatchSpec) -> _TracedCall:
         """Returns the model's call for inputs of these specs, which is traced only once."""
-
-        def call(inputs: Inputs) -> list[tf.Tensor]:
-            outputs = [
-                steps.call_model(self._parts.layers[path], inputs[path], training=False)
-                for path in sorted(inputs)
-            ]
-            leaves = tf.nest.flatten(steps.in_full_precision(outputs), expand_composites=True)
-            return [_thinned(leaf) for leaf in leaves if tf.is_tensor(leaf)]
-
         key = tf_private.serialize_specs(specs)
         if key not in self._traced:
             # A layer that draws on Keras's global seed must draw the same in every process.
@@ -257,9 +263,10 @@ class Probe:
                 generators.in_turn(),
                 generators.preserved(),
                 keras_compat.seeded(0),
-                tf.variable_creator_scope(_create_only_seeds),
+                tf.variable_creator_scope(create_only_seeds),
             ):
-                function = tf.function(call, autograph=False).get_concrete_function(specs)
+                traceable = tf.function(self._call_model, autograph=False)
+                function = traceable.get_concrete_function(specs)
                 rollback = Rollback(function, zeroed=self._recurrent_states)
                 self._traced[key] = _TracedCall(function, rollback)
         return self._traced[key]
@@ -307,7 +314,7 @@ def _compare_floats(now: np.ndarray, then: np.ndarray, rounding: float) -> str |
     return f"an output that was {then[worst]:.4g} is now {now[worst]:.4g}"
 
 
-def _create_only_seeds(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+def create_only_seeds(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
     """Creates a variable if it is a seed generator's state, and refuses any other."""
     if "seed_generator_state" not in (options.get("name") or ""):
         raise ValueError("calling it would build layers that training does not use")

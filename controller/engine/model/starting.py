@@ -9,7 +9,6 @@ from controller.checkpoints.warm_start import WarmStart
 from controller.engine.model import adaptation, scored_weights
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.origin import ModelOrigin
-from controller.engine.model.probe import Probe
 from controller.engine.parts import ModelParts
 from controller.errors import ConfigError
 from controller.support import messages
@@ -94,12 +93,12 @@ def _take_weights(built: BuiltModel, warm_start: WarmStart, saved: TensorReader)
 
     has_same_weights = chosen == set(keys) and not parts.unknown_keys(saved.shapes)
     if has_same_weights:
-        _warn_of_other_outputs(parts, saved)
+        _warn_of_other_outputs(built, saved)
     scored_weights.put_in(chosen_weights, [saved])
 
 
-def _warn_of_other_outputs(parts: ModelParts, saved: TensorReader) -> None:
-    difference = Probe(parts).difference_from(saved, is_warm_start=True)
+def _warn_of_other_outputs(built: BuiltModel, saved: TensorReader) -> None:
+    difference = built.new_probe().difference_from(saved, is_warm_start=True)
     if difference:
         _log.warning(
             "The model is not the one that %s recorded: %s. It begins with those weights all "

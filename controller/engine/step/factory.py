@@ -10,6 +10,7 @@ from controller.engine.step import validation_step
 from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.ignored_settings import Ignored
 from controller.engine.step.task_step import TaskStep
+from controller.engine.step.tracer import Tracer
 from controller.engine.step.train_step import TrainStep
 from controller.engine.step.validation_step import ValidationStep
 from controller.task import Task
@@ -31,6 +32,7 @@ class StepFactory:
         frozen: Collection[str],
         history: FreezeHistory,
         seed: int,
+        tracer: Tracer,
     ) -> TrainStep:
         """Returns the traced training step. `TrainStep` describes the arguments."""
         step = TaskStep(
@@ -41,6 +43,7 @@ class StepFactory:
             frozen=frozen,
             history=history,
             seed=seed,
+            tracer=tracer,
         )
         step.check_updates()
         return step
@@ -48,6 +51,10 @@ class StepFactory:
     def validation_step(self, model: Model, reader: PassReader) -> ValidationStep:
         """Returns the step that scores a batch of `reader`."""
         return validation_step.of_task(self.task, model)
+
+    def runs_eagerly(self, model: Model) -> bool:
+        """Returns whether the model itself asks for its steps to run without a graph."""
+        return False
 
     def ignored_settings(self, *, batch_size: int, precision: str) -> Iterable[Ignored]:
         """Returns what the Task's own settings ask for, and a run with these would not do."""

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from controller.compat import graphs, tf_private
 from controller.compat.variables import handles_of
+from controller.engine.eager.function import EagerFunction
 from controller.types import ConcreteFunction
 
 # Returns the variable that a replica's copy belongs to.
@@ -45,6 +46,8 @@ def why_unmergeable(
       zeroed: Sums that are at zero whenever the step begins, so that it may read them.
       unread: Variables that no score comes from.
     """
+    if isinstance(step, EagerFunction):
+        return "its step runs eagerly"
     if ops := sorted(graphs.ops_in(step) & _OTHER_STATE.keys()):
         return f"its step {_OTHER_STATE[ops[0]]}"
     written = {

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
-from controller.compat import graphs, tf_private
+from controller.compat import tf_private
 from controller.compat.variables import VariableNamer, handles_of, tf_variable
 from controller.engine.step import merging, metric_updates, model_metrics
 from controller.engine.step.metric_updates import HeadKey
 from controller.errors import ConfigError
 from controller.runners.base import MAX_CELLS, flatten_metrics
-from controller.solver import masks
+from controller.solver import lineage, masks
 from controller.solver.weighted import Ratio
 from controller.types import ConcreteFunction, Json, Logs, Metric, Model, Nest
 
@@ -84,6 +84,11 @@ class MetricAccumulator:
         }
         if not self._is_sized:
             self._size_totals(scalars, ratios)
+        if tf.executing_eagerly() and scalars.keys() != set(self.names):
+            raise ConfigError(
+                f"A step returned the scalars {sorted(scalars)}, and an earlier one "
+                f"{sorted(self.names)}. Return the same ones from every step."
+            )
         self._add_to_totals(scalars, ratios, examples, opens_step)
         return scalars
 
@@ -199,10 +204,9 @@ class MetricAccumulator:
         """Lays out the totals for the scalars and weighted losses of the first trace."""
         self._is_sized = True
         self.names = sorted(scalars, key=lambda name: (name != "loss", name))
-        indices = {id(ratio.value): index for index, ratio in enumerate(ratios)}
+        values = [ratio.value for ratio in ratios]
         for name, scalar in scalars.items():
-            terms = graphs.terms_of(scalar) if ratios else ()
-            self._ratios_in[name] = [indices[id(term)] for term in terms if id(term) in indices]
+            self._ratios_in[name] = lineage.terms_among(scalar, values)
         with tf.init_scope():
             self._totals.assign(tf.zeros(2 + len(scalars) + 2 * len(ratios), tf.float64))
 

@@ -1,4 +1,4 @@
-"""Updates a Task's Keras metrics from a step's logs, while the step is traced.
+"""Updates a Task's Keras metrics from a step's logs, while the step is traced or runs eagerly.
 
 Each function that updates a metric returns why padding would count in it, or None if it would not.
 """
@@ -12,11 +12,21 @@ import tensorflow as tf
 
 from controller.compat import graphs, keras_compat, keras_private, tf_private
 from controller.errors import ConfigError
+from controller.fingerprints import bytecode
 from controller.solver import masks, weighted
 from controller.types import Metric, Nest
 
 # Picks one head from the labels and the outputs: any key of a dict, or an index into a tuple.
 HeadKey = Any
+
+_NO_SHARED_MASK = (
+    "it reads outputs that do not have one mask, so padding would count in it. Give the batch "
+    "weights of shape [batch, positions]"
+)
+_IGNORES_WEIGHTS = (
+    "it ignores sample_weight, so padding and examples of weight 0 would count in it. Use that "
+    "argument in its update_state"
+)
 
 
 def takes_only_tensors(metric: Metric) -> bool:
@@ -60,15 +70,15 @@ def update_with_own_mask(metric: Metric, labels: Nest, outputs: Nest, weights: N
     has_positions = isinstance(weights, tf.Tensor) and weights.shape.rank != 1
     if has_positions or tf.nest.is_nested(weights) or takes_only_tensors(metric):
         return update(metric, labels, outputs, weights)
+    if tf.executing_eagerly():  # Only a graph shows which outputs it reads before it does so.
+        update(metric, labels, outputs, weights)
+        return _NO_SHARED_MASK
     read = _tensors_read(metric, labels, outputs, weights)
     used = [leaf for leaf in tf.nest.flatten(outputs) if _is_among(leaf, read)]
     fault = update(metric, labels, outputs, weighted.for_metrics(weights, used))
     own_masks = [keras_private.mask_of(leaf) for leaf in used if masks.has_mask(leaf)]
     if masks.are_unshared(used) and not all(_is_among(mask, read) for mask in own_masks):
-        return (
-            "it reads outputs that do not have one mask, so padding would count in it. Give the "
-            "batch weights of shape [batch, positions]"
-        )
+        return _NO_SHARED_MASK
     return fault
 
 
@@ -86,14 +96,27 @@ def update(metric: Metric, labels: Nest, outputs: Nest, weights: Nest) -> str | 
     if weights is not None:
         copy = tf.nest.map_structure(tf.identity, _scaled_for(metric, weights))
     _call(metric, labels, outputs, copy)
-    if copy is None or any(t.consumers() for t in tf.nest.flatten(copy, expand_composites=True)):
+    if copy is None:
+        return None
+    if tf.executing_eagerly():
+        return None if _seems_to_use_weights(metric, outputs) else _IGNORES_WEIGHTS
+    if any(tensor.consumers() for tensor in tf.nest.flatten(copy, expand_composites=True)):
         return None
     if _finds_the_mask(metric, labels, outputs, weights):
         return None
-    return (
-        "it ignores sample_weight, so padding and examples of weight 0 would count in it. Use "
-        "that argument in its update_state"
-    )
+    return _IGNORES_WEIGHTS
+
+
+def _seems_to_use_weights(metric: Metric, outputs: Nest) -> bool:
+    """Tells by its code whether a metric uses weights, since NumPy may read them with no op."""
+    finds_masks = isinstance(metric, keras.metrics.MeanMetricWrapper)
+    if finds_masks and any(map(masks.has_mask, tf.nest.flatten(outputs))):
+        return True
+    method = inspect.unwrap(type(metric).update_state)
+    instructions = bytecode.instructions_of(method.__code__, {})
+    used = {instruction.argument for instruction in instructions if instruction.is_variable}
+    keywords = inspect.getfullargspec(method).varkw
+    return _takes_weights(metric) and not used.isdisjoint({"sample_weight", keywords})
 
 
 def _call(metric: Metric, labels: Nest, outputs: Nest, weights: Nest) -> None:

@@ -8,6 +8,7 @@ import tf_keras
 
 from controller.compat import tf_private
 from controller.compat.variables import handles_of, tf_variable
+from controller.engine.eager.function import EagerFunction
 from controller.types import ConcreteFunction, Metric, Model, Nest
 
 _MEANS = (keras.metrics.Mean, tf_keras.metrics.Mean)
@@ -49,5 +50,7 @@ def seeing_one_batch(
             copy.assign_add(value)
         return result
 
+    if isinstance(function, EagerFunction):
+        return function.calling(call)
     specs, _ = function.structured_input_signature
     return tf.function(call, autograph=False).get_concrete_function(*specs)

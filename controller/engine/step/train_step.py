@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Channel
-from controller.compat import keras_compat, lookups, tf_private
-from controller.compat.variables import handles_of
+from controller.compat import eager_private, keras_compat, keras_private, lookups, tf_private
+from controller.compat.variables import handles_of, tf_variable
 from controller.engine import microbatches
 from controller.engine.inputs.reader import TrainingReader
 from controller.engine.parts import ModelParts
@@ -24,6 +24,7 @@ from controller.engine.rollback import Rollback
 from controller.engine.step import freezing
 from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.metric_accumulator import MetricAccumulator
+from controller.engine.step.tracer import Argument, Surroundings, Tracer
 from controller.engine.step.unused_settings import UnusedSettings
 from controller.errors import ConfigError
 from controller.exact import step_draws
@@ -42,8 +43,8 @@ GivenOptimizer = Updater | Mapping[str, Updater]
 TaskFunction = Callable[[Batch, Model, GivenOptimizer], Logs]
 # Takes a step on a batch, and returns the loss.
 Update = Callable[[Batch], tf.Tensor]
-# Traces a function of a batch, and of further arguments with these specs.
-_Tracer = Callable[..., ConcreteFunction]
+# Traces a function of a batch, and of any further `Argument`s.
+_Trace = Callable[..., ConcreteFunction]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,6 +89,7 @@ class TrainStep(abc.ABC):
       frozen: The keys of the variables that `Solver.freeze` names.
       history: When each variable began to train, if the run goes on from a checkpoint.
       seed: Decides what `tf.random` draws in the step.
+      tracer: Makes the step's functions, which are graphs unless the step runs eagerly.
 
     Attributes:
       count: The number of steps taken.
@@ -110,7 +112,10 @@ class TrainStep(abc.ABC):
         frozen: Collection[str],
         history: FreezeHistory,
         seed: int,
+        tracer: Tracer,
     ) -> None:
+        self.tracer = tracer
+        self._seed = seed
         self._task = task
         self._model = model
         self._reader = reader
@@ -203,23 +208,16 @@ class TrainStep(abc.ABC):
           train_step: In place of the Task's.
         """
         self._train_step = train_step or self._task_function()
-        spec = self._reader.spec if batch_spec is None else batch_spec
-        trace = functools.partial(_concrete, spec, jit_compile=for_xla or None)
-        variables = self.parts.variables
-        first_steps = {
-            handle: step
-            for key, step in self.first_steps.items()
-            if step and key in variables
-            for handle in handles_of([variables[key]])
-        }
-        with (
-            self.summaries.gating(),
-            self.rate_multiplier.scaling_schedules(),
-            late_start.counting_from(first_steps, self.optimizers, self._steps_taken),
-        ):
-            usual = while_frozen = self._traced_without(self._always_frozen, trace)
-            if self._frozen and not self._always_frozen:
-                while_frozen = self._traced_without(self._frozen, trace)
+        batch = Argument.batch_of(self._reader)
+        if batch_spec is not None:
+            batch = batch._replace(spec=batch_spec)
+
+        def trace(function: Callable[..., object], *others: Argument) -> ConcreteFunction:
+            return self.tracer.trace(function, batch, *others, jit_compile=for_xla or None)
+
+        usual = while_frozen = self._traced_without(self._always_frozen, trace)
+        if self._frozen and not self._always_frozen:
+            while_frozen = self._traced_without(self._frozen, trace)
         self._kept_alive += [usual.variables, while_frozen.variables]
         return Traces(usual, while_frozen)
 
@@ -258,13 +256,50 @@ class TrainStep(abc.ABC):
             return tf.cast(tf.convert_to_tensor(keras_compat.iterations(optimizer)), tf.int64)
         return self.count - 1
 
-    def _traced_without(self, frozen: Collection[str], trace: _Tracer) -> ConcreteFunction:
-        """Traces a step that leaves the `frozen` variables alone."""
+    @contextlib.contextmanager
+    def _settings(self, frozen: Collection[str]) -> Iterator[None]:
+        """Within it, a step follows the run's settings and leaves the `frozen` variables alone."""
         variables = self.parts.variables
         for updater in self.updaters.values():
             updater.freeze_variables(variables[key] for key in frozen)
-        with freezing.frozen(self.parts, frozen):
-            function = self._trace_whole_step(trace)
+        first_steps = {
+            handle: step
+            for key, step in self.first_steps.items()
+            if step and key in variables
+            for handle in handles_of([variables[key]])
+        }
+        with (
+            self.summaries.gating(),
+            self.rate_multiplier.scaling_schedules(),
+            late_start.counting_from(first_steps, self.optimizers, self._steps_taken),
+            freezing.frozen(self.parts, frozen),
+        ):
+            yield
+
+    def _may_write(self, frozen: Collection[str]) -> list[tf.Variable]:
+        """Returns what a step may train, although the one that was tried took another branch."""
+        left_alone = handles_of(self.parts.variables[key] for key in frozen)
+        trainable = self._model.trainable_variables if self._model.built else []
+        variables = [each for each in trainable if left_alone.isdisjoint(handles_of([each]))]
+        compiled = getattr(self._model, "optimizer", None)
+        for optimizer in self.optimizers:
+            is_built = eager_private.is_built(optimizer)
+            if is_built and optimizer is not compiled:
+                variables += keras_private.optimizer_variables(optimizer)
+        return list(map(tf_variable, variables))
+
+    def _traced_without(self, frozen: Collection[str], trace: _Trace) -> ConcreteFunction:
+        """Traces a step that leaves the `frozen` variables alone."""
+        variables = self.parts.variables
+        surroundings = Surroundings(
+            settings=functools.partial(self._settings, frozen),
+            draws=self.draws,
+            seed=self._seed >> 128,
+            position=lambda: int(self.count),
+            may_write=functools.partial(self._may_write, frozen),
+        )
+        with surroundings.settings():
+            function = self.tracer.within(self._trace_whole_step(trace), surroundings)
         if frozen:
             written = tf_private.variables_used_by(function, written=True)
             thawed = (v for key, v in variables.items() if v.trainable and key not in frozen)
@@ -272,7 +307,7 @@ class TrainStep(abc.ABC):
                 raise ConfigError("Solver.freeze leaves nothing to train.", setting="Solver.freeze")
         return function
 
-    def _trace_whole_step(self, trace: _Tracer) -> ConcreteFunction:
+    def _trace_whole_step(self, trace: _Trace) -> ConcreteFunction:
         def with_metrics(function: ConcreteFunction) -> ConcreteFunction:
             is_replicated = self._replicas.count > 1
             return self.accumulator.around(function, self._model, is_replicated=is_replicated)
@@ -280,9 +315,10 @@ class TrainStep(abc.ABC):
         if self.accumulation_steps == 1:
             return with_metrics(trace(self._take_step))
         # A loop's body may not make variables, so the bodies are traced by themselves first.
-        index = tf.TensorSpec([], tf.int32)
-        examples = tf.TensorSpec([], tf.float64)
-        weights = tf.TensorSpec([None], tf.float32)
+        index = Argument.like(tf.constant(0))
+        examples = Argument.like(tf.constant(self._reader.batch_size, tf.float64))
+        # Their number is not known yet, so in a trial each microbatch goes by its own weights.
+        weights = Argument(tf.TensorSpec([None], tf.float32), lambda: None)
         self._accumulate = with_metrics(trace(self._accumulate_once, index, examples, weights))
         if self.weighted_losses:
             self._weigh = trace(self._weigh_microbatches, index)
@@ -474,15 +510,3 @@ class TrainStep(abc.ABC):
             yield
         for seed, offset in zip(self._shared_seeds, offsets, strict=True):
             seed.assign_sub(offset)
-
-
-def _concrete(
-    batch_spec: BatchSpec,
-    function: Callable[..., object],
-    *specs: tf.TensorSpec,
-    jit_compile: bool | None,
-) -> ConcreteFunction:
-    traceable = tf.function(function, autograph=False, jit_compile=jit_compile)
-    concrete = traceable.get_concrete_function(batch_spec, *specs)
-    tf_private.forget_custom_gradients(concrete)
-    return concrete

@@ -15,12 +15,13 @@ from controller.engine import microbatches
 from controller.engine.inputs.bad_input import Suspect
 from controller.engine.rollback import Rollback
 from controller.engine.step import model_metrics
+from controller.engine.step.tracer import Argument
 from controller.engine.step.train_step import TrainStep
 from controller.policy import spikes
 from controller.solver import steps, weighted
 from controller.solver.gradients import without_repeats
 from controller.support.messages import describe_failure
-from controller.types import Batch, Optimizer, Variable
+from controller.types import Batch, ConcreteFunction, Optimizer, Variable
 
 _log = logging.getLogger("epicycle")
 
@@ -56,7 +57,7 @@ class ExampleRanker:
 
     def __init__(self, step: TrainStep) -> None:
         self._step = step
-        self._function = tf.function(self._trace, autograph=False)
+        self._traced: dict[bytes, ConcreteFunction] = {}  # By the serialized spec of a batch.
 
     def rank(self, suspect: Suspect) -> list[Example]:
         """Returns the batch's examples, the worst first."""
@@ -95,8 +96,11 @@ class ExampleRanker:
 
     def _measure(self, batch: Batch, size: int, copies: int) -> tuple[list[float], list[float]]:
         """Returns each example's loss, and the norm of each example's gradient."""
-        spec = microbatches.spec_of(microbatches.take(batch, [0] * copies))
-        function = self._function.get_concrete_function(spec)
+        argument = Argument.like(microbatches.take(batch, [0] * copies))
+        key = tf_private.serialize_specs(argument.spec)
+        if key not in self._traced:
+            self._traced[key] = self._step.tracer.trace(self._trace, argument)
+        function = self._traced[key]
         rollback = Rollback(function, zeroed=model_metrics.sums_of(self._step.accumulator.of_model))
         measured = []
         for row in range(size):

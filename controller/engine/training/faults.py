@@ -107,7 +107,8 @@ class Faults:
     def blame_input(self) -> None:
         """Raises if the step fails on an example, or one cannot be read."""
         for suspect in self._reader.suspects(int(self._step.count)):
-            if self._is_alone:
+            # An eager step's own traceback shows more.
+            if self._is_alone and not self._step.tracer.is_eager:
                 bad_input.explain(self._step.function, suspect, self._model, self._reader.sample)
 
     def _fault_in(self, result: LoopResult) -> Diverged | None:

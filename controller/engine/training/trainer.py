@@ -16,6 +16,8 @@ from controller.cluster import determinism
 from controller.compat import graphs, keras_compat, tf_private
 from controller.compat.variables import handles_of
 from controller.engine import checksums
+from controller.engine.eager import counters
+from controller.engine.eager import digests as eager_digests
 from controller.engine.inputs import read_errors
 from controller.engine.model import computations
 from controller.engine.model.loader import ModelLoader
@@ -25,8 +27,10 @@ from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.model.training_state import TrainingState
 from controller.engine.step import compilation, ema, guard
 from controller.engine.step.compilation import Mode
+from controller.engine.step.train_step import TrainStep
 from controller.engine.training import conditions, op_threads, recent_losses, tpu
 from controller.engine.training.device_loop import DeviceLoop
+from controller.engine.training.eager_loop import EagerLoop
 from controller.engine.training.example_ranking import ExampleRanker
 from controller.engine.training.faults import Faults
 from controller.engine.training.graph_loop import GraphLoop, InnerLoop, LoopResult
@@ -39,7 +43,7 @@ from controller.records.timeline import BadStep
 from controller.runners import finite
 from controller.runners.base import Snapshot, Tensors, Trainer
 from controller.support.abandoning import Abandoned
-from controller.types import ConcreteFunction, Json
+from controller.types import Json
 
 _log = logging.getLogger("epicycle")
 
@@ -62,6 +66,7 @@ class TaskTrainer(Trainer):
 
     Attributes:
       reader: Gives the training batches.
+      is_eager: Whether the steps run without a graph.
       state: All the variables that a checkpoint holds.
       constants: The values that were traced into the step, such as vocabularies.
       example_ranker: Ranks the examples of a batch by their losses.
@@ -87,6 +92,7 @@ class TaskTrainer(Trainer):
         self.initial_weights = initial_weights
         self.reader = built.training_reader()
         self._train_step = step = built.step  # This traces the Task's train_step.
+        self.is_eager = step.tracer.is_eager
         self._replicas = built.builder.replicas
         self._data = built.builder.data
 
@@ -99,7 +105,7 @@ class TaskTrainer(Trainer):
         self.warm_start = origin.warm_start
         self.unfreeze_at = built.task.solver.unfreeze_at
         self.model_began_at = built.builder.model_began_at
-        self.inexact = _check_unsaved_state(step.function) or self.reader.inexact
+        self.inexact = _check_unsaved_state(step) or self.reader.inexact
 
         self.workers = self._replicas.workers
         self.accumulator = step.accumulator
@@ -198,6 +204,8 @@ class TaskTrainer(Trainer):
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         self._state_check.require(f"by step {int(self.step)}")
         tensors = self.constants.tensors | self._data.tensors()
+        if self.is_eager:
+            tensors |= counters.as_tensors(self.state.parts)
         private = {}
         for key, tensor in {**self.input_positions(), **(extra or {})}.items():
             if key.startswith(PRIVATE):
@@ -260,6 +268,7 @@ class TaskTrainer(Trainer):
                 record, optimizer_settings=settings, slot_order=optimizers.slot_order
             )
         self.state.restore(saved, record, absent)
+        counters.load(self.state.parts, saved)
         if self._guard:
             self._guard.begin_from(self.accumulator.means().get("loss", 0.0))
         self._mode = Mode(record.xla or Mode.OFF)
@@ -293,7 +302,8 @@ class TaskTrainer(Trainer):
 
     def describe_code(self) -> dict[str, str]:
         """Returns a digest of what each part of training computes, by its subject."""
-        digests = computations.of_training(self._train_step, self.state, self.accumulator.names)
+        of_training = eager_digests.of_training if self.is_eager else computations.of_training
+        digests = of_training(self._train_step, self.state, self.accumulator.names)
         return digests | {"what the Task's initialize does": self.built.initialize_digest}
 
     def conditions(self) -> dict[str, Json]:
@@ -380,6 +390,10 @@ class TaskTrainer(Trainer):
             update = self._guard.around(update, undone=undone, finite=must_be_finite)
         if self._mode is Mode.STEP:
             update = compilation.compiled(update)
+        if self.is_eager:
+            return EagerLoop(
+                update=update, step=self._train_step, reader=self.reader, is_halted=self._is_halted
+            )
         if self._replicas.kind == "GPU":
             return DeviceLoop(
                 update=update,
@@ -428,9 +442,9 @@ class TaskTrainer(Trainer):
         self._faults.require_finite(result, None if self._is_halted else take_again)
 
 
-def _check_unsaved_state(step: ConcreteFunction) -> str | None:
+def _check_unsaved_state(step: TrainStep) -> str | None:
     """Returns what of the step's state a restart would lose, or refuses if that is its result."""
-    ops = graphs.ops_in(step)
+    ops = step.tracer.op_types(step.function)
     if "LookupTableInsertV2" in ops:
         raise ConfigError(
             "The training step writes to a mutable lookup table, which no checkpoint holds, so a "

@@ -53,6 +53,9 @@ class XlaChoice:
 
     def choose(self, began_with: Mode | None) -> Mode:
         """Returns the mode and logs it. Under "auto", a run keeps the mode that it `began_with`."""
+        if self._step.tracer.is_eager:
+            _log.info("The steps run eagerly, with no graph and no XLA.")
+            return Mode.OFF
         if self._setting is False or self._replicas.kind == "TPU":  # A TPU compiles by itself.
             return Mode.OFF
         is_auto = self._setting == "auto"
