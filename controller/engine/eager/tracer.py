@@ -1,6 +1,7 @@
 """Makes a step's functions from one trial call each, in place of a trace."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
@@ -91,7 +92,7 @@ class EagerTracer(Tracer):
         except _TRACING_ERRORS as error:
             raise ConfigError(
                 "The model runs eagerly, but an export has to trace it, and that failed: "
-                f"{describe_failure(error)}\nWrite its layers with TensorFlow's ops alone, or "
+                f"{_cause_of(error)}\nWrite its layers with TensorFlow's ops alone, or "
                 "export it in the format 'keras'."
             ) from error
 
@@ -120,6 +121,12 @@ def require_one_thread(replicas: Replicas) -> None:
             "tf.config.run_functions_eagerly.",
             setting="Experiment.eager",
         )
+
+
+def _cause_of(error: Exception) -> str:
+    """Returns the error in one line. AutoGraph puts that line below a stack of its own."""
+    rewritten = re.findall(r"^\s*(\w+Error: .*)", str(error), re.MULTILINE)
+    return rewritten[-1] if rewritten else describe_failure(error)
 
 
 def _spec_of(value: object) -> tf.TypeSpec | None:

@@ -162,10 +162,11 @@ class TaskTrainer(Trainer):
         self._loop(is_frozen=is_frozen)
 
     def why_outdated(self) -> str | None:
+        who = "a restart" if self.is_eager else "the traced step"
         if change := self.constants.describe_adapting():
-            return f"{change}, which the traced step cannot follow. Adapt it once, before training."
+            return f"{change}, which {who} cannot follow. Adapt it once, before training."
         if change := self.constants.describe_freezing():
-            return f"{change}, which the traced step cannot follow. {self._TO_FREEZE}"
+            return f"{change}, which {who} cannot follow. {self._TO_FREEZE}"
         return None
 
     def train(self, num_steps: tf.Tensor, *, keep_averages: bool = False) -> dict[str, float]:
