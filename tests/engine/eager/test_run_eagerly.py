@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
+import controller
 from controller.errors import ConfigError
 from tests import fitting
 from tests.fitting import by_us, network, table
@@ -107,6 +108,17 @@ def test_a_finished_run_is_scored_and_an_edit_is_noticed():
     assert launch(1.0).history == history.history
     with pytest.raises(ConfigError, match="The loss has changed"):
         launch(2.0)
+
+
+def test_a_keras_task_runs_eagerly_and_says_why_it_cannot_be_traced():
+    task = controller.KerasTask(lambda: untraceable_model(tf_keras), table(), table(10, seed=1))
+    experiment = controller.Experiment(task=task, train_steps=3, batch_size=8)
+    run = controller.train(experiment, "run")
+    assert "validation/largest" in run.evaluate()
+    built = experiment.build_loader().built
+    explained = pytest.raises(ConfigError, match=r"has to trace it.*no attribute 'numpy'")
+    with explained, built.tracer.explaining_export():
+        tf.function(built.model).get_concrete_function(tf.TensorSpec([None, 4]))
 
 
 def test_run_functions_eagerly_counts_too():

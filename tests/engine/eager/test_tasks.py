@@ -12,7 +12,7 @@ import tensorflow as tf
 import controller
 from controller.errors import ConfigError
 from tests import toy
-from tests.helpers import assert_close, assert_identical, saved, steps, tensors
+from tests.helpers import assert_close, assert_identical, events, saved, steps, tensors
 from tests.trainers import assert_resumes_exactly, experiment_of, train
 
 EAGER = "Experiment.eager = True"
@@ -136,6 +136,7 @@ def test_code_that_cannot_be_traced_resumes_exactly(launch, library, feed):
     )
     first, second = assert_resumes_exactly(launch, *bindings, step=4)
     assert steps() == [3, 6, 7]
+    assert events("mean", run="straight") == [3, 6, 7]
     assert "changes" not in second.out and not first.err
     assert int(tensors(under="counters/")["counters/task/steps_taken"]) == 7
     launch(*bindings, mode="eval")
