@@ -10,6 +10,7 @@ from controller.engine.step import validation_step
 from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.ignored_settings import Ignored
 from controller.engine.step.task_step import TaskStep
+from controller.engine.step.tracer import Tracer
 from controller.engine.step.train_step import TrainStep
 from controller.engine.step.validation_step import ValidationStep
 from controller.runners.listener import LoopListener
@@ -50,6 +51,7 @@ class StepFactory:
         frozen: Collection[str],
         history: FreezeHistory,
         seed: int,
+        tracer: Tracer,
     ) -> TrainStep:
         """Returns the traced training step. `TrainStep` describes the arguments."""
         step = TaskStep(
@@ -60,6 +62,7 @@ class StepFactory:
             frozen=frozen,
             history=history,
             seed=seed,
+            tracer=tracer,
         )
         step.check_updates()
         return step
@@ -75,6 +78,10 @@ class StepFactory:
     def describe_evaluation(self, model: Model) -> str:
         """Returns a digest of the code that `evaluate` runs around a pass, if there is any."""
         return ""
+
+    def runs_eagerly(self, model: Model) -> bool:
+        """Returns whether the model itself asks for its steps to run without a graph."""
+        return False
 
     def ignored_settings(self, *, batch_size: int, precision: str) -> Iterable[Ignored]:
         """Returns what the Task's own settings ask for, and a run with these would not do."""
