@@ -86,7 +86,7 @@ def _write_by_batch(scored: ScoredModel, split: str, stem: str, output: str | No
         batches = built.builder.one_pass(split, built.builder.inputs(split))
         _check_inputs(split, batches)
         built.task.build_metrics(training=False)  # A Task's own step may update them.
-        predictor = Predictor(built.task, scored.model, batches.spec, built.reader.spec)
+        predictor = built.predictor(batches)
     _tell_of_changed_data(scored, split)
     varying = _varying_columns("", predictor.function.structured_outputs)
     with read_errors.explained(split), predictor.rollback.undoing():

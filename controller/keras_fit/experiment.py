@@ -34,7 +34,7 @@ from controller.keras_fit.callbacks.sequence import Validation
 from controller.keras_fit.readers.shares import Shares
 from controller.keras_fit.replicated import session
 from controller.keras_fit.replicated.chief import ChiefFitTrainer
-from controller.keras_fit.replicated.step import ReplicatedStepFactory, shares_of
+from controller.keras_fit.replicated.step import shares_of
 from controller.keras_fit.trainer import (
     FitTrainer,
     InPlaceLoader,
@@ -273,11 +273,8 @@ class FitExperiment(Experiment):
         acceptance: Acceptance | None = None,
         scoring_devices: Sequence[str] = (),
     ) -> Builder:
-        builder = super()._builder(replicas, acceptance, scoring_devices)
-        if replicas.count > 1:
-            builder = dataclasses.replace(builder, step_factory=ReplicatedStepFactory(self.task))
         return dataclasses.replace(
-            builder,
+            super()._builder(replicas, acceptance, scoring_devices),
             reseeds=False,  # Layers that are built late get their weights from the script's seed.
             first_step=self.call_record.epochs.first_step,
             model_began_at=self.call_record.model_began_at,

@@ -9,6 +9,7 @@ import gin
 import keras
 import tensorflow as tf
 
+from controller.cluster.replicas import Replicas
 from controller.compat import keras_private, tf_private
 from controller.compat.variables import MODELS
 from controller.engine.model.loader import ScoredModel
@@ -20,7 +21,8 @@ from controller.keras_fit import inputs as keras_inputs
 from controller.keras_fit.inputs import CallReading, GivenData, SplitData
 from controller.keras_fit.overrides import methods, own_evaluate, own_predict
 from controller.keras_fit.overrides.given_data import GivenSplits
-from controller.keras_fit.step import KerasStepFactory
+from controller.keras_fit.replicated.step import ReplicatedStep
+from controller.keras_fit.step import KerasStep, KerasStepFactory
 from controller.support import checks
 from controller.task import InputContext, Task
 from controller.types import Batch, Model, Nest, Optimizer
@@ -138,6 +140,9 @@ class _Factory(KerasStepFactory):
     """Makes a KerasTask's steps, and scores through any `evaluate` of the model's own."""
 
     task: KerasTask
+
+    def _step_class(self, replicas: Replicas) -> type[KerasStep]:
+        return ReplicatedStep if self.task.call and replicas.count > 1 else KerasStep
 
     def describe_evaluation(self, model: Model) -> str:
         if not methods.is_own(model, "evaluate"):

@@ -250,7 +250,7 @@ class KerasStepFactory(StepFactory):
         tracer: Tracer,
     ) -> TrainStep:
         # It has no history, since a script that thaws a layer compiles a new optimizer.
-        return KerasStep(
+        return self._step_class(replicas)(
             task=self.task,
             model=model,
             reader=reader,
@@ -260,6 +260,9 @@ class KerasStepFactory(StepFactory):
             seed=seed,
             tracer=tracer,
         )
+
+    def _step_class(self, replicas: Replicas) -> type[KerasStep]:
+        return KerasStep
 
     def runs_eagerly(self, model: Model) -> bool:
         return bool(model.run_eagerly)

@@ -127,7 +127,7 @@ class FitTrainer(TaskTrainer):
         """Lets `trainable` change where Keras ignores that too: once it has traced its step."""
         has_taken_a_step = int(self.step) > self.call_record.epochs.first_step
         is_traced_in_keras = has_taken_a_step and self.model.train_function is self._train_function
-        if not is_traced_in_keras or self.constants.describe_adapting():
+        if self.is_eager or not is_traced_in_keras or self.constants.describe_adapting():
             return super().why_outdated()
         if not self._has_warned_of_freezing and (change := self.constants.describe_freezing()):
             self._has_warned_of_freezing = True

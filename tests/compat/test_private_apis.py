@@ -477,9 +477,13 @@ def test_the_stock_callbacks_have_the_attributes_that_are_saved(k):
     missing = {
         name
         for kind, names in keras_private.CALLBACK_STATE.items()
+        if hasattr(k.callbacks, kind)
         for name in set(names) - keras_private.attributes_set_by_keras(getattr(k.callbacks, kind))
     }
-    assert missing == {"epochs_since_last_save" if k is keras else "_global_test_batch"}
+    of_keras3_alone = {"_global_test_batch", "_batches_seen_since_last_saving", "_last_batch_seen"}
+    assert missing == (
+        {"epochs_since_last_save", "_batches_count"} if k is keras else of_keras3_alone
+    )
     assert not keras_private.profiles_batches(k.callbacks.TensorBoard())
 
 

@@ -168,6 +168,7 @@ class Entry:
     stop_at: int = 3
 
 
+EAGERLY = {"run_eagerly": True}
 IN_TWOS = {"steps_per_execution": 2}
 IN_THREES = {"steps_per_execution": 3, "metrics": ["accuracy"]}
 ON_ARRAYS = {"validation_data": HELD_OUT, "validation_batch_size": 4}
@@ -203,6 +204,14 @@ TABLE = {
     "a generator that runs out": Entry(keras, generator, {"steps_per_epoch": 3}, IN_TWOS),
     "a long generator in tf_keras": Entry(
         tf_keras, long_generator, {"steps_per_epoch": 3}, IN_TWOS, stop_at=4
+    ),
+    "run_eagerly": Entry(
+        keras, filtered, {"steps_per_epoch": 3, **ON_ARRAYS}, EAGERLY, sees_batches=False
+    ),
+    "run_eagerly in executions": Entry(keras, generator, compile=EAGERLY | IN_TWOS),
+    "run_eagerly in tf_keras": Entry(tf_keras, arrays, ON_ARRAYS, EAGERLY | IN_TWOS),
+    "jit_compile": Entry(
+        keras, filtered, {"steps_per_epoch": 3}, {"jit_compile": True}, sees_batches=False
     ),
     "sparse batches": Entry(keras, sparse_generator, {"epochs": 1}, model=with_sparse_input),
     "a PyDataset": Entry(keras, py_dataset, validating(py_dataset), stop_at=7),

@@ -163,7 +163,8 @@ class TaskEvaluator(Evaluator):
 
     def try_whole_evaluation(self) -> dict[str, float]:
         """Returns the first batch's metrics, with any that the model's own code adds to them."""
-        return self.evaluate(1, is_whole=True) or {}
+        with self._tracer.rehearsing():
+            return self.evaluate(1, is_whole=True) or {}
 
     def describe_data(self, eval_steps: int | None) -> str | None:
         return self._batches.source_digest + self._part_scored(eval_steps)

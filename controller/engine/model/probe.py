@@ -138,7 +138,9 @@ class Probe:
             return None
         specs = _read_specs(reader)
         inputs = None
-        if leaves := _read_numbered(reader, "inputs"):
+        if tensors := _read_numbered(reader, "inputs"):
+            places = tf.nest.flatten(specs, expand_composites=True)  # An input may be None.
+            leaves = [None if place is None else tensors.pop(0) for place in places]
             inputs = tf.nest.pack_sequence_as(specs, leaves, expand_composites=True)
         try:
             specs = _with_names(specs, renamed)
@@ -207,7 +209,8 @@ class Probe:
     def _keep(self, inputs: Inputs) -> None:
         """Makes these the inputs that every checkpoint records."""
         self._inputs = inputs
-        self._stored = _numbered("inputs", tf.nest.flatten(inputs, expand_composites=True))
+        leaves = tf.nest.flatten(inputs, expand_composites=True)
+        self._stored = _numbered("inputs", [leaf for leaf in leaves if leaf is not None])
         self._stored |= self._describe_call(inputs)
         self._stored[_IS_HALF_KEY] = tf.constant(self._is_half)
 

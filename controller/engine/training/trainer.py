@@ -152,6 +152,7 @@ class TaskTrainer(Trainer):
 
     def prepare(self) -> None:
         self.reader.catch_up()
+        self.inexact = self.inexact or self.reader.inexact  # Catching up may have shown that.
         if self._loops:
             return
         self._ready_probe()
@@ -194,6 +195,8 @@ class TaskTrainer(Trainer):
             goes_on = is_bad_step and not self.reader.wait.is_stop_requested
             if len(result.losses) < count and not goes_on:
                 self._is_halted.assign(False)  # It has been obeyed, and must not slow a later run.
+                break
+            if steps_left and self.reader.pauses_after(result.last):
                 break
         return self._results() if self.workers.is_chief else {}
 
@@ -457,7 +460,7 @@ def _check_unsaved_state(step: TrainStep) -> str | None:
     _log.warning(
         "The training step uses random ops whose state cannot be saved (%s), so after a "
         "restart the weights will differ from an unbroken run's. To resume exactly, draw with "
-        "tf.random.uniform or its like, and not in a tf.function that was traced before training.",
+        "tf.random.uniform or its like.",
         random_ops,
     )
     return f"its step has state that cannot be saved ({random_ops})"

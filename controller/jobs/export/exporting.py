@@ -34,7 +34,8 @@ def export(
     suffix = export_format.suffix
 
     def write(draft: str) -> None:
-        writer.write(scored, draft)
+        with scored.built.tracer.explaining_export():
+            writer.write(scored, draft)
 
     with destination.suggesting_output(output):
         if suffix:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from controller.cluster.workers import Workers
 from controller.compat import keras_compat, overrides_private
 from controller.compat.variables import VariableNamer
 from controller.engine.step.factory import Evaluation
@@ -58,14 +59,21 @@ def run(model: Model, evaluation: Evaluation, given: GivenSplits) -> dict[str, f
     is_batched = given_data.yields_batches(of_data["x"])
     of_data["batch_size"] = None if is_batched else evaluation.batch_size
     of_keras = methods.library_of(model).Model.evaluate
+    has_other_workers = Workers.of(model.distribute_strategy).count > 1
     settings = _plain_attributes(model)
 
     def score(*args: Any, **kwargs: Any) -> Any:
         wants_the_split = kwargs.pop(overrides_private.USES_VALIDATION_DATA, False)
         bound = inspect.signature(of_keras).bind(model, *args, **kwargs)
+        needs_keras = not wants_the_split or _plain_attributes(model) != settings
+        if needs_keras and has_other_workers:
+            raise ConfigError(
+                f"{type(model).__name__}.evaluate scores other data or changes the model first, "
+                "and Keras would wait for ever for the other workers. Do that in test_step."
+            )
         if not wants_the_split:  # It scores data of its own making, which only Keras can read.
             return of_keras(*bound.args, **bound.kwargs)
-        if _plain_attributes(model) != settings:
+        if needs_keras:
             # Our step was traced without what the method has just set, and Keras's will not be.
             bound.arguments.update(of_data, steps=evaluation.num_steps, verbose=0)
             return of_keras(*bound.args, **bound.kwargs)
@@ -96,7 +104,8 @@ def _call_as_fit_does(model: Model, **arguments: Any) -> Any:
     arguments |= {"return_dict": True, overrides_private.USES_VALIDATION_DATA: True}
     if not keras_compat.is_keras3(model):
         arguments |= _OF_TF_KERAS
-    return model.evaluate(**arguments)
+    # With several workers, the instance has a stand-in that refuses a callback's evaluation.
+    return type(model).evaluate(model, **arguments)
 
 
 def _looks_unlike_training(given: GivenSplits) -> bool:

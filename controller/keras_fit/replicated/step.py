@@ -4,25 +4,24 @@ Keras weighs each replica's mean loss alike, so where a batch is short the cut s
 """
 
 import dataclasses
-from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import keras
 import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.engine import microbatches
-from controller.engine.inputs.reader import TrainingReader
 from controller.engine.microbatches import Integer
 from controller.engine.parts import ModelParts
-from controller.engine.step.first_steps import FreezeHistory
-from controller.engine.step.train_step import TrainStep
-from controller.keras_fit.keras_task import KerasTask
 from controller.keras_fit.readers.shares import Shares
-from controller.keras_fit.step import KerasStep, KerasStepFactory
-from controller.types import Batch, Model
+from controller.keras_fit.step import KerasStep
+from controller.types import Batch
+
+if TYPE_CHECKING:
+    from controller.keras_fit.keras_task import KerasTask
 
 
-def shares_of(task: KerasTask, replicas: Replicas) -> Shares:
+def shares_of(task: "KerasTask", replicas: Replicas) -> Shares:
     """Returns how the task's batches are shared out among these replicas."""
     layers = ModelParts(task.build_model(), task).layers.values()
     has_batch_norm = any(isinstance(layer, keras.layers.BatchNormalization) for layer in layers)
@@ -34,7 +33,7 @@ def shares_of(task: KerasTask, replicas: Replicas) -> Shares:
 class ReplicatedStep(KerasStep):
     """Gives each replica the rows that Keras would."""
 
-    _task: KerasTask
+    _task: "KerasTask"
 
     def _cut(self, batch: Batch, index: tf.Tensor) -> list[tuple[Batch, Integer]]:
         if isinstance(batch, microbatches.ReplicaBatches):  # It has been cut evenly, for GPUs.
@@ -43,27 +42,3 @@ class ReplicatedStep(KerasStep):
         count = self._replicas.local_count
         shares = dataclasses.replace(self._task.call.shares, replicas=count)
         return [shares.part(batch, first=replica, count=1) for replica in range(count)]
-
-
-class ReplicatedStepFactory(KerasStepFactory):
-    """Makes the steps of a call on several replicas."""
-
-    def make_train_step(
-        self,
-        *,
-        model: Model,
-        reader: TrainingReader,
-        replicas: Replicas,
-        frozen: Collection[str],
-        history: FreezeHistory,
-        seed: int,
-    ) -> TrainStep:
-        return ReplicatedStep(
-            task=self.task,
-            model=model,
-            reader=reader,
-            replicas=replicas,
-            frozen=frozen,
-            history=FreezeHistory(),
-            seed=seed,
-        )
