@@ -1,8 +1,7 @@
 """Hides the details of TensorFlow, gin and the two Keras libraries from the rest of the source.
 
-Only five modules may use a library's private API or patch it, so an upgrade breaks in one place:
-`tf_private`, `tf_data_private`, `keras_private`, `overrides_private` and `gin_private`. The others
-build on them.
+Only the modules whose names end in `_private` may use a library's private API or patch it, so an
+upgrade breaks in few places. The others build on them.
 
 - `keras_compat` gives one interface to Keras 3 and tf_keras.
 - `variables` names each variable by its path from the model. Checkpoints use these names as keys.

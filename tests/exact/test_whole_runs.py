@@ -81,7 +81,7 @@ def test_fit_on_generators_after_two_stops_and_a_kill(capsys):
 
 
 @gin.configurable
-class Augmented(controller.Task):
+class OnRandomPipelines(controller.Task):
     eval_splits = ()
 
     def build_inputs(self, split, context):
@@ -97,7 +97,7 @@ class Augmented(controller.Task):
 def test_a_task_on_pipelines_after_two_stops_and_a_kill(launch, spawn):
     settings = [
         f"import {__name__}",
-        "Experiment.task = @Augmented()",
+        "Experiment.task = @OnRandomPipelines()",
         "Experiment.train_steps = 12",
     ]
     settings += ["Experiment.batch_size = 4", "CheckpointHook.every_steps = 3"]

@@ -2,5 +2,6 @@
 
 `array_epochs` reads arrays, `py_datasets` a PyDataset, and `generators` a Python generator.
 `endings` lets the loop see where data of unknown length ends, and `layout` works out what that
-means for a call's epochs. `wrapper` is the base of the readers that change another's batches.
+means for a call's epochs. `shares` gives each worker its rows of a batch. `wrapper` is the base of
+the readers that change another's batches, and `sparse` converts SciPy's matrices.
 """
