@@ -50,6 +50,7 @@ CALLBACK_STATE = {
 
 _BOOKKEEPING = frozenset(
     {
+        "_coalesced_children",
         "_functional",
         "_input_coordinates",
         "_input_layers",

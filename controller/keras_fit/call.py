@@ -85,7 +85,10 @@ class FitCall:
     def run(self) -> int:
         """Makes the call, and returns an exit code, which is 0 unless the run was interrupted."""
         timeout_secs = self._given.settings.get("worker_timeout_secs", WORKER_TIMEOUT_SECS)
-        with session.replicas_of(self._given.model, timeout_secs) as self._replicas:
+        with contextlib.ExitStack() as cleanup:
+            with _quiet(self._given.verbose == 0):
+                replicas = session.replicas_of(self._given.model, timeout_secs)
+                self._replicas = cleanup.enter_context(replicas)
             workers = self._replicas.workers
             if not workers.is_chief:
                 self._follow()

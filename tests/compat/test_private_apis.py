@@ -563,6 +563,7 @@ def test_every_private_use_is_in_a_private_module_and_named_in_this_folder():
                         "CannotRebuild",
                         "GinState",
                         "Key",
+                        "LoggedOp",
                         "Reference",
                     )
                     assert is_class_of_ours or f"{path.stem}.{node.name}(" in THIS_FOLDER, node.name

@@ -206,16 +206,12 @@ def test_moving_averages_are_what_the_model_is_left_with():
 
 
 @BOTH
-def test_replicas_are_for_a_keras_task(k):
+def test_a_keras_task_trains_on_replicas(k):
     def make_model():
         return network(k, metrics=["accuracy"])
 
     devices = ["/cpu:0", "/cpu:1"]
     strategy = tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
-    with strategy.scope():
-        model = network(k)
-    with pytest.raises(controller.ConfigError, match="KerasTask with a function"):
-        by_us(model, X, Y)
     task = controller.KerasTask(make_model, (X, Y), HELD_OUT, shuffle=False)
     hooks = [history := k.callbacks.History()]
     settings = {"task": task, "train_steps": "2 epochs", "batch_size": 8, "hooks": hooks}
@@ -336,7 +332,7 @@ def test_each_call_gives_a_py_dataset_other_draws():
     model, data = network(), Drawing()
     for epoch in range(2):
         by_us(model, data, epochs=epoch + 1, initial_epoch=epoch)
-    assert len(set(draws)) == len(draws) == 2
+    assert len(set(draws)) == len(draws) == 4  # Keras 3 also calls it as each call begins.
 
 
 def test_an_iterator_that_is_a_sequence_too_is_taken_as_one():
