@@ -10,7 +10,7 @@ from controller.policy.cadence import Clock
 Position = dict[str, tf.Tensor]
 
 _SLOW_SECS = 0.05  # A position holds each example of a shuffle buffer.
-_TIMES_ITS_COST = 10  # It serves for this long, which also bounds what a restart reads again.
+_TIMES_ITS_COST = 40  # It serves for this long, which also bounds what a restart reads again.
 
 
 class RecentPosition:

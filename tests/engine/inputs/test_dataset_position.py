@@ -124,11 +124,11 @@ def test_a_slow_position_serves_for_ten_times_its_cost():
         return {"step": step}
 
     recent = RecentPosition(lambda: now[0])
-    for step in range(100, 2600, 100):
+    for step in range(100, 8600, 100):
         now[0] += 1
         position, behind = recent.for_step(step, take)
         assert position["step"] + behind == step
-    assert taken == [100, 1100, 2100]
+    assert taken == [100, 4100, 8100]
     recent.start_at(step := 2200)  # An earlier checkpoint.
     assert recent.for_step(step, take) == ({"step": 2200}, 0)
 
