@@ -15,7 +15,7 @@ import os
 import re
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,7 @@ from controller.data import rows
 from controller.fingerprints import attributes, bytecode, digests, held_data, members
 from controller.fingerprints.bytecode import Instruction
 from controller.fingerprints.members import UNKNOWN, is_the_users
+from controller.fingerprints.outer_variables import OuterVariable
 from controller.support.generators import MAX_TYPED_SEED
 
 _BATCH_METHODS = (
@@ -55,7 +56,7 @@ class Reading:
       packages: The libraries whose functions and objects it uses.
       bodies: Each of the user's functions that it reaches.
       uses, writes: Identify the globals and objects that it uses, and those that it changes.
-      outer_state: The values of the globals and the closures' variables that it changes.
+      outer_state: The globals and the closures' variables that it changes.
       changes_batches: Whether it assigns to an attribute of a PyDataset.
     """
 
@@ -70,7 +71,7 @@ class Reading:
     bodies: list[bytecode.Body] = dataclasses.field(default_factory=list)
     uses: set[Hashable] = dataclasses.field(default_factory=set)
     writes: set[Hashable] = dataclasses.field(default_factory=set)
-    outer_state: list[object] = dataclasses.field(default_factory=list)
+    outer_state: list[OuterVariable] = dataclasses.field(default_factory=list)
     changes_batches: bool = False
 
     def digest(self) -> str:
@@ -118,6 +119,7 @@ class CodeReader:
         self._subject = subject
         # It holds each value that has been seen, so that no id is used again.
         self._seen: dict[tuple[int, int], object] = {}
+        self._cells: dict[tuple[str, int], types.CellType] = {}  # By name, and id of the value.
 
     def describe(self, value: object, depth: int) -> str:
         """Returns text that stands for any value. It never raises."""
@@ -264,9 +266,10 @@ class CodeReader:
         if not inspect.isfunction(function) or not self._is_new(function, owner):
             return "as above"
         code = function.__code__
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         empty_cell = types.CellType()
-        known = {name: cell.cell_contents for name, cell in cells if cell != empty_cell}
+        known = {name: cell.cell_contents for name, cell in cells.items() if cell != empty_cell}
+        self._cells.update({(name, id(value)): cells[name] for name, value in known.items()})
         if owner is not UNKNOWN and code.co_argcount:
             known[code.co_varnames[0]] = owner
         defaults = self.describe((function.__defaults__, function.__kwdefaults__), depth)
@@ -330,7 +333,7 @@ class CodeReader:
                 self._note_use((id(globals_), name), is_written=instruction.op == "STORE_GLOBAL")
             self._note_object(value, is_written=name in mutated)
             if instruction.is_global or (name in code.co_freevars and name in known):
-                self._note_outer_state(value, instructions[place - 1 :])
+                self._note_outer_state(value, instructions[place - 1 :], globals_)
             if value is not UNKNOWN and name not in state:
                 token, place = self._describe_use(value, instructions, place, depth)
             elif instruction.is_global and name not in state:
@@ -404,13 +407,21 @@ class CodeReader:
         if is_holder or (is_the_users(type(value)) and value is not self._subject):
             self._note_use(id(value), is_written=is_written)
 
-    def _note_outer_state(self, value: object, use: Sequence[Instruction]) -> None:
+    def _note_outer_state(
+        self, value: object, use: Sequence[Instruction], globals_: Mapping[str, object]
+    ) -> None:
         """Notes a variable from outside the code, if the instructions that `use` it change it."""
         is_saved_anyway = value is self._subject or isinstance(value, (*LAYERS, *OPTIMIZERS))
         if is_saved_anyway or inspect.ismodule(value):  # `np.append` changes nothing.
             return
-        if use[0].op.startswith("STORE_") or bytecode.changes_within(use[1:]):
-            self.found.outer_state.append(value)
+        if not (use[0].op.startswith("STORE_") or bytecode.changes_within(use[1:])):
+            return
+        name = use[0].argument
+        if use[0].is_global:
+            self.found.outer_state.append(OuterVariable(name, cast(dict[str, Any], globals_)))
+        else:  # A variable that is in no closure, as a method's `self`, gets a cell of its own.
+            cell = self._cells.get((name, id(value))) or types.CellType(value)
+            self.found.outer_state.append(OuterVariable(name, cell))
 
     def _note_use(self, identity: Hashable, *, is_written: bool) -> None:
         self.found.uses.add(identity)

@@ -100,6 +100,50 @@ def test_another_try_in_one_process_shows_a_closure_no_epoch_twice():
     assert epochs.count(0) == 1 and epochs[-1] == 2
 
 
+SCORING = """
+import keras
+import numpy as np
+from tests.keras_fit.test_callback_results import X
+
+best, outputs = 0.0, []
+def make():
+    scores, calls = {"mean": []}, 0
+    def score(epoch, logs):
+        global best
+        nonlocal calls
+        outputs.append(callback.model(X[:2]).numpy())
+        scores["mean"].append(float(outputs[-1][:, 0].mean()))
+        best = max(best, 1 / scores["mean"][-1])
+        calls += 1
+    callback = keras.callbacks.LambdaCallback(on_epoch_end=score)
+    return callback, lambda: [best, calls, *scores["mean"]]
+callback, numbers = make()
+"""
+
+
+def test_the_variables_of_the_script_that_a_callback_changes_are_restored(capsys):
+    def run(fit, text=SCORING):
+        exec(text, names := {"__name__": "users"})
+        script(fit, names["callback"])
+        return names
+
+    in_keras = run(by_keras)
+    expected = pytest.approx(in_keras["numbers"](), abs=1e-4)
+    with pytest.raises(Crash):
+        run(functools.partial(by_us, hooks=[CrashAfter(at_steps=[7])]))
+    resumed = run(by_us)
+    assert resumed["numbers"]() == expected
+    np.testing.assert_allclose(resumed["outputs"], in_keras["outputs"], atol=1e-5)
+
+    finished = run(by_us, SCORING.replace("scores", "results").replace("best", "record"))
+    assert finished["numbers"]() == expected
+    with pytest.raises(
+        controller.ConfigError, match="<outputs>, which LambdaCallback fills, is not"
+    ):
+        len(finished["outputs"])
+    assert "warning" not in capsys.readouterr().err
+
+
 class Drift(keras.callbacks.Callback):
     """It reads an array that it makes when it begins, and fills an object of the script's."""
 

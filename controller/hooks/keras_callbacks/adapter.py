@@ -286,7 +286,7 @@ class KerasCallbacks(Hook, LoopListener):
                         callback.on_epoch_begin(self._open_epoch, {})
                 if state and not has_caught_up:
                     self._load_callback(name, state)
-                    present = vars(callback)
+                    present = self._attributes[name].namespace
                     self._incomplete[name] = {
                         path: present.get(path.partition(".")[0]) for path in not_restored(state)
                     }
@@ -298,9 +298,10 @@ class KerasCallbacks(Hook, LoopListener):
         effects = self._attributes[name].effects
         given = attributes.made_of_arguments(type(callback))
         is_given_unfilled = not given.isdisjoint(not_restored(saved))
-        if is_given_unfilled or effects.fills_the_scripts_variables:
+        is_unsaved = bool(saved) and "code" not in saved  # Format 2 kept no such variables.
+        if is_given_unfilled or (is_unsaved and effects.fills_the_scripts_variables):
             _log.warning(
-                "%s fills a variable of the script's, which no checkpoint holds. That lacks what "
+                "%s fills a variable of the script's, which the run has not kept. That lacks what "
                 "earlier launches put in it.",
                 type(callback).__name__,
             )
@@ -315,7 +316,7 @@ class KerasCallbacks(Hook, LoopListener):
 
     def _still_incomplete(self, name: str) -> list[str]:
         """Returns those of a callback's incomplete attributes that it has not made anew."""
-        present = vars(self._by_name()[name])
+        present = self._attributes[name].namespace
         return [
             path
             for path, value in self._incomplete.get(name, {}).items()

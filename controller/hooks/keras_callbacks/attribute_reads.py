@@ -6,14 +6,16 @@ import itertools
 from collections.abc import Iterable, Iterator
 from types import CodeType
 
+from controller.fingerprints.bytecode import Body
+
 _READING = ("LOAD_ATTR", "LOAD_CONST")  # The second is for `getattr`.
 _ONLY_ADDING = ("append", "extend")
 
 
-def literals_in(classes: Iterable[type]) -> set[object]:
-    """Returns the strings that are written in the methods of these classes."""
+def literals_in(classes: Iterable[type], bodies: Iterable[Body]) -> set[object]:
+    """Returns the strings that are written in the methods of these classes, or in the bodies."""
     literals: set[object] = set()
-    for code in _code_of(classes):
+    for code in [*_code_of(classes), *(body.code for body in bodies)]:
         for constant in code.co_consts:
             items = constant if isinstance(constant, tuple) else (constant,)
             literals.update(item for item in items if isinstance(item, str))

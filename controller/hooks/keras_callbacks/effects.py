@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from controller.fingerprints import bytecode, python_code
 from controller.fingerprints.bytecode import Body, Instruction
+from controller.fingerprints.outer_variables import OuterVariable
 from controller.hooks.keras_callbacks import callback_states
 from controller.types import Callback
 
@@ -62,9 +63,15 @@ class Effects:
 
     @property
     def attribute_names(self) -> list[str]:
-        """The names of the attributes that it uses, in the order in which they first come."""
+        """The attributes that it uses, in the order of their first use, and `script_variables`."""
         instructions = (each for body in self.reading.bodies for each in body.instructions)
-        return list(dict.fromkeys(each.argument for each in instructions if "_ATTR" in each.op))
+        attributes = dict.fromkeys(each.argument for each in instructions if "_ATTR" in each.op)
+        return [*attributes, *self.script_variables]
+
+    @property
+    def script_variables(self) -> dict[str, OuterVariable]:
+        """The globals and the closures' variables that it changes, each under "<its name>"."""
+        return {f"<{variable.name}>": variable for variable in self.reading.outer_state}
 
     @property
     def changed_attributes(self) -> set[str]:
@@ -74,13 +81,13 @@ class Effects:
 
     @property
     def fills_the_scripts_variables(self) -> bool:
-        """Whether it keeps something in a global or in a closure, which no checkpoint sees."""
+        """Whether it keeps something in a global or in a closure."""
         return bool(self.reading.outer_state)
 
     @property
     def has_filled_nothing(self) -> bool:
         """Whether all that it fills outside itself is still empty."""
-        return not tf.nest.flatten(self.reading.outer_state)
+        return not tf.nest.flatten([variable.get() for variable in self.reading.outer_state])
 
     @property
     def needs_only_the_history(self) -> bool:

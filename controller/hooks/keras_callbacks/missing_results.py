@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from controller.errors import ConfigError
+from controller.hooks.keras_callbacks.script_variables import CallbackNamespace, is_of_script
 from controller.types import Callback
 
 _ABSENT = object()  # It was in the place of an attribute that the callback has yet to make.
@@ -48,30 +49,32 @@ for _operator in _OPERATORS:
 
 def mark(callback: Callback, paths: Iterable[str], *, why: str) -> None:
     """Puts a stand-in in the place of each attribute. One of a held object is "holder.name"."""
+    namespace = CallbackNamespace(callback)
     for path in paths:
         name = path.partition(".")[0]
-        present = vars(callback).get(name, _ABSENT)
+        present = namespace.get(name, _ABSENT)
         if not isinstance(present, Missing):
-            message = f"{type(callback).__name__}.{path} is not known. {why}"
-            vars(callback)[name] = Missing(message, present)
+            owner = type(callback).__name__
+            what = f"{path}, which {owner} fills," if is_of_script(path) else f"{owner}.{path}"
+            namespace[name] = Missing(f"{what} is not known. {why}", present)
 
 
 @contextlib.contextmanager
 def set_aside(callbacks: Iterable[Callback]) -> Iterator[None]:
     """Lets callbacks with stand-ins be used again. What they do not make anew stays missing."""
     found = [
-        (callback, name, value)
-        for callback in callbacks
-        for name, value in vars(callback).items()
+        (namespace, name, value)
+        for namespace in map(CallbackNamespace, callbacks)
+        for name, value in namespace.items()
         if isinstance(value, Missing)
     ]
-    for callback, name, missing in found:
-        vars(callback)[name] = missing._replaced
+    for namespace, name, missing in found:
+        namespace[name] = missing._replaced
         if missing._replaced is _ABSENT:
-            del vars(callback)[name]
+            del namespace[name]
     try:
         yield
     finally:
-        for callback, name, missing in found:
-            if vars(callback).get(name, _ABSENT) is missing._replaced:
-                vars(callback)[name] = missing
+        for namespace, name, missing in found:
+            if namespace.get(name, _ABSENT) is missing._replaced:
+                namespace[name] = missing

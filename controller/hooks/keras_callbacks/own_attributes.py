@@ -1,4 +1,4 @@
-"""Saves the attributes of a user's callback that has no `state_dict`.
+"""Saves the attributes of a user's callback that has no `state_dict`, and its script's variables.
 
 Arrays, tables and text may be examples, which no checkpoint holds. So a checkpoint gets only these:
 a number, a list that gains at most one number or row of scores for each epoch or batch, a dict of
@@ -11,7 +11,7 @@ import itertools
 import logging
 import types
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from controller.fingerprints import digests, members, python_code
 from controller.hooks.keras_callbacks import attribute_reads, callback_states, private_values
 from controller.hooks.keras_callbacks.effects import Effects
 from controller.hooks.keras_callbacks.growth import Growth
+from controller.hooks.keras_callbacks.script_variables import CallbackNamespace, is_of_script
 from controller.types import Callback
 
 _log = logging.getLogger("epicycle")
@@ -44,6 +45,7 @@ class OwnAttributes:
 
     Attributes:
       effects: What the callback's code changes.
+      namespace: Its attributes, and the script's variables that it changes.
     """
 
     def __init__(self, callback: Callback, params: Mapping[str, int]) -> None:
@@ -52,6 +54,7 @@ class OwnAttributes:
         stock = callback_states.stock_bases(callback)
         self._own_classes = [base for base in type(callback).__mro__[:-1] if base not in stock]
         self.effects = Effects(callback)
+        self.namespace = CallbackNamespace(callback, self.effects)
         beginning = python_code.read_methods(callback, ["on_train_begin"], except_of=stock)
         reads_a_clock = not _CLOCKS.isdisjoint(beginning.called)
         plan = (params.get("epochs"), params.get("steps"))
@@ -60,7 +63,9 @@ class OwnAttributes:
         self._begins_from_the_model = "model" in beginning.called
         self._code = self.effects.reading.digest()
 
-        self._safe_keys = attribute_reads.literals_in(self._own_classes)
+        self._safe_keys = attribute_reads.literals_in(
+            self._own_classes, self.effects.reading.bodies
+        )
         self._as_given = self._marks()
         self._as_begun = self._as_given
         self._growth = Growth()
@@ -124,9 +129,11 @@ class OwnAttributes:
         return private
 
     def results(self) -> list[str]:
-        """Returns the names of its own attributes that the callback's code changes."""
+        """Returns the names of its attributes, and of the script's variables, that it changes."""
         of_others = self.effects.reading.assigned - vars(self._callback).keys()
-        return sorted(self.effects.changed_attributes - of_others - self._of_keras)
+        own = self.effects.changed_attributes - of_others - self._of_keras
+        filled = (name for name in self.namespace.of_script if _is_empty(self.namespace[name]))
+        return sorted({*own, *filled})
 
     def was_edited_since(self, saved: Mapping[str, Any]) -> bool:
         """Returns whether `saved` comes from other code, or from other arguments."""
@@ -159,22 +166,23 @@ class OwnAttributes:
                     self._safe_keys.update(item if isinstance(item, dict) else ())
         self._growth.start_from(self._values())
 
-    def _namespaces(self) -> Iterator[tuple[str, dict[str, object]]]:
-        """Yields the callback's attributes under "", and those of each plain object by its name."""
-        yield "", vars(self._callback)
-        for name, value in list(vars(self._callback).items()):
+    def _namespaces(self) -> Iterator[tuple[str, MutableMapping[str, object]]]:
+        """Yields the callback's namespace under "", and each plain object's by its name."""
+        yield "", self.namespace
+        for name, value in self.namespace.items():
             if name not in self._of_keras and _is_holder(value):
                 yield name, vars(value)
 
     def _values(self) -> dict[str, object]:
-        """Returns each attribute that is the user's, unless the callback saves itself."""
-        if hasattr(self._callback, "state_dict") or keras_compat.is_stock(self._callback):
-            return {}
+        """Returns the script's variables, and the user's attributes if it has no `state_dict`."""
+        callback = self._callback
+        has_attributes = not (hasattr(callback, "state_dict") or keras_compat.is_stock(callback))
         values = {}
         for holder, namespace in self._namespaces():
             for name, value in namespace.items():
                 path = f"{holder}.{name}" if holder else name
-                if not (path in self._of_keras or callable(value) or _is_holder(value)):
+                is_wanted = is_of_script(path) or (has_attributes and path not in self._of_keras)
+                if is_wanted and not (callable(value) or _is_holder(value)):
                     values[path] = value
         return values
 
@@ -237,9 +245,12 @@ class OwnAttributes:
 
 
 def _refilled(present: object, value: object) -> object:
-    """Returns `value`, in the list or dict that is there already, which the script may share."""
+    """Returns `value`, in the container that is there already, which the script may share."""
     if isinstance(present, list) and isinstance(value, list):
         present[:] = value
+        return present
+    if isinstance(present, np.ndarray) and _is_alike(present, value):
+        present[...] = value
         return present
     if isinstance(present, dict) and isinstance(value, dict):
         # A defaultdict makes an item of the right kind, which may be another defaultdict.
@@ -249,6 +260,17 @@ def _refilled(present: object, value: object) -> object:
         present.update(items)
         return present
     return value
+
+
+def _is_alike(array: np.ndarray, value: object) -> bool:
+    """Returns whether `value` can be written into the array."""
+    if not (isinstance(value, np.ndarray) and array.flags.writeable):
+        return False
+    return (array.shape, array.dtype) == (value.shape, value.dtype)
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, list | dict) and not tf.nest.flatten(value)
 
 
 def _is_holder(value: object) -> bool:
