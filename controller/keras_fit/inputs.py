@@ -15,6 +15,7 @@ from controller.data.arrays import from_arrays
 from controller.data.source import Source
 from controller.engine.inputs import kinds
 from controller.engine.inputs.py_datasets import PyDatasetInput
+from controller.engine.inputs.seeded_batches import as_tuple_like, is_several_inputs
 from controller.errors import ConfigError
 from controller.keras_fit.epochs import CallEpochs
 from controller.keras_fit.readers import endings, generators, py_datasets, sparse
@@ -85,6 +86,8 @@ def prepare(name: str, given: GivenData, validation_split: float = 0) -> list[Sp
       given: x, (x, y) or (x, y, sample_weight).
     """
     x, y, weights = keras.utils.unpack_x_y_sample_weight(given)
+    if isinstance(x, tf.data.Dataset):
+        x = _with_none_for_optionals(x)
     if isinstance(x, (tf.data.Dataset, *PY_DATASETS, Iterator)):
         for argument, value in {"y": y, "sample_weight": weights}.items():
             if value is not None:
@@ -175,6 +178,21 @@ def count_batches(data: SplitData, batch_size: int) -> int | None:
     return None if is_generator(data) else len(data)
 
 
+def _with_none_for_optionals(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Puts None in the place of each `Optional`, which Keras takes for an input that is absent."""
+    spec = dataset.element_spec
+    if not any(isinstance(leaf, tf.OptionalSpec) for leaf in tf.nest.flatten(spec)):
+        return dataset
+
+    @tf.autograph.experimental.do_not_convert
+    def replace(*parts: Nest) -> Nest:
+        leaves = tf.nest.flatten(parts)
+        leaves = [None if isinstance(leaf, tf.experimental.Optional) else leaf for leaf in leaves]
+        return tf.nest.pack_sequence_as(spec, leaves)
+
+    return dataset.map(replace)
+
+
 def _pack(x: GivenData, y: GivenData, weights: GivenData) -> Nest:
     """Returns one nest of arrays. A lone array of weights is repeated for each output."""
     x, y, weights = map(_as_arrays, (x, y, weights))
@@ -198,8 +216,8 @@ def _as_arrays(given: GivenData) -> Nest:
     """Converts each leaf to an array. A list of arrays is several inputs, and any other is one."""
     if isinstance(given, Mapping):
         return {key: _as_arrays(item) for key, item in given.items()}
-    if isinstance(given, list | tuple) and all(map(_is_whole_input, given)):
-        return tuple(map(_as_arrays, given))
+    if is_several_inputs(given):
+        return as_tuple_like(given, map(_as_arrays, given))
     given = sparse.converted(given)
     if isinstance(given, tf.RaggedTensor | tf.SparseTensor):
         return tf.cast(given, keras.config.floatx()) if given.dtype.is_floating else given
@@ -209,11 +227,6 @@ def _as_arrays(given: GivenData) -> Nest:
     if array.dtype == np.float16:
         array = array.astype(keras.config.floatx())
     return array[:, None] if isinstance(given, pd.Series) else array
-
-
-def _is_whole_input(item: object) -> bool:
-    """Returns whether an item of a list is an input by itself, as opposed to one row."""
-    return item is None or isinstance(item, Mapping) or len(getattr(item, "shape", ())) > 0
 
 
 def _rows_between(arrays: Nest, start: int, stop: int) -> Source | _Rows:

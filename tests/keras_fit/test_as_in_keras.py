@@ -4,6 +4,7 @@ Each entry must give Keras's weights, history and sequence of callback calls, bo
 after a stop.
 """
 
+import collections
 import dataclasses
 import functools
 import signal
@@ -25,6 +26,7 @@ pytestmark = pytest.mark.launches
 X, Y = table(19)  # That is five batches of 4, of which the last is short.
 X = X.astype("float32")
 HELD_OUT = X[:10] + 1, Y[:10]
+Pair = collections.namedtuple("Pair", "left right")
 EPOCH_METHODS = ["train_begin", "epoch_begin", "test_begin", "test_end", "epoch_end", "train_end"]
 BATCH_METHODS = ["train_batch_begin", "train_batch_end", "test_batch_begin", "test_batch_end"]
 
@@ -142,6 +144,26 @@ def with_optional_input(k, **options):
     return model
 
 
+def adding_up(pick):
+    """Returns a maker of models that add up what `pick` finds in their inputs."""
+
+    def make(k, **options):
+        class Adder(k.Model):
+            def __init__(self):
+                super().__init__()
+                self.dense = k.layers.Dense(3, "softmax")
+
+            def call(self, inputs):
+                return self.dense(sum(pick(inputs)))
+
+        keras_compat.seed_everything(0)
+        model = Adder()
+        model.compile("sgd", "sparse_categorical_crossentropy", **options)
+        return model
+
+    return make
+
+
 def with_sparse_input(k, **options):
     keras_compat.seed_everything(0)
     model = k.Sequential([k.Input((4,), sparse=True), k.layers.Dense(3, "softmax")])
@@ -155,6 +177,17 @@ def averaging(k, **options):
 
 def generator_with_none(k):
     return {"x": (({"x": x, "extra": None}, y) for x, y in generator(k)["x"])}
+
+
+def nested_generator(k):
+    return {"x": (([{"x": x}, Pair(x, x + 1)], y) for x, y in generator(k)["x"])}
+
+
+def pipeline_with_optional(k):
+    def add_nothing(x, y):
+        return {"x": x, "extra": tf.experimental.Optional.empty(None)}, y
+
+    return {"x": pipeline(k)["x"].map(add_nothing)}
 
 
 @dataclasses.dataclass
@@ -232,6 +265,13 @@ TABLE = {
         keras, lambda k: arrays(k, {"x": X, "extra": None}), model=with_optional_input
     ),
     "a generator of None": Entry(keras, generator_with_none, model=with_optional_input),
+    "an empty Optional": Entry(keras, pipeline_with_optional, model=with_optional_input),
+    "lists within a list": Entry(
+        keras, lambda k: arrays(k, [[X, X + 1], X]), model=adding_up(lambda x: [*x[0], x[1]])
+    ),
+    "a dict and a namedtuple within a list": Entry(
+        tf_keras, nested_generator, model=adding_up(lambda x: [x[0]["x"], x[1].right])
+    ),
     "shuffling within batches": Entry(keras, arrays, {"shuffle": "batch"}, sees_batches=False),
     "a stop as an epoch begins": Entry(
         keras, arrays, calling(stopping_in("on_epoch_begin", 1)), sees_batches=False
@@ -326,3 +366,18 @@ def test_it_gives_what_keras_gives_unbroken_and_after_a_stop(entry):
     resumed, resumed_calls = outcome(entry, by_us)
     assert_same_calls(resumed_calls, calls)
     assert_same(resumed, unbroken)
+
+
+def test_a_generator_keeps_its_precision_if_floatx_is_float64():
+    def weights_after(fit):
+        model = adding_up(lambda x: [(x - 1) * 1e9])(keras)
+        fit(model, generator(keras, 1 + X.astype("float64") / 1e9)["x"])
+        return model.get_weights()[0]
+
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+    try:
+        np.testing.assert_allclose(weights_after(by_us), weights_after(by_keras), atol=1e-5)
+    finally:
+        keras.config.set_floatx("float32")
+        keras.config.set_dtype_policy("float32")

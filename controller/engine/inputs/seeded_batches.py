@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -148,6 +148,16 @@ def tensors_in(batch: Batch) -> list[tf.Tensor]:
     return [leaf for leaf in leaves if leaf is not None]
 
 
+def is_several_inputs(given: object) -> bool:
+    """Returns whether it is a list or a tuple of inputs, as opposed to the rows of one input."""
+    return isinstance(given, list | tuple) and bool(given) and all(map(_is_an_input, given))
+
+
+def as_tuple_like(given: Sequence[Nest], items: Iterable[Nest]) -> tuple[Nest, ...]:
+    """Returns the items as a tuple, which has the field names of `given` if that has any."""
+    return type(given)(*items) if hasattr(given, "_fields") else tuple(items)
+
+
 def _as_batch(given: Nest) -> Batch:
     if isinstance(given, tuple | list) and len(given) == 3 and given[2] is None:
         given = given[:2]  # It has no sample weights.
@@ -164,21 +174,23 @@ def _to_tensors(nest: Nest) -> Nest:
         return {key: _to_tensors(value) for key, value in nest.items()}
     if nest is None:  # It stands for an optional input.
         return None
+    widest = np.float64 if keras.config.floatx() == "float64" else np.float32
     if isinstance(nest, tf.SparseTensor | tf.RaggedTensor):
-        return tf.cast(nest, tf.float32) if nest.dtype == tf.float64 else nest
-    is_list_of_arrays = isinstance(nest, list) and all(map(_is_an_input, nest))
-    if isinstance(nest, tuple) or is_list_of_arrays:  # Either is several inputs.
-        return tuple(map(_to_tensors, nest))
+        return tf.cast(nest, widest) if nest.dtype == tf.float64 else nest
+    if isinstance(nest, tuple) or is_several_inputs(nest):
+        return as_tuple_like(nest, map(_to_tensors, nest))
     dense = nest.toarray() if hasattr(nest, "toarray") else nest
     array = columns.to_array(dense, "batch")
-    dtype = np.float32 if array.dtype == np.float64 else array.dtype
+    dtype = widest if array.dtype == np.float64 else array.dtype
     with tf.device("cpu:0"):
         return tf.constant(array.astype(dtype))
 
 
 def _is_an_input(item: object) -> bool:
     """Returns whether an item of a list is an input by itself, as opposed to one row."""
-    return item is None or len(getattr(item, "shape", ())) > 0
+    if item is None or isinstance(item, Mapping) or is_several_inputs(item):
+        return True
+    return len(getattr(item, "shape", ())) > 0
 
 
 def _common_spec(first: Nest, *others: Nest) -> tf.TypeSpec | None:
