@@ -26,6 +26,11 @@ def outside_any_scope() -> Iterator[None]:
         graph._variable_creator_stack = creators
 
 
+def dataset_behind(distributed: tf.distribute.DistributedDataset) -> tf.data.Dataset | None:
+    """Returns the dataset of global batches that was distributed, or None if a function made it."""
+    return getattr(distributed, "_original_dataset", None)
+
+
 def pools_on_read(variable: tf.Variable) -> bool:
     """Returns whether each replica writes to its own copy, and a read pools them."""
     return type(variable) is values.SyncOnReadVariable

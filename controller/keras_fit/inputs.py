@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from controller.compat import distribute_private
 from controller.compat.keras_compat import PY_DATASETS
 from controller.data.arrays import from_arrays
 from controller.data.source import Source
@@ -86,6 +87,8 @@ def prepare(name: str, given: GivenData, validation_split: float = 0) -> list[Sp
       given: x, (x, y) or (x, y, sample_weight).
     """
     x, y, weights = keras.utils.unpack_x_y_sample_weight(given)
+    if isinstance(x, tf.distribute.DistributedDataset):
+        x = _undistributed(name, x)
     if isinstance(x, tf.data.Dataset):
         x = _with_none_for_optionals(x)
     if isinstance(x, (tf.data.Dataset, *PY_DATASETS, Iterator)):
@@ -176,6 +179,17 @@ def count_batches(data: SplitData, batch_size: int) -> int | None:
     if isinstance(data, keras.utils.PyDataset):
         return data.num_batches
     return None if is_generator(data) else len(data)
+
+
+def _undistributed(name: str, distributed: tf.distribute.DistributedDataset) -> tf.data.Dataset:
+    """Returns the dataset of global batches, since a distributed one's position cannot be saved."""
+    dataset = distribute_private.dataset_behind(distributed)
+    if dataset is None:
+        raise ConfigError(
+            f"{name} comes from distribute_datasets_from_function, whose position no checkpoint "
+            "can hold. Give a tf.data.Dataset of global batches, which fit cuts among the replicas."
+        )
+    return dataset
 
 
 def _with_none_for_optionals(dataset: tf.data.Dataset) -> tf.data.Dataset:

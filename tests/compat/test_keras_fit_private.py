@@ -83,3 +83,12 @@ def test_a_distributed_variable_changes_how_it_pools():
     assert copies_after_adding() == [4, 4]
     distribute_private.pool_on_read(total)
     assert copies_after_adding() == [5, 6]
+
+
+def test_the_dataset_behind_a_distributed_one():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    dataset = tf.data.Dataset.range(8).batch(4)
+    behind = distribute_private.dataset_behind(strategy.experimental_distribute_dataset(dataset))
+    assert [batch.tolist() for batch in behind.as_numpy_iterator()] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    from_function = strategy.distribute_datasets_from_function(lambda context: dataset)
+    assert distribute_private.dataset_behind(from_function) is None

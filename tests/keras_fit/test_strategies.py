@@ -15,6 +15,7 @@ import tf_keras
 
 import controller
 from controller.compat import keras_compat
+from controller.errors import ConfigError
 from tests import forked
 from tests.fitting import assert_as_in_keras, assert_resumes, assert_same, by_keras, by_us, table
 from tests.helpers import free_ports
@@ -85,6 +86,20 @@ def test_a_call_within_the_scope_resumes_its_dropout_and_leaves_the_model_to_ker
     assert history.model.evaluate(*HELD_OUT, batch_size=4, verbose=0) == pytest.approx(scores)
     exported = tf.saved_model.load(history.run.export())
     np.testing.assert_allclose(exported.serve(X), history.model(X), atol=1e-6)
+
+
+def test_a_distributed_dataset_is_taken_unless_a_function_made_it():
+    def program(fit):
+        strategy = mirrored()
+        model = network(keras, strategy)
+        data = strategy.experimental_distribute_dataset(pipeline()["x"])
+        return model, fit(model, data, epochs=2, shuffle=False)
+
+    assert_as_in_keras(program)
+    strategy = mirrored()
+    data = strategy.distribute_datasets_from_function(lambda context: pipeline()["x"])
+    with pytest.raises(ConfigError, match="of global batches"):
+        by_us(network(keras, strategy), data, model_dir="other")
 
 
 def two_phases(k, strategy, fit, folder):
