@@ -87,8 +87,7 @@ class _GeneratorReader(EndFinder):
 
     def read(self, iterator: tf.data.Iterator | None, position: tf.Tensor) -> Batch:
         batch = super().read(iterator, position)
-        # The generator may fill one array again and again, so this batch must be copied first.
-        with tf.control_dependencies(tensors_in(batch)):
+        with tf.control_dependencies(tensors_in(batch)):  # It reads on from this batch.
             index = position - self._first_step
             is_last = tf.numpy_function(self._batches.is_last, [index], tf.bool)
         self._note(tf.ensure_shape(is_last, []), position)

@@ -30,7 +30,7 @@ class _GeneratorPosition:
     Attributes:
       used: How many batches each finished call has used, in this process or an earlier one.
       read: How many batches the generator has yielded.
-      at_hand: By number, the batches that may be asked for again: a call's first, and the newest.
+      at_hand: By number, the batches that may be asked for again: a call's first and newest two.
       failure: What it raised while it was read ahead, until that batch is asked for.
     """
 
@@ -90,8 +90,7 @@ class GeneratorBatches(keras.utils.PyDataset):
         while position.read <= wanted and not position.has_ended:
             self._read_next()
         if wanted < position.read and wanted not in position.at_hand:
-            self._read_next()  # An earlier try in this process has passed it, so it is gone.
-            wanted = position.read - 1
+            self._renumber_newest(wanted)  # An earlier try has passed that batch, so it is gone.
         if wanted >= position.read:
             return self._batch_after_the_end(wanted - position.read)
         return position.at_hand[wanted]
@@ -107,6 +106,17 @@ class GeneratorBatches(keras.utils.PyDataset):
             except Exception as failure:
                 position.failure = failure
         return position.has_ended and following == position.read
+
+    def _renumber_newest(self, first: int) -> None:
+        """Has the newest two batches, and so all later ones, count from `first` on."""
+        position = self._position
+        newest = {first + offset: position.at_hand[position.read - 2 + offset] for offset in (0, 1)}
+        position.at_hand = self._peeked_at_hand() | newest
+        position.read = first + 2
+
+    def _peeked_at_hand(self) -> dict[int, Batch]:
+        peeked = range(self._first, self._first + PEEKED_BATCHES)
+        return {number: old for number, old in self._position.at_hand.items() if number in peeked}
 
     def _batch_after_the_end(self, number: int) -> Batch:
         position = self._position
@@ -130,11 +140,12 @@ class GeneratorBatches(keras.utils.PyDataset):
         if batch is None:
             position.has_ended = True
             return
-        peeked = range(self._first, self._first + PEEKED_BATCHES)
-        kept = {number: old for number, old in position.at_hand.items() if number in peeked}
+        kept = self._peeked_at_hand()
+        previous = position.read - 1
+        if previous in position.at_hand:  # Another try in this process begins by checking it.
+            kept[previous] = position.at_hand[previous]
         # A generator may fill one array again and again.
-        batch = copy.deepcopy(batch) if position.read in peeked else batch
-        kept[position.read] = _with_sparse_tensors(batch)
+        kept[position.read] = _with_sparse_tensors(copy.deepcopy(batch))
         position.at_hand = kept
         position.read += 1
 
