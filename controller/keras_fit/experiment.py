@@ -162,7 +162,7 @@ class FitExperiment(Experiment):
         settings = super().shaping_settings() | {
             "The script's seed": given.global_seed,
             "shuffle": bool(given.shuffle),
-            "steps_per_epoch": given.steps_per_epoch,
+            "steps_per_epoch": given.layout.steps_in_whole_epoch,
             "Whether it validates": bool(self.eval_splits),
         }
         settings["batch_size"] = settings.pop("Experiment.batch_size")

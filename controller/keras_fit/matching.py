@@ -150,6 +150,8 @@ class Matcher:
             return False
         if self.given.initial_epoch != call.record.initial_epoch:  # It asks only for the rest.
             return True
+        if self.given.layout.ends_by_num_epochs(call.record.epochs):  # Its last epoch would grow.
+            return False
         return not (call.record.has_stopped_early or self._has_other_slots(call))
 
     def _has_other_slots(self, call: SavedCall) -> bool:

@@ -13,6 +13,7 @@ from controller.errors import ConfigError
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.call_records import CallRecord, SavedCall
 from controller.keras_fit.callbacks.backups import Backups
+from controller.keras_fit.epochs import CallEpochs
 from controller.keras_fit.matching import Action, Match
 from controller.keras_fit.script_calls import ScriptCalls
 from controller.support import generators
@@ -100,6 +101,8 @@ class Planner:
         if epochs.is_like(record.epochs):
             size = epochs.steps_per_execution
             epochs = dataclasses.replace(record.epochs, steps_per_execution=size)
+        elif self._only_runs_out_elsewhere(call, epochs):
+            epochs = dataclasses.replace(record.epochs, batches=epochs.batches)
         elif epochs.steps == record.epochs.steps:
             _log.info("The data has another length. Epoch %d begins here.", call.epochs_done + 1)
         else:
@@ -111,6 +114,13 @@ class Planner:
             )
         record = dataclasses.replace(record, epochs=epochs)
         return Plan(record, resumes=call)
+
+    def _only_runs_out_elsewhere(self, call: SavedCall, epochs: CallEpochs) -> bool:
+        """Returns whether another number of epochs has moved the end of the data, and no more."""
+        earlier = call.record.epochs
+        if epochs.steps != earlier.steps or not self.given.layout.ends_by_num_epochs(epochs):
+            return False
+        return (epochs.batches or 0) > call.checkpoint.step - earlier.first_step
 
     def _require_resumable(self, call: SavedCall) -> None:
         """Refuses an argument or an optimizer that contradicts what the call has done so far."""

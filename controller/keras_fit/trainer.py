@@ -117,11 +117,14 @@ class FitTrainer(TaskTrainer):
         """Trains as any trainer does, and tells the call's epochs if the data has ended."""
         averages = super().train(num_steps, keep_averages=keep_averages)
         self.has_trained = True
+        self._note_end_of_data()
+        return averages
+
+    def _note_end_of_data(self) -> None:
         epochs = self.call_record.epochs
         step = int(self.step)
         if epochs.batches is None and self.reader.pauses_after(step):
             epochs.batches = step - epochs.first_step
-        return averages
 
     def why_outdated(self) -> str | None:
         """Lets `trainable` change where Keras ignores that too: once it has traced its step."""
@@ -145,6 +148,7 @@ class FitTrainer(TaskTrainer):
             self.step.assign(checkpoint.step)
         else:
             super().restore(checkpoint)
+            self._note_end_of_data()
 
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         snapshot = super().snapshot({**self._averages_to_score(), **(extra or {})})

@@ -137,6 +137,7 @@ class OuterLoop:
             self._listener.begin_training(self._trainer)
             self._hooks.save_states()  # State that cannot be saved should fail now, not at a save.
             self._schedule.restart(self._saved.secs_waited if self._saved else None)
+            self._update_last_step()
             self._first_boundary()
             while not (self._progress.is_ending or self._stop.is_requested()):
                 if self._inner_loop(steps_per_loop):
@@ -205,10 +206,14 @@ class OuterLoop:
         self._run.timesheet.heartbeat.check()
         # The time limit applies only from here, so that every launch makes progress.
         self._stop.run_out_of_time_in(self._launch.secs_left())
-        progress.train_steps = self._listener.last_step(progress.train_steps)
-        self._run.record_train_steps(progress.train_steps)
+        self._update_last_step()
         self._listener.after_steps(reached, self._trainer)
         return True
+
+    def _update_last_step(self) -> None:
+        """Moves the run's end, if reading the data has shown that there is less of it."""
+        self._progress.train_steps = self._listener.last_step(self._progress.train_steps)
+        self._run.record_train_steps(self._progress.train_steps)
 
     def _boundary(self, due: Collection[str]) -> None:
         """Does what is `due` between two inner loops. It is safe to repeat at one step.

@@ -1,10 +1,13 @@
 """A call of `controller.fit` that goes on: in the same process, or with more epochs."""
 
+import contextlib
+
 import keras
 import pytest
 import tf_keras
 
 import controller
+from controller.errors import ConfigError
 from tests.fitting import (
     Crash,
     CrashAfter,
@@ -51,3 +54,41 @@ def test_another_try_repeats_no_batch_in_the_place_of_those_that_are_gone():
         by_us(model, batches, hooks=hooks)
     by_us(model, batches)
     assert model.optimizer.iterations == 6  # The fourth and the fifth are gone.
+
+
+def up_to_the_end(k):
+    return {"x": ((x.copy(), y) for x, y in finite(6)), "steps_per_epoch": 3}
+
+
+def too_few_arrays(k):
+    return {**arrays(k), "steps_per_epoch": 8}
+
+
+@pytest.mark.parametrize(
+    ("k", "data", "stops"),
+    [
+        (keras, up_to_the_end, []),
+        (tf_keras, up_to_the_end, []),
+        (tf_keras, too_few_arrays, []),
+        (tf_keras, too_few_arrays, [9]),
+    ],
+    ids=["generator", "generator in tf_keras", "arrays", "arrays in an unfinished call"],
+)
+def test_more_epochs_on_data_that_runs_out_give_what_keras_gives(k, data, stops):
+    def program(fit, epochs=4, **settings):
+        model = network(k)
+        return model, fit(model, **data(k), epochs=epochs, shuffle=False, **settings)
+
+    with contextlib.suppress(SystemExit):
+        program(by_us, epochs=2, hooks=Terminate(at_steps=stops))
+    expected = outcome(program, by_keras)
+    for _ in range(2):
+        forget_this_process()
+        assert_same(outcome(program, by_us), expected, 1e-5)
+
+
+def test_executions_that_lengthen_an_epoch_are_a_change():
+    by_us(network(), **endless(keras), steps_per_epoch=3)
+    forget_this_process()
+    with pytest.raises(ConfigError, match="steps_per_epoch"):
+        by_us(network(steps_per_execution=2), **endless(keras), steps_per_epoch=3)

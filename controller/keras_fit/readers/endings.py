@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from controller.checkpoints.tensors import TensorReader
 from controller.data.sampling import Sampler
 from controller.engine.inputs.bad_input import Suspect
 from controller.engine.inputs.pipelines import PipelineInput
@@ -84,6 +85,12 @@ class _GeneratorReader(EndFinder):
         super().__init__(inner)
         self._batches = batches
         self._first_step = first_step
+
+    def restore_position(self, saved: TensorReader, step: int, batch_size: int) -> None:
+        """Also looks for the end there, which a call that was to stop at `step` has not done."""
+        super().restore_position(saved, step, batch_size)
+        if step > self._first_step and self._batches.is_last(step - 1 - self._first_step):
+            self._last_step.assign(step)
 
     def read(self, iterator: tf.data.Iterator | None, position: tf.Tensor) -> Batch:
         batch = super().read(iterator, position)

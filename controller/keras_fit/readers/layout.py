@@ -31,11 +31,19 @@ class Layout:
     num_epochs: int
     is_keras3: bool
 
+    @property
+    def steps_in_whole_epoch(self) -> int | None:
+        """`steps_per_epoch` as Keras obeys it. Keras 3 takes whole executions, even beyond it."""
+        if not (self.steps_per_epoch and self.is_keras3):
+            return self.steps_per_epoch
+        executions = math.ceil(self.steps_per_epoch / self.steps_per_execution)
+        return executions * self.steps_per_execution
+
     def epochs(self, *, first_step: int, first: int) -> CallEpochs:
         """Returns the epochs from number `first` on. This may read all the data, to count it."""
         batches = inputs.count_batches(self.data, self.batch_size)
         epochs = CallEpochs(
-            steps=self.steps_per_epoch or batches or OPEN_ENDED,
+            steps=self.steps_in_whole_epoch or batches or OPEN_ENDED,
             first_step=first_step,
             first=first,
             steps_per_execution=self.steps_per_execution,
@@ -45,17 +53,16 @@ class Layout:
         )
         if epochs.is_open_ended and isinstance(self.data, tf.data.Dataset):
             epochs.steps = epochs.batches = _count_by_reading(self.data) or 1
-        if self.is_keras3:
-            self._follow_keras3(epochs)
-        else:
+        if not self.is_keras3:
             self._follow_tf_keras(epochs)
+        elif inputs.is_generator(self.data):
+            epochs.after_the_end = AfterTheEnd.REPEAT_PEEKED
         return epochs
 
-    def _follow_keras3(self, epochs: CallEpochs) -> None:
-        if self.steps_per_epoch:  # It takes whole executions, even beyond steps_per_epoch.
-            epochs.steps = epochs.round_up(self.steps_per_epoch)
-        if inputs.is_generator(self.data):
-            epochs.after_the_end = AfterTheEnd.REPEAT_PEEKED
+    def ends_by_num_epochs(self, epochs: CallEpochs) -> bool:
+        """Returns whether the data runs out at a step that more epochs would put off."""
+        runs_out = epochs.after_the_end == AfterTheEnd.STOP and epochs.batches is not None
+        return runs_out and inputs.is_arrays(self.data)
 
     def _follow_tf_keras(self, epochs: CallEpochs) -> None:
         """Applies tf_keras's rules. It reads some data anew for each epoch, and other data once."""
