@@ -16,6 +16,7 @@ from controller.compat import keras_compat, keras_private
 from controller.compat.variables import OPTIMIZERS, tf_variable
 from controller.data.pipelines import Shuffles
 from controller.keras_fit.arguments import FitArguments
+from controller.keras_fit.readers.py_datasets import EpochCalls
 from controller.records.provenance import InitialWeights
 from controller.types import Model
 
@@ -37,6 +38,7 @@ class Attempt:
       has_loaded: Whether a checkpoint has been loaded into the model.
       initial_weights: What the model had before any step or checkpoint.
       weights_when_left: A checksum of the weights that the last try left, if it began to train.
+      epoch_calls: How far the tries have moved a PyDataset on.
     """
 
     shuffles: dict[tf.data.Dataset, Shuffles] = dataclasses.field(default_factory=dict)
@@ -45,6 +47,7 @@ class Attempt:
     has_loaded: bool = False
     initial_weights: InitialWeights | None = None
     weights_when_left: str | None = None
+    epoch_calls: EpochCalls = dataclasses.field(default_factory=EpochCalls)
 
     def forget_tries(self) -> None:
         """Makes it a call of its own, which begins with the weights that the model has now."""

@@ -224,6 +224,7 @@ class FitCall:
                 # The script's next launch must find what it hands in on record.
                 self._inspect(call)
             return self._make_experiment(plan.record, call.checkpoint)
+        self._attempt.epoch_calls.count = 0  # It goes through no earlier try's epochs.
         if call := plan.weights_of:
             self._take_weights(call, keeps_optimizers=plan.keeps_optimizers)
         if self._attempt.steps_taken and not self._script.given_up:

@@ -131,6 +131,7 @@ class FitExperiment(Experiment):
             batch_size=given.batch_size,
             workers=given.workers,
             shares=shares_of(given.task, replicas) if replicas.count > 1 else Shares(),
+            epoch_calls=attempt.epoch_calls,
         )
         super().__init__(
             replicas,

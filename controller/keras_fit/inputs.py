@@ -50,6 +50,7 @@ class CallReading:
       steps: How many steps it plans to take.
       batch_size: The rows of a batch of arrays, on all replicas together.
       shares: Cuts a batch among the replicas.
+      epoch_calls: What earlier tries in this process have done to a PyDataset.
     """
 
     epochs: CallEpochs
@@ -57,6 +58,7 @@ class CallReading:
     batch_size: int
     workers: py_datasets.Workers
     shares: Shares
+    epoch_calls: py_datasets.EpochCalls
 
 
 def is_arrays(data: SplitData) -> bool:
@@ -153,6 +155,7 @@ def _whole_batches(
             call.workers if call else py_datasets.Workers(),
             epochs=call.epochs if call else None,
             shuffles=bool(shuffle_key),
+            calls=call.epoch_calls if call else py_datasets.EpochCalls(),
         )
         return PyDatasetInput(in_epochs, original=data)
     if call and call.epochs.hides_length and not call.epochs.is_one_pass_each:

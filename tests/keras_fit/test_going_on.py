@@ -92,3 +92,31 @@ def test_executions_that_lengthen_an_epoch_are_a_change():
     forget_this_process()
     with pytest.raises(ConfigError, match="steps_per_epoch"):
         by_us(network(steps_per_execution=2), **endless(keras), steps_per_epoch=3)
+
+
+def test_another_try_does_not_have_a_py_dataset_end_its_epochs_again():
+    unbroken = network()
+    by_us(unbroken, **py_dataset(keras), epochs=3, model_dir="unbroken")
+    model = network()
+    data = py_dataset(keras)
+    with pytest.raises(SystemExit):
+        by_us(model, **data, epochs=3, hooks=Terminate(at_steps=[7]))
+    by_us(model, **data, epochs=3)
+    assert (model.get_weights()[0] == unbroken.get_weights()[0]).all()
+
+
+def test_a_sequence_whose_length_changes_is_refused():
+    class Growing(tf_keras.utils.Sequence):
+        length = 2
+
+        def __len__(self):
+            return self.length
+
+        def __getitem__(self, index):
+            return X[:4], Y[:4]
+
+        def on_epoch_end(self):
+            self.length += 1
+
+    with pytest.raises(ConfigError, match="length has changed to 3"):
+        by_us(network(tf_keras), Growing(), epochs=2)

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 from controller.engine.inputs.seeded_batches import length_of
+from controller.errors import ConfigError
 from controller.keras_fit.epochs import CallEpochs
 from controller.types import Batch, PyDataset
 
@@ -17,6 +18,30 @@ class Workers:
     workers: int = 1
     use_multiprocessing: bool = False
     max_queue_size: int = 10
+
+
+@dataclasses.dataclass
+class EpochCalls:
+    """Counts the calls of `on_epoch_begin` and `on_epoch_end` that a PyDataset has had.
+
+    It outlasts a try that raised. The next try goes through the epochs so far, and must not have
+    the same object shuffle itself for them again.
+    """
+
+    dataset: PyDataset = None
+    first_step: int = 0
+    count: int = 0
+
+    def make_once(self, dataset: PyDataset, method: str, *, first_step: int, number: int) -> None:
+        """Makes call `number` of the epochs from `first_step` on, unless the dataset has had it."""
+        is_same_series = dataset is self.dataset and first_step == self.first_step
+        if is_same_series and number <= self.count:
+            return
+        if hasattr(dataset, method):
+            getattr(dataset, method)()
+        self.dataset = dataset
+        self.first_step = first_step
+        self.count = number
 
 
 class WithWorkers(keras.utils.PyDataset):
@@ -57,15 +82,24 @@ class InEpochs(WithWorkers):
 
     Args:
       epochs: None if each epoch is one pass.
+      calls: Those that earlier tries in this process have made.
     """
 
     def __init__(
-        self, dataset: PyDataset, workers: Workers, *, epochs: CallEpochs | None, shuffles: bool
+        self,
+        dataset: PyDataset,
+        workers: Workers,
+        *,
+        epochs: CallEpochs | None,
+        shuffles: bool,
+        calls: EpochCalls,
     ) -> None:
         super().__init__(dataset, workers)
         self._epochs = epochs
         self._shuffles = shuffles
         self._is_keras3 = isinstance(dataset, keras.utils.PyDataset)
+        self._calls = calls
+        self._calls_reached = 0
         self._epochs_ended = 0
         self._offset = 0  # How many batches of the pass earlier epochs have had.
         self._order: np.ndarray | None = None
@@ -82,12 +116,15 @@ class InEpochs(WithWorkers):
         return self._dataset[index if self._order is None else int(self._order[index])]
 
     def on_epoch_begin(self) -> None:
+        # This comes first, so that the order does not depend on whether the dataset draws now.
+        draws = np.random.default_rng(np.random.randint(2**31))
         if self._is_keras3 and self._epochs and not self._epochs_ended:
-            self._dataset.on_epoch_end()  # Keras 3's fit resets its data before the first epoch.
-        super().on_epoch_begin()
+            self._call("on_epoch_end")  # Keras 3's fit resets its data before the first epoch.
+        self._call("on_epoch_begin")
         length = length_of(self._dataset)
+        self._require_planned(length)
         if self._shuffles and length and not self._offset:
-            self._order = np.random.permutation(length)
+            self._order = draws.permutation(length)
 
     def on_epoch_end(self) -> None:
         self._offset += self.num_batches or 0
@@ -96,4 +133,24 @@ class InEpochs(WithWorkers):
         begins_anew_each_epoch = not self._is_keras3
         if begins_anew_each_epoch or (length and self._offset >= length):
             self._offset = 0
-        super().on_epoch_end()
+        self._call("on_epoch_end")
+
+    def _call(self, method: str) -> None:
+        self._calls_reached += 1
+        first_step = self._epochs.first_step if self._epochs else 0
+        self._calls.make_once(
+            self._dataset, method, first_step=first_step, number=self._calls_reached
+        )
+
+    def _require_planned(self, length: int | None) -> None:
+        """Refuses a length other than that by which the call's epochs were laid out."""
+        epochs = self._epochs
+        if epochs is None or length is None:
+            return
+        fits = length >= epochs.steps if epochs.batches is None else length == epochs.batches
+        if not fits:
+            raise ConfigError(
+                f"The PyDataset's length has changed to {length:,} batches, and fit lays out its "
+                "epochs by the length that it had at first. Have it keep one length, or make a "
+                "call of fit for each."
+            )
