@@ -6,6 +6,7 @@ import functools
 import logging
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.context
 import os
 import signal
 from collections.abc import Callable, Generator, Iterable
@@ -19,6 +20,17 @@ _log = logging.getLogger("epicycle")
 
 # A forked worker finds its dataset here. Each process has a copy of its own.
 _dataset_of_process: PyDataset = None
+
+
+class _Worker(multiprocessing.context.ForkProcess):
+    """A process that ignores SIGTERM, and that its pool can still end when another has died."""
+
+    def terminate(self) -> None:
+        self.kill()
+
+
+class _Forking(multiprocessing.context.ForkContext):
+    Process = _Worker
 
 
 class ReadAhead:
@@ -82,7 +94,7 @@ class ReadAhead:
             # They are forked anew for each epoch, so that they see what on_epoch_end has done.
             processes = concurrent.futures.ProcessPoolExecutor(
                 self._workers,
-                multiprocessing.get_context("fork"),
+                _Forking(),
                 initializer=_begin_process,
                 initargs=(self._dataset,),
             )
@@ -103,7 +115,7 @@ def _begin_process(dataset: PyDataset) -> None:
 
 
 def _end_with_parent() -> None:
-    """Ends this process when the trainer's ends, since it holds the run's lock too."""
+    """Ends this process when the trainer's ends, since no signal would."""
     parent = multiprocessing.parent_process()
     assert parent
     multiprocessing.connection.wait([parent.sentinel])
