@@ -199,6 +199,7 @@ class Entry:
     model: Callable = network
     sees_batches: bool = True  # Without batch methods, an inner loop has many steps.
     stop_at: int = 3
+    only_for_us: dict = dataclasses.field(default_factory=dict)  # Further arguments of fit.
 
 
 EAGERLY = {"run_eagerly": True}
@@ -258,8 +259,9 @@ TABLE = {
     "an endless PyDataset": Entry(
         keras, functools.partial(py_dataset, is_endless=True), {"steps_per_epoch": 3}, stop_at=4
     ),
+    # With workers, tf_keras's own fit waits 5 s on an empty queue after most passes.
     "a part of a Sequence, with workers": Entry(
-        tf_keras, py_dataset, validating(py_dataset, steps_per_epoch=2, workers=2)
+        tf_keras, py_dataset, validating(py_dataset, steps_per_epoch=2), only_for_us={"workers": 2}
     ),
     "an input that is None": Entry(
         keras, lambda k: arrays(k, {"x": X, "extra": None}), model=with_optional_input
@@ -334,6 +336,8 @@ def outcome(entry, fit):
     model = entry.model(k, **entry.compile)
     own = entry.fit(k) if callable(entry.fit) else entry.fit
     arguments = {"epochs": 3, "shuffle": False, **entry.data(k), **own}
+    if fit is not by_keras:
+        arguments |= entry.only_for_us
     watcher = recorder(k, EPOCH_METHODS + BATCH_METHODS * entry.sees_batches)
     arguments["callbacks"] = [*arguments.get("callbacks", ()), watcher]
     history = fit(model, **arguments)
