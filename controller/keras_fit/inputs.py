@@ -148,7 +148,7 @@ def _whole_batches(
     if is_generator(data):
         batches = generators.GeneratorBatches(data, context.seed, call.steps if call else None)
         make_input = endings.GeneratorWithEnd if call else PyDatasetInput
-        return make_input(batches, original=data)
+        return make_input(batches, original=generators.to_fingerprint(data, batches))
     if is_py_dataset(data):
         in_epochs = py_datasets.InEpochs(
             data,
@@ -166,7 +166,8 @@ def _whole_batches(
 def for_validation(data: SplitData, context: InputContext, call: CallReading | None) -> object:
     """Returns what `build_inputs` gives for validation."""
     if is_generator(data):
-        return PyDatasetInput(generators.recorded(data), original=data)
+        batches = generators.recorded(data)
+        return PyDatasetInput(batches, original=generators.to_fingerprint(data, batches))
     if is_py_dataset(data) and call:
         return PyDatasetInput(py_datasets.WithWorkers(data, call.workers), original=data)
     return data.rows.batch(context.batch_size) if isinstance(data, _Rows) else data

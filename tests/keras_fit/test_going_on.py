@@ -19,7 +19,7 @@ from tests.fitting import (
     outcome,
     table,
 )
-from tests.keras_fit.test_as_in_keras import Terminate, arrays, endless, py_dataset
+from tests.keras_fit.test_as_in_keras import Terminate, arrays, endless, pipeline, py_dataset
 
 pytestmark = pytest.mark.launches
 
@@ -120,3 +120,15 @@ def test_a_sequence_whose_length_changes_is_refused():
 
     with pytest.raises(ConfigError, match="length has changed to 3"):
         by_us(network(tf_keras), Growing(), epochs=2)
+
+
+@pytest.mark.parametrize("iterate", [iter, lambda dataset: dataset.as_numpy_iterator()])
+def test_an_iterator_over_other_data_is_a_change(iterate):
+    def launch(x):
+        forget_this_process()
+        batches = iterate(pipeline(tf_keras, x, Y)["x"])
+        return by_us(network(tf_keras), batches, steps_per_epoch=3).history
+
+    assert launch(X) == launch(X)
+    with pytest.raises(ConfigError, match="data has changed"):
+        launch(X + 1)

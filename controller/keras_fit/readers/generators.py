@@ -11,9 +11,10 @@ import weakref
 from collections.abc import Hashable, Iterator
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from controller.engine.inputs.seeded_batches import EndOfBatches
+from controller.engine.inputs.seeded_batches import EndOfBatches, tensors_in
 from controller.errors import ConfigError
 from controller.keras_fit.epochs import PEEKED_BATCHES
 from controller.keras_fit.readers import sparse
@@ -46,6 +47,7 @@ _positions: weakref.WeakKeyDictionary[Iterator[Batch], _GeneratorPosition] = (
 )
 _recordings: weakref.WeakKeyDictionary[Iterator[Batch], "_Recording"] = weakref.WeakKeyDictionary()
 _wrappers: dict[int, Iterator[Batch]] = {}  # By the id of the iterator that each one wraps.
+_over_pipelines: weakref.WeakSet[Iterator[Batch]] = weakref.WeakSet()  # Some of those wrappers.
 
 
 def as_generator(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -55,7 +57,20 @@ def as_generator(batches: Iterator[Batch]) -> Iterator[Batch]:
     """
     if inspect.isgenerator(batches):
         return batches
-    return _wrappers.setdefault(id(batches), (batch for batch in batches))
+    wrapper = _wrappers.setdefault(id(batches), (batch for batch in batches))
+    if isinstance(batches, tf.data.Iterator | tf.data.NumpyIterator):
+        _over_pipelines.add(wrapper)
+    return wrapper
+
+
+def to_fingerprint(generator: Iterator[Batch], batches: keras.utils.PyDataset) -> object:
+    """Returns the generator, or its first batch if it wraps an iterator of tf.data.
+
+    Such an iterator does not lead back to its pipeline, so nothing else would show a change.
+    """
+    if generator not in _over_pipelines:
+        return generator
+    return [np.asarray(tensor) for tensor in tensors_in(batches[0])]
 
 
 def count_as_used(generator: Iterator[Batch], *, call: Hashable, batches: int) -> None:
