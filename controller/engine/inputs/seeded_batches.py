@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 
 import keras
 import numpy as np
@@ -153,7 +153,7 @@ def is_several_inputs(given: object) -> bool:
     return isinstance(given, list | tuple) and bool(given) and all(map(_is_an_input, given))
 
 
-def as_tuple_like(given: Sequence[Nest], items: Iterable[Nest]) -> tuple[Nest, ...]:
+def as_tuple_like(given: Nest, items: Iterable[Nest]) -> tuple[Nest, ...]:
     """Returns the items as a tuple, which has the field names of `given` if that has any."""
     return type(given)(*items) if hasattr(given, "_fields") else tuple(items)
 
