@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from controller.compat import distribute_private
 from controller.compat.keras_compat import PY_DATASETS
 from controller.data.arrays import from_arrays
 from controller.data.source import Source
 from controller.engine.inputs import kinds
 from controller.engine.inputs.py_datasets import PyDatasetInput
+from controller.engine.inputs.seeded_batches import as_tuple_like, is_several_inputs
 from controller.errors import ConfigError
 from controller.keras_fit.epochs import CallEpochs
 from controller.keras_fit.readers import endings, generators, py_datasets, sparse
@@ -48,6 +50,7 @@ class CallReading:
       steps: How many steps it plans to take.
       batch_size: The rows of a batch of arrays, on all replicas together.
       shares: Cuts a batch among the replicas.
+      epoch_calls: What earlier tries in this process have done to a PyDataset.
     """
 
     epochs: CallEpochs
@@ -55,6 +58,7 @@ class CallReading:
     batch_size: int
     workers: py_datasets.Workers
     shares: Shares
+    epoch_calls: py_datasets.EpochCalls
 
 
 def is_arrays(data: SplitData) -> bool:
@@ -85,6 +89,10 @@ def prepare(name: str, given: GivenData, validation_split: float = 0) -> list[Sp
       given: x, (x, y) or (x, y, sample_weight).
     """
     x, y, weights = keras.utils.unpack_x_y_sample_weight(given)
+    if isinstance(x, tf.distribute.DistributedDataset):
+        x = _undistributed(name, x)
+    if isinstance(x, tf.data.Dataset):
+        x = _with_none_for_optionals(x)
     if isinstance(x, (tf.data.Dataset, *PY_DATASETS, Iterator)):
         for argument, value in {"y": y, "sample_weight": weights}.items():
             if value is not None:
@@ -140,13 +148,14 @@ def _whole_batches(
     if is_generator(data):
         batches = generators.GeneratorBatches(data, context.seed, call.steps if call else None)
         make_input = endings.GeneratorWithEnd if call else PyDatasetInput
-        return make_input(batches, original=data)
+        return make_input(batches, original=generators.to_fingerprint(data, batches))
     if is_py_dataset(data):
         in_epochs = py_datasets.InEpochs(
             data,
             call.workers if call else py_datasets.Workers(),
             epochs=call.epochs if call else None,
             shuffles=bool(shuffle_key),
+            calls=call.epoch_calls if call else py_datasets.EpochCalls(),
         )
         return PyDatasetInput(in_epochs, original=data)
     if call and call.epochs.hides_length and not call.epochs.is_one_pass_each:
@@ -157,7 +166,8 @@ def _whole_batches(
 def for_validation(data: SplitData, context: InputContext, call: CallReading | None) -> object:
     """Returns what `build_inputs` gives for validation."""
     if is_generator(data):
-        return PyDatasetInput(generators.recorded(data), original=data)
+        batches = generators.recorded(data)
+        return PyDatasetInput(batches, original=generators.to_fingerprint(data, batches))
     if is_py_dataset(data) and call:
         return PyDatasetInput(py_datasets.WithWorkers(data, call.workers), original=data)
     return data.rows.batch(context.batch_size) if isinstance(data, _Rows) else data
@@ -173,6 +183,32 @@ def count_batches(data: SplitData, batch_size: int) -> int | None:
     if isinstance(data, keras.utils.PyDataset):
         return data.num_batches
     return None if is_generator(data) else len(data)
+
+
+def _undistributed(name: str, distributed: tf.distribute.DistributedDataset) -> tf.data.Dataset:
+    """Returns the dataset of global batches, since a distributed one's position cannot be saved."""
+    dataset = distribute_private.dataset_behind(distributed)
+    if dataset is None:
+        raise ConfigError(
+            f"{name} comes from distribute_datasets_from_function, whose position no checkpoint "
+            "can hold. Give a tf.data.Dataset of global batches, which fit cuts among the replicas."
+        )
+    return dataset
+
+
+def _with_none_for_optionals(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Puts None in the place of each `Optional`, which Keras takes for an input that is absent."""
+    spec = dataset.element_spec
+    if not any(isinstance(leaf, tf.OptionalSpec) for leaf in tf.nest.flatten(spec)):
+        return dataset
+
+    @tf.autograph.experimental.do_not_convert
+    def replace(*parts: Nest) -> Nest:
+        leaves = tf.nest.flatten(parts)
+        leaves = [None if isinstance(leaf, tf.experimental.Optional) else leaf for leaf in leaves]
+        return tf.nest.pack_sequence_as(spec, leaves)
+
+    return dataset.map(replace)
 
 
 def _pack(x: GivenData, y: GivenData, weights: GivenData) -> Nest:
@@ -198,8 +234,8 @@ def _as_arrays(given: GivenData) -> Nest:
     """Converts each leaf to an array. A list of arrays is several inputs, and any other is one."""
     if isinstance(given, Mapping):
         return {key: _as_arrays(item) for key, item in given.items()}
-    if isinstance(given, list | tuple) and all(map(_is_whole_input, given)):
-        return tuple(map(_as_arrays, given))
+    if is_several_inputs(given):
+        return as_tuple_like(given, map(_as_arrays, given))
     given = sparse.converted(given)
     if isinstance(given, tf.RaggedTensor | tf.SparseTensor):
         return tf.cast(given, keras.config.floatx()) if given.dtype.is_floating else given
@@ -209,11 +245,6 @@ def _as_arrays(given: GivenData) -> Nest:
     if array.dtype == np.float16:
         array = array.astype(keras.config.floatx())
     return array[:, None] if isinstance(given, pd.Series) else array
-
-
-def _is_whole_input(item: object) -> bool:
-    """Returns whether an item of a list is an input by itself, as opposed to one row."""
-    return item is None or isinstance(item, Mapping) or len(getattr(item, "shape", ())) > 0
 
 
 def _rows_between(arrays: Nest, start: int, stop: int) -> Source | _Rows:

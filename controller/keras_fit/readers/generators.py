@@ -11,9 +11,10 @@ import weakref
 from collections.abc import Hashable, Iterator
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from controller.engine.inputs.seeded_batches import EndOfBatches
+from controller.engine.inputs.seeded_batches import EndOfBatches, tensors_in
 from controller.errors import ConfigError
 from controller.keras_fit.epochs import PEEKED_BATCHES
 from controller.keras_fit.readers import sparse
@@ -30,7 +31,7 @@ class _GeneratorPosition:
     Attributes:
       used: How many batches each finished call has used, in this process or an earlier one.
       read: How many batches the generator has yielded.
-      at_hand: By number, the batches that may be asked for again: a call's first, and the newest.
+      at_hand: By number, the batches that may be asked for again: a call's first and newest two.
       failure: What it raised while it was read ahead, until that batch is asked for.
     """
 
@@ -46,6 +47,7 @@ _positions: weakref.WeakKeyDictionary[Iterator[Batch], _GeneratorPosition] = (
 )
 _recordings: weakref.WeakKeyDictionary[Iterator[Batch], "_Recording"] = weakref.WeakKeyDictionary()
 _wrappers: dict[int, Iterator[Batch]] = {}  # By the id of the iterator that each one wraps.
+_over_pipelines: weakref.WeakSet[Iterator[Batch]] = weakref.WeakSet()  # Some of those wrappers.
 
 
 def as_generator(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -55,7 +57,20 @@ def as_generator(batches: Iterator[Batch]) -> Iterator[Batch]:
     """
     if inspect.isgenerator(batches):
         return batches
-    return _wrappers.setdefault(id(batches), (batch for batch in batches))
+    wrapper = _wrappers.setdefault(id(batches), (batch for batch in batches))
+    if isinstance(batches, tf.data.Iterator | tf.data.NumpyIterator):
+        _over_pipelines.add(wrapper)
+    return wrapper
+
+
+def to_fingerprint(generator: Iterator[Batch], batches: keras.utils.PyDataset) -> object:
+    """Returns the generator, or its first batch if it wraps an iterator of tf.data.
+
+    Such an iterator does not lead back to its pipeline, so nothing else would show a change.
+    """
+    if generator not in _over_pipelines:
+        return generator
+    return [np.asarray(tensor) for tensor in tensors_in(batches[0])]
 
 
 def count_as_used(generator: Iterator[Batch], *, call: Hashable, batches: int) -> None:
@@ -90,8 +105,7 @@ class GeneratorBatches(keras.utils.PyDataset):
         while position.read <= wanted and not position.has_ended:
             self._read_next()
         if wanted < position.read and wanted not in position.at_hand:
-            self._read_next()  # An earlier try in this process has passed it, so it is gone.
-            wanted = position.read - 1
+            self._renumber_newest(wanted)  # An earlier try has passed that batch, so it is gone.
         if wanted >= position.read:
             return self._batch_after_the_end(wanted - position.read)
         return position.at_hand[wanted]
@@ -107,6 +121,17 @@ class GeneratorBatches(keras.utils.PyDataset):
             except Exception as failure:
                 position.failure = failure
         return position.has_ended and following == position.read
+
+    def _renumber_newest(self, first: int) -> None:
+        """Has the newest two batches, and so all later ones, count from `first` on."""
+        position = self._position
+        newest = {first + offset: position.at_hand[position.read - 2 + offset] for offset in (0, 1)}
+        position.at_hand = self._peeked_at_hand() | newest
+        position.read = first + 2
+
+    def _peeked_at_hand(self) -> dict[int, Batch]:
+        peeked = range(self._first, self._first + PEEKED_BATCHES)
+        return {number: old for number, old in self._position.at_hand.items() if number in peeked}
 
     def _batch_after_the_end(self, number: int) -> Batch:
         position = self._position
@@ -130,11 +155,12 @@ class GeneratorBatches(keras.utils.PyDataset):
         if batch is None:
             position.has_ended = True
             return
-        peeked = range(self._first, self._first + PEEKED_BATCHES)
-        kept = {number: old for number, old in position.at_hand.items() if number in peeked}
+        kept = self._peeked_at_hand()
+        previous = position.read - 1
+        if previous in position.at_hand:  # Another try in this process begins by checking it.
+            kept[previous] = position.at_hand[previous]
         # A generator may fill one array again and again.
-        batch = copy.deepcopy(batch) if position.read in peeked else batch
-        kept[position.read] = _with_sparse_tensors(batch)
+        kept[position.read] = _with_sparse_tensors(copy.deepcopy(batch))
         position.at_hand = kept
         position.read += 1
 
