@@ -58,12 +58,19 @@ def _without_printing(code: _Code, globals_: Mapping[str, object]) -> _Code:
     place = 0
     while place < len(code):
         end = _end_of_statement(code, place) if _loads_a_printer(code, place, globals_) else None
-        if end is None:
+        if end is None or _prints_to_a_file(code[place:end]):
             kept.append(code[place])
             place += 1
         else:  # A lambda returns what its `print` does.
             place = end + 1 if code[end].opname == "POP_TOP" else end
     return kept
+
+
+def _prints_to_a_file(statement: _Code) -> bool:
+    """Returns whether a call has the keyword `file`, for something other than the terminal."""
+    has_file = any(each.opname == "KW_NAMES" and "file" in each.argval for each in statement)
+    lookups = {each.argval for each in statement if each.opname in ("LOAD_ATTR", "LOAD_GLOBAL")}
+    return has_file and lookups.isdisjoint({"stderr", "stdout"})
 
 
 def _loads_a_printer(code: _Code, place: int, globals_: Mapping[str, object]) -> bool:

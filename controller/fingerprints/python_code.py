@@ -9,12 +9,21 @@ import dataclasses
 import functools
 import gc
 import inspect
+import io
 import itertools
 import numbers
 import os
 import re
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, cast
 
 import numpy as np
@@ -58,6 +67,7 @@ class Reading:
       uses, writes: Identify the globals and objects that it uses, and those that it changes.
       outer_state: The globals and the closures' variables that it changes.
       changes_batches: Whether it assigns to an attribute of a PyDataset.
+      file_modes: The modes of the files that it uses, and that something else has opened.
     """
 
     text: str = ""
@@ -73,6 +83,7 @@ class Reading:
     writes: set[Hashable] = dataclasses.field(default_factory=set)
     outer_state: list[OuterVariable] = dataclasses.field(default_factory=list)
     changes_batches: bool = False
+    file_modes: set[str] = dataclasses.field(default_factory=set)
 
     def digest(self) -> str:
         """Returns one digest of the text and of the arrays, whose rows may be in any order."""
@@ -119,6 +130,7 @@ class CodeReader:
         self._subject = subject
         # It holds each value that has been seen, so that no id is used again.
         self._seen: dict[tuple[int, int], object] = {}
+        self._numbers_of_attributes: dict[str, int] = {}  # In the order of their first use.
         self._cells: dict[tuple[str, int], types.CellType] = {}  # By name, and id of the value.
 
     def describe(self, value: object, depth: int) -> str:
@@ -314,6 +326,7 @@ class CodeReader:
         for owner, lookup in itertools.pairwise(instructions):
             if lookup.is_lookup and owner.argument == "model":
                 self.found.called.add(f"model.{lookup.argument}")
+        changed_attributes = bytecode.changed_attributes(instructions)
         numbers_of_locals: dict[str, int] = {}
         tokens = []
         place = 0
@@ -335,7 +348,9 @@ class CodeReader:
             if instruction.is_global or (name in code.co_freevars and name in known):
                 self._note_outer_state(value, instructions[place - 1 :], globals_)
             if value is not UNKNOWN and name not in state:
+                start = place
                 token, place = self._describe_use(value, instructions, place, depth)
+                token += self._number_state(instructions[start:place], changed_attributes)
             elif instruction.is_global and name not in state:
                 token = name  # It is a builtin.
                 if name == "open":
@@ -397,12 +412,21 @@ class CodeReader:
             return f"{type(value).__name__}.{instructions[place].argument}", place + 1
         return self.describe(value, depth + 1), place
 
+    def _number_state(self, followed: Sequence[Instruction], changed: Collection[str]) -> str:
+        """Tells apart the attributes that the code changes, since two may begin with one value."""
+        numbers = self._numbers_of_attributes
+        names = [each.argument for each in followed if "_ATTR" in each.op]
+        state = [name for name in names if name in changed]
+        return "".join(f" #{numbers.setdefault(name, len(numbers))}" for name in state)
+
     def _attribute(self, owner: object, name: str) -> object:
         """Returns what the code would find under an attribute's name, or UNKNOWN."""
         return members.attribute(owner, name)
 
     def _note_object(self, value: object, *, is_written: bool) -> None:
         """Notes a use of something through which one piece of code can steer another."""
+        if isinstance(value, io.IOBase):
+            self.found.file_modes.add(str(getattr(value, "mode", "")))
         is_holder = isinstance(value, (dict, list, np.ndarray, *attributes.NAMESPACES))
         if is_holder or (is_the_users(type(value)) and value is not self._subject):
             self._note_use(id(value), is_written=is_written)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from controller.checkpoints import tensors
+from controller.checkpoints import positions, tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.cluster.replicas import Replicas
@@ -41,6 +41,7 @@ from controller.records.acceptance import Acceptance
 from controller.records.checkpoint_state import CheckpointState
 from controller.records.provenance import MODEL, Changes, Provenance
 from controller.support import files, locks
+from controller.types import Callback
 
 _log = logging.getLogger("epicycle")
 
@@ -167,12 +168,27 @@ class FitCall:
         if script.cut_short and left is not None and left != self._checksum_of_weights():
             script.give_up()  # The user has since given the model other weights to go on from.
         matcher = Matcher(
-            given=self._given, calls=self._calls, script=script, describe=self._inspect
+            given=self._given,
+            calls=self._calls,
+            script=script,
+            describe=self._inspect,
+            has_ended_on_nan=self._has_ended_on_nan(),
         )
         match = matcher.match()
         if script.given_up > given_up and self._attempt.steps_taken:
             self._forget_tries()
         return match
+
+    def _has_ended_on_nan(self) -> bool:
+        """Returns whether the last launch diverged, and a TerminateOnNaN ended its call."""
+        catchers = self._nan_catchers()
+        if not catchers or any(getattr(each, "raise_error", False) for each in catchers):
+            return False
+        return journal.Journal.read(self._directory).has_diverged
+
+    def _nan_catchers(self) -> list[Callback]:
+        callbacks = self._given.callbacks
+        return [each for each in callbacks if callback_states.is_a(each, "TerminateOnNaN")]
 
     def _forget_tries(self) -> None:
         """Has the call record the weights that it really begins with, and not a first try's."""
@@ -306,7 +322,8 @@ class FitCall:
         if self._script.returned:
             advice += f"This is the script's call number {len(self._script.returned) + 1}. "
         splits = now.data.keys() & earlier.data.keys()
-        if not all(now.data[split].has_same_examples(earlier.data[split]) for split in splits):
+        is_same = all(now.data[split].has_same_examples(earlier.data[split]) for split in splits)
+        if not is_same or now.is_reordered_since(earlier):
             advice += _SEED_HINT
         return Edits(
             provenance=now,
@@ -354,11 +371,11 @@ class FitCall:
 
     def _end_diverged(self, experiment: FitExperiment, error: Diverged) -> None:
         """Leaves it to a TerminateOnNaN to end the call, or raises if there is none."""
-        callbacks = self._given.callbacks
-        if not any(callback_states.is_a(callback, "TerminateOnNaN") for callback in callbacks):
+        if not self._nan_catchers():
             raise error
         _log.warning("%s", error.message)
         experiment.callbacks.end_diverged(experiment.trainer, experiment.validate)
+        positions.remove_all(self._directory)  # The call has ended, and they hold examples.
         self._script.give_up()
 
     # Loading a finished call.

@@ -7,10 +7,12 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.warm_start import WarmStart
 from controller.cluster.replicas import Replicas
-from controller.compat import adapted, keras_compat
+from controller.compat import adapted, keras_compat, tf_data_private
 from controller.engine.evaluation.evaluator import TaskEvaluator
 from controller.engine.model import initial_weights, starting
 from controller.engine.model.builder import Builder
@@ -164,6 +166,7 @@ class FitExperiment(Experiment):
             "The script's seed": given.global_seed,
             "shuffle": bool(given.shuffle),
             "steps_per_epoch": given.layout.steps_in_whole_epoch,
+            "The number of replicas": self.replicas.count,
             "Whether it validates": bool(self.eval_splits),
         }
         settings["batch_size"] = settings.pop("Experiment.batch_size")
@@ -179,6 +182,8 @@ class FitExperiment(Experiment):
             return []
         if inputs.is_arrays(data):
             return [] if given.shuffle else ["train"]
+        if isinstance(data, tf.data.Dataset) and tf_data_private.shuffles_in(data):
+            return []
         shuffles_itself = "shuffle" in python_code.read(data).called  # It may do so in place.
         return [] if shuffles_itself else ["train"]
 

@@ -49,12 +49,14 @@ class Matcher:
       script: The calls that this process has made. Matching may give up or forget some of them.
       describe: Returns the call's provenance, given the record that it most likely is. That traces
         the model, so it is called only if there is a choice to make.
+      has_ended_on_nan: Whether a TerminateOnNaN ended the unfinished call on record.
     """
 
     given: FitArguments
     calls: Sequence[SavedCall]
     script: ScriptCalls
     describe: Callable[[SavedCall], Provenance]
+    has_ended_on_nan: bool = False
 
     def match(self) -> Match:
         """Returns what the call is to do."""
@@ -75,7 +77,12 @@ class Matcher:
         made_here = [call for call in ahead if call.record.turn == place]
         expected = self._latest_record_of(made_here[-1] if made_here else ahead[0])
         comes_later = expected.record.turn.is_later_than(place)
-        if len(ahead) == 1 and not expected.is_finished and not comes_later:
+        is_unfinished_here = not expected.is_finished and not comes_later
+        is_diverged_here = is_unfinished_here and self.has_ended_on_nan
+        if is_diverged_here and self._changes(self.describe(expected), expected, place):
+            # Its checkpoints lead up to the NaN, which the edit is meant to avoid.
+            return Match(Action.BEGIN, expected)
+        if len(ahead) == 1 and is_unfinished_here:
             return Match(Action.RESUME, expected)
 
         now = self.describe(expected)

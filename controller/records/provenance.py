@@ -134,7 +134,7 @@ class Provenance:
         theirs = earlier.initial_weights
         if ours and theirs and not ours.matches(theirs):
             may_follow_data = ours.initializers == theirs.initializers
-            is_reordered = may_follow_data and self._is_reordered(earlier)
+            is_reordered = may_follow_data and self.is_reordered_since(earlier)
             changes[INITIAL_WEIGHTS] = _REORDERED if is_reordered else _SENTENCES[INITIAL_WEIGHTS]
         if not is_comparable:
             changes |= _differing(earlier.arguments, self.arguments)
@@ -151,7 +151,7 @@ class Provenance:
             lines.append(f"The run was made at the git commit {earlier.commit[:12]}.")
         return lines
 
-    def _is_reordered(self, earlier: "Provenance") -> bool:
+    def is_reordered_since(self, earlier: "Provenance") -> bool:
         """Returns whether the training data has the same examples in another order."""
         now = self.data.get(TRAIN_SPLIT)
         then = earlier.data.get(TRAIN_SPLIT)

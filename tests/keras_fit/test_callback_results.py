@@ -230,3 +230,54 @@ def test_a_callbacks_own_file_and_rows_are_whole_after_a_crash_a_rename_and_an_e
     without_the_model = [(".3f", ".2f"), ("len(self.model.weights)", "2")]
     found = written(by_us, edited(*without_the_model), 4)
     assert found == written(by_keras, edited(*without_the_model), 4) != expected
+
+
+def test_a_log_that_the_script_opens_is_whole_after_a_crash_and_a_finished_call():
+    def written(fit, key="loss"):
+        with open("log.txt", "w") as log:
+            write = lambda epoch, logs: print(epoch, round(logs[key], 3), file=log)  # noqa: E731
+            script(fit, keras.callbacks.LambdaCallback(on_epoch_end=write))
+        return Path("log.txt").read_text()
+
+    expected = written(by_keras)
+    with pytest.raises(Crash):
+        written(functools.partial(by_us, hooks=[CrashAfter(at_steps=[7])]))
+    assert written(by_us) == written(by_us) == expected and expected.count("\n") == 3
+
+
+def test_a_log_that_is_appended_to_has_no_row_twice():
+    def appending(digits):
+        def write(epoch, logs):
+            with Path("log.txt").open("a") as log:
+                print(round(logs["loss"], digits), file=log)
+
+        return keras.callbacks.LambdaCallback(on_epoch_end=write)
+
+    with pytest.raises(Crash):
+        script(functools.partial(by_us, hooks=[CrashAfter(at_steps=[7])]), appending(3))
+    for _ in range(2):
+        losses = script(by_us, appending(3))
+    with pytest.raises(controller.ConfigError, match="never wrote the files"):
+        script(by_us, appending(2))
+    assert Path("log.txt").read_text().split() == [str(round(loss, 3)) for loss in losses]
+
+
+COUNTING = """
+import keras
+class Counting(keras.callbacks.Callback):
+    seen = wait = 0
+    def on_epoch_end(self, epoch, logs=None):
+        self.seen += 1
+        self.wait += logs["loss"] < 0
+        self.model.stop_training = self.seen >= 2
+"""
+
+
+def test_a_callback_that_goes_by_another_of_its_counters_has_changed():
+    def run(text):
+        exec(text, names := {"__name__": "users"})
+        return script(by_us, names["Counting"]())
+
+    assert run(COUNTING) == run(COUNTING.replace("seen", "epochs"))
+    with pytest.raises(controller.ConfigError, match="Counting has changed"):
+        run(COUNTING.replace("self.seen >=", "self.wait >="))

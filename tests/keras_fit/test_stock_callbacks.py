@@ -1,5 +1,6 @@
 """TerminateOnNaN, BackupAndRestore and SwapEMAWeights, and calls with few epochs or none."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -68,6 +69,21 @@ def test_terminate_on_nan_raises_if_asked_and_no_checkpoint_saves_its_weights():
     callbacks = [keras.callbacks.TerminateOnNaN(), keras.callbacks.ModelCheckpoint("last.keras")]
     by_us(regression(keras), POISONED, Y[:, None], callbacks=callbacks, model_dir="other")
     assert not os.path.exists("last.keras")
+
+
+def test_a_call_that_ended_on_nan_is_trained_anew_after_an_edit():
+    def program(fit, rate):
+        forget_this_process()
+        model = network(optimizer=keras.optimizers.SGD(rate), loss="mse")
+        model.layers[-1].activation = keras.activations.linear
+        callbacks = [keras.callbacks.TerminateOnNaN()]
+        return model, fit(model, X, Y[:, None], 8, 9, shuffle=False, callbacks=callbacks)
+
+    losses = program(by_us, 300.0)[1].history["loss"]
+    assert np.isfinite(losses[0]) and not np.isfinite(losses[-1])
+    lowered = functools.partial(program, rate=0.01)
+    expected = assert_as_in_keras(lowered)
+    assert_same(outcome(lowered, by_us), expected)
 
 
 def interrupting(k, epoch):

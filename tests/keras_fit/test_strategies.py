@@ -17,7 +17,15 @@ import controller
 from controller.compat import keras_compat
 from controller.errors import ConfigError
 from tests import forked
-from tests.fitting import assert_as_in_keras, assert_resumes, assert_same, by_keras, by_us, table
+from tests.fitting import (
+    assert_as_in_keras,
+    assert_resumes,
+    assert_same,
+    by_keras,
+    by_us,
+    forget_this_process,
+    table,
+)
 from tests.helpers import free_ports
 
 pytestmark = pytest.mark.launches
@@ -100,6 +108,13 @@ def test_a_distributed_dataset_is_taken_unless_a_function_made_it():
     data = strategy.distribute_datasets_from_function(lambda context: pipeline()["x"])
     with pytest.raises(ConfigError, match="of global batches"):
         by_us(network(keras, strategy), data, model_dir="other")
+
+
+def test_a_finished_call_on_another_number_of_replicas_is_a_change():
+    by_us(network(keras, mirrored()), **arrays())
+    forget_this_process()
+    with pytest.raises(controller.ConfigError, match="number of replicas"):
+        by_us(network(keras, tf.distribute.get_strategy()), **arrays())
 
 
 def two_phases(k, strategy, fit, folder):

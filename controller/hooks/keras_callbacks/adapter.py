@@ -277,7 +277,7 @@ class KerasCallbacks(Hook, LoopListener):
                 with (
                     generators.in_turn(),
                     generators.preserved(),
-                    log_files.put_back_after(state.get("log_files", {})),
+                    log_files.put_back_after(self._files_to_put_back(name, state)),
                 ):
                     states.begin_again(callback, state)
                     self._attributes[name].note_beginning()
@@ -291,6 +291,10 @@ class KerasCallbacks(Hook, LoopListener):
                         path: present.get(path.partition(".")[0]) for path in not_restored(state)
                     }
                     self._warn_of_outer_state(name, state)
+
+    def _files_to_put_back(self, name: str, saved: Mapping[str, Any]) -> dict[str, list[int]]:
+        """Returns what a checkpoint has measured of a callback's files."""
+        return dict(saved.get("log_files", {}))
 
     def _warn_of_outer_state(self, name: str, saved: Mapping[str, Any]) -> None:
         """Says so if a callback fills something of the script's that lacks the earlier epochs."""

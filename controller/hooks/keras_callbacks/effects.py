@@ -22,6 +22,7 @@ _PLAIN_BASES = {"Callback", "LambdaCallback"}
 _CALCULATING_PACKAGES = {"builtins", "collections", "copy", "math", "numpy", "pandas", "statistics"}
 _FILE_PACKAGES = {"_csv", "_io", "csv", "io", "json", "os", "pathlib"}
 _WRITING_CALLS = {"save", "savefig", "savetxt", "savez", "to_csv", "to_json", "write", "write_text"}
+_APPENDING = {"a", "a+", "ab", "ab+", "a+b", "at", "at+", "a+t"}
 # These are the instructions of `{}` and of `dict()`.
 _EMPTY_DICTS = ([("BUILD_MAP", 0)], [("LOAD_GLOBAL", "dict"), ("PRECALL", 0), ("CALL", 0)])
 
@@ -59,7 +60,8 @@ class Effects:
     def writes_files(self) -> bool:
         """Whether it opens or writes a file, other than by saving the model."""
         writes = "io" in self.reading.packages or not self.reading.called.isdisjoint(_WRITING_CALLS)
-        return writes and not self.saves_the_model
+        prints = any(map(_prints_to_a_file, self.reading.bodies))
+        return (writes or prints) and not self.saves_the_model
 
     @property
     def attribute_names(self) -> list[str]:
@@ -92,8 +94,7 @@ class Effects:
     @property
     def needs_only_the_history(self) -> bool:
         """Whether it only calculates with each epoch's `logs`, and so can be shown them again."""
-        has_effects = self.writes_files or any(map(_prints_to_a_file, self.reading.bodies))
-        return self._works_on_logs_alone(_CALCULATING_PACKAGES) and not has_effects
+        return self._works_on_logs_alone(_CALCULATING_PACKAGES) and not self.writes_files
 
     @property
     def only_writes_the_history(self) -> bool:
@@ -101,6 +102,13 @@ class Effects:
         return self.writes_files and self._works_on_logs_alone(
             _CALCULATING_PACKAGES | _FILE_PACKAGES
         )
+
+    @property
+    def can_write_its_files_anew(self) -> bool:
+        """Whether showing it the epochs again leaves its files as if it had seen them once."""
+        constants = (each for body in self.reading.bodies for each in body.code.co_consts)
+        modes = {each for each in constants if isinstance(each, str)} | self.reading.file_modes
+        return self.only_writes_the_history and modes.isdisjoint(_APPENDING)
 
     def _works_on_logs_alone(self, packages: set[str]) -> bool:
         """Returns whether it needs nothing but each epoch's `logs`, and these libraries."""
@@ -157,8 +165,8 @@ def _last_of_value(instructions: Sequence[Instruction]) -> Instruction | None:
 
 
 def _prints_to_a_file(body: Body) -> bool:
-    """Returns whether a call has the keyword `file`. The instructions leave every `print` out."""
-    return any(isinstance(names, tuple) and "file" in names for names in body.code.co_consts)
+    """Returns whether a call has the keyword `file`. A `print` to the terminal is left out."""
+    return any(each.op == "KW_NAMES" and "file" in each.argument for each in body.instructions)
 
 
 def _changes_a_dict(following: Sequence[Instruction]) -> bool:

@@ -6,6 +6,7 @@ the checkpoint, which would add their lines twice.
 
 import builtins
 import contextlib
+import io
 import os
 import threading
 import zlib
@@ -38,11 +39,13 @@ class LogFiles:
                 self._opened[portable(os.fspath(file))] = opened
             return opened
 
-        setattr(builtins, "open", noting_open)  # noqa: B010
+        for module in (builtins, io):  # `Path.open` uses the second.
+            vars(module)["open"] = noting_open
         try:
             yield
         finally:
-            builtins.open = usual_open
+            for module in (builtins, io):
+                vars(module)["open"] = usual_open
 
     def measure(self) -> dict[str, list[int]]:
         """Returns each file's size and checksum. A checkpoint holds none of its text."""

@@ -6,6 +6,7 @@ are exact, and survive a kill in mid-write, so they win over a backup that was m
 """
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +17,8 @@ from controller.errors import ConfigError
 from controller.hooks.keras_callbacks import callback_states
 from controller.support import files
 from controller.types import Callback, Model
+
+_log = logging.getLogger("epicycle")
 
 # While a call is unfinished, this file in the backup's folder names its run directory.
 _MARKER = "epicycle_run"
@@ -47,6 +50,11 @@ class Backups:
                     "one worker can begin from such a backup. Finish that training with Model.fit, "
                     "or load its weights and remove the folder."
                 )
+            _log.warning(
+                "This call goes on from the backup in %s, with its weights and its learning rate, "
+                "as in Keras. To start afresh, remove that folder.",
+                _folder_of(callback),
+            )
             with model.distribute_strategy.scope():
                 keras_compat.build_optimizer(model.optimizer, model.trainable_variables)
             variables = [*model.variables, *keras_private.optimizer_variables(model.optimizer)]

@@ -115,7 +115,7 @@ class FitCallbacks(CallSequence):
         for name, callback in self._by_name().items():
             effects = Effects(callback)
             is_same = by_name.get(name, {}).get("code") == effects.reading.digest()
-            if effects.writes_files and not (is_same or effects.only_writes_the_history):
+            if effects.writes_files and not (is_same or effects.can_write_its_files_anew):
                 yield callback
 
     def _finish_again(self, name: str, saved: Mapping[str, Any]) -> None:
@@ -123,8 +123,7 @@ class FitCallbacks(CallSequence):
         callback = self._by_name()[name]
         attributes = self._attributes[name]
         is_new_or_edited = not saved or attributes.was_edited_since(saved)
-        has_files_to_write = is_new_or_edited and attributes.effects.only_writes_the_history
-        if has_files_to_write or self._should_see_history(name, saved):
+        if self._should_see_history(name, saved):
             with _silenced():
                 callback.on_train_begin({})
                 self._show_history(name)
@@ -151,11 +150,19 @@ class FitCallbacks(CallSequence):
             return not saved and keras_compat.is_stock(callback) and not callback.append
         attributes = self._attributes[name]
         effects = attributes.effects
+        if effects.can_write_its_files_anew:
+            return True
         if not effects.needs_only_the_history:
             return False
         is_out_of_date = not saved or attributes.was_edited_since(saved) or not_restored(saved)
         has_attributes = bool(effects.changed_attributes)
         return effects.fills_the_scripts_variables or bool(is_out_of_date and has_attributes)
+
+    def _files_to_put_back(self, name: str, saved: Mapping[str, Any]) -> dict[str, list[int]]:
+        is_written_anew = self._attributes[name].effects.can_write_its_files_anew
+        if is_written_anew and not self._is_another_try:
+            return {}
+        return super()._files_to_put_back(name, saved)
 
     def _can_catch_up(self, callback: Callback) -> bool:
         return Effects(callback).needs_only_the_history
@@ -167,7 +174,8 @@ class FitCallbacks(CallSequence):
     def _catch_up(self, name: str, saved: Mapping[str, Any]) -> bool:
         if not self._should_see_history(name, saved):
             return False
-        if self._is_another_try and not self._attributes[name].effects.has_filled_nothing:
+        effects = self._attributes[name].effects
+        if self._is_another_try and (effects.writes_files or not effects.has_filled_nothing):
             return False
         with _silenced():
             self._show_history(name)
