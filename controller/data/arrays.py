@@ -128,7 +128,8 @@ def _to_arrays(nest: Nest, name: str, warns_of_nan: bool) -> Nest:
             key: _to_arrays(value, f"column {key!r}", warns_of_nan) for key, value in nest.items()
         }
     if isinstance(nest, tuple):
-        return tuple(_to_arrays(item, name, warns_of_nan) for item in nest)
+        items = [_to_arrays(item, name, warns_of_nan) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)
     try:
         array = columns.to_array(nest, name)
         _to_tensor(array[:1] if array.ndim else array)  # It fails if TensorFlow lacks the type.

@@ -79,7 +79,8 @@ def _as_text(value: object) -> str:
         return "{" + ", ".join(sorted(items)) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_as_text, value)) + "]"
-    if keras_compat.is_stock(value) and hasattr(value, "get_config"):
+    is_instance = not isinstance(value, type)  # A class of tf_keras's may have a stock metaclass.
+    if is_instance and keras_compat.is_stock(value) and hasattr(value, "get_config"):
         return type(value).__name__ + _as_text(value.get_config())
     if callable(value):
         return str(getattr(value, "__name__", type(value).__name__))

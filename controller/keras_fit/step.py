@@ -82,7 +82,9 @@ class KerasMetricAccumulator(MetricAccumulator):
 
     def around(self, step: ConcreteFunction, model: Model, *, is_replicated: bool = False) -> Any:
         if is_replicated:  # Keras 3 would add each replica's copy of the total to the others.
-            return super().around(step, model, is_replicated=True)
+            hiding = super().around(step, model, is_replicated=True)
+            self._hidden_metrics = list(self.of_model)
+            return hiding
         self.of_model = model_metrics.updated_by(step, model)
         if self._sees_one_loss:
             # Keras's own step only adds to its running loss, so that may be hidden from it.
@@ -103,7 +105,8 @@ class KerasMetricAccumulator(MetricAccumulator):
         if not examples:
             return {}
         means = dict(zip(self.names, last_values, strict=True))
-        return means | {metric.name: float(metric.result()) for metric in self._hidden_metrics}
+        running = self.flattened({metric.name: metric.result() for metric in self._hidden_metrics})
+        return means | {name: value for name, value in running.items() if name in means}
 
     def results(self) -> dict[str, float]:
         if self._logs_are_metrics:

@@ -443,9 +443,11 @@ def test_each_name_that_is_taken_for_keras_bookkeeping_is_in_a_keras():
     for library in toy.LIBRARIES.values():
         models += [library.Sequential([library.Input((1,)), library.layers.Dense(1)])]
         models += [library.Model(models[-1].inputs, models[-1].outputs)]
+    checkpointed = tf_keras.optimizers.SGD()
+    tf.train.Checkpoint(optimizer=checkpointed).write("optimizer")
     found = {
         name
-        for model in [*models, keras.optimizers.SGD()]
+        for model in [*models, keras.optimizers.SGD(), checkpointed]
         for name in vars(model)
         if keras_private.is_bookkeeping(name)
     }
@@ -565,6 +567,7 @@ def test_every_private_use_is_in_a_private_module_and_named_in_this_folder():
                         "Key",
                         "LoggedOp",
                         "Reference",
+                        "VariableUse",
                     )
                     assert is_class_of_ours or f"{path.stem}.{node.name}(" in THIS_FOLDER, node.name
         else:

@@ -271,6 +271,9 @@ TABLE = {
     "lists within a list": Entry(
         keras, lambda k: arrays(k, [[X, X + 1], X]), model=adding_up(lambda x: [*x[0], x[1]])
     ),
+    "a namedtuple of arrays": Entry(
+        keras, lambda k: arrays(k, Pair(X, X + 1)), model=adding_up(lambda x: [x.left, x.right])
+    ),
     "a dict and a namedtuple within a list": Entry(
         tf_keras, nested_generator, model=adding_up(lambda x: [x[0]["x"], x[1].right])
     ),

@@ -163,6 +163,40 @@ def test_an_evaluate_that_our_traced_step_cannot_serve(k, way):
     assert_as_in_keras(program)
 
 
+@both_libraries
+def test_an_evaluate_that_reaches_keras_scores_rightly_on_replicas(k):
+    def evaluate(self, parent, x, y, **kwargs):
+        return parent.evaluate(x / 4, y, batch_size=8, return_dict=True, verbose=0)
+
+    def program(fit):
+        with tf.distribute.MirroredStrategy(["cpu:0", "cpu:1"]).scope():
+            model = with_methods(k, evaluate=evaluate)
+        validation = table(10, seed=1)
+        history = fit(model, *table(24), 8, epochs=2, shuffle=False, validation_data=validation)
+        history.history["afterwards"] = [model.evaluate(*validation)["loss"]]
+        return model, history
+
+    assert_as_in_keras(program)
+
+
+def test_a_callback_that_evaluates_scores_rightly_on_replicas():
+    class Scoring(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            logs["mine"] = self.model.evaluate(*table(10, seed=1), batch_size=8, verbose=0)
+
+    def program(fit):
+        with tf.distribute.MirroredStrategy(["cpu:0", "cpu:1"]).scope():
+            model = network()
+        return model, fit(model, *table(24), 8, epochs=2, shuffle=False, callbacks=[Scoring()])
+
+    assert_resumes(program, 5, unbroken=assert_as_in_keras(program))
+
+
+def test_a_loss_scale_optimizer_of_tf_keras_trains():
+    optimizer = tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.Adam())
+    assert by_us(network(tf_keras, optimizer=optimizer), X, Y).history["loss"]
+
+
 def test_an_own_score_can_be_the_objective_and_an_edit_of_it_is_seen():
     def train(factor):
         def evaluate(self, parent, **kwargs):

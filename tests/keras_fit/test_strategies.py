@@ -117,6 +117,22 @@ def test_a_finished_call_on_another_number_of_replicas_is_a_change():
         by_us(network(keras, tf.distribute.get_strategy()), **arrays())
 
 
+def test_a_step_that_adds_a_log_still_reports_the_epochs_metrics():
+    class Noting(keras.Sequential):
+        def train_step(self, data):
+            return {**super().train_step(data), "note": tf.constant(1.0)}
+
+    def program(fit):
+        keras_compat.seed_everything(0)
+        strategy = mirrored()
+        with strategy.scope():
+            model = Noting([keras.Input((4,)), keras.layers.Dense(3, "softmax")])
+            model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        return model, fit(model, **pipeline(16), epochs=2, shuffle=False)
+
+    assert_as_in_keras(program)
+
+
 def two_phases(k, strategy, fit, folder):
     """Is a script whose callbacks set the rate, put back weights and write files."""
     model = network(k, strategy)

@@ -13,6 +13,7 @@ from controller.hooks.keras_callbacks.adapter import as_keras_logs
 from controller.keras_fit.inputs import GivenData
 from controller.keras_fit.overrides import given_data, methods
 from controller.keras_fit.overrides.given_data import GivenSplits
+from controller.keras_fit.replicated import session
 from controller.runners.base import flatten_metrics
 from controller.types import Callback, Model
 
@@ -71,12 +72,12 @@ def run(model: Model, evaluation: Evaluation, given: GivenSplits) -> dict[str, f
                 f"{type(model).__name__}.evaluate scores other data or changes the model first, "
                 "and Keras would wait for ever for the other workers. Do that in test_step."
             )
-        if not wants_the_split:  # It scores data of its own making, which only Keras can read.
-            return of_keras(*bound.args, **bound.kwargs)
+        # Only Keras can read data of the method's own making, or trace with what it has just set.
         if needs_keras:
-            # Our step was traced without what the method has just set, and Keras's will not be.
-            bound.arguments.update(of_data, steps=evaluation.num_steps, verbose=0)
-            return of_keras(*bound.args, **bound.kwargs)
+            if wants_the_split:
+                bound.arguments.update(of_data, steps=evaluation.num_steps, verbose=0)
+            with session.metrics_given_back(model):
+                return of_keras(*bound.args, **bound.kwargs)
         logs = as_keras_logs(evaluation.score())
         if bound.arguments.get("return_dict"):
             return logs

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -15,6 +16,7 @@ from controller.errors import ConfigError
 from controller.types import Model
 
 _SUM = tf.VariableAggregation.SUM
+_SCORING_METHODS = ("evaluate", "test_on_batch")
 
 
 @contextlib.contextmanager
@@ -30,7 +32,14 @@ def replicas_of(model: Model, worker_timeout_secs: float) -> Iterator[Replicas]:
         replicas = strategies.start(strategy, None, worker_timeout_secs)
         # The chief's trainer replaces these, so that no callback waits for the others for ever.
         own_methods = {name: vars(model).get(name) for name in NEED_EVERY_WORKER}
-        with ending_together(replicas.heartbeat), copies_kept_equal(model):
+        with (
+            ending_together(replicas.heartbeat),
+            copies_kept_equal(model),
+            contextlib.ExitStack() as cleanup,
+        ):
+            if replicas.count > 1 and not replicas.heartbeat:
+                for name in _SCORING_METHODS:
+                    cleanup.enter_context(_scoring_as_in_keras(model, name))
             yield replicas
         if replicas.heartbeat:
             replicas.heartbeat.leave()
@@ -60,13 +69,44 @@ def copies_kept_equal(model: Model) -> Iterator[None]:
     with contextlib.ExitStack() as cleanup:
         # Any that are made meanwhile must add up as Keras expects too.
         cleanup.callback(_give_back_metrics, model)
-        for variable in _metric_variables(model):
-            if distribute_private.pools_on_read(variable):
-                _set_copies(variable, tf.add_n(list(variable.values)))
-                distribute_private.pool_on_write(variable)
+        _borrow_metrics(model)
         for variable in _statistics(model):
             cleanup.enter_context(_pooling_on_write(variable, strategy))
         yield
+
+
+@contextlib.contextmanager
+def metrics_given_back(model: Model) -> Iterator[None]:
+    """Lets Keras's own `evaluate` run within `copies_kept_equal`.
+
+    With pooled metrics it would count some batches twice, and keep that in its traced step.
+    """
+    if all(map(distribute_private.pools_on_read, _metric_variables(model))):
+        yield
+        return
+    _give_back_metrics(model)
+    try:
+        yield
+    finally:
+        _borrow_metrics(model)
+
+
+@contextlib.contextmanager
+def _scoring_as_in_keras(model: Model, name: str) -> Iterator[None]:
+    """Has a callback's call of one of the model's methods run within `metrics_given_back`."""
+    method = getattr(model, name)
+    on_instance = vars(model).get(name)
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        with metrics_given_back(model):
+            return method(*args, **kwargs)
+
+    vars(model)[name] = stand_in
+    try:
+        yield
+    finally:
+        vars(model).pop(name, None)
+        vars(model).update({name: on_instance} if on_instance else {})
 
 
 @contextlib.contextmanager
@@ -123,6 +163,14 @@ def _metric_variables(model: Model) -> list[tf.Variable]:
     distinct = {id(variable): variable for variable in variables}.values()
     mirrored = [each for each in distinct if isinstance(each, tf.distribute.DistributedValues)]
     return [variable for variable in mirrored if variable.aggregation == _SUM]
+
+
+def _borrow_metrics(model: Model) -> None:
+    """Gives each copy of a metric the total, and has every write keep it so."""
+    for variable in _metric_variables(model):
+        if distribute_private.pools_on_read(variable):
+            _set_copies(variable, tf.add_n(list(variable.values)))
+            distribute_private.pool_on_write(variable)
 
 
 def _give_back_metrics(model: Model) -> None:
