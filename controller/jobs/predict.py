@@ -38,6 +38,8 @@ def predict(scored: ScoredModel, split: str, directory: str, output: str | None)
     if outputs is None:
         path = _write_by_batch(scored, split, stem, output)
     else:
+        with built.building():
+            built.builder.inputs(split)  # Only inputs that have been built have a fingerprint.
         _tell_of_changed_data(scored, split)
         path = _write_outputs(outputs, stem, output)
     _log.info("The predictions of %s for %s are in %s.", scored.title, split, path)

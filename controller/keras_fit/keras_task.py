@@ -147,7 +147,7 @@ class _Factory(KerasStepFactory):
     def describe_evaluation(self, model: Model) -> str:
         if not methods.is_own(model, "evaluate"):
             return ""
-        return methods.read_code(model, "evaluate").digest()
+        return methods.digest_of(model, "evaluate")
 
     def evaluate(self, model: Model, evaluation: Evaluation) -> dict[str, float]:
         if not methods.is_own(model, "evaluate"):

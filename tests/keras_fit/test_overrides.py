@@ -192,6 +192,39 @@ def test_predictions_and_the_export_have_what_predict_does_before_and_after(k):
     np.testing.assert_allclose(exported.serve(X.astype("float32")), expected, rtol=1e-5)
 
 
+def test_an_edit_of_a_setting_that_evaluate_reads_is_seen():
+    class Own(keras.Sequential):
+        calls = 0
+
+        def evaluate(self, **kwargs):
+            self.calls += 1
+            logs = super().evaluate(**kwargs)
+            return logs | {"cost": self.prices[0] * logs["loss"]}
+
+    def train(price):
+        forget_this_process()
+        model = of_class(Own)
+        model.prices = [price]
+        return by_us(model, X, Y, validation_data=(X, Y)).history
+
+    assert train(3) == train(3)
+    with pytest.raises(controller.ConfigError, match="a metric of the 'validation' split"):
+        train(4)
+
+
+@pytest.mark.parametrize("split", ["train", "validation"])
+def test_a_split_that_fit_prepared_otherwise_is_predicted_as_predict_would(split):
+    def fit(self, parent, x, y, **kwargs):
+        return parent.fit(x / 4 + 0.1, y, **kwargs)
+
+    def predict(self, parent, x):
+        return parent.predict(x / 4)
+
+    model = with_methods(fit=fit, predict=predict)
+    run = by_us(model, X, Y, validation_data=(X, Y)).run
+    np.testing.assert_allclose(outputs_in(run.predict(split)), model.predict(X), atol=1e-6)
+
+
 def test_what_no_checkpoint_or_graph_can_hold_is_refused():
     def fit(self, parent, *args):
         history = parent.fit(*args)

@@ -1,19 +1,23 @@
 """Finds a model's own versions of Keras's methods, and catches their calls of `super()`."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 import keras
+import tensorflow as tf
 import tf_keras
 
 from controller.compat import keras_compat
-from controller.fingerprints import members, python_code
+from controller.fingerprints import digests, members, model_code, python_code
 from controller.types import Model
 
 # Assigning to `model.__class__` would go through Keras's tracking, and the property below.
 _set_class = vars(object)["__class__"].__set__
+# These differ between launches of one script.
+_SET_BY_KERAS = {"built", "name", "stop_evaluating", "stop_predicting", "stop_training"}
 
 
 def library_of(model: Model) -> ModuleType:
@@ -43,6 +47,19 @@ def read_code(model: Model, name: str) -> python_code.Reading:
         if reading.called <= names:
             return reading
         names |= reading.called
+
+
+def digest_of(model: Model, name: str) -> str:
+    """Returns a digest of a method's code, and of the model's settings that it reads."""
+    reading = read_code(model, name)
+    kind: type = type(model)
+    settings = {}
+    for attribute in sorted(reading.called - model_code.state_attributes(kind) - _SET_BY_KERAS):
+        value = inspect.getattr_static(model, attribute, None)
+        is_setting = all(isinstance(leaf, int | float | str) for leaf in tf.nest.flatten(value))
+        if is_setting:
+            settings[attribute] = python_code.read(value).digest()
+    return digests.of_parts(reading.digest(), settings)
 
 
 def is_intercepted(model: Model) -> bool:

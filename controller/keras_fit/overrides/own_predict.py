@@ -42,9 +42,11 @@ def outputs_for_split(
       raw: What the model's own `fit` made that from, if it did.
     """
     model = scored.model
-    if raw and _only_preprocesses(model, _raw_sample(scored, raw)):
-        return None
     x, _, _ = (raw or given).of(split)
+    if raw and _only_preprocesses(model, _raw_sample(scored, raw)):
+        prepared, _, _ = given.of(split)
+        if _is_prepared_as_by_predict(model, raw=x, prepared=prepared):
+            return None
     if x is None or inputs.is_generator(x):
         raise ConfigError(
             f"{type(model).__name__} has a predict of its own, and the examples that it would take "
@@ -94,9 +96,8 @@ def _only_preprocesses(model: Model, sample: Nest) -> bool:
     """Returns whether `predict` returns what the model's call gives, whatever it does before."""
     if methods.is_own(model, "predict_step"):
         return False
-    has_one_version = len(methods.own_versions(model, "predict")) == 1
-    if has_one_version and overrides_private.pipeline_class_of(model):
-        return True  # It is KerasHub's.
+    if _has_keras_hubs_predict(model):
+        return True
     results = []
 
     def note_result(*args: Any, **kwargs: Any) -> Any:
@@ -110,6 +111,28 @@ def _only_preprocesses(model: Model, sample: Nest) -> bool:
         returned is result and _are_close(result, at_first, tolerance=0)
         for result, at_first in results
     )
+
+
+def _has_keras_hubs_predict(model: Model) -> bool:
+    has_one_version = len(methods.own_versions(model, "predict")) == 1
+    return has_one_version and overrides_private.pipeline_class_of(model) is not None
+
+
+def _is_prepared_as_by_predict(model: Model, *, raw: GivenData, prepared: GivenData) -> bool:
+    """Returns whether `fit` did to a split's features what `predict` would, by a few of them.
+
+    It may have augmented them, or left the validation data for `evaluate` to prepare.
+    """
+    if _has_keras_hubs_predict(model):
+        return True
+    if raw is prepared:  # The model may not even take them as they are.
+        return False
+    raw_sample = given_data.sample_of(raw)
+    sample = given_data.sample_of(prepared)
+    if raw_sample is None or sample is None:
+        return False
+    expected = predict(model, given_data.as_numpy(raw_sample))
+    return _are_close(model(sample, training=False), expected, tolerance=1e-4)
 
 
 def _as_tensorflow(model: Model, as_given: Callable[[Nest], GivenData]) -> Callable[[Nest], Nest]:
