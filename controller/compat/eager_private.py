@@ -326,6 +326,13 @@ def compiled_losses(model: Model) -> Nest:
     return getattr(model, "loss", None), getattr(compiled, "_user_loss_weights", None)
 
 
+def compiled_metrics(model: Model) -> Nest:
+    """Returns the metrics and the weighted metrics that `compile` was given."""
+    name = "_compile_metrics" if isinstance(model, keras.Model) else "compiled_metrics"
+    given = getattr(vars(model).get(name), "__dict__", {})
+    return given.get("_user_metrics"), given.get("_user_weighted_metrics")
+
+
 def wrapped_function(loss_or_metric: object) -> Nest:
     """Returns the function that a stock loss or metric calls and its arguments, or two Nones."""
     attributes = vars(loss_or_metric)

@@ -4,11 +4,12 @@ The user's classes count by the code of their methods, as in `python_code`. A li
 arguments that they were made with. What the user's methods change, such as a count, is left out.
 """
 
+import dataclasses
 import functools
 import inspect
 import re
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import keras
@@ -46,11 +47,27 @@ _IDLE_ARGUMENTS = frozenset(
 )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reach:
+    """What some code leads to, in the order in which it was met.
+
+    Attributes:
+      objects: The user's and Keras's objects, and any namespaces.
+      outer_variables: The name of each global or closure's variable, and its dict or its cell.
+      bodies, texts: The user's functions, and the strings that they use.
+    """
+
+    objects: list[object]
+    outer_variables: list[tuple[str, object]]
+    bodies: list[bytecode.Body]
+    texts: set[str]
+
+
 class ModelCode:
     """Adds up a digest of Keras objects and of methods. Each object counts only once."""
 
     def __init__(self) -> None:
-        self._reader = _KerasReader(reads_files=False)
+        self._reader = _KerasReader()
         self._texts: list[str] = []
 
     def add(self, value: object) -> None:
@@ -67,6 +84,17 @@ class ModelCode:
     def add_own_methods(self, owner: object, names: Iterable[str]) -> None:
         """Adds those of an object's methods that the user has written."""
         self._texts.append(self._reader.describe_own_methods(owner, names))
+
+    @property
+    def reach(self) -> Reach:
+        """What the code that has been added leads to."""
+        reader = self._reader
+        return Reach(
+            objects=list(reader.objects.values()),
+            outer_variables=list(reader.outer_variables.values()),
+            bodies=reader.found.bodies,
+            texts=reader.strings,
+        )
 
     def digest(self) -> str:
         """Returns one digest of all that has been added."""
@@ -86,8 +114,56 @@ def state_attributes(kind: type) -> frozenset[str]:
     return frozenset(changed)
 
 
+@functools.lru_cache(maxsize=256)
+def stock_arguments(kind: type) -> frozenset[str]:
+    """Returns the names of the settings that a Keras class has from its library."""
+    if not issubclass(kind, _KERAS_OBJECTS):
+        return frozenset()
+    stock = next(base for base in kind.__mro__ if not is_the_users(base))
+    return frozenset(attributes.parameters_of(stock) - _IDLE_ARGUMENTS)
+
+
 class _KerasReader(CodeReader):
-    """Also looks inside Keras's objects, which a CodeReader knows only by their class."""
+    """Also looks inside Keras's objects, which a CodeReader knows only by their class.
+
+    Attributes:
+      objects, outer_variables, strings: As in a `Reach`. The first two are keyed by identity.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(reads_files=False)
+        self.objects: dict[int, object] = {}
+        self.outer_variables: dict[tuple[str, int], tuple[str, object]] = {}
+        self.strings: set[str] = set()
+
+    def _describe_function(self, function: Callable[..., object], owner: object, depth: int) -> str:
+        unwrapped = inspect.unwrap(function)
+        if inspect.isfunction(unwrapped) and is_the_users(unwrapped):
+            cells = unwrapped.__closure__ or ()
+            for name, cell in zip(unwrapped.__code__.co_freevars, cells, strict=True):
+                self.outer_variables[name, id(cell)] = (name, cell)
+            self._note_names(unwrapped.__code__, unwrapped.__globals__)
+        return super()._describe_function(function, owner, depth)
+
+    def _note_names(self, code: types.CodeType, globals_: dict[str, object]) -> None:
+        """Notes the globals and the strings of a function, and of those within it."""
+        for instruction in bytecode.instructions_of(code, globals_):
+            argument = instruction.argument
+            if instruction.is_global:
+                self.outer_variables[argument, id(globals_)] = (argument, globals_)
+            elif isinstance(argument, types.CodeType):
+                self._note_names(argument, globals_)
+            elif instruction.op == "LOAD_CONST" and isinstance(argument, str):
+                self.strings.add(argument)
+
+    def _note_object(self, value: object, *, is_written: bool) -> None:
+        super()._note_object(value, is_written=is_written)
+        self._note_owner(value)
+
+    def _note_owner(self, value: object) -> None:
+        is_users_own = is_the_users(type(value)) and attributes.is_plain_object(value)
+        if is_users_own or isinstance(value, (*_KERAS_OBJECTS, *attributes.NAMESPACES)):
+            self.objects[id(value)] = value
 
     def describe_own_methods(self, owner: object, names: Iterable[str]) -> str:
         """Returns text that stands for the versions of these methods that the user has written."""
@@ -118,6 +194,7 @@ class _KerasReader(CodeReader):
         return vars(owner).get(name, member if is_plain else UNKNOWN)
 
     def _describe_known_kind(self, value: Any, depth: int) -> str | None:
+        self._note_owner(value)
         if isinstance(value, keras.Variable | tf.Variable):
             penalties = [getattr(value, name, None) for name in ("regularizer", "constraint")]
             return f"a variable with {self.describe(penalties, depth)}"
@@ -128,7 +205,7 @@ class _KerasReader(CodeReader):
     def _describe_keras_object(self, value: Any) -> str:
         """Describes it from depth 0 again, since a model may nest its layers to any depth."""
         stock = next(base for base in type(value).__mro__ if not is_the_users(base))
-        held = [_arguments_of(value, stock), eager_private.wrapped_function(value)]
+        held = [_arguments_of(value), eager_private.wrapped_function(value)]
         if isinstance(value, LAYERS):
             held += [value.compute_dtype, value.activity_regularizer]
         if isinstance(value, MODELS):
@@ -147,11 +224,12 @@ def _function_of(member: object) -> types.FunctionType | None:
     return member if inspect.isfunction(member) else None
 
 
-def _arguments_of(value: object, stock: type) -> dict[str, object]:
+def _arguments_of(value: object) -> dict[str, object]:
     """Returns the attributes in which a library's class keeps the arguments of its `__init__`."""
     held = vars(value)
     arguments = {}
-    for name in attributes.parameters_of(stock) - _IDLE_ARGUMENTS:
+    kind: type = type(value)
+    for name in sorted(stock_arguments(kind)):
         keys = [key for key in (name, f"_{name}") if key in held]
         if keys and not name.endswith("initializer"):
             arguments[name] = held[keys[0]]

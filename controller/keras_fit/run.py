@@ -99,14 +99,19 @@ class FitRun(Run):
 
     @contextlib.contextmanager
     def _borrowing_the_model(self) -> Iterator[None]:
-        model = self._fit_experiment.trainer.model
+        from controller.engine.eager import counters
+
+        trainer = self._fit_experiment.trainer
+        model = trainer.model
         # A trace holds the vocabularies and statistics of its time, and not the checkpoint's.
         traces = {
             name: getattr(model, name, None) for name in ("predict_function", "test_function")
         }
         vars(model).update(dict.fromkeys(traces))
         try:
-            with self._fit_experiment.model_restored():
+            with self._fit_experiment.model_restored(), contextlib.ExitStack() as cleanup:
+                if trainer.is_eager:
+                    cleanup.enter_context(counters.loads_undone(trainer.state.parts))
                 yield
         finally:
             vars(model).update(traces)

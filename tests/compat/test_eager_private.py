@@ -85,3 +85,10 @@ def test_the_compiled_losses_are_found():
         model = library.Sequential()
         model.compile(loss="mse", loss_weights=[2.0])
         assert eager_private.compiled_losses(model) == ("mse", [2.0])
+
+
+def test_the_compiled_metrics_are_found():
+    for library in (keras, tf_keras):
+        model = library.Sequential()
+        model.compile(metrics=["mae"], weighted_metrics=["mse"])
+        assert eager_private.compiled_metrics(model) == (["mae"], ["mse"])

@@ -1,86 +1,152 @@
-"""The numbers and flags that an eager step keeps in attributes of its Task and its layers.
+"""Saves and loads the numbers and flags that an eager step uses, if they change in training.
 
-A traced step cannot change those, but an eager one may count its calls and branch on the count. So
-a trial puts them back, and a checkpoint holds them.
+A traced step takes those as fixed. An eager one may count its calls and branch on the count, or
+read a loss's weight that a callback raises.
 """
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import keras
+import numpy as np
 import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader
-from controller.compat.variables import LAYERS
+from controller.engine.eager import marks, places
+from controller.engine.eager.places import Place
 from controller.engine.parts import ModelParts
-from controller.fingerprints import attributes, model_code
+from controller.fingerprints import attributes
+from controller.types import Model
 
-_PREFIX = "counters"
+PREFIX = "counters/"
 _INT64_LIMIT = 2**63
+# A key's ending tells which library the number is from, since each rounds in its own way.
+_READERS_BY_ENDING: dict[str, Callable[[tf.Tensor], object]] = {
+    "": lambda tensor: tensor.numpy().item(),
+    ".numpy": lambda tensor: tensor.numpy(),
+    ".tensor": lambda tensor: tensor,
+}
 
 
-@contextlib.contextmanager
-def restored(parts: ModelParts) -> Iterator[None]:
-    """Puts the counters back after the block."""
-    before = [(owner, dict(vars(owner))) for owner in _owners(parts).values()]
-    try:
-        yield
-    finally:
-        for owner, held in before:
-            # A flag may say that the owner has made its variables, which stay.
-            if not _has_new_variables(owner, held):
-                vars(owner).update(_counters_among(held, type(owner)))
+@dataclasses.dataclass(kw_only=True)
+class _History:
+    """A place's value as the script set it, and as training or a load last left it."""
+
+    first: object
+    latest: object
+    has_changed: bool = False
+
+
+# By model, and then by the key of a place. It outlasts a call of `fit`, as the numbers do.
+_histories: weakref.WeakKeyDictionary[Model, dict[str, _History]] = weakref.WeakKeyDictionary()
+
+
+def begin(parts: ModelParts) -> None:
+    """Notes the numbers as the script has set them, so that later changes count as training's."""
+    histories = _histories.setdefault(parts.model, {})
+    for place in places.of_all_steps(parts):
+        _note_setting(place, histories)
 
 
 def as_tensors(parts: ModelParts) -> dict[str, tf.Tensor]:
-    """Returns the counters by their keys in a checkpoint."""
-    tensors = {}
-    for path, owner in _owners(parts).items():
-        for name, value in _counters_among(vars(owner), type(owner)).items():
-            if isinstance(value, float):
-                tensors[f"{_PREFIX}/{path}/{name}"] = tf.constant(value, tf.float64)
-            elif abs(value) < _INT64_LIMIT:
-                dtype = tf.bool if isinstance(value, bool) else tf.int64
-                tensors[f"{_PREFIX}/{path}/{name}"] = tf.constant(value, dtype)
+    """Returns the counters by their keys in a checkpoint. Call `begin` before training."""
+    histories = _histories[parts.model]
+    tensors: dict[str, tf.Tensor] = {}
+    for place in places.of_all_steps(parts):
+        value = place.get()
+        if not marks.is_number(value):
+            continue
+        history = histories.setdefault(place.key, _History(first=value, latest=None))
+        history.has_changed |= value is not history.latest
+        history.latest = value
+        if place.is_state or history.has_changed:
+            tensors |= _as_tensor(PREFIX + place.key, value)
     return tensors
 
 
 def load(parts: ModelParts, saved: TensorReader) -> None:
     """Gives the counters the values that a checkpoint has for them."""
-    for path, owner in _owners(parts).items():
-        kind: type = type(owner)
-        for name in model_code.state_attributes(kind):
-            key = f"{_PREFIX}/{path}/{name}"
-            if key in saved.shapes:
-                attributes.of(owner)  # It notes what `first_values` returns.
-                vars(owner)[name] = saved.read(key).numpy().item()
+    if not are_in(saved):
+        return
+    histories = _histories.setdefault(parts.model, {})
+    for place in places.of_all_steps(parts):
+        for ending, read in _READERS_BY_ENDING.items():
+            key = PREFIX + place.key + ending
+            if key not in saved.shapes:
+                continue
+            if _is_attribute(place):
+                attributes.of(place.holder)  # It notes what `first_values` returns.
+            _note_setting(place, histories)
+            value = read(saved.read(key))
+            place.set(value)
+            history = histories.setdefault(place.key, _History(first=value, latest=None))
+            history.latest = value
+            history.has_changed = True
+
+
+def are_in(saved: TensorReader) -> bool:
+    """Returns whether a checkpoint has any counters."""
+    return any(key.startswith(PREFIX) for key in saved.shapes)
+
+
+@contextlib.contextmanager
+def loads_undone(parts: ModelParts) -> Iterator[None]:
+    """Undoes what any `load` does in the block."""
+    histories = _histories.get(parts.model, {})
+    before = {key: dataclasses.replace(history) for key, history in histories.items()}
+    try:
+        with marks.numbers_restored(places.of_all_steps(parts)):
+            yield
+    finally:
+        _histories[parts.model] = before
+
+
+@contextlib.contextmanager
+def as_at_first(parts: ModelParts) -> Iterator[None]:
+    """Takes back for the block what training has done to the numbers, which is no edit."""
+    histories = _histories.get(parts.model, {})
+    changed = {key: history for key, history in histories.items() if history.has_changed}
+    found = places.of_all_steps(parts) if changed else []
+    with marks.numbers_restored(found):
+        for place in found:
+            if place.key in changed and place.get() is changed[place.key].latest:
+                place.set(changed[place.key].first)
+        yield
 
 
 def first_values(parts: ModelParts) -> list[float]:
-    """Returns what the counters began with, in rising order. Zeros are left out."""
-    values: list[float] = []
-    for owner in _owners(parts).values():
-        if _counters_among(vars(owner), type(owner)):
-            values += _counters_among(attributes.of(owner), type(owner)).values()
-    return sorted(filter(None, values))
+    """Returns what the counters in attributes began with, in rising order. Zeros are left out."""
+    values = []
+    for place in places.of_training(parts):
+        if place.is_state and _is_attribute(place):
+            of_class = getattr(type(place.holder), place.name, None)
+            values.append(attributes.of(place.holder).get(place.name, of_class))
+    return sorted(value for value in values if isinstance(value, int | float) and value)
 
 
-def _owners(parts: ModelParts) -> dict[str, object]:
-    return {"task": parts.task, **parts.layers}
+def _note_setting(place: Place, histories: dict[str, _History]) -> None:
+    """Begins a place's history anew, unless it has the value that training left there."""
+    value = place.get()
+    is_plain = value is None or value is places.MISSING or marks.is_number(value)
+    is_as_left = place.key in histories and histories[place.key].latest is value
+    if is_plain and not is_as_left:
+        histories[place.key] = _History(first=value, latest=value)
 
 
-def _counters_among(held: dict[str, object], kind: type) -> dict[str, int | float]:
-    """Returns those of an object's attributes that are numbers, and that its steps change."""
-    changing = model_code.state_attributes(kind)
-    return {
-        name: value
-        for name, value in held.items()
-        if name in changing and isinstance(value, int | float)
-    }
+def _is_attribute(place: Place) -> bool:
+    return hasattr(place.holder, "__dict__") and not isinstance(place.holder, dict)
 
 
-def _has_new_variables(owner: object, before: dict[str, object]) -> bool:
-    kind: type = type(owner)
-    now = {name: vars(owner).get(name) for name in model_code.state_attributes(kind)}
-    changed = (value for name, value in now.items() if value is not before.get(name))
-    return any(isinstance(value, (tf.Variable, keras.Variable, *LAYERS)) for value in changed)
+def _as_tensor(key: str, number: Any) -> dict[str, tf.Tensor]:
+    """Returns a number under its whole key, or nothing if no tensor can hold it."""
+    if isinstance(number, tf.Tensor):
+        return {f"{key}.tensor": number}
+    if isinstance(number, np.generic):
+        return {f"{key}.numpy": tf.constant(number)}
+    if isinstance(number, float):
+        return {key: tf.constant(number, tf.float64)}
+    if abs(number) >= _INT64_LIMIT:
+        return {}
+    return {key: tf.constant(number, tf.bool if isinstance(number, bool) else tf.int64)}

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from controller.compat import eager_private
-from controller.engine.eager import counters
+from controller.engine.eager import counters, places
 from controller.engine.model import computations
 from controller.engine.model.training_state import TrainingState
 from controller.engine.parts import ModelParts
@@ -11,7 +10,7 @@ from controller.engine.step.train_step import TrainStep
 from controller.fingerprints.digests import of_parts
 from controller.fingerprints.model_code import ModelCode
 from controller.records import provenance
-from controller.task import Task, overrides
+from controller.task import Task
 from controller.types import Metric
 
 # These are compared by themselves, or change nothing that is trained.
@@ -45,29 +44,22 @@ def of_evaluation(parts: ModelParts, metrics: Iterable[Metric]) -> str:
 def of_model(parts: ModelParts) -> str:
     """Returns a digest of what calling the model computes."""
     code = ModelCode()
-    code.add(parts.model)
+    with counters.as_at_first(parts):
+        code.add(parts.model)
     return code.digest()
 
 
 def _of_step(parts: ModelParts, *, of_task: str, of_model: str) -> str:
-    """Returns a digest of the layers, the losses, and the Task's and the model's step by name."""
-    task = parts.task
-    code = ModelCode()
-    for layer in parts.layers.values():
-        code.add(layer)
-    code.add_methods(task, [of_task, "build_losses"], except_of=[Task])
-    code.add(task.solver.losses.settings())
-    if overrides(task, of_task):  # Only then can it call what Keras's `fit` would.
-        code.add_own_methods(parts.model, [of_model, "compute_loss", "compute_metrics"])
-        code.add(eager_private.compiled_losses(parts.model))
-    return code.digest()
+    with counters.as_at_first(parts):
+        return places.code_of_step(parts, of_task=of_task, of_model=of_model).digest()
 
 
 def _of_update(state: TrainingState) -> str:
     task = state.parts.task
     settings = task.solver.arguments
     code = ModelCode()
-    code.add(list(state.optimizers.roots.values()))
+    with counters.as_at_first(state.parts):
+        code.add(list(state.optimizers.roots.values()))
     code.add([settings[name] for name in settings if name not in _OTHER_SOLVER_SETTINGS])
     code.add_methods(task, ["backbone_variables"], except_of=[Task])
     return of_parts(code.digest(), list(state.parts.trainable().values()))

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.compat import eager_private, keras_compat
-from controller.engine.eager import counters, draws, trials
+from controller.engine.eager import draws, marks, places, trials
 from controller.engine.eager.function import EagerFunction, outline_of
 from controller.engine.eager.trials import Trial
 from controller.engine.parts import ModelParts
@@ -74,14 +74,17 @@ class EagerTracer(Tracer):
         return function.also_writing(may_write).calling(call)
 
     def try_out(self, function: Callable[[], Nest]) -> Trial:
-        """Calls the user's code once, and undoes what it did to variables and to its counters."""
+        """Calls the user's code once, and undoes what it did to variables and to Python's state."""
         with self.rehearsing():
             return trials.run(function)
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
-        with counters.restored(ModelParts(self._model, self._task)), self._running():
+        with marks.state_restored(ModelParts(self._model, self._task)), self._running():
             yield
+
+    def keeping_counters(self) -> contextlib.AbstractContextManager[None]:
+        return marks.numbers_restored(places.of_training(ModelParts(self._model, self._task)))
 
     @contextlib.contextmanager
     def explaining_export(self) -> Iterator[None]:

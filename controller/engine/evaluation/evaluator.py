@@ -229,7 +229,14 @@ class TaskEvaluator(Evaluator):
             step=step,
             listener=listener,
         )
-        with self._as_scored(), undoing() as undo, read_errors.explained(self._batches.split):
+        with (
+            self._as_scored(),
+            undoing() as undo,
+            contextlib.ExitStack() as counters,
+            read_errors.explained(self._batches.split),
+        ):
+            if not keeps_changes:
+                counters.enter_context(self._tracer.keeping_counters())
             try:
                 if step is None and not is_whole:  # The model's own code may count its calls.
                     return score()

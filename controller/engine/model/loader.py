@@ -1,5 +1,6 @@
 """Loads checkpoints into a model, and checks that it is the model which they recorded."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
@@ -132,10 +133,11 @@ class ModelLoader:
             parts.set_trainable(record.set_by_initialize)
             built.drop_stale_traces()
             self._load_outlying(checkpoint, saved)
-            # The trainer loads the counters for good, once a trial has taken the first step's path.
-            with counters.restored(parts):
-                if built.is_for_training:
-                    counters.load(parts, saved)
+            with contextlib.ExitStack() as cleanup:
+                if built.is_for_training and counters.are_in(saved):
+                    # The trainer loads them for good, once a trial has taken the first step's path.
+                    cleanup.enter_context(counters.loads_undone(parts))
+                counters.load(parts, saved)
                 difference, renamed_features = self._compare_outputs(saved)
         return ModelOrigin(
             checkpoint=checkpoint,

@@ -72,6 +72,10 @@ class Tracer:
         """Returns the context for calls of the user's code that are no part of the run."""
         return contextlib.nullcontext()
 
+    def keeping_counters(self) -> Context:
+        """Returns a context that undoes any change to the numbers which training has in Python."""
+        return contextlib.nullcontext()
+
     def explaining_export(self) -> Context:
         """Returns a context that says why an export fails, if that has to do with this tracer."""
         return contextlib.nullcontext()

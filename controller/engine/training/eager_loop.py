@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from controller.compat import eager_private, keras_compat, keras_private
 from controller.compat.variables import OPTIMIZERS, handles_of
+from controller.engine.eager import python_state
 from controller.engine.inputs.reader import TrainingReader
 from controller.engine.parts import ModelParts
 from controller.engine.step.train_step import TrainStep, Update
@@ -78,7 +79,7 @@ class EagerLoop:
     def _require_none_kept(self, made: list[tf.Variable], step: int) -> None:
         """Refuses a variable that outlasts the step which made it, since no checkpoint has it."""
         parts = ModelParts(self._step.parts.model, self._step.parts.task)
-        kept = list(parts.variables.values())
+        kept = [*parts.variables.values(), *python_state.outer_variables(parts).values()]
         for optimizer in [*self._step.optimizers, *parts.optimizers.values()]:
             if isinstance(optimizer, OPTIMIZERS):
                 kept += keras_private.optimizer_variables(optimizer)

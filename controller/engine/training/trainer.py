@@ -18,6 +18,7 @@ from controller.compat.variables import handles_of
 from controller.engine import checksums
 from controller.engine.eager import counters
 from controller.engine.eager import digests as eager_digests
+from controller.engine.eager.python_state import PythonState
 from controller.engine.inputs import read_errors
 from controller.engine.model import computations
 from controller.engine.model.loader import ModelLoader
@@ -122,6 +123,7 @@ class TaskTrainer(Trainer):
         self.constants = TracedConstants(parts, built.adaptations.unkept_tensors(parts))
         self.example_ranker = ExampleRanker(step)
         self._written = handles_of(tf_private.variables_used_by(step.function, written=True))
+        self._python_state = PythonState(self.state, self._written) if self.is_eager else None
         self._checksum = checksums.Checksum(self._trained_weights())
         self._state_check = finite.FiniteCheck(self.state.weights | self.state.optimizers.variables)
         self._probe = built.probe
@@ -208,8 +210,9 @@ class TaskTrainer(Trainer):
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         self._state_check.require(f"by step {int(self.step)}")
         tensors = self.constants.tensors | self._data.tensors()
-        if self.is_eager:
-            tensors |= counters.as_tensors(self.state.parts)
+        if self._python_state:
+            tensors |= self._python_state.tensors()
+            self._python_state.warn_of_unsaved()
         private = {}
         for key, tensor in {**self.input_positions(), **(extra or {})}.items():
             if key.startswith(PRIVATE):
@@ -273,6 +276,8 @@ class TaskTrainer(Trainer):
             )
         self.state.restore(saved, record, absent)
         counters.load(self.state.parts, saved)
+        if self._python_state:
+            self._python_state.load_variables(saved)
         if self._guard:
             self._guard.begin_from(self.accumulator.means().get("loss", 0.0))
         self._mode = Mode(record.xla or Mode.OFF)
@@ -319,8 +324,13 @@ class TaskTrainer(Trainer):
     def as_scored(self) -> contextlib.AbstractContextManager[None]:
         return self._ema.standing_in() if self._ema else contextlib.nullcontext()
 
-    def variables_restored(self) -> contextlib.AbstractContextManager[object]:
-        return keras_compat.variables_restored(self.state.variables.values())
+    @contextlib.contextmanager
+    def variables_restored(self) -> Iterator[None]:
+        with (
+            keras_compat.variables_restored(self.state.variables.values()),
+            self._train_step.tracer.keeping_counters(),
+        ):
+            yield
 
     def become_as_scored(self) -> None:
         if self._ema:

@@ -131,3 +131,22 @@ def test_run_functions_eagerly_counts_too():
         fitting.assert_as_in_keras(program)
     finally:
         tf.config.run_functions_eagerly(False)
+
+
+class Halving(controller.Hook):
+    def __call__(self, state):
+        state.set_rate_multiplier(0.5)
+
+
+@both_libraries
+def test_a_hook_scales_a_schedule_as_in_a_graph(k):
+    def outcome(is_eager):
+        def program(fit):
+            optimizer = k.optimizers.SGD(k.optimizers.schedules.CosineDecay(0.1, 6), 0.9)
+            model = network(k, optimizer=optimizer, run_eagerly=is_eager)
+            options = {"hooks": [Halving(at_steps=[2])], "model_dir": f"eager-{is_eager}"}
+            return model, fit(model, *table(), batch_size=8, epochs=2, **options)
+
+        return fitting.outcome(program, by_us)
+
+    fitting.assert_same(outcome(True), outcome(False), 1e-6)
