@@ -92,3 +92,18 @@ def test_the_compiled_metrics_are_found():
         model = library.Sequential()
         model.compile(metrics=["mae"], weighted_metrics=["mse"])
         assert eager_private.compiled_metrics(model) == (["mae"], ["mse"])
+
+
+def test_a_stock_loss_shows_the_function_that_it_wraps():
+    for library in (keras, tf_keras):
+        function, arguments = eager_private.wrapped_function(library.losses.Huber(delta=2.0))
+        assert (function.__name__, arguments) == ("huber", {"delta": 2.0})
+
+
+def test_a_functional_model_shows_its_wiring():
+    for library in (keras, tf_keras):
+        features = library.Input((1,))
+        layer = library.layers.Dense(1)
+        *_, (operation, _), outputs = eager_private.wiring(library.Model(features, layer(features)))
+        assert operation is layer
+        assert outputs == [(1, 0)]
