@@ -5,7 +5,7 @@ ON_EACH_CORE := --numprocesses=auto --maxprocesses=6
 # Some containers set it, and then each launch in a test or a benchmark compiles the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-hub test-keras test-slurm check bench other-frameworks lint install
+.PHONY: run test test-hub test-keras test-slurm test-torch check bench other-frameworks lint install
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
@@ -32,6 +32,15 @@ test-keras: $(OVERLAYS)/keras-$(OLDEST_KERAS)-packages $(OVERLAYS)/keras-$(NEWES
 
 test-hub: $(OVERLAYS)/hub-packages
 	PYTHONPATH=$< $(BIN)/pytest tests/keras_fit/real_keras_hub.py
+
+test-torch: $(OVERLAYS)/torch-packages
+	PYTHONPATH=$< $(BIN)/pytest tests/keras_fit/real_torch.py
+
+$(OVERLAYS)/torch-packages: | $(INSTALLED)
+	rm -rf $@.partial
+	$(BIN)/pip install --quiet --target $@.partial torch==2.13.0
+	rm -rf $@.partial/setuptools* # TensorBoard needs .venv's older one.
+	mv $@.partial $@
 
 $(OVERLAYS)/keras-%-packages: | $(INSTALLED)
 	rm -rf $@.partial

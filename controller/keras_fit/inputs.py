@@ -19,7 +19,7 @@ from controller.engine.inputs.py_datasets import PyDatasetInput
 from controller.engine.inputs.seeded_batches import as_tuple_like, is_several_inputs
 from controller.errors import ConfigError
 from controller.keras_fit.epochs import CallEpochs
-from controller.keras_fit.readers import endings, generators, py_datasets, sparse
+from controller.keras_fit.readers import endings, generators, py_datasets, sparse, torch_loaders
 from controller.keras_fit.readers.array_epochs import ArrayEpochs
 from controller.keras_fit.readers.shares import SharedInput, Shares
 from controller.support import checks
@@ -91,6 +91,8 @@ def prepare(name: str, given: GivenData, validation_split: float = 0) -> list[Sp
     x, y, weights = keras.utils.unpack_x_y_sample_weight(given)
     if isinstance(x, tf.distribute.DistributedDataset):
         x = _undistributed(name, x)
+    if torch_loaders.is_loader(x):
+        x = torch_loaders.LoaderBatches(name, x)
     if isinstance(x, tf.data.Dataset):
         x = _with_none_for_optionals(x)
     if isinstance(x, (tf.data.Dataset, *PY_DATASETS, Iterator)):
@@ -157,7 +159,7 @@ def _whole_batches(
             shuffles=bool(shuffle_key),
             calls=call.epoch_calls if call else py_datasets.EpochCalls(),
         )
-        return PyDatasetInput(in_epochs, original=data)
+        return PyDatasetInput(in_epochs, original=_to_fingerprint(data))
     if call and call.epochs.hides_length and not call.epochs.is_one_pass_each:
         return endings.PipelineWithEnd(data)
     return data
@@ -169,8 +171,15 @@ def for_validation(data: SplitData, context: InputContext, call: CallReading | N
         batches = generators.recorded(data)
         return PyDatasetInput(batches, original=generators.to_fingerprint(data, batches))
     if is_py_dataset(data) and call:
-        return PyDatasetInput(py_datasets.WithWorkers(data, call.workers), original=data)
+        return PyDatasetInput(
+            py_datasets.WithWorkers(data, call.workers), original=_to_fingerprint(data)
+        )
     return data.rows.batch(context.batch_size) if isinstance(data, _Rows) else data
+
+
+def _to_fingerprint(dataset: SplitData) -> object:
+    is_loader = isinstance(dataset, torch_loaders.LoaderBatches)
+    return dataset.to_fingerprint() if is_loader else dataset
 
 
 def count_batches(data: SplitData, batch_size: int) -> int | None:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -114,17 +115,26 @@ class KerasMetricAccumulator(MetricAccumulator):
         return self.means()
 
 
+def _is_traced_for_first_size(model: Model) -> bool:
+    """Returns whether Keras would trace a step for the first batch's size, and again for any size.
+
+    It does where it takes each batch in Python, which before 3.16 it never did.
+    """
+    release = tuple(map(int, keras.__version__.split(".")[:2]))
+    return keras_compat.is_keras3(model) and release >= (3, 16) and model.steps_per_execution == 1
+
+
 def _call_as_fit_does(
     step: Callable[[Batch], Logs], batch: Batch, first_batch: Batch, model: Model
 ) -> Logs:
     """Calls `step` so that it knows a batch's size whenever it would in Keras's `fit`.
 
-    Keras 3 traces a step for the first batch's size, and again for any size. It weighs the loss of
-    each of several outputs by the size that the trace knows, or else by 1.
+    Keras 3 weighs the loss of each of several outputs by the size that the trace knows, or else
+    by 1.
     """
     has_several_outputs = steps.has_labels(batch) and len(tf.nest.flatten(batch[1])) > 1
     is_one_replica = tf.distribute.get_strategy().num_replicas_in_sync == 1
-    size_matters = has_several_outputs and is_one_replica and keras_compat.is_keras3(model)
+    size_matters = has_several_outputs and is_one_replica and _is_traced_for_first_size(model)
     if microbatches.static_size(batch) or not size_matters:
         return step(batch)
     with tf.init_scope():

@@ -8,6 +8,7 @@ import numpy as np
 from controller.engine.inputs.seeded_batches import length_of
 from controller.errors import ConfigError
 from controller.keras_fit.epochs import CallEpochs
+from controller.keras_fit.readers.torch_loaders import LoaderBatches
 from controller.types import Batch, PyDataset
 
 
@@ -123,7 +124,11 @@ class InEpochs(WithWorkers):
         self._call("on_epoch_begin")
         length = length_of(self._dataset)
         self._require_planned(length)
-        if self._shuffles and length and not self._offset:
+        if self._offset:
+            return
+        if isinstance(self._dataset, LoaderBatches):  # It shuffles itself, if it was asked to.
+            self._dataset.begin_pass(int(draws.integers(2**31)))
+        elif self._shuffles and length:
             self._order = draws.permutation(length)
 
     def on_epoch_end(self) -> None:
