@@ -9,5 +9,6 @@
 
 They share the modules beside this one. `parts` gives each variable and layer its key,
 `microbatches` cuts a batch, `rollback` undoes what a traced function writes, and `checksums`
-compares values. `multi_worker` stands above them all, and keeps several workers in step.
+compares values. A `tracer` turns a step into a graph. `multi_worker` stands above them all, and
+keeps several workers in step.
 """

@@ -8,4 +8,5 @@ TensorFlow's usual random ops keep their state inside a kernel, where no checkpo
 - `stages` makes a tf.data pipeline again, with a key beside each element, a seed for each shuffle
   and a fixed order. `functions` copies each of its traced functions so that it draws from the key,
   and `identities` decides which draws must agree. `python_calls` seeds the Python code in it.
+  `loaders` fixes the order in which an unseeded Keras loader has put the examples.
 """

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from controller.compat import tf_data_private, tf_private
-from controller.exact import functions
+from controller.exact import functions, loaders
 from controller.exact.identities import DrawNumbers
 
 _log = logging.getLogger("epicycle")
@@ -32,9 +32,9 @@ def made_exact(
       seed: Any plain values.
       keeps_order: Whether to overrule `deterministic=False`.
     """
-    rebuilder = _Rebuilder(dataset, seed=seed, keeps_order=keeps_order)
     try:
         with tf_private.with_global_seed(None), tf.device("cpu:0"):
+            rebuilder = _Rebuilder(dataset, seed=seed, keeps_order=keeps_order)
             exact = rebuilder.stage_for(dataset)
     except tf_data_private.CannotRebuild as error:
         _log.info("The pipeline is read as it is, since it has a stage of the kind %s.", error)
@@ -55,6 +55,8 @@ class _Rebuilder:
         self._run = functools.partial(functions.run, numbers=DrawNumbers())
         self._made = {id(stage): stage for stage in _stages_that_fix_a_split(dataset)}
         self._seeds_given = 0
+        self._with_drawn_seed: set[int] = set()  # The ids of the shuffles that Keras's loaders add.
+        self._fix_order_of_loaders(dataset)
 
     def stage_for(self, stage: tf.data.Dataset) -> tf.data.Dataset:
         """Returns what takes a stage's place, which is the stage itself if it is exact already."""
@@ -72,6 +74,18 @@ class _Rebuilder:
                 self._made[id(last)] = tf_data_private.with_spec(made, last.element_spec)
         return self._made[id(stage)]
 
+    def _fix_order_of_loaders(self, dataset: tf.data.Dataset) -> None:
+        stages = tf_data_private.stages_in(dataset)
+        kinds = list(map(tf_data_private.kind_of, stages))
+        if not {*_CUTTING, *_SELECTING}.isdisjoint(kinds):  # The rest may be another split.
+            return
+        for stage, kind in zip(stages, kinds, strict=True):
+            if kind != "Shuffle":
+                continue
+            if sources := loaders.sources_in_fixed_order(stage, _as_seed(self._seed)):
+                self._made |= sources
+                self._with_drawn_seed.add(id(stage))
+
     def _inputs_not_made(self, stage: tf.data.Dataset) -> list[tf.data.Dataset]:
         return [each for each in tf_data_private.inputs_of(stage) if id(each) not in self._made]
 
@@ -80,7 +94,7 @@ class _Rebuilder:
         is_new = [self.stage_for(earlier) is not earlier for earlier in inputs]
         kind = tf_data_private.kind_of(stage)
         is_keyed = kind in (*_MAPPING, *_SELECTING) and _draws(stage)
-        seeds = tf_data_private.seeds_of(stage)
+        seeds = (0, 0) if id(stage) in self._with_drawn_seed else tf_data_private.seeds_of(stage)
         needs_order = self._keeps_order and not is_keyed and tf_data_private.is_unordered(stage)
         needs_seeds = seeds == (0, 0) or kind == "ShuffleAndRepeat"
         if not (any(is_new) or is_keyed or needs_order or needs_seeds):

@@ -17,7 +17,6 @@ from controller.engine.step import merging, model_metrics
 from controller.engine.step.factory import StepFactory
 from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.metric_accumulator import MetricAccumulator, require_logs
-from controller.engine.step.tracer import Tracer
 from controller.engine.step.train_step import (
     GivenOptimizer,
     StepOptimizers,
@@ -25,6 +24,7 @@ from controller.engine.step.train_step import (
     TrainStep,
 )
 from controller.engine.step.validation_step import ValidationStep
+from controller.engine.tracer import Tracer
 from controller.errors import ConfigError
 from controller.runners.base import MAX_CELLS
 from controller.solver import steps, weighted

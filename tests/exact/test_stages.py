@@ -13,6 +13,7 @@ import tf_keras
 
 from controller.checkpoints import positions
 from controller.checkpoints.tensors import TensorReader, write_tensors
+from controller.compat import tf_private
 from controller.data.sampling import Sampler
 from controller.engine.inputs.pipelines import PipelineInput
 from controller.exact import stages
@@ -234,16 +235,55 @@ def test_draws_in_a_data_set_that_a_function_captures_are_warned_of():
     assert not reader_of(flattened(rows())).inexact
 
 
-def test_a_restart_warns_if_a_loader_has_drawn_another_seed(caplog):
-    def windows(loaders_draw):
-        np.random.seed(loaders_draw)
-        return keras.utils.timeseries_dataset_from_array(LABELS, LABELS, 2, shuffle=True)
+def windows(k):
+    return k.utils.timeseries_dataset_from_array(LABELS, LABELS, 2, batch_size=4, shuffle=True)
 
-    reader = reader_of(windows(1))
+
+def images(k):
+    return k.utils.image_dataset_from_directory("images", batch_size=4, image_size=(2, 2))
+
+
+def texts(k):
+    return k.utils.text_dataset_from_directory("texts", batch_size=4).cache().shuffle(3)
+
+
+@pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
+@pytest.mark.parametrize("loader", [windows, images, texts])
+def test_a_loader_with_no_seed_gives_the_same_examples_in_each_launch(loader, k):
+    for number in range(12):
+        tf.io.write_file(f"texts/{number % 2}/{number}.txt", f"text {number}")
+        pixels = tf.fill([2, 2, 3], tf.constant(number, tf.uint8))
+        tf.io.write_file(f"images/{number % 2}/{number}.png", tf.io.encode_png(pixels))
+
+    def made(loaders_draw):
+        np.random.seed(loaders_draw)
+        with tf_private.with_global_seed(None):
+            return loader(k)
+
+    def examples(dataset):
+        return [repr(example) for example in dataset.unbatch().as_numpy_iterator()]
+
+    first, second = (stages.made_exact(made(draw), seed=0) for draw in (1, 2))
+    epochs = [examples(first), examples(first)]
+    assert epochs == [examples(second), examples(second)] and epochs[0] != epochs[1]
+    assert sorted(epochs[0]) == sorted(examples(made(3)))
+
+    reader = reader_of(made(1))
     take(reader, 2)
     save(reader, 2, "run")
-    assert not resumed(windows(1), 2, "run").inexact
-    assert "set_random_seed" in resumed(windows(2), 2, "run").inexact
+    again = resumed(made(2), 2, "run")
+    assert not again.inexact and repr(take(again, 5)) == repr(take(reader, 5))
+
+
+def test_a_restart_warns_if_the_script_has_drawn_another_seed(caplog):
+    def shuffled(seed):
+        return tf.data.Dataset.from_tensor_slices((LABELS, LABELS)).shuffle(9, seed).batch(4)
+
+    reader = reader_of(shuffled(123_456))
+    take(reader, 2)
+    save(reader, 2, "run")
+    assert not resumed(shuffled(123_456), 2, "run").inexact
+    assert "set_random_seed" in resumed(shuffled(654_321), 2, "run").inexact
     assert caplog.text.count("may differ") == 1
 
 

@@ -11,7 +11,7 @@ from controller.engine.eager.tracer import EagerTracer
 from controller.engine.evaluation.predictor import Predictor
 from controller.engine.inputs.reader import Reader
 from controller.engine.parts import ModelParts
-from controller.engine.step.tracer import Argument, Surroundings
+from controller.engine.tracer import Argument, Surroundings
 from controller.task import Task
 from controller.types import Batch, BatchSpec, ConcreteFunction, Model, Nest
 

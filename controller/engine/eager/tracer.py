@@ -12,7 +12,7 @@ from controller.engine.eager import draws, marks, places, trials
 from controller.engine.eager.function import EagerFunction, outline_of
 from controller.engine.eager.trials import Trial
 from controller.engine.parts import ModelParts
-from controller.engine.step.tracer import Argument, Surroundings, Tracer
+from controller.engine.tracer import Argument, Surroundings, Tracer
 from controller.errors import ConfigError, EpicycleError
 from controller.exact.stateless import EQUIVALENTS
 from controller.support import generators

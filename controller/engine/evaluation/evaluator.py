@@ -22,7 +22,7 @@ from controller.engine.model.builder import Builder
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.engine.step.factory import Evaluation
-from controller.engine.step.tracer import Argument, Surroundings
+from controller.engine.tracer import Argument, Surroundings
 from controller.errors import ConfigError
 from controller.exact import step_draws
 from controller.fingerprints.digests import of_parts

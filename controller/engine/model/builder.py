@@ -17,8 +17,8 @@ from controller.engine.inputs.epoch import Epoch
 from controller.engine.inputs.reader import PassReader, TrainingReader
 from controller.engine.step.factory import StepFactory
 from controller.engine.step.first_steps import FreezeHistory
-from controller.engine.step.tracer import Tracer
 from controller.engine.step.train_step import TrainStep
+from controller.engine.tracer import Tracer
 from controller.errors import ConfigError
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.solver import steps

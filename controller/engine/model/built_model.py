@@ -25,8 +25,8 @@ from controller.engine.model.builder import Builder
 from controller.engine.model.probe import Probe
 from controller.engine.parts import ModelParts
 from controller.engine.step.first_steps import FreezeHistory
-from controller.engine.step.tracer import Tracer
 from controller.engine.step.train_step import TrainStep
+from controller.engine.tracer import Tracer
 from controller.errors import ConfigError
 from controller.fingerprints import python_code
 from controller.records.logs.metrics import TRAIN_SPLIT

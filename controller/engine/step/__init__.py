@@ -3,7 +3,7 @@
 Begin with `train_step`, which cuts a batch into microbatches and calls the Task on each.
 `task_step` gives it an ordinary Task's optimizers, `validation_step` is its counterpart for
 evaluation, and `factory` makes both steps, so that another kind of Task can bring its own.
-A `tracer` turns either into a graph.
+The engine's `tracer` turns either into a graph.
 
 - Metrics: `metric_accumulator` adds up the logs, with `metric_updates` for the Task's metrics and
   `model_metrics` for the model's. `merging` tells whether the sums of several devices add up.

@@ -10,9 +10,9 @@ from controller.engine.step import validation_step
 from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.ignored_settings import Ignored
 from controller.engine.step.task_step import TaskStep
-from controller.engine.step.tracer import Tracer
 from controller.engine.step.train_step import TrainStep
 from controller.engine.step.validation_step import ValidationStep
+from controller.engine.tracer import Tracer
 from controller.runners.listener import LoopListener
 from controller.task import Task
 from controller.types import Model

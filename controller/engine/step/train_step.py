@@ -24,8 +24,8 @@ from controller.engine.rollback import Rollback
 from controller.engine.step import freezing
 from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.metric_accumulator import MetricAccumulator
-from controller.engine.step.tracer import Argument, Surroundings, Tracer
 from controller.engine.step.unused_settings import UnusedSettings
+from controller.engine.tracer import Argument, Surroundings, Tracer
 from controller.errors import ConfigError
 from controller.exact import step_draws
 from controller.runners.summaries import SummaryGate

@@ -15,8 +15,8 @@ from controller.engine import microbatches
 from controller.engine.inputs.bad_input import Suspect
 from controller.engine.rollback import Rollback
 from controller.engine.step import model_metrics
-from controller.engine.step.tracer import Argument
 from controller.engine.step.train_step import TrainStep
+from controller.engine.tracer import Argument
 from controller.policy import spikes
 from controller.solver import steps, weighted
 from controller.solver.gradients import without_repeats
