@@ -20,6 +20,7 @@ from .hooks.profile import ProfileHook as ProfileHook
 from .hooks.summary import SummaryHook as SummaryHook
 from .interop.garden import GardenTask as GardenTask
 from .interop.orbit_controller import OrbitController as OrbitController
+from .jobs.export.trained_weights import load_trained_weights as load_trained_weights
 from .keras_fit.fitting import fit as fit
 from .keras_fit.keras_task import KerasTask as KerasTask
 from .loop.controller import Controller as Controller

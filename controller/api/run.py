@@ -182,19 +182,15 @@ class Run:
         *,
         accept_changes: bool = False,
     ) -> str:
-        """Writes the model in a `format`, by default as a SavedModel. Returns its path."""
+        """Writes the model in a `format`, once that has been scored. Returns its path."""
         export_format = formats.named(format)
+        wanted = arguments.checked_step_or_mean(checkpoint)
         output = arguments.resolved_output(output, is_file=bool(export_format.suffix))
-        with self._borrowing_the_model(), contextlib.ExitStack() as stack:
-            if export_format.outlives_bindings:
-                scored = self._load_standalone(checkpoint, accept_changes)
-                stack.enter_context(printing_messages())
-                stack.enter_context(generators.preserved())
-            else:
-                scored = stack.enter_context(self._loaded(checkpoint, accept_changes))
+        with self._borrowing_the_model(), self._configured() as experiment:
             from controller.jobs.export import exporting
 
-            path = exporting.export(scored, export_format, self.model_dir, output)
+            scored = self._load(experiment, wanted, accept_changes)
+            path = exporting.export(experiment, scored, export_format, self.model_dir, output)
         if not output:  # The export's own note lists accepted changes in any case.
             scored.acceptance.record(self.model_dir, "export")
         return path
@@ -275,9 +271,14 @@ class Run:
         """Yields a checkpoint's model, with the experiment's gin bindings in force."""
         wanted = arguments.checked_step_or_mean(checkpoint)
         with self._configured() as experiment:
-            loader = experiment.build_loader(Acceptance(accept_changes))
-            # The checkpoint is chosen only now, after the slow part, since a live trainer prunes.
-            yield loader.load_as_scored(self._choose(experiment, wanted))
+            yield self._load(experiment, wanted, accept_changes)
+
+    def _load(
+        self, experiment: "Experiment", wanted: str | None, accept_changes: bool
+    ) -> "ScoredModel":
+        loader = experiment.build_loader(Acceptance(accept_changes))
+        # The checkpoint is chosen only now, after the slow part, since a live trainer prunes.
+        return loader.load_as_scored(self._choose(experiment, wanted))
 
     def _choose(self, experiment: "Experiment", wanted: str | None) -> list[manifest.Checkpoint]:
         """Returns the checkpoints that `wanted` names. There are several if it names a mean.
@@ -305,12 +306,10 @@ class Run:
 
     def _load_standalone(self, checkpoint: Choice, accept_changes: bool) -> "ScoredModel":
         """Returns a model that has been seen to work the same without the gin bindings."""
-        with self._loaded(checkpoint, accept_changes) as scored:
-            with_bindings = scored.probe_afresh()
-        without = scored.probe_afresh()
-        if without != with_bindings:
-            raise ConfigError(
-                f"The model reads a gin binding each time it is called, and without it {without}. "
-                "Read the setting when the layer is made, or export a SavedModel."
-            )
+        wanted = arguments.checked_step_or_mean(checkpoint)
+        with self._configured() as experiment:
+            from controller.jobs.export import exporting
+
+            scored = self._load(experiment, wanted, accept_changes)
+            exporting.require_free_of_bindings(experiment, scored)
         return scored

@@ -138,7 +138,7 @@ def _define() -> flags.FlagValues:
     )
     flags.DEFINE_string("fork_from", None, "A run to start this one from, at --checkpoint.", **own)
     flags.DEFINE_string(
-        "export_format", EXPORT_FORMATS[0], f"For export: {' or '.join(EXPORT_FORMATS)}.", **own
+        "export_format", EXPORT_FORMATS[0], f"For export: {', '.join(EXPORT_FORMATS)}.", **own
     )
     flags.DEFINE_string(
         "output",

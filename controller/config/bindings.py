@@ -88,6 +88,10 @@ class Bindings:
         finally:
             _in_use.release()
 
+    def set_aside(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context within `applied` in which nothing is bound, as in another program."""
+        return gin_private.swapped_in(gin_private.GinState(bound={}, used={}, singletons={}))
+
     def require_secrets(self, *, calls_hooks: bool) -> None:
         """Refuses a stored config whose secrets have not been given again."""
         from controller.hooks.base import Hook

@@ -29,6 +29,10 @@ class PythonArguments:
         """Does nothing, since there is nothing to bind."""
         return contextlib.nullcontext()
 
+    def set_aside(self) -> contextlib.AbstractContextManager[None]:
+        """Does nothing, since there is nothing to set aside."""
+        return contextlib.nullcontext()
+
     def warn_of_unused(self) -> None:
         """Does nothing, since Python has refused any argument that is unknown."""
 

@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 
 from controller.errors import ConfigError, FileError, WriteError
@@ -41,9 +42,10 @@ def replacing_folder(target: str, drafts_in: str) -> Iterator[str]:
       drafts_in: The folder to make the draft in, on the same disk as `target`.
     """
     if not files.is_local(target):  # An object store cannot rename a folder.
-        files.remove(target)
-        with files.writing(target):
-            yield target
+        with tempfile.TemporaryDirectory() as draft:
+            yield draft
+            files.remove(target)
+            _upload(draft, target)
         return
     is_immovable = os.path.isdir(target) and (
         os.path.ismount(target) or not os.access(drafts_in, os.W_OK)
@@ -78,6 +80,17 @@ def name_for(split: str) -> str:
     """Returns a name for a split's file or folder. The split itself may be a path."""
     name = re.sub(r"[^\w.+-]", "_", os.path.basename(split))
     return name[:100].lstrip(".") or "split"
+
+
+def _upload(folder: str, target: str) -> None:
+    """Copies a local folder to an object store. It is no SavedModel until the last file."""
+    files.make_directory(target)
+    for name in sorted(files.list_names(folder), key=lambda name: name == _MODEL_FILE):
+        path = os.path.join(folder, name)
+        if files.is_directory(path):
+            _upload(path, os.path.join(target, name))
+        else:
+            files.write(os.path.join(target, name), files.read(path))
 
 
 def _draft_path(folder: str) -> str:

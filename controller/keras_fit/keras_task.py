@@ -15,7 +15,7 @@ from controller.compat.variables import MODELS
 from controller.engine.model.loader import ScoredModel
 from controller.engine.step.factory import Evaluation, factory_for
 from controller.errors import ConfigError
-from controller.jobs.export.saved_model import Signatures, default_signatures, signatures_of_call
+from controller.jobs.export.saved_model import Signatures, default_signatures
 from controller.jobs.predict import outputs_apart
 from controller.keras_fit import inputs as keras_inputs
 from controller.keras_fit.inputs import CallReading, GivenData, SplitData
@@ -155,9 +155,9 @@ class _Factory(KerasStepFactory):
         return own_evaluate.run(model, evaluation, self.task.given_splits())
 
 
-def _signatures(task: KerasTask, scored: ScoredModel) -> Signatures:
+def _signatures(task: KerasTask, scored: ScoredModel) -> Signatures | None:
     if not methods.is_own(scored.model, "predict"):
-        return signatures_of_call(scored)
+        return None
     return own_predict.signatures(scored, task.raw or task.given_splits())
 
 

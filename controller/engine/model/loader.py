@@ -9,7 +9,7 @@ import tensorflow as tf
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.engine.eager import counters
-from controller.engine.model import initial_weights, leftovers, probe, scored_weights
+from controller.engine.model import base_weights, initial_weights, leftovers, probe, scored_weights
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.origin import ModelOrigin
 from controller.engine.model.trainer_record import TrainerRecord
@@ -139,11 +139,13 @@ class ModelLoader:
                     cleanup.enter_context(counters.loads_undone(parts))
                 counters.load(parts, saved)
                 difference, renamed_features = self._compare_outputs(saved)
+        base_weights.remember(parts, record.base)
         return ModelOrigin(
             checkpoint=checkpoint,
             set_by_initialize=record.set_by_initialize,
             difference=difference,
             renamed_features=renamed_features,
+            base=record.base,
         )
 
     def _make_variables_for(

@@ -16,6 +16,7 @@ class ModelOrigin:
       set_by_initialize: The `trainable` flags that `Task.initialize` changed, by key.
       difference: How the model differs from the one that `checkpoint` recorded, if it does.
       renamed_features: From the names of features in `checkpoint` to their names now.
+      base: A checksum of each weight as it was before any training, by key.
     """
 
     checkpoint: Checkpoint | None = None
@@ -23,3 +24,4 @@ class ModelOrigin:
     set_by_initialize: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     difference: str | None = None
     renamed_features: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    base: Mapping[str, str] = dataclasses.field(default_factory=dict)

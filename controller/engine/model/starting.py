@@ -6,7 +6,7 @@ from collections.abc import Collection
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.checkpoints.warm_start import WarmStart
-from controller.engine.model import adaptation, scored_weights
+from controller.engine.model import adaptation, base_weights, scored_weights
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.origin import ModelOrigin
 from controller.engine.parts import ModelParts
@@ -35,7 +35,9 @@ def start(built: BuiltModel, warm_start: WarmStart, checkpoint: Checkpoint | Non
         built.make_variables()
         built.adaptations.refresh(built.parts())
     return ModelOrigin(
-        warm_start=checkpoint.prefix if checkpoint else None, set_by_initialize=flags
+        warm_start=checkpoint.prefix if checkpoint else None,
+        set_by_initialize=flags,
+        base=base_weights.note(built.parts()),
     )
 
 

@@ -27,6 +27,7 @@ class TrainerRecord:
       slot_order: A digest of the order of the optimizers' slots.
       can_be_replayed: False if a script made the model, so that no config can make it again.
       why_outdated: What a hook had changed that the traced step could not follow, and the remedy.
+      base: A checksum of each weight as it was before any training, by key.
     """
 
     batch_size: int | None = None
@@ -40,6 +41,7 @@ class TrainerRecord:
     slot_order: str | None = None
     can_be_replayed: bool = True
     why_outdated: str | None = None
+    base: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "TrainerRecord":

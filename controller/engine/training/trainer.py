@@ -233,6 +233,7 @@ class TaskTrainer(Trainer):
             slot_order=self.state.optimizers.slot_order,
             can_be_replayed=self.can_be_replayed,
             why_outdated=self.why_outdated(),
+            base=self.origin.base,
         )
         write = self.state.copy_for_writing(tensors)
         return Snapshot(write, record.as_json(), is_copy=True, private=private)

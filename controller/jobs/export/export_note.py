@@ -1,12 +1,13 @@
-"""The note with each export that says whether its model was scored."""
+"""The note with each export, which says what it was made from and what was measured of it."""
 
 import dataclasses
 import json
 import os
-import zipfile
 
+from controller.checkpoints import manifest
 from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
+from controller.jobs.export.proof import Proof
 from controller.records.journal import Journal
 from controller.records.ranking.scores import Scores
 from controller.support import files
@@ -23,7 +24,7 @@ class ExportNote:
 
     Attributes:
       steps: The step of its checkpoint, or those of the several that it is the mean of.
-      is_scored: Whether the run has scores of exactly this model.
+      is_scored: Whether the run itself has recorded scores of exactly this model.
       accepted_changes: What `--accept_changes` let through when the model was loaded.
     """
 
@@ -51,22 +52,32 @@ class ExportNote:
                 "--output, or delete that export first."
             )
 
-    def write_into_folder(self, folder: str) -> None:
+    def write_into_folder(self, folder: str, proof: Proof, size: int) -> None:
         """Adds the note to a folder, with a list of all else that the export has put there."""
-        content = self._as_bytes(contents=sorted(files.list_names(folder)))
+        content = self._as_bytes(proof, bytes=size, contents=sorted(files.list_names(folder)))
         files.make_directory(os.path.join(folder, FOLDER))
-        files.write(os.path.join(folder, FOLDER, _NAME), content)
+        files.write(path_in(folder), content)
 
-    def write_with_file(self, draft: str, target: str) -> None:
-        """Adds the note to a draft that is a zip file. For any other, it goes beside `target`."""
-        if zipfile.is_zipfile(draft):
-            with zipfile.ZipFile(draft, "a") as archive:
-                archive.writestr(_NAME, self._as_bytes())
-        else:
-            files.replace(f"{target}.{_NAME}", self._as_bytes(), writer=files.unique_name())
+    def write_beside_file(self, target: str, proof: Proof, content: bytes) -> None:
+        """Writes the note of an export that is one file, and has this `content`."""
+        note = self._as_bytes(proof, bytes=len(content), sha256=manifest.sha256(content))
+        files.replace(path_beside(target), note, writer=files.unique_name())
 
-    def _as_bytes(self, **more: Json) -> bytes:
-        return json.dumps(dataclasses.asdict(self) | more, indent=1).encode() + b"\n"
+    def _as_bytes(self, proof: Proof, **more: Json) -> bytes:
+        content = dataclasses.asdict(self) | dataclasses.asdict(proof) | more
+        # JSON has no NaN or infinity, so they become null.
+        strict = json.loads(json.dumps(content), parse_constant=lambda _: None)
+        return json.dumps(strict, indent=1).encode() + b"\n"
+
+
+def path_in(folder: str) -> str:
+    """Returns the path of the note of an export that is a folder."""
+    return os.path.join(folder, FOLDER, _NAME)
+
+
+def path_beside(file: str) -> str:
+    """Returns the path of the note of an export that is one file."""
+    return f"{file}.{_NAME}"
 
 
 def is_only_an_export(folder: str) -> bool:
@@ -93,14 +104,5 @@ def _was_scored(target: str) -> bool | None:
 
 def _read(target: str) -> dict[str, Json] | None:
     """Returns the note of the export at `target`, if it has one."""
-    if files.is_directory(target):
-        return _read_if_there(os.path.join(target, FOLDER, _NAME))
-    with files.reading(target), files.open_for_reading(target) as file:
-        if not zipfile.is_zipfile(file):
-            return _read_if_there(f"{target}.{_NAME}")
-        with zipfile.ZipFile(file) as archive:
-            return json.loads(archive.read(_NAME)) if _NAME in archive.namelist() else None
-
-
-def _read_if_there(path: str) -> dict[str, Json] | None:
+    path = path_in(target) if files.is_directory(target) else path_beside(target)
     return json.loads(files.read(path)) if files.exists(path) else None

@@ -110,3 +110,17 @@ def _agree(traced: tf.Tensor, eager: tf.Tensor) -> bool:
     if not traced.dtype.is_floating:
         return True
     return np.allclose(traced, eager, rtol=1e-2, atol=1e-3, equal_nan=True)
+
+
+def resized(specs: Nest, batch_size: int | None, name: str | None = None) -> Nest:
+    """Returns `specs` for a batch of `batch_size` examples. The dense ones get the `name`."""
+
+    def resize(spec: tf.TypeSpec) -> tf.TypeSpec:
+        shape = [batch_size, *spec.shape[1:]]
+        if isinstance(spec, tf.RaggedTensorSpec):
+            return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+        if isinstance(spec, tf.SparseTensorSpec):
+            return tf.SparseTensorSpec(shape, spec.dtype)
+        return tf.TensorSpec(shape, spec.dtype, name)
+
+    return tf.nest.map_structure(resize, specs)

@@ -12,18 +12,27 @@ import tf_keras
 from controller.compat import keras_compat, keras_private
 from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
+from controller.jobs.export.model_call import ModelCall, NotCallable
+from controller.jobs.export.runtime import Runtime
 from controller.solver import steps
 from controller.types import Batch, Model, Nest
 
 _REMEDY = "Give each layer of your own a get_config and a build, or export a SavedModel."
 
 
-def write(scored: ScoredModel, path: str) -> None:
+def write(scored: ScoredModel, path: str) -> Runtime:
     """Saves the model, and refuses it unless it loads again and gives the same outputs."""
-    _save_and_load(scored, path)
+    loaded = _save_and_load(scored, path)
+    library = _library_of(loaded)
+    try:
+        call = ModelCall(scored.built, loaded)
+    except NotCallable:  # Then its weights have been compared.
+        call = None
+    name = f"{library.__name__} {library.__version__}"
+    return Runtime(name=name, call=call, advice=_how_to_read(scored))
 
 
-def how_to_read(scored: ScoredModel) -> str:
+def _how_to_read(scored: ScoredModel) -> str:
     """Names the function that loads the file, and the arguments that it will need."""
     reader = f"{_library_of(scored.model).__name__}.models.load_model"
     layers = scored.built.parts().layers.values()

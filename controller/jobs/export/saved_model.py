@@ -11,10 +11,19 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import tensorflow as tf
 
-from controller.compat import keras_compat, overrides_private
+from controller.compat import graphs, keras_compat, overrides_private
+from controller.engine.inputs.dataset_position import PYTHON_OPS
 from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
-from controller.jobs.export import export_shapes, preprocessing
+from controller.jobs.export import (
+    export_shapes,
+    op_origins,
+    preprocessing,
+    runtime,
+    signature_checks,
+)
+from controller.jobs.export.model_call import ModelCall, NotCallable
+from controller.jobs.export.runtime import Runtime
 from controller.solver import steps
 from controller.task import Task
 from controller.types import Model, Nest
@@ -27,28 +36,79 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("epicycle")
 
+MODEL_CALL = "model_call"
+
 Signatures = Mapping[str, tf.types.experimental.PolymorphicFunction]
 
 
-def write(scored: ScoredModel, path: str) -> None:
+def write(scored: ScoredModel, path: str) -> Runtime:
     """Writes the model, with its signatures, into the folder at `path`."""
-    signatures = _signatures(scored)
+    own = _own_signatures(scored)
+    signatures = _with_model_call(own, scored) if own else signatures_of_call(scored)
     archive = keras_compat.export_archive(scored.model)
     _track_state(archive, scored)
     _add_endpoints(archive, signatures)
+    _refuse_python(signatures, scored)
     # This comes last, since making the signatures may have run a tokenizer on examples.
     overrides_private.forget_seen_words(scored.built.parts().layers.values())
     with contextlib.redirect_stdout(io.StringIO()):  # Keras lists every captured variable.
         archive.write_out(path)
 
+    loaded = tf.saved_model.load(path)
+    for name, function in (own or {}).items():
+        signature_checks.require_same(name, function, getattr(loaded, name), scored)
+    return _as_runtime(loaded, signatures, name_of_call=MODEL_CALL if own else "serve")
 
-def _signatures(scored: ScoredModel) -> Signatures:
-    """Returns the Task's own serving signatures, or else the default ones, by name."""
+
+def _own_signatures(scored: ScoredModel) -> Signatures | None:
+    """Returns by name the signatures that do more than call the model, if the Task has any."""
     signatures = scored.built.task.serving_signature(scored.model)
     if signatures is None:
         preprocessing.check_layers_left_out(scored)
         return default_signatures(scored.built.task, scored)
     return signatures if isinstance(signatures, Mapping) else {"serve": signatures}
+
+
+def _with_model_call(own: Signatures, scored: ScoredModel) -> Signatures:
+    """Adds a signature that only calls the model, by which the export can be scored."""
+    if MODEL_CALL in own:
+        raise ConfigError(f"The name {MODEL_CALL!r} is taken. Give that signature another.")
+    try:
+        model_call = ModelCall(scored.built)
+    except NotCallable:
+        return own
+    spec = export_shapes.resized(model_call.spec, model_call.fixed_batch_size)
+    return {**own, MODEL_CALL: tf.function(model_call.serve, [spec], autograph=False)}
+
+
+def _refuse_python(signatures: Signatures, scored: ScoredModel) -> None:
+    """Refuses an op that calls Python. It would pass every check here, and fail anywhere else."""
+    for function in signatures.values():
+        graph = function.get_concrete_function()
+        if ops := graphs.ops_in(graph) & PYTHON_OPS:
+            op = op_origins.describe(ops, graph, scored)
+            raise ConfigError(
+                f"A SavedModel cannot hold the Python that {op} calls. Write it with TensorFlow's "
+                "ops, or export with --export_format=keras."
+            )
+
+
+def _as_runtime(loaded: object, signatures: Signatures, name_of_call: str) -> Runtime:
+    """Describes a loaded export, by the inputs and outputs of its first signature."""
+
+    def call(features: Nest) -> list[Nest]:
+        return runtime.leaves_of(getattr(loaded, name_of_call)(features))
+
+    name, first = next(iter(signatures.items()))
+    arguments = first.input_signature
+    outputs = first.get_concrete_function().structured_outputs
+    return Runtime(
+        name=f"TensorFlow {tf.__version__}",
+        call=call if name_of_call in signatures else None,
+        inputs=runtime.describe(arguments[0] if len(arguments) == 1 else arguments, "features"),
+        outputs=runtime.describe(outputs, "outputs"),
+        advice=f"Read it with tf.saved_model.load, and call its {name}.",
+    )
 
 
 def _track_state(archive: "_Archive", scored: ScoredModel) -> None:
@@ -81,9 +141,9 @@ def _add_endpoints(archive: "_Archive", signatures: Signatures) -> None:
 
 
 @functools.singledispatch
-def default_signatures(task: Task, scored: ScoredModel) -> Signatures:
-    """Returns the signatures for a Task that gives none. A kind of Task may register its own."""
-    return signatures_of_call(scored)
+def default_signatures(task: Task, scored: ScoredModel) -> Signatures | None:
+    """Returns the signatures that a kind of Task has registered. None only calls the model."""
+    return None
 
 
 def signatures_of_call(scored: ScoredModel) -> Signatures:
@@ -112,7 +172,7 @@ def signatures_of(
     batch_size = next((state.shape[0] for state in keras_compat.recurrent_states(model)), None)
     features = export_shapes.widest_specs(function, model, specs, sample)
     # The first is also `serving_default`, whose inputs are known to clients by their numbers.
-    by_signature = {"serve": resized(features, batch_size)}
+    by_signature = {"serve": export_shapes.resized(features, batch_size)}
     if isinstance(features, Mapping):
         named = _named(features, batch_size)
         names = [spec.name for spec in tf.nest.flatten(named)]
@@ -134,18 +194,4 @@ def _named(specs: Nest, batch_size: int | None, *keys: str) -> Nest:
         return {key: _named(inner, batch_size, *keys, str(key)) for key, inner in specs.items()}
     name = re.sub(r"\W", "_", "_".join(keys), flags=re.ASCII)
     is_usable = name[:1].isalpha() and not keyword.iskeyword(name) and name != "self"
-    return resized(specs, batch_size, name if is_usable else f"input_{name}")
-
-
-def resized(specs: Nest, batch_size: int | None, name: str | None = None) -> Nest:
-    """Returns `specs` for a batch of `batch_size` examples. The dense ones get the `name`."""
-
-    def resize(spec: tf.TypeSpec) -> tf.TypeSpec:
-        shape = [batch_size, *spec.shape[1:]]
-        if isinstance(spec, tf.RaggedTensorSpec):
-            return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-        if isinstance(spec, tf.SparseTensorSpec):
-            return tf.SparseTensorSpec(shape, spec.dtype)
-        return tf.TensorSpec(shape, spec.dtype, name)
-
-    return tf.nest.map_structure(resize, specs)
+    return export_shapes.resized(specs, batch_size, name if is_usable else f"input_{name}")

@@ -14,7 +14,7 @@ from controller.compat import graphs, overrides_private, tf_private
 from controller.engine.inputs.dataset_position import PYTHON_OPS
 from controller.engine.model.loader import ScoredModel
 from controller.errors import ConfigError
-from controller.jobs.export import saved_model
+from controller.jobs.export import export_shapes, saved_model
 from controller.keras_fit import inputs
 from controller.keras_fit.inputs import GivenData
 from controller.keras_fit.overrides import given_data, methods
@@ -198,7 +198,7 @@ def _as_arrays(result: Nest) -> list[np.ndarray]:
 
 def _open_spec(sample: Nest) -> Nest:
     """Returns the spec of a batch like `sample`, of any size."""
-    return saved_model.resized(tf.nest.map_structure(tf.type_spec_from_value, sample), None)
+    return export_shapes.resized(tf.nest.map_structure(tf.type_spec_from_value, sample), None)
 
 
 def _as_it_is(features: Nest) -> Nest:

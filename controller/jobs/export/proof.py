@@ -1,0 +1,213 @@
+"""Runs an export on the validation split, and refuses it unless it does what the model does."""
+
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from controller.compat import keras_compat
+from controller.engine import microbatches
+from controller.engine.model.loader import ScoredModel
+from controller.jobs.export import agreement, export_shapes, runtime, scoring
+from controller.jobs.export.agreement import Agreement
+from controller.jobs.export.formats import ExportFormat
+from controller.jobs.export.model_call import ModelCall, NotCallable
+from controller.jobs.export.runtime import Call, Runtime, TensorInfo
+from controller.jobs.export.scoring import Scores
+from controller.policy.objective import Objective
+from controller.records.logs.metrics import TRAIN_SPLIT
+from controller.solver import steps
+from controller.types import Nest
+
+MAX_LOSS_OF_SCORE = 0.05  # The share of its score that a quantised export may lose.
+
+_TIMED_CALLS = 25
+_MAX_TIMING_SECS = 1.0
+_USE_FLOATS = "Export it in float32, with --export_format=litert."
+_USE_SAVED_MODEL = "Export a SavedModel."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Proof:
+    """What was measured of an export.
+
+    Attributes:
+      runtime: The library that ran it.
+      split: The split that it ran on.
+      scores, checkpoint_scores: The export's and the checkpoint's, on the same examples.
+      why_unscored: Why it has no `scores`, if it has none.
+      examples: The number of examples for which the outputs were compared.
+      largest_difference: That between one of its outputs and the model's.
+      latency_ms: The median time of a call on one example.
+    """
+
+    runtime: str
+    split: str
+    scores: Scores | None = None
+    checkpoint_scores: Scores | None = None
+    why_unscored: str | None = None
+    examples: int = 0
+    largest_difference: float | None = None
+    latency_ms: float | None = None
+    inputs: Sequence[TensorInfo] = ()
+    outputs: Sequence[TensorInfo] = ()
+    class_names: Sequence[str] | None = None
+
+
+class Prover:
+    """Scores the checkpoint when it is made, in the run's own precision, and later its export.
+
+    Args:
+      objective: The run's, which judges a quantised export.
+      eval_steps: How many batches the run's evaluations take, if not all.
+    """
+
+    def __init__(
+        self, scored: ScoredModel, objective: Objective | None, eval_steps: int | None
+    ) -> None:
+        self._scored = scored
+        self._built = built = scored.built
+        self._objective = objective
+        self._batches = built.builder.one_pass(built.split, built.builder.inputs(built.split))
+        self._has_validation = built.split != TRAIN_SPLIT
+        self._num_steps = eval_steps if self._has_validation else 1
+        self._checkpoint_scores = None
+        if self._has_validation:
+            self._checkpoint_scores = scoring.of_model(built, self._batches, eval_steps)
+
+    def prove(self, loaded: Runtime, export_format: ExportFormat) -> Proof:
+        """Returns what it measures of the export, or raises a ConfigError if that is not right."""
+        source = self._batches.source
+        proof = Proof(
+            runtime=loaded.name,
+            split=self._built.split,
+            checkpoint_scores=self._checkpoint_scores,
+            inputs=loaded.inputs or (),
+            outputs=loaded.outputs or (),
+            class_names=source.class_names if source else None,
+        )
+        try:
+            model_call = ModelCall(self._built)
+        except NotCallable as why:
+            return dataclasses.replace(proof, why_unscored=str(why))
+        if loaded.call is None:
+            return dataclasses.replace(proof, why_unscored="it does not take the features")
+
+        proof = self._with_scores(proof, model_call, loaded.call, export_format)
+        spec = export_shapes.resized(model_call.spec, model_call.fixed_batch_size)
+        return dataclasses.replace(
+            proof,
+            latency_ms=_latency_ms(loaded.call, model_call),
+            inputs=loaded.inputs or runtime.describe(spec, "features"),
+            outputs=loaded.outputs or runtime.describe(model_call.output_specs, "outputs"),
+        )
+
+    def _with_scores(
+        self, proof: Proof, model_call: ModelCall, call: Call, export_format: ExportFormat
+    ) -> Proof:
+        """Makes one pass, which both compares the outputs and scores them."""
+        if _is_random(model_call):
+            why = "the model's outputs are random"
+            if export_format.is_converted:
+                self._refuse(f"The export cannot be checked, since {why}.", _USE_SAVED_MODEL)
+            return dataclasses.replace(proof, why_unscored=why)
+
+        compared = Agreement()
+
+        def call_and_compare(features: Nest) -> Sequence[Nest]:
+            found = call(features)
+            compared.add(model_call(features), found, int(steps.count_examples(features)))
+            return found
+
+        scorer = None
+        if self._has_validation:
+            scorer = scoring.OutputScorer(self._built, self._batches, model_call)
+        with keras_compat.variables_restored(keras_compat.recurrent_states(model_call.model)):
+            if scorer and scorer.is_faithful():
+                scores = scorer.score(call_and_compare, self._num_steps)
+                proof = dataclasses.replace(proof, scores=scores)
+            else:
+                for batch in itertools.islice(self._batches, self._num_steps):
+                    call_and_compare(batch[0])
+                proof = dataclasses.replace(proof, why_unscored=self._why_unscored())
+
+        if export_format.is_quantised:
+            self._require_score_kept(proof)
+        elif not compared.holds:
+            self._refuse(
+                f"In {proof.runtime}, the export gives other outputs than the model for "
+                f"{compared.differing:,} of {compared.examples:,} examples of the {proof.split!r} "
+                f"split. The largest difference is {compared.largest_difference:.3g}.",
+                "Export it in another format.",
+            )
+        return dataclasses.replace(
+            proof, examples=compared.examples, largest_difference=compared.largest_difference
+        )
+
+    def _why_unscored(self) -> str:
+        if not self._has_validation:
+            return "the run has no validation split"
+        return "the validation step does not call the model on the features as they are"
+
+    def _require_score_kept(self, proof: Proof) -> None:
+        if not (proof.scores and proof.checkpoint_scores):
+            self._refuse(
+                f"What quantising costs cannot be measured, since {proof.why_unscored}.",
+                _USE_FLOATS,
+            )
+            return
+        name, mode = _deciding_metric(proof.scores, self._objective, proof.split)
+        before = proof.checkpoint_scores[name]
+        after = proof.scores[name]
+        lost = before - after if mode == "max" else after - before
+        if not lost <= MAX_LOSS_OF_SCORE * abs(before):  # So it is for NaN, too.
+            self._refuse(
+                f"Quantising takes {proof.split}/{name} from {before:.4g} to {after:.4g}, which is "
+                f"worse by more than {MAX_LOSS_OF_SCORE:.0%}.",
+                _USE_FLOATS,
+            )
+
+    def _refuse(self, problem: str, remedy: str) -> None:
+        self._scored.acceptance.require(problem, remedy)
+
+
+def _deciding_metric(scores: Scores, objective: Objective | None, split: str) -> tuple[str, str]:
+    """Returns the name and the mode of the metric that a quantised export is judged by.
+
+    An accuracy goes before the loss, since a small loss moves by a large share for no harm.
+    """
+    if objective and objective.split == split:
+        name = objective.metric.partition("/")[2]
+        if name != "loss" and name in scores:
+            return name, objective.mode
+    for name in sorted(scores):
+        if name == "acc" or name.endswith("accuracy"):
+            return name, "max"
+    return "loss", "min"
+
+
+def _is_random(model_call: ModelCall) -> bool:
+    """Returns whether the model gives other outputs each time, as a VAE does."""
+    return not agreement.are_same(model_call.sample_outputs, model_call.peek(model_call.sample))
+
+
+def _latency_ms(call: Call, model_call: ModelCall) -> float | None:
+    """Returns the time of one example, or None if the model cannot take one by itself."""
+    if (model_call.fixed_batch_size or 1) > 1:
+        return None
+    features = microbatches.rows(model_call.sample, 0, 1)
+    try:
+        model_call(features)
+    except tf.errors.InvalidArgumentError:  # Its code has the batch size written into it.
+        return None
+    call(features)  # The first call of a shape allocates.
+    secs: list[float] = []
+    while len(secs) < _TIMED_CALLS and sum(secs) < _MAX_TIMING_SECS:
+        began = time.perf_counter()
+        call(features)
+        tf.test.experimental.sync_devices()  # A GPU may not have finished yet.
+        secs.append(time.perf_counter() - began)
+    return 1000 * statistics.median(secs)
