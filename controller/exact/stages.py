@@ -4,6 +4,7 @@ Only a stage that needs it is made again, and then those after it. The ones befo
 own objects, so their data is not copied and their caches stay filled.
 """
 
+import collections
 import functools
 import hashlib
 import logging
@@ -55,7 +56,7 @@ class _Rebuilder:
         self._run = functools.partial(functions.run, numbers=DrawNumbers())
         self._made = {id(stage): stage for stage in _stages_that_fix_a_split(dataset)}
         self._seeds_given = 0
-        self._with_drawn_seed: set[int] = set()  # The ids of the shuffles that Keras's loaders add.
+        self._seeds_of_loaders: dict[int, tuple[int, int]] = {}  # By the id of a loader's shuffle.
         self._fix_order_of_loaders(dataset)
 
     def stage_for(self, stage: tf.data.Dataset) -> tf.data.Dataset:
@@ -75,16 +76,24 @@ class _Rebuilder:
         return self._made[id(stage)]
 
     def _fix_order_of_loaders(self, dataset: tf.data.Dataset) -> None:
+        """Gives each of Keras's loaders that drew its seed new sources, and new seeds."""
         stages = tf_data_private.stages_in(dataset)
         kinds = list(map(tf_data_private.kind_of, stages))
         if not {*_CUTTING, *_SELECTING}.isdisjoint(kinds):  # The rest may be another split.
             return
+        # Loaders with one seed, as of images and of their masks, must stay in step.
+        shuffles_by_seeds = collections.defaultdict(list)
         for stage, kind in zip(stages, kinds, strict=True):
-            if kind != "Shuffle":
+            if kind == "Shuffle":
+                shuffles_by_seeds[tf_data_private.seeds_of(stage)].append(stage)
+        for shuffles in shuffles_by_seeds.values():
+            seed = _as_seed((self._seed, len(self._seeds_of_loaders)))
+            sources = [loaders.sources_in_fixed_order(shuffle, seed) for shuffle in shuffles]
+            if not all(sources):
                 continue
-            if sources := loaders.sources_in_fixed_order(stage, _as_seed(self._seed)):
-                self._made |= sources
-                self._with_drawn_seed.add(id(stage))
+            for shuffle, replacements in zip(shuffles, sources, strict=True):
+                self._made |= replacements
+                self._seeds_of_loaders[id(shuffle)] = (seed, 1)
 
     def _inputs_not_made(self, stage: tf.data.Dataset) -> list[tf.data.Dataset]:
         return [each for each in tf_data_private.inputs_of(stage) if id(each) not in self._made]
@@ -94,7 +103,7 @@ class _Rebuilder:
         is_new = [self.stage_for(earlier) is not earlier for earlier in inputs]
         kind = tf_data_private.kind_of(stage)
         is_keyed = kind in (*_MAPPING, *_SELECTING) and _draws(stage)
-        seeds = (0, 0) if id(stage) in self._with_drawn_seed else tf_data_private.seeds_of(stage)
+        seeds = self._seeds_of_loaders.get(id(stage)) or tf_data_private.seeds_of(stage)
         needs_order = self._keeps_order and not is_keyed and tf_data_private.is_unordered(stage)
         needs_seeds = seeds == (0, 0) or kind == "ShuffleAndRepeat"
         if not (any(is_new) or is_keyed or needs_order or needs_seeds):

@@ -275,6 +275,23 @@ def test_a_loader_with_no_seed_gives_the_same_examples_in_each_launch(loader, k)
     assert not again.inexact and repr(take(again, 5)) == repr(take(reader, 5))
 
 
+@pytest.mark.parametrize("second_seed", [123_456, 654_321])
+def test_two_loaders_are_in_step_only_if_they_have_one_seed(second_seed):
+    def numbers(seed):
+        rows = np.arange(200)
+        with tf_private.with_global_seed(None):
+            return keras.utils.timeseries_dataset_from_array(
+                rows, None, 1, batch_size=1, shuffle=True, seed=seed
+            )
+
+    pairs = tf.data.Dataset.zip(numbers(123_456), numbers(second_seed))
+    first, second = np.squeeze(list(stages.made_exact(pairs, seed=0).as_numpy_iterator())).T
+    if second_seed == 123_456:  # As images and their masks are.
+        assert list(first) == list(second)
+    else:  # As the two sides of a mixup are.
+        assert len(set(first[:40]) & set(second[:40])) < 20
+
+
 def test_a_restart_warns_if_the_script_has_drawn_another_seed(caplog):
     def shuffled(seed):
         return tf.data.Dataset.from_tensor_slices((LABELS, LABELS)).shuffle(9, seed).batch(4)
