@@ -203,6 +203,27 @@ def test_a_split_by_two_filters_that_draw_is_refused():
         by_us(regression(), training.batch(4), validation_data=validation.batch(4))
 
 
+@pytest.mark.launches
+@pytest.mark.parametrize("split", ["by place", "by value", "from a cache"])
+def test_a_fixed_split_may_be_thinned_at_random(split):
+    def thinned(part):
+        return part.filter(lambda x, y: tf.random.uniform([]) < 0.99)
+
+    rows = tf.data.Dataset.from_tensor_slices((X, X[:, :1]))
+    if split == "by place":
+        parts = map(thinned, [rows.skip(4), rows.take(4)])
+    elif split == "by value":
+        middle = float(np.median(X[:, 0]))
+        sides = [rows.filter(lambda x, y: y[0] < middle), rows.filter(lambda x, y: y[0] >= middle)]
+        parts = map(thinned, sides)
+    else:
+        pool = thinned(rows).cache()
+        list(pool)
+        parts = [pool.skip(4), pool.take(4)]
+    training, validation = (part.batch(4) for part in parts)
+    assert by_us(regression(), training, validation_data=validation).history["val_loss"]
+
+
 def test_an_evaluation_that_never_ends_is_refused_or_ends_at_the_limit(launch, monkeypatch):
     @gin.configurable
     class Endless(toy.Toy):

@@ -46,12 +46,14 @@ class Cut:
       skips: Whether it has a `skip`, as one side of a split has.
       is_reshuffled: Whether a shuffle gives it other examples in each pass.
       is_drawn: Whether a filter draws its examples at random.
+      fixed_part: A digest of the stages that set examples aside whatever is drawn.
     """
 
     pool: str
     skips: bool
     is_reshuffled: bool
     is_drawn: bool
+    fixed_part: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -234,6 +236,7 @@ def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
         skips=any(stage.kind == "Skip" for stage in stages),
         is_reshuffled=bool(cuts) and _reshuffles_before_cut(stages),
         is_drawn=is_drawn,
+        fixed_part=_describe_fixed_part(stages, preparation),
     )
     return Examples(fingerprint, examples.keys, cut)
 
@@ -323,6 +326,22 @@ def _describe_order_at_cut(stages: Sequence[tf_data_private.Stage], examples: Ex
     if (0, 0) in seeds:
         return UNSEEDED
     return of_parts(rows.digest_in_order(examples.keys), seeds)
+
+
+def _describe_fixed_part(
+    stages: Sequence[tf_data_private.Stage], descriptions: Sequence[object]
+) -> str:
+    """Returns a digest of the filters that draw nothing, and of the cuts that no draw moves."""
+    fixed = []
+    follows_a_draw = False
+    for stage, description in reversed(list(zip(stages, descriptions, strict=True))):
+        if stage.kind == "Filter" and _is_random(stage):
+            follows_a_draw = True
+        elif stage.kind == "Cache":  # It freezes the draws before it.
+            follows_a_draw = False
+        elif stage.kind == "Filter" or (stage.kind in ("Shard", "Skip") and not follows_a_draw):
+            fixed.append(description)
+    return of_parts(fixed)
 
 
 def _reshuffles_before_cut(stages: Sequence[tf_data_private.Stage]) -> bool:

@@ -65,7 +65,7 @@ def require_fixed_split(cuts: Mapping[str, inputs.Cut | None], held_out: Iterabl
         other = cuts.get(split)
         if not (training and other and training.pool == other.pool):
             continue
-        if training.is_drawn and other.is_drawn:
+        if training.is_drawn and other.is_drawn and training.fixed_part == other.fixed_part:
             raise ConfigError(
                 f"The training data and the {split!r} data are drawn from the same examples by "
                 "filters with random draws. Those differ in each epoch, so training would see them "
