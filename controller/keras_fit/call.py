@@ -180,11 +180,13 @@ class FitCall:
         return match
 
     def _has_ended_on_nan(self) -> bool:
-        """Returns whether the last launch diverged, and a TerminateOnNaN ended its call."""
+        """Returns whether a TerminateOnNaN ended the call that saved the newest checkpoint."""
         catchers = self._nan_catchers()
         if not catchers or any(getattr(each, "raise_error", False) for each in catchers):
             return False
-        return journal.Journal.read(self._directory).has_diverged
+        if self._newest is None:
+            return False
+        return journal.Journal.read(self._directory).has_diverged_from(self._newest.step)
 
     def _nan_catchers(self) -> list[Callback]:
         callbacks = self._given.callbacks

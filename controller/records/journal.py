@@ -62,6 +62,7 @@ class Journal:
       parent: The `model_dir` and `step` that it was forked from.
       made_in: Where the run directory was when `import_folders` were recorded.
       has_diverged: Whether the last launch failed because training diverged.
+      diverged_after: The newest checkpoint's step when a launch last followed one that diverged.
     """
 
     format: int = manifest.FORMAT_VERSION  # An older one stays until the run saves again.
@@ -84,6 +85,7 @@ class Journal:
     parent: dict[str, Json] | None = None
     made_in: str | None = None
     has_diverged: bool = False
+    diverged_after: int | None = None
 
     @classmethod
     def read(cls, directory: str) -> "Journal":
@@ -163,7 +165,13 @@ class Journal:
         self.status = RUNNING
         self.reason = None
         self.stall = None
+        if self.has_diverged:
+            self.diverged_after = step
         self.has_diverged = False
+
+    def has_diverged_from(self, step: int) -> bool:
+        """Returns whether training diverged when it went on from the newest checkpoint, `step`."""
+        return self.has_diverged or self.diverged_after == step
 
     def write(self, directory: str) -> None:
         content = self._as_json()

@@ -82,6 +82,8 @@ def test_a_call_that_ended_on_nan_is_trained_anew_after_an_edit():
     losses = program(by_us, 300.0)[1].history["loss"]
     assert np.isfinite(losses[0]) and not np.isfinite(losses[-1])
     lowered = functools.partial(program, rate=0.01)
+    with pytest.raises(Crash):  # It has saved nothing, so the newest checkpoint is the old one.
+        lowered(functools.partial(by_us, hooks=[CrashAfter(every_steps=1)]))
     expected = assert_as_in_keras(lowered)
     assert_same(outcome(lowered, by_us), expected)
 
