@@ -6,6 +6,8 @@ import torch
 
 import controller
 from tests.fitting import (
+    Crash,
+    CrashAfter,
     assert_as_in_keras,
     assert_resumes,
     by_us,
@@ -60,3 +62,29 @@ def test_a_finished_call_sees_an_edited_label_and_no_other_change():
         forget_this_process()
     with pytest.raises(controller.ConfigError, match="'train' data has changed"):
         by_us(network(), loader(X, edited, shuffle=True))
+
+
+def test_a_loader_with_a_generator_of_its_own_resumes_exactly(capsys):
+    def program(fit):
+        model = network()
+        data = loader(shuffle=True, generator=torch.Generator().manual_seed(0))
+        return model, fit(model, data, epochs=3)
+
+    assert_resumes(program, 5)
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("examples", [lambda: loader().dataset, Noisy], ids=["tensors", "own"])
+def test_a_restart_refuses_a_random_split_that_is_drawn_anew(examples):
+    def program(seed, **options):
+        forget_this_process()
+        draws = torch.Generator().manual_seed(seed)
+        parts = torch.utils.data.random_split(examples(), [16, 6], generator=draws)
+        training, validation = (torch.utils.data.DataLoader(part, 2) for part in parts)
+        by_us(network(), training, validation_data=validation, epochs=4, **options)
+
+    for step in (9, 18):
+        with pytest.raises(Crash):
+            program(0, hooks=[CrashAfter(at_steps=[step])])
+    with pytest.raises(controller.ConfigError, match="that this run has trained on"):
+        program(1)
