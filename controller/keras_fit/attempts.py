@@ -15,6 +15,7 @@ import tensorflow as tf
 from controller.compat import keras_compat, keras_private
 from controller.compat.variables import OPTIMIZERS, tf_variable
 from controller.data.pipelines import Shuffles
+from controller.hooks.keras_callbacks.additions import GivenValue
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.readers.py_datasets import EpochCalls
 from controller.records.provenance import InitialWeights
@@ -39,6 +40,7 @@ class Attempt:
       initial_weights: What the model had before any step or checkpoint.
       weights_when_left: A checksum of the weights that the last try left, if it began to train.
       epoch_calls: How far the tries have moved a PyDataset on.
+      given_by_script: By callback's name, what the variables that it changes held at first.
     """
 
     shuffles: dict[tf.data.Dataset, Shuffles] = dataclasses.field(default_factory=dict)
@@ -48,6 +50,7 @@ class Attempt:
     initial_weights: InitialWeights | None = None
     weights_when_left: str | None = None
     epoch_calls: EpochCalls = dataclasses.field(default_factory=EpochCalls)
+    given_by_script: dict[str, dict[str, GivenValue]] = dataclasses.field(default_factory=dict)
 
     def forget_tries(self) -> None:
         """Makes it a call of its own, which begins with the weights that the model has now."""

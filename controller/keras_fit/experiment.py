@@ -124,6 +124,7 @@ class FitExperiment(Experiment):
             params=params,
             backups=backups,
             is_another_try=attempt.steps_taken > 0,
+            given_by_script=attempt.given_by_script,
         )
         settings = _experiment_settings(given, call_record.seed)
         given.task.order = epochs.first_step

@@ -281,3 +281,91 @@ def test_a_callback_that_goes_by_another_of_its_counters_has_changed():
     assert run(COUNTING) == run(COUNTING.replace("seen", "epochs"))
     with pytest.raises(controller.ConfigError, match="Counting has changed"):
         run(COUNTING.replace("self.seen >=", "self.wait >="))
+
+
+SHARING = """
+import argparse
+import keras
+import numpy as np
+from tests.keras_fit.test_callback_results import MARK, X
+
+config = {"token": MARK, "best": 0.0, "scores": [BASELINE], "loss": []}
+options = argparse.Namespace(calls=0)
+targets = previous = np.zeros((2, 3), "float32")
+record = 0.0
+def score(epoch, logs):
+    global previous, record
+    outputs = scoring.model(X[:2]).numpy()
+    record = max(record, float(np.abs(outputs - previous).sum()))
+    previous = outputs
+    config["best"] = max(config["best"], record)
+    config["scores"].append(record)
+    options.calls += 1
+scoring = keras.callbacks.LambdaCallback(on_epoch_end=score)
+logging = keras.callbacks.LambdaCallback(
+    on_epoch_end=lambda epoch, logs: config["loss"].append(logs["loss"])
+)
+"""
+
+
+def sharing(fit, baseline=0.5, text=SHARING, epochs=3):
+    exec(text, names := {"__name__": "users", "BASELINE": baseline})
+    script(fit, names["scoring"], names["logging"], epochs=epochs)
+    return names
+
+
+def test_only_what_callbacks_add_to_the_scripts_variables_is_saved_and_put_back():
+    def numbers(names):
+        config = names["config"]
+        assert config["token"] == MARK and not names["targets"].any()
+        return [config["best"], *config["scores"], *config["loss"], names["options"].calls]
+
+    with pytest.raises(Crash):
+        sharing(functools.partial(by_us, hooks=[CrashAfter(at_steps=[7])]))
+    assert not any(MARK.encode() in data for data in contents().values())
+    for baseline in (0.25, 0.75):  # The first resumes, and the second finds the call finished.
+        expected = pytest.approx(numbers(sharing(by_keras, baseline)), abs=1e-4)
+        assert numbers(sharing(by_us, baseline)) == expected
+
+    edited = sharing(by_us, text=SHARING.replace("np.abs", "np.square"))
+    for name in ("record", "config"):
+        with pytest.raises(controller.ConfigError, match="is new or has changed"):
+            str(edited[name])
+    with pytest.raises(controller.ConfigError, match="<previous>"):
+        sharing(by_us, epochs=4)
+
+
+def test_another_try_in_one_process_adds_no_score_twice():
+    scores = [0.5]
+    scoring = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: scores.append(epoch + len(model.weights))
+    )
+    model = network()
+    fit = functools.partial(by_us, model, X, Y, batch_size=8, epochs=3, callbacks=[scoring])
+    with pytest.raises(Crash):
+        fit(hooks=[CrashAfter(at_steps=[7])])
+    fit()
+    assert scores == [0.5, 2, 3, 4]
+
+
+class Extending(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        path = Path("read.txt")
+        earlier = path.read_text() if path.exists() else ""
+        path.write_text(f"{earlier}{epoch}\n")
+
+
+class Writing(keras.callbacks.Callback):
+    def __init__(self, mode):
+        super().__init__()
+        self.mode = mode
+
+    def on_epoch_end(self, epoch, logs=None):
+        with open("given.txt", self.mode) as log:
+            log.write(f"{epoch}\n")
+
+
+def test_a_finished_call_adds_nothing_to_a_log_however_that_is_extended():
+    for _ in range(2):
+        script(by_us, Extending(), Writing("a"))
+    assert Path("read.txt").read_text() == Path("given.txt").read_text() == "0\n1\n2\n"

@@ -332,6 +332,10 @@ class KerasCallbacks(Hook, LoopListener):
             name: OwnAttributes(callback, self._given_params)
             for name, callback in self._by_name().items()
         }
+        # Several callbacks may fill one dict, each under the keys that its own code names.
+        safe_keys = set().union(*(own.safe_keys for own in self._attributes.values()))
+        for own in self._attributes.values():
+            own.safe_keys |= safe_keys
         self._saved_files = {
             id(callback): []
             for name, callback in self._by_name().items()
@@ -340,7 +344,7 @@ class KerasCallbacks(Hook, LoopListener):
         self._log_files = {
             id(callback): LogFiles()
             for name, callback in self._by_name().items()
-            if "io" in self._attributes[name].effects.reading.packages
+            if self._attributes[name].effects.opens_files
         }
 
     def _load_callback(self, name: str, saved: Mapping[str, Any]) -> None:

@@ -8,7 +8,8 @@ from types import CodeType
 
 from controller.fingerprints.bytecode import Body
 
-_READING = ("LOAD_ATTR", "LOAD_CONST")  # The second is for `getattr`.
+_OF_ATTRIBUTES = ("LOAD_ATTR", "STORE_ATTR", "LOAD_CONST")  # The last is for `getattr`.
+_OF_VARIABLES = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_DEREF", "STORE_DEREF")
 _ONLY_ADDING = ("append", "extend")
 
 
@@ -24,10 +25,15 @@ def literals_in(classes: Iterable[type], bodies: Iterable[Body]) -> set[object]:
 
 def may_outlive_a_call(name: str, classes: Iterable[type]) -> bool:
     """Returns whether some method may read the value that an earlier call left in an attribute."""
-    return any(_reads_before_assigning(code, name) for code in _code_of(classes))
+    return any(_reads_before_assigning(code, name, _OF_ATTRIBUTES) for code in _code_of(classes))
 
 
-def _reads_before_assigning(code: CodeType, name: str) -> bool:
+def may_read_variable(name: str, bodies: Iterable[Body]) -> bool:
+    """Works like `may_outlive_a_call`, for a global or a variable of a closure."""
+    return any(_reads_before_assigning(body.code, name, _OF_VARIABLES) for body in bodies)
+
+
+def _reads_before_assigning(code: CodeType, name: str, ops: tuple[str, ...]) -> bool:
     instructions = list(dis.get_instructions(code))
     jumps = [(each.offset, each.argval) for each in instructions if each.opcode in dis.hasjrel]
     assigned_at = None
@@ -36,11 +42,11 @@ def _reads_before_assigning(code: CodeType, name: str) -> bool:
             source < assigned_at and target == instruction.offset for source, target in jumps
         ):
             assigned_at = None  # This point can be reached without the assignment.
-        if instruction.argval != name or assigned_at is not None:
+        if instruction.opname not in ops or instruction.argval != name or assigned_at is not None:
             continue
-        if instruction.opname == "STORE_ATTR":
+        if instruction.opname.startswith("STORE_"):
             assigned_at = instruction.offset
-        elif instruction.opname in _READING and following.argval not in _ONLY_ADDING:
+        elif following.argval not in _ONLY_ADDING:
             return True
     return False
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
@@ -23,6 +24,11 @@ _CALCULATING_PACKAGES = {"builtins", "collections", "copy", "math", "numpy", "pa
 _FILE_PACKAGES = {"_csv", "_io", "csv", "io", "json", "os", "pathlib"}
 _WRITING_CALLS = {"save", "savefig", "savetxt", "savez", "to_csv", "to_json", "write", "write_text"}
 _APPENDING = {"a", "a+", "ab", "ab+", "a+b", "at", "at+", "a+t"}
+# The calls that begin so read a file, or do to one what cannot be done twice.
+_USING_OLD_FILES = (
+    *("DictReader", "fromfile", "genfromtxt", "load", "read", "seek"),
+    *("popen", "remove", "rename", "system", "unlink"),
+)
 # These are the instructions of `{}` and of `dict()`.
 _EMPTY_DICTS = ([("BUILD_MAP", 0)], [("LOAD_GLOBAL", "dict"), ("PRECALL", 0), ("CALL", 0)])
 
@@ -57,6 +63,11 @@ class Effects:
         return not self.reading.called.isdisjoint({"save_weights", "model.save"})
 
     @property
+    def opens_files(self) -> bool:
+        """Whether it calls the builtin `open`, or that of a path."""
+        return "io" in self.reading.packages or "open" in self.reading.called
+
+    @property
     def writes_files(self) -> bool:
         """Whether it opens or writes a file, other than by saving the model."""
         writes = "io" in self.reading.packages or not self.reading.called.isdisjoint(_WRITING_CALLS)
@@ -86,6 +97,11 @@ class Effects:
         """Whether it keeps something in a global or in a closure."""
         return bool(self.reading.outer_state)
 
+    def shares_a_variable_with(self, other: "Effects") -> bool:
+        """Returns whether both callbacks change one variable of the script's."""
+        pairs = itertools.product(self.reading.outer_state, other.reading.outer_state)
+        return any(ours.name == theirs.name and ours.home is theirs.home for ours, theirs in pairs)
+
     @property
     def has_filled_nothing(self) -> bool:
         """Whether all that it fills outside itself is still empty."""
@@ -106,9 +122,10 @@ class Effects:
     @property
     def can_write_its_files_anew(self) -> bool:
         """Whether showing it the epochs again leaves its files as if it had seen them once."""
-        constants = (each for body in self.reading.bodies for each in body.code.co_consts)
-        modes = {each for each in constants if isinstance(each, str)} | self.reading.file_modes
-        return self.only_writes_the_history and modes.isdisjoint(_APPENDING)
+        reading = self.reading
+        appends = not _APPENDING.isdisjoint(reading.texts | reading.file_modes)
+        builds_on_files = any(name.startswith(_USING_OLD_FILES) for name in reading.called)
+        return self.only_writes_the_history and not (appends or builds_on_files)
 
     def _works_on_logs_alone(self, packages: set[str]) -> bool:
         """Returns whether it needs nothing but each epoch's `logs`, and these libraries."""

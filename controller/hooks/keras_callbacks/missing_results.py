@@ -17,6 +17,7 @@ _ABSENT = object()  # It was in the place of an attribute that the callback has 
 _OPERATORS = (
     *("add", "sub", "mul", "truediv", "radd", "rsub", "rmul", "rtruediv", "lt", "le", "gt", "ge"),
     *("array", "bool", "contains", "float", "format", "getitem", "index", "iter", "len", "str"),
+    "setitem",
 )
 
 

@@ -6,23 +6,24 @@ those under the names of metrics or names from the callback's code, and a copy o
 weights. Other arrays, lists and text are private: they are kept apart, and only until the run ends.
 """
 
-import collections
-import itertools
 import logging
-import types
-import zlib
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private
-from controller.fingerprints import digests, members, python_code
-from controller.hooks.keras_callbacks import attribute_reads, callback_states, private_values
+from controller.fingerprints import attributes, digests, members, python_code
+from controller.hooks.keras_callbacks import (
+    additions,
+    attribute_reads,
+    callback_states,
+    private_values,
+)
 from controller.hooks.keras_callbacks.effects import Effects
 from controller.hooks.keras_callbacks.growth import Growth
+from controller.hooks.keras_callbacks.missing_results import Missing
 from controller.hooks.keras_callbacks.script_variables import CallbackNamespace, is_of_script
 from controller.types import Callback
 
@@ -30,8 +31,6 @@ _log = logging.getLogger("epicycle")
 
 _GIVEN_BY_FIT = ("model", "params", "validation_data")
 _CLOCKS = frozenset({"monotonic", "now", "perf_counter", "time"})
-_MAX_VALUES_TO_COMPARE = 1 << 18  # A larger array is compared by a sample.
-_MAX_ITEMS = 100  # Of a longer container, only these and its length are compared.
 
 
 class OwnAttributes:
@@ -46,6 +45,8 @@ class OwnAttributes:
     Attributes:
       effects: What the callback's code changes.
       namespace: Its attributes, and the script's variables that it changes.
+      given_by_script: What each of those variables held before training.
+      safe_keys: The keys of a dict that a checkpoint may hold, as they cannot be from the data.
     """
 
     def __init__(self, callback: Callback, params: Mapping[str, int]) -> None:
@@ -63,11 +64,15 @@ class OwnAttributes:
         self._begins_from_the_model = "model" in beginning.called
         self._code = self.effects.reading.digest()
 
-        self._safe_keys = attribute_reads.literals_in(
-            self._own_classes, self.effects.reading.bodies
-        )
+        self.safe_keys = attribute_reads.literals_in(self._own_classes, self.effects.reading.bodies)
+        self.given_by_script = {
+            path: additions.snapshot(value)
+            for path, value in self._values().items()
+            if is_of_script(path)
+        }
         self._as_given = self._marks()
         self._as_begun = self._as_given
+        self._objects_as_begun = self._values()
         self._growth = Growth()
         self._holders_as_begun: set[str] = set()
         self._changed: set[str] = set()
@@ -78,6 +83,7 @@ class OwnAttributes:
     def note_beginning(self) -> None:
         """Notes what `on_train_begin` has made."""
         self._as_begun = self._marks()
+        self._objects_as_begun = self._values()
         self._holders_as_begun = set(dict(self._namespaces()))
         self._growth.start_from(self._values())
 
@@ -85,15 +91,16 @@ class OwnAttributes:
         """Looks at the callback after a call, and learns the names of the metrics."""
         self._growth.look_at(self._values())
         if isinstance(logs, dict):
-            self._safe_keys.update(logs)
+            self.safe_keys.update(logs)
 
     def save(self) -> dict[str, Any]:
         """Returns what `on_train_begin` "made", and what has "changed" since.
 
         It also names the attributes that are "left_out". Those that a later call may read are
-        "lost" as well, and those that are no data are "tools".
+        "lost" as well, and those that are no data are "tools". Of a variable that is "added_to" it
+        has only the additions. One that is "replaced" is no longer the object that it began as.
         """
-        values = self._values()
+        values = self._values_to_save()
         marks = self._marks()
         self._changed |= {name for name, mark in marks.items() if self._as_begun.get(name) != mark}
         changed = self._changed & marks.keys()
@@ -113,11 +120,13 @@ class OwnAttributes:
             "lost": sorted(filter(self._may_be_read, self._left_out)),
             "tools": sorted(name for name in left_out if not private_values.is_data(values[name])),
             "made_from_model": sorted(from_model),
+            "added_to": sorted(self._added_to()),
+            "replaced": sorted(self._replaced()),
         }
 
     def save_private(self) -> dict[str, object]:
         """Returns those of the attributes that `save` has just left out that a file can hold."""
-        values = self._values()
+        values = self._values_to_save()
         names = [name for name in self._left_out if private_values.is_data(values[name])]
         packed = {name: private_values.pack(values[name]) for name in sorted(names)}
         private: dict[str, object] = {
@@ -132,8 +141,8 @@ class OwnAttributes:
         """Returns the names of its attributes, and of the script's variables, that it changes."""
         of_others = self.effects.reading.assigned - vars(self._callback).keys()
         own = self.effects.changed_attributes - of_others - self._of_keras
-        filled = (name for name in self.namespace.of_script if _is_empty(self.namespace[name]))
-        return sorted({*own, *filled})
+        of_script = (name for name in self.namespace.of_script if _is_result(self.namespace[name]))
+        return sorted({*own, *of_script})
 
     def was_edited_since(self, saved: Mapping[str, Any]) -> bool:
         """Returns whether `saved` comes from other code, or from other arguments."""
@@ -160,11 +169,27 @@ class OwnAttributes:
         for path, value in values.items():
             holder, _, name = path.rpartition(".")
             if holder in namespaces:
-                namespaces[holder][name] = _refilled(namespaces[holder].get(name), value)
+                present = namespaces[holder].get(name)
+                namespaces[holder][name] = self._restored(path, present, value, saved)
             if path not in saved.get("private", ()):
                 for item in value if isinstance(value, list) else [value]:
-                    self._safe_keys.update(item if isinstance(item, dict) else ())
+                    self.safe_keys.update(item if isinstance(item, dict) else ())
         self._growth.start_from(self._values())
+
+    def _restored(
+        self, path: str, present: object, value: object, saved: Mapping[str, Any]
+    ) -> object:
+        """Returns what is to take the place of `present`, given the `value` that was saved."""
+        if isinstance(present, Missing):  # Another callback fills it too, and has been edited.
+            return present
+        if path in saved.get("added_to", ()) and path in self.given_by_script:
+            value = self.given_by_script[path].with_added(value)
+        if path in saved.get("replaced", ()):  # The script may have another use for `present`.
+            return value
+        if isinstance(present, np.ndarray) and _is_alike(present, value):
+            present[...] = value
+            return present
+        return _refilled(present, value)
 
     def _namespaces(self) -> Iterator[tuple[str, MutableMapping[str, object]]]:
         """Yields the callback's namespace under "", and each plain object's by its name."""
@@ -186,8 +211,33 @@ class OwnAttributes:
                     values[path] = value
         return values
 
+    def _values_to_save(self) -> dict[str, object]:
+        """Returns the values without what the script had put in them."""
+        values = self._values()
+        for path in self._added_to():
+            values[path] = self.given_by_script[path].added_in(values[path])
+        return values
+
+    def _added_to(self) -> list[str]:
+        """Returns the script's lists and dicts that still hold all that they were given."""
+        values = self._values()
+        containers = [path for path, value in values.items() if isinstance(value, list | dict)]
+        given = self.given_by_script
+        return [
+            path for path in containers if path in given and given[path].is_within(values[path])
+        ]
+
+    def _replaced(self) -> list[str]:
+        """Returns the arrays and the script's variables that have been assigned another object."""
+        return [
+            path
+            for path, value in self._values().items()
+            if value is not self._objects_as_begun.get(path)
+            and (is_of_script(path) or isinstance(value, np.ndarray))
+        ]
+
     def _marks(self) -> dict[str, object]:
-        return {name: _mark(value) for name, value in self._values().items()}
+        return {name: additions.mark_of(value) for name, value in self._values().items()}
 
     def _is_made_state(self, value: object) -> bool:
         """Returns whether something that `on_train_begin` has made is to be saved."""
@@ -211,7 +261,7 @@ class OwnAttributes:
         if not isinstance(value, dict):
             return self._is_history(name, value)
         has_safe_keys = all(
-            key in self._safe_keys or (isinstance(key, int) and self._growth.is_gradual(name))
+            key in self.safe_keys or (isinstance(key, int) and self._growth.is_gradual(name))
             for key in value
         )
         return has_safe_keys and all(
@@ -226,11 +276,15 @@ class OwnAttributes:
     def _is_score(self, value: object) -> bool:
         """Returns whether it is a number, or a dict of them under names that are safe."""
         if isinstance(value, dict):
-            return set(value) <= self._safe_keys and all(map(_is_number, value.values()))
+            return set(value) <= self.safe_keys and all(map(_is_number, value.values()))
         return _is_number(value)
 
     def _may_be_read(self, path: str) -> bool:
-        return "." in path or attribute_reads.may_outlive_a_call(path, self._own_classes)
+        if "." in path:
+            return True
+        if variable := self.namespace.of_script.get(path):
+            return attribute_reads.may_read_variable(variable.name, self.effects.reading.bodies)
+        return attribute_reads.may_outlive_a_call(path, self._own_classes)
 
     def _warn(self, names: set[str]) -> None:
         if names := names - self._warned_of:
@@ -249,9 +303,6 @@ def _refilled(present: object, value: object) -> object:
     if isinstance(present, list) and isinstance(value, list):
         present[:] = value
         return present
-    if isinstance(present, np.ndarray) and _is_alike(present, value):
-        present[...] = value
-        return present
     if isinstance(present, dict) and isinstance(value, dict):
         # A defaultdict makes an item of the right kind, which may be another defaultdict.
         look_up = present.__getitem__ if getattr(present, "default_factory", None) else present.get
@@ -269,13 +320,14 @@ def _is_alike(array: np.ndarray, value: object) -> bool:
     return (array.shape, array.dtype) == (value.shape, value.dtype)
 
 
-def _is_empty(value: object) -> bool:
-    return isinstance(value, list | dict) and not tf.nest.flatten(value)
+def _is_result(value: object) -> bool:
+    """Returns False for a tool, such as a progress bar, which holds nothing of the training."""
+    return _is_number(value) or private_values.is_data(value) or _is_holder(value)
 
 
 def _is_holder(value: object) -> bool:
     """Returns whether it is a namespace, or of a user's class that only holds attributes."""
-    if isinstance(value, types.SimpleNamespace):
+    if isinstance(value, attributes.NAMESPACES):
         return True
     is_the_users = all(map(members.is_the_users, type(value).__mro__[:-1]))
     return is_the_users and hasattr(value, "__dict__") and not callable(value)
@@ -285,20 +337,3 @@ def _is_number(value: object) -> bool:
     if isinstance(value, tf.Tensor | np.ndarray):
         return value.ndim == 0 and np.asarray(value).dtype.kind in "biuf"
     return value is None or isinstance(value, int | float | np.number | np.bool_)
-
-
-def _mark(value: object, depth: int = 2) -> object:
-    """Returns something that differs once the value has changed, down to `depth` containers."""
-    if isinstance(value, int | float | str | np.generic):
-        return repr(value)
-    if isinstance(value, pd.DataFrame):
-        return value.shape, repr(value.tail(_MAX_ITEMS).to_numpy().tolist())
-    if isinstance(value, np.ndarray):
-        stride = value.size // _MAX_VALUES_TO_COMPARE + 1
-        return zlib.crc32(value.flat[::stride].tobytes())
-    if not isinstance(value, list | tuple | dict | set | collections.deque):
-        return id(value)
-    if not depth:
-        return len(value)
-    items = value.values() if isinstance(value, dict) else value
-    return len(value), [_mark(item, depth - 1) for item in itertools.islice(items, _MAX_ITEMS)]

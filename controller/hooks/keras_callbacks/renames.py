@@ -9,7 +9,10 @@ from controller.types import Callback
 _State = dict[str, Any]
 
 _KEYED_BY_ATTRIBUTE = ("made", "changed", "private")
-_LISTS_OF_ATTRIBUTES = ("left_out", "lost", "tools", "made_from_model", "incomplete")
+_LISTS_OF_ATTRIBUTES = (
+    *("left_out", "lost", "tools", "made_from_model", "incomplete"),
+    *("added_to", "replaced"),
+)
 
 
 def under_present_names(

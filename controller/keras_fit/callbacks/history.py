@@ -14,6 +14,7 @@ from controller.hooks.base import State
 from controller.hooks.keras_callbacks import callback_states as states
 from controller.hooks.keras_callbacks import missing_results, renames
 from controller.hooks.keras_callbacks.adapter import not_restored
+from controller.hooks.keras_callbacks.additions import GivenValue
 from controller.hooks.keras_callbacks.effects import Effects
 from controller.keras_fit.callbacks.backups import Backups
 from controller.keras_fit.callbacks.sequence import CallSequence, Validation
@@ -63,6 +64,7 @@ class FitCallbacks(CallSequence):
     Args:
       params: What Keras gives each callback under that name.
       is_another_try: Whether this process has already shown the callbacks the epochs so far.
+      given_by_script: The first try notes here what the script's variables held, for later tries.
 
     Attributes:
       rows: The number and the logs of each epoch of the call.
@@ -80,6 +82,7 @@ class FitCallbacks(CallSequence):
         params: Mapping[str, int | None],
         backups: Backups,
         is_another_try: bool,
+        given_by_script: dict[str, dict[str, GivenValue]],
     ) -> None:
         super().__init__(callbacks, epochs=epochs, last_epoch=last_epoch, validation=validation)
         self.rows: list[tuple[int, dict[str, Any]]] = []
@@ -87,6 +90,7 @@ class FitCallbacks(CallSequence):
         self._params_of_call = params
         self._backups = backups
         self._is_another_try = is_another_try
+        self._given_by_script = given_by_script
         self._history: Callback = None  # `on_start` makes it, since it needs the model.
         self._scores_void_up_to = -1
 
@@ -152,7 +156,7 @@ class FitCallbacks(CallSequence):
         effects = attributes.effects
         if effects.can_write_its_files_anew:
             return True
-        if not effects.needs_only_the_history:
+        if not self._can_catch_up(callback):
             return False
         is_out_of_date = not saved or attributes.was_edited_since(saved) or not_restored(saved)
         has_attributes = bool(effects.changed_attributes)
@@ -165,7 +169,19 @@ class FitCallbacks(CallSequence):
         return super()._files_to_put_back(name, saved)
 
     def _can_catch_up(self, callback: Callback) -> bool:
-        return Effects(callback).needs_only_the_history
+        effects = Effects(callback)
+        if not effects.needs_only_the_history:
+            return False
+        # A variable that is restored for another callback has this one's items in it already.
+        sharers = filter(effects.shares_a_variable_with, map(Effects, self.callbacks))
+        return all(each.needs_only_the_history or each.can_write_its_files_anew for each in sharers)
+
+    def _watch_attributes(self) -> None:
+        super()._watch_attributes()
+        for name, attributes in self._attributes.items():
+            if self._is_another_try:  # The variables now hold what the earlier tries have added.
+                attributes.given_by_script |= self._given_by_script.get(name, {})
+            self._given_by_script[name] = attributes.given_by_script
 
     def _warn_of_outer_state(self, name: str, saved: Mapping[str, Any]) -> None:
         if not self._is_another_try:
