@@ -92,6 +92,7 @@ def _takes(function: Callable[[Nest], Nest], model: Model, specs: Nest, wider: N
         return tf.nest.flatten(outputs, expand_composites=True)
 
     state = [tf_variable(variable) for variable in model.non_trainable_variables]
+    state += keras_compat.recurrent_states(model)
     try:
         with keras_compat.variables_restored(state):
             expected = call(wider)

@@ -93,14 +93,15 @@ def _values_to_compare(model: Model, batch: Batch) -> list[Nest]:
     """Returns the model's outputs, or its weights if it cannot be called or its call is random."""
     if not (model.built and steps.has_labels(batch)):
         return model.get_weights()
-    seeds = [
-        (variable, variable.numpy())
-        for variable in model.variables
-        if tf.as_dtype(variable.dtype).is_integer
-    ]
-    outputs = steps.in_full_precision(steps.call_model(model, batch[0], training=False))
-    has_drawn = any(not np.array_equal(seed.numpy(), before) for seed, before in seeds)
-    return model.get_weights() if has_drawn else tf.nest.flatten(outputs, expand_composites=True)
+
+    def outputs() -> list[Nest]:
+        with keras_compat.variables_restored(keras_compat.recurrent_states(model)):
+            found = steps.call_model(model, batch[0], training=False)
+        return tf.nest.flatten(steps.in_full_precision(found), expand_composites=True)
+
+    first = outputs()
+    is_random = not all(map(_is_close, first, outputs()))
+    return model.get_weights() if is_random else first
 
 
 def _is_close(first: Nest, second: Nest) -> bool:

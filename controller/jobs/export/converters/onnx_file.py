@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from controller.compat import keras_compat
 from controller.engine.model.loader import ScoredModel
+from controller.errors import ConfigError
 from controller.jobs.export.converters.flat_function import Arrays, FlatFunction, Flattener
 from controller.jobs.export.runtime import Call, Runtime
 from controller.support import extras, native_logs
@@ -25,6 +27,11 @@ def write(scored: ScoredModel, path: str) -> Runtime:
         extras.require(module, "onnx", "An export to ONNX")
     import onnxruntime
 
+    if keras_compat.recurrent_states(scored.model):
+        raise ConfigError(
+            "ONNX has no variables, in which a stateful RNN could keep its state from one call to "
+            "the next. Export it to LiteRT or as a SavedModel."
+        )
     flattener = Flattener(scored, "ONNX")
     flat = flattener.trace(flattener.widest, flattener.model_call.fixed_batch_size)
     try:

@@ -8,6 +8,7 @@ import pytest
 import controller
 from controller.errors import ConfigError
 from controller.jobs.export import formats
+from controller.jobs.export.runtime import Runtime
 from tests import toy
 from tests.helpers import tensors
 
@@ -15,6 +16,7 @@ from tests.helpers import tensors
 def write(scored, path):
     file = Path(path, "kernel.txt") if Path(path).is_dir() else path
     np.savetxt(file, scored.model.blocks[0].kernel.numpy())
+    return Runtime(name="NumPy", call=None)
 
 
 def test_a_new_format_gets_the_guarantees_of_the_others(launch, monkeypatch):
