@@ -14,6 +14,7 @@ from controller.errors import ConfigError
 from controller.jobs.export.converters.flat_function import Arrays, FlatFunction, Flattener
 from controller.jobs.export.runtime import Call, Runtime
 from controller.support import extras, native_logs
+from controller.types import ConcreteFunction
 
 if TYPE_CHECKING:
     import onnx
@@ -66,7 +67,22 @@ def _convert(flat: FlatFunction) -> "onnx.ModelProto":
             opset=OPSET,
             custom_op_handlers={"Erfc": (_convert_erfc, [])},
         )
+    _embed_captured_tensors(converted.graph, flat.concrete)
     return converted
+
+
+def _embed_captured_tensors(graph: "onnx.GraphProto", function: ConcreteFunction) -> None:
+    """Makes constants of such as a Normalization's mean, which tf2onnx takes for inputs."""
+    from onnx import numpy_helper
+
+    values = function.captured_inputs
+    placeholders = function.inputs[len(function.inputs) - len(values) :]
+    captured = {each.name: value for each, value in zip(placeholders, values, strict=True)}
+    for given in list(graph.input):
+        if given.name in captured:
+            value = np.asarray(captured[given.name])
+            graph.initializer.append(numpy_helper.from_array(value, given.name))
+            graph.input.remove(given)
 
 
 def _convert_erfc(graph: Any, node: Any, name: str, _arguments: object) -> None:
