@@ -1,5 +1,6 @@
 """Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research), from its IDX files."""
 
+import dataclasses
 import gzip
 import math
 import os
@@ -14,6 +15,10 @@ import controller
 from tasks.datasets.base import Images
 
 DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
+_CLASS_NAMES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
 _UNSIGNED_BYTES = b"\0\0\x08"  # An IDX file of bytes begins so, and then gives its rank.
 _GZIP_SIGNATURE = b"\x1f\x8b"
 
@@ -39,7 +44,8 @@ class FashionMnist(Images):
 
     def read(self, split: str, *, with_training_ids: bool) -> controller.data.Source:
         images, labels = self.load("t10k" if split == "test" else "train")
-        return controller.data.from_arrays(images[..., None] / np.float32(255), labels)
+        source = controller.data.from_arrays(images[..., None] / np.float32(255), labels)
+        return dataclasses.replace(source, class_names=_CLASS_NAMES)
 
     def load(self, part: str) -> tuple[np.ndarray, np.ndarray]:
         """Returns the images, as bytes, and the labels of "train" or "t10k"."""

@@ -125,3 +125,11 @@ def resized(specs: Nest, batch_size: int | None, name: str | None = None) -> Nes
         return tf.TensorSpec(shape, spec.dtype, name)
 
     return tf.nest.map_structure(resize, specs)
+
+
+def batch_size_of(model: Model) -> int | None:
+    """Returns None for any batch size, unless the model keeps a state for each example of one.
+
+    Its `inputs` cannot tell, since a Sequential with no `Input` takes them from its first batch.
+    """
+    return next((state.shape[0] for state in keras_compat.recurrent_states(model)), None)

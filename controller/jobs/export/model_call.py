@@ -23,7 +23,7 @@ class ModelCall:
       model: The built model's own, or a copy of it.
 
     Attributes:
-      fixed_batch_size: The only batch size that the model was built for, if any.
+      fixed_batch_size: The only batch size that the model takes, if it does not take any.
       spec: That of the features.
       sample: A batch of features.
       sample_outputs: The outputs for it, as `runtime.flat_outputs` lists them.
@@ -37,7 +37,7 @@ class ModelCall:
         self.model = built.model if model is None else model
         if not steps.has_labels(built.reader.spec):
             raise NotCallable("the Task's inputs are not (features, labels) pairs")
-        self.fixed_batch_size = keras_compat.fixed_batch_size(self.model)
+        self.fixed_batch_size = export_shapes.batch_size_of(self.model)
         self.spec = built.reader.spec[0]
         self.sample = built.reader.sample[0]
         self._states = keras_compat.recurrent_states(self.model)

@@ -168,8 +168,7 @@ def signatures_of(
       function: Returns the outputs of `model` for a batch of features.
       specs, sample: The specs of such a batch, and one that fits them.
     """
-    # The batch size is left open, unless the model keeps a state for each example of a batch.
-    batch_size = next((state.shape[0] for state in keras_compat.recurrent_states(model)), None)
+    batch_size = export_shapes.batch_size_of(model)
     features = export_shapes.widest_specs(function, model, specs, sample)
     # The first is also `serving_default`, whose inputs are known to clients by their numbers.
     by_signature = {"serve": export_shapes.resized(features, batch_size)}

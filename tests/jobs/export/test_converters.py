@@ -78,6 +78,15 @@ def test_each_export_gives_and_reports_what_the_model_does(make, k):
     assert note["largest_difference"] > 1e-6  # It has been quantised.
 
 
+def test_a_model_that_its_first_batch_has_built_takes_any_batch_size():
+    run = fitted(
+        keras, keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(3)]), examples(4)
+    )
+    for name in ("litert", "onnx"):
+        note = note_of(run.export(format=name))
+        assert note["inputs"][0]["shape"] == [None, 4] and note["latency_ms"] > 0
+
+
 def test_inputs_and_outputs_are_named_for_their_keys():
     inputs = {"Left eye": keras.Input((4,)), "2nd": keras.Input((4,))}
     joined = inputs["Left eye"] - 2 * inputs["2nd"]
