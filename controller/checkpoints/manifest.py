@@ -21,6 +21,29 @@ _MANIFEST_NAME = re.compile(r"ckpt-(0|[1-9][0-9]*)\.json")
 
 
 @dataclasses.dataclass(frozen=True)
+class FrozenFile:
+    """The data file that holds a checkpoint's frozen weights, which later ones may link to.
+
+    Attributes:
+      keys: Those of its tensors, in the file's order.
+      crc32c: The checksum of the whole file.
+      index: TensorFlow's index of this file alone, in base64. Linking to the file needs it.
+      fingerprints: The type, shape and checksum of each tensor that was expected not to change.
+        That includes any which did change, and so went into the other data file.
+    """
+
+    name: str
+    keys: list[str]
+    crc32c: int
+    index: str
+    fingerprints: dict[str, str]
+
+    @classmethod
+    def from_json(cls, content: Json) -> "FrozenFile":
+        return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
+
+
+@dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """A committed checkpoint, as its manifest describes it.
 
@@ -29,6 +52,7 @@ class Checkpoint:
       launch: The number of the launch that wrote it.
       sizes: The size in bytes of each of its files, by name.
       index_sha256: The digest of the `.index` file, which holds the checksums of the data.
+      frozen: Its file of frozen weights, if it has one.
       verified: A small checkpoint's tensors, from when `tensors.verify` has read them until they
         are loaded.
     """
@@ -40,6 +64,7 @@ class Checkpoint:
     sizes: dict[str, int]
     index_sha256: str
     format: int = FORMAT_VERSION
+    frozen: FrozenFile | None = dataclasses.field(default=None, repr=False)
     verified: dict[str, "tf.Tensor"] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
     )
@@ -58,9 +83,12 @@ class Checkpoint:
             "launch": self.launch,
             "files": self.sizes,
             "index_sha256": self.index_sha256,
-            "state_sha256": _digest_of_state(state),
+            "state_sha256": _digest_of(state),
             "state": state,
         }
+        if self.frozen:
+            frozen = dataclasses.asdict(self.frozen)
+            content |= {"frozen_sha256": _digest_of(frozen), "frozen": frozen}
         return json.dumps(content, allow_nan=False).encode() + b"\n"
 
     def read_state(self) -> Json:
@@ -138,8 +166,8 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _digest_of_state(state: Json) -> str:
-    return sha256(json.dumps(state, sort_keys=True).encode())
+def _digest_of(content: Json) -> str:
+    return sha256(json.dumps(content, sort_keys=True).encode())
 
 
 def _read(directory: str, step: int) -> tuple[Checkpoint, Json]:
@@ -149,6 +177,7 @@ def _read(directory: str, step: int) -> tuple[Checkpoint, Json]:
         content = json.loads(files.read(path))
         if content["format"] > FORMAT_VERSION:
             raise newer_format(path, content["format"])
+        frozen = content.get("frozen")
         checkpoint = Checkpoint(
             directory=directory,
             step=content["step"],
@@ -157,8 +186,11 @@ def _read(directory: str, step: int) -> tuple[Checkpoint, Json]:
             sizes=dict(content["files"]),
             index_sha256=content["index_sha256"],
             format=content["format"],
+            frozen=FrozenFile.from_json(frozen) if frozen else None,
         )
-        is_whole = content["state_sha256"] == _digest_of_state(content["state"])
+        is_whole = content["state_sha256"] == _digest_of(content["state"])
+        if frozen:
+            is_whole = is_whole and content["frozen_sha256"] == _digest_of(frozen)
     except ConfigError:
         raise
     except (ValueError, KeyError, TypeError) as error:

@@ -12,12 +12,12 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import tensorflow as tf
 
-from controller.checkpoints import manifest, tensors
-from controller.checkpoints.manifest import Checkpoint
+from controller.checkpoints import frozen_weights, manifest, shared_files, tensors
+from controller.checkpoints.manifest import Checkpoint, FrozenFile
 from controller.errors import DamagedCheckpoint, RunError
 from controller.support import files
 from controller.support.layout import Name
@@ -83,6 +83,7 @@ class CheckpointStore:
             if f"ckpt-{step}.json" in names and step not in self._problems:
                 # A rename that copies, as on an object store, can leave both names.
                 self._remove([name for name in names if _is_marker(name)])
+                self._remove([name for name in names if name.endswith("_temp")])
             elif f"ckpt-{step}.deleting" in names:
                 self._remove(names)
             elif f"ckpt-{step}.saving" in names:
@@ -93,9 +94,22 @@ class CheckpointStore:
         self._write_state_file()
 
     def save(
-        self, step: int, write: Callable[[str], object], state: Json, launch: int = 0
+        self,
+        step: int,
+        write: Callable[[str], object],
+        state: Json,
+        launch: int = 0,
+        *,
+        surplus: Collection[int] = (),
+        elsewhere: Sequence[Checkpoint] = (),
     ) -> Checkpoint:
-        """Has `write` put a TensorFlow checkpoint at the prefix it is given, and commits that."""
+        """Has `write` put a TensorFlow checkpoint at the prefix it is given, and commits that.
+
+        Args:
+          surplus: The steps that the caller will delete next. They count as no second copy of
+            any frozen weights.
+          elsewhere: The run's checkpoints in another store, whose frozen weights it may share.
+        """
         prefix = manifest.prefix_of(self.directory, step)
         if step in self.checkpoints or files.exists(prefix + ".index"):
             raise RunError(f"{prefix} already exists, and a checkpoint is never replaced.")
@@ -103,8 +117,8 @@ class CheckpointStore:
         try:
             files.write(marker, b"")
             files.sync(self.directory)
-            write(prefix)
-            checkpoint = self._sync_and_describe(step, launch)
+            frozen = self._write_tensors(prefix, write, surplus, elsewhere)
+            checkpoint = self._sync_and_describe(step, launch, frozen)
             files.write(marker, checkpoint.manifest(state))
             files.sync(marker)
         except (OSError, tf.errors.OpError) as error:
@@ -123,7 +137,10 @@ class CheckpointStore:
         """Deletes the checkpoints of these steps, each one's manifest first."""
         if not steps:
             return
-        deleted = [self.checkpoints.pop(step) for step in steps]
+        deleted = [self.checkpoints[step] for step in steps]
+        shared_files.keep_two_copies(staying=self._all_but(steps), leaving=deleted)
+        for step in steps:
+            del self.checkpoints[step]
         self._write_state_file()
         for checkpoint in deleted:
             marker = f"ckpt-{checkpoint.step}.deleting"
@@ -134,6 +151,8 @@ class CheckpointStore:
     def _verify_from_newest(self, verified: Checkpoint | None) -> Checkpoint | None:
         """Returns the newest checkpoint that is whole, and notes the damage to any newer ones."""
         for step in sorted(self.checkpoints, reverse=True):
+            if step not in self.checkpoints:  # It shares a damaged file with a newer one.
+                continue
             # This is a copy, so that the tensors read are not held for as long as the store is.
             checkpoint = dataclasses.replace(self.checkpoints[step], verified={})
             if verified and checkpoint == verified:
@@ -141,17 +160,48 @@ class CheckpointStore:
             try:
                 tensors.verify(checkpoint)
             except DamagedCheckpoint as damage:
-                self._problems[step] = damage.message
-                del self.checkpoints[step]
+                self._note_damage(checkpoint, damage.message)
             else:
                 return checkpoint
         return None
 
-    def _sync_and_describe(self, step: int, launch: int) -> Checkpoint:
+    def _note_damage(self, damaged: Checkpoint, problem: str) -> None:
+        """Stops using a damaged checkpoint, and any that share the damaged file with it."""
+        self._problems[damaged.step] = problem
+        del self.checkpoints[damaged.step]
+        for other in shared_files.damaged_with(damaged, list(self.checkpoints.values())):
+            self._problems[other.step] = (
+                f"ckpt-{other.step} shares a damaged file with ckpt-{damaged.step}"
+            )
+            del self.checkpoints[other.step]
+
+    def _write_tensors(
+        self,
+        prefix: str,
+        write: Callable[[str], object],
+        surplus: Collection[int],
+        elsewhere: Sequence[Checkpoint],
+    ) -> FrozenFile | None:
+        """Writes a checkpoint's tensors, and returns its file of frozen weights if it has one."""
+        # An object store has no hard links.
+        if isinstance(write, frozen_weights.SharingWriter) and files.is_local(prefix):
+            earlier = [*elsewhere, *self._all_but(())]
+            staying = [*elsewhere, *self._all_but(surplus)]
+            return write.write_sharing(prefix, earlier=earlier, staying=staying)
+        write(prefix)
+        return None
+
+    def _all_but(self, steps: Collection[int]) -> list[Checkpoint]:
+        """Returns the checkpoints of all other steps, oldest first."""
+        return [self.checkpoints[step] for step in sorted(self.checkpoints.keys() - steps)]
+
+    def _sync_and_describe(self, step: int, launch: int, frozen: FrozenFile | None) -> Checkpoint:
         """Flushes a step's new files to the disk, and returns what its manifest will say."""
         index = f"ckpt-{step}.index"
         shards = [f"ckpt-{step}.data-00000-of-00001"]
-        if not files.exists(self._path(shards[0])):  # Listing is slow among many checkpoints.
+        if frozen:
+            shards = [f"ckpt-{step}{ending}" for ending in frozen_weights.DATA_FILES]
+        elif not files.exists(self._path(shards[0])):  # Listing is slow among many checkpoints.
             shards = [name for name in self._files_by_step()[step] if ".data-" in name]
         names = [index, *shards]
         for name in names:
@@ -165,6 +215,7 @@ class CheckpointStore:
             launch=launch,
             sizes=sizes,
             index_sha256=index_sha256,
+            frozen=frozen,
         )
 
     def _write_state_file(self) -> None:
@@ -211,8 +262,7 @@ def copy(checkpoint: Checkpoint, directory: str, state: Json) -> Checkpoint:
     for name in checkpoint.sizes:
         source = os.path.join(checkpoint.directory, name)
         target = os.path.join(directory, name)
-        with files.writing(target):
-            tf.io.gfile.copy(source, target, overwrite=True)
+        files.copy(source, target)
         files.sync(target)
     tensors.verify(copied)
     files.replace(copied.prefix + ".json", copied.manifest(state))

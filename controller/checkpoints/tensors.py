@@ -1,7 +1,7 @@
 """Writes, reads and verifies named tensors in TensorFlow's own checkpoint files."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -24,6 +24,14 @@ def write_tensors(prefix: str, tensors: Mapping[str, tf.Tensor]) -> None:
             tensor_names=list(tensors),
             shape_and_slices=[""] * len(tensors),
             tensors=list(tensors.values()),
+        )
+
+
+def merge(parts: Sequence[str], prefix: str) -> None:
+    """Joins checkpoints into one at `prefix`. It renames their data files, and copies nothing."""
+    with tf.device("cpu:0"):
+        tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
         )
 
 

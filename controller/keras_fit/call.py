@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from controller.checkpoints import positions, tensors
+from controller.checkpoints import manifest, positions, tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.store import CheckpointStore
 from controller.cluster.replicas import Replicas
@@ -354,7 +354,8 @@ class FitCall:
             state = CheckpointState(
                 trainer=snapshot.state, hooks=hook_states, provenance=self._provenance.as_json()
             )
-            return self._endings.save(step, snapshot.write, state.as_json())
+            of_the_run, _ = manifest.list_checkpoints(self._directory)
+            return self._endings.save(step, snapshot.write, state.as_json(), elsewhere=of_the_run)
 
     def _note_return(self, ending: Checkpoint, record: CallRecord) -> None:
         """Remembers, for the later calls of this process, that the call has returned."""

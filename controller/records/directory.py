@@ -85,7 +85,9 @@ class RunDirectory:
             content = dataclasses.replace(state, run=record.copy_for_checkpoint()).as_json()
             if private:
                 positions.save(self.path, step, private)
-            checkpoint = self._store.save(step, write, content, self._launch.number)
+            checkpoint = self._store.save(
+                step, write, content, self._launch.number, surplus=pruning.surplus
+            )
             record.has_committed = True
             record.format = checkpoint.format
             _note_last_rows(record, self.logs)

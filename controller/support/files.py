@@ -24,6 +24,16 @@ _PATTERN_CHARACTERS = "[*?\\"
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 # After one of these errors, another try would fail likewise.
 _LASTING = (*_ABSENT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENAMETOOLONG)
+# A hard link fails with one of these where the file system has none, or allows no more of them.
+_CANNOT_LINK = (
+    errno.EPERM,
+    errno.EACCES,
+    errno.EXDEV,
+    errno.ENOTSUP,
+    errno.ENOSYS,
+    errno.EINVAL,
+    errno.EMLINK,
+)
 # After one of these, another try may succeed.
 TRANSIENT_ERRORS = (
     errno.EIO,
@@ -197,6 +207,50 @@ def rename(source: str, target: str) -> None:
             os.replace(source, target)
         else:
             _gfile(source).rename(source, target, overwrite=True)
+
+
+def copy(source: str, target: str) -> None:
+    """Copies a file, and overwrites any at `target`."""
+    with writing(target):
+        if is_local(source) and is_local(target):
+            shutil.copyfile(source, target)
+        else:
+            _gfile(target if is_local(source) else source).copy(source, target, overwrite=True)
+
+
+def link(source: str, target: str) -> bool:
+    """Makes a hard link to a local file, and returns False if the file system cannot."""
+    with writing(target):
+        try:
+            os.link(os.path.realpath(source), target)
+        except OSError as error:
+            if error.errno in _CANNOT_LINK:
+                return False
+            raise
+    if is_same_file(source, target):
+        return True
+    # Some network file systems make a link that cannot be told from an independent copy.
+    remove(target)
+    return False
+
+
+def is_same_file(first: str, second: str) -> bool:
+    """Returns whether two paths both exist, and are names of one local file."""
+    if not all(is_local(path) and exists(path) for path in (first, second)):
+        return False
+    with reading(first):
+        return os.path.samefile(first, second)
+
+
+@contextlib.contextmanager
+def scratch_directory(path: str) -> Iterator[str]:
+    """Makes an empty directory at `path`, and removes it with its contents after the block."""
+    remove(path)
+    make_directory(path)
+    try:
+        yield path
+    finally:
+        remove(path)
 
 
 def make_directory(path: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 import tensorflow as tf
 
+from controller.checkpoints import frozen_weights
 from controller.checkpoints.tensors import TensorReader, write_tensors
 from controller.cluster import devices
 from controller.compat import tf_private
@@ -81,20 +82,38 @@ class TrainingState:
         self.optimizers = OptimizerState(of_optimizers, self.weights | self.unnamed)
         self.variables = self._step_count | self.weights | self.optimizers.variables | self.unnamed
         self.saved = named | self.variables
+        self._handles = {key: handles_of([variable]) for key, variable in self.variables.items()}
 
         self._keys_on_host = [
             key for key, variable in self.saved.items() if devices.is_host(variable.device)
         ]
         self._read_on_host = tf_private.reader_of(self.saved[key] for key in self._keys_on_host)
 
-    def copy_for_writing(self, extra: Mapping[str, tf.Tensor]) -> Callable[[str], None]:
-        """Returns a function that writes the state as it is now, whenever it is called."""
-        frozen = dict(zip(self._keys_on_host, self._read_on_host(), strict=True))
+    def copy_for_writing(
+        self, extra: Mapping[str, tf.Tensor], written: set[int]
+    ) -> Callable[[str], None]:
+        """Returns a function that writes the state as it is now, whenever it is called.
+
+        Args:
+          extra: More tensors to write.
+          written: The handles of the variables that the steps write. The rest are likely frozen.
+        """
+        values = dict(zip(self._keys_on_host, self._read_on_host(), strict=True))
         # A value that stayed on a GPU would take its room there twice, from the next step on.
         for key, variable in self.saved.items():
-            if key not in frozen:
-                frozen[key] = tf_private.read_to_host(variable)
-        return functools.partial(_write_and_release, frozen | dict(extra))
+            if key not in values:
+                values[key] = tf_private.read_to_host(variable)
+        values |= extra
+        frozen = self._keys_not_written(written)
+        if frozen_weights.is_worth_sharing(values[key] for key in frozen):
+            return frozen_weights.SharingWriter(values, frozen=frozen, possible_copies=list(extra))
+        return functools.partial(_write_and_release, values)
+
+    def _keys_not_written(self, written: set[int]) -> list[str]:
+        """Returns the keys of the variables that the steps leave alone, and of their averages."""
+        keys = [key for key, handles in self._handles.items() if written.isdisjoint(handles)]
+        averages = [ema.PREFIX + key for key in keys]
+        return keys + [key for key in averages if key in self._of_ema]
 
     def undone_by_a_bad_step(self, written: set[int]) -> list[tf.Variable]:
         """Returns the variables that go back when a step is skipped.
@@ -155,8 +174,8 @@ def _load_if_all_fit(reader: TensorReader, variables: Mapping[str, tf.Variable])
     return True
 
 
-def _write_and_release(frozen: dict[str, tf.Tensor], prefix: str) -> None:
+def _write_and_release(values: dict[str, tf.Tensor], prefix: str) -> None:
     try:
-        write_tensors(prefix, frozen)
+        write_tensors(prefix, values)
     finally:
-        frozen.clear()  # The copy is as large as the model, and the commit need not hold it.
+        values.clear()  # The copy is as large as the model, and the commit need not hold it.

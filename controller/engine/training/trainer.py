@@ -123,6 +123,10 @@ class TaskTrainer(Trainer):
         self.constants = TracedConstants(parts, built.adaptations.unkept_tensors(parts))
         self.example_ranker = ExampleRanker(step)
         self._written = handles_of(tf_private.variables_used_by(step.function, written=True))
+        self._written_while_frozen = self._written
+        if step.while_frozen is not step.function:
+            written = tf_private.variables_used_by(step.while_frozen, written=True)
+            self._written_while_frozen = handles_of(written)
         self._python_state = PythonState(self.state, self._written) if self.is_eager else None
         self._checksum = checksums.Checksum(self._trained_weights())
         self._state_check = finite.FiniteCheck(self.state.weights | self.state.optimizers.variables)
@@ -234,7 +238,7 @@ class TaskTrainer(Trainer):
             can_be_replayed=self.can_be_replayed,
             why_outdated=self.why_outdated(),
         )
-        write = self.state.copy_for_writing(tensors)
+        write = self.state.copy_for_writing(tensors, written=self._written_so_far())
         return Snapshot(write, record.as_json(), is_copy=True, private=private)
 
     def input_positions(self) -> dict[str, tf.Tensor]:
@@ -349,6 +353,11 @@ class TaskTrainer(Trainer):
         if self._ema:
             trained += self._ema.variables.values()
         return trained
+
+    def _written_so_far(self) -> set[int]:
+        """Returns the handles of the variables that the steps up to now have written."""
+        has_thawed = int(self.step) > (self.unfreeze_at or 0)
+        return self._written if has_thawed else self._written_while_frozen
 
     def _ready_probe(self) -> Probe:
         if self._probe.has_choice_to_make:

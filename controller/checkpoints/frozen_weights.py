@@ -1,0 +1,221 @@
+"""Writes checkpoints that do not store frozen weights again.
+
+Such a checkpoint is an ordinary one with two data files. The first holds the tensors that are not
+expected to change, and the second holds the rest. If an earlier checkpoint's first file has
+exactly the bytes that would be written, the new one is a hard link to it.
+
+Guesses and checksums only decide which tensors go into which file. A write is skipped only after
+every byte of the linked file has been compared with the tensors. That also finds a file which was
+damaged on the disk, and it needs no second copy of the weights in memory.
+"""
+
+import base64
+import dataclasses
+import logging
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import google_crc32c
+import numpy as np
+import tensorflow as tf
+
+from controller.checkpoints import shared_files, tensors
+from controller.checkpoints.manifest import Checkpoint, FrozenFile
+from controller.support import files
+
+_log = logging.getLogger("epicycle")
+
+# With fewer frozen bytes than this, a second data file would save too little.
+MIN_FILE_BYTES = 4 << 20
+# A smaller tensor takes little more room than its entries in the manifest would.
+_MIN_TENSOR_BYTES = 4 << 10
+# A new file costs two whole writes, so one is kept while it lacks at most this share of its size.
+_MAX_SHARE_LEFT_OUT = 0.1
+_CHUNK_BYTES = 256 << 10  # A chunk stays in the processor's cache while it is compared.
+# A data file holds tensors of these types as they are in memory.
+_PLAIN_DTYPES = {
+    *(tf.bfloat16, tf.float16, tf.float32, tf.float64, tf.complex64, tf.complex128, tf.bool),
+    *(tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64),
+}
+_ONLY_DATA_FILE = ".data-00000-of-00001"
+# The endings that MergeV2Checkpoints gives the two data files, in the order of its inputs.
+DATA_FILES = (".data-00000-of-00002", ".data-00001-of-00002")
+
+
+def is_worth_sharing(frozen: Iterable[tf.Tensor]) -> bool:
+    """Returns whether frozen tensors are large enough for a data file of their own."""
+    return _count_bytes(filter(_can_be_shared, frozen)) >= MIN_FILE_BYTES
+
+
+class SharingWriter:
+    """Writes a snapshot once, and then releases its tensors.
+
+    The store calls `write_sharing`. Calling the writer itself writes a plain checkpoint.
+
+    Args:
+      named: All the tensors of the checkpoint, by key.
+      frozen: The keys of those that are not expected to change. A wrong guess only costs space.
+      possible_copies: The keys of those that may be copies of frozen ones, as a callback's best
+        weights are.
+    """
+
+    def __init__(
+        self,
+        named: Mapping[str, tf.Tensor],
+        *,
+        frozen: Collection[str],
+        possible_copies: Collection[str] = (),
+    ) -> None:
+        self._named = dict(named)
+        self._frozen = frozen
+        self._possible_copies = possible_copies
+
+    def __call__(self, prefix: str) -> None:
+        try:
+            tensors.write_tensors(prefix, self._named)
+        finally:
+            self._named.clear()
+
+    def write_sharing(
+        self, prefix: str, *, earlier: Sequence[Checkpoint], staying: Sequence[Checkpoint]
+    ) -> FrozenFile:
+        """Writes the checkpoint at a local `prefix`, and returns the record of its first file.
+
+        Args:
+          earlier: The checkpoints whose files it may link to, oldest first.
+          staying: Those of them that will outlast the pruning after this save.
+        """
+        try:
+            with files.scratch_directory(prefix + "_temp") as scratch:
+                frozen_part = os.path.join(scratch, "frozen")
+                other_part = os.path.join(scratch, "other")
+                record = self._put_frozen(frozen_part, earlier, staying)
+                tensors.write_tensors(other_part, self._all_but(record.keys))
+                tensors.merge([frozen_part, other_part], prefix)
+        finally:
+            self._named.clear()
+        return dataclasses.replace(record, name=os.path.basename(prefix) + DATA_FILES[0])
+
+    def _put_frozen(
+        self, part: str, earlier: Sequence[Checkpoint], staying: Sequence[Checkpoint]
+    ) -> FrozenFile:
+        """Links or writes the frozen tensors, as a checkpoint of their own at `part`."""
+        fingerprints = {key: _fingerprint(self._named[key]) for key in self._likely_frozen()}
+        last = next((each.frozen for each in reversed(earlier) if each.frozen), None)
+        steady = self._steady_keys(fingerprints, last)
+
+        for source in shared_files.link_sources(earlier, staying):
+            assert source.frozen
+            if self._fits(source.frozen, fingerprints, steady) and self._link(source, part):
+                return dataclasses.replace(source.frozen, fingerprints=fingerprints)
+        if last and self._fits(last, fingerprints, steady):
+            # This is a second copy, so it takes the layout of the first.
+            return self._write(part, last.keys, fingerprints)
+        return self._write(part, steady, fingerprints)
+
+    def _likely_frozen(self) -> list[str]:
+        """Returns the keys of the frozen tensors, and of those that look like copies of them."""
+        frozen = [key for key in self._frozen if _can_be_shared(self._named[key])]
+        others = [key for key in self._possible_copies if _can_be_shared(self._named[key])]
+        beginnings = {_beginning(self._named[key]) for key in frozen}
+        copies = [key for key in others if _beginning(self._named[key]) in beginnings]
+        return sorted({*frozen, *copies})
+
+    def _steady_keys(self, fingerprints: Mapping[str, str], last: FrozenFile | None) -> list[str]:
+        """Returns the keys for a new file, which leaves out what changed since the last save."""
+        before = last.fingerprints if last else {}
+        steady = [key for key, now in fingerprints.items() if before.get(key, now) == now]
+        if self._size_of(steady) < MIN_FILE_BYTES:
+            # Nearly all have changed, as when a hook loads other weights. These may last.
+            return list(fingerprints)
+        return steady
+
+    def _fits(
+        self, record: FrozenFile, fingerprints: Mapping[str, str], steady: Collection[str]
+    ) -> bool:
+        """Returns whether a file seems up to date, and holds nearly all of the steady tensors."""
+        if any(fingerprints.get(key) != record.fingerprints[key] for key in record.keys):
+            return False
+        left_out = set(steady).difference(record.keys)
+        return self._size_of(left_out) <= _MAX_SHARE_LEFT_OUT * self._size_of(record.keys)
+
+    def _link(self, source: Checkpoint, part: str) -> bool:
+        """Links a checkpoint's frozen file to `part`. Returns False unless it is exactly right."""
+        assert source.frozen
+        original = shared_files.frozen_path(source)
+        link = part + _ONLY_DATA_FILE
+        if not files.link(original, link):
+            return False
+        try:
+            is_equal = _holds_exactly(link, [self._named[key] for key in source.frozen.keys])
+            if not (is_equal or shared_files.is_intact(source)):
+                _log.warning("%s is damaged, and so is each checkpoint that links to it.", original)
+        except OSError as error:
+            _log.warning("Cannot read %s, so its weights are written again: %s", original, error)
+            is_equal = False
+        if not is_equal:
+            files.remove(link)
+            return False
+        files.write(part + ".index", base64.b64decode(source.frozen.index))
+        return True
+
+    def _write(self, part: str, keys: list[str], fingerprints: dict[str, str]) -> FrozenFile:
+        """Writes the tensors with these keys at `part`, and returns the record of that file."""
+        tensors.write_tensors(part, {key: self._named[key] for key in keys})
+        path = part + _ONLY_DATA_FILE
+        return FrozenFile(
+            name=os.path.basename(path),
+            keys=keys,
+            crc32c=shared_files.checksum(path),
+            index=base64.b64encode(files.read(part + ".index")).decode(),
+            fingerprints=fingerprints,
+        )
+
+    def _all_but(self, keys: Iterable[str]) -> dict[str, tf.Tensor]:
+        excluded = set(keys)
+        return {key: tensor for key, tensor in self._named.items() if key not in excluded}
+
+    def _size_of(self, keys: Iterable[str]) -> int:
+        return _count_bytes(self._named[key] for key in keys)
+
+
+def _can_be_shared(tensor: tf.Tensor) -> bool:
+    if tensor.dtype not in _PLAIN_DTYPES or _count_bytes([tensor]) < _MIN_TENSOR_BYTES:
+        return False
+    return tf.DeviceSpec.from_string(tensor.backing_device).device_type == "CPU"
+
+
+def _count_bytes(values: Iterable[tf.Tensor]) -> int:
+    return sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in values)
+
+
+def _bytes_of(tensor: tf.Tensor) -> memoryview:
+    """Returns a tensor's bytes, without copying them."""
+    return np.frombuffer(tensor, np.uint8).data
+
+
+def _fingerprint(tensor: tf.Tensor) -> str:
+    """Returns a tensor's type, shape and CRC-32C."""
+    return f"{tensor.dtype.name}{tensor.shape.as_list()} {google_crc32c.value(tensor):08x}"
+
+
+def _beginning(tensor: tf.Tensor) -> tuple[tf.DType, tuple[int, ...], bytes]:
+    """Returns a tensor's type, shape and first bytes."""
+    return tensor.dtype, tuple(tensor.shape), bytes(_bytes_of(tensor)[:_MIN_TENSOR_BYTES])
+
+
+def _holds_exactly(path: str, values: Iterable[tf.Tensor]) -> bool:
+    """Returns whether a file is the bytes of the tensors, one after another.
+
+    Comparing bytes, and not numbers, makes a NaN equal to itself and tells -0.0 from 0.0.
+    """
+    buffer = bytearray(_CHUNK_BYTES)
+    with open(path, "rb") as file:
+        for content in map(_bytes_of, values):
+            for start in range(0, len(content), _CHUNK_BYTES):
+                expected = content[start : start + _CHUNK_BYTES]
+                # A bytearray compares as fast as memcmp, and a view of one does not.
+                found = buffer if len(expected) == _CHUNK_BYTES else bytearray(len(expected))
+                if file.readinto(found) != len(found) or found != expected:
+                    return False
+        return not file.read(1)
