@@ -11,6 +11,7 @@ damaged on the disk, and it needs no second copy of the weights in memory.
 
 import base64
 import dataclasses
+import itertools
 import logging
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -31,6 +32,8 @@ MIN_FILE_BYTES = 4 << 20
 _MIN_TENSOR_BYTES = 4 << 10
 # A new file costs two whole writes, so one is kept while it lacks at most this share of its size.
 _MAX_SHARE_LEFT_OUT = 0.1
+# In a copied run, each of very many checkpoints may have a file of its own.
+_MAX_FILES_TRIED = 4
 _CHUNK_BYTES = 256 << 10  # A chunk stays in the processor's cache while it is compared.
 # A data file holds tensors of these types as they are in memory.
 _PLAIN_DTYPES = {
@@ -40,6 +43,8 @@ _PLAIN_DTYPES = {
 _ONLY_DATA_FILE = ".data-00000-of-00001"
 # The endings that MergeV2Checkpoints gives the two data files, in the order of its inputs.
 DATA_FILES = (".data-00000-of-00002", ".data-00001-of-00002")
+
+Checksums = Mapping[str, int]
 
 
 def is_worth_sharing(frozen: Iterable[tf.Tensor]) -> bool:
@@ -69,6 +74,7 @@ class SharingWriter:
         self._named = dict(named)
         self._frozen = frozen
         self._possible_copies = possible_copies
+        self._checksums: dict[str, int] = {}
 
     def __call__(self, prefix: str) -> None:
         try:
@@ -90,7 +96,7 @@ class SharingWriter:
                 frozen_part = os.path.join(scratch, "frozen")
                 other_part = os.path.join(scratch, "other")
                 record = self._put_frozen(frozen_part, earlier, staying)
-                tensors.write_tensors(other_part, self._all_but(record.keys))
+                tensors.write_tensors(other_part, self._all_but(record.tensors))
                 tensors.merge([frozen_part, other_part], prefix)
         finally:
             self._named.clear()
@@ -100,18 +106,27 @@ class SharingWriter:
         self, part: str, earlier: Sequence[Checkpoint], staying: Sequence[Checkpoint]
     ) -> FrozenFile:
         """Links or writes the frozen tensors, as a checkpoint of their own at `part`."""
-        fingerprints = {key: _fingerprint(self._named[key]) for key in self._likely_frozen()}
+        likely = self._likely_frozen()
         last = next((each.frozen for each in reversed(earlier) if each.frozen), None)
-        steady = self._steady_keys(fingerprints, last)
+        before = last.checksums if last else {}
 
-        for source in shared_files.link_sources(earlier, staying):
-            assert source.frozen
-            if self._fits(source.frozen, fingerprints, steady) and self._link(source, part):
-                return dataclasses.replace(source.frozen, fingerprints=fingerprints)
-        if last and self._fits(last, fingerprints, steady):
-            # This is a second copy, so it takes the layout of the first.
-            return self._write(part, last.keys, fingerprints)
-        return self._write(part, steady, fingerprints)
+        sources = shared_files.link_sources(earlier, staying)
+        for source in itertools.islice(sources, _MAX_FILES_TRIED):
+            record = source.frozen
+            assert record
+            if self._suits(record, likely, before) and self._link(source, part):
+                # What is in the file is unchanged, so its checksums need not be computed.
+                self._checksums |= {key: record.checksums[key] for key in record.tensors}
+                return dataclasses.replace(record, checksums=self._checksums_of(likely))
+
+        steady = self._steady(likely, before)
+        if last and set(steady).issuperset(last.tensors) and self._suits(last, likely, before):
+            keys = list(last.tensors)  # This is a second copy, so it has the first one's tensors.
+        elif self._size_of(steady) >= MIN_FILE_BYTES:
+            keys = steady
+        else:
+            keys = likely  # Nearly all have changed, as when a hook loads weights. These may last.
+        return self._write(part, keys, self._checksums_of(likely))
 
     def _likely_frozen(self) -> list[str]:
         """Returns the keys of the frozen tensors, and of those that look like copies of them."""
@@ -121,23 +136,27 @@ class SharingWriter:
         copies = [key for key in others if _beginning(self._named[key]) in beginnings]
         return sorted({*frozen, *copies})
 
-    def _steady_keys(self, fingerprints: Mapping[str, str], last: FrozenFile | None) -> list[str]:
-        """Returns the keys for a new file, which leaves out what changed since the last save."""
-        before = last.fingerprints if last else {}
-        steady = [key for key, now in fingerprints.items() if before.get(key, now) == now]
-        if self._size_of(steady) < MIN_FILE_BYTES:
-            # Nearly all have changed, as when a hook loads other weights. These may last.
-            return list(fingerprints)
-        return steady
-
-    def _fits(
-        self, record: FrozenFile, fingerprints: Mapping[str, str], steady: Collection[str]
-    ) -> bool:
-        """Returns whether a file seems up to date, and holds nearly all of the steady tensors."""
-        if any(fingerprints.get(key) != record.fingerprints[key] for key in record.keys):
+    def _suits(self, record: FrozenFile, likely: Collection[str], before: Checksums) -> bool:
+        """Returns whether a file has the right keys, types and shapes. Its values may be old."""
+        wanted = {key: _type_and_shape(self._named[key]) for key in likely}
+        if not record.tensors.items() <= wanted.items():
             return False
-        left_out = set(steady).difference(record.keys)
-        return self._size_of(left_out) <= _MAX_SHARE_LEFT_OUT * self._size_of(record.keys)
+        left_out = self._steady((key for key in likely if key not in record.tensors), before)
+        return self._size_of(left_out) <= _MAX_SHARE_LEFT_OUT * self._size_of(record.tensors)
+
+    def _steady(self, keys: Iterable[str], before: Checksums) -> list[str]:
+        """Returns these keys, without those whose checksums differ from the last save's."""
+        checksums = self._checksums_of(keys)
+        return [key for key, now in checksums.items() if before.get(key, now) == now]
+
+    def _checksums_of(self, keys: Iterable[str]) -> dict[str, int]:
+        """Returns the CRC-32C of each of these tensors, which is computed at most once."""
+        checksums = {}
+        for key in keys:
+            if key not in self._checksums:
+                self._checksums[key] = google_crc32c.value(self._named[key])
+            checksums[key] = self._checksums[key]
+        return checksums
 
     def _link(self, source: Checkpoint, part: str) -> bool:
         """Links a checkpoint's frozen file to `part`. Returns False unless it is exactly right."""
@@ -146,8 +165,9 @@ class SharingWriter:
         link = part + _ONLY_DATA_FILE
         if not files.link(original, link):
             return False
+        values = [self._named[key] for key in sorted(source.frozen.tensors)]
         try:
-            is_equal = _holds_exactly(link, [self._named[key] for key in source.frozen.keys])
+            is_equal = _holds_exactly(link, values)
             if not (is_equal or shared_files.is_intact(source)):
                 _log.warning("%s is damaged, and so is each checkpoint that links to it.", original)
         except OSError as error:
@@ -159,16 +179,16 @@ class SharingWriter:
         files.write(part + ".index", base64.b64decode(source.frozen.index))
         return True
 
-    def _write(self, part: str, keys: list[str], fingerprints: dict[str, str]) -> FrozenFile:
+    def _write(self, part: str, keys: list[str], checksums: dict[str, int]) -> FrozenFile:
         """Writes the tensors with these keys at `part`, and returns the record of that file."""
-        tensors.write_tensors(part, {key: self._named[key] for key in keys})
+        tensors.write_tensors(part, {key: self._named[key] for key in sorted(keys)})
         path = part + _ONLY_DATA_FILE
         return FrozenFile(
             name=os.path.basename(path),
-            keys=keys,
+            tensors={key: _type_and_shape(self._named[key]) for key in keys},
             crc32c=shared_files.checksum(path),
             index=base64.b64encode(files.read(part + ".index")).decode(),
-            fingerprints=fingerprints,
+            checksums=checksums,
         )
 
     def _all_but(self, keys: Iterable[str]) -> dict[str, tf.Tensor]:
@@ -194,14 +214,13 @@ def _bytes_of(tensor: tf.Tensor) -> memoryview:
     return np.frombuffer(tensor, np.uint8).data
 
 
-def _fingerprint(tensor: tf.Tensor) -> str:
-    """Returns a tensor's type, shape and CRC-32C."""
-    return f"{tensor.dtype.name}{tensor.shape.as_list()} {google_crc32c.value(tensor):08x}"
+def _type_and_shape(tensor: tf.Tensor) -> str:
+    return f"{tensor.dtype.name}{tensor.shape.as_list()}"
 
 
-def _beginning(tensor: tf.Tensor) -> tuple[tf.DType, tuple[int, ...], bytes]:
+def _beginning(tensor: tf.Tensor) -> tuple[str, bytes]:
     """Returns a tensor's type, shape and first bytes."""
-    return tensor.dtype, tuple(tensor.shape), bytes(_bytes_of(tensor)[:_MIN_TENSOR_BYTES])
+    return _type_and_shape(tensor), bytes(_bytes_of(tensor)[:_MIN_TENSOR_BYTES])
 
 
 def _holds_exactly(path: str, values: Iterable[tf.Tensor]) -> bool:

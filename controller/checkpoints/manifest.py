@@ -25,18 +25,18 @@ class FrozenFile:
     """The data file that holds a checkpoint's frozen weights, which later ones may link to.
 
     Attributes:
-      keys: Those of its tensors, in the file's order.
+      tensors: The type and shape of each of its tensors, by key. The file has them in sorted order.
       crc32c: The checksum of the whole file.
       index: TensorFlow's index of this file alone, in base64. Linking to the file needs it.
-      fingerprints: The type, shape and checksum of each tensor that was expected not to change.
-        That includes any which did change, and so went into the other data file.
+      checksums: The CRC-32C of each tensor that was expected not to change. That includes any
+        which did change, and so went into the other data file.
     """
 
     name: str
-    keys: list[str]
+    tensors: dict[str, str]
     crc32c: int
     index: str
-    fingerprints: dict[str, str]
+    checksums: dict[str, int]
 
     @classmethod
     def from_json(cls, content: Json) -> "FrozenFile":

@@ -28,6 +28,16 @@ def are_linked(first: Checkpoint, second: Checkpoint) -> bool:
     return files.is_same_file(frozen_path(first), frozen_path(second))
 
 
+def can_link(prefix: str) -> bool:
+    """Returns whether there are hard links where the checkpoint at `prefix` is being saved."""
+    if not files.is_local(prefix):
+        return False
+    with files.scratch_directory(prefix + "_temp") as scratch:
+        trial = os.path.join(scratch, "trial")
+        files.write(trial, b"")
+        return files.link(trial, trial + ".link")
+
+
 def checksum(path: str) -> int:
     """Returns the CRC-32C of a file."""
     crc = 0

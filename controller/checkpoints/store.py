@@ -183,8 +183,7 @@ class CheckpointStore:
         elsewhere: Sequence[Checkpoint],
     ) -> FrozenFile | None:
         """Writes a checkpoint's tensors, and returns its file of frozen weights if it has one."""
-        # An object store has no hard links.
-        if isinstance(write, frozen_weights.SharingWriter) and files.is_local(prefix):
+        if isinstance(write, frozen_weights.SharingWriter) and shared_files.can_link(prefix):
             earlier = [*elsewhere, *self._all_but(())]
             staying = [*elsewhere, *self._all_but(surplus)]
             return write.write_sharing(prefix, earlier=earlier, staying=staying)

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+import sys
 import uuid
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def copies(*runs):
 
 
 def frozen_keys(step):
-    return manifest.read_checkpoint("run", step).frozen.keys
+    return sorted(manifest.read_checkpoint("run", step).frozen.tensors)
 
 
 def restart():
@@ -109,7 +110,7 @@ def test_unchanged_means_bit_for_bit(
     monkeypatch, caplog, checksums_collide, position, before, after, expected
 ):
     if checksums_collide:
-        monkeypatch.setattr(frozen_weights, "_fingerprint", lambda tensor: "alike")
+        monkeypatch.setattr(frozen_weights.google_crc32c, "value", lambda tensor: 0)
     for step, bits in enumerate([before, before, after]):
         changed = BASE["c"].copy()
         changed.view(np.uint32)[position] = bits
@@ -232,6 +233,16 @@ def test_a_restart_sets_aside_all_that_share_the_damage(number, left):
     assert len(set(copies())) == 2
 
 
+def test_a_writer_lets_go_of_the_snapshot():
+    tensor = tf.constant(BASE["a"])
+    references = sys.getrefcount(tensor)
+    files.make_directory("run")
+    for step in range(3):
+        writer = frozen_weights.SharingWriter({"a": tensor, "b": tf.ones(1)}, frozen=["a"])
+        CheckpointStore("run").save(step, writer, state={})
+        assert sys.getrefcount(tensor) == references
+
+
 def test_a_changed_record_of_the_file_is_noticed():
     save(1)
     content = json.loads(Path("run/ckpt-1.json").read_text())
@@ -258,12 +269,24 @@ def test_a_fork_shares_no_file_with_its_parent():
     assert copies("run", "fork") == "ABACDC"
 
 
-@pytest.mark.parametrize("number", [errno.EPERM, errno.EXDEV, errno.ENOTSUP, errno.EMLINK])
+@pytest.mark.parametrize("number", [errno.EPERM, errno.EXDEV, errno.ENOTSUP])
 def test_without_hard_links_each_checkpoint_is_written_whole(monkeypatch, number):
     def refuse(source, target):
         raise OSError(number, os.strerror(number))
 
+    save(1), save(2)
     monkeypatch.setattr(os, "link", refuse)
+    save(3), save(4)
+    assert copies() == "AB--"
+
+
+def test_a_file_that_can_have_no_more_links_is_written_again(monkeypatch):
+    def refuse_data_files(source, target, link=os.link):
+        if ".data-" in source:
+            raise OSError(errno.EMLINK, "Too many links")
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", refuse_data_files)
     save(1), save(2), save(3)
     assert copies() == "ABC"
 
@@ -322,6 +345,15 @@ WIDE = "Toy.width = 8000", "Toy.eval_splits = ()", "CheckpointHook.max_to_keep =
 KERNEL = "model/blocks/0/kernel"
 
 
+def train_and_save_three_times(experiment):
+    trainer = experiment.build_trainer("unwritten")
+    files.make_directory("run")
+    for step in range(1, 4):
+        trainer.train(tf.constant(1))
+        CheckpointStore("run").save(step, trainer.snapshot().write, state={})
+    trainer.reader.close()
+
+
 def test_a_run_shares_weights_slots_and_averages_until_it_unfreezes(launch):
     solver = "Solver.freeze = ['blocks']", "Solver.unfreeze_at = 20", "Solver.ema_decay = 0.9"
     saving = "CheckpointHook.every_steps = 5", "Experiment.train_steps = 30"
@@ -345,13 +377,27 @@ def test_a_run_shares_weights_slots_and_averages_until_it_unfreezes(launch):
 )
 def test_only_a_large_frozen_part_gets_a_file_of_its_own(width, freeze, eager, is_shared):
     experiment = experiment_of(toy.Toy(width=width), solver={"freeze": freeze}, eager=eager)
-    trainer = experiment.build_trainer("unwritten")
-    files.make_directory("run")
-    for step in range(1, 4):
-        trainer.train(tf.constant(1))
-        CheckpointStore("run").save(step, trainer.snapshot().write, state={})
-    trainer.reader.close()
+    train_and_save_three_times(experiment)
     assert copies() == ("ABA" if is_shared else "---")
+
+
+def test_replicas_share_their_frozen_weights():
+    strategy = tf.distribute.MirroredStrategy(["cpu:2", "cpu:3"])
+    task = toy.Toy(width=8000, stochastic=False)
+    experiment = experiment_of(task, solver={"freeze": ["blocks"]}, strategy=strategy)
+    train_and_save_three_times(experiment)
+    assert copies() == "ABA"
+
+
+def test_a_fork_of_a_run_that_keeps_only_its_best_and_latest_goes_on(launch):
+    settings = "Toy.width = 8000", "Solver.freeze = ['blocks']", "CheckpointHook.every_steps = 5"
+    settings += "CheckpointHook.max_to_keep = 1", "CheckpointHook.at_steps = []"
+    launch(*settings, "Experiment.train_steps = 20")
+    launch(*settings, "Experiment.train_steps = 40", model_dir="fork", fork_from="run")
+    for run in ("run", "fork"):
+        assert len(set(copies(run))) == min(len(saved(run)), 2)
+    shutil.rmtree("run")
+    assert CheckpointStore("fork").newest_intact().frozen
 
 
 def test_fit_shares_a_frozen_base_with_its_best_weights_and_its_ending():

@@ -123,9 +123,9 @@ def test_a_signal_ends_an_evaluation_from_memory_part_way(launch):
 def test_a_signal_during_a_save_lets_it_finish(launch, monkeypatch):
     save = CheckpointStore.save
 
-    def signalled(*arguments):
+    def signalled(*arguments, **options):
         os.kill(os.getpid(), signal.SIGTERM)
-        return save(*arguments)
+        return save(*arguments, **options)
 
     monkeypatch.setattr(CheckpointStore, "save", signalled)
     launch(
@@ -141,9 +141,9 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(launch, monkeyp
     launch(*toy.BARE, "Experiment.train_steps = 10", model_dir="ten")
     save = CheckpointStore.save
 
-    def slow(*arguments):
+    def slow(*arguments, **options):
         wait_until(lambda: 30 in steps())
-        return save(*arguments)
+        return save(*arguments, **options)
 
     monkeypatch.setattr(CheckpointStore, "save", slow)
     launch(*toy.BARE, "CheckpointHook.at_steps = [10]")
