@@ -21,6 +21,7 @@ class Transformer(keras.Model):
         super().__init__()
         _require_sizes(width=width, depth=depth, heads=heads)
         self.context = context
+        self._arguments = {"width": width, "depth": depth, "heads": heads, "dropout": dropout}
         self.embedding = keras.layers.Embedding(VOCABULARY_SIZE, width)
         self.blocks = [Block(width, heads, dropout) for _ in range(depth)]
         self.norm = keras.layers.RMSNormalization()
@@ -31,6 +32,13 @@ class Transformer(keras.Model):
         for block in self.blocks:
             states = block(states, training=training)
         return self.head(self.norm(states))
+
+    def get_config(self) -> dict[str, float]:
+        return {"context": self.context, **self._arguments}
+
+    def build_from_config(self, config: object) -> None:
+        """Makes the weights, for a `.keras` file to be loaded into."""
+        self(tf.zeros([1, self.context], tf.int32))
 
 
 class Block(keras.layers.Layer):

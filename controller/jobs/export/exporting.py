@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import tempfile
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -115,21 +116,30 @@ class _Exporter:
         experiment = self._experiment
         for state in keras_compat.recurrent_states(scored.model):
             state.assign(tf.zeros_like(state))  # It was scored from a state of zeros.
-        accepted_before = len(scored.acceptance.changes)
         prover = Prover(scored, experiment.objective, experiment.hooks.evaluation.eval_steps)
+        ways = [self._writer.write]
+        if hasattr(self._writer, "write_instead"):
+            ways.append(self._writer.write_instead)
         with portable.computing(scored.built.parts().layers.values()):
-            loaded = self._write(draft)
-            proof = prover.prove(loaded, self._format)
-        if len(scored.acceptance.changes) > accepted_before:
-            self._note().require_may_replace(target)  # It has failed a check.
+            for write in ways:
+                loaded = self._write(write, draft)
+                proof = prover.measure(loaded)
+                fault = prover.find_fault(proof, self._format)
+                if fault is None:
+                    return proof, loaded.advice
+                if write is not ways[-1]:
+                    _log.info("%s Trying another way.", fault.problem)
+        assert fault
+        scored.acceptance.require(fault.problem, fault.remedy)
+        self._note().require_may_replace(target)  # It now counts as one that was not scored.
         return proof, loaded.advice
 
-    def _write(self, draft: str) -> Runtime:
+    def _write(self, write: Callable[[ScoredModel, str], Runtime], draft: str) -> Runtime:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._scored.built.tracer.explaining_export())
             if self._format.outlives_bindings:
                 stack.enter_context(origins.of(self._experiment).set_aside())
-            return self._writer.write(self._scored, draft)
+            return write(self._scored, draft)
 
     def _note(self) -> ExportNote:
         return ExportNote.of(self._scored, self._directory)

@@ -13,11 +13,11 @@ class ExportFormat:
 
     Attributes:
       module: The name of a module with a function `write(scored, path)`, which writes the
-        export, loads it again and returns it as a `Runtime`.
+        export, loads it again and returns it as a `Runtime`. It may also have `write_instead`,
+        which is tried if that export fails its proof.
       suffix: How the name of an export ends, if it is one file. Otherwise it is a folder.
       tag: What follows the step in that name, if the suffix does not tell the format.
       is_converted: Whether another library than TensorFlow runs it.
-      is_quantised: Whether it is judged by its score, since its outputs are not the model's.
       applies_serving_signature: Whether it can hold preprocessing that is not in the model.
       outlives_bindings: Whether the export runs the model's Python code again when it is read, by
         which time the experiment's gin bindings have gone.
@@ -27,7 +27,6 @@ class ExportFormat:
     suffix: str = ""
     tag: str = ""
     is_converted: bool = False
-    is_quantised: bool = False
     applies_serving_signature: bool = False
     outlives_bindings: bool = False
 
@@ -42,11 +41,7 @@ FORMATS = {
     "keras": ExportFormat(".keras_file", suffix=".keras", outlives_bindings=True),
     "litert": ExportFormat(".converters.litert", suffix=".tflite", is_converted=True),
     "litert_int8": ExportFormat(
-        ".converters.litert_int8",
-        suffix=".tflite",
-        tag="-int8",
-        is_converted=True,
-        is_quantised=True,
+        ".converters.litert_int8", suffix=".tflite", tag="-int8", is_converted=True
     ),
     "onnx": ExportFormat(".converters.onnx_file", suffix=".onnx", is_converted=True),
     "trained_weights": ExportFormat(".trained_weights", suffix=".npz", tag="-trained"),

@@ -1,10 +1,11 @@
-"""Runs an export on the validation split, and refuses it unless it does what the model does."""
+"""Runs an export on the validation split, and finds whether it does what the model does."""
 
 import dataclasses
 import itertools
 import statistics
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -39,7 +40,9 @@ class Proof:
       split: The split that it ran on.
       scores, checkpoint_scores: The export's and the checkpoint's, on the same examples.
       why_unscored: Why it has no `scores`, if it has none.
+      quantised: What it holds as 8-bit integers, if anything.
       examples: The number of examples for which the outputs were compared.
+      differing_examples: For how many of them the outputs differ by more than rounding.
       largest_difference: That between one of its outputs and the model's.
       latency_ms: The median time of a call on one example.
     """
@@ -49,12 +52,21 @@ class Proof:
     scores: Scores | None = None
     checkpoint_scores: Scores | None = None
     why_unscored: str | None = None
+    quantised: str | None = None
     examples: int = 0
+    differing_examples: int = 0
     largest_difference: float | None = None
     latency_ms: float | None = None
     inputs: Sequence[TensorInfo] = ()
     outputs: Sequence[TensorInfo] = ()
     class_names: Sequence[str] | None = None
+
+
+class Fault(NamedTuple):
+    """Why an export must not be published, and what the user can do instead."""
+
+    problem: str
+    remedy: str
 
 
 class Prover:
@@ -68,7 +80,6 @@ class Prover:
     def __init__(
         self, scored: ScoredModel, objective: Objective | None, eval_steps: int | None
     ) -> None:
-        self._scored = scored
         self._built = built = scored.built
         self._objective = objective
         self._batches = built.builder.one_pass(built.split, built.builder.inputs(built.split))
@@ -78,13 +89,14 @@ class Prover:
         if self._has_validation:
             self._checkpoint_scores = scoring.of_model(built, self._batches, eval_steps)
 
-    def prove(self, loaded: Runtime, export_format: ExportFormat) -> Proof:
-        """Returns what it measures of the export, or raises a ConfigError if that is not right."""
+    def measure(self, loaded: Runtime) -> Proof:
+        """Runs the export, and returns what that shows."""
         source = self._batches.source
         proof = Proof(
             runtime=loaded.name,
             split=self._built.split,
             checkpoint_scores=self._checkpoint_scores,
+            quantised=loaded.quantised,
             inputs=loaded.inputs or (),
             outputs=loaded.outputs or (),
             class_names=source.class_names if source else None,
@@ -96,7 +108,7 @@ class Prover:
         if loaded.call is None:
             return dataclasses.replace(proof, why_unscored="it does not take the features")
 
-        proof = self._with_scores(proof, model_call, loaded.call, export_format)
+        proof = self._with_scores(proof, model_call, loaded.call)
         spec = export_shapes.resized(model_call.spec, model_call.fixed_batch_size)
         return dataclasses.replace(
             proof,
@@ -105,15 +117,27 @@ class Prover:
             outputs=loaded.outputs or runtime.describe(model_call.output_specs, "outputs"),
         )
 
-    def _with_scores(
-        self, proof: Proof, model_call: ModelCall, call: Call, export_format: ExportFormat
-    ) -> Proof:
+    def find_fault(self, proof: Proof, export_format: ExportFormat) -> Fault | None:
+        """Returns why an export that was measured so must not be published, if there is a cause."""
+        if proof.quantised:
+            return self._loss_of_score(proof)
+        if export_format.is_converted and not proof.examples:
+            return Fault(
+                f"The export cannot be checked, since {proof.why_unscored}.", _USE_SAVED_MODEL
+            )
+        if not Agreement(proof.examples, proof.differing_examples).holds:
+            return Fault(
+                f"In {proof.runtime}, the export gives other outputs than the model for "
+                f"{proof.differing_examples:,} of {proof.examples:,} examples of the {proof.split!r} "
+                f"split. The largest difference is {proof.largest_difference:.3g}.",
+                "Export it in another format.",
+            )
+        return None
+
+    def _with_scores(self, proof: Proof, model_call: ModelCall, call: Call) -> Proof:
         """Makes one pass, which both compares the outputs and scores them."""
         if _is_random(model_call):
-            why = "the model's outputs are random"
-            if export_format.is_converted:
-                self._refuse(f"The export cannot be checked, since {why}.", _USE_SAVED_MODEL)
-            return dataclasses.replace(proof, why_unscored=why)
+            return dataclasses.replace(proof, why_unscored="the model's outputs are random")
 
         compared = Agreement()
 
@@ -133,18 +157,11 @@ class Prover:
                 for batch in itertools.islice(self._batches, self._num_steps):
                     call_and_compare(batch[0])
                 proof = dataclasses.replace(proof, why_unscored=self._why_unscored())
-
-        if export_format.is_quantised:
-            self._require_score_kept(proof)
-        elif not compared.holds:
-            self._refuse(
-                f"In {proof.runtime}, the export gives other outputs than the model for "
-                f"{compared.differing:,} of {compared.examples:,} examples of the {proof.split!r} "
-                f"split. The largest difference is {compared.largest_difference:.3g}.",
-                "Export it in another format.",
-            )
         return dataclasses.replace(
-            proof, examples=compared.examples, largest_difference=compared.largest_difference
+            proof,
+            examples=compared.examples,
+            differing_examples=compared.differing,
+            largest_difference=compared.largest_difference,
         )
 
     def _why_unscored(self) -> str:
@@ -152,26 +169,21 @@ class Prover:
             return "the run has no validation split"
         return "the validation step does not call the model on the features as they are"
 
-    def _require_score_kept(self, proof: Proof) -> None:
+    def _loss_of_score(self, proof: Proof) -> Fault | None:
         if not (proof.scores and proof.checkpoint_scores):
-            self._refuse(
-                f"What quantising costs cannot be measured, since {proof.why_unscored}.",
-                _USE_FLOATS,
-            )
-            return
+            problem = f"What quantising costs cannot be measured, since {proof.why_unscored}."
+            return Fault(problem, _USE_FLOATS)
         name, mode = _deciding_metric(proof.scores, self._objective, proof.split)
         before = proof.checkpoint_scores[name]
         after = proof.scores[name]
         lost = before - after if mode == "max" else after - before
-        if not lost <= MAX_LOSS_OF_SCORE * abs(before):  # So it is for NaN, too.
-            self._refuse(
-                f"Quantising takes {proof.split}/{name} from {before:.4g} to {after:.4g}, which is "
-                f"worse by more than {MAX_LOSS_OF_SCORE:.0%}.",
-                _USE_FLOATS,
-            )
-
-    def _refuse(self, problem: str, remedy: str) -> None:
-        self._scored.acceptance.require(problem, remedy)
+        if lost <= MAX_LOSS_OF_SCORE * abs(before):
+            return None
+        return Fault(
+            f"Quantising takes {proof.split}/{name} from {before:.4g} to {after:.4g}, which is "
+            f"worse by more than {MAX_LOSS_OF_SCORE:.0%}.",
+            _USE_FLOATS,
+        )
 
 
 def _deciding_metric(scores: Scores, objective: Objective | None, split: str) -> tuple[str, str]:

@@ -14,6 +14,8 @@ _ITEMS_SHOWN = 8
 def lines(proof: Proof, size: int, note_path: str) -> list[str]:
     """Returns a line for each thing that was measured, with its label."""
     rows = {"Size": filesize.decimal(size)}
+    if proof.quantised:
+        rows["Size"] += f", with {proof.quantised} in 8 bits"
     if proof.scores is None:
         rows["Export"] = f"not scored, since {proof.why_unscored}"
     else:

@@ -35,6 +35,8 @@ class Runtime:
       name: The library that has loaded the export, and its version.
       call: Runs the export. It is None if the export does not take the features.
       inputs, outputs: The export's own names for them. By default they are the model's.
+      quantised: What it holds as 8-bit integers, if anything. Then it is judged by its score,
+        since its outputs are not the model's.
       advice: A sentence that tells the user how to load it.
     """
 
@@ -42,6 +44,7 @@ class Runtime:
     call: Call | None
     inputs: Sequence[TensorInfo] | None = None
     outputs: Sequence[TensorInfo] | None = None
+    quantised: str | None = None
     advice: str = ""
 
 

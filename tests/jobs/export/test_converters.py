@@ -123,15 +123,28 @@ def test_int8_is_calibrated_on_all_of_sorted_training_data(monkeypatch):
     keras.utils.set_random_seed(0)
     model = mlp(keras)
     path = fitted(keras, model, (x, y), shuffle=False).export(format="litert_int8")
+    assert note_of(path)["quantised"] == "weights and activations"
     assert np.abs(run_file(path, features=x) - model(x)).mean() < 0.02
 
 
-def test_int8_that_loses_much_of_the_score_is_refused():
+def test_int8_leaves_the_activations_alone_if_no_range_suits_them():
     x, y = examples(4, count=64)
     x[0, 3] = 1e5  # This stretches the input's range, so that all else rounds to zero.
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
     model.set_weights([np.eye(4, 3), np.zeros(3)])
     run = fitted(keras, model, (x, y), validation=(x[1:], y[1:]))
+    note = note_of(run.export(format="litert_int8"))
+    assert note["quantised"] == "weights" and note["scores"]["accuracy"] > 0.9
+
+
+def test_int8_that_loses_much_of_the_score_is_refused():
+    x, y = examples(400, count=64)
+    x[:, -1] = 0
+    kernel = np.eye(400, 3)
+    kernel[-1] = 1e5  # This stretches the weights' range, so that all others round to zero.
+    model = keras.Sequential([keras.Input((400,)), keras.layers.Dense(3)])
+    model.set_weights([kernel, np.zeros(3)])
+    run = fitted(keras, model, (x, y))
     with pytest.raises(ConfigError, match=r"takes validation/accuracy from .* more than 5%"):
         run.export(format="litert_int8")
     assert not Path("run/export").exists()

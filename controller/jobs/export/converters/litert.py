@@ -15,21 +15,22 @@ from controller.jobs.export.runtime import Call, Runtime
 from controller.support import native_logs
 from controller.types import Nest
 
+NAME = "LiteRT"
+
 Configure = Callable[[tf.lite.TFLiteConverter, FlatFunction], None]
 
 
 def write(scored: ScoredModel, path: str) -> Runtime:
     """Converts the model in float32."""
-    return write_configured(scored, path, configure=lambda converter, flat: None)
+    return write_configured(Flattener(scored, NAME), path, configure=lambda converter, flat: None)
 
 
-def write_configured(scored: ScoredModel, path: str, configure: Configure) -> Runtime:
+def write_configured(flattener: Flattener, path: str, configure: Configure) -> Runtime:
     """Converts the model for the most open shapes that LiteRT can take.
 
     Args:
       configure: Sets the converter's options, each time that it is tried.
     """
-    flattener = Flattener(scored, "LiteRT")
     *attempts, last_attempt = _shapes_to_try(flattener)
     for specs, batch_size in attempts:
         try:
@@ -64,7 +65,7 @@ def _write(flattener: Flattener, flat: FlatFunction, path: str, configure: Confi
         raise flat.failed(error) from error
     pathlib.Path(path).write_bytes(content)
     return Runtime(
-        name=f"LiteRT {importlib.metadata.version('ai-edge-litert')}",
+        name=f"{NAME} {importlib.metadata.version('ai-edge-litert')}",
         call=_load(flat, content),
         inputs=flat.inputs,
         outputs=flat.outputs,

@@ -1,9 +1,11 @@
 """Writes a LiteRT file whose weights and activations are 8-bit integers.
 
 Its inputs and outputs keep their types, and an op that LiteRT has only for floats stays in floats.
-A model with a loop, such as an RNN, gets 8-bit weights and no calibration.
+Where calibrated activations cannot be had, or cost too much of the score, only the weights are
+stored as integers. LiteRT then quantises the input of each product as it runs.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,7 +16,7 @@ from controller.engine.inputs import kinds
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.loader import ScoredModel
 from controller.jobs.export.converters import litert
-from controller.jobs.export.converters.flat_function import FlatFunction
+from controller.jobs.export.converters.flat_function import FlatFunction, Flattener
 from controller.jobs.export.runtime import Runtime
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.solver import steps
@@ -27,16 +29,33 @@ _LOOPS = {"While", "StatelessWhile"}
 
 def write(scored: ScoredModel, path: str) -> Runtime:
     """Converts the model, with the ranges that its activations have on training examples."""
+    flattener = Flattener(scored, litert.NAME)
+    if _has_loop(flattener):  # Calibrating one crashes the process.
+        return write_instead(scored, path)
     batches = list(_training_features(scored.built))
 
     def configure(converter: tf.lite.TFLiteConverter, flat: FlatFunction) -> None:
-        converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        if graphs.ops_in(flat.concrete) & _LOOPS:
-            return  # Calibrating a loop crashes the process, so LiteRT finds the ranges as it runs.
+        _quantise_weights(converter, flat)
         feeds = [dict(feed) for features in batches for feed in flat.feeds(features)]
         converter.representative_dataset = lambda: iter(feeds)
 
-    return litert.write_configured(scored, path, configure)
+    loaded = litert.write_configured(flattener, path, configure)
+    return dataclasses.replace(loaded, quantised="weights and activations")
+
+
+def write_instead(scored: ScoredModel, path: str) -> Runtime:
+    """Converts the weights alone. No one range suits such as masked attention scores."""
+    loaded = litert.write_configured(Flattener(scored, litert.NAME), path, _quantise_weights)
+    return dataclasses.replace(loaded, quantised="weights")
+
+
+def _quantise_weights(converter: tf.lite.TFLiteConverter, _flat: FlatFunction) -> None:
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+
+
+def _has_loop(flattener: Flattener) -> bool:
+    flat = flattener.trace(flattener.widest, flattener.model_call.fixed_batch_size)
+    return bool(graphs.ops_in(flat.concrete) & _LOOPS)
 
 
 def _training_features(built: BuiltModel) -> Iterator[Nest]:
