@@ -27,3 +27,25 @@ class OuterVariable:
             self.home[self.name] = value
         else:
             self.home.cell_contents = value
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedAttribute:
+    """An attribute of a class or a module, which serves as a global does."""
+
+    attribute: str
+    home: type | types.ModuleType
+
+    @property
+    def name(self) -> str:
+        return f"{self.attribute} of {self.home.__name__.rpartition('.')[2]}"
+
+    def get(self) -> object:
+        """Returns its value, or None if it has not been assigned yet."""
+        return getattr(self.home, self.attribute, None)
+
+    def set(self, value: object) -> None:
+        setattr(self.home, self.attribute, value)
+
+
+ScriptVariable = OuterVariable | SharedAttribute

@@ -36,7 +36,7 @@ from controller.data import rows
 from controller.fingerprints import attributes, bytecode, digests, held_data, members
 from controller.fingerprints.bytecode import Instruction
 from controller.fingerprints.members import UNKNOWN, is_the_users
-from controller.fingerprints.outer_variables import OuterVariable
+from controller.fingerprints.outer_variables import OuterVariable, ScriptVariable, SharedAttribute
 from controller.support.generators import MAX_TYPED_SEED
 
 _BATCH_METHODS = (
@@ -65,7 +65,7 @@ class Reading:
       packages: The libraries whose functions and objects it uses.
       bodies: Each of the user's functions that it reaches.
       uses, writes: Identify the globals and objects that it uses, and those that it changes.
-      outer_state: The globals and the closures' variables that it changes.
+      outer_state: The globals, closures' variables and classes' attributes that it changes.
       changes_batches: Whether it assigns to an attribute of a PyDataset.
       file_modes: The modes of the files that it uses, and that something else has opened.
     """
@@ -81,7 +81,7 @@ class Reading:
     bodies: list[bytecode.Body] = dataclasses.field(default_factory=list)
     uses: set[Hashable] = dataclasses.field(default_factory=set)
     writes: set[Hashable] = dataclasses.field(default_factory=set)
-    outer_state: list[OuterVariable] = dataclasses.field(default_factory=list)
+    outer_state: list[ScriptVariable] = dataclasses.field(default_factory=list)
     changes_batches: bool = False
     file_modes: set[str] = dataclasses.field(default_factory=set)
 
@@ -436,11 +436,17 @@ class CodeReader:
     ) -> None:
         """Notes a variable from outside the code, if the instructions that `use` it change it."""
         is_saved_anyway = value is self._subject or isinstance(value, (*LAYERS, *OPTIMIZERS))
-        if is_saved_anyway or inspect.ismodule(value):  # `np.append` changes nothing.
+        is_shared = inspect.ismodule(value) or inspect.isclass(value)
+        if is_saved_anyway or (is_shared and not is_the_users(value)):  # Such is `np.append`.
             return
         if not (use[0].op.startswith("STORE_") or bytecode.changes_within(use[1:])):
             return
         name = use[0].argument
+        attribute = next((each.argument for each in use[1:3] if "_ATTR" in each.op), None)
+        if is_shared:
+            if attribute:
+                self.found.outer_state.append(SharedAttribute(attribute, cast(type, value)))
+            return
         if use[0].is_global:
             self.found.outer_state.append(OuterVariable(name, cast(dict[str, Any], globals_)))
         else:  # A variable that is in no closure, as a method's `self`, gets a cell of its own.

@@ -369,3 +369,40 @@ def test_a_finished_call_adds_nothing_to_a_log_however_that_is_extended():
     for _ in range(2):
         script(by_us, Extending(), Writing("a"))
     assert Path("read.txt").read_text() == Path("given.txt").read_text() == "0\n1\n2\n"
+
+
+IN_CLASSES = """
+import types
+import keras
+
+class Stats:
+    best = 9.0
+    calls = 0
+
+state = types.SimpleNamespace(inner=types.SimpleNamespace(total=0.0))
+
+class Tracking(keras.callbacks.Callback):
+    losses = []
+    batches = 0
+
+    def on_train_batch_end(self, batch, logs=None):
+        Stats.best = min(Stats.best, logs["loss"])
+        Stats.calls += 1
+        state.inner.total += logs["loss"]
+        self.losses.append(logs["loss"])
+        type(self).batches += 1
+"""
+
+
+def test_what_a_callback_keeps_in_classes_and_inner_objects_is_put_back():
+    def numbers(fit):
+        exec(IN_CLASSES, names := {"__name__": "users"})
+        script(fit, names["Tracking"]())
+        stats, tracking = names["Stats"], names["Tracking"]
+        total = names["state"].inner.total
+        return [stats.best, stats.calls, total, tracking.batches, *tracking.losses]
+
+    with pytest.raises(Crash):
+        numbers(functools.partial(by_us, hooks=[CrashAfter(at_steps=[7])]))
+    for _ in range(2):  # The first resumes, and the second finds the call finished.
+        assert numbers(by_us) == pytest.approx(numbers(by_keras), abs=1e-4)

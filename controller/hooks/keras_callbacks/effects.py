@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from controller.fingerprints import bytecode, python_code
 from controller.fingerprints.bytecode import Body, Instruction
-from controller.fingerprints.outer_variables import OuterVariable
+from controller.fingerprints.outer_variables import ScriptVariable, SharedAttribute
 from controller.hooks.keras_callbacks import callback_states
 from controller.types import Callback
 
@@ -44,6 +44,7 @@ class Effects:
         self._callback = callback
         self._stock = callback_states.stock_bases(callback)
         self.reading = python_code.read_methods(callback, _METHODS, except_of=self._stock)
+        self.reading.outer_state += self._attributes_of_its_class()
 
     @property
     def changes_logs(self) -> bool:
@@ -82,8 +83,8 @@ class Effects:
         return [*attributes, *self.script_variables]
 
     @property
-    def script_variables(self) -> dict[str, OuterVariable]:
-        """The globals and the closures' variables that it changes, each under "<its name>"."""
+    def script_variables(self) -> dict[str, ScriptVariable]:
+        """The variables outside the callback that it changes, each under "<its name>"."""
         return {f"<{variable.name}>": variable for variable in self.reading.outer_state}
 
     @property
@@ -137,6 +138,18 @@ class Effects:
         uses_more = reading.assigned or not reading.called.isdisjoint({"model", "random"})
         return reading.packages <= packages and not uses_more
 
+    def _attributes_of_its_class(self) -> Iterator[SharedAttribute]:
+        """Yields those that it changes through `self`, as a list in the class's body."""
+        bodies = self.reading.bodies
+        names = set().union(*(bytecode.filled_attributes(body.instructions) for body in bodies))
+        if any(map(_looks_up_a_class, bodies)):
+            names = self.changed_attributes
+        own_classes = [base for base in type(self._callback).__mro__ if base not in self._stock]
+        for name in sorted(names - vars(self._callback).keys()):
+            home = next((base for base in own_classes[:-1] if name in vars(base)), None)
+            if home and not hasattr(vars(home)[name], "__get__"):  # That is a property or a method.
+                yield SharedAttribute(name, home)
+
     @functools.cached_property
     def _code_of_methods(self) -> list[object]:
         """The code of each function that Keras calls, or that `super` leads to."""
@@ -179,6 +192,11 @@ def _last_of_value(instructions: Sequence[Instruction]) -> Instruction | None:
             is_a_default = before and before[-1].op in ("JUMP_IF_TRUE_OR_POP", "JUMP_FORWARD")
             return before[-2] if is_a_default else None
     return instructions[-1] if instructions else None
+
+
+def _looks_up_a_class(body: Body) -> bool:
+    """Returns whether it has such as `type(self)` or `self.__class__`."""
+    return any(each.argument in ("type", "__class__") for each in body.instructions)
 
 
 def _prints_to_a_file(body: Body) -> bool:

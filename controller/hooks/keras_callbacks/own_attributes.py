@@ -6,6 +6,7 @@ those under the names of metrics or names from the callback's code, and a copy o
 weights. Other arrays, lists and text are private: they are kept apart, and only until the run ends.
 """
 
+import collections
 import logging
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -15,6 +16,7 @@ import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private
 from controller.fingerprints import attributes, digests, members, python_code
+from controller.fingerprints.outer_variables import SharedAttribute
 from controller.hooks.keras_callbacks import (
     additions,
     attribute_reads,
@@ -30,6 +32,7 @@ from controller.types import Callback
 _log = logging.getLogger("epicycle")
 
 _GIVEN_BY_FIT = ("model", "params", "validation_data")
+_MAX_DEPTH = 4  # Of plain objects within one another.
 _CLOCKS = frozenset({"monotonic", "now", "perf_counter", "time"})
 
 
@@ -192,11 +195,18 @@ class OwnAttributes:
         return _refilled(present, value)
 
     def _namespaces(self) -> Iterator[tuple[str, MutableMapping[str, object]]]:
-        """Yields the callback's namespace under "", and each plain object's by its name."""
+        """Yields the callback's namespace under "", and each plain object's by its path."""
         yield "", self.namespace
-        for name, value in self.namespace.items():
-            if name not in self._of_keras and _is_holder(value):
-                yield name, vars(value)
+        seen = {id(self._callback)}
+        queue = collections.deque(
+            (name, value) for name, value in self.namespace.items() if name not in self._of_keras
+        )
+        while queue:
+            path, value = queue.popleft()
+            if id(value) not in seen and path.count(".") < _MAX_DEPTH and _is_holder(value):
+                seen.add(id(value))
+                yield path, vars(value)
+                queue.extend((f"{path}.{name}", item) for name, item in vars(value).items())
 
     def _values(self) -> dict[str, object]:
         """Returns the script's variables, and the user's attributes if it has no `state_dict`."""
@@ -283,6 +293,8 @@ class OwnAttributes:
         if "." in path:
             return True
         if variable := self.namespace.of_script.get(path):
+            if isinstance(variable, SharedAttribute):
+                return True
             return attribute_reads.may_read_variable(variable.name, self.effects.reading.bodies)
         return attribute_reads.may_outlive_a_call(path, self._own_classes)
 

@@ -6,7 +6,7 @@ name in angle brackets, which no attribute has.
 
 from collections.abc import Iterator, MutableMapping
 
-from controller.fingerprints.outer_variables import OuterVariable
+from controller.fingerprints.outer_variables import ScriptVariable
 from controller.hooks.keras_callbacks.effects import Effects
 from controller.types import Callback
 
@@ -16,7 +16,7 @@ class CallbackNamespace(MutableMapping[str, object]):
 
     def __init__(self, callback: Callback, effects: Effects | None = None) -> None:
         self._attributes = vars(callback)
-        self.of_script: dict[str, OuterVariable] = (effects or Effects(callback)).script_variables
+        self.of_script: dict[str, ScriptVariable] = (effects or Effects(callback)).script_variables
 
     def __getitem__(self, name: str) -> object:
         return self.of_script[name].get() if name in self.of_script else self._attributes[name]
