@@ -386,7 +386,8 @@ class FitCall:
     def _pass_through(self, call: SavedCall, changes: Changes) -> None:
         """Leaves all as the finished call left it. Raises if there are unaccepted `changes`."""
         now = self._inspect(call)
-        edits = self._edits(now, call.provenance(), self._unwritten_files(call) | changes)
+        lacking = self._unwritten_files(call) | self._unvalidated_epochs(call)
+        edits = self._edits(now, call.provenance(), lacking | changes)
         edits.refuse_as_finished(self._directory)
         ending = call.checkpoint
         experiment = self._load(call, restores_optimizers=True)
@@ -424,6 +425,18 @@ class FitCall:
         paths = self._callback_files.unwritten(call.checkpoint.step)
         paths += [f"the files of {type(callback).__name__}" for callback in outdated]
         return {path: f"The call never wrote {path}, as a callback now would." for path in paths}
+
+    def _unvalidated_epochs(self, call: SavedCall) -> Changes:
+        """Returns a change if `validation_freq` asks for scores that the call never took."""
+        assert self._inspected
+        saved = _callbacks_state_in(call.checkpoint)
+        epochs = self._inspected.callbacks.unvalidated_epochs(saved)
+        if not (epochs and self._inspected.eval_splits):
+            return {}
+        text = (
+            f"validation_freq now asks for epoch {epochs[0] + 1}, which the call did not validate."
+        )
+        return {"validation_freq": text}
 
     def _announce_finished(self, call: SavedCall) -> None:
         if call.record.has_stopped_early:

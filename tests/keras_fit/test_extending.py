@@ -84,3 +84,16 @@ def test_thawing_a_layer_without_compiling_is_refused():
     model.layers[0].trainable = True
     with pytest.raises(controller.ConfigError, match="compile the model again"):
         by_us(model, *table())
+
+
+def test_a_finished_call_has_the_scores_that_validation_freq_now_asks_for():
+    def history(fit, frequency):
+        forget_this_process()
+        x, y = table()
+        options = {"validation_data": (x, y), "validation_freq": frequency, "shuffle": False}
+        return fit(network(), x, y, epochs=4, **options).history["val_loss"]
+
+    history(by_us, 2)
+    assert history(by_us, 4) == pytest.approx(history(by_keras, 4), abs=1e-5)
+    with pytest.raises(controller.ConfigError, match="now asks for epoch 1, which the call did"):
+        history(by_us, 1)

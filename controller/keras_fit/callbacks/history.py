@@ -105,13 +105,26 @@ class FitCallbacks(CallSequence):
 
     def load_finished(self, saved: dict[str, Any], trainer: Trainer) -> None:
         """Gives the callbacks the state in which a finished call left them."""
-        self.rows = saved["rows"]
+        self.rows = [(epoch, self._as_now_validated(epoch, logs)) for epoch, logs in saved["rows"]]
         self._attach(trainer.model, self._epochs.start_of(self._last_epoch))
         self._watch_attributes()
         by_name = renames.under_present_names(saved["callbacks"], self._by_name())
         for name in self._by_name():
             with trainer.variables_restored(), generators.preserved():
                 self._finish_again(name, by_name.get(name, {}))
+
+    def unvalidated_epochs(self, saved: dict[str, Any]) -> list[int]:
+        """Returns the epochs that `validation_freq` now asks for, and a finished call left out."""
+        is_due = self._validation.is_due_in
+        return [epoch for epoch, logs in saved["rows"] if is_due(epoch) and not _scores_in(logs)]
+
+    def _as_now_validated(self, epoch: int, logs: dict[str, Any]) -> dict[str, Any]:
+        """Returns an epoch's logs, without scores that `validation_freq` no longer asks for."""
+        if not self._validation.frequency or self._validation.is_due_in(epoch):
+            return logs
+        if any(Effects(callback).changes_logs for callback in self.callbacks):
+            return logs  # Such a name may be the callback's, and another frequency was refused.
+        return {name: value for name, value in logs.items() if name not in _scores_in(logs)}
 
     def with_outdated_files(self, saved: dict[str, Any]) -> Iterator[Callback]:
         """Yields the new or edited callbacks whose files only training again could write."""
@@ -268,6 +281,10 @@ def _silenced() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+def _scores_in(logs: Mapping[str, Any]) -> list[str]:
+    return [name for name in logs if name.startswith("val_")]
 
 
 def _keeps_a_best(callback: Callback) -> bool:
