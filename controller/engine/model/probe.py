@@ -31,6 +31,7 @@ _log = logging.getLogger("epicycle")
 
 _MAX_EXAMPLES = 8
 _MAX_INPUT_BYTES = 32 << 10
+_MAX_WEIGHTS_TIMES_EXAMPLES = 1 << 26  # Each save waits for the model to run on them.
 _MAX_VALUES = 512  # Of each output.
 
 # These tolerances are shares of the largest output.
@@ -183,7 +184,9 @@ class Probe:
         num_bytes = sum(np.asarray(leaf).nbytes for leaf in leaves if leaf is not None)
         batch_size = int(steps.count_examples(features))
         rows_that_fit = batch_size * _MAX_INPUT_BYTES // max(num_bytes, 1)
-        rows = max(min(batch_size, _MAX_EXAMPLES, rows_that_fit), 1)
+        num_weights = graphs.count_elements(*self._parts.variables.values())
+        rows_in_time = _MAX_WEIGHTS_TIMES_EXAMPLES // max(num_weights, 1)
+        rows = max(min(batch_size, _MAX_EXAMPLES, rows_that_fit, rows_in_time), 1)
 
         states = map(adapted.state_of, self._parts.adaptable.values())
         vocabularies = [state["vocabulary"].numpy() for state in states if "vocabulary" in state]
