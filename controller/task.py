@@ -112,6 +112,13 @@ class Task:
         """Turns the last state from `aggregate_logs` into a dict of metrics."""
         return {}
 
+    def build_predictions(self, outputs: Nest) -> Nest:
+        """Returns what `predict` writes for a batch of outputs, such as the classes' names.
+
+        It is made of TensorFlow ops. Scores and exports do not use it.
+        """
+        return outputs
+
     def serving_signature(self, model: Model) -> _TfFunction | Mapping[str, _TfFunction] | None:
         """Returns a `tf.function` with an input signature, or a dict of them, to export.
 

@@ -23,7 +23,7 @@ from controller.errors import ConfigError
 from controller.jobs import destination, tables
 from controller.solver import steps
 from controller.support.layout import Name
-from controller.task import Task
+from controller.task import Task, overrides
 from controller.types import Batch, ConcreteFunction, Json, Nest
 
 _log = logging.getLogger("epicycle")
@@ -90,9 +90,32 @@ def _write_by_batch(scored: ScoredModel, split: str, stem: str, output: str | No
         built.task.build_metrics(training=False)  # A Task's own step may update them.
         predictor = built.predictor(batches)
     _tell_of_changed_data(scored, split)
-    varying = _varying_columns("", predictor.function.structured_outputs)
+    varying = _varying_columns("", _written_specs(built.task, predictor))
     with read_errors.explained(split), predictor.rollback.undoing():
         return _write(_rows(predictor, batches, scored), varying, stem, output)
+
+
+def _as_written(task: Task, result: Mapping[str, Nest]) -> dict[str, Nest]:
+    """Returns a batch's result, with the Task's predictions in the place of the model's outputs."""
+    if not overrides(task, "build_predictions"):
+        return dict(result)
+    predictions = task.build_predictions(result["outputs"])
+    return {**result, "outputs": steps.for_serving(predictions)}
+
+
+def _written_specs(task: Task, predictor: Predictor) -> Nest:
+    """Returns a nest that has the shapes of what `_as_written` gives for any batch."""
+    result = predictor.function.structured_outputs
+    if not overrides(task, "build_predictions"):
+        return result
+    specs = tf.nest.map_structure(_spec_of, result)
+    written = tf.function(lambda result: _as_written(task, result))
+    return written.get_concrete_function(specs).structured_outputs
+
+
+def _spec_of(leaf: Nest) -> tf.TypeSpec | None:
+    """Returns the spec of a traced output. An eager predictor's outputs are specs already."""
+    return leaf if leaf is None or isinstance(leaf, tf.TypeSpec) else tf.type_spec_from_value(leaf)
 
 
 def _tell_of_changed_data(scored: ScoredModel, split: str) -> None:
@@ -132,6 +155,7 @@ def _rows(predictor: Predictor, batches: PassReader, scored: ScoredModel) -> Ite
             bad_input.explain(predictor.function, suspect, scored.model, batches.sample)
             raise
         count = int(steps.count_examples(batch))
+        result = _as_written(scored.built.task, result)
         yield _rows_of_batch(result, range(first, first + count), batches)
         first += count
         progress.reach(number + 1)

@@ -42,6 +42,25 @@ class WithNewData(toy.Toy):
         return known[split] if split in known else super().build_inputs(split, context)
 
 
+@gin.configurable
+class WithNamedPredictions(WithNewData):
+    def build_predictions(self, outputs):
+        is_first = tf.argmax(outputs, axis=1) == 0
+        return {"name": tf.where(is_first, "first", "other"), "logits": outputs}
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_task_may_choose_what_is_written(launch, eager):
+    launch(*toy.BARE, "Experiment.task = @WithNamedPredictions()", f"Experiment.eager = {eager}")
+    logits = controller.Run("run").load_model()(FEATURES).numpy()
+    for split in ("validation", "new"):
+        launch(mode="predict", split=split, output="rows.csv", gin_file=None)
+        table = pd.read_csv("rows.csv")
+        assert list(table["outputs/name"] == "first") == list(logits.argmax(axis=1) == 0)
+        np.testing.assert_allclose(table["outputs/logits/1"], logits[:, 1], atol=1e-5)
+        assert ("loss" in table) == (split == "validation")
+
+
 def _fail_if_short(rows):
     if len(rows) < 8:
         raise TimeoutError("the share is away")
