@@ -5,7 +5,7 @@ ON_EACH_CORE := --numprocesses=auto --maxprocesses=6
 # Some containers set it, and then each launch in a test or a benchmark compiles the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-hub test-keras test-slurm test-torch check bench other-frameworks lint install
+.PHONY: run test test-finetune test-hub test-keras test-slurm test-torch check bench other-frameworks lint install
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
@@ -13,7 +13,7 @@ run: $(INSTALLED)
 # A process keeps some megabytes for each model that it has traced, so the tests run in two halves.
 FIRST_HALF := tests/engine tests/keras_fit
 
-test: lint
+test: lint test-finetune
 	$(BIN)/pytest $(ON_EACH_CORE) --dist=worksteal $(FIRST_HALF)
 	$(BIN)/pytest $(ON_EACH_CORE) --dist=worksteal $(addprefix --ignore=,$(FIRST_HALF))
 
@@ -30,8 +30,13 @@ test-keras: $(OVERLAYS)/keras-$(OLDEST_KERAS)-packages $(OVERLAYS)/keras-$(NEWES
 	  PYTHONPATH=$$overlay $(BIN)/pytest $(ON_EACH_CORE) --dist=worksteal $(FIT_TESTS) || exit; \
 	done
 
+# KerasHub cannot be imported in .venv, where most of this file is skipped. It downloads no model.
+test-finetune: $(OVERLAYS)/hub-packages
+	PYTHONPATH=$< $(BIN)/python -c "import keras_hub"
+	PYTHONPATH=$< $(BIN)/pytest $(ON_EACH_CORE) tests/tasks/test_finetune.py
+
 test-hub: $(OVERLAYS)/hub-packages
-	PYTHONPATH=$< $(BIN)/pytest tests/keras_fit/real_keras_hub.py
+	PYTHONPATH=$< $(BIN)/pytest tests/keras_fit/real_keras_hub.py tests/tasks/real_finetune.py
 
 test-torch: $(OVERLAYS)/torch-packages
 	PYTHONPATH=$< $(BIN)/pytest tests/keras_fit/real_torch.py

@@ -59,7 +59,7 @@ class Images(abc.ABC):
             return self.read(split, with_training_ids=True)
         if "validation" in own:
             return self.training_part
-        share = _share_of_each_class(labels_of(self.training_part), self.validation_share)
+        share = share_of_each_class(labels_of(self.training_part), self.validation_share)
         is_held_out = controller.data.held_out(self.training_part, share)
         return self.training_part.subset(is_held_out if split == "validation" else ~is_held_out)
 
@@ -102,7 +102,7 @@ def labels_of(source: controller.data.Source) -> np.ndarray:
     return source.labels
 
 
-def _share_of_each_class(labels: np.ndarray, share: float) -> np.ndarray:
+def share_of_each_class(labels: np.ndarray, share: float) -> np.ndarray:
     """Marks `share` of each class, rounded up, but never a class's last example."""
     order = np.random.RandomState(_SPLIT_SEED).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]

@@ -56,7 +56,17 @@ def groups_of_copies(features: Mapping[str, np.ndarray]) -> np.ndarray:
     possible_rows = math.prod(table.nunique(dropna=False).tolist())
     has_fractions = (table.select_dtypes("number") % 1 > 0).any(axis=None)
     has_few_possible_rows = possible_rows <= len(table) and not has_fractions
-    is_common = np.bincount(groups)[groups] > max(_MOST_COPIES, len(table) // 50)
-    own_numbers = -1 - np.arange(len(table))
-    groups = np.where(is_common | has_few_possible_rows, own_numbers, groups)
-    return pd.factorize(groups)[0]
+    return np.arange(len(table)) if has_few_possible_rows else _with_common_rows_apart(groups)
+
+
+def groups_of_equal_texts(texts: np.ndarray) -> np.ndarray:
+    """Returns a number for each text, which it shares with those that differ in case or spaces."""
+    plain = pd.Series([" ".join(text.casefold().split()) for text in texts])
+    return _with_common_rows_apart(pd.factorize(plain)[0])
+
+
+def _with_common_rows_apart(groups: np.ndarray) -> np.ndarray:
+    """Gives each row of a very large group a number of its own."""
+    is_common = np.bincount(groups)[groups] > max(_MOST_COPIES, len(groups) // 50)
+    own_numbers = -1 - np.arange(len(groups))
+    return pd.factorize(np.where(is_common, own_numbers, groups))[0]

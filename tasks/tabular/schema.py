@@ -31,6 +31,7 @@ class Schema:
         sheet: Sheet,
         *,
         target: str,
+        text_column: str | None,
         kind: str | None,
         strings: Sequence[str],
         numbers: Sequence[str],
@@ -38,6 +39,7 @@ class Schema:
         decimal: str | None,
     ) -> None:
         self._target = target
+        self._text_column = text_column
         self._kind = kind
         self._strings = strings
         self._declared_numbers = [*numbers, target] if kind == "regression" else numbers
@@ -80,6 +82,8 @@ class Schema:
         for name in self._feature_names:
             if name in self._numeric:
                 features[name] = self._numbers.read(name)
+            elif name == self._text_column:
+                features[name] = self.sheet.cells[name].to_numpy(object)
             else:
                 features[name] = self._categories[name].to_numpy(object)
         return features
@@ -99,6 +103,8 @@ class Schema:
         for name in self._feature_names:
             if name in self._numeric:
                 features[name] = numbers.read(name)
+            elif name == self._text_column:
+                features[name] = sheet.cells[name].to_numpy(object)
             else:
                 known = self._categories[name].unique()
                 features[name] = parsing.spelt_as(known, sheet.cells[name]).to_numpy(object)
@@ -143,6 +149,8 @@ class Schema:
         return list(parsing.in_one_case(cells, self.sheet.path))
 
     def _holds_numbers(self, cells: pd.Series) -> bool:
+        if cells.name == self._text_column:
+            return False
         if cells.name in self._declared_numbers:
             return True
         if cells.name in self._strings:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import gin
 import numpy as np
@@ -20,10 +20,12 @@ _HELD_OUT_SHARE = 0.15  # For validation, and as much for the test.
 _SPLITS = ("train", "validation", "test")
 _MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?", "-")
 
+Encoder = Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]
+
 
 @gin.configurable
 class Table:
-    """The data of a TabularTask. Nothing is read until it is needed.
+    """The data of a TabularTask or a FinetuneText. Nothing is read until it is needed.
 
     Args:
       data_file: A CSV or Parquet file. None is scikit-learn's breast cancer table.
@@ -39,6 +41,7 @@ class Table:
       quote: The character around a cell, or "" if quotes are part of the text.
       header_row: The header's row, from 1. By default it is the row that names the target.
       column_names: The names of all columns, for a file that has no header.
+      text_column: A column of free text. It is then the only feature, and is kept as it is written.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Table:
         quote: str | None = None,
         header_row: int | None = None,
         column_names: Sequence[str] = (),
+        text_column: str | None = None,
     ) -> None:
         _require("data_file", isinstance(data_file, str | None), "a path in quotes")
         _require("kind", kind in (None, "classes", "regression"), "'classes' or 'regression'")
@@ -67,6 +71,13 @@ class Table:
         _require("quote", quote in (None, '"', "'", ""), "a single or a double quote, or ''")
         is_row = isinstance(header_row, int) and header_row > 0
         _require("header_row", header_row is None or is_row, "a row's number, from 1")
+        _require("text_column", isinstance(text_column, str | None), "a column's name in quotes")
+        self.text_column = None if text_column is None else text_column.strip()
+        if self.text_column is not None and data_file is None:
+            raise controller.ConfigError(
+                "Set DATA_FILE to a CSV or Parquet file that has a column of text and a label.",
+                setting="Table.data_file",
+            )
         self._path = data_file
         self._kind = kind
         self._decimal = decimal
@@ -93,7 +104,8 @@ class Table:
     def features(self) -> dict[str, np.ndarray]:
         """Returns each column but the target: as text, or as numbers with NaN for missing ones."""
         features = self._schema.features()
-        if strings := [name for name, column in features.items() if column.dtype == object]:
+        strings = [name for name, column in features.items() if column.dtype == object]
+        if strings and self.text_column is None:
             _log.info("These columns are categories, and not numbers: %s.", ", ".join(strings))
         return features
 
@@ -118,6 +130,8 @@ class Table:
     @functools.cached_property
     def _groups(self) -> np.ndarray:
         """Returns a number for each row, which its copies share."""
+        if self.text_column is not None:
+            return columns.groups_of_equal_texts(self.features[self.text_column])
         used = {
             name: column for name, column in self.features.items() if name not in self.identifiers
         }
@@ -144,24 +158,37 @@ class Table:
         is_in_split = (is_train, is_validation, is_test)[_SPLITS.index(split)]
         return is_in_split[self._groups]
 
-    def source(self, split: str) -> controller.data.Source:
-        """Returns a split's rows. `split` may also be the path of a file with the same columns."""
+    def source(self, split: str, encode: Encoder | None = None) -> controller.data.Source:
+        """Returns a split's rows. `split` may also be the path of a file with the same columns.
+
+        Args:
+          encode: Turns the split's columns into the model's features, all at once.
+        """
         if split not in _SPLITS:
-            return self._other_file(split)
+            return self._other_file(split, encode)
         rows = self._schema.sheet.cells.index
-        source = self._source(self.features, self.labels, rows=rows, path=self._path or "the table")
-        test = controller.data.held_out(source, self.rows("test"), "test")
+        path = self._path or "the table"
+        whole = self._source(self.features, self.labels, rows=rows, path=path)
+        places = self._places_in_run(whole, split)
+        if encode is None:
+            return whole.subset(places)
+        features = encode({name: column[places] for name, column in self.features.items()})
+        return self._source(features, self.labels[places], rows=rows[places], path=path)
+
+    def _places_in_run(self, whole: controller.data.Source, split: str) -> np.ndarray:
+        """Returns the indices of a split's rows, as the run has held them out since it began."""
+        test = controller.data.held_out(whole, self.rows("test"), "test")
         # Validation is found among the rest, or one of two equal rows could go to both splits.
-        rest = source.subset(~test)
-        validation = controller.data.held_out(rest, self.rows("validation")[~test])
+        rest = np.flatnonzero(~test)
+        validation = controller.data.held_out(whole.subset(rest), self.rows("validation")[rest])
         if split == "test":
-            return source.subset(test)
+            return np.flatnonzero(test)
         if split == "validation":
-            return rest.subset(validation)
+            return rest[validation]
         # Rows that are added later go to training, unless they are copies of held-out ones.
-        groups = self._groups[~test]
+        groups = self._groups[rest]
         held_out_groups = [*self._groups[test], *groups[validation]]
-        return rest.subset(~np.isin(groups, held_out_groups))
+        return rest[~np.isin(groups, held_out_groups)]
 
     def _source(
         self, features: dict[str, np.ndarray], labels: np.ndarray | None, rows: pd.Index, path: str
@@ -171,7 +198,7 @@ class Table:
             source, class_names=self.class_names, locate=lambda n: f"row {rows[n]} of {path}"
         )
 
-    def _other_file(self, path: str) -> controller.data.Source:
+    def _other_file(self, path: str, encode: Encoder | None) -> controller.data.Source:
         if "." not in path and "/" not in path:
             raise controller.ConfigError(
                 f"A split is {', '.join(_SPLITS)} or the path of a table, not {path!r}."
@@ -179,7 +206,10 @@ class Table:
         sheet = self._reader.read_another(path, list(self.features), self._target)
         sheet.require_columns(list(self.features))
         features, labels = self._schema.parse_another(sheet)
-        self._warn_of_unknown_columns(features, path)
+        if self.text_column is None:
+            self._warn_of_unknown_columns(features, path)
+        if encode is not None:
+            features = encode(features)
         return self._source(features, labels, rows=sheet.cells.index, path=path)
 
     def _warn_of_unknown_columns(self, features: dict[str, np.ndarray], path: str) -> None:
@@ -215,14 +245,29 @@ class Table:
         sheet.require_columns([*self._ignored, *self._strings, *self._numbers])
         _require("ignored_columns", self._target not in self._ignored, "without the target")
         return Schema(
-            dataclasses.replace(sheet, cells=sheet.cells.drop(columns=self._ignored)),
+            self._without_unused_columns(sheet),
             target=self._target,
+            text_column=self.text_column,
             kind=self._kind,
             strings=self._strings,
             numbers=self._numbers,
             missing=self._missing,
             decimal=self._decimal,
         )
+
+    def _without_unused_columns(self, sheet: Sheet) -> Sheet:
+        """Returns the sheet with only the features and the target."""
+        if self.text_column is None:
+            return dataclasses.replace(sheet, cells=sheet.cells.drop(columns=self._ignored))
+        sheet = sheet.with_names([self.text_column, self._target])
+        others = sheet.cells.columns.drop(self._target)
+        if self.text_column not in others:
+            raise controller.ConfigError(
+                f"TEXT_COLUMN must be the column of {sheet.path} that holds the text: one of "
+                f"{', '.join(map(repr, others))}.",
+                setting="Table.text_column",
+            )
+        return dataclasses.replace(sheet, cells=sheet.cells[[self.text_column, self._target]])
 
 
 def _bundled() -> pd.DataFrame:
