@@ -24,6 +24,8 @@ _MAX_VALUES_READ = 1 << 20
 
 # This maps each variable's key to the ways that it reads by the names of its layers.
 Spellings = Mapping[str, Sequence[str]]
+# A key that begins so gives only a position. Its first spelling says where the variable is.
+UNNAMED = "model/unnamed/"
 
 
 @gin.configurable
@@ -158,6 +160,11 @@ def _matching(pattern: str, keys: Spellings) -> list[str]:
     """Returns the keys that a pattern matches, or if there are none, those whose layers it does."""
     body = ".*".join(map(re.escape, pattern.rstrip("/").split("*")))
     matches = re.compile(f"(model/)?{body}(/.*)?").fullmatch
-    if by_key := [key for key in keys if matches(key)]:
+
+    def matches_by_key(key: str) -> bool:
+        places = keys[key][:1] if key.startswith(UNNAMED) else ()
+        return any(map(matches, (key, *places)))
+
+    if by_key := list(filter(matches_by_key, keys)):
         return by_key
     return [key for key, spellings in keys.items() if any(map(matches, spellings))]

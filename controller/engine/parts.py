@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from controller.checkpoints.warm_start import UNNAMED
 from controller.compat import adapted, keras_compat, keras_private
 from controller.compat.variables import MODELS, VariableNamer, tf_variable
 from controller.migration import format_1_tensors
@@ -103,9 +104,14 @@ class ModelParts:
     ) -> dict[str, list[str]]:
         """Returns the other spellings of each key, which use the layers' `names` for their paths.
 
-        There is one spelling that begins at each of the layers above the key.
+        There is one spelling that begins at each of the layers above the key. A variable that is
+        keyed by its position is spelt as a part of the layer that holds it.
         """
-        return {key: self._spellings(key, names) for key in keys}
+        places = self._places_of_unnamed()
+        spellings = {key: self._spellings(places.get(key, key), names) for key in keys}
+        for key in places.keys() & spellings.keys():
+            spellings[key].insert(0, places[key])
+        return spellings
 
     def blank_layers(self) -> list[str]:
         """Returns the paths of the layers that have yet to be adapted."""
@@ -148,6 +154,25 @@ class ModelParts:
         outer = path.removesuffix("/lookup_layer")
         layer = self.layers.get(outer, self.layers[path])
         return f"{outer} ({layer.name})"
+
+    def _places_of_unnamed(self) -> dict[str, str]:
+        """Returns a path within its innermost known layer, for each variable keyed by position.
+
+        KerasHub's attention weights are such, since `_self_attention_layer` looks like one of
+        TensorFlow's own attributes.
+        """
+        keys = {id(value): key for key, value in self.variables.items() if key.startswith(UNNAMED)}
+        places: dict[str, str] = {}
+        if not keys:
+            return places
+        for path in sorted(self.layers, key=len):  # An inner layer replaces an outer one.
+            layer = self.layers[path]
+            if not (path.startswith("model/") and layer.built):
+                continue
+            for variable in layer.variables:
+                if key := keys.get(id(tf_variable(variable))):
+                    places[key] = path + key.removeprefix("model")
+        return places
 
     def _spellings(self, key: str, names: Mapping[str, str]) -> list[str]:
         segments = key.split("/")

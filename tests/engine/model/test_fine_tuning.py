@@ -8,11 +8,14 @@ import time
 from pathlib import Path
 
 import gin
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import controller
+from controller.checkpoints import warm_start
+from controller.engine.parts import ModelParts
 from tests import toy
 from tests.helpers import (
     AS_BY_DEFAULT,
@@ -93,6 +96,34 @@ def test_a_frozen_part_costs_no_gradients_and_no_slots():
     assert products() == (True, True)
     assert products(freeze=["blocks"], unfreeze_at=3) == (False, True)
     assert products(freeze=["blocks"]) == (False, False)
+
+
+@pytest.mark.parametrize("pattern", ["encoder", "named_encoder", "model/enc*"])
+def test_a_pattern_covers_the_variables_of_a_layer_that_are_keyed_by_position(pattern):
+    class Encoder(keras.layers.Layer):
+        def build(self, shape):
+            self._self_attention = keras.layers.Dense(2)  # As KerasHub's TransformerEncoder has it.
+            self.feedforward = keras.layers.Dense(2)
+
+        def call(self, inputs):
+            return self.feedforward(self._self_attention(inputs))
+
+    class Classifier(keras.Model):
+        def build(self, shape):
+            self.encoder = Encoder(name="named_encoder")
+            self.head = keras.layers.Dense(2)
+
+        def call(self, inputs):
+            return self.head(self.encoder(inputs))
+
+    model = Classifier()
+    model(np.ones((1, 2)))
+    parts = ModelParts(model, controller.Task())
+    names = {path: layer.name for path, layer in parts.layers.items()}
+    keys = parts.with_layer_names(parts.model_weights(), names)
+    matched = warm_start.require_matches("Solver.freeze", [pattern], keys)
+    assert "model/unnamed/0" in matched
+    assert keys.keys() - matched == {"model/head/kernel", "model/head/bias"}
 
 
 def test_one_of_two_optimizers_parts_can_wait(launch):
