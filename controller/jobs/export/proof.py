@@ -128,8 +128,8 @@ class Prover:
         if not Agreement(proof.examples, proof.differing_examples).holds:
             return Fault(
                 f"In {proof.runtime}, the export gives other outputs than the model for "
-                f"{proof.differing_examples:,} of {proof.examples:,} examples of the {proof.split!r} "
-                f"split. The largest difference is {proof.largest_difference:.3g}.",
+                f"{proof.differing_examples:,} of {proof.examples:,} examples of the "
+                f"{proof.split!r} split. The largest difference is {proof.largest_difference:.3g}.",
                 "Export it in another format.",
             )
         return None
