@@ -114,7 +114,8 @@ class SharingWriter:
         for source in itertools.islice(sources, _MAX_FILES_TRIED):
             record = source.frozen
             assert record
-            if self._suits(record, likely, before) and self._link(source, part):
+            may_fit = self._suits(record, likely, before) and self._may_be_current(record, before)
+            if may_fit and self._link(source, part):
                 # What is in the file is unchanged, so its checksums need not be computed.
                 self._checksums |= {key: record.checksums[key] for key in record.tensors}
                 return dataclasses.replace(record, checksums=self._checksums_of(likely))
@@ -143,6 +144,15 @@ class SharingWriter:
             return False
         left_out = self._steady((key for key in likely if key not in record.tensors), before)
         return self._size_of(left_out) <= _MAX_SHARE_LEFT_OUT * self._size_of(record.tensors)
+
+    def _may_be_current(self, record: FrozenFile, before: Checksums) -> bool:
+        """Returns False if a record from before the last change of a tensor has its old checksum.
+
+        The file itself may have the new bytes, if something has overwritten it through a link. The
+        record's index would not fit those, and a checkpoint made of the two could not be read.
+        """
+        doubted = [key for key in record.tensors if before.get(key) != record.checksums[key]]
+        return self._checksums_of(doubted).items() <= record.checksums.items()
 
     def _steady(self, keys: Iterable[str], before: Checksums) -> list[str]:
         """Returns these keys, without those whose checksums differ from the last save's."""

@@ -212,6 +212,13 @@ def test_a_damaged_file_is_not_linked_again(caplog, harm):
     assert caplog.text.count("ckpt-1.data-00000-of-00002 is damaged") == (harm is flip_a_byte)
 
 
+def test_a_file_that_was_overwritten_with_the_new_weights_is_not_linked_by_its_old_index():
+    other = BASE | {"c": BASE["a"]}
+    save(1), save(2, other)
+    shutil.copyfile(frozen_file(2), frozen_file(1))
+    tensors.verify(save(3, other))
+
+
 def test_a_file_that_cannot_be_read_is_written_again(monkeypatch, caplog):
     def fail(path, values):
         raise OSError(errno.EIO, "Input/output error")
