@@ -28,6 +28,27 @@ def test_another_call_stands_in_for_a_while(k):
     assert model(tf.ones([1, 2]))[0, 0] == 2
 
 
+@BOTH
+def test_a_normalization_has_unrounded_statistics_for_a_while(k):
+    policy = k.mixed_precision.Policy("mixed_bfloat16")
+    layer = k.layers.Normalization(mean=0.123, variance=1.0, dtype=policy)
+    layer.build((None, 2))
+    with export_private.computing_in_float32([layer]):
+        assert layer(tf.zeros([1, 2]))[0].numpy() == pytest.approx([-0.123, -0.123])
+
+
+@BOTH
+def test_a_loss_does_not_clip_probabilities_that_stand_in_for_a_softmax(k):
+    @tf.function
+    def loss(logits):
+        original = k.activations.softmax(logits)
+        given = tf.identity(original)
+        export_private.give_logits_like(original, given)
+        return k.losses.sparse_categorical_crossentropy(tf.constant([0]), given)
+
+    assert loss(tf.constant([[0.0, 40.0]])).numpy() == pytest.approx([40])
+
+
 def test_a_recurrent_layer_goes_without_cudnn_for_a_while():
     layer = keras.layers.GRU(2, use_cudnn=True)
     with export_private.without_cudnn(layer):

@@ -10,6 +10,8 @@ from controller.types import Nest
 
 # A float may be off by this share of the largest value that its output has in the batch.
 TOLERANCE = 1e-3
+# A logit at or below this may be a mask, such as -1e9, which must not hide faults in the others.
+_MASKED = -1e4
 # Rounding decides a near tie either way, as in an argmax. So this share of an example's other
 # values may differ, and this share of all examples.
 _SHARE_OF_TIES = 1e-3
@@ -57,8 +59,12 @@ class Agreement:
         is_finite = np.isfinite(expected) & np.isfinite(found)
         differences = np.abs(expected[is_finite] - found[is_finite])
         self.largest_difference = max(self.largest_difference, float(differences.max(initial=0)))
-        allowed = TOLERANCE * np.abs(expected[is_finite]).max(initial=0) + 1e-6
-        is_close = np.isclose(expected, found, rtol=0, atol=allowed, equal_nan=True)
+        is_masked = expected.real <= _MASKED
+        largest = np.abs(expected[is_finite & ~is_masked]).max(initial=0)
+        is_close = np.isclose(
+            found, expected, rtol=0, atol=TOLERANCE * largest + 1e-6, equal_nan=True
+        )
+        is_close |= is_masked & np.isclose(found, expected, rtol=TOLERANCE)
         return np.asarray(~is_close.reshape(rows, -1).all(axis=1))
 
 

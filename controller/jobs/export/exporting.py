@@ -120,7 +120,7 @@ class _Exporter:
         ways = [self._writer.write]
         if hasattr(self._writer, "write_instead"):
             ways.append(self._writer.write_instead)
-        with portable.computing(scored.built.parts().layers.values()):
+        with portable.computing(scored.built):
             for write in ways:
                 loaded = self._write(write, draft)
                 proof = prover.measure(loaded)

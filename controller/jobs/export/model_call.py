@@ -1,19 +1,25 @@
 """The model as a function of its features, which is what an export is compared with."""
 
+import re
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from controller.compat import keras_compat
+from controller.compat import graphs, keras_compat
 from controller.engine.model.built_model import BuiltModel
 from controller.jobs.export import export_shapes, runtime
 from controller.solver import steps
-from controller.support.messages import describe_failure
 from controller.types import Model, Nest
+
+_DRAWING_OP = re.compile("Random|Multinomial|TruncatedNormal")
 
 
 class NotCallable(Exception):
-    """The model cannot be called on a batch's features alone. The message says why."""
+    """The model cannot be called on a batch's features alone.
+
+    The message says why, and may go into an export's note. So it leaves out any error that was the
+    cause, whose text may quote an example.
+    """
 
 
 class ModelCall:
@@ -28,6 +34,7 @@ class ModelCall:
       sample: A batch of features.
       sample_outputs: The outputs for it, as `runtime.flat_outputs` lists them.
       output_specs: The specs of the outputs, nested as a SavedModel gives them.
+      draws: Whether its graph draws random numbers, which may or may not reach the outputs.
 
     Raises:
       NotCallable: As for a GAN, whose model only holds others.
@@ -40,13 +47,13 @@ class ModelCall:
         self.fixed_batch_size = export_shapes.batch_size_of(self.model)
         self.spec = built.reader.spec[0]
         self.sample = built.reader.sample[0]
+        self.draws = False
         self._states = keras_compat.recurrent_states(self.model)
         try:
             self._function, self.output_specs = self._make_function(built.tracer.is_eager)
             self.sample_outputs = self.peek(self.sample)
         except Exception as error:  # It is the user's code, which the Task may call in other ways.
-            cause = describe_failure(error)
-            raise NotCallable(f"the model does not take the features alone ({cause})") from error
+            raise NotCallable("the model does not take the features alone") from error
 
     def __call__(self, features: Nest) -> list[Nest]:
         """Returns the outputs for a batch, as `runtime.flat_outputs` lists them."""
@@ -69,6 +76,7 @@ class ModelCall:
             return self.serve, tf.nest.map_structure(_spec_for_any_size, outputs)
         spec = export_shapes.resized(self.spec, self.fixed_batch_size)
         traced = tf.function(self.serve, autograph=False).get_concrete_function(spec)
+        self.draws = any(map(_DRAWING_OP.search, graphs.ops_in(traced)))
         return traced, tf.nest.map_structure(_spec_of, traced.structured_outputs)
 
 

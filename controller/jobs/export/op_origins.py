@@ -9,7 +9,7 @@ from controller.types import ConcreteFunction, Layer
 
 
 def describe(op_types: Collection[str], function: ConcreteFunction, scored: ScoredModel) -> str:
-    """Returns such as "the op Lgamma in the layer 'gamma' (Lambda)", for one op of these types."""
+    """Names one op of these types, as in "the op Lgamma in the layer 'gamma' (Lambda)"."""
     parts = scored.built.parts()
     layers = {layer.name: layer for layer in parts.layers.values() if layer is not scored.model}
     for nodes in graphs.nodes_by_function(function):

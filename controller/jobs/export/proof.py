@@ -12,12 +12,13 @@ import tensorflow as tf
 from controller.compat import keras_compat
 from controller.engine import microbatches
 from controller.engine.model.loader import ScoredModel
+from controller.errors import ConfigError
 from controller.jobs.export import agreement, export_shapes, runtime, scoring
 from controller.jobs.export.agreement import Agreement
 from controller.jobs.export.formats import ExportFormat
 from controller.jobs.export.model_call import ModelCall, NotCallable
 from controller.jobs.export.runtime import Call, Runtime, TensorInfo
-from controller.jobs.export.scoring import Scores
+from controller.jobs.export.scoring import OutputScorer, Scores, Unscorable
 from controller.policy.objective import Objective
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.solver import steps
@@ -29,6 +30,7 @@ _TIMED_CALLS = 25
 _MAX_TIMING_SECS = 1.0
 _USE_FLOATS = "Export it in float32, with --export_format=litert."
 _USE_SAVED_MODEL = "Export a SavedModel."
+_IS_RANDOM = "the model's outputs are random"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,9 +87,24 @@ class Prover:
         self._batches = built.builder.one_pass(built.split, built.builder.inputs(built.split))
         self._has_validation = built.split != TRAIN_SPLIT
         self._num_steps = eval_steps if self._has_validation else 1
-        self._checkpoint_scores = None
+        self._checkpoint_scores: Scores | None = None
+        self._why_unscorable: str | None = None
         if self._has_validation:
-            self._checkpoint_scores = scoring.of_model(built, self._batches, eval_steps)
+            self._score_checkpoint()
+        else:
+            self._why_unscorable = "the run has no validation split"
+
+    def _score_checkpoint(self) -> None:
+        if self._batches.is_endless and self._num_steps is None:
+            raise ConfigError(
+                f"An export is scored on the {self._built.split!r} data set, which never ends. "
+                "Remove its repeat(), or set EvalHook.eval_steps."
+            )
+        usual = scoring.of_model(self._built, self._batches, self._num_steps)
+        own = scoring.of_own_evaluate(self._built, self._batches, self._num_steps, usual)
+        self._checkpoint_scores = own or usual
+        if own:
+            self._why_unscorable = "the model's own evaluate changes the data or the scores"
 
     def measure(self, loaded: Runtime) -> Proof:
         """Runs the export, and returns what that shows."""
@@ -106,7 +123,9 @@ class Prover:
         except NotCallable as why:
             return dataclasses.replace(proof, why_unscored=str(why))
         if loaded.call is None:
-            return dataclasses.replace(proof, why_unscored="it does not take the features")
+            return dataclasses.replace(
+                proof, why_unscored="it has no signature that only calls the model"
+            )
 
         proof = self._with_scores(proof, model_call, loaded.call)
         spec = export_shapes.resized(model_call.spec, model_call.fixed_batch_size)
@@ -128,8 +147,9 @@ class Prover:
         if not Agreement(proof.examples, proof.differing_examples).holds:
             return Fault(
                 f"In {proof.runtime}, the export gives other outputs than the model for "
-                f"{proof.differing_examples:,} of {proof.examples:,} examples of the {proof.split!r} "
-                f"split. The largest difference is {proof.largest_difference:.3g}.",
+                f"{proof.differing_examples:,} of {proof.examples:,} examples of the "
+                f"{proof.split!r} split. The largest difference is "
+                f"{proof.largest_difference:.3g}.",
                 "Export it in another format.",
             )
         return None
@@ -137,7 +157,7 @@ class Prover:
     def _with_scores(self, proof: Proof, model_call: ModelCall, call: Call) -> Proof:
         """Makes one pass, which both compares the outputs and scores them."""
         if _is_random(model_call):
-            return dataclasses.replace(proof, why_unscored="the model's outputs are random")
+            return dataclasses.replace(proof, why_unscored=_IS_RANDOM)
 
         compared = Agreement()
 
@@ -146,59 +166,73 @@ class Prover:
             compared.add(model_call(features), found, int(steps.count_examples(features)))
             return found
 
-        scorer = None
-        if self._has_validation:
-            scorer = scoring.OutputScorer(self._built, self._batches, model_call)
+        scores = None
+        why_unscored = None
         with keras_compat.variables_restored(keras_compat.recurrent_states(model_call.model)):
-            if scorer and scorer.is_faithful():
-                scores = scorer.score(call_and_compare, self._num_steps)
-                proof = dataclasses.replace(proof, scores=scores)
-            else:
+            try:
+                scorer = self._scorer(model_call)
+            except Unscorable as why:
+                why_unscored = str(why)
                 for batch in itertools.islice(self._batches, self._num_steps):
                     call_and_compare(batch[0])
-                proof = dataclasses.replace(proof, why_unscored=self._why_unscored())
+            else:
+                scores = scorer.score(call_and_compare, self._num_steps)
+        # A draw may seldom change an output, as when a confident policy samples its action.
+        if model_call.draws and not compared.holds and not proof.quantised:
+            return dataclasses.replace(proof, why_unscored=_IS_RANDOM)
         return dataclasses.replace(
             proof,
+            scores=scores,
+            why_unscored=why_unscored,
             examples=compared.examples,
             differing_examples=compared.differing,
             largest_difference=compared.largest_difference,
         )
 
-    def _why_unscored(self) -> str:
-        if not self._has_validation:
-            return "the run has no validation split"
-        return "the validation step does not call the model on the features as they are"
+    def _scorer(self, model_call: ModelCall) -> OutputScorer:
+        """Returns what scores the export's outputs, or raises Unscorable."""
+        if self._why_unscorable:
+            raise Unscorable(self._why_unscorable)
+        return OutputScorer(self._built, self._batches, model_call)
 
     def _loss_of_score(self, proof: Proof) -> Fault | None:
+        """Returns the fault of a quantised export that loses too much, or whose loss is unknown."""
         if not (proof.scores and proof.checkpoint_scores):
             problem = f"What quantising costs cannot be measured, since {proof.why_unscored}."
             return Fault(problem, _USE_FLOATS)
-        name, mode = _deciding_metric(proof.scores, self._objective, proof.split)
-        before = proof.checkpoint_scores[name]
-        after = proof.scores[name]
-        lost = before - after if mode == "max" else after - before
-        if lost <= MAX_LOSS_OF_SCORE * abs(before):
-            return None
-        return Fault(
-            f"Quantising takes {proof.split}/{name} from {before:.4g} to {after:.4g}, which is "
-            f"worse by more than {MAX_LOSS_OF_SCORE:.0%}.",
-            _USE_FLOATS,
-        )
+        modes = _deciding_metrics(proof.scores, self._objective, proof.split)
+        if not modes:
+            return Fault(
+                "What quantising costs cannot be judged, since the export's scores have no loss "
+                "and no accuracy.",
+                f"Name one of {', '.join(proof.scores)} as best_metric, or export it in float32.",
+            )
+        for name, mode in modes.items():
+            before = proof.checkpoint_scores[name]
+            after = proof.scores[name]
+            lost = before - after if mode == "max" else after - before
+            is_within_limit = lost <= MAX_LOSS_OF_SCORE * abs(before)  # A NaN is not.
+            if not is_within_limit:
+                return Fault(
+                    f"Quantising takes {proof.split}/{name} from {before:.4g} to {after:.4g}, "
+                    f"which is worse by more than {MAX_LOSS_OF_SCORE:.0%}.",
+                    _USE_FLOATS,
+                )
+        return None
 
 
-def _deciding_metric(scores: Scores, objective: Objective | None, split: str) -> tuple[str, str]:
-    """Returns the name and the mode of the metric that a quantised export is judged by.
+def _deciding_metrics(scores: Scores, objective: Objective | None, split: str) -> dict[str, str]:
+    """Returns the mode of each metric that a quantised export is judged by, by name.
 
-    An accuracy goes before the loss, since a small loss moves by a large share for no harm.
+    Accuracies go before the loss, since a small loss moves by a large share for no harm.
     """
     if objective and objective.split == split:
         name = objective.metric.partition("/")[2]
         if name != "loss" and name in scores:
-            return name, objective.mode
-    for name in sorted(scores):
-        if name == "acc" or name.endswith("accuracy"):
-            return name, "max"
-    return "loss", "min"
+            return {name: objective.mode}
+    if accuracies := [name for name in scores if name == "acc" or name.endswith("accuracy")]:
+        return dict.fromkeys(accuracies, "max")
+    return {"loss": "min"} if "loss" in scores else {}
 
 
 def _is_random(model_call: ModelCall) -> bool:

@@ -25,6 +25,7 @@ from controller.jobs.export import (
 from controller.jobs.export.model_call import ModelCall, NotCallable
 from controller.jobs.export.runtime import Runtime
 from controller.solver import steps
+from controller.support.messages import describe_failure
 from controller.task import Task
 from controller.types import Model, Nest
 
@@ -70,15 +71,39 @@ def _own_signatures(scored: ScoredModel) -> Signatures | None:
 
 
 def _with_model_call(own: Signatures, scored: ScoredModel) -> Signatures:
-    """Adds a signature that only calls the model, by which the export can be scored."""
+    """Adds a signature that only calls the model, if it can. The export is scored by that one."""
     if MODEL_CALL in own:
         raise ConfigError(f"The name {MODEL_CALL!r} is taken. Give that signature another.")
     try:
         model_call = ModelCall(scored.built)
     except NotCallable:
         return own
+
+    def call(features: Nest) -> Nest:
+        return _as_signature_outputs(model_call.serve(features))
+
     spec = export_shapes.resized(model_call.spec, model_call.fixed_batch_size)
-    return {**own, MODEL_CALL: tf.function(model_call.serve, [spec], autograph=False)}
+    function = tf.function(call, [spec], autograph=False)
+    # The Task may have its own signatures just because the model's call cannot be saved.
+    try:
+        graph = function.get_concrete_function()
+    except Exception as error:  # An eager model's code can raise anything when it is traced.
+        _log.info("The model's own call cannot be traced. %s", describe_failure(error))
+        return own
+    return own if graphs.ops_in(graph) & PYTHON_OPS else {**own, MODEL_CALL: function}
+
+
+def _as_signature_outputs(outputs: Nest) -> Nest:
+    """Returns the outputs as a signature must: one tensor, or a flat dict or sequence of them."""
+    if isinstance(outputs, Mapping):
+        outputs = {key: value for key, value in outputs.items() if value is not None}
+        items = list(outputs.values())
+    elif isinstance(outputs, list | tuple):
+        items = list(outputs)
+    else:
+        return outputs
+    is_flat = not any(item is None or tf.nest.is_nested(item) for item in items)
+    return outputs if is_flat else runtime.leaves_of(outputs)
 
 
 def _refuse_python(signatures: Signatures, scored: ScoredModel) -> None:
@@ -182,7 +207,7 @@ def signatures_of(
             _log.warning("There is no signature 'by_name': %s are too alike.", ", ".join(names))
 
     def serve(features: Nest) -> Nest:
-        return steps.for_serving(function(features))
+        return _as_signature_outputs(steps.for_serving(function(features)))
 
     return {name: tf.function(serve, input_signature=[spec]) for name, spec in by_signature.items()}
 

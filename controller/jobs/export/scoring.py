@@ -7,9 +7,11 @@ to a checkpoint.
 
 import contextlib
 import dataclasses
+import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from controller.compat import export_private, keras_compat, keras_private, tf_private
@@ -24,9 +26,21 @@ from controller.jobs.export.model_call import ModelCall
 from controller.jobs.export.runtime import Call
 from controller.runners.summaries import SummaryGate
 from controller.solver import steps, weighted
+from controller.support.messages import describe_failure
 from controller.types import Batch, Logs, Model, Nest
 
 Scores = dict[str, float]
+
+_log = logging.getLogger("epicycle")
+
+# Two passes over the same outputs differ by no more than this share of a score.
+_TOLERANCE = 1e-4
+# A model's own `evaluate` may use other kernels, and so round otherwise in 16 bits.
+_TOLERANCE_OF_OWN_EVALUATE = 1e-2
+
+
+class Unscorable(Exception):
+    """The validation step cannot score an export. The message says why."""
 
 
 def of_model(built: BuiltModel, batches: PassReader, num_steps: int | None) -> Scores:
@@ -35,44 +49,66 @@ def of_model(built: BuiltModel, batches: PassReader, num_steps: int | None) -> S
     return _score(evaluator, num_steps)
 
 
+def of_own_evaluate(
+    built: BuiltModel, batches: PassReader, num_steps: int | None, usual: Scores
+) -> Scores | None:
+    """Returns the scores of a model's own `evaluate`, if it has one that changes the `usual` ones.
+
+    Such a method may prepare the data first, and then only its scores are the checkpoint's.
+    """
+    factory = built.builder.step_factory
+    if not factory.describe_evaluation(built.model):
+        return None
+    own = _score(_evaluator(built, batches, factory), num_steps, is_whole=True)
+    has_the_usual = usual.keys() & own.keys() and _are_close(usual, own, _TOLERANCE_OF_OWN_EVALUATE)
+    return None if has_the_usual else own
+
+
 class OutputScorer:
-    """Scores any function that stands for the model."""
+    """Scores any function that stands for the model.
+
+    Raises:
+      Unscorable: If the Task's step does not score the model's outputs for the features as they
+        are. It may instead change the features first, or call only parts of the model.
+    """
 
     def __init__(self, built: BuiltModel, batches: PassReader, model_call: ModelCall) -> None:
-        self._built = built
-        self._batches = batches
-        self._model_call = model_call
         self._pairs = _PairedBatches(batches, model_call)
-        self._is_used = False
-        factory = _SubstitutingFactory(
-            task=built.task,
-            usual=built.builder.step_factory,
-            batches=batches,
-            on_use=self._note_use,
-        )
-        self._evaluator = _evaluator(built, self._pairs, factory)
-
-    def is_faithful(self) -> bool:
-        """Returns whether the Task's step scores the model's outputs for the features as they are.
-
-        It may instead change the features first, or call only parts of the model.
-        """
-        if not self._is_used:
-            return False
-        usual = of_model(self._built, self._batches, num_steps=1)
         try:
-            substituted = self.score(self._model_call.peek, num_steps=1)
-        except tf.errors.InvalidArgumentError:  # The step expects outputs of another size.
-            return False
-        return _are_close(usual, substituted)
+            self._evaluator = self._make_evaluator(built, batches, gives_own=False)
+            with_own = _score(self._make_evaluator(built, batches, gives_own=True), num_steps=1)
+            with_same = self._score(model_call.peek, num_steps=1)
+            with_other = self._score(lambda x: _made_different(model_call.peek(x)), num_steps=1)
+        except Exception as error:  # The user's step may expect another size or type of output.
+            _log.info("The validation step fails on given outputs. %s", describe_failure(error))
+            raise Unscorable("the validation step does not take the export's outputs") from error
+        if not _are_close(with_own, with_same, _TOLERANCE):
+            raise Unscorable(
+                "the validation step does not call the model on the features as they are"
+            )
+        if _are_close(with_same, with_other, tolerance=0):
+            raise Unscorable("the validation step does not compute its scores from the outputs")
+        # A loss that all comes from `add_loss` would be the checkpoint's, and not the export's.
+        self._has_own_loss = with_same.get("loss") == with_other.get("loss")
 
     def score(self, call: Call, num_steps: int | None) -> Scores:
         """Returns the scores of what `call` gives, for the first `num_steps` batches or for all."""
+        scores = self._score(call, num_steps)
+        if self._has_own_loss:
+            scores.pop("loss", None)
+        return scores
+
+    def _score(self, call: Call, num_steps: int | None) -> Scores:
         self._pairs.call = call
         return _score(self._evaluator, num_steps)
 
-    def _note_use(self) -> None:
-        self._is_used = True
+    def _make_evaluator(
+        self, built: BuiltModel, batches: PassReader, *, gives_own: bool
+    ) -> TaskEvaluator:
+        factory = _SubstitutingFactory(
+            task=built.task, usual=built.builder.step_factory, batches=batches, gives_own=gives_own
+        )
+        return _evaluator(built, self._pairs, factory)
 
 
 class _PairedBatches(PassReader):
@@ -97,12 +133,13 @@ class _SubstitutingFactory(StepFactory):
     Attributes:
       usual: The Task's own factory.
       batches: The batches without their outputs.
-      on_use: Is called whenever the model returns the given outputs.
+      gives_own: Whether the model returns its own outputs after all, as plain values. Keras would
+        otherwise compute a loss from the exact logits behind a sigmoid, which no export returns.
     """
 
     usual: StepFactory
     batches: PassReader
-    on_use: Callable[[], None]
+    gives_own: bool
 
     def runs_eagerly(self, model: Model) -> bool:
         return self.usual.runs_eagerly(model)
@@ -112,15 +149,18 @@ class _SubstitutingFactory(StepFactory):
 
         def call(pair: Batch) -> tuple[Logs, Sequence[weighted.Ratio]]:
             batch, given = pair
-            with _giving(model, given, self.on_use):
+            with _giving(model, None if self.gives_own else given):
                 return step.call(batch)
 
         return dataclasses.replace(step, call=call)
 
 
 @contextlib.contextmanager
-def _giving(model: Model, given: Sequence[Nest], on_use: Callable[[], None]) -> Iterator[None]:
-    """Has the model return `given` in place of any outputs of its own that have their shapes."""
+def _giving(model: Model, given: Sequence[Nest] | None) -> Iterator[None]:
+    """Has the model return `given` in place of any outputs of its own that have their shapes.
+
+    With None, it returns copies of its own.
+    """
     own_call = tf_private.with_autograph(model.call)
     states = keras_compat.recurrent_states(model)
 
@@ -129,10 +169,9 @@ def _giving(model: Model, given: Sequence[Nest], on_use: Callable[[], None]) -> 
         # The model still runs, for its masks and penalties. TensorFlow prunes the rest.
         with keras_compat.variables_restored(states):
             own = own_call(*args, **kwargs)
-        outputs = _replaced(own, given)
-        if outputs is not own:
-            on_use()
-        return outputs
+        if given is None:
+            return _replaced(own, [tf.identity(output) for output in runtime.flat_outputs(own)])
+        return _replaced(own, given)
 
     # A tf.function of the user's must neither reuse a usual trace, nor keep this one.
     purpose = object()
@@ -157,8 +196,25 @@ def _replaced(own: Nest, given: Sequence[Nest]) -> Nest:
         if isinstance(output, tf.Tensor):
             output = tf.ensure_shape(output, original.shape)
         keras_private.copy_mask(original, output)
+        export_private.give_logits_like(original, output)
         leaves[number] = output
     return tf.nest.pack_sequence_as(own, leaves)
+
+
+def _made_different(outputs: Sequence[Nest]) -> list[Nest]:
+    """Returns outputs of the same shapes, with other values that any loss can take."""
+    draws = np.random.default_rng(0)
+
+    def different(output: Nest) -> Nest:
+        if isinstance(output, tf.RaggedTensor):
+            return output.with_flat_values(different(output.flat_values))
+        if isinstance(output, tf.SparseTensor):
+            return output.with_values(different(output.values))
+        if output.dtype.is_floating:
+            return tf.constant(draws.uniform(0.1, 0.9, output.shape), output.dtype)
+        return tf.zeros_like(output)
+
+    return [different(output) for output in outputs]
 
 
 def _evaluator(built: BuiltModel, batches: PassReader, factory: StepFactory) -> TaskEvaluator:
@@ -178,15 +234,17 @@ def _evaluator(built: BuiltModel, batches: PassReader, factory: StepFactory) -> 
         )
 
 
-def _score(evaluator: TaskEvaluator, num_steps: int | None) -> Scores:
-    scores = evaluator.evaluate(num_steps or -1)
+def _score(evaluator: TaskEvaluator, num_steps: int | None, *, is_whole: bool = False) -> Scores:
+    scores = evaluator.evaluate(num_steps or -1, is_whole=is_whole)
     assert scores is not None  # Only a stop token cuts an evaluation short, and there is none.
     return scores
 
 
-def _are_close(first: Mapping[str, float], second: Mapping[str, float]) -> bool:
+def _are_close(first: Mapping[str, float], second: Mapping[str, float], tolerance: float) -> bool:
+    """Returns whether the scores that both have differ by at most this share."""
+
     def is_close(one: float, other: float) -> bool:
         are_both_nan = math.isnan(one) and math.isnan(other)
-        return are_both_nan or math.isclose(one, other, rel_tol=1e-4, abs_tol=1e-6)
+        return are_both_nan or math.isclose(one, other, rel_tol=tolerance, abs_tol=tolerance / 100)
 
-    return first.keys() == second.keys() and all(is_close(first[key], second[key]) for key in first)
+    return all(is_close(first[key], second[key]) for key in first.keys() & second.keys())

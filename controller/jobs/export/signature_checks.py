@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from controller.compat import keras_compat
+from controller.compat import graphs, tf_private
 from controller.engine.model.loader import ScoredModel
 from controller.jobs.export import agreement, runtime
 from controller.solver import steps
@@ -13,6 +13,8 @@ from controller.support.messages import describe_failure
 from controller.types import Nest
 
 _log = logging.getLogger("epicycle")
+
+_FILE_WRITING_OPS = {"Save", "SaveSlices", "SaveV2", "WriteFile"}
 
 
 def require_same(
@@ -22,7 +24,8 @@ def require_same(
     scored: ScoredModel,
 ) -> None:
     """Compares the two on a batch's features if they take those, and else on made-up inputs."""
-    if keras_compat.recurrent_states(scored.model):  # A call would move the state that is scored.
+    if _has_side_effects(signature):
+        _log.debug("The signature %r is not checked, since it writes to a variable or file.", name)
         return
     arguments = _arguments_for(signature.input_signature, scored)
     try:
@@ -37,6 +40,13 @@ def require_same(
             f"Saved and loaded again, the signature {name!r} gives other outputs.",
             "Keep all that it computes with in variables or layers of the model or the Task.",
         )
+
+
+def _has_side_effects(signature: tf.types.experimental.PolymorphicFunction) -> bool:
+    """Returns whether a call would change something, as a stateful RNN or a training step does."""
+    graph = signature.get_concrete_function()
+    written = tf_private.variables_used_by(graph, written=True)
+    return bool(written or graphs.ops_in(graph) & _FILE_WRITING_OPS)
 
 
 def _arguments_for(specs: Nest, scored: ScoredModel) -> Nest:

@@ -41,17 +41,18 @@ def write(scored: ScoredModel, path: str) -> Runtime:
     arrays = {key: _as_array(variable) for key, variable in changed.items()}
     arrays |= {_ADAPTED + key: _as_array(value) for key, value in parts.adapted_tensors().items()}
     arrays[_BASE] = np.array(json.dumps(base, sort_keys=True))
-    np.savez(path, allow_pickle=False, **arrays)
+    np.savez(path, **arrays)  # type: ignore[arg-type]
 
-    try:
-        call = ModelCall(scored.built)
-    except NotCallable:
-        call = None
     whole = {key: _digest_of(variable) for key, variable in weights.items()}
     for variable in changed.values():
         variable.assign(tf.zeros_like(variable))
     load_trained_weights(scored.model, path)
     _require_base(weights, whole, path)
+
+    try:  # This comes last, since a call may write to a weight.
+        call = ModelCall(scored.built)
+    except NotCallable:
+        call = None
     return Runtime(
         name=f"TensorFlow {tf.__version__}",
         call=call and call.peek,

@@ -188,6 +188,12 @@ def test_floats_agree_within_a_share_of_the_largest(found, is_same):
     assert agreement.are_same([expected], [np.array(found)]) == is_same
 
 
+def test_a_masked_logit_hides_no_difference_in_the_others():
+    expected = [np.array([[1.0, -1e9]])]
+    assert agreement.are_same(expected, [np.array([[1.0, -1e9 + 64]])])
+    assert not agreement.are_same(expected, [np.array([[2.0, -1e9]])])
+
+
 @pytest.mark.parametrize(("flipped", "holds"), [(2, True), (3, False)])
 def test_one_example_in_a_thousand_may_be_a_tie(flipped, holds):
     compared = agreement.Agreement()

@@ -105,9 +105,11 @@ class Flattener:
         try:
             self.model_call = call = ModelCall(scored.built)
         except NotCallable as why:
+            cause = why.__cause__
+            detail = f" ({describe_failure(cause)})" if isinstance(cause, Exception) else ""
             raise ConfigError(
-                f"An export to {format_name} calls the model on its features, but {why}. Give the "
-                "Task a serving_signature, and export a SavedModel."
+                f"An export to {format_name} calls the model on its features, but {why}{detail}. "
+                "Give the Task a serving_signature, and export a SavedModel."
             ) from why
         for spec in runtime.leaves_of([call.spec, call.output_specs]):
             if not isinstance(spec, tf.TensorSpec):

@@ -72,7 +72,7 @@ def _convert(flat: FlatFunction) -> "onnx.ModelProto":
 
 
 def _embed_captured_tensors(graph: "onnx.GraphProto", function: ConcreteFunction) -> None:
-    """Makes constants of such as a Normalization's mean, which tf2onnx takes for inputs."""
+    """Turns captured tensors, such as a Normalization's mean, from inputs into constants."""
     from onnx import numpy_helper
 
     values = function.captured_inputs
