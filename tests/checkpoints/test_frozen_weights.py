@@ -213,7 +213,7 @@ def test_a_damaged_file_is_not_linked_again(caplog, harm):
 
 
 def test_a_file_that_was_overwritten_with_the_new_weights_is_not_linked_by_its_old_index():
-    other = BASE | {"c": BASE["a"]}
+    other = {key: -value for key, value in BASE.items()}
     save(1), save(2, other)
     shutil.copyfile(frozen_file(2), frozen_file(1))
     tensors.verify(save(3, other))
