@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 import controller
+from controller.data.readers import image_folder
 from tasks.datasets import ImageFolder
 from tasks.datasets.base import labels_of, share_of_each_class
 
@@ -44,7 +45,7 @@ class ImageSplits:
         """Returns a split's images. `split` may also be the path of another folder."""
         class_names = self.class_names
         if split not in _SPLITS:
-            return self._other_folder(split, class_names)
+            return self._other_images(split, class_names)
         if split != "train" and split in self._folder.own_splits:
             return self._folder.read(split, with_training_ids=True)
         rest = self._folder.training_part
@@ -63,11 +64,12 @@ class ImageSplits:
             rest = rest.subset(~is_held_out)
         return rest
 
-    def _other_folder(self, path: str, class_names: Sequence[str]) -> controller.data.Source:
-        """Returns a folder's loose images, or those of its class folders with their labels."""
-        folder = os.path.expanduser(path)
-        if not os.path.isdir(folder):
+    def _other_images(self, path: str, class_names: Sequence[str]) -> controller.data.Source:
+        """Returns one image, or those of a folder."""
+        expanded = os.path.expanduser(path)
+        if not os.path.exists(expanded):
             raise controller.ConfigError(
-                f"A split is {', '.join(_SPLITS)} or the path of a folder of images, not {path!r}."
+                f"A split is {', '.join(_SPLITS)}, an image or the path of a folder of images, "
+                f"not {path!r}."
             )
-        return controller.data.from_image_folder(folder, self._image_size, class_names=class_names)
+        return image_folder.to_predict_for(expanded, self._image_size, class_names)

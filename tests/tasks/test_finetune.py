@@ -198,6 +198,23 @@ def test_folders_that_cannot_be_split_are_refused():
         ImageSplits("photos", image_size=8).source("train")
 
 
+def test_any_image_or_folder_of_them_can_be_predicted_for():
+    write_photos()
+    splits = ImageSplits("photos", image_size=8)
+    one = splits.source("photos/red/1.png")
+    assert examples_of(one) == {str(Path("photos/red/1.png").resolve())}
+
+    shutil.copytree("photos/red", "new/red")
+    assert list(splits.source("new").labels) == [1] * 10
+    shutil.copy("photos/blue/1.png", "new")
+    with_a_loose_image = splits.source("new")
+    assert (len(with_a_loose_image), with_a_loose_image.labels) == (11, None)
+
+    shutil.copytree("photos", "albums/2024")
+    by_year = splits.source("albums")
+    assert (len(by_year), by_year.labels) == (20, None)
+
+
 def test_augmentation_crops_inside_the_image_and_flips_some():
     ramp = tf.tile(tf.linspace(1.0, 2.0, 8)[None, :, None], [8, 1, 3])
     seeds = tf.constant([[n, 0] for n in range(20)], tf.int64)

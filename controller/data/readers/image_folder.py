@@ -62,12 +62,40 @@ def from_image_folder(
         raise ConfigError(f"There is no folder {folder}.")
     paths, labels, names = _list_images(folder, class_names)
     if not names:
-        unlabelled = Source(_ImageFiles(folder, paths, decoder), len(paths))
-        return unlabelled.map(lambda resized, _seed: decoder.scaled(resized))
+        return _unlabelled(folder, paths, decoder)
     storage = _LabelledImageFiles(folder, paths, decoder, labels=np.array(labels))
     source = Source(storage, len(paths), labels=np.array(labels), class_names=names)
     # A map's seed depends on its place. Without this one, a saved run's draws would change.
     return source.map(lambda resized, label, _seed: (decoder.scaled(resized), label))
+
+
+def to_predict_for(path: str, image_size: images.Size, class_names: Sequence[str]) -> Source:
+    """Returns a source of one image file, or of all of a folder's images at any depth.
+
+    They have labels only if each is in the folder of one of `class_names`.
+    """
+    decoder = images.Decoder(image_size, channels=3)
+    path = files.resolve(path)
+    if not files.is_directory(path):
+        return _unlabelled(os.path.dirname(path), [path], decoder)
+    inside = {name: os.path.join(path, stored) for name, stored in _visible_names(path)}
+    folders = {name for name, entry in inside.items() if files.is_directory(entry)}
+    has_loose_images = any(name.lower().endswith(_DECODABLE) for name in inside.keys() - folders)
+    if folders and folders <= set(class_names) and not has_loose_images:
+        return from_image_folder(path, image_size, class_names=class_names)
+
+    paths, left_out = _images_and_others(path, set(map(_real_path, _with_ancestors(path))))
+    if not paths:
+        raise ConfigError(f"{path} has no images.")
+    _warn_of(left_out, "no image")
+    if not folders.isdisjoint(class_names):
+        _log.warning("Some images of %s are in no known class's folder, so none gets a loss.", path)
+    return _unlabelled(path, paths, decoder)
+
+
+def _unlabelled(folder: str, paths: list[str], decoder: images.Decoder) -> Source:
+    source = Source(_ImageFiles(folder, paths, decoder), len(paths))
+    return source.map(lambda resized, _seed: decoder.scaled(resized))
 
 
 class _ImageFiles(Storage):
