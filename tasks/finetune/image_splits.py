@@ -1,12 +1,18 @@
 """A folder of class folders as three splits, with other folders to predict for."""
 
+import collections
 import functools
+import hashlib
 import logging
 import os
 from collections.abc import Sequence
 
+import numpy as np
+
 import controller
+from controller.data import source as sources
 from controller.data.readers import image_folder
+from controller.support import files
 from tasks.datasets import ImageFolder
 from tasks.datasets.base import labels_of, share_of_each_class
 
@@ -20,7 +26,8 @@ _FEWEST_CLASSES = 2
 class ImageSplits:
     """Gives sources of (image, class id), with pixels in [0, 1].
 
-    A split that has no labelled folder of its own is held out of the training images.
+    A split that has no labelled folder of its own is held out of the training images. The copies
+    of a file fall on one side.
     """
 
     def __init__(self, folder: str, image_size: int) -> None:
@@ -50,19 +57,31 @@ class ImageSplits:
             return self._folder.read(split, with_training_ids=True)
         rest = self._folder.training_part
         missing = [name for name in ("test", "validation") if name not in self._folder.own_splits]
+        if not missing:
+            return rest
+        groups = self._groups
         for number, name in enumerate(missing):
             share_of_rest = _HELD_OUT_SHARE / (1 - number * _HELD_OUT_SHARE)
-            chosen = share_of_each_class(labels_of(rest), share_of_rest)
+            chosen = _share_of_groups(groups, labels_of(rest), share_of_rest)
             is_held_out = controller.data.held_out(rest, chosen, name)
             if not is_held_out.any():
                 raise controller.ConfigError(
                     f"{self._path} has too few images to hold out some for the {name} split. "
-                    "Give each class at least three."
+                    "Give each class at least three different ones."
                 )
             if name == split:
                 return rest.subset(is_held_out)
-            rest = rest.subset(~is_held_out)
+            # Images that are added later go to training, unless they are copies of held-out ones.
+            is_left = ~np.isin(groups, groups[is_held_out])
+            rest = rest.subset(is_left)
+            groups = groups[is_left]
         return rest
+
+    @functools.cached_property
+    def _groups(self) -> np.ndarray:
+        """Returns a number for each training image, which the copies of its file share."""
+        images = self._folder.training_part
+        return _groups_of_copies([sources.describe(images, n) for n in range(len(images))])
 
     def _other_images(self, path: str, class_names: Sequence[str]) -> controller.data.Source:
         """Returns one image, or those of a folder."""
@@ -73,3 +92,30 @@ class ImageSplits:
                 f"not {path!r}."
             )
         return image_folder.to_predict_for(expanded, self._image_size, class_names)
+
+
+def _share_of_groups(groups: np.ndarray, labels: np.ndarray, share: float) -> np.ndarray:
+    """Marks `share` of each class's groups, with all of their images."""
+    numbers, firsts = np.unique(groups, return_index=True)
+    return np.isin(groups, numbers[share_of_each_class(labels[firsts], share)])
+
+
+def _groups_of_copies(paths: Sequence[str]) -> np.ndarray:
+    """Returns for each file the index of the first one that has the same bytes."""
+    by_size = collections.defaultdict(list)
+    for index, path in enumerate(paths):
+        with files.reading(path):
+            by_size[os.path.getsize(path)].append(index)
+    groups = np.arange(len(paths))
+    for indices in by_size.values():
+        if len(indices) == 1:  # It has no copy, so it need not be read.
+            continue
+        first_by_digest: dict[bytes, int] = {}
+        for index in indices:
+            groups[index] = first_by_digest.setdefault(_digest_of(paths[index]), index)
+    return groups
+
+
+def _digest_of(path: str) -> bytes:
+    with files.reading(path), open(path, "rb") as file:
+        return hashlib.sha256(file.read()).digest()

@@ -17,6 +17,7 @@ import tensorflow as tf
 from PIL import Image
 
 import controller
+from controller.data.holdout import Holdouts
 from tasks.finetune import Augmentation, FinetuneImages, Pretrained, scaling
 from tasks.finetune.image_splits import ImageSplits
 from tasks.tabular import Table
@@ -185,6 +186,26 @@ def test_a_split_with_no_folder_is_held_out_of_training(folders, sizes):
     assert list(map(len, sources)) == sizes
     assert len(set.union(*map(examples_of, sources))) == sum(sizes)
     assert all(list(source.class_names) == list(COLOURS) for source in sources)
+
+
+def test_the_copies_of_an_image_share_a_split():
+    def pictures_of_each_split():
+        splits = ImageSplits("photos", image_size=8)
+        paths = [examples_of(splits.source(split)) for split in SPLITS]
+        return [{Path(path).read_bytes() for path in part} for part in paths]
+
+    def copy_all(ending):
+        for path in list(Path("photos").glob("*/*.png")):
+            shutil.copy(path, path.with_stem(path.stem + ending))
+
+    write_photos(count=20)
+    copy_all(" (1)")
+    with Holdouts().in_force():
+        at_first = pictures_of_each_split()
+        assert list(map(len, at_first)) == [28, 6, 6]
+        assert len(set.union(*at_first)) == 40
+        copy_all(" - Copy")
+        assert pictures_of_each_split() == at_first
 
 
 def test_folders_that_cannot_be_split_are_refused():
