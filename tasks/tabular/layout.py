@@ -40,6 +40,12 @@ class Grid:
             return sample.index[is_exact]
         return sample.index[is_wide & (sample.map(str.lower) == column.lower()).any(axis="columns")]
 
+    def is_headed_only_by(self, column: str) -> bool:
+        """Returns whether the first row is this name alone, and is no title above a header."""
+        first = self._cells.index[0]
+        is_alone = self._lengths[first] == 1 and self._cells.loc[first, 0].lower() == column.lower()
+        return bool(is_alone and (self.rows_naming(column) == first).all())
+
     def width(self) -> int:
         """Returns how many cells most rows have."""
         return int(self._lengths[self._cells.index].mode().max())

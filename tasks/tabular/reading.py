@@ -15,6 +15,7 @@ from tasks.tabular import csv_file, layout
 
 _GZIP = b"\x1f\x8b"
 _PARQUET = b"PAR1\x15"  # The last byte begins a page. Without it, this could be a column's name.
+_NO_SEPARATOR = "\x1f"  # No text has this control character, so each line is one cell.
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -82,13 +83,22 @@ class TableReader:
             grid.require_header(header)
         return Sheet(grid.below(header, self.column_names), path, separator).with_names([target])
 
-    def read_another(self, path: str, features: Sequence[str], target: str) -> Sheet:
-        """Returns a file of more rows. It needs no header if the columns' names are a setting."""
+    def read_another(
+        self, path: str, features: Sequence[str], target: str, *, is_free_text: bool = False
+    ) -> Sheet:
+        """Returns a file of more rows. It needs no header if the columns' names are a setting.
+
+        Args:
+          is_free_text: Whether the only feature is a text, which may hold any separator.
+        """
         content = _content(path)
         needed = [*features, target]
         if content.startswith(_PARQUET):
             return self._parquet(content, path, needed).with_names(needed)
         grid, separator = self._grid(content, features[0], path)
+        if is_free_text and grid.is_headed_only_by(features[0]):
+            undivided = dataclasses.replace(self, separator=_NO_SEPARATOR)
+            grid, separator = undivided._grid(content, features[0], path)
         if grid.rows_naming(features[0]).size or not self.column_names:
             header = grid.find_header(features[0])
             if header != self.header_row:

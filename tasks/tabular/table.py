@@ -203,7 +203,9 @@ class Table:
             raise controller.ConfigError(
                 f"A split is {', '.join(_SPLITS)} or the path of a table, not {path!r}."
             )
-        sheet = self._reader.read_another(path, list(self.features), self._target)
+        sheet = self._reader.read_another(
+            path, list(self.features), self._target, is_free_text=self.text_column is not None
+        )
         sheet.require_columns(list(self.features))
         features, labels = self._schema.parse_another(sheet)
         if self.text_column is None:

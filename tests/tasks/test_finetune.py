@@ -163,6 +163,21 @@ def test_a_file_to_predict_for_may_have_only_the_text(texts):
     assert [text.decode() for text in batch["text"].numpy()] == texts
 
 
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["Fine, really", "Dull, sadly", "Long, long"],
+        ["Fine", "Dull, sadly, so", '"Fine", they say', "Long"],
+    ],
+)
+def test_a_file_of_only_texts_needs_no_quotes_around_commas(texts):
+    write_reviews()
+    Path("new.csv").write_text("\n".join(["text", *texts]))
+    source = Table("reviews.csv", "label", text_column="text").source("new.csv")
+    batch = controller.data.source.gather(source, tf.range(len(source)))
+    assert [text.decode() for text in batch["text"].numpy()] == texts
+
+
 def test_a_wrong_text_column_lists_the_others():
     write_reviews()
     with pytest.raises(controller.ConfigError, match=r"TEXT_COLUMN.*one of 'id', 'text'\."):
