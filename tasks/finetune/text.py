@@ -1,6 +1,7 @@
 """The Task that fine-tunes a text encoder to classify a table's texts."""
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 
 import gin
@@ -14,6 +15,8 @@ from tasks.finetune.pretrained import Pretrained
 from tasks.finetune.task import Finetune
 from tasks.finetune.tokenizer import Tokenizer
 from tasks.tabular import Table
+
+_log = logging.getLogger("epicycle")
 
 _FEWEST_TOKENS = 3  # The start, one of the text's own, and the end.
 
@@ -44,6 +47,7 @@ class FinetuneText(Finetune):
         self._sequence_length = checks.integer(
             "FinetuneText.sequence_length", sequence_length, minimum=_FEWEST_TOKENS
         )
+        self._splits_told_of: set[str] = set()
 
     @property
     def class_names(self) -> Sequence[str]:
@@ -71,7 +75,7 @@ class FinetuneText(Finetune):
         return model.backbone
 
     def build_inputs(self, split: str, context: controller.InputContext) -> controller.data.Source:
-        return self.table.source(split, encode=self._encode)
+        return self.table.source(split, encode=functools.partial(self._encode, split))
 
     def serving_signature(self, model: keras.Model) -> tf.types.experimental.PolymorphicFunction:
         tokenize = self._tokenizer.tokenize
@@ -83,8 +87,25 @@ class FinetuneText(Finetune):
 
         return serve
 
-    def _encode(self, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return self._tokenizer.encode(columns[self._text_column])
+    def _encode(self, split: str, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        encoded = self._tokenizer.encode(columns[self._text_column])
+        if "padding_mask" in encoded:
+            self._tell_of_cut_texts(split, is_full=encoded["padding_mask"].all(axis=1))
+        return encoded
+
+    def _tell_of_cut_texts(self, split: str, is_full: np.ndarray) -> None:
+        """Says how many of a split's texts leave no room for padding, once for each split."""
+        if not is_full.any() or split in self._splits_told_of:
+            return
+        self._splits_told_of.add(split)
+        _log.info(
+            "%d of the %d texts of %s are cut at FinetuneText.sequence_length, %d tokens, or just "
+            "fit.",
+            is_full.sum(),
+            len(is_full),
+            split,
+            self._sequence_length,
+        )
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -336,7 +336,8 @@ def test_texts_train_and_resume_predict_and_export(launch_text, launch, presets,
 
     texts = ["A fine film", "dull, dull okapi" * 9]
     pd.DataFrame({"text": texts}).to_csv("new.csv", index=False)
-    launch(gin_file=None, mode="predict", split="new.csv", output="scored.csv")
+    result = launch(gin_file=None, mode="predict", split="new.csv", output="scored.csv")
+    assert "of the 2 texts of new.csv are cut" in result.out
     table = pd.read_csv("scored.csv")
     logits = served(run.export(), tf.constant(texts))
     probabilities = table.filter(like="probabilities")
