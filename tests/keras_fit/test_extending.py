@@ -97,3 +97,15 @@ def test_a_finished_call_has_the_scores_that_validation_freq_now_asks_for():
     assert history(by_us, 4) == pytest.approx(history(by_keras, 4), abs=1e-5)
     with pytest.raises(controller.ConfigError, match="now asks for epoch 1, which the call did"):
         history(by_us, 1)
+
+
+def test_a_call_that_was_extended_with_more_validation_can_be_made_again():
+    def history(epochs, frequency):
+        forget_this_process()
+        x, y = table()
+        options = {"validation_data": (x, y), "validation_freq": frequency, "shuffle": False}
+        return by_us(network(), x, y, epochs=epochs, **options).history
+
+    history(epochs=2, frequency=2)
+    extended = history(epochs=4, frequency=1)
+    assert history(epochs=4, frequency=1) == extended

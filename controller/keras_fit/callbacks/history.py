@@ -115,6 +115,8 @@ class FitCallbacks(CallSequence):
 
     def unvalidated_epochs(self, saved: dict[str, Any]) -> list[int]:
         """Returns the epochs that `validation_freq` now asks for, and a finished call left out."""
+        if saved.get("validation_freq") == self._validation.frequency:
+            return []  # It ended as it is made now, though it may have begun otherwise.
         is_due = self._validation.is_due_in
         return [epoch for epoch, logs in saved["rows"] if is_due(epoch) and not _scores_in(logs)]
 
@@ -254,7 +256,8 @@ class FitCallbacks(CallSequence):
         super().end_training(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "rows": self.rows}
+        frequency = self._validation.frequency
+        return {**super().state_dict(), "rows": self.rows, "validation_freq": frequency}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
