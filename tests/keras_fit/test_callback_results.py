@@ -406,3 +406,14 @@ def test_what_a_callback_keeps_in_classes_and_inner_objects_is_put_back():
         numbers(functools.partial(by_us, hooks=[CrashAfter(at_steps=[7])]))
     for _ in range(2):  # The first resumes, and the second finds the call finished.
         assert numbers(by_us) == pytest.approx(numbers(by_keras), abs=1e-4)
+
+
+def test_what_an_inherited_method_keeps_in_the_subclass_is_put_back():
+    def batches(fit):
+        exec(IN_CLASSES + "class Derived(Tracking): pass", names := {"__name__": "users"})
+        script(fit, names["Derived"]())
+        return names["Derived"].batches, names["Tracking"].batches, len(names["Tracking"].losses)
+
+    with pytest.raises(Crash):
+        batches(functools.partial(by_us, hooks=[CrashAfter(at_steps=[7])]))
+    assert batches(by_us) == batches(by_keras)

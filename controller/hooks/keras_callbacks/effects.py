@@ -44,7 +44,7 @@ class Effects:
         self._callback = callback
         self._stock = callback_states.stock_bases(callback)
         self.reading = python_code.read_methods(callback, _METHODS, except_of=self._stock)
-        self.reading.outer_state += self._attributes_of_its_class()
+        self.reading.outer_state += list(self._attributes_of_its_class())
 
     @property
     def changes_logs(self) -> bool:
@@ -142,13 +142,19 @@ class Effects:
         """Yields those that it changes through `self`, as a list in the class's body."""
         bodies = self.reading.bodies
         names = set().union(*(bytecode.filled_attributes(body.instructions) for body in bodies))
+        assigned = set()
         if any(map(_looks_up_a_class, bodies)):
             names = self.changed_attributes
+            instructions = (each for body in bodies for each in body.instructions)
+            assigned = {each.argument for each in instructions if each.op == "STORE_ATTR"}
         own_classes = [base for base in type(self._callback).__mro__ if base not in self._stock]
         for name in sorted(names - vars(self._callback).keys()):
             home = next((base for base in own_classes[:-1] if name in vars(base)), None)
             if home and not hasattr(vars(home)[name], "__get__"):  # That is a property or a method.
-                yield SharedAttribute(name, home)
+                shared = SharedAttribute(name, home)
+                # `type(self).name = value` writes to the subclass, wherever the name was defined.
+                is_of_subclass = name in assigned and shared not in self.reading.outer_state
+                yield SharedAttribute(name, type(self._callback)) if is_of_subclass else shared
 
     @functools.cached_property
     def _code_of_methods(self) -> list[object]:
