@@ -90,7 +90,7 @@ class FinetuneText(Finetune):
     def _encode(self, split: str, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         encoded = self._tokenizer.encode(columns[self._text_column])
         if "padding_mask" in encoded:
-            self._tell_of_cut_texts(split, is_full=encoded["padding_mask"].all(axis=1))
+            self._tell_of_cut_texts(split, is_full=encoded["padding_mask"].min(axis=1) > 0)
         return encoded
 
     def _tell_of_cut_texts(self, split: str, is_full: np.ndarray) -> None:
