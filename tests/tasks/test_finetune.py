@@ -17,6 +17,7 @@ import tensorflow as tf
 from PIL import Image
 
 import controller
+from controller.data.holdout import Holdouts
 from tasks.finetune import Augmentation, FinetuneImages, Pretrained, scaling
 from tasks.finetune.image_splits import ImageSplits
 from tasks.tabular import Table
@@ -162,6 +163,21 @@ def test_a_file_to_predict_for_may_have_only_the_text(texts):
     assert [text.decode() for text in batch["text"].numpy()] == texts
 
 
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["Fine, really", "Dull, sadly", "Long, long"],
+        ["Fine", "Dull, sadly, so", '"Fine", they say', "Long"],
+    ],
+)
+def test_a_file_of_only_texts_needs_no_quotes_around_commas(texts):
+    write_reviews()
+    Path("new.csv").write_text("\n".join(["text", *texts]))
+    source = Table("reviews.csv", "label", text_column="text").source("new.csv")
+    batch = controller.data.source.gather(source, tf.range(len(source)))
+    assert [text.decode() for text in batch["text"].numpy()] == texts
+
+
 def test_a_wrong_text_column_lists_the_others():
     write_reviews()
     with pytest.raises(controller.ConfigError, match=r"TEXT_COLUMN.*one of 'id', 'text'\."):
@@ -187,6 +203,26 @@ def test_a_split_with_no_folder_is_held_out_of_training(folders, sizes):
     assert all(list(source.class_names) == list(COLOURS) for source in sources)
 
 
+def test_the_copies_of_an_image_share_a_split():
+    def pictures_of_each_split():
+        splits = ImageSplits("photos", image_size=8)
+        paths = [examples_of(splits.source(split)) for split in SPLITS]
+        return [{Path(path).read_bytes() for path in part} for part in paths]
+
+    def copy_all(ending):
+        for path in list(Path("photos").glob("*/*.png")):
+            shutil.copy(path, path.with_stem(path.stem + ending))
+
+    write_photos(count=20)
+    copy_all(" (1)")
+    with Holdouts().in_force():
+        at_first = pictures_of_each_split()
+        assert list(map(len, at_first)) == [28, 6, 6]
+        assert len(set.union(*at_first)) == 40
+        copy_all(" - Copy")
+        assert pictures_of_each_split() == at_first
+
+
 def test_folders_that_cannot_be_split_are_refused():
     write_photos(count=2)
     with pytest.raises(controller.ConfigError, match="too few images"):
@@ -196,6 +232,23 @@ def test_folders_that_cannot_be_split_are_refused():
     shutil.rmtree("photos/red")
     with pytest.raises(controller.ConfigError, match="only the class 'blue'"):
         ImageSplits("photos", image_size=8).source("train")
+
+
+def test_any_image_or_folder_of_them_can_be_predicted_for():
+    write_photos()
+    splits = ImageSplits("photos", image_size=8)
+    one = splits.source("photos/red/1.png")
+    assert examples_of(one) == {str(Path("photos/red/1.png").resolve())}
+
+    shutil.copytree("photos/red", "new/red")
+    assert list(splits.source("new").labels) == [1] * 10
+    shutil.copy("photos/blue/1.png", "new")
+    with_a_loose_image = splits.source("new")
+    assert (len(with_a_loose_image), with_a_loose_image.labels) == (11, None)
+
+    shutil.copytree("photos", "albums/2024")
+    by_year = splits.source("albums")
+    assert (len(by_year), by_year.labels) == (20, None)
 
 
 def test_augmentation_crops_inside_the_image_and_flips_some():
@@ -283,7 +336,8 @@ def test_texts_train_and_resume_predict_and_export(launch_text, launch, presets,
 
     texts = ["A fine film", "dull, dull okapi" * 9]
     pd.DataFrame({"text": texts}).to_csv("new.csv", index=False)
-    launch(gin_file=None, mode="predict", split="new.csv", output="scored.csv")
+    result = launch(gin_file=None, mode="predict", split="new.csv", output="scored.csv")
+    assert "of the 2 texts of new.csv are cut" in result.out
     table = pd.read_csv("scored.csv")
     logits = served(run.export(), tf.constant(texts))
     probabilities = table.filter(like="probabilities")
