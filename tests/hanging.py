@@ -114,8 +114,10 @@ class ReadAheadHangs(toy.Toy):
             return super().build_inputs(split, context)
 
         def batches():
+            is_the_trial = not Path("hang").exists()  # Its read ahead may outlast it.
             yield from [toy.examples(8, 0)] * 40
-            hang()
+            if not is_the_trial:
+                hang()
 
         spec = tuple(map(tf.TensorSpec.from_tensor, map(tf.constant, toy.examples(8, 0))))
         dataset = tf.data.Dataset.from_generator(batches, output_signature=spec).prefetch(50)

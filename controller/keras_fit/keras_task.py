@@ -15,6 +15,7 @@ from controller.compat.variables import MODELS
 from controller.engine.model.loader import ScoredModel
 from controller.engine.step.factory import Evaluation, factory_for
 from controller.errors import ConfigError
+from controller.jobs.export.preprocessing import check_code_left_out
 from controller.jobs.export.saved_model import Signatures, default_signatures
 from controller.jobs.predict import outputs_apart
 from controller.keras_fit import inputs as keras_inputs
@@ -161,6 +162,11 @@ def _signatures(task: KerasTask, scored: ScoredModel) -> Signatures | None:
     return own_predict.signatures(scored, task.raw or task.given_splits())
 
 
+def _check_predict_left_out(task: KerasTask, scored: ScoredModel) -> None:
+    if methods.is_own(scored.model, "predict"):
+        own_predict.require_same_as_call(scored, task.raw or task.given_splits())
+
+
 def _outputs(task: KerasTask, scored: ScoredModel, split: str) -> Nest | None:
     if not methods.is_own(scored.model, "predict"):
         return None
@@ -170,6 +176,7 @@ def _outputs(task: KerasTask, scored: ScoredModel, split: str) -> Nest | None:
 
 factory_for.register(KerasTask, _Factory)
 default_signatures.register(KerasTask, _signatures)
+check_code_left_out.register(KerasTask, _check_predict_left_out)
 outputs_apart.register(KerasTask, _outputs)
 
 

@@ -24,6 +24,8 @@ from controller.support.layout import Name
 
 _log = logging.getLogger("epicycle")
 
+_Write = Callable[[ScoredModel, str], Runtime]
+
 
 def export(
     experiment: Experiment,
@@ -72,6 +74,8 @@ class _Exporter:
         self._writer = export_format.writer()
         if not export_format.applies_serving_signature:
             preprocessing.check_layers_left_out(scored)
+        if export_format.is_converted:
+            preprocessing.check_code_left_out(scored.built.task, scored)
         if export_format.outlives_bindings:
             require_free_of_bindings(experiment, scored)
 
@@ -117,24 +121,37 @@ class _Exporter:
         for state in keras_compat.recurrent_states(scored.model):
             state.assign(tf.zeros_like(state))  # It was scored from a state of zeros.
         prover = Prover(scored, experiment.objective, experiment.hooks.evaluation.eval_steps)
-        ways = [self._writer.write]
-        if hasattr(self._writer, "write_instead"):
-            ways.append(self._writer.write_instead)
         with portable.computing(scored.built):
-            for write in ways:
-                loaded = self._write(write, draft)
-                proof = prover.measure(loaded)
-                fault = prover.find_fault(proof, self._format)
-                if fault is None:
-                    return proof, loaded.advice
-                if write is not ways[-1]:
-                    _log.info("%s Trying another way.", fault.problem)
-        assert fault
+            write = self._writer.write
+            if hasattr(self._writer, "write_instead"):
+                if result := self._try_writing(write, draft, prover):
+                    return result
+                write = self._writer.write_instead
+            loaded = self._write(write, draft)
+            proof = prover.measure(loaded)
+        fault = prover.find_fault(proof, self._format)
+        if fault is None:
+            return proof, loaded.advice
         scored.acceptance.require(fault.problem, fault.remedy)
         self._note().require_may_replace(target)  # It now counts as one that was not scored.
         return proof, loaded.advice
 
-    def _write(self, write: Callable[[ScoredModel, str], Runtime], draft: str) -> Runtime:
+    def _try_writing(self, write: _Write, draft: str, prover: Prover) -> tuple[Proof, str] | None:
+        """Works like `_write_and_prove`, but for a fault it says why and returns None."""
+        try:
+            loaded = self._write(write, draft)
+        except ConfigError as error:
+            problem = error.message.partition("\n")[0]
+        else:
+            proof = prover.measure(loaded)
+            fault = prover.find_fault(proof, self._format)
+            if fault is None:
+                return proof, loaded.advice
+            problem = fault.problem
+        _log.info("Trying another way, after this: %s", problem)
+        return None
+
+    def _write(self, write: _Write, draft: str) -> Runtime:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._scored.built.tracer.explaining_export())
             if self._format.outlives_bindings:

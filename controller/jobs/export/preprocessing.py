@@ -1,5 +1,6 @@
 """Looks for the preprocessing layers that an export of the bare model would leave out."""
 
+import functools
 import logging
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ from controller.engine.model.loader import ScoredModel
 from controller.engine.parts import ModelParts
 from controller.errors import ConfigError
 from controller.solver import steps
+from controller.task import Task
 
 _log = logging.getLogger("epicycle")
 
@@ -42,6 +44,11 @@ def check_layers_left_out(scored: ScoredModel) -> None:
             "features, apply it in the Task's serving_signature, and export a SavedModel.",
             states[0][0],
         )
+
+
+@functools.singledispatch
+def check_code_left_out(task: Task, scored: ScoredModel) -> None:
+    """Refuses to leave out code around the model's call, for a kind of Task that registers some."""
 
 
 def _turns_numbers_into_numbers(state: adapted.State, takes_integers: bool) -> bool:

@@ -83,6 +83,22 @@ def signatures(scored: ScoredModel, splits: GivenSplits) -> saved_model.Signatur
     ) from faults[0]
 
 
+def require_same_as_call(scored: ScoredModel, splits: GivenSplits) -> None:
+    """Refuses to export the bare call, if that takes what `predict` takes and answers otherwise."""
+    model = scored.model
+    sample = _raw_sample(scored, splits)
+    try:
+        outputs = model(sample, training=False)
+    except (ValueError, TypeError, tf.errors.OpError):
+        return  # So the export's users get an error too, as for text in the place of token ids.
+    if not _are_close(outputs, predict(model, given_data.as_numpy(sample)), tolerance=1e-2):
+        scored.acceptance.require(
+            f"This format holds only the model's call, and {type(model).__name__}.predict gives "
+            "other results for the same input, as when it scales images first.",
+            "Export a SavedModel, or make that step a layer of the model.",
+        )
+
+
 def _raw_sample(scored: ScoredModel, splits: GivenSplits) -> Nest:
     """Returns a few examples as `predict` takes them. A generator's are the reader's."""
     x, _, _ = splits.of("train")

@@ -153,6 +153,16 @@ def test_int8_that_loses_much_of_the_score_is_refused():
     assert note["scores"]["accuracy"] < 0.6 and "Quantising" in note["accepted_changes"][0]
 
 
+def test_a_model_whose_own_predict_scales_its_input_is_refused():
+    class Scaling(keras.Sequential):
+        def predict(self, x, **options):
+            return super().predict(x / 255, **options)
+
+    run = fitted(keras, Scaling([keras.Input((4,)), keras.layers.Dense(3)]), examples(4))
+    with pytest.raises(ConfigError, match=r"Scaling\.predict gives other results"):
+        run.export(format="litert")
+
+
 def test_int8_needs_a_validation_split():
     run = fitted(keras, mlp(keras), examples(4), validation=None)
     with pytest.raises(ConfigError, match="cannot be measured, since the run has no validation"):
