@@ -105,7 +105,7 @@ def report(title, pairs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", help="Where to save. By default, the temporary directory.")
     arguments = parser.parse_args()
 

@@ -73,6 +73,7 @@ class Probe:
         self._parts = parts
         self._recurrent_states = keras_compat.recurrent_states(parts.model)
         self._is_half = any("16" in str(layer.compute_dtype) for layer in parts.layers.values())
+        self._num_weights = graphs.count_elements(*parts.variables.values())
         self._traced: dict[bytes, _TracedCall] = {}  # By the serialized specs of the inputs.
         self._digests: dict[int, CallDigests] = {}  # By the id of a traced function.
         self._offered: Iterator[Inputs] | None = None  # Until one is chosen.
@@ -184,8 +185,7 @@ class Probe:
         num_bytes = sum(np.asarray(leaf).nbytes for leaf in leaves if leaf is not None)
         batch_size = int(steps.count_examples(features))
         rows_that_fit = batch_size * _MAX_INPUT_BYTES // max(num_bytes, 1)
-        num_weights = graphs.count_elements(*self._parts.variables.values())
-        rows_in_time = _MAX_WEIGHTS_TIMES_EXAMPLES // max(num_weights, 1)
+        rows_in_time = _MAX_WEIGHTS_TIMES_EXAMPLES // max(self._num_weights, 1)
         rows = max(min(batch_size, _MAX_EXAMPLES, rows_that_fit, rows_in_time), 1)
 
         states = map(adapted.state_of, self._parts.adaptable.values())
@@ -249,7 +249,9 @@ class Probe:
     def _outputs(self, inputs: Inputs) -> list[tf.Tensor]:
         """Runs the model, and leaves its variables as they were."""
         function, rollback = self._trace(microbatches.spec_of(inputs))
-        with rollback.undoing(), tf_private.unoptimized():
+        # Only for a large model does Grappler save more than it costs, as on a tied embedding.
+        is_large = self._num_weights > _MAX_WEIGHTS_TIMES_EXAMPLES
+        with rollback.undoing(), contextlib.nullcontext() if is_large else tf_private.unoptimized():
             return function(inputs)
 
     def _call_model(self, inputs: Inputs) -> list[tf.Tensor]:
