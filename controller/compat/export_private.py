@@ -9,6 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 from controller.compat import adapted
+from controller.compat.keras_private import with_attributes
 from controller.types import Layer, Model, Nest
 
 _Context = contextlib.AbstractContextManager[None]
@@ -27,18 +28,18 @@ def computing_in_float32(layers: Iterable[Layer]) -> Iterator[None]:
     """Has the layers of mixed precision compute in float32, for a block."""
     with contextlib.ExitStack() as patches:
         for layer in filter(is_mixed, layers):
-            patches.enter_context(_with_attributes(layer, _attributes_for_float32(layer)))
+            patches.enter_context(with_attributes(layer, _attributes_for_float32(layer)))
         yield
 
 
 def calling_instead(model: Model, call: Callable[..., Nest]) -> _Context:
     """Returns a context in which `call` stands in for the `call` method of this one model."""
-    return _with_attributes(model, {"call": call})
+    return with_attributes(model, {"call": call})
 
 
 def without_cudnn(layer: Layer) -> _Context:
     """Returns a context in which a recurrent layer of Keras 3 uses ops that a CPU has too."""
-    return _with_attributes(layer, {"use_cudnn": False})
+    return with_attributes(layer, {"use_cudnn": False})
 
 
 def give_logits_like(original: Nest, probabilities: Nest) -> None:
@@ -82,17 +83,3 @@ def _unrounded_statistics(layer: Layer) -> dict[str, tf.Tensor]:
             array = array * np.ones(shape_of_kept_axes, np.float32)
         statistics[name] = tf.reshape(array, shape)
     return statistics
-
-
-@contextlib.contextmanager
-def _with_attributes(layer: Layer, values: dict[str, object]) -> Iterator[None]:
-    """Sets attributes past Keras's tracking, and afterwards puts back those alone."""
-    attributes = vars(layer)
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(before)

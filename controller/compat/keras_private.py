@@ -448,7 +448,7 @@ def updating_by_age(
             name: _legacy_apply_by_age(optimizer, name, age_of, nadam_product)
             for name in ("_resource_apply_dense", "_resource_apply_sparse")
         }
-    with _with_attributes(optimizer, methods):
+    with with_attributes(optimizer, methods):
         yield
 
 
@@ -473,7 +473,7 @@ def _update_step_by_age(
             overrides["_u_product_counter"] = -1
         elif "_u_product" in vars(optimizer):
             overrides["_u_product"] = nadam_product(age + 1, 1)
-        with _with_attributes(optimizer, overrides):
+        with with_attributes(optimizer, overrides):
             return usual_step(gradient, variable, *rate)
 
     return update_step
@@ -499,7 +499,7 @@ def _legacy_apply_by_age(
                 overrides["_m_cache"] = types.SimpleNamespace(dtype=None)
                 overrides["_m_cache_read"] = nadam_product(age, optimizer._initial_decay)
             apply_state = {(device, dtype): {}}
-            with _with_attributes(optimizer, overrides):
+            with with_attributes(optimizer, overrides):
                 optimizer._prepare_local(device, dtype, apply_state)
         return usual_apply(gradient, variable, *indices, apply_state=apply_state)
 
@@ -507,7 +507,7 @@ def _legacy_apply_by_age(
 
 
 @contextlib.contextmanager
-def _with_attributes(owner: object, values: Mapping[str, object]) -> Iterator[None]:
+def with_attributes(owner: object, values: Mapping[str, object]) -> Iterator[None]:
     """Sets attributes for a block, without Keras's tracking of what is assigned."""
     attributes = vars(owner)
     previous = {name: attributes[name] for name in values if name in attributes}

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import export_private
+from controller.compat import export_private, keras_private
 
 BOTH = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
 
@@ -55,3 +55,11 @@ def test_a_recurrent_layer_goes_without_cudnn_for_a_while():
         assert layer(tf.ones([1, 3, 2])).shape == (1, 2)
     with pytest.raises(ValueError, match="cuDNN"):
         layer(tf.ones([1, 3, 2]))
+
+
+@BOTH
+def test_an_attribute_is_set_for_a_while_without_being_tracked(k):
+    layer = k.layers.Dense(2)
+    with keras_private.with_attributes(layer, {"units": 3, "extra": tf.Variable(1.0)}):
+        assert layer.units == 3 and not layer.variables
+    assert layer.units == 2 and not hasattr(layer, "extra")

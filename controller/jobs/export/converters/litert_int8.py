@@ -6,7 +6,6 @@ stored as integers. LiteRT then quantises the input of each product as it runs.
 """
 
 import dataclasses
-import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,15 +15,12 @@ from controller.compat import graphs
 from controller.engine.inputs import kinds
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.loader import ScoredModel
-from controller.errors import ConfigError
 from controller.jobs.export.converters import litert
 from controller.jobs.export.converters.flat_function import FlatFunction, Flattener
 from controller.jobs.export.runtime import Runtime
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.solver import steps
 from controller.types import Nest
-
-_log = logging.getLogger("epicycle")
 
 CALIBRATION_EXAMPLES = 256
 
@@ -36,16 +32,6 @@ def write(scored: ScoredModel, path: str) -> Runtime:
     flattener = Flattener(scored, litert.NAME)
     if _has_loop(flattener):  # Calibrating one crashes the process.
         return write_instead(scored, path)
-    try:
-        return _write_calibrated(scored, flattener, path)
-    except ConfigError as error:  # The training data may be used up, or have another shape.
-        cause = error.message.partition("\n")[0]
-    loaded = write_instead(scored, path)  # This reports any fault that is not the calibration's.
-    _log.warning("Only the weights are quantised, since calibration failed. %s", cause)
-    return loaded
-
-
-def _write_calibrated(scored: ScoredModel, flattener: Flattener, path: str) -> Runtime:
     batches = list(_training_features(scored.built))
 
     def configure(converter: tf.lite.TFLiteConverter, flat: FlatFunction) -> None:
