@@ -116,6 +116,12 @@ def test_an_op_that_a_converter_lacks_is_named_with_its_layer(k):
     assert not Path("run/export").exists()
 
 
+def test_a_type_that_a_converter_lacks_is_named():
+    model = mlp(keras, keras.layers.Dense(4, dtype="float64", name="wide"))
+    with pytest.raises(ConfigError, match="for float64 in the layer 'wide'"):
+        fitted(keras, model, examples(4)).export(format="litert")
+
+
 def test_int8_is_calibrated_on_all_of_sorted_training_data(monkeypatch):
     monkeypatch.setattr(litert_int8, "CALIBRATION_EXAMPLES", 32)
     x, y = examples(4, count=128)
