@@ -17,7 +17,8 @@ from controller.data.episodic import episodes
 from controller.data.holdout import held_out
 from controller.data.indexable import from_indexable
 from controller.data.mixing import mix
-from controller.data.readers.image_folder import from_image_folder
+from controller.data.readers.copies import first_copies
+from controller.data.readers.image_folder import from_image_folder, from_images
 from controller.data.readers.meta_dataset import from_meta_dataset, meta_dataset_splits
 from controller.data.readers.parquet import from_parquet
 from controller.data.readers.tfrecords import from_tfrecords
@@ -26,8 +27,10 @@ from controller.data.source import Source
 __all__ = [
     "Source",
     "episodes",
+    "first_copies",
     "from_arrays",
     "from_image_folder",
+    "from_images",
     "from_indexable",
     "from_meta_dataset",
     "from_parquet",

@@ -7,6 +7,7 @@ predictions.
 - `FinetuneText` (`text`) reads a `Table` of `tasks.tabular`, and encodes it with a `tokenizer`.
 - `FinetuneImages` (`images`) reads the `ImageSplits` (`image_splits`) of a folder, and applies an
   `Augmentation` (`augmentation`) in training. Its model begins with the backbone's own `scaling`.
+- `settings` checks the values that gin gives them.
 """
 
 from tasks.finetune.augmentation import Augmentation

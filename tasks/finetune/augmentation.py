@@ -5,7 +5,7 @@ import math
 import gin
 import tensorflow as tf
 
-from controller.support import checks
+from tasks.finetune import settings
 
 _MAX_STRETCH = 4 / 3  # Of a crop's width against its height, or the other way round.
 
@@ -20,10 +20,8 @@ class Augmentation:
     """
 
     def __init__(self, min_crop_area: float = 0.5, flip: bool = True) -> None:
-        self._min_crop_area = checks.number(
-            "Augmentation.min_crop_area", min_crop_area, positive=True, at_most=1
-        )
-        self._flip = checks.boolean("Augmentation.flip", flip)
+        self._min_crop_area = settings.share("Augmentation.min_crop_area", min_crop_area)
+        self._flip = settings.switch("Augmentation.flip", flip)
 
     def __call__(
         self, image: tf.Tensor, label: tf.Tensor, seed: tf.Tensor

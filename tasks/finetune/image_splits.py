@@ -1,8 +1,6 @@
 """A folder of class folders as three splits, with other folders to predict for."""
 
-import collections
 import functools
-import hashlib
 import logging
 import os
 from collections.abc import Sequence
@@ -10,9 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 import controller
-from controller.data import source as sources
-from controller.data.readers import image_folder
-from controller.support import files
 from tasks.datasets import ImageFolder
 from tasks.datasets.base import labels_of, share_of_each_class
 
@@ -80,8 +75,7 @@ class ImageSplits:
     @functools.cached_property
     def _groups(self) -> np.ndarray:
         """Returns a number for each training image, which the copies of its file share."""
-        images = self._folder.training_part
-        return _groups_of_copies([sources.describe(images, n) for n in range(len(images))])
+        return controller.data.first_copies(self._folder.training_part)
 
     def _other_images(self, path: str, class_names: Sequence[str]) -> controller.data.Source:
         """Returns one image, or those of a folder."""
@@ -91,31 +85,10 @@ class ImageSplits:
                 f"A split is {', '.join(_SPLITS)}, an image or the path of a folder of images, "
                 f"not {path!r}."
             )
-        return image_folder.to_predict_for(expanded, self._image_size, class_names)
+        return controller.data.from_images(expanded, self._image_size, class_names)
 
 
 def _share_of_groups(groups: np.ndarray, labels: np.ndarray, share: float) -> np.ndarray:
     """Marks `share` of each class's groups, with all of their images."""
     numbers, firsts = np.unique(groups, return_index=True)
     return np.isin(groups, numbers[share_of_each_class(labels[firsts], share)])
-
-
-def _groups_of_copies(paths: Sequence[str]) -> np.ndarray:
-    """Returns for each file the index of the first one that has the same bytes."""
-    by_size = collections.defaultdict(list)
-    for index, path in enumerate(paths):
-        with files.reading(path):
-            by_size[os.path.getsize(path)].append(index)
-    groups = np.arange(len(paths))
-    for indices in by_size.values():
-        if len(indices) == 1:  # It has no copy, so it need not be read.
-            continue
-        first_by_digest: dict[bytes, int] = {}
-        for index in indices:
-            groups[index] = first_by_digest.setdefault(_digest_of(paths[index]), index)
-    return groups
-
-
-def _digest_of(path: str) -> bytes:
-    with files.reading(path), open(path, "rb") as file:
-        return hashlib.sha256(file.read()).digest()

@@ -8,7 +8,7 @@ import gin
 import keras
 
 import controller
-from controller.support import checks
+from tasks.finetune import settings
 from tasks.finetune.augmentation import Augmentation
 from tasks.finetune.image_splits import ImageSplits
 from tasks.finetune.pretrained import Pretrained
@@ -45,9 +45,9 @@ class FinetuneImages(Finetune):
                 setting="FinetuneImages.data_dir",
             )
         self._data_dir = data_dir
-        self._image_size = checks.optional_integer("FinetuneImages.image_size", image_size)
+        self._image_size = settings.whole_number_or_none("FinetuneImages.image_size", image_size)
         self._augmentation = augmentation
-        self._freeze_batch_norm = checks.boolean(
+        self._freeze_batch_norm = settings.switch(
             "FinetuneImages.freeze_batch_norm", freeze_batch_norm
         )
 

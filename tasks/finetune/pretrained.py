@@ -2,17 +2,18 @@
 
 import contextlib
 import importlib
+import importlib.util
 import json
 import os
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import gin
 import keras
 
 import controller
-from controller.support import checks, extras
-from controller.types import Json
+from tasks.finetune import settings
 
 _HUGGING_FACE = "hf://"
 # A config that KerasHub does not know gives a KeyError. Hugging Face's errors are OSErrors.
@@ -32,10 +33,14 @@ class Pretrained:
     def __init__(
         self, name: str = gin.REQUIRED, load_weights: bool = True, lora_rank: int | None = None
     ) -> None:
-        extras.require("keras_hub", extra="hub", user="Fine-tuning")
-        self.name = checks.text("Pretrained.name", name)
-        self.load_weights = checks.boolean("Pretrained.load_weights", load_weights)
-        self.lora_rank = checks.optional_integer("Pretrained.lora_rank", lora_rank)
+        if importlib.util.find_spec("keras_hub") is None:
+            raise controller.ConfigError(
+                "Fine-tuning needs keras_hub, which is not installed. Install Epicycle's `hub` "
+                "extra: pip install '.[hub]' in its checkout."
+            )
+        self.name = settings.text("Pretrained.name", name)
+        self.load_weights = settings.switch("Pretrained.load_weights", load_weights)
+        self.lora_rank = settings.whole_number_or_none("Pretrained.lora_rank", lora_rank)
 
     def classifier(self, kind: str, num_classes: int) -> keras.Model:
         """Returns the backbone under a new head. It gives logits, and does no preprocessing.
@@ -70,7 +75,7 @@ class Pretrained:
             preprocessor = keras_hub.models.ImageClassifierPreprocessor.from_preset(preset)
         return preprocessor.image_converter
 
-    def read_json(self, file_name: str) -> dict[str, Json]:
+    def read_json(self, file_name: str) -> dict[str, Any]:
         """Returns one of the files that come with a model in a folder or on Hugging Face."""
         with self._loading("ImageClassifier") as (_, preset):
             path = os.path.join(preset, file_name)

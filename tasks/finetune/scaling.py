@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from controller.types import Json
 from tasks.finetune.pretrained import Pretrained
 
 _USUAL_SIZE = 224
@@ -37,7 +37,7 @@ def scaling_of(pretrained: Pretrained) -> Scaling:
     )
 
 
-def _from_transformers(config: Mapping[str, Json]) -> Scaling:
+def _from_transformers(config: Mapping[str, Any]) -> Scaling:
     """Reads the settings of one of Transformers' image processors."""
     size = config.get("crop_size") or config.get("size", _USUAL_SIZE)
     factor = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0

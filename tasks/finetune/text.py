@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import controller
-from controller.support import checks
+from tasks.finetune import settings
 from tasks.finetune.pretrained import Pretrained
 from tasks.finetune.task import Finetune
 from tasks.finetune.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ class FinetuneText(Finetune):
             )
         self.table = table
         self._text_column = table.text_column
-        self._sequence_length = checks.integer(
+        self._sequence_length = settings.whole_number(
             "FinetuneText.sequence_length", sequence_length, minimum=_FEWEST_TOKENS
         )
         self._splits_told_of: set[str] = set()

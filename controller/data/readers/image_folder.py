@@ -69,7 +69,7 @@ def from_image_folder(
     return source.map(lambda resized, label, _seed: (decoder.scaled(resized), label))
 
 
-def to_predict_for(path: str, image_size: images.Size, class_names: Sequence[str]) -> Source:
+def from_images(path: str, image_size: images.Size, class_names: Sequence[str]) -> Source:
     """Returns a source of one image file, or of all of a folder's images at any depth.
 
     They have labels only if each is in the folder of one of `class_names`.
