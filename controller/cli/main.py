@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import io
-import json
 import logging
 import os
 import signal
@@ -17,7 +16,7 @@ from controller import api
 from controller.cli import blame_report, compare_report, flags, plan_report, status_report
 from controller.display import console
 from controller.errors import EpicycleError, Terminated
-from controller.support import files, stopping
+from controller.support import files, stopping, text
 from controller.types import Json
 
 _log = logging.getLogger("epicycle")
@@ -143,9 +142,7 @@ def _keeping_json_clean(options: FlagValues) -> contextlib.AbstractContextManage
 def _print_report(report: Json, render: Callable[[Json], str], options: FlagValues) -> int:
     """Prints a report as JSON or as text, and returns the exit code of success."""
     if options.json:
-        # JSON has no NaN or infinity, so they become null.
-        strict = json.loads(json.dumps(report), parse_constant=lambda _: None)
-        console.show(json.dumps(strict, indent=2), sys.stdout)
+        console.show(text.as_strict_json(report, indent=2), sys.stdout)
     else:
         console.show(render(report), sys.stdout)
     return 0

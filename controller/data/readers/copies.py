@@ -23,10 +23,6 @@ def first_copies(images: sources.Source) -> np.ndarray:
             continue
         first_by_digest: dict[bytes, int] = {}
         for index in indices:
-            groups[index] = first_by_digest.setdefault(_digest_of(paths[index]), index)
+            digest = hashlib.sha256(files.read(paths[index])).digest()
+            groups[index] = first_by_digest.setdefault(digest, index)
     return groups
-
-
-def _digest_of(path: str) -> bytes:
-    with files.reading(path), open(path, "rb") as file:
-        return hashlib.sha256(file.read()).digest()

@@ -251,7 +251,8 @@ class Probe:
         function, rollback = self._trace(microbatches.spec_of(inputs))
         # Only for a large model does Grappler save more than it costs, as on a tied embedding.
         is_large = self._num_weights > _MAX_WEIGHTS_TIMES_EXAMPLES
-        with rollback.undoing(), contextlib.nullcontext() if is_large else tf_private.unoptimized():
+        options = contextlib.nullcontext() if is_large else tf_private.unoptimized()
+        with rollback.undoing(), options:
             return function(inputs)
 
     def _call_model(self, inputs: Inputs) -> list[tf.Tensor]:

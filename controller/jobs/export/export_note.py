@@ -10,7 +10,7 @@ from controller.errors import ConfigError
 from controller.jobs.export.proof import Proof
 from controller.records.journal import Journal
 from controller.records.ranking.scores import Scores
-from controller.support import files
+from controller.support import files, text
 from controller.types import Json
 
 FOLDER = "assets.extra"  # Where a SavedModel keeps what TensorFlow itself does not read.
@@ -65,9 +65,7 @@ class ExportNote:
 
     def _as_bytes(self, proof: Proof, **more: Json) -> bytes:
         content = dataclasses.asdict(self) | dataclasses.asdict(proof) | more
-        # JSON has no NaN or infinity, so they become null.
-        strict = json.loads(json.dumps(content), parse_constant=lambda _: None)
-        return json.dumps(strict, indent=1).encode() + b"\n"
+        return text.as_strict_json(content, indent=1).encode() + b"\n"
 
 
 def path_in(folder: str) -> str:

@@ -28,7 +28,7 @@ def computing(built: BuiltModel) -> Iterator[None]:
         for layer in recurrent:
             stack.enter_context(export_private.without_cudnn(layer))
         stack.enter_context(_without_tf32())
-        stack.enter_context(_with_fresh_traces())
+        stack.enter_context(with_fresh_traces())
         yield
 
 
@@ -36,7 +36,7 @@ def _needs_16_bits(built: BuiltModel, layers: Collection[Layer]) -> bool:
     """Returns whether a model of mixed precision fails in float32, and warns if so."""
     if not any(map(export_private.is_mixed, layers)):
         return False
-    with _in_float32(layers), _with_fresh_traces():
+    with _in_float32(layers), with_fresh_traces():
         failure = _failure_of_call(built)
     if failure is None or _failure_of_call(built):
         return False
@@ -70,8 +70,8 @@ def _in_float32(layers: Collection[Layer]) -> Iterator[None]:
         yield
 
 
-def _with_fresh_traces() -> contextlib.AbstractContextManager[object]:
-    """Keeps a tf.function of the user's from reusing what it traced in training."""
+def with_fresh_traces() -> contextlib.AbstractContextManager[object]:
+    """Keeps a tf.function of the user's from reusing earlier traces, or keeping those made here."""
     purpose = object()
     return tf_private.keeping_traces_apart(lambda: purpose)
 

@@ -21,7 +21,7 @@ from controller.engine.inputs.reader import PassReader
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.step.factory import StepFactory
 from controller.engine.step.validation_step import ValidationStep
-from controller.jobs.export import runtime
+from controller.jobs.export import portable, runtime
 from controller.jobs.export.model_call import ModelCall
 from controller.jobs.export.runtime import Call
 from controller.runners.summaries import SummaryGate
@@ -173,12 +173,7 @@ def _giving(model: Model, given: Sequence[Nest] | None) -> Iterator[None]:
             return _replaced(own, [tf.identity(output) for output in runtime.flat_outputs(own)])
         return _replaced(own, given)
 
-    # A tf.function of the user's must neither reuse a usual trace, nor keep this one.
-    purpose = object()
-    with (
-        export_private.calling_instead(model, call),
-        tf_private.keeping_traces_apart(lambda: purpose),
-    ):
+    with export_private.calling_instead(model, call), portable.with_fresh_traces():
         yield
 
 

@@ -26,6 +26,8 @@ from controller.types import Callback, Model
 
 _log = logging.getLogger("epicycle")
 
+_Rows = list[tuple[int, dict[str, Any]]]  # The number and the logs of each epoch.
+
 _KEEPERS_OF_A_BEST = ("EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau")
 _NEW_OR_EDITED = (
     "The callback is new or has changed since this call of fit was trained. To have it see each "
@@ -85,7 +87,7 @@ class FitCallbacks(CallSequence):
         given_by_script: dict[str, dict[str, GivenValue]],
     ) -> None:
         super().__init__(callbacks, epochs=epochs, last_epoch=last_epoch, validation=validation)
-        self.rows: list[tuple[int, dict[str, Any]]] = []
+        self.rows: _Rows = []
         self.finished_rows: dict[int, dict[str, Any]] = {}
         self._params_of_call = params
         self._backups = backups
@@ -105,7 +107,7 @@ class FitCallbacks(CallSequence):
 
     def load_finished(self, saved: dict[str, Any], trainer: Trainer) -> None:
         """Gives the callbacks the state in which a finished call left them."""
-        self.rows = [(epoch, self._as_now_validated(epoch, logs)) for epoch, logs in saved["rows"]]
+        self.rows = self._as_now_validated(saved["rows"])
         self._attach(trainer.model, self._epochs.start_of(self._last_epoch))
         self._watch_attributes()
         by_name = renames.under_present_names(saved["callbacks"], self._by_name())
@@ -120,13 +122,14 @@ class FitCallbacks(CallSequence):
         is_due = self._validation.is_due_in
         return [epoch for epoch, logs in saved["rows"] if is_due(epoch) and not _scores_in(logs)]
 
-    def _as_now_validated(self, epoch: int, logs: dict[str, Any]) -> dict[str, Any]:
-        """Returns an epoch's logs, without scores that `validation_freq` no longer asks for."""
-        if not self._validation.frequency or self._validation.is_due_in(epoch):
-            return logs
+    def _as_now_validated(self, rows: _Rows) -> _Rows:
+        """Returns the rows, without scores that `validation_freq` no longer asks for."""
+        is_due = self._validation.is_due_in
+        if not self._validation.frequency or all(is_due(epoch) for epoch, _ in rows):
+            return rows
         if any(Effects(callback).changes_logs for callback in self.callbacks):
-            return logs  # Such a name may be the callback's, and another frequency was refused.
-        return {name: value for name, value in logs.items() if name not in _scores_in(logs)}
+            return rows  # Such a name may be the callback's, and another frequency was refused.
+        return [(epoch, logs if is_due(epoch) else _without_scores(logs)) for epoch, logs in rows]
 
     def with_outdated_files(self, saved: dict[str, Any]) -> Iterator[Callback]:
         """Yields the new or edited callbacks whose files only training again could write."""
@@ -288,6 +291,11 @@ def _silenced() -> Iterator[None]:
 
 def _scores_in(logs: Mapping[str, Any]) -> list[str]:
     return [name for name in logs if name.startswith("val_")]
+
+
+def _without_scores(logs: Mapping[str, Any]) -> dict[str, Any]:
+    scores = _scores_in(logs)
+    return {name: value for name, value in logs.items() if name not in scores}
 
 
 def _keeps_a_best(callback: Callback) -> bool:

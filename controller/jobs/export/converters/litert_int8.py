@@ -31,7 +31,7 @@ def write(scored: ScoredModel, path: str) -> Runtime:
     """Converts the model, with the ranges that its activations have on training examples."""
     flattener = Flattener(scored, litert.NAME)
     if _has_loop(flattener):  # Calibrating one crashes the process.
-        return write_instead(scored, path)
+        return _write_weights_only(flattener, path)
     batches = list(_training_features(scored.built))
 
     def configure(converter: tf.lite.TFLiteConverter, flat: FlatFunction) -> None:
@@ -45,7 +45,11 @@ def write(scored: ScoredModel, path: str) -> Runtime:
 
 def write_instead(scored: ScoredModel, path: str) -> Runtime:
     """Quantises only the weights. That suits masked attention, whose scores no one range fits."""
-    loaded = litert.write_configured(Flattener(scored, litert.NAME), path, _quantise_weights)
+    return _write_weights_only(Flattener(scored, litert.NAME), path)
+
+
+def _write_weights_only(flattener: Flattener, path: str) -> Runtime:
+    loaded = litert.write_configured(flattener, path, _quantise_weights)
     return dataclasses.replace(loaded, quantised="weights")
 
 
