@@ -23,6 +23,7 @@ from controller.engine.evaluation.evaluator import TaskEvaluator
 from controller.engine.evaluation.scorer import Scorer
 from controller.engine.inputs.data_record import DataRecord
 from controller.engine.inputs.epoch import Epoch
+from controller.engine.kernels import choice as kernel_choice
 from controller.engine.model import initial_weights, starting
 from controller.engine.model.builder import Builder
 from controller.engine.model.built_model import BuiltModel
@@ -82,6 +83,8 @@ class Experiment(checks.FixedSettings):
       max_bad_steps: How many steps that are not finite, or are spikes, the run may take back.
       spike_factor: A step is bad too if its loss is over this many times the recent level.
       eager: Whether the steps run without a graph, so that a debugger can step through them.
+      fast_kernels: Whether the steps use fused ops and oneDNN, which round otherwise than Keras.
+        "auto" uses them, except for a small model that has Keras's own steps.
     """
 
     def __init__(
@@ -108,6 +111,7 @@ class Experiment(checks.FixedSettings):
         max_bad_steps: int = 0,
         spike_factor: float | None = None,
         eager: bool = False,
+        fast_kernels: bool | str = "auto",
     ) -> None:
         self.arguments = checks.arguments(locals())
         length = durations.checked_length("Experiment.train_steps", train_steps)
@@ -118,6 +122,7 @@ class Experiment(checks.FixedSettings):
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
         self._deterministic = checks.boolean("Experiment.deterministic", deterministic)
         self._eager = checks.boolean("Experiment.eager", eager)
+        self._fast_kernels = kernel_choice.checked(fast_kernels)
         self._trainer_settings = TrainerSettings(
             jit_compile=compilation.checked(jit_compile),
             bad_steps=guard.BadStepLimits.checked(max_bad_steps, spike_factor),
@@ -350,6 +355,7 @@ class Experiment(checks.FixedSettings):
             epoch=self.epoch,
             data=DataRecord([*self.eval_splits, *self.test_splits], acceptance or Acceptance()),
             may_compile=bool(self._trainer_settings.jit_compile) and is_one_device,
+            fast_kernels=self._fast_kernels,
             devices=scoring_devices,
             eager=self._eager,
         )

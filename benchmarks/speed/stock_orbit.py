@@ -59,15 +59,16 @@ def build(workload, jit_compile, folder, save_every=None):
     checkpoint = tf.train.Checkpoint(
         model=runner.model, optimizer=runner.optimizer, step=runner.step
     )
+    steps_per_loop = save_every or CADENCE
     return orbit.Controller(
         trainer=runner,
         evaluator=runner,
         global_step=runner.step,
-        steps_per_loop=save_every or CADENCE,
+        steps_per_loop=steps_per_loop,
         checkpoint_manager=tf.train.CheckpointManager(
             checkpoint, folder, 5, step_counter=runner.step, checkpoint_interval=save_every
         ),
-        summary_interval=CADENCE,
+        summary_interval=CADENCE // steps_per_loop * steps_per_loop,
         summary_dir=f"{folder}/train",
         eval_summary_dir=f"{folder}/validation",
     )

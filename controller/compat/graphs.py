@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -29,6 +30,7 @@ STATEFUL_RANDOM_OPS = frozenset(
 )
 READING_OPS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 _ROW_WRITING_OPS = ("ResourceScatter", "ResourceSparseApply")
+_CONVOLUTION = re.compile(r"(Conv[23]D|DepthwiseConv2dNative)(Backprop\w+)?")
 _ADDING_OPS = ("Add", "AddN", "AddV2", "Cast", "Identity")
 
 Node: TypeAlias = tf.compat.v1.NodeDef
@@ -130,7 +132,7 @@ def terms_of(tensor: tf.Tensor) -> list[tf.Tensor]:
 
 
 def multiplications_in(function: ConcreteFunction, batch_size: int) -> tuple[float, float]:
-    """Estimates the multiplications in a function's matrix products.
+    """Estimates the multiplications in a function's matrix products and convolutions.
 
     Returns:
       Those of its own graph, and those of one pass through each function that it calls.
@@ -150,20 +152,30 @@ def _multiplications(body: Iterable[Node], arguments: Nodes, batch_size: int) ->
     total = 0.0
     for node in body:
         if "MatMul" in node.op or node.op == "Einsum":
-            sizes = [_size_of(tensor, nodes, batch_size) for tensor in (*node.input, node.name)]
+            shapes = [_shape_of(tensor, nodes, batch_size) for tensor in (*node.input, node.name)]
             # The three sizes of an m x k by k x n product multiply to (m k n) squared.
-            total += math.sqrt(math.prod(sizes))
+            total += math.sqrt(math.prod(map(math.prod, shapes)))
+        elif _CONVOLUTION.fullmatch(node.op):
+            total += _multiplications_in_convolution(node, nodes, batch_size)
     return total
 
 
-def _size_of(tensor_name: str, nodes: Nodes, batch_size: int) -> int:
-    """Returns a tensor's number of elements. An unknown dimension is taken for the batch."""
+def _multiplications_in_convolution(node: Node, nodes: Nodes, batch_size: int) -> int:
+    """Returns the kernel's size times the places that it is applied at, for a gradient too."""
+    kernel = node.name if "BackpropFilter" in node.op else node.input[1]
+    outputs = node.input[2] if "Backprop" in node.op else node.name
+    places = math.prod(_shape_of(outputs, nodes, batch_size)[:-1])
+    return places * math.prod(_shape_of(kernel, nodes, batch_size))
+
+
+def _shape_of(tensor_name: str, nodes: Nodes, batch_size: int) -> list[int]:
+    """Returns a tensor's shape. An unknown dimension is taken for the batch."""
     node_name, _, output = tensor_name.partition(":")
     shapes = nodes[node_name].attr["_output_shapes"].list.shape if node_name in nodes else ()
     if not shapes:
-        return 1
+        return []
     output_index = int(output.rpartition(":")[2] or 0)
-    return math.prod(dim.size if dim.size > 0 else batch_size for dim in shapes[output_index].dim)
+    return [dim.size if dim.size > 0 else batch_size for dim in shapes[output_index].dim]
 
 
 def variables_updated(function: ConcreteFunction) -> tuple[list[tf.Variable], list[tf.Variable]]:

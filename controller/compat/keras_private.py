@@ -393,16 +393,40 @@ def slot_order(optimizer: Optimizer, variables: Mapping[str, tf.Variable]) -> li
     return [key_by_index.get(index) for index in range(count)]
 
 
-def adam_slots(optimizer: Optimizer, variable: tf.Variable) -> tuple[tf.Variable, tf.Variable]:
-    """Returns the momentum and the velocity that Keras 3's Adam keeps for a variable."""
-    index = optimizer._get_variable_index(variable)
-    return optimizer._momentums[index].value, optimizer._velocities[index].value
+def adam_slots(optimizer: Optimizer, variable: tf.Variable) -> tuple[Variable, Variable]:
+    """Returns the momentum and the velocity that Adam keeps for a variable."""
+    index = _slot_index(optimizer, variable)
+    return optimizer._momentums[index], optimizer._velocities[index]
+
+
+def momentum_slot(optimizer: Optimizer, variable: tf.Variable) -> Variable:
+    """Returns the momentum that SGD keeps for a variable."""
+    return optimizer.momentums[_slot_index(optimizer, variable)]
 
 
 def adagrad_slot(optimizer: Optimizer, variable: tf.Variable) -> tf.Variable:
     """Returns the accumulator that Keras 3's Adagrad keeps for a variable."""
-    index = optimizer._get_variable_index(variable)
-    return optimizer._accumulators[index].value
+    return optimizer._accumulators[_slot_index(optimizer, variable)].value
+
+
+def _slot_index(optimizer: Optimizer, variable: tf.Variable) -> int:
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        return optimizer._get_variable_index(variable)
+    return optimizer._index_dict[optimizer._var_key(variable)]
+
+
+def is_plain_batch_norm(layer: Layer) -> bool:
+    """Returns whether Keras 3's BatchNormalization takes the usual moments, on one replica."""
+    has_usual_moments = type(layer)._moments is keras.layers.BatchNormalization._moments
+    return has_usual_moments and not layer.synchronized and not getattr(layer, "renorm", False)
+
+
+def wrapping_batch_norm(
+    wrap: Callable[[Method], Method],
+) -> contextlib.AbstractContextManager[object]:
+    """Wraps `call` of Keras 3's BatchNormalization for a block, also for layers that it makes."""
+    layer_class = keras.layers.BatchNormalization
+    return mock.patch.object(layer_class, "call", wrap(layer_class.call))
 
 
 def configured_learning_rate(optimizer: Optimizer) -> Any:

@@ -20,11 +20,12 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute
-from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
 from tensorflow.python.framework import auto_control_deps_utils, config, ops, random_seed
 from tensorflow.python.ops import (
     gen_image_ops,
     gen_random_ops,
+    gen_resource_variable_ops,
     handle_data_util,
     resource_variable_ops,
     script_ops,
@@ -35,6 +36,11 @@ from controller.types import ConcreteFunction, Nest
 
 # The time to make a kernel grows with the square of its inputs, and one serves all reads like it.
 _MAX_VARIABLES_PER_READ = 64
+# The second kind is what a variable becomes if it is made while a function is traced.
+_PLAIN_VARIABLES = (
+    resource_variable_ops.ResourceVariable,
+    polymorphic_function.UnliftedInitializerVariable,
+)
 
 
 class DeferredSummaryWriter(tf.summary.SummaryWriter):
@@ -137,24 +143,6 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     return call
-
-
-@contextlib.contextmanager
-def unoptimized() -> Iterator[None]:
-    """Turns Grappler off for the functions that are called in the block.
-
-    It suits a function that runs seldom, as Grappler's time on a graph grows faster than its size.
-    """
-    context = eager_context.context()
-    usual_options = context.function_call_options
-    settings = context.config
-    settings.allow_soft_placement = True
-    settings.graph_options.rewrite_options.disable_meta_optimizer = True
-    context.function_call_options = eager_context.FunctionCallOptions(config_proto=settings)
-    try:
-        yield
-    finally:
-        context.function_call_options = usual_options
 
 
 def forget_custom_gradients(function: ConcreteFunction) -> None:
@@ -314,7 +302,7 @@ def _group_reads(variables: Sequence[tf.Variable]) -> list[_GroupedRead]:
     """Groups the plain variables. Any other kind has to be read by itself."""
     indices_by_kind = collections.defaultdict(list)
     for index, variable in enumerate(variables):
-        if type(variable) is resource_variable_ops.ResourceVariable:
+        if type(variable) in _PLAIN_VARIABLES:
             indices_by_kind[variable.device, variable.dtype].append(index)
     groups = []
     for (device, dtype), alike in indices_by_kind.items():
@@ -419,10 +407,31 @@ def wrapping_random_ops(
     """
     patches = contextlib.ExitStack()
     for op_type in op_types:
-        name = re.sub("(?<=[a-z])(?=[A-Z])", "_", op_type).lower()
+        name = _function_name(op_type)
         module = gen_random_ops if hasattr(gen_random_ops, name) else gen_image_ops
         patches.enter_context(mock.patch.object(module, name, wrap(op_type, getattr(module, name))))
     return patches
+
+
+def wrapping_scatters(
+    op_types: Iterable[str], wrap: Callable[[str, Callable[..., Any]], Callable[..., Any]]
+) -> contextlib.ExitStack:
+    """Works as `wrapping_random_ops` does, for scatters into a variable and their raw forms."""
+    patches = contextlib.ExitStack()
+    for op_type in op_types:
+        places = [
+            (gen_resource_variable_ops, _function_name(op_type)),
+            (tf.raw_ops, op_type),
+            (tf.compat.v2.raw_ops, op_type),  # tf_keras uses this module.
+        ]
+        for module, name in places:
+            wrapped = wrap(op_type, getattr(module, name))
+            patches.enter_context(mock.patch.object(module, name, wrapped))
+    return patches
+
+
+def _function_name(op_type: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", op_type).lower()
 
 
 def keeping_traces_apart(

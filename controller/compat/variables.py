@@ -31,6 +31,8 @@ _OWNERS = (tf.Module, keras.random.SeedGenerator, *LAYERS, *METRICS, *OPTIMIZERS
 # An object of these libraries that is no owner holds nothing that a model computes with.
 _LIBRARIES = {"controller", "gin", "keras", "numpy", "pandas", "tensorflow", "tf_keras"}
 _LIBRARIES |= sys.stdlib_module_names
+_CONTAINERS = (list, tuple, dict, Mapping)
+_SCALARS = (type(None), int, str, float)
 _MAX_HELPERS = 10_000  # More objects than this in one place are data.
 _MAX_CONTAINER_DEPTH = 8  # A container may hold itself.
 
@@ -147,12 +149,19 @@ def attributes(owner: object) -> dict[str, Any]:
     """Returns where a layer, a metric, an optimizer or a module may keep variables, by name."""
     if isinstance(owner, tf_keras.optimizers.legacy.Optimizer):
         return keras_private.legacy_optimizer_state(owner)
-    in_order = sorted(vars(owner).items(), key=lambda item: item[0].lstrip("_"))
-    found = {name: value for name, value in in_order if not keras_private.is_bookkeeping(name)}
+    held = vars(owner)
+    found = {name: held[name] for name in _own_names_in_order(tuple(held))}
     if isinstance(owner, MODELS):
         found["layers"] = owner.layers
     found["generator/"] = keras_private.tf_keras_generator(owner)
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_names_in_order(names: tuple[str, ...]) -> list[str]:
+    """Sorts the attributes that are not Keras's bookkeeping. Layers of a class have the same."""
+    own = (name for name in names if not keras_private.is_bookkeeping(name))
+    return sorted(own, key=lambda name: name.lstrip("_"))
 
 
 def _is_optimizer(node: object) -> bool:
@@ -212,11 +221,11 @@ def _through_containers(path: str, node: object, depth: int = 0) -> Iterator[tup
 
     Containers thus add to a path but not to the depth of the search: `blocks/0` beats `layers/0`.
     """
-    if not isinstance(node, Mapping | list | tuple):
+    if not isinstance(node, _CONTAINERS):
         yield path, node
     elif depth < _MAX_CONTAINER_DEPTH:
         items = node.items() if isinstance(node, Mapping) else enumerate(node)
         for key, item in items:
-            if isinstance(key, str | int) and not isinstance(item, str | int | float):
+            if not isinstance(item, _SCALARS) and isinstance(key, str | int):
                 name = str(key).strip("_/")
                 yield from _through_containers(f"{path}/{name}", item, depth + 1)

@@ -48,7 +48,7 @@ def remake(
 
 
 def _devices_as_they_were(start: Start, config: Config) -> _Arguments:
-    """Returns the arguments that give the launch's replicas and XLA, all in this one process."""
+    """Returns the arguments that give the launch's replicas, XLA and kernels, in one process."""
     conditions = start.conditions
     overrides: _Arguments = {}
     if config.values().get("Experiment.strategy", "auto") in ("auto", "multi_worker", "slurm"):
@@ -60,6 +60,8 @@ def _devices_as_they_were(start: Start, config: Config) -> _Arguments:
             overrides["strategy"] = "default" if conditions.get("replicas") == 1 else "auto"
     if conditions.get("XLA") == "off":
         overrides["jit_compile"] = False
+    if conditions.get("kernels") == "stock":
+        overrides["fast_kernels"] = False
     return overrides
 
 

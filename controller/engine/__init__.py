@@ -3,6 +3,7 @@
 - `inputs` turns whatever `build_inputs` returns into a reader of batches.
 - `model` builds the model, starts or restores it, and says what a checkpoint holds.
 - `step` traces the Task's `train_step` or `validation_step` for one batch.
+- `kernels` gives that step quicker ops than Keras and TensorFlow would.
 - `training` has the Orbit trainer, whose inner loop runs that step on a reader's batches.
 - `evaluation` has the Orbit evaluator, which does so for a pass over a split, and the predictor.
 - `eager` stands in for the traces, in a run whose steps are to have no graph.

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -83,3 +83,26 @@ class Tracer:
     def op_types(self, function: ConcreteFunction) -> set[str]:
         """Returns the types of op that a call of the function runs."""
         return graphs.ops_in(function)
+
+
+def with_state_made_aside(function: Callable[..., Nest]) -> Callable[..., Nest]:
+    """Wraps a step so that making its optimizer's slots and its metrics costs no second trace.
+
+    A `tf.function` that makes a variable is traced again, to see that it makes no more. It need not
+    know of these, in a step that is known to make them once.
+    """
+
+    def create(make_variable: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        is_slot = tf.executing_eagerly() and options.get("trainable") is False
+        is_sum = options.get("synchronization") == tf.VariableSynchronization.ON_READ
+        is_of_metric = is_sum and callable(options.get("initial_value"))
+        if not (is_slot or is_of_metric):
+            return make_variable(**options)
+        with tf.init_scope():
+            return make_variable(**options | {"experimental_enable_variable_lifting": False})
+
+    def call(*arguments: Nest) -> Nest:
+        with tf.variable_creator_scope(create):
+            return function(*arguments)
+
+    return call

@@ -9,4 +9,5 @@ TensorFlow's usual random ops keep their state inside a kernel, where no checkpo
   and a fixed order. `functions` copies each of its traced functions so that it draws from the key,
   and `identities` decides which draws must agree. `python_calls` seeds the Python code in it.
   `loaders` fixes the order in which an unseeded Keras loader has put the examples.
+- `scatters` has nothing to do with draws. It keeps threads from reordering a sparse update's sums.
 """

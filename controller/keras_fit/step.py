@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
-from controller.compat import keras_compat, keras_private, tf_private
+from controller.compat import graphs, keras_compat, keras_private, tf_private
 from controller.compat.variables import handles_of, tf_variable
 from controller.engine import microbatches
 from controller.engine.inputs.reader import PassReader, TrainingReader
+from controller.engine.kernels.choice import Kernels
 from controller.engine.step import merging, model_metrics
 from controller.engine.step.factory import StepFactory
 from controller.engine.step.first_steps import FreezeHistory
@@ -31,6 +32,8 @@ from controller.solver import steps, weighted
 from controller.solver.solver import NO_RULES
 from controller.solver.weighted import Ratio
 from controller.types import Batch, ConcreteFunction, Logs, Metric, Model, Nest, Optimizer
+
+_MIN_WEIGHTS_FOR_SPEED = 1 << 15
 
 
 class KerasMetricAccumulator(MetricAccumulator):
@@ -261,6 +264,7 @@ class KerasStepFactory(StepFactory):
         history: FreezeHistory,
         seed: int,
         tracer: Tracer,
+        kernels: Kernels,
     ) -> TrainStep:
         # It has no history, since a script that thaws a layer compiles a new optimizer.
         return self._step_class(replicas)(
@@ -272,10 +276,15 @@ class KerasStepFactory(StepFactory):
             history=FreezeHistory(),
             seed=seed,
             tracer=tracer,
+            kernels=kernels,
         )
 
     def _step_class(self, replicas: Replicas) -> type[KerasStep]:
         return KerasStep
+
+    def suits_fast_kernels(self, model: Model) -> bool:
+        """Returns False for a small model, which gains little, so that it rounds as in Keras."""
+        return graphs.count_elements(*map(tf_variable, model.weights)) >= _MIN_WEIGHTS_FOR_SPEED
 
     def runs_eagerly(self, model: Model) -> bool:
         return bool(model.run_eagerly)

@@ -9,7 +9,7 @@ Keras mask applies to a loss, with the help of `positions`.
 From a loss to an update: `optimizers` builds a Keras optimizer on one of the `schedules`. A step is
 given an `updater.Updater` in its place, which accumulates, decays and clips the `gradients`, and
 keeps the `loss_scale` and the `gradient_norm`. While a step is traced, `rate_multiplier` and
-`late_start` adjust the optimizer. `fused_adam` and `sparse_updates` make stock updates faster.
+`late_start` adjust the optimizer. `sparse_updates` makes the updates of embeddings faster.
 
 `keras_names` lets a gin file name Keras's own optimizers and schedules.
 """

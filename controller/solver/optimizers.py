@@ -9,7 +9,6 @@ import tf_keras
 
 from controller.compat import keras_compat, keras_private
 from controller.errors import ConfigError
-from controller.solver.fused_adam import FusedAdam
 from controller.solver.schedules import Schedule
 from controller.support import checks
 from controller.types import Model, Optimizer
@@ -56,7 +55,7 @@ def _build_by_name(name: str, rate: Schedule, *, is_keras3: bool) -> Optimizer:
     if name == "sgd":
         return library.SGD(rate, momentum=_MOMENTUM)
     # AdamW is Adam here: the decay is applied around it, in the same way for both libraries.
-    return FusedAdam(rate, name="adam") if is_keras3 else library.Adam(rate)
+    return library.Adam(rate, name="adam") if is_keras3 else library.Adam(rate)
 
 
 def _require_same_library(choice: OptimizerChoice, *, is_keras3: bool) -> None:

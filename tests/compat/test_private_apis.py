@@ -15,7 +15,6 @@ import orbit
 import pytest
 import tensorflow as tf
 import tf_keras
-from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
 from controller.compat import (
@@ -28,7 +27,6 @@ from controller.compat import (
 )
 from controller.compat.variables import tf_variable
 from controller.exact import stateless
-from controller.solver.fused_adam import FusedAdam
 from tests import toy
 from tests.engine import test_multi_worker
 from tests.helpers import ROOT, events
@@ -153,17 +151,17 @@ def test_only_the_models_own_calls_are_recorded(library):
     assert recorded is features
 
 
-def test_a_function_runs_unoptimized():
-    def ops_run(function):
-        context.enable_run_metadata()
-        function(tf.constant(1.0))
-        (graphs_run,) = context.export_run_metadata().function_graphs
-        context.disable_run_metadata()
-        return {node.op for node in graphs_run.post_optimization_graph.node}
+def test_a_scatter_can_be_wrapped():
+    variable, wrapped = tf.Variable([0.0]), []
 
-    assert "Neg" not in ops_run(tf.function(lambda x: tf.negative(-x), autograph=False))
-    with tf_private.unoptimized():
-        assert "Neg" in ops_run(tf.function(lambda x: tf.negative(-x), autograph=False))
+    def wrap(op_type, make_op):
+        return lambda *given, **named: wrapped.append(op_type) or make_op(*given, **named)
+
+    with tf_private.wrapping_scatters(["ResourceScatterAdd"], wrap):
+        variable.scatter_add(tf.IndexedSlices([1.0], [0]))
+        tf.raw_ops.ResourceScatterAdd(resource=variable.handle, indices=[0], updates=[1.0])
+    variable.scatter_add(tf.IndexedSlices([1.0], [0]))
+    assert (len(wrapped), variable.numpy()) == (2, [3.0])
 
 
 def test_a_graph_tells_the_time():
@@ -431,11 +429,28 @@ def test_a_mirrored_variable_has_a_copy_for_each_replica():
 
 
 def test_adams_slots_and_settings():
-    variable, adam = keras.Variable([1.0]), FusedAdam()
+    variable, adam = keras.Variable([1.0]), keras.optimizers.Adam()
     adam.apply([tf.constant([2.0])], [variable])
     slots = keras_private.adam_slots(adam, variable)
     assert [each.numpy()[0] for each in slots] == pytest.approx([0.2, 0.004], rel=1e-3)
     assert keras_private.is_optimizer_setting("optimizer/learning_rate", tf.Variable(0.1))
+
+
+@pytest.mark.parametrize("library", toy.LIBRARIES.values())
+def test_sgd_shows_its_momentum(library):
+    variable, sgd = tf.Variable([1.0]), library.optimizers.SGD(0.5, momentum=0.9)
+    sgd.apply_gradients([(tf.constant([2.0]), variable)])
+    assert keras_private.momentum_slot(sgd, variable).numpy() == [-1.0]
+
+
+def test_batch_norm_shows_whether_it_is_plain_and_can_be_wrapped():
+    batch_norm = keras.layers.BatchNormalization
+    assert keras_private.is_plain_batch_norm(batch_norm())
+    assert not keras_private.is_plain_batch_norm(batch_norm(synchronized=True))
+    layer, inputs = batch_norm(), tf.ones([1, 1])
+    with keras_private.wrapping_batch_norm(lambda call: lambda *given, **_: -call(*given)):
+        assert layer(inputs) < 0
+    assert layer(inputs) > 0
 
 
 def test_each_name_that_is_taken_for_keras_bookkeeping_is_in_a_keras():

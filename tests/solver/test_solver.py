@@ -3,14 +3,12 @@
 import itertools
 
 import gin
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import controller
 from controller.solver import schedules
-from controller.solver.fused_adam import FusedAdam
 from tests import toy
 from tests.helpers import assert_close, reference, rows, saved, tensors
 from tests.trainers import (
@@ -241,23 +239,6 @@ def test_an_update_skipped_for_overflow_still_counts(launch, library):
 )
 def test_bad_settings(launch, bindings, words):
     assert words in launch(*bindings, expect=2).err
-
-
-@pytest.mark.parametrize("is_sparse", [False, True])
-def test_the_fused_adam_follows_keras(is_sparse):
-    found = []
-    for kind in (keras.optimizers.Adam, FusedAdam):
-        weights = [keras.Variable(np.full([4, 3], start, "float32")) for start in (1, -2)]
-        optimizer, draws = kind(0.1), np.random.default_rng(0)
-        for _ in range(20):
-            gradients = [tf.constant(draws.normal(size=[4, 3]), tf.float32) for _ in weights]
-            if is_sparse:
-                gradients[0] = tf.IndexedSlices(
-                    gradients[0][:2], tf.constant([0, 2]), tf.constant([4, 3])
-                )
-            optimizer.apply(gradients, weights)
-        found.append(dict(enumerate(each.numpy() for each in (*weights, *optimizer.variables))))
-    assert_close(*found)
 
 
 def test_a_setting_cannot_be_assigned_where_that_would_have_no_effect():

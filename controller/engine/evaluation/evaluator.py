@@ -17,6 +17,8 @@ from controller.engine.evaluation import distributed, multi_batch
 from controller.engine.evaluation.eval_progress import Counts, EvalProgress
 from controller.engine.inputs import bad_input, read_errors
 from controller.engine.inputs.reader import PassReader
+from controller.engine.kernels import tuning
+from controller.engine.kernels.choice import Kernels
 from controller.engine.model import computations
 from controller.engine.model.builder import Builder
 from controller.engine.parts import ModelParts
@@ -98,7 +100,8 @@ class TaskEvaluator(Evaluator):
         self.accumulator.drop_idle_metrics(self._step, "validation_step", spared=kept)
         self._aggregation_digest = computations.of_aggregation(self._task)
         self._aggregation_digest += builder.step_factory.describe_evaluation(model)
-        self._score_batch = self.accumulator.around(self._step, model)
+        self._kernels = Kernels.STOCK if self._tracer.is_eager else builder.kernels(model)
+        self._score_batch = tuning.tuned(self.accumulator.around(self._step, model), self._kernels)
         self._kept_alive = self._step.variables  # A function's hold on them is weak.
         self._rollback = Rollback(
             self._step,
@@ -115,7 +118,10 @@ class TaskEvaluator(Evaluator):
         if needs_each_batch or not multi_batch.suits(self._batches):
             return None
         return multi_batch.MultiBatchScorer(
-            self._batches, self._score_batch, may_compile=self._builder.may_compile
+            self._batches,
+            self._score_batch,
+            may_compile=self._builder.may_compile,
+            kernels=self._kernels,
         )
 
     def _make_distributed(self) -> distributed.DistributedEvaluation | None:

@@ -12,6 +12,8 @@ from controller.engine.evaluation.eval_progress import Counts
 from controller.engine.inputs.blocks import Block
 from controller.engine.inputs.input_wait import InputWait
 from controller.engine.inputs.reader import PassReader, first_batch
+from controller.engine.kernels import tuning
+from controller.engine.kernels.choice import Kernels
 from controller.engine.step import compilation, multi_step
 from controller.engine.step.multi_step import Outcome
 from controller.policy.cadence import StepRate
@@ -43,13 +45,19 @@ class MultiBatchScorer:
     """
 
     def __init__(
-        self, reader: PassReader, score_batch: ConcreteFunction, *, may_compile: bool
+        self,
+        reader: PassReader,
+        score_batch: ConcreteFunction,
+        *,
+        may_compile: bool,
+        kernels: Kernels,
     ) -> None:
         self.is_compiled = False
         self.saw_bad_id = tf.Variable(False, trainable=False)
         self._reader = reader
         self._score_batch = score_batch
         self._may_compile = may_compile
+        self._kernels = kernels
         self._rate = StepRate()
         self._wait = None if reader.is_in_memory else InputWait()
         self._traced: ConcreteFunction | None = None
@@ -138,7 +146,8 @@ class MultiBatchScorer:
 
         iterator_spec = None if iterator is None else tf.type_spec_from_value(iterator)
         function = tf.function(loop, autograph=False)
-        return function.get_concrete_function(_POSITION, _POSITION, iterator_spec)
+        traced = function.get_concrete_function(_POSITION, _POSITION, iterator_spec)
+        return tuning.tuned(traced, self._kernels)
 
     def _score_one(
         self, iterator: tf.data.Iterator, position: tf.Tensor, stop: tf.Tensor

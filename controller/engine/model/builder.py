@@ -15,6 +15,8 @@ from controller.engine.inputs.base import Input
 from controller.engine.inputs.data_record import DataRecord
 from controller.engine.inputs.epoch import Epoch
 from controller.engine.inputs.reader import PassReader, TrainingReader
+from controller.engine.kernels import choice
+from controller.engine.kernels.choice import Kernels
 from controller.engine.step.factory import StepFactory
 from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.train_step import TrainStep
@@ -33,6 +35,7 @@ class Builder:
     Attributes:
       epoch, data: These are told of the inputs, each time that they are built.
       may_compile: Whether evaluation may use XLA.
+      fast_kernels: `Experiment.fast_kernels`.
       devices: This process's devices for evaluation and prediction.
       eager: Whether the steps run without a graph, whatever the model asks for.
       reseeds: Whether the global seeds are set before each part is built, so that leaving out
@@ -52,6 +55,7 @@ class Builder:
     epoch: Epoch
     data: DataRecord
     may_compile: bool
+    fast_kernels: bool | str
     devices: Sequence[str]
     eager: bool = False
     reseeds: bool = True
@@ -100,6 +104,13 @@ class Builder:
         require_one_thread(self.replicas)
         return EagerTracer(task=self.task, model=model, precision=self.precision)
 
+    def kernels(self, model: Model) -> Kernels:
+        """Returns the kernels for a model that is built, unless its run began with others."""
+        is_wanted = self.fast_kernels
+        if is_wanted == "auto":
+            is_wanted = self.step_factory.suits_fast_kernels(model)
+        return choice.quickest() if is_wanted else Kernels.STOCK
+
     def call_once(self, model: Model, sample: Batch) -> None:
         """Makes the variables of a model that has none yet, and undoes what else the call did."""
         microbatch, _ = microbatches.cut(sample, 0, self.task.solver.rules.accumulation_steps)
@@ -114,9 +125,18 @@ class Builder:
                 metric.reset_state()
 
     def make_train_step(
-        self, model: Model, reader: TrainingReader, frozen: Collection[str], history: FreezeHistory
+        self,
+        model: Model,
+        reader: TrainingReader,
+        *,
+        frozen: Collection[str],
+        history: FreezeHistory,
+        began_with: Kernels | None,
     ) -> TrainStep:
-        """Traces the training step."""
+        """Traces the training step, with any kernels that the run `began_with`."""
+        kernels = self.kernels(model)
+        if began_with:
+            kernels = choice.going_on(began_with, wanted=kernels)
         with keras_compat.computing_in(self.precision):
             return self.step_factory.make_train_step(
                 model=model,
@@ -127,6 +147,7 @@ class Builder:
                 # A generator counts up from its seed, so this goes above the counter's 128 bits.
                 seed=(self.first_step << 32 | self.seed) << 128,
                 tracer=self.tracer(model),
+                kernels=kernels,
             )
 
     def _for_this_worker(self, inputs: Input, context: sharding.WatchedContext) -> Input:

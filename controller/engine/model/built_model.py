@@ -20,6 +20,7 @@ from controller.engine.eager.probe import EagerProbe
 from controller.engine.eager.tracer import EagerTracer
 from controller.engine.evaluation.predictor import Predictor
 from controller.engine.inputs.reader import Reader, TrainingReader
+from controller.engine.kernels.choice import Kernels
 from controller.engine.model import adaptation
 from controller.engine.model.builder import Builder
 from controller.engine.model.probe import Probe
@@ -54,6 +55,7 @@ class BuiltModel:
       is_for_training: Whether it is trained, and not only scored.
       adaptations: What has been seen of the `adapt` calls on its layers.
       history: When its variables began to train, for the next step that is traced.
+      first_kernels: Those that its run began with, if it goes on from a checkpoint.
       initialize_digest: A digest of what `Task.initialize` does.
     """
 
@@ -65,6 +67,7 @@ class BuiltModel:
         self.split = split or TRAIN_SPLIT
         self.adaptations = adaptation.Adaptations()
         self.history = FreezeHistory()
+        self.first_kernels: Kernels | None = None
         self.is_for_training = split is None
         self._repeats = messages.RepeatFilter()
         self._first_names: dict[str, str] = {}  # Building again renumbers Keras's default names.
@@ -231,7 +234,9 @@ class BuiltModel:
 
     def _trace_step(self, frozen: Collection[str]) -> TrainStep:
         reader = self.training_reader()
-        return self.builder.make_train_step(self.model, reader, frozen, self.history)
+        return self.builder.make_train_step(
+            self.model, reader, frozen=frozen, history=self.history, began_with=self.first_kernels
+        )
 
     def _frozen_keys(self) -> Collection[str]:
         if not self.task.solver.freeze:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.engine.eager import counters
+from controller.engine.kernels.choice import Kernels
 from controller.engine.model import base_weights, initial_weights, leftovers, probe, scored_weights
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.origin import ModelOrigin
@@ -123,6 +124,7 @@ class ModelLoader:
         record = TrainerRecord.of(checkpoint)
         with built.building():
             built.history = FreezeHistory.of(checkpoint.step, saved, record.first_steps)
+            built.first_kernels = Kernels(record.kernels)
             with built.inputs_following():
                 built.builder.data.adopt(saved, record.data, Provenance.of(checkpoint))
             built.adopt_adapted(saved, lambda parts: parts.adaptable)

@@ -15,7 +15,7 @@ import tensorflow as tf
 import tf_keras
 
 from controller.checkpoints.tensors import TensorReader
-from controller.compat import adapted, graphs, keras_compat, tf_private
+from controller.compat import adapted, functions_private, graphs, keras_compat, tf_private
 from controller.compat.variables import MODELS
 from controller.engine import microbatches
 from controller.engine.model import computations, made_up
@@ -249,10 +249,7 @@ class Probe:
     def _outputs(self, inputs: Inputs) -> list[tf.Tensor]:
         """Runs the model, and leaves its variables as they were."""
         function, rollback = self._trace(microbatches.spec_of(inputs))
-        # Only for a large model does Grappler save more than it costs, as on a tied embedding.
-        is_large = self._num_weights > _MAX_WEIGHTS_TIMES_EXAMPLES
-        options = contextlib.nullcontext() if is_large else tf_private.unoptimized()
-        with rollback.undoing(), options:
+        with rollback.undoing():
             return function(inputs)
 
     def _call_model(self, inputs: Inputs) -> list[tf.Tensor]:
@@ -277,7 +274,10 @@ class Probe:
                 traceable = tf.function(self._call_model, autograph=False)
                 function = traceable.get_concrete_function(specs)
                 rollback = Rollback(function, zeroed=self._recurrent_states)
-                self._traced[key] = _TracedCall(function, rollback)
+            # Only for a large model does Grappler save more than it costs, as on a tied embedding.
+            if self._num_weights <= _MAX_WEIGHTS_TIMES_EXAMPLES:
+                function = functions_private.variant(function, passes=())
+            self._traced[key] = _TracedCall(function, rollback)
         return self._traced[key]
 
 

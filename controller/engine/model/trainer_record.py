@@ -18,6 +18,7 @@ class TrainerRecord:
     Attributes:
       batch_size: That of one worker. It is None if no Task saved the checkpoint.
       xla: How XLA compiled the step, as the value of a `compilation.Mode`.
+      kernels: Those of the step, as the value of a `Kernels`.
       threads: How many threads an op had in the run's first launch.
       data: An outline of each split that is a source.
       first_steps: By key, the step after which each variable first trains, unless that is 0.
@@ -32,6 +33,7 @@ class TrainerRecord:
 
     batch_size: int | None = None
     xla: str | None = None
+    kernels: str = "stock"
     threads: int | None = None
     data: Mapping[str, Json] = dataclasses.field(default_factory=dict)
     first_steps: Mapping[str, int | None] = dataclasses.field(default_factory=dict)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from controller.compat import draws, graphs, lookups, tf_private
+from controller.engine.kernels.choice import is_on_cpu
 from controller.support import checks, native_logs, tf_errors
 from controller.types import Batch, BatchSpec, ConcreteFunction, Nest
 
@@ -101,11 +102,6 @@ def skip_announcement() -> None:
     """Hides the line that XLA prints on its first compilation, whatever the log level."""
     with native_logs.held_back():
         _negate(tf.constant(0.0))
-
-
-def is_on_cpu() -> bool:
-    """Returns whether this process sees no accelerator."""
-    return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
 
 
 def compiled(function: Callable[..., Nest]) -> tf.types.experimental.PolymorphicFunction:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from controller.cluster.replicas import Replicas
 from controller.engine.inputs.reader import PassReader, TrainingReader
+from controller.engine.kernels.choice import Kernels
 from controller.engine.step import validation_step
 from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.ignored_settings import Ignored
@@ -52,6 +53,7 @@ class StepFactory:
         history: FreezeHistory,
         seed: int,
         tracer: Tracer,
+        kernels: Kernels,
     ) -> TrainStep:
         """Returns the traced training step. `TrainStep` describes the arguments."""
         step = TaskStep(
@@ -63,6 +65,7 @@ class StepFactory:
             history=history,
             seed=seed,
             tracer=tracer,
+            kernels=kernels,
         )
         step.check_updates()
         return step
@@ -78,6 +81,10 @@ class StepFactory:
     def describe_evaluation(self, model: Model) -> str:
         """Returns a digest of the code that `evaluate` runs around a pass, if there is any."""
         return ""
+
+    def suits_fast_kernels(self, model: Model) -> bool:
+        """Returns whether the model gets fused ops and oneDNN without the user's asking."""
+        return True
 
     def runs_eagerly(self, model: Model) -> bool:
         """Returns whether the model itself asks for its steps to run without a graph."""

@@ -19,15 +19,17 @@ from controller.compat import eager_private, keras_compat, keras_private, lookup
 from controller.compat.variables import handles_of, tf_variable
 from controller.engine import microbatches
 from controller.engine.inputs.reader import TrainingReader
+from controller.engine.kernels import choice
+from controller.engine.kernels.choice import Kernels
 from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.engine.step import freezing
 from controller.engine.step.first_steps import FreezeHistory
 from controller.engine.step.metric_accumulator import MetricAccumulator
 from controller.engine.step.unused_settings import UnusedSettings
-from controller.engine.tracer import Argument, Surroundings, Tracer
+from controller.engine.tracer import Argument, Surroundings, Tracer, with_state_made_aside
 from controller.errors import ConfigError
-from controller.exact import step_draws
+from controller.exact import scatters, step_draws
 from controller.runners.summaries import SummaryGate
 from controller.solver import late_start, weighted
 from controller.solver.gradient_norm import GradientNorm
@@ -90,6 +92,7 @@ class TrainStep(abc.ABC):
       history: When each variable began to train, if the run goes on from a checkpoint.
       seed: Decides what `tf.random` draws in the step.
       tracer: Makes the step's functions, which are graphs unless the step runs eagerly.
+      kernels: Those that it is traced and run with.
 
     Attributes:
       count: The number of steps taken.
@@ -113,8 +116,10 @@ class TrainStep(abc.ABC):
         history: FreezeHistory,
         seed: int,
         tracer: Tracer,
+        kernels: Kernels,
     ) -> None:
         self.tracer = tracer
+        self.kernels = kernels
         self._seed = seed
         self._task = task
         self._model = model
@@ -213,6 +218,8 @@ class TrainStep(abc.ABC):
             batch = batch._replace(spec=batch_spec)
 
         def trace(function: Callable[..., object], *others: Argument) -> ConcreteFunction:
+            if self.is_stock:
+                function = with_state_made_aside(function)
             return self.tracer.trace(function, batch, *others, jit_compile=for_xla or None)
 
         usual = while_frozen = self._traced_without(self._always_frozen, trace)
@@ -271,6 +278,8 @@ class TrainStep(abc.ABC):
         with (
             self.summaries.gating(),
             self.rate_multiplier.scaling_schedules(),
+            scatters.in_order() if choice.is_on_cpu() else contextlib.nullcontext(),
+            choice.tracing_with(self.kernels, self.optimizers),
             late_start.counting_from(first_steps, self.optimizers, self._steps_taken),
             freezing.frozen(self.parts, frozen),
         ):

@@ -12,8 +12,8 @@ from controller.engine.training import op_threads
 from controller.types import Json
 
 
-def describe(replicas: Replicas, xla: str | None) -> dict[str, Json]:
-    """Returns this launch's versions, hardware and XLA mode, by the names that reports show."""
+def describe(replicas: Replicas, xla: str | None, kernels: str) -> dict[str, Json]:
+    """Returns this launch's versions, hardware, XLA mode and kernels, as reports name them."""
     extensions = np.show_config("dicts")["SIMD Extensions"].get("found", [])
     return {
         "Epicycle": controller.__version__,
@@ -25,4 +25,5 @@ def describe(replicas: Replicas, xla: str | None) -> dict[str, Json]:
         "replicas": replicas.count,
         "workers": replicas.workers.count,
         "XLA": xla,
+        "kernels": kernels,
     }

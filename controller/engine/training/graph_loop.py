@@ -11,6 +11,7 @@ from controller.cluster.workers import Channel, Workers
 from controller.engine.inputs import blocks
 from controller.engine.inputs.blocks import Block
 from controller.engine.inputs.reader import TrainingReader
+from controller.engine.kernels import tuning
 from controller.engine.step import multi_step
 from controller.engine.step.multi_step import LoopBody, Outcome
 from controller.engine.step.train_step import TrainStep, Update
@@ -73,7 +74,8 @@ class GraphLoop:
         self._losses = recent_losses.RecentLosses(step.count)
         self._rate_names: list[str] = []
         loop = tf.function(self._loop, autograph=False)
-        self._traced = loop.get_concrete_function(reader.iterator, tf.TensorSpec([], tf.int64))
+        traced = loop.get_concrete_function(reader.iterator, tf.TensorSpec([], tf.int64))
+        self._traced = tuning.tuned(traced, step.kernels)
 
     def __call__(self, num_steps: int) -> LoopResult:
         reader = self._reader

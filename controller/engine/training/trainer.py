@@ -20,6 +20,7 @@ from controller.engine.eager import counters
 from controller.engine.eager import digests as eager_digests
 from controller.engine.eager.python_state import PythonState
 from controller.engine.inputs import read_errors
+from controller.engine.kernels import tuning
 from controller.engine.model import computations
 from controller.engine.model.loader import ModelLoader
 from controller.engine.model.origin import ModelOrigin
@@ -35,6 +36,7 @@ from controller.engine.training.eager_loop import EagerLoop
 from controller.engine.training.example_ranking import ExampleRanker
 from controller.engine.training.faults import Faults
 from controller.engine.training.graph_loop import GraphLoop, InnerLoop, LoopResult
+from controller.engine.training.python_loop import PythonLoop
 from controller.engine.training.traced_constants import TracedConstants
 from controller.engine.training.xla_choice import XlaChoice
 from controller.errors import ConfigError, RunError
@@ -228,6 +230,7 @@ class TaskTrainer(Trainer):
         record = TrainerRecord(
             batch_size=self.reader.batch_size,
             xla=self._mode,
+            kernels=self._train_step.kernels,
             threads=self._first_threads,
             data=self._data.outlines(),
             first_steps=self._train_step.first_steps,
@@ -321,7 +324,7 @@ class TaskTrainer(Trainer):
         return digests | {"what the Task's initialize does": self.built.initialize_digest}
 
     def conditions(self) -> dict[str, Json]:
-        return conditions.describe(self._replicas, self._mode)
+        return conditions.describe(self._replicas, self._mode, self._train_step.kernels)
 
     def share_evaluation(self, splits: Sequence[str]) -> None:
         """Has any other workers get ready to evaluate these splits."""
@@ -427,6 +430,15 @@ class TaskTrainer(Trainer):
                 is_halted=self._is_halted,
                 may_run_ahead=not self._guard,
             )
+        if self._is_called_from_python():
+            traceable = tf.function(lambda batch: update(batch), autograph=False)
+            traced = traceable.get_concrete_function(self.reader.spec)
+            return PythonLoop(
+                update=tuning.tuned(traced, self._train_step.kernels),
+                step=self._train_step,
+                reader=self.reader,
+                is_halted=self._is_halted,
+            )
         return GraphLoop(
             update=update,
             step=self._train_step,
@@ -434,6 +446,16 @@ class TaskTrainer(Trainer):
             workers=self.workers,
             is_halted=self._is_halted,
             in_blocks=self._mode is Mode.BLOCK,
+        )
+
+    def _is_called_from_python(self) -> bool:
+        """Returns whether the step is one that a loop in a graph would make no quicker."""
+        is_plain = self._mode is Mode.OFF and self._replicas.kind == "CPU"
+        is_alone = self.workers.count == 1  # Workers agree on a stop within the graph.
+        return (
+            is_plain
+            and is_alone
+            and tuning.is_heavy(self._train_step.function, self.reader.batch_size)
         )
 
     @contextlib.contextmanager

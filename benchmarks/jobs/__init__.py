@@ -1,0 +1,1 @@
+"""Times whole training jobs on models of real size, each in a fresh process."""

@@ -1,0 +1,153 @@
+"""Runs a traced function with other kernels or optimisations, through TensorFlow's private API.
+
+The function itself stays as it was traced, so its digest, its exports and XLA see the usual ops.
+tests/compat guards all of this.
+"""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context as eager_context
+from tensorflow.python.eager import execute
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import kernels, ops
+from tensorflow.python.util import _pywrap_util_port
+
+from controller.compat.graphs import Node
+from controller.types import ConcreteFunction
+
+_ONEDNN_PREFIX = "_MklNative"
+_ONEDNN_LABEL = b"MklNameChangeOp"
+
+
+def is_onednn_on() -> bool:
+    """Returns whether TensorFlow itself gives oneDNN's kernels to every graph in this process."""
+    return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def has_onednn_kernel(op_type: str) -> bool:
+    """Returns whether this build of TensorFlow has oneDNN's kernel for a type of op."""
+    return bool(kernels.get_registered_kernels_for_op(_ONEDNN_PREFIX + op_type).kernel)
+
+
+def variant(
+    function: ConcreteFunction,
+    *,
+    passes: Sequence[str] | None = None,
+    onednn_ops: Collection[str] = (),
+) -> ConcreteFunction:
+    """Returns a copy of a function that the runtime prepares in another way, when called eagerly.
+
+    Args:
+      passes: The passes that Grappler is to make, once each. None leaves that to TensorFlow.
+      onednn_ops: The types of op that oneDNN is to run, where they suit it.
+    """
+    original = function._inference_function
+    renamed = _register_with_onednn(original, onednn_ops) if onednn_ops else {}
+    copied = copy.copy(function)
+    copied._inference_function = _Variant(original, renamed, passes)
+    return copied
+
+
+class _Variant(atomic_function.AtomicFunction):
+    """Calls a function, or its copy for oneDNN, with settings of its own for Grappler.
+
+    Args:
+      renamed: The copies of the function and of those that it calls, by the names of the originals.
+    """
+
+    def __init__(self, original: Any, renamed: Mapping[str, Any], passes: Sequence[str] | None):
+        name = original.name.decode()
+        super().__init__(
+            renamed[name].name if name in renamed else name,
+            eager_context.context(),
+            original.function_type,
+            children=[*original.children, *renamed.values()],
+        )
+        self._original = original
+        self._attributes = ("executor_type", "", "config_proto", _config_with(passes))
+
+    @property
+    def graph_debug_info(self) -> Any:
+        """The lines of Python that made each op, for an error's message. A copy has none."""
+        return self._original.graph_debug_info
+
+    def call_flat(self, *arguments: tf.Tensor) -> Sequence[tf.Tensor]:
+        with atomic_function.InterpolateRuntimeError(self):
+            return execute.execute(
+                self.name.decode(),
+                num_outputs=len(self.function_type.flat_outputs),
+                inputs=list(arguments),
+                attrs=self._attributes,
+                ctx=self._bound_context,
+            )
+
+
+def _config_with(passes: Sequence[str] | None) -> bytes:
+    """Returns the serialized settings under which Grappler makes these passes."""
+    config = eager_context.context().config
+    config.allow_soft_placement = True
+    options = config.graph_options.rewrite_options
+    if passes:
+        options.optimizers.extend(passes)
+        options.meta_optimizer_iterations = options.ONE
+    elif passes is not None:
+        options.disable_meta_optimizer = True
+    return config.SerializeToString(deterministic=True)
+
+
+def _register_with_onednn(top: Any, op_types: Collection[str]) -> dict[str, Any]:
+    """Registers a copy for oneDNN of each function that needs one, among `top` and its callees.
+
+    Returns:
+      The copies, by the names of their originals. They leave the runtime when they are freed.
+    """
+    context = eager_context.context()
+    copies: dict[str, Any] = {}
+    visited: set[str] = set()
+
+    def visit(name: str) -> None:
+        if name in visited:
+            return
+        visited.add(name)
+        definition = context.get_function_def(name)
+        if "_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b:
+            return
+        is_changed = False
+        for node in definition.node_def:
+            if node.op in op_types and _suits_onednn(node):
+                node.op = _ONEDNN_PREFIX + node.op
+                node.attr["_kernel"].s = _ONEDNN_LABEL
+                is_changed = True
+            for callee in _callees_of(node):
+                visit(callee.name)
+                if callee.name in copies:
+                    callee.name = copies[callee.name].name
+                    is_changed = True
+        if is_changed:
+            definition.signature.name = f"{name}_onednn_{ops.uid()}"
+            copies[name] = atomic_function.from_function_def(definition, top.function_type)
+
+    visit(top.name.decode())
+    return copies
+
+
+def _callees_of(node: Node) -> list[Any]:
+    """Returns the attributes by which a call, a loop or a condition names its functions."""
+    if node.op.endswith("PartitionedCall"):
+        return [node.attr["f"].func]
+    if node.op in ("While", "StatelessWhile"):
+        return [node.attr["cond"].func, node.attr["body"].func]
+    if node.op in ("If", "StatelessIf"):
+        return [node.attr["then_branch"].func, node.attr["else_branch"].func]
+    if node.op in ("Case", "StatelessCase"):
+        return list(node.attr["branches"].list.func)
+    return []
+
+
+def _suits_onednn(node: Node) -> bool:
+    """Returns whether an op is in float32, and is padded in a way that all of oneDNN's take."""
+    is_float32 = node.attr["T"].type == tf.float32.as_datatype_enum
+    return is_float32 and node.attr["padding"].s != b"EXPLICIT"

@@ -1,0 +1,71 @@
+"""Decides which kernels a step uses: from the model and the processor, never from a timing."""
+
+import contextlib
+import enum
+import logging
+import os
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from controller.compat import functions_private
+from controller.engine.kernels import batch_norm, updates
+from controller.support import checks
+from controller.types import Optimizer
+
+_log = logging.getLogger("epicycle")
+
+
+class Kernels(enum.StrEnum):
+    """The kernels of a step. Each kind gives its own last bits, so a run keeps its first."""
+
+    STOCK = "stock"  # Whatever Keras and TensorFlow do by themselves.
+    FUSED = "fused"
+    ONEDNN = "oneDNN"  # The fused ones, and oneDNN's convolutions.
+
+
+def checked(setting: bool | str) -> bool | str:
+    """Returns `Experiment.fast_kernels`, or raises if that is no valid setting."""
+    if not isinstance(setting, bool) and setting != "auto":
+        raise checks.reject("Experiment.fast_kernels", setting, "'auto', True or False")
+    return setting
+
+
+def quickest() -> Kernels:
+    """Returns the quickest kernels that this process can use."""
+    is_turned_off = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() in ("0", "false")
+    return Kernels.ONEDNN if _can_use_onednn() and not is_turned_off else Kernels.FUSED
+
+
+def going_on(began_with: Kernels, wanted: Kernels) -> Kernels:
+    """Returns the kernels that a run `began_with`, as far as this process has them."""
+    if began_with is Kernels.ONEDNN and not _can_use_onednn():
+        return Kernels.FUSED
+    if began_with is not wanted:
+        _log.info("The run began with the %s kernels, and keeps them.", began_with)
+    return began_with
+
+
+@contextlib.contextmanager
+def tracing_with(kernels: Kernels, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Has a training step that is traced in the block use any fused ops of these kernels."""
+    with contextlib.ExitStack() as patches:
+        if kernels is not Kernels.STOCK:
+            patches.enter_context(updates.fusing(optimizers))
+        if kernels is not Kernels.STOCK and is_on_cpu():  # On a GPU, XLA fuses batch norm.
+            patches.enter_context(batch_norm.fusing())
+        yield
+
+
+def is_on_cpu() -> bool:
+    """Returns whether this process sees no accelerator."""
+    return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+
+
+def _can_use_onednn() -> bool:
+    """Returns whether steps run on a processor with AVX2, below which oneDNN has few kernels."""
+    extensions = np.show_config("dicts")["SIMD Extensions"]
+    features = {*extensions.get("baseline", []), *extensions.get("found", [])}
+    has_avx2 = not features.isdisjoint({"AVX2", "X86_V3"})
+    return is_on_cpu() and has_avx2 and functions_private.has_onednn_kernel("Conv2D")
