@@ -1,6 +1,7 @@
 """A KerasTask's step: the model applies its own optimizers, and reports as it does in `fit`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -166,8 +167,9 @@ class KerasStep(TrainStep):
     def metrics(self) -> Sequence[Metric]:
         return self._model.metrics
 
-    @property
+    @functools.cached_property
     def is_stock(self) -> bool:
+        """It is first read before the trace, during which the model's methods are wrapped."""
         return keras_compat.has_stock_train_step(self._model)
 
     @property
