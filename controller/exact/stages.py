@@ -25,17 +25,18 @@ _IN_ORDER = {"deterministic": True, "sloppy": False}
 
 
 def made_exact(
-    dataset: tf.data.Dataset, *, seed: object, keeps_order: bool = True
+    dataset: tf.data.Dataset, *, seed: object, keeps_order: bool = True, is_afresh: bool = False
 ) -> tf.data.Dataset:
     """Returns a pipeline whose draws and order follow from `seed`, and differ in each pass.
 
     Args:
       seed: Any plain values.
       keeps_order: Whether to overrule `deterministic=False`.
+      is_afresh: Whether seeded shuffles begin at their first pass, whoever has read them before.
     """
     try:
         with tf_private.with_global_seed(None), tf.device("cpu:0"):
-            rebuilder = _Rebuilder(dataset, seed=seed, keeps_order=keeps_order)
+            rebuilder = _Rebuilder(dataset, seed=seed, keeps_order=keeps_order, is_afresh=is_afresh)
             exact = rebuilder.stage_for(dataset)
     except tf_data_private.CannotRebuild as error:
         _log.info("The pipeline is read as it is, since it has a stage of the kind %s.", error)
@@ -50,9 +51,12 @@ def made_exact(
 class _Rebuilder:
     """Makes the stages of one pipeline again, each only once."""
 
-    def __init__(self, dataset: tf.data.Dataset, *, seed: object, keeps_order: bool) -> None:
+    def __init__(
+        self, dataset: tf.data.Dataset, *, seed: object, keeps_order: bool, is_afresh: bool
+    ) -> None:
         self._seed = seed
         self._keeps_order = keeps_order
+        self._is_afresh = is_afresh
         self._run = functools.partial(functions.run, numbers=DrawNumbers())
         self._made = {id(stage): stage for stage in _stages_that_fix_a_split(dataset)}
         self._seeds_given = 0
@@ -106,6 +110,7 @@ class _Rebuilder:
         seeds = self._seeds_of_loaders.get(id(stage)) or tf_data_private.seeds_of(stage)
         needs_order = self._keeps_order and not is_keyed and tf_data_private.is_unordered(stage)
         needs_seeds = seeds == (0, 0) or kind == "ShuffleAndRepeat"
+        needs_seeds |= self._is_afresh and tf_data_private.changes_each_epoch(stage)
         if not (any(is_new) or is_keyed or needs_order or needs_seeds):
             return stage
 

@@ -318,3 +318,17 @@ def test_what_cannot_be_exact_says_so_once(caplog):
     assert len(take(resumed(drained.take(12).batch(4), 2, "run"), 1)) == 1
     assert caplog.text.count("may differ") == 2
     assert "unordered" in reader_of(rows().batch(4), sampler=Sampler(deterministic=False)).inexact
+
+
+@pytest.mark.parametrize(("global_seed", "seed"), [(None, None), (1, None), (None, 3)])
+def test_an_evaluation_has_the_same_batches_whoever_has_read_the_pipeline(global_seed, seed):
+    def evaluated():
+        reader = PipelineInput(dataset).one_pass("validation", 4)
+        return [batch.numpy().tolist() for batch in itertools.islice(reader, 8)]
+
+    tf.random.set_seed(global_seed)
+    dataset = tf.data.Dataset.range(20).shuffle(20, seed).repeat().batch(4).prefetch(2)
+    first = evaluated()
+    assert evaluated() == first
+    next(iter(dataset))
+    assert evaluated() == first

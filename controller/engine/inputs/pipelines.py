@@ -60,7 +60,7 @@ class PipelineInput(Input):
 
     def one_pass(self, split: str, batch_size: int) -> PassReader:
         # Its draws are the same whatever the experiment's seed, so that runs compare.
-        dataset = stages.made_exact(self._dataset, seed="evaluation")
+        dataset = stages.made_exact(self._dataset, seed="evaluation", is_afresh=True)
         return PipelinePassReader(split, dataset, batch_size)
 
     def fingerprint(self, split: str) -> fingerprints.Examples:
