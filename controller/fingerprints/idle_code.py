@@ -160,7 +160,7 @@ def _without_verbosity(code: _Code) -> _Code | None:
             continue
         bounds: list[int | None] = [place]  # Of the arguments, from the last one to `verbose`.
         for _ in names.argval[names.argval.index("verbose") :]:
-            bounds.append(bounds[-1] and _start_of_value(code, bounds[-1]))
+            bounds.append(bounds[-1] and _start_of_argument(code, bounds[-1]))
         if bounds[-1] is None:
             continue
         others = tuple(name for name in names.argval if name != "verbose")
@@ -207,6 +207,32 @@ def _start_of_value(code: _Code, end: int) -> int | None:
         if pushed == 1:
             return place if _is_straight(code, place, end) else None
     return None
+
+
+def _start_of_argument(code: _Code, end: int) -> int | None:
+    """Returns where the argument begins that ends before `code[end]`, though it may branch."""
+    jumps = [each for each in code if each.opcode in dis.hasjrel]
+    for start in reversed(range(end)):
+        if code[start].opname.startswith((END, "RETURN_", "STORE_")):
+            return None
+        first = code[start].offset
+        last = code[end].offset
+        is_entered = any(jump.offset < first < jump.argval <= last for jump in jumps)
+        if not is_entered and _count_pushed(code[start:end]) == 1:
+            return start
+    return None
+
+
+def _count_pushed(code: _Code) -> int:
+    """Returns how many values an expression leaves on the stack, by the path of its jumps."""
+    pushed = 0
+    target = 0
+    for instruction in code:
+        if instruction.offset >= target:
+            is_a_jump = instruction.opcode in dis.hasjrel
+            pushed += dis.stack_effect(instruction.opcode, instruction.arg, jump=is_a_jump)
+            target = instruction.argval if is_a_jump else 0
+    return pushed
 
 
 def _is_straight(code: _Code, first: int, last: int) -> bool:

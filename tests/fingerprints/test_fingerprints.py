@@ -429,6 +429,10 @@ def callback_digest(text):
         ("# The end.", "print(epoch)", True),
         ("# The end.", "now = time.strftime('%X'); print(now, epoch)", True),
         ("predict(rates)", "predict(rates, verbose=0)", True),
+        ("predict(rates)", "predict(rates, verbose=1 if epoch % 5 == 0 else 0)", True),
+        ("predict(rates)", "predict(rates, verbose=epoch > 1 and (2 if logs else 1))", True),
+        ("predict(rates)", "predict(rates if epoch else 0, verbose=0)", False),
+        ("predict(rates)", "predict(rates, verbose=logs or 0, steps=1 if logs else 2)", False),
         ("predict(rates)", "predict(rates, batch_size=2, verbose=0)", False),
         ("self.count", "self.calls", True),
         ("# The end.", "tf.print(epoch); sys.stdout.write('.'); sys.stdout.flush()", True),
@@ -452,6 +456,15 @@ def callback_digest(text):
 def test_a_callback_is_judged_by_the_values_that_steer(old, new, is_same):
     assert old in CALLBACK
     assert (callback_digest(CALLBACK.replace(old, new)) == callback_digest(CALLBACK)) == is_same
+
+
+@pytest.mark.parametrize(
+    "call", ["predict(rates if logs else 0, {}steps=epoch or 1)", "predict(rates, {}steps=1)"]
+)
+def test_verbosity_counts_for_nothing_among_arguments_that_branch(call):
+    verbosities = ("", "verbose=0, ", "verbose=0 if epoch else 1, ", "verbose=0 < epoch < 3, ")
+    texts = [CALLBACK.replace("predict(rates)", call.format(each)) for each in verbosities]
+    assert len(set(map(callback_digest, texts))) == 1
 
 
 @pytest.mark.parametrize(
