@@ -30,6 +30,10 @@ _REORDERED = (
     f"The {TRAIN_SPLIT!r} data is in another order. The values that the model begins with have "
     "changed too, as they do if they are computed from that data."
 )
+_OWN_KERNELS = (
+    " The script has given a kernel other values. If it draws those at random, set a seed with "
+    "keras.utils.set_random_seed."
+)
 _MAX_ARGUMENTS_SHOWN = 8
 _ROUNDING = 1e-6
 
@@ -46,6 +50,7 @@ class InitialWeights:
       fixed_sums: Sums of the weights that no seed decides, such as biases.
       random_sums: Sums of all the others. They compare only where the seeds are the same.
       outlying: A digest of the small variables outside the model that the step reads.
+      kernels: By key, sums of a kernel's values, and then of those that no initializer drew.
     """
 
     initializers: str
@@ -53,6 +58,7 @@ class InitialWeights:
     fixed_sums: Sequence[float]
     random_sums: Sequence[float]
     outlying: str = ""
+    kernels: Mapping[str, Sequence[Sequence[float]]] = dataclasses.field(default_factory=dict)
 
     def matches(self, other: "InitialWeights") -> bool:
         """Returns whether the two differ by no more than rounding, or the chance of a seed."""
@@ -65,7 +71,13 @@ class InitialWeights:
 
     def has_same_fixed_part(self, other: "InitialWeights") -> bool:
         """Returns whether the weights that no seed decides are the same, to rounding."""
-        return _are_close(self.fixed_sums, other.fixed_sums)
+        return _are_close(self.fixed_sums, other.fixed_sums) and self.has_same_kernels(other)
+
+    def has_same_kernels(self, other: "InitialWeights") -> bool:
+        """Returns whether each kernel is the same, or differs only in what was drawn for it."""
+        # One that was never trained has the draws of an earlier launch, once a call has loaded it.
+        keys = self.kernels.keys() & other.kernels.keys()
+        return all(any(map(_are_close, self.kernels[key], other.kernels[key])) for key in keys)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +148,8 @@ class Provenance:
             may_follow_data = ours.initializers == theirs.initializers
             is_reordered = may_follow_data and self.is_reordered_since(earlier)
             changes[INITIAL_WEIGHTS] = _REORDERED if is_reordered else _SENTENCES[INITIAL_WEIGHTS]
+            if ours.seeds != theirs.seeds and not ours.has_same_kernels(theirs):
+                changes[INITIAL_WEIGHTS] += _OWN_KERNELS
         if not is_comparable:
             changes |= _differing(earlier.arguments, self.arguments)
         return changes

@@ -1,5 +1,6 @@
 """Describes the weights that a model begins with."""
 
+import collections
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,10 +16,16 @@ from controller.engine.parts import ModelParts
 from controller.fingerprints import arguments, digests
 from controller.records.provenance import InitialWeights
 from controller.support.generators import MAX_TYPED_SEED
-from controller.types import Layer, Variable
 
 _VALUES_READ = 64  # Of each variable.
 _CONSTANT_INITIALIZERS = ("Zeros", "Ones", "Constant")
+# These are the variables whose initializers are not named `<variable>_initializer`.
+_OTHER_NAMES = {
+    "depthwise": ("depthwise_kernel", "kernel"),
+    "pointwise": ("pointwise_kernel",),
+    "recurrent": ("recurrent_kernel",),
+}
+_ROUNDING = 1e-5
 
 _first_values: dict[int, str] = {}  # By the id of each variable's handle, while that is alive.
 
@@ -41,6 +48,7 @@ def describe(parts: ModelParts) -> InitialWeights:
         seeds=digests.of_parts(seeds) if any(seeds) else None,
         fixed_sums=_sums(fixed),
         random_sums=_sums(random),
+        kernels=_describe_kernels(parts),
     )
 
 
@@ -85,9 +93,11 @@ def _handle_of(variable: tf.Variable) -> tf.Tensor:
 
 def _fixed_and_random(parts: ModelParts) -> tuple[list[tf.Variable], list[tf.Variable]]:
     """Returns the float variables that no seed decides, and then the model's other ones."""
-    layers = parts.layers.values()
-    constants = handles_of(variable for layer in layers for variable in _begun_as_constants(layer))
-    constants |= handles_of(layer.embeddings for layer in layers if _has_given_embeddings(layer))
+    constants = handles_of(
+        variable
+        for _, variable, initializer in _initialized(parts)
+        if type(initializer).__name__ in _CONSTANT_INITIALIZERS
+    )
     weights = parts.model_weights()
     fixed = []
     random = []
@@ -102,25 +112,62 @@ def _fixed_and_random(parts: ModelParts) -> tuple[list[tf.Variable], list[tf.Var
     return fixed, random
 
 
-def _begun_as_constants(layer: Layer) -> Iterator[Variable]:
-    """Yields the variables of a stock layer that have a constant initializer, as a bias has."""
-    if not keras_compat.is_stock(layer):
-        return
-    attributes = vars(layer)
-    for name, initializer in attributes.items():
-        if type(initializer).__name__ in _CONSTANT_INITIALIZERS:
-            variable = attributes.get(name.removesuffix("_initializer"))
-            if hasattr(variable, "assign"):
-                yield variable
+def _initialized(parts: ModelParts) -> Iterator[tuple[str, tf.Variable, Any]]:
+    """Yields the key of each variable of a stock layer, the variable and its initializer."""
+    keys = {id(_handle_of(variable)): key for key, variable in parts.variables.items()}
+    for layer in filter(keras_compat.is_stock, parts.layers.values()):
+        attributes = vars(layer)
+        for name, initializer in attributes.items():
+            if not name.endswith("_initializer"):
+                continue
+            stem = name.removesuffix("_initializer")
+            names = _OTHER_NAMES.get(stem, (stem, f"_{stem}"))
+            found = (attributes.get(each) for each in names)
+            variable = next((each for each in found if hasattr(each, "assign")), None)
+            for handle in handles_of([] if variable is None else [variable]) & keys.keys():
+                yield keys[handle], parts.variables[keys[handle]], initializer
 
 
-def _has_given_embeddings(layer: Layer) -> bool:
-    """Returns whether an Embedding holds values that its initializer cannot have drawn."""
-    initializer = getattr(layer, "embeddings_initializer", None)
-    limit = getattr(initializer, "maxval", None)
-    if limit is None or not (keras_compat.is_stock(layer) and layer.built):
-        return False
-    return bool(_sample(np.asarray(layer.embeddings)).max() > limit)
+def _describe_kernels(parts: ModelParts) -> dict[str, list[list[float]]]:
+    """Returns two sets of sums for each kernel: of its values, and of what the script gave it.
+
+    An initializer keeps the seed that it drew, so drawing again shows which values are its own.
+    """
+    samples = {}
+    draws_by_size = collections.defaultdict(list)
+    for key, variable, initializer in _initialized(parts):
+        seed = keras_private.seed_of_initializer(initializer)
+        # In half precision, rounding would hide that an EinsumDense has scaled its draw.
+        is_precise = variable.dtype in (tf.float32, tf.float64)
+        is_a_kernel = variable.shape.rank > 1 and 0 not in variable.shape
+        if seed is None or not (keras_compat.is_stock(initializer) and is_a_kernel and is_precise):
+            continue
+        # tf_keras warns if an initializer with no seed is called twice.
+        twin = type(initializer).from_config(initializer.get_config() | {"seed": seed})
+        draw = _sample(twin(tuple(variable.shape), dtype=variable.dtype.name)).astype(np.float64)
+        values = _sample(tf_private.copies_of(variable)[0].read_value()).astype(np.float64)
+        samples[key] = values, draw
+        draws_by_size[len(draw)].append(draw)
+    return {
+        key: [_sums_of(values), _sums_of(_without_chance(values, own, draws_by_size[len(own)]))]
+        for key, (values, own) in samples.items()
+    }
+
+
+def _without_chance(values: np.ndarray, own: np.ndarray, draws: list[np.ndarray]) -> np.ndarray:
+    """Returns the values, with a factor in the place of each that is a multiple of a draw.
+
+    Args:
+      own: What the kernel's initializer drew. The script may have replaced a part of that.
+      draws: What the model's initializers drew. The script may have copied or scaled one.
+    """
+    rows = np.stack([own, *draws])
+    factors = (rows @ values) / np.maximum(np.square(rows).sum(axis=1), np.finfo(float).tiny)
+    errors = np.abs(values - factors[:, None] * rows).max(axis=1)
+    fits = errors <= _ROUNDING * np.abs(values).max()
+    if fits.any():
+        return np.full_like(values, factors[fits.argmax()])
+    return np.where(np.isclose(values, own, rtol=_ROUNDING, atol=0), 1, values)
 
 
 def _sample(values: np.ndarray | tf.Tensor) -> np.ndarray:
@@ -135,7 +182,10 @@ def _sums(variables: Iterable[tf.Variable]) -> list[float]:
     first_copies = [tf_private.copies_of(variable)[0] for variable in variables]
     read = tf_private.reader_of(first_copies)
     samples = [_sample(value) for value in read()]
-    values = np.concatenate([[], *samples], dtype=np.float64)
+    return _sums_of(np.concatenate([[], *samples], dtype=np.float64))
+
+
+def _sums_of(values: np.ndarray) -> list[float]:
     values = np.nan_to_num(values, posinf=0, neginf=0)
     weights = 1.5 + np.sin(np.arange(len(values)))
     return [float(np.abs(values) @ weights), float(np.maximum(values, 0) @ weights)]

@@ -1,6 +1,9 @@
 """What a run records of the model that it begins with."""
 
 import keras
+import numpy as np
+import pytest
+import tf_keras
 
 from controller.engine.model import initial_weights
 from controller.engine.parts import ModelParts
@@ -14,3 +17,66 @@ def test_a_layers_seed_counts_if_a_person_chose_it():
 
     assert described(3).matches(described(3)) and not described(3).matches(described(4))
     assert described(None).matches(described(None))
+
+
+def unseeded(library, change=lambda layers: None):
+    """Describes a model whose initializers draw other seeds each time, after `change`."""
+    stock = library.layers
+    layers = [
+        stock.Embedding(9, 4),
+        stock.Conv1D(4, 1),
+        stock.DepthwiseConv1D(1),
+        stock.SeparableConv1D(4, 1),
+        stock.Bidirectional(stock.SimpleRNN(2, return_sequences=True)),
+        stock.Dense(4, kernel_initializer="he_normal"),
+        stock.Dense(4, kernel_initializer="he_normal"),
+    ]
+    hidden = inputs = library.Input((3,))
+    for layer in layers:
+        hidden = layer(hidden)
+    model = library.Model(inputs, stock.MultiHeadAttention(2, 2)(hidden, hidden))
+    change(layers)
+    return initial_weights.describe(ModelParts(model, toy.Toy()))
+
+
+def given(number, place=0):
+    def change(layers, seed):
+        kernel = layers[number].weights[place]
+        kernel.assign(np.random.default_rng(seed).uniform(-0.01, 0.01, kernel.shape))
+
+    return change
+
+
+def with_a_given_row(layers, seed):
+    (embeddings,) = layers[0].get_weights()
+    embeddings[2] = seed
+    layers[0].set_weights([embeddings])
+
+
+def scaled(layers, factor):
+    layers[5].kernel.assign(layers[5].kernel * factor)
+
+
+def copied(layers, factor):
+    layers[6].kernel.assign(layers[5].kernel * factor)
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+@pytest.mark.parametrize(
+    "change", [*map(given, range(6)), given(3, 1), given(4, 1), with_a_given_row, scaled, copied]
+)
+def test_a_kernel_counts_without_a_seed_if_the_script_has_replaced_it(library, change):
+    def described(setting):
+        return unseeded(library, lambda layers: change(layers, setting))
+
+    first = described(1)
+    assert first.matches(described(1)) and not first.matches(described(2))
+
+
+def test_a_kernel_counts_if_its_initializer_holds_it():
+    def described(value):
+        initializer = keras.initializers.Constant(np.full((2, 2), value))
+        layers = [keras.Input((2,)), keras.layers.Dense(2, kernel_initializer=initializer)]
+        return initial_weights.describe(ModelParts(keras.Sequential(layers), toy.Toy()))
+
+    assert described(1.0).matches(described(1.0)) and not described(1.0).matches(described(2.0))
