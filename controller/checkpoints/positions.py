@@ -1,7 +1,8 @@
 """The positions of a tf.data pipeline, which hold examples and so stay out of checkpoints.
 
 They are in a folder that only the run's owner can read, and that goes when the run ends. The arrays
-that a Keras callback has gathered are kept with them, since those may be examples too.
+that a Keras callback has gathered are kept with them, and copies of its logs, since those may hold
+examples too.
 """
 
 import functools
@@ -27,10 +28,8 @@ _KEPT = 2  # The older one serves if the newest checkpoint is damaged.
 
 def save(directory: str, step: int, position: Mapping[str, tf.Tensor]) -> None:
     """Saves a step's position, and drops old ones. Call it before that step is committed."""
-    root = os.path.join(directory, Name.POSITIONS)
+    make_private_folder(directory)
     folder = _folder_of(directory, step)
-    files.make_directory(root)
-    _restrict(root, stat.S_IRWXU)
     for old_step in _steps(directory)[:-_KEPT]:
         files.remove(_folder_of(directory, old_step))
     files.remove(folder)
@@ -39,6 +38,13 @@ def save(directory: str, step: int, position: Mapping[str, tf.Tensor]) -> None:
     CheckpointStore(folder).save(step, write, state={})
     for name in files.list_names(folder):
         _restrict(os.path.join(folder, name), stat.S_IRUSR | stat.S_IWUSR)
+
+
+def make_private_folder(directory: str) -> None:
+    """Makes the folder that holds the positions, which only the run's owner can read."""
+    root = os.path.join(directory, Name.POSITIONS)
+    files.make_directory(root)
+    _restrict(root, stat.S_IRWXU)
 
 
 def up_to(directory: str, last_step: int) -> Iterator[tuple[int, tensors.TensorReader]]:

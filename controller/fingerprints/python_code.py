@@ -5,6 +5,7 @@ variable or an attribute is replaced by the value behind it, and a local name by
 `print` and of loggers are left out. The user's own functions are followed, and a library's are not.
 """
 
+import csv
 import dataclasses
 import functools
 import gc
@@ -67,7 +68,7 @@ class Reading:
       uses, writes: Identify the globals and objects that it uses, and those that it changes.
       outer_state: The globals, closures' variables and classes' attributes that it changes.
       changes_batches: Whether it assigns to an attribute of a PyDataset.
-      file_modes: The modes of the files that it uses, and that something else has opened.
+      open_files: The files that it uses, and that something else has opened.
     """
 
     text: str = ""
@@ -83,7 +84,7 @@ class Reading:
     writes: set[Hashable] = dataclasses.field(default_factory=set)
     outer_state: list[ScriptVariable] = dataclasses.field(default_factory=list)
     changes_batches: bool = False
-    file_modes: set[str] = dataclasses.field(default_factory=set)
+    open_files: list[Any] = dataclasses.field(default_factory=list)
 
     def digest(self) -> str:
         """Returns one digest of the text and of the arrays, whose rows may be in any order."""
@@ -425,8 +426,8 @@ class CodeReader:
 
     def _note_object(self, value: object, *, is_written: bool) -> None:
         """Notes a use of something through which one piece of code can steer another."""
-        if isinstance(value, io.IOBase):
-            self.found.file_modes.add(str(getattr(value, "mode", "")))
+        if (file := _file_behind(value)) is not None:
+            self.found.open_files.append(file)
         is_holder = isinstance(value, (dict, list, np.ndarray, *attributes.NAMESPACES))
         if is_holder or (is_the_users(type(value)) and value is not self._subject):
             self._note_use(id(value), is_written=is_written)
@@ -464,6 +465,16 @@ class CodeReader:
         is_new = key not in self._seen
         self._seen[key] = (value, owner)
         return is_new
+
+
+def _file_behind(value: object) -> io.IOBase | None:
+    """Returns the value if it is a file, or the file that it writes to if it is a CSV writer."""
+    if isinstance(value, csv.DictWriter):
+        value = value.writer
+    if type(value).__module__ == "_csv":  # A writer keeps only its file's bound `write`.
+        methods = filter(inspect.isbuiltin, gc.get_referents(value))
+        value = next((method.__self__ for method in methods), None)
+    return value if isinstance(value, io.IOBase) else None
 
 
 def _name_of_function(function: Any) -> str:

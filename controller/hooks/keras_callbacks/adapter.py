@@ -20,7 +20,7 @@ from controller.hooks.evaluation import EvalHook
 from controller.hooks.keras_callbacks import callback_states as states
 from controller.hooks.keras_callbacks import missing_results, model_saves, renames
 from controller.hooks.keras_callbacks.callback_optimizer import StandInOptimizer
-from controller.hooks.keras_callbacks.log_files import LogFiles
+from controller.hooks.keras_callbacks.log_files import LogCopies, LogFiles
 from controller.hooks.keras_callbacks.own_attributes import OwnAttributes
 from controller.hooks.summary import SummaryHook
 from controller.policy import durations
@@ -63,6 +63,7 @@ class KerasCallbacks(Hook, LoopListener):
     _step: int
     _seed: int
     _given_params: dict[str, int]
+    _log_copies: LogCopies
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         self.callbacks = list(callbacks)
@@ -117,6 +118,9 @@ class KerasCallbacks(Hook, LoopListener):
         self._open_epoch = saved.get("open_epoch")
         self._epoch_logs = saved.get("epoch_logs")
         self._evaluated_at = saved.get("evaluated_at")
+        self._log_copies = LogCopies(
+            state.model_dir, self._epochs.first_step, saves=saved.get("saves", 0)
+        )
         self._attach(state.model, state.train_steps)
 
     def begin_training(self, trainer: Trainer) -> None:
@@ -124,6 +128,8 @@ class KerasCallbacks(Hook, LoopListener):
         self._saved = {}
         self._incomplete = {}
         self._watch_attributes()
+        self._watch_log_files()
+        self._put_back_log_files()
         if saved:
             self._begin_again(saved["callbacks"], trainer)
         else:
@@ -190,6 +196,7 @@ class KerasCallbacks(Hook, LoopListener):
     def end_training(self, trainer: Trainer) -> None:
         """Calls `on_train_end`. An interrupted launch never does, since training will go on."""
         self._call("on_train_end", self._last_logs)
+        self._log_copies.is_closed = True
         for name, callback in self._by_name().items():
             missing_results.mark(callback, self._still_incomplete(name), why=_NOT_KEPT)
 
@@ -207,7 +214,12 @@ class KerasCallbacks(Hook, LoopListener):
         self._call("on_test_end", as_keras_logs(metrics))
 
     def state_dict(self) -> dict[str, Any]:
+        if self._log_files:
+            self._log_copies.count_save()
+        for log_files in self._log_files.values():
+            log_files.copy_open_files()
         return {
+            "saves": self._log_copies.saves if self._log_files else 0,
             "open_epoch": self._open_epoch,
             "epoch_logs": self._epoch_logs,
             "evaluated_at": self._evaluated_at,
@@ -217,12 +229,14 @@ class KerasCallbacks(Hook, LoopListener):
 
     def _state_of(self, name: str) -> dict[str, Any]:
         callback = self._by_name()[name]
+        log_files = self._log_files.get(id(callback))
         return {
             **states.save(callback),
             **self._attributes[name].save(),
             "incomplete": self._still_incomplete(name),
             "saves": self.saved_files(callback),
-            "log_files": self._log_files.get(id(callback), LogFiles()).measure(),
+            "log_files": log_files.measure() if log_files else {},
+            "identity": renames.identity_of(callback, self._attributes[name].effects),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -273,11 +287,10 @@ class KerasCallbacks(Hook, LoopListener):
         with trainer.variables_restored(), self._optimizer.in_the_model(keeps_rate=True):
             for name, callback in self._by_name().items():
                 state = saved.get(name, {})
-                log_files = self._log_files.get(id(callback), LogFiles())
                 with (
                     generators.in_turn(),
                     generators.preserved(),
-                    log_files.put_back_after(self._files_to_put_back(name, state)),
+                    self._log_files_kept(name, state),
                 ):
                     states.begin_again(callback, state)
                     self._attributes[name].note_beginning()
@@ -292,9 +305,28 @@ class KerasCallbacks(Hook, LoopListener):
                     }
                     self._warn_of_outer_state(name, state)
 
-    def _files_to_put_back(self, name: str, saved: Mapping[str, Any]) -> dict[str, list[int]]:
-        """Returns what a checkpoint has measured of a callback's files."""
-        return dict(saved.get("log_files", {}))
+    def _log_files_kept(
+        self, name: str, saved: Mapping[str, Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Returns a context after which a callback's files are as its checkpoint measured them."""
+        log_files = self._log_files.get(id(self._by_name()[name]))
+        if not log_files:
+            return contextlib.nullcontext()
+        measured = {} if self._writes_files_anew(name) else saved.get("log_files", {})
+        return log_files.put_back_after(measured)
+
+    def _put_back_log_files(self) -> None:
+        """Undoes what was written since the checkpoint, but to files that were cut back to it."""
+        cut_back: set[str] = set()
+        for log_files in self._log_files.values():
+            log_files.flush()
+            cut_back |= log_files.cut_back
+        if self._log_files:
+            self._log_copies.put_back(except_for=cut_back)
+
+    def _writes_files_anew(self, name: str) -> bool:
+        """Returns whether `_catch_up` has a callback write the whole of its files again."""
+        return False
 
     def _warn_of_outer_state(self, name: str, saved: Mapping[str, Any]) -> None:
         """Says so if a callback fills something of the script's that lacks the earlier epochs."""
@@ -341,11 +373,16 @@ class KerasCallbacks(Hook, LoopListener):
             for name, callback in self._by_name().items()
             if self._attributes[name].effects.saves_the_model
         }
-        self._log_files = {
-            id(callback): LogFiles()
-            for name, callback in self._by_name().items()
-            if self._attributes[name].effects.opens_files
-        }
+
+    def _watch_log_files(self) -> None:
+        self._log_files = {}
+        for name, callback in self._by_name().items():
+            effects = self._attributes[name].effects
+            given = [] if self._writes_files_anew(name) else effects.reading.open_files
+            if effects.opens_files or given:
+                self._log_files[id(callback)] = LogFiles(
+                    self._log_copies, given, rewrites=effects.builds_on_files
+                )
 
     def _load_callback(self, name: str, saved: Mapping[str, Any]) -> None:
         self.saved_files(self._by_name()[name]).extend(saved.get("saves", ()))

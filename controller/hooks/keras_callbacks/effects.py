@@ -22,7 +22,10 @@ _NOT_OF_EPOCHS = tuple(name for name in _METHODS if "batch" in name or "test" in
 _PLAIN_BASES = {"Callback", "LambdaCallback"}
 _CALCULATING_PACKAGES = {"builtins", "collections", "copy", "math", "numpy", "pandas", "statistics"}
 _FILE_PACKAGES = {"_csv", "_io", "csv", "io", "json", "os", "pathlib"}
-_WRITING_CALLS = {"save", "savefig", "savetxt", "savez", "to_csv", "to_json", "write", "write_text"}
+_WRITING_CALLS = {
+    *("save", "savefig", "savetxt", "savez", "to_csv", "to_json"),
+    *("write", "write_text", "writerow", "writerows"),
+}
 _APPENDING = {"a", "a+", "ab", "ab+", "a+b", "at", "at+", "a+t"}
 # The calls that begin so read a file, or do to one what cannot be done twice.
 _USING_OLD_FILES = (
@@ -65,8 +68,14 @@ class Effects:
 
     @property
     def opens_files(self) -> bool:
-        """Whether it calls the builtin `open`, or that of a path."""
-        return "io" in self.reading.packages or "open" in self.reading.called
+        """Whether it may open a file, as a library does that writes one for it."""
+        reading = self.reading
+        return "io" in reading.packages or not reading.called.isdisjoint({"open", *_WRITING_CALLS})
+
+    @property
+    def builds_on_files(self) -> bool:
+        """Whether it reads a file, or does to one what cannot be done twice."""
+        return any(name.startswith(_USING_OLD_FILES) for name in self.reading.called)
 
     @property
     def writes_files(self) -> bool:
@@ -123,10 +132,9 @@ class Effects:
     @property
     def can_write_its_files_anew(self) -> bool:
         """Whether showing it the epochs again leaves its files as if it had seen them once."""
-        reading = self.reading
-        appends = not _APPENDING.isdisjoint(reading.texts | reading.file_modes)
-        builds_on_files = any(name.startswith(_USING_OLD_FILES) for name in reading.called)
-        return self.only_writes_the_history and not (appends or builds_on_files)
+        modes = {str(getattr(file, "mode", "")) for file in self.reading.open_files}
+        appends = not _APPENDING.isdisjoint(self.reading.texts | modes)
+        return self.only_writes_the_history and not (appends or self.builds_on_files)
 
     def _works_on_logs_alone(self, packages: set[str]) -> bool:
         """Returns whether it needs nothing but each epoch's `logs`, and these libraries."""

@@ -1,59 +1,171 @@
 """Keeps the files that a user's callback writes line by line in step with the checkpoints.
 
 A restart calls `on_train_begin` again, which may empty such a file, and repeats the epochs after
-the checkpoint, which would add their lines twice.
+the checkpoint, which would add their lines twice. A checkpoint knows the size of each file that was
+written before it. For all that comes after it, there are copies to go back to.
 """
 
 import builtins
 import contextlib
 import io
+import json
 import os
 import threading
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from controller.checkpoints import positions
+from controller.fingerprints import digests
 from controller.hooks.keras_callbacks.model_saves import portable
+from controller.support import files
+from controller.support.layout import Name
 
 _MAX_BYTES = 64 << 20  # Each save reads the file.
+_SAVES_COVERED = 4  # The newest checkpoints may be unfinished or damaged.
+
+
+class LogCopies:
+    """Copies of the callbacks' logs, each taken before its first change since a save.
+
+    They are among the positions, since a log may hold examples.
+
+    Args:
+      first_step: The step at which the callbacks first began, which tells calls of `fit` apart.
+      saves: How many saves there have been since then.
+
+    Attributes:
+      is_closed: Whether training has ended. A finished run must hold no copy.
+    """
+
+    def __init__(self, directory: str, first_step: int, saves: int) -> None:
+        self.saves = saves
+        self.is_closed = False
+        self._directory = directory
+        self._root = os.path.join(directory, Name.POSITIONS, f"logs-{first_step}")
+        self._copied: set[str] = set()
+
+    def take(self, path: str, *, is_appended_to: bool) -> None:
+        """Copies a file, or notes that there is none, unless it has done so since the last save."""
+        exists = os.path.exists(path)
+        if self.is_closed or path in self._copied or (exists and not _is_small_file(path)):
+            return
+        self._copied.add(path)
+        note = json.dumps([path, exists, is_appended_to]).encode()
+        content = Path(path).read_bytes() if exists else b""
+        folder = os.path.join(self._root, str(self.saves))
+        positions.make_private_folder(self._directory)
+        files.make_directory(folder)
+        files.replace(os.path.join(folder, digests.of_parts(path)), note + b"\n" + content)
+
+    def count_save(self) -> None:
+        """Begins a new set of copies, and drops an old one."""
+        self.saves += 1
+        if self.saves >= _SAVES_COVERED:
+            files.remove(os.path.join(self._root, str(self.saves - _SAVES_COVERED)))
+        self._copied.clear()
+
+    def put_back(self, *, except_for: Collection[str] = ()) -> None:
+        """Makes the files what they were at the last save, which may be an earlier launch's."""
+        for number in sorted(map(int, files.list_names(self._root)), reverse=True):
+            if number < self.saves:
+                break
+            folder = os.path.join(self._root, str(number))
+            # A hidden file is a draft that a kill has left.
+            for name in (name for name in files.list_names(folder) if name[0] != "."):
+                note, _, content = files.read(os.path.join(folder, name)).partition(b"\n")
+                path, existed, is_appended_to = json.loads(note)
+                if path in except_for or not os.path.isfile(path):
+                    continue
+                if not existed:
+                    os.remove(path)
+                elif not is_appended_to or Path(path).read_bytes().startswith(content):
+                    Path(path).write_bytes(content)
+            files.remove(folder)
+        self._copied.clear()
 
 
 class LogFiles:
-    """The files that one callback has opened to append to, or to write as training begins."""
+    """The files that one callback appends to, rewrites, or opens to write as training begins.
 
-    def __init__(self) -> None:
-        self._opened: dict[str, IO[Any] | None] = {}
+    Args:
+      given: The open files that it uses, of which the script has opened some to write.
+      rewrites: Whether it may read a file, and write it again with more.
+
+    Attributes:
+      cut_back: The files that a restart has made what they were at its checkpoint.
+    """
+
+    def __init__(self, copies: LogCopies, given: Iterable[IO[Any]], *, rewrites: bool) -> None:
+        self.cut_back: set[str] = set()
+        self._copies = copies
+        self._rewrites = rewrites
+        self._opened: dict[str, IO[Any] | None] = {
+            portable(file.name): file for file in given if _is_open_log(file)
+        }
 
     @contextlib.contextmanager
-    def watching(self, *, is_beginning: bool) -> Iterator[None]:
-        """Notes the files that this thread opens in the block."""
+    def watching(self, *, is_beginning: bool, copies: bool = True) -> Iterator[None]:
+        """Notes the files that this thread writes in the block, and first copies them."""
         usual_open = builtins.open
         thread = threading.get_ident()
-        modes = "aw" if is_beginning else "a"
+        modes = "aw+" if is_beginning or self._rewrites else "a"
+        is_copying = False
+
+        def before_writing(file: Any, mode: str) -> str | None:
+            """Returns the path of a file that is a log, once it has been copied."""
+            nonlocal is_copying
+            is_a_log = isinstance(file, str | os.PathLike) and not set(mode).isdisjoint(modes)
+            if not is_a_log or is_copying or threading.get_ident() != thread:
+                return None
+            path = portable(os.fspath(file))
+            if copies and ("a" in mode or self._rewrites):
+                is_copying = True
+                try:
+                    self._copies.take(path, is_appended_to="a" in mode)
+                finally:
+                    is_copying = False
+            return path
 
         def noting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
+            path = before_writing(file, mode)
             opened = usual_open(file, mode, *args, **kwargs)
-            is_a_log = isinstance(file, str | os.PathLike) and not set(mode).isdisjoint(modes)
-            if is_a_log and threading.get_ident() == thread:
-                self._opened[portable(os.fspath(file))] = opened
+            if path and (is_beginning or "a" in mode):
+                self._opened[path] = opened
             return opened
 
-        for module in (builtins, io):  # `Path.open` uses the second.
-            vars(module)["open"] = noting_open
+        def noting_move(move: Callable[..., None]) -> Callable[..., None]:
+            def moved(src: Any, dst: Any, **kwargs: Any) -> None:
+                before_writing(dst, "w")
+                move(src, dst, **kwargs)
+
+            return moved
+
+        if copies:
+            self.copy_open_files()
+        usual: list[tuple[object, str, Callable[..., Any]]]
+        usual = [(builtins, "open", usual_open), (io, "open", usual_open)]  # `Path.open` uses io's.
+        usual += [(os, "replace", os.replace), (os, "rename", os.rename)]
+        for module, name, function in usual:
+            vars(module)[name] = noting_open if name == "open" else noting_move(function)
         try:
             yield
         finally:
-            for module in (builtins, io):
-                vars(module)["open"] = usual_open
+            for module, name, function in usual:
+                vars(module)[name] = function
+
+    def copy_open_files(self) -> None:
+        """Copies the files that stay open, since nothing tells when those are written."""
+        self.flush()
+        for path, file in self._opened.items():
+            if file and not file.closed:
+                self._copies.take(path, is_appended_to="a" in str(file.mode))
 
     def measure(self) -> dict[str, list[int]]:
         """Returns each file's size and checksum. A checkpoint holds none of its text."""
-        self._flush()
-        paths = [path for path in self._opened if os.path.isfile(path)]
-        small = {
-            path: Path(path).read_bytes() for path in paths if os.path.getsize(path) < _MAX_BYTES
-        }
+        self.flush()
+        small = {path: Path(path).read_bytes() for path in filter(_is_small_file, self._opened)}
         return {path: [len(content), zlib.crc32(content)] for path, content in small.items()}
 
     @contextlib.contextmanager
@@ -62,21 +174,35 @@ class LogFiles:
         contents = {}
         for path, (size, checksum) in measured.items():
             if os.path.isfile(path):
-                content = Path(path).read_bytes()[:size]
-                if zlib.crc32(content) == checksum:  # Otherwise it is no longer that file.
+                content = Path(path).read_bytes()
+                if zlib.crc32(content[:size]) == checksum:  # Otherwise it is no longer that file.
+                    contents[path] = content[:size]
+                    self.cut_back.add(path)
+                elif self._rewrites:  # A finished call has left it, with all of its epochs.
                     contents[path] = content
         try:
-            with self.watching(is_beginning=True):
+            with self.watching(is_beginning=True, copies=False):
                 yield
         finally:
-            self._flush()
+            self.flush()
             for path, content in contents.items():
                 Path(path).write_bytes(content)
                 file = self._opened.setdefault(path, None)
                 if file and not file.closed:
                     file.seek(0, os.SEEK_END)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Writes out what the open files have in their buffers."""
         for file in self._opened.values():
             if file and not file.closed:
                 file.flush()
+
+
+def _is_small_file(path: str) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) < _MAX_BYTES
+
+
+def _is_open_log(file: IO[Any]) -> bool:
+    """Returns whether it is a file on disk that is open to be written, as the terminal is not."""
+    name = getattr(file, "name", None)
+    return isinstance(name, str) and os.path.isfile(name) and not file.closed and file.writable()

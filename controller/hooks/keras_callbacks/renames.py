@@ -1,13 +1,18 @@
-"""Finds a callback's saved state although its class or its attributes have been renamed."""
+"""Finds a callback's saved state although it has been moved in the list, or renamed."""
 
+import itertools
+import operator
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from controller.fingerprints import digests
 from controller.hooks.keras_callbacks.effects import Effects
 from controller.types import Callback
 
 _State = dict[str, Any]
 
+_TELLING_SETTINGS = ("filename", "filepath", "monitor")  # Of the stock callbacks.
 _KEYED_BY_ATTRIBUTE = ("made", "changed", "private")
 _LISTS_OF_ATTRIBUTES = (
     *("left_out", "lost", "tools", "made_from_model", "incomplete"),
@@ -15,22 +20,37 @@ _LISTS_OF_ATTRIBUTES = (
 )
 
 
+def identity_of(callback: Callback, effects: Effects) -> str:
+    """Returns a digest that tells a callback from others of its class, if only by its file."""
+    settings = [vars(callback).get(name) for name in _TELLING_SETTINGS]
+    named = [str(setting) for setting in settings if isinstance(setting, str | os.PathLike)]
+    reading = effects.reading
+    return digests.of_parts(type(callback).__name__, reading.digest(), sorted(reading.texts), named)
+
+
 def under_present_names(
     saved: Mapping[str, _State], callbacks: Mapping[str, Callback]
 ) -> dict[str, _State]:
     """Returns the saved states by the callbacks' names. Code that does the same is the same."""
-    unclaimed = [state for name, state in saved.items() if name not in callbacks]
-    states = {}
-    for name, callback in callbacks.items():
-        effects = Effects(callback)
-        code = effects.reading.digest()
-        state = saved.get(name)
-        if state is None and effects.reading.bodies:
-            state = next((each for each in unclaimed if each.get("code") == code), None)
-            unclaimed = [each for each in unclaimed if each is not state]
-        if state is not None:
-            is_same_code = state.get("code") == code
-            states[name] = _renamed(state, effects.attribute_names) if is_same_code else state
+    effects = {name: Effects(callback) for name, callback in callbacks.items()}
+    codes = {name: each.reading.digest() for name, each in effects.items()}
+    identities = {name: identity_of(callbacks[name], each) for name, each in effects.items()}
+
+    def is_identical(name: str, saved_name: str) -> bool:
+        return saved[saved_name].get("identity") == identities[name]
+
+    def has_same_code(name: str, saved_name: str) -> bool:
+        return bool(effects[name].reading.bodies) and saved[saved_name].get("code") == codes[name]
+
+    states: dict[str, _State] = {}
+    unclaimed = dict(saved)
+    pairs = sorted(itertools.product(callbacks, saved), key=lambda pair: pair[0] != pair[1])
+    for is_its_state in (is_identical, has_same_code, operator.eq):  # The surest sign comes first.
+        for name, saved_name in pairs:
+            if name not in states and saved_name in unclaimed and is_its_state(name, saved_name):
+                states[name] = unclaimed.pop(saved_name)
+                if has_same_code(name, saved_name):
+                    states[name] = _renamed(states[name], effects[name].attribute_names)
     return states
 
 

@@ -180,11 +180,8 @@ class FitCallbacks(CallSequence):
         has_attributes = bool(effects.changed_attributes)
         return effects.fills_the_scripts_variables or bool(is_out_of_date and has_attributes)
 
-    def _files_to_put_back(self, name: str, saved: Mapping[str, Any]) -> dict[str, list[int]]:
-        is_written_anew = self._attributes[name].effects.can_write_its_files_anew
-        if is_written_anew and not self._is_another_try:
-            return {}
-        return super()._files_to_put_back(name, saved)
+    def _writes_files_anew(self, name: str) -> bool:
+        return self._attributes[name].effects.can_write_its_files_anew and not self._is_another_try
 
     def _can_catch_up(self, callback: Callback) -> bool:
         effects = Effects(callback)
@@ -246,7 +243,10 @@ class FitCallbacks(CallSequence):
         is_void = self._step <= self._scores_void_up_to
         unaffected = filter(_keeps_a_best, self.callbacks) if is_void else ()
         before = [(callback, dict(vars(callback))) for callback in unaffected]
+        has_ended_before = self._open_epoch in self.finished_rows
         super().end_epoch(trainer, scores)
+        if has_ended_before:  # A log that could not be cut back had this epoch already.
+            self._put_back_log_files()
         for callback, attributes in before:
             vars(callback).update(attributes)
 
