@@ -133,9 +133,17 @@ class Replayer:
     def explain_difference(self) -> str:
         """Returns a sentence on why the replay may differ from the run."""
         now = self.trainer.conditions()
+        conditions = self._start.conditions
+        # Two numbers have one sum in either order, and three do not.
+        if conditions.get("workers", 1) > 1 and conditions["replicas"] > 2:
+            return (
+                f"The run's workers added up the gradients of {conditions['replicas']} replicas in "
+                "another order than one process does, so the last bits differ. Use a checkpoint "
+                "that the run has kept. To keep them all, bind CheckpointHook.max_to_keep = None."
+            )
         causes = [
             f"{name} was {then}, and is {now[name]}"
-            for name, then in self._start.conditions.items()
+            for name, then in conditions.items()
             if now.get(name, then) != then
         ]
         if self._start.inexact:

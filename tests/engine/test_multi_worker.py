@@ -307,3 +307,9 @@ def test_workers_share_out_the_examples_until_a_hook_that_would_part_them_ends_t
     chief, _ = finish(cluster(*task, *hook, length, "SummaryHook.every_steps = 1"), code)
     assert [row["metrics"]["loss"] for row in rows()[:4]] == [3.5, 11.5, 19.5, 27.5]
     assert words in chief and not saved() and steps()[-1] <= 5
+
+
+def test_a_replay_of_three_workers_says_why_it_differs(launch, cluster):
+    finish(cluster("Experiment.batch_size = 6", UNSCORED, count=3))
+    refused = launch(mode="replay", checkpoint=15, gin_file=None, expect=1)
+    assert "added up the gradients of 3 replicas in another order" in refused.err
