@@ -119,7 +119,7 @@ class KerasCallbacks(Hook, LoopListener):
         self._epoch_logs = saved.get("epoch_logs")
         self._evaluated_at = saved.get("evaluated_at")
         self._log_copies = LogCopies(
-            state.model_dir, self._epochs.first_step, saves=saved.get("saves", 0)
+            state.model_dir, self._epochs.first_step, saves=saved.get("log_saves", 0)
         )
         self._attach(state.model, state.train_steps)
 
@@ -219,7 +219,7 @@ class KerasCallbacks(Hook, LoopListener):
         for log_files in self._log_files.values():
             log_files.copy_open_files()
         return {
-            "saves": self._log_copies.saves if self._log_files else 0,
+            "log_saves": self._log_copies.saves if self._log_files else 0,
             "open_epoch": self._open_epoch,
             "epoch_logs": self._epoch_logs,
             "evaluated_at": self._evaluated_at,
