@@ -160,7 +160,7 @@ def _without_verbosity(code: _Code) -> _Code | None:
             continue
         bounds: list[int | None] = [place]  # Of the arguments, from the last one to `verbose`.
         for _ in names.argval[names.argval.index("verbose") :]:
-            bounds.append(bounds[-1] and _start_of_argument(code, bounds[-1]))
+            bounds.append(bounds[-1] and _start_of_any_value(code, bounds[-1]))
         if bounds[-1] is None:
             continue
         others = tuple(name for name in names.argval if name != "verbose")
@@ -180,11 +180,13 @@ def _without_a_temporary(code: _Code) -> _Code | None:
         if instruction.opname.endswith("_FAST"):
             uses[instruction.argval].append(place)
     for store, *reads in uses.values():
-        start = _start_of_value(code, store) if code[store].opname == "STORE_FAST" else None
+        find_start = _start_of_value if reads else _start_of_any_value
+        start = find_start(code, store) if code[store].opname == "STORE_FAST" else None
         if start is None:
             continue
         value = code[start:store]
-        if not reads and _calls_only(_VIEWS | _CLOCKS, value):
+        without_jumps = [each for each in value if each.opcode not in dis.hasjrel]
+        if not reads and _calls_only(_VIEWS | _CLOCKS, without_jumps):
             return code[:start] + code[store + 1 :]
         if len(reads) == 1 and code[reads[0]].opname == "LOAD_FAST":
             read = reads[0]
@@ -209,11 +211,11 @@ def _start_of_value(code: _Code, end: int) -> int | None:
     return None
 
 
-def _start_of_argument(code: _Code, end: int) -> int | None:
-    """Returns where the argument begins that ends before `code[end]`, though it may branch."""
+def _start_of_any_value(code: _Code, end: int) -> int | None:
+    """Returns where the expression begins that ends before `code[end]`, though it may branch."""
     jumps = [each for each in code if each.opcode in dis.hasjrel]
     for start in reversed(range(end)):
-        if code[start].opname.startswith((END, "RETURN_", "STORE_")):
+        if code[start].opname.startswith((END, "FOR_ITER", "RETURN_", "STORE_", "UNPACK_")):
             return None
         first = code[start].offset
         last = code[end].offset

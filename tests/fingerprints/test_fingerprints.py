@@ -431,6 +431,12 @@ def callback_digest(text):
         ("predict(rates)", "predict(rates, verbose=0)", True),
         ("predict(rates)", "predict(rates, verbose=1 if epoch % 5 == 0 else 0)", True),
         ("predict(rates)", "predict(rates, verbose=epoch > 1 and (2 if logs else 1))", True),
+        (
+            "self.count += self.model.predict(rates)",
+            "shown = 1 if epoch else 0; self.count += self.model.predict(rates, verbose=shown)",
+            True,
+        ),
+        ("# The end.", "unused = logs.pop('loss') if epoch else 0; return 1", False),
         ("predict(rates)", "predict(rates if epoch else 0, verbose=0)", False),
         ("predict(rates)", "predict(rates, verbose=logs or 0, steps=1 if logs else 2)", False),
         ("predict(rates)", "predict(rates, batch_size=2, verbose=0)", False),
