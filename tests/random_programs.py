@@ -17,6 +17,7 @@ AUTOTUNE = tf.data.AUTOTUNE
 IMAGES = np.random.default_rng(0).random((12, 4, 4, 3), np.float32)
 LABELS = np.arange(12, dtype=np.float32)
 SPECS = tf.TensorSpec([4, 4, 3]), tf.TensorSpec([])
+WORDS = IMAGES.reshape(-1, 2)[:99]
 PIPELINES = {}
 
 
@@ -257,6 +258,109 @@ def a_generator_that_shuffles_in_place():
     return generated((tf.float32, tf.float32), ([4, 4, 3], [])).map(noisy).batch(4)
 
 
+def in_python(function, call=tf.py_function):
+    def augment(image, label):
+        return tf.ensure_shape(call(function, [image], tf.float32), image.shape), label
+
+    return rows().map(augment, 3).batch(4)
+
+
+@pipeline
+def eager_ops_and_layers_in_a_py_function():
+    layers = keras.Sequential([keras.layers.RandomFlip(), keras.layers.GaussianNoise(0.1)])
+    older = tf_keras.layers.RandomContrast(0.5)
+    seeds = tf.random.Generator.from_non_deterministic_state()
+
+    def augment(image):
+        image = layers(older(image[None], training=True), training=True)[0]
+        return tf.image.random_brightness(image, 0.5) + keras.random.normal([]) + seeds.normal([])
+
+    return in_python(augment)
+
+
+@pipeline
+def a_traced_function_in_a_py_function():
+    layer = keras.layers.GaussianNoise(0.1)
+    traced = tf.function(lambda x: layer(sample(x), training=True), autograph=False)
+    return in_python(lambda image: traced(image))
+
+
+class Jitter:
+    def __init__(self):
+        self.generators = {"old": np.random.RandomState(), "python": random.Random()}
+
+    def __call__(self, image):
+        held = self.generators["old"].rand() + self.generators["python"].random() + SHARED.random()
+        return image + np.float32(
+            held + np.random.default_rng().random() + random.Random().random()
+        )
+
+
+SHARED = np.random.default_rng()
+
+
+@pipeline
+def generators_that_a_numpy_function_holds_or_makes():
+    jitter = Jitter()
+    return in_python(lambda image: jitter(image), tf.numpy_function)
+
+
+@pipeline
+def a_generator_with_generators_of_its_own():
+    draw = np.random.default_rng().normal
+
+    def generate():
+        for index in np.random.default_rng().permutation(12):
+            yield noisy(IMAGES[index] + np.float32(draw()), LABELS[index])
+
+    return tf.data.Dataset.from_generator(generate, output_signature=SPECS).batch(4)
+
+
+@pipeline
+def windows_that_are_grouped_at_random():
+    def toss(image, label):
+        return tf.random.uniform([], 0, 2, tf.int64)
+
+    def mix(group, window):
+        offset = tf.random.normal([])
+        return window.shuffle(3).map(noisy).map(lambda x, y: (x + offset, y))
+
+    return rows().shuffle(12).group_by_window(toss, mix, window_size=3).batch(4).prefetch(2)
+
+
+@pipeline
+def groups_that_are_reduced_with_noise():
+    reducer = tf.data.experimental.Reducer(
+        lambda group: (tf.random.normal([4, 4, 3]), 0.0),
+        lambda state, example: noisy(state[0] + example[0], example[1]),
+        noisy,
+    )
+    grouping = tf.data.experimental.group_by_reducer(lambda x, y: tf.cast(y, tf.int64), reducer)
+    return rows().concatenate(rows()).apply(grouping).batch(4)
+
+
+@pipeline
+def a_filter_a_scan_and_a_reduce_within_a_function():
+    def read(shard):
+        kept = rows().repeat(9).filter(lambda x, y: tf.random.uniform([]) < 0.7).take(4)
+        offset = tf.data.Dataset.range(3).reduce(0.0, lambda total, _: sample(total))
+        return kept.scan(offset, lambda drift, row: (sample(drift), (row[0] + drift, row[1])))
+
+    return tf.data.Dataset.range(3).flat_map(read).batch(4)
+
+
+@pipeline
+def a_data_set_that_a_function_captures():
+    inner = rows().cache().shuffle(12, seed=1).take(2).map(noisy, 2).repeat(2)
+    return tf.data.Dataset.range(3).interleave(lambda _: inner, 2, num_parallel_calls=2).batch(4)
+
+
+@pipeline
+def data_sets_that_are_elements():
+    parts = [rows().shard(3, shard).shuffle(4).map(noisy) for shard in range(3)]
+    return tf.data.Dataset.from_tensor_slices(parts).interleave(lambda part: part, 3).batch(4)
+
+
 def sample(mean):
     return mean + tf.random.normal(tf.shape(mean))
 
@@ -274,6 +378,14 @@ DRAWS = {
     "dropout": lambda x: tf.nn.dropout(x + tf.random.truncated_normal([]), 0.3),
     "mixup": lambda x: (
         x + tf.random.gamma([], 2.0) * tf.gather(x, tf.random.shuffle(tf.range(tf.shape(x)[0])))
+    ),
+    "a raw op": lambda x: x + tf.raw_ops.RandomUniform(shape=tf.shape(x), dtype=x.dtype),
+    "word2vec's loss": lambda x: (
+        x
+        + tf.nn.nce_loss(WORDS, WORDS[:, 0], tf.ones_like(x[:, :1], tf.int64), x * [1, 1], 4, 99)[
+            :, None
+        ]
+        / 99
     ),
     "a branch": lambda x: tf.function(sometimes_masked)(x),
     "a loop": lambda x: tf.map_fn(lambda row: row + tf.random.normal([]), x),

@@ -98,24 +98,17 @@ def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
 
 
 def hides_stages(dataset: tf.data.Dataset) -> bool:
-    """Returns whether it may shuffle or draw in stages that cannot be made again.
+    """Returns whether it has a data set that a function captures, or that is an element."""
+    captured = (tensor for each in functions_in(dataset) for tensor in each.captured_inputs)
+    captures_one = any(tensor.dtype == tf.variant for tensor in captured)
+    return captures_one or any(map(holds_datasets, stages_in(dataset)))
 
-    Those are in a data set that a function captures or that is an element of another, and in the
-    function of a `group_by_window`.
-    """
-    for stage in stages_in(dataset):
-        kind = kind_of(stage)
-        functions = own_functions(stage)
-        captured = (tensor for function in functions for tensor in function.captured_inputs)
-        if any(tensor.dtype == tf.variant for tensor in captured):
-            return True
-        specs = tf.nest.flatten(stage.element_spec)
-        yields_datasets = any(isinstance(spec, tf.data.DatasetSpec) for spec in specs)
-        if kind in ("Tensor", "TensorSlice") and yields_datasets:
-            return True
-        if kind == "GroupByWindow" and "ShuffleDatasetV3" in graphs.ops_in(*functions):
-            return True
-    return False
+
+def holds_datasets(stage: tf.data.Dataset) -> bool:
+    """Returns whether it is a source whose elements are data sets."""
+    specs = tf.nest.flatten(stage.element_spec)
+    yields_datasets = any(isinstance(spec, tf.data.DatasetSpec) for spec in specs)
+    return yields_datasets and kind_of(stage) in ("Tensor", "TensorSlice")
 
 
 def mixes_until_all_end(dataset: tf.data.Dataset) -> bool:
@@ -217,7 +210,7 @@ def _describe_stage(dataset: tf.data.Dataset) -> Stage:
     }
     given = [attributes.get("_filenames"), attributes.get("_padding_values")]
     slices = None
-    if kind == "TensorSlice":
+    if kind == "TensorSlice" and not holds_datasets(dataset):
         specs = data_nest.map_structure(lambda spec: spec._batch(None), dataset.element_spec)
         slices = structure.from_compatible_tensor_list(specs, attributes["_tensors"])
     else:
@@ -255,6 +248,24 @@ def with_spec(dataset: tf.data.Dataset, spec: Nest) -> tf.data.Dataset:
     if dataset.element_spec == spec:
         return dataset
     return dataset_ops._RestructuredDataset(dataset, spec)
+
+
+class _AlsoReadingDataset(dataset_ops.DatasetV2):
+    def __init__(self, dataset: tf.data.Dataset, others: Sequence[tf.data.Dataset]) -> None:
+        self._read = [dataset, *others]
+        super().__init__(dataset._variant_tensor)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return self._read
+
+    @property
+    def element_spec(self) -> Nest:
+        return self._read[0].element_spec
+
+
+def also_reading(dataset: tf.data.Dataset, captured: Sequence[tf.data.Dataset]) -> tf.data.Dataset:
+    """Returns the data set with those that it captures among its inputs, so that they are found."""
+    return _AlsoReadingDataset(dataset, captured)
 
 
 def inputs_of(stage: tf.data.Dataset) -> list[tf.data.Dataset]:
@@ -335,6 +346,9 @@ def rebuilt(
             arguments[name] = tf.nest.map_structure(new_input, value)
         elif isinstance(value, structured_function.StructuredFunctionWrapper):
             arguments[name] = _stand_in_for(value, run, is_keyed=is_keyed)
+        elif name == "reducer":
+            stand_ins = (_stand_in_for(each, run, is_keyed=False) for each in value)
+            arguments[name] = tf.data.experimental.Reducer(*stand_ins)
     parameters = inspect.signature(type(stage)).parameters
     arguments |= {name: value for name, value in changes.items() if name in parameters}
     if kind_of(stage) == "ShuffleAndRepeat":  # No one can save the fused stage's count of epochs.
@@ -352,6 +366,8 @@ def _arguments_of(stage: tf.data.Dataset) -> dict[str, Any]:
         kept = [attributes[place] for place in places if place in attributes]
         if kept:
             arguments[name] = _as_given(name, kept[0])
+        elif name == "reducer":
+            arguments[name] = stage._functions()[1:]
         elif name == "log_warning":  # Only the op of `ignore_errors` has it.
             nodes = _nodes_up_to(stage) or ()
             ignoring = (node for node in nodes if node.op == "IgnoreErrorsDataset")

@@ -5,12 +5,10 @@ import contextlib
 import copy
 import inspect
 import random
-import re
 import time
 import uuid
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
@@ -20,16 +18,13 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager import execute
-from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import auto_control_deps_utils, config, ops, random_seed
 from tensorflow.python.ops import (
-    gen_image_ops,
-    gen_random_ops,
     handle_data_util,
     resource_variable_ops,
     script_ops,
 )
-from tensorflow.python.saved_model import nested_structure_coder
+from tensorflow.python.saved_model import function_deserialization, nested_structure_coder
 
 from controller.types import ConcreteFunction, Nest
 
@@ -200,6 +195,43 @@ def graph_of_function(op: tf.Operation, name: str) -> tf.Graph:
     return op.graph._get_function(name).graph
 
 
+def functions_named_by(op: tf.Operation) -> Iterator[str]:
+    """Yields the functions that an op's attributes name, such as a condition's branches."""
+    for value in op.node_def.attr.values():
+        functions = [value.func] if value.HasField("func") else value.list.func
+        yield from (function.name for function in functions)
+
+
+def runs_any(op: tf.Operation, op_types: set[str]) -> bool:
+    """Returns whether an op is of one of these types, or calls a function that runs one."""
+    called = (graph_of_function(op, name) for name in functions_named_by(op))
+    inner = (each for graph in called for each in graph.get_operations())
+    return op.type in op_types or any(runs_any(each, op_types) for each in inner)
+
+
+def imported(
+    definition: tf.compat.v1.GraphDef, *, inputs: Sequence[str], outputs: Sequence[str]
+) -> tf.Graph:
+    """Returns a function's graph, whose callees can be looked into. It changes `definition`.
+
+    Args:
+      inputs, outputs: The names of tensors.
+    """
+    suffix = uuid.uuid4().hex
+    callees = function_deserialization.load_function_def_library(definition.library)
+    definition.ClearField("library")
+    for node in definition.node:
+        function_deserialization.fix_node_def(node, callees, suffix)
+    graph = tf.__internal__.FuncGraph("imported")
+    with graph.as_default():
+        for callee in callees.values():
+            callee.add_to_graph(graph)
+        tf.import_graph_def(definition, name="")
+    graph.inputs = list(map(graph.get_tensor_by_name, inputs))
+    graph.outputs = list(map(graph.get_tensor_by_name, outputs))
+    return graph
+
+
 def declare_function(op: tf.Operation, name: str) -> None:
     """Adds a function that `op` calls to the graph that is being traced."""
     tf.compat.v1.get_default_graph()._add_function_recursive(op.graph._get_function(name))
@@ -210,7 +242,9 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
     attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
     dtypes = [output.dtype for output in op.outputs]
     graph = tf.compat.v1.get_default_graph()
-    return graph._create_op_internal(op.type, list(inputs), dtypes, attrs=attributes)
+    copied = graph._create_op_internal(op.type, list(inputs), dtypes, attrs=attributes)
+    copied._gradient_function = op._gradient_function  # That of a call is not in the registry.
+    return copied
 
 
 def describe_alike(original: tf.Tensor, copied: tf.Tensor) -> None:
@@ -407,40 +441,6 @@ def with_global_seed(seed: int | None) -> Iterator[None]:
     with global_seed_preserved():
         eager_context.context()._seed = seed
         yield
-
-
-def wrapping_random_ops(
-    op_types: Iterable[str], wrap: Callable[[str, Callable[..., Any]], Callable[..., Any]]
-) -> contextlib.ExitStack:
-    """Patches the functions by which TensorFlow makes these ops, until the result is closed.
-
-    Args:
-      wrap: Takes an op's type and its function, and returns the function to use.
-    """
-    patches = contextlib.ExitStack()
-    for op_type in op_types:
-        name = re.sub("(?<=[a-z])(?=[A-Z])", "_", op_type).lower()
-        module = gen_random_ops if hasattr(gen_random_ops, name) else gen_image_ops
-        patches.enter_context(mock.patch.object(module, name, wrap(op_type, getattr(module, name))))
-    return patches
-
-
-def keeping_traces_apart(
-    get_purpose: Callable[[], Hashable],
-) -> contextlib.AbstractContextManager[object]:
-    """Has each `tf.function` reuse only the traces that it made for the same purpose.
-
-    Args:
-      get_purpose: Is called whenever such a function is. None stands for its usual traces.
-    """
-    make_usual_context = function_context.make_function_context
-
-    def make_context(scope_type: object = None) -> Any:
-        usual = make_usual_context(scope_type)
-        purpose = get_purpose()
-        return usual if purpose is None else usual._replace(context=(usual.context, purpose))
-
-    return mock.patch.object(function_context, "make_function_context", make_context)
 
 
 @contextlib.contextmanager

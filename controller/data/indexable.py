@@ -19,6 +19,7 @@ from controller.data.python_rows import PythonRows
 from controller.data.source import Ids, Source, as_array, evenly_spaced
 from controller.data.stored_rows import Indexable
 from controller.errors import ConfigError, RunError
+from controller.exact import python_draws
 from controller.support import files, messages
 
 _Result = TypeVar("_Result")
@@ -75,6 +76,7 @@ class _Indexed(PythonRows):
     def __init__(self, examples: Indexable, size: int, paired_labels: np.ndarray | None) -> None:
         self._examples = examples
         self._paired_labels = paired_labels
+        self._code = python_draws.Code(examples)
         is_list = type(examples) in (list, tuple)  # Then it is cheap to look at every example.
         sample = np.union1d(evenly_spaced(range(size), _EXAMPLES_SURVEYED), [size - 1]).tolist()
         self._convert = self._survey(range(size) if is_list else sample)
@@ -87,8 +89,7 @@ class _Indexed(PythonRows):
             self.inexact = f"its {type(examples).__name__} gives another example at each reading"
             messages.warn_once(
                 f"Reading an example of this {type(examples).__name__} twice gives two results, so "
-                "a restart cannot repeat it, and edits to it go unnoticed. Have it draw from "
-                "random, np.random or torch, and not from a generator of its own."
+                "a restart cannot repeat it, and edits to it go unnoticed."
             )
 
         package = type(examples).__module__.partition(".")[0]
@@ -135,21 +136,24 @@ class _Indexed(PythonRows):
 
     def _survey(self, ids: Sequence[int]) -> ExampleConverter:
         """Looks at these examples, and leaves the generators as they were."""
-        with global_draws.seeded(0):
+        with global_draws.seeded(0), self._code.drawing_by(0):
             survey = self._read(0, ExampleSurvey)
             for id_ in ids:
                 self._read(id_, survey.add)
         return survey.converter()
 
     def _read_watching_draws(self, id_: int) -> tuple[_Example, bool]:
-        """Returns an example, and whether reading it drew from a global generator."""
-        with global_draws.seeded(id_):
-            before = global_draws.state()
+        """Returns an example, and whether reading it drew random numbers."""
+        with global_draws.seeded(id_), self._code.drawing_by(id_) as streams:
+            before = global_draws.state(), self._code.outline()
             example = self._read(id_, self._convert)
-            return example, global_draws.state() != before
+            return example, streams.has_drawn or (
+                global_draws.state(),
+                self._code.outline(),
+            ) != before
 
     def _read_seeded(self, id_: int, key: int) -> _Example:
-        with global_draws.seeded(key):
+        with global_draws.seeded(key), self._code.drawing_by(key):
             return self._read(id_, self._convert)
 
     def _read(self, id_: int, use: Callable[[object], _Result]) -> _Result:

@@ -6,13 +6,14 @@ see closures as they are now. A copy of the graph has neither fault.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from controller.compat import graphs, keras_compat, tf_private
-from controller.exact import python_calls, stateless
+from controller.exact import captured, python_calls, stateless
 from controller.exact.identities import DrawNumbers
 from controller.exact.stateless import Draw
 from controller.types import ConcreteFunction
@@ -21,20 +22,19 @@ _Tensors = Sequence[tf.Tensor]
 
 _SEEDED_STAGES = frozenset({"RandomDataset", "RandomDatasetV2", "ShuffleDatasetV3"})
 _DRAWING_OPS = {*stateless.EQUIVALENTS, *python_calls.OPS, *_SEEDED_STAGES, "RngReadAndSkip"}
+_COUNTING_PASSES = ("rerandomize_each_iteration", "reshuffle_each_iteration")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-_MAPPING_STAGES = (
-    "FlatMapDataset",
-    "InterleaveDataset",
-    "MapDataset",
-    "ParallelInterleaveDatasetV4",
-    "ParallelMapDatasetV2",
-)
+# A stage gives each element to the functions of these names, as their last arguments.
+_FUNCTIONS_OF_ELEMENTS = ("f", "key_func", "predicate")
+_INDEX = tf.TensorSpec([], tf.int64)
 _SEED_RANGE = 2**31 - 1
 
 
 def draws(function: ConcreteFunction) -> bool:
     """Returns whether a function draws random numbers, or calls Python code that may."""
-    return not graphs.ops_in(function).isdisjoint(_DRAWING_OPS) or bool(_keras_seeds(function))
+    if not graphs.ops_in(function).isdisjoint(_DRAWING_OPS):
+        return True
+    return bool(_keras_seeds(function) or captured.drawing_datasets(function, _DRAWING_OPS))
 
 
 def run(
@@ -46,7 +46,48 @@ def run(
         numbers=numbers,
         keras_seeds=_keras_seeds(function),
     )
-    return copier.copy(function.graph, [*arguments, *function.captured_inputs])
+    captures = list(function.captured_inputs)
+    if key is not None:
+        for place, dataset in captured.drawing_datasets(function, _DRAWING_OPS).items():
+            (captures[place],) = copier.copy(dataset.graph, dataset.arguments)
+    return copier.copy(function.graph, [*arguments, *captures])
+
+
+class KeyedCopy(NamedTuple):
+    """A copy of a function in which the stateful random ops draw from a key.
+
+    Attributes:
+      function: It takes the key, the flat arguments, and what the original captures.
+      seeds: Those that its ops were given.
+    """
+
+    function: ConcreteFunction
+    seeds: list[str]
+
+
+_keyed_copies: MutableMapping[ConcreteFunction, KeyedCopy | None] = weakref.WeakKeyDictionary()
+
+
+def keyed_copy(function: ConcreteFunction) -> KeyedCopy | None:
+    """Returns a copy of a function that has stateful random ops, and None for any other."""
+    if function not in _keyed_copies:
+        has_ops = not graphs.ops_in(function).isdisjoint(stateless.EQUIVALENTS)
+        _keyed_copies[function] = _trace_with_a_key(function.graph) if has_ops else None
+    return _keyed_copies[function]
+
+
+def _trace_with_a_key(graph: tf.Graph) -> KeyedCopy:
+    numbers = DrawNumbers()
+
+    def copy(key: tf.Tensor, *arguments: tf.Tensor) -> _Tensors:
+        for original, argument in zip(graph.inputs, arguments, strict=True):
+            tf_private.describe_alike(original, argument)
+        copier = _Copier(key=key, numbers=numbers, keras_seeds=frozenset(), keeps_generators=True)
+        return copier.copy(graph, arguments)
+
+    with tf.init_scope():  # It serves every trace that calls it.
+        function = _traced(copy, [tf.TensorSpec([1], tf.uint64), *_own_specs(graph, captured=[])])
+    return KeyedCopy(function, seeds=sorted(map(repr, numbers.seeds_of_ops)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,12 +97,14 @@ class _Copier:
     Attributes:
       keras_seeds: The ids of the handles of Keras 3's seed variables.
       is_a_generator: Whether the graph gives the next item of `from_generator`.
+      keeps_generators: Whether a `tf.random.Generator` goes on drawing from its own state.
     """
 
     key: tf.Tensor | None
     numbers: DrawNumbers
     keras_seeds: frozenset[int]
     is_a_generator: bool = False
+    keeps_generators: bool = False
 
     def copy(self, graph: tf.Graph, arguments: _Tensors) -> list[tf.Tensor]:
         """Returns the copy's outputs. The `arguments` include what the graph captures."""
@@ -86,7 +129,7 @@ class _Copier:
         replacement = None if self.key is None else self._replacement_for(op, inputs)
         if replacement is not None:
             return replacement
-        for name in _function_names(op):
+        for name in tf_private.functions_named_by(op):
             tf_private.declare_function(op, name)
         return tf_private.copy_op(op, inputs)
 
@@ -96,9 +139,10 @@ class _Copier:
             draw = Draw(self.key, self.numbers.of_op(op))
             return tf.nest.flatten(stateless.EQUIVALENTS[op.type](draw, **_arguments(op, inputs)))
         if op.type in python_calls.OPS:
-            draw = Draw(self.key, self.numbers.independent())
-            return python_calls.seeded_call(op, inputs, draw, is_a_generator=self.is_a_generator)
-        if op.type == "RngReadAndSkip":  # It returns the state of a `tf.random.Generator`.
+            return python_calls.seeded_call(
+                op, inputs, self.key, self.numbers, is_a_generator=self.is_a_generator
+            )
+        if op.type == "RngReadAndSkip" and not self.keeps_generators:  # It returns a state.
             return [Draw(self.key, self.numbers.of_generator(inputs[0])).integers(3)]
         if op.type in _SEEDED_STAGES:
             return self._seeded_stage(op, inputs)
@@ -107,7 +151,7 @@ class _Copier:
             return [self._keras_seed(inputs[0], op.outputs[0].dtype)]
         if takes_a_keras_seed and op.type.startswith("Assign"):
             return []
-        if takes_a_keras_seed or _calls_a_drawing_function(op):
+        if takes_a_keras_seed or tf_private.runs_any(op, _DRAWING_OPS):
             return self._control_flow(op, inputs)
         return None
 
@@ -116,12 +160,25 @@ class _Copier:
         return tf.cast(draw.integers(2) % _SEED_RANGE, dtype)
 
     def _seeded_stage(self, op: tf.Operation, inputs: _Tensors) -> _Tensors | None:
-        """Gives seeds to a shuffle or a `Dataset.random` within a function, if it has none."""
+        """Gives seeds to a shuffle or a `Dataset.random` within a function, if it needs them.
+
+        One of a captured data set does if it counts its passes, since all calls share that count.
+        """
         arguments = _arguments(op, inputs)
-        if any(tf.get_static_value(arguments[name]) != 0 for name in ("seed", "seed2")):
+        seeds = [tf.get_static_value(arguments[name]) for name in ("seed", "seed2")]
+        counter = arguments.get("seed_generator")
+        is_captured = counter is not None and not tf.is_symbolic_tensor(counter)
+        counts_passes = any(arguments.get(name) for name in _COUNTING_PASSES)
+        if seeds == [0, 0]:
+            number = self.numbers.independent()
+        elif is_captured and counts_passes:
+            number = self.numbers.of_stage(int(seeds[1]), counter)
+        else:
             return None
-        seed, seed2 = tf.unstack(Draw(self.key, self.numbers.independent()).integers(2))
-        return [_make(op, arguments | {"seed": seed, "seed2": seed2})]
+        arguments["seed"], arguments["seed2"] = tf.unstack(Draw(self.key, number).integers(2))
+        if is_captured:
+            arguments["seed_generator"] = tf.raw_ops.DummySeedGenerator()
+        return [_make(op, arguments)]
 
     def _control_flow(self, op: tf.Operation, inputs: _Tensors) -> _Tensors | None:
         """Copies an op that calls functions, some of which draw."""
@@ -138,8 +195,8 @@ class _Copier:
             return self._loop(op, inputs)
         if kind == "GeneratorDataset":
             return [self._generator(op, inputs)]
-        if kind in _MAPPING_STAGES:
-            return [self._mapping_stage(op, inputs)]
+        if "Dataset" in kind and any(name in op.node_def.attr for name in _FUNCTIONS_OF_ELEMENTS):
+            return self._stage(op, inputs)
         return None
 
     def _branches(
@@ -189,26 +246,59 @@ class _Copier:
         changes = {"next_func": function, "next_func_other_args": function.captured_inputs}
         return _make(op, arguments | changes)
 
-    def _mapping_stage(self, op: tf.Operation, inputs: _Tensors) -> tf.Tensor:
-        """Copies a `map` or its like within a function, with another key for each element."""
+    def _stage(self, op: tf.Operation, inputs: _Tensors) -> _Tensors:
+        """Copies a stage within a function. Each element gets an index, which gives it its key."""
         arguments = _arguments(op, inputs)
-        graph = _graph_of(op, "f")
-        captured = arguments["other_arguments"]
-        specs = _own_specs(graph, captured)
-        elements = tf.data.experimental.from_variant(arguments["input_dataset"], tuple(specs))
-        numbered = tf.data.Dataset.zip(self._indices(), elements)
-        function = _traced(
-            lambda index, *own: self._for_index(index).copy(graph, [*own, *captured]),
-            [tf.TensorSpec([], tf.int64), *specs],
-        )
-        changes = {
-            "input_dataset": tf.data.experimental.to_variant(numbered),
-            "f": function,
-            "other_arguments": function.captured_inputs,
-        }
+        names = [each.name for each in op.op_def.attr if each.type == "func"]
+        # The first function takes an element. That of a `scan` or a `reduce` first takes a state.
+        specs = _own_specs(_graph_of(op, names[0]), arguments[_captures_of(names[0])])
+        element = specs[len(arguments.get("initial_state", ())) :]
+        elements = tf.data.experimental.from_variant(arguments["input_dataset"], tuple(element))
+        numbered = tf.data.Dataset.zip(elements, self._indices())
+        arguments["input_dataset"] = tf.data.experimental.to_variant(numbered)
+        for name in names:
+            function = self._of_numbered(op, name, arguments[_captures_of(name)], element)
+            arguments |= {name: function, _captures_of(name): function.captured_inputs}
         if "deterministic" in arguments:
-            changes["deterministic"] = "true"
-        return _make(op, arguments | changes)
+            arguments["deterministic"] = "true"
+        if names != ["predicate"]:
+            return tf.nest.flatten(_make(op, arguments))
+        arguments["output_types"] = [*arguments["output_types"], _INDEX.dtype]
+        arguments["output_shapes"] = [*arguments["output_shapes"], _INDEX.shape]
+        return [_without_indices(_make(op, arguments), element)]
+
+    def _of_numbered(
+        self, op: tf.Operation, name: str, captures: _Tensors, element: Sequence[tf.TensorSpec]
+    ) -> ConcreteFunction:
+        """Copies one of a stage's functions, for elements that end in an index.
+
+        A `group_by_reducer` keeps the last index in its state, for the function that ends a group.
+        """
+        graph = _graph_of(op, name)
+        specs = _own_specs(graph, captures)
+        is_of_a_reducer = "GroupByReducer" in op.type
+
+        def call(index: tf.Tensor, own: _Tensors) -> _Tensors:
+            results = self._for_index(index).copy(graph, [*own, *captures])
+            gives_a_state = is_of_a_reducer and name in ("init_func", "reduce_func")
+            return [*results, index] if gives_a_state else results
+
+        def of_a_window(group: tf.Tensor, window: tf.Tensor) -> _Tensors:
+            numbered = tf.data.experimental.from_variant(window, (tuple(element), _INDEX))
+            _, first_index = numbered.take(1).get_single_element()
+            return call(~first_index, [group, _without_indices(window, element)])
+
+        def of_a_state(*own: tf.Tensor) -> _Tensors:
+            state_size = len(specs) - len(element)
+            return call(own[-1], [*own[:state_size], *own[state_size + 1 : -1]])
+
+        if name in ("init_func", "window_size_func"):  # They are called once for each group.
+            return _traced(lambda group: call(group, [group]), specs)
+        if name != "reduce_func":
+            return _traced(lambda *own: call(own[-1], own[:-1]), [*specs, _INDEX])
+        if is_of_a_reducer:
+            return _traced(of_a_state, [*specs[: -len(element)], _INDEX, *element, _INDEX])
+        return _traced(of_a_window, specs)
 
     def _indices(self) -> tf.data.Dataset:
         """Returns endless random indices, which differ in each pass of a `repeat` after them."""
@@ -221,7 +311,7 @@ class _Copier:
             output_types=[tf.int64],
             output_shapes=[[]],
         )
-        return tf.data.experimental.from_variant(indices, tf.TensorSpec([], tf.int64))
+        return tf.data.experimental.from_variant(indices, _INDEX)
 
     def _for_index(self, index: tf.Tensor) -> "_Copier":
         return dataclasses.replace(self, key=stateless.derived_key(self.key, index))
@@ -236,19 +326,20 @@ def _ops_behind(tensors: _Tensors) -> list[tf.Operation]:
     return [tensor.op for tensor in tensors if tf.is_symbolic_tensor(tensor)]
 
 
-def _function_names(op: tf.Operation) -> Iterator[str]:
-    """Yields the functions that an op's attributes name, such as a condition's branches."""
-    for value in op.node_def.attr.values():
-        functions = [value.func] if value.HasField("func") else value.list.func
-        yield from (function.name for function in functions)
+def _captures_of(function: str) -> str:
+    """Returns the name of the input in which a stage takes what one of its functions captures."""
+    return f"{function}_other_arguments" if function.endswith("_func") else "other_arguments"
 
 
-def _calls_a_drawing_function(op: tf.Operation) -> bool:
-    for name in _function_names(op):
-        for inner in tf_private.graph_of_function(op, name).get_operations():
-            if inner.type in _DRAWING_OPS or _calls_a_drawing_function(inner):
-                return True
-    return False
+def _without_indices(numbered: tf.Tensor, element: Sequence[tf.TensorSpec]) -> tf.Tensor:
+    dataset = tf.data.experimental.from_variant(numbered, (tuple(element), _INDEX))
+    return tf.data.experimental.to_variant(dataset.map(without_key))
+
+
+@tf.autograph.experimental.do_not_convert
+def without_key(element: object, key: tf.Tensor) -> object:
+    """Returns the first of a pair of an element and its key."""
+    return element
 
 
 def _graph_of(op: tf.Operation, attribute: str) -> tf.Graph:

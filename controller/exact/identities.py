@@ -15,9 +15,14 @@ from controller.support.generators import MAX_TYPED_SEED
 
 
 class DrawNumbers:
-    """Gives out the numbers for one pipeline. They are the same in each launch."""
+    """Gives out the numbers for one pipeline. They are the same in each launch.
+
+    Attributes:
+      seeds_of_ops: The seeds that the ops so far were given.
+    """
 
     def __init__(self) -> None:
+        self.seeds_of_ops: set[Hashable] = set()
         self._uses: collections.Counter[Hashable] = collections.Counter()
         self._ranks: dict[Hashable, int] = {}
 
@@ -29,7 +34,9 @@ class DrawNumbers:
         """Returns the number of a stateful random op's draw."""
         if not _was_given_a_seed(op):
             return self.independent()
-        return self._number(self._name_of_seed(op.get_attr("seed2")), source=op)
+        name = self._name_of_seed(op.get_attr("seed2"))
+        self.seeds_of_ops.add(name)
+        return self._number(name, source=op)
 
     def of_keras_seed(self, handle: tf.Tensor, dtype: tf.DType) -> int:
         """Returns the number of a draw from a Keras 3 SeedGenerator, given its variable."""
@@ -40,7 +47,17 @@ class DrawNumbers:
         """Returns the number of a draw from a `tf.random.Generator`, given its variable."""
         if tf.is_symbolic_tensor(handle):
             return self.independent()
-        return self._number(self._rank(_read(handle, tf.int64)), source=id(handle))
+        return self.of_state(_read(handle, tf.int64), source=id(handle))
+
+    def of_stage(self, seed: int, counter: tf.Tensor) -> int:
+        """Returns the number of a seeded shuffle, given the resource that counts its passes."""
+        with tf.init_scope():
+            source = tf.io.serialize_tensor(counter).numpy()
+        return self._number(self._name_of_seed(seed), source=source)
+
+    def of_state(self, state: Hashable, source: Hashable) -> int:
+        """Returns the number of a use of any generator. Two that are in one state draw alike."""
+        return self._number(self._rank(state), source=source)
 
     def _name_of_seed(self, seed: int) -> Hashable:
         """Returns a seed that a person chose. A drawn one differs in each launch, so is ranked."""

@@ -1,11 +1,14 @@
-"""Seeds `random` and `np.random` for each call of the Python code in a pipeline."""
+"""Seeds each call of the Python code in a pipeline."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from controller.compat import tf_private
+from controller.exact import python_draws
+from controller.exact.identities import DrawNumbers
 from controller.exact.stateless import Draw
 from controller.support import generators
 
@@ -22,28 +25,38 @@ class _SeededFunction:
     not have to. So one whose first calls draw nothing is taken never to draw.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], numbers: DrawNumbers) -> None:
         self._function = function
+        self._code = python_draws.Code(function, numbers)
         self._draws = False
         self._calls = 0
 
-    def __call__(self, seed: Any, *arguments: Any) -> Any:
+    def __call__(self, seeds: Any, *arguments: Any) -> Any:
+        key, seed = np.asarray(seeds).tolist()
+        streams = self._streams_for(key, arguments)
         if not self._draws and self._calls >= _CALLS_WATCHED:
-            return self._function(*arguments)
-        high, low = divmod(int(seed) % 2**64, 2**32)
-        with generators.seeded(low, high, 0, max_wait_secs=_MAX_WAIT_SECS):
+            with streams.answering():
+                return self._function(*arguments)
+        high, low = divmod(seed % 2**64, 2**32)
+        with (
+            generators.seeded(low, high, 0, max_wait_secs=_MAX_WAIT_SECS),
+            self._code.drawing_by(key, streams),
+        ):
             return self._call_in_turn(*arguments)
 
+    def _streams_for(self, key: int, arguments: Sequence[Any]) -> python_draws.Streams:
+        return self._code.streams(key)
+
     def _call_in_turn(self, *arguments: Any) -> Any:
-        """Calls the function, and notes whether it draws."""
+        """Calls the function, and notes whether it draws from a generator that threads share."""
         if self._draws:
             return self._function(*arguments)
-        before = generators.outline()
+        before = self._code.outline()
         try:
             return self._function(*arguments)
         finally:
             self._calls += 1
-            self._draws = generators.outline() != before
+            self._draws = self._code.outline() != before
 
 
 class _SeededGenerator(_SeededFunction):
@@ -53,26 +66,43 @@ class _SeededGenerator(_SeededFunction):
     code sets holds for the whole pass.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self._state_by_pass: dict[int, generators.State] = {}
+    def __init__(self, function: Callable[..., Any], numbers: DrawNumbers) -> None:
+        super().__init__(function, numbers)
+        self._state_by_pass: dict[int, python_draws.State] = {}
+        self._streams_by_pass: dict[int, python_draws.Streams] = {}
+
+    def __call__(self, seeds: Any, *arguments: Any) -> Any:
+        try:
+            return super().__call__(seeds, *arguments)
+        except StopIteration:
+            del self._streams_by_pass[int(arguments[0])]
+            raise
+
+    def _streams_for(self, key: int, arguments: Sequence[Any]) -> python_draws.Streams:
+        return self._streams_by_pass.setdefault(int(arguments[0]), self._code.streams(key))
 
     def _call_in_turn(self, *arguments: Any) -> Any:
         pass_id = int(arguments[0])
         if pass_id in self._state_by_pass:
-            generators.set_state(self._state_by_pass.pop(pass_id))
+            self._code.set_state(self._state_by_pass.pop(pass_id))
         item = super()._call_in_turn(*arguments)  # It raises at the end of the pass.
-        self._state_by_pass[pass_id] = generators.get_state()
+        self._state_by_pass[pass_id] = self._code.get_state()
         return item
 
 
 def seeded_call(
-    op: tf.Operation, inputs: Sequence[tf.Tensor], draw: Draw, *, is_a_generator: bool
+    op: tf.Operation,
+    inputs: Sequence[tf.Tensor],
+    key: tf.Tensor,
+    numbers: DrawNumbers,
+    *,
+    is_a_generator: bool,
 ) -> list[tf.Tensor]:
     """Traces a call of the function behind a `py_function` or `numpy_function` op."""
     seeded = _SeededGenerator if is_a_generator else _SeededFunction
-    function = seeded(tf_private.python_function_of(op))
+    function = seeded(tf_private.python_function_of(op), numbers)
     call = tf.py_function if op.type == "EagerPyFunc" else tf.numpy_function
-    seed = tf.reshape(draw.integers(1), [])
-    results = call(function.__call__, [seed, *inputs], op.get_attr("Tout"))
+    own_seed = Draw(key, numbers.independent()).integers(1)
+    seeds = tf.concat([tf.cast(key, tf.int64), own_seed], axis=0)
+    results = call(function.__call__, [seeds, *inputs], op.get_attr("Tout"))
     return list(results) if op.outputs else []  # With no outputs, it returns only the op.

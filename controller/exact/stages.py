@@ -20,6 +20,7 @@ _log = logging.getLogger("epicycle")
 
 _MAPPING = ("FlatMap", "Interleave", "Map", "MapAndBatch", "Scan")
 _SELECTING = ("Filter", "TakeWhile")
+_GROUPING = ("GroupByReducer", "GroupByWindow")
 _CUTTING = ("Shard", "Skip", "Take", "Window")
 _IN_ORDER = {"deterministic": True, "sloppy": False}
 
@@ -102,6 +103,8 @@ class _Rebuilder:
         inputs = tf_data_private.inputs_of(stage)
         is_new = [self.stage_for(earlier) is not earlier for earlier in inputs]
         kind = tf_data_private.kind_of(stage)
+        if tf_data_private.holds_datasets(stage) or (kind in _GROUPING and _draws(stage)):
+            return self._made_in_a_function(stage)
         is_keyed = kind in (*_MAPPING, *_SELECTING) and _draws(stage)
         seeds = self._seeds_of_loaders.get(id(stage)) or tf_data_private.seeds_of(stage)
         needs_order = self._keeps_order and not is_keyed and tf_data_private.is_unordered(stage)
@@ -121,12 +124,38 @@ class _Rebuilder:
                 is_keyed=is_keyed,
                 changes=changes,
             )
-        return made.map(_without_key) if is_keyed and kind in _SELECTING else made
+        return made.map(functions.without_key) if is_keyed and kind in _SELECTING else made
+
+    def _made_in_a_function(self, stage: tf.data.Dataset) -> tf.data.Dataset:
+        """Makes a stage anew for each pass, within a function, whose copy then draws by a key."""
+        inputs = list(map(self.stage_for, tf_data_private.inputs_of(stage)))
+
+        def make(*given: tf.data.Dataset) -> tf.data.Dataset:
+            if not given:  # The function then captures it.
+                return stage
+            return tf_data_private.rebuilt(
+                stage, new_input=lambda _: given[0], run=self._run, is_keyed=False, changes={}
+            )
+
+        specs = map(tf.data.DatasetSpec.from_value, inputs)
+        function = tf.function(make, autograph=False).get_concrete_function(*specs)
+        if not functions.draws(function):
+            return stage
+
+        @tf.autograph.experimental.do_not_convert
+        def for_key(key: tf.Tensor) -> tf.data.Dataset:
+            (made,) = self._run(function, list(map(tf.data.experimental.to_variant, inputs)), key)
+            return tf.data.experimental.from_variant(made, stage.element_spec)
+
+        made = self._keys().take(1).flat_map(for_key).with_options(stage.options())
+        return tf_data_private.also_reading(made, inputs)
 
     def _with_keys(self, stage: tf.data.Dataset) -> tf.data.Dataset:
-        """Pairs each element with a key. The nth key of a pass is the same for every stage."""
-        keys = tf.data.Dataset.random(_as_seed(self._seed), rerandomize_each_iteration=True)
-        return tf.data.Dataset.zip(self.stage_for(stage), keys)
+        return tf.data.Dataset.zip(self.stage_for(stage), self._keys())
+
+    def _keys(self) -> tf.data.Dataset:
+        """Returns endless keys. The nth key of a pass is the same for every stage."""
+        return tf.data.Dataset.random(_as_seed(self._seed), rerandomize_each_iteration=True)
 
     def _new_seeds(self) -> tuple[int, int]:
         self._seeds_given += 1
@@ -170,11 +199,6 @@ def _may_choose_at_random(stage: tf.data.Dataset) -> bool:
 
 def _draws(stage: tf.data.Dataset) -> bool:
     return any(map(functions.draws, tf_data_private.own_functions(stage)))
-
-
-@tf.autograph.experimental.do_not_convert
-def _without_key(element: object, key: tf.Tensor) -> object:
-    return element
 
 
 def _as_seed(values: object) -> int:

@@ -1,10 +1,14 @@
 """Has an op that draws from a key for each of TensorFlow's random ops that keeps a state."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
+
+from controller.compat import draws_private
 
 _PHILOX = tf.random.Algorithm.PHILOX.value
 _BOX_SETTINGS = (
@@ -119,8 +123,77 @@ def _box(
     )
 
 
+class _Candidates(NamedTuple):
+    """What a candidate sampler returns."""
+
+    sampled_candidates: tf.Tensor
+    true_expected_count: tf.Tensor
+    sampled_expected_count: tf.Tensor
+
+
+def _candidates(
+    draw: Draw,
+    true_classes: tf.Tensor,
+    num_sampled: int,
+    unique: bool,
+    range_max: int,
+    *,
+    is_logarithmic: bool,
+    **_: object,
+) -> _Candidates:
+    """Samples classes for `nce_loss` and its like, by the formulas of TensorFlow's samplers."""
+    if unique and num_sampled > range_max:
+        raise ValueError(f"Cannot sample {num_sampled} different classes out of {range_max}.")
+
+    def sample(tries: tf.Tensor) -> tf.Tensor:
+        arguments = Draw(derived_key(draw.key, tries), draw.number).arguments
+        shares = tf.raw_ops.StatelessRandomUniformV2(
+            shape=[num_sampled], dtype=tf.float64, **arguments
+        )
+        places = (
+            tf.math.expm1(shares * math.log1p(range_max)) if is_logarithmic else shares * range_max
+        )
+        return tf.cast(places, tf.int64) % range_max
+
+    def expected_count(classes: tf.Tensor) -> tf.Tensor:
+        ranks = tf.cast(classes, tf.float64) + 1
+        chance = tf.ones_like(ranks) / range_max
+        if is_logarithmic:
+            chance = tf.math.log1p(1 / ranks) / math.log1p(range_max)
+        of_coming_up = -tf.math.expm1(tf.cast(tries, tf.float64) * tf.math.log1p(-chance))
+        return tf.cast(
+            tf.where(tries == num_sampled, chance * num_sampled, of_coming_up), tf.float32
+        )
+
+    tries = tf.constant(num_sampled)
+    sampled, tries = _all_different(sample, num_sampled) if unique else (sample(tries), tries)
+    return _Candidates(sampled, expected_count(true_classes), expected_count(sampled))
+
+
+def _all_different(
+    sample: Callable[[tf.Tensor], tf.Tensor], count: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the first `count` different values that `sample` gives, and the tries it took."""
+
+    def sample_more(found: tf.Tensor, tries: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        values, places = tf.unique(tf.concat([found, sample(tries)], axis=0))
+        is_last = tf.concat([places[:-1] == count - 1, [True]], axis=0)
+        used = tf.cast(tf.where(is_last)[0, 0], tf.int32) + 1 - tf.size(found)
+        return values[:count], tries + used
+
+    found, tries = tf.while_loop(
+        lambda found, _: tf.size(found) < count,
+        sample_more,
+        (tf.zeros([0], tf.int64), tf.constant(0)),
+        shape_invariants=(tf.TensorShape([None]), tf.TensorShape([])),
+    )
+    # From `ensure_shape`, Grappler would conclude that the loop has nothing to do.
+    return tf.gather(found, tf.range(count)), tries
+
+
 # Each takes a Draw, and then the stateful op's inputs and attributes by their names.
 EQUIVALENTS: dict[str, Callable[..., Any]] = {
+    "LogUniformCandidateSampler": functools.partial(_candidates, is_logarithmic=True),
     "Multinomial": _categorical,
     "RandomGamma": _gamma,
     "RandomPoissonV2": _poisson,
@@ -130,4 +203,20 @@ EQUIVALENTS: dict[str, Callable[..., Any]] = {
     "RandomUniformInt": _integers,
     "SampleDistortedBoundingBoxV2": _box,
     "TruncatedNormal": _of_shape(tf.raw_ops.StatelessTruncatedNormalV2),
+    "UniformCandidateSampler": functools.partial(_candidates, is_logarithmic=False),
 }
+
+
+def handlers(key_for_op: Callable[[int, int], tf.Tensor | None]) -> dict[str, Callable[..., Any]]:
+    """Returns a handler for each stateful op, which makes its equivalent instead.
+
+    Args:
+      key_for_op: Takes an op's two seeds. It returns a key, or None to leave the op as it is.
+    """
+
+    def make(op_type: str, usual: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        given = draws_private.by_name(op_type, *args, **kwargs)
+        key = key_for_op(given.get("seed") or 0, given.get("seed2") or 0)
+        return usual(*args, **kwargs) if key is None else EQUIVALENTS[op_type](Draw(key), **given)
+
+    return {op_type: functools.partial(make, op_type) for op_type in EQUIVALENTS}

@@ -1,27 +1,28 @@
-"""Has `tf.random` draw from a generator while a step is traced, so that its state can be saved."""
+"""Has `tf.random` draw from a generator in a step, so that its state can be saved."""
 
 import contextlib
-import inspect
-import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from controller.compat import tf_private
-from controller.exact.stateless import EQUIVALENTS, Draw
+from controller.compat import draws_private
+from controller.exact import functions, stateless
+from controller.types import ConcreteFunction, Nest
 
 
 class _Keys:
-    """Gives a key to each random op in one replica's trace."""
+    """Gives a key to each random op in one replica's trace, or in one eager step."""
 
-    def __init__(self, generator: tf.random.Generator) -> None:
-        self.generator = generator
+    def __init__(self, generator: tf.random.Generator, *, is_eager: bool) -> None:
+        self._generator = generator
+        self._is_eager = is_eager
         self._of_seeded_ops: dict[tuple[tf.Graph, int, int], tf.Tensor] = {}
 
-    def for_op(self, seed: int, seed2: int) -> tf.Tensor:
+    def for_op(self, seed: int, seed2: int) -> tf.Tensor | None:
         """Returns a new key. Ops with the same seeds draw alike, as for an image and its mask."""
+        if not self._is_in_step():
+            return None
         if not (seed or seed2):
             return self._new()
         identity = (tf.compat.v1.get_default_graph(), seed, seed2)
@@ -29,65 +30,42 @@ class _Keys:
             self._of_seeded_ops[identity] = self._new()
         return self._of_seeded_ops[identity]
 
+    def call_function(
+        self,
+        call: Callable[..., Nest],
+        function: ConcreteFunction,
+        tensor_inputs: list[tf.Tensor],
+        captured_inputs: list[tf.Tensor],
+    ) -> Nest:
+        """Calls a function. One of a SavedModel that has random ops gives way to a copy."""
+        is_loaded = draws_private.is_loaded(function) and self._is_in_step()
+        copy = functions.keyed_copy(function) if is_loaded else None
+        if copy is None:
+            return call(function, tensor_inputs, captured_inputs)
+        arguments = [self._new(), *tensor_inputs, *captured_inputs]
+        return draws_private.call_in_place_of(function, copy.function, arguments)
+
+    def _is_in_step(self) -> bool:
+        """Returns False while a layer makes its weights eagerly in the middle of a trace."""
+        return tf.executing_eagerly() == self._is_eager
+
     def _new(self) -> tf.Tensor:
-        return self.generator.uniform_full_int([1], tf.uint64)
+        return self._generator.uniform_full_int([1], tf.uint64)
 
 
-class _Patches:
-    """Keeps TensorFlow's random ops patched for as long as any thread is tracing a step.
-
-    Replicas are traced on threads of their own, which take turns.
-    """
-
-    def __init__(self) -> None:
-        self._thread = threading.local()
-        self._lock = threading.Lock()
-        self._users = 0
-        self._installed = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def using(self, keys: _Keys) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._installed = tf_private.wrapping_random_ops(EQUIVALENTS, self._wrap)
-                self._installed.enter_context(tf_private.keeping_traces_apart(self._purpose))
-            self._users += 1
-        self._thread.keys = keys
-        try:
-            yield
-        finally:
-            self._thread.keys = None
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._installed.close()
-
-    def _purpose(self) -> Hashable:
-        """Identifies this thread's generator. A `tf.function` is traced again for each one.
-
-        Otherwise evaluation, or a later run, would draw from the generator of the first trace.
-        """
-        keys = getattr(self._thread, "keys", None)
-        return None if keys is None else weakref.ref(keys.generator)
-
-    def _wrap(self, op_type: str, make_op: Callable[..., Any]) -> Callable[..., Any]:
-        def make_stateless_op(*args: object, **kwargs: object) -> Any:
-            keys = getattr(self._thread, "keys", None)
-            if keys is None or tf.executing_eagerly():  # A layer may make its weights eagerly.
-                return make_op(*args, **kwargs)
-            given = inspect.signature(make_op).bind(*args, **kwargs).arguments
-            key = keys.for_op(given.get("seed"), given.get("seed2"))
-            return EQUIVALENTS[op_type](Draw(key), **given)
-
-        return make_stateless_op
-
-
-_patches = _Patches()
-
-
-def drawing_from(generator: tf.random.Generator) -> contextlib.AbstractContextManager[None]:
+def drawing_from(
+    generator: tf.random.Generator, *, is_eager: bool = False
+) -> contextlib.AbstractContextManager[None]:
     """Makes the random ops that this thread traces in the block draw from `generator`.
 
     One that was made in a strategy's scope gives each replica other draws.
+
+    Args:
+      is_eager: Whether the ops are run eagerly. Each takes the key that it would in a trace.
     """
-    return _patches.using(_Keys(generator))
+    keys = _Keys(generator, is_eager=is_eager)
+    handlers = stateless.handlers(keys.for_op) | {"call_function": keys.call_function}
+    if not is_eager:
+        # Otherwise evaluation, or a later run, would draw from the generator of the first trace.
+        handlers |= draws_private.keeping_traces_apart(weakref.ref(generator))
+    return draws_private.handled_by(handlers)

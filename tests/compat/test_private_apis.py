@@ -27,7 +27,6 @@ from controller.compat import (
     tf_private,
 )
 from controller.compat.variables import tf_variable
-from controller.exact import stateless
 from controller.solver.fused_adam import FusedAdam
 from tests import toy
 from tests.engine import test_multi_worker
@@ -222,6 +221,8 @@ def test_a_data_set_within_another_is_known_to_be_hidden():
     two = tf.data.Dataset.range(2)
     assert tf_data_private.hides_stages(two.flat_map(lambda _: two))
     assert tf_data_private.hides_stages(tf.data.Dataset.from_tensor_slices([two, two]))
+    assert tf_data_private.holds_datasets(tf.data.Dataset.from_tensors(two))
+    assert two in tf_data_private.stages_in(tf_data_private.also_reading(two.range(1), [two]))
     assert not tf_data_private.hides_stages(two.window(1).flat_map(lambda window: window))
 
 
@@ -246,9 +247,12 @@ def test_a_stage_is_made_again_from_other_inputs_unless_it_has_lost_an_argument(
     squares = tf.data.Dataset.range(4).map(tf.square)
     assert len(tf_data_private.own_functions(squares)) == 1
     assert list(rebuilt(squares).as_numpy_iterator()) == [4, 9]
+    reducer = tf.data.experimental.Reducer(tf.identity, tf.add, tf.identity)
+    grouped = squares.apply(tf.data.experimental.group_by_reducer(tf.identity, reducer))
+    assert list(rebuilt(grouped).as_numpy_iterator()) == [8, 18]
+    del squares._map_func
     with pytest.raises(tf_data_private.CannotRebuild):
-        reducer = tf.data.experimental.Reducer(tf.identity, tf.add, tf.identity)
-        rebuilt(squares.apply(tf.data.experimental.group_by_reducer(tf.identity, reducer)))
+        rebuilt(squares)
 
 
 def test_an_op_is_copied_with_the_function_that_it_calls():
@@ -273,26 +277,15 @@ def test_an_op_is_copied_with_the_function_that_it_calls():
     assert copied(tf.constant(-2.0)) == 2
 
 
-def test_tensorflow_makes_each_random_op_through_the_function_that_is_patched():
-    made = []
-
-    def wrap(op_type, make):
-        return lambda *args, **kwargs: made.append(op_type) or make(*args, **kwargs)
-
-    with tf_private.wrapping_random_ops(stateless.EQUIVALENTS, wrap):
-        tf.nn.dropout(tf.random.normal([2]), 0.5)
-    tf.random.uniform([])
-    assert made == ["RandomStandardNormal", "RandomUniform"]
-
-
-def test_a_function_is_traced_once_for_each_purpose():
-    traced_for = []
-    function = tf.function(lambda: traced_for.append(purpose), autograph=False)
-    with tf_private.keeping_traces_apart(lambda: purpose):
-        for purpose in (None, "training", None, "training"):  # noqa: B007
-            function()
-    function()
-    assert traced_for == [None, "training"]
+def test_a_graph_is_imported_with_functions_that_can_be_looked_into():
+    inner = tf.function(lambda x: x + tf.random.uniform([]), autograph=False)
+    outer = tf.function(lambda x: inner(x), autograph=False).get_concrete_function(
+        tf.TensorSpec([])
+    )
+    graph = tf_private.imported(outer.graph.as_graph_def(), inputs=["x:0"], outputs=["Identity:0"])
+    call = graph.outputs[0].op.inputs[0].op
+    assert len(list(tf_private.functions_named_by(call))) == 1
+    assert tf_private.runs_any(call, {"RandomUniform"}) and not tf_private.runs_any(call, {"Exp"})
 
 
 def test_a_pipeline_shows_its_shuffles_and_functions():

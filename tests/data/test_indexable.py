@@ -160,9 +160,20 @@ def test_global_draws_differ_by_example_epoch_and_seed_and_leave_the_generators_
     assert before == (random.getstate(), np.random.get_state()[1].tolist())
 
 
-def test_a_generator_of_its_own_is_told_of_and_is_no_edit(caplog):
-    generator = np.random.default_rng(0)
-    noisy = Lazy(lambda i: (X[i] + generator.normal(), Y[i]))
+def test_generators_of_its_own_are_seeded_for_each_example(caplog):
+    def draws():
+        held = np.random.default_rng()
+        source = from_indexable(
+            Lazy(lambda i: [held.random(), np.random.default_rng().random()], 4)
+        )
+        return stream(source).read(0, 2)
+
+    np.testing.assert_array_equal(draws(), draws())
+    assert len(np.unique(draws())) == 16 and not caplog.text
+
+
+def test_examples_that_differ_at_each_reading_are_told_of_and_are_no_edit(caplog):
+    noisy = Lazy(lambda i: (X[i] + random.SystemRandom().random(), Y[i]))
     assert fingerprint(from_indexable(noisy)) == fingerprint(from_indexable(noisy))
     assert "a restart cannot repeat it" in caplog.text
 

@@ -227,12 +227,102 @@ def test_a_seed_that_a_generator_sets_holds_for_its_whole_pass():
     assert list(found.as_numpy_iterator()) == list(generate()) * 2
 
 
-def test_draws_in_a_data_set_that_a_function_captures_are_warned_of():
+def test_a_captured_data_set_is_left_as_it_is_if_a_copy_would_behave_otherwise():
     def flattened(inner):
         return tf.data.Dataset.range(1).flat_map(lambda _: inner).batch(4)
 
-    assert "other examples" in reader_of(flattened(rows().map(noisy))).inexact
-    assert not reader_of(flattened(rows())).inexact
+    scale = tf.Variable(1.0)
+    scaled = rows().map(lambda image, label: noisy(image * scale, label))
+    for inner in (scaled, rows().map(noisy).cache()):
+        assert "other examples" in reader_of(flattened(inner)).inexact
+    plain = flattened(rows())
+    assert stages.made_exact(plain, seed=0) is plain
+
+
+def test_a_captured_data_set_keeps_its_table_its_python_and_its_pairs():
+    entries = tf.lookup.KeyValueTensorInitializer(np.arange(200), np.arange(200) * 2)
+    table = tf.lookup.StaticHashTable(entries, -1)
+    numbers = tf.data.Dataset.from_tensor_slices(np.arange(200))
+    negated = numbers.map(lambda n: tf.numpy_function(np.negative, [n], tf.int64))
+    doubled = numbers.map(table.lookup)
+    pairs = tf.data.Dataset.zip(negated.shuffle(200, seed=1), doubled.shuffle(200, seed=1))
+    both = tf.data.Dataset.range(2).flat_map(lambda _: pairs).batch(200)
+    first, second = stages.made_exact(both, seed=0).as_numpy_iterator()
+    np.testing.assert_array_equal(first[0] * -2, first[1])
+    assert sorted(first[1]) == sorted(second[1]) and list(first[1]) != list(second[1])
+
+
+def test_a_grouping_stage_draws_anew_in_each_epoch_and_loses_no_example():
+    batches = PIPELINES["windows_that_are_grouped_at_random"]().unbatch().batch(12)
+    exact = stages.made_exact(batches, seed=0)
+    first, second = (next(iter(exact))[1].numpy().tolist() for _ in range(2))
+    assert first != second and sorted(first) == sorted(second) == list(range(12))
+
+
+def flip_by(generator):
+    return lambda x: x[:, ::-1] if generator.random() < 0.5 else x
+
+
+EAGER_FLIPS = {
+    "keras": FLIPS["keras"],
+    "tf_keras": FLIPS["tf_keras"],
+    "numpy": lambda: flip_by(np.random.RandomState(42)),
+    "a traced layer": lambda: tf.function(FLIPS["keras"]().__call__, autograph=False),
+}
+
+
+@pytest.mark.parametrize("kind", EAGER_FLIPS)
+def test_python_calls_draw_alike_from_two_generators_with_one_seed_but_not_from_one(kind):
+    of_image, of_mask = EAGER_FLIPS[kind](), EAGER_FLIPS[kind]()
+
+    def flipped(image):
+        flips = (of_image, of_mask, of_image)
+        return [tf.py_function(lambda x, f=f: f(x), [image], tf.float32) for f in flips]
+
+    images = tf.data.Dataset.from_tensor_slices(IMAGES).repeat(2)
+    first, mask, second = next(iter(stages.made_exact(images.map(flipped).batch(24), seed=0)))
+    np.testing.assert_array_equal(first, mask)
+    assert not np.array_equal(first, second)
+
+
+def test_seeds_that_python_code_sets_hold_and_its_generators_are_left_as_they_were():
+    held = np.random.RandomState(1)
+    traced = [tf.function(lambda: tf.random.uniform([], seed=3), autograph=False) for _ in range(2)]
+
+    def generate():
+        tf.random.set_seed(5)
+        held.seed(5)
+        own = tf.random.Generator.from_seed(5)
+        for _ in range(3):
+            assert traced[0]() == traced[1]()
+            yield [
+                tf.random.normal([]),
+                held.rand(),
+                own.normal([]),
+                np.random.default_rng().random(),
+            ]
+
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=tf.TensorSpec([4]))
+    first, second = stages.made_exact(dataset.repeat(2).batch(3), seed=0).as_numpy_iterator()
+    assert (first == second).all(axis=0).tolist() == [True, True, True, False]
+    assert np.unique(first).size == 12 and held.rand() == np.random.RandomState(1).rand()
+
+
+@pytest.mark.parametrize("is_unique", [False, True])
+@pytest.mark.parametrize("sampler", ["uniform", "log_uniform"])
+def test_a_candidate_sampler_has_the_distribution_of_tensorflows(sampler, is_unique):
+    def sample(_):
+        function = getattr(tf.random, f"{sampler}_candidate_sampler")
+        classes, expected, _ = function([[0, 7]], 2, 4, is_unique, 8)
+        return tf.concat([tf.reduce_sum(tf.one_hot(classes, 8), 0), expected[0]], 0)
+
+    dataset = tf.data.Dataset.range(2000).map(sample).batch(2000)
+    usual, exact = (
+        next(iter(each)).numpy() for each in (dataset, stages.made_exact(dataset, seed=0))
+    )
+    np.testing.assert_allclose(exact.mean(0), usual.mean(0), atol=0.12)
+    np.testing.assert_allclose(exact.mean(0)[8:], usual.mean(0)[8:], atol=0.02)
+    assert (exact[:, :8].max() == 1) == is_unique
 
 
 def windows(k):

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.launches
 READ_AGAIN = [
     "a_generator_that_draws",
     "a_generator_that_shuffles_in_place",
+    "a_generator_with_generators_of_its_own",
     "classes_that_are_repeated_and_sampled_in_a_function",
     "ragged_batches_on_a_device",
     "sets_that_are_sampled_until_both_end",
@@ -189,3 +190,85 @@ def test_two_ops_of_a_step_with_one_seed_draw_alike():
 
     first, second, third = step()
     assert first == second != third and step()[0] != first
+
+
+def test_a_saved_model_in_a_step_draws_from_its_generator_and_keeps_its_gradients():
+    module = tf.Module()
+    module.weight = tf.Variable(2.0)
+    scale = tf.function(lambda x: x * module.weight, autograph=False)
+    module.apply = tf.function(
+        lambda x: {"y": scale(x) * tf.random.normal([])}, [tf.TensorSpec([])], autograph=False
+    )
+    tf.saved_model.save(module, "saved")
+    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
+    with strategy.scope():
+        loaded = tf.saved_model.load("saved")
+        generator = tf.random.Generator.from_seed(1)
+
+    def on_replica():
+        with step_draws.drawing_from(generator), tf.GradientTape() as tape:
+            output = loaded.apply(tf.constant(3.0))["y"]
+        return tf.stack([output, tape.gradient(output, loaded.weight)])
+
+    step = tf.function(lambda: strategy.run(on_replica).values, autograph=False)
+    found = np.concatenate([step(), step()])
+    assert np.unique(found).size == 8
+    np.testing.assert_allclose(found[:, 0], 2 * found[:, 1], rtol=1e-6)
+    generator.reset_from_seed(1)
+    np.testing.assert_array_equal(step(), found[:2])
+
+
+def unseeded_noise(held):
+    return (
+        np.float32(held.random() + np.random.default_rng().random()) + tf.random.normal([]).numpy()
+    )
+
+
+class NoisyBatches(keras.utils.PyDataset):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.held = np.random.default_rng()
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return IMAGES[:4, 0, 0] + unseeded_noise(self.held), LABELS[self.order[:4]]
+
+    order = np.arange(12)
+
+    def on_epoch_end(self):
+        self.order = self.held.permutation(12)
+
+
+def noisy_batches(held):
+    while True:
+        yield IMAGES[:4, 0, 0] + unseeded_noise(held), LABELS[:4]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: NoisyBatches(workers=2), lambda: noisy_batches(np.random.RandomState())]
+)
+def test_fit_on_python_data_with_generators_of_its_own_after_two_stops(make, capsys):
+    def train(model_dir, *stops):
+        class Stop(controller.Hook):
+            def __call__(self, state):
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        forget_this_process()
+        model = keras.Sequential(
+            [keras.Input((3,)), keras.layers.Dense(1, kernel_initializer="ones")]
+        )
+        model.compile("sgd", "mse")
+        hooks = [Stop(at_steps=list(stops))]
+        controller.fit(
+            model, make(), epochs=3, steps_per_epoch=3, hooks=hooks, model_dir=model_dir, seed=3
+        )
+
+    train("straight")
+    for step in (4, 6):
+        with pytest.raises(SystemExit):
+            train("run", step)
+    train("run")
+    assert "warning:" not in capsys.readouterr().err
+    assert_identical(tensors(), tensors("straight"))

@@ -90,7 +90,10 @@ class Noisy(toy.Toy):
 
     def build_losses(self, labels, outputs):
         if self._stateful:
-            noise = tf.raw_ops.RandomStandardNormal(shape=[2], dtype=tf.float32)
+            classes = tf.random.fixed_unigram_candidate_sampler(
+                [[0]], 1, 2, False, 2, unigrams=[1, 2]
+            )
+            noise = tf.cast(classes.sampled_candidates, tf.float32)
         else:
             noise = keras.random.normal([2], seed=self.seeds) + tf.random.normal([2])
         return super().build_losses(labels, outputs + noise)
@@ -107,7 +110,7 @@ def test_what_cannot_resume_exactly_warns_once_and_still_trains(launch):
     bindings = *toy.BARE, "Experiment.task = @Noisy()", "Noisy.stateful = True"
     warnings = launch(*bindings, *toy.stop_at(13), expect=143).err
     assert warnings.count("warning:") == 1
-    assert "RandomStandardNormal" in warnings and "To resume exactly" in warnings
+    assert "FixedUnigramCandidateSampler" in warnings and "To resume exactly" in warnings
     launch(*bindings)
     assert saved() == [13, 30]
 

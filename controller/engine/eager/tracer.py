@@ -8,12 +8,13 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.compat import eager_private, keras_compat
-from controller.engine.eager import draws, marks, places, trials
+from controller.engine.eager import marks, places, trials
 from controller.engine.eager.function import EagerFunction, outline_of
 from controller.engine.eager.trials import Trial
 from controller.engine.parts import ModelParts
 from controller.engine.tracer import Argument, Surroundings, Tracer
 from controller.errors import ConfigError, EpicycleError
+from controller.exact import step_draws
 from controller.exact.stateless import EQUIVALENTS
 from controller.support import generators
 from controller.support.messages import describe_failure
@@ -66,7 +67,7 @@ class EagerTracer(Tracer):
             with (
                 surroundings.settings(),
                 generators.seeded(surroundings.seed, surroundings.position(), _INDEX_OF_NO_BATCH),
-                draws.drawing_from(surroundings.draws),
+                step_draws.drawing_from(surroundings.draws, is_eager=True),
             ):
                 return function(*arguments)
 

@@ -20,10 +20,7 @@ from controller.types import Batch, PyDataset
 
 _log = logging.getLogger("epicycle")
 
-_TO_REPEAT_BATCHES = (
-    "To resume exactly, put Keras's random layers in the model, and draw from np.random or random, "
-    "or seed each batch by epoch and index."
-)
+_TO_REPEAT_BATCHES = "To resume exactly, have each batch depend only on its index and random draws."
 
 
 class PyDatasetInput(Input):

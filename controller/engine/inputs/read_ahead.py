@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator, Iterable
 
 import keras
 
+from controller.exact import python_draws
 from controller.support import generators, threads
 from controller.types import Batch, PyDataset
 
@@ -20,6 +21,7 @@ _log = logging.getLogger("epicycle")
 
 # A forked worker finds its dataset here. Each process has a copy of its own.
 _dataset_of_process: PyDataset = None
+_code_of_process: python_draws.Code
 
 
 class _Worker(multiprocessing.context.ForkProcess):
@@ -34,13 +36,17 @@ class _Forking(multiprocessing.context.ForkContext):
 
 
 class ReadAhead:
-    """Gives a PyDataset's batches, each with the global generators seeded by its epoch and index.
+    """Gives a PyDataset's batches, each with the random generators seeded by its epoch and index.
 
     Threads share those generators. So a dataset that draws from them is read on one thread,
     unless it asks for processes.
+
+    Attributes:
+      code: The dataset, with the generators that it holds.
     """
 
     def __init__(self, dataset: PyDataset, seed: int) -> None:
+        self.code = python_draws.Code(dataset)
         self._dataset = dataset
         self._seed = seed
         self._draws = False
@@ -50,15 +56,15 @@ class ReadAhead:
 
     def read(self, epoch: int, index: int) -> Batch:
         """Returns one batch, which it reads on this thread."""
-        with generators.seeded(self._seed, epoch, index):
+        with self.code.seeded(self._seed, epoch, index) as streams:
             if self._draws or self._workers <= 1:
                 return self._dataset[index]
-            before = generators.outline()
+            before = self.code.outline()
             batch = self._dataset[index]
-            self._draws = generators.outline() != before
+            self._draws = streams.has_drawn or self.code.outline() != before
         if self._draws and not self._uses_processes:
             _log.info(
-                "The PyDataset draws from np.random or random, so one thread reads it ahead, and a "
+                "The PyDataset draws random numbers, so one thread reads it ahead, and a "
                 "restart gets the same draws. With use_multiprocessing, all its workers do."
             )
         return batch
@@ -96,7 +102,7 @@ class ReadAhead:
                 self._workers,
                 _Forking(),
                 initializer=_begin_process,
-                initargs=(self._dataset,),
+                initargs=(self._dataset, self.code),
             )
             return processes, functools.partial(_read_in_process, self._seed, epoch)
         if self._draws:
@@ -104,9 +110,10 @@ class ReadAhead:
         return threads.executor("batches", self._workers), self._dataset.__getitem__
 
 
-def _begin_process(dataset: PyDataset) -> None:
+def _begin_process(dataset: PyDataset, code: python_draws.Code) -> None:
     """Readies a forked worker, which leaves all signals to the trainer and never outlives it."""
-    global _dataset_of_process
+    global _dataset_of_process, _code_of_process
+    _code_of_process = code
     _dataset_of_process = dataset
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
@@ -124,4 +131,5 @@ def _end_with_parent() -> None:
 
 def _read_in_process(seed: int, epoch: int, index: int) -> Batch:
     generators.seed_for_good(seed, epoch, index)
-    return _dataset_of_process[index]
+    with _code_of_process.drawing_by((seed, epoch, index)):
+        return _dataset_of_process[index]

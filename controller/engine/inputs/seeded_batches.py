@@ -11,7 +11,6 @@ import tensorflow as tf
 from controller.data import columns
 from controller.engine.inputs.read_ahead import ReadAhead
 from controller.errors import ConfigError
-from controller.support import generators
 from controller.types import Batch, Nest, PyDataset
 
 # These stand for a batch's index in the seeds of `on_epoch_begin` and `on_epoch_end`.
@@ -24,7 +23,7 @@ class EndOfBatches(Exception):
 
 
 class SeededBatches:
-    """Seeds NumPy's and Python's global generators for each call, by the epoch and the index.
+    """Seeds the random generators for each call, by the epoch and the index.
 
     Attributes:
       spec: From its first two batches and its last. An axis on which they differ may vary.
@@ -90,7 +89,7 @@ class SeededBatches:
 
     def _call(self, method: str, epoch: int, index: int) -> None:
         if hasattr(self._dataset, method):
-            with generators.seeded(self._seed, epoch, index):
+            with self._batches.code.seeded(self._seed, epoch, index):
                 getattr(self._dataset, method)()
 
     def _read_samples(self) -> list[Batch]:

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import export_private, tf_private
+from controller.compat import draws_private, export_private
 from controller.engine.model.built_model import BuiltModel
 from controller.jobs.export.model_call import ModelCall, NotCallable
 from controller.support.messages import describe_failure
@@ -72,8 +72,7 @@ def _in_float32(layers: Collection[Layer]) -> Iterator[None]:
 
 def with_fresh_traces() -> contextlib.AbstractContextManager[object]:
     """Keeps a tf.function of the user's from reusing earlier traces, or keeping those made here."""
-    purpose = object()
-    return tf_private.keeping_traces_apart(lambda: purpose)
+    return draws_private.handled_by(draws_private.keeping_traces_apart(purpose=object()))
 
 
 @contextlib.contextmanager

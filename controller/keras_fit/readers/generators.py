@@ -16,9 +16,9 @@ import tensorflow as tf
 
 from controller.engine.inputs.seeded_batches import EndOfBatches, tensors_in
 from controller.errors import ConfigError
+from controller.exact import python_draws
 from controller.keras_fit.epochs import PEEKED_BATCHES
 from controller.keras_fit.readers import sparse
-from controller.support import generators
 from controller.types import Batch
 
 _log = logging.getLogger("epicycle")
@@ -29,12 +29,14 @@ class _GeneratorPosition:
     """How far a generator has come, over all the calls of `fit` that take it.
 
     Attributes:
+      code: The generator as it was before its first batch.
       used: How many batches each finished call has used, in this process or an earlier one.
       read: How many batches the generator has yielded.
       at_hand: By number, the batches that may be asked for again: a call's first and newest two.
       failure: What it raised while it was read ahead, until that batch is asked for.
     """
 
+    code: python_draws.Code
     used: dict[Hashable, int] = dataclasses.field(default_factory=dict)
     read: int = 0
     at_hand: dict[int, Batch] = dataclasses.field(default_factory=dict)
@@ -75,7 +77,13 @@ def to_fingerprint(generator: Iterator[Batch], batches: keras.utils.PyDataset) -
 
 def count_as_used(generator: Iterator[Batch], *, call: Hashable, batches: int) -> None:
     """Notes how many batches a finished call has used, so that the next call begins after them."""
-    _positions.setdefault(generator, _GeneratorPosition()).used[call] = batches
+    _position_of(generator).used[call] = batches
+
+
+def _position_of(generator: Iterator[Batch]) -> _GeneratorPosition:
+    if generator not in _positions:
+        _positions[generator] = _GeneratorPosition(python_draws.Code(generator))
+    return _positions[generator]
 
 
 class GeneratorBatches(keras.utils.PyDataset):
@@ -93,7 +101,7 @@ class GeneratorBatches(keras.utils.PyDataset):
         self._generator = generator
         self._seed = seed
         self._batches_wanted = batches_wanted
-        self._position = _positions.setdefault(generator, _GeneratorPosition())
+        self._position = _position_of(generator)
         self._first = sum(self._position.used.values())
 
     def __getitem__(self, index: int) -> Batch:
@@ -150,7 +158,7 @@ class GeneratorBatches(keras.utils.PyDataset):
         if failure := position.failure:
             position.failure = None
             raise failure
-        with generators.seeded(self._seed, epoch=0, index=position.read):
+        with position.code.seeded(self._seed, epoch=0, index=position.read):
             batch = next(self._generator, None)
         if batch is None:
             position.has_ended = True
@@ -174,13 +182,14 @@ class _Recording(keras.utils.PyDataset):
     def __init__(self, generator: Iterator[Batch]) -> None:
         super().__init__()
         self._generator = weakref.ref(generator)
+        self._code = python_draws.Code(generator)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets: list[int] = []
 
     def __getitem__(self, index: int) -> Batch:
         while len(self._offsets) <= index:
-            with generators.seeded(0, epoch=0, index=len(self._offsets)):
+            with self._code.seeded(0, epoch=0, index=len(self._offsets)):
                 batch = next(self._generator() or iter(()), None)
             if batch is None:
                 raise EndOfBatches
