@@ -7,6 +7,8 @@ TensorFlow's usual random ops keep their state inside a kernel, where no checkpo
   generator, whose state is an ordinary variable.
 - `stages` makes a tf.data pipeline again, with a key beside each element, a seed for each shuffle
   and a fixed order. `functions` copies each of its traced functions so that it draws from the key,
-  and `identities` decides which draws must agree. `python_calls` seeds the Python code in it.
+  with any data set that it has `captured`, and `identities` decides which draws must agree.
   `loaders` fixes the order in which an unseeded Keras loader has put the examples.
+- `python_draws` has Python code draw from a key, also from its `held_generators`. `python_calls`
+  does that for each call in a pipeline.
 """

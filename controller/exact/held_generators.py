@@ -1,6 +1,7 @@
 """Finds the random generators that Python code holds, and seeds and restores them."""
 
 import collections
+import contextlib
 import functools
 import inspect
 import itertools
@@ -47,7 +48,9 @@ def held_by(code: object) -> list[Plain | InVariable]:
         seen[id(value)] = value
         if _is_generator(value):
             found.append(value)
-        else:
+            continue
+        # Looking into a dead proxy or a closed file may raise, and the code may never use it.
+        with contextlib.suppress(Exception):
             pending.extend(_parts_of(value))
     return found
 
@@ -129,10 +132,7 @@ def _parts_of(value: Any) -> Iterable[object]:
 
 
 def _attributes_of(value: object) -> list[object]:
-    try:
-        return list(object.__getattribute__(value, "__dict__").values())
-    except AttributeError:
-        return []
+    return list(object.__getattribute__(value, "__dict__").values())
 
 
 def _globals_named(code: types.CodeType, scope: Mapping[str, object]) -> Iterator[object]:

@@ -1,6 +1,7 @@
 """What Keras would act on, we act on too, or say at launch that we do not."""
 
 import random
+import time
 from pathlib import Path
 
 import gin
@@ -186,8 +187,8 @@ def test_a_py_dataset_ends_its_epochs_and_resumes_exactly(launch, library, step)
     assert_identical(tensors(), tensors("straight"))
 
 
-@pytest.mark.parametrize("kind", ["layer", "generator"])
-def test_a_py_dataset_with_draws_of_its_own_is_warned_of_at_launch(launch, kind):
+@pytest.mark.parametrize("kind", ["layer", "generator", "clock"])
+def test_a_py_dataset_is_warned_of_at_launch_only_if_its_batches_cannot_repeat(launch, kind):
     x, y = toy.examples(8, 0)
     noise, draws = keras.layers.GaussianNoise(1.0), np.random.default_rng(0)
 
@@ -195,6 +196,8 @@ def test_a_py_dataset_with_draws_of_its_own_is_warned_of_at_launch(launch, kind)
         num_batches = 3
 
         def __getitem__(self, index):
+            if kind == "clock":
+                return x + time.monotonic() % 1, y
             return noise(x, training=True) if kind == "layer" else x + draws.random(), y
 
     @gin.configurable
@@ -202,7 +205,8 @@ def test_a_py_dataset_with_draws_of_its_own_is_warned_of_at_launch(launch, kind)
         def build_inputs(self, split, context):
             return Noisy() if split == "train" else super().build_inputs(split, context)
 
-    assert "another batch each time" in launch("Experiment.task = @FedNoise()", *PLAIN).err
+    warnings = launch("Experiment.task = @FedNoise()", *PLAIN).err
+    assert ("another batch each time" in warnings) == (kind == "clock")
 
 
 def test_a_data_frame_is_a_matrix_of_numbers_or_a_dict_of_columns():
