@@ -318,12 +318,14 @@ def a_generator_with_generators_of_its_own():
 
 @pipeline
 def windows_that_are_grouped_at_random():
+    layer = keras.layers.GaussianNoise(0.1)
+
     def toss(image, label):
         return tf.random.uniform([], 0, 2, tf.int64)
 
     def mix(group, window):
         offset = tf.random.normal([])
-        return window.shuffle(3).map(noisy).map(lambda x, y: (x + offset, y))
+        return window.shuffle(3).map(noisy).map(lambda x, y: (layer(x, training=True) + offset, y))
 
     return rows().shuffle(12).group_by_window(toss, mix, window_size=3).batch(4).prefetch(2)
 

@@ -47,7 +47,10 @@ def run(
         keras_seeds=_keras_seeds(function),
     )
     captures = list(function.captured_inputs)
-    if key is not None:
+    if key is None:  # The copy may be copied again, and a Keras seed is known by its variable.
+        for variable in function.variables:
+            tf.compat.v1.get_default_graph().watch_variable(variable)
+    else:
         for place, dataset in captured.drawing_datasets(function, _DRAWING_OPS).items():
             (captures[place],) = copier.copy(dataset.graph, dataset.arguments)
     return copier.copy(function.graph, [*arguments, *captures])
