@@ -13,6 +13,7 @@ import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
+from unittest import mock
 
 import keras
 import numpy as np
@@ -117,6 +118,14 @@ def keeping_traces_apart(purpose: Hashable) -> dict[str, Handler]:
         return usual._replace(context=(usual.context, purpose))
 
     return {"context_of_trace": make_context}
+
+
+def with_traces_of_its_own() -> contextlib.AbstractContextManager[object]:
+    """Keeps the traces of the block apart from all others, also on the threads of replicas."""
+    _patch("context_of_trace")  # Made later, that patch would be undone with this one.
+    (handler,) = keeping_traces_apart(purpose=object()).values()
+    make_context = functools.partial(handler, function_context.make_function_context)
+    return mock.patch.object(function_context, "make_function_context", make_context)
 
 
 def is_loaded(function: ConcreteFunction) -> bool:

@@ -74,23 +74,37 @@ _keyed_copies: MutableMapping[ConcreteFunction, KeyedCopy | None] = weakref.Weak
 def keyed_copy(function: ConcreteFunction) -> KeyedCopy | None:
     """Returns a copy of a function that has stateful random ops, and None for any other."""
     if function not in _keyed_copies:
-        has_ops = not graphs.ops_in(function).isdisjoint(stateless.EQUIVALENTS)
-        _keyed_copies[function] = _trace_with_a_key(function.graph) if has_ops else None
+        numbers = DrawNumbers()
+        with tf.init_scope():  # It serves every later call.
+            copy = _drawing_copy(function, numbers, new_key=None)
+        seeds = sorted(map(repr, numbers.seeds_of_ops))
+        _keyed_copies[function] = None if copy is None else KeyedCopy(copy, seeds)
     return _keyed_copies[function]
 
 
-def _trace_with_a_key(graph: tf.Graph) -> KeyedCopy:
-    numbers = DrawNumbers()
+def copy_that_draws_its_key(
+    function: ConcreteFunction, new_key: Callable[[], tf.Tensor]
+) -> ConcreteFunction | None:
+    """Returns what `keyed_copy` does, but as a function that calls `new_key` and takes no key."""
+    return _drawing_copy(function, DrawNumbers(), new_key)
+
+
+def _drawing_copy(
+    function: ConcreteFunction, numbers: DrawNumbers, new_key: Callable[[], tf.Tensor] | None
+) -> ConcreteFunction | None:
+    if graphs.ops_in(function).isdisjoint(stateless.EQUIVALENTS):
+        return None
 
     def copy(key: tf.Tensor, *arguments: tf.Tensor) -> _Tensors:
-        for original, argument in zip(graph.inputs, arguments, strict=True):
+        for original, argument in zip(function.inputs, arguments, strict=True):
             tf_private.describe_alike(original, argument)
         copier = _Copier(key=key, numbers=numbers, keras_seeds=frozenset(), keeps_generators=True)
-        return copier.copy(graph, arguments)
+        return copier.copy(function.graph, arguments)
 
-    with tf.init_scope():  # It serves every trace that calls it.
-        function = _traced(copy, [tf.TensorSpec([1], tf.uint64), *_own_specs(graph, captured=[])])
-    return KeyedCopy(function, seeds=sorted(map(repr, numbers.seeds_of_ops)))
+    specs = _own_specs(function.graph, captures=[])
+    if new_key is None:
+        return _traced(copy, [tf.TensorSpec([1], tf.uint64), *specs])
+    return _traced(lambda *arguments: copy(new_key(), *arguments), specs)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -239,10 +253,10 @@ class _Copier:
         """Copies the op behind `from_generator`, with seeds for the calls of its `next`."""
         arguments = _arguments(op, inputs)
         graph = _graph_of(op, "next_func")
-        captured = arguments["next_func_other_args"]
+        captures = arguments["next_func_other_args"]
         copier = dataclasses.replace(self, is_a_generator=True)
         function = _traced(
-            lambda *own: copier.copy(graph, [*own, *captured]), _own_specs(graph, captured)
+            lambda *own: copier.copy(graph, [*own, *captures]), _own_specs(graph, captures)
         )
         for name in ("init_func", "finalize_func"):
             tf_private.declare_function(op, arguments[name].name)
@@ -349,9 +363,9 @@ def _graph_of(op: tf.Operation, attribute: str) -> tf.Graph:
     return tf_private.graph_of_function(op, op.get_attr(attribute).name)
 
 
-def _own_specs(graph: tf.Graph, captured: _Tensors) -> list[tf.TensorSpec]:
+def _own_specs(graph: tf.Graph, captures: _Tensors) -> list[tf.TensorSpec]:
     """Returns the specs of a function's arguments, which come before what it captures."""
-    own = graph.inputs[: len(graph.inputs) - len(captured)]
+    own = graph.inputs[: len(graph.inputs) - len(captures)]
     return [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in own]
 
 

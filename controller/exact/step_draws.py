@@ -38,12 +38,15 @@ class _Keys:
         captured_inputs: list[tf.Tensor],
     ) -> Nest:
         """Calls a function. One of a SavedModel that has random ops gives way to a copy."""
-        is_loaded = draws_private.is_loaded(function) and self._is_in_step()
-        copy = functions.keyed_copy(function) if is_loaded else None
-        if copy is None:
-            return call(function, tensor_inputs, captured_inputs)
-        arguments = [self._new(), *tensor_inputs, *captured_inputs]
-        return draws_private.call_in_place_of(function, copy.function, arguments)
+        arguments = [*tensor_inputs, *captured_inputs]
+        if draws_private.is_loaded(function) and self._is_in_step():
+            if self._is_eager and (keyed := functions.keyed_copy(function)):
+                arguments.insert(0, self._new())
+                return draws_private.call_in_place_of(function, keyed.function, arguments)
+            # A key that came as an argument would look like a fixed seed, which keeps XLA off.
+            if copy := functions.copy_that_draws_its_key(function, self._new):
+                return draws_private.call_in_place_of(function, copy, arguments)
+        return call(function, tensor_inputs, captured_inputs)
 
     def _is_in_step(self) -> bool:
         """Returns False while a layer makes its weights eagerly in the middle of a trace."""

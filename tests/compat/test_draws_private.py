@@ -43,7 +43,10 @@ def test_a_function_is_traced_once_for_each_purpose():
     for purpose in ("export", "training", "export", "training"):
         with draws_private.handled_by(draws_private.keeping_traces_apart(purpose)):
             function()
-    assert traced_for == ["export", "training"]
+    with draws_private.with_traces_of_its_own():
+        function()
+    function()
+    assert traced_for == ["export", "training", "training", "training"]
 
 
 def test_a_copy_is_called_in_place_of_a_loaded_function():

@@ -72,7 +72,7 @@ def _in_float32(layers: Collection[Layer]) -> Iterator[None]:
 
 def with_fresh_traces() -> contextlib.AbstractContextManager[object]:
     """Keeps a tf.function of the user's from reusing earlier traces, or keeping those made here."""
-    return draws_private.handled_by(draws_private.keeping_traces_apart(purpose=object()))
+    return draws_private.with_traces_of_its_own()
 
 
 @contextlib.contextmanager
