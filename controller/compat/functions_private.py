@@ -18,7 +18,6 @@ from tensorflow.python.util import _pywrap_util_port
 from controller.compat.graphs import Node
 from controller.types import ConcreteFunction
 
-_ONEDNN_PREFIX = "_MklNative"
 _ONEDNN_LABEL = b"MklNameChangeOp"
 
 
@@ -29,7 +28,11 @@ def is_onednn_on() -> bool:
 
 def has_onednn_kernel(op_type: str) -> bool:
     """Returns whether this build of TensorFlow has oneDNN's kernel for a type of op."""
-    return bool(kernels.get_registered_kernels_for_op(_ONEDNN_PREFIX + op_type).kernel)
+    return bool(kernels.get_registered_kernels_for_op(_onednn_form(op_type)).kernel)
+
+
+def _onednn_form(op_type: str) -> str:
+    return f"_MklNative{op_type}" if "Conv" in op_type else f"_Mkl{op_type}"
 
 
 def variant(
@@ -118,7 +121,7 @@ def _register_with_onednn(top: Any, op_types: Collection[str]) -> dict[str, Any]
         is_changed = False
         for node in definition.node_def:
             if node.op in op_types and _suits_onednn(node):
-                node.op = _ONEDNN_PREFIX + node.op
+                node.op = _onednn_form(node.op)
                 node.attr["_kernel"].s = _ONEDNN_LABEL
                 is_changed = True
             for callee in _callees_of(node):
@@ -150,4 +153,5 @@ def _callees_of(node: Node) -> list[Any]:
 def _suits_onednn(node: Node) -> bool:
     """Returns whether an op is in float32, and is padded in a way that all of oneDNN's take."""
     is_float32 = node.attr["T"].type == tf.float32.as_datatype_enum
-    return is_float32 and node.attr["padding"].s != b"EXPLICIT"
+    has_explicit_padding = "padding" in node.attr and node.attr["padding"].s == b"EXPLICIT"
+    return is_float32 and not has_explicit_padding

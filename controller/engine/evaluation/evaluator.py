@@ -101,7 +101,9 @@ class TaskEvaluator(Evaluator):
         self._aggregation_digest = computations.of_aggregation(self._task)
         self._aggregation_digest += builder.step_factory.describe_evaluation(model)
         self._kernels = Kernels.STOCK if self._tracer.is_eager else builder.kernels(model)
-        self._score_batch = tuning.tuned(self.accumulator.around(self._step, model), self._kernels)
+        self._is_heavy = tuning.is_heavy(self._step, batches.batch_size)
+        score_batch = self.accumulator.around(self._step, model)
+        self._score_batch = tuning.tuned(score_batch, self._kernels, is_heavy=self._is_heavy)
         self._kept_alive = self._step.variables  # A function's hold on them is weak.
         self._rollback = Rollback(
             self._step,
@@ -115,7 +117,7 @@ class TaskEvaluator(Evaluator):
     def _make_multi_batch(self) -> multi_batch.MultiBatchScorer | None:
         is_watched = self._aggregates or self._listener.watches_batches
         needs_each_batch = is_watched or self._tracer.is_eager
-        if needs_each_batch or not multi_batch.suits(self._batches):
+        if needs_each_batch or self._is_heavy or not multi_batch.suits(self._batches):
             return None
         return multi_batch.MultiBatchScorer(
             self._batches,

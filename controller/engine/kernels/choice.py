@@ -22,7 +22,7 @@ class Kernels(enum.StrEnum):
 
     STOCK = "stock"  # Whatever Keras and TensorFlow do by themselves.
     FUSED = "fused"
-    ONEDNN = "oneDNN"  # The fused ones, and oneDNN's convolutions.
+    ONEDNN = "oneDNN"  # The fused ones, and oneDNN's convolutions and matrix products.
 
 
 def checked(setting: bool | str) -> bool | str:

@@ -434,7 +434,7 @@ class TaskTrainer(Trainer):
             traceable = tf.function(lambda batch: update(batch), autograph=False)
             traced = traceable.get_concrete_function(self.reader.spec)
             return PythonLoop(
-                update=tuning.tuned(traced, self._train_step.kernels),
+                update=tuning.tuned(traced, self._train_step.kernels, is_heavy=True),
                 step=self._train_step,
                 reader=self.reader,
                 is_halted=self._is_halted,
