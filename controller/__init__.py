@@ -17,10 +17,13 @@ import sys
 
 import lazy_loader
 
+from controller.support import garbage as _garbage
+
 __version__ = "0.3.0"
 
 # Names load on first use, so that --help and --mode=status never wait for TensorFlow.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__ = _garbage.collection_paused()(_load)
 
 # Without this, a trainer would take all of a GPU's memory and leave an evaluator none. TensorFlow
 # reads it at the first op.

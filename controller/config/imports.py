@@ -13,7 +13,7 @@ from pathlib import Path
 
 from controller.config.script import SourceLine
 from controller.migration import names
-from controller.support import checks, native_logs
+from controller.support import checks, garbage, native_logs
 
 _OUR_ROOT = Path(__file__).resolve().parents[2]
 # Importing these registers all of our configurables, so that a gin file need import none.
@@ -42,13 +42,10 @@ def import_tensorflow(*, show_logs: bool) -> None:
             lambda record: "Instructions for updating" not in str(record.msg)
         )
     # The import makes a great many objects that last, which every full collection would walk.
-    gc.disable()
-    try:
+    with garbage.collection_paused():
         with contextlib.nullcontext() if show_logs else native_logs.held_back():
             importlib.import_module("orbit")
-    finally:
         gc.freeze()
-        gc.enable()
 
 
 def import_shared() -> None:

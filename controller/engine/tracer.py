@@ -10,6 +10,7 @@ import tensorflow as tf
 from controller.compat import graphs, tf_private
 from controller.engine import microbatches
 from controller.engine.inputs.reader import Reader
+from controller.support import garbage
 from controller.types import BatchSpec, ConcreteFunction, Nest
 
 Context = contextlib.AbstractContextManager[object]
@@ -60,7 +61,8 @@ class Tracer:
     ) -> ConcreteFunction:
         """Returns `function` for these arguments. No variable has changed afterwards."""
         traceable = tf.function(function, autograph=False, jit_compile=jit_compile)
-        concrete = traceable.get_concrete_function(*(argument.spec for argument in arguments))
+        with garbage.collection_paused():
+            concrete = traceable.get_concrete_function(*(argument.spec for argument in arguments))
         tf_private.forget_custom_gradients(concrete)
         return concrete
 

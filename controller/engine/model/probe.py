@@ -23,7 +23,7 @@ from controller.engine.parts import ModelParts
 from controller.engine.rollback import Rollback
 from controller.fingerprints import graphs as graph_digests
 from controller.solver import steps
-from controller.support import generators
+from controller.support import garbage, generators
 from controller.support.messages import describe_failure
 from controller.types import Batch, BatchSpec, ConcreteFunction, Layer, Nest
 
@@ -266,6 +266,7 @@ class Probe:
         if key not in self._traced:
             # A layer that draws on Keras's global seed must draw the same in every process.
             with (
+                garbage.collection_paused(),
                 generators.in_turn(),
                 generators.preserved(),
                 keras_compat.seeded(0),

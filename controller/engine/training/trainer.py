@@ -30,6 +30,7 @@ from controller.engine.model.training_state import TrainingState
 from controller.engine.step import compilation, ema, guard
 from controller.engine.step.compilation import Mode
 from controller.engine.step.train_step import TrainStep
+from controller.engine.tracer import Argument
 from controller.engine.training import conditions, op_threads, recent_losses, tpu
 from controller.engine.training.device_loop import DeviceLoop
 from controller.engine.training.eager_loop import EagerLoop
@@ -431,8 +432,7 @@ class TaskTrainer(Trainer):
                 may_run_ahead=not self._guard,
             )
         if self._is_called_from_python():
-            traceable = tf.function(lambda batch: update(batch), autograph=False)
-            traced = traceable.get_concrete_function(self.reader.spec)
+            traced = self._train_step.tracer.trace(update, Argument.batch_of(self.reader))
             return PythonLoop(
                 update=tuning.tuned(traced, self._train_step.kernels, is_heavy=True),
                 step=self._train_step,
