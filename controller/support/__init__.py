@@ -9,4 +9,5 @@
 - Threads and signals: `threads` starts every thread, `stopping` turns a signal or the time limit
   into a stop token, and `abandoning` lets a stop leave a call that hangs.
 - `generators` seeds and restores Python's and NumPy's random generators.
+- `garbage` pauses Python's collector of cycles.
 """

@@ -2,7 +2,8 @@
 
 Begin with `trainer`. Its `TaskTrainer` asks `xla_choice` how to run the step, and traces a loop
 over that: `graph_loop` on a CPU or a TPU, and `device_loop` on GPUs. Either loop keeps each step's
-loss in `recent_losses`. A step that has no graph is taken by `eager_loop`.
+loss in `recent_losses`. A step that is heavy on a CPU needs no loop in its graph, and is taken by
+`python_loop`. One that has no graph at all is taken by `eager_loop`.
 
 - When a loop goes wrong, `faults` says why. It finds the step with `divergence`, and the examples
   with `example_ranking`.

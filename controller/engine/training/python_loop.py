@@ -19,7 +19,7 @@ from controller.types import Batch
 class PythonLoop:
     """An inner loop that calls each step by itself. It ends early on a NaN loss, or on `is_halted`.
 
-    Only the batches are read on another thread, so that a stop can leave a read that hangs.
+    A read that may hang is made on another thread, so that a stop can leave it.
 
     Args:
       update: Takes one step on a batch, and returns the loss.
@@ -56,7 +56,10 @@ class PythonLoop:
     def _batch_for(self, step: int) -> Batch:
         reader = self._reader
         read = functools.partial(self._read, reader.iterator, tf.constant(step - 1, tf.int64))
-        batch = reader.wait.finish_read(reader.wait.start_read(read), can_be_abandoned=True)
+        if reader.is_in_memory:
+            batch = read()
+        else:
+            batch = reader.wait.finish_read(reader.wait.start_read(read), can_be_abandoned=True)
         reader.remember(batch)
         return batch
 
