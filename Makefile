@@ -5,7 +5,7 @@ ON_EACH_CORE := --numprocesses=auto --maxprocesses=6
 # Some containers set it, and then each launch in a test or a benchmark compiles the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-finetune test-hub test-keras test-slurm test-torch check bench other-frameworks lint install
+.PHONY: run test test-finetune test-hub test-keras test-slurm test-torch check bench bench-jobs other-frameworks lint install
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
@@ -65,6 +65,9 @@ check: lint
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed --plot=docs/performance.png
+
+bench-jobs: $(INSTALLED)
+	$(BIN)/python -m benchmarks.jobs
 
 other-frameworks:
 	$(PYTHON) -m venv .venv-others

@@ -6,12 +6,13 @@ Each job is a fresh process. The contenders take turns, and each ratio is taken 
 import argparse
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.common import ROOT
@@ -25,42 +26,47 @@ Measures = dict[str, float]
 Round = dict[str, Measures]  # By contender.
 
 
-def run_job(
-    job: str, contender: str, folder: str, *, epochs_done: int = 0, timeout: float | None = None
-) -> Measures:
-    """Trains in a fresh process, for all the epochs or for one more than are done."""
-    epochs = epochs_done + 1 if epochs_done else EPOCHS
-    report = Path(folder, "report.json")
+def launch(
+    job: str, contender: str, folder: str, *flags: str, timeout: float | None = None
+) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, "-m", "benchmarks.jobs.one_job", job, contender]
-    command += [f"{folder}/run", str(report), f"--epochs={epochs}", f"--epochs_done={epochs_done}"]
+    command += [f"{folder}/run", f"{folder}/report.json", *flags]
     environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}
-    began = time.monotonic()
-    done = subprocess.run(
+    return subprocess.run(
         command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=timeout
     )
+
+
+def measures_of(done: subprocess.CompletedProcess[str], folder: str) -> Measures:
     if done.returncode:
-        sys.exit(f"{contender} failed on {job}:\n{done.stderr}")
-    return json.loads(report.read_text()) | {"process": time.monotonic() - began}
+        sys.exit(f"{done.args} failed:\n{done.stderr}")
+    return json.loads(Path(folder, "report.json").read_text())
+
+
+def whole_job(job: str, contender: str, timeout: float | None = None) -> Measures:
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
+        done = launch(job, contender, folder, f"--epochs={EPOCHS}", timeout=timeout)
+        return measures_of(done, folder) | {"process": time.monotonic() - began}
+
+
+def restart(job: str) -> Measures:
+    """Kills a call of `controller.fit` early in its second epoch, and measures the next launch."""
+    kill_at = JOBS[job].steps_per_epoch + 2
+    with tempfile.TemporaryDirectory() as folder:
+        killed = launch(job, "fit", folder, "--epochs=2", f"--kill_at={kill_at}")
+        if killed.returncode != -signal.SIGKILL:
+            sys.exit(f"{killed.args} ended by itself:\n{killed.stderr}")
+        return measures_of(launch(job, "fit", folder, "--epochs=2", "--epochs_done=1"), folder)
 
 
 def quicker_keras(job: str, plain: Measures) -> str:
     """Returns the contender that is Keras at its better XLA setting."""
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            compiled = run_job(job, "Keras, XLA", folder, timeout=plain["process"])
-        except subprocess.TimeoutExpired:
-            return "Keras"
+    try:
+        compiled = whole_job(job, "Keras, XLA", timeout=plain["process"])
+    except subprocess.TimeoutExpired:
+        return "Keras"
     return "Keras, XLA" if compiled["whole"] < plain["whole"] else "Keras"
-
-
-def run_round(job: str, contenders: Sequence[str]) -> Round:
-    found = {}
-    for contender in contenders:
-        with tempfile.TemporaryDirectory() as folder:
-            found[contender] = run_job(job, contender, folder)
-            if contender == "fit":
-                found[RESTART] = run_job(job, contender, folder, epochs_done=EPOCHS)
-    return found
 
 
 def measure(job: str, count: int) -> list[Round]:
@@ -68,10 +74,13 @@ def measure(job: str, count: int) -> list[Round]:
     rounds = []
     keras = "Keras"
     for number in range(count):
-        contenders = ["Orbit", "fit", keras, "Task"]
-        found = run_round(job, contenders[::-1] if number % 2 else contenders)
+        contenders = ["Orbit", "Task", keras, "fit"]
+        if number % 2:
+            contenders.reverse()
+        found = {contender: whole_job(job, contender) for contender in contenders}
+        found[RESTART] = restart(job)
         if number == 0 and (keras := quicker_keras(job, found["Keras"])) != "Keras":
-            found |= run_round(job, [keras])
+            found[keras] = whole_job(job, keras)
         rounds.append(found | {"Keras": found[keras]})
         print(json.dumps({job: found}), file=sys.stderr, flush=True)
     return rounds

@@ -7,6 +7,7 @@ import argparse
 import itertools
 import json
 import resource
+import signal
 import statistics
 import threading
 import time
@@ -22,13 +23,17 @@ _SECS_BETWEEN_LOOKS = 0.01
 class StepTimes:
     """Notes when each step ends, from another thread, since a callback could slow the steps down.
 
+    Args:
+      kill_at: A step after which it kills the process, as a preemption would.
+
     Attributes:
       by_step: The seconds from its making until it first saw each count of steps.
     """
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, kill_at: int | None) -> None:
         self.by_step: dict[int, float] = {}
         self._optimizer = optimizer
+        self._kill_at = kill_at
         self._began = time.perf_counter()
         self._has_ended = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -58,6 +63,8 @@ class StepTimes:
         while not self._has_ended.wait(_SECS_BETWEEN_LOOKS):
             step = int(self._optimizer.iterations.numpy())
             self.by_step.setdefault(step, time.perf_counter() - self._began)
+            if self._kill_at and step >= self._kill_at:
+                signal.raise_signal(signal.SIGKILL)
 
 
 def main() -> None:
@@ -68,6 +75,7 @@ def main() -> None:
     parser.add_argument("report", type=Path)
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--epochs_done", type=int, default=0, help="by an earlier launch")
+    parser.add_argument("--kill_at", type=int, help="a step")
     options = parser.parse_args()
 
     job = JOBS[options.job]
@@ -80,7 +88,7 @@ def main() -> None:
         epochs=options.epochs,
         folder=options.folder,
     )
-    times = StepTimes(training.optimizer)
+    times = StepTimes(training.optimizer, options.kill_at)
     CONTENDERS[options.contender](training)
     measured = {
         "whole": times.stop(),

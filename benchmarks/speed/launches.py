@@ -90,6 +90,7 @@ def many_variables(repeats):
             imports, began = _import_secs(), time.time()
             bindings = ("Experiment.task = @Deep()", f"Deep.variables = {count}")
             bindings += ("Experiment.train_steps = 2", "Solver.optimizer = 'adam'")
+            bindings += ("Experiment.jit_compile = False",)  # The smaller one would get XLA.
             launch(os.devnull, folder, *PROBED, *bindings, "Probe.at_steps = [1]")
             first_step = _probe_notes(folder)[0][0] - began - imports
             found[f"{count:,}: first step, beyond the imports"].append(first_step)

@@ -6,6 +6,7 @@ import gin
 
 import controller
 from benchmarks.speed import workloads
+from controller.data.readers import image_folder
 
 
 @gin.configurable
@@ -20,7 +21,9 @@ class BenchTask(controller.Task):
         workload = self._workload
         if workload.feed == "tf.data":
             return workload.dataset(split)
-        if workload.feed == "files":
+        if workload.feed == "uncached files":
+            image_folder._MAX_BYTES_KEPT = 0  # It is then read as a large folder is.
+        if workload.feed.endswith("files"):
             folder = f"{workloads.jpeg_folder().name}/{split}"
             source = controller.data.from_image_folder(folder, workloads.SIDE)
         else:

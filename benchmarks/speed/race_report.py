@@ -29,7 +29,8 @@ def run(names, rounds, plot_path):
             if other in other_frameworks.TITLES
         ]
     medians = [np.median(each) for each in ratios.values()]
-    print(f"\nGeometric mean: {np.exp(np.log(medians).mean()):.2f}", *others, sep="\n")
+    print(f"\nGeometric mean: {np.exp(np.log(medians).mean()):.2f}")
+    print(f"Median: {np.median(medians):.2f}", *others, sep="\n")
     if plot_path:
         _plot(ratios, plot_path)
 

@@ -54,6 +54,8 @@ class Workload:
             examples = examples.map(_decoded, num_parallel_calls=tf.data.AUTOTUNE).cache()
         if is_training:
             examples = examples.repeat().shuffle(SHUFFLE_BUFFER)
+        if self.feed == "uncached files":
+            examples = examples.map(_decoded, num_parallel_calls=tf.data.AUTOTUNE)
         if self.augment:
             examples = examples.enumerate().map(self._prepared, num_parallel_calls=tf.data.AUTOTUNE)
         batches = examples.batch(self.batch_size, drop_remainder=is_training)
@@ -168,6 +170,14 @@ WORKLOADS = {
         jpeg_files,
         250,
         feed="files",
+        augment=crop_and_flip,
+    ),
+    "jpeg-uncached": Workload(
+        "Small CNN, from JPEG files decoded each time",
+        models.small_cnn,
+        jpeg_files,
+        100,
+        feed="uncached files",
         augment=crop_and_flip,
     ),
 }

@@ -13,7 +13,9 @@ from controller.checkpoints.store import CheckpointStore
 from controller.cluster.replicas import Replicas
 from controller.config import origins
 from controller.engine import checksums
+from controller.engine.kernels.choice import Kernels
 from controller.engine.model import adaptation
+from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.parts import ModelParts
 from controller.engine.training.trainer import TaskTrainer
 from controller.errors import Diverged
@@ -211,6 +213,8 @@ class FitCall:
             adaptation.take_if_only_rounded(parts, like.verified_reader())
         seed = self._given.settings.get("seed", like.record.seed)
         experiment = self._make_experiment(dataclasses.replace(like.record, seed=seed))
+        # Fused ops give other digests, so it is traced with the kernels that the record was.
+        experiment.first_kernels = Kernels(TrainerRecord.of(like.checkpoint).kernels)
         hooks = steering.describe(experiment.hooks)
         trainer = experiment.build_trainer(self._directory, self._acceptance)
         with contextlib.closing(trainer.reader):
@@ -302,7 +306,11 @@ class FitCall:
         self, now: Provenance, checkpoint: Checkpoint | None, trainer: TaskTrainer
     ) -> Edits:
         """Compares the call, as it was handed in, with the checkpoint that it resumes from."""
-        if self._provenance:
+        if (
+            self._provenance
+            and self._inspected
+            and self._inspected.trainer.kernels is trainer.kernels
+        ):
             now = dataclasses.replace(self._provenance, train_steps=now.train_steps)
         self._provenance = now
         if checkpoint is None or trainer.begins_anew:

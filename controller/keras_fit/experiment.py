@@ -14,6 +14,7 @@ from controller.checkpoints.warm_start import WarmStart
 from controller.cluster.replicas import Replicas
 from controller.compat import adapted, keras_compat, tf_data_private
 from controller.engine.evaluation.evaluator import TaskEvaluator
+from controller.engine.kernels.choice import Kernels
 from controller.engine.model import initial_weights, starting
 from controller.engine.model.builder import Builder
 from controller.engine.model.built_model import BuiltModel
@@ -80,6 +81,9 @@ class FitExperiment(Experiment):
     Args:
       checkpoint: What its trainer loads into the model. With None, the model stays as it is.
       description: What the call was given, as text.
+
+    Attributes:
+      first_kernels: Any that its step is to be traced with, although it has no `checkpoint`.
     """
 
     def __init__(
@@ -94,6 +98,7 @@ class FitExperiment(Experiment):
         replicas: Replicas,
     ) -> None:
         self.call_record = call_record
+        self.first_kernels: Kernels | None = None
         self._checkpoint = checkpoint
         self._given = given
         self._description = description
@@ -211,6 +216,7 @@ class FitExperiment(Experiment):
             location = self._checkpoint and [self._checkpoint.directory, self._checkpoint.step]
             workers.exchange(["build_trainer", [self.call_record.as_json(), location]])
         built = build_in_place(self._builder(self.replicas, acceptance))
+        built.first_kernels = self.first_kernels
         initial = initial_weights.describe(built.parts())
         loader = InPlaceLoader(built, trains_on=self._trains_on_from_checkpoint())
         if self._checkpoint:

@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import logging
 import os
 from collections.abc import Iterable, Iterator
 
@@ -13,8 +12,6 @@ from controller.compat import functions_private
 from controller.engine.kernels import batch_norm, updates
 from controller.support import checks
 from controller.types import Optimizer
-
-_log = logging.getLogger("epicycle")
 
 
 class Kernels(enum.StrEnum):
@@ -38,13 +35,10 @@ def quickest() -> Kernels:
     return Kernels.ONEDNN if _can_use_onednn() and not is_turned_off else Kernels.FUSED
 
 
-def going_on(began_with: Kernels, wanted: Kernels) -> Kernels:
+def going_on(began_with: Kernels) -> Kernels:
     """Returns the kernels that a run `began_with`, as far as this process has them."""
-    if began_with is Kernels.ONEDNN and not _can_use_onednn():
-        return Kernels.FUSED
-    if began_with is not wanted:
-        _log.info("The run began with the %s kernels, and keeps them.", began_with)
-    return began_with
+    is_out_of_reach = began_with is Kernels.ONEDNN and not _can_use_onednn()
+    return Kernels.FUSED if is_out_of_reach else began_with
 
 
 @contextlib.contextmanager

@@ -134,9 +134,7 @@ class Builder:
         began_with: Kernels | None,
     ) -> TrainStep:
         """Traces the training step, with any kernels that the run `began_with`."""
-        kernels = self.kernels(model)
-        if began_with:
-            kernels = choice.going_on(began_with, wanted=kernels)
+        kernels = choice.going_on(began_with) if began_with else self.kernels(model)
         with keras_compat.computing_in(self.precision):
             return self.step_factory.make_train_step(
                 model=model,

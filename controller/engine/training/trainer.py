@@ -71,6 +71,7 @@ class TaskTrainer(Trainer):
     Attributes:
       reader: Gives the training batches.
       is_eager: Whether the steps run without a graph.
+      kernels: Those that the steps use.
       state: All the variables that a checkpoint holds.
       constants: The values that were traced into the step, such as vocabularies.
       example_ranker: Ranks the examples of a batch by their losses.
@@ -97,6 +98,7 @@ class TaskTrainer(Trainer):
         self.reader = built.training_reader()
         self._train_step = step = built.step  # This traces the Task's train_step.
         self.is_eager = step.tracer.is_eager
+        self.kernels = step.kernels
         self._replicas = built.builder.replicas
         self._data = built.builder.data
 
@@ -166,6 +168,8 @@ class TaskTrainer(Trainer):
             return
         self._ready_probe()
         self._mode = self._xla.choose(began_with=self._mode)
+        if self.kernels is not self.built.builder.kernels(self.model) and self.workers.is_chief:
+            _log.info("The run began with the %s kernels, and keeps them.", self.kernels)
         is_frozen = self._frozen_steps_left() > 0
         if is_frozen and self.workers.is_chief:
             _log.info("Solver.freeze holds up to step %s.", f"{self.unfreeze_at:,}")
@@ -231,7 +235,7 @@ class TaskTrainer(Trainer):
         record = TrainerRecord(
             batch_size=self.reader.batch_size,
             xla=self._mode,
-            kernels=self._train_step.kernels,
+            kernels=self.kernels,
             threads=self._first_threads,
             data=self._data.outlines(),
             first_steps=self._train_step.first_steps,
@@ -325,7 +329,7 @@ class TaskTrainer(Trainer):
         return digests | {"what the Task's initialize does": self.built.initialize_digest}
 
     def conditions(self) -> dict[str, Json]:
-        return conditions.describe(self._replicas, self._mode, self._train_step.kernels)
+        return conditions.describe(self._replicas, self._mode, self.kernels)
 
     def share_evaluation(self, splits: Sequence[str]) -> None:
         """Has any other workers get ready to evaluate these splits."""
@@ -434,7 +438,7 @@ class TaskTrainer(Trainer):
         if self._is_called_from_python():
             traced = self._train_step.tracer.trace(update, Argument.batch_of(self.reader))
             return PythonLoop(
-                update=tuning.tuned(traced, self._train_step.kernels, is_heavy=True),
+                update=tuning.tuned(traced, self.kernels, is_heavy=True),
                 step=self._train_step,
                 reader=self.reader,
                 is_halted=self._is_halted,

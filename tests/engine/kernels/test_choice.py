@@ -15,7 +15,7 @@ from controller.engine.kernels import choice, tuning
 from controller.engine.kernels.choice import Kernels
 from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.training.python_loop import PythonLoop
-from tests import toy
+from tests import fitting, toy
 from tests.helpers import assert_close, assert_identical, tensors
 from tests.trainers import assert_resumes_exactly, experiment_of, train
 
@@ -113,6 +113,21 @@ def test_a_run_keeps_the_kernels_that_it_began_with(launch, began_with):
     resumed = launch(*common, f"Experiment.fast_kernels = {not began_with}")
     assert "kernels, and keeps them" in resumed.out
     assert_identical(tensors(), tensors("straight"))
+
+
+def test_a_finished_fit_is_known_again_although_it_kept_the_stock_kernels():
+    def script(epochs, **settings):
+        fitting.forget_this_process()
+        keras.utils.set_random_seed(0)
+        model = convolutions(keras, width=256)
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        options = {"epochs": epochs, "model_dir": "run", "verbose": 0}
+        return controller.fit(model, *pictures(8), **options, **settings).history
+
+    script(epochs=1, fast_kernels=False)
+    extended = script(epochs=2)
+    assert script(epochs=2) == extended
+    assert kernels_of() == Kernels.STOCK
 
 
 def test_the_users_word_against_onednn_is_heard(monkeypatch):
