@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.compat import graphs, keras_compat, keras_private, tf_private
-from controller.compat.variables import handles_of, tf_variable
+from controller.compat.variables import VariableNamer, handles_of, tf_variable
 from controller.engine import microbatches
 from controller.engine.inputs.reader import PassReader, TrainingReader
 from controller.engine.kernels.choice import Kernels
@@ -286,7 +286,8 @@ class KerasStepFactory(StepFactory):
 
     def suits_fast_kernels(self, model: Model) -> bool:
         """Returns False for a small model, which gains little, so that it rounds as in Keras."""
-        return graphs.count_elements(*map(tf_variable, model.weights)) >= _MIN_WEIGHTS_FOR_SPEED
+        variables = VariableNamer().name_model(model)  # An unbuilt model may refuse to list them.
+        return graphs.count_elements(*variables.values()) >= _MIN_WEIGHTS_FOR_SPEED
 
     def runs_eagerly(self, model: Model) -> bool:
         return bool(model.run_eagerly)

@@ -168,7 +168,8 @@ class TaskTrainer(Trainer):
             return
         self._ready_probe()
         self._mode = self._xla.choose(began_with=self._mode)
-        if self.kernels is not self.built.builder.kernels(self.model) and self.workers.is_chief:
+        is_resumed_by_chief = self.origin.checkpoint and self.workers.is_chief
+        if is_resumed_by_chief and self.kernels is not self.built.builder.kernels(self.model):
             _log.info("The run began with the %s kernels, and keeps them.", self.kernels)
         is_frozen = self._frozen_steps_left() > 0
         if is_frozen and self.workers.is_chief:
