@@ -8,6 +8,7 @@ class Name(enum.StrEnum):
 
     ACCEPTED_CHANGES = "accepted_changes.jsonl"
     BEST = "best.json"
+    CALLBACK_LOGS = "callback_logs.json"
     CONFIG = "config.gin"
     DAMAGED = "damaged"
     EARLIER_CONFIGS = "configs"

@@ -118,3 +118,38 @@ def test_callbacks_of_one_class_keep_their_own_results_when_they_are_swapped():
         return [each.values for each in noting], texts
 
     assert results(1) == results(-1)
+
+
+def launch(*functions, epochs=3):
+    forget_this_process()
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=each) for each in functions]
+    by_us(network(), *table(), epochs=epochs, callbacks=[*callbacks, Crashing()])
+
+
+@pytest.mark.parametrize("crash_in", ["0", "1", "-1"])
+def test_what_another_run_has_added_to_a_log_is_kept(crash_in, monkeypatch):
+    monkeypatch.setenv("CRASH_IN", crash_in)
+    with contextlib.suppress(Crash):
+        launch(appending, rewriting, epochs=2)
+    monkeypatch.delenv("CRASH_IN")
+    appending("other", {})
+    rewriting("other", {})
+    launch(appending, rewriting)
+    for rows in Path("appended.txt").read_text(), Path("rewritten.json").read_text():
+        assert [rows.count(row) for row in ("other", "2")] == [1, 1]
+
+
+def test_a_file_that_a_callback_has_moved_aside_is_not_lost(monkeypatch):
+    def moving_aside(epoch, logs):
+        if os.path.exists("results.txt"):
+            os.rename("results.txt", "earlier.txt")
+        appending(epoch, logs)
+
+    Path("results.txt").write_text("of last week")
+    os.utime("results.txt", (0, 0))
+    monkeypatch.setenv("CRASH_IN", "0")
+    with pytest.raises(Crash):
+        launch(moving_aside)
+    monkeypatch.delenv("CRASH_IN")
+    launch(moving_aside)
+    assert Path("earlier.txt").read_text() == "of last week"

@@ -3,6 +3,7 @@
 A restart calls `on_train_begin` again, which may empty such a file, and repeats the epochs after
 the checkpoint, which would add their lines twice. A checkpoint knows the size of each file that was
 written before it. For all that comes after it, there are copies to go back to.
+Only what the callbacks wrote is undone, since another run or a person may change a file too.
 """
 
 import builtins
@@ -11,6 +12,7 @@ import io
 import json
 import os
 import threading
+import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +26,49 @@ from controller.support.layout import Name
 
 _MAX_BYTES = 64 << 20  # Each save reads the file.
 _SAVES_COVERED = 4  # The newest checkpoints may be unfinished or damaged.
+_BYTES_COMPARED = 4096  # At each end of a file, since a callback may write in each step.
+_CLOCK_TICK_SECS = 0.02  # The times of files lag behind the clock.
+
+
+class _Marks:
+    """Remembers how the callbacks left each log, which shows when something else has changed it.
+
+    It outlasts the copies, since a finished run may be extended, and so it holds no text.
+    """
+
+    def __init__(self, directory: str) -> None:
+        self._path = os.path.join(directory, Name.CALLBACK_LOGS)
+        self._outlines: dict[str, list[int]] = {}  # A log has none while it is being written.
+        self.sizes_to_keep: dict[str, int] = {}  # Up to here, a log has what others wrote.
+        with contextlib.suppress(OSError, ValueError):
+            self._outlines, self.sizes_to_keep = json.loads(Path(self._path).read_text())
+
+    def changed_by_others(self, paths: Iterable[str] | None = None) -> list[str]:
+        """Returns those logs, by default of all, that are no longer as the callbacks left them."""
+        marked = self._outlines.keys() & (self._outlines if paths is None else paths)
+        changed = [path for path in marked if _outline(path) != self._outlines[path]]
+        self.sizes_to_keep |= {path: _outline(path)[0] for path in changed}
+        return changed
+
+    def clear(self, path: str) -> None:
+        """Notes that a callback is about to write a log."""
+        if self._outlines.pop(path, None):
+            self._save()
+
+    def set(self, paths: Collection[str]) -> None:
+        """Notes that these logs are now as the callbacks have left them."""
+        for path in paths:
+            self._outlines[path] = _outline(path)
+            if self._outlines[path][0] < self.sizes_to_keep.get(path, 0):  # It was begun anew.
+                del self.sizes_to_keep[path]
+        if paths:
+            self._save()
+
+    def _save(self) -> None:
+        if files.is_local(self._path):  # An object store is too slow for a write in each step.
+            draft = Path(self._path).with_name(f".{Name.CALLBACK_LOGS}.{os.getpid()}")
+            draft.write_text(json.dumps([self._outlines, self.sizes_to_keep]))
+            draft.replace(self._path)
 
 
 class LogCopies:
@@ -45,6 +90,20 @@ class LogCopies:
         self._directory = directory
         self._root = os.path.join(directory, Name.POSITIONS, f"logs-{first_step}")
         self._copied: set[str] = set()
+        self.marks = _Marks(directory)
+
+    def spare_changes_of_others(self, paths: Iterable[str] | None = None) -> None:
+        """Drops the copies that would undo what something else has written to these logs."""
+        changed = self.marks.changed_by_others(paths)
+        for path in changed:
+            content = Path(path).read_bytes() if os.path.isfile(path) else b""
+            for number in files.list_names(self._root):
+                copy = os.path.join(self._root, number, digests.of_parts(path))
+                # A script that opens its log anew leaves only a header, which the copy has too.
+                if files.exists(copy) and not _read_copy(copy)[1].startswith(content):
+                    files.remove(copy)
+            self._copied.discard(path)
+        self.marks.set(changed)
 
     def take(self, path: str, *, is_appended_to: bool) -> None:
         """Copies a file, or notes that there is none, unless it has done so since the last save."""
@@ -68,20 +127,21 @@ class LogCopies:
 
     def put_back(self, *, except_for: Collection[str] = ()) -> None:
         """Makes the files what they were at the last save, which may be an earlier launch's."""
+        self.spare_changes_of_others()
         for number in sorted(map(int, files.list_names(self._root)), reverse=True):
             if number < self.saves:
                 break
             folder = os.path.join(self._root, str(number))
             # A hidden file is a draft that a kill has left.
             for name in (name for name in files.list_names(folder) if name[0] != "."):
-                note, _, content = files.read(os.path.join(folder, name)).partition(b"\n")
-                path, existed, is_appended_to = json.loads(note)
+                (path, existed, is_appended_to), content = _read_copy(os.path.join(folder, name))
                 if path in except_for or not os.path.isfile(path):
                     continue
                 if not existed:
                     os.remove(path)
                 elif not is_appended_to or Path(path).read_bytes().startswith(content):
                     Path(path).write_bytes(content)
+                self.marks.set([path])
             files.remove(folder)
         self._copied.clear()
 
@@ -112,6 +172,8 @@ class LogFiles:
         thread = threading.get_ident()
         modes = "aw+" if is_beginning or self._rewrites else "a"
         is_copying = False
+        began = time.time() - _CLOCK_TICK_SECS
+        written: set[str] = set()
 
         def before_writing(file: Any, mode: str) -> str | None:
             """Returns the path of a file that is a log, once it has been copied."""
@@ -120,12 +182,14 @@ class LogFiles:
             if not is_a_log or is_copying or threading.get_ident() != thread:
                 return None
             path = portable(os.fspath(file))
-            if copies and ("a" in mode or self._rewrites):
-                is_copying = True
-                try:
+            is_copying = True
+            try:
+                self._before_writing(path)
+                if copies and ("a" in mode or self._rewrites):
                     self._copies.take(path, is_appended_to="a" in mode)
-                finally:
-                    is_copying = False
+            finally:
+                is_copying = False
+            written.add(path)
             return path
 
         def noting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
@@ -137,11 +201,18 @@ class LogFiles:
 
         def noting_move(move: Callable[..., None]) -> Callable[..., None]:
             def moved(src: Any, dst: Any, **kwargs: Any) -> None:
-                before_writing(dst, "w")
+                # Undoing the move of anything but a fresh draft would lose that file.
+                is_fresh = os.path.isfile(src) and os.path.getmtime(src) >= began
+                if is_fresh and portable(os.fspath(src)) not in self._opened:
+                    before_writing(dst, "w")
                 move(src, dst, **kwargs)
 
             return moved
 
+        self.flush()
+        for path in self._still_open():
+            self._before_writing(path)
+            written.add(path)
         if copies:
             self.copy_open_files()
         usual: list[tuple[object, str, Callable[..., Any]]]
@@ -154,13 +225,18 @@ class LogFiles:
         finally:
             for module, name, function in usual:
                 vars(module)[name] = function
+            self.flush()
+            self._copies.marks.set(set(filter(os.path.isfile, written)))
+
+    def _before_writing(self, path: str) -> None:
+        self._copies.spare_changes_of_others([path])
+        self._copies.marks.clear(path)
 
     def copy_open_files(self) -> None:
         """Copies the files that stay open, since nothing tells when those are written."""
         self.flush()
-        for path, file in self._opened.items():
-            if file and not file.closed:
-                self._copies.take(path, is_appended_to="a" in str(file.mode))
+        for path, file in self._still_open().items():
+            self._copies.take(path, is_appended_to="a" in str(file.mode))
 
     def measure(self) -> dict[str, list[int]]:
         """Returns each file's size and checksum. A checkpoint holds none of its text."""
@@ -175,7 +251,10 @@ class LogFiles:
         for path, (size, checksum) in measured.items():
             if os.path.isfile(path):
                 content = Path(path).read_bytes()
-                if zlib.crc32(content[:size]) == checksum:  # Otherwise it is no longer that file.
+                size_to_keep = self._copies.marks.sizes_to_keep.get(path, 0)
+                if size < size_to_keep:
+                    contents[path] = content
+                elif zlib.crc32(content[:size]) == checksum:  # Otherwise it is another file now.
                     contents[path] = content[:size]
                     self.cut_back.add(path)
                 elif self._rewrites:  # A finished call has left it, with all of its epochs.
@@ -190,12 +269,32 @@ class LogFiles:
                 file = self._opened.setdefault(path, None)
                 if file and not file.closed:
                     file.seek(0, os.SEEK_END)
+            self._copies.marks.set(contents)
 
     def flush(self) -> None:
         """Writes out what the open files have in their buffers."""
-        for file in self._opened.values():
-            if file and not file.closed:
-                file.flush()
+        for file in self._still_open().values():
+            file.flush()
+
+    def _still_open(self) -> dict[str, IO[Any]]:
+        return {path: file for path, file in self._opened.items() if file and not file.closed}
+
+
+def _read_copy(copy: str) -> tuple[list[Any], bytes]:
+    """Returns the note that `take` has put before a log's content, and that content."""
+    note, _, content = files.read(copy).partition(b"\n")
+    return json.loads(note), content
+
+
+def _outline(path: str) -> list[int]:
+    """Returns a file's size and a checksum of its two ends. A missing file is like an empty one."""
+    if not os.path.isfile(path):
+        return [0, 0]
+    size = os.path.getsize(path)
+    with io.FileIO(path) as file:
+        beginning = file.read(_BYTES_COMPARED)
+        file.seek(max(size - _BYTES_COMPARED, 0))
+        return [size, zlib.crc32(beginning + file.read(_BYTES_COMPARED))]
 
 
 def _is_small_file(path: str) -> bool:
