@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from controller.compat import graphs, tf_private
+from controller.compat import graphs, tf_data_private, tf_private
 from controller.types import ConcreteFunction
 
 _IGNORE_EXTERNAL_STATE = 1
@@ -45,8 +45,33 @@ def drawing_datasets(function: ConcreteFunction, drawing_ops: set[str]) -> dict[
     return _by_function[function]
 
 
+def hides_an_unknown_order(dataset: tf.data.Dataset) -> bool:
+    """Returns whether a captured or element data set keeps one order of a shuffle with no seed."""
+    functions = tf_data_private.functions_in(dataset)
+    holders = filter(tf_data_private.holds_datasets, tf_data_private.stages_in(dataset))
+    tensors = [tensor for function in functions for tensor in function.captured_inputs]
+    tensors += map(tf.data.experimental.to_variant, holders)
+    for graph in filter(None, map(_serialized, tensors)):
+        nodes = {node.name: node for node in graph.node}
+        if any(_has_one_unknown_order(node, nodes) for node in graph.node):
+            return True
+    return False
+
+
+def _has_one_unknown_order(node: graphs.Node, nodes: graphs.Nodes) -> bool:
+    if node.op != "ShuffleDatasetV3" or node.attr["reshuffle_each_iteration"].b:
+        return False
+    seeds = [nodes[name].attr["value"].tensor for name in _sources(node)[2:4]]
+    return not any(map(tf.make_ndarray, seeds))
+
+
 def _graph_of(tensor: tf.Tensor) -> tf.compat.v1.GraphDef | None:
     """Returns the ops behind a tensor, unless it is no data set or they cannot stand for it."""
+    graph = _serialized(tensor)
+    return None if not graph or any(node.op.startswith(_CHANGING) for node in graph.node) else graph
+
+
+def _serialized(tensor: tf.Tensor) -> tf.compat.v1.GraphDef | None:
     if tensor.dtype != tf.variant or tf.is_symbolic_tensor(tensor):
         return None
     try:
@@ -55,8 +80,7 @@ def _graph_of(tensor: tf.Tensor) -> tf.compat.v1.GraphDef | None:
         )
     except tf.errors.OpError:
         return None
-    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
-    return None if any(node.op.startswith(_CHANGING) for node in graph.node) else graph
+    return tf.compat.v1.GraphDef.FromString(serialized.numpy())
 
 
 def _has_any(graph: tf.compat.v1.GraphDef, op_types: set[str]) -> bool:

@@ -20,6 +20,7 @@ from controller.data import pipelines
 from controller.engine import checksums
 from controller.engine.inputs import rereading
 from controller.engine.inputs.recent_position import Position, RecentPosition
+from controller.exact import captured
 from controller.support import files, tf_errors
 from controller.types import Batch, ShouldStop
 
@@ -130,6 +131,8 @@ class DatasetPosition:
             return f"draws with {', '.join(random_ops)}, whose state cannot be saved"
         if tf_data_private.has_unseeded_shuffle(self._dataset):
             return "takes a part of a shuffle with no seed"
+        if captured.hides_an_unknown_order(self._dataset):
+            return "has an inner data set that keeps one order of a shuffle with no seed"
         if self._may_be_unordered:
             return "may be unordered, as Sampler.deterministic = False allows"
         is_opaque = self.calls_python or tf_data_private.hides_stages(self._dataset)
