@@ -42,6 +42,7 @@ _PLACES = {
     "context_of_trace": (function_context, "make_function_context"),
     "global_keras_generator": (seed_generator, "global_seed_generator"),
     "next_keras_seed": (keras.random.SeedGenerator, "next"),
+    "next_op_seed": (eager_context.Context, "_internal_operation_seed"),
     "numpy_entropy": (np.random.bit_generator, "randbits"),
     "reset_generator": (tf.random.Generator, "reset_from_seed"),
     "seed_python": (random.Random, "seed"),
@@ -160,6 +161,13 @@ def generator_within(value: object) -> tf.random.Generator | None:
 
 def _make_plain_variable(next_creator: object, **arguments: object) -> tf.Variable:
     return resource_variable_ops.default_variable_creator_v2(**arguments)
+
+
+def may_have_a_seed(generator: object) -> bool:
+    """Returns False for a generator of NumPy's that was made with no seed. Python's do not tell."""
+    bit_generator = getattr(generator, "_bit_generator", generator)
+    entropy = getattr(getattr(bit_generator, "_seed_seq", None), "entropy", None)
+    return not isinstance(entropy, int) or entropy < 2**64
 
 
 def is_global_generator(generator: object) -> bool:

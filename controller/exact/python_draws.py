@@ -23,6 +23,9 @@ from controller.types import ConcreteFunction, Nest
 
 State: TypeAlias = tuple[generators.State, list[Any]]
 
+_SEED_RANGE = 2**31 - 1
+
+_claimed: dict[int, held_generators.Plain] = {}  # By id, since none can be referred to weakly.
 _integer_variables: MutableMapping[ConcreteFunction, list[tf.Variable]] = (
     weakref.WeakKeyDictionary()
 )
@@ -33,12 +36,17 @@ class Code:
 
     Args:
       numbers: Those of the pipeline that it is part of.
+      keeps_seeds: Whether to leave alone those of NumPy's and Python's generators that have a seed.
+        Only the first code that holds one does so, since a restart reads no others in between.
     """
 
-    def __init__(self, code: object, numbers: DrawNumbers | None = None) -> None:
+    def __init__(
+        self, code: object, numbers: DrawNumbers | None = None, *, keeps_seeds: bool = False
+    ) -> None:
         numbers = numbers or DrawNumbers()
         self._plain: list[tuple[held_generators.Plain, int]] = []
         self._in_variables: dict[int, int] = {}  # The number of each, by the id of its handle.
+        self._rewound: set[int] = set()
         self._held = held_generators.held_by(code)
         with generators.in_turn():  # Another pipeline's call may have seeded them for a while.
             outlines = list(map(held_generators.outline, self._held))
@@ -46,8 +54,9 @@ class Code:
             number = numbers.of_state(outline, source=id(generator))
             if isinstance(generator, held_generators.InVariable):
                 self._in_variables[_id_of(generator)] = number
-            else:
+            elif not (keeps_seeds and _claim(generator)):
                 self._plain.append((generator, number))
+        self._first_outlines = dict(zip(map(id, self._held), outlines, strict=True))
         self._number = numbers.independent()
 
     def streams(self, key: object) -> "Streams":
@@ -57,26 +66,39 @@ class Code:
     @contextlib.contextmanager
     def seeded(self, seed: int, epoch: int, index: int) -> Iterator["Streams"]:
         """Seeds all that the code draws from while it makes one batch."""
-        with (
-            generators.seeded(seed, epoch, index),
-            self.drawing_by((seed, epoch, index)) as streams,
-        ):
+        with generators.seeded(seed, epoch, index), self.in_epoch(seed, epoch, index) as streams:
             yield streams
 
+    def in_epoch(
+        self, seed: int, epoch: int, index: int
+    ) -> contextlib.AbstractContextManager["Streams"]:
+        """Does what `seeded` does, for a caller that has seeded the global generators."""
+        return self.drawing_by((seed, epoch, index), key_of_rewound=(seed, 0, index))
+
     @contextlib.contextmanager
-    def drawing_by(self, key: object, streams: "Streams | None" = None) -> Iterator["Streams"]:
+    def drawing_by(
+        self, key: object, streams: "Streams | None" = None, key_of_rewound: object = None
+    ) -> Iterator["Streams"]:
         """Has the block draw by `key`. The caller has seeded the global generators, in its turn.
 
         Args:
           streams: Those of an earlier block, from which this one is to go on.
+          key_of_rewound: The key for the generators that `note_rewinds` has found.
         """
         streams = streams or self.streams(key)
         with streams.answering(), contextlib.ExitStack() as restoring:
             for generator, number in self._plain:
                 state = held_generators.get_state(generator)
                 restoring.callback(held_generators.set_state, generator, state)
-                held_generators.seed(generator, _stream(key, number).getrandbits(64))
+                own_key = key_of_rewound if id(generator) in self._rewound else key
+                held_generators.seed(generator, _stream(own_key, number).getrandbits(64))
             yield streams
+
+    def note_rewinds(self) -> None:
+        """Has a generator that the code has put back where it began draw alike in each epoch."""
+        for generator, _ in self._plain:
+            if held_generators.outline(generator) == self._first_outlines[id(generator)]:
+                self._rewound.add(id(generator))
 
     def get_state(self) -> State:
         """Returns how far the global generators and the held ones have come."""
@@ -108,6 +130,10 @@ class Streams:
         self._number = number
         self._numbers_by_id = numbers_by_id
         self._by_source: dict[Hashable, random.Random] = {}
+        # Once the code has set TensorFlow's seed: that seed, and the ops' seeds to come and so far.
+        self._tf_seed: int | None = None
+        self._op_seeds: random.Random
+        self._used_op_seeds: set[int] = set()
 
     def answering(self) -> contextlib.AbstractContextManager[None]:
         """Answers what this thread draws in the block."""
@@ -115,13 +141,14 @@ class Streams:
             "call_function": self._call_function,
             "global_keras_generator": lambda usual: self if tf.executing_eagerly() else usual(),
             "next_keras_seed": self._next_keras_seed,
+            "next_op_seed": self._next_op_seed,
             "numpy_entropy": lambda _, count: self._bits("numpy", count),
             "reset_generator": self._reset_generator,
             "seed_python": self._seed_python,
             "seed_tensorflow": self._seed_tensorflow,
             "skip_generator": self._skip_generator,
         }
-        return draws_private.handled_by(stateless.handlers(self._key_for_op) | handlers)
+        return draws_private.handled_by(stateless.handlers(self._draw_for_op) | handlers)
 
     def next(self, ordered: bool = True) -> tf.Tensor:
         """Returns a seed for Keras, which takes this object for its global SeedGenerator."""
@@ -140,9 +167,18 @@ class Streams:
         """Returns a new state for a generator. Keras keeps only 31 bits of each number."""
         return tf.constant([self._bits(source, 30) for _ in range(size)], dtype)
 
-    def _key_for_op(self, *seeds: int) -> tf.Tensor | None:
-        """Returns a new key. Eager ops draw on from one call to the next, whatever their seeds."""
-        return tf.constant([self._bits("ops", 64)], tf.uint64) if tf.executing_eagerly() else None
+    def _draw_for_op(self, seed: int, op_seed: int) -> stateless.Draw | None:
+        """Returns a new draw. After the code has set a seed, it is TensorFlow's own."""
+        if not tf.executing_eagerly():
+            return None
+        if self._tf_seed is None or op_seed in self._used_op_seeds:
+            return stateless.Draw(tf.constant([self._bits("ops", 64)], tf.uint64))
+        self.has_drawn = True
+        self._used_op_seeds.add(op_seed)
+        return stateless.Draw(tf.constant([self._tf_seed % _SEED_RANGE], tf.uint64), op_seed)
+
+    def _next_op_seed(self, usual: Callable[..., int], context: object) -> int:
+        return usual(context) if self._tf_seed is None else self._op_seeds.randint(0, _SEED_RANGE)
 
     def _source_for(self, generator: held_generators.InVariable) -> Hashable:
         """Returns None for a generator that the code has made itself, whose seed then holds."""
@@ -178,6 +214,9 @@ class Streams:
         usual(context, seed)
         if seed is not None:
             self._by_source["ops"] = _stream(int(seed))
+            self._tf_seed = int(seed)
+            self._op_seeds = random.Random(int(seed))
+            self._used_op_seeds.clear()
 
     def _seed_python(
         self,
@@ -223,6 +262,14 @@ class Streams:
                 state = self._state(source, variable.shape[0], variable.dtype)
                 stand_ins[id(variable.handle)] = tf.Variable(state, trainable=False)
         return stand_ins
+
+
+def _claim(generator: held_generators.Plain) -> bool:
+    """Returns True the first time that it is given a generator which may have a seed."""
+    if id(generator) in _claimed or not draws_private.may_have_a_seed(generator):
+        return False
+    _claimed[id(generator)] = generator
+    return True
 
 
 def _integer_variables_of(function: ConcreteFunction) -> list[tf.Variable]:

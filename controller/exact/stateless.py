@@ -207,16 +207,16 @@ EQUIVALENTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def handlers(key_for_op: Callable[[int, int], tf.Tensor | None]) -> dict[str, Callable[..., Any]]:
+def handlers(draw_for_op: Callable[[int, int], Draw | None]) -> dict[str, Callable[..., Any]]:
     """Returns a handler for each stateful op, which makes its equivalent instead.
 
     Args:
-      key_for_op: Takes an op's two seeds. It returns a key, or None to leave the op as it is.
+      draw_for_op: Takes an op's two seeds. It returns None to leave the op as it is.
     """
 
     def make(op_type: str, usual: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         given = draws_private.by_name(op_type, *args, **kwargs)
-        key = key_for_op(given.get("seed") or 0, given.get("seed2") or 0)
-        return usual(*args, **kwargs) if key is None else EQUIVALENTS[op_type](Draw(key), **given)
+        draw = draw_for_op(given.get("seed") or 0, given.get("seed2") or 0)
+        return usual(*args, **kwargs) if draw is None else EQUIVALENTS[op_type](draw, **given)
 
     return {op_type: functools.partial(make, op_type) for op_type in EQUIVALENTS}

@@ -19,16 +19,16 @@ class _Keys:
         self._is_eager = is_eager
         self._of_seeded_ops: dict[tuple[tf.Graph, int, int], tf.Tensor] = {}
 
-    def for_op(self, seed: int, seed2: int) -> tf.Tensor | None:
-        """Returns a new key. Ops with the same seeds draw alike, as for an image and its mask."""
+    def for_op(self, seed: int, seed2: int) -> stateless.Draw | None:
+        """Returns a new draw. Ops with the same seeds draw alike, as for an image and its mask."""
         if not self._is_in_step():
             return None
         if not (seed or seed2):
-            return self._new()
+            return stateless.Draw(self._new())
         identity = (tf.compat.v1.get_default_graph(), seed, seed2)
         if identity not in self._of_seeded_ops:
             self._of_seeded_ops[identity] = self._new()
-        return self._of_seeded_ops[identity]
+        return stateless.Draw(self._of_seeded_ops[identity])
 
     def call_function(
         self,

@@ -11,6 +11,8 @@ State: TypeAlias = tuple[Any, Any]  # NumPy's, and Python's.
 
 # People type small seeds. TensorFlow and Keras draw larger ones for whatever has none.
 MAX_TYPED_SEED = 20_000
+# With a run's own seed, code that makes up its examples would validate on its training batches.
+EVALUATION_SEED = 2**32 - 1
 
 # A pipeline's threads use the generators too, so all who seed them take turns.
 _turn = threading.RLock()

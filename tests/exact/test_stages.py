@@ -422,3 +422,24 @@ def test_an_evaluation_has_the_same_batches_whoever_has_read_the_pipeline(global
     assert evaluated() == first
     next(iter(dataset))
     assert evaluated() == first
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_one_order_of_an_inner_shuffle_is_warned_of_if_it_has_no_seed(seed):
+    inner = rows().shuffle(12, seed, reshuffle_each_iteration=False)
+    capturing = tf.data.Dataset.range(1).flat_map(lambda _: inner)
+    holding = tf.data.Dataset.from_tensor_slices([inner, inner]).flat_map(lambda each: each)
+    for dataset in (capturing, holding):
+        assert bool(reader_of(dataset.batch(4)).inexact) == (seed is None)
+
+
+def test_a_split_by_tensorflows_seed_is_the_one_that_the_script_sees():
+    def generate():
+        tf.random.set_seed(1)
+        yield tf.random.shuffle(tf.range(9.0))
+        yield tf.random.uniform([9])
+        yield tf.random.normal([9], seed=4)
+
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=tf.TensorSpec([9]))
+    found = list(stages.made_exact(dataset, seed=0).as_numpy_iterator())
+    np.testing.assert_array_equal(found, list(generate()))

@@ -15,6 +15,7 @@ from controller.engine.inputs.reader import PassReader, TrainingReader
 from controller.engine.inputs.seeded_batches import SeededBatches, is_equal, length_of, tensors_in
 from controller.errors import ConfigError
 from controller.fingerprints import inputs as fingerprints
+from controller.support.generators import EVALUATION_SEED
 from controller.task import InputContext
 from controller.types import Batch, PyDataset
 
@@ -131,7 +132,7 @@ class _PyDatasetTrainingReader(TrainingReader):
 class _PyDatasetPassReader(PassReader):
     def __init__(self, split: str, dataset: PyDataset, batch_size: int) -> None:
         super().__init__(split, batch_size)
-        self._dataset = SeededBatches(dataset, split, seed=0)
+        self._dataset = SeededBatches(dataset, split, seed=EVALUATION_SEED)
         self.spec = self._dataset.spec
         self.sample = self._dataset.sample
         self.num_batches = self._dataset.num_batches

@@ -131,5 +131,5 @@ def _end_with_parent() -> None:
 
 def _read_in_process(seed: int, epoch: int, index: int) -> Batch:
     generators.seed_for_good(seed, epoch, index)
-    with _code_of_process.drawing_by((seed, epoch, index)):
+    with _code_of_process.in_epoch(seed, epoch, index):
         return _dataset_of_process[index]

@@ -19,6 +19,7 @@ from controller.errors import ConfigError
 from controller.exact import python_draws
 from controller.keras_fit.epochs import PEEKED_BATCHES
 from controller.keras_fit.readers import sparse
+from controller.support.generators import EVALUATION_SEED
 from controller.types import Batch
 
 _log = logging.getLogger("epicycle")
@@ -80,9 +81,14 @@ def count_as_used(generator: Iterator[Batch], *, call: Hashable, batches: int) -
     _position_of(generator).used[call] = batches
 
 
+def _code_of(generator: Iterator[Batch]) -> python_draws.Code:
+    """A restart reads a generator from its start, so the seeds that it was given can hold."""
+    return python_draws.Code(generator, keeps_seeds=True)
+
+
 def _position_of(generator: Iterator[Batch]) -> _GeneratorPosition:
     if generator not in _positions:
-        _positions[generator] = _GeneratorPosition(python_draws.Code(generator))
+        _positions[generator] = _GeneratorPosition(_code_of(generator))
     return _positions[generator]
 
 
@@ -182,14 +188,14 @@ class _Recording(keras.utils.PyDataset):
     def __init__(self, generator: Iterator[Batch]) -> None:
         super().__init__()
         self._generator = weakref.ref(generator)
-        self._code = python_draws.Code(generator)
+        self._code = _code_of(generator)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets: list[int] = []
 
     def __getitem__(self, index: int) -> Batch:
         while len(self._offsets) <= index:
-            with self._code.seeded(0, epoch=0, index=len(self._offsets)):
+            with self._code.seeded(EVALUATION_SEED, epoch=0, index=len(self._offsets)):
                 batch = next(self._generator() or iter(()), None)
             if batch is None:
                 raise EndOfBatches

@@ -1,0 +1,82 @@
+"""A seed that Python code was given keeps its meaning, and validation has draws of its own."""
+
+import random
+
+import keras
+import numpy as np
+import pytest
+
+from controller.engine.inputs.seeded_batches import SeededBatches
+from controller.keras_fit.readers.generators import GeneratorBatches
+from tests.fitting import assert_resumes, by_us, network
+
+pytestmark = pytest.mark.launches
+
+
+def batches_from(generator):
+    while True:
+        yield np.array([generator.random()]), np.zeros(1)
+
+
+def read(generator):
+    batches = GeneratorBatches(batches_from(generator), seed=0, batches_wanted=3)
+    return [batches[index][0].item() for index in range(3)]
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_keeps_the_seed_that_it_was_given(kind):
+    twin = kind(20240101)
+    assert read(kind(20240101)) == pytest.approx([twin.random() for _ in range(3)])
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState])
+def test_a_generator_with_no_seed_gets_one(kind):
+    assert read(kind()) == read(kind())
+
+
+class MadeUp(keras.utils.PyDataset):
+    def __init__(self, seed=0, rewinds=False):
+        super().__init__()
+        self.generator, self.rewinds = np.random.RandomState(seed), rewinds
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.generator.rand(8, 4), self.generator.randint(3, size=8)
+
+    def on_epoch_end(self):
+        if self.rewinds:
+            self.generator.seed(0)
+
+
+@pytest.mark.parametrize(("rewinds", "count"), [(True, 2), (False, 6)])
+def test_a_py_dataset_that_rewinds_its_generator_has_the_same_epochs(rewinds, count):
+    batches = SeededBatches(MadeUp(rewinds=rewinds), "train", seed=0).for_ever()
+    assert len({float(next(batches)[0][0, 0]) for _ in range(6)}) == count
+
+
+def test_made_up_validation_examples_are_not_those_of_training():
+    def endless():
+        while True:
+            yield np.random.rand(8, 4), np.random.randint(3, size=8)
+
+    for place, (train, validation) in enumerate([(MadeUp(1), MadeUp(2)), (endless(), endless())]):
+        steps = {"steps_per_epoch": 2, "validation_steps": 2, "model_dir": f"run{place}"}
+        logs = by_us(network(rate=0.0), train, validation_data=validation, **steps).history
+        assert logs["loss"] != pytest.approx(logs["val_loss"])
+
+
+def test_generators_that_share_a_seeded_one_resume_exactly():
+    def program(fit):
+        shared = np.random.default_rng(0)
+
+        def endless():
+            while True:
+                yield shared.random((8, 4)), shared.integers(3, size=8)
+
+        model = network()
+        steps = {"epochs": 3, "steps_per_epoch": 3, "validation_steps": 2}
+        return model, fit(model, endless(), validation_data=endless(), **steps)
+
+    assert_resumes(program, 5)
