@@ -65,10 +65,11 @@ class _Marks:
             self._save()
 
     def _save(self) -> None:
-        if files.is_local(self._path):  # An object store is too slow for a write in each step.
-            draft = Path(self._path).with_name(f".{Name.CALLBACK_LOGS}.{os.getpid()}")
-            draft.write_text(json.dumps([self._outlines, self.sizes_to_keep]))
-            draft.replace(self._path)
+        """Writes in place, since replacing a file in each step is slow. So is an object store."""
+        if files.is_local(self._path):
+            content = json.dumps([self._outlines, self.sizes_to_keep]).encode()
+            with io.FileIO(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+                file.write(content.ljust(os.path.getsize(self._path)))
 
 
 class LogCopies:
