@@ -68,6 +68,8 @@ class _SeededGenerator(_SeededFunction):
 
     def __init__(self, function: Callable[..., Any], numbers: DrawNumbers) -> None:
         super().__init__(function, numbers)
+        if numbers.is_cached:
+            self._code.keep_seeds_in_each_pass(is_for_training=numbers.is_for_training)
         self._state_by_pass: dict[int, python_draws.State] = {}
         self._streams_by_pass: dict[int, python_draws.Streams] = {}
 

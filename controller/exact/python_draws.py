@@ -26,6 +26,7 @@ State: TypeAlias = tuple[generators.State, list[Any]]
 _SEED_RANGE = 2**31 - 1
 
 _claimed: dict[int, held_generators.Plain] = {}  # By id, since none can be referred to weakly.
+_trained_with: dict[int, held_generators.Plain] = {}
 _integer_variables: MutableMapping[ConcreteFunction, list[tf.Variable]] = (
     weakref.WeakKeyDictionary()
 )
@@ -47,6 +48,7 @@ class Code:
         self._plain: list[tuple[held_generators.Plain, int]] = []
         self._in_variables: dict[int, int] = {}  # The number of each, by the id of its handle.
         self._rewound: set[int] = set()
+        self._never_seeded: set[int] = set()
         self._held = held_generators.held_by(code)
         with generators.in_turn():  # Another pipeline's call may have seeded them for a while.
             outlines = list(map(held_generators.outline, self._held))
@@ -91,8 +93,21 @@ class Code:
                 state = held_generators.get_state(generator)
                 restoring.callback(held_generators.set_state, generator, state)
                 own_key = key_of_rewound if id(generator) in self._rewound else key
-                held_generators.seed(generator, _stream(own_key, number).getrandbits(64))
+                if id(generator) not in self._never_seeded:
+                    held_generators.seed(generator, _stream(own_key, number).getrandbits(64))
             yield streams
+
+    def keep_seeds_in_each_pass(self, *, is_for_training: bool) -> None:
+        """Has each pass draw what the user's own seeds give, which may be how the splits are cut.
+
+        Evaluation does not do so with a generator that training uses, or it would have its data.
+        """
+        for generator, _ in self._plain:
+            is_taken = not is_for_training and id(generator) in _trained_with
+            if draws_private.may_have_a_seed(generator) and not is_taken:
+                self._never_seeded.add(id(generator))
+            if is_for_training:
+                _trained_with[id(generator)] = generator
 
     def note_rewinds(self) -> None:
         """Has a generator that the code has put back where it began draw alike in each epoch."""

@@ -26,7 +26,12 @@ _IN_ORDER = {"deterministic": True, "sloppy": False}
 
 
 def made_exact(
-    dataset: tf.data.Dataset, *, seed: object, keeps_order: bool = True, is_afresh: bool = False
+    dataset: tf.data.Dataset,
+    *,
+    seed: object,
+    keeps_order: bool = True,
+    is_afresh: bool = False,
+    is_for_training: bool = False,
 ) -> tf.data.Dataset:
     """Returns a pipeline whose draws and order follow from `seed`, and differ in each pass.
 
@@ -34,10 +39,14 @@ def made_exact(
       seed: Any plain values.
       keeps_order: Whether to overrule `deterministic=False`.
       is_afresh: Whether seeded shuffles begin at their first pass, whoever has read them before.
+      is_for_training: Whether it is the pipeline that is trained on.
     """
+    numbers = DrawNumbers(is_for_training=is_for_training)
     try:
         with tf_private.with_global_seed(None), tf.device("cpu:0"):
-            rebuilder = _Rebuilder(dataset, seed=seed, keeps_order=keeps_order, is_afresh=is_afresh)
+            rebuilder = _Rebuilder(
+                dataset, numbers, seed=seed, keeps_order=keeps_order, is_afresh=is_afresh
+            )
             exact = rebuilder.stage_for(dataset)
     except tf_data_private.CannotRebuild as error:
         _log.info("The pipeline is read as it is, since it has a stage of the kind %s.", error)
@@ -53,12 +62,20 @@ class _Rebuilder:
     """Makes the stages of one pipeline again, each only once."""
 
     def __init__(
-        self, dataset: tf.data.Dataset, *, seed: object, keeps_order: bool, is_afresh: bool
+        self,
+        dataset: tf.data.Dataset,
+        numbers: DrawNumbers,
+        *,
+        seed: object,
+        keeps_order: bool,
+        is_afresh: bool,
     ) -> None:
         self._seed = seed
         self._keeps_order = keeps_order
         self._is_afresh = is_afresh
-        self._run = functools.partial(functions.run, numbers=DrawNumbers())
+        self._numbers = numbers
+        self._run = functools.partial(functions.run, numbers=numbers)
+        self._cached = _ids_of_cached_stages(dataset)
         self._made = {id(stage): stage for stage in _stages_that_fix_a_split(dataset)}
         self._seeds_given = 0
         self._seeds_of_loaders: dict[int, tuple[int, int]] = {}  # By the id of a loader's shuffle.
@@ -107,6 +124,7 @@ class _Rebuilder:
         inputs = tf_data_private.inputs_of(stage)
         is_new = [self.stage_for(earlier) is not earlier for earlier in inputs]
         kind = tf_data_private.kind_of(stage)
+        self._numbers.is_cached = id(stage) in self._cached
         if tf_data_private.holds_datasets(stage) or (kind in _GROUPING and _draws(stage)):
             return self._made_in_a_function(stage)
         is_keyed = kind in (*_MAPPING, *_SELECTING) and _draws(stage)
@@ -165,6 +183,17 @@ class _Rebuilder:
     def _new_seeds(self) -> tuple[int, int]:
         self._seeds_given += 1
         return _as_seed(self._seed), self._seeds_given
+
+
+def _ids_of_cached_stages(dataset: tf.data.Dataset) -> set[int]:
+    """Returns the ids of the stages that come before a `cache`."""
+    stages = tf_data_private.stages_in(dataset)
+    caches = [stage for stage in stages if tf_data_private.kind_of(stage) == "Cache"]
+    return {
+        id(tf_data_private.unwrapped(stage))
+        for cache in caches
+        for stage in tf_data_private.stages_in(cache)
+    }
 
 
 def _stages_that_fix_a_split(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:

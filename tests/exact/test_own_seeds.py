@@ -5,8 +5,10 @@ import random
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from controller.engine.inputs.seeded_batches import SeededBatches
+from controller.exact import stages
 from controller.keras_fit.readers.generators import GeneratorBatches
 from tests.fitting import assert_resumes, by_us, network
 
@@ -80,3 +82,35 @@ def test_generators_that_share_a_seeded_one_resume_exactly():
         return model, fit(model, endless(), validation_data=endless(), **steps)
 
     assert_resumes(program, 5)
+
+
+def cached(examples):
+    return tf.data.Dataset.from_generator(examples, tf.int64).cache()
+
+
+def read_both(training, validation):
+    """Returns the examples of two pipelines, as a run reads them."""
+    training = stages.made_exact(training, seed=0, is_for_training=True)
+    validation = stages.made_exact(validation, seed="evaluation", is_afresh=True)
+    next(iter(training))  # A launch first looks at a batch.
+    return [list(each.as_numpy_iterator()) for each in (training, validation)]
+
+
+def test_cached_splits_that_are_cut_by_one_seed_stay_apart():
+    def part(rows):
+        held = np.random.RandomState(0)
+        return cached(lambda: iter(held.permutation(20)[rows]))
+
+    order = list(np.random.RandomState(0).permutation(20))
+    assert read_both(part(slice(15)), part(slice(15, None))) == [order[:15], order[15:]]
+
+
+def test_cached_splits_that_share_a_generator_have_other_examples():
+    shared = np.random.default_rng(0)
+
+    def examples():
+        yield from shared.integers(10**9, size=5)
+
+    training, validation = read_both(cached(examples), cached(examples))
+    assert training == list(np.random.default_rng(0).integers(10**9, size=5))
+    assert not set(training) & set(validation)

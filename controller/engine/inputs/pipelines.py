@@ -52,7 +52,9 @@ class PipelineInput(Input):
     ) -> TrainingReader:
         sampler.require_default("build_inputs returns a tf.data.Dataset, not a source")
         seed = (context.seed, first_step, 0 if self._is_dealt else context.shard_index)
-        dataset = stages.made_exact(self._dataset, seed=seed, keeps_order=sampler.deterministic)
+        dataset = stages.made_exact(
+            self._dataset, seed=seed, keeps_order=sampler.deterministic, is_for_training=True
+        )
         position = DatasetPosition(
             dataset, context.shard_index, first_step, may_be_unordered=not sampler.deterministic
         )
