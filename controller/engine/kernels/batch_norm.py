@@ -49,6 +49,8 @@ def _suits(layer: Layer, inputs: object) -> bool:
     rank = inputs.shape.rank
     if rank not in (3, 4) or layer.axis not in (-1, rank - 1) or inputs.shape[-1] is None:
         return False
+    if not isinstance(layer.momentum, float):  # The op cannot follow a variable.
+        return False
     is_float32 = layer.variable_dtype == "float32" and inputs.dtype != tf.float64
     # The op divides by one less than the number of values, so there must always be two.
     has_several_places = (inputs.shape[1:-1].num_elements() or 0) > 1

@@ -21,6 +21,12 @@ class OwnMoments(BatchNorm):
         return mean, variance + 1
 
 
+def with_momentum_in_a_variable():
+    layer = BatchNorm()
+    layer.momentum = tf.Variable(0.5, trainable=False)
+    return layer
+
+
 def normalized(make_layer, shape, patch, *, training=True, is_sized=False):
     """Returns the ops of a step through the layer, and its results and state after three."""
     layer, draws = make_layer(), np.random.default_rng(0)
@@ -62,6 +68,7 @@ def normalized(make_layer, shape, patch, *, training=True, is_sized=False):
         (lambda: BatchNorm(synchronized=True), (4, 3, 5), {}, False),
         (lambda: BatchNorm(dtype="float64"), (4, 3, 5), {}, False),
         (OwnMoments, (4, 3, 5), {}, False),
+        (with_momentum_in_a_variable, (4, 3, 5), {}, False),
     ],
 )
 def test_batch_norm_follows_keras(make_layer, shape, options, is_fused):
