@@ -5,7 +5,7 @@ tests/compat guards all of this.
 """
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -19,6 +19,10 @@ from controller.compat.graphs import Node
 from controller.types import ConcreteFunction
 
 _ONEDNN_LABEL = b"MklNameChangeOp"
+# On an empty batch, oneDNN's kernels for these give the result the shape of the input.
+_WRONG_IF_EMPTY = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+# The types of op that select some rows, and perhaps none, begin with these.
+_SELECTIONS = ("DynamicPartition", "NonMaxSuppression", "Where")
 
 
 def is_onednn_on() -> bool:
@@ -50,7 +54,8 @@ def variant(
     original = function._inference_function
     renamed = _register_with_onednn(original, onednn_ops) if onednn_ops else {}
     copied = copy.copy(function)
-    copied._inference_function = _Variant(original, renamed, passes)
+    num_given = len(function.inputs) - len(function.captured_inputs)
+    copied._inference_function = _Variant(original, renamed, passes, num_given)
     return copied
 
 
@@ -59,9 +64,16 @@ class _Variant(atomic_function.AtomicFunction):
 
     Args:
       renamed: The copies of the function and of those that it calls, by the names of the originals.
+      num_given: How many of its arguments the caller gives. The rest are captured.
     """
 
-    def __init__(self, original: Any, renamed: Mapping[str, Any], passes: Sequence[str] | None):
+    def __init__(
+        self,
+        original: Any,
+        renamed: Mapping[str, Any],
+        passes: Sequence[str] | None,
+        num_given: int,
+    ) -> None:
         name = original.name.decode()
         super().__init__(
             renamed[name].name if name in renamed else name,
@@ -70,6 +82,7 @@ class _Variant(atomic_function.AtomicFunction):
             children=[*original.children, *renamed.values()],
         )
         self._original = original
+        self._num_given = num_given
         self._attributes = ("executor_type", "", "config_proto", _config_with(passes))
 
     @property
@@ -78,6 +91,8 @@ class _Variant(atomic_function.AtomicFunction):
         return self._original.graph_debug_info
 
     def call_flat(self, *arguments: tf.Tensor) -> Sequence[tf.Tensor]:
+        if any(0 in given._shape_tuple() for given in arguments[: self._num_given]):
+            return self._original.call_flat(*arguments)  # See `_WRONG_IF_EMPTY`.
         with atomic_function.InterpolateRuntimeError(self):
             return execute.execute(
                 self.name.decode(),
@@ -119,8 +134,9 @@ def _register_with_onednn(top: Any, op_types: Collection[str]) -> dict[str, Any]
         if "_XlaMustCompile" in definition.attr and definition.attr["_XlaMustCompile"].b:
             return
         is_changed = False
+        may_be_empty = _computed_from_selections(definition.node_def)
         for node in definition.node_def:
-            if node.op in op_types and _suits_onednn(node):
+            if node.op in op_types and _suits_onednn(node, node.name in may_be_empty):
                 node.op = _onednn_form(node.op)
                 node.attr["_kernel"].s = _ONEDNN_LABEL
                 is_changed = True
@@ -150,8 +166,20 @@ def _callees_of(node: Node) -> list[Any]:
     return []
 
 
-def _suits_onednn(node: Node) -> bool:
-    """Returns whether an op is in float32, and is padded in a way that all of oneDNN's take."""
+def _computed_from_selections(nodes: Iterable[Node]) -> set[str]:
+    """Returns the names of the nodes that follow from a selection, as by `tf.boolean_mask`."""
+    names: set[str] = set()
+    for node in nodes:
+        sources = (tensor.partition(":")[0] for tensor in node.input)
+        if node.op.startswith(_SELECTIONS) or (names and not names.isdisjoint(sources)):
+            names.add(node.name)
+    return names
+
+
+def _suits_onednn(node: Node, may_be_empty: bool) -> bool:
+    """Returns whether an op is in float32, with a batch and a padding that oneDNN takes."""
+    if may_be_empty and node.op in _WRONG_IF_EMPTY:
+        return False
     is_float32 = node.attr["T"].type == tf.float32.as_datatype_enum
     has_explicit_padding = "padding" in node.attr and node.attr["padding"].s == b"EXPLICIT"
     return is_float32 and not has_explicit_padding

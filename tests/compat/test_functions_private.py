@@ -66,6 +66,7 @@ def test_onednn_runs_the_ops_within_calls_loops_and_conditions():
         lambda images: convolve(tf.cast(images, tf.float64)),
         lambda images: convolve(images, [[0, 0], [1, 2], [0, 1], [0, 0]]),
         tf.function(convolve, jit_compile=True, autograph=False),
+        lambda images: convolve(images[images[:, 0, 0, 0] > 9], "VALID"),
     ],
 )
 def test_onednn_is_kept_from_what_does_not_suit_it(unsuited):
@@ -88,3 +89,10 @@ def test_a_variant_names_the_line_that_failed_and_leaves_the_runtime_when_freed(
     del function
     gc.collect()
     assert not context.context().has_function(name)
+
+
+@needs_onednn
+def test_onednn_is_kept_from_an_empty_batch():
+    function = traced(lambda images: convolve(images, "VALID"), tf.TensorSpec([None, 5, 5, 3]))
+    function = functions_private.variant(function, onednn_ops={"Conv2D"})
+    assert function(IMAGES[:0]).shape == (0, 3, 3, 3)

@@ -72,7 +72,7 @@ def explain(step: ConcreteFunction, suspect: Suspect, model: Model, usual_batch:
     """Runs the step on parts of the batch, and raises a ConfigError if the batch is to blame."""
     trials = _StepOnRows(step, suspect.batch)
     size = trials.batch_size
-    if not (_has_rows(suspect.batch, size) and trials.failure(range(size))):
+    if not (size and _has_rows(suspect.batch, size) and trials.failure(range(size))):
         return
 
     needed = keras_compat.fixed_batch_size(model) or int(steps.count_examples(usual_batch))
