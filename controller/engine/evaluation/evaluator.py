@@ -50,6 +50,7 @@ class TaskEvaluator(Evaluator):
         other, apart from its own metrics, is undone.
       as_scored: Returns a context within which the model has the weights to be scored.
       devices: Those that may share the work.
+      began_with: The kernels of a run that goes on training, since its scores may steer it.
     """
 
     batches_scored: int = 0
@@ -65,6 +66,7 @@ class TaskEvaluator(Evaluator):
         as_scored: Callable[[], contextlib.AbstractContextManager[None]],
         listener: LoopListener | None,
         devices: distributed.ScoringDevices,
+        began_with: Kernels | None = None,
     ) -> None:
         self.summaries = summaries
         self._builder = builder
@@ -100,7 +102,8 @@ class TaskEvaluator(Evaluator):
         self.accumulator.drop_idle_metrics(self._step, "validation_step", spared=kept)
         self._aggregation_digest = computations.of_aggregation(self._task)
         self._aggregation_digest += builder.step_factory.describe_evaluation(model)
-        self._kernels = Kernels.STOCK if self._tracer.is_eager else builder.kernels(model)
+        is_eager = self._tracer.is_eager
+        self._kernels = Kernels.STOCK if is_eager else builder.kernels(model, began_with)
         self._is_heavy = tuning.is_heavy(self._step, batches.batch_size)
         score_batch = self.accumulator.around(self._step, model)
         self._score_batch = tuning.tuned(score_batch, self._kernels, is_heavy=self._is_heavy)

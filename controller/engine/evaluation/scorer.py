@@ -135,6 +135,7 @@ class Scorer:
                 as_scored=trainer.as_scored if trainer else contextlib.nullcontext,
                 listener=listener,
                 devices=self._devices,
+                began_with=self._built.first_kernels if trainer else None,
             )
         except ValueError as error:
             if training and not isinstance(error, ConfigError):

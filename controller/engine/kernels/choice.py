@@ -38,13 +38,28 @@ def quickest() -> Kernels:
     return Kernels.ONEDNN if _can_use_onednn() and not is_turned_off else Kernels.FUSED
 
 
-def going_on(began_with: Kernels, wanted: Kernels) -> Kernels:
+def going_on(began_with: Kernels) -> Kernels:
     """Returns the kernels that a run `began_with`, as far as this process has them."""
     if began_with is Kernels.ONEDNN and not _can_use_onednn():
         return Kernels.FUSED
-    if began_with is not wanted:
-        _log.info("The run began with the %s kernels, and keeps them.", began_with)
     return began_with
+
+
+def log_if_kept(began_with: Kernels, wanted: Kernels) -> None:
+    """Says so if a run keeps other kernels than a new run would get."""
+    if began_with is not wanted and going_on(began_with) is began_with:
+        _log.info("The run began with the %s kernels, and keeps them.", began_with)
+
+
+def warn_if_onednn_switched(was_on: bool) -> None:
+    """Warns if TensorFlow's own use of oneDNN, which its import fixes, is not as the run began."""
+    if functions_private.is_onednn_on() != was_on:
+        _log.warning(
+            "This run began with TensorFlow's oneDNN switched %s, so the last bits of its weights "
+            "may differ from an unbroken run's. To keep them, set TF_ENABLE_ONEDNN_OPTS=%d.",
+            "on" if was_on else "off",
+            was_on,
+        )
 
 
 @contextlib.contextmanager

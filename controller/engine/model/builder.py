@@ -104,8 +104,10 @@ class Builder:
         require_one_thread(self.replicas)
         return EagerTracer(task=self.task, model=model, precision=self.precision)
 
-    def kernels(self, model: Model) -> Kernels:
-        """Returns the kernels for a model that is built, unless its run began with others."""
+    def kernels(self, model: Model, began_with: Kernels | None = None) -> Kernels:
+        """Returns the kernels for a model that is built, which are any that its run began with."""
+        if began_with:
+            return choice.going_on(began_with)
         is_wanted = self.fast_kernels
         if is_wanted == "auto":
             is_wanted = self.step_factory.suits_fast_kernels(model)
@@ -134,9 +136,8 @@ class Builder:
         began_with: Kernels | None,
     ) -> TrainStep:
         """Traces the training step, with any kernels that the run `began_with`."""
-        kernels = self.kernels(model)
         if began_with:
-            kernels = choice.going_on(began_with, wanted=kernels)
+            choice.log_if_kept(began_with, wanted=self.kernels(model))
         with keras_compat.computing_in(self.precision):
             return self.step_factory.make_train_step(
                 model=model,
@@ -147,7 +148,7 @@ class Builder:
                 # A generator counts up from its seed, so this goes above the counter's 128 bits.
                 seed=(self.first_step << 32 | self.seed) << 128,
                 tracer=self.tracer(model),
-                kernels=kernels,
+                kernels=self.kernels(model, began_with),
             )
 
     def _for_this_worker(self, inputs: Input, context: sharding.WatchedContext) -> Input:

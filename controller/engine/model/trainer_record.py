@@ -20,6 +20,7 @@ class TrainerRecord:
       xla: How XLA compiled the step, as the value of a `compilation.Mode`.
       kernels: Those of the step, as the value of a `Kernels`.
       threads: How many threads an op had in the run's first launch.
+      is_onednn_on: Whether TensorFlow itself used oneDNN in that launch.
       data: An outline of each split that is a source.
       first_steps: By key, the step after which each variable first trains, unless that is 0.
       set_by_initialize: The `trainable` flags that `Task.initialize` changed, by key.
@@ -35,6 +36,7 @@ class TrainerRecord:
     xla: str | None = None
     kernels: str = "stock"
     threads: int | None = None
+    is_onednn_on: bool | None = None
     data: Mapping[str, Json] = dataclasses.field(default_factory=dict)
     first_steps: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
     set_by_initialize: Mapping[str, bool] = dataclasses.field(default_factory=dict)

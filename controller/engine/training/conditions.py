@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import controller
 from controller.cluster.replicas import Replicas
+from controller.compat import functions_private
 from controller.engine.training import op_threads
 from controller.types import Json
 
@@ -26,4 +27,5 @@ def describe(replicas: Replicas, xla: str | None, kernels: str) -> dict[str, Jso
         "workers": replicas.workers.count,
         "XLA": xla,
         "kernels": kernels,
+        "TF_ENABLE_ONEDNN_OPTS": int(functions_private.is_onednn_on()),
     }

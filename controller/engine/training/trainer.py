@@ -13,14 +13,14 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.positions import PRIVATE
 from controller.checkpoints.tensors import TensorReader
 from controller.cluster import determinism
-from controller.compat import graphs, keras_compat, tf_private
+from controller.compat import functions_private, graphs, keras_compat, tf_private
 from controller.compat.variables import handles_of
 from controller.engine import checksums
 from controller.engine.eager import counters
 from controller.engine.eager import digests as eager_digests
 from controller.engine.eager.python_state import PythonState
 from controller.engine.inputs import read_errors
-from controller.engine.kernels import tuning
+from controller.engine.kernels import choice, tuning
 from controller.engine.model import computations
 from controller.engine.model.loader import ModelLoader
 from controller.engine.model.origin import ModelOrigin
@@ -158,6 +158,7 @@ class TaskTrainer(Trainer):
         self._rates: dict[str, float] = {}
         self._logs: dict[str, float] | None = None
         self._first_threads = op_threads.count()
+        self._was_onednn_on = functions_private.is_onednn_on()
 
     def prepare(self) -> None:
         self.reader.catch_up()
@@ -233,6 +234,7 @@ class TaskTrainer(Trainer):
             xla=self._mode,
             kernels=self._train_step.kernels,
             threads=self._first_threads,
+            is_onednn_on=self._was_onednn_on,
             data=self._data.outlines(),
             first_steps=self._train_step.first_steps,
             set_by_initialize=self.origin.set_by_initialize,
@@ -257,6 +259,9 @@ class TaskTrainer(Trainer):
         if record.threads is not None:
             self._first_threads = record.threads
         op_threads.warn_if_not(self._first_threads)
+        if record.is_onednn_on is not None:
+            self._was_onednn_on = record.is_onednn_on
+        choice.warn_if_onednn_switched(self._was_onednn_on)
         self.reader.restore_position(saved, checkpoint.step, record.batch_size)
         checkpoint.verified.clear()
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import controller
 from controller.checkpoints.store import CheckpointStore
-from controller.compat import graphs
+from controller.compat import functions_private, graphs
 from controller.engine.kernels import choice, tuning
 from controller.engine.kernels.choice import Kernels
 from controller.engine.model.trainer_record import TrainerRecord
@@ -113,6 +113,26 @@ def test_a_run_keeps_the_kernels_that_it_began_with(launch, began_with):
     resumed = launch(*common, f"Experiment.fast_kernels = {not began_with}")
     assert "kernels, and keeps them" in resumed.out
     assert_identical(tensors(), tensors("straight"))
+
+
+def test_a_resumed_run_is_scored_with_the_kernels_that_it_began_with(launch, monkeypatch):
+    def tuned(function, kernels, **options):
+        used.add(kernels)
+        return function
+
+    used = set()
+    launch("Experiment.fast_kernels = False", "Experiment.train_steps = 15")
+    monkeypatch.setattr(tuning, "tuned", tuned)
+    launch("Experiment.fast_kernels = True")
+    assert used == {Kernels.STOCK}
+
+
+def test_a_resumed_run_warns_if_tensorflows_onednn_was_switched(launch, monkeypatch):
+    was_on = functions_private.is_onednn_on()
+    launch("Experiment.train_steps = 15")
+    monkeypatch.setattr(functions_private, "is_onednn_on", lambda: not was_on)
+    resumed = launch()
+    assert f"set TF_ENABLE_ONEDNN_OPTS={was_on:d}" in resumed.out + resumed.err
 
 
 def test_the_users_word_against_onednn_is_heard(monkeypatch):
