@@ -40,7 +40,8 @@ class Code:
         self._plain: list[tuple[held_generators.Plain, int]] = []
         self._in_variables: dict[int, int] = {}  # The number of each, by the id of its handle.
         self._held = held_generators.held_by(code)
-        with generators.in_turn():  # Another pipeline's call may have seeded them for a while.
+        # Another pipeline's call may have seeded them for a while. It may also hang in its turn.
+        with generators.in_turn() if self._held else contextlib.nullcontext():
             outlines = list(map(held_generators.outline, self._held))
         for generator, outline in zip(self._held, outlines, strict=True):
             number = numbers.of_state(outline, source=id(generator))
