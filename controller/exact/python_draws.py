@@ -50,7 +50,8 @@ class Code:
         self._rewound: set[int] = set()
         self._never_seeded: set[int] = set()
         self._held = held_generators.held_by(code)
-        with generators.in_turn():  # Another pipeline's call may have seeded them for a while.
+        # Another pipeline's call may have seeded them for a while. It may also hang in its turn.
+        with generators.in_turn() if self._held else contextlib.nullcontext():
             outlines = list(map(held_generators.outline, self._held))
         for generator, outline in zip(self._held, outlines, strict=True):
             number = numbers.of_state(outline, source=id(generator))

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import logging
 import os
 from collections.abc import Iterable, Iterator
 
@@ -12,6 +13,8 @@ from controller.compat import functions_private
 from controller.engine.kernels import batch_norm, updates
 from controller.support import checks
 from controller.types import Optimizer
+
+_log = logging.getLogger("epicycle")
 
 
 class Kernels(enum.StrEnum):
@@ -39,6 +42,17 @@ def going_on(began_with: Kernels) -> Kernels:
     """Returns the kernels that a run `began_with`, as far as this process has them."""
     is_out_of_reach = began_with is Kernels.ONEDNN and not _can_use_onednn()
     return Kernels.FUSED if is_out_of_reach else began_with
+
+
+def warn_if_onednn_switched(was_on: bool) -> None:
+    """Warns if TensorFlow's own use of oneDNN, which its import fixes, is not as the run began."""
+    if functions_private.is_onednn_on() != was_on:
+        _log.warning(
+            "This run began with TensorFlow's oneDNN switched %s, so the last bits of its weights "
+            "may differ from an unbroken run's. To keep them, set TF_ENABLE_ONEDNN_OPTS=%d.",
+            "on" if was_on else "off",
+            was_on,
+        )
 
 
 @contextlib.contextmanager

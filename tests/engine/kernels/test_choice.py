@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import controller
 from controller.checkpoints.store import CheckpointStore
-from controller.compat import graphs
+from controller.compat import functions_private, graphs
 from controller.engine.kernels import choice, tuning
 from controller.engine.kernels.choice import Kernels
 from controller.engine.model.trainer_record import TrainerRecord
@@ -128,6 +128,26 @@ def test_a_finished_fit_is_known_again_although_it_kept_the_stock_kernels():
     extended = script(epochs=2)
     assert script(epochs=2) == extended
     assert kernels_of() == Kernels.STOCK
+
+
+def test_a_resumed_run_is_scored_with_the_kernels_that_it_began_with(launch, monkeypatch):
+    def tuned(function, kernels, **options):
+        used.add(kernels)
+        return function
+
+    used = set()
+    launch("Experiment.fast_kernels = False", "Experiment.train_steps = 15")
+    monkeypatch.setattr(tuning, "tuned", tuned)
+    launch("Experiment.fast_kernels = True")
+    assert used == {Kernels.STOCK}
+
+
+def test_a_resumed_run_warns_if_tensorflows_onednn_was_switched(launch, monkeypatch):
+    was_on = functions_private.is_onednn_on()
+    launch("Experiment.train_steps = 15")
+    monkeypatch.setattr(functions_private, "is_onednn_on", lambda: not was_on)
+    resumed = launch()
+    assert f"set TF_ENABLE_ONEDNN_OPTS={was_on:d}" in resumed.out + resumed.err
 
 
 def test_the_users_word_against_onednn_is_heard(monkeypatch):
