@@ -66,3 +66,8 @@ def test_the_generators_behind_a_layer_and_behind_tensorflow_are_known():
     assert draws_private.generator_within(keras.layers.RandomFlip()) is None
     assert draws_private.is_global_generator(tf.random.get_global_generator())
     assert not draws_private.is_global_generator(generator)
+
+
+def test_a_generator_of_numpys_shows_whether_it_was_given_a_seed():
+    assert draws_private.may_have_a_seed(np.random.default_rng(7).bit_generator)
+    assert not draws_private.may_have_a_seed(np.random.default_rng().bit_generator)

@@ -218,7 +218,7 @@ class TrainStep(abc.ABC):
             batch = batch._replace(spec=batch_spec)
 
         def trace(function: Callable[..., object], *others: Argument) -> ConcreteFunction:
-            if self.is_stock:
+            if self._is_first_trace_final():
                 function = with_state_made_aside(function)
             return self.tracer.trace(function, batch, *others, jit_compile=for_xla or None)
 
@@ -256,6 +256,18 @@ class TrainStep(abc.ABC):
     def _task_function(self) -> TaskFunction:
         """Returns the function that trains on one microbatch."""
         return tf_private.with_autograph(self._task.train_step)
+
+    def _is_first_trace_final(self) -> bool:
+        """Returns whether the trace that makes the slots and the metrics is as a second would be.
+
+        That is not so with Keras's LossScaleOptimizer, whose scale is a constant until it is built.
+        """
+
+        def is_plain(optimizer: Optimizer) -> bool:
+            is_wrapper = keras_compat.parts_of(optimizer) != [optimizer]
+            return keras_compat.is_stock_class(type(optimizer)) and not is_wrapper
+
+        return self.is_stock and all(map(is_plain, self.optimizers))
 
     def _steps_taken(self, optimizer: Optimizer) -> tf.Tensor:
         # Our own optimizers count the steps, and on each replica's device.
