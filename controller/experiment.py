@@ -23,14 +23,13 @@ from controller.engine.evaluation.evaluator import TaskEvaluator
 from controller.engine.evaluation.scorer import Scorer
 from controller.engine.inputs.data_record import DataRecord
 from controller.engine.inputs.epoch import Epoch
-from controller.engine.kernels import choice as kernel_choice
 from controller.engine.model import initial_weights, starting
 from controller.engine.model.builder import Builder
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.loader import ModelLoader
 from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.multi_worker import ChiefTrainer
-from controller.engine.step import compilation, guard, ignored_settings, metric_accumulator
+from controller.engine.step import guard, ignored_settings, metric_accumulator
 from controller.engine.step.factory import factory_for
 from controller.engine.training import reuse
 from controller.engine.training.trainer import TaskTrainer, TrainerSettings
@@ -122,9 +121,9 @@ class Experiment(checks.FixedSettings):
         self._precision = checks.choice("Experiment.precision", precision, keras_compat.PRECISIONS)
         self._deterministic = checks.boolean("Experiment.deterministic", deterministic)
         self._eager = checks.boolean("Experiment.eager", eager)
-        self._fast_kernels = kernel_choice.checked(fast_kernels)
+        self._fast_kernels = checks.boolean_or_auto("Experiment.fast_kernels", fast_kernels)
         self._trainer_settings = TrainerSettings(
-            jit_compile=compilation.checked(jit_compile),
+            jit_compile=checks.boolean_or_auto("Experiment.jit_compile", jit_compile),
             bad_steps=guard.BadStepLimits.checked(max_bad_steps, spike_factor),
         )
 

@@ -203,6 +203,12 @@ def parts_of(optimizer: Optimizer) -> list[Optimizer]:
     return list(getattr(inner, "optimizers", None) or [inner])
 
 
+def distinct_parts(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    """Returns the `parts_of` all these optimizers, each only once."""
+    parts = (part for optimizer in optimizers for part in parts_of(optimizer))
+    return list({id(part): part for part in parts}.values())
+
+
 def _without_loss_scaling(optimizer: Optimizer) -> Optimizer:
     return optimizer.inner_optimizer if isinstance(optimizer, _LOSS_SCALERS) else optimizer
 

@@ -31,9 +31,6 @@ def counting_from(
       first_steps: By the id of its handle, the step after which each late variable first trains.
       steps_taken: Takes an optimizer, and returns how many steps the run took before this one.
     """
-    parts = {
-        id(part): part for optimizer in optimizers for part in keras_compat.parts_of(optimizer)
-    }
 
     def age_of(optimizer: Optimizer, variable: tf.Variable) -> tf.Tensor | None:
         """Returns how many updates a late variable has had, or None for any other."""
@@ -43,7 +40,7 @@ def counting_from(
         return tf.maximum(steps_taken(optimizer) - first_steps[handles.pop()], 0)
 
     with contextlib.ExitStack() as cleanup:
-        for optimizer in parts.values():
+        for optimizer in keras_compat.distinct_parts(optimizers):
             if first_steps and any(hasattr(optimizer, name) for name in _DECAY_RATES):
                 ages = functools.partial(age_of, optimizer)
                 product = functools.partial(_nadam_product, optimizer)

@@ -25,8 +25,7 @@ class RateMultiplier:
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         self.value = 1.0
         self.variable = tf.Variable(1.0, trainable=False)
-        parts = (part for optimizer in optimizers for part in keras_compat.parts_of(optimizer))
-        self._optimizers = list({id(part): part for part in parts}.values())
+        self._optimizers = keras_compat.distinct_parts(optimizers)
 
     def set(self, value: float) -> None:
         if value != self.value:

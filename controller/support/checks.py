@@ -57,6 +57,13 @@ def boolean(setting: str, value: object) -> bool:
     return value
 
 
+def boolean_or_auto(setting: str, value: bool | str) -> bool | str:
+    """Checks for True, False or "auto"."""
+    if not isinstance(value, bool) and value != "auto":
+        raise reject(setting, value, "'auto', True or False")
+    return value
+
+
 def text(setting: str, value: object) -> str:
     """Checks for a string that is not empty."""
     if not isinstance(value, str) or not value:

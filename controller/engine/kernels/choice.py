@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from controller.compat import functions_private
 from controller.engine.kernels import batch_norm, updates
-from controller.support import checks
 from controller.types import Optimizer
 
 _log = logging.getLogger("epicycle")
@@ -23,13 +22,6 @@ class Kernels(enum.StrEnum):
     STOCK = "stock"  # Whatever Keras and TensorFlow do by themselves.
     FUSED = "fused"
     ONEDNN = "oneDNN"  # The fused ones, and oneDNN's convolutions and matrix products.
-
-
-def checked(setting: bool | str) -> bool | str:
-    """Returns `Experiment.fast_kernels`, or raises if that is no valid setting."""
-    if not isinstance(setting, bool) and setting != "auto":
-        raise checks.reject("Experiment.fast_kernels", setting, "'auto', True or False")
-    return setting
 
 
 def quickest() -> Kernels:

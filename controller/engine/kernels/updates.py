@@ -23,9 +23,8 @@ _Settings = dict[str, tf.Tensor]
 @contextlib.contextmanager
 def fusing(optimizers: Iterable[Optimizer]) -> Iterator[None]:
     """Fuses the updates that any stock optimizers among these make within the block."""
-    parts = {id(part): part for each in optimizers for part in keras_compat.parts_of(each)}
     with contextlib.ExitStack() as patches:
-        for optimizer in parts.values():
+        for optimizer in keras_compat.distinct_parts(optimizers):
             kind = _KINDS.get(type(optimizer))  # A subclass may have a formula of its own.
             is_compiled_by_itself = getattr(optimizer, "jit_compile", False)
             if kind and not is_compiled_by_itself and "update_step" not in vars(optimizer):

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from controller.compat import draws, graphs, lookups, tf_private
 from controller.engine.kernels.choice import is_on_cpu
-from controller.support import checks, native_logs, tf_errors
+from controller.support import native_logs, tf_errors
 from controller.types import Batch, BatchSpec, ConcreteFunction, Nest
 
 # On a CPU, XLA's kernels for these are slower than TensorFlow's, or skip their checks.
@@ -33,13 +33,6 @@ class Mode(enum.StrEnum):
     STEP = "step"
     BLOCK = "block"  # Many steps in one call, which cannot be stopped part way.
     GRADIENTS = "gradients"  # Each replica's, with the update left outside.
-
-
-def checked(setting: bool | str) -> bool | str:
-    """Returns `Experiment.jit_compile`, or raises if that is no valid setting."""
-    if not isinstance(setting, bool) and setting != "auto":
-        raise checks.reject("Experiment.jit_compile", setting, "'auto', True or False")
-    return setting
 
 
 def why_unsuited(step: ConcreteFunction, batch_spec: BatchSpec, batch_size: int) -> str | None:
