@@ -1,5 +1,7 @@
 """Digits with every kind of state: dropout, batch norm, Adam and a shuffled tf.data pipeline."""
 
+import time
+
 import gin
 import keras
 import tensorflow as tf
@@ -26,3 +28,11 @@ class SoakTask(controller.Task):
 
     def build_metrics(self, training):
         return [keras.metrics.SparseCategoricalAccuracy(name="accuracy")]
+
+
+@gin.configurable
+class SlowPace(controller.Hook):
+    """Makes the steps slow, as a large model's are, so that uploads fall among them."""
+
+    def on_summary(self, state):
+        time.sleep(0.1)

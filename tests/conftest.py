@@ -16,6 +16,7 @@ from controller.cli import main
 from controller.engine.evaluation import multi_batch
 from tests import forked
 from tests.helpers import flags_for
+from tests.storage import server
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -126,3 +127,15 @@ def spawn():
     for process in started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture(scope="session")
+def object_store():
+    with server.serving() as store:
+        yield store
+
+
+@pytest.fixture
+def bucket(object_store, monkeypatch):
+    """An empty bucket on loopback, with the environment that leads to it and to nothing else."""
+    return object_store.new_bucket(monkeypatch)

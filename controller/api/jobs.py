@@ -68,7 +68,8 @@ def sweep(source: ConfigSource, directory: str) -> int:
     imports.import_tensorflow(show_logs=source.show_tf_logs)
     from controller.sweeps.sweeper import Sweeper
 
-    return Sweeper(source, settings, seed, directory).run()
+    with locks.for_sweep(directory):
+        return Sweeper(source, settings, seed, directory).run()
 
 
 def _sweep_arguments(values: Mapping[str, Any]) -> dict[str, Any]:

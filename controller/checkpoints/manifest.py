@@ -1,6 +1,7 @@
 """The JSON file that commits a checkpoint. Reading it does not load TensorFlow."""
 
 import dataclasses
+import errno
 import hashlib
 import json
 import os
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING
 
 from controller.errors import ConfigError, DamagedCheckpoint
 from controller.support import files
+from controller.support.layout import CHECKPOINT_MARKERS
+from controller.support.storage.connections import is_bucket
 from controller.types import Json
 
 if TYPE_CHECKING:
@@ -111,6 +114,19 @@ def prefix_of(directory: str, step: int) -> str:
     return os.path.join(directory, f"ckpt-{step}")
 
 
+def readable_prefix(prefix: str) -> str:
+    """Returns a prefix by which TensorFlow can read a checkpoint, after fetching it if need be."""
+    if not is_bucket(prefix):
+        return prefix
+    directory, name = os.path.split(prefix)
+    starts = (f"{name}.index", f"{name}.data-")
+    parts = [part for part in files.list_names(directory) if part.startswith(starts)]
+    if not parts:
+        raise FileNotFoundError(errno.ENOENT, "There is no such checkpoint", prefix)
+    folder = files.readable_folder([os.path.join(directory, part) for part in parts])
+    return os.path.join(folder, name)
+
+
 def committed_steps(directory: str) -> list[int]:
     """Returns the steps that have a manifest, in order."""
     matches = map(_MANIFEST_NAME.fullmatch, files.list_names(directory))
@@ -147,10 +163,11 @@ def without_manifest(directory: str) -> dict[int, str]:
     """
     names = set(files.list_names(directory))
     steps = (int(match[1]) for match in map(_INDEX_NAME.fullmatch, names) if match)
+    endings = (".json", *CHECKPOINT_MARKERS)
     return {
         step: f"ckpt-{step}.json is missing"
         for step in steps
-        if names.isdisjoint(f"ckpt-{step}.{end}" for end in ("json", "saving", "deleting"))
+        if names.isdisjoint(f"ckpt-{step}{ending}" for ending in endings)
     }
 
 

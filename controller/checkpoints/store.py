@@ -20,14 +20,15 @@ from controller.checkpoints import frozen_weights, manifest, shared_files, tenso
 from controller.checkpoints.manifest import Checkpoint, FrozenFile
 from controller.errors import DamagedCheckpoint, RunError
 from controller.support import files
-from controller.support.layout import Name
+from controller.support.layout import CHECKPOINT_MARKERS, Name
 from controller.types import Json
 
 _log = logging.getLogger("epicycle")
 
 _CHECKPOINT_FILE = re.compile(
     r"ckpt-(0|[1-9][0-9]*)"
-    r"(\.json|\.saving|\.deleting|_temp|\.(index|data-[0-9]+-of-[0-9]+)(\.tempstate[0-9]+)?)"
+    r"(\.json|\.saving|\.uploading|\.deleting|_temp"
+    r"|\.(index|data-[0-9]+-of-[0-9]+)(\.tempstate[0-9]+)?)"
 )
 
 
@@ -81,11 +82,13 @@ class CheckpointStore:
         """Clears away what a crash left, and what `newest_intact` found damaged."""
         for step, names in self._files_by_step().items():
             if f"ckpt-{step}.json" in names and step not in self._problems:
-                # A rename that copies, as on an object store, can leave both names.
+                # In a bucket, a marker goes only after the manifest has come.
                 self._remove([name for name in names if _is_marker(name)])
                 self._remove([name for name in names if name.endswith("_temp")])
             elif f"ckpt-{step}.deleting" in names:
                 self._remove(names)
+            elif f"ckpt-{step}.uploading" in names and f"ckpt-{step}.json" not in names:
+                self._remove(names)  # It was never committed, and moving it would be slow.
             elif f"ckpt-{step}.saving" in names:
                 self._set_aside(step, names, "it was half written")
             elif step in self._problems:
@@ -187,7 +190,8 @@ class CheckpointStore:
             earlier = [*elsewhere, *self._all_but(())]
             staying = [*elsewhere, *self._all_but(surplus)]
             return write.write_sharing(prefix, earlier=earlier, staying=staying)
-        write(prefix)
+        with files.writable_folder(self.directory) as folder:
+            write(os.path.join(folder, os.path.basename(prefix)))
         return None
 
     def _all_but(self, steps: Collection[int]) -> list[Checkpoint]:
@@ -269,7 +273,7 @@ def copy(checkpoint: Checkpoint, directory: str, state: Json) -> Checkpoint:
 
 
 def _is_marker(name: str) -> bool:
-    return name.endswith((".saving", ".deleting"))
+    return name.endswith(CHECKPOINT_MARKERS)
 
 
 def _markers_last(names: list[str]) -> list[str]:

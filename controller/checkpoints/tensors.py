@@ -44,7 +44,7 @@ class TensorReader:
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        reader = tf.compat.v1.train.NewCheckpointReader(prefix)
+        reader = tf.compat.v1.train.NewCheckpointReader(manifest.readable_prefix(prefix))
         self.dtypes: dict[str, tf.DType] = reader.get_variable_to_dtype_map()
         self.shapes: dict[str, list[int]] = reader.get_variable_to_shape_map()
         self._stored_as: dict[str, str] = {}  # It has the key in the file of each renamed tensor.
@@ -87,7 +87,7 @@ class TensorReader:
     def _restore(self, keys: list[str]) -> Iterator[tuple[str, tf.Tensor]]:
         with tf.device("cpu:0"):
             tensors = tf.raw_ops.RestoreV2(
-                prefix=self.prefix,
+                prefix=manifest.readable_prefix(self.prefix),
                 tensor_names=[self._stored_as.get(key, key) for key in keys],
                 shape_and_slices=[""] * len(keys),
                 dtypes=[self.dtypes[key] for key in keys],
@@ -140,7 +140,8 @@ def verify(checkpoint: manifest.Checkpoint) -> None:
     """Raises DamagedCheckpoint unless every byte is as it was committed."""
     checkpoint.require_sizes()
     # The index goes first: it holds the checksums of the data, and a bad one can crash the reader.
-    if manifest.sha256(files.read(checkpoint.prefix + ".index")) != checkpoint.index_sha256:
+    index = files.read(manifest.readable_prefix(checkpoint.prefix) + ".index")
+    if manifest.sha256(index) != checkpoint.index_sha256:
         raise DamagedCheckpoint(f"ckpt-{checkpoint.step}.index fails its checksum")
     try:
         reader = TensorReader(checkpoint.prefix)

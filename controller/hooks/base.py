@@ -23,7 +23,8 @@ class State:
       metrics: The training averages ("loss") and the latest evaluation ("validation/loss").
       model_dir: The run directory.
       status: "running", or in `on_end` "complete", "stopped early", "interrupted" or "failed".
-      checkpoint: In `on_checkpoint`, the prefix of the checkpoint that was committed.
+      checkpoint: In `on_checkpoint`, the prefix of the checkpoint that was saved. For a run in a
+        bucket it is that of the local copy, since the upload may not have ended.
       config: Each setting's value, by its name in gin: `config["Solver.base_learning_rate"]`.
       optimizer: The Keras optimizer, or the dict of them that `build_optimizer` returned.
       request_stop: Called with a reason, ends the run at this boundary.

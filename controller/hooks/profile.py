@@ -1,5 +1,6 @@
 """Captures a trace for TensorBoard's profiler."""
 
+import contextlib
 import logging
 import os
 
@@ -11,7 +12,7 @@ from controller.policy import durations
 from controller.policy.cadence import Cadence
 from controller.policy.durations import StepConverter
 from controller.records.logs.metrics import TRAIN_SPLIT
-from controller.support import checks
+from controller.support import checks, files
 
 _log = logging.getLogger("epicycle")
 
@@ -30,6 +31,7 @@ class ProfileHook(Hook):
             durations.checked("ProfileHook.stop_step", stop_step),
         ]
         self._is_tracing = False
+        self._staging = contextlib.ExitStack()
         super().__init__(at_steps=[start_step, stop_step])
         if all(isinstance(bound, int) for bound in self._range):
             self._count_steps(StepConverter(None))  # Plain steps can be checked at once.
@@ -52,8 +54,10 @@ class ProfileHook(Hook):
         """Starts or stops the profiler, unless it is already as wanted."""
         folder = os.path.join(state.model_dir, TRAIN_SPLIT)
         if wanted and not self._is_tracing:
-            tf.profiler.experimental.start(folder)
+            local_folder = self._staging.enter_context(files.writable_folder(folder))
+            tf.profiler.experimental.start(local_folder)
         elif self._is_tracing and not wanted:
-            tf.profiler.experimental.stop()
+            with self._staging:
+                tf.profiler.experimental.stop()
             _log.info("Saved a profile up to step %d in %s.", state.step, folder)
         self._is_tracing = wanted

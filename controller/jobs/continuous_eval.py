@@ -14,14 +14,12 @@ from controller.records.journal import Journal
 from controller.records.logs import split_log
 from controller.records.ranking import best
 from controller.records.ranking.scores import Scores
-from controller.support import files
 from controller.support.messages import describe_metrics
 from controller.support.stopping import StopToken
 
 _log = logging.getLogger("epicycle")
 
-_LOCAL_POLL_SECS = 0.2
-_REMOTE_POLL_SECS = 5
+_POLL_SECS = 0.2
 
 
 class ContinuousEvaluator:
@@ -66,8 +64,7 @@ class ContinuousEvaluator:
                 _log.info("No new checkpoint in %g s (EvalHook.continuous_timeout_secs).", timeout)
                 return
             else:
-                is_local = files.is_local(self._directory)
-                time.sleep(_LOCAL_POLL_SECS if is_local else _REMOTE_POLL_SECS)
+                time.sleep(_POLL_SECS)
 
     def _drop_stale_scores(self, record: Journal) -> None:
         """Opens the logs afresh after each new launch, without the rows that no longer stand.

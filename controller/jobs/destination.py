@@ -90,7 +90,7 @@ def _upload(folder: str, target: str) -> None:
         if files.is_directory(path):
             _upload(path, os.path.join(target, name))
         else:
-            files.write(os.path.join(target, name), files.read(path))
+            files.copy(path, os.path.join(target, name))
 
 
 def _draft_path(folder: str) -> str:

@@ -8,7 +8,7 @@ import orbit
 import tensorflow as tf
 
 from controller.checkpoints import nests
-from controller.checkpoints.manifest import Checkpoint
+from controller.checkpoints.manifest import Checkpoint, readable_prefix
 from controller.compat.variables import tf_variable
 from controller.errors import ConfigError
 from controller.records.checkpoint_state import CheckpointState
@@ -109,7 +109,8 @@ class _PlainTrainer(Trainer):
         if not state or "totals" not in state:
             raise ConfigError(f"{checkpoint.prefix} was not saved from a hand-written trainer.")
         try:
-            self._checkpoint.read(checkpoint.prefix).assert_existing_objects_matched()
+            prefix = readable_prefix(checkpoint.prefix)
+            self._checkpoint.read(prefix).assert_existing_objects_matched()
         except (AssertionError, ValueError) as error:
             raise ConfigError(f"{checkpoint.prefix} does not fit: {error}") from error
         self.step.assign(checkpoint.step)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import tensorflow as tf
 
-from controller.checkpoints.manifest import Checkpoint
+from controller.checkpoints.manifest import Checkpoint, readable_prefix
 from controller.errors import ConfigError, RunError
 from controller.hooks import dispatch
 from controller.hooks.base import Hook, State
@@ -308,8 +308,9 @@ class OuterLoop:
         )
 
         def report(checkpoint: Checkpoint) -> None:
+            prefix = readable_prefix(checkpoint.prefix)
             for hook in self._hooks:
-                hook.on_checkpoint(dataclasses.replace(hook_view, checkpoint=checkpoint.prefix))
+                hook.on_checkpoint(dataclasses.replace(hook_view, checkpoint=prefix))
 
         self._saver.save(self._progress.step, state, hook_tensors, on_commit=report)
 

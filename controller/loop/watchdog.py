@@ -11,7 +11,7 @@ from collections.abc import Callable
 from controller.policy.stillness import StallTimer
 from controller.records import journal
 from controller.records.directory import RunDirectory
-from controller.support import stopping
+from controller.support import files, stopping
 from controller.support.messages import describe_secs
 from controller.support.stopping import StopToken
 
@@ -167,6 +167,7 @@ class Watchdog:
                 _log.warning("It will resume from step %s.", f"{newest.step if newest else 0:,}")
                 status = journal.FAILED if stop.has_failed else journal.INTERRUPTED
                 run.record_ending(status, stop.reason)
+                files.wait_for_upload(run.path)
         finally:
             stopping.exit_now(stop.exit_code)
 

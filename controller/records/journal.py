@@ -179,9 +179,9 @@ class Journal:
 
     def is_live(self, directory: str) -> bool:
         """Returns whether a trainer is running in the directory."""
-        if files.is_local(directory):
+        if locks.are_possible_in(directory):
             return locks.has_trainer(directory)
-        # An object store has no locks, so the heartbeat has to tell.
+        # The file system of a plugin has no locks, so the heartbeat has to tell.
         if self.status != RUNNING:
             return False
         return time.time() - self.launches[-1].updated < 3 * heartbeat_secs(directory)
@@ -214,4 +214,4 @@ def journal_path(directory: str) -> str:
 
 def heartbeat_secs(directory: str) -> float:
     """Returns how often a live trainer writes the journal."""
-    return 1.0 if files.is_local(directory) else 60.0
+    return 1.0 if locks.are_possible_in(directory) else 60.0

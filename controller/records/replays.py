@@ -15,7 +15,7 @@ _MAX_STEPS_SHOWN = 20
 
 def folder(directory: str, step: int | str = "") -> str:
     """Returns the folder of one step's replay, or with no step that of them all."""
-    return os.path.join(directory, Name.REPLAYS, str(step))
+    return os.path.join(directory, Name.REPLAYS, str(step)).rstrip("/")
 
 
 def standing(directory: str, record: Journal) -> dict[int, Checkpoint]:

@@ -24,8 +24,8 @@ def locked(directory: str) -> contextlib.AbstractContextManager[None]:
 
 def require_usable(directory: str) -> None:
     """Raises unless the directory can hold a sweep."""
-    if not files.is_local(directory):
-        raise ConfigError("A sweep needs locks, so --model_dir cannot be in an object store.")
+    if not locks.are_possible_in(directory):
+        raise ConfigError("A sweep needs locks, so --model_dir must be a folder, s3:// or gs://.")
     if files.exists(journal_path(directory)):
         raise ConfigError(f"{directory} holds a run. Give the sweep a --model_dir of its own.")
 

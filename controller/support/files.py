@@ -1,7 +1,6 @@
-"""Reads and writes files, alike on a disk and on an object store.
+"""Reads and writes files, alike on a disk and in a bucket.
 
-A path with a scheme goes through `tf.io.gfile`. A local one goes to the operating system, which
-can sync and append, and spares `--mode=status` the import of TensorFlow.
+A local path goes to the operating system, and one with a scheme to its `storage`.
 """
 
 import contextlib
@@ -12,12 +11,14 @@ import stat
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
-from types import ModuleType
-from typing import IO, BinaryIO
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
 
 from controller.errors import ConfigError, FileError, RunError, WriteError
 from controller.support import tf_errors
+from controller.support.storage import registry
+from controller.support.storage.connections import is_bucket
+from controller.support.storage.registry import storage_of
 
 # TensorFlow finds a checkpoint's files by pattern, and no escaping gets these through.
 _PATTERN_CHARACTERS = "[*?\\"
@@ -55,7 +56,10 @@ def is_local(path: str) -> bool:
 def resolve(path: str | os.PathLike[str]) -> str:
     """Returns a local path as an absolute one, and a URL without any slash at its end."""
     path = os.fspath(path).removeprefix("file://")
-    return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path.rstrip("/")
+    if is_local(path):
+        return os.path.abspath(os.path.expanduser(path))
+    scheme, _, rest = path.partition("://")
+    return f"{scheme}://{rest.rstrip('/')}"
 
 
 def checkpoint_directory(path: str | os.PathLike[str]) -> str:
@@ -78,62 +82,82 @@ def checkpoint_directory(path: str | os.PathLike[str]) -> str:
             )
         if not os.path.isdir(existing):
             raise ConfigError(f"{existing} is a file, where a directory is needed.")
+    elif is_bucket(path):
+        _require_access(path)
     return path
+
+
+def _require_access(directory: str) -> None:
+    """Refuses a bucket that does not exist, or credentials that its store does not take."""
+    try:
+        is_directory(directory)
+    except FileError as error:
+        if error.exit_code == ConfigError.exit_code:
+            raise ConfigError(error.message) from error
+        raise
 
 
 def exists(path: str) -> bool:
     with reading(path):
-        return _local_mode(path) is not None if is_local(path) else _gfile(path).exists(path)
+        return _local_mode(path) is not None if is_local(path) else storage_of(path).exists(path)
 
 
 def is_directory(path: str) -> bool:
     with reading(path):
         if is_local(path):
             return stat.S_ISDIR(_local_mode(path) or 0)
-        return _gfile(path).isdir(path)
+        return storage_of(path).is_directory(path)
 
 
 def list_names(directory: str) -> list[str]:
     """Returns the sorted names in `directory`, or none if it does not exist."""
-    if not exists(directory):
-        return []
     with reading(directory):
-        file_system = os if is_local(directory) else _gfile(directory)
-        names = file_system.listdir(directory)
-    return sorted(name.rstrip("/") for name in names)
+        if is_local(directory):
+            return sorted(os.listdir(directory)) if exists(directory) else []
+        return sorted(storage_of(directory).list_names(directory.rstrip("/")))
 
 
 def size(path: str) -> int:
-    with reading(path):
-        return os.path.getsize(path) if is_local(path) else _gfile(path).stat(path).length
+    found = version(path)
+    if found is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    return found[0]
 
 
 def version(path: str) -> tuple[int, int] | None:
     """Returns a file's size and the time of its last change in nanoseconds, or None if absent."""
-    if not exists(path):
-        return None
     with reading(path):
-        if is_local(path):
-            local = os.stat(path)
-            return local.st_size, local.st_mtime_ns
-        remote = _gfile(path).stat(path)
-        return remote.length, remote.mtime_nsec
+        if not is_local(path):
+            return storage_of(path).version(path)
+        if not exists(path):
+            return None
+        local = os.stat(path)
+        return local.st_size, local.st_mtime_ns
 
 
 def read(path: str) -> bytes:
-    with reading(path), _open(path, "rb") as file:
-        return file.read()
+    with reading(path):
+        if not is_local(path):
+            return storage_of(path).read(path)
+        with open(path, "rb") as file:
+            return file.read()
 
 
 def open_for_reading(path: str) -> BinaryIO:
     """Opens a file without a buffer, for reads at scattered offsets."""
-    return open(path, "rb", buffering=0) if is_local(path) else _gfile(path).GFile(path, "rb")
+    if is_local(path):
+        return open(path, "rb", buffering=0)
+    return storage_of(path).open_for_reading(path)
 
 
 def write(path: str, content: bytes) -> None:
-    """Writes a file in place, so a crash can leave part of `content`."""
-    with writing(path), _open(path, "wb") as file:
-        file.write(content)
+    """Writes a file. On a disk it does so in place, and a crash can leave part of `content`."""
+    with writing(path):
+        if not is_local(path):
+            storage_of(path).write(path, content)
+            return
+        with open(path, "wb") as file:
+            file.write(content)
 
 
 def replace(path: str, content: bytes, *, writer: str = "") -> None:
@@ -141,6 +165,9 @@ def replace(path: str, content: bytes, *, writer: str = "") -> None:
 
     Processes that may replace one file at once each give a `writer` of their own.
     """
+    if not is_local(path):
+        write(path, content)
+        return
     directory, name = os.path.split(path)
     # TensorBoard would read a draft with "tfevents" in its name.
     draft = os.path.join(directory, f".{name.replace('tfevents', 'draft')}{writer}.draft")
@@ -168,10 +195,54 @@ def drafting(path: str) -> Iterator[str]:
         if is_local(path):
             rename(draft, path)
         else:
-            with writing(path):
-                _gfile(path).copy(draft, path, overwrite=True)
+            copy(draft, path)
     finally:
         remove(draft)
+
+
+def readable_folder(paths: Sequence[str]) -> str:
+    """Returns a folder from which TensorFlow can read these files of one directory.
+
+    Files in a bucket are fetched, unless this process has them already.
+    """
+    if is_local(paths[0]):
+        return os.path.dirname(paths[0])
+    with reading(paths[0]):
+        return storage_of(paths[0]).readable_folder(paths)
+
+
+@contextlib.contextmanager
+def writable_folder(directory: str) -> Iterator[str]:
+    """Yields a folder for TensorFlow to write to. After the block, its files are in `directory`."""
+    if is_local(directory):
+        yield directory
+        return
+    with contextlib.ExitStack() as staging:
+        with writing(directory):
+            folder = staging.enter_context(storage_of(directory).writable_folder(directory))
+        yield folder
+        with writing(directory):
+            staging.close()
+
+
+def appendable_path(path: str) -> str:
+    """Returns a local path by which a library can append to a file. A bucket must be leased."""
+    mirror = registry.mirror_of(path)
+    with writing(path):
+        return mirror.local_file(path) if mirror else path
+
+
+def wait_for_upload(directory: str) -> None:
+    """Returns once other processes can read all that this one has written to a run."""
+    if mirror := registry.mirror_of(directory):
+        mirror.uploader.flush()
+
+
+def refresh(directory: str) -> None:
+    """Makes sure that later reads see what other processes have written to a run by now."""
+    if mirror := registry.mirror_of(directory):
+        with reading(directory):
+            mirror.uploader.refresh()
 
 
 def unique_name() -> str:
@@ -180,17 +251,17 @@ def unique_name() -> str:
 
 
 def append(path: str, content: bytes) -> None:
-    """Adds to the end of a file. On an object store, that rewrites the whole file."""
-    if is_local(path):
-        with writing(path), open(path, "ab") as file:
+    """Adds to the end of a file. An object in a bucket is sent again whole."""
+    with writing(path):
+        if not is_local(path):
+            storage_of(path).append(path, content)
+            return
+        with open(path, "ab") as file:
             file.write(content)
-    else:
-        earlier = read(path) if exists(path) else b""
-        replace(path, earlier + content)
 
 
 def sync(path: str) -> None:
-    """Flushes a file, or a directory's entries, to disk. Object stores do so on close."""
+    """Flushes a file, or a directory's entries, to disk."""
     if is_local(path):
         with writing(path):
             descriptor = os.open(path, os.O_RDONLY)
@@ -206,7 +277,7 @@ def rename(source: str, target: str) -> None:
         if is_local(source):
             os.replace(source, target)
         else:
-            _gfile(source).rename(source, target, overwrite=True)
+            storage_of(source).rename(source, target)
 
 
 def copy(source: str, target: str) -> None:
@@ -214,8 +285,13 @@ def copy(source: str, target: str) -> None:
     with writing(target):
         if is_local(source) and is_local(target):
             shutil.copyfile(source, target)
+        elif is_local(source):
+            storage_of(target).upload(source, target)
+        elif is_local(target):
+            storage_of(source).download(source, target)
         else:
-            _gfile(target if is_local(source) else source).copy(source, target, overwrite=True)
+            with drafting(target) as draft:
+                copy(source, draft)
 
 
 def link(source: str, target: str) -> bool:
@@ -259,23 +335,22 @@ def make_directory(path: str) -> None:
         if is_local(path):
             os.makedirs(path, exist_ok=True)
         else:
-            _gfile(path).makedirs(path)
+            storage_of(path).make_directory(path)
 
 
 def make_new_directory(path: str) -> bool:
     """Makes a directory, and returns False if it was there already.
 
-    On a disk, only one of several processes gets True.
+    Only one of several processes gets True.
     """
     if exists(path):
         return False
     make_directory(os.path.dirname(path))
     with writing(path):
+        if not is_local(path):
+            return storage_of(path).make_new_directory(path)
         try:
-            if is_local(path):
-                os.mkdir(path)
-            else:
-                make_directory(path)
+            os.mkdir(path)
         except FileExistsError:
             return False
     return True
@@ -283,15 +358,13 @@ def make_new_directory(path: str) -> bool:
 
 def remove(path: str) -> None:
     """Removes a file or a whole directory, if it is there."""
-    if not exists(path):
-        return
     with writing(path):
-        if is_directory(path):
-            remove_tree = shutil.rmtree if is_local(path) else _gfile(path).rmtree
-            remove_tree(path)
-        else:
-            remove_file = os.remove if is_local(path) else _gfile(path).remove
-            remove_file(path)
+        if not is_local(path):
+            storage_of(path).remove(path.rstrip("/"))
+        elif is_directory(path):
+            shutil.rmtree(path)
+        elif exists(path):
+            os.remove(path)
 
 
 def reading(path: str) -> contextlib.AbstractContextManager[None]:
@@ -341,22 +414,3 @@ def _local_mode(path: str) -> int | None:
         if error.errno in _ABSENT:
             return None
         raise
-
-
-def _open(path: str, mode: str) -> IO[bytes]:
-    return open(path, mode) if is_local(path) else _gfile(path).GFile(path, mode)
-
-
-def _gfile(path: str) -> ModuleType:
-    """Returns `tf.io.gfile`, and refuses a path whose scheme it does not know."""
-    import tensorflow as tf
-
-    scheme = path.partition("://")[0]
-    known = tf.io.gfile.get_registered_schemes()
-    if scheme not in known:
-        listed = ", ".join(f"{name}://" for name in sorted(known) if name)
-        raise ConfigError(
-            f"TensorFlow has no file system for {path}. It has {listed}. Mount the store as a "
-            f"folder, or import a plugin that registers {scheme}://."
-        )
-    return tf.io.gfile

@@ -2,6 +2,9 @@
 
 import enum
 
+# A file with one of these endings shows that its checkpoint was being changed.
+CHECKPOINT_MARKERS = (".saving", ".uploading", ".deleting")
+
 
 class Name(enum.StrEnum):
     """A file or a folder at the top of a run directory."""

@@ -9,13 +9,16 @@ import fcntl
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from controller.errors import ConfigError, FileError
 from controller.support import files
+from controller.support.storage import lease, registry
+from controller.support.storage.connections import is_bucket
 
 _TRAINING = ".training.lock"
 _EVALUATION = ".evaluation.lock"
+_SWEEP = ".sweep.lease"
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _RETRY_SECS = 0.02
 _MAX_TRIES = 10
@@ -24,26 +27,40 @@ _log = logging.getLogger("epicycle")
 _held: set[int] = set()  # The descriptors of the lock files that this process has open.
 
 
+def are_possible_in(directory: str) -> bool:
+    """Returns whether the directory has locks. One on a file system of TensorFlow's has none."""
+    return files.is_local(directory) or is_bucket(directory)
+
+
 def training_lock(directory: str) -> contextlib.AbstractContextManager[None]:
     """Holds the right to train in `directory`, or raises a ConfigError if another process does."""
-    return _lock(directory, _TRAINING, _second_trainer(directory))
+    return for_trainer(directory, evaluates=False)
 
 
 @contextlib.contextmanager
 def for_trainer(directory: str, evaluates: bool) -> Iterator[None]:
     """Holds the training lock, and also the evaluation lock for a trainer that `evaluates`."""
-    scores_lock = evaluation_lock(directory) if evaluates else contextlib.nullcontext()
-    with training_lock(directory), scores_lock:
+    refusals = {_TRAINING: _second_trainer(directory)}
+    if evaluates:
+        refusals[_EVALUATION] = _second_evaluator(directory)
+    with _exclusive(directory, refusals, is_sole_writer=evaluates):
         yield
 
 
 def evaluation_lock(directory: str) -> contextlib.AbstractContextManager[None]:
     """Holds the right to record evaluations, or raises a ConfigError if another process does."""
+    return _exclusive(directory, {_EVALUATION: _second_evaluator(directory)}, is_sole_writer=False)
+
+
+def for_sweep(directory: str) -> contextlib.AbstractContextManager[None]:
+    """Keeps other processes out of a sweep in a bucket. On a disk, any number may share one."""
+    if not is_bucket(directory):
+        return contextlib.nullcontext()
     refusal = ConfigError(
-        f"Another process is recording evaluations in {directory}. Only one may: run the trainer "
-        "with --mode=train, beside a single --mode=continuous_eval."
+        f"Another process is running the sweep in {directory}. In a bucket, only one may."
     )
-    return _lock(directory, _EVALUATION, refusal)
+    # What a trial writes is looked for when it has ended.
+    return _exclusive(directory, {_SWEEP: refusal}, is_sole_writer=True)
 
 
 @contextlib.contextmanager
@@ -65,6 +82,9 @@ def waiting_for(directory: str, name: str) -> Iterator[None]:
 def has_trainer(directory: str) -> bool:
     """Returns whether a trainer is running. It writes nothing, so any directory can be asked."""
     path = os.path.join(directory, _TRAINING)
+    if is_bucket(path):
+        with files.reading(path):
+            return lease.seems_held(path)
     if not files.is_local(path) or not os.path.exists(path):
         return False
     with files.reading(path), open(path, "rb") as file:
@@ -73,7 +93,10 @@ def has_trainer(directory: str) -> bool:
 
 def refuse_second_trainer(directory: str) -> None:
     """Raises a ConfigError if a trainer is running in `directory`."""
-    if has_trainer(directory):
+    if is_bucket(directory):
+        with _refusing_if_unwritable(directory):
+            lease.wait_until_free(os.path.join(directory, _TRAINING), _second_trainer(directory))
+    elif has_trainer(directory):
         raise _second_trainer(directory)
 
 
@@ -81,6 +104,32 @@ def _second_trainer(directory: str) -> ConfigError:
     return ConfigError(
         f"Another trainer is running in {directory}. Stop it, or choose another --model_dir."
     )
+
+
+def _second_evaluator(directory: str) -> ConfigError:
+    return ConfigError(
+        f"Another process is recording evaluations in {directory}. Only one may: run the trainer "
+        "with --mode=train, beside a single --mode=continuous_eval."
+    )
+
+
+@contextlib.contextmanager
+def _exclusive(
+    directory: str, refusals: Mapping[str, ConfigError], *, is_sole_writer: bool
+) -> Iterator[None]:
+    """Holds each lock that `refusals` names, or raises the refusal of one that is taken.
+
+    In a bucket the locks are leases, and leaving the block waits for the upload.
+    """
+    with contextlib.ExitStack() as held:
+        if is_bucket(directory):
+            leased = registry.leased(directory, refusals, follows_others=not is_sole_writer)
+            with _refusing_if_unwritable(directory):
+                held.enter_context(leased)
+        else:
+            for name, refusal in refusals.items():
+                held.enter_context(_lock(directory, name, refusal))
+        yield
 
 
 @contextlib.contextmanager
@@ -103,22 +152,30 @@ def _lock(directory: str, name: str, refusal: ConfigError) -> Iterator[None]:
 @contextlib.contextmanager
 def _opened(directory: str, name: str) -> Iterator[int]:
     """Yields the descriptor of a lock file, which it creates if need be."""
-    try:
-        with files.writing(directory):
-            os.makedirs(directory, exist_ok=True)
-            descriptor = os.open(os.path.join(directory, name), os.O_RDWR | os.O_CREAT, 0o666)
-    except FileNotFoundError as error:
-        raise ConfigError(f"Cannot write to {directory}: {error.strerror}.") from error
-    except FileError as error:
-        if error.exit_code == ConfigError.exit_code:
-            raise ConfigError(error.message) from error
-        raise
+    with _refusing_if_unwritable(directory):
+        path = files.appendable_path(os.path.join(directory, name))
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     _held.add(descriptor)
     try:
         yield descriptor
     finally:
         _held.discard(descriptor)
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _refusing_if_unwritable(directory: str) -> Iterator[None]:
+    """Turns a failure to write into a ConfigError, if another launch would fail likewise."""
+    try:
+        with files.writing(directory):
+            yield
+    except FileNotFoundError as error:
+        raise ConfigError(f"Cannot write to {directory}: {error.strerror}.") from error
+    except FileError as error:
+        if error.exit_code == ConfigError.exit_code:
+            raise ConfigError(error.message) from error
+        raise
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:

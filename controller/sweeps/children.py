@@ -11,8 +11,10 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from controller.display.console import printing_messages
 from controller.errors import ConfigError, EpicycleError
 from controller.support import stopping, threads
+from controller.support.storage import connections
 
 # Puts a child's question to its parent, and returns the answer. Both must be picklable.
 Ask = Callable[[Any], Any]
@@ -41,7 +43,7 @@ class Child:
     """
 
     def __init__(self, work: Callable[[Ask], object], log_path: str | None = None) -> None:
-        context = multiprocessing.get_context("fork")
+        context = _forking_context()
         self._pipe, childs_end = context.Pipe()
         self._process = context.Process(target=_run, args=(work, childs_end, log_path))
         self._process.start()
@@ -77,6 +79,14 @@ class Child:
         return ChildOutcome()
 
 
+def _forking_context() -> Any:
+    """Returns what forks a child. A bucket's client does not survive a fork of this process."""
+    if not connections.has_connected():
+        return multiprocessing.get_context("fork")
+    multiprocessing.set_forkserver_preload(["controller.sweeps.preloading"])
+    return multiprocessing.get_context("forkserver")
+
+
 def _run(work: Callable[[Ask], object], pipe: Connection, log_path: str | None) -> None:
     """Does the work in the child, sends the outcome to the parent, and exits."""
 
@@ -88,7 +98,8 @@ def _run(work: Callable[[Ask], object], pipe: Connection, log_path: str | None) 
     if log_path:
         _redirect_output(log_path)
     try:
-        outcome = ChildOutcome(result=work(ask))
+        with printing_messages():
+            outcome = ChildOutcome(result=work(ask))
     except EpicycleError as error:
         kind = ConfigError if error.exit_code == ConfigError.exit_code else type(error)
         outcome = ChildOutcome(error=kind(error.message))

@@ -209,7 +209,7 @@ def _open_database(url: str) -> optuna.storages.BaseStorage:
 
 
 def _open_journal_file(directory: str) -> optuna.storages.BaseStorage:
-    path = os.path.join(directory, "optuna.journal")
+    path = files.appendable_path(os.path.join(directory, "optuna.journal"))
     lock: Any = _JournalLock(directory)
     lock.acquire()
     try:

@@ -160,10 +160,14 @@ class Sweeper:
         work = functools.partial(
             trial_process.run, self._config_source, values, folder, self._secs_left()
         )
-        self._child = Child(work, _log_path(folder))
+        files.wait_for_upload(self._directory)  # The study lists a trial before that has files.
+        self._child = Child(work, files.appendable_path(_log_path(folder)))
         if self._stop_token.is_requested():  # The request came before there was a child to stop.
             self._child.stop()
-        return self._child.wait(answer=functools.partial(self._study.should_prune, trial.number))
+        answer = functools.partial(self._study.should_prune, trial.number)
+        outcome = self._child.wait(answer=answer)
+        files.refresh(self._directory)
+        return outcome
 
     def _secs_left(self) -> float | None:
         if self._deadline == math.inf:

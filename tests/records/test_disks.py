@@ -99,7 +99,7 @@ def test_output_replaces_nothing_of_the_users(launch, trained, mode):
 @pytest.mark.parametrize("mode", [*MODES, "status", "plan"])
 def test_a_path_that_leads_nowhere(launch, mode):
     flags = {"mode": mode, "expect": 2} | ({"gin_file": None} if mode == "status" else {})
-    assert "no file system for s3://" in launch(model_dir="s3://bucket/run", **flags).err
+    assert "no file system for odd://" in launch(model_dir="odd://bucket/run", **flags).err
     Path("link").symlink_to("unmounted")
     assert "is a link to unmounted" in launch(model_dir="link", **flags).err
 

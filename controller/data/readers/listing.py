@@ -1,13 +1,12 @@
 """Finds the data files that some paths, folders and patterns stand for."""
 
 import dataclasses
+import fnmatch
 import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
-
-import tensorflow as tf
 
 from controller.data.readers import shards
 from controller.errors import ConfigError
@@ -90,11 +89,34 @@ def _matches(pattern: str, file_format: FileFormat) -> list[str]:
         within = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
         matches = [os.path.join(root, match) for match in within]
     else:
-        with files.reading(pattern):
-            matches = tf.io.gfile.glob(pattern)
+        matches = _remote_matches(pattern)
     folders = {match for match in matches if _is_folder(match)}
     inside = (path for folder in folders for path in _entries(folder, file_format))
     return sorted({*matches, *inside} - folders)
+
+
+def _remote_matches(pattern: str) -> list[str]:
+    """Returns the URLs that match a pattern, by the rules of `glob`."""
+    if not _WILDCARD.search(pattern):
+        return [pattern] if files.exists(pattern) else []
+    parent, name_pattern = os.path.split(pattern)
+    folders = [folder for folder in _remote_matches(parent) if _is_folder(folder)]
+    if name_pattern == "**":
+        return [path for folder in folders for path in (folder, *_all_below(folder))]
+    return [
+        os.path.join(folder, name)
+        for folder in folders
+        for name in fnmatch.filter(files.list_names(folder), name_pattern)
+        if name_pattern.startswith(".") or not name.startswith(".")
+    ]
+
+
+def _all_below(folder: str) -> Iterator[str]:
+    names = [name for name in files.list_names(folder) if not name.startswith(".")]
+    for path in (os.path.join(folder, name) for name in names):
+        yield path
+        if _is_folder(path):
+            yield from _all_below(path)
 
 
 def _recognised(candidates: Iterable[str], place: str, file_format: FileFormat) -> list[str]:

@@ -21,6 +21,8 @@ from rich.progress import Progress, TaskID
 from controller.data.readers import cache, compression, file_pool
 from controller.errors import ConfigError
 from controller.support import files
+from controller.support.storage import client
+from controller.support.storage.connections import is_bucket
 
 _log = logging.getLogger("epicycle")
 
@@ -28,6 +30,7 @@ _log = logging.getLogger("epicycle")
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _FRAMING = _HEADER.size + _FOOTER.size
+_MAX_BYTES_FETCHED = 1 << 30  # A larger data set in a bucket is read by ranges.
 _BYTES_SNIFFED = 4096  # The first header of a compressed file is within these.
 
 
@@ -36,7 +39,8 @@ class RecordIndex:
     """Where each record of some files is. A record's id is its number among those of all files.
 
     Attributes:
-      plain_paths: The files that are read. For a compressed one, that is a copy in the cache.
+      plain_paths: The files that are read. For a compressed one, that is a copy in the cache, and
+        for the files of a small data set in a bucket it is a local copy.
       versions: The size and the modification time of each file: [files, 2].
       counts: The number of records in each file.
       offsets: Where each record starts in its file.
@@ -66,8 +70,13 @@ class RecordIndex:
             arrays = {"versions": versions, **_build(paths, versions, label_key)}
             _store_cache(stored, arrays)
         files_and_kinds = zip(paths, versions.tolist(), arrays.pop("are_compressed"), strict=True)
+        is_small = versions[:, 0].sum() <= _MAX_BYTES_FETCHED
         plain_paths = [
-            compression.plain_copy(path, tuple(version)) if is_compressed else path
+            compression.plain_copy(path, tuple(version))
+            if is_compressed
+            else _local_copy(path)
+            if is_small
+            else path
             for path, version, is_compressed in files_and_kinds
         ]
         return cls(paths, plain_paths, **arrays)
@@ -93,13 +102,29 @@ class RecordIndex:
             self.lengths[ids].tolist(),
             strict=True,
         )
-        records = np.empty(len(ids), object)
-        for row, (number, version, offset, length) in enumerate(places):
+
+        def read_one(place: tuple[int, int, int, int]) -> bytes | None:
+            number, version, offset, length = place
             with file_pool.borrowed(self.plain_paths[number], version) as file:
-                records[row] = _read_record(file, offset, length)
-            if records[row] is None:
+                return _read_record(file, offset, length)
+
+        # Each record in a bucket takes a request, so they are all asked for at once.
+        each = client.in_parallel if self._is_in_a_bucket else map
+        records = np.empty(len(ids), object)
+        for row, record in enumerate(each(read_one, places)):
+            if record is None:
                 raise _damage_error(self.describe(ids[row]))
+            records[row] = record
         return records
+
+    @functools.cached_property
+    def _is_in_a_bucket(self) -> bool:
+        return any(map(is_bucket, self.plain_paths))
+
+
+def _local_copy(path: str) -> str:
+    """Fetches a file that is in a bucket. It returns the path to read, as for any other file."""
+    return os.path.join(files.readable_folder([path]), os.path.basename(path))
 
 
 def starts_with_record(path: str) -> bool:

@@ -38,12 +38,6 @@ def from_tfrecords(paths: listing.Paths, label_key: str | None = None) -> Source
         raise ConfigError(f"There are no records in {messages.some(found, 'file', limit=2)}.")
     if empty := [path for path, count in zip(found, index.counts, strict=True) if not count]:
         messages.warn_once(f"There are no records in {messages.some(empty, 'file', limit=2)}.")
-    if remote := [path for path in index.plain_paths if not files.is_local(path)]:
-        messages.warn_once(
-            f"from_tfrecords reads {os.path.dirname(remote[0])} one record at a time, and for each "
-            "an object store sends up to 64 MiB. Copy the files to a local disk first, or stream "
-            "them in build_inputs with tf.data.TFRecordDataset."
-        )
     return Source(Records(index), len(index.offsets), labels=index.labels if label_key else None)
 
 
@@ -67,7 +61,7 @@ class Records(Storage):
         return [lengths, *self._index.read(evenly_spaced(ids, _RECORDS_DIGESTED))]
 
     def choose_compared(self, ids: Ids) -> Iterable[np.ndarray]:
-        if not all(map(files.is_local, self._index.plain_paths)):  # There a read costs 64 MiB.
+        if not all(map(files.is_local, self._index.plain_paths)):  # Each read is a request.
             return ()
         ids = as_array(ids)
         affordable = _MAX_BYTES_COMPARED // max(int(self._index.lengths[ids].mean()), 1)

@@ -41,7 +41,7 @@ class _Marks:
         self._outlines: dict[str, list[int]] = {}  # A log has none while it is being written.
         self.sizes_to_keep: dict[str, int] = {}  # Up to here, a log has what others wrote.
         with contextlib.suppress(OSError, ValueError):
-            self._outlines, self.sizes_to_keep = json.loads(Path(self._path).read_text())
+            self._outlines, self.sizes_to_keep = json.loads(files.read(self._path))
 
     def changed_by_others(self, paths: Iterable[str] | None = None) -> list[str]:
         """Returns those logs, by default of all, that are no longer as the callbacks left them."""
@@ -65,11 +65,13 @@ class _Marks:
             self._save()
 
     def _save(self) -> None:
-        """Writes in place, since replacing a file in each step is slow. So is an object store."""
-        if files.is_local(self._path):
-            content = json.dumps([self._outlines, self.sizes_to_keep]).encode()
-            with io.FileIO(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
-                file.write(content.ljust(os.path.getsize(self._path)))
+        """Writes in place, since replacing a file in each step is slow."""
+        content = json.dumps([self._outlines, self.sizes_to_keep]).encode()
+        if not files.is_local(self._path):
+            files.write(self._path, content)
+            return
+        with io.FileIO(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+            file.write(content.ljust(os.path.getsize(self._path)))
 
 
 class LogCopies:

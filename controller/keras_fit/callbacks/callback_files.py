@@ -12,7 +12,6 @@ import logging
 import mmap
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -82,7 +81,7 @@ class CallbackFiles:
     """
 
     def __init__(self, directory: str, callbacks: Iterable[Callback]) -> None:
-        self._outputs = list(_outputs_of(callbacks)) if files.is_local(directory) else []
+        self._outputs = list(_outputs_of(callbacks))
         self._root = os.path.join(directory, Name.FITS, "files")
 
     def keep(self, step: int, saved_files: Callable[[Callback], list[str]]) -> None:
@@ -94,7 +93,7 @@ class CallbackFiles:
         for output in self._outputs:
             if output.path is None:
                 paths = list(filter(os.path.isfile, saved_files(output.callback)))
-            elif output.is_series and not os.path.exists(self._shared_marker(output)):
+            elif output.is_series and not files.exists(self._shared_marker(output)):
                 paths = []
             else:
                 paths = output.existing_files()
@@ -132,7 +131,7 @@ class CallbackFiles:
         root = os.path.join(self._root, "displaced")
         for name in files.list_names(root):
             note = os.path.join(root, name, _PATHS)
-            if os.path.isfile(note):
+            if files.exists(note):
                 (path,) = json.loads(files.read(note))
                 _copy(os.path.join(root, name, "0"), path)
         files.remove(root)
@@ -140,14 +139,15 @@ class CallbackFiles:
     def _kept_paths(self, step: int, output: _Output) -> list[str] | None:
         """Returns where the copies came from, or None if the call had no such output."""
         note = os.path.join(self._kept_folder(step, output), _PATHS)
-        return json.loads(files.read(note)) if os.path.isfile(note) else None
+        return json.loads(files.read(note)) if files.exists(note) else None
 
     def _put_back(self, kept: str, path: str, has_unfinished_call: bool) -> None:
+        kept = os.path.join(files.readable_folder([kept]), os.path.basename(kept))
         if os.path.isfile(path):
-            if filecmp.cmp(kept, path, shallow=False):
+            if files.is_local(kept) and filecmp.cmp(kept, path, shallow=False):
                 return
             displaced = os.path.join(self._root, "displaced", digests.of_parts(portable(path)))
-            if has_unfinished_call and not os.path.exists(os.path.join(displaced, _PATHS)):
+            if has_unfinished_call and not files.exists(os.path.join(displaced, _PATHS)):
                 _copy_all([path], displaced)  # It may be that call's best so far.
         _copy(kept, path)
 
@@ -214,6 +214,5 @@ def _copy_all(paths: Sequence[str], folder: str) -> None:
 
 
 def _copy(source: str, target: str) -> None:
-    files.make_directory(os.path.dirname(os.path.abspath(target)))
-    with files.drafting(os.path.abspath(target)) as draft, files.writing(target):
-        shutil.copyfile(source, draft)
+    with files.drafting(os.path.abspath(target) if files.is_local(target) else target) as draft:
+        files.copy(source, draft)

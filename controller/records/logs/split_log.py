@@ -53,8 +53,9 @@ class SplitLog:
             # TensorBoard needs them in order, so if one is missing all are written again.
             _filter_events(folder, lambda event: not events.is_of_a_row(event))
             rewritten = [event for row in rows for event in events.of_row(row)]
+        self._staging = contextlib.ExitStack()
         with files.writing(folder):
-            writer.open(folder)
+            writer.open(self._staging.enter_context(files.writable_folder(folder)))
         next_step = max(self.last_step, events_up_to) + 1
         self._write_events([*rewritten, *events.restart_at(next_step)])
 
@@ -78,7 +79,7 @@ class SplitLog:
             files.sync(self._path)
 
     def close(self) -> None:
-        with files.writing(self._folder):
+        with self._staging, files.writing(self._folder):
             self._writer.close()
 
     def _write_events(self, serialized: Iterable[bytes]) -> None:
