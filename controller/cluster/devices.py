@@ -20,6 +20,11 @@ def gpus() -> list[str]:
     return [f"/gpu:{number}" for number in range(count)]
 
 
+def is_on_cpu() -> bool:
+    """Returns whether this process sees no accelerator."""
+    return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+
+
 def split_cpu(count: int) -> bool:
     """Splits the CPU into `count` devices if it has fewer, and returns whether there are enough.
 

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import tensorflow as tf
 
+from controller.cluster import devices
 from controller.compat import functions_private
 from controller.engine.kernels import batch_norm, updates
 from controller.types import Optimizer
@@ -53,14 +53,9 @@ def tracing_with(kernels: Kernels, optimizers: Iterable[Optimizer]) -> Iterator[
     with contextlib.ExitStack() as patches:
         if kernels is not Kernels.STOCK:
             patches.enter_context(updates.fusing(optimizers))
-        if kernels is not Kernels.STOCK and is_on_cpu():  # On a GPU, XLA fuses batch norm.
+        if kernels is not Kernels.STOCK and devices.is_on_cpu():  # A GPU leaves it to XLA.
             patches.enter_context(batch_norm.fusing())
         yield
-
-
-def is_on_cpu() -> bool:
-    """Returns whether this process sees no accelerator."""
-    return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
 
 
 def _can_use_onednn() -> bool:
@@ -68,4 +63,4 @@ def _can_use_onednn() -> bool:
     extensions = np.show_config("dicts")["SIMD Extensions"]
     features = {*extensions.get("baseline", []), *extensions.get("found", [])}
     has_avx2 = not features.isdisjoint({"AVX2", "X86_V3"})
-    return is_on_cpu() and has_avx2 and functions_private.has_onednn_kernel("Conv2D")
+    return devices.is_on_cpu() and has_avx2 and functions_private.has_onednn_kernel("Conv2D")

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
+from controller.cluster import devices
 from controller.compat import functions_private, graphs
-from controller.engine.kernels import choice
 from controller.engine.kernels.choice import Kernels
 from controller.types import ConcreteFunction
 
@@ -44,7 +44,7 @@ def tuned(
     function: ConcreteFunction, kernels: Kernels, *, is_heavy: bool = False
 ) -> ConcreteFunction:
     """Returns the function as it is best called from Python. Within a graph it is unchanged."""
-    if kernels is Kernels.STOCK or not choice.is_on_cpu():
+    if kernels is Kernels.STOCK or not devices.is_on_cpu():
         return function
     # Where oneDNN is on already, TensorFlow makes the same change itself.
     needs_onednn = kernels is Kernels.ONEDNN and not functions_private.is_onednn_on()

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from controller.cluster import devices
 from controller.compat import draws, graphs, lookups, tf_private
-from controller.engine.kernels.choice import is_on_cpu
 from controller.support import native_logs, tf_errors
 from controller.types import Batch, BatchSpec, ConcreteFunction, Nest
 
@@ -37,7 +37,7 @@ class Mode(enum.StrEnum):
 
 def why_unsuited(step: ConcreteFunction, batch_spec: BatchSpec, batch_size: int) -> str | None:
     """Returns why XLA may not help, or None for a small dense step on a CPU, where it does."""
-    if not is_on_cpu():
+    if not devices.is_on_cpu():
         return "this process has an accelerator, and trains without it"
     unsuited_ops = set(filter(_UNSUITED_OPS.search, graphs.ops_in(step)))
     unsuited_ops.update(lookups.unchecked_in(step))

@@ -8,10 +8,10 @@ from typing import cast
 
 import tensorflow as tf
 
+from controller.cluster import devices
 from controller.compat import graphs, keras_private, lookups, tf_private
 from controller.compat.variables import handles_of
 from controller.engine import microbatches
-from controller.engine.kernels import choice
 from controller.engine.parts import ModelParts
 from controller.engine.step import compilation
 from controller.engine.step.train_step import GivenOptimizer
@@ -33,7 +33,7 @@ class CompiledGradients:
     def __call__(self, microbatch: Batch, model: Model, optimizer: GivenOptimizer) -> Logs:
         def compute(microbatch: Batch) -> tuple[Logs, Nest, Nest]:
             logs, gradients = steps.logs_and_gradients(self._task, microbatch, model, optimizer)
-            if choice.is_on_cpu():
+            if devices.is_on_cpu():
                 is_in_range = lookups.ids_are_in_range(logs["loss"])
                 logs["loss"] = tf.where(is_in_range, logs["loss"], math.nan)
             # A mask is an attribute of its tensor, which the function's results would not have.

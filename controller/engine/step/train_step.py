@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from controller.cluster import devices
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Channel
 from controller.compat import eager_private, keras_compat, keras_private, lookups, tf_private
@@ -290,7 +291,7 @@ class TrainStep(abc.ABC):
         with (
             self.summaries.gating(),
             self.rate_multiplier.scaling_schedules(),
-            scatters.in_order() if choice.is_on_cpu() else contextlib.nullcontext(),
+            scatters.in_order() if devices.is_on_cpu() else contextlib.nullcontext(),
             choice.tracing_with(self.kernels, self.optimizers),
             late_start.counting_from(first_steps, self.optimizers, self._steps_taken),
             freezing.frozen(self.parts, frozen),
@@ -509,8 +510,8 @@ class TrainStep(abc.ABC):
         return workers.total(tf.cast(size, tf.float64), Channel.BATCH_SIZE)
 
     def _cut(self, batch: Batch, index: tf.Tensor) -> list[tuple[Batch, tf.Tensor]]:
-        devices = self._replicas.devices
-        return microbatches.for_replicas(batch, devices, index, self.accumulation_steps)
+        places = self._replicas.devices
+        return microbatches.for_replicas(batch, places, index, self.accumulation_steps)
 
     def _weight_penalty(self) -> tf.Tensor | None:
         """Returns the weight decay's loss, for the curves. The Updater adds its gradient."""

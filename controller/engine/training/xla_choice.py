@@ -6,12 +6,12 @@ import math
 
 import tensorflow as tf
 
+from controller.cluster import devices
 from controller.cluster.replicas import Replicas
 from controller.compat import graphs
 from controller.engine import microbatches
 from controller.engine.inputs import blocks
 from controller.engine.inputs.reader import TrainingReader
-from controller.engine.kernels import choice
 from controller.engine.step import compilation, vectorising
 from controller.engine.step.compilation import Mode
 from controller.engine.step.compiled_gradients import REPLICAS_MEET, CompiledGradients
@@ -83,7 +83,7 @@ class XlaChoice:
             plain = self._plain_traces.pick(is_frozen=is_frozen)
             return lambda batch: plain(batch)[0]
         for_xla = self._traces_for_xla.pick(is_frozen=is_frozen)
-        is_on_cpu = choice.is_on_cpu()
+        is_on_cpu = devices.is_on_cpu()
         if is_on_cpu and self._mode is not Mode.GRADIENTS:
             for_xla = vectorising.with_copies_of_weights(for_xla, self._step.count)
 
