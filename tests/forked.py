@@ -35,6 +35,7 @@ class Launch:
             target=_run, args=(script, arguments, environment, self._log.name, before)
         )
         self._process.start()
+        self.pid = self._process.pid
 
     def output(self):
         return Path(self._log.name).read_text()

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Mapping
 
 from controller.compat import tf_private
 from controller.errors import ConfigError
@@ -25,6 +26,11 @@ class ClusterSpec:
 
     addresses: tuple[str, ...]
     index: int
+
+    @property
+    def own_address(self) -> str:
+        """This process's "host:port"."""
+        return self.addresses[self.index]
 
 
 def from_tf_config() -> ClusterSpec:
@@ -58,6 +64,14 @@ def from_tf_config() -> ClusterSpec:
     if task["type"] == "worker":
         index += len(chiefs)
     return ClusterSpec(addresses, index)
+
+
+def replace_in_tf_config(replacements: Mapping[str, str]) -> None:
+    """Gives some of the workers in TF_CONFIG other addresses."""
+    config = json.loads(os.environ["TF_CONFIG"])
+    for job in config["cluster"].values():
+        job[:] = [replacements.get(address, address) for address in job]
+    os.environ["TF_CONFIG"] = json.dumps(config)
 
 
 def tf_config_from_slurm() -> str:

@@ -20,6 +20,12 @@ def gpus() -> list[str]:
     return [f"/gpu:{number}" for number in range(count)]
 
 
+def has_whole_gpus() -> bool:
+    """Returns whether there are GPUs and none is split into logical ones, which NCCL refuses."""
+    cards = tf.config.get_visible_devices("GPU")
+    return bool(cards) and len(gpus()) == len(cards)
+
+
 def is_on_cpu() -> bool:
     """Returns whether this process sees no accelerator."""
     return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())

@@ -15,7 +15,9 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import cast
 
+from controller.cluster import own_address
 from controller.cluster.cluster_spec import ClusterSpec, host_and_port
+from controller.cluster.own_address import IpAddress
 from controller.errors import RunError, Terminated
 from controller.support.messages import describe_secs
 from controller.support.stopping import EXIT_OUT_OF_TIME
@@ -30,15 +32,29 @@ _LOG_EVERY_SECS = 30.0
 _MAX_NAMED = 16
 
 
-def wait_for_all(cluster: ClusterSpec, deadline: float) -> None:
+def wait_for_own_address(cluster: ClusterSpec, deadline: float) -> IpAddress:
+    """Returns the address for this worker to listen on, once the names that it needs resolve."""
+    timer = _WaitTimer(deadline)
+    while True:
+        try:
+            return own_address.find(cluster)
+        except own_address.UnknownHost as error:
+            timer.check(missing=[f"the name in {error.address} to resolve"])
+        except OSError as error:
+            raise RunError(f"This worker has no route to the others: {error}") from error
+        time.sleep(_POLL_SECS)
+
+
+def wait_for_all(cluster: ClusterSpec, own: IpAddress, deadline: float) -> None:
     """Returns once every worker of the cluster has called this.
 
     Args:
+      own: The address that this worker listens on.
       deadline: When max_run_secs is up, by `time.monotonic`.
     """
     timer = _WaitTimer(deadline)
     if cluster.index == 0:
-        _wait_as_chief(cluster.addresses, timer)
+        _wait_as_chief(cluster.addresses, own, timer)
     else:
         while not _wait_as_worker(cluster, timer):
             timer.check(missing=cluster.addresses[:1])
@@ -73,7 +89,7 @@ class _WaitTimer:
             _log.info("Waiting for %s, for up to %s more.", names, describe_secs(secs_left))
 
 
-def _wait_as_chief(addresses: Sequence[str], timer: _WaitTimer) -> None:
+def _wait_as_chief(addresses: Sequence[str], own: IpAddress, timer: _WaitTimer) -> None:
     """Accepts connections until every other worker has one open, and then tells them so."""
     address_by_greeting = {
         _greeting(addresses, index): address for index, address in enumerate(addresses)
@@ -84,7 +100,7 @@ def _wait_as_chief(addresses: Sequence[str], timer: _WaitTimer) -> None:
         return [address for address in addresses[1:] if address not in arrived.values()]
 
     with contextlib.ExitStack() as connections, selectors.DefaultSelector() as selector:
-        with _listen(addresses[0], timer) as server:
+        with _listen(addresses[0], own, timer) as server:
             selector.register(server, selectors.EVENT_READ)
             while missing := find_missing():
                 timer.check(missing)
@@ -118,14 +134,12 @@ def _wait_as_worker(cluster: ClusterSpec, timer: _WaitTimer) -> bool:
     return False
 
 
-def _listen(address: str, timer: _WaitTimer) -> socket.socket:
-    """Returns a server socket on the address's port, as soon as that is free."""
-    is_dual = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if is_dual else socket.AF_INET
+def _listen(address: str, own: IpAddress, timer: _WaitTimer) -> socket.socket:
+    """Returns a server socket on `own` and the address's port, as soon as that is free."""
     _, port = host_and_port(address)
     while True:
         try:
-            return socket.create_server(("", port), family=family, dualstack_ipv6=is_dual)
+            return socket.create_server((str(own), port), family=own_address.family_of(own))
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise RunError(f"The chief cannot listen at {address}: {error}") from error

@@ -6,7 +6,7 @@ import os
 
 import tensorflow as tf
 
-from controller.cluster import cluster_spec, devices, rendezvous
+from controller.cluster import cluster_spec, devices, listening, own_address, rendezvous
 from controller.cluster.heartbeat import Heartbeat
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Workers
@@ -113,18 +113,42 @@ def _create(name: str, virtual_cpus: list[str], deadline: float) -> tf.distribut
 
 def _join_cluster(cluster: cluster_spec.ClusterSpec, deadline: float) -> tf.distribute.Strategy:
     """Waits for the other workers, and returns a multi-worker strategy."""
-    if len(cluster.addresses) > 1:
-        if tf_private.has_started():
-            raise ConfigError(_TOO_LATE.format("workers"), setting=_STRATEGY)
-        _log.info("Waiting for all %d workers.", len(cluster.addresses))
-        rendezvous.wait_for_all(cluster, deadline)
+    if not cluster.own_address:  # With an empty TF_CONFIG, TensorFlow starts no server.
+        return _multi_worker_strategy(cluster)
+    has_peers = len(cluster.addresses) > 1
+    if has_peers and tf_private.has_started():
+        raise ConfigError(_TOO_LATE.format("workers"), setting=_STRATEGY)
+    own = rendezvous.wait_for_own_address(cluster, deadline)
+    if replacements := own_address.as_seen_from_here(cluster, own):
+        cluster_spec.replace_in_tf_config(replacements)
+        cluster = cluster_spec.from_tf_config()
+    if has_peers:
+        _log.info("Waiting for all %d workers. This one is at %s.", len(cluster.addresses), own)
+        rendezvous.wait_for_all(cluster, own, deadline)
+    _, port = cluster_spec.host_and_port(cluster.own_address)
+    with listening.only_on(own, port):
+        return _multi_worker_strategy(cluster)
+
+
+def communication_options() -> tf.distribute.experimental.CommunicationOptions:
+    """Returns the options by which workers with GPUs use NCCL.
+
+    Unasked, TensorFlow sends their gradients through the host and gRPC.
+    """
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    kind = kinds.NCCL if devices.has_whole_gpus() else kinds.AUTO
+    return tf.distribute.experimental.CommunicationOptions(implementation=kind)
+
+
+def _multi_worker_strategy(cluster: cluster_spec.ClusterSpec) -> tf.distribute.Strategy:
+    """Starts TensorFlow and its server."""
     try:
         with native_logs.held_back():
-            return tf_private.multi_worker_strategy_that_does_not_wait()
+            return tf_private.multi_worker_strategy_that_does_not_wait(communication_options())
     except RuntimeError as error:
         raise ConfigError(_TOO_LATE.format(f"workers ({error})"), setting=_STRATEGY) from error
     except tf.errors.OpError as error:
         raise RunError(
-            f"This worker cannot listen at {cluster.addresses[cluster.index]}: {error.message}. "
+            f"This worker cannot listen at {cluster.own_address}: {error.message}. "
             "Is another program using that port?"
         ) from error

@@ -82,7 +82,9 @@ def has_started() -> bool:
     return eager_context.context()._context_handle is not None
 
 
-def multi_worker_strategy_that_does_not_wait() -> tf.distribute.Strategy:
+def multi_worker_strategy_that_does_not_wait(
+    options: tf.distribute.experimental.CommunicationOptions,
+) -> tf.distribute.Strategy:
     """Returns a MultiWorkerMirroredStrategy without the coordination service or health checks.
 
     The service takes over SIGTERM, and holds the GIL as it waits. The health checks that would
@@ -90,7 +92,7 @@ def multi_worker_strategy_that_does_not_wait() -> tf.distribute.Strategy:
     """
     eager_context.context().configure_coordination_service(service_type="")
     collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
-    return tf.distribute.MultiWorkerMirroredStrategy()
+    return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
 
 
 def expand_slurm_lists(nodes: str, tasks: str) -> tuple[list[str], list[int]]:

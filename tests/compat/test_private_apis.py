@@ -121,7 +121,8 @@ def test_slurms_lists_are_expanded():
 def test_a_worker_starts_without_its_peer():
     program = (
         "from controller.compat import tf_private; assert not tf_private.has_started(); "
-        "strategy = tf_private.multi_worker_strategy_that_does_not_wait(); "
+        "from controller.cluster.strategies import communication_options; "
+        "strategy = tf_private.multi_worker_strategy_that_does_not_wait(communication_options()); "
         "assert tf_private.has_started(); print(strategy.num_replicas_in_sync, flush=True); "
         "import os; os._exit(0)"
     )

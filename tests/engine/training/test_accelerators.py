@@ -11,7 +11,7 @@ import gin
 import pytest
 import tensorflow as tf
 
-from controller.cluster import devices
+from controller.cluster import devices, strategies
 from controller.compat import tf_private
 from controller.engine.model import training_state
 from tests import toy
@@ -204,6 +204,15 @@ def test_a_card_that_tensorflow_cannot_use(caplog, monkeypatch, vendor, kind, vi
     with caplog.at_level(logging.INFO, "epicycle"):
         devices.announce(["/cpu:0"])
     assert "Using CPU:0." in caplog.text and ("`gpu` extra" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("cards", "logical", "kind"), [(0, 0, "AUTO"), (2, 2, "NCCL"), (1, 2, "AUTO")]
+)
+def test_workers_use_nccl_if_they_have_whole_gpus(monkeypatch, cards, logical, kind):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["a card"] * cards)
+    monkeypatch.setattr(devices, "gpus", lambda: ["a device"] * logical)
+    assert strategies.communication_options().implementation.name == kind
 
 
 @pytest.mark.parametrize(("given", "expected"), [(None, "true"), ("false", "false")])
