@@ -4,6 +4,7 @@ import logging
 
 import tensorflow as tf
 
+from controller.cluster import devices
 from controller.compat import tf_private
 
 _log = logging.getLogger("epicycle")
@@ -20,6 +21,11 @@ def set_to(is_wanted: bool) -> None:
     elif _is_ours and not is_wanted:
         tf_private.disable_determinism()
         _is_ours = False
+
+
+def scatters_on_host() -> bool:
+    """Returns whether a scatter copies its whole variable to the host and back, to keep order."""
+    return tf_private.is_deterministic() and not devices.is_on_cpu()
 
 
 def warn_if_off() -> None:

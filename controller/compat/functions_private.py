@@ -35,6 +35,17 @@ def has_onednn_kernel(op_type: str) -> bool:
     return bool(kernels.get_registered_kernels_for_op(_onednn_form(op_type)).kernel)
 
 
+def has_gpu_kernel(op: tf.Operation) -> bool:
+    """Returns whether this build of TensorFlow has a GPU kernel for an op with these dtypes."""
+
+    def is_met(constraint: Any) -> bool:
+        return op.node_def.attr[constraint.name].type in constraint.allowed_values.list.type
+
+    registered = kernels.get_registered_kernels_for_op(op.type).kernel
+    for_gpus = (kernel for kernel in registered if kernel.device_type == "GPU")
+    return any(all(map(is_met, kernel.constraint)) for kernel in for_gpus)
+
+
 def _onednn_form(op_type: str) -> str:
     return f"_MklNative{op_type}" if "Conv" in op_type else f"_Mkl{op_type}"
 

@@ -115,6 +115,21 @@ def sources_of(tensor: Nest, candidates: Sequence[tf.Tensor]) -> list[int]:
     return found
 
 
+def ops_that_run(ops: Sequence[tf.Operation], results: Sequence[tf.Tensor]) -> set[tf.Operation]:
+    """Returns those of a graph's ops that `results` or a side effect depends on."""
+    needed = {result.op for result in results}
+    for op in reversed(ops):  # In the graph's order, each op comes after its inputs.
+        if op in needed or _has_side_effect(op):
+            needed.add(op)
+            needed.update(op.control_inputs)
+            needed.update(tensor.op for tensor in op.inputs)
+    return needed
+
+
+def _has_side_effect(op: tf.Operation) -> bool:
+    return op.op_def.is_stateful and not op.type.startswith(READING_OPS)
+
+
 def without_identities(tensor: tf.Tensor) -> tf.Tensor:
     """Returns the tensor that `tensor` is a copy of, through any number of Identity ops."""
     while tf.is_symbolic_tensor(tensor) and tensor.op.type == "Identity":

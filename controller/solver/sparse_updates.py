@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
+from controller.cluster import determinism
 from controller.compat import keras_private
 from controller.solver.gradients import Gradient, GradsAndVars
 from controller.types import Optimizer
@@ -57,6 +58,13 @@ def _adagrad_on_rows(
     accumulator = keras_private.adagrad_slot(optimizer, variable)
     rows = gradient.indices
     values = tf.cast(gradient.values, variable.dtype)
+    if determinism.scatters_on_host():  # A pass over the whole table is quicker than that.
+        size = variable.shape[0]
+        accumulator.assign_add(tf.math.unsorted_segment_sum(tf.square(values), rows, size))
+        sums = tf.math.unsorted_segment_sum(values, rows, size)
+        roots = tf.sqrt(accumulator + optimizer.epsilon)
+        variable.assign_sub(tf.cast(learning_rate, roots.dtype) * sums / roots)
+        return
     accumulator.scatter_add(tf.IndexedSlices(tf.square(values), rows))
     root = tf.sqrt(tf.gather(accumulator, rows) + optimizer.epsilon)
     change = tf.cast(learning_rate, root.dtype) * values / root

@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 _LABEL = re.compile(r"label value of (-?\d+) which is outside the valid range of \[0, (\d+)\)")
 _INDEX = re.compile(r"indices\[[\d,]*\] = (-?\d+) is not in \[0, (\d+)\)")
+# Where a device refuses nothing, the assertions of `compat.lookups` say these in their place.
+_ASSERTED_LABEL = re.compile(r"\[A label is out of range\] \[(-?\d+)\] \[(\d+)\]")
+_ASSERTED_INDEX = re.compile(r"\[An id is out of range\] \[(-?\d+)\] \[(\d+)\]")
 _SHAPE = re.compile(r"Matrix size-incompatible.*|Incompatible shapes.*|Input to reshape is.*")
 _LOCKED_CACHE = re.compile(r"cache lockfile already exists \('(.*?\.lockfile)'")
 _MISSING_KERNEL = re.compile(r"No registered '(\w+)' OpKernel")
@@ -47,13 +50,13 @@ def cause_in_map(error: Exception) -> str:
 
 def bad_label(error: Exception) -> OutOfRange | None:
     """Returns the label that a sparse cross-entropy refused."""
-    match = _LABEL.search(_text(error))
+    match = _LABEL.search(_text(error)) or _ASSERTED_LABEL.search(_text(error))
     return OutOfRange(int(match[1]), int(match[2])) if match else None
 
 
 def bad_index(error: Exception) -> OutOfRange | None:
     """Returns the id that a gather refused."""
-    match = _INDEX.search(_text(error))
+    match = _INDEX.search(_text(error)) or _ASSERTED_INDEX.search(_text(error))
     return OutOfRange(int(match[1]), int(match[2])) if match else None
 
 

@@ -96,3 +96,14 @@ def test_onednn_is_kept_from_an_empty_batch():
     function = traced(lambda images: convolve(images, "VALID"), tf.TensorSpec([None, 5, 5, 3]))
     function = functions_private.variant(function, onednn_ops={"Conv2D"})
     assert function(IMAGES[:0]).shape == (0, 3, 3, 3)
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="This build has no GPU kernels.")
+def test_a_gpu_has_kernels_for_some_dtypes_only():
+    with tf.Graph().as_default():
+        single, double = (
+            tf.raw_ops.Bincount(arr=[0], size=1, weights=tf.ones([1], dtype)).op
+            for dtype in (tf.float32, tf.float64)
+        )
+    assert functions_private.has_gpu_kernel(single)
+    assert not functions_private.has_gpu_kernel(double)

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from controller.cluster import devices as cluster_devices
 from controller.compat import keras_compat, lookups
 from controller.compat.variables import handles_of
 from controller.engine.eager import digests as eager_digests
@@ -387,4 +388,6 @@ class TaskEvaluator(Evaluator):
         with step_draws.drawing_from(self._draws):
             logs, ratios = self._validation_step.call(batch)
         self.accumulator.add(logs, ratios, steps.count_examples(batch))
+        if not cluster_devices.is_on_cpu():
+            lookups.refuse_out_of_range(logs if self._aggregates else None)
         return logs if self._aggregates else None, lookups.ids_are_in_range()

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from controller.compat import keras_compat, keras_private, tf_private
+from controller.cluster import devices
+from controller.compat import keras_compat, keras_private, lookups, tf_private
 from controller.compat.variables import tf_variable
 from controller.engine import microbatches
 from controller.engine.parts import ModelParts
@@ -65,6 +66,8 @@ class Predictor:
             results |= self._losses_from_own_step(batch)
         elif self._has_labels and not self._has_own_step:
             results["loss"] = self._losses_from_outputs(batch, outputs)
+        if not devices.is_on_cpu():
+            lookups.refuse_out_of_range(results)
         return results
 
     def _require_plain_features(self) -> None:

@@ -29,13 +29,13 @@ class CompiledGradients:
         self._task = parts.task
         self._pooled = [variable for variable in parts.variables.values() if _is_pooled(variable)]
         self._first_trace: ConcreteFunction | None = None
+        self._unmirrored: list[tf.Variable] = []
 
     def __call__(self, microbatch: Batch, model: Model, optimizer: GivenOptimizer) -> Logs:
         def compute(microbatch: Batch) -> tuple[Logs, Nest, Nest]:
             logs, gradients = steps.logs_and_gradients(self._task, microbatch, model, optimizer)
-            if devices.is_on_cpu():
-                is_in_range = lookups.ids_are_in_range(logs["loss"])
-                logs["loss"] = tf.where(is_in_range, logs["loss"], math.nan)
+            is_in_range = lookups.ids_are_in_range(logs["loss"])
+            logs["loss"] = tf.where(is_in_range, logs["loss"], math.nan)
             # A mask is an attribute of its tensor, which the function's results would not have.
             masks = list(map(keras_private.mask_of, tf.nest.flatten(logs["outputs"])))
             return logs, gradients, masks
@@ -45,6 +45,7 @@ class CompiledGradients:
             function = compilation.compiled(compute).get_concrete_function(spec)
         if self._first_trace is None:
             self._first_trace = function
+        self._unmirrored += _variables_elsewhere(function)
         logs, gradients, masks = function(microbatch)
         for output, mask in zip(tf.nest.flatten(logs["outputs"]), masks, strict=True):
             keras_private.set_mask(output, mask)
@@ -57,6 +58,9 @@ class CompiledGradients:
         """Returns why XLA cannot compile what has been traced, or None if it can."""
         if any(op.startswith("Collective") for op in graphs.ops_in(self._first_trace)):
             return REPLICAS_MEET
+        if self._unmirrored:
+            name = self._unmirrored[0].name.partition(":")[0]
+            return f"the variable {name!r} is not mirrored, and it cannot reach another device's"
         return compilation.why_uncompilable(self._first_trace, microbatch)
 
     def _pool_variables_written_by(self, function: ConcreteFunction) -> None:
@@ -64,6 +68,13 @@ class CompiledGradients:
         for variable in self._pooled:
             if written & handles_of([variable]):
                 variable.assign(variable.read_value())  # An assignment averages the replicas.
+
+
+def _variables_elsewhere(function: ConcreteFunction) -> list[tf.Variable]:
+    """Returns a function's variables that are not on the device of the replica being traced."""
+    here = devices.short_name(tf.constant(0).device)
+    used = tf_private.variables_used_by(function)
+    return [variable for variable in used if devices.short_name(variable.handle.device) != here]
 
 
 def _is_pooled(variable: tf.Variable) -> bool:

@@ -8,6 +8,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -229,6 +230,23 @@ class TrainStep(abc.ABC):
         self._kept_alive += [usual.variables, while_frozen.variables]
         return Traces(usual, while_frozen)
 
+    @functools.cached_property
+    def refusing_function(self) -> ConcreteFunction:
+        """The step in a form that raises for an id or a label that is out of range.
+
+        On a CPU that is `function` itself. A GPU needs assertions, too slow to train with.
+        """
+        if self._replicas.kind != "GPU":
+            return self.function
+        task_function = self._task_function()
+
+        def refusing(batch: Batch, model: Model, optimizer: GivenOptimizer) -> Logs:
+            logs = task_function(batch, model, optimizer)
+            lookups.refuse_out_of_range(logs)
+            return logs
+
+        return self.traced(train_step=refusing).usual
+
     def lasting_variables(self) -> list[tf.Variable]:
         """Returns those that the step uses and that carry over to the next, in order of use."""
         sums = [total for updater in self.updaters.values() for total in updater.accumulators]
@@ -383,7 +401,10 @@ class TrainStep(abc.ABC):
         train = functools.partial(self._train_on_microbatch, weights, ratios)
         with self.summaries.only_if(index == 0):
             all_logs = self._replicas.run(train, by_replica)
-        return self._add_up(all_logs, ratios, by_replica, is_first=index == 0)
+        loss = self._add_up(all_logs, ratios, by_replica, is_first=index == 0)
+        if self._replicas.kind == "GPU":  # The step's own check cannot see into this function.
+            loss = tf.where(lookups.ids_are_in_range(loss), loss, math.nan)
+        return loss
 
     def _microbatches(
         self, batch: Batch, index: tf.Tensor, examples: tf.Tensor

@@ -8,6 +8,7 @@ loss in `recent_losses`. A step that is heavy on a CPU needs no loop in its grap
 - When a loop goes wrong, `faults` says why. It finds the step with `divergence`, and the examples
   with `example_ranking`.
 - `conditions` and `op_threads` record what else the last bits of a run depend on.
-- `tpu` refuses what a TPU cannot run. `traced_constants` finds changes that come too late for
-  the traced step, and `reuse` state that carries over from an earlier run in the process.
+- `tpu` refuses what a TPU cannot run, and `deterministic_ops` what a GPU cannot repeat.
+- `traced_constants` finds changes that come too late for the traced step, and `reuse` state that
+  carries over from an earlier run in the process.
 """

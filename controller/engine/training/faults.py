@@ -104,12 +104,13 @@ class Faults:
         self._reader.seek(step)
         return bad_step
 
-    def blame_input(self) -> None:
-        """Raises if the step fails on an example, or one cannot be read."""
-        for suspect in self._reader.suspects(int(self._step.count)):
+    def blame_input(self, step: int) -> None:
+        """Raises if the step fails on an example at about `step`, or one cannot be read."""
+        for suspect in self._reader.suspects(step):
             # An eager step's own traceback shows more.
             if self._is_alone and not self._step.tracer.is_eager:
-                bad_input.explain(self._step.function, suspect, self._model, self._reader.sample)
+                function = self._step.refusing_function
+                bad_input.explain(function, suspect, self._model, self._reader.sample)
 
     def _fault_in(self, result: LoopResult) -> Diverged | None:
         if not math.isfinite(result.loss):

@@ -3,6 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
+from controller.cluster import determinism
+
 CAPACITY = 4096  # No loop may take more steps, or it would overwrite its own losses.
 
 
@@ -15,7 +17,12 @@ class RecentLosses:
 
     def note(self, loss: tf.Tensor) -> None:
         """Stores a step's loss. Call it while tracing, once the step has been counted."""
-        self._ring.scatter_update(tf.IndexedSlices(loss, self._step % CAPACITY))
+        slot = self._step % CAPACITY
+        if determinism.scatters_on_host():
+            is_slot = tf.equal(tf.range(CAPACITY, dtype=tf.int64), slot)
+            self._ring.assign(tf.where(is_slot, loss, self._ring))
+        else:
+            self._ring.scatter_update(tf.IndexedSlices(loss, slot))
 
     def read(self) -> tf.Tensor:
         """Returns the whole ring, from which `between` picks."""

@@ -31,7 +31,7 @@ from controller.engine.step import compilation, ema, guard
 from controller.engine.step.compilation import Mode
 from controller.engine.step.train_step import TrainStep
 from controller.engine.tracer import Argument
-from controller.engine.training import conditions, op_threads, recent_losses, tpu
+from controller.engine.training import conditions, deterministic_ops, op_threads, recent_losses, tpu
 from controller.engine.training.device_loop import DeviceLoop
 from controller.engine.training.eager_loop import EagerLoop
 from controller.engine.training.example_ranking import ExampleRanker
@@ -116,7 +116,7 @@ class TaskTrainer(Trainer):
         self.workers = self._replicas.workers
         self.accumulator = step.accumulator
         self.rate_multiplier = step.rate_multiplier
-        self._check_devices()
+        self._check_devices(settings)
 
         # The variables, and what watches over them.
         parts = built.parts()
@@ -355,11 +355,16 @@ class TaskTrainer(Trainer):
         if self._ema:
             self._ema.put_in()
 
-    def _check_devices(self) -> None:
+    def _check_devices(self, settings: TrainerSettings) -> None:
         if self._replicas.kind == "TPU":
             tpu.require_runnable(self._train_step.function, self.reader, self._replicas.devices)
-        if self._replicas.kind == "GPU" and self.workers.is_chief:
+        if self._replicas.kind != "GPU":
+            return
+        if self.workers.is_chief:
             determinism.warn_if_off()
+        uses_stock_kernels = not self.is_eager and settings.jit_compile is not True
+        if tf_private.is_deterministic() and uses_stock_kernels:
+            deterministic_ops.check(self._train_step.function)
 
     def _trained_weights(self) -> list[tf.Variable]:
         """Returns the weights that a step changes, and their moving averages."""
@@ -475,7 +480,7 @@ class TaskTrainer(Trainer):
             with read_errors.explained("train"):
                 yield
         except tf.errors.OpError:
-            self._faults.blame_input()
+            self._faults.blame_input(int(self.step))
             if self._mode is Mode.BLOCK:
                 self.reader.name_unreadable(int(self.step))
             raise
@@ -485,8 +490,10 @@ class TaskTrainer(Trainer):
         self._rates = result.rates
         self.losses += result.losses.tolist()
         is_finite = math.isfinite(result.loss)
-        if self._mode is not Mode.OFF and not is_finite:
-            self._faults.blame_input()  # XLA gives NaN for a label or an id that is out of range.
+        # With XLA or on a GPU, a label or an id that is out of range shows only as a NaN.
+        raises_nothing = self._mode is not Mode.OFF or self._replicas.kind == "GPU"
+        if raises_nothing and not is_finite:
+            self._faults.blame_input(result.last)
         if self._guard and not is_finite:
             self.bad_steps.append(self._faults.get_past(self._guard, result.last))
             return

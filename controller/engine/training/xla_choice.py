@@ -78,21 +78,21 @@ class XlaChoice:
         return mode
 
     def step_function(self, *, is_frozen: bool) -> Update:
-        """Returns what takes a step. Where TensorFlow would refuse an id, XLA's loss is NaN."""
+        """Returns what takes a step. Where a CPU would refuse an id, its loss is NaN."""
         if self._mode is Mode.OFF:
             plain = self._plain_traces.pick(is_frozen=is_frozen)
+            if self._replicas.kind == "GPU":
+                return lambda batch: _nan_unless_in_range(*plain(batch))
             return lambda batch: plain(batch)[0]
         for_xla = self._traces_for_xla.pick(is_frozen=is_frozen)
-        is_on_cpu = devices.is_on_cpu()
-        if is_on_cpu and self._mode is not Mode.GRADIENTS:
+        if devices.is_on_cpu() and self._mode is not Mode.GRADIENTS:
             for_xla = vectorising.with_copies_of_weights(for_xla, self._step.count)
 
         def take_step(batch: Batch) -> tf.Tensor:
             # A batch of an odd size fits in no block, and is taken without XLA.
             is_odd = self._mode is Mode.BLOCK and blocks.may_vary(batch)
             step = self._plain_traces.pick(is_frozen=is_frozen) if is_odd else for_xla
-            loss, is_in_range = step(batch)
-            return tf.where(is_in_range, loss, math.nan) if is_on_cpu else loss
+            return _nan_unless_in_range(*step(batch))
 
         return take_step
 
@@ -140,6 +140,10 @@ class XlaChoice:
         count = self._replicas.local_count * step.accumulation_steps
         microbatch, _ = microbatches.cut(self._reader.sample, 0, count)
         return train_step.why_uncompilable(microbatch)
+
+
+def _nan_unless_in_range(loss: tf.Tensor, is_in_range: tf.Tensor) -> tf.Tensor:
+    return tf.where(is_in_range, loss, math.nan)
 
 
 def _as_it_began(began_with: Mode, mode: Mode, unsuited: str | None) -> tuple[Mode, str | None]:

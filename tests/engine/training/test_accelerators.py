@@ -42,6 +42,7 @@ def as_if_on_a_gpu(function):
     def call(*arguments, **options):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(devices, "kind_of", lambda _: "GPU")
+            patch.setattr(devices, "is_on_cpu", lambda: False)
             return function(*arguments, **options)
 
     return call
@@ -148,6 +149,16 @@ def test_compiled_replicas_draw_their_own_masks_and_resume_exactly(on_gpu, libra
         assert "XLA is on" in result.out
 
 
+def with_an_unmirrored_scale():
+    scale = tf.Variable(2.0, trainable=False, name="scale")
+
+    class Scaled(toy.Toy):
+        def build_losses(self, labels, outputs):
+            return scale * super().build_losses(labels, outputs)
+
+    return Scaled(stochastic=False, eval_splits=())
+
+
 class OwnStep(toy.Toy):
     def train_step(self, inputs, model, optimizer):
         return super().train_step(inputs, model, optimizer)
@@ -160,6 +171,7 @@ class OwnStep(toy.Toy):
         (plain_toy, {"deterministic": True}, "no deterministic form"),
         (lambda: WithOp("assert"), {}, "skip the step's Assert"),
         (lambda: OwnStep(stochastic=False, eval_splits=()), ON_TWO, "a train_step of your own"),
+        (with_an_unmirrored_scale, ON_TWO, "'scale' is not mirrored"),
         (Normalized, ON_TWO, "synchronised batch norm"),
         (lambda: Normalized(library="tf_keras"), ON_TWO, "synchronised batch norm"),
     ],
