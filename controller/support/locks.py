@@ -1,6 +1,7 @@
 """Keeps a run directory to one trainer, and to one writer of its evaluations.
 
-The kernel drops a lock when its holder dies, so none is ever stale. Object stores have no locks.
+The kernel drops a lock when its holder dies. A file server keeps the lock of a machine that has
+died, so there a lock that is held is waited for. Object stores have no locks.
 """
 
 import contextlib
@@ -9,16 +10,19 @@ import fcntl
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from controller.errors import ConfigError, FileError
-from controller.support import files
+from controller.errors import ConfigError, FileError, RunError
+from controller.support import files, mounts
+from controller.support.layout import Name
 
 _TRAINING = ".training.lock"
 _EVALUATION = ".evaluation.lock"
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _RETRY_SECS = 0.02
 _MAX_TRIES = 10
+_SERVER_WAIT_SECS = 120.0  # An NFSv4 server usually lets a dead client's lock go after 90 s.
+_SERVER_RETRY_SECS = 0.5
 
 _log = logging.getLogger("epicycle")
 _held: set[int] = set()  # The descriptors of the lock files that this process has open.
@@ -74,7 +78,8 @@ def has_trainer(directory: str) -> bool:
 def refuse_second_trainer(directory: str) -> None:
     """Raises a ConfigError if a trainer is running in `directory`."""
     if has_trainer(directory):
-        raise _second_trainer(directory)
+        refusal = _second_trainer(directory)
+        _outwait(directory, _TRAINING, refusal, is_free=lambda: not has_trainer(directory))
 
 
 def _second_trainer(directory: str) -> ConfigError:
@@ -96,8 +101,40 @@ def _lock(directory: str, name: str, refusal: ConfigError) -> Iterator[None]:
                 break
             time.sleep(_RETRY_SECS)
         else:
-            raise refusal
+            _outwait(directory, name, refusal, is_free=lambda: _try_lock(descriptor, fcntl.LOCK_EX))
         yield
+
+
+def _outwait(
+    directory: str, name: str, refusal: ConfigError, *, is_free: Callable[[], bool]
+) -> None:
+    """Returns once a lock that is held has come free, if its holder may be a dead machine.
+
+    It raises `refusal` if the holder is alive. If it cannot tell it raises a RunError, so that a
+    scheduler tries again.
+    """
+    if not mounts.is_on_a_server(directory):
+        raise refusal
+    path = os.path.join(directory, name)
+    _log.info("Waiting for %s, which a machine that has died may still hold.", path)
+    deadline = time.monotonic() + _SERVER_WAIT_SECS
+    journal = _read_journal(directory)
+    while not is_free():
+        if name == _TRAINING and _read_journal(directory) != journal:
+            raise refusal
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"{path} is still locked after {_SERVER_WAIT_SECS:g} s, perhaps by a machine that "
+                "has died. Launch again later. NFSv3 keeps such a lock until that machine is back: "
+                "if you are sure that nothing is using the run, delete the file."
+            )
+        time.sleep(_SERVER_RETRY_SECS)
+
+
+def _read_journal(directory: str) -> bytes | None:
+    """Returns the run's journal, which a live trainer writes anew each second."""
+    path = os.path.join(directory, Name.JOURNAL)
+    return files.read(path) if files.exists(path) else None
 
 
 @contextlib.contextmanager
