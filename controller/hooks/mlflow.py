@@ -7,7 +7,7 @@ import threading
 
 import gin
 
-from controller.hooks import mlflow_mirror
+from controller.hooks import mlflow_batches, mlflow_mirror
 from controller.hooks.base import Hook, State
 from controller.policy.cadence import Cadence
 from controller.policy.durations import StepConverter
@@ -103,9 +103,12 @@ class _Sender:
             self._mirror.send(status)
         except Exception as error:
             if not self._is_failing:
-                cause = without_credentials(str(error)).partition("\n")[0][:300]
+                outlook = "once that is put right" if mlflow_batches.is_final(error) else "later"
+                cause = mlflow_batches.describe(error)
                 _log.warning(
-                    "Cannot log to MLflow. Training goes on, and it will catch up: %s", cause
+                    "Cannot log to MLflow. Training goes on, and it will catch up %s: %s",
+                    outlook,
+                    cause,
                 )
             self._is_failing = True
             return False

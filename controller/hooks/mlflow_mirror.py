@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from controller.hooks.mlflow_batches import BatchSender, Entry
 from controller.records.journal import Journal
 from controller.records.logs import metrics
 from controller.records.logs.metrics import TRAIN_SPLIT, Row
@@ -56,9 +57,6 @@ class Mirror:
     """Sends MLflow what it does not yet have of a run.
 
     Any call may fail. The next one then connects again, and asks the tracker how far it had come.
-
-    Attributes:
-      requests_done: How many batches the tracker has accepted, which shows that it answers.
     """
 
     _client: "MlflowClient"  # `_connect` makes it.
@@ -71,7 +69,7 @@ class Mirror:
         id_: str,
         config: Mapping[str, object],
     ) -> None:
-        self.requests_done = 0
+        self._batches = BatchSender()
         self._uri = uri
         self._experiment = experiment
         self._directory = directory
@@ -82,6 +80,11 @@ class Mirror:
         self._run_id: str | None = None  # MLflow's own id, while it is connected.
         self._tags: dict[str, str] = {}
         self._offsets: dict[str, int] = {}  # How much of each split's metrics file has been read.
+
+    @property
+    def requests_done(self) -> int:
+        """How many batches the tracker has answered, which shows that it is there."""
+        return self._batches.requests_done
 
     def send(self, status: str | None = None) -> None:
         """Sends all that is new. A `status` means that the launch has ended."""
@@ -183,14 +186,13 @@ class Mirror:
     ) -> None:
         from mlflow import entities
 
-        self._client.log_batch(
-            run_id,
-            [entities.Metric(*point) for point in points],
-            [entities.Param(name, value) for name, value in (params or {}).items()],
-            [entities.RunTag(name, str(value)[:_MAX_CHARACTERS]) for name, value in tags.items()],
-            synchronous=True,
-        )
-        self.requests_done += 1
+        # The tags come last, since one of them may say that the points have been sent.
+        entries: list[Entry] = [
+            *(entities.Metric(*point) for point in points),
+            *(entities.Param(name, value) for name, value in (params or {}).items()),
+            *(entities.RunTag(name, str(value)[:_MAX_CHARACTERS]) for name, value in tags.items()),
+        ]
+        self._batches.send(self._client, run_id, entries)
 
 
 def _valid_name(text: str) -> str:

@@ -11,6 +11,7 @@ import requests
 import werkzeug.serving
 
 from controller.hooks import mlflow as mlflow_hook
+from controller.hooks import mlflow_batches, mlflow_mirror
 from tests.helpers import contents, free_ports, rows, saved, steps, wait_until
 
 QUIET = {
@@ -154,6 +155,30 @@ def test_a_failure_is_the_outcome_and_a_fresh_start_is_another_run(server, launc
     assert run["info"]["status"] == "FAILED" and "diverged" in pairs(run, "tags")["epicycle.reason"]
     launch(*tracked(server.uri, "wild"))
     assert len(server.runs("wild")) == 2
+
+
+def test_what_is_refused_is_reported_once_and_holds_up_nothing(server, launch, monkeypatch):
+    refused = {"train/accuracy": "../accuracy", "Solver.base_learning_rate": "rate?"}
+    escape = mlflow_mirror._valid_name
+    monkeypatch.setattr(mlflow_mirror, "_valid_name", lambda name: refused.get(name, escape(name)))
+    monkeypatch.setattr(mlflow_mirror, "_MAX_METRICS", 10)
+    err = launch(*tracked(server.uri, "picky")).err
+    assert err.count("MLflow") == 2
+    assert "refuses the metric '../accuracy'" in err and "refuses the parameter 'rate?'" in err
+    assert_mirrored(server, "picky")
+    (run,) = server.runs("picky")
+    assert run["info"]["status"] == "FINISHED" and "Experiment.batch_size" in pairs(run, "params")
+
+
+def test_no_entry_is_blamed_for_a_run_that_was_deleted(server, caplog):
+    import mlflow
+
+    client = mlflow.MlflowClient(server.uri)
+    run_id = client.create_run("0").info.run_id
+    client.delete_run(run_id)
+    with pytest.raises(mlflow.MlflowException, match="active"):
+        mlflow_batches.BatchSender().send(client, run_id, [mlflow.entities.RunTag("a", "b")])
+    assert "refuses" not in caplog.text
 
 
 def test_a_password_is_in_no_plan_or_error(launch):
