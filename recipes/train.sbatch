@@ -1,9 +1,12 @@
 #!/bin/bash
 # Takes Epicycle's flags, and goes back into the queue each time that its time is nearly up:
 #   sbatch train.sbatch --gin_file=experiment.gin --model_dir=/shared/runs/one
-#SBATCH --ntasks=2
+# Each node has one task, which uses all the GPUs that it is given. With --gpus-per-task, Slurm may
+# hide the GPUs of a node's tasks from each other, and NCCL then fails.
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=4
-#SBATCH --gpus-per-task=1
+#SBATCH --gpus-per-node=1
 #SBATCH --time=04:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue

@@ -1,6 +1,7 @@
 """Submits recipes/train.sbatch to a real Slurm on loopback. `make test-slurm` runs it.
 
-It needs Debian's slurmctld, slurmd and slurm-client. The node's CPUs and GPUs are only declared.
+It needs Debian's slurmctld, slurmd and slurm-client. Its two nodes are both this machine, and their
+CPUs and GPUs are only declared.
 """
 
 import contextlib
@@ -26,11 +27,11 @@ from tests.helpers import (
     wait_until,
 )
 
+NODES = ("127.0.0.2", "127.0.0.3")  # Workers find each other by these names, so they must resolve.
 CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 AuthType=auth/none
 AuthInfo=cred_expire=5
@@ -46,13 +47,14 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1
 GresTypes=gpu
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 SlurmctldLogFile={folder}/slurmctld.log
-SlurmdLogFile={folder}/slurmd.log
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:2
-PartitionName=all Nodes=localhost Default=YES MaxTime=INFINITE State=UP
+SlurmdLogFile={folder}/slurmd-%n.log
+NodeName={nodes[0]} NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 Gres=gpu:2
+NodeName={nodes[1]} NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 Gres=gpu:2
+PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 """
 RUN = (
     "Experiment.train_steps = 1000",
@@ -74,14 +76,16 @@ def slurm(tmp_path, monkeypatch):
     missing = [name for name in ("slurmctld", "slurmd", "sbatch") if not shutil.which(name)]
     assert not missing, "apt-get install --no-install-recommends slurmctld slurmd slurm-client"
     folder, host = tmp_path / "slurm", socket.gethostname().partition(".")[0]
-    (folder / "spool").mkdir(parents=True)
-    config = CONFIG.format(folder=folder, host=host, user=getpass.getuser(), ports=free_ports(2))
+    for node in NODES:
+        (folder / f"spool-{node}").mkdir(parents=True)
+    user, ports = getpass.getuser(), free_ports(3)
+    config = CONFIG.format(folder=folder, host=host, user=user, ports=ports, nodes=NODES)
     (folder / "slurm.conf").write_text(config)
     (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
     with contextlib.ExitStack() as cleanup:
         daemons = []
-        for command in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "localhost"]):
+        for command in (["slurmctld", "-D"], *(["slurmd", "-D", "-N", node] for node in NODES)):
             daemons.append(cleanup.enter_context(subprocess.Popen(command)))
             cleanup.callback(daemons[-1].terminate)
         wait_until(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle", *daemons)
@@ -119,5 +123,6 @@ def test_a_job_near_its_time_limit_requeues_itself_and_ends_on_the_unbroken_bits
     assert 0 < first["last_step"] < second["last_step"] == 1000
     output = Path(f"slurm-{job}.out").read_text()
     assert "SIGUSR1" in output and output.count("as worker 1 of 2") == 2, output
+    assert all(output.count(f"This one is at {node}.") == 2 for node in NODES), output
     assert_identical(tensors(), tensors("unbroken"))
     assert history("validation") == history("validation", "unbroken")
