@@ -5,7 +5,7 @@ ON_EACH_CORE := --numprocesses=auto --maxprocesses=6
 # Some containers set it, and then each launch in a test or a benchmark compiles the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-finetune test-hub test-keras test-slurm test-torch check bench bench-jobs other-frameworks lint install
+.PHONY: run test test-finetune test-gpu test-hub test-keras test-slurm test-torch check bench bench-jobs other-frameworks lint install
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py --gin_file=gin/digits.gin
@@ -56,6 +56,10 @@ $(OVERLAYS)/hub-packages: tests/keras_fit/hub_overlay.txt | $(INSTALLED)
 	rm -rf $@ $@.partial
 	$(BIN)/pip install --quiet --no-deps --target $@.partial --requirement $<
 	mv $@.partial $@
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest tests/real_gpu.py
+	$(BIN)/python -m benchmarks.gpu
 
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest tests/slurm_job.py
