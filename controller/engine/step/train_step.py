@@ -8,11 +8,13 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from controller.cluster import devices
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Channel
 from controller.compat import eager_private, keras_compat, keras_private, lookups, tf_private
@@ -228,6 +230,23 @@ class TrainStep(abc.ABC):
         self._kept_alive += [usual.variables, while_frozen.variables]
         return Traces(usual, while_frozen)
 
+    @functools.cached_property
+    def refusing_function(self) -> ConcreteFunction:
+        """The step in a form that raises for an id or a label that is out of range.
+
+        On a CPU that is `function` itself. A GPU needs assertions, too slow to train with.
+        """
+        if self._replicas.kind != "GPU":
+            return self.function
+        task_function = self._task_function()
+
+        def refusing(batch: Batch, model: Model, optimizer: GivenOptimizer) -> Logs:
+            logs = task_function(batch, model, optimizer)
+            lookups.refuse_out_of_range(logs)
+            return logs
+
+        return self.traced(train_step=refusing).usual
+
     def lasting_variables(self) -> list[tf.Variable]:
         """Returns those that the step uses and that carry over to the next, in order of use."""
         sums = [total for updater in self.updaters.values() for total in updater.accumulators]
@@ -290,7 +309,7 @@ class TrainStep(abc.ABC):
         with (
             self.summaries.gating(),
             self.rate_multiplier.scaling_schedules(),
-            scatters.in_order() if choice.is_on_cpu() else contextlib.nullcontext(),
+            scatters.in_order() if devices.is_on_cpu() else contextlib.nullcontext(),
             choice.tracing_with(self.kernels, self.optimizers),
             late_start.counting_from(first_steps, self.optimizers, self._steps_taken),
             freezing.frozen(self.parts, frozen),
@@ -382,7 +401,10 @@ class TrainStep(abc.ABC):
         train = functools.partial(self._train_on_microbatch, weights, ratios)
         with self.summaries.only_if(index == 0):
             all_logs = self._replicas.run(train, by_replica)
-        return self._add_up(all_logs, ratios, by_replica, is_first=index == 0)
+        loss = self._add_up(all_logs, ratios, by_replica, is_first=index == 0)
+        if self._replicas.kind == "GPU":  # The step's own check cannot see into this function.
+            loss = tf.where(lookups.ids_are_in_range(loss), loss, math.nan)
+        return loss
 
     def _microbatches(
         self, batch: Batch, index: tf.Tensor, examples: tf.Tensor
@@ -509,8 +531,8 @@ class TrainStep(abc.ABC):
         return workers.total(tf.cast(size, tf.float64), Channel.BATCH_SIZE)
 
     def _cut(self, batch: Batch, index: tf.Tensor) -> list[tuple[Batch, tf.Tensor]]:
-        devices = self._replicas.devices
-        return microbatches.for_replicas(batch, devices, index, self.accumulation_steps)
+        places = self._replicas.devices
+        return microbatches.for_replicas(batch, places, index, self.accumulation_steps)
 
     def _weight_penalty(self) -> tf.Tensor | None:
         """Returns the weight decay's loss, for the curves. The Updater adds its gradient."""
