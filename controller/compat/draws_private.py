@@ -170,6 +170,15 @@ def may_have_a_seed(generator: object) -> bool:
     return not isinstance(entropy, int) or entropy < 2**64
 
 
+def weak_key_for(generator: object) -> object:
+    """Returns an object that lives as long as a generator does, and can be referred to weakly.
+
+    NumPy's generators cannot be, but each has a lock of its own.
+    """
+    bit_generator = getattr(generator, "_bit_generator", generator)
+    return bit_generator.lock if isinstance(bit_generator, np.random.BitGenerator) else generator
+
+
 def is_global_generator(generator: object) -> bool:
     """Returns whether `tf.random.get_global_generator` gives it, without making that one."""
     return generator is stateful_random_ops.global_generator

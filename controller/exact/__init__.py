@@ -9,7 +9,7 @@ TensorFlow's usual random ops keep their state inside a kernel, where no checkpo
   and a fixed order. `functions` copies each of its traced functions so that it draws from the key,
   with any data set that it has `captured`, and `identities` decides which draws must agree.
   `loaders` fixes the order in which an unseeded Keras loader has put the examples.
-- `python_draws` has Python code draw from a key, also from its `held_generators`. `python_calls`
-  does that for each call in a pipeline.
+- `python_draws` has Python code draw from a key, also from its `held_generators`. `streams`
+  answers what it asks of TensorFlow. `python_calls` does all that for each call in a pipeline.
 - `scatters` has nothing to do with draws. It keeps threads from reordering a sparse update's sums.
 """

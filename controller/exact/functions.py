@@ -38,13 +38,23 @@ def draws(function: ConcreteFunction) -> bool:
 
 
 def run(
-    function: ConcreteFunction, arguments: _Tensors, key: tf.Tensor | None, numbers: DrawNumbers
+    function: ConcreteFunction,
+    arguments: _Tensors,
+    key: tf.Tensor | None,
+    numbers: DrawNumbers,
+    *,
+    is_cached: bool = False,
 ) -> list[tf.Tensor]:
-    """Traces a copy of a function. With a `key`, which is an integer, it draws only from that."""
+    """Traces a copy of a function. With a `key`, which is an integer, it draws only from that.
+
+    Args:
+      is_cached: Whether a later stage caches its results.
+    """
     copier = _Copier(
         key=None if key is None else stateless.as_key(key),
         numbers=numbers,
         keras_seeds=_keras_seeds(function),
+        is_cached=is_cached,
     )
     captures = list(function.captured_inputs)
     if key is None:  # The copy may be copied again, and a Keras seed is known by its variable.
@@ -114,6 +124,7 @@ class _Copier:
     Attributes:
       keras_seeds: The ids of the handles of Keras 3's seed variables.
       is_a_generator: Whether the graph gives the next item of `from_generator`.
+      is_cached: Whether a later stage caches what the graph gives.
       keeps_generators: Whether a `tf.random.Generator` goes on drawing from its own state.
     """
 
@@ -121,6 +132,7 @@ class _Copier:
     numbers: DrawNumbers
     keras_seeds: frozenset[int]
     is_a_generator: bool = False
+    is_cached: bool = False
     keeps_generators: bool = False
 
     def copy(self, graph: tf.Graph, arguments: _Tensors) -> list[tf.Tensor]:
@@ -157,7 +169,12 @@ class _Copier:
             return tf.nest.flatten(stateless.EQUIVALENTS[op.type](draw, **_arguments(op, inputs)))
         if op.type in python_calls.OPS:
             return python_calls.seeded_call(
-                op, inputs, self.key, self.numbers, is_a_generator=self.is_a_generator
+                op,
+                inputs,
+                self.key,
+                self.numbers,
+                is_a_generator=self.is_a_generator,
+                is_cached=self.is_cached,
             )
         if op.type == "RngReadAndSkip" and not self.keeps_generators:  # It returns a state.
             return [Draw(self.key, self.numbers.of_generator(inputs[0])).integers(3)]

@@ -20,12 +20,10 @@ class DrawNumbers:
     Attributes:
       seeds_of_ops: The seeds that the ops so far were given.
       is_for_training: Whether the pipeline is the one that is trained on.
-      is_cached: Whether a later stage caches the one that is now being made again.
     """
 
     def __init__(self, *, is_for_training: bool = False) -> None:
         self.is_for_training = is_for_training
-        self.is_cached = False
         self.seeds_of_ops: set[Hashable] = set()
         self._uses: collections.Counter[Hashable] = collections.Counter()
         self._ranks: dict[Hashable, int] = {}

@@ -10,6 +10,7 @@ from controller.compat import tf_private
 from controller.exact import python_draws
 from controller.exact.identities import DrawNumbers
 from controller.exact.stateless import Draw
+from controller.exact.streams import Streams
 from controller.support import generators
 
 OPS = frozenset({"PyFunc", "EagerPyFunc"})
@@ -25,9 +26,9 @@ class _SeededFunction:
     not have to. So one whose first calls draw nothing is taken never to draw.
     """
 
-    def __init__(self, function: Callable[..., Any], numbers: DrawNumbers) -> None:
+    def __init__(self, function: Callable[..., Any], code: python_draws.Code) -> None:
         self._function = function
-        self._code = python_draws.Code(function, numbers)
+        self._code = code
         self._draws = False
         self._calls = 0
 
@@ -44,7 +45,7 @@ class _SeededFunction:
         ):
             return self._call_in_turn(*arguments)
 
-    def _streams_for(self, key: int, arguments: Sequence[Any]) -> python_draws.Streams:
+    def _streams_for(self, key: int, arguments: Sequence[Any]) -> Streams:
         return self._code.streams(key)
 
     def _call_in_turn(self, *arguments: Any) -> Any:
@@ -66,12 +67,10 @@ class _SeededGenerator(_SeededFunction):
     code sets holds for the whole pass.
     """
 
-    def __init__(self, function: Callable[..., Any], numbers: DrawNumbers) -> None:
-        super().__init__(function, numbers)
-        if numbers.is_cached:
-            self._code.keep_seeds_in_each_pass(is_for_training=numbers.is_for_training)
+    def __init__(self, function: Callable[..., Any], code: python_draws.Code) -> None:
+        super().__init__(function, code)
         self._state_by_pass: dict[int, python_draws.State] = {}
-        self._streams_by_pass: dict[int, python_draws.Streams] = {}
+        self._streams_by_pass: dict[int, Streams] = {}
 
     def __call__(self, seeds: Any, *arguments: Any) -> Any:
         try:
@@ -80,15 +79,19 @@ class _SeededGenerator(_SeededFunction):
             del self._streams_by_pass[int(arguments[0])]
             raise
 
-    def _streams_for(self, key: int, arguments: Sequence[Any]) -> python_draws.Streams:
+    def _streams_for(self, key: int, arguments: Sequence[Any]) -> Streams:
         return self._streams_by_pass.setdefault(int(arguments[0]), self._code.streams(key))
 
     def _call_in_turn(self, *arguments: Any) -> Any:
         pass_id = int(arguments[0])
-        if pass_id in self._state_by_pass:
-            self._code.set_state(self._state_by_pass.pop(pass_id))
-        item = super()._call_in_turn(*arguments)  # It raises at the end of the pass.
-        self._state_by_pass[pass_id] = self._code.get_state()
+        before = self._code.get_state()
+        try:
+            if pass_id in self._state_by_pass:
+                self._code.set_state(self._state_by_pass.pop(pass_id))
+            item = super()._call_in_turn(*arguments)  # It raises at the end of the pass.
+            self._state_by_pass[pass_id] = self._code.get_state()
+        finally:
+            self._code.set_state(before)  # Each pass then begins with the seeds that are kept.
         return item
 
 
@@ -99,10 +102,17 @@ def seeded_call(
     numbers: DrawNumbers,
     *,
     is_a_generator: bool,
+    is_cached: bool,
 ) -> list[tf.Tensor]:
-    """Traces a call of the function behind a `py_function` or `numpy_function` op."""
-    seeded = _SeededGenerator if is_a_generator else _SeededFunction
-    function = seeded(tf_private.python_function_of(op), numbers)
+    """Traces a call of the function behind a `py_function` or `numpy_function` op.
+
+    Args:
+      is_a_generator: Whether the function gives the next item of `from_generator`.
+      is_cached: Whether a later stage caches it. A generator's own seeds may then cut the splits.
+    """
+    original = tf_private.python_function_of(op)
+    code = python_draws.Code(original, numbers, keeps_seeds=is_a_generator and is_cached)
+    function = (_SeededGenerator if is_a_generator else _SeededFunction)(original, code)
     call = tf.py_function if op.type == "EagerPyFunc" else tf.numpy_function
     own_seed = Draw(key, numbers.independent()).integers(1)
     seeds = tf.concat([tf.cast(key, tf.int64), own_seed], axis=0)

@@ -1,54 +1,46 @@
 """Has all that a piece of the user's Python code draws follow from one seed.
 
 Python's and NumPy's generators are seeded, both the global ones and those that the code holds.
-TensorFlow's and Keras's draws are answered on the calling thread instead, since a model that is
-training meanwhile may use the same generators. So is any request for fresh entropy.
+`streams` answers for TensorFlow's and Keras's.
 """
 
 import contextlib
-import random
 import weakref
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any, TypeAlias
 
-import keras
-import tensorflow as tf
-
-from controller.compat import draws_private, keras_compat, tf_private
-from controller.compat.variables import tf_variable
-from controller.exact import held_generators, stateless
+from controller.compat import draws_private
+from controller.exact import held_generators
 from controller.exact.identities import DrawNumbers
+from controller.exact.streams import Streams, id_of, stream
 from controller.support import generators
-from controller.types import ConcreteFunction, Nest
 
 State: TypeAlias = tuple[generators.State, list[Any]]
 
-_SEED_RANGE = 2**31 - 1
+_TRAINING_PIPELINE = "the training pipeline"
 
-_claimed: dict[int, held_generators.Plain] = {}  # By id, since none can be referred to weakly.
-_trained_with: dict[int, held_generators.Plain] = {}
-_integer_variables: MutableMapping[ConcreteFunction, list[tf.Variable]] = (
-    weakref.WeakKeyDictionary()
-)
+# Who has taken each generator's own seed. An entry lasts as long as its generator.
+_owners: MutableMapping[object, object] = weakref.WeakKeyDictionary()
 
 
 class Code:
     """A function, a generator or an object of the user's, with the generators that it holds.
 
     Args:
-      numbers: Those of the pipeline that it is part of.
-      keeps_seeds: Whether to leave alone those of NumPy's and Python's generators that have a seed.
-        Only the first code that holds one does so, since a restart reads no others in between.
+      numbers: Those of the pipeline that it is part of, if any.
+      keeps_seeds: Whether every launch reads the code once, from its start. Then a generator that
+        has a seed is left alone, unless other code has taken that seed.
     """
 
     def __init__(
         self, code: object, numbers: DrawNumbers | None = None, *, keeps_seeds: bool = False
     ) -> None:
+        owner = _owner_for(numbers)
         numbers = numbers or DrawNumbers()
-        self._plain: list[tuple[held_generators.Plain, int]] = []
+        self._plain: list[held_generators.Plain] = []
+        self._seeded: list[tuple[held_generators.Plain, int]] = []  # Each with its number.
         self._in_variables: dict[int, int] = {}  # The number of each, by the id of its handle.
         self._rewound: set[int] = set()
-        self._never_seeded: set[int] = set()
         self._held = held_generators.held_by(code)
         # Another pipeline's call may have seeded them for a while. It may also hang in its turn.
         with generators.in_turn() if self._held else contextlib.nullcontext():
@@ -56,32 +48,34 @@ class Code:
         for generator, outline in zip(self._held, outlines, strict=True):
             number = numbers.of_state(outline, source=id(generator))
             if isinstance(generator, held_generators.InVariable):
-                self._in_variables[_id_of(generator)] = number
-            elif not (keeps_seeds and _claim(generator)):
-                self._plain.append((generator, number))
+                self._in_variables[id_of(generator)] = number
+                continue
+            self._plain.append(generator)
+            if not (keeps_seeds and _take_seed(generator, owner)):
+                self._seeded.append((generator, number))
         self._first_outlines = dict(zip(map(id, self._held), outlines, strict=True))
         self._number = numbers.independent()
 
-    def streams(self, key: object) -> "Streams":
+    def streams(self, key: object) -> Streams:
         """Returns what answers for TensorFlow and Keras in a call. `key` is any plain values."""
         return Streams(key, self._number, self._in_variables)
 
     @contextlib.contextmanager
-    def seeded(self, seed: int, epoch: int, index: int) -> Iterator["Streams"]:
+    def seeded(self, seed: int, epoch: int, index: int) -> Iterator[Streams]:
         """Seeds all that the code draws from while it makes one batch."""
         with generators.seeded(seed, epoch, index), self.in_epoch(seed, epoch, index) as streams:
             yield streams
 
     def in_epoch(
         self, seed: int, epoch: int, index: int
-    ) -> contextlib.AbstractContextManager["Streams"]:
+    ) -> contextlib.AbstractContextManager[Streams]:
         """Does what `seeded` does, for a caller that has seeded the global generators."""
         return self.drawing_by((seed, epoch, index), key_of_rewound=(seed, 0, index))
 
     @contextlib.contextmanager
     def drawing_by(
-        self, key: object, streams: "Streams | None" = None, key_of_rewound: object = None
-    ) -> Iterator["Streams"]:
+        self, key: object, streams: Streams | None = None, key_of_rewound: object = None
+    ) -> Iterator[Streams]:
         """Has the block draw by `key`. The caller has seeded the global generators, in its turn.
 
         Args:
@@ -90,215 +84,55 @@ class Code:
         """
         streams = streams or self.streams(key)
         with streams.answering(), contextlib.ExitStack() as restoring:
-            for generator, number in self._plain:
+            for generator, number in self._seeded:
                 state = held_generators.get_state(generator)
                 restoring.callback(held_generators.set_state, generator, state)
                 own_key = key_of_rewound if id(generator) in self._rewound else key
-                if id(generator) not in self._never_seeded:
-                    held_generators.seed(generator, _stream(own_key, number).getrandbits(64))
+                held_generators.seed(generator, stream(own_key, number).getrandbits(64))
             yield streams
-
-    def keep_seeds_in_each_pass(self, *, is_for_training: bool) -> None:
-        """Has each pass draw what the user's own seeds give, which may be how the splits are cut.
-
-        Evaluation does not do so with a generator that training uses, or it would have its data.
-        """
-        for generator, _ in self._plain:
-            is_taken = not is_for_training and id(generator) in _trained_with
-            if draws_private.may_have_a_seed(generator) and not is_taken:
-                self._never_seeded.add(id(generator))
-            if is_for_training:
-                _trained_with[id(generator)] = generator
 
     def note_rewinds(self) -> None:
         """Has a generator that the code has put back where it began draw alike in each epoch."""
-        for generator, _ in self._plain:
+        for generator in self._plain:
             if held_generators.outline(generator) == self._first_outlines[id(generator)]:
                 self._rewound.add(id(generator))
 
     def get_state(self) -> State:
         """Returns how far the global generators and the held ones have come."""
-        held = [held_generators.get_state(generator) for generator, _ in self._plain]
+        held = [held_generators.get_state(generator) for generator in self._plain]
         return generators.get_state(), held
 
     def set_state(self, state: State) -> None:
         """Puts the generators where `get_state` found them."""
         generators.set_state(state[0])
-        for (generator, _), held in zip(self._plain, state[1], strict=True):
+        for generator, held in zip(self._plain, state[1], strict=True):
             held_generators.set_state(generator, held)
 
     def outline(self) -> object:
         """Returns a value that differs after any draw from the global or the held generators."""
-        held = [held_generators.outline(generator) for generator, _ in self._plain]
+        held = [held_generators.outline(generator) for generator in self._plain]
         return generators.outline(), held
 
 
-class Streams:
-    """Answers the draws of one call, or of one pass over a generator, without any shared state.
+def _owner_for(numbers: DrawNumbers | None) -> object:
+    """Returns in whose name code takes a seed, or None if it only borrows it.
 
-    Attributes:
-      has_drawn: Whether it has answered any.
+    Code outside a pipeline uses its generators up, so it is an owner of its own. A pipeline puts
+    them back, and may be made any number of times.
     """
-
-    def __init__(self, key: object, number: int, numbers_by_id: dict[int, int]) -> None:
-        self.has_drawn = False
-        self._key = key
-        self._number = number
-        self._numbers_by_id = numbers_by_id
-        self._by_source: dict[Hashable, random.Random] = {}
-        # Once the code has set TensorFlow's seed: that seed, and the ops' seeds to come and so far.
-        self._tf_seed: int | None = None
-        self._op_seeds: random.Random
-        self._used_op_seeds: set[int] = set()
-
-    def answering(self) -> contextlib.AbstractContextManager[None]:
-        """Answers what this thread draws in the block."""
-        handlers: dict[str, draws_private.Handler] = {
-            "call_function": self._call_function,
-            "global_keras_generator": lambda usual: self if tf.executing_eagerly() else usual(),
-            "next_keras_seed": self._next_keras_seed,
-            "next_op_seed": self._next_op_seed,
-            "numpy_entropy": lambda _, count: self._bits("numpy", count),
-            "reset_generator": self._reset_generator,
-            "seed_python": self._seed_python,
-            "seed_tensorflow": self._seed_tensorflow,
-            "skip_generator": self._skip_generator,
-        }
-        return draws_private.handled_by(stateless.handlers(self._draw_for_op) | handlers)
-
-    def next(self, ordered: bool = True) -> tf.Tensor:
-        """Returns a seed for Keras, which takes this object for its global SeedGenerator."""
-        return self._state("unheld", 2, tf.int64)
-
-    def _bits(self, source: Hashable, count: int, name: object = None) -> int:
-        """Returns the next bits of a source's stream. Two sources of one `name` draw alike."""
-        if source not in self._by_source:
-            held = self._numbers_by_id.get(source) if isinstance(source, int) else None
-            identity = (self._number, name or source) if held is None else (held,)
-            self._by_source[source] = _stream(self._key, *identity)
-        self.has_drawn = True
-        return self._by_source[source].getrandbits(count)
-
-    def _state(self, source: Hashable, size: int, dtype: tf.DType) -> tf.Tensor:
-        """Returns a new state for a generator. Keras keeps only 31 bits of each number."""
-        return tf.constant([self._bits(source, 30) for _ in range(size)], dtype)
-
-    def _draw_for_op(self, seed: int, op_seed: int) -> stateless.Draw | None:
-        """Returns a new draw. After the code has set a seed, it is TensorFlow's own."""
-        if not tf.executing_eagerly():
-            return None
-        if self._tf_seed is None or op_seed in self._used_op_seeds:
-            return stateless.Draw(tf.constant([self._bits("ops", 64)], tf.uint64))
-        self.has_drawn = True
-        self._used_op_seeds.add(op_seed)
-        return stateless.Draw(tf.constant([self._tf_seed % _SEED_RANGE], tf.uint64), op_seed)
-
-    def _next_op_seed(self, usual: Callable[..., int], context: object) -> int:
-        return usual(context) if self._tf_seed is None else self._op_seeds.randint(0, _SEED_RANGE)
-
-    def _source_for(self, generator: held_generators.InVariable) -> Hashable:
-        """Returns None for a generator that the code has made itself, whose seed then holds."""
-        if not tf.executing_eagerly():
-            return None
-        if _id_of(generator) in self._numbers_by_id:
-            return _id_of(generator)
-        return "unheld" if draws_private.is_global_generator(generator) else None
-
-    def _next_keras_seed(
-        self, usual: Callable[..., Any], generator: keras.random.SeedGenerator, ordered: bool = True
-    ) -> tf.Tensor:
-        source = self._source_for(generator)
-        return (
-            self._state(source, 2, generator.state.dtype) if source else usual(generator, ordered)
-        )
-
-    def _skip_generator(
-        self, usual: Callable[..., Any], generator: tf.random.Generator, delta: tf.Tensor
-    ) -> tf.Tensor:
-        """Returns the state from which a `tf.random.Generator` makes its next draw."""
-        source = self._source_for(generator)
-        return self._state(source, 3, tf.int64) if source else usual(generator, delta)
-
-    def _reset_generator(
-        self, usual: Callable[..., Any], generator: tf.random.Generator, seed: int
-    ) -> None:
-        usual(generator, seed)
-        if source := self._source_for(generator):
-            self._by_source[source] = _stream(int(seed))
-
-    def _seed_tensorflow(self, usual: Callable[..., Any], context: object, seed: Any) -> None:
-        usual(context, seed)
-        if seed is not None:
-            self._by_source["ops"] = _stream(int(seed))
-            self._tf_seed = int(seed)
-            self._op_seeds = random.Random(int(seed))
-            self._used_op_seeds.clear()
-
-    def _seed_python(
-        self,
-        usual: Callable[..., Any],
-        generator: random.Random,
-        a: object = None,
-        version: int = 2,
-    ) -> None:
-        usual(generator, self._bits("python", 128) if a is None else a, version)
-
-    def _call_function(
-        self,
-        call: Callable[..., Nest],
-        function: ConcreteFunction,
-        tensor_inputs: list[tf.Tensor],
-        captured_inputs: list[tf.Tensor],
-    ) -> Nest:
-        """Calls a `tf.function` on generators of this call's own, and with a key for its ops."""
-        from controller.exact import functions  # It imports this module, for the calls of Python.
-
-        if not tf.executing_eagerly():
-            return call(function, tensor_inputs, captured_inputs)
-        stand_ins = self._stand_ins_for_generators(function)
-        captured = [
-            stand_ins[id(each)].handle if id(each) in stand_ins else each
-            for each in captured_inputs
-        ]
-        copy = functions.keyed_copy(function)
-        if copy is None:
-            return call(function, tensor_inputs, captured)
-        # Two functions whose ops have the same seeds draw alike, as for an image and its mask.
-        bits = self._bits(function if copy.seeds else "ops", 64, name=copy.seeds)
-        arguments = [tf.constant([bits], tf.uint64), *tensor_inputs, *captured]
-        return draws_private.call_in_place_of(function, copy.function, arguments)
-
-    def _stand_ins_for_generators(self, function: ConcreteFunction) -> dict[int, tf.Variable]:
-        """Returns a new variable for each generator of a function, by the id of its handle."""
-        stand_ins = {}
-        for variable in _integer_variables_of(function):
-            is_held = id(variable.handle) in self._numbers_by_id
-            if is_held or keras_compat.is_shared_seed(variable):
-                source = id(variable.handle) if is_held else "unheld"
-                state = self._state(source, variable.shape[0], variable.dtype)
-                stand_ins[id(variable.handle)] = tf.Variable(state, trainable=False)
-        return stand_ins
+    if numbers is None:
+        return object()
+    return _TRAINING_PIPELINE if numbers.is_for_training else None
 
 
-def _claim(generator: held_generators.Plain) -> bool:
-    """Returns True the first time that it is given a generator which may have a seed."""
-    if id(generator) in _claimed or not draws_private.may_have_a_seed(generator):
+def _take_seed(generator: held_generators.Plain, owner: object) -> bool:
+    """Returns whether a generator has a seed that no other owner has taken, and takes it if so.
+
+    With two owners, validation would have training's data, or depend on how far training has read.
+    """
+    if not draws_private.may_have_a_seed(generator):
         return False
-    _claimed[id(generator)] = generator
-    return True
-
-
-def _integer_variables_of(function: ConcreteFunction) -> list[tf.Variable]:
-    """Returns those of a function's variables that may be generators. It looks only once."""
-    if function not in _integer_variables:
-        variables = tf_private.variables_used_by(function)
-        _integer_variables[function] = [each for each in variables if each.dtype.is_integer]
-    return _integer_variables[function]
-
-
-def _id_of(generator: held_generators.InVariable) -> int:
-    return id(tf_private.copies_of(tf_variable(generator.state))[0].handle)
-
-
-def _stream(*identity: object) -> random.Random:
-    return random.Random(repr(identity))
+    key = draws_private.weak_key_for(generator)
+    if owner is None:
+        return key not in _owners
+    return _owners.setdefault(key, owner) is owner

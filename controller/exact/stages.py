@@ -74,7 +74,6 @@ class _Rebuilder:
         self._keeps_order = keeps_order
         self._is_afresh = is_afresh
         self._numbers = numbers
-        self._run = functools.partial(functions.run, numbers=numbers)
         self._cached = _ids_of_cached_stages(dataset)
         self._made = {id(stage): stage for stage in _stages_that_fix_a_split(dataset)}
         self._seeds_given = 0
@@ -124,7 +123,6 @@ class _Rebuilder:
         inputs = tf_data_private.inputs_of(stage)
         is_new = [self.stage_for(earlier) is not earlier for earlier in inputs]
         kind = tf_data_private.kind_of(stage)
-        self._numbers.is_cached = id(stage) in self._cached
         if tf_data_private.holds_datasets(stage) or (kind in _GROUPING and _draws(stage)):
             return self._made_in_a_function(stage)
         is_keyed = kind in (*_MAPPING, *_SELECTING) and _draws(stage)
@@ -143,7 +141,7 @@ class _Rebuilder:
             made = tf_data_private.rebuilt(
                 stage,
                 new_input=self._with_keys if is_keyed else self.stage_for,
-                run=self._run,
+                run=self._runner_for(stage),
                 is_keyed=is_keyed,
                 changes=changes,
             )
@@ -152,12 +150,13 @@ class _Rebuilder:
     def _made_in_a_function(self, stage: tf.data.Dataset) -> tf.data.Dataset:
         """Makes a stage anew for each pass, within a function, whose copy then draws by a key."""
         inputs = list(map(self.stage_for, tf_data_private.inputs_of(stage)))
+        run = self._runner_for(stage)
 
         def make(*given: tf.data.Dataset) -> tf.data.Dataset:
             if not given:  # The function then captures it.
                 return stage
             return tf_data_private.rebuilt(
-                stage, new_input=lambda _: given[0], run=self._run, is_keyed=False, changes={}
+                stage, new_input=lambda _: given[0], run=run, is_keyed=False, changes={}
             )
 
         specs = map(tf.data.DatasetSpec.from_value, inputs)
@@ -167,11 +166,16 @@ class _Rebuilder:
 
         @tf.autograph.experimental.do_not_convert
         def for_key(key: tf.Tensor) -> tf.data.Dataset:
-            (made,) = self._run(function, list(map(tf.data.experimental.to_variant, inputs)), key)
+            (made,) = run(function, list(map(tf.data.experimental.to_variant, inputs)), key)
             return tf.data.experimental.from_variant(made, stage.element_spec)
 
         made = self._keys().take(1).flat_map(for_key).with_options(stage.options())
         return tf_data_private.also_reading(made, inputs)
+
+    def _runner_for(self, stage: tf.data.Dataset) -> tf_data_private.FunctionRunner:
+        """Returns what traces the copies of a stage's functions."""
+        is_cached = id(stage) in self._cached
+        return functools.partial(functions.run, numbers=self._numbers, is_cached=is_cached)
 
     def _with_keys(self, stage: tf.data.Dataset) -> tf.data.Dataset:
         return tf.data.Dataset.zip(self.stage_for(stage), self._keys())

@@ -1,10 +1,13 @@
 """The patches by which a thread takes over its random draws."""
 
 import os
+import random
 import threading
+import weakref
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 import tf_keras
 
@@ -71,3 +74,13 @@ def test_the_generators_behind_a_layer_and_behind_tensorflow_are_known():
 def test_a_generator_of_numpys_shows_whether_it_was_given_a_seed():
     assert draws_private.may_have_a_seed(np.random.default_rng(7).bit_generator)
     assert not draws_private.may_have_a_seed(np.random.default_rng().bit_generator)
+
+
+@pytest.mark.parametrize("kind", [np.random.PCG64, np.random.RandomState, random.Random])
+def test_the_weak_key_of_a_generator_lives_as_long_as_it_does(kind):
+    generator = kind(0)
+    key = weakref.ref(draws_private.weak_key_for(generator))
+    assert key() is draws_private.weak_key_for(generator)
+    assert key() is not draws_private.weak_key_for(kind(0))
+    del generator
+    assert key() is None
