@@ -363,6 +363,21 @@ def data_sets_that_are_elements():
     return tf.data.Dataset.from_tensor_slices(parts).interleave(lambda part: part, 3).batch(4)
 
 
+@pipeline
+def layers_and_a_variable_in_a_captured_data_set():
+    layer = keras.layers.GaussianNoise(0.1)
+    older = tf_keras.layers.RandomContrast(0.5)
+    scale = tf.Variable(2.0)
+    inner = rows().take(4).map(lambda x, y: (layer(older(x * scale, True), training=True), y))
+    return tf.data.Dataset.range(3).interleave(lambda _: inner, 2).batch(4)
+
+
+@pipeline
+def a_captured_cache_of_draws_in_one_order():
+    inner = rows().map(noisy).cache().shuffle(12, reshuffle_each_iteration=False).map(noisy)
+    return tf.data.Dataset.range(1).flat_map(lambda _: inner).batch(4)
+
+
 def sample(mean):
     return mean + tf.random.normal(tf.shape(mean))
 

@@ -1,8 +1,9 @@
 """Holds every use of tf.data's private API. tests/compat guards them."""
 
 import dataclasses
+import gc
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, structured_function
 from tensorflow.python.data.util import nest as data_nest
 from tensorflow.python.data.util import structure
+from tensorflow.python.eager.polymorphic_function import concrete_function
 
 from controller.compat import graphs
 from controller.types import ConcreteFunction, Json, Nest
@@ -130,6 +132,14 @@ def mixes_until_all_end(dataset: tf.data.Dataset) -> bool:
 def functions_in(dataset: tf.data.Dataset) -> list[ConcreteFunction]:
     """Returns the functions of a pipeline's `map`, `flat_map` and the like."""
     return [function for stage in stages_in(dataset) for function in own_functions(stage)]
+
+
+def live_functions(names: Collection[str]) -> dict[str, ConcreteFunction]:
+    """Returns those of the traced functions with these names that Python still holds."""
+    gc.collect()  # Or the answer would depend on when garbage was last collected.
+    kind = concrete_function.ConcreteFunction
+    functions = (each for each in gc.get_objects() if type(each) is kind)
+    return {name: each for each in functions if (name := each.name.decode()) in names}
 
 
 def cache_files(dataset: tf.data.Dataset) -> list[str]:

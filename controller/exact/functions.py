@@ -34,7 +34,8 @@ def draws(function: ConcreteFunction) -> bool:
     """Returns whether a function draws random numbers, or calls Python code that may."""
     if not graphs.ops_in(function).isdisjoint(_DRAWING_OPS):
         return True
-    return bool(_keras_seeds(function) or captured.drawing_datasets(function, _DRAWING_OPS))
+    keras_seeds = _keras_seeds(tf_private.variables_used_by(function))
+    return bool(keras_seeds or captured.drawing_datasets(function, _DRAWING_OPS))
 
 
 def run(
@@ -44,16 +45,19 @@ def run(
     numbers: DrawNumbers,
     *,
     is_cached: bool = False,
+    is_cut: bool = False,
 ) -> list[tf.Tensor]:
     """Traces a copy of a function. With a `key`, which is an integer, it draws only from that.
 
     Args:
       is_cached: Whether a later stage caches its results.
+      is_cut: Whether it or a later stage may take a split. Then a captured data set that keeps one
+        random order is left as it is, since the other splits are taken from that order too.
     """
     copier = _Copier(
         key=None if key is None else stateless.as_key(key),
         numbers=numbers,
-        keras_seeds=_keras_seeds(function),
+        keras_seeds=_keras_seeds(tf_private.variables_used_by(function)),
         is_cached=is_cached,
     )
     captures = list(function.captured_inputs)
@@ -62,7 +66,9 @@ def run(
             tf.compat.v1.get_default_graph().watch_variable(variable)
     else:
         for place, dataset in captured.drawing_datasets(function, _DRAWING_OPS).items():
-            (captures[place],) = copier.copy(dataset.graph, dataset.arguments)
+            if not (is_cut and dataset.keeps_one_order):
+                inner = dataclasses.replace(copier, keras_seeds=_keras_seeds(dataset.variables))
+                captures[place] = inner.copy_dataset(dataset.unpacked)
     return copier.copy(function.graph, [*arguments, *captures])
 
 
@@ -152,6 +158,34 @@ class _Copier:
             made[op.name] = [result] if isinstance(result, tf.Operation) else _ops_behind(outputs)
         return [values[tensor.name] for tensor in graph.outputs]
 
+    def copy_dataset(self, dataset: captured.Unpacked) -> tf.Tensor:
+        """Returns a copy of a captured data set."""
+        arguments = [
+            self._shared_cache(each) if isinstance(each, captured.Cache) else each
+            for each in dataset.arguments
+        ]
+        return self.copy(dataset.graph, arguments)[0]
+
+    def _shared_cache(self, cache: captured.Cache) -> tf.Tensor:
+        """Returns the one copy of a cache. It has the same draws, whichever pass fills it."""
+
+        @tf.autograph.experimental.do_not_convert
+        def fill(_: tf.Tensor) -> tf.data.Dataset:
+            copier = dataclasses.replace(self, key=self._lasting_key(), is_cached=True)
+            source = copier.copy_dataset(cache.source)
+            return tf.data.experimental.from_variant(source, cache.element_spec)
+
+        caches = self.numbers.caches
+        if cache.identity not in caches:
+            with tf.init_scope():
+                caches[cache.identity] = (
+                    tf.data.Dataset.range(1).flat_map(fill).cache(cache.filename)
+                )
+        return tf.data.experimental.to_variant(caches[cache.identity])
+
+    def _lasting_key(self) -> tf.Tensor:
+        return stateless.as_key(tf.constant(self.numbers.lasting_key))
+
     def _copy_op(self, op: tf.Operation, inputs: _Tensors) -> tf.Operation | _Tensors:
         if op.type == "Identity" and inputs[0].dtype == tf.resource:
             return inputs  # A seed's variable is known by its handle.
@@ -203,13 +237,16 @@ class _Copier:
         counter = arguments.get("seed_generator")
         is_captured = counter is not None and not tf.is_symbolic_tensor(counter)
         counts_passes = any(arguments.get(name) for name in _COUNTING_PASSES)
-        if seeds == [0, 0]:
-            number = self.numbers.independent()
+        has_one_order = op.type == "ShuffleDatasetV3" and is_captured and not counts_passes
+        if seeds == [0, 0] and has_one_order:
+            draw = Draw(self._lasting_key(), self.numbers.of_one_order(counter))
+        elif seeds == [0, 0]:
+            draw = Draw(self.key, self.numbers.independent())
         elif is_captured and counts_passes:
-            number = self.numbers.of_stage(int(seeds[1]), counter)
+            draw = Draw(self.key, self.numbers.of_stage(int(seeds[1]), counter))
         else:
             return None
-        arguments["seed"], arguments["seed2"] = tf.unstack(Draw(self.key, number).integers(2))
+        arguments["seed"], arguments["seed2"] = tf.unstack(draw.integers(2))
         if is_captured:
             arguments["seed_generator"] = tf.raw_ops.DummySeedGenerator()
         return [_make(op, arguments)]
@@ -351,8 +388,8 @@ class _Copier:
         return dataclasses.replace(self, key=stateless.derived_key(self.key, index))
 
 
-def _keras_seeds(function: ConcreteFunction) -> frozenset[int]:
-    seeds = filter(keras_compat.is_shared_seed, tf_private.variables_used_by(function))
+def _keras_seeds(variables: Sequence[tf.Variable]) -> frozenset[int]:
+    seeds = filter(keras_compat.is_shared_seed, variables)
     return frozenset(id(seed.handle) for seed in seeds)
 
 

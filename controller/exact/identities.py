@@ -18,11 +18,15 @@ class DrawNumbers:
     """Gives out the numbers for one pipeline. They are the same in each launch.
 
     Attributes:
+      lasting_key: The key of the draws that all passes share. It is an integer.
+      caches: The caches of such draws that have been made so far, by their identities.
       seeds_of_ops: The seeds that the ops so far were given.
       is_for_training: Whether the pipeline is the one that is trained on.
     """
 
-    def __init__(self, *, is_for_training: bool = False) -> None:
+    def __init__(self, *, lasting_key: int = 0, is_for_training: bool = False) -> None:
+        self.lasting_key = lasting_key
+        self.caches: dict[bytes, tf.data.Dataset] = {}
         self.is_for_training = is_for_training
         self.seeds_of_ops: set[Hashable] = set()
         self._uses: collections.Counter[Hashable] = collections.Counter()
@@ -53,9 +57,11 @@ class DrawNumbers:
 
     def of_stage(self, seed: int, counter: tf.Tensor) -> int:
         """Returns the number of a seeded shuffle, given the resource that counts its passes."""
-        with tf.init_scope():
-            source = tf.io.serialize_tensor(counter).numpy()
-        return self._number(self._name_of_seed(seed), source=source)
+        return self._number(self._name_of_seed(seed), source=_name_of(counter))
+
+    def of_one_order(self, counter: tf.Tensor) -> int:
+        """Returns the number of a shuffle that keeps one order. All uses of it have the same."""
+        return self.of_state(_name_of(counter), source=object())
 
     def of_state(self, state: Hashable, source: Hashable) -> int:
         """Returns the number of a use of any generator. Two that are in one state draw alike."""
@@ -90,6 +96,11 @@ def _seeds_of(op: tf.Operation) -> tuple[int, int]:
     if not any(attribute.name == "seed2" for attribute in op.op_def.attr):
         return 0, 0
     return op.get_attr("seed"), op.get_attr("seed2")
+
+
+def _name_of(resource: tf.Tensor) -> bytes:
+    with tf.init_scope():
+        return bytes(tf.io.serialize_tensor(resource).numpy())
 
 
 def _read(handle: tf.Tensor, dtype: tf.DType) -> tuple[int, ...]:

@@ -8,12 +8,12 @@ import collections
 import functools
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from controller.compat import tf_data_private, tf_private
-from controller.exact import functions, loaders
+from controller.compat import graphs, tf_data_private, tf_private
+from controller.exact import captured, functions, loaders
 from controller.exact.identities import DrawNumbers
 
 _log = logging.getLogger("epicycle")
@@ -41,7 +41,7 @@ def made_exact(
       is_afresh: Whether seeded shuffles begin at their first pass, whoever has read them before.
       is_for_training: Whether it is the pipeline that is trained on.
     """
-    numbers = DrawNumbers(is_for_training=is_for_training)
+    numbers = DrawNumbers(lasting_key=_as_seed(seed), is_for_training=is_for_training)
     try:
         with tf_private.with_global_seed(None), tf.device("cpu:0"):
             rebuilder = _Rebuilder(
@@ -74,7 +74,8 @@ class _Rebuilder:
         self._keeps_order = keeps_order
         self._is_afresh = is_afresh
         self._numbers = numbers
-        self._cached = _ids_of_cached_stages(dataset)
+        self._cached = _ids_up_to(dataset, lambda stage: tf_data_private.kind_of(stage) == "Cache")
+        self._cut = _ids_up_to(dataset, _may_cut)
         self._made = {id(stage): stage for stage in _stages_that_fix_a_split(dataset)}
         self._seeds_given = 0
         self._seeds_of_loaders: dict[int, tuple[int, int]] = {}  # By the id of a loader's shuffle.
@@ -174,8 +175,12 @@ class _Rebuilder:
 
     def _runner_for(self, stage: tf.data.Dataset) -> tf_data_private.FunctionRunner:
         """Returns what traces the copies of a stage's functions."""
-        is_cached = id(stage) in self._cached
-        return functools.partial(functions.run, numbers=self._numbers, is_cached=is_cached)
+        return functools.partial(
+            functions.run,
+            numbers=self._numbers,
+            is_cached=id(stage) in self._cached,
+            is_cut=id(stage) in self._cut,
+        )
 
     def _with_keys(self, stage: tf.data.Dataset) -> tf.data.Dataset:
         return tf.data.Dataset.zip(self.stage_for(stage), self._keys())
@@ -189,15 +194,22 @@ class _Rebuilder:
         return _as_seed(self._seed), self._seeds_given
 
 
-def _ids_of_cached_stages(dataset: tf.data.Dataset) -> set[int]:
-    """Returns the ids of the stages that come before a `cache`."""
-    stages = tf_data_private.stages_in(dataset)
-    caches = [stage for stage in stages if tf_data_private.kind_of(stage) == "Cache"]
+def _ids_up_to(dataset: tf.data.Dataset, is_wanted: Callable[[tf.data.Dataset], bool]) -> set[int]:
+    """Returns the ids of the wanted stages, and of those that come before one."""
     return {
         id(tf_data_private.unwrapped(stage))
-        for cache in caches
-        for stage in tf_data_private.stages_in(cache)
+        for wanted in filter(is_wanted, tf_data_private.stages_in(dataset))
+        for stage in tf_data_private.stages_in(wanted)
     }
+
+
+def _may_cut(stage: tf.data.Dataset) -> bool:
+    """Returns whether a stage, or a data set in its function, may take a part by place."""
+    kind = tf_data_private.kind_of(stage)
+    if kind in _SELECTING:  # `enumerate` is a Zip.
+        return "Zip" in map(tf_data_private.kind_of, tf_data_private.stages_in(stage))
+    op_types = graphs.ops_in(*tf_data_private.own_functions(stage))
+    return kind in _CUTTING or captured.cuts_by_place(op_types)
 
 
 def _stages_that_fix_a_split(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:

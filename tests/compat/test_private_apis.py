@@ -224,6 +224,14 @@ def test_a_data_set_within_another_is_known_to_be_hidden():
     assert not tf_data_private.hides_stages(two.window(1).flat_map(lambda window: window))
 
 
+def test_a_stages_function_is_found_by_its_name_while_the_stage_lives():
+    stage = tf.data.Dataset.range(1).map(tf.negative)
+    name = tf_data_private.own_functions(stage)[0].name.decode()
+    assert tf_data_private.live_functions([name]) == {name: tf_data_private.own_functions(stage)[0]}
+    del stage
+    assert not tf_data_private.live_functions([name])
+
+
 def test_a_mixture_is_known_to_end_only_if_all_of_its_inputs_do():
     two = tf.data.Dataset.range(2)
     mix = tf.data.Dataset.sample_from_datasets

@@ -227,16 +227,80 @@ def test_a_seed_that_a_generator_sets_holds_for_its_whole_pass():
     assert list(found.as_numpy_iterator()) == list(generate()) * 2
 
 
-def test_a_captured_data_set_is_left_as_it_is_if_a_copy_would_behave_otherwise():
-    def flattened(inner):
-        return tf.data.Dataset.range(1).flat_map(lambda _: inner).batch(4)
+def flattened(inner, times=1):
+    return tf.data.Dataset.range(times).flat_map(lambda _: inner)
 
+
+def values_of(dataset, seed=0):
+    return np.array(list(stages.made_exact(dataset, seed=seed).as_numpy_iterator()))
+
+
+def test_a_captured_data_set_is_left_as_it_is_if_it_draws_nothing():
     scale = tf.Variable(1.0)
-    scaled = rows().map(lambda image, label: noisy(image * scale, label))
-    for inner in (scaled, rows().map(noisy).cache()):
-        assert "other examples" in reader_of(flattened(inner)).inexact
-    plain = flattened(rows())
+    plain = flattened(rows().map(lambda image, label: (image * scale, label)))
     assert stages.made_exact(plain, seed=0) is plain
+
+
+def test_a_captured_data_set_follows_its_variable_and_its_mutable_table():
+    offset = tf.Variable(0.0)
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+    inner = tf.data.Dataset.range(1).map(lambda n: tf.random.uniform([]) + offset + table.lookup(n))
+    exact = stages.made_exact(flattened(inner), seed=0)
+    offset.assign(10.0)
+    table.insert(np.int64(0), 100.0)
+    assert int(next(iter(exact))) == 110
+
+
+def test_captured_layers_draw_alike_if_they_have_one_seed_but_not_if_they_are_one():
+    first, second = (keras.layers.GaussianNoise(1.0, seed=1) for _ in range(2))
+    zeros = tf.data.Dataset.from_tensor_slices(tf.zeros([3]))
+    views = [zeros.map(functools.partial(each, training=True)) for each in (first, second, first)]
+    image, mask, other_view = values_of(flattened(tf.data.Dataset.zip(*views), times=2)).T
+    assert list(image) == list(mask) and np.unique([image, other_view]).size == 12
+
+
+def test_layers_in_data_sets_that_are_elements_are_exact_while_python_holds_those():
+    layer = keras.layers.GaussianNoise(0.1)
+    parts = [rows().map(lambda x, y: (layer(x, training=True), y)) for _ in range(2)]
+    dataset = tf.data.Dataset.from_tensor_slices(parts).flat_map(lambda part: part).batch(4)
+    assert not reader_of(dataset).inexact
+    parts.clear()
+    assert "other examples" in reader_of(dataset).inexact
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda numbers: numbers.shuffle(20, reshuffle_each_iteration=False),
+        lambda numbers: numbers.shuffle(20).cache(),
+        lambda numbers: numbers.map(lambda _: tf.random.uniform([])).cache(),
+        lambda numbers: numbers.map(lambda _: tf.random.uniform([])).cache("file"),
+    ],
+)
+def test_what_a_captured_data_set_drew_once_is_the_same_in_each_use(keep):
+    inner = keep(tf.data.Dataset.range(20))
+    uses = values_of(flattened(inner.concatenate(inner), times=2).repeat(2)).reshape(8, 20)
+    assert (uses == uses[0]).all() and np.unique(uses).size == 20
+    assert list(uses[0]) != sorted(uses[0])
+
+
+CUTS = {
+    "before": lambda inner, cut: flattened(cut(inner)),
+    "within": lambda inner, cut: tf.data.Dataset.range(1).flat_map(lambda _: cut(inner)),
+    "after": lambda inner, cut: cut(flattened(inner)),
+    "an element": lambda inner, cut: tf.data.Dataset.from_tensors(inner).flat_map(cut),
+}
+
+
+@pytest.mark.parametrize("place", CUTS)
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_splits_of_an_inner_shuffle_with_no_seed_stay_apart_and_are_warned_of(is_cached, place):
+    shuffled = tf.data.Dataset.range(20).shuffle(20, reshuffle_each_iteration=is_cached)
+    inner = shuffled.cache() if is_cached else shuffled
+    order = list(inner.as_numpy_iterator())
+    training = CUTS[place](inner, lambda each: each.skip(5))
+    assert list(values_of(training)) == order[5:]
+    assert "no seed" in reader_of(training.batch(4)).inexact
 
 
 def test_a_captured_data_set_keeps_its_table_its_python_and_its_pairs():
@@ -422,15 +486,6 @@ def test_an_evaluation_has_the_same_batches_whoever_has_read_the_pipeline(global
     assert evaluated() == first
     next(iter(dataset))
     assert evaluated() == first
-
-
-@pytest.mark.parametrize("seed", [None, 1])
-def test_one_order_of_an_inner_shuffle_is_warned_of_if_it_has_no_seed(seed):
-    inner = rows().shuffle(12, seed, reshuffle_each_iteration=False)
-    capturing = tf.data.Dataset.range(1).flat_map(lambda _: inner)
-    holding = tf.data.Dataset.from_tensor_slices([inner, inner]).flat_map(lambda each: each)
-    for dataset in (capturing, holding):
-        assert bool(reader_of(dataset.batch(4)).inexact) == (seed is None)
 
 
 def test_a_split_by_tensorflows_seed_is_the_one_that_the_script_sees():
