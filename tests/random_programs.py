@@ -5,6 +5,7 @@ pass. Each of `DRAWS` is what a model or a training step may do to a batch of ve
 """
 
 import functools
+import os
 import random
 from pathlib import Path
 
@@ -312,6 +313,35 @@ def a_generator_with_generators_of_its_own():
     def generate():
         for index in np.random.default_rng().permutation(12):
             yield noisy(IMAGES[index] + np.float32(draw()), LABELS[index])
+
+    return tf.data.Dataset.from_generator(generate, output_signature=SPECS).batch(4)
+
+
+class LateJitter:
+    """Makes its generators in its first call, as code that is written for worker processes does."""
+
+    generators = None
+
+    def __call__(self, image):
+        if self.generators is None:
+            self.generators = np.random.default_rng(os.getpid()), random.Random()
+            self.layer = keras.layers.GaussianNoise(0.1)
+        shift = np.float32(sum(generator.random() for generator in self.generators))
+        return self.layer(image + shift, training=True)
+
+
+@pipeline
+def generators_that_a_py_function_makes_and_keeps():
+    jitter = LateJitter()
+    return in_python(lambda image: jitter(image))
+
+
+@pipeline
+def a_generator_that_makes_generators_and_keeps_them():
+    jitter = LateJitter()
+
+    def generate():
+        yield from zip(map(jitter, IMAGES), LABELS, strict=True)
 
     return tf.data.Dataset.from_generator(generate, output_signature=SPECS).batch(4)
 

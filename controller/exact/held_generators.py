@@ -21,6 +21,7 @@ from controller.compat.keras_compat import PY_DATASETS
 from controller.compat.variables import LAYERS
 
 # A generator of NumPy's or of Python's. That of a `np.random.Generator` is its bit generator.
+# A `torch.Generator` counts as one too, but PyTorch may not be installed.
 Plain: TypeAlias = np.random.BitGenerator | np.random.RandomState | random.Random
 # A generator whose state is in a variable.
 InVariable: TypeAlias = keras.random.SeedGenerator | tf.random.Generator
@@ -36,10 +37,10 @@ _GLOBAL = (random.seed.__self__, np.random.get_state.__self__)  # type: ignore[a
 def held_by(code: object) -> list[Plain | InVariable]:
     """Returns the generators that code reaches by its closures, its globals and their attributes.
 
-    They come in the same order in each launch. NumPy's and Python's global ones are left out.
+    They come in the same order in each launch. The libraries' global ones are left out.
     """
     found = []
-    seen = {id(generator): generator for generator in _GLOBAL}
+    seen = {id(generator): generator for generator in (*_GLOBAL, *of_pytorch())}
     pending = collections.deque([code])
     while pending and len(seen) < _MAX_VALUES:
         value = pending.popleft()
@@ -55,16 +56,24 @@ def held_by(code: object) -> list[Plain | InVariable]:
     return found
 
 
-def get_state(generator: Plain) -> Any:
+def of_pytorch() -> list[Plain]:
+    """Returns PyTorch's global generator, if the program has imported PyTorch."""
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    return [] if generator is None else [generator]
+
+
+def get_state(generator: Any) -> Any:
     """Returns how far a generator has come."""
+    if _is_of_pytorch(generator):
+        return generator.get_state()
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     return generator.getstate() if isinstance(generator, random.Random) else generator.state
 
 
-def set_state(generator: Plain, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     """Puts a generator where `get_state` found it."""
-    if isinstance(generator, np.random.RandomState):
+    if isinstance(generator, np.random.RandomState) or _is_of_pytorch(generator):
         generator.set_state(state)
     elif isinstance(generator, random.Random):
         generator.setstate(state)
@@ -72,28 +81,37 @@ def set_state(generator: Plain, state: Any) -> None:
         generator.state = state
 
 
-def seed(generator: Plain, number: int) -> None:
+def seed(generator: Any, number: int) -> None:
     """Seeds a generator in place, with a number of 64 bits."""
     if isinstance(generator, np.random.RandomState):
         generator.seed(divmod(number, 2**32))
     elif isinstance(generator, random.Random):
         generator.seed(number)
+    elif _is_of_pytorch(generator):
+        generator.manual_seed(number)
     else:
         generator.state = type(generator)(number).state
 
 
-def outline(generator: Plain | InVariable) -> bytes:
+def outline(generator: Any) -> bytes:
     """Returns bytes that two generators share only if they would draw alike."""
     if isinstance(generator, InVariable):
         with tf.init_scope():
             return bytes(generator.state.numpy())
-    return pickle.dumps(get_state(generator))
+    state = get_state(generator)
+    return bytes(state.numpy()) if _is_of_pytorch(generator) else pickle.dumps(state)
+
+
+def _is_of_pytorch(value: object) -> bool:
+    return any(issubclass(type(value), type(generator)) for generator in of_pytorch())
 
 
 def _is_generator(value: Any) -> bool:
     kind = type(value)  # A proxy may run code of its own for `isinstance`.
     if issubclass(kind, np.random.RandomState):  # No other kind can be seeded again.
         return bool(get_state(value)["bit_generator"] == "MT19937")
+    if _is_of_pytorch(value):
+        return True
     return issubclass(kind, Plain | InVariable) and not issubclass(kind, random.SystemRandom)
 
 

@@ -7,6 +7,7 @@ stage gets the same key for its nth element, so such draws only need the same nu
 import collections
 import hashlib
 from collections.abc import Hashable
+from typing import Any
 
 import tensorflow as tf
 
@@ -31,6 +32,7 @@ class DrawNumbers:
         self.seeds_of_ops: set[Hashable] = set()
         self._uses: collections.Counter[Hashable] = collections.Counter()
         self._ranks: dict[Hashable, int] = {}
+        self._twins: dict[Hashable, list[Any]] = {}
 
     def independent(self) -> int:
         """Returns a number that no other draw has."""
@@ -66,6 +68,14 @@ class DrawNumbers:
     def of_state(self, state: Hashable, source: Hashable) -> int:
         """Returns the number of a use of any generator. Two that are in one state draw alike."""
         return self._number(self._rank(state), source=source)
+
+    def twins_in(self, state: Hashable, source: Hashable) -> list[Any]:
+        """Returns the list in which Python code notes its uses of generators that draw alike.
+
+        The nth uses of all generators in one state share a list.
+        """
+        self._uses[source] += 1
+        return self._twins.setdefault((state, self._uses[source]), [])
 
     def _name_of_seed(self, seed: int) -> Hashable:
         """Returns a seed that a person chose. A drawn one differs in each launch, so is ranked."""

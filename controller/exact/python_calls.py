@@ -34,16 +34,18 @@ class _SeededFunction:
 
     def __call__(self, seeds: Any, *arguments: Any) -> Any:
         key, seed = np.asarray(seeds).tolist()
-        streams = self._streams_for(key, arguments)
         if not self._draws and self._calls >= _CALLS_WATCHED:
-            with streams.answering():
+            with self._streams_for(key, arguments).answering():
                 return self._function(*arguments)
         high, low = divmod(seed % 2**64, 2**32)
         with (
             generators.seeded(low, high, 0, max_wait_secs=_MAX_WAIT_SECS),
-            self._code.drawing_by(key, streams),
+            self._code.drawing_by(key, self._streams_for(key, arguments)),
         ):
-            return self._call_in_turn(*arguments)
+            result = self._call_in_turn(*arguments)
+            has_made_generators = self._code.note_call()
+        # Only now can those be seeded, so the first call is made again.
+        return self(seeds, *arguments) if has_made_generators else result
 
     def _streams_for(self, key: int, arguments: Sequence[Any]) -> Streams:
         return self._code.streams(key)
@@ -89,6 +91,7 @@ class _SeededGenerator(_SeededFunction):
             if pass_id in self._state_by_pass:
                 self._code.set_state(self._state_by_pass.pop(pass_id))
             item = super()._call_in_turn(*arguments)  # It raises at the end of the pass.
+            self._code.note_call()  # This pass goes on from any generator that it has made.
             self._state_by_pass[pass_id] = self._code.get_state()
         finally:
             self._code.set_state(before)  # Each pass then begins with the seeds that are kept.

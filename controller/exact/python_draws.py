@@ -1,10 +1,12 @@
 """Has all that a piece of the user's Python code draws follow from one seed.
 
-Python's and NumPy's generators are seeded, both the global ones and those that the code holds.
+Python's, NumPy's and PyTorch's generators are seeded, both the global ones and those that the code
+holds.
 `streams` answers for TensorFlow's and Keras's.
 """
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Iterator, MutableMapping
 from typing import Any, TypeAlias
@@ -15,12 +17,40 @@ from controller.exact.identities import DrawNumbers
 from controller.exact.streams import Streams, id_of, stream
 from controller.support import generators
 
-State: TypeAlias = tuple[generators.State, list[Any]]
+State: TypeAlias = tuple[generators.State, dict[int, Any]]
 
 _TRAINING_PIPELINE = "the training pipeline"
 
 # Who has taken each generator's own seed. An entry lasts as long as its generator.
 _owners: MutableMapping[object, object] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class _Held:
+    """A generator that some code holds.
+
+    Attributes:
+      first_outline: Its state when it was found.
+      twins: It, and the others that were found in that state. They all draw alike.
+      own_number: It follows from the code, and from the generator's place in it.
+      keeps_seed: Whether it is left alone.
+      is_rewound: Whether the code puts it back to its first state in each epoch.
+    """
+
+    generator: Any
+    first_outline: bytes
+    twins: list["_Held"]
+    own_number: int = 0
+    keeps_seed: bool = False
+    is_rewound: bool = False
+
+    @property
+    def number(self) -> int:
+        return min(twin.own_number for twin in self.twins)
+
+    @property
+    def is_in_a_variable(self) -> bool:
+        return isinstance(self.generator, held_generators.InVariable)
 
 
 class Code:
@@ -35,30 +65,25 @@ class Code:
     def __init__(
         self, code: object, numbers: DrawNumbers | None = None, *, keeps_seeds: bool = False
     ) -> None:
-        owner = _owner_for(numbers)
-        numbers = numbers or DrawNumbers()
-        self._plain: list[held_generators.Plain] = []
-        self._seeded: list[tuple[held_generators.Plain, int]] = []  # Each with its number.
-        self._in_variables: dict[int, int] = {}  # The number of each, by the id of its handle.
-        self._rewound: set[int] = set()
-        self._held = held_generators.held_by(code)
-        # Another pipeline's call may have seeded them for a while. It may also hang in its turn.
-        with generators.in_turn() if self._held else contextlib.nullcontext():
-            outlines = list(map(held_generators.outline, self._held))
-        for generator, outline in zip(self._held, outlines, strict=True):
-            number = numbers.of_state(outline, source=id(generator))
-            if isinstance(generator, held_generators.InVariable):
-                self._in_variables[id_of(generator)] = number
-                continue
-            self._plain.append(generator)
-            if not (keeps_seeds and _take_seed(generator, owner)):
-                self._seeded.append((generator, number))
-        self._first_outlines = dict(zip(map(id, self._held), outlines, strict=True))
-        self._number = numbers.independent()
+        self._numbers = numbers or DrawNumbers()
+        self._number = self._numbers.independent()
+        self._held: list[_Held] = []
+        self._hooks_called = 0
+        self._has_been_called = False
+        self._find_generators(code)
+        if keeps_seeds:
+            owner = _owner_for(numbers)
+            for held in self._plain():
+                held.keeps_seed = _take_seed(held.generator, owner)
+        # What code that keeps its seeds goes on to make is left alone too.
+        self._to_watch = None if keeps_seeds else code
 
     def streams(self, key: object) -> Streams:
         """Returns what answers for TensorFlow and Keras in a call. `key` is any plain values."""
-        return Streams(key, self._number, self._in_variables)
+        numbers = {
+            id_of(held.generator): held.number for held in self._held if held.is_in_a_variable
+        }
+        return Streams(key, self._number, numbers)
 
     @contextlib.contextmanager
     def seeded(self, seed: int, epoch: int, index: int) -> Iterator[Streams]:
@@ -80,38 +105,93 @@ class Code:
 
         Args:
           streams: Those of an earlier block, from which this one is to go on.
-          key_of_rewound: The key for the generators that `note_rewinds` has found.
+          key_of_rewound: The key for the generators that `note_epoch_hook` has found rewound.
         """
         streams = streams or self.streams(key)
+        seeds = [(each, stream(key, self._number)) for each in held_generators.of_pytorch()]
+        for held in self._plain():
+            own_key = key_of_rewound if held.is_rewound else key
+            if not held.keeps_seed:
+                seeds.append((held.generator, stream(own_key, held.number)))
         with streams.answering(), contextlib.ExitStack() as restoring:
-            for generator, number in self._seeded:
+            for generator, seed in seeds:
                 state = held_generators.get_state(generator)
                 restoring.callback(held_generators.set_state, generator, state)
-                own_key = key_of_rewound if id(generator) in self._rewound else key
-                held_generators.seed(generator, stream(own_key, number).getrandbits(64))
+                held_generators.seed(generator, seed.getrandbits(64))
             yield streams
+            self.note_call()
 
-    def note_rewinds(self) -> None:
-        """Has a generator that the code has put back where it began draw alike in each epoch."""
-        for generator in self._plain:
-            if held_generators.outline(generator) == self._first_outlines[id(generator)]:
-                self._rewound.add(id(generator))
+    def note_call(self) -> bool:
+        """Takes on the generators that the code has made in its first call, and kept.
+
+        It returns whether there are any. If so, that call has not drawn by its key alone.
+        """
+        if self._has_been_called or self._to_watch is None:
+            return False
+        self._has_been_called = True
+        return self._find_generators(self._to_watch)
+
+    def note_epoch_hook(self) -> None:
+        """Takes on the generators that a hook such as `on_epoch_end` has made or rewound."""
+        for held in self._plain():
+            held.is_rewound |= held_generators.outline(held.generator) == held.first_outline
+        self._hooks_called += 1
+        if self._to_watch is not None:
+            self._find_generators(self._to_watch)
 
     def get_state(self) -> State:
         """Returns how far the global generators and the held ones have come."""
-        held = [held_generators.get_state(generator) for generator in self._plain]
-        return generators.get_state(), held
+        states = {id(each): held_generators.get_state(each) for each in self._with_states()}
+        return generators.get_state(), states
 
     def set_state(self, state: State) -> None:
         """Puts the generators where `get_state` found them."""
-        generators.set_state(state[0])
-        for generator, held in zip(self._plain, state[1], strict=True):
-            held_generators.set_state(generator, held)
+        of_globals, states = state
+        generators.set_state(of_globals)
+        for generator in self._with_states():
+            if id(generator) in states:
+                held_generators.set_state(generator, states[id(generator)])
 
     def outline(self) -> object:
         """Returns a value that differs after any draw from the global or the held generators."""
-        held = [held_generators.outline(generator) for generator in self._plain]
-        return generators.outline(), held
+        return generators.outline(), list(map(held_generators.outline, self._with_states()))
+
+    def _plain(self) -> list[_Held]:
+        return [held for held in self._held if not held.is_in_a_variable]
+
+    def _with_states(self) -> list[held_generators.Plain]:
+        return [*held_generators.of_pytorch(), *(held.generator for held in self._plain())]
+
+    def _find_generators(self, code: object) -> bool:
+        """Lists the generators that the code holds now, and returns whether any is new."""
+        found = held_generators.held_by(code)
+        known = {id(held.generator): held for held in self._held}
+        new = [generator for generator in found if id(generator) not in known]
+        ids_found = set(map(id, found))
+        dropped = [held for held in self._held if id(held.generator) not in ids_found]
+        # Another pipeline's call may have seeded them for a while. It may also hang in its turn.
+        with generators.in_turn() if new else contextlib.nullcontext():
+            known |= {id(generator): self._entry_for(generator, dropped) for generator in new}
+        listed = [known[id(generator)] for generator in found]
+        for place, held in enumerate(listed):
+            held.own_number = stream(self._number, place).getrandbits(56)
+        self._held = listed
+        return bool(new)
+
+    def _entry_for(self, generator: object, dropped: list[_Held]) -> _Held:
+        """Returns a new generator's entry. One that begins as a dropped one did has rewound it."""
+        outline = held_generators.outline(generator)
+        for held in dropped:
+            if held.first_outline == outline:
+                dropped.remove(held)
+                held.generator = generator
+                held.is_rewound = True
+                return held
+        state = (self._hooks_called, outline)
+        twins = self._numbers.twins_in(state, source=(self._hooks_called, id(generator)))
+        held = _Held(generator=generator, first_outline=outline, twins=twins)
+        twins.append(held)
+        return held
 
 
 def _owner_for(numbers: DrawNumbers | None) -> object:

@@ -58,6 +58,42 @@ def test_a_py_dataset_that_rewinds_its_generator_has_the_same_epochs(rewinds, co
     assert len({float(next(batches)[0][0, 0]) for _ in range(6)}) == count
 
 
+class Renewed(MadeUp):
+    """Makes a new generator as each epoch begins, with the next of its seeds."""
+
+    def __init__(self, seeds):
+        super().__init__()
+        self.seeds = iter(seeds)
+
+    def on_epoch_begin(self):
+        self.generator = np.random.RandomState(next(self.seeds))
+
+
+class Late(MadeUp):
+    def __init__(self):
+        super().__init__()
+        self.generator = None
+
+    def __getitem__(self, index):
+        self.generator = self.generator or np.random.RandomState()
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [(Late, 6), (lambda: Renewed([1, 2, 3]), 6), (lambda: Renewed([5, 5, 5]), 2)],
+)
+def test_a_py_dataset_that_makes_a_generator_later_resumes_within_an_epoch(make, count):
+    def read_from(first):
+        batches = SeededBatches(make(), "train", seed=0)
+        assert batches.repeats_itself()
+        reading = batches.for_ever(first)
+        return [float(next(reading)[0][0, 0]) for _ in range(first, 6)]
+
+    unbroken = read_from(0)
+    assert read_from(3) == unbroken[3:] and len(set(unbroken)) == count
+
+
 def test_made_up_validation_examples_are_not_those_of_training():
     def endless():
         while True:

@@ -4,6 +4,9 @@ import contextlib
 import functools
 import itertools
 import queue
+import random
+import sys
+import types
 
 import keras
 import numpy as np
@@ -327,10 +330,21 @@ def flip_by(generator):
     return lambda x: x[:, ::-1] if generator.random() < 0.5 else x
 
 
+def flip_by_a_late_generator():
+    kept = []
+
+    def flip(image):
+        kept[:] = kept or [np.random.RandomState(42)]
+        return flip_by(kept[0])(image)
+
+    return flip
+
+
 EAGER_FLIPS = {
     "keras": FLIPS["keras"],
     "tf_keras": FLIPS["tf_keras"],
     "numpy": lambda: flip_by(np.random.RandomState(42)),
+    "numpy, made in the first call": flip_by_a_late_generator,
     "a traced layer": lambda: tf.function(FLIPS["keras"]().__call__, autograph=False),
 }
 
@@ -347,6 +361,51 @@ def test_python_calls_draw_alike_from_two_generators_with_one_seed_but_not_from_
     first, mask, second = next(iter(stages.made_exact(images.map(flipped).batch(24), seed=0)))
     np.testing.assert_array_equal(first, mask)
     assert not np.array_equal(first, second)
+
+
+class TorchGenerator:
+    """Has what Epicycle uses of a `torch.Generator`, since PyTorch is not installed."""
+
+    def __init__(self):
+        self.seed = random.SystemRandom().getrandbits(60)
+
+    def manual_seed(self, seed):
+        self.seed = seed // 16
+
+    def get_state(self):
+        with tf.init_scope():
+            return tf.constant([self.seed])
+
+    def set_state(self, state):
+        self.seed = int(state[0])
+
+    def draw(self):
+        self.seed += 1
+        return random.Random(self.seed).random()
+
+
+def test_pytorchs_generators_are_seeded_for_each_call_and_put_back(monkeypatch):
+    def launch():
+        torch = types.SimpleNamespace(default_generator=TorchGenerator())
+        monkeypatch.setitem(sys.modules, "torch", torch)
+        own = TorchGenerator()
+        before = torch.default_generator.seed, own.seed
+
+        def draw():
+            return np.array([torch.default_generator.draw(), own.draw()])
+
+        dataset = tf.data.Dataset.range(3).map(lambda _: tf.numpy_function(draw, [], tf.float64))
+        values = values_of(dataset.repeat(2))
+        assert (torch.default_generator.seed, own.seed) == before
+        return values
+
+    first, second = launch(), launch()
+    assert (first == second).all() and np.unique(first).size == 12
+
+
+def test_a_generator_that_code_has_kept_since_an_earlier_run_draws_as_in_that_run():
+    dataset = PIPELINES["generators_that_a_py_function_makes_and_keeps"]().map(lambda x, y: x)
+    np.testing.assert_array_equal(values_of(dataset), values_of(dataset))
 
 
 def test_seeds_that_python_code_sets_hold_and_its_generators_are_left_as_they_were():

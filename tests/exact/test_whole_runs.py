@@ -28,6 +28,7 @@ pytestmark = pytest.mark.launches
 # One such pipeline keeps the position of all beside it from being saved.
 READ_AGAIN = [
     "a_generator_that_draws",
+    "a_generator_that_makes_generators_and_keeps_them",
     "a_generator_that_shuffles_in_place",
     "a_generator_with_generators_of_its_own",
     "classes_that_are_repeated_and_sampled_in_a_function",

@@ -137,9 +137,17 @@ class DatasetPosition:
             return "may be unordered, as Sampler.deterministic = False allows"
         is_opaque = self.calls_python or tf_data_private.hides_stages(self._dataset)
         can_compare = is_opaque and not self._shuffles_in_python
-        if can_compare and _checksum_of(self._read_first_again()) != _checksum_of(first):
+        if can_compare and not self._begins_alike_again(first):
             return _OTHER_EXAMPLES
         return None
+
+    def _begins_alike_again(self, first: Batch) -> bool:
+        """Returns whether the first batch comes out the same each time that it is read."""
+        second = _checksum_of(self._read_first_again())
+        if second == _checksum_of(first):
+            return True
+        # A random generator that Python code makes in its first pass is seeded only in later ones.
+        return self.calls_python and second == _checksum_of(self._read_first_again())
 
     def _read_first_again(self) -> Batch:
         iterator = iter(self._dataset)

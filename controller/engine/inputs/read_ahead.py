@@ -56,18 +56,25 @@ class ReadAhead:
 
     def read(self, epoch: int, index: int) -> Batch:
         """Returns one batch, which it reads on this thread."""
+        batch, has_made_generators = self._read_once(epoch, index)
+        # Only now can those be seeded, so the first batch is read again.
+        return self.read(epoch, index) if has_made_generators else batch
+
+    def _read_once(self, epoch: int, index: int) -> tuple[Batch, bool]:
+        """Returns a batch, and whether the dataset has made generators for it and kept them."""
         with self.code.seeded(self._seed, epoch, index) as streams:
             if self._draws or self._workers <= 1:
-                return self._dataset[index]
+                return self._dataset[index], self.code.note_call()
             before = self.code.outline()
             batch = self._dataset[index]
             self._draws = streams.has_drawn or self.code.outline() != before
+            has_made_generators = self.code.note_call()
         if self._draws and not self._uses_processes:
             _log.info(
                 "The PyDataset draws random numbers, so one thread reads it ahead, and a "
                 "restart gets the same draws. With use_multiprocessing, all its workers do."
             )
-        return batch
+        return batch, has_made_generators
 
     def each(self, epoch: int, indices: Iterable[int]) -> Generator[Batch, None, None]:
         """Yields these batches of an epoch. It reads nothing until the first is asked for."""

@@ -91,7 +91,7 @@ class SeededBatches:
         if hasattr(self._dataset, method):
             with self._batches.code.seeded(self._seed, epoch, index):
                 getattr(self._dataset, method)()
-                self._batches.code.note_rewinds()
+                self._batches.code.note_epoch_hook()
 
     def _read_samples(self) -> list[Batch]:
         """Returns its first two batches and its last, as far as it has them."""
