@@ -194,6 +194,12 @@ class Code:
         return held
 
 
+def is_used_up(generator: held_generators.Plain) -> bool:
+    """Returns whether code that keeps this generator's seed moves it on for good as it is read."""
+    owner = _owners.get(draws_private.weak_key_for(generator), _TRAINING_PIPELINE)
+    return owner is not _TRAINING_PIPELINE
+
+
 def _owner_for(numbers: DrawNumbers | None) -> object:
     """Returns in whose name code takes a seed, or None if it only borrows it.
 

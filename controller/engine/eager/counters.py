@@ -1,7 +1,7 @@
 """Saves and loads the numbers and flags that an eager step uses, if they change in training.
 
 A traced step takes those as fixed. An eager one may count its calls and branch on the count, or
-read a loss's weight that a callback raises.
+read a loss's weight that a callback raises. Its random generators are saved with them.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from controller.checkpoints.tensors import TensorReader
-from controller.engine.eager import marks, places
+from controller.engine.eager import generator_states, marks, places
 from controller.engine.eager.places import Place
 from controller.engine.parts import ModelParts
 from controller.fingerprints import attributes
@@ -53,8 +53,9 @@ def begin(parts: ModelParts) -> None:
 def as_tensors(parts: ModelParts) -> dict[str, tf.Tensor]:
     """Returns the counters by their keys in a checkpoint. Call `begin` before training."""
     histories = _histories[parts.model]
-    tensors: dict[str, tf.Tensor] = {}
-    for place in places.of_all_steps(parts):
+    found = places.of_all_steps(parts)
+    tensors = generator_states.as_tensors(found, PREFIX)
+    for place in found:
         value = place.get()
         if not marks.is_number(value):
             continue
@@ -71,7 +72,9 @@ def load(parts: ModelParts, saved: TensorReader) -> None:
     if not are_in(saved):
         return
     histories = _histories.setdefault(parts.model, {})
-    for place in places.of_all_steps(parts):
+    found = places.of_all_steps(parts)
+    generator_states.load(found, PREFIX, saved)
+    for place in found:
         for ending, read in _READERS_BY_ENDING.items():
             key = PREFIX + place.key + ending
             if key not in saved.shapes:
@@ -92,12 +95,19 @@ def are_in(saved: TensorReader) -> bool:
 
 
 @contextlib.contextmanager
+def restored(among: list[Place]) -> Iterator[None]:
+    """Undoes what the block does to the numbers and the generators in these places."""
+    with marks.numbers_restored(among), generator_states.restored(among):
+        yield
+
+
+@contextlib.contextmanager
 def loads_undone(parts: ModelParts) -> Iterator[None]:
     """Undoes what any `load` does in the block."""
     histories = _histories.get(parts.model, {})
     before = {key: dataclasses.replace(history) for key, history in histories.items()}
     try:
-        with marks.numbers_restored(places.of_all_steps(parts)):
+        with restored(places.of_all_steps(parts)):
             yield
     finally:
         _histories[parts.model] = before

@@ -7,7 +7,7 @@ import tensorflow as tf
 from controller.checkpoints.tensors import TensorReader
 from controller.compat import tf_private
 from controller.compat.variables import METRICS, handles_of
-from controller.engine.eager import counters, marks, places
+from controller.engine.eager import counters, generator_states, marks, places
 from controller.engine.eager.marks import Mark
 from controller.engine.model.training_state import TrainingState
 from controller.engine.parts import ModelParts
@@ -59,13 +59,15 @@ class PythonState:
         _log.warning(
             "The eager step reads %s, which training changes and no checkpoint holds, so after a "
             "restart the weights may differ from an unbroken run's. To resume exactly, keep that "
-            "state in variables or single numbers, and draw with np.random's own functions.",
+            "state in variables or single numbers, and give the step a generator of its own.",
             some(names),
         )
 
     def _is_lost(self, mark: Mark) -> bool:
         value = mark.place.get()
         if marks.is_number(value) or isinstance(mark.place.holder, METRICS):
+            return False
+        if generator_states.is_saved(value):
             return False
         if isinstance(value, dict) and self._holds_only_counters(value):
             return False

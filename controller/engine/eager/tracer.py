@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.compat import eager_private, keras_compat
-from controller.engine.eager import marks, places, trials
+from controller.engine.eager import counters, marks, places, trials
 from controller.engine.eager.function import EagerFunction, outline_of
 from controller.engine.eager.trials import Trial
 from controller.engine.parts import ModelParts
@@ -85,7 +85,7 @@ class EagerTracer(Tracer):
             yield
 
     def keeping_counters(self) -> contextlib.AbstractContextManager[None]:
-        return marks.numbers_restored(places.of_training(ModelParts(self._model, self._task)))
+        return counters.restored(places.of_training(ModelParts(self._model, self._task)))
 
     @contextlib.contextmanager
     def explaining_export(self) -> Iterator[None]:

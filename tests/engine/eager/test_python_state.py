@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 from pathlib import Path
 
 import keras
@@ -108,7 +109,7 @@ def test_a_global_variable_that_only_later_steps_use_is_kept():
     assert_exact(program)
 
 
-def test_lists_and_generators_are_as_in_keras_and_those_that_are_read_are_warned_of(capsys):
+def test_lists_and_generators_are_as_in_keras_and_lists_that_are_read_are_warned_of(capsys):
     def program(fit):
         recent = []
         sizes = []
@@ -131,7 +132,27 @@ def test_lists_and_generators_are_as_in_keras_and_those_that_are_read_are_warned
     (warning,) = [
         line for line in capsys.readouterr().err.splitlines() if "no checkpoint holds" in line
     ]
-    assert "draws" in warning and "recent" in warning and "sizes" not in warning
+    assert "draws" not in warning and "recent" in warning and "sizes" not in warning
+
+
+def test_generators_are_kept_also_if_the_first_step_makes_them(capsys):
+    def program(fit):
+        modern = np.random.default_rng(0)
+        in_dict = {"legacy": np.random.RandomState(1)}
+
+        class Noisy(keras.losses.Loss):
+            late = None
+
+            def call(self, labels, outputs):
+                self.late = self.late or random.Random(2)
+                scale = modern.random() + in_dict["legacy"].normal() + self.late.gauss()
+                return crossentropy(labels, outputs) * scale
+
+        model = network(loss=Noisy(), run_eagerly=True)
+        return model, fit(model, X, Y, **OPTIONS)
+
+    assert_exact(program)
+    assert "no checkpoint holds" not in capsys.readouterr().err
 
 
 def test_a_run_scores_predicts_and_exports_with_a_checkpoints_counters():
@@ -167,12 +188,16 @@ def test_a_run_scores_predicts_and_exports_with_a_checkpoints_counters():
 class Warming(toy.Toy):
     calls = 0
 
+    def __init__(self):
+        super().__init__()
+        self.draws = np.random.default_rng(0)
+
     def build_losses(self, labels, outputs):
         self.calls += 1
-        return super().build_losses(labels, outputs) * self.calls
+        return super().build_losses(labels, outputs) * self.calls * self.draws.random()
 
 
-def test_evaluating_a_task_leaves_its_counters_alone():
+def test_evaluating_a_task_leaves_its_counters_and_generators_alone():
     def weights(directory, every_steps):
         hooks = [controller.EvalHook(every_steps=every_steps)]
         task = Warming()
