@@ -434,6 +434,16 @@ DRAWS = {
         ]
         / 99
     ),
+    "classes by their counts": lambda x: (
+        x
+        + tf.cast(
+            tf.random.fixed_unigram_candidate_sampler(
+                [[0]], 1, 2, True, 99, unigrams=list(range(1, 100))
+            ).sampled_candidates,
+            x.dtype,
+        )
+        / 99
+    ),
     "a branch": lambda x: tf.function(sometimes_masked)(x),
     "a loop": lambda x: tf.map_fn(lambda row: row + tf.random.normal([]), x),
 }

@@ -24,6 +24,7 @@ from tensorflow.python.eager.polymorphic_function import concrete_function, func
 from tensorflow.python.ops import (
     gen_candidate_sampling_ops,
     gen_image_ops,
+    gen_nn_ops,
     gen_random_ops,
     resource_variable_ops,
     stateful_random_ops,
@@ -49,7 +50,7 @@ _PLACES = {
     "seed_tensorflow": (eager_context.Context, "_set_global_seed"),
     "skip_generator": (tf.random.Generator, "skip"),
 }
-_MODULES_OF_OPS = (gen_random_ops, gen_image_ops, gen_candidate_sampling_ops)
+_MODULES_OF_OPS = (gen_random_ops, gen_image_ops, gen_candidate_sampling_ops, gen_nn_ops)
 
 _thread = threading.local()
 _signatures: dict[str, inspect.Signature] = {}  # Of all that has been patched.

@@ -2,6 +2,7 @@
 
 TensorFlow's usual random ops keep their state inside a kernel, where no checkpoint can reach it.
 `stateless` has, for each of them, an op that draws the same kind of values from a key.
+`candidate_classes` has the distributions of the candidate samplers.
 
 - `step_draws` puts those in a training or evaluation step as it is traced. The keys come from a
   generator, whose state is an ordinary variable.

@@ -93,6 +93,16 @@ def seed(generator: Any, number: int) -> None:
         generator.state = type(generator)(number).state
 
 
+@contextlib.contextmanager
+def seeded(seeds: Iterable[tuple[Plain, random.Random]]) -> Iterator[None]:
+    """Seeds each generator from the stream beside it, and restores them after the block."""
+    with contextlib.ExitStack() as restoring:
+        for generator, stream in seeds:
+            restoring.callback(set_state, generator, get_state(generator))
+            seed(generator, stream.getrandbits(64))
+        yield
+
+
 def outline(generator: Any) -> bytes:
     """Returns bytes that two generators share only if they would draw alike."""
     if isinstance(generator, InVariable):

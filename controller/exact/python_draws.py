@@ -113,11 +113,7 @@ class Code:
             own_key = key_of_rewound if held.is_rewound else key
             if not held.keeps_seed:
                 seeds.append((held.generator, stream(own_key, held.number)))
-        with streams.answering(), contextlib.ExitStack() as restoring:
-            for generator, seed in seeds:
-                state = held_generators.get_state(generator)
-                restoring.callback(held_generators.set_state, generator, state)
-                held_generators.seed(generator, seed.getrandbits(64))
+        with streams.answering(), held_generators.seeded(seeds):
             yield streams
             self.note_call()
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from controller.compat import draws_private
+from controller.exact import candidate_classes
+from controller.support import messages
 
 _PHILOX = tf.random.Algorithm.PHILOX.value
 _BOX_SETTINGS = (
@@ -102,6 +103,27 @@ def _poisson(
     )
 
 
+def _truncated_normal(
+    draw: Draw,
+    shape: tf.Tensor,
+    means: tf.Tensor,
+    stdevs: tf.Tensor,
+    minvals: tf.Tensor,
+    maxvals: tf.Tensor,
+    **_: object,
+) -> tf.Tensor:
+    """Draws with parameters for each row. The stateless op has them for each column."""
+    transposed = tf.raw_ops.StatelessParameterizedTruncatedNormal(
+        shape=tf.reverse(shape, [0]),
+        seed=draw.integers(2),
+        means=means,
+        stddevs=stdevs,
+        minvals=minvals,
+        maxvals=maxvals,
+    )
+    return tf.transpose(transposed)
+
+
 def _samples_of(parameters: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     """Returns the shape of `shape` samples for each of a distribution's parameters."""
     return tf.concat([tf.cast(shape, tf.int32), tf.shape(parameters)], axis=0)
@@ -111,7 +133,7 @@ def _box(
     draw: Draw,
     image_size: tf.Tensor,
     bounding_boxes: tf.Tensor,
-    min_object_covered: tf.Tensor,
+    min_object_covered: tf.Tensor | float = 0.1,
     **settings: object,
 ) -> Sequence[tf.Tensor]:
     return tf.raw_ops.StatelessSampleDistortedBoundingBox(
@@ -132,34 +154,30 @@ class _Candidates(NamedTuple):
 
 
 def _candidates(
+    classes_for: Callable[..., candidate_classes.Classes],
     draw: Draw,
     true_classes: tf.Tensor,
     num_sampled: int,
     unique: bool,
     range_max: int,
-    *,
-    is_logarithmic: bool,
-    **_: object,
+    **settings: object,
 ) -> _Candidates:
     """Samples classes for `nce_loss` and its like, by the formulas of TensorFlow's samplers."""
-    if unique and num_sampled > range_max:
-        raise ValueError(f"Cannot sample {num_sampled} different classes out of {range_max}.")
+    distribution = classes_for(range_max, **settings)
+    if unique and num_sampled > distribution.possible:
+        raise ValueError(
+            f"Cannot sample {num_sampled} different classes out of {distribution.possible}."
+        )
 
     def sample(tries: tf.Tensor) -> tf.Tensor:
         arguments = Draw(derived_key(draw.key, tries), draw.number).arguments
         shares = tf.raw_ops.StatelessRandomUniformV2(
             shape=[num_sampled], dtype=tf.float64, **arguments
         )
-        places = (
-            tf.math.expm1(shares * math.log1p(range_max)) if is_logarithmic else shares * range_max
-        )
-        return tf.cast(places, tf.int64) % range_max
+        return tf.cast(distribution.at_shares(shares), tf.int64) % range_max
 
     def expected_count(classes: tf.Tensor) -> tf.Tensor:
-        ranks = tf.cast(classes, tf.float64) + 1
-        chance = tf.ones_like(ranks) / range_max
-        if is_logarithmic:
-            chance = tf.math.log1p(1 / ranks) / math.log1p(range_max)
+        chance = distribution.chances_of(classes)
         of_coming_up = -tf.math.expm1(tf.cast(tries, tf.float64) * tf.math.log1p(-chance))
         return tf.cast(
             tf.where(tries == num_sampled, chance * num_sampled, of_coming_up), tf.float32
@@ -193,18 +211,23 @@ def _all_different(
 
 # Each takes a Draw, and then the stateful op's inputs and attributes by their names.
 EQUIVALENTS: dict[str, Callable[..., Any]] = {
-    "LogUniformCandidateSampler": functools.partial(_candidates, is_logarithmic=True),
+    "FixedUnigramCandidateSampler": functools.partial(_candidates, candidate_classes.unigram),
+    "LogUniformCandidateSampler": functools.partial(_candidates, candidate_classes.log_uniform),
     "Multinomial": _categorical,
+    "ParameterizedTruncatedNormal": _truncated_normal,
     "RandomGamma": _gamma,
     "RandomPoissonV2": _poisson,
     "RandomShuffle": _shuffled,
     "RandomStandardNormal": _of_shape(tf.raw_ops.StatelessRandomNormalV2),
     "RandomUniform": _of_shape(tf.raw_ops.StatelessRandomUniformV2),
     "RandomUniformInt": _integers,
+    "SampleDistortedBoundingBox": _box,
     "SampleDistortedBoundingBoxV2": _box,
     "TruncatedNormal": _of_shape(tf.raw_ops.StatelessTruncatedNormalV2),
-    "UniformCandidateSampler": functools.partial(_candidates, is_logarithmic=False),
+    "UniformCandidateSampler": functools.partial(_candidates, candidate_classes.uniform),
 }
+# These draw too, unless they are `deterministic`. Their state stays in their kernels.
+WITHOUT_EQUIVALENTS = ("FractionalAvgPool", "FractionalMaxPool", "LearnedUnigramCandidateSampler")
 
 
 def handlers(draw_for_op: Callable[[int, int], Draw | None]) -> dict[str, Callable[..., Any]]:
@@ -220,3 +243,17 @@ def handlers(draw_for_op: Callable[[int, int], Draw | None]) -> dict[str, Callab
         return usual(*args, **kwargs) if draw is None else EQUIVALENTS[op_type](draw, **given)
 
     return {op_type: functools.partial(make, op_type) for op_type in EQUIVALENTS}
+
+
+def warning_handlers() -> dict[str, Callable[..., Any]]:
+    """Returns a handler for each random op that has no equivalent, which warns of it once."""
+
+    def make(op_type: str, usual: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        if not draws_private.by_name(op_type, *args, **kwargs).get("deterministic"):
+            messages.warn_once(
+                f"A step draws with {op_type}, whose state cannot be saved, so after a restart "
+                "its results may differ from an unbroken run's."
+            )
+        return usual(*args, **kwargs)
+
+    return {op_type: functools.partial(make, op_type) for op_type in WITHOUT_EQUIVALENTS}

@@ -431,12 +431,24 @@ def test_seeds_that_python_code_sets_hold_and_its_generators_are_left_as_they_we
     assert np.unique(first).size == 12 and held.rand() == np.random.RandomState(1).rand()
 
 
-@pytest.mark.parametrize("is_unique", [False, True])
-@pytest.mark.parametrize("sampler", ["uniform", "log_uniform"])
-def test_a_candidate_sampler_has_the_distribution_of_tensorflows(sampler, is_unique):
+@pytest.mark.parametrize(
+    ("sampler", "is_unique", "settings"),
+    [
+        *itertools.product(["uniform", "log_uniform"], [False, True], [{}]),
+        (
+            "fixed_unigram",
+            True,
+            {"unigrams": [1, 2, 3, 4, 5, 6, 7], "num_reserved_ids": 1, "distortion": 0.5},
+        ),
+        ("fixed_unigram", False, {"vocab_file": "counts", "num_shards": 2, "shard": 1}),
+    ],
+)
+def test_a_candidate_sampler_has_the_distribution_of_tensorflows(sampler, is_unique, settings):
+    tf.io.write_file("counts", "".join(f"word,{count}\n" for count in range(16)))
+
     def sample(_):
         function = getattr(tf.random, f"{sampler}_candidate_sampler")
-        classes, expected, _ = function([[0, 7]], 2, 4, is_unique, 8)
+        classes, expected, _ = function([[0, 7]], 2, 4, is_unique, 8, **settings)
         return tf.concat([tf.reduce_sum(tf.one_hot(classes, 8), 0), expected[0]], 0)
 
     dataset = tf.data.Dataset.range(2000).map(sample).batch(2000)
@@ -446,6 +458,23 @@ def test_a_candidate_sampler_has_the_distribution_of_tensorflows(sampler, is_uni
     np.testing.assert_allclose(exact.mean(0), usual.mean(0), atol=0.12)
     np.testing.assert_allclose(exact.mean(0)[8:], usual.mean(0)[8:], atol=0.02)
     assert (exact[:, :8].max() == 1) == is_unique
+
+
+def test_ops_that_only_raw_ops_offers_keep_their_distributions():
+    def draw(_):
+        limits = {"minvals": [-1.0, 9.0], "maxvals": [1.0, 11.0]}
+        normal = tf.raw_ops.ParameterizedTruncatedNormal(
+            shape=[2, 500], means=[0.0, 10.0], stdevs=1.0, **limits
+        )
+        box = tf.raw_ops.SampleDistortedBoundingBox(
+            image_size=[999, 999, 3], bounding_boxes=[[[0.0, 0.0, 1.0, 1.0]]]
+        )
+        return tf.concat([tf.reduce_mean(normal, 1), box.bboxes[0, 0]], 0)
+
+    dataset = tf.data.Dataset.range(2).map(draw)
+    found = values_of(dataset)
+    assert (found == values_of(dataset)).all() and (found[0] != found[1]).any()
+    np.testing.assert_allclose(found[0, :2], [0, 10], atol=0.3)
 
 
 def windows(k):
@@ -530,6 +559,10 @@ def test_what_cannot_be_exact_says_so_once(caplog):
     assert caplog.text.count("may differ") == 1 and "other examples" in reader.inexact
     assert len(take(resumed(drained.take(12).batch(4), 2, "run"), 1)) == 1
     assert caplog.text.count("may differ") == 2
+    learned = tf.data.Dataset.range(4).map(
+        lambda _: tf.random.learned_unigram_candidate_sampler([[0]], 1, 2, False, 9)[0]
+    )
+    assert "LearnedUnigram" in reader_of(learned.batch(4)).inexact
     assert "unordered" in reader_of(rows().batch(4), sampler=Sampler(deterministic=False)).inexact
 
 

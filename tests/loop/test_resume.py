@@ -86,14 +86,14 @@ class Noisy(toy.Toy):
     def __init__(self, stateful=False):
         super().__init__()
         self._stateful = stateful
+        if stateful:
+            draw = tf.function(lambda: tf.random.normal([2]), autograph=False)
+            self._traced_beforehand = draw.get_concrete_function()
         self.seeds = keras.random.SeedGenerator(3)
 
     def build_losses(self, labels, outputs):
         if self._stateful:
-            classes = tf.random.fixed_unigram_candidate_sampler(
-                [[0]], 1, 2, False, 2, unigrams=[1, 2]
-            )
-            noise = tf.cast(classes.sampled_candidates, tf.float32)
+            noise = self._traced_beforehand()
         else:
             noise = keras.random.normal([2], seed=self.seeds) + tf.random.normal([2])
         return super().build_losses(labels, outputs + noise)
@@ -110,7 +110,7 @@ def test_what_cannot_resume_exactly_warns_once_and_still_trains(launch):
     bindings = *toy.BARE, "Experiment.task = @Noisy()", "Noisy.stateful = True"
     warnings = launch(*bindings, *toy.stop_at(13), expect=143).err
     assert warnings.count("warning:") == 1
-    assert "FixedUnigramCandidateSampler" in warnings and "To resume exactly" in warnings
+    assert "RandomStandardNormal" in warnings and "To resume exactly" in warnings
     launch(*bindings)
     assert saved() == [13, 30]
 

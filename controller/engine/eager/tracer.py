@@ -14,7 +14,7 @@ from controller.engine.eager.trials import Trial
 from controller.engine.parts import ModelParts
 from controller.engine.tracer import Argument, Surroundings, Tracer
 from controller.errors import ConfigError, EpicycleError
-from controller.exact import step_draws
+from controller.exact import held_generators, step_draws, streams
 from controller.exact.stateless import EQUIVALENTS
 from controller.support import generators
 from controller.support.messages import describe_failure
@@ -64,9 +64,12 @@ class EagerTracer(Tracer):
 
     def within(self, function: EagerFunction, surroundings: Surroundings) -> EagerFunction:
         def call(*arguments: Nest) -> Nest:
+            key = (surroundings.seed, surroundings.position(), _INDEX_OF_NO_BATCH)
+            of_pytorch = [(each, streams.stream(key)) for each in held_generators.of_pytorch()]
             with (
                 surroundings.settings(),
-                generators.seeded(surroundings.seed, surroundings.position(), _INDEX_OF_NO_BATCH),
+                generators.seeded(*key),
+                held_generators.seeded(of_pytorch),
                 step_draws.drawing_from(surroundings.draws, is_eager=True),
             ):
                 return function(*arguments)

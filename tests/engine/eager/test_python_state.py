@@ -12,6 +12,8 @@ import tensorflow as tf
 import tf_keras
 
 import controller
+from controller.engine.eager import generator_states
+from controller.exact import python_draws
 from tests import fitting, toy
 from tests.fitting import by_us, network, table
 
@@ -153,6 +155,13 @@ def test_generators_are_kept_also_if_the_first_step_makes_them(capsys):
 
     assert_exact(program)
     assert "no checkpoint holds" not in capsys.readouterr().err
+
+
+def test_a_generator_that_the_data_uses_up_is_not_saved():
+    shared = np.random.default_rng(0)
+    assert generator_states.is_saved(shared)
+    python_draws.Code(lambda: shared.random(), keeps_seeds=True)
+    assert not generator_states.is_saved(shared)
 
 
 def test_a_run_scores_predicts_and_exports_with_a_checkpoints_counters():
