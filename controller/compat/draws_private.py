@@ -24,7 +24,6 @@ from tensorflow.python.eager.polymorphic_function import concrete_function, func
 from tensorflow.python.ops import (
     gen_candidate_sampling_ops,
     gen_image_ops,
-    gen_nn_ops,
     gen_random_ops,
     resource_variable_ops,
     stateful_random_ops,
@@ -50,11 +49,12 @@ _PLACES = {
     "seed_tensorflow": (eager_context.Context, "_set_global_seed"),
     "skip_generator": (tf.random.Generator, "skip"),
 }
-_MODULES_OF_OPS = (gen_random_ops, gen_image_ops, gen_candidate_sampling_ops, gen_nn_ops)
+_MODULES_OF_OPS = (gen_random_ops, gen_image_ops, gen_candidate_sampling_ops)
 
 _thread = threading.local()
 _signatures: dict[str, inspect.Signature] = {}  # Of all that has been patched.
 _lock = threading.Lock()
+_weak_keys: dict[object, object] = {}  # By generator.
 # Workers that the user's code forks within a block would otherwise all get the same answers.
 os.register_at_fork(after_in_child=lambda: vars(_thread).clear())
 
@@ -174,10 +174,15 @@ def may_have_a_seed(generator: object) -> bool:
 def weak_key_for(generator: object) -> object:
     """Returns an object that lives as long as a generator does, and can be referred to weakly.
 
-    NumPy's generators cannot be, but each has a lock of its own.
+    NumPy's generators cannot be, but each has a lock of its own. PyTorch's have nothing of the
+    kind, so they are kept for good.
     """
     bit_generator = getattr(generator, "_bit_generator", generator)
-    return bit_generator.lock if isinstance(bit_generator, np.random.BitGenerator) else generator
+    if isinstance(bit_generator, np.random.BitGenerator):
+        return bit_generator.lock
+    if isinstance(generator, random.Random):
+        return generator
+    return _weak_keys.setdefault(generator, threading.Lock())
 
 
 def is_global_generator(generator: object) -> bool:

@@ -244,10 +244,14 @@ class VariableWatch:
         is_new = id(handle) in self._made
         self.uses[id(handle)] = VariableUse(weakref.ref(variable), handle, before, is_new)
 
-    def _note_op(self, op_type: str, inputs: Sequence[tf.Tensor], *_: object) -> None:
+    def _note_op(
+        self, op_type: str, inputs: Sequence[tf.Tensor], attributes: Sequence[object], *_: object
+    ) -> None:
         if not self._is_on:
             return
         self.op_types.add(op_type)
+        if op_type in graphs.UNSEEDED_POOLINGS and not _has_a_seed(attributes):
+            self.op_types.add(graphs.UNSEEDED_POOLINGS[op_type])
         if not op_type.startswith(_READING_OPS):
             self._note_writes(inputs)
 
@@ -367,3 +371,9 @@ def wiring(model: Layer) -> list[Nest]:
         return operation, tf.nest.map_structure(numbered, arguments)
 
     return [*map(call_of, nodes), list(map(numbered, model.outputs))]
+
+
+def _has_a_seed(attributes: Sequence[object]) -> bool:
+    """Returns whether an eager op has a seed. Its attributes' names and values alternate."""
+    values = dict(zip(attributes[::2], attributes[1::2], strict=True))
+    return bool(values.get("seed") or values.get("seed2"))

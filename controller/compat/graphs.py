@@ -11,9 +11,15 @@ import tensorflow as tf
 
 from controller.types import ConcreteFunction, Nest
 
+# These ops draw anew in each call only if they have no seed. Such a one counts as of both types.
+UNSEEDED_POOLINGS = {
+    "FractionalAvgPool": "unseeded FractionalAvgPool",
+    "FractionalMaxPool": "unseeded FractionalMaxPool",
+}
 STATEFUL_RANDOM_OPS = frozenset(
     {
         "FixedUnigramCandidateSampler",
+        "LearnedUnigramCandidateSampler",
         "LogUniformCandidateSampler",
         "Multinomial",
         "ParameterizedTruncatedNormal",
@@ -23,9 +29,11 @@ STATEFUL_RANDOM_OPS = frozenset(
         "RandomStandardNormal",
         "RandomUniform",
         "RandomUniformInt",
+        "SampleDistortedBoundingBox",
         "SampleDistortedBoundingBoxV2",
         "TruncatedNormal",
         "UniformCandidateSampler",
+        *UNSEEDED_POOLINGS.values(),
     }
 )
 READING_OPS = ("ReadVariableOp", "ResourceGather", "VariableShape")
@@ -71,10 +79,19 @@ def own_and_called_ops(function: ConcreteFunction) -> OpTypes:
     if function.graph not in _op_types_by_graph:
         graph = function.graph.as_graph_def()
         _op_types_by_graph[function.graph] = OpTypes(
-            own={node.op for node in graph.node},
-            called={node.op for callee in graph.library.function for node in callee.node_def},
+            own=_types_of(graph.node),
+            called=_types_of(node for callee in graph.library.function for node in callee.node_def),
         )
     return _op_types_by_graph[function.graph]
+
+
+def _types_of(nodes: Iterable[Node]) -> set[str]:
+    types = set()
+    for node in nodes:
+        types.add(node.op)
+        if node.op in UNSEEDED_POOLINGS and not (node.attr["seed"].i or node.attr["seed2"].i):
+            types.add(UNSEEDED_POOLINGS[node.op])
+    return types
 
 
 def nodes_by_function(function: ConcreteFunction) -> list[Nodes]:

@@ -44,13 +44,13 @@ def run(
     key: tf.Tensor | None,
     numbers: DrawNumbers,
     *,
-    is_cached: bool = False,
+    is_called_once: bool = False,
     is_cut: bool = False,
 ) -> list[tf.Tensor]:
     """Traces a copy of a function. With a `key`, which is an integer, it draws only from that.
 
     Args:
-      is_cached: Whether a later stage caches its results.
+      is_called_once: Whether each launch calls it once, since a later stage caches its results.
       is_cut: Whether it or a later stage may take a split. Then a captured data set that keeps one
         random order is left as it is, since the other splits are taken from that order too.
     """
@@ -58,7 +58,7 @@ def run(
         key=None if key is None else stateless.as_key(key),
         numbers=numbers,
         keras_seeds=_keras_seeds(tf_private.variables_used_by(function)),
-        is_cached=is_cached,
+        is_called_once=is_called_once,
     )
     captures = list(function.captured_inputs)
     if key is None:  # The copy may be copied again, and a Keras seed is known by its variable.
@@ -130,7 +130,7 @@ class _Copier:
     Attributes:
       keras_seeds: The ids of the handles of Keras 3's seed variables.
       is_a_generator: Whether the graph gives the next item of `from_generator`.
-      is_cached: Whether a later stage caches what the graph gives.
+      is_called_once: Whether each launch runs the graph once, since a later stage caches it.
       keeps_generators: Whether a `tf.random.Generator` goes on drawing from its own state.
     """
 
@@ -138,7 +138,7 @@ class _Copier:
     numbers: DrawNumbers
     keras_seeds: frozenset[int]
     is_a_generator: bool = False
-    is_cached: bool = False
+    is_called_once: bool = False
     keeps_generators: bool = False
 
     def copy(self, graph: tf.Graph, arguments: _Tensors) -> list[tf.Tensor]:
@@ -171,7 +171,8 @@ class _Copier:
 
         @tf.autograph.experimental.do_not_convert
         def fill(_: tf.Tensor) -> tf.data.Dataset:
-            copier = dataclasses.replace(self, key=self._lasting_key(), is_cached=True)
+            repeats = any(op.type == "RepeatDataset" for op in cache.source.graph.get_operations())
+            copier = dataclasses.replace(self, key=self._lasting_key(), is_called_once=not repeats)
             source = copier.copy_dataset(cache.source)
             return tf.data.experimental.from_variant(source, cache.element_spec)
 
@@ -208,7 +209,7 @@ class _Copier:
                 self.key,
                 self.numbers,
                 is_a_generator=self.is_a_generator,
-                is_cached=self.is_cached,
+                is_read_once=self.is_called_once,
             )
         if op.type == "RngReadAndSkip" and not self.keeps_generators:  # It returns a state.
             return [Draw(self.key, self.numbers.of_generator(inputs[0])).integers(3)]

@@ -28,25 +28,31 @@ InVariable: TypeAlias = keras.random.SeedGenerator | tf.random.Generator
 
 _MAX_ITEMS = 256  # A longer container holds examples.
 _MAX_VALUES = 100_000
+_SCALARS = (bytes, float, int, str)
 # What the objects of these packages hold is not the user's, and may differ in each launch.
 _CLOSED = {"controller", "keras", "numpy", "pandas", "tensorflow", "tf_keras"}
 _CLOSED |= sys.stdlib_module_names
 _GLOBAL = (random.seed.__self__, np.random.get_state.__self__)  # type: ignore[attr-defined]
 
 
-def held_by(code: object) -> list[Plain | InVariable]:
+def held_by(code: object, max_values: int = _MAX_VALUES) -> list[Plain | InVariable]:
     """Returns the generators that code reaches by its closures, its globals and their attributes.
 
     They come in the same order in each launch. The libraries' global ones are left out.
+
+    Args:
+      max_values: How many values to look at. The nearest come first.
     """
     found = []
     seen = {id(generator): generator for generator in (*_GLOBAL, *of_pytorch())}
     pending = collections.deque([code])
-    while pending and len(seen) < _MAX_VALUES:
+    while pending and len(seen) < max_values:
         value = pending.popleft()
         if id(value) in seen:
             continue
         seen[id(value)] = value
+        if type(value) in _SCALARS:
+            continue
         if _is_generator(value):
             found.append(value)
             continue
@@ -100,6 +106,15 @@ def seeded(seeds: Iterable[tuple[Plain, random.Random]]) -> Iterator[None]:
         for generator, stream in seeds:
             restoring.callback(set_state, generator, get_state(generator))
             seed(generator, stream.getrandbits(64))
+        yield
+
+
+@contextlib.contextmanager
+def restored(generators: Iterable[Plain]) -> Iterator[None]:
+    """Undoes the block's draws from these generators."""
+    with contextlib.ExitStack() as restoring:
+        for generator in generators:
+            restoring.callback(set_state, generator, get_state(generator))
         yield
 
 

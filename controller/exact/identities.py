@@ -21,6 +21,7 @@ class DrawNumbers:
     Attributes:
       lasting_key: The key of the draws that all passes share. It is an integer.
       caches: The caches of such draws that have been made so far, by their identities.
+      keepers: The Python code that keeps each generator's own seed, by the generator's id.
       seeds_of_ops: The seeds that the ops so far were given.
       is_for_training: Whether the pipeline is the one that is trained on.
     """
@@ -28,6 +29,7 @@ class DrawNumbers:
     def __init__(self, *, lasting_key: int = 0, is_for_training: bool = False) -> None:
         self.lasting_key = lasting_key
         self.caches: dict[bytes, tf.data.Dataset] = {}
+        self.keepers: dict[int, object] = {}
         self.is_for_training = is_for_training
         self.seeds_of_ops: set[Hashable] = set()
         self._uses: collections.Counter[Hashable] = collections.Counter()

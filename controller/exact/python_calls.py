@@ -86,15 +86,12 @@ class _SeededGenerator(_SeededFunction):
 
     def _call_in_turn(self, *arguments: Any) -> Any:
         pass_id = int(arguments[0])
-        before = self._code.get_state()
-        try:
+        with self._code.kept_seeds_restored():  # Each pass then begins with them.
             if pass_id in self._state_by_pass:
                 self._code.set_state(self._state_by_pass.pop(pass_id))
             item = super()._call_in_turn(*arguments)  # It raises at the end of the pass.
             self._code.note_call()  # This pass goes on from any generator that it has made.
             self._state_by_pass[pass_id] = self._code.get_state()
-        finally:
-            self._code.set_state(before)  # Each pass then begins with the seeds that are kept.
         return item
 
 
@@ -105,16 +102,17 @@ def seeded_call(
     numbers: DrawNumbers,
     *,
     is_a_generator: bool,
-    is_cached: bool,
+    is_read_once: bool,
 ) -> list[tf.Tensor]:
     """Traces a call of the function behind a `py_function` or `numpy_function` op.
 
     Args:
       is_a_generator: Whether the function gives the next item of `from_generator`.
-      is_cached: Whether a later stage caches it. A generator's own seeds may then cut the splits.
+      is_read_once: Whether each launch makes one pass over such a generator. Its own seeds then
+        hold, since they may cut the splits.
     """
     original = tf_private.python_function_of(op)
-    code = python_draws.Code(original, numbers, keeps_seeds=is_a_generator and is_cached)
+    code = python_draws.Code(original, numbers, keeps_seeds=is_a_generator and is_read_once)
     function = (_SeededGenerator if is_a_generator else _SeededFunction)(original, code)
     call = tf.py_function if op.type == "EagerPyFunc" else tf.numpy_function
     own_seed = Draw(key, numbers.independent()).integers(1)

@@ -1,8 +1,7 @@
 """Has all that a piece of the user's Python code draws follow from one seed.
 
 Python's, NumPy's and PyTorch's generators are seeded, both the global ones and those that the code
-holds.
-`streams` answers for TensorFlow's and Keras's.
+holds. `streams` answers for TensorFlow's and Keras's.
 """
 
 import contextlib
@@ -20,6 +19,8 @@ from controller.support import generators
 State: TypeAlias = tuple[generators.State, dict[int, Any]]
 
 _TRAINING_PIPELINE = "the training pipeline"
+# Searching all that a data set holds can take longer than its epoch does.
+_VALUES_SEARCHED_IN_EACH_EPOCH = 3000
 
 # Who has taken each generator's own seed. An entry lasts as long as its generator.
 _owners: MutableMapping[object, object] = weakref.WeakKeyDictionary()
@@ -74,7 +75,8 @@ class Code:
         if keeps_seeds:
             owner = _owner_for(numbers)
             for held in self._plain():
-                held.keeps_seed = _take_seed(held.generator, owner)
+                is_first = self._numbers.keepers.setdefault(id(held.generator), code) is code
+                held.keeps_seed = is_first and _take_seed(held.generator, owner)
         # What code that keeps its seeds goes on to make is left alone too.
         self._to_watch = None if keeps_seeds else code
 
@@ -132,8 +134,16 @@ class Code:
         for held in self._plain():
             held.is_rewound |= held_generators.outline(held.generator) == held.first_outline
         self._hooks_called += 1
-        if self._to_watch is not None:
+        if self._to_watch is None:
+            return
+        known = {id(held.generator) for held in self._held}
+        nearby = held_generators.held_by(self._to_watch, max_values=_VALUES_SEARCHED_IN_EACH_EPOCH)
+        if not known.issuperset(map(id, nearby)):
             self._find_generators(self._to_watch)
+
+    def kept_seeds_restored(self) -> contextlib.AbstractContextManager[None]:
+        """Undoes the block's draws from the generators that keep their seeds."""
+        return held_generators.restored(held.generator for held in self._held if held.keeps_seed)
 
     def get_state(self) -> State:
         """Returns how far the global generators and the held ones have come."""

@@ -8,7 +8,7 @@ import collections
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -22,6 +22,7 @@ _MAPPING = ("FlatMap", "Interleave", "Map", "MapAndBatch", "Scan")
 _SELECTING = ("Filter", "TakeWhile")
 _GROUPING = ("GroupByReducer", "GroupByWindow")
 _CUTTING = ("Shard", "Skip", "Take", "Window")
+_REPEATING = ("Repeat", "ShuffleAndRepeat")
 _IN_ORDER = {"deterministic": True, "sloppy": False}
 
 
@@ -74,8 +75,8 @@ class _Rebuilder:
         self._keeps_order = keeps_order
         self._is_afresh = is_afresh
         self._numbers = numbers
-        self._cached = _ids_up_to(dataset, lambda stage: tf_data_private.kind_of(stage) == "Cache")
-        self._cut = _ids_up_to(dataset, _may_cut)
+        self._called_once = _ids_of_stages_called_once(dataset)
+        self._cut = _ids_up_to_a_cut(dataset)
         self._made = {id(stage): stage for stage in _stages_that_fix_a_split(dataset)}
         self._seeds_given = 0
         self._seeds_of_loaders: dict[int, tuple[int, int]] = {}  # By the id of a loader's shuffle.
@@ -178,7 +179,7 @@ class _Rebuilder:
         return functools.partial(
             functions.run,
             numbers=self._numbers,
-            is_cached=id(stage) in self._cached,
+            is_called_once=id(stage) in self._called_once,
             is_cut=id(stage) in self._cut,
         )
 
@@ -194,12 +195,34 @@ class _Rebuilder:
         return _as_seed(self._seed), self._seeds_given
 
 
-def _ids_up_to(dataset: tf.data.Dataset, is_wanted: Callable[[tf.data.Dataset], bool]) -> set[int]:
-    """Returns the ids of the wanted stages, and of those that come before one."""
+def _ids_of_stages_called_once(dataset: tf.data.Dataset) -> set[int]:
+    """Returns the ids of the stages whose function gets one element in a whole launch.
+
+    Such a stage follows `from_tensors`, as that of `from_generator` does. A `cache` follows it,
+    with no `repeat` between the two.
+    """
+    stages = tf_data_private.stages_in(dataset)
+    pending = [stage for stage in stages if tf_data_private.kind_of(stage) == "Cache"]
+    seen = set()
+    found = set()
+    while pending:
+        stage = tf_data_private.unwrapped(pending.pop())
+        if id(stage) in seen or tf_data_private.kind_of(stage) in _REPEATING:
+            continue
+        seen.add(id(stage))
+        inputs = list(map(tf_data_private.unwrapped, tf_data_private.inputs_of(stage)))
+        if list(map(tf_data_private.kind_of, inputs)) == ["Tensor"]:
+            found.add(id(stage))
+        pending += inputs
+    return found
+
+
+def _ids_up_to_a_cut(dataset: tf.data.Dataset) -> set[int]:
+    """Returns the ids of the stages that may take a split, and of those that come before one."""
     return {
         id(tf_data_private.unwrapped(stage))
-        for wanted in filter(is_wanted, tf_data_private.stages_in(dataset))
-        for stage in tf_data_private.stages_in(wanted)
+        for cutting in filter(_may_cut, tf_data_private.stages_in(dataset))
+        for stage in tf_data_private.stages_in(cutting)
     }
 
 

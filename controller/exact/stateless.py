@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from controller.compat import draws_private
 from controller.exact import candidate_classes
-from controller.support import messages
 
 _PHILOX = tf.random.Algorithm.PHILOX.value
 _BOX_SETTINGS = (
@@ -226,8 +225,6 @@ EQUIVALENTS: dict[str, Callable[..., Any]] = {
     "TruncatedNormal": _of_shape(tf.raw_ops.StatelessTruncatedNormalV2),
     "UniformCandidateSampler": functools.partial(_candidates, candidate_classes.uniform),
 }
-# These draw too, unless they are `deterministic`. Their state stays in their kernels.
-WITHOUT_EQUIVALENTS = ("FractionalAvgPool", "FractionalMaxPool", "LearnedUnigramCandidateSampler")
 
 
 def handlers(draw_for_op: Callable[[int, int], Draw | None]) -> dict[str, Callable[..., Any]]:
@@ -243,17 +240,3 @@ def handlers(draw_for_op: Callable[[int, int], Draw | None]) -> dict[str, Callab
         return usual(*args, **kwargs) if draw is None else EQUIVALENTS[op_type](draw, **given)
 
     return {op_type: functools.partial(make, op_type) for op_type in EQUIVALENTS}
-
-
-def warning_handlers() -> dict[str, Callable[..., Any]]:
-    """Returns a handler for each random op that has no equivalent, which warns of it once."""
-
-    def make(op_type: str, usual: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-        if not draws_private.by_name(op_type, *args, **kwargs).get("deterministic"):
-            messages.warn_once(
-                f"A step draws with {op_type}, whose state cannot be saved, so after a restart "
-                "its results may differ from an unbroken run's."
-            )
-        return usual(*args, **kwargs)
-
-    return {op_type: functools.partial(make, op_type) for op_type in WITHOUT_EQUIVALENTS}

@@ -68,7 +68,6 @@ def drawing_from(
     """
     keys = _Keys(generator, is_eager=is_eager)
     handlers = stateless.handlers(keys.for_op) | {"call_function": keys.call_function}
-    handlers |= stateless.warning_handlers()
     if not is_eager:
         # Otherwise evaluation, or a later run, would draw from the generator of the first trace.
         handlers |= draws_private.keeping_traces_apart(weakref.ref(generator))

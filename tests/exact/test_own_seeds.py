@@ -150,3 +150,41 @@ def test_cached_splits_that_share_a_generator_have_other_examples():
     training, validation = read_both(cached(examples), cached(examples))
     assert training == list(np.random.default_rng(0).integers(10**9, size=5))
     assert not set(training) & set(validation)
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        lambda make: make().repeat(2),
+        lambda make: make().concatenate(make()),
+        lambda make: tf.data.Dataset.range(2).flat_map(lambda _: make()),
+    ],
+)
+def test_passes_that_fill_one_cache_have_other_draws(twice):
+    def launch():
+        shared = np.random.default_rng(0)
+
+        def make():
+            return tf.data.Dataset.from_generator(lambda: shared.random(3), tf.float64)
+
+        exact = stages.made_exact(twice(make).cache(), seed=0, is_for_training=True)
+        return list(exact.as_numpy_iterator())
+
+    values = launch()
+    assert len(set(values)) == 6 and launch() == values
+
+
+def test_an_epoch_does_not_search_all_that_a_py_dataset_holds():
+    looks = []
+
+    class Counted(list):
+        def __iter__(self):
+            looks.append(None)
+            return super().__iter__()
+
+    dataset = MadeUp()
+    dataset.records = [[[Counted()] for _ in range(100)] for _ in range(50)]
+    batches = SeededBatches(dataset, "train", seed=0).for_ever()
+    looks.clear()
+    next(batches)
+    assert not looks

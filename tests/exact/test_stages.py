@@ -366,6 +366,8 @@ def test_python_calls_draw_alike_from_two_generators_with_one_seed_but_not_from_
 class TorchGenerator:
     """Has what Epicycle uses of a `torch.Generator`, since PyTorch is not installed."""
 
+    __slots__ = ("seed",)  # As with PyTorch's, nothing can refer to it weakly.
+
     def __init__(self):
         self.seed = random.SystemRandom().getrandbits(60)
 
@@ -401,6 +403,14 @@ def test_pytorchs_generators_are_seeded_for_each_call_and_put_back(monkeypatch):
 
     first, second = launch(), launch()
     assert (first == second).all() and np.unique(first).size == 12
+
+
+def test_a_cached_generator_keeps_the_seed_of_a_generator_of_pytorchs(monkeypatch):
+    torch = types.SimpleNamespace(default_generator=TorchGenerator())
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    own = TorchGenerator()
+    dataset = tf.data.Dataset.from_generator(lambda: [own.draw()], tf.float64).cache()
+    assert list(values_of(dataset)) == [own.draw()]
 
 
 def test_a_generator_that_code_has_kept_since_an_earlier_run_draws_as_in_that_run():

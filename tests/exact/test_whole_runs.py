@@ -193,13 +193,6 @@ def test_two_ops_of_a_step_with_one_seed_draw_alike():
     assert first == second != third and step()[0] != first
 
 
-@pytest.mark.parametrize(("seed", "warns"), [(0, True), (1, False)])
-def test_a_step_warns_of_an_op_that_has_no_stateless_form_if_it_draws(seed, warns, caplog):
-    with step_draws.drawing_from(tf.random.Generator.from_seed(1), is_eager=True):
-        tf.nn.fractional_max_pool(IMAGES, [1, 1.5, 1.5, 1], seed=seed)
-    assert ("FractionalMaxPool" in caplog.text) == warns
-
-
 def test_a_saved_model_in_a_step_draws_from_its_generator_and_keeps_its_gradients():
     module = tf.Module()
     module.weight = tf.Variable(2.0)

@@ -115,6 +115,26 @@ def test_what_cannot_resume_exactly_warns_once_and_still_trains(launch):
     assert saved() == [13, 30]
 
 
+class Pooling(toy.Toy):
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+
+    def build_losses(self, labels, outputs):
+        images = tf.reshape(tf.range(25.0), [1, 5, 5, 1])
+        pooled, *_ = tf.nn.fractional_max_pool(images, [1, 1.5, 1.5, 1], seed=self.seed)
+        return super().build_losses(labels, outputs) * tf.reduce_mean(pooled)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_fractional_pooling_is_recorded_as_inexact_if_it_has_no_seed(seed, eager):
+    experiment = controller.Experiment(task=Pooling(seed), train_steps=1, batch_size=8, eager=eager)
+    controller.train(experiment, "run")
+    records = "".join(path.read_text() for path in Path("run").rglob("*timeline*"))
+    assert ("unseeded FractionalMaxPool" in records) == (seed == 0)
+
+
 def test_hook_state_comes_back_even_from_after_the_checkpoint(launch):
     def run(*bindings, **flags):
         common = ("Diary.every_steps = 4", "EvalHook.every_steps = 10", *EVERY_10)

@@ -59,7 +59,7 @@ class PythonState:
         _log.warning(
             "The eager step reads %s, which training changes and no checkpoint holds, so after a "
             "restart the weights may differ from an unbroken run's. To resume exactly, keep that "
-            "state in variables or single numbers, and give the step a generator of its own.",
+            "state in variables or single numbers, and draw with np.random's own functions.",
             some(names),
         )
 

@@ -20,7 +20,7 @@ from controller.data import pipelines
 from controller.engine import checksums
 from controller.engine.inputs import rereading
 from controller.engine.inputs.recent_position import Position, RecentPosition
-from controller.exact import captured, stateless
+from controller.exact import captured
 from controller.support import files, tf_errors
 from controller.types import Batch, ShouldStop
 
@@ -29,7 +29,6 @@ _log = logging.getLogger("epicycle")
 _CHIEF_BEGAN_KEY = "input/began_at"
 
 PYTHON_OPS = {"PyFunc", "EagerPyFunc", "PyFuncStateless"}
-_RANDOM_OPS = {*graphs.STATEFUL_RANDOM_OPS, *stateless.WITHOUT_EQUIVALENTS}
 _VARIABLE_READS = {"ReadVariableOp", "ResourceGather"}
 _OTHER_EXAMPLES = "gives other examples when it is read again"
 _OTHER_SEEDS = (
@@ -128,7 +127,7 @@ class DatasetPosition:
 
     def _why_inexact(self, first: Batch) -> str | None:
         """Returns why a restart may give other batches than an unbroken run, if it may."""
-        if random_ops := sorted(self._ops & _RANDOM_OPS):
+        if random_ops := sorted(self._ops & graphs.STATEFUL_RANDOM_OPS):
             return f"draws with {', '.join(random_ops)}, whose state cannot be saved"
         if tf_data_private.has_unseeded_shuffle(self._dataset):
             return "takes a part of a shuffle with no seed"
