@@ -48,11 +48,13 @@ class Drawing(NamedTuple):
     Attributes:
       variables: Those that its functions use.
       keeps_one_order: Whether all passes share a random order, by which splits may be cut.
+      caches_draws: Whether all passes share random values, by which splits may be filtered.
     """
 
     unpacked: Unpacked
     variables: list[tf.Variable]
     keeps_one_order: bool
+    caches_draws: bool
 
 
 _by_function: MutableMapping[ConcreteFunction, dict[int, Drawing]] = weakref.WeakKeyDictionary()
@@ -73,15 +75,18 @@ def cuts_by_place(op_types: set[str]) -> bool:
     return selects_by_place or not _CUTTING.isdisjoint(op_types)
 
 
-def hides_an_unknown_order(dataset: tf.data.Dataset) -> bool:
-    """Returns whether a captured or element data set keeps one order of a shuffle with no seed."""
+def hides_unknown_draws(dataset: tf.data.Dataset) -> bool:
+    """Returns whether a captured or element data set keeps an order or draws that have no key."""
     functions = tf_data_private.functions_in(dataset)
     holders = filter(tf_data_private.holds_datasets, tf_data_private.stages_in(dataset))
     tensors = [tensor for function in functions for tensor in function.captured_inputs]
     tensors += map(tf.data.experimental.to_variant, holders)
     for graph in filter(None, map(_serialized, tensors)):
+        ops = _Ops(graph, drawing_ops=set())
         nodes = {node.name: node for node in graph.node}
-        if any(_has_one_unknown_order(node, nodes) for node in graph.node):
+        if any(
+            _has_one_unknown_order(node, nodes) or ops.caches_draws(node) for node in graph.node
+        ):
             return True
     return False
 
@@ -112,14 +117,15 @@ def _drawing(tensor: tf.Tensor, drawing_ops: set[str]) -> Drawing | None:
     has_keras_seed = any(map(keras_compat.is_shared_seed, resources.variables))
     if not has_keras_seed and drawing_ops.isdisjoint(ops.types_run_by(graph.node)):
         return None
-    # Another order would deal the examples of the other splits into this one.
-    if any(ops.cuts_one_order(node) for node in graph.node):
+    # Other draws would deal the examples of the other splits into this one.
+    if any(ops.cuts_one_order(node) or ops.filters_cached_draws(node) for node in graph.node):
         return None
     (result,) = (node.input[0] for node in graph.node if node.op == "_Retval")
     return Drawing(
         unpacked=ops.unpacked(result, resources.handles),
         variables=resources.variables,
         keeps_one_order=any(map(ops.keeps_one_order, graph.node)),
+        caches_draws=any(map(ops.caches_draws, graph.node)),
     )
 
 
@@ -174,6 +180,16 @@ class _Ops:
         earlier = self._up_to(node)
         zips = {each.op for each in earlier if each.op == "ZipDataset"}
         return cuts_by_place(own_types | zips) and any(map(self.keeps_one_order, earlier))
+
+    def caches_draws(self, node: graphs.Node) -> bool:
+        """Returns whether an op is a cache of what TensorFlow's random ops have drawn."""
+        if not _is_a_cache(node):
+            return False
+        return not self.types_run_by(self._up_to(node)).isdisjoint(graphs.STATEFUL_RANDOM_OPS)
+
+    def filters_cached_draws(self, node: graphs.Node) -> bool:
+        """Returns whether an op may take a part of such a cache, by value."""
+        return node.op == "FilterDataset" and any(map(self.caches_draws, self._up_to(node)))
 
     def live_resources(self) -> _Resources | None:
         """Finds the variables and mutable tables, through the functions that have captured them.

@@ -46,6 +46,7 @@ def run(
     *,
     is_called_once: bool = False,
     is_cut: bool = False,
+    is_filtered: bool = False,
 ) -> list[tf.Tensor]:
     """Traces a copy of a function. With a `key`, which is an integer, it draws only from that.
 
@@ -53,6 +54,7 @@ def run(
       is_called_once: Whether each launch calls it once, since a later stage caches its results.
       is_cut: Whether it or a later stage may take a split. Then a captured data set that keeps one
         random order is left as it is, since the other splits are taken from that order too.
+      is_filtered: Whether it or a later stage filters. Then one that caches draws is left too.
     """
     copier = _Copier(
         key=None if key is None else stateless.as_key(key),
@@ -66,7 +68,10 @@ def run(
             tf.compat.v1.get_default_graph().watch_variable(variable)
     else:
         for place, dataset in captured.drawing_datasets(function, _DRAWING_OPS).items():
-            if not (is_cut and dataset.keeps_one_order):
+            is_split = (is_cut and dataset.keeps_one_order) or (
+                is_filtered and dataset.caches_draws
+            )
+            if not is_split:
                 inner = dataclasses.replace(copier, keras_seeds=_keras_seeds(dataset.variables))
                 captures[place] = inner.copy_dataset(dataset.unpacked)
     return copier.copy(function.graph, [*arguments, *captures])

@@ -8,7 +8,7 @@ import collections
 import functools
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
@@ -76,7 +76,8 @@ class _Rebuilder:
         self._is_afresh = is_afresh
         self._numbers = numbers
         self._called_once = _ids_of_stages_called_once(dataset)
-        self._cut = _ids_up_to_a_cut(dataset)
+        self._cut = _ids_up_to(dataset, _may_cut)
+        self._filtered = _ids_up_to(dataset, _may_filter)
         self._made = {id(stage): stage for stage in _stages_that_fix_a_split(dataset)}
         self._seeds_given = 0
         self._seeds_of_loaders: dict[int, tuple[int, int]] = {}  # By the id of a loader's shuffle.
@@ -181,6 +182,7 @@ class _Rebuilder:
             numbers=self._numbers,
             is_called_once=id(stage) in self._called_once,
             is_cut=id(stage) in self._cut,
+            is_filtered=id(stage) in self._filtered,
         )
 
     def _with_keys(self, stage: tf.data.Dataset) -> tf.data.Dataset:
@@ -217,12 +219,12 @@ def _ids_of_stages_called_once(dataset: tf.data.Dataset) -> set[int]:
     return found
 
 
-def _ids_up_to_a_cut(dataset: tf.data.Dataset) -> set[int]:
-    """Returns the ids of the stages that may take a split, and of those that come before one."""
+def _ids_up_to(dataset: tf.data.Dataset, is_wanted: Callable[[tf.data.Dataset], bool]) -> set[int]:
+    """Returns the ids of the wanted stages, and of those that come before one."""
     return {
         id(tf_data_private.unwrapped(stage))
-        for cutting in filter(_may_cut, tf_data_private.stages_in(dataset))
-        for stage in tf_data_private.stages_in(cutting)
+        for wanted in filter(is_wanted, tf_data_private.stages_in(dataset))
+        for stage in tf_data_private.stages_in(wanted)
     }
 
 
@@ -235,18 +237,25 @@ def _may_cut(stage: tf.data.Dataset) -> bool:
     return kind in _CUTTING or captured.cuts_by_place(op_types)
 
 
+def _may_filter(stage: tf.data.Dataset) -> bool:
+    """Returns whether a stage, or a data set in its function, may take a part by value."""
+    op_types = graphs.ops_in(*tf_data_private.own_functions(stage))
+    return tf_data_private.kind_of(stage) == "Filter" or "FilterDataset" in op_types
+
+
 def _stages_that_fix_a_split(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     """Yields the stages whose order cannot be had again, and from which a part is taken.
 
     Such are a shuffle with no seed that keeps one order, and a cache of a random order. The other
     splits are taken from the same object, so another order would deal their examples into training.
+    So would other draws in a cache that is filtered, since the filter may read them.
     """
     # With each stage goes whether a later one cuts by place, and whether a later one selects.
     pending = [(dataset, False, False)]
     while pending:
         stage, is_cut, is_filtered = pending.pop()
         stage = tf_data_private.unwrapped(stage)
-        if is_cut and _has_one_unknown_order(stage):
+        if (is_cut and _has_one_unknown_order(stage)) or (is_filtered and _caches_draws(stage)):
             yield stage
             continue
         kind = tf_data_private.kind_of(stage)
@@ -261,6 +270,14 @@ def _has_one_unknown_order(stage: tf.data.Dataset) -> bool:
         return any(map(_may_choose_at_random, tf_data_private.stages_in(stage)))
     has_no_seed = tf_data_private.seeds_of(stage) == (0, 0)
     return has_no_seed and not tf_data_private.changes_each_epoch(stage)
+
+
+def _caches_draws(stage: tf.data.Dataset) -> bool:
+    """Returns whether it is a cache of what TensorFlow's random ops have drawn."""
+    if tf_data_private.kind_of(stage) != "Cache":
+        return False
+    op_types = graphs.ops_in(*tf_data_private.functions_in(stage))
+    return not op_types.isdisjoint(graphs.STATEFUL_RANDOM_OPS)
 
 
 def _may_choose_at_random(stage: tf.data.Dataset) -> bool:

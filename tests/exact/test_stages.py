@@ -306,6 +306,16 @@ def test_splits_of_an_inner_shuffle_with_no_seed_stay_apart_and_are_warned_of(is
     assert "no seed" in reader_of(training.batch(4)).inexact
 
 
+@pytest.mark.parametrize("place", [*CUTS, "with no inner data set"])
+def test_splits_that_are_filtered_by_a_cached_draw_stay_apart(place):
+    inner = tf.data.Dataset.range(20).map(lambda _: tf.random.uniform([])).cache()
+    drawn = list(inner.as_numpy_iterator())
+    apply = CUTS.get(place, lambda dataset, cut: cut(dataset))
+    training = apply(inner, lambda each: each.filter(lambda share: share > 0.2))
+    assert list(values_of(training)) == [share for share in drawn if share > 0.2]
+    assert reader_of(training.batch(4)).inexact
+
+
 def test_a_captured_data_set_keeps_its_table_its_python_and_its_pairs():
     entries = tf.lookup.KeyValueTensorInitializer(np.arange(200), np.arange(200) * 2)
     table = tf.lookup.StaticHashTable(entries, -1)

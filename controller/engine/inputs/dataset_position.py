@@ -131,8 +131,8 @@ class DatasetPosition:
             return f"draws with {', '.join(random_ops)}, whose state cannot be saved"
         if tf_data_private.has_unseeded_shuffle(self._dataset):
             return "takes a part of a shuffle with no seed"
-        if captured.hides_an_unknown_order(self._dataset):
-            return "has an inner data set that keeps one order of a shuffle with no seed"
+        if captured.hides_unknown_draws(self._dataset):
+            return "has an inner data set that keeps cached draws or one order with no seed"
         if self._may_be_unordered:
             return "may be unordered, as Sampler.deterministic = False allows"
         is_opaque = self.calls_python or tf_data_private.hides_stages(self._dataset)
