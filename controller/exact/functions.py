@@ -34,17 +34,33 @@ def draws(function: ConcreteFunction) -> bool:
     """Returns whether a function draws random numbers, or calls Python code that may."""
     if not graphs.ops_in(function).isdisjoint(_DRAWING_OPS):
         return True
-    return bool(_keras_seeds(function) or captured.drawing_datasets(function, _DRAWING_OPS))
+    keras_seeds = _keras_seeds(tf_private.variables_used_by(function))
+    return bool(keras_seeds or captured.drawing_datasets(function, _DRAWING_OPS))
 
 
 def run(
-    function: ConcreteFunction, arguments: _Tensors, key: tf.Tensor | None, numbers: DrawNumbers
+    function: ConcreteFunction,
+    arguments: _Tensors,
+    key: tf.Tensor | None,
+    numbers: DrawNumbers,
+    *,
+    is_called_once: bool = False,
+    is_cut: bool = False,
+    is_filtered: bool = False,
 ) -> list[tf.Tensor]:
-    """Traces a copy of a function. With a `key`, which is an integer, it draws only from that."""
+    """Traces a copy of a function. With a `key`, which is an integer, it draws only from that.
+
+    Args:
+      is_called_once: Whether each launch calls it once, since a later stage caches its results.
+      is_cut: Whether it or a later stage may take a split. Then a captured data set that keeps one
+        random order is left as it is, since the other splits are taken from that order too.
+      is_filtered: Whether it or a later stage filters. Then one that caches draws is left too.
+    """
     copier = _Copier(
         key=None if key is None else stateless.as_key(key),
         numbers=numbers,
-        keras_seeds=_keras_seeds(function),
+        keras_seeds=_keras_seeds(tf_private.variables_used_by(function)),
+        is_called_once=is_called_once,
     )
     captures = list(function.captured_inputs)
     if key is None:  # The copy may be copied again, and a Keras seed is known by its variable.
@@ -52,7 +68,12 @@ def run(
             tf.compat.v1.get_default_graph().watch_variable(variable)
     else:
         for place, dataset in captured.drawing_datasets(function, _DRAWING_OPS).items():
-            (captures[place],) = copier.copy(dataset.graph, dataset.arguments)
+            is_split = (is_cut and dataset.keeps_one_order) or (
+                is_filtered and dataset.caches_draws
+            )
+            if not is_split:
+                inner = dataclasses.replace(copier, keras_seeds=_keras_seeds(dataset.variables))
+                captures[place] = inner.copy_dataset(dataset.unpacked)
     return copier.copy(function.graph, [*arguments, *captures])
 
 
@@ -114,6 +135,7 @@ class _Copier:
     Attributes:
       keras_seeds: The ids of the handles of Keras 3's seed variables.
       is_a_generator: Whether the graph gives the next item of `from_generator`.
+      is_called_once: Whether each launch runs the graph once, since a later stage caches it.
       keeps_generators: Whether a `tf.random.Generator` goes on drawing from its own state.
     """
 
@@ -121,6 +143,7 @@ class _Copier:
     numbers: DrawNumbers
     keras_seeds: frozenset[int]
     is_a_generator: bool = False
+    is_called_once: bool = False
     keeps_generators: bool = False
 
     def copy(self, graph: tf.Graph, arguments: _Tensors) -> list[tf.Tensor]:
@@ -140,6 +163,35 @@ class _Copier:
             made[op.name] = [result] if isinstance(result, tf.Operation) else _ops_behind(outputs)
         return [values[tensor.name] for tensor in graph.outputs]
 
+    def copy_dataset(self, dataset: captured.Unpacked) -> tf.Tensor:
+        """Returns a copy of a captured data set."""
+        arguments = [
+            self._shared_cache(each) if isinstance(each, captured.Cache) else each
+            for each in dataset.arguments
+        ]
+        return self.copy(dataset.graph, arguments)[0]
+
+    def _shared_cache(self, cache: captured.Cache) -> tf.Tensor:
+        """Returns the one copy of a cache. It has the same draws, whichever pass fills it."""
+
+        @tf.autograph.experimental.do_not_convert
+        def fill(_: tf.Tensor) -> tf.data.Dataset:
+            repeats = any(op.type == "RepeatDataset" for op in cache.source.graph.get_operations())
+            copier = dataclasses.replace(self, key=self._lasting_key(), is_called_once=not repeats)
+            source = copier.copy_dataset(cache.source)
+            return tf.data.experimental.from_variant(source, cache.element_spec)
+
+        caches = self.numbers.caches
+        if cache.identity not in caches:
+            with tf.init_scope():
+                caches[cache.identity] = (
+                    tf.data.Dataset.range(1).flat_map(fill).cache(cache.filename)
+                )
+        return tf.data.experimental.to_variant(caches[cache.identity])
+
+    def _lasting_key(self) -> tf.Tensor:
+        return stateless.as_key(tf.constant(self.numbers.lasting_key))
+
     def _copy_op(self, op: tf.Operation, inputs: _Tensors) -> tf.Operation | _Tensors:
         if op.type == "Identity" and inputs[0].dtype == tf.resource:
             return inputs  # A seed's variable is known by its handle.
@@ -157,7 +209,12 @@ class _Copier:
             return tf.nest.flatten(stateless.EQUIVALENTS[op.type](draw, **_arguments(op, inputs)))
         if op.type in python_calls.OPS:
             return python_calls.seeded_call(
-                op, inputs, self.key, self.numbers, is_a_generator=self.is_a_generator
+                op,
+                inputs,
+                self.key,
+                self.numbers,
+                is_a_generator=self.is_a_generator,
+                is_read_once=self.is_called_once,
             )
         if op.type == "RngReadAndSkip" and not self.keeps_generators:  # It returns a state.
             return [Draw(self.key, self.numbers.of_generator(inputs[0])).integers(3)]
@@ -186,13 +243,16 @@ class _Copier:
         counter = arguments.get("seed_generator")
         is_captured = counter is not None and not tf.is_symbolic_tensor(counter)
         counts_passes = any(arguments.get(name) for name in _COUNTING_PASSES)
-        if seeds == [0, 0]:
-            number = self.numbers.independent()
+        has_one_order = op.type == "ShuffleDatasetV3" and is_captured and not counts_passes
+        if seeds == [0, 0] and has_one_order:
+            draw = Draw(self._lasting_key(), self.numbers.of_one_order(counter))
+        elif seeds == [0, 0]:
+            draw = Draw(self.key, self.numbers.independent())
         elif is_captured and counts_passes:
-            number = self.numbers.of_stage(int(seeds[1]), counter)
+            draw = Draw(self.key, self.numbers.of_stage(int(seeds[1]), counter))
         else:
             return None
-        arguments["seed"], arguments["seed2"] = tf.unstack(Draw(self.key, number).integers(2))
+        arguments["seed"], arguments["seed2"] = tf.unstack(draw.integers(2))
         if is_captured:
             arguments["seed_generator"] = tf.raw_ops.DummySeedGenerator()
         return [_make(op, arguments)]
@@ -334,8 +394,8 @@ class _Copier:
         return dataclasses.replace(self, key=stateless.derived_key(self.key, index))
 
 
-def _keras_seeds(function: ConcreteFunction) -> frozenset[int]:
-    seeds = filter(keras_compat.is_shared_seed, tf_private.variables_used_by(function))
+def _keras_seeds(variables: Sequence[tf.Variable]) -> frozenset[int]:
+    seeds = filter(keras_compat.is_shared_seed, variables)
     return frozenset(id(seed.handle) for seed in seeds)
 
 

@@ -8,12 +8,12 @@ import collections
 import functools
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from controller.compat import tf_data_private, tf_private
-from controller.exact import functions, loaders
+from controller.compat import graphs, tf_data_private, tf_private
+from controller.exact import captured, functions, loaders
 from controller.exact.identities import DrawNumbers
 
 _log = logging.getLogger("epicycle")
@@ -22,6 +22,7 @@ _MAPPING = ("FlatMap", "Interleave", "Map", "MapAndBatch", "Scan")
 _SELECTING = ("Filter", "TakeWhile")
 _GROUPING = ("GroupByReducer", "GroupByWindow")
 _CUTTING = ("Shard", "Skip", "Take", "Window")
+_REPEATING = ("Repeat", "ShuffleAndRepeat")
 _IN_ORDER = {"deterministic": True, "sloppy": False}
 
 
@@ -41,7 +42,7 @@ def made_exact(
       is_afresh: Whether seeded shuffles begin at their first pass, whoever has read them before.
       is_for_training: Whether it is the pipeline that is trained on.
     """
-    numbers = DrawNumbers(is_for_training=is_for_training)
+    numbers = DrawNumbers(lasting_key=_as_seed(seed), is_for_training=is_for_training)
     try:
         with tf_private.with_global_seed(None), tf.device("cpu:0"):
             rebuilder = _Rebuilder(
@@ -74,8 +75,9 @@ class _Rebuilder:
         self._keeps_order = keeps_order
         self._is_afresh = is_afresh
         self._numbers = numbers
-        self._run = functools.partial(functions.run, numbers=numbers)
-        self._cached = _ids_of_cached_stages(dataset)
+        self._called_once = _ids_of_stages_called_once(dataset)
+        self._cut = _ids_up_to(dataset, _may_cut)
+        self._filtered = _ids_up_to(dataset, _may_filter)
         self._made = {id(stage): stage for stage in _stages_that_fix_a_split(dataset)}
         self._seeds_given = 0
         self._seeds_of_loaders: dict[int, tuple[int, int]] = {}  # By the id of a loader's shuffle.
@@ -124,7 +126,6 @@ class _Rebuilder:
         inputs = tf_data_private.inputs_of(stage)
         is_new = [self.stage_for(earlier) is not earlier for earlier in inputs]
         kind = tf_data_private.kind_of(stage)
-        self._numbers.is_cached = id(stage) in self._cached
         if tf_data_private.holds_datasets(stage) or (kind in _GROUPING and _draws(stage)):
             return self._made_in_a_function(stage)
         is_keyed = kind in (*_MAPPING, *_SELECTING) and _draws(stage)
@@ -143,7 +144,7 @@ class _Rebuilder:
             made = tf_data_private.rebuilt(
                 stage,
                 new_input=self._with_keys if is_keyed else self.stage_for,
-                run=self._run,
+                run=self._runner_for(stage),
                 is_keyed=is_keyed,
                 changes=changes,
             )
@@ -152,12 +153,13 @@ class _Rebuilder:
     def _made_in_a_function(self, stage: tf.data.Dataset) -> tf.data.Dataset:
         """Makes a stage anew for each pass, within a function, whose copy then draws by a key."""
         inputs = list(map(self.stage_for, tf_data_private.inputs_of(stage)))
+        run = self._runner_for(stage)
 
         def make(*given: tf.data.Dataset) -> tf.data.Dataset:
             if not given:  # The function then captures it.
                 return stage
             return tf_data_private.rebuilt(
-                stage, new_input=lambda _: given[0], run=self._run, is_keyed=False, changes={}
+                stage, new_input=lambda _: given[0], run=run, is_keyed=False, changes={}
             )
 
         specs = map(tf.data.DatasetSpec.from_value, inputs)
@@ -167,11 +169,21 @@ class _Rebuilder:
 
         @tf.autograph.experimental.do_not_convert
         def for_key(key: tf.Tensor) -> tf.data.Dataset:
-            (made,) = self._run(function, list(map(tf.data.experimental.to_variant, inputs)), key)
+            (made,) = run(function, list(map(tf.data.experimental.to_variant, inputs)), key)
             return tf.data.experimental.from_variant(made, stage.element_spec)
 
         made = self._keys().take(1).flat_map(for_key).with_options(stage.options())
         return tf_data_private.also_reading(made, inputs)
+
+    def _runner_for(self, stage: tf.data.Dataset) -> tf_data_private.FunctionRunner:
+        """Returns what traces the copies of a stage's functions."""
+        return functools.partial(
+            functions.run,
+            numbers=self._numbers,
+            is_called_once=id(stage) in self._called_once,
+            is_cut=id(stage) in self._cut,
+            is_filtered=id(stage) in self._filtered,
+        )
 
     def _with_keys(self, stage: tf.data.Dataset) -> tf.data.Dataset:
         return tf.data.Dataset.zip(self.stage_for(stage), self._keys())
@@ -185,15 +197,50 @@ class _Rebuilder:
         return _as_seed(self._seed), self._seeds_given
 
 
-def _ids_of_cached_stages(dataset: tf.data.Dataset) -> set[int]:
-    """Returns the ids of the stages that come before a `cache`."""
+def _ids_of_stages_called_once(dataset: tf.data.Dataset) -> set[int]:
+    """Returns the ids of the stages whose function gets one element in a whole launch.
+
+    Such a stage follows `from_tensors`, as that of `from_generator` does. A `cache` follows it,
+    with no `repeat` between the two.
+    """
     stages = tf_data_private.stages_in(dataset)
-    caches = [stage for stage in stages if tf_data_private.kind_of(stage) == "Cache"]
+    pending = [stage for stage in stages if tf_data_private.kind_of(stage) == "Cache"]
+    seen = set()
+    found = set()
+    while pending:
+        stage = tf_data_private.unwrapped(pending.pop())
+        if id(stage) in seen or tf_data_private.kind_of(stage) in _REPEATING:
+            continue
+        seen.add(id(stage))
+        inputs = list(map(tf_data_private.unwrapped, tf_data_private.inputs_of(stage)))
+        if list(map(tf_data_private.kind_of, inputs)) == ["Tensor"]:
+            found.add(id(stage))
+        pending += inputs
+    return found
+
+
+def _ids_up_to(dataset: tf.data.Dataset, is_wanted: Callable[[tf.data.Dataset], bool]) -> set[int]:
+    """Returns the ids of the wanted stages, and of those that come before one."""
     return {
         id(tf_data_private.unwrapped(stage))
-        for cache in caches
-        for stage in tf_data_private.stages_in(cache)
+        for wanted in filter(is_wanted, tf_data_private.stages_in(dataset))
+        for stage in tf_data_private.stages_in(wanted)
     }
+
+
+def _may_cut(stage: tf.data.Dataset) -> bool:
+    """Returns whether a stage, or a data set in its function, may take a part by place."""
+    kind = tf_data_private.kind_of(stage)
+    if kind in _SELECTING:  # `enumerate` is a Zip.
+        return "Zip" in map(tf_data_private.kind_of, tf_data_private.stages_in(stage))
+    op_types = graphs.ops_in(*tf_data_private.own_functions(stage))
+    return kind in _CUTTING or captured.cuts_by_place(op_types)
+
+
+def _may_filter(stage: tf.data.Dataset) -> bool:
+    """Returns whether a stage, or a data set in its function, may take a part by value."""
+    op_types = graphs.ops_in(*tf_data_private.own_functions(stage))
+    return tf_data_private.kind_of(stage) == "Filter" or "FilterDataset" in op_types
 
 
 def _stages_that_fix_a_split(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
@@ -201,13 +248,14 @@ def _stages_that_fix_a_split(dataset: tf.data.Dataset) -> Iterator[tf.data.Datas
 
     Such are a shuffle with no seed that keeps one order, and a cache of a random order. The other
     splits are taken from the same object, so another order would deal their examples into training.
+    So would other draws in a cache that is filtered, since the filter may read them.
     """
     # With each stage goes whether a later one cuts by place, and whether a later one selects.
     pending = [(dataset, False, False)]
     while pending:
         stage, is_cut, is_filtered = pending.pop()
         stage = tf_data_private.unwrapped(stage)
-        if is_cut and _has_one_unknown_order(stage):
+        if (is_cut and _has_one_unknown_order(stage)) or (is_filtered and _caches_draws(stage)):
             yield stage
             continue
         kind = tf_data_private.kind_of(stage)
@@ -222,6 +270,14 @@ def _has_one_unknown_order(stage: tf.data.Dataset) -> bool:
         return any(map(_may_choose_at_random, tf_data_private.stages_in(stage)))
     has_no_seed = tf_data_private.seeds_of(stage) == (0, 0)
     return has_no_seed and not tf_data_private.changes_each_epoch(stage)
+
+
+def _caches_draws(stage: tf.data.Dataset) -> bool:
+    """Returns whether it is a cache of what TensorFlow's random ops have drawn."""
+    if tf_data_private.kind_of(stage) != "Cache":
+        return False
+    op_types = graphs.ops_in(*tf_data_private.functions_in(stage))
+    return not op_types.isdisjoint(graphs.STATEFUL_RANDOM_OPS)
 
 
 def _may_choose_at_random(stage: tf.data.Dataset) -> bool:

@@ -4,6 +4,9 @@ import contextlib
 import functools
 import itertools
 import queue
+import random
+import sys
+import types
 
 import keras
 import numpy as np
@@ -227,16 +230,90 @@ def test_a_seed_that_a_generator_sets_holds_for_its_whole_pass():
     assert list(found.as_numpy_iterator()) == list(generate()) * 2
 
 
-def test_a_captured_data_set_is_left_as_it_is_if_a_copy_would_behave_otherwise():
-    def flattened(inner):
-        return tf.data.Dataset.range(1).flat_map(lambda _: inner).batch(4)
+def flattened(inner, times=1):
+    return tf.data.Dataset.range(times).flat_map(lambda _: inner)
 
+
+def values_of(dataset, seed=0):
+    return np.array(list(stages.made_exact(dataset, seed=seed).as_numpy_iterator()))
+
+
+def test_a_captured_data_set_is_left_as_it_is_if_it_draws_nothing():
     scale = tf.Variable(1.0)
-    scaled = rows().map(lambda image, label: noisy(image * scale, label))
-    for inner in (scaled, rows().map(noisy).cache()):
-        assert "other examples" in reader_of(flattened(inner)).inexact
-    plain = flattened(rows())
+    plain = flattened(rows().map(lambda image, label: (image * scale, label)))
     assert stages.made_exact(plain, seed=0) is plain
+
+
+def test_a_captured_data_set_follows_its_variable_and_its_mutable_table():
+    offset = tf.Variable(0.0)
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+    inner = tf.data.Dataset.range(1).map(lambda n: tf.random.uniform([]) + offset + table.lookup(n))
+    exact = stages.made_exact(flattened(inner), seed=0)
+    offset.assign(10.0)
+    table.insert(np.int64(0), 100.0)
+    assert int(next(iter(exact))) == 110
+
+
+def test_captured_layers_draw_alike_if_they_have_one_seed_but_not_if_they_are_one():
+    first, second = (keras.layers.GaussianNoise(1.0, seed=1) for _ in range(2))
+    zeros = tf.data.Dataset.from_tensor_slices(tf.zeros([3]))
+    views = [zeros.map(functools.partial(each, training=True)) for each in (first, second, first)]
+    image, mask, other_view = values_of(flattened(tf.data.Dataset.zip(*views), times=2)).T
+    assert list(image) == list(mask) and np.unique([image, other_view]).size == 12
+
+
+def test_layers_in_data_sets_that_are_elements_are_exact_while_python_holds_those():
+    layer = keras.layers.GaussianNoise(0.1)
+    parts = [rows().map(lambda x, y: (layer(x, training=True), y)) for _ in range(2)]
+    dataset = tf.data.Dataset.from_tensor_slices(parts).flat_map(lambda part: part).batch(4)
+    assert not reader_of(dataset).inexact
+    parts.clear()
+    assert "other examples" in reader_of(dataset).inexact
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda numbers: numbers.shuffle(20, reshuffle_each_iteration=False),
+        lambda numbers: numbers.shuffle(20).cache(),
+        lambda numbers: numbers.map(lambda _: tf.random.uniform([])).cache(),
+        lambda numbers: numbers.map(lambda _: tf.random.uniform([])).cache("file"),
+    ],
+)
+def test_what_a_captured_data_set_drew_once_is_the_same_in_each_use(keep):
+    inner = keep(tf.data.Dataset.range(20))
+    uses = values_of(flattened(inner.concatenate(inner), times=2).repeat(2)).reshape(8, 20)
+    assert (uses == uses[0]).all() and np.unique(uses).size == 20
+    assert list(uses[0]) != sorted(uses[0])
+
+
+CUTS = {
+    "before": lambda inner, cut: flattened(cut(inner)),
+    "within": lambda inner, cut: tf.data.Dataset.range(1).flat_map(lambda _: cut(inner)),
+    "after": lambda inner, cut: cut(flattened(inner)),
+    "an element": lambda inner, cut: tf.data.Dataset.from_tensors(inner).flat_map(cut),
+}
+
+
+@pytest.mark.parametrize("place", CUTS)
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_splits_of_an_inner_shuffle_with_no_seed_stay_apart_and_are_warned_of(is_cached, place):
+    shuffled = tf.data.Dataset.range(20).shuffle(20, reshuffle_each_iteration=is_cached)
+    inner = shuffled.cache() if is_cached else shuffled
+    order = list(inner.as_numpy_iterator())
+    training = CUTS[place](inner, lambda each: each.skip(5))
+    assert list(values_of(training)) == order[5:]
+    assert "no seed" in reader_of(training.batch(4)).inexact
+
+
+@pytest.mark.parametrize("place", [*CUTS, "with no inner data set"])
+def test_splits_that_are_filtered_by_a_cached_draw_stay_apart(place):
+    inner = tf.data.Dataset.range(20).map(lambda _: tf.random.uniform([])).cache()
+    drawn = list(inner.as_numpy_iterator())
+    apply = CUTS.get(place, lambda dataset, cut: cut(dataset))
+    training = apply(inner, lambda each: each.filter(lambda share: share > 0.2))
+    assert list(values_of(training)) == [share for share in drawn if share > 0.2]
+    assert reader_of(training.batch(4)).inexact
 
 
 def test_a_captured_data_set_keeps_its_table_its_python_and_its_pairs():
@@ -263,10 +340,21 @@ def flip_by(generator):
     return lambda x: x[:, ::-1] if generator.random() < 0.5 else x
 
 
+def flip_by_a_late_generator():
+    kept = []
+
+    def flip(image):
+        kept[:] = kept or [np.random.RandomState(42)]
+        return flip_by(kept[0])(image)
+
+    return flip
+
+
 EAGER_FLIPS = {
     "keras": FLIPS["keras"],
     "tf_keras": FLIPS["tf_keras"],
     "numpy": lambda: flip_by(np.random.RandomState(42)),
+    "numpy, made in the first call": flip_by_a_late_generator,
     "a traced layer": lambda: tf.function(FLIPS["keras"]().__call__, autograph=False),
 }
 
@@ -283,6 +371,61 @@ def test_python_calls_draw_alike_from_two_generators_with_one_seed_but_not_from_
     first, mask, second = next(iter(stages.made_exact(images.map(flipped).batch(24), seed=0)))
     np.testing.assert_array_equal(first, mask)
     assert not np.array_equal(first, second)
+
+
+class TorchGenerator:
+    """Has what Epicycle uses of a `torch.Generator`, since PyTorch is not installed."""
+
+    __slots__ = ("seed",)  # As with PyTorch's, nothing can refer to it weakly.
+
+    def __init__(self):
+        self.seed = random.SystemRandom().getrandbits(60)
+
+    def manual_seed(self, seed):
+        self.seed = seed // 16
+
+    def get_state(self):
+        with tf.init_scope():
+            return tf.constant([self.seed])
+
+    def set_state(self, state):
+        self.seed = int(state[0])
+
+    def draw(self):
+        self.seed += 1
+        return random.Random(self.seed).random()
+
+
+def test_pytorchs_generators_are_seeded_for_each_call_and_put_back(monkeypatch):
+    def launch():
+        torch = types.SimpleNamespace(default_generator=TorchGenerator())
+        monkeypatch.setitem(sys.modules, "torch", torch)
+        own = TorchGenerator()
+        before = torch.default_generator.seed, own.seed
+
+        def draw():
+            return np.array([torch.default_generator.draw(), own.draw()])
+
+        dataset = tf.data.Dataset.range(3).map(lambda _: tf.numpy_function(draw, [], tf.float64))
+        values = values_of(dataset.repeat(2))
+        assert (torch.default_generator.seed, own.seed) == before
+        return values
+
+    first, second = launch(), launch()
+    assert (first == second).all() and np.unique(first).size == 12
+
+
+def test_a_cached_generator_keeps_the_seed_of_a_generator_of_pytorchs(monkeypatch):
+    torch = types.SimpleNamespace(default_generator=TorchGenerator())
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    own = TorchGenerator()
+    dataset = tf.data.Dataset.from_generator(lambda: [own.draw()], tf.float64).cache()
+    assert list(values_of(dataset)) == [own.draw()]
+
+
+def test_a_generator_that_code_has_kept_since_an_earlier_run_draws_as_in_that_run():
+    dataset = PIPELINES["generators_that_a_py_function_makes_and_keeps"]().map(lambda x, y: x)
+    np.testing.assert_array_equal(values_of(dataset), values_of(dataset))
 
 
 def test_seeds_that_python_code_sets_hold_and_its_generators_are_left_as_they_were():
@@ -308,12 +451,24 @@ def test_seeds_that_python_code_sets_hold_and_its_generators_are_left_as_they_we
     assert np.unique(first).size == 12 and held.rand() == np.random.RandomState(1).rand()
 
 
-@pytest.mark.parametrize("is_unique", [False, True])
-@pytest.mark.parametrize("sampler", ["uniform", "log_uniform"])
-def test_a_candidate_sampler_has_the_distribution_of_tensorflows(sampler, is_unique):
+@pytest.mark.parametrize(
+    ("sampler", "is_unique", "settings"),
+    [
+        *itertools.product(["uniform", "log_uniform"], [False, True], [{}]),
+        (
+            "fixed_unigram",
+            True,
+            {"unigrams": [1, 2, 3, 4, 5, 6, 7], "num_reserved_ids": 1, "distortion": 0.5},
+        ),
+        ("fixed_unigram", False, {"vocab_file": "counts", "num_shards": 2, "shard": 1}),
+    ],
+)
+def test_a_candidate_sampler_has_the_distribution_of_tensorflows(sampler, is_unique, settings):
+    tf.io.write_file("counts", "".join(f"word,{count}\n" for count in range(16)))
+
     def sample(_):
         function = getattr(tf.random, f"{sampler}_candidate_sampler")
-        classes, expected, _ = function([[0, 7]], 2, 4, is_unique, 8)
+        classes, expected, _ = function([[0, 7]], 2, 4, is_unique, 8, **settings)
         return tf.concat([tf.reduce_sum(tf.one_hot(classes, 8), 0), expected[0]], 0)
 
     dataset = tf.data.Dataset.range(2000).map(sample).batch(2000)
@@ -323,6 +478,23 @@ def test_a_candidate_sampler_has_the_distribution_of_tensorflows(sampler, is_uni
     np.testing.assert_allclose(exact.mean(0), usual.mean(0), atol=0.12)
     np.testing.assert_allclose(exact.mean(0)[8:], usual.mean(0)[8:], atol=0.02)
     assert (exact[:, :8].max() == 1) == is_unique
+
+
+def test_ops_that_only_raw_ops_offers_keep_their_distributions():
+    def draw(_):
+        limits = {"minvals": [-1.0, 9.0], "maxvals": [1.0, 11.0]}
+        normal = tf.raw_ops.ParameterizedTruncatedNormal(
+            shape=[2, 500], means=[0.0, 10.0], stdevs=1.0, **limits
+        )
+        box = tf.raw_ops.SampleDistortedBoundingBox(
+            image_size=[999, 999, 3], bounding_boxes=[[[0.0, 0.0, 1.0, 1.0]]]
+        )
+        return tf.concat([tf.reduce_mean(normal, 1), box.bboxes[0, 0]], 0)
+
+    dataset = tf.data.Dataset.range(2).map(draw)
+    found = values_of(dataset)
+    assert (found == values_of(dataset)).all() and (found[0] != found[1]).any()
+    np.testing.assert_allclose(found[0, :2], [0, 10], atol=0.3)
 
 
 def windows(k):
@@ -407,6 +579,10 @@ def test_what_cannot_be_exact_says_so_once(caplog):
     assert caplog.text.count("may differ") == 1 and "other examples" in reader.inexact
     assert len(take(resumed(drained.take(12).batch(4), 2, "run"), 1)) == 1
     assert caplog.text.count("may differ") == 2
+    learned = tf.data.Dataset.range(4).map(
+        lambda _: tf.random.learned_unigram_candidate_sampler([[0]], 1, 2, False, 9)[0]
+    )
+    assert "LearnedUnigram" in reader_of(learned.batch(4)).inexact
     assert "unordered" in reader_of(rows().batch(4), sampler=Sampler(deterministic=False)).inexact
 
 
@@ -422,15 +598,6 @@ def test_an_evaluation_has_the_same_batches_whoever_has_read_the_pipeline(global
     assert evaluated() == first
     next(iter(dataset))
     assert evaluated() == first
-
-
-@pytest.mark.parametrize("seed", [None, 1])
-def test_one_order_of_an_inner_shuffle_is_warned_of_if_it_has_no_seed(seed):
-    inner = rows().shuffle(12, seed, reshuffle_each_iteration=False)
-    capturing = tf.data.Dataset.range(1).flat_map(lambda _: inner)
-    holding = tf.data.Dataset.from_tensor_slices([inner, inner]).flat_map(lambda each: each)
-    for dataset in (capturing, holding):
-        assert bool(reader_of(dataset.batch(4)).inexact) == (seed is None)
 
 
 def test_a_split_by_tensorflows_seed_is_the_one_that_the_script_sees():
