@@ -14,6 +14,7 @@ import tensorflow as tf
 import controller
 from controller.cluster import devices
 from tests import toy
+from tests.compat import test_lookups
 from tests.engine.step import test_multi_step
 from tests.engine.test_multi_worker import environments, finish
 from tests.engine.training.test_deterministic_ops import Upsampling
@@ -101,6 +102,10 @@ def test_workers_resume_exactly_over_nccl(spawn, two_gpus):
 def test_an_id_that_is_out_of_range_is_named(launch, jit_compile):
     bindings = (WORDS, "Words.bad_id = 1000", f"Experiment.jit_compile = {jit_compile}")
     assert "The id 1000 in example 37 " in launch(ONE_DEVICE, *bindings, expect=2).err
+
+
+def test_an_id_is_checked_within_a_loop_and_a_condition():
+    test_lookups.test_a_look_up_within_another_function_is_checked(test_lookups.deep_inside)
 
 
 @pytest.mark.skipif(IS_ON_CPU, reason="A CPU has a deterministic kernel for it.")

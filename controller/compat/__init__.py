@@ -7,5 +7,5 @@ upgrade breaks in few places. The others build on them.
 - `variables` names each variable by its path from the model. Checkpoints use these names as keys.
 - `adapted` reads and writes what preprocessing layers learn in `adapt`.
 - `graphs` inspects traced functions. With it, `draws` finds fixed random numbers in a model, and
-  `lookups` checks the ids in a step's look-ups.
+  `lookups` checks the ids in a step's look-ups. `calls_private` lets it see into called functions.
 """

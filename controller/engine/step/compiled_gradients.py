@@ -34,8 +34,9 @@ class CompiledGradients:
     def __call__(self, microbatch: Batch, model: Model, optimizer: GivenOptimizer) -> Logs:
         def compute(microbatch: Batch) -> tuple[Logs, Nest, Nest]:
             logs, gradients = steps.logs_and_gradients(self._task, microbatch, model, optimizer)
-            is_in_range = lookups.ids_are_in_range(logs["loss"])
-            logs["loss"] = tf.where(is_in_range, logs["loss"], math.nan)
+            if devices.is_on_cpu():  # On a GPU, the step's own check sees into this function.
+                is_in_range = lookups.ids_are_in_range(logs["loss"])
+                logs["loss"] = tf.where(is_in_range, logs["loss"], math.nan)
             # A mask is an attribute of its tensor, which the function's results would not have.
             masks = list(map(keras_private.mask_of, tf.nest.flatten(logs["outputs"])))
             return logs, gradients, masks

@@ -8,7 +8,6 @@ import abc
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -401,10 +400,7 @@ class TrainStep(abc.ABC):
         train = functools.partial(self._train_on_microbatch, weights, ratios)
         with self.summaries.only_if(index == 0):
             all_logs = self._replicas.run(train, by_replica)
-        loss = self._add_up(all_logs, ratios, by_replica, is_first=index == 0)
-        if self._replicas.kind == "GPU":  # The step's own check cannot see into this function.
-            loss = tf.where(lookups.ids_are_in_range(loss), loss, math.nan)
-        return loss
+        return self._add_up(all_logs, ratios, by_replica, is_first=index == 0)
 
     def _microbatches(
         self, batch: Batch, index: tf.Tensor, examples: tf.Tensor
@@ -478,6 +474,8 @@ class TrainStep(abc.ABC):
         # A step counts once, whether it skipped an optimizer's update or made two.
         for updater in self.updaters.values():
             keras_compat.iterations(updater.keras_optimizer).assign(step)
+        if self._replicas.kind == "GPU":
+            return loss, lookups.all_ids_are_in_range(loss)
         return loss, lookups.ids_are_in_range(loss)
 
     def _apply_accumulated(self, _: int) -> None:

@@ -21,6 +21,10 @@ from controller.support.messages import some
 
 BLOW_UP_STEPS = 100  # The start of a blow-up is looked for this many steps back.
 _MAX_SECS_TAKEN_AGAIN = 10  # A loop that took longer is not taken again to find its first fault.
+_MAY_BE_AN_ID = (
+    "On a GPU, an id or a label that is out of range also shows in this way. "
+    "A launch with one worker would name the example."
+)
 
 
 class Faults:
@@ -48,6 +52,7 @@ class Faults:
         self._can_blame = can_blame
         # One of several workers cannot take a step by itself, and has only a part of the batch.
         self._is_alone = built.builder.replicas.workers.count == 1
+        self._is_on_gpu = built.builder.replicas.kind == "GPU"
         self._weight_check = finite.FiniteCheck(state.weights)
         self._rewinder = divergence.Rewinder(state.saved.values())
         self._can_rewind = can_rewind and self._is_alone and self._rewinder.is_affordable
@@ -88,6 +93,8 @@ class Faults:
             error.began_at = jump.step
             raise error
         cause = self._describe_broken_examples(step, mend) if step else ""
+        if self._is_on_gpu and not self._is_alone and not math.isfinite(result.loss):
+            cause = _MAY_BE_AN_ID
         raise self._with_advice(fault, cause, settings="max_bad_steps")
 
     def get_past(self, guard: BadStepGuard, step: int) -> BadStep:

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import controller
+from controller.errors import ConfigError
 from tests import toy
 from tests.engine.training.test_accelerators import TWO, as_if_on_a_gpu
 
@@ -60,7 +61,7 @@ def test_the_stand_in_refuses_nothing_by_itself(launch):
 
 
 @pytest.mark.parametrize(
-    "bindings", [[PLAIN_GRAPH], [XLA], [XLA, TWO], [PLAIN_GRAPH, "Solver.accumulation_steps = 2"]]
+    "bindings", [[PLAIN_GRAPH], [XLA], [XLA, TWO, "Solver.accumulation_steps = 2"]]
 )
 def test_a_bad_id_in_training_is_named(on_gpu, bindings):
     result = on_gpu(TASK, "Unchecked.bad_in = 'train'", "Unchecked.bad_id = 9", *bindings, expect=2)
@@ -78,3 +79,18 @@ def test_a_bad_id_is_neither_scored_nor_predicted_for(on_gpu):
     bad = (TASK, "Unchecked.bad_in = 'test'", "Unchecked.bad_id = 5")
     for mode in ("eval", "predict"):
         assert "The id 5 in example 37 " in on_gpu(*bad, mode=mode, split="test", expect=2).err
+    bad = (TASK, "Unchecked.bad_in = 'test'", "Unchecked.bad_label = 2")
+    assert "The label 2 of example 37 " in on_gpu(*bad, mode="predict", split="test", expect=2).err
+
+
+def test_a_bad_id_is_named_where_fit_puts_the_step_in_a_condition():
+    """It does so for a model with several outputs, whose batches vary in size."""
+    inputs = keras.Input((), dtype="int64")
+    rows = UncheckedEmbedding()(inputs)
+    model = keras.Model(inputs, [rows, 2 * rows])
+    model.compile("sgd", loss=["mse", "mse"], jit_compile=False)
+    ids = np.array([0, 1, 2, 3, 4, 9, 0])
+    targets = np.ones((len(ids), 2), np.float32)
+    batches = tf.data.Dataset.from_tensor_slices((ids, (targets, targets))).batch(4)
+    with pytest.raises(ConfigError, match="The id 9 in row 1 "):
+        as_if_on_a_gpu(controller.fit)(model, batches, model_dir="run", verbose=0)
