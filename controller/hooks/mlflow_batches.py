@@ -17,7 +17,8 @@ _log = logging.getLogger("epicycle")
 
 # The codes by which MLflow refuses what a request holds. Any other failure may pass.
 _INVALID = "INVALID_PARAMETER_VALUE"  # It has checked an entry, and would refuse any like it.
-_REFUSED_BY_DATABASE = "BAD_REQUEST"
+_REFUSED_BY_DATABASE = "BAD_REQUEST"  # A database that is overloaded or read-only says this too.
+_REFUSED_TAG = "epicycle.last_refused"
 
 
 class BatchSender:
@@ -37,17 +38,18 @@ class BatchSender:
         entries = [entry for entry in entries if _name_of(entry) not in self._invalid]
         if not entries:
             return
-        refusal = self._try_sending(client, run_id, entries)
-        if refusal is None:
+        if self._try_sending(client, run_id, entries) is None:
             return
         if len(entries) > 1:
             half = len(entries) // 2
             self.send(client, run_id, entries[:half])
             self.send(client, run_id, entries[half:])
             return
-        if client.get_run(run_id).info.lifecycle_stage != "active":  # Then it refuses everything.
-            raise refusal
-        self._pass_over(_name_of(entries[0]), refusal)
+        # An entry is at fault only if it is refused again, just after a sound one has been taken.
+        name = _name_of(entries[0])
+        client.set_tag(run_id, _REFUSED_TAG, name, synchronous=True)
+        if refusal := self._try_sending(client, run_id, entries):
+            self._pass_over(name, refusal)
 
     def _pass_over(self, name: str, refusal: Exception) -> None:
         if getattr(refusal, "error_code", None) == _INVALID:

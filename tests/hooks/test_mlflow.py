@@ -181,6 +181,23 @@ def test_no_entry_is_blamed_for_a_run_that_was_deleted(server, caplog):
     assert "refuses" not in caplog.text
 
 
+def test_a_passing_fault_of_the_database_loses_nothing(server, monkeypatch):
+    import mlflow
+
+    client = mlflow.MlflowClient(server.uri)
+    run_id = client.create_run("0").info.run_id
+    log_batch = client.log_batch
+
+    def fail_once(*_, **__):
+        monkeypatch.setattr(client, "log_batch", log_batch)
+        code = mlflow.protos.databricks_pb2.BAD_REQUEST
+        raise mlflow.MlflowException("QueuePool limit reached", error_code=code)
+
+    monkeypatch.setattr(client, "log_batch", fail_once)
+    mlflow_batches.BatchSender().send(client, run_id, [mlflow.entities.Metric("a", 1.0, 0, 0)])
+    assert client.get_run(run_id).data.metrics == {"a": 1.0}
+
+
 def test_a_password_is_in_no_plan_or_error(launch):
     hidden = "URI = 'https://me:hun/ter@2@host'", "Experiment.hooks = [@MLflowHook()]"
     assert "'https://host'" in launch(*hidden, "MLflowHook.tracking_uri = %URI", mode="plan").out
