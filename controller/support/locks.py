@@ -162,9 +162,9 @@ def _outwait(
     It raises `refusal` if the holder is alive. If it cannot tell it raises a RunError, so that a
     scheduler tries again.
     """
-    if not mounts.is_on_a_server(directory):
-        raise refusal
     path = os.path.join(directory, name)
+    if not mounts.is_on_a_server(directory) or mounts.is_locked_from_here(path):
+        raise refusal
     _log.info("Waiting for %s, which a machine that has died may still hold.", path)
     deadline = time.monotonic() + _SERVER_WAIT_SECS
     journal = _read_journal(directory)

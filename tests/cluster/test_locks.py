@@ -22,6 +22,7 @@ def mount_as(kind, monkeypatch):
 def while_waiting(monkeypatch):
     """Puts the folder on NFS, and takes what is to happen at each pause in a wait for a lock."""
     mount_as("nfs4", monkeypatch)
+    monkeypatch.setattr(mounts, "LOCKS", Path(os.devnull))  # Any holder is on another machine.
     clock = types.SimpleNamespace(now=0.0)
 
     def install(action):
@@ -74,5 +75,14 @@ def test_a_live_trainer_says_nothing_of_an_evaluators_lock(while_waiting):
 @each_way
 def test_on_a_local_disk_a_holder_is_alive(monkeypatch, enter):
     mount_as("ext4", monkeypatch)
+    monkeypatch.setattr(mounts, "LOCKS", Path(os.devnull))  # The holder is in another container.
     with locks.training_lock("run"), pytest.raises(ConfigError, match="Another trainer"):
         enter("run")
+
+
+def test_a_holder_on_this_machine_is_alive_on_any_file_system(monkeypatch):
+    mount_as("fuse.fuse-overlayfs", monkeypatch)
+    monkeypatch.setattr(locks, "_SERVER_WAIT_SECS", 0)
+    refused = pytest.raises(ConfigError, match="Another process is recording")
+    with locks.evaluation_lock("run"), refused, locks.evaluation_lock("run"):
+        pass
