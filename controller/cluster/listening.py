@@ -18,6 +18,8 @@ from controller.errors import ConfigError
 
 _BIND = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_uint, use_errno=True)
 _usual_bind = _BIND(("bind", ctypes.CDLL(None)))
+# Another thread may still be inside a replacement when its block ends, so none is ever freed.
+_replacements: list[object] = []
 
 
 @contextlib.contextmanager
@@ -39,14 +41,15 @@ def only_on(address: IpAddress, port: int) -> Iterator[None]:
             return -1
         return 0
 
+    _replacements.append(bind)
     replacement = ctypes.cast(bind, ctypes.c_void_p).value
     assert replacement
     with linking_private.replacing("bind", replacement) as count:
         if not count:
             raise ConfigError(
-                f"This build of TensorFlow cannot be kept to the address {address}. Use PyPI's. "
-                f"Or, on a network that you trust, write this worker's own address as "
-                f'"0.0.0.0:{port}" in its TF_CONFIG, and it will listen on every interface.'
+                f"This build of TensorFlow cannot be kept to the address {address}. Use PyPI's "
+                "build for Linux. Or, on a network that you trust, write this worker's own address "
+                f'as "0.0.0.0:{port}" in its TF_CONFIG, and it will listen on every interface.'
             )
         yield
 

@@ -35,7 +35,9 @@ def find(cluster: ClusterSpec) -> IpAddress:
         if peer == cluster.own_address:
             continue
         address = _resolve(peer)[0]
-        if not address.is_loopback:
+        # A worker on this machine reaches a loopback address, whatever its own address is.
+        reaches_own = bool(own) and _is_of_this_machine(address)
+        if not address.is_loopback and not reaches_own:
             return _source_of_route_to(address)
     return own[0] if own else _LOOPBACK
 

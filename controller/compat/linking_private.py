@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 _LIBRARIES = ("libtensorflow", "libgrpc")  # Some builds keep gRPC in a library of its own.
+_MAPS = Path("/proc/self/maps")
 _SECTION = struct.Struct("<4xI16xQQI20x")
 _RELOCATIONS = 4  # The type of a section that lists the table's entries.
 _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
@@ -97,7 +98,9 @@ def _sections_of(image: mmap.mmap) -> list[_Section]:
 
 
 def _mappings() -> Iterator[_Mapping]:
-    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+    if not _MAPS.exists():  # This is not Linux.
+        return
+    for line in os.fsdecode(_MAPS.read_bytes()).splitlines():
         span, permissions, _, _, _, *path = line.split(maxsplit=5)
         start, end = (int(address, 16) for address in span.split("-"))
         protection = sum(_PROTECTIONS.get(letter, 0) for letter in permissions)

@@ -49,8 +49,9 @@ def test_a_worker_listens_on_its_own_address_alone_as_it_waits_and_after(spawn):
     assert listened_on(chief) + listened_on(other) == addresses == sorted(seen)
 
 
-def test_a_build_whose_server_cannot_be_kept_to_an_address_is_refused(monkeypatch):
-    monkeypatch.setattr(linking_private, "_LIBRARIES", ())
+@pytest.mark.parametrize(("name", "value"), [("_LIBRARIES", ()), ("_MAPS", Path("no_proc"))])
+def test_a_build_whose_server_cannot_be_kept_to_an_address_is_refused(monkeypatch, name, value):
+    monkeypatch.setattr(linking_private, name, value)
     with pytest.raises(ConfigError, match="cannot be kept"), listening.only_on(ip("127.0.0.2"), 1):
         pytest.fail("The server would have started.")
 
@@ -80,6 +81,7 @@ def made_up_network(monkeypatch):
         (("nat:1", "there:2"), "192.0.2.2"),
         (("debian:1", "debian:2", "there:3"), "192.0.2.2"),
         (("debian:1", "debian:2"), "127.0.1.1"),
+        (("debian:1", "here:2"), "127.0.1.1"),
         (("nat:1",), "127.0.0.1"),
     ],
 )
