@@ -12,8 +12,8 @@ import socket
 import struct
 from collections.abc import Iterator
 
+from controller.cluster import linking_private
 from controller.cluster.own_address import IpAddress
-from controller.compat import linking_private
 from controller.errors import ConfigError
 
 _BIND = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_uint, use_errno=True)

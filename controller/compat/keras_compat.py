@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import keras_private, tf_private
+from controller.compat import keras_private, optimizers_private, tf_private
 from controller.compat.variables import LAYERS, VariableNamer, tf_variable
 from controller.errors import ConfigError
 from controller.types import Layer, Model, Optimizer, Variable
@@ -192,7 +192,7 @@ def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None
     """Creates the optimizer's slots for `variables`. A second call does nothing."""
     with tf.init_scope():
         if isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
-            keras_private.build_legacy_optimizer(optimizer, variables)
+            optimizers_private.build_legacy_optimizer(optimizer, variables)
         elif not getattr(optimizer, "built", False):
             optimizer.build(variables)
 
@@ -222,7 +222,7 @@ def learning_rate(optimizer: Optimizer) -> tf.Tensor:
     """Returns the rate at the current iteration. For a MultiOptimizer, it is its first part's."""
     parts = getattr(optimizer, "optimizers", ())
     first = next(iter(parts), optimizer)
-    rate = keras_private.configured_learning_rate(first)
+    rate = optimizers_private.configured_learning_rate(first)
     if isinstance(rate, SCHEDULES):
         rate = rate(iterations(first))
     elif callable(rate):

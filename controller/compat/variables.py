@@ -16,7 +16,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import keras_private, tf_private
+from controller.compat import keras_private, optimizers_private, tf_private
 from controller.types import Layer, Metric, Model, Optimizer, Variable
 
 MODELS = (keras.Model, tf_keras.Model)
@@ -148,7 +148,7 @@ class VariableNamer:
 def attributes(owner: object) -> dict[str, Any]:
     """Returns where a layer, a metric, an optimizer or a module may keep variables, by name."""
     if isinstance(owner, tf_keras.optimizers.legacy.Optimizer):
-        return keras_private.legacy_optimizer_state(owner)
+        return optimizers_private.legacy_optimizer_state(owner)
     held = vars(owner)
     found = {name: held[name] for name in _own_names_in_order(tuple(held))}
     if isinstance(owner, MODELS):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from controller.compat import keras_compat, keras_private
+from controller.compat import keras_compat, optimizers_private
 from controller.compat.variables import OPTIMIZERS, tf_variable
 from controller.data.pipelines import Shuffles
 from controller.hooks.keras_callbacks.additions import GivenValue
@@ -98,6 +98,6 @@ def _rate_variables(given: FitArguments) -> Iterator[tf.Variable]:
         if not isinstance(optimizer, OPTIMIZERS):
             continue
         for part in keras_compat.parts_of(optimizer):
-            rate = tf_variable(keras_private.configured_learning_rate(part))
+            rate = tf_variable(optimizers_private.configured_learning_rate(part))
             if isinstance(rate, tf.Variable):
                 yield rate

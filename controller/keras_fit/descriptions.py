@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from controller.compat import keras_compat, keras_private
+from controller.compat import keras_compat, optimizers_private
 from controller.compat.variables import OPTIMIZERS, VariableNamer
 from controller.types import Layer, Model, Optimizer
 
@@ -43,7 +43,7 @@ def describe_compiled(model: Model) -> dict[str, object]:
     for path, outermost in optimizers.items():
         owner = "Solver" if len(optimizers) == 1 else f"{path}/Solver"
         optimizer = keras_compat.parts_of(outermost)[0]
-        rate = keras_private.configured_learning_rate(optimizer)
+        rate = optimizers_private.configured_learning_rate(optimizer)
         found[f"{owner}.optimizer"] = type(optimizer).__name__.lower()
         found[f"{owner}.learning_policy"] = _as_text(rate) if callable(rate) else "constant"
         first_rate = float(keras_compat.learning_rate(optimizer))

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
-from controller.compat import graphs, keras_compat, keras_private, tf_private
+from controller.compat import graphs, keras_compat, keras_private, optimizers_private, tf_private
 from controller.compat.variables import VariableNamer, handles_of, tf_variable
 from controller.engine import microbatches
 from controller.engine.inputs.reader import PassReader, TrainingReader
@@ -222,7 +222,7 @@ class KerasStep(TrainStep):
     def _require_slots(self, optimizer: Optimizer) -> None:
         """Refuses an optimizer that was built before some of the variables became trainable."""
         trained = handles_of(self._model.trainable_variables)
-        known = keras_private.slot_order(optimizer, self.parts.variables)
+        known = optimizers_private.slot_order(optimizer, self.parts.variables)
         thawed = [
             key
             for key, variable in self.parts.variables.items()
@@ -244,7 +244,7 @@ class KerasStep(TrainStep):
         # An optimizer that the model holds under several names is charted once, under the last.
         by_id = {}
         for path, optimizer in self.parts.optimizers.items():
-            if not used.isdisjoint(handles_of(keras_private.optimizer_variables(optimizer))):
+            if not used.isdisjoint(handles_of(optimizers_private.optimizer_variables(optimizer))):
                 suffix = "/" + path.rpartition("/")[2]
                 by_id[id(optimizer)] = (suffix, keras_compat.parts_of(optimizer)[0])
         by_suffix = dict(by_id.values())

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import tensorflow as tf
 
-from controller.compat import keras_compat, keras_private
+from controller.compat import keras_compat, optimizers_private
 from controller.compat.variables import handles_of
 from controller.types import Optimizer
 
@@ -44,7 +44,7 @@ def counting_from(
             if first_steps and any(hasattr(optimizer, name) for name in _DECAY_RATES):
                 ages = functools.partial(age_of, optimizer)
                 product = functools.partial(_nadam_product, optimizer)
-                cleanup.enter_context(keras_private.updating_by_age(optimizer, ages, product))
+                cleanup.enter_context(optimizers_private.updating_by_age(optimizer, ages, product))
         yield
 
 

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import keras_compat, keras_private
+from controller.compat import keras_compat, optimizers_private
 from controller.errors import ConfigError
 from controller.solver.schedules import Schedule
 from controller.support import checks
@@ -35,7 +35,7 @@ def is_made(choice: OptimizerChoice) -> bool:
 
 def follows_a_solver(optimizer: Optimizer) -> bool:
     """Returns whether an optimizer's rate is a schedule that `build` gave it."""
-    rates = map(keras_private.configured_learning_rate, keras_compat.parts_of(optimizer))
+    rates = map(optimizers_private.configured_learning_rate, keras_compat.parts_of(optimizer))
     return any(isinstance(rate, _Delegating) for rate in rates)
 
 

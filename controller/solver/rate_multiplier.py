@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import tensorflow as tf
 
-from controller.compat import keras_compat, keras_private
+from controller.compat import keras_compat, optimizers_private
 from controller.compat.variables import tf_variable
 from controller.solver.optimizers import as_keras_schedule
 from controller.types import Batch, Optimizer
@@ -46,13 +46,13 @@ class RateMultiplier:
         """Scales the rates that are schedules or functions, in a step that is traced within it."""
         with contextlib.ExitStack() as cleanup:
             for optimizer in self._optimizers:
-                rate = keras_private.configured_learning_rate(optimizer)
+                rate = optimizers_private.configured_learning_rate(optimizer)
                 if not callable(rate):
                     continue
                 scaled: Callable[..., tf.Tensor] = functools.partial(self._scaled, rate)
                 if isinstance(rate, keras_compat.SCHEDULES):
                     scaled = as_keras_schedule(scaled, is_keras3=keras_compat.is_keras3(optimizer))
-                cleanup.enter_context(keras_private.using_schedule(optimizer, scaled))
+                cleanup.enter_context(optimizers_private.using_schedule(optimizer, scaled))
             yield
 
     def scaling_variables(self, step: _Step) -> _Step:
@@ -77,7 +77,7 @@ class RateMultiplier:
     def _rate_variables(self) -> list[tf.Variable]:
         by_id = {}  # Optimizers may share a variable.
         for optimizer in self._optimizers:
-            rate = tf_variable(keras_private.configured_learning_rate(optimizer))
+            rate = tf_variable(optimizers_private.configured_learning_rate(optimizer))
             if isinstance(rate, tf.Variable):
                 by_id[id(rate)] = rate
         return list(by_id.values())

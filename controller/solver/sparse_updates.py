@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_keras
 
 from controller.cluster import determinism
-from controller.compat import keras_private
+from controller.compat import optimizers_private
 from controller.solver.gradients import Gradient, GradsAndVars
 from controller.types import Optimizer
 
@@ -55,7 +55,7 @@ def _adagrad_on_rows(
     if not (isinstance(gradient, tf.IndexedSlices) and optimizer.epsilon > 0):
         usual_update(gradient, variable, learning_rate)
         return
-    accumulator = keras_private.adagrad_slot(optimizer, variable)
+    accumulator = optimizers_private.adagrad_slot(optimizer, variable)
     rows = gradient.indices
     values = tf.cast(gradient.values, variable.dtype)
     if determinism.scatters_on_host():  # A pass over the whole table is quicker than that.

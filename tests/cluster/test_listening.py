@@ -9,9 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from controller.cluster import cluster_spec, listening, own_address, rendezvous
+from controller.cluster import cluster_spec, linking_private, listening, own_address, rendezvous
 from controller.cluster.cluster_spec import ClusterSpec
-from controller.compat import linking_private
 from controller.errors import ConfigError, RunError
 from tests.helpers import free_ports, wait_until
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from controller.compat import linking_private
+from controller.cluster import linking_private
 
 
 def test_tensorflow_calls_a_replacement_within_the_block_only():

@@ -22,6 +22,7 @@ from controller.compat import (
     graphs,
     keras_compat,
     keras_private,
+    optimizers_private,
     tf_data_private,
     tf_private,
 )
@@ -172,7 +173,7 @@ def test_a_graph_tells_the_time():
 def test_adagrad_shows_its_accumulator():
     optimizer, weight = keras.optimizers.Adagrad(initial_accumulator_value=1.0), tf.Variable(0.0)
     optimizer.apply([tf.constant(2.0)], [weight])
-    assert keras_private.adagrad_slot(optimizer, weight) == 5
+    assert optimizers_private.adagrad_slot(optimizer, weight) == 5
 
 
 def test_a_closed_iterator_lets_go_of_its_cache_file(tmp_path):
@@ -312,17 +313,17 @@ def test_a_shuffle_has_a_seed_of_its_own_or_the_global_one():
 
 def test_a_legacy_optimizer_is_built_and_its_state_named():
     optimizer = tf_keras.optimizers.legacy.Adam(0.5)
-    keras_private.build_legacy_optimizer(optimizer, [tf.Variable([1.0, 2.0])])
-    state = keras_private.legacy_optimizer_state(optimizer)
+    optimizers_private.build_legacy_optimizer(optimizer, [tf.Variable([1.0, 2.0])])
+    state = optimizers_private.legacy_optimizer_state(optimizer)
     assert state["m"][0].shape == state["v"][0].shape == [2]
-    assert len(keras_private.optimizer_variables(optimizer)) == 3
+    assert len(optimizers_private.optimizer_variables(optimizer)) == 3
 
 
 @pytest.mark.parametrize(
     "kind", [keras.optimizers.SGD, tf_keras.optimizers.SGD, tf_keras.optimizers.legacy.SGD]
 )
 def test_the_configured_rate(kind):
-    assert float(keras_private.configured_learning_rate(kind(0.5))) == 0.5
+    assert float(optimizers_private.configured_learning_rate(kind(0.5))) == 0.5
 
 
 def test_tf_keras_dropout_has_a_generator():
@@ -398,7 +399,7 @@ class TestEitherKeras:
         layer.build([1, 1])
         optimizer.build([layer.bias, layer.kernel])
         keyed = {"kernel": tf_variable(layer.kernel), "bias": tf_variable(layer.bias)}
-        assert keras_private.slot_order(optimizer, keyed) == ["bias", "kernel"]
+        assert optimizers_private.slot_order(optimizer, keyed) == ["bias", "kernel"]
 
 
 def test_a_functions_variables_come_in_order_of_first_use():
@@ -433,16 +434,16 @@ def test_a_mirrored_variable_has_a_copy_for_each_replica():
 def test_adams_slots_and_settings():
     variable, adam = keras.Variable([1.0]), keras.optimizers.Adam()
     adam.apply([tf.constant([2.0])], [variable])
-    slots = keras_private.adam_slots(adam, variable)
+    slots = optimizers_private.adam_slots(adam, variable)
     assert [each.numpy()[0] for each in slots] == pytest.approx([0.2, 0.004], rel=1e-3)
-    assert keras_private.is_optimizer_setting("optimizer/learning_rate", tf.Variable(0.1))
+    assert optimizers_private.is_optimizer_setting("optimizer/learning_rate", tf.Variable(0.1))
 
 
 @pytest.mark.parametrize("library", toy.LIBRARIES.values())
 def test_sgd_shows_its_momentum(library):
     variable, sgd = tf.Variable([1.0]), library.optimizers.SGD(0.5, momentum=0.9)
     sgd.apply_gradients([(tf.constant([2.0]), variable)])
-    assert keras_private.momentum_slot(sgd, variable).numpy() == [-1.0]
+    assert optimizers_private.momentum_slot(sgd, variable).numpy() == [-1.0]
 
 
 def test_batch_norm_shows_whether_it_is_plain_and_can_be_wrapped():
@@ -539,7 +540,7 @@ def test_an_optimizer_takes_another_schedule_for_a_while(library):
     schedules = (keras if library is keras else tf_keras).optimizers.schedules
     own, other = schedules.CosineDecay(1.0, 9), schedules.CosineDecay(0.5, 9)
     optimizer = getattr(library, "optimizers", library).SGD(own)
-    with keras_private.using_schedule(optimizer, other):
+    with optimizers_private.using_schedule(optimizer, other):
         assert keras_compat.learning_rate(optimizer) == 0.5
     assert keras_compat.learning_rate(optimizer) == 1
 
@@ -665,7 +666,7 @@ def test_eager_draws_are_kept_apart():
 def test_an_update_takes_a_variables_age_for_the_iterations(kind):
     variable, optimizer = tf.Variable(0.0), kind(1.0)
     optimizer.iterations.assign(1000)
-    with keras_private.updating_by_age(optimizer, lambda _: tf.constant(0, tf.int64), None):
+    with optimizers_private.updating_by_age(optimizer, lambda _: tf.constant(0, tf.int64), None):
         tf.function(lambda: optimizer.apply_gradients([(tf.constant(5.0), variable)]) is None)()
     assert variable.numpy() == pytest.approx(-1, abs=1e-4) and optimizer.iterations.numpy() == 1001
 

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from controller.compat import keras_compat, keras_private
+from controller.compat import keras_compat, keras_private, optimizers_private
 from controller.compat.variables import tf_variable
 from controller.solver.gradients import Gradient
 from controller.types import Optimizer
@@ -107,7 +107,9 @@ class _Adam(_FusedUpdate):
         }
 
     def _update(self, gradient: Gradient, variable: tf.Variable, settings: _Settings) -> None:
-        momentum, velocity = map(tf_variable, keras_private.adam_slots(self._optimizer, variable))
+        momentum, velocity = map(
+            tf_variable, optimizers_private.adam_slots(self._optimizer, variable)
+        )
         if isinstance(gradient, tf.IndexedSlices):
             # Keras squares each lookup of a row by itself, where the op would square their sum.
             # So the lookups go into the averages first, and the op then only decays those.
@@ -131,7 +133,7 @@ class _Momentum(_FusedUpdate):
         return {"momentum": _as_float(self._optimizer.momentum)}
 
     def _update(self, gradient: Gradient, variable: tf.Variable, settings: _Settings) -> None:
-        momentum = tf_variable(keras_private.momentum_slot(self._optimizer, variable))
+        momentum = tf_variable(optimizers_private.momentum_slot(self._optimizer, variable))
         tf.raw_ops.ResourceApplyKerasMomentum(
             var=variable.handle,
             accum=momentum.handle,

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from controller.checkpoints import manifest
 from controller.checkpoints.tensors import TensorReader
-from controller.compat import keras_private, variables
+from controller.compat import optimizers_private, variables
 from controller.compat.variables import handles_of
 from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.parts import ModelParts
@@ -50,13 +50,15 @@ class OptimizerVariables:
         handles = handles_of(used)
         for path, held in parts.optimizers.items():
             is_new = not any(held is root for root in self.roots.values())
-            is_used = not handles.isdisjoint(handles_of(keras_private.optimizer_variables(held)))
+            is_used = not handles.isdisjoint(
+                handles_of(optimizers_private.optimizer_variables(held))
+            )
             if is_new and is_used:
                 self.roots[f"{HELD}/{path}"] = held
         self.by_position: dict[str, tf.Variable] = {}
         for prefix, optimizer in self.roots.items():
             self.by_position |= self.namer.name(prefix, optimizer)
-            rest = keras_private.optimizer_variables(optimizer)
+            rest = optimizers_private.optimizer_variables(optimizer)
             self.by_position |= self.namer.name_by_position(f"{prefix}/unnamed", rest)
 
 
@@ -80,7 +82,7 @@ class OptimizerState:
         orders = []
         for path, optimizer in found.namer.optimizers.items():
             if path.startswith("optimizer"):
-                order = keras_private.slot_order(optimizer, trained)
+                order = optimizers_private.slot_order(optimizer, trained)
                 orders.append(order)
                 new_paths |= _paths_by_owner(path, optimizer, order)
         self.new_keys = {key: _rekeyed(key, new_paths) for key in found.by_position}
@@ -91,7 +93,7 @@ class OptimizerState:
         self.settings = {
             key: float(variable.read_value())
             for key, variable in self.variables.items()
-            if not _SLOT.fullmatch(key) and keras_private.is_optimizer_setting(key, variable)
+            if not _SLOT.fullmatch(key) and optimizers_private.is_optimizer_setting(key, variable)
         }
 
     def restore(

@@ -16,7 +16,13 @@ import tensorflow as tf
 from controller.cluster import devices
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Channel
-from controller.compat import eager_private, keras_compat, keras_private, lookups, tf_private
+from controller.compat import (
+    eager_private,
+    keras_compat,
+    lookups,
+    optimizers_private,
+    tf_private,
+)
 from controller.compat.variables import handles_of, tf_variable
 from controller.engine import microbatches
 from controller.engine.inputs.reader import TrainingReader
@@ -324,7 +330,7 @@ class TrainStep(abc.ABC):
         for optimizer in self.optimizers:
             is_built = eager_private.is_built(optimizer)
             if is_built and optimizer is not compiled:
-                variables += keras_private.optimizer_variables(optimizer)
+                variables += optimizers_private.optimizer_variables(optimizer)
         return list(map(tf_variable, variables))
 
     def _traced_without(self, frozen: Collection[str], trace: _Trace) -> ConcreteFunction:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from controller.compat import eager_private, keras_compat, keras_private
+from controller.compat import eager_private, keras_compat, optimizers_private
 from controller.compat.variables import OPTIMIZERS, handles_of
 from controller.engine.eager import python_state
 from controller.engine.parts import ModelParts
@@ -36,7 +36,7 @@ class EagerLoop(PythonLoop):
         kept = [*parts.variables.values(), *python_state.outer_variables(parts).values()]
         for optimizer in [*self._step.optimizers, *parts.optimizers.values()]:
             if isinstance(optimizer, OPTIMIZERS):
-                kept += keras_private.optimizer_variables(optimizer)
+                kept += optimizers_private.optimizer_variables(optimizer)
         handles = handles_of(kept)
         for variable in made:
             if id(variable.handle) in handles:

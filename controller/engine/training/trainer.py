@@ -12,15 +12,14 @@ import tensorflow as tf
 from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.positions import PRIVATE
 from controller.checkpoints.tensors import TensorReader
-from controller.cluster import determinism
-from controller.compat import functions_private, graphs, keras_compat, tf_private
+from controller.compat import functions_private, keras_compat, tf_private
 from controller.compat.variables import handles_of
 from controller.engine import checksums
 from controller.engine.eager import counters
 from controller.engine.eager import digests as eager_digests
 from controller.engine.eager.python_state import PythonState
 from controller.engine.inputs import read_errors
-from controller.engine.kernels import choice, tuning
+from controller.engine.kernels import choice
 from controller.engine.model import computations
 from controller.engine.model.loader import ModelLoader
 from controller.engine.model.origin import ModelOrigin
@@ -29,18 +28,19 @@ from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.model.training_state import TrainingState
 from controller.engine.step import compilation, ema, guard
 from controller.engine.step.compilation import Mode
-from controller.engine.step.train_step import TrainStep
-from controller.engine.tracer import Argument
-from controller.engine.training import conditions, deterministic_ops, op_threads, recent_losses, tpu
-from controller.engine.training.device_loop import DeviceLoop
-from controller.engine.training.eager_loop import EagerLoop
+from controller.engine.training import (
+    conditions,
+    loop_choice,
+    op_threads,
+    recent_losses,
+    step_checks,
+)
 from controller.engine.training.example_ranking import ExampleRanker
 from controller.engine.training.faults import Faults
-from controller.engine.training.graph_loop import GraphLoop, InnerLoop, LoopResult
-from controller.engine.training.python_loop import PythonLoop
+from controller.engine.training.graph_loop import InnerLoop, LoopResult
 from controller.engine.training.traced_constants import TracedConstants
 from controller.engine.training.xla_choice import XlaChoice
-from controller.errors import ConfigError, RunError
+from controller.errors import RunError
 from controller.migration import format_1_tensors
 from controller.records.provenance import InitialWeights
 from controller.records.timeline import BadStep
@@ -111,12 +111,14 @@ class TaskTrainer(Trainer):
         self.warm_start = origin.warm_start
         self.unfreeze_at = built.task.solver.unfreeze_at
         self.model_began_at = built.builder.model_began_at
-        self.inexact = _check_unsaved_state(step) or self.reader.inexact
+        self.inexact = step_checks.unsaved_state(step) or self.reader.inexact
 
         self.workers = self._replicas.workers
         self.accumulator = step.accumulator
         self.rate_multiplier = step.rate_multiplier
-        self._check_devices(settings)
+        step_checks.require_runnable(
+            step, self.reader, self._replicas, jit_compile=settings.jit_compile
+        )
 
         # The variables, and what watches over them.
         parts = built.parts()
@@ -355,17 +357,6 @@ class TaskTrainer(Trainer):
         if self._ema:
             self._ema.put_in()
 
-    def _check_devices(self, settings: TrainerSettings) -> None:
-        if self._replicas.kind == "TPU":
-            tpu.require_runnable(self._train_step.function, self.reader, self._replicas.devices)
-        if self._replicas.kind != "GPU":
-            return
-        if self.workers.is_chief:
-            determinism.warn_if_off()
-        uses_stock_kernels = not self.is_eager and settings.jit_compile is not True
-        if tf_private.is_deterministic() and uses_stock_kernels:
-            deterministic_ops.check(self._train_step.function)
-
     def _trained_weights(self) -> list[tf.Variable]:
         """Returns the weights that a step changes, and their moving averages."""
         weights = self.state.weights.values()
@@ -433,44 +424,14 @@ class TaskTrainer(Trainer):
             update = self._guard.around(update, undone=undone, finite=must_be_finite)
         if self._mode is Mode.STEP:
             update = compilation.compiled(update)
-        if self.is_eager:
-            return EagerLoop(
-                update=update, step=self._train_step, reader=self.reader, is_halted=self._is_halted
-            )
-        if self._replicas.kind == "GPU":
-            return DeviceLoop(
-                update=update,
-                step=self._train_step,
-                reader=self.reader,
-                replicas=self._replicas,
-                is_halted=self._is_halted,
-                may_run_ahead=not self._guard,
-            )
-        if self._is_called_from_python():
-            traced = self._train_step.tracer.trace(update, Argument.batch_of(self.reader))
-            return PythonLoop(
-                update=tuning.tuned(traced, self.kernels, is_heavy=True),
-                step=self._train_step,
-                reader=self.reader,
-                is_halted=self._is_halted,
-            )
-        return GraphLoop(
-            update=update,
+        return loop_choice.loop_over(
+            update,
             step=self._train_step,
             reader=self.reader,
-            workers=self.workers,
+            replicas=self._replicas,
+            mode=self._mode,
             is_halted=self._is_halted,
-            in_blocks=self._mode is Mode.BLOCK,
-        )
-
-    def _is_called_from_python(self) -> bool:
-        """Returns whether the step is one that a loop in a graph would make no quicker."""
-        is_plain = self._mode is Mode.OFF and self._replicas.kind == "CPU"
-        is_alone = self.workers.count == 1  # Workers agree on a stop within the graph.
-        return (
-            is_plain
-            and is_alone
-            and tuning.is_heavy(self._train_step.function, self.reader.batch_size)
+            is_guarded=self._guard is not None,
         )
 
     @contextlib.contextmanager
@@ -503,23 +464,3 @@ class TaskTrainer(Trainer):
                 return loop(num_steps)
 
         self._faults.require_finite(result, None if self._is_halted else take_again)
-
-
-def _check_unsaved_state(step: TrainStep) -> str | None:
-    """Returns what of the step's state a restart would lose, or refuses if that is its result."""
-    ops = step.tracer.op_types(step.function)
-    if "LookupTableInsertV2" in ops:
-        raise ConfigError(
-            "The training step writes to a mutable lookup table, which no checkpoint holds, so a "
-            "restart and an export would lose it. Keep that state in a variable."
-        )
-    random_ops = ", ".join(sorted(ops & graphs.STATEFUL_RANDOM_OPS))
-    if not random_ops:
-        return None
-    _log.warning(
-        "The training step uses random ops whose state cannot be saved (%s), so after a "
-        "restart the weights will differ from an unbroken run's. To resume exactly, draw with "
-        "tf.random.uniform or its like.",
-        random_ops,
-    )
-    return f"its step has state that cannot be saved ({random_ops})"

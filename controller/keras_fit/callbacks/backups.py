@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from controller.cluster.workers import Workers
-from controller.compat import keras_compat, keras_fit_private, keras_private
+from controller.compat import keras_compat, keras_fit_private, optimizers_private
 from controller.compat.variables import tf_variable
 from controller.errors import ConfigError
 from controller.hooks.keras_callbacks import callback_states
@@ -57,7 +57,7 @@ class Backups:
             )
             with model.distribute_strategy.scope():
                 keras_compat.build_optimizer(model.optimizer, model.trainable_variables)
-            variables = [*model.variables, *keras_private.optimizer_variables(model.optimizer)]
+            variables = [*model.variables, *optimizers_private.optimizer_variables(model.optimizer)]
             with keras_compat.variables_restored(map(tf_variable, variables)):
                 return keras_fit_private.epoch_of_backup(callback, model, steps_per_epoch)
         return None
