@@ -134,6 +134,8 @@ class Controller:
         checkpoint = store.newest_intact(
             had_checkpoints=record.has_committed, verified=trainer.built_from
         )
+        if checkpoint:
+            record.take_stop_from(checkpoint)
 
         with launch.watchdog(lambda: Position(batches=trainer.count_batches_reread())):
             progress, saved = self._resume(checkpoint, train_steps)

@@ -9,7 +9,6 @@ from controller.records.logs.metrics import Row
 from controller.records.ranking import selection
 from controller.records.ranking.measures import MeasureNames
 from controller.runners.base import Evaluator, Tester
-from controller.support import files
 from controller.types import ShouldStop
 
 
@@ -18,7 +17,6 @@ def score_the_best(
 ) -> dict[str, float]:
     """Returns the scores as `<split>/<name>`. Those that are on record are not made again."""
     best = selection.best_or_latest(directory, objective)
-    files.wait_for_upload(directory)  # Any other workers read the checkpoint from there.
     with tester.holding(best) as evaluators:
 
         def should_keep(row: Row) -> bool:

@@ -134,6 +134,19 @@ class Journal:
         brief = [[launch.number, launch.evaluates, launch.first_step] for launch in self.launches]
         return content | {"launches": brief}
 
+    def take_stop_from(self, checkpoint: manifest.Checkpoint) -> None:
+        """Takes the early stop that the newest checkpoint records, unless a later launch followed.
+
+        In a bucket run.json goes up after the checkpoint, so a crash may leave it without the stop.
+        """
+        has_later_launch = any(launch.number > checkpoint.launch for launch in self.launches)
+        has_the_stop = self.stop is not None and self.stop.step >= checkpoint.step
+        if has_later_launch or has_the_stop or checkpoint.format < manifest.FORMAT_VERSION:
+            return
+        copy = checkpoint.read_state().get("run")
+        if copy and copy["stop"]:
+            self.stop = from_json(Stop, copy["stop"])
+
     @property
     def has_ended(self) -> bool:
         """Whether the run is finished, as it is not after an interruption or a failure."""

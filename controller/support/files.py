@@ -9,14 +9,13 @@ import os
 import shutil
 import stat
 import sys
-import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from controller.errors import ConfigError, FileError, RunError, WriteError
 from controller.support import tf_errors
-from controller.support.storage import registry
+from controller.support.storage import registry, scratch
 from controller.support.storage.connections import is_bucket
 from controller.support.storage.registry import storage_of
 
@@ -186,18 +185,18 @@ def drafting(path: str) -> Iterator[str]:
     """Yields a local path to fill, which then replaces `path` whole."""
     directory, name = os.path.split(path)
     make_directory(directory)
-    folder = directory if is_local(path) else tempfile.gettempdir()
+    folder = directory if is_local(path) else scratch.new_folder()
     draft = os.path.join(folder, f".{name[:100]}{unique_name()}.draft")
     try:
         write(draft, b"")
         yield draft
-        sync(draft)
         if is_local(path):
+            sync(draft)
             rename(draft, path)
         else:
             copy(draft, path)
     finally:
-        remove(draft)
+        remove(draft if is_local(path) else folder)
 
 
 def readable_folder(paths: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import controller
+from controller.support import files
 from tasks.panoptic import settings
 from tasks.panoptic.labels import VOID, Example, PanopticData, as_example
 
@@ -58,7 +59,7 @@ class DeepLab2Records(PanopticData):
 
     def source(self, split: str, frames: int) -> controller.data.Source:
         prefix = _FILE_PREFIXES[split]
-        names = tf.io.gfile.listdir(self._folder) if tf.io.gfile.isdir(self._folder) else []
+        names = files.list_names(self._folder) if files.is_directory(self._folder) else []
         paths = [
             os.path.join(self._folder, name)
             for name in sorted(names)

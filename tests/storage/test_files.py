@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
+import controller
 from controller.errors import ConfigError, FileError
 from controller.support import files, locks
-from controller.support.storage import client, scratch
+from controller.support.storage import client, downloads, scratch
 from tests.helpers import ROOT
 
 NAMES = ["a", "b c", "100%+#.json", "sub/a", "sub/é", "sub/deep/x"]
@@ -90,6 +91,49 @@ def test_an_object_that_marks_a_folder_is_no_file(bucket):
         assert files.version(f"{run}/train") is None
 
 
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_removing_the_top_folder_leaves_the_bucket(bucket, scheme):
+    files.remove(f"{scheme}://{bucket.name}")
+    assert {request.method for request in bucket.requests} == {"GET"}
+
+
+def test_a_save_that_was_cut_off_on_a_disk_is_set_aside_in_a_bucket(bucket):
+    bucket.put("run/ckpt-1.saving", b"")
+    bucket.put("run/ckpt-1_temp/part-0.data-00000-of-00001", b"half")
+    controller.save_checkpoint(f"{bucket.url}/run", {"a": 1}, step=1)
+    aside = "run/damaged/ckpt-1.1/ckpt-1_temp/part-0.data-00000-of-00001"
+    assert [key for key in bucket.objects() if "_temp" in key] == [aside]
+    assert controller.load_latest_checkpoint(f"{bucket.url}/run") == ({"a": 1}, 1)
+
+
+def test_a_draft_is_private(bucket):
+    with files.drafting(f"{bucket.url}/predictions.csv") as draft:
+        assert not Path(draft).parent.stat().st_mode & 0o077
+    assert not Path(draft).parent.exists()
+
+
+def test_the_local_disk_has_only_the_last_checkpoints_of_a_writer_or_a_reader(bucket, monkeypatch):
+    monkeypatch.setattr(downloads, "_MAX_CHECKPOINT_BYTES", 0)
+    monkeypatch.setattr(downloads, "_CHECKPOINTS_IN_USE", 2)
+    run = f"{bucket.url}/run"
+    tensors = [f"{run}/ckpt-{step}.data-00000-of-00001" for step in range(6)]
+
+    def count_local():
+        return len(list(Path(scratch.new_folder()).parent.rglob("*.data-*")))
+
+    downloads.drop(lambda copy: True)
+    with locks.training_lock(run):
+        for step, path in enumerate(tensors):
+            files.write(path, path.encode())
+            files.write(f"{run}/ckpt-{step}.json", b"{}")
+            files.wait_for_upload(run)
+        assert count_local() <= 3
+        assert files.read(tensors[0]) == tensors[0].encode()
+    for path in tensors:
+        assert Path(files.readable_folder([path]), os.path.basename(path)).read_text() == path
+        assert count_local() == 2
+
+
 def test_what_cannot_work_is_refused_with_its_cause(bucket, monkeypatch):
     for path, cause in [
         ("s3://absent/run", "There is no bucket s3://absent"),
@@ -137,7 +181,8 @@ def test_a_store_that_fails_is_tried_again_and_then_exits_1(bucket, monkeypatch)
 
 def test_the_local_folder_of_a_killed_process_is_removed_and_a_live_ones_is_not():
     ours = scratch.new_folder()
-    program = "import os; from controller.support.storage import scratch; print(scratch.new_folder(), flush=True)"
+    program = "import os; from controller.support.storage import scratch"
+    program += "; print(scratch.new_folder(), flush=True)"
     environment = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": tempfile.gettempdir()}
 
     def folder_of(ending):

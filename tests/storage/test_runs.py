@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ from tests import fitting, toy
 from tests.engine.test_multi_worker import environments
 from tests.helpers import (
     assert_identical,
+    contents,
     events,
     history,
     saved,
@@ -103,6 +105,17 @@ def test_a_run_that_is_cut_off_at_any_request_is_whole_and_resumes_exactly(bucke
         result = launch(*bindings, model_dir=f"{bucket.url}/{name}")
         assert "Resuming from s3://" in result.out and not result.err
         assert_same_run(bucket.save_to(name, prefix=name))
+
+
+def test_an_early_stop_holds_if_the_upload_is_cut_off_after_its_checkpoint(bucket, launch, trained):
+    bindings = *toy.BARE, "Experiment.hooks = [@Stop()]", "Stop.at_steps = [5]"
+    trained(*bindings)
+    bucket.fill_from("run")
+    journal = json.loads(Path("run/run.json").read_text())
+    earlier = journal | {"status": "running", "reason": None, "stop": None}
+    bucket.put("run/run.json", json.dumps(earlier).encode())
+    assert "already stopped early" in launch(*bindings, model_dir=f"{bucket.url}/run").out
+    assert steps_in(bucket.objects()) == [5]
 
 
 def test_each_mode_works_and_fetches_only_what_it_needs(bucket, launch, trained):
@@ -321,6 +334,37 @@ def test_fit_goes_through_its_calls_again_on_a_machine_with_an_empty_disk(bucket
     downloads.drop(lambda copy: True)
     assert script(fitting.by_us, model_dir=f"{bucket.url}/run") == first
     assert controller.Run(f"{bucket.url}/run").step == 12
+
+
+def test_fit_resumes_on_an_empty_disk_with_the_files_that_its_callbacks_had_saved(bucket):
+    def script(*crashes):
+        # The loss falls, so the first epoch has the highest.
+        first = {"monitor": "loss", "mode": "max", "save_best_only": True}
+        callbacks = [
+            keras.callbacks.ModelCheckpoint(
+                f"out/{name}.weights.h5", save_weights_only=True, **first
+            )
+            for name in ("best", "{epoch}")
+        ]
+        fitting.by_us(
+            fitting.network(),
+            *fitting.table(),
+            epochs=3,
+            callbacks=[*callbacks, keras.callbacks.CSVLogger("log.csv")],
+            hooks=[controller.CheckpointHook(every_steps=1), fitting.CrashAfter(at_steps=crashes)],
+            model_dir=f"{bucket.url}/run",
+        )
+
+    with pytest.raises(fitting.Crash):
+        script(3)
+    saved_before = contents("out")
+    assert len(saved_before) == 2
+    shutil.rmtree("out")
+    Path("log.csv").unlink()
+    fitting.forget_this_process()
+    script()
+    assert contents("out") == saved_before
+    assert len(Path("log.csv").read_text().splitlines()) == 4
 
 
 def test_the_weights_of_a_run_in_a_bucket_start_another(bucket, launch, trained):

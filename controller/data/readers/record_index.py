@@ -70,15 +70,12 @@ class RecordIndex:
             arrays = {"versions": versions, **_build(paths, versions, label_key)}
             _store_cache(stored, arrays)
         files_and_kinds = zip(paths, versions.tolist(), arrays.pop("are_compressed"), strict=True)
-        is_small = versions[:, 0].sum() <= _MAX_BYTES_FETCHED
         plain_paths = [
-            compression.plain_copy(path, tuple(version))
-            if is_compressed
-            else _local_copy(path)
-            if is_small
-            else path
+            compression.plain_copy(path, tuple(version)) if is_compressed else path
             for path, version, is_compressed in files_and_kinds
         ]
+        if versions[:, 0].sum() <= _MAX_BYTES_FETCHED:
+            plain_paths = list(map(_local_copy, plain_paths))
         return cls(paths, plain_paths, **arrays)
 
     def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -20,6 +20,7 @@ from controller.policy.objective import Objective
 from controller.runners.listener import LoopListener
 from controller.runners.summaries import SummaryGate
 from controller.solver import steps
+from controller.support import files
 from controller.types import BatchSpec
 
 
@@ -74,6 +75,8 @@ class Scorer:
 
         Afterwards the model has its own weights again, for a hook's `on_end`.
         """
+        if self._builder.replicas.workers.count > 1:  # The others read it from the run's bucket.
+            files.wait_for_upload(checkpoint.directory)
         with keras_compat.variables_restored(self._built.parts().variables.values()):
             self.load([checkpoint])
             self._held_step = checkpoint.step

@@ -1,7 +1,8 @@
 """Keeps the files that a call's callbacks saved the model to, since its script may load them next.
 
 A finished call trains nothing. Meanwhile a later call, or another run, may have written to the
-same path. So the run has a copy of each file, and puts that back.
+same path. So the run has a copy of each file, and puts that back. A run in a bucket also has copies
+of an unfinished call's files, since it may resume on a machine that lacks them.
 """
 
 import collections
@@ -12,6 +13,7 @@ import logging
 import mmap
 import os
 import re
+import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -23,6 +25,7 @@ from controller.hooks.keras_callbacks.effects import Effects
 from controller.hooks.keras_callbacks.model_saves import portable
 from controller.support import files
 from controller.support.layout import Name
+from controller.support.storage.connections import is_bucket
 from controller.types import Callback
 
 _log = logging.getLogger("epicycle")
@@ -157,6 +160,66 @@ class CallbackFiles:
     def _shared_marker(self, output: _Output) -> str:
         """Returns the path of a file that says that several calls write this series."""
         return os.path.join(self._root, f"shared-{output.role}")
+
+
+class CarriedFiles:
+    """The files that a call's callbacks have saved so far, as a run in a bucket has them.
+
+    After a restart a ModelCheckpoint knows its best score, and may never write its file again. Of a
+    series only the newest file is carried, which under `save_best_only` is the best.
+
+    Args:
+      first_step: The step at which the call began, which tells it from other calls.
+    """
+
+    def __init__(self, directory: str, callbacks: Iterable[Callback], first_step: int) -> None:
+        self._outputs = list(_outputs_of(callbacks)) if is_bucket(directory) else []
+        self._root = os.path.join(directory, Name.FITS, "carried")
+        self._first_step = first_step
+        self._copied: dict[str, tuple[int, int] | None] = {}  # By copy, its original's version.
+
+    def update(self, saved_files: Callable[[Callback], list[str]]) -> None:
+        """Copies the files that have changed, and removes all other copies.
+
+        Args:
+          saved_files: Returns the paths to which a callback of the user's has saved the model.
+        """
+        if not self._outputs:
+            return
+        originals: dict[str, str] = {}
+        for output in self._outputs:
+            if output.path is None:
+                paths = list(filter(os.path.isfile, saved_files(output.callback)))
+            else:
+                paths = sorted(output.existing_files(), key=os.path.getmtime)[-1:]
+            originals |= {self._name_of_copy(output, path): path for path in paths}
+
+        for name, path in originals.items():
+            version = files.version(path)
+            if self._copied.get(name) != version:
+                files.copy(path, os.path.join(self._root, name))
+                self._copied[name] = version
+        for name in set(files.list_names(self._root)).difference(originals):
+            files.remove(os.path.join(self._root, name))
+            self._copied.pop(name, None)
+
+    def put_back(self) -> None:
+        """Makes the files what they were at the call's last checkpoint."""
+        for output in self._outputs:
+            prefix = self._name_prefix(output)
+            for name in files.list_names(self._root):
+                if name.startswith(prefix):
+                    path = output.place_for(urllib.parse.unquote(name.removeprefix(prefix)))
+                    _copy(os.path.join(self._root, name), path)
+                    self._copied[name] = files.version(path)
+
+    def _name_of_copy(self, output: _Output, path: str) -> str:
+        """Returns a name that holds as much of the path as `place_for` needs."""
+        needed = os.path.basename(path) if output.path else portable(path)
+        return self._name_prefix(output) + needed.replace("%", "%25").replace("/", "%2F")
+
+    def _name_prefix(self, output: _Output) -> str:
+        return f"{self._first_step}-{output.role}-"
 
 
 def _outputs_of(callbacks: Iterable[Callback]) -> Iterator[_Output]:

@@ -17,6 +17,7 @@ from controller.hooks.keras_callbacks.adapter import not_restored
 from controller.hooks.keras_callbacks.additions import GivenValue
 from controller.hooks.keras_callbacks.effects import Effects
 from controller.keras_fit.callbacks.backups import Backups
+from controller.keras_fit.callbacks.callback_files import CarriedFiles
 from controller.keras_fit.callbacks.sequence import CallSequence, Validation
 from controller.keras_fit.epochs import CallEpochs
 from controller.runners.base import Trainer
@@ -94,6 +95,7 @@ class FitCallbacks(CallSequence):
         self._is_another_try = is_another_try
         self._given_by_script = given_by_script
         self._history: Callback = None  # `on_start` makes it, since it needs the model.
+        self._carried_files: CarriedFiles | None = None  # `on_start` makes this too.
         self._scores_void_up_to = -1
 
     def history(self, model: Model, first_epoch: int = 0) -> Callback:
@@ -221,6 +223,9 @@ class FitCallbacks(CallSequence):
 
     def on_start(self, state: State) -> None:
         self._history = self.history(state.model)
+        self._carried_files = CarriedFiles(state.model_dir, self.callbacks, self._epochs.first_step)
+        if self._saved:
+            self._carried_files.put_back()
         super().on_start(state)
 
     def forget_scores(self, up_to: int) -> None:
@@ -259,6 +264,8 @@ class FitCallbacks(CallSequence):
         super().end_training(trainer)
 
     def state_dict(self) -> dict[str, Any]:
+        if self._carried_files:
+            self._carried_files.update(self.saved_files)
         frequency = self._validation.frequency
         return {**super().state_dict(), "rows": self.rows, "validation_freq": frequency}
 

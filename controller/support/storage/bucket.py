@@ -60,8 +60,9 @@ class Bucket(Storage):
         self._client.put(path, content)
 
     def rename(self, source: str, target: str) -> None:
-        self.write(target, self.read(source))
+        self.upload(downloads.fetch(self._require(source)), target)
         self._client.delete(source)
+        downloads.drop(lambda copy: copy.url == source)
 
     def make_directory(self, path: str) -> None:
         """Does nothing, since the folder comes with its first file."""
@@ -76,7 +77,10 @@ class Bucket(Storage):
     def remove(self, path: str) -> None:
         self.forget_listing()
         inside = [stored.url for stored in self._client.list_tree(path)]
-        client.in_parallel(self._client.delete, inside or [path])
+        if inside:
+            client.in_parallel(self._client.delete, inside)
+        elif path != client.bucket_of(path):  # Google's store would delete the bucket itself.
+            self._client.delete(path)
 
     def download(self, path: str, local_path: str) -> None:
         shutil.copyfile(downloads.fetch(self._require(path)), local_path)

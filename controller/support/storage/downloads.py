@@ -1,22 +1,32 @@
-"""Local copies of objects. Each version is fetched once, and kept while the bucket has it."""
+"""Local copies of objects. Each version is fetched once, and kept while the bucket has it.
+
+Checkpoints are the exception, since a bucket may hold more of them than the disk could.
+"""
 
 import os
 import shutil
 import threading
 from collections.abc import Callable, Sequence
 
-from controller.support.storage import scratch
+from controller.support.storage import scratch, upload_plan
 from controller.support.storage.client import Client, Stored
 
+# The last few checkpoints stay whatever their size, since they may be in use.
+_CHECKPOINTS_IN_USE = 4
+_MAX_CHECKPOINT_BYTES = 2 << 30
+
 _lock = threading.Lock()
-_copies: dict[Stored, str] = {}  # Each copy is alone in a folder, under the object's name.
+# Each copy is alone in a folder, under the object's name. The one that was used last comes last.
+_copies: dict[Stored, str] = {}
 _gathered: dict[tuple[str, ...], str] = {}
 
 
 def fetch(stored: Stored) -> str:
     """Returns the path of a copy. It raises Conflict if the version has been replaced."""
-    if path := _copies.get(stored):
-        return path
+    with _lock:
+        if path := _copies.pop(stored, None):
+            _copies[stored] = path
+            return path
     path = _new_path_for(stored)
     try:
         Client().download(stored, path)
@@ -34,13 +44,30 @@ def adopt(stored: Stored, local_path: str) -> None:
 
 
 def drop(is_outdated: Callable[[Stored], bool]) -> None:
-    """Removes the copies of the versions that the bucket no longer has."""
+    """Removes the copies of the versions that are no longer wanted."""
     with _lock:
         paths = {_copies.pop(stored) for stored in list(_copies) if is_outdated(stored)}
         groups = [group for group in _gathered if not paths.isdisjoint(group)]
         folders = [*map(os.path.dirname, paths), *map(_gathered.pop, groups)]
     for folder in folders:
         shutil.rmtree(folder)
+
+
+def surplus(oldest_first: Sequence[Stored]) -> set[Stored]:
+    """Returns the files of tensors for which the local disk has no room, after the newer ones."""
+    in_use: set[str] = set()
+    total_bytes = 0
+    found = set()
+    for stored in reversed(oldest_first):
+        checkpoint = upload_plan.checkpoint_of_tensors(stored.url)
+        if checkpoint is None:
+            continue
+        if len(in_use) < _CHECKPOINTS_IN_USE:
+            in_use.add(checkpoint)
+        total_bytes += stored.size
+        if checkpoint not in in_use and total_bytes > _MAX_CHECKPOINT_BYTES:
+            found.add(stored)
+    return found
 
 
 def in_one_folder(local_paths: Sequence[str]) -> str:
@@ -66,4 +93,8 @@ def _keep(stored: Stored, path: str) -> str:
         kept = _copies.setdefault(stored, path)
     if kept != path:  # Another thread was quicker.
         shutil.rmtree(os.path.dirname(path))
+    if upload_plan.checkpoint_of_tensors(stored.url):
+        with _lock:
+            unwanted = surplus(list(_copies))
+        drop(lambda copy: copy in unwanted)
     return kept

@@ -70,12 +70,17 @@ class Mirror(Storage):
             file.flush()
 
     def rename(self, source: str, target: str) -> None:
-        if self.version(source) is None:
+        if self.version(source):
+            local_source = self.local_file(source)
+            with self._locked(target) as local_target:
+                self._move(local_source, local_target, target)
+                self._note_removal([source])
+        elif self.is_directory(source):
+            for name in self.list_names(source):
+                self.rename(os.path.join(source, name), os.path.join(target, name))
+            self.remove(source)
+        else:
             raise FileNotFoundError(errno.ENOENT, "There is no such file", source)
-        local_source = self.local_file(source)
-        with self._locked(target) as local_target:
-            self._move(local_source, local_target, target)
-            self._note_removal([source])
 
     def make_directory(self, path: str) -> None:
         with self._locked(path) as local:
@@ -144,6 +149,7 @@ class Mirror(Storage):
         os.replace(local_source, local_target)
         if upload_plan.is_manifest(url):
             self.uploader.hurry()
+            self._copy.drop_old_tensors()
 
     def _note_removal(self, urls: Sequence[str]) -> None:
         self._copy.removed.update(urls)

@@ -46,6 +46,12 @@ def is_manifest(url: str) -> bool:
     return _ending_of(url) == _MANIFEST
 
 
+def checkpoint_of_tensors(url: str) -> str | None:
+    """Returns the prefix of the checkpoint whose tensors a file holds, or None for other files."""
+    ending = _ending_of(url) or ""
+    return _prefix_of(url) if ending.startswith(".data-") else None
+
+
 def finished(local: Collection[str]) -> list[str]:
     """Returns the local files but for drafts, locks and checkpoints that are being changed."""
     busy = {_prefix_of(url) for url in local if _ending_of(url) in CHECKPOINT_MARKERS}

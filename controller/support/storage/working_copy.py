@@ -103,12 +103,27 @@ class WorkingCopy:
         known = {*earlier.values(), *listing.values()}
         downloads.drop(lambda copy: copy.url.startswith(f"{self.root}/") and copy not in known)
 
+    def drop_old_tensors(self) -> None:
+        """Removes the older checkpoints' tensors that the bucket has, if they take much room."""
+        with self.lock:
+            for stored in downloads.surplus(self._uploaded()):
+                if self._is_unchanged(stored.url):
+                    os.remove(self.local_path(stored.url))
+                    del self.sent[stored.url]
+
     def close(self) -> None:
         """Removes the local folder. What the bucket has of it is kept among the downloads."""
         with self.lock:
-            for url in filter(self._is_unchanged, self.sent.keys() & self.in_bucket.keys()):
-                downloads.adopt(self.in_bucket[url], self.local_path(url))
+            for stored in self._uploaded():
+                if self._is_unchanged(stored.url):
+                    downloads.adopt(stored, self.local_path(stored.url))
             shutil.rmtree(self._folder)
+
+    def _uploaded(self) -> list[Stored]:
+        """Returns the objects that were sent from here, in the order in which they were written."""
+        urls = self.sent.keys() & self.in_bucket.keys()
+        oldest_first = sorted(urls, key=lambda url: self.sent[url].modified_ns)
+        return [self.in_bucket[url] for url in oldest_first]
 
     def _is_unchanged(self, url: str) -> bool:
         path = self.local_path(url)
