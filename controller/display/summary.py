@@ -62,7 +62,7 @@ def render(report: Mapping[str, Json], metrics: MetricValues) -> str:
         if scores := _scores_to_show(report, step, metrics):
             lines.append(f"  {'':{_LABEL_WIDTH}}{describe_metrics(scores)}")
     lines += [f"  {line}" for line in test_lines(report, width=_LABEL_WIDTH)]
-    lines.append(f"  Curves           tensorboard --logdir {shlex.quote(directory)}")
+    lines.append(f"  Curves           {_command_for_curves(directory)}")
     lines += change_lines(report)
     if report["state"] == journal.INTERRUPTED:
         lines.append("Run the same command to resume.")
@@ -78,3 +78,13 @@ def _scores_to_show(report: Mapping[str, Json], step: int, metrics: MetricValues
             f"{TRAIN_SPLIT}/{name}": value for name, value in metrics.items() if "/" not in name
         }
     return dict(sorted(scores.items(), key=lambda item: item[0] != report["best_metric"]))
+
+
+def _command_for_curves(directory: str) -> str:
+    quoted = shlex.quote(directory)
+    if directory.startswith(
+        "s3://"
+    ):  # TensorBoard's plugin for S3 does not load on this TensorFlow.
+        copying = f"aws s3 sync {quoted} curves --exclude '*' --include '*tfevents*'"
+        return f"{copying} && tensorboard --logdir curves"
+    return f"tensorboard --logdir {quoted}"
