@@ -3,6 +3,7 @@ from . import data as data
 from .api import Run as Run
 from .api import load_experiment as load_experiment
 from .api import train as train
+from .api import tune as tune
 from .checkpoints.standalone import load_latest_checkpoint as load_latest_checkpoint
 from .checkpoints.standalone import save_checkpoint as save_checkpoint
 from .errors import ConfigError as ConfigError

@@ -2,6 +2,7 @@
 
 - `training` has `load_experiment` and `train`, which returns a `Run`.
 - `run` has the `Run`, which reads a run directory, and evaluates, exports or replays it.
+- `tuning` has `tune`, which suggests settings.
 - `jobs` has the modes that only the command line offers.
 - `arguments` checks what the caller passed to any of these.
 
@@ -12,6 +13,7 @@ some imports are inside functions: they load TensorFlow, which takes seconds.
 from controller.api.jobs import evaluate_continuously, plan, sweep
 from controller.api.run import Run
 from controller.api.training import load_experiment, train
+from controller.api.tuning import tune
 from controller.config.config_source import ConfigSource
 from controller.jobs.export import formats
 from controller.records.comparison import gather as compare
@@ -30,4 +32,5 @@ __all__ = [
     "status",
     "sweep",
     "train",
+    "tune",
 ]

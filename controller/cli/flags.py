@@ -17,6 +17,7 @@ MODES = (
     "export",
     "predict",
     "plan",
+    "tune",
     "status",
     "replay",
     "blame",
@@ -25,13 +26,14 @@ MODES = (
 )
 # The flags that only some modes take.
 _MODES_BY_FLAG = {
-    "json": ["plan", "status", "blame", "compare"],
+    "json": ["plan", "tune", "status", "blame", "compare"],
     "checkpoint": ["eval", "export", "predict", "replay", "blame"],
     "fork_from": list(TRAINING_MODES),
     "export_format": ["export"],
     "output": ["eval", "export", "predict"],
     "accept_changes": [*TRAINING_MODES, "eval", "export", "predict"],
     "split": ["eval", "predict"],
+    "max_memory_gb": ["tune"],
 }
 
 _USAGE = """\
@@ -147,6 +149,7 @@ def _define() -> flags.FlagValues:
         ".jsonl, .csv or .parquet file.",
         **own,
     )
+    flags.DEFINE_float("max_memory_gb", None, "For tune: the memory that a trial may take.", **own)
     flags.DEFINE_string("split", None, "For predict and eval: the split to read.", **own)
     flags.DEFINE_boolean(
         "accept_changes",
@@ -155,6 +158,6 @@ def _define() -> flags.FlagValues:
         **own,
     )
     flags.DEFINE_boolean("version", False, "Print the version, and exit.", **own)
-    flags.DEFINE_boolean("json", False, "For plan, status, blame and compare: print JSON.", **own)
+    flags.DEFINE_boolean("json", False, "For a mode that prints a report: print JSON.", **own)
     flags.DEFINE_boolean("show_tf_logs", False, "Show TensorFlow's own log messages.", **own)
     return values

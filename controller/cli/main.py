@@ -81,6 +81,10 @@ def _run_mode(options: FlagValues) -> int:
         return _train(source, directory, options)
     if mode == "sweep":
         return api.sweep(source, directory)
+    if mode == "tune":
+        with _keeping_json_clean(options):
+            tuning = api.tune(source, max_memory_gb=options.max_memory_gb)
+        return _print_report(tuning.report, lambda _: f"\n{tuning}", options)
     if mode == "continuous_eval":
         return api.evaluate_continuously(source, directory)
     if mode == "plan":

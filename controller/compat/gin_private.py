@@ -97,6 +97,17 @@ def registered_names() -> list[str]:
     return [configurable.name for _, configurable in config._REGISTRY.items()]
 
 
+def defined_in(module: str) -> dict[str, Any]:
+    """Returns by selector the configurable classes and functions that a module has defined."""
+    registered = config._REGISTRY.items()
+    return {name: each.wrapper for name, each in registered if each.wrapped.__module__ == module}
+
+
+def is_wrapper(function: Any) -> bool:
+    """Returns whether gin made this function, to stand for a configurable or its `__init__`."""
+    return function.__globals__ is vars(config) and hasattr(function, "__wrapped__")
+
+
 def short_name(selector: str) -> str:
     """Returns the shortest suffix of a full selector that is not ambiguous."""
     return config._REGISTRY.minimal_selector(selector)

@@ -3,10 +3,12 @@
 TensorFlow takes seconds to import, so all that can fail without it is tried first.
 """
 
+import copy
 import dataclasses
 import logging
 import os
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from controller.experiment import Experiment
 
 _log = logging.getLogger("epicycle")
+
+_SOURCES: "weakref.WeakKeyDictionary[Experiment, ConfigSource]" = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass
@@ -100,6 +104,12 @@ class ConfigSource:
 
         Only an experiment `for_training` starts its strategy, and is made in its scope.
         """
+        unloaded = copy.deepcopy(self)
+        experiment = self._load(for_training=for_training)
+        _SOURCES[experiment] = unloaded
+        return experiment
+
+    def _load(self, *, for_training: bool) -> "Experiment":
         stored = None
         if self.stored_in and not self.gin_files:
             stored = self._add_stored(self.stored_in)
@@ -146,3 +156,8 @@ class ConfigSource:
         folders = relocation.import_folders(directory, config.imports)
         self._folders = list(dict.fromkeys([*folders, *self._folders]))
         return config
+
+
+def source_of(experiment: "Experiment") -> ConfigSource | None:
+    """Returns a source that can load the Experiment again, or None if it was made in Python."""
+    return copy.deepcopy(_SOURCES.get(experiment))

@@ -4,7 +4,8 @@
   that launch, and finds what has been edited since its checkpoint.
 - `evaluate` scores saved checkpoints once, and `continuous_eval` as a trainer writes them.
 - `predict` writes a model's outputs, through `tables`, and `export` writes the model itself.
-- `plan` says what training would do.
+- `plan` says what training would do, and `tune` suggests settings for it. Its trials, like a
+  sweep's, run in forked `children`.
 - `replay` rebuilds a past step, and `blame` finds where a run went wrong. Both have a `replayer`
   take the steps again, as the `run_history` records them.
 

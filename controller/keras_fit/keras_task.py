@@ -80,6 +80,15 @@ class KerasTask(Task):
         self.is_within_fit = False
         self.raw: GivenSplits | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves the loaded data out of a copy or a pickle, which loads its own."""
+        return {**vars(self), "given_splits": None, "data": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.given_splits = functools.cache(self._load)
+        self.data = functools.cache(self._prepare)
+
     def build_model(self) -> Model:
         model, _, _ = self._given()
         if callable(model) and not isinstance(model, MODELS):

@@ -7,5 +7,5 @@ the sweeper after each evaluation whether it is pruned. `comparability` refuses 
 had other code or other data.
 
 A process that has run TensorFlow cannot be forked. So the sweeper itself never runs it, and every
-rehearsal and trial has a forked process of its own (`children`).
+rehearsal and trial has a forked process of its own (`jobs.children`).
 """

@@ -17,7 +17,7 @@ from controller.policy.objective import Objective
 from controller.policy.space import SETTING, Space
 from controller.records.config import Config
 from controller.records.provenance import Provenance
-from controller.sweeps.children import Ask, Child
+from controller.jobs.children import Ask, Child
 
 _log = logging.getLogger("epicycle")
 

@@ -21,7 +21,7 @@ from controller.support import files, locks, messages
 from controller.support.stopping import EXIT_OUT_OF_TIME, StopToken
 from controller.support.text import decode_text
 from controller.sweeps import comparability, rehearsal, study, trial_process
-from controller.sweeps.children import Child, ChildOutcome
+from controller.jobs.children import Child, ChildOutcome
 from controller.sweeps.settings import Sweep
 from controller.sweeps.study import Study
 

@@ -13,7 +13,7 @@ from controller.jobs import train
 from controller.policy.space import SETTING
 from controller.records.journal import PRUNED, Journal
 from controller.records.ranking.scores import Scores
-from controller.sweeps.children import Ask
+from controller.jobs.children import Ask
 
 _log = logging.getLogger("epicycle")
 

@@ -22,7 +22,7 @@ from controller.policy.objective import Objective
 from controller.records import comparison
 from controller.support import secrets
 from controller.sweeps import rehearsal, study
-from controller.sweeps.children import ChildOutcome
+from controller.jobs.children import ChildOutcome
 from controller.sweeps.settings import Sweep
 from tests import toy
 from tests.helpers import ROOT, contents, history, rows, saved, steps, wait_until

@@ -53,6 +53,18 @@ class Child:
     def exit_code(self) -> int | None:
         return self._process.exitcode
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def has_ended_or_spoken(self, wait_secs: float) -> bool:
+        """Waits a while for a message or the process's end, and returns whether either came."""
+        return self._pipe.poll(wait_secs) or not self._process.is_alive()
+
+    def kill(self) -> None:
+        """Sends the process SIGKILL."""
+        self._process.kill()
+
     def stop(self) -> None:
         """Sends the process SIGTERM."""
         self._process.terminate()
@@ -83,7 +95,7 @@ def _forking_context() -> Any:
     """Returns what forks a child. A bucket's client does not survive a fork of this process."""
     if not connections.has_connected():
         return multiprocessing.get_context("fork")
-    multiprocessing.set_forkserver_preload(["controller.sweeps.preloading"])
+    multiprocessing.set_forkserver_preload(["controller.jobs.preloading"])
     return multiprocessing.get_context("forkserver")
 
 
