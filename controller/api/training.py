@@ -67,7 +67,7 @@ def train(
     locks.refuse_second_trainer(directory)
     sweep_folder.refuse_training(directory)
     with printing_messages(), generators.preserved():
-        fork = _plan_fork(fork_from, checkpoint, directory)
+        fork = plan_fork(fork_from, checkpoint, directory)
         if isinstance(experiment, ConfigSource):  # The command line passes one of these.
             began = experiment.began
             is_default_dir = experiment.stored_in is None
@@ -98,9 +98,7 @@ def _load_for_training(source: ConfigSource, fork: forks.Fork | None) -> "Experi
     return source.load(for_training=True)
 
 
-def _plan_fork(
-    parent: "Run | Path | None", checkpoint: Choice, directory: str
-) -> forks.Fork | None:
+def plan_fork(parent: "Run | Path | None", checkpoint: Choice, directory: str) -> forks.Fork | None:
     """Returns the fork to make before training, if any. It writes nothing."""
     if parent is None:
         if checkpoint is not None:

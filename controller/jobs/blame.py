@@ -32,7 +32,9 @@ def blame(history: RunHistory, step: int | None) -> dict[str, Json]:
     history.require_reached(step)
     proof_step = history.next_digest_step(step)
     lead_start = step - _LEAD_STEPS - 1
-    has_lead = step <= _MAX_STEPS_FOR_A_LEAD or any(history.starting_points(lead_start))
+    has_lead = step - history.first_step <= _MAX_STEPS_FOR_A_LEAD or any(
+        history.starting_points(lead_start)
+    )
     not_after = lead_start if has_lead else step - 1
 
     with replaying(history, not_after, end=proof_step or step) as replayer:
@@ -72,7 +74,7 @@ def blame(history: RunHistory, step: int | None) -> dict[str, Json]:
 
 def _choose_step(history: RunHistory) -> tuple[int, str]:
     """Returns the step at which the run went wrong, and why it is that one."""
-    if history.record.has_diverged:
+    if history.has_diverged:
         return _start_of_divergence(history)
     spike = _worst_spike(history)
     is_far_above = spike and spike.ratio > spikes.FAR_ABOVE
@@ -104,7 +106,7 @@ def _replay_worst_summary(history: RunHistory, losses: Mapping[int, float]) -> s
     finder = spikes.SpikeFinder()
     for step, loss in losses.items():
         finder.see(step, [loss])
-    boundaries = [0, *losses]
+    boundaries = [history.first_step, *losses]
     last = finder.largest.step if finder.largest else boundaries[1]
     first = boundaries[boundaries.index(last) - 1]
     with replaying(history, not_after=first, end=last) as replayer:

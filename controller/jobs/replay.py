@@ -54,7 +54,7 @@ def replay(history: RunHistory, wanted: str) -> Replay:
 
 
 def _best_step(history: RunHistory) -> int:
-    scores = Scores(history.directory, history.record, history.record.objective)
+    scores = Scores(history.directory, history.record, history.record.objective, history.steps)
     ranked = scores.rank(scores.history)
     if not ranked:
         raise ConfigError(f"{history.directory} has no scores, so no step is best.")

@@ -18,8 +18,8 @@ from controller.config import origins
 from controller.display import progress as display
 from controller.engine.training import op_threads
 from controller.engine.training.trainer import TaskTrainer
-from controller.errors import ConfigError, DamagedCheckpoint, RunError, Terminated
-from controller.jobs.run_history import RunHistory
+from controller.errors import DamagedCheckpoint, RunError, Terminated
+from controller.jobs.run_history import Loan, RunHistory
 from controller.loop.launch import Launch
 from controller.loop.progress import Progress
 from controller.policy.spikes import SpikeFinder
@@ -50,6 +50,7 @@ class _Relaunch:
 
     trainer: TaskTrainer
     launch: Launch
+    loan: Loan
     first_step: int
 
 
@@ -72,9 +73,12 @@ class Replayer:
         self._averages: dict[str, float] = {}
         self.checked: Row | None = None
 
+        not_after = max(not_after, history.first_step)
         starts = _launches_to_follow(history, not_after, end)
+        history.require_configs(starts)
         _prepare_devices(starts)
         checkpoint = _copy_starting_point(history, not_after, scratch)
+        history.require_starting_point(checkpoint)
         self.step = checkpoint.step if checkpoint else 0
         last_rows = [row for step, row in history.rows.items() if step <= self.step][-1:]
         self.spikes = SpikeFinder([row.metrics.get("loss", math.nan) for row in last_rows])
@@ -85,6 +89,11 @@ class Replayer:
 
     @property
     def trainer(self) -> TaskTrainer:
+        """The trainer at this step. Ask for it again after using another Replayer's.
+
+        Two replays may have borrowed the same model, which holds the state of the last to ask.
+        """
+        self._relaunch.loan.take()
         return self._relaunch.trainer
 
     def advance(self, end: int) -> None:
@@ -116,7 +125,8 @@ class Replayer:
         progress = Progress(self.step, self._end, self._averages)
         if rates := timeline.rates_at(self.step):
             progress.rate_multiplier = rates.of_hooks
-        if timeline.launch_going_on_from(self.step) is self._start:
+        goes_on = timeline.launch_going_on_from(self.step) is self._start
+        if goes_on and self._history.saves_the_next_rates:
             self._set_rates()
         snapshot = self.trainer.snapshot()
         state = dataclasses.replace(
@@ -150,16 +160,19 @@ class Replayer:
             causes.append(self._start.inexact)
         if causes:
             return f"A likely cause: {'; '.join(causes)}."
-        return "The code, the data or the processor has changed, or a hook changed the weights."
+        return self._history.usual_causes()
 
     def close(self) -> None:
         self._relaunch.launch.close()
 
     def _launch_as(self, start: Start) -> _Relaunch:
         """Builds a trainer at this step, with the settings that the launch `start` had."""
-        experiment = self._history.remake(_require_config(start))
+        self._history.require_configs([start])
+        experiment = self._history.remake(start)
         launch = Launch()
         try:
+            loan = launch.enter_context(contextlib.closing(self._history.borrow()))
+            loan.take()
             launch.enter_context(origins.of(experiment).applied())
             # The run went on past whatever it was asked to accept, and the digests check the rest.
             trainer = experiment.build_trainer(self._scratch, Acceptance(is_given=True))
@@ -174,7 +187,7 @@ class Replayer:
         except BaseException:
             launch.close()
             raise
-        return _Relaunch(trainer, launch, first_step=self.step)
+        return _Relaunch(trainer, launch, loan, first_step=self.step)
 
     def _set_rates(self) -> None:
         """Gives the trainer the rates that the run set at this step, if it set any."""
@@ -188,7 +201,7 @@ class Replayer:
 
     def _take_steps(self, count: int) -> None:
         trainer = self.trainer
-        keep_averages = self.step not in self._history.rows  # They start again after a summary.
+        keep_averages = self._history.keeps_averages(self.step)
         self._set_rates()
         try:
             self._averages = trainer.train(tf.constant(count), keep_averages=keep_averages)
@@ -247,18 +260,11 @@ def _warn_if_inexact(starts: list[Start]) -> None:
         )
 
 
-def _require_config(start: Start) -> Start:
-    if start.config is None:
-        raise ConfigError(
-            f"The run does not say which config it had from step {start.step:,} on, so those steps "
-            "cannot be replayed."
-        )
-    return start
-
-
 def _prepare_devices(starts: list[Start]) -> None:
     """Sets up the virtual CPUs and threads for all the launches, before the first op fixes them."""
-    configs = [Config.parse(_require_config(start).config or "").values() for start in starts]
+    if starts[0].config is None:  # Its model is at hand, and so is on its devices already.
+        return
+    configs = [Config.parse(start.config or "").values() for start in starts]
     cpu_counts = [config.get("Experiment.num_virtual_cpus") for config in configs]
     for start in starts:
         if start.conditions.get("device") == "CPU":

@@ -12,7 +12,8 @@ whose `trainer` works on the script's own model. Its `epochs` follow the data as
 `callbacks` keep the History. `fit` returns that History, with a `FitRun` (`run`).
 
 A model's own `fit`, `evaluate` and `predict` run around all this (`overrides`). A model that was
-made in a strategy's scope trains on its replicas and workers (`replicated`).
+made in a strategy's scope trains on its replicas and workers (`replicated`). The `FitRun` takes
+the call's steps again, and a call can be a fork of another (`replaying`).
 
 Importing this package or `fitting` does not load TensorFlow.
 """

@@ -17,7 +17,9 @@ from controller.compat.variables import OPTIMIZERS, tf_variable
 from controller.data.pipelines import Shuffles
 from controller.hooks.keras_callbacks.additions import GivenValue
 from controller.keras_fit.arguments import FitArguments
+from controller.keras_fit.inputs import SplitData
 from controller.keras_fit.readers.py_datasets import EpochCalls
+from controller.keras_fit.replaying import first_data
 from controller.records.provenance import InitialWeights
 from controller.types import Model
 
@@ -41,6 +43,7 @@ class Attempt:
       weights_when_left: A checksum of the weights that the last try left, if it began to train.
       epoch_calls: How far the tries have moved a PyDataset on.
       given_by_script: By callback's name, what the variables that it changes held at first.
+      first_data: The training data as the first try was handed it, for a replay.
     """
 
     shuffles: dict[tf.data.Dataset, Shuffles] = dataclasses.field(default_factory=dict)
@@ -51,6 +54,7 @@ class Attempt:
     weights_when_left: str | None = None
     epoch_calls: EpochCalls = dataclasses.field(default_factory=EpochCalls)
     given_by_script: dict[str, dict[str, GivenValue]] = dataclasses.field(default_factory=dict)
+    first_data: SplitData = None
 
     def forget_tries(self) -> None:
         """Makes it a call of its own, which begins with the weights that the model has now."""
@@ -75,6 +79,8 @@ def attempting(given: FitArguments) -> Iterator[Attempt]:
     """Yields the model's attempt, and keeps it for another try if the block raises."""
     attempt = _cut_short.pop(given.model, None) or Attempt()
     attempt.rewind_rates()
+    if not (attempt.epoch_calls.count and attempt.epoch_calls.dataset is given.data["train"]):
+        attempt.first_data = first_data.kept(given.data["train"])
     for data in given.data.values():
         if isinstance(data, tf.data.Dataset) and data not in attempt.shuffles:
             attempt.shuffles[data] = Shuffles(data)

@@ -35,6 +35,7 @@ from controller.keras_fit.callbacks.backups import Backups
 from controller.keras_fit.callbacks.history import FitCallbacks
 from controller.keras_fit.callbacks.sequence import Validation
 from controller.keras_fit.readers.shares import Shares
+from controller.keras_fit.replaying.model_setup import ModelSetup
 from controller.keras_fit.replicated import session
 from controller.keras_fit.replicated.chief import ChiefFitTrainer
 from controller.keras_fit.replicated.step import shares_of
@@ -84,7 +85,10 @@ class FitExperiment(Experiment):
 
     Attributes:
       first_kernels: Any that its step is to be traced with, although it has no `checkpoint`.
+      model_setup: How the model was compiled and frozen when the trainer was built.
     """
+
+    model_setup: ModelSetup
 
     def __init__(
         self,
@@ -159,6 +163,14 @@ class FitExperiment(Experiment):
         """Returns the trainer that `build_trainer` made last."""
         assert self._fit_trainer
         return self._fit_trainer
+
+    @property
+    def given(self) -> FitArguments:
+        return self._given
+
+    @property
+    def attempt(self) -> Attempt:
+        return self._attempt
 
     def count_steps_taken(self) -> int:
         """Returns how far the trainer has come since the call's first epoch, or 0 without one."""
@@ -237,6 +249,7 @@ class FitExperiment(Experiment):
                 callbacks=self._given.callbacks,
             )
         reuse.note_trained_in_place(self.trainer)
+        self.model_setup = ModelSetup.of(built.parts())
         return self.trainer
 
     def share_variables(self) -> None:

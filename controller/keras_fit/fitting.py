@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from controller.api.run import Run
 from controller.api.training import stop_for
 from controller.display.console import printing_messages
-from controller.errors import ConfigError
+from controller.errors import ConfigError, Diverged
 from controller.support import checks, files, locks
 from controller.types import Callback, Model, Nest
 
@@ -55,6 +55,8 @@ def fit(
     *,
     model_dir: str | os.PathLike[str],
     accept_changes: bool = False,
+    fork_from: Run | str | os.PathLike[str] | None = None,
+    checkpoint: str | int | None = None,
     **settings: Any,
 ) -> Callback:
     """Trains as `model.fit` would, and resumes from `model_dir` when the script is run again.
@@ -62,6 +64,8 @@ def fit(
     Args:
       model_dir: The run directory. It holds all of a script's calls, in order.
       accept_changes: Use a checkpoint although the model or the data has changed.
+      fork_from: Another run of `fit`, whose `checkpoint` this call goes on from. It takes that
+        step's weights, optimizer state, place in the data and History.
       settings: `Experiment`'s, such as `hooks`, `best_metric` and `max_run_secs`.
 
     Returns:
@@ -75,6 +79,7 @@ def fit(
     arguments = checks.arguments(locals())
     directory = files.checkpoint_directory(arguments.pop("model_dir"))
     accept_changes = checks.boolean("accept_changes", arguments.pop("accept_changes"))
+    del arguments["fork_from"], arguments["checkpoint"]
     locks.refuse_second_trainer(directory)
     with printing_messages():
         # These load TensorFlow, which importing this module must not.
@@ -83,13 +88,28 @@ def fit(
         from controller.keras_fit.arguments import FitArguments
         from controller.keras_fit.call import FitCall
         from controller.keras_fit.callbacks.history import empty_history
+        from controller.keras_fit.replaying import forks
         from controller.keras_fit.run import FitRun
 
         given = FitArguments(**arguments)
         given.task.is_within_fit = True
-        with attempts.attempting(given) as attempt, missing_results.set_aside(given.callbacks):
+        forking = forks.forking(
+            fork_from, checkpoint, given=given, directory=directory, accept_changes=accept_changes
+        )
+        with (
+            forking,
+            attempts.attempting(given) as attempt,
+            missing_results.set_aside(given.callbacks),
+        ):
             call = FitCall(given, directory, attempt, accept_changes=accept_changes)
-            if exit_code := call.run():
+            try:
+                exit_code = call.run()
+            except Diverged:
+                if call.experiment:  # Nothing is returned, so the run is left on the model.
+                    history = call.experiment.callbacks.history(model, initial_epoch)
+                    history.run = FitRun(directory, call.experiment, ending=None)
+                raise
+            if exit_code:
                 raise stop_for(exit_code)
     if call.experiment is None:  # It had no epochs to train.
         history = empty_history(model)

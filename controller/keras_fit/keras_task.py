@@ -1,5 +1,6 @@
 """A Task made of a compiled Keras model and its data."""
 
+import copy
 import functools
 import logging
 from collections.abc import Callable, Mapping
@@ -88,6 +89,12 @@ class KerasTask(Task):
         vars(self).update(state)
         self.given_splits = functools.cache(self._load)
         self.data = functools.cache(self._prepare)
+
+    def with_data(self, by_split: dict[str, SplitData]) -> "KerasTask":
+        """Returns a copy of the Task that reads this data, which has been prepared."""
+        task = copy.copy(self)
+        task.data = functools.cache(lambda: by_split)
+        return task
 
     def build_model(self) -> Model:
         model, _, _ = self._given()

@@ -9,13 +9,16 @@ from controller.api.run import Choice, Run
 from controller.checkpoints import manifest, tensors
 from controller.checkpoints.manifest import Checkpoint
 from controller.config import origins
+from controller.display.console import printing_messages
 from controller.errors import ConfigError
 from controller.records.journal import Journal
 from controller.records.ranking.scores import Scores
+from controller.support import generators
 from controller.types import Model, Nest
 
 if TYPE_CHECKING:
     from controller.experiment import Experiment
+    from controller.jobs.run_history import RunHistory
     from controller.keras_fit.experiment import FitExperiment
     from controller.keras_fit.keras_task import KerasTask
     from controller.keras_fit.overrides.given_data import GivenSplits
@@ -25,7 +28,7 @@ class FitRun(Run):
     """A Run that by default uses the weights which the call returned.
 
     It leaves the caller's model as it is. "best" and "latest" choose among the checkpoints of this
-    call's model, up to the call's end.
+    call's model, up to the call's end. It replays the steps of this call alone.
     """
 
     def __init__(
@@ -36,7 +39,11 @@ class FitRun(Run):
         self._ending = ending
         last_step = ending.step if ending else int(experiment.trainer.step)
         self._steps = range(experiment.call_record.model_began_at + 1, last_step + 1)
+        self._last_step = last_step
         self._weights_changed_by = ""
+        # A call with no ending keeps its steps only until the next launch takes them again.
+        record = Journal() if ending else Journal.read(model_dir)
+        self._diverged_in = record.launches[-1].number if record.has_diverged else None
 
     def note_raw_data(self, raw: "GivenSplits | None") -> None:
         """Keeps the data from which the model's own `fit` made this call's."""
@@ -96,6 +103,33 @@ class FitRun(Run):
             outputs = own_predict.predict(scored.model, split)
         scored.acceptance.record(self.model_dir, "predict")
         return outputs
+
+    def step_to_fork(self, checkpoint: Choice) -> Choice:
+        """Returns the step that "best", "latest" or None means for this call, or else the same."""
+        if checkpoint not in (None, "best", "latest"):
+            return checkpoint
+        best_step = self.best_step
+        if checkpoint == "best" and best_step is None:
+            raise ConfigError("This call has no best checkpoint. Name a step, or 'latest'.")
+        if checkpoint != "latest" and best_step is not None:
+            return best_step
+        saved = [step for step in self.checkpoints if step in (self._steps or ())]
+        return max(saved, default=self._last_step)
+
+    @contextlib.contextmanager
+    def _run_history(self) -> Iterator["RunHistory"]:
+        from controller.compat import keras_compat
+        from controller.keras_fit.replaying.call_history import CallHistory
+
+        self._require_run()
+        with (
+            printing_messages(),
+            generators.preserved(),
+            keras_compat.generator_setting_preserved(),
+        ):
+            yield CallHistory(
+                self.model_dir, self._fit_experiment, self._last_step, self._diverged_in
+            )
 
     @contextlib.contextmanager
     def _borrowing_the_model(self) -> Iterator[None]:

@@ -91,7 +91,8 @@ class FitTrainer(TaskTrainer):
 
     _TO_FREEZE = "Set it before you compile, and make a call of fit for each phase."
 
-    can_be_replayed = False
+    can_be_replayed = False  # No config can make its model. `history.run` has that at hand.
+    how_to_blame = "model.history.run.blame()"
     has_trained = False
 
     def __init__(
@@ -146,9 +147,17 @@ class FitTrainer(TaskTrainer):
         """Restores a checkpoint. A new call takes only its step, and keeps the script's model."""
         if self.begins_anew:
             self.step.assign(checkpoint.step)
+        elif checkpoint.step == CallRecord.of(checkpoint).epochs.first_step:
+            self.restore_variables(checkpoint)  # The data has yet to be read.
         else:
             super().restore(checkpoint)
             self._note_end_of_data()
+
+    def snapshot_of_beginning(self) -> Snapshot | None:
+        """Returns the state before a new call's first step, unless it is no longer finite."""
+        if not self.begins_anew or self._state_check.first_non_finite():
+            return None
+        return self.snapshot()
 
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         snapshot = super().snapshot({**self._averages_to_score(), **(extra or {})})

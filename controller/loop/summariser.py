@@ -87,13 +87,13 @@ class Summariser:
         """Warns if the summary's loss is far above the earlier ones, and adds it to them."""
         loss = row.metrics.get("loss", math.nan)
         if level := spikes.level_far_below(loss, self._losses, row.spike):
-            advice = " --mode=blame finds the step and its examples."
+            how = self._trainer.how_to_blame
             _log.warning(
                 "The loss up to step %s is %.4g, far above the %.4g before.%s",
                 f"{row.step:,}",
                 loss,
                 level,
-                advice if self._trainer.can_be_replayed else "",
+                f" {how} finds the step and its examples." if how else "",
             )
         self._losses.append(loss)
 

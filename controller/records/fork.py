@@ -34,10 +34,12 @@ class Fork:
     step: int
     config: str | None
 
-    def best_steps(self) -> list[int]:
-        """Returns the parent's checkpoints that were its best as of the fork's step."""
+    def best_steps(self, after: int = -1) -> list[int]:
+        """Returns the parent's checkpoints `after` a step that were its best as of the fork's."""
         record = Journal.read(self.parent)
-        scores = Scores(self.parent, record, record.objective, within=range(self.step + 1))
+        scores = Scores(
+            self.parent, record, record.objective, within=range(after + 1, self.step + 1)
+        )
         ranked = scores.rank(manifest.committed_steps(self.parent))
         keep_best = record.retention.keep_best if record.retention else 0
         return [step for step in ranked[:keep_best] if step != self.step]

@@ -56,6 +56,7 @@ class Trainer(orbit.AbstractTrainer):
       bad_steps: The steps that the last call of `train` took back.
       inexact: What a restart would lose, if anything.
       warm_start: The prefix of the checkpoint that its first weights came from.
+      how_to_blame: What a message may tell the user to run, to find the cause of a bad step.
       begins_anew: Whether it has weights of its own, and takes only the checkpoint's step.
       model_began_at: The step at which its model began, if the run has trained others before it.
     """
@@ -71,6 +72,7 @@ class Trainer(orbit.AbstractTrainer):
     inexact: str | None = None
     warm_start: str | None = None
     can_be_replayed = False
+    how_to_blame: str | None = None
     begins_anew = False
     model_began_at = 0
 

@@ -13,11 +13,11 @@ from controller.config.config_source import ConfigSource
 from controller.errors import ConfigError, RunError
 from controller.hooks import steering
 from controller.jobs import provenance
+from controller.jobs.children import Ask, Child
 from controller.policy.objective import Objective
 from controller.policy.space import SETTING, Space
 from controller.records.config import Config
 from controller.records.provenance import Provenance
-from controller.jobs.children import Ask, Child
 
 _log = logging.getLogger("epicycle")
 

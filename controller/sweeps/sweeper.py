@@ -16,12 +16,12 @@ from controller.compat import tf_private
 from controller.config import imports
 from controller.config.config_source import ConfigSource
 from controller.errors import ConfigError, Diverged, RunError
+from controller.jobs.children import Child, ChildOutcome
 from controller.records import journal, sweep_folder
 from controller.support import files, locks, messages
 from controller.support.stopping import EXIT_OUT_OF_TIME, StopToken
 from controller.support.text import decode_text
 from controller.sweeps import comparability, rehearsal, study, trial_process
-from controller.jobs.children import Child, ChildOutcome
 from controller.sweeps.settings import Sweep
 from controller.sweeps.study import Study
 

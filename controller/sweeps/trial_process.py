@@ -10,10 +10,10 @@ from controller.errors import EpicycleError
 from controller.hooks.base import Hook, State
 from controller.hooks.hook_set import HookSet
 from controller.jobs import train
+from controller.jobs.children import Ask
 from controller.policy.space import SETTING
 from controller.records.journal import PRUNED, Journal
 from controller.records.ranking.scores import Scores
-from controller.jobs.children import Ask
 
 _log = logging.getLogger("epicycle")
 

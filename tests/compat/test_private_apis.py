@@ -703,3 +703,12 @@ def test_a_normalization_that_a_map_builds_has_variables_with_values():
     with keras_private.building_normalizations_eagerly():
         tf.data.Dataset.from_tensors(tf.ones([1, 2])).map(layer)
     assert layer.adapt_variance.numpy().tolist() == [1, 1]
+
+
+def test_gins_wrappers_can_be_told_from_what_they_wrap():
+    def plain(width=1):
+        return width
+
+    wrapper = gin.configurable("wrapped_by_gin")(plain)
+    assert gin_private.is_wrapper(wrapper) and not gin_private.is_wrapper(plain)
+    assert wrapper.__wrapped__ is plain and wrapper in gin_private.defined_in(__name__).values()

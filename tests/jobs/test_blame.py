@@ -185,8 +185,7 @@ def test_fit_gets_past_a_spike(library):
     assert max(result.history["loss"]) < 20
     bad_steps = controller.api.status("run")["bad_steps"]
     assert [each["examples"] for each in bad_steps] == [[f"example {PLANTED}"]] * 2
-    with pytest.raises(controller.ConfigError, match="fit cannot be replayed"):
-        result.run.replay(3)
+    assert named(result.run.blame()) == [f"example {PLANTED}"]
 
 
 GUARDED = ("Experiment.max_bad_steps = 3", "Experiment.spike_factor = 50", "Solver.ema_decay = 0.9")

@@ -18,11 +18,11 @@ from optuna.storages.journal import JournalFileBackend
 import controller
 from controller.compat import tf_private
 from controller.errors import ConfigError
+from controller.jobs.children import ChildOutcome
 from controller.policy.objective import Objective
 from controller.records import comparison
 from controller.support import secrets
 from controller.sweeps import rehearsal, study
-from controller.jobs.children import ChildOutcome
 from controller.sweeps.settings import Sweep
 from tests import toy
 from tests.helpers import ROOT, contents, history, rows, saved, steps, wait_until

@@ -28,7 +28,7 @@ class Faults:
 
     Args:
       can_rewind: Whether steps that are taken again would be the same steps.
-      can_blame: Whether `--mode=blame` works on this run, so that a message may advise it.
+      how_to_blame: What the user can run to look into a divergence, for a message to advise.
     """
 
     def __init__(
@@ -38,14 +38,14 @@ class Faults:
         state: TrainingState,
         example_ranker: ExampleRanker,
         can_rewind: bool,
-        can_blame: bool,
+        how_to_blame: str,
     ) -> None:
         self._step = built.step
         self._reader = built.training_reader()
         self._model = built.model
         self._state = state
         self._example_ranker = example_ranker
-        self._can_blame = can_blame
+        self._how_to_blame = how_to_blame
         # One of several workers cannot take a step by itself, and has only a part of the batch.
         self._is_alone = built.builder.replicas.workers.count == 1
         self._weight_check = finite.FiniteCheck(state.weights)
@@ -149,7 +149,6 @@ class Faults:
 
     def _with_advice(self, fault: Diverged, cause: str, *, settings: str) -> Diverged:
         advice = f"Experiment.{settings} can get past a bad example."
-        if self._can_blame:
-            advice = f"--mode=blame looks into it, and {advice}"
+        advice = f"{self._how_to_blame} looks into it, and {advice}"
         lines = [fault.message, cause, advice]
         return Diverged("\n".join(line for line in lines if line))

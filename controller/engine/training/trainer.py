@@ -80,6 +80,7 @@ class TaskTrainer(Trainer):
     _TO_FREEZE = "Set it in build_model, or use Solver.freeze and Solver.unfreeze_at."
 
     can_be_replayed = True
+    how_to_blame: str = "--mode=blame"
     losses: list[float]
     bad_steps: list[BadStep]
 
@@ -142,7 +143,7 @@ class TaskTrainer(Trainer):
             state=self.state,
             example_ranker=self.example_ranker,
             can_rewind=self.reader.can_seek and not self._guard,
-            can_blame=self.can_be_replayed,
+            how_to_blame=self.how_to_blame,
         )
 
         # The inner loops, which `prepare` traces once a checkpoint has said how XLA was used.

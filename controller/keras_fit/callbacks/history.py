@@ -19,6 +19,8 @@ from controller.hooks.keras_callbacks.effects import Effects
 from controller.keras_fit.callbacks.backups import Backups
 from controller.keras_fit.callbacks.sequence import CallSequence, Validation
 from controller.keras_fit.epochs import CallEpochs
+from controller.keras_fit.replaying import beginnings
+from controller.keras_fit.trainer import FitTrainer
 from controller.runners.base import Trainer
 from controller.support import generators
 from controller.support.messages import describe_metrics
@@ -94,6 +96,7 @@ class FitCallbacks(CallSequence):
         self._is_another_try = is_another_try
         self._given_by_script = given_by_script
         self._history: Callback = None  # `on_start` makes it, since it needs the model.
+        self._model_dir = ""
         self._scores_void_up_to = -1
 
     def history(self, model: Model, first_epoch: int = 0) -> Callback:
@@ -221,6 +224,7 @@ class FitCallbacks(CallSequence):
 
     def on_start(self, state: State) -> None:
         self._history = self.history(state.model)
+        self._model_dir = state.model_dir
         super().on_start(state)
 
     def forget_scores(self, up_to: int) -> None:
@@ -237,6 +241,10 @@ class FitCallbacks(CallSequence):
     def begin_training(self, trainer: Trainer) -> None:
         with self._backups.beginning(self._model):
             super().begin_training(trainer)
+        assert isinstance(trainer, FitTrainer)
+        # It is saved only now, since `on_train_begin` may have loaded weights.
+        if snapshot := trainer.snapshot_of_beginning():
+            beginnings.save(self._model_dir, self._step, snapshot)
 
     def end_epoch(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
         # An epoch that ends at the checkpoint still has the scores of the model before its edit.

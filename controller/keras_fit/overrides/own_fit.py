@@ -43,6 +43,8 @@ def run(
             f"{name}.fit does not call super().fit, so no run would see it. {_REMEDY}"
         )
     ours = {key: kwargs[key] for key in kwargs.keys() & _keywords_to_keep(fit, model)}
+    if "fork_from" not in ours:  # The model's `fit` may have a parameter of this name too.
+        ours.pop("checkpoint", None)
     theirs = {key: value for key, value in kwargs.items() if key not in ours}
     inspect.signature(fit).bind(model, **ours)  # A missing model_dir shows before anything runs.
     outer = _by_name(model, args, theirs)
