@@ -15,7 +15,7 @@ from controller.records.timeline import Start, Timeline
 
 
 class Loan:
-    """What a replay has to borrow from its caller. A Task builds a new model, so this is nothing."""
+    """What a replay borrows from its caller. For a Task, which builds a new model, nothing."""
 
     def take(self) -> None:
         """Has the borrowed objects hold this replay's state. It comes before each use of them."""
@@ -74,7 +74,7 @@ class RunHistory:
                 yield checkpoint
 
     def require_starting_point(self, checkpoint: Checkpoint | None) -> None:
-        """Raises if a replay cannot begin there. With no checkpoint, a Task begins from its seed."""
+        """Raises if a replay cannot begin there. With no checkpoint, a Task has its seed."""
 
     def require_configs(self, starts: Sequence[Start]) -> None:
         """Raises unless `remake` can tell the settings of all these launches."""

@@ -147,15 +147,13 @@ class FitTrainer(TaskTrainer):
         """Restores a checkpoint. A new call takes only its step, and keeps the script's model."""
         if self.begins_anew:
             self.step.assign(checkpoint.step)
-        elif checkpoint.step == CallRecord.of(checkpoint).epochs.first_step:
-            self.restore_variables(checkpoint)  # The data has yet to be read.
         else:
             super().restore(checkpoint)
             self._note_end_of_data()
 
     def snapshot_of_beginning(self) -> Snapshot | None:
-        """Returns the state before a new call's first step, unless it is no longer finite."""
-        if not self.begins_anew or self._state_check.first_non_finite():
+        """Returns the state before a new call's first step, unless no replay could start there."""
+        if not self.begins_anew or self.workers.count > 1 or self._state_check.first_non_finite():
             return None
         return self.snapshot()
 

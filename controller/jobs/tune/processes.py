@@ -19,6 +19,8 @@ from controller.jobs.tune import pickling
 from controller.jobs.tune.recipe import Recipe, Settings
 
 _LINES_OF_A_LOG = 20
+# With -P, no module in the working directory can stand in for one that the server imports.
+_SERVER = (sys.executable, "-P", "-m", "controller.jobs.tune.server")
 
 
 class Ending(enum.StrEnum):
@@ -123,7 +125,7 @@ def running_trials(recipe: Recipe, max_bytes: int) -> Iterator[TrialRunner]:
     with tempfile.TemporaryDirectory(prefix="epicycle-tune-") as scratch, ours:
         with theirs, Path(scratch, "server.log").open("w") as log:
             server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "controller.jobs.tune.server", str(theirs.fileno())],
+                [*_SERVER, str(theirs.fileno()), scratch],
                 env=_environment(scratch),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

@@ -1,11 +1,13 @@
 """The program that forks a process for each trial, and ends one that outgrows its limits.
 
 It imports TensorFlow once and never runs it, so that it can be forked and each trial starts at
-once. Its one argument is the file descriptor on which `processes` sends it requests.
+once. Its arguments are the file descriptor on which `processes` sends it requests, and a folder
+for temporary files.
 """
 
 import functools
 import importlib
+import shutil
 import signal
 import sys
 import time
@@ -28,10 +30,9 @@ def serve(connection: Connection) -> None:
     importlib.import_module("controller.jobs.tune.trials")
     while True:
         try:
-            request = connection.recv()
-        except EOFError:
+            connection.send(_run_watched(connection.recv(), connection))
+        except (EOFError, ConnectionError):
             return
-        connection.send(_run_watched(request, connection))
 
 
 def _run_watched(request: Request, connection: Connection) -> Outcome:
@@ -48,7 +49,8 @@ def _run_watched(request: Request, connection: Connection) -> Outcome:
             exceeded = Ending.TOO_SLOW
         if connection.poll():  # The caller sends nothing during a trial, so it has gone.
             child.kill()
-            stopping.exit_now(0)
+            child.wait()
+            raise EOFError
     if exceeded:
         child.kill()
     answer = child.wait()
@@ -94,4 +96,5 @@ def _run_trial(request: Request, _: Ask) -> object:
 
 if __name__ == "__main__":
     serve(Connection(int(sys.argv[1])))
+    shutil.rmtree(sys.argv[2])  # The caller was killed, or it would have ended this process.
     stopping.exit_now(0)

@@ -39,6 +39,7 @@ def outline(experiment: Experiment) -> Outline:
 def take_a_few_steps(experiment: Experiment) -> bool:
     """Takes enough steps to reach the peak of memory, and returns whether XLA was used."""
     with _training(experiment) as trainer:
+        experiment.require_settings_followed(trainer, evaluators={})
         trainer.train(tf.constant(_STEPS_FOR_MEMORY))
         return _uses_xla(trainer)
 
@@ -46,6 +47,7 @@ def take_a_few_steps(experiment: Experiment) -> bool:
 def time_steps(experiment: Experiment) -> Pace:
     """Returns the median pace of a few stretches of training, once all is compiled."""
     with _training(experiment) as trainer:
+        experiment.require_settings_followed(trainer, evaluators={})  # A model may fix its dtypes.
         _secs_for(trainer, 2)
         count = 1
         while (secs := _secs_for(trainer, count)) < _WINDOW_SECS / 2:
@@ -62,7 +64,10 @@ def raise_the_rate(experiment: Experiment, rates: Sequence[float]) -> RateCurve:
         logs = trainer.train(tf.constant(1))
         own_rate = logs.get("learning_rate", 0.0) / _STANDING_STILL
         if not own_rate:
-            raise ConfigError("The optimizer's learning rate begins at 0, so it cannot be scaled.")
+            raise ConfigError(
+                "The range test scales the optimizer's learning rate, but that begins at 0, or no "
+                "Keras optimizer has one. For tune, give the optimizer a constant rate."
+            )
         losses: list[float] = []
         for rate in rates:
             trainer.set_rate_multiplier(rate / own_rate)
@@ -86,7 +91,6 @@ def _training(experiment: Experiment) -> Iterator[TaskTrainer]:
     with tempfile.TemporaryDirectory() as no_run:
         trainer = experiment.build_trainer(no_run)
     with contextlib.closing(trainer.reader):
-        experiment.require_settings_followed(trainer, evaluators={})
         trainer.set_rate_multiplier(_STANDING_STILL)
         trainer.prepare()
         yield trainer

@@ -10,7 +10,7 @@ from controller.keras_fit.experiment import FitExperiment
 from controller.keras_fit.replaying import beginnings, first_data
 from controller.keras_fit.replaying.experiment import ReplayExperiment
 from controller.keras_fit.replaying.loan import ModelLoan
-from controller.records.timeline import BadStep, Start, Timeline
+from controller.records.timeline import BadStep, Entry, Start, Timeline
 
 
 class CallHistory(RunHistory):
@@ -23,6 +23,7 @@ class CallHistory(RunHistory):
 
     # A checkpoint comes before `on_epoch_end`, which a fork calls again. So it lacks that rate.
     saves_the_next_rates = False
+    steps: range
 
     def __init__(
         self, directory: str, call: FitExperiment, last_step: int, diverged_in: int | None
@@ -120,10 +121,10 @@ class CallHistory(RunHistory):
         return min(steps)
 
     def _own_part_of(self, timeline: Timeline) -> Timeline:
-        """Returns the entries of the call's steps, with the launch and the rates that came first."""
+        """Returns the entries of the call's steps, after the launch and rates then in force."""
         first = self.first_step
         in_force = [timeline.launch_going_on_from(first), timeline.rates_at(first)]
-        entries = [entry for entry in in_force if entry]
+        entries: list[Entry] = [entry for entry in in_force if entry]
         for entry in timeline.entries:
             # A start or a rate at the last step is the next call's.
             is_the_next_calls = entry.step == self.last_step and not isinstance(entry, BadStep)

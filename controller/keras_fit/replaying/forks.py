@@ -109,7 +109,7 @@ def _completed_replay(replay: Checkpoint, parent: str) -> CheckpointState:
         provenance = last.provenance
     has_begun = replay.step > record.epochs.first_step
     open_epoch = record.epochs.after(replay.step - 1) if has_begun else None
-    of_callbacks = {
+    of_callbacks: dict[str, object] = {
         "callbacks": {},
         "open_epoch": open_epoch,
         "rows": [(epoch, logs) for epoch, logs in rows if epoch < (open_epoch or 0)],
