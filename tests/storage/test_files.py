@@ -137,7 +137,10 @@ def test_a_store_that_fails_is_tried_again_and_then_exits_1(bucket, monkeypatch)
 
 def test_the_local_folder_of_a_killed_process_is_removed_and_a_live_ones_is_not():
     ours = scratch.new_folder()
-    program = "import os; from controller.support.storage import scratch; print(scratch.new_folder(), flush=True)"
+    program = (
+        "import os; from controller.support.storage import scratch; "
+        "print(scratch.new_folder(), flush=True)"
+    )
     environment = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": tempfile.gettempdir()}
 
     def folder_of(ending):
