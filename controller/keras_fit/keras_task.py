@@ -1,5 +1,6 @@
 """A Task made of a compiled Keras model and its data."""
 
+import copy
 import functools
 import logging
 from collections.abc import Callable, Mapping
@@ -79,6 +80,21 @@ class KerasTask(Task):
         self.call: CallReading | None = None
         self.is_within_fit = False
         self.raw: GivenSplits | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves the loaded data out of a copy or a pickle, which loads its own."""
+        return {**vars(self), "given_splits": None, "data": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.given_splits = functools.cache(self._load)
+        self.data = functools.cache(self._prepare)
+
+    def with_data(self, by_split: dict[str, SplitData]) -> "KerasTask":
+        """Returns a copy of the Task that reads this data, which has been prepared."""
+        task = copy.copy(self)
+        task.data = functools.cache(lambda: by_split)
+        return task
 
     def build_model(self) -> Model:
         model, _, _ = self._given()

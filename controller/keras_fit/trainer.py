@@ -91,7 +91,8 @@ class FitTrainer(TaskTrainer):
 
     _TO_FREEZE = "Set it before you compile, and make a call of fit for each phase."
 
-    can_be_replayed = False
+    can_be_replayed = False  # No config can make its model. `history.run` has that at hand.
+    how_to_blame = "model.history.run.blame()"
     has_trained = False
 
     def __init__(
@@ -149,6 +150,12 @@ class FitTrainer(TaskTrainer):
         else:
             super().restore(checkpoint)
             self._note_end_of_data()
+
+    def snapshot_of_beginning(self) -> Snapshot | None:
+        """Returns the state before a new call's first step, unless no replay could start there."""
+        if not self.begins_anew or self.workers.count > 1 or self._state_check.first_non_finite():
+            return None
+        return self.snapshot()
 
     def snapshot(self, extra: Tensors | None = None) -> Snapshot:
         snapshot = super().snapshot({**self._averages_to_score(), **(extra or {})})
