@@ -3,14 +3,16 @@
 - `training` has `load_experiment` and `train`, which returns a `Run`.
 - `run` has the `Run`, which reads a run directory, and evaluates, exports or replays it.
 - `jobs` has the modes that only the command line offers.
+- `inspections` reads the steps to inspect, and turns the report into a table.
 - `arguments` checks what the caller passed to any of these.
 
 Each call checks what it can, and only then imports its module of `controller.jobs`. That is why
 some imports are inside functions: they load TensorFlow, which takes seconds.
 """
 
+from controller.api.inspections import parse_steps
 from controller.api.jobs import evaluate_continuously, plan, sweep
-from controller.api.run import Run
+from controller.api.run import Run, inspection_report
 from controller.api.training import load_experiment, train
 from controller.config.config_source import ConfigSource
 from controller.jobs.export import formats
@@ -25,7 +27,9 @@ __all__ = [
     "Run",
     "compare",
     "evaluate_continuously",
+    "inspection_report",
     "load_experiment",
+    "parse_steps",
     "plan",
     "status",
     "sweep",

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from controller.api import arguments
+from controller.api import arguments, inspections
 from controller.api.arguments import Choice, Path
 from controller.checkpoints import manifest
 from controller.config import imports, origins, remaking
@@ -18,7 +18,7 @@ from controller.jobs.export import formats
 from controller.records import replays, status, stored_config
 from controller.records.acceptance import Acceptance
 from controller.records.config import config_path
-from controller.records.journal import Journal
+from controller.records.journal import Journal, journal_path
 from controller.records.logs import curves
 from controller.records.logs.metrics import TRAIN_SPLIT, metrics_path
 from controller.support import checks, files, generators
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
     from controller.engine.model.loader import ScoredModel
     from controller.experiment import Experiment
+    from controller.jobs.diff.run_records import GivenRun
     from controller.jobs.replay import Replay
     from controller.jobs.run_history import RunHistory
 
@@ -214,6 +215,34 @@ class Run:
 
             return blame(history, step)
 
+    def inspect(
+        self, first: int | None = None, last: int | None = None, output: Path | None = None
+    ) -> "pd.DataFrame":
+        """Replays steps `first` to `last`, says what is wrong there, and measures each layer.
+
+        With one step it measures that alone, and with none the run's last 20.
+
+        Returns:
+          A row for each step and layer. Its `attrs` hold the `findings`, and `is_healthy`.
+        """
+        report = inspection_report(self, first, last, output)
+        inspections.show_findings(report)
+        return inspections.as_frame(report)
+
+    def diff(self, other: "Run | Path") -> dict[str, Json]:
+        """Returns the `differences` from another run, and the `first_step` and `cause` of them."""
+        if not isinstance(other, Run):
+            other = Run(other)
+        self._require_run()
+        if not files.exists(journal_path(other.model_dir)):
+            raise ConfigError(f"There is no run in {other.model_dir}. Check --other.")
+        with printing_messages():
+            source = self._experiment
+            imports.import_tensorflow(show_logs=getattr(source, "show_tf_logs", False))
+            from controller.jobs.diff.diffing import diff
+
+            return diff(self._as_given(), other._as_given())
+
     def __repr__(self) -> str:
         return f"Run({self.model_dir!r})"
 
@@ -248,6 +277,17 @@ class Run:
             remake = functools.partial(remaking.remake, self.model_dir, source)
             with keras_compat.generator_setting_preserved():
                 yield RunHistory(self.model_dir, remake)
+
+    def _as_given(self) -> "GivenRun":
+        """Returns what `diff` needs to replay this run."""
+        from controller.jobs.diff.run_records import GivenRun
+
+        is_from_config = self._experiment is None or isinstance(self._experiment, ConfigSource)
+        return GivenRun(
+            directory=self.model_dir,
+            open_history=self._run_history,
+            is_portable=is_from_config and type(self) is Run,
+        )
 
     @contextlib.contextmanager
     def _configured(self) -> Iterator["Experiment"]:
@@ -313,3 +353,15 @@ class Run:
             scored = self._load(experiment, wanted, accept_changes)
             exporting.require_free_of_bindings(experiment, scored)
         return scored
+
+
+def inspection_report(
+    run: Run, first: int | None, last: int | None, output: Path | None
+) -> dict[str, Json]:
+    """Returns the report of `--mode=inspect`, from which `Run.inspect` makes its table."""
+    first, last = inspections.checked_steps(first, last)
+    output = arguments.resolved_output(output)
+    with run._run_history() as history:
+        from controller.jobs.inspection.inspecting import inspect
+
+        return inspect(history, first, last, output)

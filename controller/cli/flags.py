@@ -20,16 +20,19 @@ MODES = (
     "status",
     "replay",
     "blame",
+    "inspect",
+    "diff",
     "sweep",
     "compare",
 )
 # The flags that only some modes take.
 _MODES_BY_FLAG = {
-    "json": ["plan", "status", "blame", "compare"],
-    "checkpoint": ["eval", "export", "predict", "replay", "blame"],
+    "json": ["plan", "status", "blame", "inspect", "diff", "compare"],
+    "checkpoint": ["eval", "export", "predict", "replay", "blame", "inspect"],
+    "other": ["diff"],
     "fork_from": list(TRAINING_MODES),
     "export_format": ["export"],
-    "output": ["eval", "export", "predict"],
+    "output": ["eval", "export", "predict", "inspect"],
     "accept_changes": [*TRAINING_MODES, "eval", "export", "predict"],
     "split": ["eval", "predict"],
 }
@@ -91,6 +94,8 @@ def _check(values: flags.FlagValues) -> None:
             raise ConfigError(f"--{name} goes with --mode={' or --mode='.join(modes)}.")
     if mode == "predict" and not values.split:
         raise ConfigError("--mode=predict needs --split, the name to give to build_inputs.")
+    if mode == "diff" and not values.other:
+        raise ConfigError("--mode=diff needs --other, the directory of the run to compare with.")
     checks.choice("--export_format", values.export_format, EXPORT_FORMATS)
 
 
@@ -133,9 +138,11 @@ def _define() -> flags.FlagValues:
         None,
         "For eval, export and predict: best, latest, a step, or best:3 or latest:3 for the mean of "
         "three; for eval also all. By default the best, or the latest if none has a score. "
-        "For replay and blame: any past step. For --fork_from: best, latest or a step.",
+        "For replay and blame: any past step. For inspect: a step, or a range such as 100-150. "
+        "For --fork_from: best, latest or a step.",
         **own,
     )
+    flags.DEFINE_string("other", None, "For diff: the run to compare this one with.", **own)
     flags.DEFINE_string("fork_from", None, "A run to start this one from, at --checkpoint.", **own)
     flags.DEFINE_string(
         "export_format", EXPORT_FORMATS[0], f"For export: {', '.join(EXPORT_FORMATS)}.", **own
@@ -143,8 +150,8 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_string(
         "output",
         None,
-        "For eval and export: where to write, in place of the run directory. For predict: a "
-        ".jsonl, .csv or .parquet file.",
+        "For eval, export and inspect: where to write, in place of the run directory. For "
+        "predict: a .jsonl, .csv or .parquet file.",
         **own,
     )
     flags.DEFINE_string("split", None, "For predict and eval: the split to read.", **own)
@@ -155,6 +162,6 @@ def _define() -> flags.FlagValues:
         **own,
     )
     flags.DEFINE_boolean("version", False, "Print the version, and exit.", **own)
-    flags.DEFINE_boolean("json", False, "For plan, status, blame and compare: print JSON.", **own)
+    flags.DEFINE_boolean("json", False, "For a mode that prints a report: print JSON.", **own)
     flags.DEFINE_boolean("show_tf_logs", False, "Show TensorFlow's own log messages.", **own)
     return values

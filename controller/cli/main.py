@@ -13,8 +13,15 @@ from absl.flags import FlagValues
 
 import controller
 from controller import api
-from controller.cli import blame_report, compare_report, flags, plan_report, status_report
-from controller.display import console
+from controller.cli import (
+    blame_report,
+    compare_report,
+    diff_report,
+    flags,
+    plan_report,
+    status_report,
+)
+from controller.display import console, inspection
 from controller.errors import EpicycleError, Terminated
 from controller.support import files, stopping, text
 from controller.types import Json
@@ -91,6 +98,10 @@ def _run_mode(options: FlagValues) -> int:
         with _keeping_json_clean(options):
             report = api.Run(directory, source).blame(options.checkpoint)
         return _print_report(report, blame_report.render, options)
+    if mode == "inspect":
+        return _inspect(api.Run(directory, source), options)
+    if mode == "diff":
+        return _diff(api.Run(directory, source), options)
     _use_checkpoint(api.Run(directory, source), options)
     return 0
 
@@ -132,6 +143,22 @@ def _use_checkpoint(trained: api.Run, options: FlagValues) -> None:
             output=options.output,
             accept_changes=options.accept_changes,
         )
+
+
+def _inspect(trained: api.Run, options: FlagValues) -> int:
+    first, last = api.parse_steps(options.checkpoint)
+    with _keeping_json_clean(options):
+        report = api.inspection_report(trained, first, last, options.output)
+    return _print_report(report, inspection.render, options)
+
+
+def _diff(trained: api.Run, options: FlagValues) -> int:
+    # Bindings that come with gin files are this run's own. Others, as of moved data, are for both.
+    bindings = [] if options.gin_file else options.gin_bindings
+    source = api.ConfigSource(bindings=bindings, show_tf_logs=options.show_tf_logs)
+    with _keeping_json_clean(options):
+        report = trained.diff(api.Run(options.other, source))
+    return _print_report(report, diff_report.render, options)
 
 
 def _keeping_json_clean(options: FlagValues) -> contextlib.AbstractContextManager[object]:

@@ -184,6 +184,26 @@ def reporting_layer_calls(kinds: Iterable[type], on_call: Callable[..., None]) -
 
 
 @contextlib.contextmanager
+def wrapping_layer_calls(kinds: Iterable[type], around: Method) -> Iterator[None]:
+    """Patches classes of layer, so that each call is `around(layer, call)`.
+
+    `call` takes no arguments, and returns the layer's outputs.
+    """
+
+    def wrapped(method: Method) -> Method:
+        @functools.wraps(method)  # AutoGraph then takes it for Keras's own, and leaves it alone.
+        def call(layer: Layer, *args: object, **kwargs: object) -> Nest:
+            return around(layer, functools.partial(method, layer, *args, **kwargs))
+
+        return call
+
+    with contextlib.ExitStack() as patches:
+        for kind in kinds:
+            patches.enter_context(mock.patch.object(kind, "__call__", wrapped(kind.__call__)))
+        yield
+
+
+@contextlib.contextmanager
 def recording_inputs(model: Model) -> Iterator[list[Nest]]:
     """Yields a list, which gets the first, the other and the named arguments of each call."""
     calls: list[Nest] = []

@@ -121,6 +121,11 @@ def timestamp() -> tf.Tensor:
     return tf.timestamp()
 
 
+def is_traced_for_xla() -> bool:
+    """Returns whether the op that is traced next will be in a function that XLA compiles."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """Returns the user's function with AutoGraph on, to be called from a trace that has it off.
 

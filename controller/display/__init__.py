@@ -4,4 +4,5 @@
 - `progress` shows the step, the pace and the metrics during training, from a thread of its own.
 - `summary` says how a run stands, given the report of `records.status`.
 - `notebook` draws the progress bar and the summary as HTML, for Jupyter.
+- `inspection` renders the report of `--mode=inspect`, as text and with plots.
 """

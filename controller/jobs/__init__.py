@@ -7,6 +7,8 @@
 - `plan` says what training would do.
 - `replay` rebuilds a past step, and `blame` finds where a run went wrong. Both have a `replayer`
   take the steps again, as the `run_history` records them.
+- `inspection` says what each layer was doing at a past step, and `diff` why two runs differ. Both
+  replay too, and look inside a step through `measuring`.
 
 `destination` puts the output of any of them in place. This file imports nothing, so that the API
 can use `tables` and `export.formats` without loading TensorFlow.

@@ -21,11 +21,13 @@ class RunHistory:
       remake: Returns the Experiment that a launch had.
       rows: The training summaries, by step.
       last_step: The furthest step that the run has reached.
+      bookmarks: Checkpoints outside the run, which a replay of it saved for a later one.
     """
 
     def __init__(self, directory: str, remake: Callable[[Start], Experiment]) -> None:
         self.directory = directory
         self.remake = remake
+        self.bookmarks: list[Checkpoint] = []
         self.record = Journal.read(directory)
         self.timeline = Timeline.read(directory, self.record)
         self.rows = {row.step: row for row in curves.read(directory, TRAIN_SPLIT, self.record)}
@@ -53,7 +55,8 @@ class RunHistory:
         """Yields the checkpoints that a replay can begin from, the nearest first."""
         rebuilt = filter(replays.is_proven, replays.standing(self.directory, self.record).values())
         saved, _ = manifest.list_checkpoints(self.directory)
-        for checkpoint in sorted([*saved, *rebuilt], key=lambda checkpoint: -checkpoint.step):
+        candidates = [*saved, *rebuilt, *self.bookmarks]
+        for checkpoint in sorted(candidates, key=lambda checkpoint: -checkpoint.step):
             start = self.timeline.launch_going_on_from(checkpoint.step)
             # A launch that would lose something in a restart can be followed only from its start.
             loses_nothing = not start.inexact or start.step == checkpoint.step

@@ -1,8 +1,9 @@
 """The optimizer as a training step sees it."""
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -29,6 +30,7 @@ class _TraceState:
       is_unscaled_by_step: Whether the step unscales its gradients itself.
       frozen: The ids of the variables that the current trace leaves alone.
       accumulated: The sum of each variable's gradients and the variable, by the variable's id.
+      observer: Is shown the gradients of each update in the current trace.
     """
 
     is_used: bool = False
@@ -36,6 +38,7 @@ class _TraceState:
     is_unscaled_by_step: bool = False
     frozen: Collection[int] = ()
     accumulated: dict[int, tuple[tf.Variable, Variable]] = dataclasses.field(default_factory=dict)
+    observer: Callable[[GradsAndVars], None] | None = None
 
 
 class Updater:
@@ -160,6 +163,18 @@ class Updater:
         vars(view)["apply_gradients"] = function
         return view
 
+    @contextlib.contextmanager
+    def showing_gradients_to(self, observer: Callable[[GradsAndVars], None]) -> Iterator[None]:
+        """Has a step that is traced in the block show each update's gradients to `observer`.
+
+        They are one replica's part of the loss's gradient, before weight decay and clipping.
+        """
+        self._traced.observer = observer
+        try:
+            yield
+        finally:
+            self._traced.observer = None
+
     def apply_accumulated(self) -> None:
         """Applies the gradients that a step's microbatches have added up, and zeroes the sums."""
         accumulated = self._traced.accumulated.values()
@@ -216,6 +231,8 @@ class Updater:
         """Makes one update, from gradients whose sum over the replicas is the whole batch's."""
         if self.loss_scale and self._traced.is_scaled and not self._traced.is_unscaled_by_step:
             pairs = times(1 / self.loss_scale.scale, pairs)
+        if self._traced.observer:
+            self._traced.observer(pairs)
         pairs = self._with_weight_decay(pairs)
         if self._norm:
             self._norm.add([gradient for gradient, _ in pairs])

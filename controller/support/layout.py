@@ -19,6 +19,7 @@ class Name(enum.StrEnum):
     EVALUATOR_CLAIM = "evaluator.json"
     EXPORT = "export"
     FITS = "fits"
+    INSPECTIONS = "inspections"
     JOURNAL = "run.json"
     LATEST_CHECKPOINT = "checkpoint"
     MLFLOW = "mlflow.json"

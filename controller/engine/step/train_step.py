@@ -228,6 +228,11 @@ class TrainStep(abc.ABC):
         self._kept_alive += [usual.variables, while_frozen.variables]
         return Traces(usual, while_frozen)
 
+    def frozen_in(self, step: int) -> Collection[str]:
+        """Returns the keys of the variables that `Solver.freeze` holds still in this step."""
+        unfreeze_at = self._task.solver.unfreeze_at
+        return self._frozen if unfreeze_at is None or step <= unfreeze_at else ()
+
     def lasting_variables(self) -> list[tf.Variable]:
         """Returns those that the step uses and that carry over to the next, in order of use."""
         sums = [total for updater in self.updaters.values() for total in updater.accumulators]
