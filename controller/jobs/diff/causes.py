@@ -31,7 +31,7 @@ class Cause:
         "gradients" or "update", which is the order in which a step has them.
       layer: The path of the first layer in which it shows, in this run.
       distance: The size of the difference there, as a share of the values' size.
-      examples, other_examples: For a batch, each run's names for the rows that differ.
+      examples, other_examples: For a batch, each run's names for the first rows that differ.
     """
 
     kind: str
@@ -50,7 +50,7 @@ def find(this: Snapshot, other: Snapshot) -> Cause:
     dtypes = {output.dtype for output in [*this.outputs, *other.outputs]}
     tolerance = closeness.tolerance_of(dtypes)
     causes = itertools.chain(
-        _of_batch(this.record, other.record),
+        _of_batch(this, other),
         _of_draws(this.record, other.record),
         _of_rates(this.record, other.record),
         _of_outputs(this, other, tolerance),
@@ -94,8 +94,12 @@ def _of_weights(this: Snapshot, other: Snapshot) -> Cause:
     return _first_real(causes) or causes[0]
 
 
-def _of_batch(this: StepRecord, other: StepRecord) -> Iterator[Cause]:
-    if difference := batch_rows.compare(this, other):
+def _of_batch(this: Snapshot, other: Snapshot) -> Iterator[Cause]:
+    assert this.record and other.record
+    difference = batch_rows.compare(
+        this.record.batch, other.record.batch, names=this.examples, other_names=other.examples
+    )
+    if difference:
         yield Cause(
             kind="batch",
             message=f"The batch differs. {difference.message}",

@@ -98,9 +98,14 @@ class Search:
                 self.same_through = max(followed.digests)
                 return None
             step = followed.snapshot.step
-            again = self._pass(
-                leader, dataclasses.replace(ask_leader, last=step, rival=followed.digests)
+            record = followed.snapshot.record
+            ask_again = dataclasses.replace(
+                ask_leader,
+                last=step,
+                rival=followed.digests,
+                rival_batch=record.batch if record else None,
             )
+            again = self._pass(leader, ask_again)
         if again is None:
             return None
         if again.snapshot is None or again.digests.get(step) != led.digests[step]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from controller.checkpoints import manifest
 from controller.errors import EpicycleError
+from controller.jobs.diff import batch_rows
 from controller.jobs.diff.run_records import GivenRun
 from controller.jobs.measuring.meter import StepMeter
 from controller.jobs.measuring.record import LayerInfo, Output, StepRecord
@@ -24,6 +25,7 @@ class Request:
       last: The step to end at.
       rival: The other run's digests by step. The pass ends at the first that is not its own, and
         measures that step. With None it only collects digests.
+      rival_batch: The other run's batch in the step that will be measured, if that is known.
       bookmarks: A folder in which to save step `first`, and from which to begin if that is there.
     """
 
@@ -31,6 +33,7 @@ class Request:
     first: int
     last: int
     rival: Mapping[int, int] | None = None
+    rival_batch: Mapping[str, np.ndarray] | None = None
     bookmarks: str | None = None
 
 
@@ -41,6 +44,7 @@ class Snapshot:
     Attributes:
       record: The step, unless the weights differ before any step of the stretch.
       outputs: What each layer gave in that step.
+      examples: By row, the names of the batch's examples, or of some if it is large.
     """
 
     step: int
@@ -48,6 +52,7 @@ class Snapshot:
     weights: Mapping[str, np.ndarray]
     record: StepRecord | None = None
     outputs: Sequence[Output] = ()
+    examples: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,17 +127,23 @@ def _step_through(
         step = replayer.step
         digests[step] = meter.digest()
         if request.rival is not None and request.rival[step] != digests[step]:
-            return digests, _snapshot(meter, step, was_taken=step > request.first)
+            return digests, _snapshot(meter, step, request)
         if step >= request.last or meter.has_diverged:
             return digests, None
         meter.take_step()
 
 
-def _snapshot(meter: StepMeter, step: int, *, was_taken: bool) -> Snapshot:
-    if not was_taken:
+def _snapshot(meter: StepMeter, step: int, request: Request) -> Snapshot:
+    if step == request.first:
         return Snapshot(step=step, layers=meter.layers(), weights=meter.weights())
     outputs: list[Output] = []
     record = meter.measure(outputs.append)
+    rows = batch_rows.worth_naming(record.batch, request.rival_batch)
     return Snapshot(
-        step=step, layers=record.layers, weights=record.after, record=record, outputs=outputs
+        step=step,
+        layers=record.layers,
+        weights=record.after,
+        record=record,
+        outputs=outputs,
+        examples=meter.name_examples(rows),
     )

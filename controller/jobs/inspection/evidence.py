@@ -62,7 +62,9 @@ class LayerEvidence:
         if matrices := [gradient for gradient in gradients if gradient.ndim >= 2]:
             self.has_matrix = True
             columns = matrices[0].reshape(-1, matrices[0].shape[-1])
-            self.has_learned = figures.either(self.has_learned, np.count_nonzero(columns, axis=0) > 0)
+            self.has_learned = figures.either(
+                self.has_learned, np.count_nonzero(columns, axis=0) > 0
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ _MANY_STEPS = 10  # The median of this many steps is no chance.
 # A layer moves too fast if both its update's ratio and its mean change a weight pass one of these.
 # The ratio alone is high for any layer that begins near zero.
 _TOO_FAST_ONCE = [(0.5, 0.02), (0.02, 0.3)]
-_TOO_FAST_THROUGHOUT = [(0.1, 0.02), (0.01, 0.1)]
+_TOO_FAST_THROUGHOUT = [(0.2, 0.02), (0.01, 0.1)]
 _OVERSHOOT = 1.5  # An update that multiplies its own batch's loss by this has gone too far.
 _OVERSHOOT_ONCE = 3.0
 _TOO_SLOW_RATIO = 1e-5

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +20,6 @@ from controller.jobs.measuring.gradients import GradientTap
 from controller.jobs.measuring.outputs import OutputTap
 from controller.jobs.measuring.record import LayerInfo, OnOutput, Rate, StepRecord
 from controller.jobs.replayer import Replayer
-from controller.solver import steps
 from controller.support import generators, messages
 from controller.types import Batch, Optimizer
 
@@ -61,6 +60,12 @@ class StepMeter:
           on_output: Is given each output of a layer, since they may not all fit in memory at once.
         """
         return self._current().measure(self._before, on_output, has_diverged=self.has_diverged)
+
+    def name_examples(self, rows: Iterable[int]) -> dict[int, str]:
+        """Returns the name of the example in each of these rows of the last step's batch."""
+        suspect = self._current().batch_of(self._replayer.step)
+        name_of = suspect.name_of_row or "row {} of the batch".format
+        return {row: name_of(row) for row in rows}
 
     def weights(self) -> dict[str, np.ndarray]:
         """Returns the floating-point weights as they are now, by key."""
@@ -111,6 +116,8 @@ class _Rehearser:
         by_id = {id(layer): self.layers[path] for path, layer in state.parts.layers.items()}
         self._outputs = OutputTap(by_id, is_eager=trainer.is_eager)
         self._gradients = GradientTap(self._step, weights)
+        # A `tf.function` within the step would otherwise reuse its trace without the taps.
+        self._own_traces = draws_private.with_traces_of_its_own()
         self._traces: Traces | None = None
         self._peaks: dict[int, float] = {}
 
@@ -124,7 +131,7 @@ class _Rehearser:
     def measure(self, before: _Values, on_output: OnOutput, *, has_diverged: bool) -> StepRecord:
         """Measures the trainer's last step, which began from the state `before`."""
         step = int(self.trainer.step)
-        suspect = self._batch_of(step)
+        suspect = self.batch_of(step)
         after = self.read_state()
         rehearsal = self._rehearse(step, suspect.batch, before, on_output)
         has_failed = has_diverged or bool(self.trainer.bad_steps)
@@ -137,7 +144,6 @@ class _Rehearser:
         return StepRecord(
             step=step,
             batch=batches.as_arrays(suspect.batch),
-            examples=_names_of_examples(suspect),
             draws=self._draws_used(before, after),
             rates=rehearsal.rates,
             layers=_in_order_of_calls(self.layers, called),
@@ -152,7 +158,7 @@ class _Rehearser:
             has_failed=has_failed,
         )
 
-    def _batch_of(self, step: int) -> Suspect:
+    def batch_of(self, step: int) -> Suspect:
         suspect = next(self.trainer.reader.suspects(step), None)
         if suspect is None:
             raise RunError(f"The batch of step {step:,} could not be read again.")
@@ -195,14 +201,13 @@ class _Rehearser:
         if self.trainer.is_eager:
             return Traces(self._step.function, self._step.while_frozen)
         if self._traces is None:
-            # A `tf.function` within the step would otherwise reuse its trace without the taps.
-            with self._tapped(), draws_private.with_traces_of_its_own():
+            with self._tapped():
                 self._traces = self._step.traced()
         return self._traces
 
     @contextlib.contextmanager
     def _tapped(self) -> Iterator[None]:
-        with self._outputs.attached(), self._gradients.attached():
+        with self._outputs.attached(), self._gradients.attached(), self._own_traces:
             yield
 
     def _assign(self, state: _Values) -> None:
@@ -241,12 +246,6 @@ def _is_random(key: str, variable: tf.Variable) -> bool:
     """Returns whether a variable is the state of a random generator, which is a few integers."""
     is_vector = variable.dtype.is_integer and variable.shape.rank == 1
     return is_vector and (key == "draws" or key.endswith("/state") or key.startswith("other/"))
-
-
-def _names_of_examples(suspect: Suspect) -> list[str] | None:
-    if suspect.name_of_row is None:
-        return None
-    return [suspect.name_of_row(row) for row in range(int(steps.count_examples(suspect.batch)))]
 
 
 def _in_order_of_calls(

@@ -81,7 +81,6 @@ class StepRecord:
 
     Attributes:
       batch: Each tensor of the batch, by a name such as "features" or "labels".
-      examples: The name of each row's example, if the reader knows them.
       draws: The state that each random generator had, of those that the step drew from.
       layers: Those that were called, in the order in which they returned, and then the rest.
       heads: The paths of the layers that give a model's final outputs.
@@ -95,7 +94,6 @@ class StepRecord:
 
     step: int
     batch: Mapping[str, np.ndarray]
-    examples: Sequence[str] | None
     draws: Mapping[str, np.ndarray]
     rates: Sequence[Rate]
     layers: Sequence[LayerInfo]
