@@ -161,10 +161,14 @@ def _of_outputs(this: Snapshot, other: Snapshot, tolerance: float) -> Iterator[C
         if not distance:
             continue
         cause = _in_layer("outputs", "The outputs", layer, distance, tolerance)
-        if layer.kind != match.kind:
-            message = f"{cause.message} The other run has {match.label} in its place."
-            cause = dataclasses.replace(cause, message=message)
-        yield cause
+        if layer.kind == match.kind:
+            yield cause
+            continue
+        message = (
+            f"The outputs differ first where this run computes {layer.label}, and the other "
+            f"computes {match.label}."
+        )
+        yield dataclasses.replace(cause, message=message)
 
 
 def _by_layer(outputs: Sequence[Output]) -> dict[str, list[np.ndarray]]:

@@ -1,4 +1,4 @@
-"""`--mode=diff`: the cause and the first step of each planted difference, and how far it replays."""
+"""`--mode=diff`: the cause and the first step of each difference, and how far it replays."""
 
 import shutil
 from pathlib import Path
@@ -63,7 +63,9 @@ def test_it_names_one_edited_row(trained, launch):
     out = launch(mode="diff", gin_file=None, other="other").out
     assert f"The labels differ in 1 example (example {EDITED_ROW})." in out
     assert "the labels of the 'train' split" in out
-    assert "The weights part at step 7." in out  # That is where `blame` finds the row, too.
+    assert "The weights part at step 7." in out
+    blamed = report(launch, "blame", checkpoint=7)["examples"]  # It lists that step's batch.
+    assert f"example {EDITED_ROW}" in [each["name"] for each in blamed]
 
 
 def test_another_thread_count_is_rounding(launch, spawn):

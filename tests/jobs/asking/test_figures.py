@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import controller
+from controller.jobs.measuring import outputs
 from tests.toy import LIBRARIES
 
 RATE, SLOW_RATE = 0.1, 0.02
@@ -69,8 +70,8 @@ class Referenced(controller.Task):
     def build_optimizer(self, model):
         return self.k.optimizers.SGD(RATE)
 
-    def build_losses(self, labels, outputs):
-        return (outputs - labels) ** 2
+    def build_losses(self, labels, predictions):
+        return (predictions - labels) ** 2
 
 
 def with_two_optimizers(k):
@@ -168,3 +169,16 @@ def test_the_figures_of_a_models_own_step_with_two_optimizers(library):
     task = controller.KerasTask(lambda: with_two_optimizers(k), data)
     experiment = controller.Experiment(task=task, train_steps=3, batch_size=16)
     assert_as_expected(experiment, plain_network(k, has_batch_norm=True), head_rate=SLOW_RATE)
+
+
+def test_nothing_is_sent_from_a_function_that_xla_compiles():
+    received = []
+
+    def double(values):
+        outputs.send(received.append, values)
+        return 2 * values
+
+    assert tf.function(double, jit_compile=True)(tf.ones([])) == 2
+    assert received == []
+    assert tf.function(double)(tf.ones([])) == 2
+    assert received == [1]
