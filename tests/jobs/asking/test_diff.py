@@ -88,17 +88,18 @@ def test_another_thread_count_is_rounding(launch, spawn):
 def test_long_runs_are_replayed_only_from_their_nearest_checkpoints(launch):
     cadences = (
         "Experiment.train_steps = 100_000",
-        "SummaryHook.every_steps = 100",
-        "CheckpointHook.every_steps = 33_000",
+        "SummaryHook.at_steps = 99_100",
+        "SummaryHook.every_steps = 1000",
+        "CheckpointHook.every_steps = 49_000",
         "CheckpointHook.max_to_keep = None",
     )
     tiny = questioned(*cadences, "Experiment.jit_compile = True", depth=0)
     launch(*tiny)
-    launch(*tiny, *halving_at(99_250), model_dir="other")
+    launch(*tiny, *halving_at(99_020), model_dir="other")
     found = controller.Run("run").diff("other")
-    assert (found["first_step"], found["cause"]["kind"]) == (99_251, "rate")
+    assert (found["first_step"], found["cause"]["kind"]) == (99_021, "rate")
     stretches = [(each["first"], each["last"]) for each in found["replayed"]]
-    assert stretches == [(99_000, 99_300), (99_000, 99_300), (99_200, 99_251)]
+    assert stretches == [(98_000, 99_100), (98_000, 99_100), (99_000, 99_021)]
 
 
 def test_runs_with_the_same_digests_are_not_replayed(trained, launch):
