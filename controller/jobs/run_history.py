@@ -18,10 +18,10 @@ class RunHistory:
     """The records of a run that can be replayed. Making one refuses any other run.
 
     Attributes:
+      bookmarks: Checkpoints outside the run, which a replay of it saved for a later one.
       remake: Returns the Experiment that a launch had.
       rows: The training summaries, by step.
       last_step: The furthest step that the run has reached.
-      bookmarks: Checkpoints outside the run, which a replay of it saved for a later one.
     """
 
     def __init__(self, directory: str, remake: Callable[[Start], Experiment]) -> None:

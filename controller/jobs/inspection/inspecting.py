@@ -65,7 +65,8 @@ def _steps_to_measure(history: RunHistory, first: int | None, last: int | None) 
         last = history.last_step
         first = max(last - _DEFAULT_STEPS + 1, 1)
     given = [step for step in (first, last) if step is not None]
-    history.require_reached(given[-1])
+    for step in reversed(given):
+        history.require_reached(step)
     count = min(given[-1] - given[0] + 1, _MAX_STEPS_MEASURED)
     return [round(step) for step in np.linspace(given[0], given[-1], count).tolist()]
 
