@@ -78,8 +78,8 @@ def _replay(history: RunHistory, steps: list[int], events: Board) -> tuple[Evide
     with replaying(history, not_after=steps[0] - 1, end=proof_step or steps[-1]) as replayer:
         meter = StepMeter(replayer)
         for step in steps:
-            # Steps are taken singly near a divergence, since a loop would leave it elsewhere.
-            if not history.record.has_diverged or history.next_digest_step(step - 1):
+            # After its last digest the run may have diverged, and only single steps stop there.
+            if history.next_digest_step(step - 1):
                 replayer.advance(step - 1)
             elif earlier := [at for at in history.rows if at < step]:
                 replayer.advance(max(earlier))

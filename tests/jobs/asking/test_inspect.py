@@ -106,7 +106,11 @@ def test_a_layers_name_is_escaped():
     figures = dict.fromkeys(["weight_norm", "gradient_norm", "update_norm", "update_ratio"], 0.1)
     figures |= dict.fromkeys(["output_rms", "zero_share", "saturated_share", "non_finite_share"], 0)
     made_up = {
-        "first": 1, "last": 1, "steps_measured": 1, "is_proven": False, "tensorboard": "x",
+        "first": 1,
+        "last": 1,
+        "steps_measured": 1,
+        "is_proven": False,
+        "tensorboard": "x",
         "findings": [{"message": f"No gradient reaches {name}."}],
         "figures": [{"step": 1, "layer": "model", "name": name, **figures}],
     }
