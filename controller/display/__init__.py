@@ -5,4 +5,5 @@
 - `summary` says how a run stands, given the report of `records.status`.
 - `tuning` shows what `tune` has found, with its plot.
 - `notebook` draws the progress bar and the summary as HTML, for Jupyter.
+- `inspection` renders the report of `--mode=inspect`, as text and with plots.
 """
