@@ -176,13 +176,15 @@ class Matcher:
         finished = [call for call in self.calls if call.is_finished]
         if self.script.returned or not finished:
             return
-        weights = ModelParts(self.given.model, self.given.task).model_weights()
+        parts = ModelParts(self.given.model, self.given.task)
+        weights = parts.model_weights()
         saved = finished[-1].verified_reader()
         has_saved_weights = all(
             key in saved.shapes and np.array_equal(saved.read(key), variable)
             for key, variable in weights.items()
         )
-        if weights and has_saved_weights:
+        # A model that is not built yet may hold only a frozen base, which no training changes.
+        if has_saved_weights and _has_trainable_weights(parts):
             self.script.note_return(finished[-1], self.given)
 
     def _settle_last_try(self) -> None:
@@ -302,6 +304,12 @@ class Matcher:
     def _has_same_length(self, call: SavedCall) -> bool:
         stops_alike = call.record.has_stopped_early and self.given.epochs >= call.epochs_begun
         return stops_alike or self.given.epochs == call.record.last_epoch
+
+
+def _has_trainable_weights(parts: ModelParts) -> bool:
+    """Returns whether any layer that has been built has a weight that training would change."""
+    built = (layer for layer in parts.layers.values() if layer.built)
+    return any(layer.trainable_weights for layer in built)
 
 
 def _is_more_patient(now: Provenance, then: Provenance, changes: Changes) -> bool:
