@@ -18,6 +18,7 @@ from controller.compat import graphs, tf_private
 from controller.data import rows
 from controller.fingerprints import digests, held_data, python_code
 from controller.fingerprints.digests import of_parts
+from controller.fingerprints.input_forms import InputForms
 from controller.types import ConcreteFunction
 
 _Node: TypeAlias = tf.compat.v1.NodeDef
@@ -83,7 +84,10 @@ def describe(
         for key, variable in variables.items()
         for copy in tf_private.copies_of(variable)
     }
-    arguments = {tensor.op.name: f"input {place}" for place, tensor in enumerate(graph.inputs)}
+    arguments = {
+        tensor.op.name: interpreter.forms.add_input(f"input {place}", tensor.shape)
+        for place, tensor in enumerate(graph.inputs)
+    }
     for captured, placeholder in graph.captures:
         arguments[placeholder.op.name] = interpreter.capture(captured, keys.get(id(captured)))
     before = dict(interpreter.state)
@@ -112,6 +116,7 @@ class _Interpreter:
     Attributes:
       resources: The variables and tables that the function captures, each under a handle of ours.
       state: By handle, the digest of what each holds now.
+      forms: Follows the function's inputs through casts and reshapes.
     """
 
     def __init__(self, graph: tf.Graph, skips_gradients: bool) -> None:
@@ -119,6 +124,7 @@ class _Interpreter:
         self.nodes = definition.node
         self.resources: dict[str, tf.Tensor] = {}
         self.state: dict[str, str] = {}
+        self.forms = InputForms()
         self.limits: set[tuple[str, ...]] = set()
         self.readings: list[python_code.Reading] = []
         self.folders: list[str] = []
@@ -216,6 +222,8 @@ class _Interpreter:
             return self.state.get(operands[0], operands[0])
         if op == "Cast" and node.attr["SrcT"] == node.attr["DstT"]:
             return operands
+        if reformed := self.forms.result_of(node, operands):
+            return [reformed]
 
         self._note_limit(op, operands)
         op, operands = self._in_usual_form(op, operands)
@@ -231,6 +239,7 @@ class _Interpreter:
         result = of_parts(op, [] if op == "AddN" else self._attributes(node), values)
         if _any_from_gradient(values):
             result = f"{_GRADIENT}, {result}"
+        self.forms.note_result(result, op, operands)
         if op == "Sub":
             self._differences[result] = operands
         if op == "AddN" and len(operands) <= _MAX_TERMS:
@@ -325,6 +334,7 @@ class _Interpreter:
                 self.folders.append(text)
             return of_parts(held_data.describe_path(text))
         digest = digests.of_constant(array)
+        self.forms.note_constant(digest, array)
         if array.dtype.kind == "f":
             if np.abs(array).max(initial=0) < _NEARLY_ZERO:
                 self._nearly_zero.add(digest)

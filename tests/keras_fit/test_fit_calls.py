@@ -6,6 +6,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 import tf_keras
@@ -221,6 +222,30 @@ def test_a_script_with_no_seed_is_no_change():
         return by_us(model, sequence(keras), validation_data=HELD_OUT).history
 
     assert train() == train()
+
+
+@BOTH
+def test_an_unbuilt_model_with_a_frozen_base_is_not_taken_for_one_that_was_loaded(k):
+    def train():
+        forget_this_process()
+        k.utils.set_random_seed(1)
+        base = k.layers.Dense(2, trainable=False)
+        base.build((None, 4))
+        model = k.Sequential([base, k.layers.Dense(3, "softmax")])
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        return by_us(model, X, Y).run.step
+
+    assert train() == train()
+
+
+@BOTH
+def test_labels_in_a_series_or_in_another_type_of_integer_are_no_edit(k):
+    def train(labels):
+        forget_this_process()
+        model = network(k, metrics=["accuracy"])
+        return by_us(model, X, labels, class_weight={0: 1, 1: 2, 2: 1}).history
+
+    assert train(Y) == train(pd.Series(Y, dtype="int32"))
 
 
 def train_on_a_split(seed, scale=1.0, validates=True, epochs=2):
