@@ -34,7 +34,7 @@ import tensorflow as tf
 from controller.compat import keras_compat, tf_private
 from controller.compat.variables import LAYERS, METRICS, OPTIMIZERS
 from controller.data import rows
-from controller.fingerprints import attributes, bytecode, digests, held_data, members
+from controller.fingerprints import attributes, bytecode, digests, held_data, members, table_columns
 from controller.fingerprints.bytecode import Instruction
 from controller.fingerprints.members import UNKNOWN, is_the_users
 from controller.fingerprints.outer_variables import OuterVariable, ScriptVariable, SharedAttribute
@@ -100,6 +100,7 @@ def read(value: object, *, reads_files: bool = False) -> Reading:
     """
     reader = CodeReader(reads_files)
     reader.found.text = reader.describe(value, depth=0)
+    reader.add_named_columns()
     return reader.found
 
 
@@ -133,6 +134,8 @@ class CodeReader:
         self._seen: dict[tuple[int, int], object] = {}
         self._numbers_of_attributes: dict[str, int] = {}  # In the order of their first use.
         self._cells: dict[tuple[str, int], types.CellType] = {}  # By name, and id of the value.
+        # By id, each table that is read by the names of its columns, and those names.
+        self._tables: dict[int, tuple[pd.DataFrame, set[str]]] = {}
 
     def describe(self, value: object, depth: int) -> str:
         """Returns text that stands for any value. It never raises."""
@@ -156,6 +159,13 @@ class CodeReader:
                 if bytecode.instructions_of(method.__code__, method.__globals__):
                     texts.append((name, self._describe_function(method, owner, depth)))
         return repr(texts)
+
+    def add_named_columns(self) -> None:
+        """Adds to the arrays found the columns of each table that the code reads only by name."""
+        for table, names in self._tables.values():
+            if self._is_new(table):  # Otherwise some code uses all of it.
+                # The code may assign another of its strings to the variable that holds a name.
+                self.found.arrays += table_columns.arrays_of(table, names | self.found.texts)
 
     def _describe_value(self, value: object, depth: int) -> str:
         """Describes plain values, data and containers, and passes other objects on."""
@@ -329,6 +339,16 @@ class CodeReader:
                 self.found.called.add(f"model.{lookup.argument}")
         changed_attributes = bytecode.changed_attributes(instructions)
         numbers_of_locals: dict[str, int] = {}
+
+        def value_at(start: int) -> tuple[object, int]:
+            load = instructions[start]
+            is_assigned = Instruction("STORE_FAST", load.argument, -1) in instructions
+            value = (globals_ if load.is_global else known).get(load.argument, UNKNOWN)
+            if value is UNKNOWN or is_assigned or load.argument in state:
+                return UNKNOWN, start + 1
+            passed, end = members.follow(value, instructions, start + 1, self._attribute)
+            return passed[-1], end
+
         tokens = []
         place = 0
         while place < len(instructions):
@@ -350,7 +370,7 @@ class CodeReader:
                 self._note_outer_state(value, instructions[place - 1 :], globals_)
             if value is not UNKNOWN and name not in state:
                 start = place
-                token, place = self._describe_use(value, instructions, place, depth)
+                token, place = self._describe_use(value, instructions, place, value_at, depth)
                 token += self._number_state(instructions[start:place], changed_attributes)
             elif instruction.is_global and name not in state:
                 token = name  # It is a builtin.
@@ -385,7 +405,12 @@ class CodeReader:
         return f"{instruction.op} {argument}"
 
     def _describe_use(
-        self, value: object, instructions: Sequence[Instruction], start: int, depth: int
+        self,
+        value: object,
+        instructions: Sequence[Instruction],
+        start: int,
+        value_at: table_columns.ValueAt,
+        depth: int,
     ) -> tuple[str, int]:
         """Describes what the code does with a value that it has loaded. Returns where that ends."""
         passed, place = members.follow(value, instructions, start, self._attribute)
@@ -411,6 +436,12 @@ class CodeReader:
             return "an assignment", place + 1
         if isinstance(value, METRICS) and ops and instructions[place].is_lookup:
             return f"{type(value).__name__}.{instructions[place].argument}", place + 1
+        if isinstance(value, pd.DataFrame) and value.columns.nlevels == 1 and self._reads_files:
+            finder = table_columns.ColumnFinder(value, instructions, value_at)
+            if finder.follow_load(start - 1, place):
+                _, names = self._tables.setdefault(id(value), (value, set()))
+                names |= finder.names
+                return "a table" if finder.names else f"{len(value)} rows", place
         return self.describe(value, depth + 1), place
 
     def _number_state(self, followed: Sequence[Instruction], changed: Collection[str]) -> str:
