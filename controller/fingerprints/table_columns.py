@@ -127,7 +127,7 @@ class ColumnFinder:
         names = list(key) if isinstance(key, list | tuple | pd.Index) else [key]
         if not all(isinstance(name, str) and name in self.table.columns for name in names):
             return False
-        self.names.update(names)
+        self.names.update(map(str, names))
         return bool(names)
 
     def _value_of(self, start: int, stop: int) -> object:

@@ -30,9 +30,10 @@ _REORDERED = (
     f"The {TRAIN_SPLIT!r} data is in another order. The values that the model begins with have "
     "changed too, as they do if they are computed from that data."
 )
-_OWN_KERNELS = (
-    " The script has given a kernel other values. If it draws those at random, set a seed with "
-    "keras.utils.set_random_seed."
+_NO_SEED = (
+    " The script has given the model other values than last time. If it draws them at random, or "
+    "pretrains with Model.fit, a run cannot tell that from an edit. Set a seed with "
+    "keras.utils.set_random_seed, or pretrain with controller.fit."
 )
 _MAX_ARGUMENTS_SHOWN = 8
 _ROUNDING = 1e-6
@@ -71,9 +72,9 @@ class InitialWeights:
 
     def has_same_fixed_part(self, other: "InitialWeights") -> bool:
         """Returns whether the weights that no seed decides are the same, to rounding."""
-        return _are_close(self.fixed_sums, other.fixed_sums) and self.has_same_kernels(other)
+        return _are_close(self.fixed_sums, other.fixed_sums) and self._has_same_kernels(other)
 
-    def has_same_kernels(self, other: "InitialWeights") -> bool:
+    def _has_same_kernels(self, other: "InitialWeights") -> bool:
         """Returns whether each kernel is the same, or differs only in what was drawn for it."""
         # One that was never trained has the draws of an earlier launch, once a call has loaded it.
         keys = self.kernels.keys() & other.kernels.keys()
@@ -148,8 +149,8 @@ class Provenance:
             may_follow_data = ours.initializers == theirs.initializers
             is_reordered = may_follow_data and self.is_reordered_since(earlier)
             changes[INITIAL_WEIGHTS] = _REORDERED if is_reordered else _SENTENCES[INITIAL_WEIGHTS]
-            if ours.seeds != theirs.seeds and not ours.has_same_kernels(theirs):
-                changes[INITIAL_WEIGHTS] += _OWN_KERNELS
+            if ours.seeds != theirs.seeds and not ours.has_same_fixed_part(theirs):
+                changes[INITIAL_WEIGHTS] += _NO_SEED
         if not is_comparable:
             changes |= _differing(earlier.arguments, self.arguments)
         return changes

@@ -9,4 +9,5 @@
 - `leftovers` refuses a load that would lose the value of a renamed variable.
 - `probe` records the model's outputs for inputs from `made_up`, and checks them at each load.
 - `computations` and `initial_weights` give the digests by which a later launch notices an edit.
+  `initial_kernels`, `recent_seeds` and `numpy_draws` leave out what a script drew with no seed.
 """

@@ -1,6 +1,5 @@
 """Describes the weights that a model begins with."""
 
-import collections
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,13 +10,13 @@ import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private, tf_private
 from controller.compat.variables import handles_of
+from controller.engine.model import initial_kernels, numpy_draws
 from controller.engine.model.training_state import TrainingState
 from controller.engine.parts import ModelParts
 from controller.fingerprints import arguments, digests
 from controller.records.provenance import InitialWeights
 from controller.support.generators import MAX_TYPED_SEED
 
-_VALUES_READ = 64  # Of each variable.
 _CONSTANT_INITIALIZERS = ("Zeros", "Ones", "Constant")
 # These are the variables whose initializers are not named `<variable>_initializer`.
 _OTHER_NAMES = {
@@ -25,7 +24,6 @@ _OTHER_NAMES = {
     "pointwise": ("pointwise_kernel",),
     "recurrent": ("recurrent_kernel",),
 }
-_ROUNDING = 1e-5
 
 _first_values: dict[int, str] = {}  # By the id of each variable's handle, while that is alive.
 
@@ -46,8 +44,8 @@ def describe(parts: ModelParts) -> InitialWeights:
     return InitialWeights(
         initializers=digests.of_parts(kinds, list(_typed_seeds(parts))),
         seeds=digests.of_parts(seeds) if any(seeds) else None,
-        fixed_sums=_sums(fixed),
-        random_sums=_sums(random),
+        fixed_sums=_sums(map(numpy_draws.without_chance, _read(fixed))),
+        random_sums=_sums(_read(random)),
         kernels=_describe_kernels(parts),
     )
 
@@ -129,59 +127,29 @@ def _initialized(parts: ModelParts) -> Iterator[tuple[str, tf.Variable, Any]]:
 
 
 def _describe_kernels(parts: ModelParts) -> dict[str, list[list[float]]]:
-    """Returns two sets of sums for each kernel: of its values, and of what the script gave it.
-
-    An initializer keeps the seed that it drew, so drawing again shows which values are its own.
-    """
-    samples = {}
-    draws_by_size = collections.defaultdict(list)
+    """Returns two sets of sums for each kernel: of its values, and of what the script gave it."""
+    kernels = {}
     for key, variable, initializer in _initialized(parts):
         seed = keras_private.seed_of_initializer(initializer)
         # In half precision, rounding would hide that an EinsumDense has scaled its draw.
         is_precise = variable.dtype in (tf.float32, tf.float64)
         is_a_kernel = variable.shape.rank > 1 and 0 not in variable.shape
-        if seed is None or not (keras_compat.is_stock(initializer) and is_a_kernel and is_precise):
-            continue
-        # tf_keras warns if an initializer with no seed is called twice.
-        twin = type(initializer).from_config(initializer.get_config() | {"seed": seed})
-        draw = _sample(twin(tuple(variable.shape), dtype=variable.dtype.name)).astype(np.float64)
-        values = _sample(tf_private.copies_of(variable)[0].read_value()).astype(np.float64)
-        samples[key] = values, draw
-        draws_by_size[len(draw)].append(draw)
-    return {
-        key: [_sums_of(values), _sums_of(_without_chance(values, own, draws_by_size[len(own)]))]
-        for key, (values, own) in samples.items()
-    }
+        if seed is not None and keras_compat.is_stock(initializer) and is_a_kernel and is_precise:
+            first_copy = tf_private.copies_of(variable)[0]
+            kernels[key] = initial_kernels.Kernel(first_copy, initializer, seed)
+    given = initial_kernels.without_chance(kernels)
+    return {key: [_sums_of(kernel.values), _sums_of(given[key])] for key, kernel in kernels.items()}
 
 
-def _without_chance(values: np.ndarray, own: np.ndarray, draws: list[np.ndarray]) -> np.ndarray:
-    """Returns the values, with a factor in the place of each that is a multiple of a draw.
-
-    Args:
-      own: What the kernel's initializer drew. The script may have replaced a part of that.
-      draws: What the model's initializers drew. The script may have copied or scaled one.
-    """
-    rows = np.stack([own, *draws])
-    factors = (rows @ values) / np.maximum(np.square(rows).sum(axis=1), np.finfo(float).tiny)
-    errors = np.abs(values - factors[:, None] * rows).max(axis=1)
-    fits = errors <= _ROUNDING * np.abs(values).max()
-    if fits.any():
-        return np.full_like(values, factors[fits.argmax()])
-    return np.where(np.isclose(values, own, rtol=_ROUNDING, atol=0), 1, values)
-
-
-def _sample(values: np.ndarray | tf.Tensor) -> np.ndarray:
-    """Returns about `_VALUES_READ` of the values, evenly spaced."""
-    flat = np.ravel(values)
-    stride = (len(flat) // _VALUES_READ) | 1  # It is odd, so that it does not stay on one column.
-    return flat[::stride]
-
-
-def _sums(variables: Iterable[tf.Variable]) -> list[float]:
-    """Returns two weighted sums of a sample of the values, which tell them from others."""
+def _read(variables: Iterable[tf.Variable]) -> Iterable[tf.Tensor]:
     first_copies = [tf_private.copies_of(variable)[0] for variable in variables]
     read = tf_private.reader_of(first_copies)
-    samples = [_sample(value) for value in read()]
+    return read()
+
+
+def _sums(arrays: Iterable[np.ndarray | tf.Tensor]) -> list[float]:
+    """Returns two weighted sums of a sample of the values, which tell them from others."""
+    samples = [initial_kernels.sample(array) for array in arrays]
     return _sums_of(np.concatenate([[], *samples], dtype=np.float64))
 
 

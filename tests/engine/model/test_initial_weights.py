@@ -1,11 +1,13 @@
 """What a run records of the model that it begins with."""
 
+import random
+
 import keras
 import numpy as np
 import pytest
 import tf_keras
 
-from controller.engine.model import initial_weights
+from controller.engine.model import initial_weights, numpy_draws, recent_seeds
 from controller.engine.parts import ModelParts
 from tests import toy
 
@@ -80,3 +82,44 @@ def test_a_kernel_counts_if_its_initializer_holds_it():
         return initial_weights.describe(ModelParts(keras.Sequential(layers), toy.Toy()))
 
     assert described(1.0).matches(described(1.0)) and not described(1.0).matches(described(2.0))
+
+
+def small_model(library=keras):
+    stock = library.layers
+    layers = [library.Input((3,)), stock.Embedding(9, 4), stock.SimpleRNN(4), stock.Dense(2)]
+    return library.Sequential(layers)
+
+
+def description_of(model):
+    return initial_weights.describe(ModelParts(model, toy.Toy()))
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_the_weights_of_another_untrained_model_are_chance(library):
+    model = small_model(library)
+    model.set_weights(small_model(library).get_weights())
+    assert description_of(model).matches(description_of(small_model(library)))
+
+
+def test_the_seeds_are_recovered_after_the_generator_has_renewed_its_state():
+    seeds = [random.randint(1, 10**9) for _ in range(1000)]
+    assert recent_seeds.find()[-500:] == seeds[-500:]
+
+
+@pytest.mark.parametrize("method", ["normal", "uniform"])
+def test_numpys_draws_count_by_their_scale_and_by_what_replaces_them(method, monkeypatch):
+    def described(launch, scale=0.5, known_word=1.0):
+        entropy = np.random.SeedSequence(launch)
+        monkeypatch.setattr(numpy_draws, "_entropy", entropy)
+        generator = np.random.RandomState(np.random.MT19937(entropy))
+        generator.permutation(100 + launch)
+        embeddings = getattr(generator, method)(0.1, scale, size=(9, 4))
+        embeddings[5] = known_word
+        model = small_model()
+        model.layers[0].set_weights([embeddings])
+        return description_of(model)
+
+    first = described(1)
+    assert first.matches(described(2)) and first.matches(described(3))
+    assert not first.matches(described(2, scale=0.6))
+    assert not first.matches(described(2, known_word=2.0))
