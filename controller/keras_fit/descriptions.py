@@ -16,6 +16,15 @@ def optimizers_of(model: Model) -> dict[str, Optimizer]:
     return {path.removeprefix("model/"): optimizer for path, optimizer in by_path.items()}
 
 
+def count_optimizer_steps(model: Model) -> int:
+    """Returns how many updates have been made by the optimizers that the model's step may use."""
+    optimizers = optimizers_of(model)
+    if keras_compat.has_stock_train_step(model):  # An inner model may have been compiled too.
+        optimizers = {"optimizer": model.optimizer}
+    stock = [optimizer for optimizer in optimizers.values() if isinstance(optimizer, OPTIMIZERS)]
+    return sum(int(optimizer.iterations.numpy()) for optimizer in stock)
+
+
 def describe_call(model: Model, arguments: Mapping[str, object]) -> dict[str, str]:
     """Returns the loss, the stock layers' settings, `arguments` and the optimizers' settings."""
     found: dict[str, object] = {"loss": getattr(model, "loss", None)}

@@ -217,7 +217,10 @@ class FitExperiment(Experiment):
             workers.exchange(["build_trainer", [self.call_record.as_json(), location]])
         built = build_in_place(self._builder(self.replicas, acceptance))
         built.first_kernels = self.first_kernels
-        initial = initial_weights.describe(built.parts())
+        initial = dataclasses.replace(
+            initial_weights.describe(built.parts()),
+            optimizer_steps=descriptions.count_optimizer_steps(self._given.model),
+        )
         loader = InPlaceLoader(built, trains_on=self._trains_on_from_checkpoint())
         if self._checkpoint:
             origin = loader.load(self._checkpoint)

@@ -52,6 +52,7 @@ class InitialWeights:
       random_sums: Sums of all the others. They compare only where the seeds are the same.
       outlying: A digest of the small variables outside the model that the step reads.
       kernels: By key, sums of a kernel's values, and then of those that no initializer drew.
+      optimizer_steps: How many updates the optimizers of a compiled model had made already.
     """
 
     initializers: str
@@ -60,6 +61,7 @@ class InitialWeights:
     random_sums: Sequence[float]
     outlying: str = ""
     kernels: Mapping[str, Sequence[Sequence[float]]] = dataclasses.field(default_factory=dict)
+    optimizer_steps: int = 0
 
     def matches(self, other: "InitialWeights") -> bool:
         """Returns whether the two differ by no more than rounding, or the chance of a seed."""
@@ -151,6 +153,11 @@ class Provenance:
             changes[INITIAL_WEIGHTS] = _REORDERED if is_reordered else _SENTENCES[INITIAL_WEIGHTS]
             if ours.seeds != theirs.seeds and not ours.has_same_fixed_part(theirs):
                 changes[INITIAL_WEIGHTS] += _NO_SEED
+        elif ours and theirs and ours.optimizer_steps != theirs.optimizer_steps:
+            changes[INITIAL_WEIGHTS] = (
+                f"The optimizer's step count was {theirs.optimizer_steps:,}, and is "
+                f"{ours.optimizer_steps:,}, so it begins with other state. A compile may reset it."
+            )
         if not is_comparable:
             changes |= _differing(earlier.arguments, self.arguments)
         return changes
