@@ -1,6 +1,7 @@
-"""A run in a Jupyter notebook: its progress bar, and its summary with curves."""
+"""A run in a Jupyter notebook: its cell, its progress bar, and its summary with curves."""
 
 import contextlib
+import dataclasses
 import html
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,11 +15,34 @@ _HEIGHT = 150
 _MARGIN = 20
 
 
+@dataclasses.dataclass(frozen=True)
+class CellExecution:
+    """One time that a cell is run.
+
+    Attributes:
+      cell: The id that the front end gives the cell, or else its code.
+      count: The number that the notebook shows beside it.
+    """
+
+    cell: str
+    count: int
+
+
 def is_running() -> bool:
     """Returns whether this process is a notebook's kernel."""
     if "IPython" not in sys.modules:
         return False
     return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+def current_execution() -> CellExecution | None:
+    """Returns the cell that is being run, or None outside a notebook."""
+    if not is_running():
+        return None
+    shell = sys.modules["IPython"].get_ipython()
+    request = getattr(shell, "parent_header", None) or {}
+    cell = request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code")
+    return CellExecution(cell, shell.execution_count) if cell else None
 
 
 @contextlib.contextmanager

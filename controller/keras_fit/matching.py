@@ -98,6 +98,9 @@ class Matcher:
         if self._has_only_more_patience(expected, now, changes):
             return Match(Action.EXTEND, expected)
         match = self._match_with_changes(expected, changes)
+        is_another_call = match.action is Action.REFUSE or (changes and expected.is_finished)
+        if is_another_call and self.script.is_cell_run_again():
+            return Match(Action.BEGIN)  # The record is of another try, before the kernel's restart.
         if match.action is Action.REFUSE and self._was_made_later(now, ahead, place, changes):
             return Match(Action.BEGIN, expected)
         return match

@@ -5,6 +5,7 @@ import dataclasses
 import weakref
 from collections.abc import Collection
 
+from controller.display import notebook
 from controller.keras_fit.arguments import FitArguments
 from controller.keras_fit.call_records import PlaceInScript, SavedCall
 from controller.types import Model, Optimizer
@@ -30,6 +31,7 @@ class ReturnedCall:
     call: SavedCall
     objects: GivenObjects
     position: int
+    execution: notebook.CellExecution | None
 
 
 @dataclasses.dataclass
@@ -64,11 +66,18 @@ class ScriptCalls:
             has_same_model=last.objects.model() is model,
         )
 
+    def is_cell_run_again(self) -> bool:
+        """Returns whether the notebook's present cell made a call when it was run before."""
+        now = notebook.current_execution()
+        earlier = [returned.execution for returned in self.returned if returned.execution]
+        return any(now and then.cell == now.cell and then.count != now.count for then in earlier)
+
     def note_return(self, call: SavedCall, given: FitArguments) -> None:
         position = call.record.turn.position
         if position is None:
             position = len(self.returned)
-        self.returned.append(ReturnedCall(call, GivenObjects.of(given), position))
+        execution = notebook.current_execution()
+        self.returned.append(ReturnedCall(call, GivenObjects.of(given), position, execution))
         self.given_up = 0
         self.cut_short = None
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 import tf_keras
 
 import controller
+from controller.display import notebook as cells
 from controller.keras_fit import descriptions
 from tests.fitting import (
     Crash,
@@ -303,6 +304,35 @@ def test_an_edit_of_the_weights_between_two_calls_is_refused():
         between_calls(1)
     with pytest.raises(controller.ConfigError, match="would have given another result"):
         between_calls(2)
+
+
+@BOTH
+def test_a_new_optimizer_between_two_calls_is_an_edit(k):
+    def script(compiles_again):
+        forget_this_process()
+        model = network(k)
+        by_us(model, X, Y)
+        if compiles_again:
+            model.compile(k.optimizers.SGD(0.02, 0.9), model.loss)
+        by_us(model, X, Y)
+
+    script(compiles_again=False)
+    with pytest.raises(controller.ConfigError, match="step count was 1, and is 0"):
+        script(compiles_again=True)
+
+
+def test_a_cell_that_is_run_again_is_no_edit_of_a_try_before_the_restart(monkeypatch):
+    def tune(*rates):
+        forget_this_process()
+        for count, rate in enumerate(rates):
+            execution = cells.CellExecution("the cell", count)
+            monkeypatch.setattr(cells, "current_execution", lambda now=execution: now)
+            history = by_us(network(rate=rate), X, Y, epochs=2, **IN_ORDER)
+        return history.history["loss"]
+
+    tune(0.1, 0.2)
+    expected = by_keras(network(rate=0.3), X, Y, epochs=2, **IN_ORDER).history["loss"]
+    assert tune(0.1, 0.3) == pytest.approx(expected, abs=1e-5)
 
 
 USUAL = {
