@@ -201,6 +201,10 @@ class Experiment(checks.FixedSettings):
             settings["PlateauHook.min_multiplier"] = hooks.plateau.min_multiplier
         return settings
 
+    def has_seeded_script(self) -> bool:
+        """Returns whether a seed is known to decide what was drawn before the launch began."""
+        return False
+
     def ordered_splits(self) -> list[str]:
         """Returns the splits whose order of examples shapes the result, beyond chance."""
         return []

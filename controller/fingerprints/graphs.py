@@ -49,6 +49,7 @@ class Computation:
       readings: What was found in each Python function that it calls.
       captured_arrays: The arrays that it holds as tensors.
       folders: The folders that it, or a Python function of it, names.
+      variables: The variables that it, or a Python function of it, uses.
     """
 
     outputs: list[str]
@@ -57,6 +58,7 @@ class Computation:
     readings: list[python_code.Reading]
     captured_arrays: list[np.ndarray]
     folders: list[str]
+    variables: list[tf.Variable]
 
     @property
     def whole(self) -> str:
@@ -100,6 +102,7 @@ def describe(
         id(interpreter.resources[handle]): interpreter.state[handle]
         for handle in interpreter.variables_changed_since(before)
     }
+    in_python = [variable for reading in interpreter.readings for variable in reading.variables]
     return Computation(
         outputs=outputs,
         writes=writes,
@@ -107,6 +110,7 @@ def describe(
         readings=interpreter.readings,
         captured_arrays=interpreter.captured_arrays,
         folders=interpreter.folders,
+        variables=[*tf_private.variables_used_by(function), *in_python],
     )
 
 

@@ -63,12 +63,14 @@ class Examples:
     Attributes:
       cut: For a pipeline that takes, skips or draws a part of its examples.
       uses: Identifies the objects that a generator or a PyDataset reads, as `Reading.uses` does.
+      variables: Those that its code reads, such as the weights of a model that labels it.
     """
 
     fingerprint: DataFingerprint
     keys: np.ndarray
     cut: Cut | None = None
     uses: Set[Hashable] = frozenset()
+    variables: Sequence[tf.Variable] = ()
 
 
 @dataclasses.dataclass
@@ -187,14 +189,19 @@ def of_source(source: Source) -> Examples:
     for ids in storage.choose_compared(sources.all_ids(source)):
         table.add_rows(storage.contents(ids))
     rest = [sources.digest(source)] if table.count_rows() < len(source) else []
-    parts = [of_source(inner).fingerprint for inner in storage.inner_sources()]
+    inner_examples = [of_source(inner) for inner in storage.inner_sources()]
+    parts = [inner.fingerprint for inner in inner_examples]
     rest += [part.examples for part in parts]
     preparation = [part.preparation for part in parts]
+    variables = [variable for inner in inner_examples for variable in inner.variables]
     if sources.is_mapped(source):
         maps = sources.trace_maps(source)
+        computation = graphs.describe(maps, {})
         shapes = [tensor.shape.as_list() for tensor in maps.inputs if tensor.shape.rank]
-        preparation += [repr(shapes), graphs.describe(maps, {}).whole]
-    return table.finish(size=len(source), rest=rest, preparation=preparation)
+        preparation += [repr(shapes), computation.whole]
+        variables += computation.variables
+    examples = table.finish(size=len(source), rest=rest, preparation=preparation)
+    return dataclasses.replace(examples, variables=variables)
 
 
 def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
@@ -229,8 +236,9 @@ def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
         cut=_describe_order_at_cut(stages, examples) if cuts else None,
     )
     is_drawn = any(stage.kind == "Filter" and _is_random(stage) for stage in stages)
+    variables = [variable for each in itertools.chain(*computations) for variable in each.variables]
     if not (cuts or is_drawn):
-        return Examples(fingerprint, examples.keys)
+        return Examples(fingerprint, examples.keys, variables=variables)
     cut = Cut(
         pool=of_parts(fingerprint.examples, preparation[-1]),
         skips=any(stage.kind == "Skip" for stage in stages),
@@ -238,7 +246,7 @@ def of_pipeline(dataset: tf.data.Dataset, *, is_for_training: bool) -> Examples:
         is_drawn=is_drawn,
         fixed_part=_describe_fixed_part(stages, preparation),
     )
-    return Examples(fingerprint, examples.keys, cut)
+    return Examples(fingerprint, examples.keys, cut, variables=variables)
 
 
 def of_python(dataset: Any) -> Examples:
@@ -365,7 +373,7 @@ def _of_reading(reading: python_code.Reading, first_batch: str | None = None) ->
     rest += _describe_folders(reading, reading.arrays)
     rest += _describe_inner_pipelines([reading])
     examples = table.finish(size=size, rest=rest, preparation=reading.text)
-    return dataclasses.replace(examples, uses=reading.uses)
+    return dataclasses.replace(examples, uses=reading.uses, variables=reading.variables)
 
 
 def _describe_folders(reading: python_code.Reading, columns: Sequence[rows.Column]) -> list[str]:

@@ -32,7 +32,7 @@ import pandas as pd
 import tensorflow as tf
 
 from controller.compat import keras_compat, tf_private
-from controller.compat.variables import LAYERS, METRICS, OPTIMIZERS
+from controller.compat.variables import LAYERS, METRICS, OPTIMIZERS, tf_variable
 from controller.data import rows
 from controller.fingerprints import attributes, bytecode, digests, held_data, members, table_columns
 from controller.fingerprints.bytecode import Instruction
@@ -59,6 +59,7 @@ class Reading:
     Attributes:
       text: Its instructions and the values that they use, with a placeholder for each array.
       arrays, pipelines, folders: Those that it uses.
+      variables: The weights of the layers with which it prepares data.
       called: The names of the attributes and methods that it looks up, other than on a metric.
         Those of something called `model` are also there as "model.<name>".
       assigned: The names of the attributes that it assigns to, other than its own object's.
@@ -75,6 +76,7 @@ class Reading:
     arrays: list[np.ndarray] = dataclasses.field(default_factory=list)
     pipelines: list[tf.data.Dataset] = dataclasses.field(default_factory=list)
     folders: list[str] = dataclasses.field(default_factory=list)
+    variables: list[tf.Variable] = dataclasses.field(default_factory=list)
     called: set[str] = dataclasses.field(default_factory=set)
     assigned: set[str] = dataclasses.field(default_factory=set)
     texts: set[str] = dataclasses.field(default_factory=set)
@@ -263,6 +265,8 @@ class CodeReader:
             and attributes.is_plain_object(value)
             and not (inspect.isroutine(value) or is_the_users(type(value)))
         )
+        if isinstance(value, LAYERS) and value.built:
+            self.found.variables += map(tf_variable, value.weights)
         if is_a_transform or isinstance(value, LAYERS):
             return self.describe(attributes.settings_of_layer(value), depth)
         return None

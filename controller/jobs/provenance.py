@@ -12,7 +12,7 @@ from pathlib import Path
 from controller.checkpoints import warm_start
 from controller.checkpoints.manifest import Checkpoint
 from controller.engine.evaluation.evaluator import TaskEvaluator
-from controller.engine.model import computations, initial_weights
+from controller.engine.model import computations, outlying
 from controller.engine.training.trainer import TaskTrainer
 from controller.errors import EpicycleError
 from controller.experiment import Experiment
@@ -24,6 +24,7 @@ from controller.records.config import Config
 from controller.records.logs.metrics import TRAIN_SPLIT
 from controller.records.provenance import Provenance
 from controller.records.ranking import selection
+from controller.task import overrides
 
 _log = logging.getLogger("epicycle")
 
@@ -45,6 +46,10 @@ def describe(
     code = trainer.describe_code()
     for split, evaluator in evaluators.items():
         code[f"the loss or a metric of the {split!r} split"] = evaluator.code_digest
+    for split in (TRAIN_SPLIT, *evaluators):
+        code[f"a layer or a variable that prepares the {split!r} data"] = outlying.of_data(
+            data.variables_read(split), trainer.state, is_seeded=experiment.has_seeded_script()
+        )
     if prefix := trainer.origin.warm_start or _warm_start_today(experiment):
         code["the checkpoint that WarmStart loads"] = warm_start.digest_of_weights(prefix)
     rates = trainer.state.optimizers.settings
@@ -52,10 +57,13 @@ def describe(
     del solver["Solver.log_gradient_norm"]
     task = experiment.describe_task() | arguments.as_texts(_bound_for_task(experiment, config))
     settings = experiment.shaping_settings() | rates | {provenance.EAGER: trainer.is_eager}
+    for split, evaluator in evaluators.items():
+        count = evaluator.count_scored(experiment.hooks.evaluation.eval_steps)
+        settings[f"The number of {split!r} examples to score"] = count or "all"
     length = experiment.arguments["train_steps"]
     initial = trainer.initial_weights
     if initial:
-        initial = dataclasses.replace(initial, outlying=initial_weights.of_outlying(trainer.state))
+        initial = dataclasses.replace(initial, outlying=_describe_outlying(experiment, trainer))
     return Provenance(
         platform=computations.describe_platform(trainer.state.parts),
         train_steps=experiment.train_steps,
@@ -101,6 +109,16 @@ def with_change_of_model(changes: provenance.Changes, trainer: TaskTrainer) -> p
         return changes
     others = {subject: text for subject, text in changes.items() if subject != provenance.LOSS}
     return {provenance.MODEL: f"The model has changed: {difference}.", **others}
+
+
+def _describe_outlying(experiment: Experiment, trainer: TaskTrainer) -> str:
+    """Returns a digest of the variables outside the model that the step reads."""
+    has_initialize = overrides(experiment.task, "initialize")
+    return outlying.of_step(
+        trainer.state,
+        is_seeded=experiment.has_seeded_script(),
+        may_be_loaded=has_initialize or bool(experiment.warm_start.checkpoint),
+    )
 
 
 def _warm_start_today(experiment: Experiment) -> str | None:

@@ -181,6 +181,9 @@ class FitExperiment(Experiment):
             settings["validation_freq"] = given.validation_freq
         return settings
 
+    def has_seeded_script(self) -> bool:
+        return self._given.global_seed is not None
+
     def ordered_splits(self) -> list[str]:
         given = self._given
         data = given.data["train"]

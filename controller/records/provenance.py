@@ -50,7 +50,7 @@ class InitialWeights:
       seeds: A digest of the seeds that they drew. Without a global seed those differ each time.
       fixed_sums: Sums of the weights that no seed decides, such as biases.
       random_sums: Sums of all the others. They compare only where the seeds are the same.
-      outlying: A digest of the small variables outside the model that the step reads.
+      outlying: A digest of the variables outside the model that the step reads.
       kernels: By key, sums of a kernel's values, and then of those that no initializer drew.
       optimizer_steps: How many updates the optimizers of a compiled model had made already.
     """

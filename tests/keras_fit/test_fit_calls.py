@@ -335,6 +335,39 @@ def test_a_cell_that_is_run_again_is_no_edit_of_a_try_before_the_restart(monkeyp
     assert tune(0.1, 0.3) == pytest.approx(expected, abs=1e-5)
 
 
+def with_a_teacher(teacher, role):
+    """Returns the arguments of a call in which another model has this role."""
+    if role == "pipeline":
+        return network(), batches().map(lambda x, y: (teacher(x), y))
+    if role == "generator":
+        return network(), ((teacher(X), Y) for _ in range(9))
+    return network(loss=lambda y, p: teacher(tf.pad(p, [[0, 0], [0, 1]]))), batches()
+
+
+@pytest.mark.parametrize("role", ["pipeline", "generator", "loss"])
+def test_the_weights_of_a_model_outside_the_one_that_is_trained_count(role):
+    def train(scale):
+        forget_this_process()
+        teacher = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+        teacher.set_weights([scale * np.eye(4), np.zeros(4)])
+        return by_us(*with_a_teacher(teacher, role), steps_per_epoch=1).history
+
+    assert train(1) == train(1)
+    with pytest.raises(controller.ConfigError, match=r"variable"):
+        train(2)
+
+
+def test_the_size_of_validation_batches_counts_if_only_some_are_scored():
+    def train(size):
+        forget_this_process()
+        validation = tf.data.Dataset.from_tensor_slices((X, Y)).batch(size)
+        by_us(network(), X, Y, validation_data=validation, validation_steps=2)
+
+    train(4)
+    with pytest.raises(controller.ConfigError, match="examples to score was 8, and is 4"):
+        train(2)
+
+
 USUAL = {
     "variable_of_the_loss": 1.0,
     "given_embeddings": np.random.RandomState(1).normal(size=(3, 4)),

@@ -178,11 +178,15 @@ class TaskEvaluator(Evaluator):
             return self.evaluate(1, is_whole=True) or {}
 
     def describe_data(self, eval_steps: int | None) -> str | None:
-        return self._batches.source_digest + self._part_scored(eval_steps)
+        digest = self._batches.source_digest
+        if eval_steps and self._may_leave_some_out(eval_steps):
+            return f"{digest}, first {eval_steps * self._batches.batch_size}"
+        return digest
 
     def describe_scoring(self, eval_steps: int | None) -> Scoring:
         fingerprint = self._builder.data.fingerprint(self._batches.split)
-        part = self._part_scored(eval_steps)
+        count = self.count_scored(eval_steps)
+        part = "" if count is None else f", first {count}"
         return Scoring(
             examples=of_parts(fingerprint.examples, fingerprint.part) + part,
             labels=of_parts(fingerprint.labels, fingerprint.part) + part,
@@ -206,11 +210,15 @@ class TaskEvaluator(Evaluator):
         platform = computations.describe_platform(self._parts)
         return of_parts(f"{platform}, eager" if self._tracer.is_eager else platform)
 
-    def _part_scored(self, eval_steps: int | None) -> str:
-        """Returns a suffix for a digest, if `eval_steps` may leave out a part of the split."""
-        if eval_steps and eval_steps < (self._batches.num_batches or math.inf):
-            return f", first {eval_steps * self._batches.batch_size}"
-        return ""
+    def count_scored(self, eval_steps: int | None) -> int | None:
+        """Returns how many examples are scored, if `eval_steps` may leave some out."""
+        if not (eval_steps and self._may_leave_some_out(eval_steps)):
+            return None
+        # A pipeline or a generator has a batch size of its own.
+        return eval_steps * int(steps.count_examples(self._batches.sample))
+
+    def _may_leave_some_out(self, eval_steps: int) -> bool:
+        return eval_steps < (self._batches.num_batches or math.inf)
 
     def evaluate(
         self,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypedDict
 
 import tensorflow as tf
@@ -90,6 +90,10 @@ class DataRecord:
     def used_by_code(self) -> set[Hashable]:
         """Identifies the objects that the splits' generators and PyDatasets read."""
         return {identity for split in self._cuts for identity in self._examples[split]().uses}
+
+    def variables_read(self, split: str) -> Sequence[tf.Variable]:
+        """Returns the variables that the code which prepares a split reads."""
+        return self._examples[split]().variables
 
     def training_keys(self) -> list[str]:
         """Returns keys of some training examples, by which a later launch can find a leak."""

@@ -8,6 +8,6 @@
 - `adaptation` makes a checkpoint's vocabularies and statistics win over freshly adapted ones.
 - `leftovers` refuses a load that would lose the value of a renamed variable.
 - `probe` records the model's outputs for inputs from `made_up`, and checks them at each load.
-- `computations` and `initial_weights` give the digests by which a later launch notices an edit.
+- `computations`, `initial_weights` and `outlying` give the digests that show a later edit.
   `initial_kernels`, `recent_seeds` and `numpy_draws` leave out what a script drew with no seed.
 """

@@ -1,6 +1,5 @@
 """Describes the weights that a model begins with."""
 
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,7 +10,6 @@ import tensorflow as tf
 from controller.compat import keras_compat, keras_private, tf_private
 from controller.compat.variables import handles_of
 from controller.engine.model import initial_kernels, numpy_draws
-from controller.engine.model.training_state import TrainingState
 from controller.engine.parts import ModelParts
 from controller.fingerprints import arguments, digests
 from controller.records.provenance import InitialWeights
@@ -24,8 +22,6 @@ _OTHER_NAMES = {
     "pointwise": ("pointwise_kernel",),
     "recurrent": ("recurrent_kernel",),
 }
-
-_first_values: dict[int, str] = {}  # By the id of each variable's handle, while that is alive.
 
 
 def describe(parts: ModelParts) -> InitialWeights:
@@ -48,31 +44,6 @@ def describe(parts: ModelParts) -> InitialWeights:
         random_sums=_sums(_read(random)),
         kernels=_describe_kernels(parts),
     )
-
-
-def of_outlying(state: TrainingState) -> str:
-    """Returns a digest of the first values of variables such as a weight that the loss captures."""
-    variables = [variable for key, variable in state.unnamed.items() if key.startswith("other/")]
-    note_first_values(variables)
-    handle_ids = [id(_handle_of(variable)) for variable in variables]
-    noted = [_first_values[handle_id] for handle_id in handle_ids if handle_id in _first_values]
-    return digests.of_parts(sorted(noted))
-
-
-def note_first_values(variables: Iterable[tf.Variable]) -> None:
-    """Remembers the values of those that are settings, before a checkpoint or a hook assigns any.
-
-    Matrices are left out, since they may be drawn at random.
-    """
-    for variable in variables:
-        is_scalar_or_vector = variable.shape.rank in (0, 1)
-        is_a_setting = variable.dtype.is_floating and is_scalar_or_vector and not variable.trainable
-        if not is_a_setting:
-            continue
-        handle = _handle_of(variable)
-        if id(handle) not in _first_values:
-            _first_values[id(handle)] = digests.of_constant(np.asarray(variable.numpy()))
-            weakref.finalize(handle, _first_values.pop, id(handle))
 
 
 def _typed_seeds(parts: ModelParts) -> Iterator[tuple[str, int]]:

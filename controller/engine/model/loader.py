@@ -10,7 +10,7 @@ from controller.checkpoints.manifest import Checkpoint
 from controller.checkpoints.tensors import TensorReader
 from controller.engine.eager import counters
 from controller.engine.kernels.choice import Kernels
-from controller.engine.model import base_weights, initial_weights, leftovers, probe, scored_weights
+from controller.engine.model import base_weights, leftovers, outlying, probe, scored_weights
 from controller.engine.model.built_model import BuiltModel
 from controller.engine.model.origin import ModelOrigin
 from controller.engine.model.trainer_record import TrainerRecord
@@ -188,7 +188,7 @@ class ModelLoader:
     def _load_outlying(self, checkpoint: Checkpoint, saved: TensorReader) -> None:
         """Loads the variables on helper objects, and those that only the traced step leads to."""
         variables = self._find_outlying(checkpoint, saved)
-        initial_weights.note_first_values(variables.values())
+        outlying.note_first_values(variables.values())
         placed = self.built.parts().variables | variables
         unknown = self.built.parts().unknown_keys(saved.shapes)
         leftovers.require_none_lost(saved, placed, unknown, self.built.builder.data.acceptance)

@@ -33,6 +33,7 @@ class TrainingState:
       variables: The step count, the weights, the optimizers' variables and `unnamed`.
       weights: The variables that evaluation and export depend on.
       used: The variables that the step uses, in a list.
+      written: The handles of those that it may change.
       unnamed: Those that the step uses, and that belong to the Task's metrics or to no attribute.
     """
 
@@ -78,6 +79,7 @@ class TrainingState:
             | self._draws
         )
         known = handles_of([*named.values(), *of_optimizers.by_position.values()])
+        self.written = handles_of(tf_private.variables_used_by(step.function, written=True))
         self.unnamed = _key_the_rest(self.used, known, parts)
         self.optimizers = OptimizerState(of_optimizers, self.weights | self.unnamed)
         self.variables = self._step_count | self.weights | self.optimizers.variables | self.unnamed

@@ -127,7 +127,7 @@ class TaskTrainer(Trainer):
         )
         self.constants = TracedConstants(parts, built.adaptations.unkept_tensors(parts))
         self.example_ranker = ExampleRanker(step)
-        self._written = handles_of(tf_private.variables_used_by(step.function, written=True))
+        self._written = self.state.written
         self._written_while_frozen = self._written
         if step.while_frozen is not step.function:
             written = tf_private.variables_used_by(step.while_frozen, written=True)
