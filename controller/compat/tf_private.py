@@ -401,6 +401,12 @@ def _variable_behind(handle: tf.Tensor) -> tf.Variable | None:
         return None
     if content.dtype == tf.float32 and not content.shape.dim:
         return None  # It is the token that orders collectives.
+    return variable_of(handle)
+
+
+def variable_of(handle: tf.Tensor) -> tf.Variable:
+    """Returns a variable that reads a variable's handle, even if its Python object has gone."""
+    content = _shape_and_type(handle)
     return resource_variable_ops.BaseResourceVariable(
         trainable=False, shape=content.shape, dtype=content.dtype, handle=handle
     )

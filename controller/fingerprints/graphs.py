@@ -49,7 +49,7 @@ class Computation:
       readings: What was found in each Python function that it calls.
       captured_arrays: The arrays that it holds as tensors.
       folders: The folders that it, or a Python function of it, names.
-      variables: The variables that it, or a Python function of it, uses.
+      resources: The handles of the variables and tables that it captures.
     """
 
     outputs: list[str]
@@ -58,7 +58,14 @@ class Computation:
     readings: list[python_code.Reading]
     captured_arrays: list[np.ndarray]
     folders: list[str]
-    variables: list[tf.Variable]
+    resources: list[tf.Tensor]
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """The variables that it, or a Python function of it, uses."""
+        handles = filter(tf_private.is_variable, self.resources)
+        in_python = [variable for reading in self.readings for variable in reading.variables]
+        return [*map(tf_private.variable_of, handles), *in_python]
 
     @property
     def whole(self) -> str:
@@ -102,7 +109,6 @@ def describe(
         id(interpreter.resources[handle]): interpreter.state[handle]
         for handle in interpreter.variables_changed_since(before)
     }
-    in_python = [variable for reading in interpreter.readings for variable in reading.variables]
     return Computation(
         outputs=outputs,
         writes=writes,
@@ -110,7 +116,7 @@ def describe(
         readings=interpreter.readings,
         captured_arrays=interpreter.captured_arrays,
         folders=interpreter.folders,
-        variables=[*tf_private.variables_used_by(function), *in_python],
+        resources=list(interpreter.resources.values()),
     )
 
 

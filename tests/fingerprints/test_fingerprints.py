@@ -1,5 +1,6 @@
 """Fingerprints follow what code computes and what data holds, and nothing else."""
 
+import gc
 import shutil
 import textwrap
 from pathlib import Path
@@ -493,3 +494,12 @@ def test_a_callback_that_only_watches_has_no_digest(statement, steers):
         callback = Own()
     """
     assert (callback_digest(textwrap.dedent(text)) is not None) == steers
+
+
+def test_a_pipeline_may_outlive_the_layer_that_it_calls():
+    layers = [keras.layers.Dense(2)]
+    layers[0].build((None, 3))
+    dataset = sliced(X, Y).batch(8).map(lambda x, y: (layers[0](x), y))
+    layers.clear()
+    gc.collect()
+    assert [variable.shape.rank for variable in of_pipeline(dataset).variables] == [2, 1]

@@ -95,7 +95,9 @@ def description_of(model):
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras])
-def test_the_weights_of_another_untrained_model_are_chance(library):
+def test_the_weights_of_another_untrained_model_are_chance(library, monkeypatch):
+    # An earlier test may have given tf_keras a seed.
+    monkeypatch.setattr(tf_keras.src.backend._SEED_GENERATOR, "generator", None, raising=False)
     model = small_model(library)
     model.set_weights(small_model(library).get_weights())
     assert description_of(model).matches(description_of(small_model(library)))
