@@ -5,6 +5,7 @@ pass. Each of `DRAWS` is what a model or a training step may do to a batch of ve
 """
 
 import functools
+import os
 import random
 from pathlib import Path
 
@@ -316,6 +317,35 @@ def a_generator_with_generators_of_its_own():
     return tf.data.Dataset.from_generator(generate, output_signature=SPECS).batch(4)
 
 
+class LateJitter:
+    """Makes its generators in its first call, as code that is written for worker processes does."""
+
+    generators = None
+
+    def __call__(self, image):
+        if self.generators is None:
+            self.generators = np.random.default_rng(os.getpid()), random.Random()
+            self.layer = keras.layers.GaussianNoise(0.1)
+        shift = np.float32(sum(generator.random() for generator in self.generators))
+        return self.layer(image + shift, training=True)
+
+
+@pipeline
+def generators_that_a_py_function_makes_and_keeps():
+    jitter = LateJitter()
+    return in_python(lambda image: jitter(image))
+
+
+@pipeline
+def a_generator_that_makes_generators_and_keeps_them():
+    jitter = LateJitter()
+
+    def generate():
+        yield from zip(map(jitter, IMAGES), LABELS, strict=True)
+
+    return tf.data.Dataset.from_generator(generate, output_signature=SPECS).batch(4)
+
+
 @pipeline
 def windows_that_are_grouped_at_random():
     layer = keras.layers.GaussianNoise(0.1)
@@ -363,6 +393,21 @@ def data_sets_that_are_elements():
     return tf.data.Dataset.from_tensor_slices(parts).interleave(lambda part: part, 3).batch(4)
 
 
+@pipeline
+def layers_and_a_variable_in_a_captured_data_set():
+    layer = keras.layers.GaussianNoise(0.1)
+    older = tf_keras.layers.RandomContrast(0.5)
+    scale = tf.Variable(2.0)
+    inner = rows().take(4).map(lambda x, y: (layer(older(x * scale, True), training=True), y))
+    return tf.data.Dataset.range(3).interleave(lambda _: inner, 2).batch(4)
+
+
+@pipeline
+def a_captured_cache_of_draws_in_one_order():
+    inner = rows().map(noisy).cache().shuffle(12, reshuffle_each_iteration=False).map(noisy)
+    return tf.data.Dataset.range(1).flat_map(lambda _: inner).batch(4)
+
+
 def sample(mean):
     return mean + tf.random.normal(tf.shape(mean))
 
@@ -387,6 +432,16 @@ DRAWS = {
         + tf.nn.nce_loss(WORDS, WORDS[:, 0], tf.ones_like(x[:, :1], tf.int64), x * [1, 1], 4, 99)[
             :, None
         ]
+        / 99
+    ),
+    "classes by their counts": lambda x: (
+        x
+        + tf.cast(
+            tf.random.fixed_unigram_candidate_sampler(
+                [[0]], 1, 2, True, 99, unigrams=list(range(1, 100))
+            ).sampled_candidates,
+            x.dtype,
+        )
         / 99
     ),
     "a branch": lambda x: tf.function(sometimes_masked)(x),

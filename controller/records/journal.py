@@ -134,6 +134,19 @@ class Journal:
         brief = [[launch.number, launch.evaluates, launch.first_step] for launch in self.launches]
         return content | {"launches": brief}
 
+    def take_stop_from(self, checkpoint: manifest.Checkpoint) -> None:
+        """Takes the early stop that the newest checkpoint records, unless a later launch followed.
+
+        In a bucket run.json goes up after the checkpoint, so a crash may leave it without the stop.
+        """
+        has_later_launch = any(launch.number > checkpoint.launch for launch in self.launches)
+        has_the_stop = self.stop is not None and self.stop.step >= checkpoint.step
+        if has_later_launch or has_the_stop or checkpoint.format < manifest.FORMAT_VERSION:
+            return
+        copy = checkpoint.read_state().get("run")
+        if copy and copy["stop"]:
+            self.stop = from_json(Stop, copy["stop"])
+
     @property
     def has_ended(self) -> bool:
         """Whether the run is finished, as it is not after an interruption or a failure."""
@@ -179,9 +192,9 @@ class Journal:
 
     def is_live(self, directory: str) -> bool:
         """Returns whether a trainer is running in the directory."""
-        if files.is_local(directory):
+        if locks.are_possible_in(directory):
             return locks.has_trainer(directory)
-        # An object store has no locks, so the heartbeat has to tell.
+        # The file system of a plugin has no locks, so the heartbeat has to tell.
         if self.status != RUNNING:
             return False
         return time.time() - self.launches[-1].updated < 3 * heartbeat_secs(directory)
@@ -214,4 +227,4 @@ def journal_path(directory: str) -> str:
 
 def heartbeat_secs(directory: str) -> float:
     """Returns how often a live trainer writes the journal."""
-    return 1.0 if files.is_local(directory) else 60.0
+    return 1.0 if locks.are_possible_in(directory) else 60.0

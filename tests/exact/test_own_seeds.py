@@ -58,6 +58,42 @@ def test_a_py_dataset_that_rewinds_its_generator_has_the_same_epochs(rewinds, co
     assert len({float(next(batches)[0][0, 0]) for _ in range(6)}) == count
 
 
+class Renewed(MadeUp):
+    """Makes a new generator as each epoch begins, with the next of its seeds."""
+
+    def __init__(self, seeds):
+        super().__init__()
+        self.seeds = iter(seeds)
+
+    def on_epoch_begin(self):
+        self.generator = np.random.RandomState(next(self.seeds))
+
+
+class Late(MadeUp):
+    def __init__(self):
+        super().__init__()
+        self.generator = None
+
+    def __getitem__(self, index):
+        self.generator = self.generator or np.random.RandomState()
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [(Late, 6), (lambda: Renewed([1, 2, 3]), 6), (lambda: Renewed([5, 5, 5]), 2)],
+)
+def test_a_py_dataset_that_makes_a_generator_later_resumes_within_an_epoch(make, count):
+    def read_from(first):
+        batches = SeededBatches(make(), "train", seed=0)
+        assert batches.repeats_itself()
+        reading = batches.for_ever(first)
+        return [float(next(reading)[0][0, 0]) for _ in range(first, 6)]
+
+    unbroken = read_from(0)
+    assert read_from(3) == unbroken[3:] and len(set(unbroken)) == count
+
+
 def test_made_up_validation_examples_are_not_those_of_training():
     def endless():
         while True:
@@ -114,3 +150,41 @@ def test_cached_splits_that_share_a_generator_have_other_examples():
     training, validation = read_both(cached(examples), cached(examples))
     assert training == list(np.random.default_rng(0).integers(10**9, size=5))
     assert not set(training) & set(validation)
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        lambda make: make().repeat(2),
+        lambda make: make().concatenate(make()),
+        lambda make: tf.data.Dataset.range(2).flat_map(lambda _: make()),
+    ],
+)
+def test_passes_that_fill_one_cache_have_other_draws(twice):
+    def launch():
+        shared = np.random.default_rng(0)
+
+        def make():
+            return tf.data.Dataset.from_generator(lambda: shared.random(3), tf.float64)
+
+        exact = stages.made_exact(twice(make).cache(), seed=0, is_for_training=True)
+        return list(exact.as_numpy_iterator())
+
+    values = launch()
+    assert len(set(values)) == 6 and launch() == values
+
+
+def test_an_epoch_does_not_search_all_that_a_py_dataset_holds():
+    looks = []
+
+    class Counted(list):
+        def __iter__(self):
+            looks.append(None)
+            return super().__iter__()
+
+    dataset = MadeUp()
+    dataset.records = [[[Counted()] for _ in range(100)] for _ in range(50)]
+    batches = SeededBatches(dataset, "train", seed=0).for_ever()
+    looks.clear()
+    next(batches)
+    assert not looks

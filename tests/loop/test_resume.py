@@ -86,14 +86,14 @@ class Noisy(toy.Toy):
     def __init__(self, stateful=False):
         super().__init__()
         self._stateful = stateful
+        if stateful:
+            draw = tf.function(lambda: tf.random.normal([2]), autograph=False)
+            self._traced_beforehand = draw.get_concrete_function()
         self.seeds = keras.random.SeedGenerator(3)
 
     def build_losses(self, labels, outputs):
         if self._stateful:
-            classes = tf.random.fixed_unigram_candidate_sampler(
-                [[0]], 1, 2, False, 2, unigrams=[1, 2]
-            )
-            noise = tf.cast(classes.sampled_candidates, tf.float32)
+            noise = self._traced_beforehand()
         else:
             noise = keras.random.normal([2], seed=self.seeds) + tf.random.normal([2])
         return super().build_losses(labels, outputs + noise)
@@ -110,9 +110,29 @@ def test_what_cannot_resume_exactly_warns_once_and_still_trains(launch):
     bindings = *toy.BARE, "Experiment.task = @Noisy()", "Noisy.stateful = True"
     warnings = launch(*bindings, *toy.stop_at(13), expect=143).err
     assert warnings.count("warning:") == 1
-    assert "FixedUnigramCandidateSampler" in warnings and "To resume exactly" in warnings
+    assert "RandomStandardNormal" in warnings and "To resume exactly" in warnings
     launch(*bindings)
     assert saved() == [13, 30]
+
+
+class Pooling(toy.Toy):
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+
+    def build_losses(self, labels, outputs):
+        images = tf.reshape(tf.range(25.0), [1, 5, 5, 1])
+        pooled, *_ = tf.nn.fractional_max_pool(images, [1, 1.5, 1.5, 1], seed=self.seed)
+        return super().build_losses(labels, outputs) * tf.reduce_mean(pooled)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_fractional_pooling_is_recorded_as_inexact_if_it_has_no_seed(seed, eager):
+    experiment = controller.Experiment(task=Pooling(seed), train_steps=1, batch_size=8, eager=eager)
+    controller.train(experiment, "run")
+    records = "".join(path.read_text() for path in Path("run").rglob("*timeline*"))
+    assert ("unseeded FractionalMaxPool" in records) == (seed == 0)
 
 
 def test_hook_state_comes_back_even_from_after_the_checkpoint(launch):

@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from controller.cluster.replicas import Replicas
 from controller.compat import eager_private, keras_compat
-from controller.engine.eager import marks, places, trials
+from controller.engine.eager import counters, marks, places, trials
 from controller.engine.eager.function import EagerFunction, outline_of
 from controller.engine.eager.trials import Trial
 from controller.engine.parts import ModelParts
 from controller.engine.tracer import Argument, Surroundings, Tracer
 from controller.errors import ConfigError, EpicycleError
-from controller.exact import step_draws
+from controller.exact import held_generators, step_draws, streams
 from controller.exact.stateless import EQUIVALENTS
 from controller.support import generators
 from controller.support.messages import describe_failure
@@ -64,9 +64,12 @@ class EagerTracer(Tracer):
 
     def within(self, function: EagerFunction, surroundings: Surroundings) -> EagerFunction:
         def call(*arguments: Nest) -> Nest:
+            key = (surroundings.seed, surroundings.position(), _INDEX_OF_NO_BATCH)
+            of_pytorch = [(each, streams.stream(key)) for each in held_generators.of_pytorch()]
             with (
                 surroundings.settings(),
-                generators.seeded(surroundings.seed, surroundings.position(), _INDEX_OF_NO_BATCH),
+                generators.seeded(*key),
+                held_generators.seeded(of_pytorch),
                 step_draws.drawing_from(surroundings.draws, is_eager=True),
             ):
                 return function(*arguments)
@@ -85,7 +88,7 @@ class EagerTracer(Tracer):
             yield
 
     def keeping_counters(self) -> contextlib.AbstractContextManager[None]:
-        return marks.numbers_restored(places.of_training(ModelParts(self._model, self._task)))
+        return counters.restored(places.of_training(ModelParts(self._model, self._task)))
 
     @contextlib.contextmanager
     def explaining_export(self) -> Iterator[None]:

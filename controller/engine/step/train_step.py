@@ -13,9 +13,16 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from controller.cluster import devices
 from controller.cluster.replicas import Replicas
 from controller.cluster.workers import Channel
-from controller.compat import eager_private, keras_compat, keras_private, lookups, tf_private
+from controller.compat import (
+    eager_private,
+    keras_compat,
+    lookups,
+    optimizers_private,
+    tf_private,
+)
 from controller.compat.variables import handles_of, tf_variable
 from controller.engine import microbatches
 from controller.engine.inputs.reader import TrainingReader
@@ -228,6 +235,23 @@ class TrainStep(abc.ABC):
         self._kept_alive += [usual.variables, while_frozen.variables]
         return Traces(usual, while_frozen)
 
+    @functools.cached_property
+    def refusing_function(self) -> ConcreteFunction:
+        """The step in a form that raises for an id or a label that is out of range.
+
+        On a CPU that is `function` itself. A GPU needs assertions, too slow to train with.
+        """
+        if self._replicas.kind != "GPU":
+            return self.function
+        task_function = self._task_function()
+
+        def refusing(batch: Batch, model: Model, optimizer: GivenOptimizer) -> Logs:
+            logs = task_function(batch, model, optimizer)
+            lookups.refuse_out_of_range(logs)
+            return logs
+
+        return self.traced(train_step=refusing).usual
+
     def lasting_variables(self) -> list[tf.Variable]:
         """Returns those that the step uses and that carry over to the next, in order of use."""
         sums = [total for updater in self.updaters.values() for total in updater.accumulators]
@@ -290,7 +314,7 @@ class TrainStep(abc.ABC):
         with (
             self.summaries.gating(),
             self.rate_multiplier.scaling_schedules(),
-            scatters.in_order() if choice.is_on_cpu() else contextlib.nullcontext(),
+            scatters.in_order() if devices.is_on_cpu() else contextlib.nullcontext(),
             choice.tracing_with(self.kernels, self.optimizers),
             late_start.counting_from(first_steps, self.optimizers, self._steps_taken),
             freezing.frozen(self.parts, frozen),
@@ -306,7 +330,7 @@ class TrainStep(abc.ABC):
         for optimizer in self.optimizers:
             is_built = eager_private.is_built(optimizer)
             if is_built and optimizer is not compiled:
-                variables += keras_private.optimizer_variables(optimizer)
+                variables += optimizers_private.optimizer_variables(optimizer)
         return list(map(tf_variable, variables))
 
     def _traced_without(self, frozen: Collection[str], trace: _Trace) -> ConcreteFunction:
@@ -456,6 +480,8 @@ class TrainStep(abc.ABC):
         # A step counts once, whether it skipped an optimizer's update or made two.
         for updater in self.updaters.values():
             keras_compat.iterations(updater.keras_optimizer).assign(step)
+        if self._replicas.kind == "GPU":
+            return loss, lookups.all_ids_are_in_range(loss)
         return loss, lookups.ids_are_in_range(loss)
 
     def _apply_accumulated(self, _: int) -> None:
@@ -509,8 +535,8 @@ class TrainStep(abc.ABC):
         return workers.total(tf.cast(size, tf.float64), Channel.BATCH_SIZE)
 
     def _cut(self, batch: Batch, index: tf.Tensor) -> list[tuple[Batch, tf.Tensor]]:
-        devices = self._replicas.devices
-        return microbatches.for_replicas(batch, devices, index, self.accumulation_steps)
+        places = self._replicas.devices
+        return microbatches.for_replicas(batch, places, index, self.accumulation_steps)
 
     def _weight_penalty(self) -> tf.Tensor | None:
         """Returns the weight decay's loss, for the curves. The Updater adds its gradient."""
