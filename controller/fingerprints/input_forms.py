@@ -89,8 +89,8 @@ class InputForms:
         argument = self._small_integers.get(operands[-1])
         if node.op == "Reshape" and argument in ([-1], [-1, 1]):
             return argument == [-1, 1]
-        if node.op == "ExpandDims" and not given.is_column and argument in _SECOND_AXIS:
-            return True
+        if not given.is_column:
+            return True if node.op == "ExpandDims" and argument in _SECOND_AXIS else None
         if node.op == "Squeeze" and list(node.attr["squeeze_dims"].list.i) in _SECOND_AXIS:
             return False
         if node.op == "StridedSlice" and argument == [1, 1] and _takes_one_column(node):

@@ -445,7 +445,8 @@ class CodeReader:
             if finder.follow_load(start - 1, place):
                 _, names = self._tables.setdefault(id(value), (value, set()))
                 names |= finder.names
-                return "a table" if finder.names else f"{len(value)} rows", place
+                number = list(self._tables).index(id(value))
+                return f"table {number}" if finder.names else f"{len(value)} rows", place
         return self.describe(value, depth + 1), place
 
     def _number_state(self, followed: Sequence[Instruction], changed: Collection[str]) -> str:

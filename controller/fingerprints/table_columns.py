@@ -161,13 +161,18 @@ class ColumnFinder:
 
 
 def arrays_of(table: pd.DataFrame, names: Collection[Hashable]) -> list[np.ndarray]:
-    """Returns the columns that have these names.
+    """Returns the columns that have these names, and an index that holds text such as paths.
 
-    Those that tell the rows apart come first, since a leak is found by the first column.
+    One that tells the rows apart comes first, since a leak is found by the first column.
     """
     by_name = sorted(table.items(), key=lambda item: str(item[0]))
     columns = [column for name, column in by_name if name in names]
-    return [column.to_numpy() for column in sorted(columns, key=_is_repetitive)]
+    if table.index.inferred_type == "string":
+        columns.append(table.index.to_series())
+    varied = (place for place, column in enumerate(columns) if not _is_repetitive(column))
+    first = next(varied, 0)
+    in_order = columns[first:] + columns[:first]
+    return [column.to_numpy() for column in in_order]
 
 
 def _is_repetitive(column: pd.Series) -> bool:

@@ -46,10 +46,14 @@ def describe(
     code = trainer.describe_code()
     for split, evaluator in evaluators.items():
         code[f"the loss or a metric of the {split!r} split"] = evaluator.code_digest
+    outside_matrices = {}
     for split in (TRAIN_SPLIT, *evaluators):
-        code[f"a layer or a variable that prepares the {split!r} data"] = outlying.of_data(
+        subject = f"a layer or a variable that prepares the {split!r} data"
+        of_data = outlying.of_data(
             data.variables_read(split), trainer.state, is_seeded=experiment.has_seeded_script()
         )
+        code[subject] = of_data.vectors
+        outside_matrices[subject] = of_data.matrices
     if prefix := trainer.origin.warm_start or _warm_start_today(experiment):
         code["the checkpoint that WarmStart loads"] = warm_start.digest_of_weights(prefix)
     rates = trainer.state.optimizers.settings
@@ -63,7 +67,9 @@ def describe(
     length = experiment.arguments["train_steps"]
     initial = trainer.initial_weights
     if initial:
-        initial = dataclasses.replace(initial, outlying=_describe_outlying(experiment, trainer))
+        of_step = _describe_outlying(experiment, trainer)
+        initial = dataclasses.replace(initial, outlying=of_step.vectors)
+        outside_matrices[provenance.INITIAL_WEIGHTS] = of_step.matrices
     return Provenance(
         platform=computations.describe_platform(trainer.state.parts),
         train_steps=experiment.train_steps,
@@ -77,6 +83,7 @@ def describe(
         ordered_splits=experiment.ordered_splits(),
         training_keys=data.training_keys(),
         initial_weights=initial,
+        outside_matrices=outside_matrices,
         commit=_git_commit(_folder_of_users_code(experiment, config)),
     )
 
@@ -111,8 +118,8 @@ def with_change_of_model(changes: provenance.Changes, trainer: TaskTrainer) -> p
     return {provenance.MODEL: f"The model has changed: {difference}.", **others}
 
 
-def _describe_outlying(experiment: Experiment, trainer: TaskTrainer) -> str:
-    """Returns a digest of the variables outside the model that the step reads."""
+def _describe_outlying(experiment: Experiment, trainer: TaskTrainer) -> outlying.Description:
+    """Describes the variables outside the model that the step reads."""
     has_initialize = overrides(experiment.task, "initialize")
     return outlying.of_step(
         trainer.state,

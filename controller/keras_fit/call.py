@@ -14,7 +14,7 @@ from controller.cluster.replicas import Replicas
 from controller.config import origins
 from controller.engine import checksums
 from controller.engine.kernels.choice import Kernels
-from controller.engine.model import adaptation
+from controller.engine.model import adaptation, outlying
 from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.parts import ModelParts
 from controller.engine.training.trainer import TaskTrainer
@@ -369,6 +369,7 @@ class FitCall:
 
     def _note_return(self, ending: Checkpoint, record: CallRecord) -> None:
         """Remembers, for the later calls of this process, that the call has returned."""
+        outlying.note_end_of_call()
         call = SavedCall.of(ending)
         if call.record.began_at != record.began_at:  # It took no step, so that ending is another's.
             self._script.give_up()

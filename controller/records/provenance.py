@@ -39,6 +39,7 @@ _MAX_ARGUMENTS_SHOWN = 8
 _ROUNDING = 1e-6
 
 Changes = dict[str, str]  # A sentence for each subject.
+_Matrices = Sequence[Sequence[str]]  # Two digests of each.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class InitialWeights:
       seeds: A digest of the seeds that they drew. Without a global seed those differ each time.
       fixed_sums: Sums of the weights that no seed decides, such as biases.
       random_sums: Sums of all the others. They compare only where the seeds are the same.
-      outlying: A digest of the variables outside the model that the step reads.
+      outlying: A digest of the scalars and vectors outside the model that the step reads.
       kernels: By key, sums of a kernel's values, and then of those that no initializer drew.
       optimizer_steps: How many updates the optimizers of a compiled model had made already.
     """
@@ -100,6 +101,8 @@ class Provenance:
       data: A fingerprint of the training split, and of each evaluation split.
       ordered_splits: The splits whose order is the user's choice, and shapes the result.
       training_keys: The keys of some training examples that are in no held-out split.
+      outside_matrices: By subject, the matrices outside the model that the step or a split reads.
+        Each has a digest of its values, and one that leaves out what its initializer drew.
       commit: The git commit of the user's code.
     """
 
@@ -115,6 +118,7 @@ class Provenance:
     ordered_splits: Sequence[str] = ()
     training_keys: Sequence[str] = ()
     initial_weights: InitialWeights | None = None
+    outside_matrices: Mapping[str, _Matrices] = dataclasses.field(default_factory=dict)
     commit: str | None = None
 
     @classmethod
@@ -184,6 +188,11 @@ class Provenance:
         subjects = [
             name for name, digest in self.code.items() if earlier.code.get(name, digest) != digest
         ]
+        subjects += [
+            name
+            for name, matrices in self.outside_matrices.items()
+            if not _are_same_matrices(matrices, earlier.outside_matrices.get(name, matrices))
+        ]
         if LOSS in subjects:  # The update and the metrics are computed from it.
             subjects = [name for name in subjects if name not in (UPDATE, METRICS)]
             if any(name.endswith("batch_size") for name in so_far):  # A graph may hold that size.
@@ -238,6 +247,17 @@ def _repeats(subject: str, arguments: Collection[str]) -> bool:
     setting = subject.rpartition("/")[2]
     is_a_variable = subject.startswith("optimizer/") and subject not in arguments
     return is_a_variable and any(name.endswith(setting) for name in arguments)
+
+
+def _are_same_matrices(now: _Matrices, then: _Matrices) -> bool:
+    """Returns whether each matrix has the values of one on record, or differs only in its draws.
+
+    Neither test is enough. A network that a finished call has loaded has an earlier launch's draws
+    wherever training left them alone.
+    """
+    values_then = {values for values, _ in then}
+    given_then = {given for _, given in then}
+    return all(values in values_then or given in given_then for values, given in now)
 
 
 def _are_close(first: Sequence[float], second: Sequence[float]) -> bool:

@@ -18,6 +18,10 @@ def digest(reform, labels_spec):
     return graphs.describe(traced, {}).whole
 
 
+def test_the_first_value_of_a_vector_is_not_the_vector():
+    assert digest(lambda labels: labels[..., 0], VECTOR) != digest(tf.identity, VECTOR)
+
+
 def test_a_vector_and_a_column_differ_since_they_broadcast_differently():
     assert digest(tf.identity, VECTOR) != digest(tf.identity, COLUMN)
 

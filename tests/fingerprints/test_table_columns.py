@@ -90,3 +90,26 @@ def test_every_column_counts_after_any_other_use(reader):
 def test_rows_are_known_by_a_column_that_tells_them_apart():
     keys = inputs.of_python(Rows(TABLE.assign(a=1.0))).keys
     assert len(set(keys)) == len(TABLE)
+
+
+def test_an_index_of_paths_counts():
+    def by_path(table):
+        for path, row in table.iterrows():
+            yield path, row["y"]
+
+    def examples(prefix):
+        table = TABLE.set_axis([f"{prefix}{row}" for row in TABLE.index])
+        return inputs.of_python(by_path(table)).fingerprint.examples
+
+    assert examples("day") != examples("night")
+
+
+def test_it_counts_which_of_two_tables_a_column_is_taken_from():
+    def from_first(first, second):
+        yield first["a"], second["a"], first["y"]
+
+    def from_second(first, second):
+        yield first["a"], second["a"], second["y"]
+
+    one, other = (inputs.of_python(each(TABLE, TABLE + 1)) for each in (from_first, from_second))
+    assert one.fingerprint != other.fingerprint

@@ -357,6 +357,19 @@ def test_the_weights_of_a_model_outside_the_one_that_is_trained_count(role):
         train(2)
 
 
+def test_a_teacher_that_the_script_loads_anew_between_two_calls_counts():
+    def script(scale):
+        forget_this_process()
+        teacher = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, use_bias=False)])
+        for each in (1, scale):
+            teacher.set_weights([each * np.eye(4)])
+            by_us(*with_a_teacher(teacher, "pipeline"), steps_per_epoch=1)
+
+    script(2)
+    with pytest.raises(controller.ConfigError, match="variable that prepares"):
+        script(3)
+
+
 def test_the_size_of_validation_batches_counts_if_only_some_are_scored():
     def train(size):
         forget_this_process()

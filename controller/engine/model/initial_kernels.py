@@ -5,18 +5,36 @@ An initializer keeps the seed that it drew, so drawing again shows which values 
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from controller.compat import keras_compat, keras_private, tf_private
+from controller.compat.variables import handles_of
 from controller.engine.model import numpy_draws, recent_seeds
+from controller.types import Layer
 
 _VALUES_READ = 64  # Of each variable.
 _FEWEST_FOR_A_SCALE = 16
 _ROUNDING = 1e-5
 _MAX_SIZE_SEARCHED = 1 << 14  # A larger kernel is too slow to draw for each of 1,000 seeds.
+# These are the variables whose initializers are not named `<variable>_initializer`.
+_OTHER_NAMES = {
+    "depthwise": ("depthwise_kernel", "kernel"),
+    "pointwise": ("pointwise_kernel",),
+    "recurrent": ("recurrent_kernel",),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Initialized:
+    """A variable of a stock layer, with its key and its initializer."""
+
+    key: str
+    variable: tf.Variable
+    initializer: Any
 
 
 @dataclasses.dataclass
@@ -60,11 +78,56 @@ class Kernel:
         return bool(has_same_scale and not self.which_are_own().any())
 
 
-def without_chance(kernels: Mapping[str, Kernel]) -> dict[str, np.ndarray]:
-    """Returns by key a sample of each kernel, which is the same whatever was drawn for it."""
+def find_initialized(
+    variables: Mapping[str, tf.Variable], layers: Iterable[Layer]
+) -> Iterator[Initialized]:
+    """Yields those of the variables that belong to a stock layer among `layers`."""
+    first_copies = {key: tf_private.copies_of(variable)[0] for key, variable in variables.items()}
+    keys = {id(variable.handle): key for key, variable in first_copies.items()}
+    for layer in filter(keras_compat.is_stock, layers):
+        attributes = vars(layer)
+        for name, initializer in attributes.items():
+            if not name.endswith("_initializer"):
+                continue
+            stem = name.removesuffix("_initializer")
+            names = _OTHER_NAMES.get(stem, (stem, f"_{stem}"))
+            found = (attributes.get(each) for each in names)
+            variable = next((each for each in found if hasattr(each, "assign")), None)
+            for handle in handles_of([] if variable is None else [variable]) & keys.keys():
+                yield Initialized(keys[handle], first_copies[keys[handle]], initializer)
+
+
+def kernels_among(initialized: Iterable[Initialized]) -> dict[str, Kernel]:
+    """Returns by key the kernels whose initializers can draw the same values again."""
+    kernels = {}
+    for each in initialized:
+        seed = keras_private.seed_of_initializer(each.initializer)
+        if seed is None or not keras_compat.is_stock(each.initializer):
+            continue
+        # In half precision, rounding would hide that an EinsumDense has scaled its draw.
+        is_precise = each.variable.dtype in (tf.float32, tf.float64)
+        is_a_kernel = each.variable.shape.rank > 1 and 0 not in each.variable.shape
+        if is_a_kernel and is_precise:
+            kernels[each.key] = Kernel(each.variable, each.initializer, seed)
+    return kernels
+
+
+def have_been_trained(initialized: Iterable[Initialized]) -> bool:
+    """Returns whether some of the variables began as zeros, and none of those is still zero."""
+    biases = [each.variable for each in initialized if type(each.initializer).__name__ == "Zeros"]
+    return bool(biases) and all(np.any(bias.numpy()) for bias in biases)
+
+
+def without_chance(kernels: Mapping[str, Kernel], *, is_trained: bool) -> dict[str, np.ndarray]:
+    """Returns by key a sample of each kernel, which is the same whatever was drawn for it.
+
+    Args:
+      is_trained: Whether to spare the slow search for an untrained model with these values.
+    """
     draws = [kernel.own_draw for kernel in kernels.values()]
-    given = [kernel for kernel in kernels.values() if _factor_of(kernel.values, draws) is None]
-    draws += _draws_of_other_models(given)
+    if not is_trained:
+        given = [kernel for kernel in kernels.values() if _factor_of(kernel.values, draws) is None]
+        draws += _draws_of_other_models(given)
     return {key: _without_draws(kernel, draws) for key, kernel in kernels.items()}
 
 

@@ -1,6 +1,6 @@
 """Describes the weights that a model begins with."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,18 +10,13 @@ import tensorflow as tf
 from controller.compat import keras_compat, keras_private, tf_private
 from controller.compat.variables import handles_of
 from controller.engine.model import initial_kernels, numpy_draws
+from controller.engine.model.initial_kernels import Initialized
 from controller.engine.parts import ModelParts
 from controller.fingerprints import arguments, digests
 from controller.records.provenance import InitialWeights
 from controller.support.generators import MAX_TYPED_SEED
 
 _CONSTANT_INITIALIZERS = ("Zeros", "Ones", "Constant")
-# These are the variables whose initializers are not named `<variable>_initializer`.
-_OTHER_NAMES = {
-    "depthwise": ("depthwise_kernel", "kernel"),
-    "pointwise": ("pointwise_kernel",),
-    "recurrent": ("recurrent_kernel",),
-}
 
 
 def describe(parts: ModelParts) -> InitialWeights:
@@ -36,13 +31,14 @@ def describe(parts: ModelParts) -> InitialWeights:
     by_name = sorted(initializers.items())
     kinds = [(name, _describe_initializer(initializer)) for name, initializer in by_name]
     seeds = [keras_private.seed_of_initializer(initializer) for _, initializer in by_name]
-    fixed, random = _fixed_and_random(parts)
+    initialized = list(initial_kernels.find_initialized(parts.variables, parts.layers.values()))
+    fixed, random = _fixed_and_random(parts, initialized)
     return InitialWeights(
         initializers=digests.of_parts(kinds, list(_typed_seeds(parts))),
         seeds=digests.of_parts(seeds) if any(seeds) else None,
         fixed_sums=_sums(map(numpy_draws.without_chance, _read(fixed))),
         random_sums=_sums(_read(random)),
-        kernels=_describe_kernels(parts),
+        kernels=_describe_kernels(initialized),
     )
 
 
@@ -56,16 +52,14 @@ def _typed_seeds(parts: ModelParts) -> Iterator[tuple[str, int]]:
                     yield path, seed
 
 
-def _handle_of(variable: tf.Variable) -> tf.Tensor:
-    return tf_private.copies_of(variable)[0].handle
-
-
-def _fixed_and_random(parts: ModelParts) -> tuple[list[tf.Variable], list[tf.Variable]]:
+def _fixed_and_random(
+    parts: ModelParts, initialized: Sequence[Initialized]
+) -> tuple[list[tf.Variable], list[tf.Variable]]:
     """Returns the float variables that no seed decides, and then the model's other ones."""
     constants = handles_of(
-        variable
-        for _, variable, initializer in _initialized(parts)
-        if type(initializer).__name__ in _CONSTANT_INITIALIZERS
+        each.variable
+        for each in initialized
+        if type(each.initializer).__name__ in _CONSTANT_INITIALIZERS
     )
     weights = parts.model_weights()
     fixed = []
@@ -81,34 +75,11 @@ def _fixed_and_random(parts: ModelParts) -> tuple[list[tf.Variable], list[tf.Var
     return fixed, random
 
 
-def _initialized(parts: ModelParts) -> Iterator[tuple[str, tf.Variable, Any]]:
-    """Yields the key of each variable of a stock layer, the variable and its initializer."""
-    keys = {id(_handle_of(variable)): key for key, variable in parts.variables.items()}
-    for layer in filter(keras_compat.is_stock, parts.layers.values()):
-        attributes = vars(layer)
-        for name, initializer in attributes.items():
-            if not name.endswith("_initializer"):
-                continue
-            stem = name.removesuffix("_initializer")
-            names = _OTHER_NAMES.get(stem, (stem, f"_{stem}"))
-            found = (attributes.get(each) for each in names)
-            variable = next((each for each in found if hasattr(each, "assign")), None)
-            for handle in handles_of([] if variable is None else [variable]) & keys.keys():
-                yield keys[handle], parts.variables[keys[handle]], initializer
-
-
-def _describe_kernels(parts: ModelParts) -> dict[str, list[list[float]]]:
+def _describe_kernels(initialized: Sequence[Initialized]) -> dict[str, list[list[float]]]:
     """Returns two sets of sums for each kernel: of its values, and of what the script gave it."""
-    kernels = {}
-    for key, variable, initializer in _initialized(parts):
-        seed = keras_private.seed_of_initializer(initializer)
-        # In half precision, rounding would hide that an EinsumDense has scaled its draw.
-        is_precise = variable.dtype in (tf.float32, tf.float64)
-        is_a_kernel = variable.shape.rank > 1 and 0 not in variable.shape
-        if seed is not None and keras_compat.is_stock(initializer) and is_a_kernel and is_precise:
-            first_copy = tf_private.copies_of(variable)[0]
-            kernels[key] = initial_kernels.Kernel(first_copy, initializer, seed)
-    given = initial_kernels.without_chance(kernels)
+    kernels = initial_kernels.kernels_among(initialized)
+    is_trained = initial_kernels.have_been_trained(initialized)
+    given = initial_kernels.without_chance(kernels, is_trained=is_trained)
     return {key: [_sums_of(kernel.values), _sums_of(given[key])] for key, kernel in kernels.items()}
 
 

@@ -188,7 +188,8 @@ class ModelLoader:
     def _load_outlying(self, checkpoint: Checkpoint, saved: TensorReader) -> None:
         """Loads the variables on helper objects, and those that only the traced step leads to."""
         variables = self._find_outlying(checkpoint, saved)
-        outlying.note_first_values(variables.values())
+        on_helpers = self.built.parts().on_helpers
+        outlying.note_first_values(variables[key] for key in variables if key not in on_helpers)
         placed = self.built.parts().variables | variables
         unknown = self.built.parts().unknown_keys(saved.shapes)
         leftovers.require_none_lost(saved, placed, unknown, self.built.builder.data.acceptance)

@@ -14,6 +14,8 @@ _ROUNDING = 1e-5
 _TOLERANCE = 1e-3  # Of a proportion, in which a small difference magnifies rounding.
 # By method, the 32-bit words that it takes at a time. Any number may have been taken before it.
 _WORDS_TAKEN = {"random_sample": 2, "standard_normal": 4}
+# These are irrational, so that no two distributions with round parameters get the same number.
+_MARKS = {"random_sample": np.e, "standard_normal": np.pi}
 
 # It is None if the script has set a seed. It is read now, since a run's own seeding discards it.
 _entropy = np.random.mtrand.get_bit_generator().seed_seq
@@ -66,7 +68,8 @@ def without_chance(values: np.ndarray) -> np.ndarray:
             scale, offset = np.polyfit(draws[:_FIRST_VALUES], first, deg=1)
             size = abs(scale) + abs(offset)
             is_drawn = np.abs(scale * draws + offset - flat) < _ROUNDING * size
-            return np.where(is_drawn, _WORDS_TAKEN[stream.method] * size + offset, flat)
+            stand_in = _MARKS[stream.method] * size + offset
+            return np.where(is_drawn, stand_in, flat)
     return flat
 
 

@@ -125,3 +125,10 @@ def test_numpys_draws_count_by_their_scale_and_by_what_replaces_them(method, mon
     assert first.matches(described(2)) and first.matches(described(3))
     assert not first.matches(described(2, scale=0.6))
     assert not first.matches(described(2, known_word=2.0))
+
+
+def test_a_trained_model_is_not_searched_for_among_the_untrained(monkeypatch):
+    model = small_model()
+    model.set_weights([1.1 * np.flip(weight) + 0.001 for weight in model.get_weights()])
+    monkeypatch.setattr(recent_seeds, "find", lambda: pytest.fail("The search is slow."))
+    description_of(model)
