@@ -37,14 +37,24 @@ class _Stream:
 
     @functools.cached_property
     def _proportions(self) -> np.ndarray:
-        return _proportions_of(self.draw(_SEARCHED)).astype(np.float32)
+        return _proportions_of(self.draw(_SEARCHED))
 
-    def place_of(self, values: np.ndarray) -> int | None:
-        """Returns where it has the values, apart from their scale and their offset."""
-        wanted = _proportions_of(values)
-        starts = self._proportions[: -len(values)]
-        first = np.float32(wanted[0])
-        places = np.flatnonzero((starts > first - _TOLERANCE) & (starts < first + _TOLERANCE))
+    @functools.cached_property
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        """The bins of the proportions in rising order, and the place of each."""
+        bins = _bins_of(self._proportions[:-_FIRST_VALUES])
+        places = np.argsort(bins, kind="stable")
+        return bins[places], places
+
+    def place_of(self, wanted: np.ndarray) -> int | None:
+        """Returns where it has values with these proportions."""
+        bins, places = self._index
+        neighbours = _bins_of(wanted[0]) + np.array([-1, 2], np.int16)
+        start, stop = bins.searchsorted(neighbours)
+        places = places[start:stop]
+        places = places[np.abs(self._proportions[places + 1] - wanted[1]) < _TOLERANCE]
+        if not len(places):
+            return None
         found = self._proportions[places[:, None] + np.arange(len(wanted))]
         places = places[np.abs(found - wanted).max(axis=1) < _TOLERANCE]
         return int(places[0]) if len(places) else None
@@ -61,8 +71,9 @@ def without_chance(values: np.ndarray) -> np.ndarray:
     are_distinct = len(set(first)) == _FIRST_VALUES and np.isfinite(first).all()
     if not are_distinct:
         return flat
+    proportions = _proportions_of(first)
     for stream in _streams():
-        place = stream.place_of(first)
+        place = stream.place_of(proportions)
         if place is not None:
             draws = stream.draw(place + len(flat))[place:]
             scale, offset = np.polyfit(draws[:_FIRST_VALUES], first, deg=1)
@@ -95,4 +106,10 @@ def _streams_from(entropy: np.random.SeedSequence) -> list[_Stream]:
 def _proportions_of(values: np.ndarray) -> np.ndarray:
     """Returns a number for each three values in a row, which no scale or offset changes."""
     steps = np.diff(values)
-    return np.asarray(steps[1:] / np.hypot(steps[:-1], steps[1:]))
+    squares = np.square(steps)
+    return np.asarray(steps[1:] / np.sqrt(squares[:-1] + squares[1:]), np.float32)
+
+
+def _bins_of(proportions: np.ndarray) -> np.ndarray:
+    """Rounds proportions to short integers, which are quick to sort."""
+    return np.asarray(np.floor(proportions / _TOLERANCE), np.int16)
