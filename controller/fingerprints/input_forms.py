@@ -42,7 +42,8 @@ class InputForms:
         self._inputs: dict[str, _Input] = {}  # By digest.
         self._small_integers: dict[str, list[int]] = {}  # The constants that may be axes or shapes.
         self._column_shapes: set[str] = set()  # The digests of shapes that are [rows, 1].
-        self._before_reshape: dict[str, str] = {}  # For each tensor that was given such a shape.
+        self._matches: set[str] = set()  # The digests of what Equal gives, also after a cast.
+        self._before_reshape: dict[str, str] = {}  # For each of those that was given such a shape.
 
     def add_input(self, name: str, shape: tf.TensorShape) -> str:
         """Returns the digest of one of the graph's inputs."""
@@ -58,10 +59,14 @@ class InputForms:
             self._small_integers[digest] = array.ravel().tolist()
 
     def note_result(self, digest: str, op: str, operands: Sequence[str]) -> None:
-        """Remembers a result that is made into a column, as Keras's accuracy does for a moment."""
+        """Remembers matches that are made into a column, as Keras's accuracy does for a moment."""
         if op == "Pack" and len(operands) == 2 and self._small_integers.get(operands[1]) == [1]:
             self._column_shapes.add(digest)
-        elif op == "Reshape" and operands[1] in self._column_shapes:
+        elif op == "Equal" or (op == "Cast" and operands[0] in self._matches):
+            self._matches.add(digest)
+        elif (
+            op == "Reshape" and operands[0] in self._matches and operands[1] in self._column_shapes
+        ):
             self._before_reshape[digest] = operands[0]
 
     def result_of(self, node: tf.compat.v1.NodeDef, operands: Sequence[str]) -> str | None:

@@ -52,3 +52,10 @@ def test_an_input_counts_in_the_form_that_the_graph_gives_it(reform, given, resu
 )
 def test_an_op_that_may_change_the_values_counts(reform):
     assert digest(reform, COLUMN) != digest(tf.identity, VECTOR)
+
+
+def test_it_counts_that_a_column_is_reshaped_and_then_squeezed():
+    def flattened(labels):
+        return tf.squeeze(tf.reshape(labels + 1, [tf.shape(labels)[0], 1]), -1)
+
+    assert digest(flattened, COLUMN) != digest(lambda labels: labels + 1, COLUMN)
