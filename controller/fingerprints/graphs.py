@@ -18,6 +18,7 @@ from controller.compat import graphs, tf_private
 from controller.data import rows
 from controller.fingerprints import digests, held_data, python_code
 from controller.fingerprints.digests import of_parts
+from controller.fingerprints.input_forms import InputForms
 from controller.types import ConcreteFunction
 
 _Node: TypeAlias = tf.compat.v1.NodeDef
@@ -48,6 +49,7 @@ class Computation:
       readings: What was found in each Python function that it calls.
       captured_arrays: The arrays that it holds as tensors.
       folders: The folders that it, or a Python function of it, names.
+      resources: The handles of the variables and tables that it captures.
     """
 
     outputs: list[str]
@@ -56,6 +58,14 @@ class Computation:
     readings: list[python_code.Reading]
     captured_arrays: list[np.ndarray]
     folders: list[str]
+    resources: list[tf.Tensor]
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """The variables that it, or a Python function of it, uses."""
+        handles = filter(tf_private.is_variable, self.resources)
+        in_python = [variable for reading in self.readings for variable in reading.variables]
+        return [*map(tf_private.variable_of, handles), *in_python]
 
     @property
     def whole(self) -> str:
@@ -83,7 +93,10 @@ def describe(
         for key, variable in variables.items()
         for copy in tf_private.copies_of(variable)
     }
-    arguments = {tensor.op.name: f"input {place}" for place, tensor in enumerate(graph.inputs)}
+    arguments = {
+        tensor.op.name: interpreter.forms.add_input(f"input {place}", tensor.shape)
+        for place, tensor in enumerate(graph.inputs)
+    }
     for captured, placeholder in graph.captures:
         arguments[placeholder.op.name] = interpreter.capture(captured, keys.get(id(captured)))
     before = dict(interpreter.state)
@@ -103,6 +116,7 @@ def describe(
         readings=interpreter.readings,
         captured_arrays=interpreter.captured_arrays,
         folders=interpreter.folders,
+        resources=list(interpreter.resources.values()),
     )
 
 
@@ -112,6 +126,7 @@ class _Interpreter:
     Attributes:
       resources: The variables and tables that the function captures, each under a handle of ours.
       state: By handle, the digest of what each holds now.
+      forms: Follows the function's inputs through casts and reshapes.
     """
 
     def __init__(self, graph: tf.Graph, skips_gradients: bool) -> None:
@@ -119,6 +134,7 @@ class _Interpreter:
         self.nodes = definition.node
         self.resources: dict[str, tf.Tensor] = {}
         self.state: dict[str, str] = {}
+        self.forms = InputForms()
         self.limits: set[tuple[str, ...]] = set()
         self.readings: list[python_code.Reading] = []
         self.folders: list[str] = []
@@ -216,6 +232,8 @@ class _Interpreter:
             return self.state.get(operands[0], operands[0])
         if op == "Cast" and node.attr["SrcT"] == node.attr["DstT"]:
             return operands
+        if reformed := self.forms.result_of(node, operands):
+            return [reformed]
 
         self._note_limit(op, operands)
         op, operands = self._in_usual_form(op, operands)
@@ -231,6 +249,7 @@ class _Interpreter:
         result = of_parts(op, [] if op == "AddN" else self._attributes(node), values)
         if _any_from_gradient(values):
             result = f"{_GRADIENT}, {result}"
+        self.forms.note_result(result, op, operands)
         if op == "Sub":
             self._differences[result] = operands
         if op == "AddN" and len(operands) <= _MAX_TERMS:
@@ -325,6 +344,7 @@ class _Interpreter:
                 self.folders.append(text)
             return of_parts(held_data.describe_path(text))
         digest = digests.of_constant(array)
+        self.forms.note_constant(digest, array)
         if array.dtype.kind == "f":
             if np.abs(array).max(initial=0) < _NEARLY_ZERO:
                 self._nearly_zero.add(digest)

@@ -32,9 +32,9 @@ import pandas as pd
 import tensorflow as tf
 
 from controller.compat import keras_compat, tf_private
-from controller.compat.variables import LAYERS, METRICS, OPTIMIZERS
+from controller.compat.variables import LAYERS, METRICS, OPTIMIZERS, tf_variable
 from controller.data import rows
-from controller.fingerprints import attributes, bytecode, digests, held_data, members
+from controller.fingerprints import attributes, bytecode, digests, held_data, members, table_columns
 from controller.fingerprints.bytecode import Instruction
 from controller.fingerprints.members import UNKNOWN, is_the_users
 from controller.fingerprints.outer_variables import OuterVariable, ScriptVariable, SharedAttribute
@@ -59,6 +59,7 @@ class Reading:
     Attributes:
       text: Its instructions and the values that they use, with a placeholder for each array.
       arrays, pipelines, folders: Those that it uses.
+      variables: The weights of the layers with which it prepares data.
       called: The names of the attributes and methods that it looks up, other than on a metric.
         Those of something called `model` are also there as "model.<name>".
       assigned: The names of the attributes that it assigns to, other than its own object's.
@@ -75,6 +76,7 @@ class Reading:
     arrays: list[np.ndarray] = dataclasses.field(default_factory=list)
     pipelines: list[tf.data.Dataset] = dataclasses.field(default_factory=list)
     folders: list[str] = dataclasses.field(default_factory=list)
+    variables: list[tf.Variable] = dataclasses.field(default_factory=list)
     called: set[str] = dataclasses.field(default_factory=set)
     assigned: set[str] = dataclasses.field(default_factory=set)
     texts: set[str] = dataclasses.field(default_factory=set)
@@ -100,6 +102,7 @@ def read(value: object, *, reads_files: bool = False) -> Reading:
     """
     reader = CodeReader(reads_files)
     reader.found.text = reader.describe(value, depth=0)
+    reader.add_named_columns()
     return reader.found
 
 
@@ -133,6 +136,8 @@ class CodeReader:
         self._seen: dict[tuple[int, int], object] = {}
         self._numbers_of_attributes: dict[str, int] = {}  # In the order of their first use.
         self._cells: dict[tuple[str, int], types.CellType] = {}  # By name, and id of the value.
+        # By id, each table that is read by the names of its columns, and those names.
+        self._tables: dict[int, tuple[pd.DataFrame, set[str]]] = {}
 
     def describe(self, value: object, depth: int) -> str:
         """Returns text that stands for any value. It never raises."""
@@ -156,6 +161,13 @@ class CodeReader:
                 if bytecode.instructions_of(method.__code__, method.__globals__):
                     texts.append((name, self._describe_function(method, owner, depth)))
         return repr(texts)
+
+    def add_named_columns(self) -> None:
+        """Adds to the arrays found the columns of each table that the code reads only by name."""
+        for table, names in self._tables.values():
+            if self._is_new(table):  # Otherwise some code uses all of it.
+                # The code may assign another of its strings to the variable that holds a name.
+                self.found.arrays += table_columns.arrays_of(table, names | self.found.texts)
 
     def _describe_value(self, value: object, depth: int) -> str:
         """Describes plain values, data and containers, and passes other objects on."""
@@ -253,6 +265,8 @@ class CodeReader:
             and attributes.is_plain_object(value)
             and not (inspect.isroutine(value) or is_the_users(type(value)))
         )
+        if isinstance(value, LAYERS) and value.built:
+            self.found.variables += map(tf_variable, value.weights)
         if is_a_transform or isinstance(value, LAYERS):
             return self.describe(attributes.settings_of_layer(value), depth)
         return None
@@ -329,6 +343,16 @@ class CodeReader:
                 self.found.called.add(f"model.{lookup.argument}")
         changed_attributes = bytecode.changed_attributes(instructions)
         numbers_of_locals: dict[str, int] = {}
+
+        def value_at(start: int) -> tuple[object, int]:
+            load = instructions[start]
+            is_assigned = Instruction("STORE_FAST", load.argument, -1) in instructions
+            value = (globals_ if load.is_global else known).get(load.argument, UNKNOWN)
+            if value is UNKNOWN or is_assigned or load.argument in state:
+                return UNKNOWN, start + 1
+            passed, end = members.follow(value, instructions, start + 1, self._attribute)
+            return passed[-1], end
+
         tokens = []
         place = 0
         while place < len(instructions):
@@ -350,7 +374,7 @@ class CodeReader:
                 self._note_outer_state(value, instructions[place - 1 :], globals_)
             if value is not UNKNOWN and name not in state:
                 start = place
-                token, place = self._describe_use(value, instructions, place, depth)
+                token, place = self._describe_use(value, instructions, place, value_at, depth)
                 token += self._number_state(instructions[start:place], changed_attributes)
             elif instruction.is_global and name not in state:
                 token = name  # It is a builtin.
@@ -385,7 +409,12 @@ class CodeReader:
         return f"{instruction.op} {argument}"
 
     def _describe_use(
-        self, value: object, instructions: Sequence[Instruction], start: int, depth: int
+        self,
+        value: object,
+        instructions: Sequence[Instruction],
+        start: int,
+        value_at: table_columns.ValueAt,
+        depth: int,
     ) -> tuple[str, int]:
         """Describes what the code does with a value that it has loaded. Returns where that ends."""
         passed, place = members.follow(value, instructions, start, self._attribute)
@@ -411,6 +440,13 @@ class CodeReader:
             return "an assignment", place + 1
         if isinstance(value, METRICS) and ops and instructions[place].is_lookup:
             return f"{type(value).__name__}.{instructions[place].argument}", place + 1
+        if isinstance(value, pd.DataFrame) and value.columns.nlevels == 1 and self._reads_files:
+            finder = table_columns.ColumnFinder(value, instructions, value_at)
+            if finder.follow_load(start - 1, place):
+                _, names = self._tables.setdefault(id(value), (value, set()))
+                names |= finder.names
+                number = list(self._tables).index(id(value))
+                return f"table {number}" if finder.names else f"{len(value)} rows", place
         return self.describe(value, depth + 1), place
 
     def _number_state(self, followed: Sequence[Instruction], changed: Collection[str]) -> str:

@@ -30,14 +30,16 @@ _REORDERED = (
     f"The {TRAIN_SPLIT!r} data is in another order. The values that the model begins with have "
     "changed too, as they do if they are computed from that data."
 )
-_OWN_KERNELS = (
-    " The script has given a kernel other values. If it draws those at random, set a seed with "
-    "keras.utils.set_random_seed."
+_NO_SEED = (
+    " The script has given the model other values than last time. If it draws them at random, or "
+    "pretrains with Model.fit, a run cannot tell that from an edit. Set a seed with "
+    "keras.utils.set_random_seed, or pretrain with controller.fit."
 )
 _MAX_ARGUMENTS_SHOWN = 8
 _ROUNDING = 1e-6
 
 Changes = dict[str, str]  # A sentence for each subject.
+_Matrices = Sequence[Sequence[str]]  # Two digests of each.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +51,9 @@ class InitialWeights:
       seeds: A digest of the seeds that they drew. Without a global seed those differ each time.
       fixed_sums: Sums of the weights that no seed decides, such as biases.
       random_sums: Sums of all the others. They compare only where the seeds are the same.
-      outlying: A digest of the small variables outside the model that the step reads.
+      outlying: A digest of the scalars and vectors outside the model that the step reads.
       kernels: By key, sums of a kernel's values, and then of those that no initializer drew.
+      optimizer_steps: How many updates the optimizers of a compiled model had made already.
     """
 
     initializers: str
@@ -59,6 +62,7 @@ class InitialWeights:
     random_sums: Sequence[float]
     outlying: str = ""
     kernels: Mapping[str, Sequence[Sequence[float]]] = dataclasses.field(default_factory=dict)
+    optimizer_steps: int = 0
 
     def matches(self, other: "InitialWeights") -> bool:
         """Returns whether the two differ by no more than rounding, or the chance of a seed."""
@@ -71,9 +75,9 @@ class InitialWeights:
 
     def has_same_fixed_part(self, other: "InitialWeights") -> bool:
         """Returns whether the weights that no seed decides are the same, to rounding."""
-        return _are_close(self.fixed_sums, other.fixed_sums) and self.has_same_kernels(other)
+        return _are_close(self.fixed_sums, other.fixed_sums) and self._has_same_kernels(other)
 
-    def has_same_kernels(self, other: "InitialWeights") -> bool:
+    def _has_same_kernels(self, other: "InitialWeights") -> bool:
         """Returns whether each kernel is the same, or differs only in what was drawn for it."""
         # One that was never trained has the draws of an earlier launch, once a call has loaded it.
         keys = self.kernels.keys() & other.kernels.keys()
@@ -97,6 +101,8 @@ class Provenance:
       data: A fingerprint of the training split, and of each evaluation split.
       ordered_splits: The splits whose order is the user's choice, and shapes the result.
       training_keys: The keys of some training examples that are in no held-out split.
+      outside_matrices: By subject, the matrices outside the model that the step or a split reads.
+        Each has a digest of its values, and one that leaves out what its initializer drew.
       commit: The git commit of the user's code.
     """
 
@@ -112,6 +118,7 @@ class Provenance:
     ordered_splits: Sequence[str] = ()
     training_keys: Sequence[str] = ()
     initial_weights: InitialWeights | None = None
+    outside_matrices: Mapping[str, _Matrices] = dataclasses.field(default_factory=dict)
     commit: str | None = None
 
     @classmethod
@@ -148,8 +155,13 @@ class Provenance:
             may_follow_data = ours.initializers == theirs.initializers
             is_reordered = may_follow_data and self.is_reordered_since(earlier)
             changes[INITIAL_WEIGHTS] = _REORDERED if is_reordered else _SENTENCES[INITIAL_WEIGHTS]
-            if ours.seeds != theirs.seeds and not ours.has_same_kernels(theirs):
-                changes[INITIAL_WEIGHTS] += _OWN_KERNELS
+            if ours.seeds != theirs.seeds and not ours.has_same_fixed_part(theirs):
+                changes[INITIAL_WEIGHTS] += _NO_SEED
+        elif ours and theirs and ours.optimizer_steps != theirs.optimizer_steps:
+            changes[INITIAL_WEIGHTS] = (
+                f"The optimizer's step count was {theirs.optimizer_steps:,}, and is "
+                f"{ours.optimizer_steps:,}, so it begins with other state. A compile may reset it."
+            )
         if not is_comparable:
             changes |= _differing(earlier.arguments, self.arguments)
         return changes
@@ -175,6 +187,11 @@ class Provenance:
         """Returns the parts of the program that changed, but for those that `so_far` explains."""
         subjects = [
             name for name, digest in self.code.items() if earlier.code.get(name, digest) != digest
+        ]
+        subjects += [
+            name
+            for name, matrices in self.outside_matrices.items()
+            if not _are_same_matrices(matrices, earlier.outside_matrices.get(name, matrices))
         ]
         if LOSS in subjects:  # The update and the metrics are computed from it.
             subjects = [name for name in subjects if name not in (UPDATE, METRICS)]
@@ -230,6 +247,17 @@ def _repeats(subject: str, arguments: Collection[str]) -> bool:
     setting = subject.rpartition("/")[2]
     is_a_variable = subject.startswith("optimizer/") and subject not in arguments
     return is_a_variable and any(name.endswith(setting) for name in arguments)
+
+
+def _are_same_matrices(now: _Matrices, then: _Matrices) -> bool:
+    """Returns whether each matrix has the values of one on record, or differs only in its draws.
+
+    Neither test is enough. A network that a finished call has loaded has an earlier launch's draws
+    wherever training left them alone.
+    """
+    values_then = {values for values, _ in then}
+    given_then = {given for _, given in then}
+    return all(values in values_then or given in given_then for values, given in now)
 
 
 def _are_close(first: Sequence[float], second: Sequence[float]) -> bool:

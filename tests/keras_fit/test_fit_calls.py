@@ -6,11 +6,13 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 import tf_keras
 
 import controller
+from controller.display import notebook as cells
 from controller.keras_fit import descriptions
 from tests.fitting import (
     Crash,
@@ -223,6 +225,30 @@ def test_a_script_with_no_seed_is_no_change():
     assert train() == train()
 
 
+@BOTH
+def test_an_unbuilt_model_with_a_frozen_base_is_not_taken_for_one_that_was_loaded(k):
+    def train():
+        forget_this_process()
+        k.utils.set_random_seed(1)
+        base = k.layers.Dense(2, trainable=False)
+        base.build((None, 4))
+        model = k.Sequential([base, k.layers.Dense(3, "softmax")])
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        return by_us(model, X, Y).run.step
+
+    assert train() == train()
+
+
+@BOTH
+def test_labels_in_a_series_or_in_another_type_of_integer_are_no_edit(k):
+    def train(labels):
+        forget_this_process()
+        model = network(k, metrics=["accuracy"])
+        return by_us(model, X, labels, class_weight={0: 1, 1: 2, 2: 1}).history
+
+    assert train(Y) == train(pd.Series(Y, dtype="int32"))
+
+
 def train_on_a_split(seed, scale=1.0, validates=True, epochs=2):
     forget_this_process()
     is_held_out = np.random.default_rng(seed).random(len(X)) < 0.3
@@ -278,6 +304,81 @@ def test_an_edit_of_the_weights_between_two_calls_is_refused():
         between_calls(1)
     with pytest.raises(controller.ConfigError, match="would have given another result"):
         between_calls(2)
+
+
+@BOTH
+def test_a_new_optimizer_between_two_calls_is_an_edit(k):
+    def script(compiles_again):
+        forget_this_process()
+        model = network(k)
+        by_us(model, X, Y)
+        if compiles_again:
+            model.compile(k.optimizers.SGD(0.02, 0.9), model.loss)
+        by_us(model, X, Y)
+
+    script(compiles_again=False)
+    with pytest.raises(controller.ConfigError, match="step count was 1, and is 0"):
+        script(compiles_again=True)
+
+
+def test_a_cell_that_is_run_again_is_no_edit_of_a_try_before_the_restart(monkeypatch):
+    def tune(*rates):
+        forget_this_process()
+        for count, rate in enumerate(rates):
+            execution = cells.CellExecution("the cell", count)
+            monkeypatch.setattr(cells, "current_execution", lambda now=execution: now)
+            history = by_us(network(rate=rate), X, Y, epochs=2, **IN_ORDER)
+        return history.history["loss"]
+
+    tune(0.1, 0.2)
+    expected = by_keras(network(rate=0.3), X, Y, epochs=2, **IN_ORDER).history["loss"]
+    assert tune(0.1, 0.3) == pytest.approx(expected, abs=1e-5)
+
+
+def with_a_teacher(teacher, role):
+    """Returns the arguments of a call in which another model has this role."""
+    if role == "pipeline":
+        return network(), batches().map(lambda x, y: (teacher(x), y))
+    if role == "generator":
+        return network(), ((teacher(X), Y) for _ in range(9))
+    return network(loss=lambda y, p: teacher(tf.pad(p, [[0, 0], [0, 1]]))), batches()
+
+
+@pytest.mark.parametrize("role", ["pipeline", "generator", "loss"])
+def test_the_weights_of_a_model_outside_the_one_that_is_trained_count(role):
+    def train(scale):
+        forget_this_process()
+        teacher = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+        teacher.set_weights([scale * np.eye(4), np.zeros(4)])
+        return by_us(*with_a_teacher(teacher, role), steps_per_epoch=1).history
+
+    assert train(1) == train(1)
+    with pytest.raises(controller.ConfigError, match=r"variable"):
+        train(2)
+
+
+def test_a_teacher_that_the_script_loads_anew_between_two_calls_counts():
+    def script(scale):
+        forget_this_process()
+        teacher = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, use_bias=False)])
+        for each in (1, scale):
+            teacher.set_weights([each * np.eye(4)])
+            by_us(*with_a_teacher(teacher, "pipeline"), steps_per_epoch=1)
+
+    script(2)
+    with pytest.raises(controller.ConfigError, match="variable that prepares"):
+        script(3)
+
+
+def test_the_size_of_validation_batches_counts_if_only_some_are_scored():
+    def train(size):
+        forget_this_process()
+        validation = tf.data.Dataset.from_tensor_slices((X, Y)).batch(size)
+        by_us(network(), X, Y, validation_data=validation, validation_steps=2)
+
+    train(4)
+    with pytest.raises(controller.ConfigError, match="examples to score was 8, and is 4"):
+        train(2)
 
 
 USUAL = {

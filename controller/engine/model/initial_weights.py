@@ -1,8 +1,6 @@
 """Describes the weights that a model begins with."""
 
-import collections
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,23 +9,14 @@ import tensorflow as tf
 
 from controller.compat import keras_compat, keras_private, tf_private
 from controller.compat.variables import handles_of
-from controller.engine.model.training_state import TrainingState
+from controller.engine.model import initial_kernels, numpy_draws
+from controller.engine.model.initial_kernels import Initialized
 from controller.engine.parts import ModelParts
 from controller.fingerprints import arguments, digests
 from controller.records.provenance import InitialWeights
 from controller.support.generators import MAX_TYPED_SEED
 
-_VALUES_READ = 64  # Of each variable.
 _CONSTANT_INITIALIZERS = ("Zeros", "Ones", "Constant")
-# These are the variables whose initializers are not named `<variable>_initializer`.
-_OTHER_NAMES = {
-    "depthwise": ("depthwise_kernel", "kernel"),
-    "pointwise": ("pointwise_kernel",),
-    "recurrent": ("recurrent_kernel",),
-}
-_ROUNDING = 1e-5
-
-_first_values: dict[int, str] = {}  # By the id of each variable's handle, while that is alive.
 
 
 def describe(parts: ModelParts) -> InitialWeights:
@@ -42,39 +31,15 @@ def describe(parts: ModelParts) -> InitialWeights:
     by_name = sorted(initializers.items())
     kinds = [(name, _describe_initializer(initializer)) for name, initializer in by_name]
     seeds = [keras_private.seed_of_initializer(initializer) for _, initializer in by_name]
-    fixed, random = _fixed_and_random(parts)
+    initialized = list(initial_kernels.find_initialized(parts.variables, parts.layers.values()))
+    fixed, random = _fixed_and_random(parts, initialized)
     return InitialWeights(
         initializers=digests.of_parts(kinds, list(_typed_seeds(parts))),
         seeds=digests.of_parts(seeds) if any(seeds) else None,
-        fixed_sums=_sums(fixed),
-        random_sums=_sums(random),
-        kernels=_describe_kernels(parts),
+        fixed_sums=_sums(map(numpy_draws.without_chance, _read(fixed))),
+        random_sums=_sums(_read(random)),
+        kernels=_describe_kernels(initialized),
     )
-
-
-def of_outlying(state: TrainingState) -> str:
-    """Returns a digest of the first values of variables such as a weight that the loss captures."""
-    variables = [variable for key, variable in state.unnamed.items() if key.startswith("other/")]
-    note_first_values(variables)
-    handle_ids = [id(_handle_of(variable)) for variable in variables]
-    noted = [_first_values[handle_id] for handle_id in handle_ids if handle_id in _first_values]
-    return digests.of_parts(sorted(noted))
-
-
-def note_first_values(variables: Iterable[tf.Variable]) -> None:
-    """Remembers the values of those that are settings, before a checkpoint or a hook assigns any.
-
-    Matrices are left out, since they may be drawn at random.
-    """
-    for variable in variables:
-        is_scalar_or_vector = variable.shape.rank in (0, 1)
-        is_a_setting = variable.dtype.is_floating and is_scalar_or_vector and not variable.trainable
-        if not is_a_setting:
-            continue
-        handle = _handle_of(variable)
-        if id(handle) not in _first_values:
-            _first_values[id(handle)] = digests.of_constant(np.asarray(variable.numpy()))
-            weakref.finalize(handle, _first_values.pop, id(handle))
 
 
 def _typed_seeds(parts: ModelParts) -> Iterator[tuple[str, int]]:
@@ -87,16 +52,14 @@ def _typed_seeds(parts: ModelParts) -> Iterator[tuple[str, int]]:
                     yield path, seed
 
 
-def _handle_of(variable: tf.Variable) -> tf.Tensor:
-    return tf_private.copies_of(variable)[0].handle
-
-
-def _fixed_and_random(parts: ModelParts) -> tuple[list[tf.Variable], list[tf.Variable]]:
+def _fixed_and_random(
+    parts: ModelParts, initialized: Sequence[Initialized]
+) -> tuple[list[tf.Variable], list[tf.Variable]]:
     """Returns the float variables that no seed decides, and then the model's other ones."""
     constants = handles_of(
-        variable
-        for _, variable, initializer in _initialized(parts)
-        if type(initializer).__name__ in _CONSTANT_INITIALIZERS
+        each.variable
+        for each in initialized
+        if type(each.initializer).__name__ in _CONSTANT_INITIALIZERS
     )
     weights = parts.model_weights()
     fixed = []
@@ -112,76 +75,23 @@ def _fixed_and_random(parts: ModelParts) -> tuple[list[tf.Variable], list[tf.Var
     return fixed, random
 
 
-def _initialized(parts: ModelParts) -> Iterator[tuple[str, tf.Variable, Any]]:
-    """Yields the key of each variable of a stock layer, the variable and its initializer."""
-    keys = {id(_handle_of(variable)): key for key, variable in parts.variables.items()}
-    for layer in filter(keras_compat.is_stock, parts.layers.values()):
-        attributes = vars(layer)
-        for name, initializer in attributes.items():
-            if not name.endswith("_initializer"):
-                continue
-            stem = name.removesuffix("_initializer")
-            names = _OTHER_NAMES.get(stem, (stem, f"_{stem}"))
-            found = (attributes.get(each) for each in names)
-            variable = next((each for each in found if hasattr(each, "assign")), None)
-            for handle in handles_of([] if variable is None else [variable]) & keys.keys():
-                yield keys[handle], parts.variables[keys[handle]], initializer
+def _describe_kernels(initialized: Sequence[Initialized]) -> dict[str, list[list[float]]]:
+    """Returns two sets of sums for each kernel: of its values, and of what the script gave it."""
+    kernels = initial_kernels.kernels_among(initialized)
+    is_trained = initial_kernels.have_been_trained(initialized)
+    given = initial_kernels.without_chance(kernels, is_trained=is_trained)
+    return {key: [_sums_of(kernel.values), _sums_of(given[key])] for key, kernel in kernels.items()}
 
 
-def _describe_kernels(parts: ModelParts) -> dict[str, list[list[float]]]:
-    """Returns two sets of sums for each kernel: of its values, and of what the script gave it.
-
-    An initializer keeps the seed that it drew, so drawing again shows which values are its own.
-    """
-    samples = {}
-    draws_by_size = collections.defaultdict(list)
-    for key, variable, initializer in _initialized(parts):
-        seed = keras_private.seed_of_initializer(initializer)
-        # In half precision, rounding would hide that an EinsumDense has scaled its draw.
-        is_precise = variable.dtype in (tf.float32, tf.float64)
-        is_a_kernel = variable.shape.rank > 1 and 0 not in variable.shape
-        if seed is None or not (keras_compat.is_stock(initializer) and is_a_kernel and is_precise):
-            continue
-        # tf_keras warns if an initializer with no seed is called twice.
-        twin = type(initializer).from_config(initializer.get_config() | {"seed": seed})
-        draw = _sample(twin(tuple(variable.shape), dtype=variable.dtype.name)).astype(np.float64)
-        values = _sample(tf_private.copies_of(variable)[0].read_value()).astype(np.float64)
-        samples[key] = values, draw
-        draws_by_size[len(draw)].append(draw)
-    return {
-        key: [_sums_of(values), _sums_of(_without_chance(values, own, draws_by_size[len(own)]))]
-        for key, (values, own) in samples.items()
-    }
-
-
-def _without_chance(values: np.ndarray, own: np.ndarray, draws: list[np.ndarray]) -> np.ndarray:
-    """Returns the values, with a factor in the place of each that is a multiple of a draw.
-
-    Args:
-      own: What the kernel's initializer drew. The script may have replaced a part of that.
-      draws: What the model's initializers drew. The script may have copied or scaled one.
-    """
-    rows = np.stack([own, *draws])
-    factors = (rows @ values) / np.maximum(np.square(rows).sum(axis=1), np.finfo(float).tiny)
-    errors = np.abs(values - factors[:, None] * rows).max(axis=1)
-    fits = errors <= _ROUNDING * np.abs(values).max()
-    if fits.any():
-        return np.full_like(values, factors[fits.argmax()])
-    return np.where(np.isclose(values, own, rtol=_ROUNDING, atol=0), 1, values)
-
-
-def _sample(values: np.ndarray | tf.Tensor) -> np.ndarray:
-    """Returns about `_VALUES_READ` of the values, evenly spaced."""
-    flat = np.ravel(values)
-    stride = (len(flat) // _VALUES_READ) | 1  # It is odd, so that it does not stay on one column.
-    return flat[::stride]
-
-
-def _sums(variables: Iterable[tf.Variable]) -> list[float]:
-    """Returns two weighted sums of a sample of the values, which tell them from others."""
+def _read(variables: Iterable[tf.Variable]) -> Iterable[tf.Tensor]:
     first_copies = [tf_private.copies_of(variable)[0] for variable in variables]
     read = tf_private.reader_of(first_copies)
-    samples = [_sample(value) for value in read()]
+    return read()
+
+
+def _sums(arrays: Iterable[np.ndarray | tf.Tensor]) -> list[float]:
+    """Returns two weighted sums of a sample of the values, which tell them from others."""
+    samples = [initial_kernels.sample(array) for array in arrays]
     return _sums_of(np.concatenate([[], *samples], dtype=np.float64))
 
 
