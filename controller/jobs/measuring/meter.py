@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from controller.compat import draws_private, keras_compat, keras_private, tf_private
+from controller.compat import draws_private, keras_compat, optimizers_private, tf_private
 from controller.engine import checksums
 from controller.engine.inputs.bad_input import Suspect
 from controller.engine.rollback import Rollback
@@ -225,7 +225,7 @@ class _Rehearser:
     def _peak_of(self, optimizer: Optimizer) -> float:
         """Returns the highest rate of an optimizer's schedule, or 0 if it has none."""
         if id(optimizer) not in self._peaks:
-            schedule = keras_private.configured_learning_rate(optimizer)
+            schedule = optimizers_private.configured_learning_rate(optimizer)
             rates = [0.0]
             if isinstance(schedule, keras_compat.SCHEDULES):
                 rates += [float(schedule(tf.constant(at, tf.int64))) for at in _SCHEDULE_STEPS]
