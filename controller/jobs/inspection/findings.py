@@ -42,6 +42,7 @@ def find(evidence: Evidence, summaries: Mapping[int, Row]) -> list[Finding]:
         *rates.too_high(evidence),
         *_dead_units(layers),
         *_saturated(layers),
+        *_always_one(layers),
         *_gradients_by_depth(layers),
         *_no_gradient(evidence),
         *rates.too_low(evidence, summaries),
@@ -62,16 +63,17 @@ def _not_finite(evidence: Evidence) -> Iterator[Finding]:
             if step.step in layer.by_step and layer.by_step[step.step].non_finite_share > 0
         ]
         if with_bad_outputs:
-            paths, what = with_bad_outputs[:1], "The first outputs that are not finite are those of"
+            paths = with_bad_outputs[:1]
+            what = "The first outputs that are not finite are those of"
         elif not math.isfinite(step.loss):
-            paths, what = [], "The loss is not finite, although every layer's outputs are"
+            paths = []
+            what = "The loss is not finite, although every layer's outputs are"
         elif step.bad_gradients:  # They are computed from the last layer to the first.
-            paths, what = (
-                step.bad_gradients[-1:],
-                "The first gradient that is not finite is that of",
-            )
+            paths = step.bad_gradients[-1:]
+            what = "The first gradient that is not finite is that of"
         elif step.bad_weights:
-            paths, what = step.bad_weights[:1], "The update is not finite in"
+            paths = step.bad_weights[:1]
+            what = "The update is not finite in"
         else:
             continue
         layers = [evidence.layers[path] for path in paths]
@@ -134,6 +136,19 @@ def _saturated(layers: Sequence[LayerEvidence]) -> Iterator[Finding]:
             f"{shares} of the outputs are saturated in {name_some(stuck)}, so little gradient "
             "passes. Scale the inputs, begin with smaller weights, or add normalization.",
         )
+
+
+def _always_one(layers: Sequence[LayerEvidence]) -> Iterator[Finding]:
+    """Finds a softmax over one unit. Its gradient is mere rounding, and so is not exactly zero."""
+    for layer in layers:
+        has_one_unit = layer.has_fired is not None and layer.has_fired.size == 1
+        if layer.is_head and layer.info.activation is Activation.SOFTMAX and has_one_unit:
+            yield Finding.about(
+                Kind.SATURATED,
+                [layer],
+                f"The output of {layer.info.label} is 1 for every example, since it is a softmax "
+                "over one unit. Use a sigmoid, or a unit for each class.",
+            )
 
 
 def _gradients_by_depth(layers: Sequence[LayerEvidence]) -> Iterator[Finding]:

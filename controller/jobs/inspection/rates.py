@@ -12,6 +12,7 @@ _MANY_STEPS = 10  # The median of this many steps is no chance.
 # A layer moves too fast if both its update's ratio and its mean change a weight pass one of these.
 # The ratio alone is high for any layer that begins near zero.
 _TOO_FAST_ONCE = [(0.5, 0.02), (0.02, 0.3)]
+_TOO_FAST_ONCE_IF_IT_HELPS = [(0.02, 0.3)]  # An embedding's first step may well rewrite it.
 _TOO_FAST_THROUGHOUT = [(0.2, 0.02), (0.01, 0.1)]
 _OVERSHOOT = 1.5  # An update that multiplies its own batch's loss by this has gone too far.
 _OVERSHOOT_ONCE = 3.0
@@ -31,12 +32,15 @@ class _Group(NamedTuple):
 def too_high(evidence: Evidence) -> Iterator[Finding]:
     """Yields a finding for each optimizer whose updates rewrite its layers, or raise the loss."""
     has_many_steps = len(evidence.steps) >= _MANY_STEPS
-    limits = _TOO_FAST_THROUGHOUT if has_many_steps else _TOO_FAST_ONCE
     growth = median(
         step.loss_after / step.loss
         for step in evidence.steps
         if step.loss_after is not None and step.loss > 0
     )
+    if has_many_steps:
+        limits = _TOO_FAST_THROUGHOUT
+    else:
+        limits = _TOO_FAST_ONCE_IF_IT_HELPS if growth < 1 else _TOO_FAST_ONCE
     overshoots = growth > (_OVERSHOOT if has_many_steps else _OVERSHOOT_ONCE)
     for group in _groups(evidence):
         opening = f"The learning rate of {group.rate:.3g} is far too high."

@@ -22,6 +22,7 @@ _ACTIVATIONS = {
     "hard_sigmoid": Activation.SIGMOID,
     "tanh": Activation.TANH,
     "hard_tanh": Activation.TANH,
+    "softmax": Activation.SOFTMAX,
 }
 
 

@@ -13,6 +13,7 @@ class Activation(enum.Enum):
     RECTIFIER = enum.auto()
     SIGMOID = enum.auto()
     TANH = enum.auto()
+    SOFTMAX = enum.auto()
     OTHER = enum.auto()
 
 

@@ -4,12 +4,14 @@ import json
 import re
 from pathlib import Path
 
+import keras
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import controller
 from controller.display import inspection
 from controller.support import files
+from tests.fitting import by_us, table
 from tests.helpers import contents
 from tests.jobs.asking.planted import questioned, report
 
@@ -47,6 +49,24 @@ def test_it_names_the_kind_and_the_layer_of_a_fault(name, launch):
 def test_a_shipped_experiment_is_healthy(name, launch):
     launch("Experiment.train_steps = 60", gin_file=f"{name}.gin", mode="train")
     assert report(launch, "inspect")["findings"] == []
+
+
+def test_a_softmax_over_one_unit_is_named():
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "softmax")])
+    model.compile("sgd", "mse", jit_compile=False)
+    run = by_us(model, *table(), batch_size=11, verbose=0).run
+    (finding,) = run.inspect().attrs["findings"]
+    assert (finding["kind"], finding["layers"]) == ("saturated", ["model/layers/0"])
+
+
+def test_the_first_step_of_a_small_embedding_is_healthy():
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Embedding(3, 4), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
+    model.compile(keras.optimizers.Adam(0.03), "mse", jit_compile=False)
+    _, classes = table()
+    run = by_us(model, classes, classes, verbose=0).run
+    assert run.inspect(1).attrs["findings"] == []
 
 
 def test_it_gives_a_table_and_events_and_changes_nothing_else(trained, capsys):
