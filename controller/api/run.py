@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -231,6 +232,8 @@ class Run:
 
     def diff(self, other: "Run | Path") -> dict[str, Json]:
         """Returns the `differences` from another run, and the `first_step` and `cause` of them."""
+        if not isinstance(other, Run | str | os.PathLike):
+            raise ConfigError(f"diff needs a Run or a run's directory, not {other!r}.")
         if not isinstance(other, Run):
             other = Run(other)
         self._require_run()

@@ -65,6 +65,23 @@ class Search:
 
     def between(self, first: int, last: int) -> tuple[Snapshot, Snapshot] | None:
         """Returns this run and the other at the first step of a stretch at which they differ."""
+        latest = max(self._this, self._other, key=lambda records: records.first_step)
+        if latest.first_step <= first:
+            return self._replay_both(first, last)
+        # A later call of `fit`, or a fork of one, cannot go back to where the digests agree.
+        if latest.first_step < last:
+            found = self._replay_both(latest.first_step, last)
+            if found is None or found[0].record:
+                return found
+        reason = (
+            f"This call of fit cannot go back before step {latest.first_step:,}. Compare the "
+            "history.run of an earlier call, or of the run that it was forked from."
+        )
+        self.failures.append(Failure(latest.directory, reason))
+        return None
+
+    def _replay_both(self, first: int, last: int) -> tuple[Snapshot, Snapshot] | None:
+        """Searches a stretch that both runs can replay, each in the process that it needs."""
         this, other = self._this, self._other
         is_this_apart = processes.needs_own_process(this, first, beside=None)
         is_other_apart = processes.needs_own_process(

@@ -4,6 +4,7 @@ TensorFlow fixes its threads and its use of oneDNN when it starts, and Python ho
 each name. So two runs that differ in those cannot both be replayed in one process.
 """
 
+import contextlib
 import importlib.machinery
 import os
 import pickle
@@ -21,6 +22,7 @@ from controller.jobs.diff import passes
 from controller.jobs.diff.passes import Failure, Request, Result
 from controller.jobs.diff.run_records import RunRecords
 from controller.records.config import Config
+from controller.support.stopping import StopToken
 from controller.types import Json
 
 _OUR_ROOT = Path(__file__).resolve().parents[3]
@@ -73,8 +75,23 @@ def run_elsewhere(request: Request, records: RunRecords) -> Result | Failure:
     if is_onednn_on not in (None, functions_private.is_onednn_on()):
         environment["TF_ENABLE_ONEDNN_OPTS"] = str(is_onednn_on)
 
+    exit_code, answer = _ask_new_process(pickle.dumps(request), environment)
+    if exit_code > 128:
+        raise Terminated(exit_code)
+    if exit_code:
+        return Failure(records.directory, f"Its process ended with the code {exit_code}.")
+    outcome: Result | Failure = pickle.loads(answer)
+    return outcome
+
+
+def _ask_new_process(question: bytes, environment: dict[str, str]) -> tuple[int, bytes]:
+    """Has a new process `serve` a question, and returns its exit code and its answer.
+
+    A signal may reach this process alone, so it is passed on, and that process ends first.
+    """
+    stop = StopToken()
     reading_end, writing_end = os.pipe()
-    with open(reading_end, "rb") as answers, open(writing_end, "wb") as for_child:
+    with stop.watching(), open(reading_end, "rb") as answers, open(writing_end, "wb") as for_child:
         child = subprocess.Popen(
             [sys.executable, "-P", "-c", _PROGRAM, str(writing_end)],
             stdin=subprocess.PIPE,
@@ -83,21 +100,21 @@ def run_elsewhere(request: Request, records: RunRecords) -> Result | Failure:
             pass_fds=[writing_end],
         )
         for_child.close()
+        stop.on_request(child.terminate)
         with child:
             try:
                 assert child.stdin
-                child.stdin.write(pickle.dumps(request))
-                child.stdin.close()
-                answer = answers.read()
-                child.wait()
+                # If it has ended already, its exit code says why.
+                with contextlib.suppress(BrokenPipeError), child.stdin:
+                    child.stdin.write(question)
+                answer = b"" if stop.is_requested() else answers.read()
+                if not stop.is_requested():
+                    child.wait()
             finally:
-                child.terminate()  # This process may have been stopped alone.
-    if child.returncode > 128:
-        raise Terminated(child.returncode)
-    if child.returncode:
-        return Failure(records.directory, f"Its process ended with the code {child.returncode}.")
-    outcome: Result | Failure = pickle.loads(answer)
-    return outcome
+                child.terminate()
+    if stop.is_requested():
+        raise Terminated(stop.exit_code)
+    return child.returncode, answer
 
 
 def serve() -> None:

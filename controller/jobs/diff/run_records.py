@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from controller.checkpoints import manifest
 from controller.checkpoints.tensors import TensorReader
-from controller.errors import ConfigError
+from controller.errors import ConfigError, EpicycleError
 from controller.jobs.run_history import RunHistory
 from controller.records.journal import Journal
 from controller.records.logs import curves
@@ -32,10 +32,11 @@ class GivenRun:
 
 
 class RunRecords:
-    """The records of one run.
+    """The records of one run. For a call of `fit`, they are those up to the end of that call.
 
     Attributes:
       digests: Those of its weights, by step.
+      first_step: The earliest step at which a replay of it can stand.
       last_step: The furthest step that it has reached.
       provenance: That of its newest checkpoint which has one.
       shapes: Those of its model's floating-point variables, by key.
@@ -49,11 +50,21 @@ class RunRecords:
         if not self.timeline.starts:
             raise ConfigError(f"No Task has trained in {directory}, so it cannot be compared.")
         rows = curves.read(directory, TRAIN_SPLIT, journal)
-        self.digests = {row.step: row.digest for row in rows if row.digest}
         checkpoints, _ = manifest.list_checkpoints(directory)
         reached = [launch.last_step for launch in journal.launches[-1:]]
         saved = [checkpoint.step for checkpoint in checkpoints]
+        self.first_step = 0
         self.last_step = max([0, *reached, *saved, *(row.step for row in rows)])
+        # If it cannot be replayed, the search will say why.
+        with contextlib.suppress(EpicycleError), run.open_history() as history:
+            self.first_step = history.first_step
+            if history.last_step < self.last_step:  # A later call of `fit` took the other steps.
+                self.last_step = history.last_step
+                at_end = [each for each in checkpoints if each.step == self.last_step]
+                checkpoints = [*reversed(list(history.starting_points(self.last_step))), *at_end]
+        self.digests = {
+            row.step: row.digest for row in rows if row.digest and row.step <= self.last_step
+        }
         self.provenance = next(filter(None, map(Provenance.of, reversed(checkpoints))), None)
         self.shapes = _shapes_in(checkpoints[-1]) if checkpoints else {}
 
