@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 import controller
-from controller.support import files
 from tasks.panoptic import settings
 from tasks.panoptic.labels import VOID, Example, PanopticData, as_example
 
@@ -59,7 +58,12 @@ class DeepLab2Records(PanopticData):
 
     def source(self, split: str, frames: int) -> controller.data.Source:
         prefix = _FILE_PREFIXES[split]
-        names = files.list_names(self._folder) if files.is_directory(self._folder) else []
+        if self._folder.startswith("s3://"):
+            raise controller.ConfigError(
+                f"DeepLab2Records cannot list {self._folder}. Copy the records to a local folder.",
+                setting="PanopticSetup.data_dir",
+            )
+        names = tf.io.gfile.listdir(self._folder) if tf.io.gfile.isdir(self._folder) else []
         paths = [
             os.path.join(self._folder, name)
             for name in sorted(names)

@@ -596,6 +596,21 @@ def test_every_private_use_is_in_a_private_module_and_named_in_this_folder():
 THIS_FOLDER = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
 
 
+def test_a_trace_knows_whether_xla_will_compile_it():
+    seen = []
+    for jit_compile in (False, True):
+        note = tf.function(
+            lambda: seen.append(tf_private.is_traced_for_xla()), jit_compile=jit_compile
+        )
+        note.get_concrete_function()
+    assert seen == [False, True]
+
+
+def test_a_variable_can_be_read_by_its_handle_alone():
+    handle = tf.Variable([1.0, 2.0]).handle
+    assert tf_private.variable_of(handle).numpy().tolist() == [1.0, 2.0]
+
+
 def test_many_variables_of_mixed_types_are_read_in_their_order():
     variables = [tf.Variable(n, dtype=tf.float32 if n % 3 else tf.int64) for n in range(200)]
     assert [each.numpy() for each in tf_private.reader_of(variables)()] == list(range(200))

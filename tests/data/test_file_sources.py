@@ -140,10 +140,9 @@ def test_an_unwritable_cache_only_warns(monkeypatch, caplog):
     assert "Cannot cache the index" in caplog.text
 
 
-def test_tfrecords_in_an_object_store(tmp_path, caplog):
+def test_tfrecords_on_a_file_system_of_tensorflows(tmp_path):
     write_records(f"ram://{tmp_path.name}/a.tfrecord", [b"x", b"yy"])
     assert len(everything(controller.data.from_tfrecords(f"ram://{tmp_path.name}/a.tfrecord"))) == 2
-    assert "64 MiB. Copy the files to a local disk" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 `base.Storage` is the interface, and `registry` picks one of its three kinds for a path:
 
-- `tensorflow_files` serves the schemes that TensorFlow knows, such as `ram://`.
+- `gfile` serves the schemes that TensorFlow knows, such as `ram://`.
 - `bucket` serves `s3://` and `gs://`. Each call waits for the store.
 - `mirror` serves a run in a bucket while this process holds its `lease`. Writes go to a local
   folder, and the `uploader` sends them in the background, in the order of `upload_plan`.

@@ -8,8 +8,8 @@ from controller.support.storage import lease
 from controller.support.storage.base import Storage
 from controller.support.storage.bucket import Bucket
 from controller.support.storage.connections import is_bucket
+from controller.support.storage.gfile import TensorFlowFiles
 from controller.support.storage.mirror import Mirror
-from controller.support.storage.tensorflow_files import TensorFlowFiles
 
 _bucket = Bucket()
 _mirrors: dict[str, Mirror] = {}  # By the URL of the run.
