@@ -611,6 +611,14 @@ def test_a_variable_can_be_read_by_its_handle_alone():
     assert tf_private.variable_of(handle).numpy().tolist() == [1.0, 2.0]
 
 
+@pytest.mark.parametrize("k", [keras, tf_keras])
+def test_the_calls_of_a_kind_of_layer_can_be_wrapped_for_a_while(k):
+    layer = k.layers.ReLU()
+    with keras_private.wrapping_layer_calls([k.layers.ReLU], lambda _, call: call() + 1):
+        assert float(layer(tf.constant(2.0))) == 3.0
+    assert float(layer(tf.constant(2.0))) == 2.0
+
+
 def test_many_variables_of_mixed_types_are_read_in_their_order():
     variables = [tf.Variable(n, dtype=tf.float32 if n % 3 else tf.int64) for n in range(200)]
     assert [each.numpy() for each in tf_private.reader_of(variables)()] == list(range(200))
