@@ -104,6 +104,11 @@ def plan_fork(parent: "Run | Path | None", checkpoint: Choice, directory: str) -
         if checkpoint is not None:
             raise ConfigError("Training takes a checkpoint only with --fork_from.")
         return None
+    if not isinstance(parent, Run | str | os.PathLike):
+        raise ConfigError(
+            "fork_from must be a run directory or a Run, such as history.run, and not "
+            f"{type(parent).__name__}."
+        )
     path = parent.model_dir if isinstance(parent, Run) else os.fspath(parent)
     if not path:
         raise ConfigError("--fork_from is empty. Is a shell variable unset?")

@@ -18,7 +18,7 @@ from controller.engine.model import adaptation
 from controller.engine.model.trainer_record import TrainerRecord
 from controller.engine.parts import ModelParts
 from controller.engine.training.trainer import TaskTrainer
-from controller.errors import Diverged
+from controller.errors import ConfigError, Diverged
 from controller.experiment import WORKER_TIMEOUT_SECS
 from controller.hooks import dispatch, steering
 from controller.hooks.keras_callbacks import callback_states
@@ -34,6 +34,7 @@ from controller.keras_fit.experiment import FitExperiment, require_known
 from controller.keras_fit.matching import Action, Match, Matcher
 from controller.keras_fit.planning import Plan, Planner
 from controller.keras_fit.readers import generators
+from controller.keras_fit.replaying import beginnings
 from controller.keras_fit.replicated import follower, session
 from controller.keras_fit.script_calls import GivenObjects
 from controller.loop.edits import Edits
@@ -54,6 +55,9 @@ _SEED_HINT = "If the script draws or splits its data at random, set a seed befor
 class FitCall:
     """Matches a call against the run's records, and then loads its result or trains for it.
 
+    Args:
+      is_fork: Whether it was given `fork_from`, and so can only be the directory's first call.
+
     Attributes:
       experiment: The call's Experiment, once `run` has returned. A call with no epochs has none.
       ending: The checkpoint of the weights that the call returns, once `run` has returned. A call
@@ -63,7 +67,13 @@ class FitCall:
     _replicas: Replicas  # `run` starts them.
 
     def __init__(
-        self, given: FitArguments, directory: str, attempt: Attempt, *, accept_changes: bool
+        self,
+        given: FitArguments,
+        directory: str,
+        attempt: Attempt,
+        *,
+        accept_changes: bool,
+        is_fork: bool,
     ) -> None:
         require_known(given.settings)
         self.experiment: FitExperiment | None = None
@@ -81,6 +91,9 @@ class FitCall:
         self._calls = call_records.read_calls(self._endings, self._newest)
         self._script = script_calls.by_directory[directory]
         self._script.keep_only(self._calls)
+        self._is_fork = is_fork
+        if is_fork:
+            self._script.forget_other_models(given.model)
         # The call as it was handed in, if it had to be traced before it could be matched.
         self._inspected: FitExperiment | None = None
         self._provenance: Provenance | None = None
@@ -139,6 +152,12 @@ class FitCall:
             backups=self._backups,
         )
         plan = planner.plan(match)
+        if self._is_fork and not (plan.resumes or plan.weights_of):
+            raise ConfigError(
+                f"{self._directory} holds this fork already, and the call cannot go on from it. To "
+                "fork again, use a new model_dir. To train on the model as it is, leave out "
+                "fork_from and checkpoint."
+            )
         if self._backups.is_loaded and plan.record.epochs.first >= given.epochs:
             return self._train_nothing()
         if match.action is Action.RESUME:
@@ -365,7 +384,8 @@ class FitCall:
                 trainer=snapshot.state, hooks=hook_states, provenance=self._provenance.as_json()
             )
             of_the_run, _ = manifest.list_checkpoints(self._directory)
-            return self._endings.save(step, snapshot.write, state.as_json(), elsewhere=of_the_run)
+            elsewhere = [*beginnings.listed(self._directory), *of_the_run]
+            return self._endings.save(step, snapshot.write, state.as_json(), elsewhere=elsewhere)
 
     def _note_return(self, ending: Checkpoint, record: CallRecord) -> None:
         """Remembers, for the later calls of this process, that the call has returned."""

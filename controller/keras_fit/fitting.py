@@ -101,7 +101,13 @@ def fit(
             attempts.attempting(given) as attempt,
             missing_results.set_aside(given.callbacks),
         ):
-            call = FitCall(given, directory, attempt, accept_changes=accept_changes)
+            call = FitCall(
+                given,
+                directory,
+                attempt,
+                accept_changes=accept_changes,
+                is_fork=fork_from is not None,
+            )
             try:
                 exit_code = call.run()
             except Diverged:

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from controller.keras_fit.keras_task import KerasTask
     from controller.keras_fit.overrides.given_data import GivenSplits
 
+# No script has this seed, so a replay's eager ops share no kernel's state with the script's.
+_REPLAY_SEED = 2**32 - 2
+
 
 class FitRun(Run):
     """A Run that by default uses the weights which the call returned.
@@ -118,13 +121,14 @@ class FitRun(Run):
 
     @contextlib.contextmanager
     def _run_history(self) -> Iterator["RunHistory"]:
-        from controller.compat import keras_compat
+        from controller.compat import keras_compat, tf_private
         from controller.keras_fit.replaying.call_history import CallHistory
 
         self._require_run()
         with (
             printing_messages(),
             generators.preserved(),
+            tf_private.eager_draws_seeded(_REPLAY_SEED),
             keras_compat.generator_setting_preserved(),
         ):
             yield CallHistory(

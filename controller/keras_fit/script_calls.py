@@ -53,6 +53,14 @@ class ScriptCalls:
         if not calls:
             self.cut_short = None
 
+    def forget_other_models(self, model: Model) -> None:
+        """Has the next call matched as the script's first, unless the last one was on `model`."""
+        last = self.cut_short or (self.returned[-1].objects if self.returned else None)
+        if last is None or last.model() is not model:
+            self.returned = []
+            self.given_up = 0
+            self.cut_short = None
+
     def next_place(self, model: Model) -> PlaceInScript:
         """Returns where a call on `model` comes if it is made now."""
         if not self.returned:

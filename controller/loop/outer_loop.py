@@ -135,6 +135,8 @@ class OuterLoop:
                 hook.on_start(self._state())
                 started.append(hook)
             self._listener.begin_training(self._trainer)
+            if write := self._listener.own_checkpoint(self._trainer):
+                self._saver.save_aside(write)
             self._hooks.save_states()  # State that cannot be saved should fail now, not at a save.
             self._schedule.restart(self._saved.secs_waited if self._saved else None)
             self._update_last_step()

@@ -43,6 +43,7 @@ class Saver:
         self._writer = writer
         self._background = background
         self._write: _PendingWrite | None = None
+        self._aside: list[Checkpoint] = []
 
     @property
     def is_busy(self) -> bool:
@@ -69,12 +70,29 @@ class Saver:
             state = dataclasses.replace(state, trainer=snapshot.state)
             pruning = directory.pruning(step)
             future = self._writer.submit(
-                directory.commit, step, snapshot.write, state, pruning, snapshot.private
+                directory.commit,
+                step,
+                snapshot.write,
+                state,
+                pruning,
+                snapshot.private,
+                self._aside,
             )
             future.add_done_callback(self._halt_on_failure)
             self.saved_step = step
             self._write = _PendingWrite(future, on_commit)
         if not (self._background and snapshot.is_copy):
+            self.wait()
+
+    def save_aside(self, write: Callable[[], Checkpoint]) -> None:
+        """Begins to write a checkpoint that is not among the run's. Call `wait` first.
+
+        The run's later checkpoints may share its frozen weights.
+        """
+        future = self._writer.submit(write)
+        future.add_done_callback(self._halt_on_failure)
+        self._write = _PendingWrite(future, on_commit=self._aside.append)
+        if not self._background:
             self.wait()
 
     def poll(self) -> None:

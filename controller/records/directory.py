@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from controller.checkpoints import positions
 from controller.checkpoints.manifest import Checkpoint
@@ -73,8 +73,13 @@ class RunDirectory:
         state: CheckpointState,
         pruning: Pruning,
         private: Mapping[str, Nest],
+        elsewhere: Sequence[Checkpoint],
     ) -> Checkpoint:
-        """Saves a checkpoint, and apart from it the `private` tensors, which hold examples."""
+        """Saves a checkpoint, and apart from it the `private` tensors, which hold examples.
+
+        Args:
+          elsewhere: Checkpoints in another store, whose frozen weights it may share.
+        """
         record = self._journal
         try:
             self.timeline.sync()
@@ -86,7 +91,12 @@ class RunDirectory:
             if private:
                 positions.save(self.path, step, private)
             checkpoint = self._store.save(
-                step, write, content, self._launch.number, surplus=pruning.surplus
+                step,
+                write,
+                content,
+                self._launch.number,
+                surplus=pruning.surplus,
+                elsewhere=elsewhere,
             )
             record.has_committed = True
             record.format = checkpoint.format

@@ -140,6 +140,11 @@ def _is_made_already(directory: str, parent: str, wanted_step: str | None) -> bo
             f"{directory} holds another run. Give the fork a new --model_dir, or leave out "
             "--fork_from to go on with that run."
         )
+    if step is not None and _has_other_digests(directory, parent, up_to=step):
+        raise ConfigError(
+            f"{parent} has been trained anew since {directory} was forked from it. Give the fork a "
+            "new --model_dir, or leave out --fork_from to go on with the old one."
+        )
     _log.info("%s is the fork of step %d, and goes on.", directory, step)
     return True
 
@@ -155,6 +160,13 @@ def _is_fork_of(directory: str, record: Journal, parent: str) -> bool:
     theirs = _row_times(parent, splits, before=record.parent["step"])
     has_same_name = os.path.basename(record.parent["model_dir"]) == os.path.basename(parent)
     return ours == theirs and bool(ours or has_same_name)
+
+
+def _has_other_digests(directory: str, parent: str, up_to: int) -> bool:
+    """Returns whether the parent now records other weights for a step that the fork took over."""
+    ours = {row.step: row.digest for row in _rows_up_to(directory, TRAIN_SPLIT, up_to)}
+    theirs = [row for row in _rows_up_to(parent, TRAIN_SPLIT, up_to) if row.digest]
+    return any(ours.get(row.step) not in (None, row.digest) for row in theirs)
 
 
 def _row_times(directory: str, splits: Sequence[str], before: int) -> list[tuple[int, float]]:

@@ -46,5 +46,7 @@ def require_step(directory: str, step: int) -> None:
     shown = ", ".join(map(str, steps[-_MAX_STEPS_SHOWN:])) or "none"
     message = f"{directory} has no checkpoint at step {step}. It has {shown}."
     if record.launches and step <= record.launches[-1].last_step:
-        message += f" Rebuild it with --mode=replay --checkpoint={step}."
+        message += (
+            f" Rebuild it with --mode=replay --checkpoint={step}, or with run.replay({step})."
+        )
     raise ConfigError(message)

@@ -1,5 +1,8 @@
 """The interface through which something follows training more closely than a hook can."""
 
+from collections.abc import Callable
+
+from controller.checkpoints.manifest import Checkpoint
 from controller.runners.base import Trainer
 from controller.types import MetricValues, Model
 
@@ -20,6 +23,13 @@ class LoopListener:
 
     def begin_training(self, trainer: Trainer) -> None:
         """Called once a launch, after the hooks' `on_start`."""
+
+    def own_checkpoint(self, trainer: Trainer) -> Callable[[], Checkpoint] | None:
+        """Returns what writes a checkpoint of its own, if it keeps one of the state as it is now.
+
+        It is asked after `begin_training`. The write goes on beside the first steps.
+        """
+        return None
 
     def before_steps(self, step: int) -> None:
         """Called before each inner loop."""

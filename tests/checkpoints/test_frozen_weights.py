@@ -407,6 +407,15 @@ def test_a_fork_of_a_run_that_keeps_only_its_best_and_latest_goes_on(launch):
     assert CheckpointStore("fork").newest_intact().frozen
 
 
+def test_the_beginnings_of_fit_add_no_copy_of_a_frozen_base():
+    base = keras.layers.Dense(8000, trainable=False)
+    model = keras.Sequential([keras.Input([4]), base, keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    for seed in range(2):
+        controller.fit(model, *toy.examples(8, seed=seed), model_dir="run")
+    assert set(copies("run", "run/fits", "run/fits/beginnings")) == {"A", "B"}
+
+
 def test_fit_shares_a_frozen_base_with_its_best_weights_and_its_ending():
     base = keras.layers.Dense(8000, trainable=False)
     model = keras.Sequential([keras.Input([4]), base, keras.layers.Dense(1)])

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import shutil
+import threading
 
 import keras
 import numpy as np
@@ -12,6 +14,7 @@ import tf_keras
 import controller
 from controller.data.pipelines import Shuffles
 from controller.jobs.replayer import replaying
+from controller.keras_fit.replaying import beginnings
 from tests.fitting import assert_same, by_us, forget_this_process, network, table
 
 pytestmark = pytest.mark.launches
@@ -110,6 +113,52 @@ def test_a_fork_from_a_replay_equals_its_parent(k, step):
     parent[1].run.replay(step)
     fork = train(model_dir="fork", fork_from=parent[1].run, checkpoint=step)
     assert_same(outcome(*fork), outcome(*parent))
+
+
+def test_a_fork_that_is_made_again_is_that_fork_or_is_refused():
+    def train(rate, **options):
+        model = network()
+        model.compile(keras.optimizers.SGD(rate), "sparse_categorical_crossentropy")
+        return model, fit(model, *table(), epochs=2, **options)
+
+    train(0.1, hooks=[controller.CheckpointHook(every_steps=3)])
+    forking = {"model_dir": "fork", "fork_from": "run", "checkpoint": 3}
+    model, _ = train(0.01, **forking)
+    with pytest.raises(controller.ConfigError, match="leave out fork_from"):
+        fit(model, *table(seed=1), epochs=2, **forking)
+    with pytest.raises(controller.ConfigError, match=r"learning_rate was 0\.01"):
+        train(0.001, **forking)
+    with pytest.raises(controller.ConfigError, match=r"such as history\.run"):
+        train(0.01, model_dir="other", fork_from=model.history)
+    shutil.rmtree("run")
+    train(0.2)
+    with pytest.raises(controller.ConfigError, match="trained anew"):
+        train(0.01, **forking)
+
+
+def test_the_first_steps_do_not_wait_for_the_beginning_to_be_written(monkeypatch):
+    has_stepped = threading.Event()
+    save = beginnings.save
+
+    def save_late(*arguments):
+        assert has_stepped.wait(20)
+        return save(*arguments)
+
+    monkeypatch.setattr(beginnings, "save", save_late)
+    watcher = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: has_stepped.set())
+    assert fit(network(), *table(), callbacks=[watcher]).run.replay(1).is_proven
+
+
+def test_an_eager_replay_leaves_the_scripts_random_draws_alone():
+    noise = keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))
+    model = keras.Sequential([noise, keras.layers.Dense(1)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    run = fit(model, *table()).run
+    tf.random.set_seed(1)
+    expected = float(tf.random.normal([]))
+    tf.random.set_seed(1)
+    assert run.replay(2).is_proven
+    assert float(tf.random.normal([])) == expected
 
 
 def test_blame_names_the_example_on_which_a_call_diverged():

@@ -11,6 +11,7 @@ from pathlib import Path
 import gin
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import controller

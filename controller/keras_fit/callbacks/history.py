@@ -1,14 +1,16 @@
 """The callbacks of one call of `controller.fit`, and its History."""
 
 import contextlib
+import functools
 import io
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import tf_keras
 
+from controller.checkpoints.manifest import Checkpoint
 from controller.compat import keras_compat
 from controller.hooks.base import State
 from controller.hooks.keras_callbacks import callback_states as states
@@ -246,10 +248,14 @@ class FitCallbacks(CallSequence):
     def begin_training(self, trainer: Trainer) -> None:
         with self._backups.beginning(self._model):
             super().begin_training(trainer)
+
+    def own_checkpoint(self, trainer: Trainer) -> Callable[[], Checkpoint] | None:
+        """Returns what saves a new call's beginning, with any weights from `on_train_begin`."""
         assert isinstance(trainer, FitTrainer)
-        # It is saved only now, since `on_train_begin` may have loaded weights.
-        if snapshot := trainer.snapshot_of_beginning():
-            beginnings.save(self._model_dir, self._step, snapshot)
+        snapshot = trainer.snapshot_of_beginning()
+        if snapshot is None:
+            return None
+        return functools.partial(beginnings.save, self._model_dir, self._step, snapshot)
 
     def end_epoch(self, trainer: Trainer, scores: Mapping[str, float]) -> None:
         # An epoch that ends at the checkpoint still has the scores of the model before its edit.

@@ -21,12 +21,19 @@ def listed(directory: str) -> list[Checkpoint]:
     return checkpoints
 
 
-def save(directory: str, step: int, snapshot: Snapshot) -> None:
+def save(directory: str, step: int, snapshot: Snapshot) -> Checkpoint:
     """Saves the beginning of a call. The caller holds the run's lock."""
     beginnings = _cleared_from(step, directory)
-    endings = list(call_records.store_of_endings(directory).checkpoints.values())
+    endings = call_records.store_of_endings(directory).checkpoints.values()
+    of_the_run, _ = manifest.list_checkpoints(directory)
     state = CheckpointState(trainer=snapshot.state)
-    beginnings.save(step, snapshot.write, state.as_json(), elsewhere=endings)
+    return beginnings.save(
+        step,
+        snapshot.write,
+        state.as_json(),
+        surplus=list(beginnings.checkpoints),  # So they may all share one file of frozen weights.
+        elsewhere=[*endings, *of_the_run],
+    )
 
 
 def copy(checkpoint: Checkpoint, directory: str, state: CheckpointState) -> None:
