@@ -47,7 +47,7 @@ def as_text(report: _Report) -> str:
     """Returns the report, with its plot drawn in characters."""
     test = report["learning_rate"]
     parts = [_describe_rate(test)]
-    if len(test["rates"]) > 1:
+    if not test["has_broken_at_once"]:
         parts.append(_plot_as_text(test))
     return "\n\n".join([*parts, _describe_the_rest(report)])
 
@@ -55,12 +55,17 @@ def as_text(report: _Report) -> str:
 def as_html(report: _Report) -> str:
     """Returns the report, with its plot in SVG."""
     test = report["learning_rate"]
-    plot = _plot_as_svg(test) if len(test["rates"]) > 1 else ""
+    plot = "" if test["has_broken_at_once"] else _plot_as_svg(test)
     rest = html.escape(_describe_the_rest(report))
     return f"<pre>{html.escape(_describe_rate(test))}</pre>{plot}<pre>{rest}</pre>"
 
 
 def _describe_rate(test: _Report) -> str:
+    if test["has_broken_at_once"]:
+        return _wrapped(
+            "Learning rate: no suggestion, since training blew up even at the lowest rates. Scale "
+            "the inputs and the labels, and check them for NaN."
+        )
     if test["suggestion"] is None:
         return _wrapped(
             "Learning rate: no suggestion, since the loss did not clearly fall at any rate. Check "
@@ -70,6 +75,8 @@ def _describe_rate(test: _Report) -> str:
         f"Learning rate: start with {test['suggestion']:g}. The loss was lowest at "
         f"{test['lowest_loss_at']:.2g}, and a run needs about a tenth of that. "
     )
+    if test["smoothed_losses"][-1] == min(test["smoothed_losses"]):
+        text += "It was still falling when the test ended, so a higher rate may do better. "
     if test["present"] is None:
         return _wrapped(text + "Your own optimizer or schedule sets the rate, so change it there.")
     return _wrapped(text + f"It is now {test['present']:g}.")
@@ -101,7 +108,9 @@ def _describe_speed(speed: _Report) -> str:
     way = f"{speed['precision']} {'with' if speed['xla'] else 'without'} XLA"
     pace = speed["steps_per_sec"]
     if pace is None:
-        return f"  {way:<21} {'-':>8}  {speed['problem']}"
+        start = f"  {way:<21} {'-':>8}  "
+        indent = " " * len(start)
+        return textwrap.fill(speed["problem"], 80, initial_indent=start, subsequent_indent=indent)
     figure = f"{pace:,.0f}" if pace >= 100 else f"{pace:.3g}"
     return f"  {way:<21} {figure:>8}{'  as it is now' if speed['is_present'] else ''}"
 

@@ -5,6 +5,7 @@ too high to keep up for a whole run. So the suggestion is a tenth of that rate.
 """
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -48,21 +49,34 @@ def has_blown_up(losses: Sequence[float]) -> bool:
     return min(losses[-3:]) > highest_at_first + 3 * abs(highest_at_first)
 
 
+def has_broken_at_once(losses: Sequence[float]) -> bool:
+    """Returns whether a test with these losses ended among its very lowest rates."""
+    return len(losses) <= 2 * _STEPS_AT_THE_START
+
+
 def read(rates: Sequence[float], losses: Sequence[float]) -> Reading:
     """Returns the smoothed losses, and the rate that they suggest."""
-    if len(losses) < 2 * _STEPS_AT_THE_START:
+    if has_broken_at_once(losses):
         return Reading(smoothed=list(losses))
     steps_per_decade = 1 / math.log10(rates[1] / rates[0])
     reach = max(round(steps_per_decade / 6), 2)
-    smoothed = [
-        statistics.fmean(losses[max(step - reach, 0) : step + reach + 1])
-        for step in range(len(losses))
-    ]
+    windows = [losses[max(step - reach, 0) : step + reach + 1] for step in range(len(losses))]
+    smoothed = [statistics.fmean(window) for window in windows]
     lowest = min(range(len(smoothed)), key=smoothed.__getitem__)
     at_first = losses[: max(round(steps_per_decade), _STEPS_AT_THE_START)]
-    # The lowest of many means of noise is some three standard errors below their level.
-    by_chance = 4 * statistics.stdev(at_first) / math.sqrt(2 * reach + 1)
+    # So few losses may be close together by luck, so the noise is also taken from more of them.
+    noise = max(
+        statistics.stdev(at_first), _noise_between_steps(losses[: max(lowest, len(at_first))])
+    )
+    standard_error = noise * math.sqrt(1 / len(at_first) + 1 / len(windows[lowest]))
+    by_chance = 4 * standard_error  # The lowest of many means of noise is about three below.
     if statistics.fmean(at_first) - smoothed[lowest] <= by_chance:
         return Reading(smoothed=smoothed)
     suggestion = float(f"{rates[lowest] / _SAFETY_FACTOR:.1e}")
     return Reading(smoothed=smoothed, lowest_at=rates[lowest], suggestion=suggestion)
+
+
+def _noise_between_steps(losses: Sequence[float]) -> float:
+    """Estimates the standard deviation of the losses about their trend."""
+    changes = [abs(later - earlier) for earlier, later in itertools.pairwise(losses)]
+    return statistics.fmean(changes) * math.sqrt(math.pi) / 2

@@ -7,6 +7,7 @@ for temporary files.
 
 import functools
 import importlib
+import os
 import shutil
 import signal
 import sys
@@ -18,7 +19,6 @@ from controller.errors import ConfigError
 from controller.jobs.children import Ask, Child, ChildOutcome
 from controller.jobs.tune import memory, pickling
 from controller.jobs.tune.processes import Ending, Outcome, Request
-from controller.support import stopping
 
 _WATCH_SECS = 0.005
 
@@ -97,4 +97,4 @@ def _run_trial(request: Request, _: Ask) -> object:
 if __name__ == "__main__":
     serve(Connection(int(sys.argv[1])))
     shutil.rmtree(sys.argv[2])  # The caller was killed, or it would have ended this process.
-    stopping.exit_now(0)
+    os.killpg(os.getpid(), signal.SIGKILL)  # Its group holds any workers that a trial has left.

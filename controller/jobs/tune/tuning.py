@@ -87,6 +87,7 @@ def tune(recipe: Recipe, max_memory_gb: float | None) -> Tuning:
             "learning_rate": {
                 "suggestion": reading.suggestion,
                 "lowest_loss_at": reading.lowest_at,
+                "has_broken_at_once": range_test.has_broken_at_once(curve.losses),
                 "present": outline.base_learning_rate if is_rate_bindable else None,
                 "rates": list(curve.rates),
                 "losses": list(curve.losses),

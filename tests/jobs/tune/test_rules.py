@@ -21,10 +21,11 @@ def test_the_suggestion_is_a_tenth_of_the_rate_with_the_lowest_loss():
     assert range_test.read(RATES, list(losses)).suggestion == pytest.approx(1e-3, rel=0.15)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_loss_that_is_only_noise_gets_no_suggestion(seed):
-    losses = np.random.default_rng(seed).normal(2, 0.3, len(RATES))
-    assert range_test.read(RATES, list(losses)).suggestion is None
+@pytest.mark.parametrize("steps_per_sec", [1, 1000])
+def test_a_loss_that_is_only_noise_gets_no_suggestion(steps_per_sec):
+    rates = range_test.rates_to_try(steps_per_sec)
+    for losses in np.random.default_rng(0).normal(2, 0.3, (100, len(rates))).tolist():
+        assert range_test.read(rates, losses).suggestion is None
 
 
 def test_a_blow_up_ends_the_test_and_one_spike_does_not():
