@@ -8,6 +8,8 @@ from pathlib import Path
 import gin
 import pytest
 
+from controller.config import imports
+
 # As in a notebook, it defines its own configurables, has run TensorFlow, and has no main guard.
 SCRIPT = """
 import time
@@ -58,6 +60,7 @@ tuning = controller.tune(experiment, max_memory_gb=1)
 @pytest.mark.launches
 def test_a_script_tunes_its_own_task_and_outlives_a_trial_that_runs_out_of_memory(monkeypatch):
     Path("script.py").write_text(SCRIPT)
+    imports.import_shared()  # What registers itself in the copy below is lost to later tests.
     monkeypatch.setattr(gin.config, "_REGISTRY", gin.config._REGISTRY.copy())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     tuning = runpy.run_path("script.py", run_name="__main__")["tuning"]
