@@ -193,6 +193,11 @@ def _grows_steadily(sizes: Sequence[float], factor: float) -> bool:
 
 def _no_gradient(evidence: Evidence) -> Iterator[Finding]:
     trainable = [layer for layer in evidence.layers.values() if layer.is_trainable]
+    # A ready-made network may have parts that few tasks use, such as BERT's pooler.
+    in_use = {layer.info.backbone for layer in trainable if layer.is_connected} - {None}
+    trainable = [
+        layer for layer in trainable if layer.is_connected or layer.info.backbone not in in_use
+    ]
     # A layer that moves without a gradient is updated by the step's own code.
     cut_off = [
         layer for layer in trainable if not (layer.is_connected or any(layer.values("update_norm")))

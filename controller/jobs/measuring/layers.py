@@ -15,6 +15,7 @@ from controller.engine.model.training_state import TrainingState
 from controller.jobs.measuring.record import Activation, LayerInfo
 from controller.types import Layer
 
+_MODEL_LIBRARIES = ("official.", "keras_hub.")
 _ACTIVATIONS = {
     "relu": Activation.RECTIFIER,
     "relu6": Activation.RECTIFIER,
@@ -40,7 +41,7 @@ def describe_all(state: TrainingState) -> dict[str, LayerInfo]:
     for key, variable in weights_of(state).items():
         keys_by_owner[_owner_of(key, variable, parts.layers)].append(key)
     described = {
-        path: _describe(path, layer, keys_by_owner.pop(path, []))
+        path: _describe(path, layer, keys_by_owner.pop(path, []), _backbone_of(path, parts.layers))
         for path, layer in parts.layers.items()
     }
     for path, keys in keys_by_owner.items():
@@ -75,7 +76,7 @@ def _owner_of(key: str, variable: tf.Variable, layers: Mapping[str, Layer]) -> s
     return key
 
 
-def _describe(path: str, layer: Layer, keys: list[str]) -> LayerInfo:
+def _describe(path: str, layer: Layer, keys: list[str], backbone: str | None) -> LayerInfo:
     is_channels_first = getattr(layer, "data_format", None) == "channels_first"
     return LayerInfo(
         path=path,
@@ -84,7 +85,17 @@ def _describe(path: str, layer: Layer, keys: list[str]) -> LayerInfo:
         keys=keys,
         activation=_activation_of(layer),
         unit_axis=1 if is_channels_first else -1,
+        backbone=backbone,
     )
+
+
+def _backbone_of(path: str, layers: Mapping[str, Layer]) -> str | None:
+    """Returns the path of the innermost ready-made network that holds a layer, if there is one."""
+    while path := path.rpartition("/")[0]:
+        holder = layers.get(path)
+        if isinstance(holder, MODELS) and type(holder).__module__.startswith(_MODEL_LIBRARIES):
+            return path
+    return None
 
 
 def _name_of(layer: Layer) -> str:

@@ -27,6 +27,7 @@ class LayerInfo:
       kind: Its class's name.
       keys: Those of its own floating-point variables.
       unit_axis: The axis of its outputs along which its units lie.
+      backbone: The path of the library's ready-made network that it is a part of, if any.
     """
 
     path: str
@@ -35,6 +36,7 @@ class LayerInfo:
     keys: Sequence[str] = ()
     activation: Activation = Activation.OTHER
     unit_axis: int = -1
+    backbone: str | None = None
 
     @property
     def label(self) -> str:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import keras
 import pytest
+import tensorflow as tf
+import tf_keras
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import controller
@@ -137,3 +139,19 @@ def test_a_layers_name_is_escaped():
     page = inspection.render_html(made_up)
     assert "<polyline" in page and "<b>" not in page and "\x1b" not in page
     assert inspection.render(made_up).count(json.dumps(name)[1:4] + r"\x1b[2J\n") == 2
+
+
+@pytest.mark.parametrize("is_cut_off", [False, True])
+def test_the_unused_pooler_of_a_ready_made_encoder_is_no_fault(is_cut_off):
+    from official.nlp.modeling.networks import BertEncoder
+
+    encoder = BertEncoder(9, hidden_size=4, num_layers=1, num_attention_heads=1, inner_dim=4)
+    ids = tf_keras.Input((4,), dtype="int32")
+    tokens = encoder([ids, tf.ones_like(ids), tf.zeros_like(ids)])[0]
+    first = tf.stop_gradient(tokens[:, 0]) if is_cut_off else tokens[:, 0]
+    model = tf_keras.Model(ids, tf_keras.layers.Dense(3, "softmax")(first))
+    model.compile("sgd", "sparse_categorical_crossentropy", jit_compile=False)
+    features, labels = table()
+    run = by_us(model, abs(features).astype("int32"), labels, batch_size=11, verbose=0).run
+    kinds = [finding["kind"] for finding in run.inspect().attrs["findings"]]
+    assert ("no_gradient" in kinds) == is_cut_off
