@@ -59,6 +59,8 @@ def isolated(tmp_path, monkeypatch):
         # A class made in one test would make its name ambiguous in another file's.
         if selector not in known and "<locals>" in configurable.wrapped.__qualname__:
             gin.config._REGISTRY.pop(selector)
+    if not tf.config.get_soft_device_placement():  # Orbit's summaries for TPUs leave it off.
+        tf.config.set_soft_device_placement(True)
     # TensorFlow frees a traced function the more slowly, the more of them there are.
     gc.collect()
     gc.freeze()
