@@ -85,6 +85,7 @@ def _command_for_curves(directory: str) -> str:
     if directory.startswith(
         "s3://"
     ):  # TensorBoard's plugin for S3 does not load on this TensorFlow.
-        copying = f"aws s3 sync {quoted} curves --exclude '*' --include '*tfevents*'"
-        return f"{copying} && tensorboard --logdir curves"
+        folder = shlex.quote(f"curves/{directory.removeprefix('s3://')}")
+        copying = f"aws s3 sync {quoted} {folder} --exclude '*' --include '*tfevents*'"
+        return f"{copying} && tensorboard --logdir {folder}"
     return f"tensorboard --logdir {quoted}"

@@ -193,11 +193,7 @@ def _grows_steadily(sizes: Sequence[float], factor: float) -> bool:
 
 def _no_gradient(evidence: Evidence) -> Iterator[Finding]:
     trainable = [layer for layer in evidence.layers.values() if layer.is_trainable]
-    # A ready-made network may have parts that few tasks use, such as BERT's pooler.
-    in_use = {layer.info.backbone for layer in trainable if layer.is_connected} - {None}
-    trainable = [
-        layer for layer in trainable if layer.is_connected or layer.info.backbone not in in_use
-    ]
+    trainable = _without_spare_poolers(trainable)
     # A layer that moves without a gradient is updated by the step's own code.
     cut_off = [
         layer for layer in trainable if not (layer.is_connected or any(layer.values("update_norm")))
@@ -222,6 +218,17 @@ def _no_gradient(evidence: Evidence) -> Iterator[Finding]:
             f"The gradient is exactly zero in {name_some(at_zero)}. Look for dead or saturated "
             "units, for weights that all began at zero, or for a factor of zero on the way.",
         )
+
+
+def _without_spare_poolers(layers: list[LayerEvidence]) -> list[LayerEvidence]:
+    """Leaves out the unused pooler of a ready-made encoder such as BERT, which few tasks need."""
+    in_use = {layer.info.backbone for layer in layers if layer.is_connected} - {None}
+
+    def is_spare(layer: LayerEvidence) -> bool:
+        is_pooler = layer.info.name in ("pooler_transform", "pooled_dense")
+        return is_pooler and not layer.is_connected and layer.info.backbone in in_use
+
+    return [layer for layer in layers if not is_spare(layer)]
 
 
 def _describe_shares(shares: Sequence[float]) -> str:
